@@ -1,0 +1,1 @@
+"""Internal. Dtypes, symbolic sizes, layouts, the primitives, graphs and their rewriting."""

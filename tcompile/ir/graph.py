@@ -1,0 +1,186 @@
+"""Graphs of primitives. Nodes are values: immutable, free of layout, and never built twice."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import primitives as P
+from .dtypes import DType
+from .layout import Shape, contiguous_strides, permuted
+from .primitives import Kind, Primitive
+from .sym import Symbolic, hint, same, same_shape
+
+Origin = tuple[str, int]  # the user's file and line
+_ages = itertools.count()
+
+
+class Node:
+    __slots__ = ("op", "inputs", "params", "shape", "dtype", "numel", "origin", "age")
+
+    def __init__(
+        self,
+        op: Primitive,
+        inputs: tuple[Node, ...],
+        params: tuple[Any, ...],
+        origin: Origin | None,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.params = params
+        self.shape, self.dtype = op.infer(list(inputs), *params)
+        self.numel = math.prod(self.shape)
+        self.origin = origin
+        self.age = next(_ages)  # a node is younger than its inputs
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def strides(self) -> Shape:
+        """In memory, a computed value is contiguous, and an input is as it was given."""
+        return self.params[2] if self.op is P.Input else contiguous_strides(self.shape)
+
+    def viewed(self) -> Node:
+        """The node whose elements this one shows."""
+        node = self
+        while node.op.kind is Kind.VIEW:
+            node = node.inputs[0]
+        return node
+
+    def __repr__(self) -> str:
+        return f"{self.op}:{self.dtype.short}{list(self.shape)}"
+
+
+def _key(value: Any) -> Any:
+    """Tells 1 from 1.0 and 0.0 from -0.0, and compares symbols without a guard."""
+    if isinstance(value, tuple):
+        return tuple([v if type(v) is int else _key(v) for v in value])
+    return repr(value) if isinstance(value, float | Symbolic) else value
+
+
+class Builder:
+    """Makes nodes, sharing equal ones and leaving out those that change nothing."""
+
+    def __init__(self) -> None:
+        self.origin: Origin | None = None
+        self._nodes: dict[Any, Node] = {}
+        self._numbers = itertools.count()
+
+    def __call__(self, op: Primitive, inputs: Sequence[Node], *params: Any) -> Node:
+        if op is P.Copy or (op is P.Cat and len(inputs) == 1):
+            return inputs[0]
+        if op.kind is Kind.VIEW:
+            simpler = self._simpler_view(op, inputs[0], params)
+            if simpler is not None:
+                return simpler
+        key = op, tuple(inputs), _key(params)
+        node = self._nodes.get(key)
+        if node is None:
+            node = self._nodes[key] = Node(op, tuple(inputs), params, self.origin)
+        return node
+
+    def _simpler_view(self, op: Primitive, x: Node, params: tuple[Any, ...]) -> Node | None:
+        shape, _ = op.infer([x], *params)
+        if x.op is P.Full:
+            return self(P.Full, (), shape, *x.params[1:])
+        if op is P.Permute:
+            if x.op is P.Permute:
+                return self(op, x.inputs, permuted(x.params[0], params[0]))
+            moved = [dim for dim in params[0] if not same(x.shape[dim], 1)]
+            return self(P.Reshape, [x], shape) if moved == sorted(moved) else None
+        if op is not P.Flip and op is not P.Window and same_shape(shape, x.shape):
+            return x
+        if op is x.op and op in (P.Reshape, P.Expand):
+            return self(op, x.inputs, shape)
+        return None
+
+    def input(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> Node:
+        strides = contiguous_strides(shape) if strides is None else strides
+        return self(P.Input, (), shape, dtype, strides, next(self._numbers))
+
+    def constant(self, value: Any, dtype: DType) -> Node:
+        return self(P.Full, (), (), dtype, value)
+
+    def narrow(self, x: Node, dim: int, start: int, length: int) -> Node:
+        return self(P.Slice, [x], dim, start, length, 1)
+
+
+def ancestors(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they are computed from, oldest first, going no further than `stop`."""
+    seen = dict.fromkeys(roots)
+    stack = list(seen)
+    while stack:
+        node = stack.pop()
+        if node not in stop:
+            for operand in node.inputs:
+                if operand not in seen:
+                    seen[operand] = None
+                    stack.append(operand)
+    return sorted(seen, key=lambda node: node.age)
+
+
+@dataclass
+class Graph:
+    """A function of `inputs`. Each output gets fresh, contiguous memory of its own."""
+
+    inputs: list[Node]
+    outputs: list[Node]
+    writes: dict[int, Node] = field(default_factory=dict)  # input's position -> its new value
+
+    def results(self) -> list[Node]:
+        return [*self.outputs, *self.writes.values()]
+
+    def nodes(self) -> list[Node]:
+        return [n for n in ancestors(self.results()) if n.op is not P.Input]
+
+    def __str__(self) -> str:
+        names = {node: f"in{i}" for i, node in enumerate(self.inputs)}
+        lines = [f"def graph({', '.join(f'{names[n]}: {_type(n)}' for n in self.inputs)}):"]
+        for i, node in enumerate(self.nodes()):
+            names[node] = f"v{i}"
+            shown = [names[x] for x in node.inputs] + [_param(p) for p in node.params]
+            where = f"  # line {node.origin[1]}" if node.origin else ""
+            lines.append(f"    v{i}: {_type(node)} = {node.op}({', '.join(shown)}){where}")
+        lines += [f"    in{i}[...] = {names[value]}" for i, value in self.writes.items()]
+        lines.append(f"    return {', '.join(names[node] for node in self.outputs)}".rstrip())
+        return "\n".join(lines)
+
+
+def _type(node: Node) -> str:
+    return f"{node.dtype.short}{list(node.shape)}"
+
+
+def _param(value: Any) -> str:
+    return value.short if isinstance(value, DType) else getattr(value, "__name__", repr(value))
+
+
+def extract(
+    leaves: dict[Node, Shape | None],
+    outputs: Sequence[Node],
+    writes: dict[int, Node] | None = None,
+    since: int = 0,
+) -> Graph:
+    """A graph of its own that computes `outputs` from `leaves`, each given with its strides.
+
+    Nodes older than `since` are recomputed ones: they are put off until their first use.
+    """
+    build, writes = Builder(), writes or {}
+    new = {leaf: build.input(leaf.shape, leaf.dtype, strides) for leaf, strides in leaves.items()}
+    inputs, results = list(new.values()), [*outputs, *writes.values()]
+    for node in [n for n in ancestors(results, new) if n.age >= since] + results:
+        ready = all(operand in new for operand in node.inputs)
+        for needed in [node] if ready else ancestors([node], new):
+            if needed not in new:
+                assert needed.op is not P.Input, f"{needed} is needed, and is not at hand"
+                build.origin = needed.origin
+                new[needed] = build(needed.op, [new[x] for x in needed.inputs], *needed.params)
+    return Graph(inputs, [new[x] for x in outputs], {i: new[x] for i, x in writes.items()})
+
+
+def size_hint(node: Node) -> int:
+    return hint(node.numel) * node.dtype.itemsize

@@ -1,0 +1,444 @@
+"""The primitives. Each entry gives the shape and dtype of the result, and its meaning in NumPy.
+
+Operands have been promoted and checked by the operator that calls the primitive. Those of a
+pointwise primitive broadcast, and may be Python numbers. Parameters are positional and hashable.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from . import dtypes, special
+from .dtypes import DType
+from .layout import Shape, broadcast_shapes, inverse, permuted, reshaped_strides
+
+Array = Any
+Type = Any  # anything with a `shape` and a `dtype`: a tensor's metadata, or a node
+Inferred = tuple[Shape, DType]
+
+
+class Kind(enum.Enum):
+    SOURCE = "reads no tensor"
+    POINTWISE = "each element comes from the operands' elements at the same place"
+    VIEW = "each element is one of the operand's, at a place known from the shapes"
+    REDUCE = "combines the elements along some dimensions, and keeps those with size 1"
+    OTHER = "has its own treatment in the code generators"
+
+
+class Primitive:
+    def __init__(
+        self,
+        name: str,
+        kind: Kind,
+        infer: Callable[..., Inferred],
+        numpy: Callable[..., Array],
+        *,
+        strides: Callable[..., tuple[Shape, int]] | None = None,
+        cost: int = 1,
+    ) -> None:
+        self.name = name
+        self.kind = kind
+        self.infer = infer  # (operands' types, *parameters)
+        self.numpy = numpy  # (*operands' arrays, *parameters)
+        self.strides = strides  # of a view that shares memory: its strides and added offset
+        self.cost = cost  # rough instructions for each element
+
+    def evaluate(self, arrays: list[Array], params: tuple[Any, ...], dtype: DType) -> Array:
+        """The result in NumPy. Half types are computed in float32, and rounded once."""
+        if self.kind in (Kind.POINTWISE, Kind.REDUCE) or self in _ARITHMETIC:
+            arrays = [_widen(array) for array in arrays]
+        return np.asarray(self.numpy(*arrays, *params)).astype(dtype.numpy, copy=False)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _widen(array: Array) -> Array:
+    half = getattr(array, "itemsize", 0) == 2 and array.dtype.kind != "i"
+    return array.astype(np.float32) if half else array
+
+
+def _define(rules: Any, kind: Kind, cost: int = 1) -> Primitive:
+    """A primitive from a class that groups its rules."""
+    name, strides = rules.__name__[1:].lower(), getattr(rules, "strides", None)
+    return Primitive(name, kind, rules.infer, rules.numpy, strides=strides, cost=cost)
+
+
+def _replace(shape: Shape, dim: int, size: int) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+# Sources
+
+
+def _never(*args: Any) -> Array:
+    raise AssertionError("a graph's input has no value of its own")
+
+
+def _stated(types: list[Type], shape: Shape, dtype: DType, *rest: Any) -> Inferred:
+    return shape, dtype
+
+
+def _full(shape: Shape, dtype: DType, value: Any) -> Array:
+    return np.full(shape, np.asarray(value).astype(dtype.numpy))
+
+
+Input = Primitive("input", Kind.SOURCE, _stated, _never)  # shape, dtype, strides, number
+Full = Primitive("full", Kind.SOURCE, _stated, _full, cost=0)  # shape, dtype, value
+Iota = Primitive(  # shape: 0, 1, 2, ... in row-major order
+    "iota",
+    Kind.SOURCE,
+    lambda types, shape: (shape, dtypes.int64),
+    lambda shape: np.arange(math.prod(shape), dtype=np.int64).reshape(shape),
+)
+
+
+# Pointwise
+
+
+def _pointwise(
+    name: str, numpy: Callable[..., Array], cost: int = 1, result: DType | None = None
+) -> Primitive:
+    def infer(types: list[Type], *params: Any) -> Inferred:
+        values = types[1:] if name == "where" else types
+        # A number beside a half tensor is a float32 constant, so the narrowest type decides.
+        dtype = result or min((t.dtype for t in values), key=lambda d: d.itemsize)
+        return broadcast_shapes(*[t.shape for t in types]), dtype
+
+    return Primitive(name, Kind.POINTWISE, infer, numpy, cost=cost)
+
+
+def _dividing(function: Callable[..., Array]) -> Callable[..., Array]:
+    def divide(a: Array, b: Array) -> Array:
+        if np.result_type(a, b).kind != "f" and np.size(a) and not np.all(b):
+            raise RuntimeError(DIVISION_BY_ZERO)
+        return function(a, b)
+
+    return divide
+
+
+def _check_index(index: Array, size: int, wrap: bool, error: type[Exception]) -> Array:
+    bad = (index < (-size if wrap else 0)) | (index >= size)
+    if bad.any():
+        raise error(f"index {index[bad].flat[0]} is out of range for a dimension of size {size}")
+    return np.where(index < 0, index + size, index)
+
+
+def _copy(x: Array, order: Shape) -> Array:
+    return x.transpose(order).copy().transpose(inverse(order))
+
+
+DIVISION_BY_ZERO = "ZeroDivisionError: integer division or remainder by zero"
+
+Neg = _pointwise("neg", np.negative)
+Abs = _pointwise("abs", np.abs)
+Not = _pointwise("not", np.invert)
+Floor = _pointwise("floor", np.floor)
+Round = _pointwise("round", np.rint)
+Sqrt = _pointwise("sqrt", np.sqrt, 6)
+Exp = _pointwise("exp", np.exp, 14)
+Expm1 = _pointwise("expm1", np.expm1, 40)
+Log = _pointwise("log", np.log, 20)
+Log1p = _pointwise("log1p", np.log1p, 26)
+Tanh = _pointwise("tanh", np.tanh, 20)
+Erf = _pointwise("erf", special.erf, 30)
+Sin = _pointwise("sin", np.sin, 40)
+Cos = _pointwise("cos", np.cos, 40)
+Add = _pointwise("add", np.add)
+Sub = _pointwise("sub", np.subtract)
+Mul = _pointwise("mul", np.multiply)
+Div = _pointwise("div", np.true_divide, 3)
+Pow = _pointwise("pow", special.power, 60)
+Atan2 = _pointwise("atan2", np.arctan2, 60)
+Quotient = _pointwise("quotient", _dividing(lambda a, b: (a - np.fmod(a, b)) // b), 30)  # towards 0
+Fmod = _pointwise("fmod", _dividing(np.fmod), 30)
+Maximum = _pointwise("maximum", np.maximum, 2)
+Minimum = _pointwise("minimum", np.minimum, 2)
+And = _pointwise("and", np.bitwise_and)
+Or = _pointwise("or", np.bitwise_or)
+Xor = _pointwise("xor", np.bitwise_xor)
+Less = _pointwise("less", np.less, result=dtypes.bool_)
+LessEqual = _pointwise("less_equal", np.less_equal, result=dtypes.bool_)
+Equal = _pointwise("equal", np.equal, result=dtypes.bool_)
+NotEqual = _pointwise("not_equal", np.not_equal, result=dtypes.bool_)
+Where = _pointwise("where", np.where)
+Copy = _pointwise("copy", _copy, 0)  # the order of its dimensions in memory
+Random = _pointwise("random", special.uniform, 16, dtypes.float32)  # key, counter
+CheckIndex = _pointwise("check_index", _check_index, 4)  # size, wrap negatives, class of error
+
+
+class _Cast:
+    @staticmethod
+    def infer(types: list[Type], dtype: DType) -> Inferred:
+        return types[0].shape, dtype
+
+    @staticmethod
+    def numpy(x: Array, dtype: DType) -> Array:
+        return x.astype(dtype.numpy)
+
+
+Cast = _define(_Cast, Kind.POINTWISE)
+
+
+# Views
+
+
+class _Permute:
+    @staticmethod
+    def infer(types: list[Type], order: Shape) -> Inferred:
+        return permuted(types[0].shape, order), types[0].dtype
+
+    @staticmethod
+    def strides(shape: Shape, strides: Shape, order: Shape) -> tuple[Shape, int]:
+        return permuted(strides, order), 0
+
+    numpy = np.transpose
+
+
+Permute = _define(_Permute, Kind.VIEW, 0)
+
+
+def _given_shape(types: list[Type], shape: Shape) -> Inferred:
+    return shape, types[0].dtype
+
+
+class _Reshape:
+    @staticmethod
+    def strides(shape: Shape, strides: Shape, target: Shape) -> tuple[Shape, int]:
+        found = reshaped_strides(shape, strides, target)
+        if found is None:
+            raise RuntimeError(
+                f"a tensor of shape {list(shape)} and strides {list(strides)} cannot be viewed "
+                f"as {list(target)}; use reshape(), which copies where it must"
+            )
+        return found, 0
+
+    infer = _given_shape
+    numpy = np.reshape
+
+
+Reshape = _define(_Reshape, Kind.VIEW, 0)
+
+
+class _Expand:
+    @staticmethod
+    def strides(shape: Shape, strides: Shape, target: Shape) -> tuple[Shape, int]:
+        new = len(target) - len(shape)
+        kept = (s if n == wanted else 0 for n, s, wanted in zip(shape, strides, target[new:]))
+        return (0,) * new + tuple(kept), 0
+
+    infer = _given_shape
+    numpy = np.broadcast_to
+
+
+Expand = _define(_Expand, Kind.VIEW, 0)
+
+
+class _Slice:
+    @staticmethod
+    def infer(types: list[Type], dim: int, start: int, length: int, step: int) -> Inferred:
+        return _replace(types[0].shape, dim, length), types[0].dtype
+
+    @staticmethod
+    def strides(
+        shape: Shape, strides: Shape, dim: int, start: int, length: int, step: int
+    ) -> tuple[Shape, int]:
+        return _replace(strides, dim, strides[dim] * step), start * strides[dim]
+
+    @staticmethod
+    def numpy(x: Array, dim: int, start: int, length: int, step: int) -> Array:
+        return x[(slice(None),) * dim + (slice(start, start + length * step, step),)]
+
+
+Slice = _define(_Slice, Kind.VIEW, 0)
+
+
+class _Window:
+    """Sliding windows along `dim`; a new last dimension runs through each."""
+
+    @staticmethod
+    def infer(types: list[Type], dim: int, size: int, step: int) -> Inferred:
+        shape = types[0].shape
+        return (*_replace(shape, dim, (shape[dim] - size) // step + 1), size), types[0].dtype
+
+    @staticmethod
+    def strides(shape: Shape, strides: Shape, dim: int, size: int, step: int) -> tuple[Shape, int]:
+        return (*_replace(strides, dim, strides[dim] * step), strides[dim]), 0
+
+    @staticmethod
+    def numpy(x: Array, dim: int, size: int, step: int) -> Array:
+        windows = np.lib.stride_tricks.sliding_window_view(x, size, dim)
+        return windows[(slice(None),) * dim + (slice(None, None, step),)]
+
+
+Window = _define(_Window, Kind.VIEW, 0)
+
+
+def _unchanged(types: list[Type], *params: Any) -> Inferred:
+    return types[0].shape, types[0].dtype
+
+
+# A view to the compiler, and a copy to users, whose strides are never negative.
+Flip = Primitive("flip", Kind.VIEW, _unchanged, lambda x, dims: np.flip(x, dims).copy(), cost=0)
+
+
+# Reductions
+
+
+def _reduction(name: str, ufunc: np.ufunc) -> Primitive:
+    def infer(types: list[Type], dims: Shape) -> Inferred:
+        return tuple(1 if d in dims else n for d, n in enumerate(types[0].shape)), types[0].dtype
+
+    def numpy(x: Array, dims: Shape) -> Array:
+        # NumPy adds pairwise along the innermost dimension only; float64 makes up for the others.
+        serial = (
+            ufunc is np.add and x.dtype == np.float32 and x.size > 256 and not _is_inner(x, dims)
+        )
+        return ufunc.reduce(x, dims, np.float64 if serial else x.dtype, keepdims=True)
+
+    return Primitive(name, Kind.REDUCE, infer, numpy)
+
+
+def _is_inner(x: Array, dims: Shape) -> bool:
+    return x.flags.c_contiguous and dims[0] == x.ndim - len(dims)
+
+
+Sum = _reduction("sum", np.add)
+Prod = _reduction("prod", np.multiply)
+Max = _reduction("max", np.maximum)
+Min = _reduction("min", np.minimum)
+COMBINE = {Sum: Add, Prod: Mul, Max: Maximum, Min: Minimum}
+
+
+def identity(reduction: Primitive, dtype: DType) -> Any:
+    if reduction in (Sum, Prod):
+        return int(reduction is Prod)
+    return dtypes.extreme(dtype, highest=reduction is Min)
+
+
+# The rest
+
+
+class _Matmul:
+    """Operands have the same leading dimensions."""
+
+    @staticmethod
+    def infer(types: list[Type]) -> Inferred:
+        return (*types[0].shape[:-1], types[1].shape[-1]), types[0].dtype
+
+    numpy = np.matmul
+
+
+Matmul = _define(_Matmul, Kind.OTHER)
+
+
+class _Cat:
+    @staticmethod
+    def infer(types: list[Type], dim: int) -> Inferred:
+        return _replace(types[0].shape, dim, sum(t.shape[dim] for t in types)), types[0].dtype
+
+    @staticmethod
+    def numpy(*args: Any) -> Array:
+        return np.concatenate(args[:-1], args[-1])
+
+
+Cat = _define(_Cat, Kind.OTHER)
+
+
+Axes = tuple[int | None, ...]
+
+
+def _numpy_index(indices: list[Array], axes: Axes, shape: Shape) -> tuple[Array, ...]:
+    """Trailing dimensions that are taken whole are left out, since NumPy then copies rows."""
+    rank, used = len(shape), len(axes)
+    while axes[used - 1] == rank - 1 and all(i.shape[rank - 1] == 1 for i in indices):
+        rank, used = rank - 1, used - 1
+    given = (index.reshape(index.shape[:rank]) for index in indices)
+    return tuple(
+        np.broadcast_to(
+            next(given) if a is None else np.arange(shape[a]).reshape(-1, *[1] * (rank - a - 1)),
+            shape[:rank],
+        )
+        for a in axes[:used]
+    )
+
+
+class _Gather:
+    """Operands: a source, and checked indices that have the result's rank and broadcast to it.
+
+    For each dimension of the source, `axes` holds the dimension of the result that runs along it,
+    or None where the next index operand picks the place.
+    """
+
+    @staticmethod
+    def infer(types: list[Type], axes: Axes, shape: Shape) -> Inferred:
+        return shape, types[0].dtype
+
+    @staticmethod
+    def numpy(x: Array, *rest: Any) -> Array:
+        *indices, axes, shape = rest
+        return np.array(x[_numpy_index(indices, axes, shape)], copy=None if shape else True)
+
+
+Gather = _define(_Gather, Kind.OTHER, 2)
+
+
+class _Scatter:
+    """Gather's mirror. Operands: a base, values, and indices; the result is an updated base.
+
+    `reduction` combines a value with what is there; None replaces it.
+    """
+
+    infer = _unchanged
+
+    @staticmethod
+    def numpy(base: Array, values: Array, *rest: Any) -> Array:
+        *indices, axes, reduction = rest
+        result, where = base.copy(), _numpy_index(indices, axes, values.shape)
+        if reduction is None:
+            result[where] = values
+        else:
+            COMBINE[reduction].numpy.at(result, where, values)  # type: ignore[attr-defined]
+        return result
+
+
+Scatter = _define(_Scatter, Kind.OTHER)
+
+
+class _Scan:
+    """The running reduction along the last dimension."""
+
+    infer = _unchanged
+
+    @staticmethod
+    def numpy(x: Array, reduction: Primitive) -> Array:
+        wide = np.float64 if x.dtype == np.float32 else x.dtype
+        return COMBINE[reduction].numpy.accumulate(x, -1, wide)  # type: ignore[attr-defined]
+
+
+Scan = _define(_Scan, Kind.OTHER)
+
+
+class _Argsort:
+    """The stable order along the last dimension; NaN counts as the largest value."""
+
+    @staticmethod
+    def infer(types: list[Type], descending: bool) -> Inferred:
+        return types[0].shape, dtypes.int64
+
+    @staticmethod
+    def numpy(x: Array, descending: bool) -> Array:
+        if not descending:
+            return np.argsort(x, kind="stable")
+        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+
+
+Argsort = _define(_Argsort, Kind.OTHER)
+
+
+_ARITHMETIC = {Matmul, Scatter, Scan, Argsort}

@@ -1,0 +1,61 @@
+"""The driver for rewrite rules."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .graph import Builder, Graph, Node
+from .primitives import Kind, Primitive
+
+Rule = Callable[["Rewriter", Node], Node | None]
+
+
+class Rules:
+    """A pass: rules by the primitive, or kind of primitive, that they match. None is no match."""
+
+    def __init__(self) -> None:
+        self.table: dict[Primitive | Kind, list[Rule]] = defaultdict(list)
+
+    def rule(self, *matches: Primitive | Kind) -> Callable[[Rule], Rule]:
+        def add(rule: Rule) -> Rule:
+            for match in matches:
+                self.table[match].append(rule)
+            return rule
+
+        return add
+
+    def apply(self, graph: Graph, options: Any = None) -> Graph:
+        """Rebuild the graph from its inputs on, applying rules until none matches."""
+        build, nodes = Rewriter(self, options), graph.nodes()
+        uses = Counter([x for node in nodes for x in set(node.inputs)] + graph.results())
+        new = {node: node for node in graph.inputs}
+        for node in nodes:
+            build.origin = node.origin
+            new[node] = build(node.op, [new[x] for x in node.inputs], *node.params)
+            build.uses[new[node]] += uses[node]
+        writes = {position: new[value] for position, value in graph.writes.items()}
+        return Graph(graph.inputs, [new[x] for x in graph.outputs], writes)
+
+
+class Rewriter(Builder):
+    """A builder whose every node has been through the rules."""
+
+    def __init__(self, rules: Rules, options: Any) -> None:
+        super().__init__()
+        self.options = options
+        self.uses: Counter[Node] = Counter()  # in the graph being rewritten
+        self._table = rules.table
+        self._settled: dict[Node, Node] = {}
+
+    def __call__(self, op: Primitive, inputs: Sequence[Node], *params: Any) -> Node:
+        node = super().__call__(op, inputs, *params)
+        if node not in self._settled:
+            self._settled[node] = node
+            for rule in (*self._table.get(node.op, ()), *self._table.get(node.op.kind, ())):
+                better = rule(self, node)
+                if better is not None:
+                    self._settled[node] = better
+                    break
+        return self._settled[node]
