@@ -1,0 +1,1 @@
+"""Internal. Memory, threads, toolchains, the disk cache, and launching."""

@@ -1,0 +1,165 @@
+/* The pointwise primitives on vectors, named <primitive>_<register type>.
+ *
+ * The float32 polynomials are minimax fits; tests/test_c_functions.py holds their error in ulps.
+ * What has no vector form here calls libm for each lane.
+ */
+#ifndef TCOMPILE_FUNCTIONS_H
+#define TCOMPILE_FUNCTIONS_H
+#include "vector.h"
+
+#define INF __builtin_inff()
+#define SIGN_BIT ((i32)0x80000000)
+#define F(x) splat_f32(x)
+
+#define BY_LANE(name, T, expression)                                                               \
+    INLINE v##T name##_##T(v##T a) { LANES(W) a[l] = expression; return a; }
+#define BY_LANE2(name, T, expression)                                                              \
+    INLINE v##T name##_##T(v##T a, v##T b) { LANES(W) a[l] = expression; return a; }
+#define LIBM(name, function) BY_LANE(name, f64, __builtin_##function(a[l]))
+#define LIBM2(name)                                                                                \
+    BY_LANE2(name, f32, __builtin_##name##f(a[l], b[l])) BY_LANE2(name, f64, __builtin_##name(a[l], b[l]))
+LIBM(abs, fabs) LIBM(floor, floor) LIBM(round, rint) LIBM(sqrt, sqrt) LIBM(exp, exp) LIBM(expm1, expm1)
+LIBM(log, log) LIBM(log1p, log1p) LIBM(tanh, tanh) LIBM(erf, erf) LIBM(sin, sin) LIBM(cos, cos)
+LIBM2(pow) LIBM2(atan2) LIBM2(fmod)
+
+/* `at_most` and `at_least` keep a NaN in x. */
+#ifdef AVX2
+INLINE vf32 mad(vf32 a, vf32 b, vf32 c) { return __builtin_ia32_vfmaddps256(a, b, c); }
+INLINE vf32 at_most(vf32 x, vf32 top) { return __builtin_ia32_minps256(top, x); }
+INLINE vf32 at_least(vf32 x, vf32 bottom) { return __builtin_ia32_maxps256(bottom, x); }
+INLINE vf32 sqrt_f32(vf32 x) { return __builtin_ia32_sqrtps256(x); }
+INLINE vf32 floor_f32(vf32 x) { return __builtin_ia32_roundps256(x, 9); }
+INLINE vf32 round_f32(vf32 x) { return __builtin_ia32_roundps256(x, 8); }
+#else
+INLINE vf32 mad(vf32 a, vf32 b, vf32 c) { return a * b + c; }
+INLINE vf32 at_most(vf32 x, vf32 top) { return select_f32(top < x, top, x); }
+INLINE vf32 at_least(vf32 x, vf32 bottom) { return select_f32(bottom > x, bottom, x); }
+BY_LANE(sqrt, f32, __builtin_sqrtf(a[l]))
+BY_LANE(floor, f32, __builtin_floorf(a[l]))
+BY_LANE(round, f32, __builtin_rintf(a[l]))
+#endif
+
+INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & ~SIGN_BIT); }
+INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vi32)size | ((vi32)x & SIGN_BIT)); }
+INLINE vf32 maximum_f32(vf32 a, vf32 b) { return (vf32)((vi32)at_least(a, b) | (b != b)); }
+INLINE vf32 minimum_f32(vf32 a, vf32 b) { return (vf32)((vi32)at_most(a, b) | (b != b)); }
+#define EXTREMES(T)                                                                                \
+    INLINE v##T maximum_##T(v##T a, v##T b) { return select_##T(less_##T(a, b) | not_equal_##T(b, b), b, a); } \
+    INLINE v##T minimum_##T(v##T a, v##T b) { return select_##T(less_##T(b, a) | not_equal_##T(b, b), b, a); }
+EXTREMES(f64) EXTREMES(i32) EXTREMES(i64)
+
+/* The kernel reports a zero divisor; these only have to keep the processor from trapping. */
+INLINE i64 whole_power(i64 base, i64 exponent) {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+    i64 result = 1;
+    for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+    return result;
+}
+#define INTEGERS(T)                                                                                \
+    INLINE v##T abs_##T(v##T a) { return maximum_##T(a, -a); }                                     \
+    BY_LANE2(quotient, T, b[l] == -1 ? -a[l] : b[l] ? a[l] / b[l] : 0)                             \
+    BY_LANE2(fmod, T, b[l] == -1 || !b[l] ? 0 : a[l] % b[l])                                       \
+    BY_LANE2(pow, T, whole_power(a[l], b[l]))
+INTEGERS(i32) INTEGERS(i64)
+
+/* Splits x into k ln 2 + r, and returns e^r - 1. */
+INLINE vf32 exp_parts(vf32 x, vi32 *k) {
+    vf32 shifted = mad(x, F(1.44269504f), F(0x1.8p23f)), n = shifted - 0x1.8p23f;
+    vf32 r = mad(n, F(2.12194440e-4f), mad(n, F(-0.693359375f), x));
+    vf32 p = mad(mad(F(1.388250758e-03f), r, F(8.366580475e-03f)), r, F(4.166720182e-02f));
+    p = mad(mad(p, r, F(1.666654318e-01f)), r, F(4.999999814e-01f));
+    *k = (vi32)shifted - 0x4b400000;
+    return mad(p, r * r, r);
+}
+INLINE vf32 power_of_two(vi32 k) { return (vf32)((k + 127) << 23); }
+
+INLINE vf32 exp_f32(vf32 x) {
+    vi32 k, nonzero = ~(x < -104.f); /* masked, since an underflow is slow on some processors */
+    vf32 p = exp_parts((vf32)((vi32)at_most(x, F(89.f)) & nonzero), &k);
+    vf32 half = power_of_two(k >> 1); /* two steps reach the denormals, and overflow */
+    return (vf32)((vi32)(mad(p, half, half) * power_of_two(k - (k >> 1))) & nonzero);
+}
+
+INLINE vf32 small_expm1(vf32 x) { /* |x| < 80 */
+    vi32 k;
+    vf32 p = exp_parts(x, &k), scale = power_of_two(k);
+    return mad(p, scale, scale - 1.f);
+}
+INLINE vf32 expm1_f32(vf32 x) {
+    return with_sign_of(select_f32(x > 20.f, exp_f32(x), small_expm1(at_least(x, F(-20.f)))), x);
+}
+INLINE vf32 tanh_f32(vf32 x) {
+    vf32 t = small_expm1(at_most(abs_f32(x + x), F(20.f)));
+    return with_sign_of(t / (t + 2.f), x);
+}
+
+INLINE vf32 log_f32(vf32 x) {
+    vi32 tiny = x < 0x1p-126f, bits = (vi32)select_f32(tiny, x * 0x1p23f, x);
+    vi32 k = (bits - 0x3f3504f3) >> 23; /* x = 2^k (1 + f), with 1 + f in [sqrt(1/2), sqrt(2)) */
+    vf32 f = (vf32)(bits - (k << 23)) - 1.f, n = CONVERT(k - (tiny & 23), vf32);
+    vf32 p = mad(mad(F(-7.634429908e-02f), f, F(1.276155036e-01f)), f, F(-1.316019505e-01f));
+    p = mad(mad(mad(p, f, F(1.420176247e-01f)), f, F(-1.662335648e-01f)), f, F(2.000122667e-01f));
+    p = mad(mad(mad(p, f, F(-2.500082106e-01f)), f, F(3.333333171e-01f)), f, F(-0.5f));
+    vf32 y = mad(n, F(0.693359375f), mad(p, f * f, n * -2.12194440e-4f) + f);
+    y = select_f32(x == 0.f, F(-INF), select_f32(x < INF, y, x));
+    return (vf32)((vi32)y | (x < 0.f));
+}
+INLINE vf32 log1p_f32(vf32 x) {
+    vf32 u = 1.f + x, y = log_f32(u); /* x - (u - 1) is what the addition lost */
+    return with_sign_of(select_f32(abs_f32(y) < INF, y + (x - (u - 1.f)) / u, y), x);
+}
+
+INLINE vf32 erf_f32(vf32 x) {
+    vf32 a = at_most(abs_f32(x), F(4.f)), s = a * a;
+    vf32 p = mad(mad(F(-6.222420876e-04f), s, F(5.035871815e-03f)), s, F(-2.679395463e-02f));
+    p = mad(mad(mad(p, s, F(1.128252417e-01f)), s, F(-3.761255715e-01f)), s, F(1.283791585e-01f));
+    vf32 q = mad(mad(F(-9.750579362e-06f), a, F(3.080314154e-04f)), a, F(-3.582617473e-03f));
+    q = mad(mad(q, a, F(2.363603574e-02f)), a, F(-1.060912799e-01f));
+    q = mad(mad(q, a, F(-6.352388576e-01f)), a, F(-1.286270734e-01f)); /* log(erfc a) / a + 1 */
+    return with_sign_of(select_f32(a < 0.875f, mad(p, a, a), abs_f32(small_expm1(mad(q, a, -a)))), x);
+}
+
+/* sin(x + phase pi). The remainder is taken in float64, with pi in two parts. */
+INLINE vf32 shifted_sine(vf32 x, f32 phase) {
+    vf32 n = round_f32(mad(x, F(0.318309886f), F(phase)));
+    vf64 turns = CONVERT(n - phase, vf64);
+    vf32 r = CONVERT(CONVERT(x, vf64) - turns * 0x1.921fb544p1 - turns * 0x1.0b4611a626331p-33, vf32);
+    vf32 s = r * r, p = mad(mad(F(-2.388714854e-08f), s, F(2.752541256e-06f)), s, F(-1.984087169e-04f));
+    p = mad(mad(p, s, F(8.333331162e-03f)), s, F(-1.666666663e-01f));
+    return (vf32)((vi32)mad(p * s, r, r) ^ CONVERT(n, vi32) << 31);
+}
+BY_LANE(far_sin, f32, __builtin_sinf(a[l]))
+BY_LANE(far_cos, f32, __builtin_cosf(a[l]))
+INLINE vf32 sin_f32(vf32 x) {
+    vi32 far = abs_f32(x) > 3e4f;
+    vf32 y = select_f32(x == 0.f, x, shifted_sine(x, 0));
+    return any(far) ? select_f32(far, far_sin_f32(x), y) : y;
+}
+INLINE vf32 cos_f32(vf32 x) {
+    vi32 far = abs_f32(x) > 3e4f;
+    vf32 y = shifted_sine(x, 0.5f);
+    return any(far) ? select_f32(far, far_cos_f32(x), y) : y;
+}
+
+/* The same bits as `uniform` in ir/special.py. */
+INLINE vu32 mix_bits(vu32 bits) {
+    bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+    bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+    return bits ^ bits >> 16;
+}
+INLINE vf32 random_i64(vi64 key, vi64 counter) {
+    vu32 bits = mix_bits(CONVERT(counter, vu32) + (u32)key[0]);
+    bits = mix_bits((bits ^ (u32)(key[0] >> 32)) + CONVERT(counter >> 32, vu32));
+    return CONVERT((vi32)(bits >> 8), vf32) * 0x1p-24f;
+}
+
+/* Combines the lanes as a tree, and leaves the result in all of them. */
+#define SWAP_LANES(v, gap) ({ __typeof__(v) other; UNROLLED_LANES(W) other[l] = v[l ^ (gap)]; other; })
+#define ADD(a, b) ((a) + (b))
+#define MUL(a, b) ((a) * (b))
+#define ACROSS_LANES(combine, v)                                                                   \
+    if (W == 8) v = combine(v, SWAP_LANES(v, W / 2));                                              \
+    v = combine(v, SWAP_LANES(v, 2));                                                              \
+    v = combine(v, SWAP_LANES(v, 1))
+
+#endif

@@ -1,0 +1,165 @@
+/* Vectors of W lanes, in the vector extensions that GCC and Clang share.
+ *
+ * Registers hold f32, f64, i32 or i64. Half types live in f32, narrow integers in i32, and a bool
+ * is an i32 mask of all ones or none. Loads and stores take the number of lanes, n, to touch.
+ * No system header is included: immintrin.h alone takes longer to parse than a kernel to build.
+ */
+#ifndef TCOMPILE_VECTOR_H
+#define TCOMPILE_VECTOR_H
+
+#define INLINE static inline __attribute__((always_inline))
+#if defined(__AVX2__) && defined(__FMA__)
+#define AVX2 1
+#define W 8
+#define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7}
+#else
+#define W 4
+#define LANE_NUMBERS {0, 1, 2, 3}
+#endif
+#define LANES(n) for (int l = 0; l < (n); l++)
+#define UNROLLED_LANES(n) _Pragma("GCC unroll 8") LANES(n)
+#define CONVERT __builtin_convertvector
+
+typedef unsigned char u8, b8;
+typedef signed char i8;
+typedef short i16;
+typedef unsigned short u16, f16, bf16;
+typedef int i32;
+typedef unsigned u32;
+typedef long long i64;
+typedef float f32;
+typedef double f64;
+
+#define VECTOR(T) typedef T v##T __attribute__((vector_size(W * sizeof(T))));
+VECTOR(u8) VECTOR(i8) VECTOR(i16) VECTOR(u16) VECTOR(i32) VECTOR(u32) VECTOR(i64) VECTOR(f32) VECTOR(f64)
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE f64 as_f64(i64 bits) { f64 x; __builtin_memcpy(&x, &bits, 8); return x; }
+INLINE vi32 first_lanes(int n) { return (vi32)LANE_NUMBERS < n; }
+INLINE int any(vi32 mask) {
+#ifdef AVX2
+    return __builtin_ia32_movmskps256((vf32)mask) != 0;
+#else
+    return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
+/* Memory */
+
+#define PLAIN_ACCESS(T)                                                                            \
+    INLINE v##T read_##T(const T *p, int n) {                                                      \
+        v##T v = {0};                                                                              \
+        __builtin_memcpy(&v, p, n * sizeof(T));                                                    \
+        return v;                                                                                  \
+    }                                                                                              \
+    INLINE void write_##T(T *p, v##T v, int n) { __builtin_memcpy(p, &v, n * sizeof(T)); }         \
+    INLINE v##T splat_##T(T x) { return x - (v##T){0}; }
+PLAIN_ACCESS(u8) PLAIN_ACCESS(i8) PLAIN_ACCESS(i16) PLAIN_ACCESS(u16)
+PLAIN_ACCESS(i32) PLAIN_ACCESS(i64) PLAIN_ACCESS(f32) PLAIN_ACCESS(f64)
+
+/* Past the cache, for results too large to stay there. The kernel ends with `fence`. */
+INLINE void stream_f32(f32 *p, vf32 v, int n) {
+#if defined(AVX2) && !defined(__clang__)
+    if (__builtin_expect(n == W && (i64)p % 32 == 0, 1)) return __builtin_ia32_movntps256(p, v);
+#elif defined(AVX2)
+    if (n == W && (i64)p % 32 == 0) return __builtin_nontemporal_store(v, (vf32 *)p);
+#endif
+    write_f32(p, v, n);
+}
+INLINE void fence(void) {
+#ifdef AVX2
+    __builtin_ia32_sfence();
+#endif
+}
+
+/* Selection and comparison */
+
+INLINE vf32 select_f32(vi32 mask, vf32 a, vf32 b) {
+#ifdef AVX2
+    return __builtin_ia32_blendvps256(b, a, (vf32)mask);
+#else
+    return (vf32)((mask & (vi32)a) | (~mask & (vi32)b));
+#endif
+}
+INLINE vi32 select_i32(vi32 mask, vi32 a, vi32 b) { return (vi32)select_f32(mask, (vf32)a, (vf32)b); }
+INLINE vi64 select_i64(vi32 mask, vi64 a, vi64 b) {
+    vi64 wide = CONVERT(mask, vi64);
+    return (wide & a) | (~wide & b);
+}
+INLINE vf64 select_f64(vi32 mask, vf64 a, vf64 b) { return (vf64)select_i64(mask, (vi64)a, (vi64)b); }
+
+/* GCC compares a vector wider than a register lane by lane, so 64-bit types go by halves. */
+#define COMPARE_WIDE(name, op, T)                                                                  \
+    INLINE vi32 name##_##T(v##T a, v##T b) {                                                       \
+        typedef T half __attribute__((vector_size(W * 4)));                                        \
+        union { v##T whole; half part[2]; } x = {a}, y = {b};                                      \
+        vi32 low = (vi32)(x.part[0] op y.part[0]), high = (vi32)(x.part[1] op y.part[1]);          \
+        return EVEN_LANES(low, high);                                                              \
+    }
+#if !defined(__clang__)
+#define EVEN_LANES(low, high) __builtin_shuffle(low, high, (vi32)LANE_NUMBERS * 2)
+#elif W == 8
+#define EVEN_LANES(low, high) __builtin_shufflevector(low, high, 0, 2, 4, 6, 8, 10, 12, 14)
+#else
+#define EVEN_LANES(low, high) __builtin_shufflevector(low, high, 0, 2, 4, 6)
+#endif
+#define COMPARE(name, op)                                                                          \
+    INLINE vi32 name##_f32(vf32 a, vf32 b) { return a op b; }                                      \
+    INLINE vi32 name##_i32(vi32 a, vi32 b) { return a op b; }                                      \
+    COMPARE_WIDE(name, op, f64) COMPARE_WIDE(name, op, i64)
+COMPARE(less, <) COMPARE(less_equal, <=) COMPARE(equal, ==) COMPARE(not_equal, !=)
+
+/* The narrow types: widen_ brings stored bits into a register, narrow_ takes them back. */
+
+INLINE vi32 widen_u8(vu8 v) { return CONVERT(CONVERT(v, vu16), vi32); }
+INLINE vi32 widen_i8(vi8 v) { return CONVERT(CONVERT(v, vi16), vi32); }
+INLINE vi32 widen_i16(vi16 v) { return CONVERT(v, vi32); }
+INLINE vi32 widen_b8(vu8 v) { return widen_u8(v) != 0; }
+INLINE vu8 narrow_u8(vi32 v) { return CONVERT(CONVERT(v, vu16), vu8); }
+INLINE vi8 narrow_i8(vi32 v) { return (vi8)narrow_u8(v); }
+INLINE vi16 narrow_i16(vi32 v) { return CONVERT(v, vi16); }
+INLINE vu8 narrow_b8(vi32 v) { return narrow_u8(v & 1); }
+INLINE vi32 fit_u8(vi32 v) { return v & 255; }
+INLINE vi32 fit_i8(vi32 v) { return v << 24 >> 24; }
+INLINE vi32 fit_i16(vi32 v) { return v << 16 >> 16; }
+
+INLINE vf32 fit_bf16(vf32 x) { /* to nearest, ties to even */
+    vu32 bits = (vu32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+    return select_f32(x != x, splat_f32(__builtin_nanf("")), (vf32)rounded);
+}
+INLINE vf32 widen_bf16(vu16 v) { return (vf32)(CONVERT(v, vu32) << 16); }
+INLINE vu16 narrow_bf16(vf32 x) { return CONVERT((vu32)x >> 16, vu16); }
+
+INLINE vf32 fit_f16(vf32 x) {
+    /* Adding a number 2^13 times larger rounds away the 13 bits that float16 lacks. */
+    vi32 sign = (vi32)x & (i32)0x80000000;
+    vf32 size = (vf32)((vi32)x ^ sign), power = (vf32)((vi32)x & 0x7f800000);
+    vf32 large = select_f32(power < 0x1p-14f, splat_f32(0x1p-1f), power * 0x1p13f);
+    vf32 rounded = select_f32(size >= 65520.f, splat_f32(__builtin_inff()), size + large - large);
+    return (vf32)((vi32)rounded | sign);
+}
+INLINE vf32 widen_f16(vu16 v) {
+    vi32 bits = CONVERT(v, vi32), size = bits & 0x7fff;
+    vi32 normal = (size << 13) + (112 << 23) + ((size >= 0x7c00) & (112 << 23));
+    vi32 tiny = (vi32)(CONVERT(size, vf32) * 0x1p-24f);
+    return (vf32)(select_i32(size < 0x400, tiny, normal) | (bits & 0x8000) << 16);
+}
+INLINE vu16 narrow_f16(vf32 x) {
+    vi32 size = (vi32)x & 0x7fffffff, tiny = CONVERT((vf32)size * 0x1p24f, vi32);
+    vi32 bits = select_i32(size < (113 << 23), tiny, (size >> 13) - (112 << 10));
+    bits = select_i32(size >= 0x7f800000, 0x7c00 | ((x != x) & 0x200), bits);
+    return CONVERT(bits | ((vi32)x >> 16 & 0x8000), vu16);
+}
+
+#define NARROW_ACCESS(T, BITS, REGISTER)                                                           \
+    INLINE v##REGISTER load_##T(const T *p, int n) { return widen_##T(read_##BITS(p, n)); }        \
+    INLINE void store_##T(T *p, v##REGISTER v, int n) { write_##BITS(p, narrow_##T(v), n); }
+NARROW_ACCESS(b8, u8, i32) NARROW_ACCESS(u8, u8, i32) NARROW_ACCESS(i8, i8, i32)
+NARROW_ACCESS(i16, i16, i32) NARROW_ACCESS(f16, u16, f32) NARROW_ACCESS(bf16, u16, f32)
+
+#define WIDE_ACCESS(T)                                                                             \
+    INLINE v##T load_##T(const T *p, int n) { return read_##T(p, n); }                             \
+    INLINE void store_##T(T *p, v##T v, int n) { write_##T(p, v, n); }
+WIDE_ACCESS(i32) WIDE_ACCESS(i64) WIDE_ACCESS(f32) WIDE_ACCESS(f64)
+
+#endif

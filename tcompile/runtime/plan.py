@@ -1,0 +1,131 @@
+"""A launch plan: a table of kernels, the buffers that they use, and when those come and go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..ir.primitives import DIVISION_BY_ZERO
+from ..ir.sym import concrete
+from .counters import counts, launches
+from .memory import Block, size_class
+
+# A kernel cannot raise, so it returns the bits of what went wrong.
+BAD_INDEX = {IndexError: 1, RuntimeError: 2}
+BAD_DIVISOR = 4
+
+Symbols = dict[str, Any]
+Address = tuple[int, int]  # a slot of the plan, and a byte offset into its memory
+HostFunction = Callable[[list[int], Symbols], None]  # the launch's addresses, the call's symbols
+
+
+@dataclass
+class Launch:
+    name: str
+    kind: str  # "c", "triton", "library" (the bundled matmul), or "numpy"
+    code: Any  # what the executor of that kind runs; a HostFunction for "numpy"
+    scalars: tuple[Any, ...] = ()  # sizes and numbers, any of them symbolic
+    buffers: list[Address] = field(default_factory=list)
+    count: int = 1  # of a "numpy" launch: the primitives that it runs
+    bytes_read: Any = 0
+    bytes_written: Any = 0
+    flops: Any = 0
+
+
+@dataclass
+class Phase:
+    """Launches that run without coming back to Python."""
+
+    begin: int
+    end: int
+    allocate: list[int]
+    release: list[int]
+
+
+class Executor(Protocol):
+    backend: str
+
+    def prepare(self, scalars: list[tuple[Any, ...]]) -> Any:
+        """The launches' scalars, in the form that `run` wants."""
+
+    def run(self, prepared: Any, pointers: list[int], begin: int, end: int) -> int:
+        """Run a range of launches, stopping at the first that reports an error."""
+
+
+@dataclass(eq=False)
+class Plan:
+    """Slots are the graph's inputs, followed by the buffers that the plan allocates."""
+
+    inputs: int
+    sizes: list[Any]  # bytes, for each allocated buffer
+    outputs: list[int]
+    launches: list[Launch]
+    phases: list[Phase]
+    executor: Executor | None = None
+    is_fallback: bool = True  # whether its "numpy" launches stand in for generated code
+
+    def bind(self, symbols: Symbols) -> BoundPlan:
+        return BoundPlan(self, symbols)
+
+    def peak_bytes(self, symbols: Symbols) -> int:
+        """The most memory in use at once, the inputs' left out."""
+        sizes = [0] * self.inputs + [concrete(size, symbols) for size in self.sizes]
+        live = peak = 0
+        for phase in self.phases:
+            live += sum(sizes[slot] for slot in phase.allocate)
+            peak = max(peak, live)
+            live -= sum(sizes[slot] for slot in phase.release)
+        return peak
+
+
+class BoundPlan:
+    """A plan with numbers in place of its symbols."""
+
+    def __init__(self, plan: Plan, symbols: Symbols) -> None:
+        self._plan = plan
+        self._symbols = symbols
+        sizes = [0] * plan.inputs + [size_class(concrete(size, symbols)) for size in plan.sizes]
+        self._phases = [
+            ([(slot, sizes[slot]) for slot in p.allocate], p.begin, p.end, p.release)
+            for p in plan.phases
+        ]
+        self._blank: list[Any] = [0] * len(plan.sizes)
+        if plan.executor is not None:
+            scalars = [concrete(launch.scalars, symbols) for launch in plan.launches]
+            self._prepared = plan.executor.prepare(scalars)
+
+    def run(self, pointers: list[int], owners: list[Any]) -> list[Block]:
+        """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
+        plan = self._plan
+        pointers += self._blank
+        owners += self._blank
+        for allocate, begin, end, release in self._phases:
+            for slot, nbytes in allocate:
+                owners[slot] = Block(nbytes)
+                pointers[slot] = owners[slot].address
+            if begin < end and plan.launches[begin].kind == "numpy":
+                self._run_on_host(plan.launches[begin], pointers)
+            elif begin < end:
+                assert plan.executor is not None
+                launches[plan.executor.backend] += end - begin
+                errors = plan.executor.run(self._prepared, pointers, begin, end)
+                if errors:
+                    raise _exception(errors)
+            for slot in release:
+                owners[slot] = None
+        return [owners[slot] for slot in plan.outputs]
+
+    def _run_on_host(self, launch: Launch, pointers: Sequence[int]) -> None:
+        launches["numpy"] += launch.count
+        counts["fallbacks"] += launch.count * self._plan.is_fallback
+        launch.code([pointers[slot] + offset for slot, offset in launch.buffers], self._symbols)
+
+
+def _exception(errors: int) -> Exception:
+    for error, bit in BAD_INDEX.items():
+        if errors & bit:
+            return error("an index is out of range in a compiled function")
+    if errors & BAD_DIVISOR:
+        return RuntimeError(DIVISION_BY_ZERO)
+    return MemoryError("tcompile cannot allocate a kernel's scratch memory")
