@@ -1,0 +1,90 @@
+"""One expression of a kernel as C, on the vectors of `runtime/c/vector.h`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..ir import primitives as P
+from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, bool_
+from ..ir.primitives import Primitive
+from ..ir.sym import Symbolic
+from .target import Scalars
+
+_INFIX = {P.Add: "+", P.Sub: "-", P.Mul: "*", P.Div: "/", P.And: "&", P.Or: "|", P.Xor: "^"}
+_ON_MASKS = {
+    **dict.fromkeys((P.Add, P.Maximum), "{0} | {1}"),
+    **dict.fromkeys((P.Mul, P.Minimum), "{0} & {1}"),
+    P.Less: "~{0} & {1}",
+    P.LessEqual: "~{0} | {1}",
+}
+_EXACT = (P.Where, P.Maximum, P.Minimum, P.Abs, P.And, P.Or, P.Xor)
+
+
+def register(dtype: DType) -> str:
+    """The type of a lane that holds this dtype."""
+    return dtype.short if dtype.itemsize >= 4 else "f32" if dtype.kind == FLOAT else "i32"
+
+
+def _fit(text: str, dtype: DType) -> str:
+    """Round or wrap a register to a narrower dtype, as eager does after each op."""
+    return text if dtype.itemsize >= 4 or dtype is bool_ else f"fit_{dtype.short}({text})"
+
+
+def constant(value: Any, dtype: DType, scalars: Scalars) -> str:
+    if isinstance(value, Symbolic):
+        name = scalars(value)
+        if dtype is bool_:
+            return f"splat_i32(-({name} != 0))"
+        return _fit(f"splat_{register(dtype)}({name})", dtype)
+    with np.errstate(all="ignore"):
+        value = np.asarray(value).astype(dtype.numpy).item()
+    if dtype.kind != FLOAT:
+        text = (
+            str(-value)
+            if dtype is bool_
+            else f"{value + 1}LL - 1"
+            if value == -(2**63)
+            else str(value)
+        )
+    elif math.isfinite(value):
+        text = repr(float(value)) if dtype.itemsize == 8 else f"{np.float32(value)!s}f"
+    else:
+        text = '__builtin_nanf("")' if math.isnan(value) else "INF" if value > 0 else "-INF"
+    return f"splat_{register(dtype)}({text})"
+
+
+def _cast(x: str, source: DType, dtype: DType) -> str:
+    have, want = register(source), register(dtype)
+    if dtype is bool_:
+        return f"not_equal_{have}({x}, splat_{have}(0))"
+    if source is bool_:
+        x = f"({x} & 1)"
+    return _fit(x if have == want else f"CONVERT({x}, v{want})", dtype)
+
+
+def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
+    """`source` is the dtype of the last operand, and `dtype` that of the result."""
+    if op is P.Cast:
+        return _cast(args[0], source, dtype)
+    if source.kind == BOOL and op in _ON_MASKS:
+        return _ON_MASKS[op].format(*args)
+    if op in _INFIX:
+        text = f"{args[0]} {_INFIX[op]} {args[1]}"
+    elif op in (P.Neg, P.Not):
+        text = f"{'-' if op is P.Neg else '~'}{args[0]}"
+    else:
+        text = f"{'select' if op is P.Where else op.name}_{register(source)}({', '.join(args)})"
+    exact = op in _EXACT and not (op is P.Abs and dtype.kind == INTEGER)
+    return text if exact and not dtype.is_half else _fit(text, dtype)
+
+
+def combiner(reduction: Primitive, dtype: DType) -> str:
+    """The name of a function or macro that combines two vectors."""
+    if dtype is bool_:  # on masks, true is -1
+        return "minimum_i32" if reduction in (P.Sum, P.Max) else "maximum_i32"
+    return {P.Sum: "ADD", P.Prod: "MUL"}.get(
+        reduction
+    ) or f"{P.COMBINE[reduction]}_{register(dtype)}"

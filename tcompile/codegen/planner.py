@@ -1,0 +1,129 @@
+"""Compiles a graph to a launch plan: its kernels, and the life of each buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ir import primitives as P
+from ..ir.graph import Graph, Node, extract, size_hint
+from ..ir.interpret import interpret
+from ..ir.layout import CPU, Meta
+from ..ir.sym import concrete
+from ..runtime.counters import log
+from ..runtime.memory import ALIGNMENT, LARGE, bytes_at
+from ..runtime.plan import Address, Launch, Phase, Plan, Symbols
+from .fusion import Scheduler
+from .lower import lower
+from .prepare import prepare
+from .roots import Role, own_buffers
+from .target import Target
+
+SMALL = 1 << 14  # temporaries up to this many bytes share one allocation
+Step = tuple[Launch, Sequence[Node]]  # with the buffers that it is given
+
+
+def plan_kernels(graph: Graph, target: Target) -> Plan:
+    """The plan has no executor yet: its kernels are source, and nothing has been built."""
+    graph = prepare.apply(graph, target)
+    outputs, writes = own_buffers(graph)
+    scheduler = Scheduler(outputs, writes, target)
+    stored = {*outputs, *writes}
+    for root, group in scheduler.group_of.items():
+        stored.update(
+            r.buffer
+            for r in root.needs
+            if scheduler.group_of[r] is not group and r.buffer in root.reads
+        )
+    steps: list[Step] = []
+    for group in scheduler.groups:
+        node, role = group.roots[0].buffer, group.roots[0].role
+        operands = [x.viewed() for x in node.inputs]
+        if role is Role.MATMUL:
+            steps.append((target.matmul(node), [*operands, node]))
+        elif role is Role.HOST:
+            part = extract({x: x.strides for x in operands}, [node])
+            steps.append((_host_launch(node.op.name, part, 1), [*dict.fromkeys(operands), node]))
+        else:
+            kernel = lower(group.roots, group.count, group.columns, scheduler.realized, stored)
+            launch = target.kernel(kernel)
+            (launch.bytes_read, launch.bytes_written), launch.flops = (
+                kernel.traffic(),
+                kernel.flops(),
+            )
+            log("kernels", lambda launch=launch: launch.code.source)  # type: ignore[misc]
+            steps.append((launch, kernel.buffers))
+    return _lay_out(graph.inputs, outputs, steps)
+
+
+def plan_numpy(graph: Graph) -> Plan:
+    outputs = [Node(P.Copy, (node,), (), None) for node in graph.outputs]
+    launch = _host_launch("numpy", graph, len(graph.nodes()))
+    return _lay_out(graph.inputs, outputs, [(launch, [*graph.inputs, *outputs])])
+
+
+def _host_launch(name: str, graph: Graph, count: int) -> Launch:
+    layouts: list[Any] = [(x.shape, x.strides, x.dtype) for x in graph.inputs]
+    layouts += [(x.shape, None, x.dtype) for x in graph.outputs]
+
+    def array(address: int, shape: Any, strides: Any, dtype: Any) -> Any:
+        if strides is None:
+            return (
+                bytes_at(address, np.prod(shape, dtype=int) * dtype.itemsize)
+                .view(dtype.numpy)
+                .reshape(shape)
+            )
+        memory = bytes_at(address, Meta(shape, strides, dtype, CPU).span() * dtype.itemsize)
+        return np.ndarray(shape, dtype.numpy, memory, 0, [s * dtype.itemsize for s in strides])
+
+    def run(addresses: list[int], symbols: Symbols) -> None:
+        arrays = [array(a, *concrete(layout, symbols)) for a, layout in zip(addresses, layouts)]
+        given, outputs = arrays[: len(graph.inputs)], arrays[len(graph.inputs) :]
+        values = interpret(graph, given, symbols)
+        values[len(outputs) :] = [
+            value.copy() for value in values[len(outputs) :]
+        ]  # may view inputs
+        for destination, value in zip(outputs + [given[i] for i in graph.writes], values):
+            destination[...] = value
+
+    return Launch(name, "numpy", run, count=count)
+
+
+def _lay_out(inputs: list[Node], outputs: list[Node], steps: list[Step]) -> Plan:
+    """Give each buffer a slot, and end a phase wherever a large one can be let go."""
+    sizes: list[Any] = [0]  # the first allocated slot holds all the small temporaries
+    shared, kept = len(inputs), set(outputs)
+    addresses: dict[Node, Address] = {node: (slot, 0) for slot, node in enumerate(inputs)}
+    last_use = {buffer: number for number, (_, buffers) in enumerate(steps) for buffer in buffers}
+    phases = [Phase(0, 0, [], [])]
+
+    def place(buffer: Node) -> Address:
+        if buffer in addresses:
+            return addresses[buffer]
+        if buffer not in kept and isinstance(buffer.nbytes, int) and buffer.nbytes <= SMALL:
+            addresses[buffer] = shared, sizes[0]
+            sizes[0] += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+        else:
+            addresses[buffer] = shared + len(sizes), 0
+            sizes.append(buffer.nbytes)
+            phases[-1].allocate.append(addresses[buffer][0])
+        return addresses[buffer]
+
+    freed = 0
+    for number, (launch, buffers) in enumerate(steps):
+        on_host = "numpy" in (launch.kind, steps[number - 1][0].kind)
+        if number and (freed >= LARGE or on_host):
+            phases.append(Phase(number, number, [], []))
+            freed = 0
+        launch.buffers = [place(buffer) for buffer in buffers]
+        phases[-1].end = number + 1
+        for buffer in dict.fromkeys(buffers):
+            if last_use[buffer] == number and buffer not in kept and addresses[buffer][0] != shared:
+                phases[-1].release.append(addresses[buffer][0])
+                freed += size_hint(buffer)
+    output_slots = [place(buffer)[0] for buffer in outputs]
+    if sizes[0]:
+        phases[0].allocate.append(shared)
+    return Plan(len(inputs), sizes, output_slots, [launch for launch, _ in steps], phases)

@@ -1,0 +1,251 @@
+"""Rewrites that bring a graph into the form that fuses best, and that the targets can print."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.dtypes import DType, float32
+from ..ir.graph import Node
+from ..ir.layout import Shape
+from ..ir.primitives import Kind, Primitive
+from ..ir.rewrite import Rewriter, Rules
+from ..ir.sym import at_most, ceil_div, hint, same, same_shape
+from .target import strided
+
+MAX_PIECES = 16  # beyond this, a cat stays where it is
+LONG_ROW = 1 << 14
+SHORT_COLUMN = 32
+
+
+def _partial_shape(
+    types: list[Any], reduction: Primitive, dims: int, rows: int
+) -> tuple[Shape, DType]:
+    shape = types[0].shape
+    return (ceil_div(math.prod(shape[:dims]), rows), *shape[dims:]), types[0].dtype
+
+
+def _only_in_kernels(*args: Any) -> Any:
+    raise AssertionError("this primitive exists only between preparation and lowering")
+
+
+# A value that must have a buffer of its own.
+Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, _only_in_kernels, cost=0)
+# Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
+Partial = Primitive("partial", Kind.OTHER, _partial_shape, _only_in_kernels)
+
+prepare = Rules()
+
+
+@prepare.rule(P.Scatter, P.Cat, P.Matmul, *P.COMBINE)
+def drop_empty_operands(build: Rewriter, node: Node) -> Node | None:
+    """No kernel should have to read a tensor without elements."""
+    filled = [x for x in node.inputs if not same(x.numel, 0)]
+    if len(filled) == len(node.inputs) or same(node.numel, 0):
+        return None
+    if node.op is P.Cat:
+        return build(P.Cat, filled, *node.params)
+    if node.op is P.Scatter:
+        return node.inputs[0]
+    value = 0 if node.op is P.Matmul else P.identity(node.op, node.dtype)
+    return build(P.Full, (), node.shape, node.dtype, value)
+
+
+@prepare.rule(Kind.POINTWISE, Kind.VIEW, Kind.REDUCE, Kind.OTHER, P.Iota)
+def drop_empty_results(build: Rewriter, node: Node) -> Node | None:
+    empty = same(node.numel, 0) and node.op is not Realize
+    return build(P.Full, (), node.shape, node.dtype, 0) if empty else None
+
+
+# Cats move outward, until their pieces are stored straight into place and no kernel has a branch.
+
+
+def _starts(cat: Node) -> list[int]:
+    return [0, *itertools.accumulate(x.shape[cat.params[0]] for x in cat.inputs)]
+
+
+def _movable(build: Rewriter, node: Node) -> bool:
+    return node.op is P.Cat and build.uses[node] <= 1
+
+
+@prepare.rule(P.Cat)
+def flatten_cats(build: Rewriter, node: Node) -> Node | None:
+    nested = [_movable(build, x) and x.params == node.params for x in node.inputs]
+    if not any(nested):
+        return None
+    pieces = [p for x, opened in zip(node.inputs, nested) for p in (x.inputs if opened else [x])]
+    return build(P.Cat, pieces, *node.params)
+
+
+@prepare.rule(P.Slice)
+def slice_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """A slice within one piece is a slice of that piece."""
+    (cat,), (dim, start, length, step) = node.inputs, node.params
+    if cat.op is not P.Cat or cat.params[0] != dim:
+        return None
+    for piece, begin in zip(cat.inputs, _starts(cat)):
+        if at_most(begin, start) and at_most(
+            start + (length - 1) * step + 1, begin + piece.shape[dim]
+        ):
+            return build(P.Slice, [piece], dim, start - begin, length, step)
+    return None
+
+
+@prepare.rule(P.Permute)
+def permute_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """Only where the last dimension stays last: the pieces' stores would become transposes."""
+    (cat,), (order,) = node.inputs, node.params
+    if not _movable(build, cat) or order[-1] != len(order) - 1:
+        return None
+    return build(
+        P.Cat, [build(P.Permute, [x], order) for x in cat.inputs], order.index(cat.params[0])
+    )
+
+
+@prepare.rule(Kind.POINTWISE)
+def pointwise_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """An op on a cat is the cat of that op on the pieces."""
+    cats = [x for x in node.inputs if _movable(build, x) and same_shape(x.shape, node.shape)]
+    if not cats or node.op is Realize:
+        return None
+    dim = cats[0].params[0]
+    starts = {hint(s): s for cat in cats if cat.params[0] == dim for s in _starts(cat)}
+    ranges = list(itertools.pairwise(starts[key] for key in sorted(starts)))
+    if len(ranges) > MAX_PIECES or not all(at_most(a + 1, b) for a, b in ranges):
+        return None
+    if not same(ranges[0][0], 0) or not same(ranges[-1][1], node.shape[dim]):
+        return None
+
+    def part(x: Node, begin: int, end: int) -> Node:
+        own = dim - len(node.shape) + len(x.shape)
+        return x if own < 0 or same(x.shape[own], 1) else build.narrow(x, own, begin, end - begin)
+
+    pieces = [build(node.op, [part(x, *r) for x in node.inputs], *node.params) for r in ranges]
+    return build(P.Cat, pieces, dim)
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op is P.Full and repr(node.params[2]) in ("0", "0.0")
+
+
+@prepare.rule(P.Add)
+def add_zero_once(build: Rewriter, node: Node) -> Node | None:
+    """Adding zero changes only -0.0, so a second time changes nothing. Padded gradients do it."""
+    for x, other in (node.inputs, node.inputs[::-1]):
+        settled = _is_zero(x) or (x.op is P.Add and any(map(_is_zero, x.inputs)))
+        if (
+            settled
+            and _is_zero(other)
+            and same_shape(x.shape, node.shape)
+            and x.dtype is node.dtype
+        ):
+            return x
+    return None
+
+
+# Reductions
+
+
+def reduced_dims(node: Node) -> tuple[list[int], list[int]]:
+    """The operand's kept and reduced dimensions, without those of size 1."""
+    wide = [dim for dim, size in enumerate(node.inputs[0].shape) if not same(size, 1)]
+    return [d for d in wide if d not in node.params[0]], [d for d in wide if d in node.params[0]]
+
+
+@prepare.rule(Kind.REDUCE)
+def reduce_nothing(build: Rewriter, node: Node) -> Node | None:
+    return None if reduced_dims(node)[1] else node.inputs[0]
+
+
+@prepare.rule(Kind.REDUCE)
+def reduce_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """Across the pieces, each is reduced in the kernel that computes it."""
+    (cat,) = node.inputs
+    if cat.op is not P.Cat or cat.params[0] in node.params[0] or len(cat.inputs) > MAX_PIECES:
+        return None
+    return build(P.Cat, [build(node.op, [x], *node.params) for x in cat.inputs], *cat.params)
+
+
+@prepare.rule(Kind.REDUCE)
+def reduce_columns_in_chunks(build: Rewriter, node: Node) -> Node | None:
+    """Chunks of rows run in parallel, in the order of memory, and beside the work on each row."""
+    (x,), (kept, reduced) = node.inputs, reduced_dims(node)
+    if not kept or reduced[-1] > kept[0]:
+        return None
+    rows = hint(math.prod(x.shape[: kept[0]]))
+    if x.op is Partial and rows <= 1024:
+        return None
+    if rows <= SHORT_COLUMN and hint(x.numel) > LONG_ROW:  # better shared out by columns
+        return None
+    per_chunk = min(max(ceil_div(rows, build.options.chunks), SHORT_COLUMN), 128)
+    partial = build(Partial, [x], node.op, kept[0], per_chunk)
+    return build(P.Reshape, [build(node.op, [partial], (0,))], node.shape)
+
+
+@prepare.rule(Kind.REDUCE)
+def split_long_rows(build: Rewriter, node: Node) -> Node | None:
+    """With too few rows to share out, pieces of each row are reduced first."""
+    (x,), (_, reduced) = node.inputs, reduced_dims(node)
+    length = hint(x.numel) // hint(node.numel)
+    if hint(node.numel) >= build.options.parallel_rows or length <= LONG_ROW:
+        return None
+    for first in reversed(range(1, len(reduced))):
+        piece = hint(math.prod(x.shape[dim] for dim in reduced[first:]))
+        if piece >= 64:
+            inner = build(node.op, [x], tuple(reduced[first:]))
+            return build(node.op, [inner], tuple(reduced[:first]))
+    dim, size = reduced[0], x.shape[reduced[0]]
+    if not isinstance(size, int):
+        return None
+    piece = max(n for n in range(1, min(size // 2, 4096) + 1) if size % n == 0)
+    if piece < 64:
+        return None
+    split = build(P.Reshape, [x], (*x.shape[:dim], size // piece, piece, *x.shape[dim + 1 :]))
+    inner = build(node.op, [split], tuple(d + 1 for d in reduced))
+    return build(P.Reshape, [build(node.op, [inner], (dim,))], node.shape)
+
+
+# Scatter and matmul
+
+
+@prepare.rule(P.Scatter)
+def scatter_one_per_row(build: Rewriter, node: Node) -> Node | None:
+    """With one index for each row, as in a loss's backward, a scatter is a comparison."""
+    (base, values, *indices), (axes, reduction) = node.inputs, node.params
+    dim = axes.index(None)
+    aligned = tuple(None if d == dim else d for d in range(len(values.shape)))
+    if axes != aligned or not same_shape(
+        values.shape, (*base.shape[:dim], 1, *base.shape[dim + 1 :])
+    ):
+        return None
+    places = build(P.Iota, (), (base.shape[dim], *[1] * (len(axes) - dim - 1)))
+    updated = values if reduction is None else build(P.COMBINE[reduction], [base, values])
+    return build(P.Where, [build(P.Equal, [places, indices[0]]), updated, base])
+
+
+def _addressable(build: Rewriter, x: Node) -> Node:
+    if x.op.kind is not Kind.VIEW:
+        return x
+    view = build(x.op, [_addressable(build, x.inputs[0])], *x.params)
+    return view if strided(view) is not None else build(Realize, [view])
+
+
+@prepare.rule(P.Matmul)
+def lower_matmul(build: Rewriter, node: Node) -> Node | None:
+    """The templates take matrices of some dtypes, with strides. The rest is multiply and sum."""
+    a, b = node.inputs
+    if same(node.numel, 0):
+        return None
+    thin = any(same(size, 1) for size in (*node.shape[-2:], a.shape[-1]))
+    if node.dtype.is_half and (thin or node.dtype not in build.options.matmul_dtypes):
+        wide = build(P.Matmul, [build(P.Cast, [x], float32) for x in (a, b)])
+        return build(P.Cast, [wide], node.dtype)
+    if thin or node.dtype not in build.options.matmul_dtypes:
+        left = build(P.Reshape, [a], (*a.shape, 1))
+        right = build(P.Reshape, [b], (*b.shape[:-2], 1, *b.shape[-2:]))
+        total = build(P.Sum, [build(P.Mul, [left, right])], (len(a.shape) - 1,))
+        return build(P.Reshape, [total], node.shape)
+    operands = tuple(_addressable(build, x) for x in (a, b))
+    return None if operands == node.inputs else build(P.Matmul, operands)

@@ -1,0 +1,141 @@
+"""Chooses which values are computed in loops of their own. The rest are inlined where they are used."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.graph import Graph, Node
+from ..ir.layout import CPU, Meta, Shape, memory_order
+from ..ir.primitives import Kind
+from ..ir.sym import hint, same
+from .prepare import Partial, Realize, reduced_dims
+from .target import Target
+
+CHEAP = 8  # instructions that cost less to repeat than a value costs to store and load
+MAX_DEPTH = 48
+
+
+class Role(enum.Enum):
+    DEFINE = "computes `buffer` itself, element by element"
+    REDUCE = "computes `buffer`, an element for each row"
+    PARTIAL = "computes `buffer`, a row for each chunk of rows"
+    FILL = "copies `value` into part of `buffer`"
+    OVERWRITE = "copies `value` into an input"
+    SCATTER = "updates `buffer` after it was filled"
+    MATMUL = "is a launch of the matmul template"
+    HOST = "runs in NumPy"
+
+
+@dataclass(eq=False)
+class Root:
+    """One nest of loops over the elements of `value`, with its dimensions in `order`."""
+
+    role: Role
+    buffer: Node
+    value: Node
+    order: tuple[int, ...]
+    columns: Any = None  # for reductions, the elements in a row
+    offset: int = 0  # where in `buffer` a FILL starts
+    needs: dict[Root, bool] = field(default_factory=dict)  # what comes first, and if it can fuse
+    reads: set[Node] = field(default_factory=set)
+
+    @property
+    def count(self) -> int:
+        return self.value.numel
+
+
+def can_fuse(node: Node) -> bool:
+    """Whether the node can be computed, from its inputs, inside the loops of whatever uses it."""
+    return node.op.kind in (Kind.POINTWISE, Kind.VIEW) or node.op in (P.Full, P.Iota, P.Gather)
+
+
+def own_buffers(graph: Graph) -> tuple[list[Node], dict[Node, Node]]:
+    """The graph's outputs and new input values, as nodes that each can own a buffer."""
+    taken: set[Node] = set()
+
+    def owner(node: Node, shareable: bool) -> Node:
+        base = node.inputs[0] if node.op is P.Reshape and not shareable else node
+        if base.op.kind in (Kind.VIEW, Kind.SOURCE) or (base in taken and not shareable):
+            base = Node(Realize, (node,), (), node.origin)
+        taken.add(base)
+        return base
+
+    outputs = [owner(node, False) for node in graph.outputs]
+    writes = {}
+    for position, value in graph.writes.items():
+        # A computed value is read where it lies. Another input's may be overwritten first.
+        direct = value.viewed().op.kind is not Kind.SOURCE
+        writes[graph.inputs[position]] = value if direct else owner(value, True)
+    return outputs, writes
+
+
+def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set[Node]:
+    """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
+    realized, demand = set(forced), Counter[Node]()
+    for node in nodes:
+        if node.op is P.Matmul or not target.supports(node):
+            realized.update(x.viewed() for x in node.inputs)
+        if node.op.kind is not Kind.VIEW:
+            each = node.op.kind is Kind.POINTWISE or node.op is P.Gather
+            for x in set(node.inputs):
+                demand[x.viewed()] += hint(node.numel if each else x.numel)
+    inlined: dict[Node, tuple[int, int, frozenset[Node]]] = {}  # cost, depth, buffers read
+    for node in nodes:
+        if node.op is Realize or not can_fuse(node):
+            realized.add(node)
+        if node in realized or node.op.kind is Kind.VIEW:
+            continue
+        bases = {x.viewed() for x in node.inputs}
+        parts = [inlined.get(x) or (0, 0, frozenset([x])) for x in bases]
+        cost = node.op.cost + sum(part[0] for part in parts)
+        depth = 1 + max((part[1] for part in parts), default=0)
+        read = frozenset[Node]().union(*(part[2] for part in parts))
+        size = hint(node.numel)
+        cheap = cost <= CHEAP and sum(4 * hint(x.numel) > size for x in read) <= 1
+        if depth > MAX_DEPTH or len(read) > 16 or (demand[node] > size and not cheap):
+            realized.add(node)
+        else:
+            inlined[node] = cost, depth, read
+    return realized
+
+
+def roots_of(node: Node, target: Target) -> Iterator[Root]:
+    """The loops that fill a realized node's buffer."""
+
+    def root(role: Role, value: Node, **more: Any) -> Root:
+        return Root(role, node, value, tuple(range(len(value.shape))), **more)
+
+    if node.op is P.Input or same(node.numel, 0):
+        return
+    if not target.supports(node):
+        yield root(Role.HOST, node)
+    elif node.op is P.Matmul:
+        yield root(Role.MATMUL, node)
+    elif node.op is P.Cat:
+        dim, start = node.params[0], 0
+        for piece in node.inputs:
+            yield root(Role.FILL, piece, offset=start * node.strides[dim])
+            start = start + piece.shape[dim]
+    elif node.op is P.Scatter:
+        yield root(Role.FILL, node.inputs[0])
+        yield root(Role.SCATTER, node.inputs[1])
+    elif node.op is Partial:
+        yield root(Role.PARTIAL, node.inputs[0], columns=math.prod(node.shape[1:]))
+    elif node.op.kind is Kind.REDUCE:
+        x, reduced = node.inputs[0], reduced_dims(node)[1]
+        order = (*(d for d in range(len(x.shape)) if d not in reduced), *reduced)
+        yield Root(Role.REDUCE, node, x, order, math.prod(x.shape[d] for d in reduced))
+    else:
+        yield root(Role.DEFINE, node)
+
+
+def overwrite(destination: Node, value: Node) -> Root:
+    shape: Shape = destination.shape
+    order = memory_order(shape, [Meta(shape, destination.strides, destination.dtype, CPU)])
+    return Root(Role.OVERWRITE, destination, value, order)

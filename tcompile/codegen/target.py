@@ -1,0 +1,73 @@
+"""What the planner needs to know of a back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.dtypes import DType
+from ..ir.graph import Node
+from ..ir.layout import Shape
+from ..ir.primitives import Kind
+from ..ir.sym import Symbolic, hint, source
+from ..runtime.plan import Executor, Launch
+from .kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Target:
+    kernel: Callable[[Kernel], Launch]
+    matmul: Callable[[Node], Launch]
+    executor: Callable[[list[Launch], int], Executor]
+    supports: Callable[[Node], bool]  # what it does not, NumPy runs, and `stats()` counts
+    matmul_dtypes: tuple[DType, ...]
+    parallel_rows: int  # a long reduction with fewer rows than this is done in two steps
+    chunks: int  # how many chunks of rows a column reduction aims for
+    widest_mixed: float = math.inf  # the most columns at which row and column reductions fuse
+
+
+def strided(node: Node) -> tuple[Shape, int] | None:
+    """The strides and offset of a view in the memory of `node.viewed()`, if it has any."""
+    if node.op.kind is not Kind.VIEW:
+        return node.strides, 0
+    inner = strided(node.inputs[0])
+    if inner is None or node.op is P.Flip:
+        return None
+    assert node.op.strides is not None
+    try:
+        strides, offset = node.op.strides(node.inputs[0].shape, inner[0], *node.params)
+    except RuntimeError:  # a reshape that needs a copy
+        return None
+    return strides, inner[1] + offset
+
+
+def matmul_launch(node: Node, kind: str, code: Any, scalars: tuple[Any, ...]) -> Launch:
+    read = sum(min(hint(x.nbytes), hint(x.viewed().nbytes)) for x in node.inputs)
+    flops = 2 * hint(node.numel) * hint(node.inputs[0].shape[-1])
+    return Launch(
+        "matmul", kind, code, scalars, bytes_read=read, bytes_written=hint(node.nbytes), flops=flops
+    )
+
+
+class Scalars:
+    """The symbolic numbers of a kernel, which become its arguments n0, n1, ..."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._names: dict[str, str] = {}
+
+    def __call__(self, value: Any) -> str:
+        if not isinstance(value, Symbolic):
+            return str(value)
+        if source(value) not in self._names:
+            self._names[source(value)] = f"n{len(self.values)}"
+            self.values.append(value)
+        return self._names[source(value)]
+
+
+def buffer_names(kernel: Kernel) -> dict[Node, str]:
+    read = len(kernel.buffers) - len(kernel.written)
+    return {b: f"in{i}" if i < read else f"out{i - read}" for i, b in enumerate(kernel.buffers)}
