@@ -1,0 +1,31 @@
+"""Automatic differentiation, spelled as in `torch.autograd`."""
+
+from . import (
+    _rules,  # noqa: F401 - registers the primitives' derivatives
+    function,
+    graph,
+)
+from ._api import backward, grad
+from ._modes import (
+    detect_anomaly,
+    enable_grad,
+    inference_mode,
+    no_grad,
+    set_detect_anomaly,
+    set_grad_enabled,
+)
+from .function import Function
+
+__all__ = [
+    "Function",
+    "backward",
+    "detect_anomaly",
+    "enable_grad",
+    "function",
+    "grad",
+    "graph",
+    "inference_mode",
+    "no_grad",
+    "set_detect_anomaly",
+    "set_grad_enabled",
+]

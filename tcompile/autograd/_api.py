@@ -1,0 +1,204 @@
+"""`backward` and `grad`: they check their arguments, and start the one engine."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..core.dispatch import apply, op
+from ..core.state import graph_break, state
+from ..core.tensor import Tensor
+from ..ir import primitives as P
+from ..ir.layout import Meta
+from ._engine import run_backward
+from ._node import Edge, Grads, Hook, Hooks, RemovableHandle, edge_of
+from .graph import GradientEdge
+
+Place = Tensor | GradientEdge
+Places = Place | Iterable[Place]
+Seeds = Tensor | Iterable[Tensor | None] | None
+
+
+def _places(given: Places, what: str) -> list[Place]:
+    places = [given] if isinstance(given, Tensor | GradientEdge) else list(given)
+    if not places:
+        raise RuntimeError(f"`{what}` is empty")
+    for number, place in enumerate(places):
+        if not isinstance(place, Tensor | GradientEdge):
+            raise TypeError(f"`{what}` takes tensors and GradientEdges, not {type(place).__name__}")
+        if isinstance(place, Tensor) and not place.requires_grad:
+            raise RuntimeError(
+                f"element {number} of `{what}` does not require grad. It was computed under "
+                "no_grad(), or from tensors of which none has requires_grad=True."
+            )
+    return places
+
+
+def edges_of(places: Sequence[Place]) -> list[Edge]:
+    found = [edge_of(p) if isinstance(p, Tensor) else (p.node, p.output_nr) for p in places]
+    return [edge for edge in found if edge is not None]
+
+
+def _meta(place: Place) -> Meta:
+    meta = place._meta if isinstance(place, Tensor) else place.node.metas[place.output_nr]
+    assert meta is not None
+    return meta
+
+
+@op
+def _filled(shape: Sequence[int], dtype: Any, device: Any, value: int) -> Tensor:
+    return apply(P.Full, (), tuple(shape), dtype, value, device=device)
+
+
+def filled_like(meta: Meta, value: int) -> Tensor:
+    return _filled(meta.shape, meta.dtype, meta.device, value)
+
+
+def _seeds(roots: list[Place], given: Seeds) -> list[Tensor]:
+    listed = (
+        [None] * len(roots)
+        if given is None
+        else [given]
+        if isinstance(given, Tensor)
+        else list(given)
+    )
+    if len(listed) != len(roots):
+        raise RuntimeError(f"{len(listed)} gradients were given for {len(roots)} outputs")
+    seeds = []
+    for number, (meta, seed) in enumerate(zip(map(_meta, roots), listed)):
+        if seed is None and meta.numel != 1:
+            raise RuntimeError(
+                f"output {number} has shape {list(meta.shape)}, so it needs a gradient of that "
+                "shape. Pass one, or reduce the output to one element first."
+            )
+        if seed is not None and not isinstance(seed, Tensor):
+            raise TypeError(f"a gradient must be a tensor or None, not {type(seed).__name__}")
+        if seed is not None and seed._meta.shape != meta.shape:
+            raise RuntimeError(
+                f"output {number} has shape {list(meta.shape)}, and its gradient {list(seed.shape)}"
+            )
+        seeds.append(filled_like(meta, 1) if seed is None else seed)
+    return seeds
+
+
+def _run(
+    roots: list[Place],
+    seeds: list[Tensor],
+    targets: list[Place] | None,
+    accumulate: bool,
+    retain_graph: bool | None,
+    create_graph: bool,
+) -> Grads:
+    keep = create_graph if retain_graph is None else retain_graph
+    tape = state.tape
+    if tape is not None:
+        recorded = tape.differentiate(roots, seeds, targets, accumulate, keep, create_graph)
+        if recorded is not None:
+            return recorded
+    for target in targets if accumulate and targets else ():
+        if isinstance(target, Tensor):
+            retain_grad(target)
+    state.tape = None  # the tape has been run, and backward is on real tensors
+    try:
+        return run_backward(
+            edges_of(roots),
+            seeds,
+            None if targets is None else edges_of(targets),
+            accumulate_grad=accumulate,
+            keep_graph=keep,
+            create_graph=create_graph,
+        )
+    finally:
+        state.tape = tape
+
+
+def backward(
+    tensors: Places,
+    grad_tensors: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Places | None = None,
+) -> None:
+    """Add the gradients of `tensors` to the `.grad` of every leaf, or of `inputs` alone."""
+    roots = _places(tensors, "tensors")
+    targets = None if inputs is None else _places(inputs, "inputs")
+    _run(roots, _seeds(roots, grad_tensors), targets, True, retain_graph, create_graph)
+
+
+def grad(
+    outputs: Places,
+    inputs: Places,
+    grad_outputs: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """The gradients of `outputs` with respect to `inputs`. No `.grad` of a leaf changes."""
+    if materialize_grads and allow_unused is False:
+        raise ValueError(
+            "materialize_grads=True gives zeros for unused inputs, so allow_unused cannot be False"
+        )
+    roots, targets = _places(outputs, "outputs"), _places(inputs, "inputs")
+    grads = _run(roots, _seeds(roots, grad_outputs), targets, False, retain_graph, create_graph)
+    for number, (target, found) in enumerate(zip(targets, grads)):
+        if found is None and materialize_grads:
+            if not isinstance(target, Tensor):
+                raise RuntimeError(
+                    f"input {number} is an unused GradientEdge, for which materialize_grads cannot make zeros"
+                )
+            grads[number] = filled_like(target._meta, 0).requires_grad_(create_graph)
+        elif found is None and not allow_unused:
+            raise RuntimeError(
+                f"the outputs do not depend on input {number}. Pass allow_unused=True to get None for it."
+            )
+    return tuple(grads)
+
+
+# Tensor's methods
+
+
+def tensor_backward(
+    self: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Places | None = None,
+) -> None:
+    backward(self, gradient, retain_graph, create_graph, inputs)
+
+
+def _hooks(tensor: Tensor, what: str) -> Hooks:
+    graph_break(f"{what} needs the real autograd graph")
+    if not tensor.requires_grad:
+        raise RuntimeError(f"{what} needs a tensor that requires grad")
+    if tensor._hooks is None:
+        tensor._hooks = Hooks()
+    return tensor._hooks if tensor._grad_fn is None else tensor._grad_fn.hook_table()
+
+
+def register_hook(self: Tensor, hook: Hook) -> RemovableHandle:
+    """`hook(grad)` runs when this tensor's gradient is complete, and may return another."""
+    table = _hooks(self, "register_hook()").on_output
+    return RemovableHandle(table.setdefault(self._output_nr, {}), hook)
+
+
+def register_post_accumulate_grad_hook(self: Tensor, hook: Hook) -> RemovableHandle:
+    """`hook(leaf)` runs after backward has added to this leaf's `.grad`."""
+    hooks = _hooks(self, "register_post_accumulate_grad_hook()")
+    if self._grad_fn is not None:
+        raise RuntimeError("register_post_accumulate_grad_hook() needs a leaf tensor")
+    return RemovableHandle(hooks.accumulated, hook)
+
+
+def retain_grad(self: Tensor) -> None:
+    """Make backward fill this tensor's `.grad`, though it is not a leaf."""
+    if not (self.requires_grad and self.is_leaf):
+        _hooks(self, "retain_grad()").retained[self._output_nr] = weakref.ref(self)
+
+
+def retains_grad(self: Tensor) -> bool:
+    hooks = self.grad_fn and self._grad_fn.hooks
+    return hooks is not None and self._output_nr in hooks.retained

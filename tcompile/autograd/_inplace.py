@@ -1,0 +1,115 @@
+"""In-place changes: the written tensor takes on the history of its new value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..core.dispatch import replay_view, set_history, write
+from ..core.state import state
+from ..core.tensor import Tensor, alias
+from ..ir.layout import broadcast_shapes, memory_order
+from ._api import filled_like
+from ._node import Edge, Grads, Node, edge_of
+
+
+class WriteBackward(Node):
+    """A base after a write through a view: the written part's gradient goes to the new value."""
+
+    __slots__ = ("steps",)
+
+    def __init__(self, base: Tensor, steps: Any, value: Edge | None) -> None:
+        super().__init__((edge_of(base), value), (base._meta,))
+        self.steps = steps
+
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        grad, meta = grads[0], self.metas[0]
+        assert grad is not None and meta is not None
+        rest = grad._copy_in_order(
+            memory_order(meta.shape, [meta])
+        )  # the steps need the base's layout
+        part = replay_view(rest, self.steps)
+        written = part.clone() if wanted[1] else None
+        assign(part, filled_like(part._meta, 0))
+        return rest, written
+
+
+def check_history_may_change(tensor: Tensor) -> None:
+    view = tensor._view
+    base = tensor if view is None else view.base
+    if view is not None and not view.tracked:
+        raise RuntimeError(
+            "this view was made with gradients off, and is being changed in place with them on. "
+            "Do both inside the no_grad block, or both outside it."
+        )
+    if view is not None and view.locked:
+        raise RuntimeError(
+            f"a view that came from {view.locked} cannot be changed in place; clone() it first"
+        )
+    if base._requires_grad and base._grad_fn is None:
+        what = "a leaf" if view is None else "a view of a leaf"
+        raise RuntimeError(
+            f"{what} that requires grad cannot be changed in place, except under no_grad()"
+        )
+
+
+def is_recorded(tensor: Tensor, *others: Any) -> bool:
+    """Whether autograd has to follow a write to `tensor` of something computed from `others`."""
+    if not state.grad_enabled or not tensor._meta.dtype.is_floating_point:
+        return False
+    base = tensor if tensor._view is None else tensor._view.base
+    return base._requires_grad or any(isinstance(x, Tensor) and x.requires_grad for x in others)
+
+
+def rebase(tensor: Tensor, value: Edge | None) -> None:
+    """The tensor now holds a value whose gradient goes to `value`."""
+    view = tensor._view
+    if view is not None:
+        set_history(view.base, WriteBackward(view.base, view.steps, value), 0)
+        tensor._follow_base()
+    else:
+        assert value is not None
+        set_history(tensor, *value)
+
+
+def assign(tensor: Tensor, value: Tensor) -> Tensor:
+    """Copy a value in, broadcast and cast. The old elements get a gradient of zero."""
+    if broadcast_shapes(tensor.shape, value.shape) != tensor.shape:
+        raise RuntimeError(
+            f"a value of shape {list(value.shape)} does not fit a tensor of shape {list(tensor.shape)}"
+        )
+    value, recorded = value.to(tensor.dtype), is_recorded(tensor, value)
+    if recorded:
+        check_history_may_change(tensor)
+    edge = edge_of(value) if recorded else None
+    write(tensor, value)
+    if recorded:
+        rebase(tensor, edge if tensor._view is not None else (WriteBackward(tensor, (), edge), 0))
+    return tensor
+
+
+def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """The in-place form of `function(tensor, ...)`."""
+    recorded = is_recorded(tensor, *args, *kwargs.values())
+    if recorded:
+        check_history_may_change(tensor)
+    # The derivative may need the old value, which is about to go.
+    old = tensor.clone() if recorded else tensor
+    result = function(old, *[old if arg is tensor else arg for arg in args], **kwargs)
+    if result.shape != tensor.shape:
+        raise RuntimeError(
+            f"a result of shape {list(result.shape)} does not fit in place in a tensor of shape {list(tensor.shape)}"
+        )
+    if result.dtype.kind > tensor.dtype.kind:
+        raise RuntimeError(
+            f"a {result.dtype} result cannot be stored in place in a {tensor.dtype} tensor"
+        )
+    result = result.to(tensor.dtype)
+    if not result.requires_grad or not recorded:
+        return assign(tensor, result)
+    write(tensor, result)
+    for saved in result._grad_fn.saved or ():
+        if saved.output_nr is not None and saved.tensor is not None:  # it lives in `tensor` now
+            saved.tensor, saved.version = alias(tensor), tensor._storage.version
+    rebase(tensor, edge_of(result))
+    return tensor

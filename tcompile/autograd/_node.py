@@ -1,0 +1,275 @@
+"""The nodes of the autograd graph, the edges between them, and the tensors that they save."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..core.state import shared, state, user_line
+from ..core.tensor import INFERENCE, Tensor, alias
+from ..ir.graph import Origin
+from ..ir.layout import Meta, memory_order
+
+Grads = list[Tensor | None]
+Edge = tuple["Node", int]  # a node, and which of its outputs
+Hook = Callable[..., Any]
+
+_sequence = itertools.count()
+_accumulating = threading.RLock()
+
+FREED = (
+    "this graph's saved tensors were freed by an earlier backward. To go through it again, "
+    "pass retain_graph=True to the earlier call."
+)
+
+
+def changed_in_place(what: object, saver: str) -> RuntimeError:
+    return RuntimeError(
+        f"a tensor ({what}) that {saver} needs was changed in place after it was saved. "
+        "Change a clone() of it, or use the out-of-place operator."
+    )
+
+
+class RemovableHandle:
+    """Removes a hook, on `remove()` or at the end of a `with` block."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, hooks: dict[int, Hook], hook: Hook) -> None:
+        if not callable(hook):
+            raise TypeError(f"a hook must be callable, not {type(hook).__name__}")
+        self._hooks, self.id = hooks, next(self._numbers)
+        hooks[self.id] = hook
+
+    def remove(self) -> None:
+        self._hooks.pop(self.id, None)
+
+    def __enter__(self) -> RemovableHandle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+class Hooks:
+    """Of a node, or of a leaf tensor, whose node comes and goes."""
+
+    def __init__(self) -> None:
+        self.on_output: dict[int, dict[int, Hook]] = {}
+        self.retained: dict[int, weakref.ref[Tensor]] = {}
+        self.before: dict[int, Hook] = {}
+        self.after: dict[int, Hook] = {}
+        self.accumulated: dict[int, Hook] = {}
+
+    def watched_outputs(self) -> set[int]:
+        return {number for number, hooks in self.on_output.items() if hooks} | set(self.retained)
+
+    def run_on_output(self, number: int, grad: Tensor | None) -> Tensor | None:
+        for hook in list(self.on_output.get(number, {}).values()):
+            grad = checked_replacement(grad, hook(grad))
+        tensor = self.retained[number]() if number in self.retained else None
+        if tensor is not None and grad is not None:
+            with _accumulating:
+                tensor._grad = grad.clone() if tensor._grad is None else tensor._grad + grad
+        return grad
+
+
+def checked_replacement(grad: Tensor | None, new: Any) -> Tensor | None:
+    if new is None:
+        return grad
+    if not isinstance(new, Tensor):
+        raise TypeError(f"a hook must return a tensor or None, not {type(new).__name__}")
+    if grad is not None and (new.shape != grad.shape or new.dtype is not grad.dtype):
+        raise RuntimeError(f"a hook replaced a {grad._meta} gradient by a {new._meta} one")
+    return new
+
+
+class Node:
+    """One step of backward: from the gradients of some outputs to those of the inputs, at `edges`."""
+
+    __slots__ = ("edges", "metas", "saved", "sequence", "hooks", "origin", "__weakref__")
+    takes_missing_grads = False  # whether it runs even when no gradient has arrived
+
+    def __init__(self, edges: Sequence[Edge | None], metas: Sequence[Meta | None]) -> None:
+        self.edges = edges
+        self.metas = metas  # of the outputs
+        self.saved: Sequence[Saved] | None = ()  # None once freed
+        self.sequence = next(_sequence)
+        self.hooks: Hooks | None = None
+        self.origin: Origin | None = user_line() if shared.anomaly else None
+
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        """A gradient or None for each edge. It need not have the input's exact shape or dtype."""
+        raise NotImplementedError
+
+    def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
+        """Turn what has been sent to the outputs into their final gradients."""
+        if self.hooks is not None:
+            for number in sorted(self.hooks.watched_outputs()):
+                grads[number] = self.hooks.run_on_output(number, grads[number])
+
+    def release(self) -> None:
+        if self.saved:
+            self.saved = None
+
+    def unpack(self) -> list[Tensor]:
+        if self.saved is None:
+            raise RuntimeError(FREED)
+        return [saved.unpack(self) for saved in self.saved]
+
+    def hook_table(self) -> Hooks:
+        if self.hooks is None:
+            self.hooks = Hooks()
+        return self.hooks
+
+    def hand_over_retained(self, number: int, node: Node, new_number: int) -> None:
+        if self.hooks is not None and number in self.hooks.retained:
+            node.hook_table().retained[new_number] = self.hooks.retained.pop(number)
+
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        return tuple(edge or (None, 0) for edge in self.edges)
+
+    def register_prehook(self, hook: Hook) -> RemovableHandle:
+        """`hook(grad_outputs)` runs before this node, and may return new ones."""
+        return RemovableHandle(self.hook_table().before, hook)
+
+    def register_hook(self, hook: Hook) -> RemovableHandle:
+        """`hook(grad_inputs, grad_outputs)` runs after this node, and may return new grad_inputs."""
+        return RemovableHandle(self.hook_table().after, hook)
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+
+class AccumulateGrad(Node):
+    """Adds a leaf's gradient into its `.grad`."""
+
+    __slots__ = ("variable",)
+
+    def __init__(self, leaf: Tensor) -> None:
+        Node.__init__(self, (), (leaf._meta,))
+        self.variable = leaf
+        self.sequence += 1 << 62  # runs as soon as it can, which frees its gradient
+
+    def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
+        if self.variable._hooks is not None:
+            grads[0] = self.variable._hooks.run_on_output(0, grads[0])
+
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        leaf, grad = self.variable, grads[0]
+        grads[0] = None
+        if grad is None or not leaf._requires_grad:
+            return ()
+        probe = object()
+        unshared = sys.getrefcount(grad) == sys.getrefcount(probe) and _owns_its_memory(grad)
+        accumulate(leaf, grad, unshared)
+        if leaf._hooks is not None:
+            for hook in list(leaf._hooks.accumulated.values()):
+                if hook(leaf) is not None:
+                    raise RuntimeError("a post-accumulate hook must return None")
+        return ()
+
+
+def _owns_its_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor, or array, can show the same memory."""
+    probe, storage, view = object(), tensor._storage, tensor._view
+    alone = sys.getrefcount(probe)
+    if view is not None:
+        base = view.base
+        if sys.getrefcount(base) > alone + 1 or base.numel() != tensor.numel():
+            return False
+    return sys.getrefcount(storage) == alone + 1 + (view is not None) and not storage.is_shared
+
+
+def accumulate(leaf: Tensor, grad: Tensor, unshared: bool) -> None:
+    """`.grad` is memory of its own, laid out as the leaf is. An unshared gradient is taken as it is."""
+    with _accumulating:
+        if leaf._grad is None:
+            leaf.grad = laid_out_like(leaf, grad, unshared and not state.grad_enabled)
+        elif state.grad_enabled:
+            leaf.grad = leaf._grad + grad
+        else:
+            leaf._grad.add_(grad)
+
+
+def laid_out_like(leaf: Tensor, grad: Tensor, may_take: bool) -> Tensor:
+    if may_take and grad._meta is leaf._meta and leaf._meta.is_dense():
+        return grad.detach()
+    return grad._copy_in_order(memory_order(leaf._meta.shape, [leaf._meta]))
+
+
+def edge_of(tensor: Tensor) -> Edge | None:
+    """Where the tensor's gradient goes, if it has one."""
+    if tensor._view is not None:
+        tensor._follow_base()
+    if tensor._grad_fn is not None:
+        return tensor._grad_fn, tensor._output_nr
+    if not tensor._requires_grad:
+        return None
+    node = tensor._accumulator() if tensor._accumulator is not None else None
+    if node is None:
+        with _accumulating:
+            node = (tensor._accumulator and tensor._accumulator()) or AccumulateGrad(tensor)
+            tensor._accumulator = weakref.ref(node)
+    return node, 0
+
+
+class Saved:
+    """A tensor kept for backward. An output is kept without its history, which would be a cycle."""
+
+    __slots__ = ("tensor", "version", "output_nr", "packed")
+
+    def __init__(self, tensor: Tensor, output_nr: int | None = None) -> None:
+        if tensor._flags & INFERENCE:
+            raise RuntimeError(
+                "a tensor made in inference mode cannot be saved for backward; clone() it"
+            )
+        self.version = tensor._storage.version
+        self.output_nr = output_nr
+        self.tensor: Tensor | None = tensor if output_nr is None else alias(tensor)
+        self.packed: Any = None
+        if state.saved_hooks is not None:
+            edge = edge_of(tensor) if output_nr is None else None
+            self.tensor, self.packed = None, (pack(tensor), edge)
+
+    def unpack(self, node: Node) -> Tensor:
+        tensor, edge = self.tensor, None
+        if tensor is None:
+            unpack, edge = self.packed
+            tensor = unpack()
+        elif tensor._storage.version != self.version:
+            raise changed_in_place(tensor._meta, node.name())
+        if self.output_nr is not None and state.grad_enabled:
+            edge = node, self.output_nr
+        if edge is not None and isinstance(edge[0], AccumulateGrad) and tensor is edge[0].variable:
+            return tensor
+        if edge is not None:
+            tensor = alias(tensor)
+            (tensor._grad_fn, tensor._output_nr), tensor._requires_grad = edge, True
+        return tensor
+
+
+def pack(tensor: Tensor) -> Callable[[], Tensor]:
+    """Pass a tensor through the active `saved_tensors_hooks`. The result gives it back."""
+    hooks = pack_hook, unpack_hook = state.saved_hooks
+    recording, state.grad_enabled, state.saved_hooks = state.grad_enabled, False, None
+    try:
+        packed = pack_hook(tensor)
+    finally:
+        state.grad_enabled, state.saved_hooks = recording, hooks
+
+    def unpack() -> Tensor:
+        result = unpack_hook(packed)
+        if not isinstance(result, Tensor):
+            raise TypeError(f"an unpack hook must return a tensor, not {type(result).__name__}")
+        return result
+
+    return unpack

@@ -1,0 +1,216 @@
+"""The derivative of each primitive. The engine sums a gradient to its operand's shape, and casts it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.dispatch import apply
+from ..core.tensor import Tensor
+from ..ir import primitives as P
+from ..ir.layout import Shape, inverse
+from ._derivative import custom_node, derivative
+from ._node import Grads, Node, edge_of
+
+
+def _zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return apply(P.Full, (), tuple(shape), like.dtype, 0, device=like.device)
+
+
+def _resized(shape: Sequence[int], dim: int, size: int) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+# Pointwise
+
+
+def _pow_base(g: Tensor, a: Tensor, b: Any) -> Tensor:
+    if isinstance(b, Tensor):
+        return (g * (b * a ** (b - 1))).where(b != 0, 0)
+    return _zeros(g, g.shape) if b == 0 else g * (b * a ** (b - 1))
+
+
+def _pow_exponent(g: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
+    base = a if isinstance(a, Tensor) else b.new_full((), a)
+    return g * (out * base.log()).where((base != 0) | (b < 0), 0)
+
+
+def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
+    return (g / 2).where(ties, g).masked_fill(loses, 0)
+
+
+derivative(P.Copy, lambda g: g)
+derivative(P.Cast, lambda g: g)
+derivative(P.Neg, lambda g: -g)
+derivative(P.Abs, lambda g, a: g * a.sign())
+derivative(P.Floor, lambda g: _zeros(g, g.shape))
+derivative(P.Round, lambda g: _zeros(g, g.shape))
+derivative(P.Sqrt, lambda g, out: g / (2 * out))
+derivative(P.Exp, lambda g, out: g * out)
+derivative(P.Expm1, lambda g, out: g * (out + 1))
+derivative(P.Log, lambda g, a: g / a)
+derivative(P.Log1p, lambda g, a: g / (a + 1))
+derivative(P.Tanh, lambda g, out: g * (1 - out * out))
+derivative(P.Erf, lambda g, a: 2 / math.sqrt(math.pi) * (-(a * a)).exp() * g)
+derivative(P.Sin, lambda g, a: g * a.cos())
+derivative(P.Cos, lambda g, a: g * -a.sin())
+derivative(P.Add, lambda g: g, lambda g: g)
+derivative(P.Sub, lambda g: g, lambda g: -g)
+derivative(P.Mul, lambda g, b: g * b, lambda g, a: g * a)
+derivative(P.Div, lambda g, b: g / b, lambda g, a, b: -g * (a / b / b))
+derivative(P.Pow, _pow_base, _pow_exponent)
+derivative(
+    P.Atan2, lambda g, a, b: g * b / (a * a + b * b), lambda g, a, b: -g * a / (a * a + b * b)
+)
+derivative(P.Fmod, lambda g: g, lambda g, a, b: -g * (a / b).trunc())
+derivative(
+    P.Maximum, lambda g, a, b: _share(g, a < b, a == b), lambda g, a, b: _share(g, a > b, a == b)
+)
+derivative(
+    P.Minimum, lambda g, a, b: _share(g, a > b, a == b), lambda g, a, b: _share(g, a < b, a == b)
+)
+derivative(P.Where, None, lambda g, a: g.where(a, 0), lambda g, a: g.masked_fill(a, 0))
+
+
+# Views
+
+
+def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
+    shape, (dim, start, length, step) = a_shape, params
+    if length == 0:
+        return _zeros(g, shape)
+    if step != 1:
+        spaced = g.unsqueeze(dim + 1)
+        spaced = apply(
+            P.Cat, (spaced, _zeros(g, _resized(spaced.shape, dim + 1, step - 1))), dim + 1
+        )
+        g = spaced.flatten(dim, dim + 1).narrow(dim, 0, (length - 1) * step + 1)
+    before, after = (
+        _zeros(g, _resized(shape, dim, n)) for n in (start, shape[dim] - start - g.shape[dim])
+    )
+    return apply(P.Cat, [x for x in (before, g, after) if x.shape[dim] != 0], dim)
+
+
+def _unwindow(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
+    dim, size, step = params
+    parts = [_unslice(g.select(-1, k), a_shape, (dim, k, g.shape[dim], step)) for k in range(size)]
+    return sum(parts[1:], parts[0])
+
+
+derivative(P.Permute, lambda g, params: g.permute(inverse(params[0])))
+derivative(P.Reshape, lambda g, a_shape: g.reshape(a_shape))
+derivative(P.Expand, lambda g: g)
+derivative(P.Slice, _unslice)
+derivative(P.Window, _unwindow)
+derivative(P.Flip, lambda g, params: g.flip(params[0]))
+
+
+# Reductions
+
+
+def _extreme(g: Tensor, a: Tensor, out: Tensor, params: tuple[Shape]) -> Tensor:
+    chosen = (a == out) | (a != a)
+    return g / chosen.sum(params[0], keepdim=True) * chosen
+
+
+def _product(g: Tensor, a: Tensor, params: tuple[Shape]) -> Tensor:
+    """The product of the others, without dividing by a zero."""
+    zero = a == 0
+    safe, zeros = a.masked_fill(zero, 1), a.where(zero, 1)
+    count = zero.sum(params[0], keepdim=True)
+    others = apply(P.Prod, (safe,), params[0]) / safe
+    # Beside a zero, the other zeros' product is 1, or one of them, or flat to first order.
+    partner = (a.where(zero, 0).sum(params[0], keepdim=True) - a).where(
+        count == 2, (count == 1).to(a.dtype)
+    )
+    return g * others * partner.where(zero, apply(P.Prod, (zeros,), params[0]))
+
+
+derivative(P.Sum, lambda g, a_shape: g.expand(a_shape))
+derivative(P.Max, _extreme)
+derivative(P.Min, _extreme)
+derivative(P.Prod, _product)
+
+
+# The rest
+
+
+def _matmul_like(left: Tensor, right: Tensor, strides: Shape) -> Tensor:
+    """A transposed operand gets a transposed gradient, which its base can then take without a copy."""
+    if strides[-2] == 1 and strides[-1] != 1:
+        return apply(P.Matmul, (right.mT, left.mT)).mT
+    return apply(P.Matmul, (left, right))
+
+
+def _ungather(g: Tensor, a_shape: Shape, rest: list[Tensor], params: tuple[Any, ...]) -> Tensor:
+    wide = g.to(g.dtype.wide)
+    return apply(P.Scatter, (_zeros(wide, a_shape), wide, *rest), params[0], P.Sum)
+
+
+def _running_sum(g: Tensor, params: tuple[Any, ...]) -> Tensor:
+    assert params[0] is P.Sum, "other scans bring their own derivative"
+    return g.flip(-1).cumsum(-1).flip(-1)
+
+
+derivative(
+    P.Matmul,
+    lambda g, b, a_strides: _matmul_like(g, b.mT, a_strides),
+    lambda g, a, b_strides: _matmul_like(a.mT, g, b_strides),
+)
+derivative(P.Gather, _ungather)
+derivative(
+    P.Scatter,
+    lambda g, b_shape, rest, params: (
+        g if params[1] is P.Sum else apply(P.Scatter, (g, _zeros(g, b_shape), *rest), *params)
+    ),
+    lambda g, b_shape, rest, params: apply(P.Gather, (g, *rest), params[0], b_shape),
+)
+derivative(P.Scan, _running_sum)
+
+
+class CatBackward(Node):
+    __slots__ = ("dim", "sizes")
+
+    def __init__(self, result: Tensor, pieces: Sequence[Tensor], params: tuple[int]) -> None:
+        super().__init__([edge_of(piece) for piece in pieces], (result._meta,))
+        self.dim, self.sizes = params[0], [piece.shape[params[0]] for piece in pieces]
+
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        starts = itertools.accumulate(self.sizes, initial=0)
+        return [
+            apply(P.Slice, grads, self.dim, start, size, 1) if needed else None
+            for start, size, needed in zip(starts, self.sizes, wanted)
+        ]
+
+
+class SplitBackward(Node):
+    """For views that together cover a tensor along `dim`: their gradients make one cat."""
+
+    __slots__ = ("dim", "shape")
+
+    def __init__(self, whole: Tensor, pieces: Sequence[Tensor], dim: int, maker: str) -> None:
+        super().__init__([edge_of(whole)], [piece._meta for piece in pieces])
+        self.dim, self.shape = dim, whole._meta.shape
+        for number, piece in enumerate(pieces):
+            assert piece._view is not None
+            piece._grad_fn, piece._output_nr, piece._requires_grad = self, number, True
+            piece._view = piece._view._replace(tracked=True, locked=maker)
+
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        like = next(grad for grad in grads if grad is not None)
+        pieces = [
+            _zeros(like, m.shape) if g is None and m else g for g, m in zip(grads, self.metas)
+        ]
+        dropped = like.ndim < len(self.shape)
+        return [
+            apply(
+                P.Cat,
+                [g.unsqueeze(self.dim) if dropped else g for g in pieces if g is not None],
+                self.dim,
+            )
+        ]
+
+
+custom_node(P.Cat, CatBackward)

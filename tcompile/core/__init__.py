@@ -1,0 +1,1 @@
+"""Internal. Tensor, storage, views, fake tensors, the tracing context, and dispatch."""

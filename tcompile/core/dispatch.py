@@ -1,0 +1,262 @@
+"""The two levels of dispatch: an operator may go on a tape, and a primitive may go into a graph."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from ..ir import primitives as P
+from ..ir.dtypes import DType
+from ..ir.layout import (
+    CPU,
+    META,
+    Device,
+    Meta,
+    Shape,
+    inverse,
+    make_meta,
+    memory_order,
+    strides_in_order,
+)
+from ..ir.primitives import Kind, Primitive
+from .state import state
+from .storage import Storage
+from .tensor import INFERENCE, UNVERSIONED, Step, Tensor, View, make_tensor
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Makes an operator: one entry on a tape. Only operators may call `apply` and `write`.
+
+    An operator depends on nothing but its arguments and the modes in `state`. It must accept
+    symbolic sizes and numbers, which act as ints and floats but are instances of neither.
+    """
+
+    @functools.wraps(function)
+    def operator(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        tape = state.tape
+        if tape is not None:
+            return tape.record(operator, args, kwargs)
+        result: Any = function(*args, **kwargs)
+        if type(result) is Tensor and result._view is not None:
+            _forget_unreachable_base(result)
+        return result
+
+    return operator
+
+
+def _forget_unreachable_base(tensor: Any) -> None:
+    """An operator that ends by viewing a temporary returns a plain tensor, as in PyTorch."""
+    probe, base = object(), tensor._view.base
+    if sys.getrefcount(base) == sys.getrefcount(probe) + 1:
+        tensor._view = None
+
+
+class seams:
+    """Autograd installs its hook here."""
+
+    record: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...]], None]
+
+
+class Outcome(NamedTuple):
+    meta: Meta
+    offset: int  # added by a view
+    order: Shape | None  # of the dimensions in memory, unless that is their own
+    direct: bool  # NumPy's function needs no help with half types
+
+
+class _Number(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+def number_dtype(metas: Sequence[Meta | None]) -> DType:
+    """What a Python number among these operands counts as."""
+    return [meta for meta in metas if meta is not None][-1].dtype.wide
+
+
+def infer(
+    primitive: Primitive,
+    metas: Sequence[Meta | None],
+    params: tuple[Any, ...],
+    device: Device | None,
+) -> Outcome:
+    tensors = [meta for meta in metas if meta is not None]
+    # As in PyTorch, a CPU tensor with no dimensions may meet tensors from anywhere.
+    devices = {meta.device for meta in tensors if meta.shape or meta.device is not CPU}
+    if len(devices) > 1:
+        raise RuntimeError(
+            f"the operands are on different devices: {', '.join(sorted(map(str, devices)))}"
+        )
+    device = device or next(iter(devices), CPU)
+    if device.type == "cuda":
+        raise NotImplementedError("tensors cannot be put on a GPU yet; see docs/limits.md")
+    shape, dtype = primitive.infer([m or _Number((), number_dtype(metas)) for m in metas], *params)
+    strides, offset, order = None, 0, None
+    if primitive.strides is not None:
+        strides, offset = primitive.strides(tensors[0].shape, tensors[0].strides, *params)
+    elif primitive.kind is Kind.POINTWISE:
+        order = params[0] if primitive is P.Copy else memory_order(shape, tensors)
+        order = None if order == tuple(range(len(shape))) else order
+        strides = None if order is None else strides_in_order(shape, order)
+    direct = not dtype.is_half and not any(meta.dtype.is_half for meta in tensors)
+    return Outcome(make_meta(shape, strides, dtype, device), offset, order, direct)
+
+
+_outcomes: dict[tuple[Any, ...], Outcome] = {}
+
+
+def apply(
+    primitive: Primitive, operands: Sequence[Any], *params: Any, device: Device | None = None
+) -> Tensor:
+    """Run a primitive, and let autograd record it. `device` is for those that have no operands."""
+    key, arrays, tracked = [primitive, params, device], [], False
+    for x in operands:
+        if isinstance(x, Tensor):
+            if x._view is not None:
+                x._follow_base()
+            key.append(x._meta)
+            arrays.append(x._array)
+            tracked = tracked or x._requires_grad
+        else:
+            key.append(None)
+            arrays.append(x)
+    tracer = state.tracer
+    outcome = None if tracer else _outcomes.get(tuple(key))
+    if outcome is None:
+        outcome = infer(primitive, key[3:], params, device)  # type: ignore[arg-type]
+        if not tracer:
+            if len(_outcomes) > 20_000:
+                _outcomes.clear()
+            _outcomes[tuple(key)] = outcome
+    if primitive.strides is not None:
+        result = _view(primitive, operands[0], params, outcome)
+    else:
+        if tracer:
+            result = tracer.compute(primitive, operands, params, outcome)
+        elif outcome.meta.device is META:
+            result = make_tensor(outcome.meta, Storage(None))
+        else:
+            result = _compute(primitive, operands, arrays, params, outcome)
+        if state.inference:
+            result._flags = INFERENCE
+    if tracked and state.grad_enabled and outcome.meta.dtype.is_floating_point:
+        seams.record(primitive, result, operands, params)
+    return result
+
+
+def _compute(
+    primitive: Primitive,
+    operands: Sequence[Any],
+    arrays: list[Any],
+    params: tuple[Any, ...],
+    outcome: Outcome,
+) -> Tensor:
+    meta, _, order, direct = outcome
+    for place, array in enumerate(arrays):
+        if array is None:
+            arrays[place] = operands[place]._numpy()
+    if direct:
+        array = state.quiet.run(primitive.numpy, *arrays, *params)
+        if type(array) is not np.ndarray or array.dtype is not meta.dtype.numpy:
+            array = np.asarray(array, meta.dtype.numpy)
+    else:
+        array = state.quiet.run(primitive.evaluate, arrays, params, meta.dtype)
+    if order is not None:
+        array = np.ascontiguousarray(array.transpose(order)).transpose(inverse(order))
+    elif not array.flags.c_contiguous:
+        array = array.copy()
+    return make_tensor(meta, Storage(array), 0, array)
+
+
+def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Outcome) -> Tensor:
+    result = make_view(x, outcome.meta, outcome.offset, ((primitive, params),), state.grad_enabled)
+    if state.tracer:
+        result._place = (*x._place, (primitive, params))
+    elif x._array is not None and primitive not in (P.Expand, P.Window):  # those are read-only
+        result._array = primitive.numpy(x._array, *params)
+    return result
+
+
+def make_view(x: Tensor, meta: Meta, offset: int, steps: tuple[Step, ...], tracked: bool) -> Tensor:
+    result = make_tensor(meta, x._storage, x._offset + offset)
+    result._flags = x._flags
+    if x._view is None:
+        result._view = View(x, steps, x._grad_fn, tracked)
+    else:
+        base, earlier, history, was_tracked, locked = x._view
+        result._view = View(base, earlier + steps, history, tracked and was_tracked, locked)
+    return result
+
+
+def replay_view(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    for primitive, params in steps:
+        x = apply(primitive, (x,), *params)
+    return x
+
+
+def _follow_base(tensor: Tensor) -> None:
+    """Bring a view's history up to date, if its base was changed in place since."""
+    view = tensor._view
+    if view is None or view.history is view.base._grad_fn or not view.tracked:
+        return
+    if view.locked:
+        raise RuntimeError(
+            f"this view came from {view.locked}, and its base has since been changed in place, so "
+            "its gradient would be wrong. clone() the view, or change the base out of place."
+        )
+    if state.tape is not None and (tensor._place is not None or view.base._place is not None):
+        tensor._requires_grad, tensor._grad_fn = view.base._requires_grad, view.base._grad_fn
+    else:
+        modes = state.grad_enabled, state.tape
+        state.grad_enabled, state.tape = True, None
+        try:
+            fresh = replay_view(view.base, view.steps)
+        finally:
+            state.grad_enabled, state.tape = modes
+        set_history(tensor, fresh._grad_fn, fresh._output_nr)
+    tensor._view = view._replace(history=view.base._grad_fn)
+
+
+Tensor._follow_base = _follow_base  # type: ignore[method-assign, assignment]
+
+
+def set_history(tensor: Tensor, node: Any, output_nr: int) -> None:
+    """Make `node` the tensor's grad_fn. A retained gradient follows the tensor; hooks stay behind."""
+    if tensor._hooks is not None and tensor._grad_fn is not None and node is not None:
+        tensor._grad_fn.hand_over_retained(tensor._output_nr, node, output_nr)
+    tensor._grad_fn, tensor._output_nr, tensor._requires_grad = node, output_nr, node is not None
+
+
+def check_writable(tensor: Tensor) -> None:
+    meta = tensor._meta
+    if tensor._flags & INFERENCE and not state.inference:
+        raise RuntimeError(
+            "a tensor made in inference mode cannot be changed in place outside it; clone() it"
+        )
+    if any(stride == 0 and size > 1 for size, stride in zip(meta.shape, meta.strides)):
+        raise RuntimeError(
+            "this tensor's elements share memory, as after expand(), so it cannot be written to; clone() it"
+        )
+
+
+def count_write(tensor: Tensor) -> None:
+    """Call this before the memory changes."""
+    tensor._storage.before_write()
+    tensor._storage.version += not tensor._flags & UNVERSIONED
+
+
+def write(destination: Tensor, source: Tensor) -> None:
+    """Copy values of the same dtype in, broadcasting them. Autograd's side is in `autograd/inplace.py`."""
+    check_writable(destination)
+    count_write(destination)
+    if state.tracer:
+        state.tracer.write(destination, source)
+    elif destination._meta.device is not META:
+        destination._numpy()[...] = source._numpy()

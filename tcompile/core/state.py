@@ -1,0 +1,73 @@
+"""The modes that change what an operator does. All are local to a thread, but for the default dtype."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from ..ir.dtypes import DType, float32
+from ..ir.graph import Origin
+from ..ir.layout import CPU, Device
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.grad_enabled = True
+        self.inference = False
+        self.autocast: DType | None = None
+        self.tape: Any = None  # while set, operators are recorded and not run
+        self.tracer: Any = None  # while set, primitives build a graph on fake tensors
+        self.saved_hooks: Any = None  # (pack, unpack)
+        self.device: Device = CPU
+        # NumPy keeps its error handling in a context, which is far quicker to enter than errstate.
+        self.quiet = contextvars.Context()
+        self.quiet.run(np.seterr, all="ignore")
+
+
+class _Shared:
+    dtype: DType = float32
+    anomaly = False
+    check_nan = True
+
+
+state = _State()
+shared = _Shared()
+
+
+def modes() -> tuple[Any, ...]:
+    """All that an operator's result depends on, beside its arguments."""
+    return state.grad_enabled, state.inference, state.autocast, state.device, shared.dtype
+
+
+class NeedsValue(Exception):
+    """An operator asked a fake tensor for its values, so it cannot be part of a graph."""
+
+
+def graph_break(reason: str) -> None:
+    """Under `compile`, run what has been recorded: the caller needs the real state of things."""
+    if state.tape is not None:
+        state.tape.interrupt(reason)
+    elif state.tracer is not None:
+        raise NeedsValue(reason)
+
+
+def note_effect(reason: str) -> None:
+    """Under `compile`, say that this call's Python must not be skipped next time."""
+    if state.tape is not None:
+        state.tape.effect(reason)
+
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def user_line() -> Origin:
+    """The innermost line being run that is not tcompile's."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

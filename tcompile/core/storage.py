@@ -1,0 +1,90 @@
+"""The memory behind tensors."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ..ir.layout import Meta
+from ..runtime.memory import bytes_at
+
+
+class Storage:
+    """Shared by a tensor, its views and its detached aliases.
+
+    `owner` keeps the memory alive: an array, or a Block. It is None on the meta device, and while
+    the values are pending. In a fake tensor's storage, it is the node of the current value.
+    """
+
+    __slots__ = ("owner", "version", "readers", "is_shared", "_address")
+
+    def __init__(self, owner: Any, address: int | None = None) -> None:
+        self.owner = owner
+        self.version = 0
+        self.readers: list[weakref.ref[Any]] | None = None
+        self.is_shared = False  # whether NumPy code has been given the memory, or gave it
+        self._address = address
+
+    def fill(self, owner: Any, address: int) -> None:
+        self.owner, self._address = owner, address
+
+    def address(self) -> int:
+        if self._address is None:
+            if self.owner is None:
+                raise RuntimeError(
+                    "this tensor has no values: it is on the meta device, or the compiled call "
+                    "that was to compute it failed"
+                )
+            self._address = self.owner.ctypes.data
+        return self._address
+
+    def array(self, meta: Meta, offset: int) -> Any:
+        itemsize = meta.dtype.itemsize
+        memory = bytes_at(self.address() + offset * itemsize, meta.span() * itemsize, self.owner)
+        strides = [stride * itemsize for stride in meta.strides]
+        array = np.ndarray(meta.shape, meta.dtype.numpy, memory, 0, strides)
+        array.flags.writeable = self.is_writable()
+        return array
+
+    def is_writable(self) -> bool:
+        return type(self.owner) is not np.ndarray or self.owner.flags.writeable
+
+    def allocation(self) -> int:
+        """Equal for storages that may overlap, as when one array is wrapped twice."""
+        owner = self.owner
+        while (inner := getattr(owner, "base", None)) is not None:
+            owner = inner
+        return id(self if owner is None else owner)
+
+    def add_reader(self, reader: Any) -> None:
+        """Have `reader.keep_values_of(storage)` called before the next write."""
+        alive = [ref for ref in self.readers or () if ref() is not None]
+        self.readers = [*alive, weakref.ref(reader)]
+
+    def before_write(self) -> None:
+        readers, self.readers = self.readers or (), None
+        for ref in readers:
+            if (reader := ref()) is not None:
+                reader.keep_values_of(self)
+        if not self.is_writable():
+            raise RuntimeError("this tensor wraps a read-only NumPy array; clone() it to change it")
+
+    def is_exposed(self) -> bool:
+        """Whether NumPy code may hold the memory now, and so change it unseen."""
+        if not self.is_shared:
+            return False
+        if type(self.owner) is not np.ndarray or self.owner.base is None:
+            return True
+        probe = object()
+        alone = sys.getrefcount(probe)
+        array: Any = (
+            self.owner.base
+        )  # after `from_numpy`, the owner is our own view of the user's array
+        while isinstance(array, np.ndarray):
+            if sys.getrefcount(array) > alone + 1:
+                return True
+            array = array.base
+        return array is not None

@@ -1,0 +1,233 @@
+"""Tensor: its state, and what can be asked of it. The operators are added by `ops/methods.py`."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..ir.dtypes import DType
+from ..ir.layout import Device, Meta, Size
+from ..ir.primitives import Primitive
+from .state import graph_break, state
+from .storage import Storage
+
+if TYPE_CHECKING:
+    from ..ops.methods import TensorMethods
+else:
+    TensorMethods = object
+
+Step = tuple[Primitive, tuple[Any, ...]]  # a view primitive and its parameters
+
+INFERENCE = 1  # made in inference mode
+UNVERSIONED = 2  # reached through `.data`: autograd does not see writes
+
+
+class View(NamedTuple):
+    """How a tensor shows part of another, for autograd to follow in-place changes to either."""
+
+    base: Tensor
+    steps: tuple[Step, ...]
+    history: Any  # the base's grad_fn when the view's own was worked out
+    tracked: bool = True  # False if it was made with gradients off
+    locked: str | None = None  # what made it, if its history cannot be worked out from `steps`
+
+
+class Tensor(TensorMethods):
+    """An array that records how it was computed. Make one with `tcompile.tensor` and its kin."""
+
+    __slots__ = (
+        *("_meta", "_storage", "_offset", "_array", "_flags"),
+        *("_requires_grad", "_grad_fn", "_output_nr", "_view", "_grad", "_accumulator", "_hooks"),
+        *("_place", "__dict__", "__weakref__"),
+    )
+    if TYPE_CHECKING:
+        _meta: Meta
+        _storage: Storage
+        _offset: int  # in elements
+        _array: Any  # made on first use
+        _flags: int
+        _requires_grad: bool
+        _grad_fn: Any
+        _output_nr: int
+        _view: View | None
+        _grad: Tensor | None
+        _accumulator: Any  # a weak reference to a leaf's node
+        _hooks: Any
+        _place: Any  # pending: (tape, slot). Fake: the steps from the storage's value. Else None.
+
+    __array_priority__ = 1000
+
+    @property
+    def shape(self) -> Size:
+        return self._meta.size
+
+    @property
+    def dtype(self) -> DType:
+        return self._meta.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._meta.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self._meta.shape)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._meta.device.type == "cuda"
+
+    @property
+    def is_meta(self) -> bool:
+        return self._meta.device.type == "meta"
+
+    @property
+    def nbytes(self) -> int:
+        return self._meta.numel * self._meta.dtype.itemsize
+
+    def dim(self) -> int:
+        return len(self._meta.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._meta.size if dim is None else self._meta.shape[self._existing_dim(dim)]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self._meta.strides if dim is None else self._meta.strides[self._existing_dim(dim)]
+
+    def _existing_dim(self, dim: int) -> int:
+        if not self._meta.shape:
+            raise IndexError(f"dimension {dim} was asked of a tensor with no dimensions")
+        return wrap_dim(dim, len(self._meta.shape))
+
+    def numel(self) -> int:
+        return self._meta.numel
+
+    def element_size(self) -> int:
+        return self._meta.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self._meta.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        return self._meta.is_contiguous()
+
+    def is_inference(self) -> bool:
+        return bool(self._flags & INFERENCE)
+
+    def storage_offset(self) -> int:
+        graph_break("storage_offset() depends on where the tensor lies in memory")
+        return self._offset
+
+    def data_ptr(self) -> int:
+        graph_break("data_ptr() needs the tensor's memory")
+        return self._address()
+
+    def __len__(self) -> int:
+        if not self._meta.shape:
+            raise TypeError("len() of a tensor with no dimensions")
+        return self._meta.shape[0]
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    # Autograd's state
+
+    @property
+    def requires_grad(self) -> bool:
+        if self._view is not None:
+            self._follow_base()
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    @property
+    def grad_fn(self) -> Any:
+        graph_break("grad_fn needs the real autograd graph")
+        if self._view is not None:
+            self._follow_base()
+        return self._grad_fn
+
+    @property
+    def output_nr(self) -> int:
+        return 0 if self.grad_fn is None else self._output_nr
+
+    @property
+    def is_leaf(self) -> bool:
+        return not self.requires_grad or self._grad_fn is None
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None:
+            if not isinstance(value, Tensor):
+                raise TypeError(f".grad takes a tensor or None, not {type(value).__name__}")
+            if value.shape != self.shape or value.dtype is not self.dtype:
+                raise RuntimeError(f"a {self._meta} tensor cannot have a {value._meta} gradient")
+        if state.tape is not None:
+            state.tape.before_grad_changes(self)
+        self._grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def _version(self) -> int:
+        graph_break("_version counts writes that have really happened")
+        return self._storage.version
+
+    if TYPE_CHECKING:
+
+        def _follow_base(self) -> None: ...  # defined in dispatch.py, whose views it replays
+
+    # Memory
+
+    def _address(self) -> int:
+        if self._place is not None:
+            self._place[0].interrupt("another thread needs a tensor's values")
+        return self._storage.address() + self._offset * self._meta.dtype.itemsize
+
+    def _numpy(self) -> Any:
+        """An array over the same memory. The caller has seen to it that no write is pending."""
+        if self._array is None:
+            self._address()
+            self._array = self._storage.array(self._meta, self._offset)
+        return self._array
+
+
+_new = object.__new__
+
+
+def make_tensor(
+    meta: Meta, storage: Storage, offset: int = 0, array: Any = None, cls: type[Tensor] = Tensor
+) -> Tensor:
+    tensor = _new(cls)
+    tensor._meta = meta
+    tensor._storage = storage
+    tensor._offset = offset
+    tensor._array = array
+    tensor._flags = tensor._output_nr = 0
+    tensor._requires_grad = False
+    tensor._grad_fn = tensor._view = tensor._grad = None
+    tensor._accumulator = tensor._hooks = tensor._place = None
+    return tensor
+
+
+def alias(tensor: Tensor, cls: type[Tensor] = Tensor) -> Tensor:
+    """The same memory, without history. For real and fake tensors; a pending one needs `detach`."""
+    result = make_tensor(tensor._meta, tensor._storage, tensor._offset, tensor._array, cls)
+    result._flags, result._place = tensor._flags, tensor._place
+    return result
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    """A dimension counted from the front. A tensor with no dimensions takes 0 and -1."""
+    dim, bound = operator.index(dim), max(rank, 1)
+    if not -bound <= dim < bound:
+        raise IndexError(f"dimension {dim} is out of range: expected {-bound} to {bound - 1}")
+    return dim % bound

@@ -1,0 +1,126 @@
+"""The tracing context: fake tensors, whose primitives build a graph without in-place ops.
+
+A fake storage holds the node of its current value, with the dimensions in memory's order. A fake
+tensor reads it through its chain of views, and a write puts a new value back through that chain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.dtypes import int64
+from ..ir.graph import Builder, Node
+from ..ir.layout import Meta, Shape, inverse, memory_order
+from ..ir.primitives import Kind, Primitive
+from ..ir.sym import SizeEnv, same_shape
+from .dispatch import Outcome, number_dtype
+from .state import NeedsValue, state
+from .storage import Storage
+from .tensor import Step, Tensor, make_tensor
+
+
+class TracingContext:
+    """Owns the fake tensors and the symbols of one compilation, forward and backward."""
+
+    def __init__(self) -> None:
+        self.sizes = SizeEnv()
+        self.build = Builder()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        before = dict(vars(state))
+        state.tracer, state.tape, state.saved_hooks = self, None, None
+        try:
+            yield
+        finally:
+            vars(state).update(before)
+
+    def input(self, meta: Meta) -> Tensor:
+        return self._fake(meta, self.build.input(meta.shape, meta.dtype, meta.strides))
+
+    def _fake(self, meta: Meta, value: Node, steps: tuple[Step, ...] = ()) -> Tensor:
+        tensor = make_tensor(meta, Storage(value))
+        tensor._place = steps
+        return tensor
+
+    def value(self, tensor: Tensor) -> Node:
+        return self._values_along(tensor)[-1]
+
+    def _values_along(self, tensor: Tensor) -> list[Node]:
+        values = [tensor._storage.owner]
+        if not isinstance(values[0], Node):
+            raise NeedsValue("an operator used a tensor that is not among its arguments")
+        for primitive, params in tensor._place:
+            values.append(self.build(primitive, values[-1:], *params))
+        return values
+
+    def compute(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Any],
+        params: tuple[Any, ...],
+        outcome: Outcome,
+    ) -> Tensor:
+        build, (meta, _, order, _) = self.build, outcome
+        metas = [x._meta if isinstance(x, Tensor) else None for x in operands]
+        inputs = [
+            self.value(x) if isinstance(x, Tensor) else build.constant(x, number_dtype(metas))
+            for x in operands
+        ]
+        if primitive.kind is Kind.REDUCE:  # its loops, too, follow the operand's memory
+            along = memory_order(inputs[0].shape, [operands[0]._meta])
+            dims = tuple(sorted(along.index(dim) for dim in params[0]))
+            reduced = build(primitive, [build(P.Permute, inputs, along)], dims)
+            return self._fake(meta, build(P.Permute, [reduced], inverse(along)))
+        if order is None:
+            return self._fake(meta, build(primitive, inputs, *params))
+        value = build(primitive, [self._in_order(x, order) for x in inputs], *params)
+        return self._fake(meta, value, ((P.Permute, (inverse(order),)),))
+
+    def _in_order(self, x: Node, order: Shape) -> Node:
+        if not x.shape:
+            return x
+        aligned = self.build(P.Reshape, [x], (1,) * (len(order) - len(x.shape)) + x.shape)
+        return self.build(P.Permute, [aligned], order)
+
+    def write(self, destination: Tensor, source: Tensor) -> None:
+        value = self.build(P.Expand, [self.value(source)], destination._meta.shape)
+        for old, step in reversed(list(zip(self._values_along(destination), destination._place))):
+            value = self._put_back(old, step, value)
+        destination._storage.owner = value
+
+    def _put_back(self, old: Node, step: Step, part: Node) -> Node:
+        """`old`, with what the view shows of it replaced by `part`."""
+        build, (primitive, params) = self.build, step
+        if primitive is P.Permute:
+            return build(P.Permute, [part], inverse(params[0]))
+        if primitive is P.Window:
+            raise NeedsValue("a write through unfold() may reach an element twice")
+        if primitive is not P.Slice or same_shape(part.shape, old.shape):
+            if part.numel != old.numel:
+                raise NeedsValue("a write through expand() reaches only some copies of an element")
+            return build(P.Reshape, [part], old.shape)
+        dim, start, length, stride = params
+        if length == 0:
+            return old
+        span = (length - 1) * stride + 1
+        if stride != 1:
+            before, after = part.shape[:dim], part.shape[dim + 1 :]
+            spread = build(P.Reshape, [part], (*before, length, 1, *after))
+            spread = build(P.Expand, [spread], (*before, length, stride, *after))
+            spread = build(P.Reshape, [spread], (*before, length * stride, *after))
+            places = build(P.Iota, (), (span, *[1] * len(after)))
+            between = build(P.Fmod, [places, build.constant(stride, int64)])
+            chosen = build(P.Equal, [between, build.constant(0, int64)])
+            choices = [build.narrow(spread, dim, 0, span), build.narrow(old, dim, start, span)]
+            part = build(P.Where, [chosen, *choices])
+        rest = old.shape[dim] - start - span
+        pieces = [
+            build.narrow(old, dim, 0, start),
+            part,
+            build.narrow(old, dim, start + span, rest),
+        ]
+        return build(P.Cat, [piece for piece in pieces if piece.shape[dim] != 0], dim)

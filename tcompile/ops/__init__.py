@@ -1,0 +1,1 @@
+"""Internal. PyTorch's operators, composed from primitives; and Tensor's methods."""

@@ -1,0 +1,158 @@
+"""Reading operators' arguments as PyTorch does: numbers, dtypes, shapes and dimensions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.dispatch import apply
+from ..core.state import shared, state
+from ..core.tensor import Tensor, wrap_dim
+from ..ir import dtypes
+from ..ir import primitives as P
+from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, promote_types
+from ..ir.layout import Device, Shape
+from ..ir.sym import Symbolic, SymFloat, SymInt
+
+Number = bool | int | float
+Operand = Tensor | Number
+Dims = int | Sequence[int] | None
+DeviceLike = Device | str | None
+
+_KINDS = {bool: BOOL, int: INTEGER, float: FLOAT, SymInt: INTEGER, SymFloat: FLOAT}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | Symbolic | np.number | np.bool_)
+
+
+def kind_of(number: Any) -> int:
+    kind = _KINDS.get(type(number))
+    if kind is not None:
+        return kind
+    if not is_number(number) or isinstance(number, np.complexfloating):
+        raise TypeError(f"expected a tensor or a number, not {type(number).__name__}")
+    return (
+        BOOL
+        if isinstance(number, np.bool_)
+        else FLOAT
+        if isinstance(number, float | np.floating)
+        else INTEGER
+    )
+
+
+def default_dtype(kind: int) -> DType:
+    return (dtypes.bool_, dtypes.int64, shared.dtype)[kind]
+
+
+def result_type(*operands: Any) -> DType:
+    """Tensors with dimensions decide; those without, and then numbers, only raise the kind."""
+    result = None
+    for rank in (True, False):
+        tier = [x.dtype for x in operands if isinstance(x, Tensor) and bool(x._meta.shape) is rank]
+        if tier:
+            joint = tier[0]
+            for dtype in tier[1:]:
+                joint = promote_types(joint, dtype)
+            if result is None or joint.kind > result.kind:
+                result = joint
+    kind = max((kind_of(x) for x in operands if not isinstance(x, Tensor)), default=BOOL)
+    return default_dtype(kind) if result is None or kind > result.kind else result
+
+
+def as_number(value: Any, dtype: DType) -> Any:
+    """A Python number of the dtype's kind. An integer wraps into its range."""
+    if isinstance(value, Symbolic):
+        return value * 1.0 if dtype.kind == FLOAT and isinstance(value, SymInt) else value
+    if dtype.kind != INTEGER:
+        return float(value) if dtype.kind == FLOAT else bool(value)
+    bits, low = 8 * dtype.itemsize, dtypes.extreme(dtype, highest=False)
+    if not -(2**63) <= value < 2**64:
+        raise RuntimeError(f"{value} does not fit in {dtype}")
+    return (int(value) - low) % 2**bits + low
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x._meta.dtype is dtype else apply(P.Cast, (x,), dtype)
+
+
+def constant(value: Any, dtype: DType, device: Device, shape: Sequence[int] = ()) -> Tensor:
+    return apply(P.Full, (), tuple(shape), dtype, as_number(value, dtype), device=device)
+
+
+def promoted(a: Any, b: Any, floating: bool = False) -> tuple[Any, Any]:
+    """Operands of one dtype, of which at least one is a tensor."""
+    if isinstance(a, Tensor):
+        dtype = a._meta.dtype
+        if dtype.kind == FLOAT and (
+            type(b) is float or (type(b) is Tensor and b._meta.dtype is dtype)
+        ):
+            return a, b
+    elif not isinstance(b, Tensor):
+        a = constant(a, default_dtype(kind_of(a)), state.device)
+    dtype = result_type(a, b)
+    if floating and dtype.kind != FLOAT:
+        dtype = shared.dtype
+    a, b = (cast(x, dtype) if isinstance(x, Tensor) else as_number(x, dtype) for x in (a, b))
+    return a, b
+
+
+def checked_tensor(x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a tensor, not {type(x).__name__}")
+    return x
+
+
+def floating(x: Tensor) -> Tensor:
+    return x if checked_tensor(x)._meta.dtype.kind == FLOAT else cast(x, shared.dtype)
+
+
+def widened(x: Tensor, name: str) -> Tensor:
+    """A floating tensor in the dtype that composites compute in."""
+    if checked_tensor(x).dtype.kind != FLOAT:
+        raise RuntimeError(f"{name} needs a floating-point tensor, not {x.dtype}")
+    return cast(x, x.dtype.wide)
+
+
+def integer(value: Any) -> int:
+    """An int, or a symbol that stands for one."""
+    return value if isinstance(value, SymInt) else operator.index(value)  # type: ignore[return-value]
+
+
+def integers(values: Sequence[Any]) -> Shape:
+    """From `f(2, 3)` and from `f((2, 3))` alike."""
+    if len(values) == 1 and isinstance(values[0], tuple | list):
+        values = values[0]
+    return tuple([integer(value) for value in values])
+
+
+def new_shape(sizes: Sequence[Any]) -> Shape:
+    shape = integers(sizes)
+    if any(size < 0 for size in shape):
+        raise RuntimeError(f"a tensor cannot have the shape {list(shape)}")
+    return shape
+
+
+def dims_of(x: Tensor, dims: Dims) -> Shape:
+    """The dimensions to reduce, in order. None, or none listed, means all."""
+    rank = len(checked_tensor(x)._meta.shape)
+    listed = [] if dims is None else dims if isinstance(dims, tuple | list) else [dims]
+    wrapped = sorted(wrap_dim(dim, rank) for dim in listed)  # type: ignore[arg-type]
+    if len(set(wrapped)) < len(wrapped):
+        raise RuntimeError(f"a dimension appears twice in {dims}")
+    return tuple(wrapped if wrapped and rank else range(rank))
+
+
+def device_of(device: DeviceLike) -> Device:
+    return state.device if device is None else Device(device)
+
+
+def checked_dtype(dtype: Any, otherwise: DType) -> DType:
+    if dtype is None or isinstance(dtype, DType):
+        return dtype or otherwise
+    if dtype in (bool, int, float):
+        return {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}[dtype]
+    raise TypeError(f"dtype must be one of tcompile's, such as tcompile.float32, not {dtype!r}")

@@ -1,0 +1,279 @@
+"""Reading and writing elements by index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..autograd._inplace import assign
+from ..core.dispatch import apply, op
+from ..core.tensor import Tensor, wrap_dim
+from ..ir import dtypes
+from ..ir import primitives as P
+from ..ir.dtypes import BOOL, FLOAT, INTEGER
+from ..ir.layout import Shape, broadcast_shapes
+from ..ir.primitives import Axes, Primitive
+from ..ir.sym import ceil_div
+from .arguments import Operand, cast, checked_tensor, constant, integer, is_number
+from .convert import tensor, values, wrap
+
+__all__ = ["gather", "index_add", "index_select", "nonzero", "scatter", "scatter_add"]
+
+Selection = tuple[list[Tensor], Axes, Shape]  # the operands and parameters of Gather
+
+
+def checked_index(
+    index: Tensor, size: int, *, wrap: bool = False, error: type[Exception] = IndexError
+) -> Tensor:
+    if checked_tensor(index).dtype.kind != INTEGER:
+        raise error(f"indices must be integers, not {index.dtype}")
+    if size == 0 and index.numel() != 0:
+        raise error("every index is out of range for a dimension of size 0")
+    return apply(P.CheckIndex, (cast(index, dtypes.int64),), size, wrap, error)
+
+
+def _take(x: Tensor, selection: Selection) -> Tensor:
+    indices, axes, shape = selection
+    return apply(P.Gather, (x, *indices), axes, shape)
+
+
+def _put(x: Tensor, selection: Selection, source: Operand, reduction: Primitive | None) -> Tensor:
+    indices, axes, shape = selection
+    if not isinstance(source, Tensor):
+        source = constant(source, x.dtype, x.device)
+    if source.dtype is not x.dtype:
+        raise RuntimeError(
+            f"{source.dtype} values cannot be put into a {x.dtype} tensor; cast them first"
+        )
+    dtype = x.dtype if reduction is None else x.dtype.wide
+    operands = cast(x, dtype), cast(source, dtype).expand(shape), *indices
+    return cast(apply(P.Scatter, operands, axes, reduction), x.dtype)
+
+
+def select_by(x: Tensor, indices: dict[int, Tensor], adjacent: bool = True) -> Selection:
+    """Checked indices for some dimensions. Their common shape takes the first one's place, or leads."""
+    try:
+        common = broadcast_shapes(*[index._meta.shape for index in indices.values()])
+    except RuntimeError as error:
+        raise IndexError(f"the indices' {error}") from None
+    whole = [dim for dim in range(x.ndim) if dim not in indices]
+    before = [dim for dim in whole if dim < min(indices)] if adjacent else []
+    shape = (*[x.shape[d] for d in before], *common, *[x.shape[d] for d in whole[len(before) :]])
+    axes = tuple(
+        [
+            None if d in indices else whole.index(d) + len(common) * (d not in before)
+            for d in range(x.ndim)
+        ]
+    )
+    after = [1] * (len(whole) - len(before))
+    operands = [
+        i.reshape([1] * (len(shape) - len(after) - i.ndim) + [*i.shape, *after])
+        for i in indices.values()
+    ]
+    return operands, axes, shape
+
+
+def _along(x: Tensor, dim: int, index: Tensor, name: str) -> tuple[Tensor, Selection]:
+    """The part of `x` that `index` covers, and the selection within it."""
+    dim = wrap_dim(dim, x.ndim)
+    if index.ndim != x.ndim or any(index.shape[d] > x.shape[d] for d in range(x.ndim) if d != dim):
+        raise RuntimeError(
+            f"{name}: an index of shape {list(index.shape)} does not fit {list(x.shape)} outside dimension {dim}"
+        )
+    for d in range(x.ndim):
+        x = x if d == dim or index.shape[d] == x.shape[d] else x.narrow(d, 0, index.shape[d])
+    axes = tuple([None if d == dim else d for d in range(x.ndim)])
+    return x, ([checked_index(index, x.shape[dim], error=RuntimeError)], axes, index._meta.shape)
+
+
+@op
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if input.ndim == 0 or index.ndim == 0:
+        return gather(input.reshape(-1), dim, index.reshape(-1)).view(index.shape)
+    return _take(*_along(input, dim, index, "gather"))
+
+
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, source: Operand, reduction: Primitive | None
+) -> Tensor:
+    if isinstance(source, Tensor):
+        if source.ndim != index.ndim or any(a > b for a, b in zip(index.shape, source.shape)):
+            raise RuntimeError(
+                f"scatter: an index of shape {list(index.shape)} does not fit a source of {list(source.shape)}"
+            )
+        source = source[tuple([slice(size) for size in index.shape])]
+    if x.ndim == 0:
+        flat = source.reshape(-1) if isinstance(source, Tensor) else source
+        return _scatter(x.view(1), dim, index.reshape(-1), flat, reduction).view(())
+    part, selection = _along(x, dim, index, "scatter")
+    updated = _put(part, selection, source, reduction)
+    if part is x:
+        return updated
+    result = x.clone()
+    result[tuple([slice(size) for size in part.shape])] = updated
+    return result
+
+
+@op
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Operand | None = None,
+) -> Tensor:
+    source = value if src is None else src
+    if source is None:
+        raise TypeError("scatter needs src or value")
+    return _scatter(input, dim, index, source, None)
+
+
+@op
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _scatter(input, dim, index, src, P.Sum)
+
+
+def _slices(x: Tensor, dim: int, index: Tensor) -> Selection:
+    if index.ndim > 1:
+        raise IndexError(f"the index must have one dimension, not {index.ndim}")
+    return select_by(x, {wrap_dim(dim, x.ndim): checked_index(index.reshape(-1), x.size(dim))})
+
+
+@op
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _take(input, _slices(input, dim, index))
+
+
+@op
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
+) -> Tensor:
+    selection = _slices(input, dim, index)
+    if source.shape != selection[2]:
+        raise RuntimeError(
+            f"index_add needs a source of shape {list(selection[2])}, not {list(source.shape)}"
+        )
+    return _put(input, selection, source if alpha == 1 else source * alpha, P.Sum)
+
+
+@op
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    array = values(input, "the number of true elements decides a shape")
+    places = wrap(np.argwhere(np.atleast_1d(array) if as_tuple else array).copy())
+    return places.unbind(1) if as_tuple else places
+
+
+# x[...]
+
+
+def _as_key(key: Any) -> tuple[Any, ...]:
+    """Lists and arrays become tensors here, since an operator cannot make one from data."""
+
+    def convert(part: Any) -> Any:
+        if isinstance(part, list | tuple | range | np.ndarray):
+            made = tensor(part)
+            return made if made.numel() else made.to(dtypes.int64)
+        return part
+
+    return tuple([convert(part) for part in key]) if isinstance(key, tuple) else (convert(key),)
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype.kind == BOOL
+
+
+def _slice(x: Tensor, dim: int, part: slice) -> Tensor:
+    size, step = x.shape[dim], 1 if part.step is None else integer(part.step)
+    if step <= 0:
+        raise ValueError("a slice's step must be positive; use flip() to reverse")
+
+    def bound(value: Any, default: int) -> int:
+        value = default if value is None else integer(value)
+        return max(value + size, 0) if value < 0 else min(value, size)
+
+    start = bound(part.start, 0)
+    return apply(
+        P.Slice, (x,), dim, start, ceil_div(max(bound(part.stop, size) - start, 0), step), step
+    )
+
+
+def _locate(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, Selection | None]:
+    """The view that the key's ints and slices make, and what its tensors select from that."""
+    used = sum(
+        p.ndim if _is_mask(p) else not (p is None or p is ... or isinstance(p, bool)) for p in key
+    )
+    if used > x.ndim or sum(part is ... for part in key) > 1:
+        raise IndexError(f"too many indices for a tensor of {x.ndim} dimensions")
+    original, skipped, dim = x, x.ndim - used, 0
+    indices: dict[int, Tensor] = {}
+    for part in key:
+        if _is_mask(part) and part.ndim == 0:
+            part = bool(part)
+        if part is ...:
+            dim += skipped
+        elif part is None or isinstance(part, bool):
+            x, dim = x.unsqueeze(dim).narrow(dim, 0, int(part is not False)), dim + 1
+        elif isinstance(part, slice):
+            whole = part.start is None and part.stop is None and part.step is None
+            x, dim = x if whole else _slice(x, dim, part), dim + 1
+        elif _is_mask(part):
+            if part.shape != x.shape[dim : dim + part.ndim]:
+                raise IndexError(
+                    f"a mask of shape {list(part.shape)} does not fit {list(x.shape)} at dimension {dim}"
+                )
+            indices.update(enumerate(nonzero(part, as_tuple=True), dim))
+            dim += part.ndim
+        elif isinstance(part, Tensor):
+            indices[dim] = checked_index(part, x.shape[dim], wrap=True)
+            dim += 1
+        elif is_number(part) and not isinstance(part, float | np.floating):
+            x = x.select(dim, part)
+        else:
+            raise IndexError(f"a {type(part).__name__} cannot index a tensor")
+    if not indices:
+        return (x.permute(tuple(range(x.ndim))) if x is original else x), None
+    return x, select_by(x, indices, adjacent=max(indices) - min(indices) < len(indices))
+
+
+@op
+def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    view, selection = _locate(x, key)
+    return view if selection is None else _take(view, selection)
+
+
+def get_item(self: Tensor, key: Any) -> Tensor:
+    return _get(self, _as_key(key))
+
+
+@op
+def _set(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
+    source = value if isinstance(value, Tensor) else constant(value, x.dtype, x.device)
+    if (
+        len(key) == 1
+        and _is_mask(key[0])
+        and source.ndim == 0
+        and key[0].shape == x.shape[: key[0].ndim]
+    ):
+        # One value for all: no count is needed, so the graph stays whole.
+        mask = key[0].reshape([*key[0].shape] + [1] * (x.ndim - key[0].ndim))
+        assign(x, x.masked_fill(mask, source))
+        return
+    view, selection = _locate(x, key)
+    while (
+        source.ndim > len(view.shape if selection is None else selection[2])
+        and source.shape[0] == 1
+    ):
+        source = source.squeeze(0)
+    if selection is not None:
+        plain = source.dtype.kind != FLOAT or source.ndim == 0
+        source = _put(view, selection, cast(source, x.dtype) if plain else source, None)
+    assign(view, source)
+
+
+def set_item(self: Tensor, key: Any, value: Any) -> None:
+    if not isinstance(value, Tensor) and not is_number(value):
+        value = tensor(value, self.dtype)
+    _set(self, _as_key(key), value)

@@ -1,0 +1,252 @@
+"""Random numbers. A draw takes one key from a generator, and hashes it with each element's place.
+
+The values are therefore the same eager and compiled, on every back end, and can be recomputed.
+Keys are drawn outside operators, which must give the same result whenever they are replayed.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.dispatch import apply, op
+from ..core.state import note_effect, shared, state
+from ..core.tensor import Tensor
+from ..ir import dtypes
+from ..ir import primitives as P
+from ..ir.dtypes import FLOAT, DType
+from ..ir.layout import Device
+from .arguments import DeviceLike, cast, checked_dtype, device_of, new_shape
+from .convert import wrap
+from .creation import iota
+
+__all__ = [
+    "Generator",
+    "initial_seed",
+    "manual_seed",
+    "multinomial",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
+    "randperm",
+]
+
+_MASK = 2**64 - 1
+_drawing = threading.Lock()
+
+
+def _scramble(bits: int) -> int:
+    """SplitMix64's output function."""
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+    return bits ^ bits >> 31
+
+
+class Generator:
+    """A stream of keys: a seed, and how many have been drawn."""
+
+    def __init__(self, device: DeviceLike = "cpu") -> None:
+        self.device = device_of(device)
+        self.manual_seed(67280421310721)
+
+    def manual_seed(self, seed: int) -> Generator:
+        note_effect("a generator is seeded")
+        self._seed, self._drawn = operator.index(seed) & _MASK, 0
+        return self
+
+    def initial_seed(self) -> int:
+        note_effect("a generator's seed is read")
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        note_effect("a generator's state is read")
+        return wrap(np.array([self._seed, self._drawn], "<u8").view(np.uint8))
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        if new_state.dtype is not dtypes.uint8 or new_state.shape != (16,):
+            raise RuntimeError("this is not a state that get_state() returned")
+        self._seed, self._drawn = np.frombuffer(bytes(new_state.tolist()), "<u8").tolist()
+        return self
+
+    def _next_key(self) -> Tensor:
+        with _drawing:
+            self._drawn += 1
+            count = self._drawn
+        key = _scramble((_scramble(self._seed) + count * 0x9E3779B97F4A7C15) & _MASK)
+        return wrap(np.array(key, np.uint64).astype(np.int64))
+
+
+default_generator = Generator().manual_seed(int.from_bytes(os.urandom(8)))
+
+
+def manual_seed(seed: int) -> Generator:
+    return default_generator.manual_seed(seed)
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def draw_key(generator: Generator | None = None) -> Tensor:
+    assert state.tracer is None, "keys are drawn outside operators"
+    generator = generator or default_generator
+    return generator._next_key() if state.tape is None else state.tape.draw(generator)
+
+
+def unit_uniform(key: Tensor, shape: Sequence[int], device: Device, stream: int = 0) -> Tensor:
+    """Float32 multiples of 2^-24 in [0, 1). Streams of one key are independent."""
+    return apply(P.Random, (key + (stream << 32) if stream else key, iota(shape, device)))
+
+
+def _floating(dtype: DType | None) -> DType:
+    dtype = checked_dtype(dtype, shared.dtype)
+    if dtype.kind != FLOAT:
+        raise RuntimeError(f"this distribution needs a floating-point dtype, not {dtype}")
+    return dtype
+
+
+def _fine_uniform(key: Tensor, shape: Sequence[int], device: Device) -> Tensor:
+    high, low = (cast(unit_uniform(key, shape, device, n), dtypes.float64) for n in (0, 2))
+    return high + low * 2.0**-24
+
+
+@op
+def _uniform(key: Tensor, shape: Sequence[int], dtype: DType, device: Device) -> Tensor:
+    if dtype is dtypes.float64:
+        return _fine_uniform(key, shape, device)
+    values, steps = unit_uniform(key, shape, device), 2048 if dtype is dtypes.float16 else 256
+    return cast((values * steps).floor() / steps, dtype) if dtype.is_half else values  # never 1
+
+
+@op
+def _normal(key: Tensor, shape: Sequence[int], dtype: DType, device: Device) -> Tensor:
+    """The Box-Muller transform."""
+    radius, angle = (cast(unit_uniform(key, shape, device, n), dtype.wide) for n in (0, 1))
+    return cast((-2 * (1 - radius).log()).sqrt() * (2 * math.pi * angle).cos(), dtype)
+
+
+def rand(
+    *size: Any,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return _uniform(
+        draw_key(generator), new_shape(size), _floating(dtype), device_of(device)
+    ).requires_grad_(requires_grad)
+
+
+def randn(
+    *size: Any,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return _normal(
+        draw_key(generator), new_shape(size), _floating(dtype), device_of(device)
+    ).requires_grad_(requires_grad)
+
+
+def rand_like(
+    input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, **options: Any
+) -> Tensor:
+    return rand(input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
+
+
+def randn_like(
+    input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, **options: Any
+) -> Tensor:
+    return randn(input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
+
+
+def randint(
+    low: Any = 0,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+) -> Tensor:
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    if not 0 < high - low <= 2**48:
+        raise RuntimeError(f"randint needs low < high, at most 2^48 apart; got {low} and {high}")
+    unit = rand(size, generator=generator, dtype=dtypes.float64, device=device)
+    return ((unit * (high - low)).to(dtypes.int64) + low).to(dtype or dtypes.int64)
+
+
+def randperm(
+    n: int,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+) -> Tensor:
+    return (
+        rand(n, generator=generator, dtype=dtypes.float64, device=device)
+        .argsort()
+        .to(dtype or dtypes.int64)
+    )
+
+
+def multinomial(
+    input: Tensor,
+    num_samples: int,
+    replacement: bool = False,
+    *,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Each class races with an exponential delay, at its weight's rate; the first to arrive win."""
+    if input.ndim not in (1, 2) or not 0 < num_samples <= (
+        math.inf if replacement else input.shape[-1]
+    ):
+        raise RuntimeError(
+            f"multinomial cannot draw {num_samples} from weights of shape {list(input.shape)}"
+        )
+    weights = input.detach().to(dtypes.float64)
+    valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True) & (
+        weights.sum(-1, keepdim=True) > 0
+    )
+    if replacement:
+        edges = weights.cumsum(-1).unsqueeze(-2)
+        unit = rand(
+            *input.shape[:-1],
+            num_samples,
+            1,
+            generator=generator,
+            dtype=weights.dtype,
+            device=input.device,
+        )
+        drawn = (edges <= unit * edges[..., -1:]).sum(-1)
+    else:
+        scores = weights / -(-rand_like(weights, generator=generator)).log1p()
+        drawn = (
+            scores.argmax(-1, keepdim=True)
+            if num_samples == 1
+            else scores.topk(num_samples).indices
+        )
+    return _checked_draw(drawn, valid, input.shape[-1])
+
+
+@op
+def _checked_draw(drawn: Tensor, valid: Tensor, classes: int) -> Tensor:
+    """Bad weights become a bad index, which a kernel can report without a graph break."""
+    try:
+        return apply(P.CheckIndex, (drawn.where(valid, -1),), classes, False, RuntimeError)
+    except RuntimeError:
+        raise RuntimeError(
+            "multinomial needs finite weights that are not negative, and not all zero"
+        ) from None

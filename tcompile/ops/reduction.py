@@ -1,0 +1,349 @@
+"""Operators that combine or order the elements along some dimensions."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..autograd._derivative import with_derivative
+from ..core.dispatch import apply, op
+from ..core.tensor import Tensor, wrap_dim
+from ..ir import dtypes
+from ..ir import primitives as P
+from ..ir.dtypes import BOOL, FLOAT, DType
+from ..ir.layout import Shape
+from ..ir.primitives import Primitive
+from .arguments import Dims, cast, dims_of, floating, integers, widened
+from .creation import places_along
+from .pointwise import maximum, minimum, where
+
+__all__ = [
+    "all",
+    "allclose",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "argsort",
+    "cumsum",
+    "equal",
+    "isclose",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "norm",
+    "prod",
+    "softmax",
+    "sort",
+    "std",
+    "sum",
+    "topk",
+    "var",
+]
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _dropped(kept: Tensor, dims: Shape, keepdim: bool) -> Tensor:
+    return (
+        kept
+        if keepdim or not dims
+        else kept.view([n for d, n in enumerate(kept.shape) if d not in dims])
+    )
+
+
+def _reduce(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    dims = dims_of(x, dim)
+    if primitive in (P.Max, P.Min) and builtins.any(x.shape[d] == 0 for d in dims):
+        error = RuntimeError if dim is None else IndexError
+        raise error(f"the {primitive} of no elements is not defined")
+    return _dropped(apply(primitive, (x,), dims), dims, keepdim) if dims else x.clone()
+
+
+def _accumulated(x: Tensor, dtype: DType | None, run: Callable[[Tensor], Tensor]) -> Tensor:
+    dtype = dtype or (x.dtype if x.dtype.kind == FLOAT else dtypes.int64)
+    return cast(run(cast(cast(x, dtype), dtype.wide)), dtype)
+
+
+def _count(x: Tensor, dim: Dims) -> int:
+    return math.prod(x.shape[d] for d in dims_of(x, dim))
+
+
+@op
+def sum(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    return _accumulated(input, dtype, lambda x: _reduce(P.Sum, x, dim, keepdim))
+
+
+@op
+def prod(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    return _accumulated(input, dtype, lambda x: _reduce(P.Prod, x, dim, keepdim))
+
+
+@op
+def mean(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    x = cast(input, dtype or input.dtype)
+    return cast(sum(widened(x, "mean"), dim, keepdim) / _count(x, dim), x.dtype)
+
+
+@op
+def sum_to_size(self: Tensor, *size: Any) -> Tensor:
+    shape = integers(size)
+    extra = self.ndim - len(shape)
+    if extra < 0 or builtins.any(n != 1 and n != own for n, own in zip(shape, self.shape[extra:])):
+        raise RuntimeError(f"{list(shape)} does not broadcast to {list(self.shape)}")
+    dims = [d for d, own in enumerate(self.shape) if d < extra or shape[d - extra] != own]
+    return sum(self, dims, keepdim=True).view(shape) if dims else self
+
+
+@op
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduce(P.Max, input, dim, keepdim)
+
+
+@op
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduce(P.Min, input, dim, keepdim)
+
+
+def _first_place(primitive: Primitive, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if dim is None or x.ndim == 0:
+        place = _first_place(primitive, x.reshape(-1), dim or 0, False)
+        return place.view([1] * x.ndim) if keepdim else place
+    x, dim = x.detach(), wrap_dim(dim, x.ndim)
+    chosen = (x == _reduce(primitive, x, dim, True)) | (x != x)
+    return _reduce(P.Min, where(chosen, places_along(x, dim), x.shape[dim]), dim, keepdim)
+
+
+@op
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _first_place(P.Max, input, dim, keepdim)
+
+
+@op
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _first_place(P.Min, input, dim, keepdim)
+
+
+def _extreme(primitive: Primitive, x: Tensor, dim: int | None, keepdim: bool) -> Any:
+    if dim is None:
+        return _reduce(primitive, x, None, keepdim)
+    places, dims = _first_place(primitive, x, dim, True), dims_of(x, dim)
+    return ValuesAndIndices(
+        *(_dropped(kept, dims, keepdim) for kept in (x.gather(dim, places), places))
+    )
+
+
+@op
+def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    return maximum(input, dim) if isinstance(dim, Tensor) else _extreme(P.Max, input, dim, keepdim)
+
+
+@op
+def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    return minimum(input, dim) if isinstance(dim, Tensor) else _extreme(P.Min, input, dim, keepdim)
+
+
+@op
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduce(P.Sum, cast(input, dtypes.bool_), dim, keepdim)
+
+
+@op
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduce(P.Prod, cast(input, dtypes.bool_), dim, keepdim)
+
+
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(all(input == other))
+
+
+@op
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    gap = (floating(input) - floating(other)).abs()
+    close = (input == other) | (gap.isfinite() & (gap <= atol + rtol * floating(other).abs()))
+    return close | (input.isnan() & other.isnan()) if equal_nan else close
+
+
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(all(isclose(input, other, rtol, atol, equal_nan)))
+
+
+# Statistics
+
+
+@op
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = 0 if unbiased is False else 1
+    x = widened(input, "var")
+    centred = x - mean(x, dim, keepdim=True)
+    return cast(
+        sum(centred * centred, dim, keepdim) / builtins.max(_count(x, dim) - correction, 0),
+        input.dtype,
+    )
+
+
+@with_derivative(lambda g, out: where(out == 0, 0, g / (2 * out)))
+def _root(x: Tensor) -> Tensor:
+    """A square root whose slope at zero counts as zero, as for a norm."""
+    return x.sqrt()
+
+
+@op
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    return cast(
+        _root(var(widened(input, "std"), dim, unbiased, keepdim, correction=correction)),
+        input.dtype,
+    )
+
+
+@op
+def norm(
+    input: Tensor,
+    p: float | str = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
+    given = cast(input, dtype or input.dtype)
+    x = widened(given, "norm")
+    if isinstance(p, str) and p != "fro":
+        raise NotImplementedError(f"norm does not support p={p!r}")
+    if isinstance(p, str) or p == 2:
+        result = _root(sum(x * x, dim, keepdim))
+    elif p in (math.inf, -math.inf):
+        result = (amax if p > 0 else amin)(x.abs(), dim, keepdim)
+    elif p == 0:
+        result = sum(x.abs().sign(), dim, keepdim)
+    else:
+        result = sum(x.abs() ** p, dim, keepdim) ** (1 / p)
+    return cast(result, given.dtype)
+
+
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    return x - amax(x, dim, keepdim=True) if x.numel() != 0 else x
+
+
+def _softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
+    g, out = cast(g, g.dtype.wide), cast(out, g.dtype.wide)
+    return out * (g - sum(g * out, params[0], keepdim=True))
+
+
+@with_derivative(_softmax_backward)
+def _softmax(x: Tensor, dim: int) -> Tensor:
+    weights = _shifted(widened(x, "softmax"), dim).exp()
+    return cast(weights / sum(weights, dim, keepdim=True), x.dtype)
+
+
+@op
+def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _softmax(cast(input, dtype or input.dtype), wrap_dim(dim, input.ndim))
+
+
+def _log_softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
+    g = cast(g, g.dtype.wide)
+    return g - cast(out, g.dtype).exp() * sum(g, params[0], keepdim=True)
+
+
+@with_derivative(_log_softmax_backward)
+def _log_softmax(x: Tensor, dim: int) -> Tensor:
+    shifted = _shifted(widened(x, "log_softmax"), dim)
+    return cast(shifted - sum(shifted.exp(), dim, keepdim=True).log(), x.dtype)
+
+
+@op
+def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _log_softmax(cast(input, dtype or input.dtype), wrap_dim(dim, input.ndim))
+
+
+@with_derivative(lambda g, a, out: g * (a - out).exp())
+def _logsumexp(x: Tensor, dims: Shape) -> Tensor:
+    top = amax(x, dims, keepdim=True) if x.numel() != 0 else x.new_zeros(())
+    top = top.masked_fill(top.isinf(), 0)
+    return sum((x - top).exp(), dims, keepdim=True).log() + top
+
+
+@op
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    x, dims = floating(input), dims_of(input, dim)
+    return _dropped(cast(_logsumexp(cast(x, x.dtype.wide), dims), x.dtype), dims, keepdim)
+
+
+# Scans and orders
+
+
+def _along_last(primitive: Primitive, x: Tensor, dim: int, *params: Any) -> Tensor:
+    if x.ndim == 0:
+        return _along_last(primitive, x.view(1), dim, *params).view(())
+    return apply(primitive, (x.transpose(dim, -1),), *params).transpose(dim, -1).contiguous()
+
+
+@op
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    return _accumulated(input, dtype, lambda x: _along_last(P.Scan, x, dim, P.Sum))
+
+
+@op
+def argsort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Tensor:
+    """Always stable."""
+    keys = cast(input, dtypes.uint8) if input.dtype.kind == BOOL else input
+    return _along_last(P.Argsort, keys, dim, descending)
+
+
+@op
+def sort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> ValuesAndIndices:
+    order = argsort(input, dim, descending)
+    return ValuesAndIndices(input.gather(dim, order), order)
+
+
+@op
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> ValuesAndIndices:
+    """Always sorted."""
+    if not 0 <= k <= (input.size(dim) if input.ndim else 1):
+        raise RuntimeError(
+            f"topk cannot take {k} elements along dimension {dim} of {list(input.shape)}"
+        )
+    order = argsort(input, dim, largest)
+    order = order.narrow(dim, 0, k).contiguous() if input.ndim else order
+    return ValuesAndIndices(input.gather(dim, order), order)

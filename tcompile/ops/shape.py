@@ -1,0 +1,309 @@
+"""Operators that view, join, split and repeat."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..autograd._rules import SplitBackward
+from ..core.dispatch import apply, op
+from ..core.state import state
+from ..core.tensor import Tensor, wrap_dim
+from ..ir import primitives as P
+from ..ir.dtypes import promote_types
+from ..ir.layout import Shape, reshaped_strides
+from ..ir.sym import ceil_div
+from .arguments import Dims, cast, checked_tensor, dims_of, integer, integers, new_shape
+from .convert import contiguous
+from .creation import places_along
+
+__all__ = [
+    "cat",
+    "chunk",
+    "concat",
+    "flatten",
+    "flip",
+    "movedim",
+    "narrow",
+    "permute",
+    "reshape",
+    "select",
+    "split",
+    "squeeze",
+    "stack",
+    "t",
+    "transpose",
+    "tril",
+    "triu",
+    "unbind",
+    "unflatten",
+    "unsqueeze",
+]
+
+
+def _inferred(x: Tensor, sizes: Sequence[Any]) -> Shape:
+    shape = integers(sizes)
+    unknown = [dim for dim, size in enumerate(shape) if size < 0]
+    known = math.prod(size for dim, size in enumerate(shape) if dim not in unknown)
+    if len(unknown) == 1 and shape[unknown[0]] == -1 and known != 0 and x.numel() % known == 0:
+        return (*shape[: unknown[0]], x.numel() // known, *shape[unknown[0] + 1 :])
+    if unknown or known != x.numel():
+        raise RuntimeError(f"the shape {list(shape)} does not fit a tensor of {x.numel()} elements")
+    return shape
+
+
+@op
+def view(self: Tensor, *shape: Any) -> Tensor:
+    return apply(P.Reshape, (self,), _inferred(self, shape))
+
+
+@op
+def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
+    target = _inferred(input, sizes if shape is None else [shape])
+    if reshaped_strides(input._meta.shape, input._meta.strides, target) is None:
+        input = contiguous(input)
+    return apply(P.Reshape, (input,), target)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    shape, first, last = (
+        input._meta.shape,
+        wrap_dim(start_dim, input.ndim),
+        wrap_dim(end_dim, input.ndim),
+    )
+    if first > last:
+        raise RuntimeError("flatten's start_dim cannot come after its end_dim")
+    return input if first == last and shape else _flatten(input, first, last)
+
+
+@op
+def _flatten(x: Tensor, first: int, last: int) -> Tensor:
+    shape = x._meta.shape
+    return reshape(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+@op
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    shape, dim = input._meta.shape, wrap_dim(dim, input.ndim)
+    return view(input, (*shape[:dim], *sizes, *shape[dim + 1 :]))
+
+
+@op
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    shape, dim = input._meta.shape, wrap_dim(dim, input.ndim + 1)
+    return apply(P.Reshape, (input,), (*shape[:dim], 1, *shape[dim:]))
+
+
+@op
+def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
+    dims = () if isinstance(dim, tuple | list) and not dim else dims_of(input, dim)
+    return apply(
+        P.Reshape,
+        (input,),
+        tuple([n for d, n in enumerate(input._meta.shape) if d not in dims or n != 1]),
+    )
+
+
+@op
+def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
+    wrapped = tuple(
+        [wrap_dim(dim, input.ndim) for dim in integers(order if dims is None else [dims])]
+    )
+    if sorted(wrapped) != list(range(input.ndim)):
+        raise RuntimeError(f"{list(wrapped)} is no order of {input.ndim} dimensions")
+    return apply(P.Permute, (input,), wrapped)
+
+
+@op
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    a, b = wrap_dim(dim0, input.ndim), wrap_dim(dim1, input.ndim)
+    return apply(
+        P.Permute, (input,), tuple([b if d == a else a if d == b else d for d in range(input.ndim)])
+    )
+
+
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise RuntimeError(f"t() needs at most 2 dimensions, not {input.ndim}; use transpose()")
+    return transpose(input, 0, -1)
+
+
+@op
+def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
+    moved, places = (
+        [wrap_dim(d, input.ndim) for d in integers([dims])] for dims in (source, destination)
+    )
+    order = [dim for dim in range(input.ndim) if dim not in moved]
+    for place, dim in sorted(zip(places, moved, strict=True)) if input.ndim else ():
+        order.insert(place, dim)
+    return permute(input, order)
+
+
+@op
+def expand(self: Tensor, *sizes: Any) -> Tensor:
+    wanted = integers(sizes)
+    own = (None,) * (len(wanted) - self.ndim) + self._meta.shape
+    shape = tuple(
+        [have if want == -1 and have is not None else want for have, want in zip(own, wanted)]
+    )
+    if len(own) > len(wanted) or any(
+        n < 0 or (h is not None and h != 1 and h != n) for h, n in zip(own, shape)
+    ):
+        raise RuntimeError(
+            f"a tensor of shape {list(self.shape)} cannot be expanded to {list(wanted)}"
+        )
+    return apply(P.Expand, (self,), shape)
+
+
+@op
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    size, start, length = input.size(dim), integer(start), integer(length)
+    if not -size <= start <= size:
+        raise IndexError(f"narrow cannot start at {start} in a dimension of size {size}")
+    start = start + size if start < 0 else start
+    if length < 0 or start + length > size:
+        raise RuntimeError(
+            f"{length} elements from {start} on do not fit a dimension of size {size}"
+        )
+    return apply(P.Slice, (input,), wrap_dim(dim, input.ndim), start, length, 1)
+
+
+@op
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    size, index = input.size(dim), integer(index)
+    if not -size <= index < size:
+        raise IndexError(f"index {index} is out of range for dimension {dim} of size {size}")
+    return squeeze(narrow(input, dim, index, 1), dim)
+
+
+@op
+def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if not 0 < size <= self.size(dimension) or step <= 0:
+        raise RuntimeError(
+            f"windows of {size} in steps of {step} do not fit a dimension of size {self.size(dimension)}"
+        )
+    return apply(P.Window, (self,), wrap_dim(dimension, self.ndim), size, step)
+
+
+@op
+def flip(input: Tensor, *listed: Any, dims: Sequence[int] | None = None) -> Tensor:
+    chosen = integers(listed if dims is None else [dims])
+    return (
+        apply(P.Flip, (input,), dims_of(input, chosen)) if chosen and input.ndim else input.clone()
+    )
+
+
+def _pieces(x: Tensor, dim: int, sizes: Sequence[int], maker: str) -> tuple[Tensor, ...]:
+    recording = state.grad_enabled and x.requires_grad
+    before, state.grad_enabled = state.grad_enabled, state.grad_enabled and not recording
+    try:
+        starts = itertools.accumulate(sizes, initial=0)
+        pieces = [apply(P.Slice, (x,), dim, start, size, 1) for start, size in zip(starts, sizes)]
+        if maker == "unbind()":
+            pieces = [squeeze(piece, dim) for piece in pieces]
+    finally:
+        state.grad_enabled = before
+    if recording:
+        SplitBackward(x, pieces, dim, maker)
+    return tuple(pieces)
+
+
+@op
+def split(
+    tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
+) -> tuple[Tensor, ...]:
+    total = tensor.size(dim)
+    if isinstance(split_size_or_sections, tuple | list):
+        sizes = new_shape([split_size_or_sections])
+    else:
+        size = integer(split_size_or_sections)
+        if size < 0 or (size == 0 and total != 0):
+            raise RuntimeError(f"a dimension of size {total} cannot be split into pieces of {size}")
+        whole = int(ceil_div(total, size)) - 1 if total != 0 else 0
+        sizes = (*[size] * whole, total - size * whole)
+    if sum(sizes) != total:
+        raise RuntimeError(
+            f"the sections {list(sizes)} do not add up to the dimension's size, {total}"
+        )
+    return _pieces(tensor, wrap_dim(dim, tensor.ndim), sizes, "split()")
+
+
+@op
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks <= 0:
+        raise RuntimeError(f"chunk needs a positive number of chunks, not {chunks}")
+    size = input.size(dim)
+    return split(input, ceil_div(size, chunks) if size != 0 else [0] * chunks, dim)
+
+
+@op
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return _pieces(input, wrap_dim(dim, input.ndim), [1] * input.size(dim), "unbind()")
+
+
+@op
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if not isinstance(tensors, tuple | list):
+        raise TypeError(f"cat takes a list or tuple of tensors, not {type(tensors).__name__}")
+    if not tensors:
+        raise ValueError("cat needs at least one tensor")
+    dtype = checked_tensor(tensors[0]).dtype
+    for x in tensors:
+        dtype = promote_types(dtype, checked_tensor(x).dtype)
+        if x.ndim == 0:
+            raise RuntimeError("a tensor with no dimensions cannot be concatenated; use stack()")
+    pieces = [x for x in tensors if x.ndim > 1 or x.shape[0] != 0] or tensors[
+        :1
+    ]  # PyTorch skips these
+    shape, dim = pieces[0].shape, wrap_dim(dim, pieces[0].ndim)
+    for x in pieces:
+        if x.ndim != len(shape) or any(
+            a != b for d, (a, b) in enumerate(zip(x.shape, shape)) if d != dim
+        ):
+            raise RuntimeError(
+                f"shapes {list(shape)} and {list(x.shape)} differ outside dimension {dim}"
+            )
+    return apply(P.Cat, [cast(x, dtype) for x in pieces], dim)
+
+
+concat = cat
+
+
+@op
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if not tensors or any(checked_tensor(x).shape != tensors[0].shape for x in tensors):
+        raise RuntimeError("stack needs at least one tensor, and all of one shape")
+    return cat([unsqueeze(x, dim) for x in tensors], dim)
+
+
+@op
+def repeat(self: Tensor, *sizes: Any) -> Tensor:
+    counts = new_shape(sizes)
+    if len(counts) < self.ndim:
+        raise RuntimeError(f"repeat needs a count for each of the tensor's {self.ndim} dimensions")
+    pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self._meta.shape))
+    spread = expand(
+        reshape(self, [n for _, size in pairs for n in (1, size)]),
+        [n for pair in pairs for n in pair],
+    )
+    return view(
+        spread._copy_in_order(tuple(range(spread.ndim))), [count * size for count, size in pairs]
+    )
+
+
+def _distance_above_diagonal(x: Tensor) -> Tensor:
+    if x.ndim < 2:
+        raise RuntimeError("tril and triu need at least 2 dimensions")
+    return places_along(x, x.ndim - 1) - places_along(x, x.ndim - 2)
+
+
+@op
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill(_distance_above_diagonal(input) > diagonal, 0)
+
+
+@op
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill(_distance_above_diagonal(input) < diagonal, 0)
