@@ -1,0 +1,1 @@
+"""Internal. The joint graph, the partitioner, and the autograd node of a compiled call."""

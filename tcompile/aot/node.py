@@ -1,0 +1,263 @@
+"""Running a region, and the one autograd node that a compiled call leaves behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ..autograd._node import FREED, Edge, Grads, Node, changed_in_place, edge_of, pack
+from ..core.state import state
+from ..core.storage import Storage
+from ..core.tensor import Tensor, make_tensor
+from ..ir.layout import Meta, make_meta, memory_order
+from ..ir.sym import concrete
+from ..runtime.memory import Block, bytes_at, size_class
+from ..runtime.plan import Symbols
+from .region import NeedsRealBackward, Region, Request, Stock, Variant
+
+# A value in memory: its owner and address and, if users can reach it, its storage and version.
+Held = tuple[Any, int, Storage | None, int]
+
+
+def hold(tensor: Tensor) -> Held:
+    storage = tensor._storage
+    return (
+        storage.owner,
+        storage.address() + tensor._offset * tensor._meta.dtype.itemsize,
+        storage,
+        storage.version,
+    )
+
+
+def copy_of(address: int, meta: Meta) -> Held:
+    nbytes = meta.span() * meta.dtype.itemsize
+    block = Block(size_class(nbytes))
+    bytes_at(block.address, nbytes)[:] = bytes_at(address, nbytes)
+    return block, block.address, None, 0
+
+
+def in_layout(tensor: Tensor, meta: Meta) -> Tensor:
+    """The same values, with the strides of `meta`, which must be dense."""
+    return (
+        tensor if tensor._meta is meta else tensor._copy_in_order(memory_order(meta.shape, [meta]))
+    )
+
+
+class GeneralPath(NamedTuple):
+    """For a region with traced Functions, whose backward may turn out not to be the traced one."""
+
+    is_needed: Callable[[], bool]
+    run: Callable[[CompiledNode, Grads, tuple[int, ...], tuple[int, ...]], Grads]
+
+
+class BoundRegion:
+    """A region with numbers in place of its symbols."""
+
+    def __init__(self, region: Region, symbols: Symbols) -> None:
+        self.region, self.symbols = region, symbols
+        self.plan = region.plan.bind(symbols)
+        self.metas = [self.meta(output._meta) for output in region.outputs]
+        self.tangent_metas = [self.meta(tangent._meta) for tangent in region.tangents]
+        self._variants: dict[Request, BoundVariant] = {}
+
+    def meta(self, meta: Meta) -> Meta:
+        shape, strides = concrete((meta.shape, meta.strides), self.symbols)
+        return make_meta(shape, strides, meta.dtype, meta.device)
+
+    def kept_meta(self, place: int) -> Meta:
+        node, strides = self.region.kept[place][:2]
+        return self.meta(make_meta(node.shape, strides, node.dtype, self.metas[0].device))
+
+    def variant(self, request: Request) -> BoundVariant:
+        if request not in self._variants:
+            self._variants[request] = BoundVariant(
+                self.region.variant(request, self.symbols), self.symbols
+            )
+        return self._variants[request]
+
+    def run(
+        self, sources: list[Held], storages: Sequence[Storage], edges: Sequence[Edge | None]
+    ) -> CompiledNode | None:
+        """Fill the storages. Empties `sources`, so that each can go after its last use."""
+        kept = self.region.kept
+        held: list[Any] = [sources[k.place] if k.is_source else None for k in kept]
+        pointers, owners = [source[1] for source in sources], [source[0] for source in sources]
+        sources.clear()
+        blocks = self.plan.run(pointers, owners)
+        for storage, block in zip(storages, blocks):
+            storage.fill(block, block.address)
+        if not self.metas:
+            return None
+        node = CompiledNode(self, edges, held)
+        for place, (_, _, is_source, index, eager_saves_it) in enumerate(kept):
+            if not is_source:
+                seen = storages[index] if index < len(storages) else None
+                held[place] = (
+                    blocks[index],
+                    blocks[index].address,
+                    seen,
+                    seen.version if seen else 0,
+                )
+            if not eager_saves_it and held[place][2] is not None and state.saved_hooks is None:
+                held[place][2].add_reader(node)
+        if state.saved_hooks is not None:
+            node.packed = {place: pack(node.tensor(place)) for place in range(len(kept))}
+            node.held = [None] * len(kept)
+        return node
+
+
+class BoundVariant:
+    def __init__(self, variant: Variant, symbols: Symbols) -> None:
+        self.variant = variant
+        self.bound = bound = BoundRegion(variant.region, symbols)
+        region = variant.region
+        memory = [*region.storages, *region.source_storages[len(variant.uses) :]]
+        numbers = {id(output): number for number, output in enumerate(region.outputs)}
+        # For each target: its memory, metadata, offset, and which output of a new node it is.
+        self.gradients = [
+            None
+            if g is None
+            else (
+                memory.index(g._storage),
+                bound.meta(g._meta),
+                concrete(g._offset, symbols),
+                numbers.get(id(g)),
+            )
+            for g in variant.gradients
+        ]
+
+
+class CompiledNode(Node):
+    __slots__ = ("bound", "held", "packed", "stock", "general", "complete")
+
+    def __init__(
+        self, bound: BoundRegion, edges: Sequence[Edge | None], held: list[Held | None]
+    ) -> None:
+        Node.__init__(self, edges, bound.metas)
+        self.bound = bound
+        self.held = held
+        self.packed: dict[int, Callable[[], Tensor]] | None = None
+        self.stock: Stock = bound.region.stock
+        self.general: GeneralPath | None = None
+        self.complete: tuple[int, ...] = ()  # inner outputs whose gradients `arrive` has finished
+
+    def name(self) -> str:
+        return "CompiledBackward"
+
+    def tensor(self, place: int) -> Tensor:
+        """A saved value, in memory that only this node vouches for."""
+        owner, address, _, _ = self._fetch(place)
+        return make_tensor(self.bound.kept_meta(place), Storage(owner, address))
+
+    def keep_values_of(self, storage: Storage) -> None:
+        """Eager would not have saved this memory, so a write to it must not reach the backward."""
+        for place, held in enumerate(self.held):
+            if (
+                held is not None
+                and held[2] is storage
+                and not self.bound.region.kept[place].eager_saves_it
+            ):
+                self.held[place] = copy_of(held[1], self.bound.kept_meta(place))
+
+    def _fetch(self, place: int) -> Held:
+        held = self.held[place]
+        if held is None:
+            if not self.packed or place not in self.packed:
+                raise RuntimeError(FREED)
+            meta, tensor = self.bound.kept_meta(place), self.packed[place]()
+            if tensor.shape != meta.shape or tensor.dtype is not meta.dtype:
+                raise RuntimeError(
+                    f"an unpack hook returned a {tensor._meta} tensor for a {meta} one"
+                )
+            if tensor._meta is meta:
+                return hold(tensor)
+            block = Block(size_class(meta.span() * meta.dtype.itemsize))
+            Storage(block, block.address).array(meta, 0)[...] = tensor._numpy()
+            return block, block.address, None, 0
+        if held[2] is not None and held[2].version != held[3]:
+            raise changed_in_place(self.bound.kept_meta(place), "a compiled function's backward")
+        return held
+
+    def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
+        """A gradient that is watched at an output must include what later outputs send to it."""
+        region, self.complete = self.bound.region, ()
+        if not region.inner:
+            return Node.arrive(self, grads, captured)
+        watched = {*captured, *(self.hooks.watched_outputs() if self.hooks else ())}
+        for number in sorted(watched, key=lambda n: -region.roots[n][0].sequence):
+            if number in region.inner:
+                self.complete += (number,)
+                others = [None if n == number else grad for n, grad in enumerate(grads)]
+                if any(grad is not None for grad in others):
+                    (sent,) = self._differentiate(others, (len(self.edges) + number,), keep=True)
+                    own = grads[number]
+                    grads[number] = own if sent is None else sent if own is None else own + sent
+            if self.hooks is not None:
+                grads[number] = self.hooks.run_on_output(number, grads[number])
+
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        targets = tuple([place for place, needed in enumerate(wanted) if needed])
+        results: Grads = [None] * len(wanted)
+        for place, grad in zip(targets, self._differentiate(grads, targets, keep)):
+            results[place] = grad
+        return results
+
+    def _differentiate(self, grads: Grads, targets: tuple[int, ...], keep: bool) -> Grads:
+        arrivals = [
+            in_layout(g, meta) for g, meta in zip(grads, self.bound.tangent_metas) if g is not None
+        ]
+        differentiable = tuple([g.requires_grad for g in arrivals]) if state.grad_enabled else None
+        request = Request(
+            self.stock,
+            tuple([g is not None for g in grads]),
+            targets,
+            self.complete,
+            differentiable,
+        )
+        try:
+            if self.general is not None and self.general.is_needed():
+                raise NeedsRealBackward
+            chosen = self.bound.variant(request)
+        except NeedsRealBackward:
+            assert self.general is not None
+            return self.general.run(self, grads, targets, self.complete)
+        variant = chosen.variant
+        fetched = {place: self._fetch(place) for place in variant.checks}
+        sources = [fetched[place] for place in variant.uses] + [
+            hold(arrival) for arrival in arrivals
+        ]
+        fetched.clear()
+        if not keep:
+            self._release_all_but(variant.afterwards)
+        storages = [Storage(None) for _ in variant.region.storages]
+        own = [(self, number) for number in range(len(grads))] if variant.region.outputs else []
+        node = chosen.bound.run(
+            sources, storages, [*self.edges, *own, *map(edge_of, arrivals)] if own else ()
+        )
+        results: Grads = []
+        for gradient in chosen.gradients:
+            if gradient is None:
+                results.append(None)
+                continue
+            memory, meta, offset, number = gradient
+            arrival = None if memory < len(storages) else arrivals[memory - len(storages)]
+            if arrival is None:
+                result = make_tensor(meta, storages[memory], offset)
+            else:
+                result = make_tensor(meta, arrival._storage, arrival._offset + offset)
+            if number is not None:
+                result._grad_fn, result._output_nr, result._requires_grad = node, number, True
+            elif arrival is not None and arrival._requires_grad and meta is arrival._meta:
+                result = arrival
+            results.append(result)
+        return results
+
+    def _release_all_but(self, stock: Stock) -> None:
+        self.stock = stock
+        if self.general is not None and not stock.released:
+            return  # the general path needs the inputs for as long as eager could run again
+        self.held = [
+            held if place in stock.available else None for place, held in enumerate(self.held)
+        ]
+        if self.packed:
+            self.packed = {place: self.packed[place] for place in stock.available}

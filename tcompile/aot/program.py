@@ -1,0 +1,157 @@
+"""A program: a recording traced on fake tensors and compiled, for all the sizes that its guards allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ..autograd._engine import run_backward
+from ..autograd._inplace import check_history_may_change, rebase
+from ..autograd._node import Grads, edge_of
+from ..core.dispatch import count_write
+from ..core.state import state
+from ..core.tensor import Tensor
+from ..core.tracing import TracingContext
+from ..runtime.counters import counts
+from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
+from .recording import Recording, fake_inputs, replay
+from .region import Compiler, Region
+from .symbols import Row, Symbols
+
+
+class Program:
+    def __init__(
+        self,
+        recording: Recording,
+        rows: Sequence[Row],
+        all_sizes: bool,
+        compiler: Compiler,
+        has_functions: bool,
+    ) -> None:
+        """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
+        structure = recording.structure
+        self.context = context = TracingContext()
+        self.symbols = Symbols(context.sizes, structure, rows, all_sizes)
+        numbers = iter(self.symbols.numbers)
+        with context.active():
+            state.grad_enabled = True
+            inputs = fake_inputs(context, structure, numbers)
+            sources: dict[Any, Any] = {fake._storage.owner: fake._meta.strides for fake in inputs}
+            edges = [edge_of(fake) for fake in inputs]  # before any in-place op
+            in_slot = replay(structure.calls, inputs, numbers, recording.origins)
+            self.fakes = fakes = inputs + [in_slot(slot) for slot in structure.outputs]
+            now = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
+
+        # Places count through the inputs, and then the outputs.
+        outputs = range(len(inputs), len(fakes))
+        self.written = [i for i, node in enumerate(sources) if inputs[i]._storage.owner is not node]
+        self.rebased = [i for i, edge in enumerate(edges) if now[i] != edge]
+        self.leaves = [i for i in outputs if now[i] and fakes[i]._grad_fn is None]
+        self.computed = [i for i in outputs if now[i] and fakes[i]._grad_fn is not None]
+        self.views = [i for i in outputs if _has_sound_history(fakes[i])]
+        owners = {fakes[i]._storage: i for i in outputs}
+        for fake in inputs:
+            owners.pop(fake._storage, None)
+        self.owners = list(owners.values())
+        self.region = Region(
+            context,
+            compiler,
+            sources,
+            [fake._storage for fake in inputs],
+            list(owners),
+            {i: inputs[i]._storage.owner for i in self.written},
+            edges + [now[i] for i in self.leaves],
+            [fakes[i] for i in self.computed + self.rebased],
+            keep_sources=has_functions,
+        )
+        self._holds = context.sizes.checker()
+
+    def bind(self, row: Row) -> BoundRegion | None:
+        symbols = self.symbols.bind(row)
+        return (
+            BoundRegion(self.region, symbols)
+            if symbols is not None and self._holds(**symbols)
+            else None
+        )
+
+    def run(
+        self,
+        bound: BoundRegion,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        general: GeneralPath | None = None,
+        substitutes: dict[int, Held] | None = None,
+    ) -> None:
+        """Give the outputs, which are made but empty, their values and histories."""
+        tensors = inputs + outputs
+        for place in self.rebased:
+            check_history_may_change(inputs[place])
+        for place in self.written:
+            count_write(inputs[place])
+        sources = [hold(tensor) for tensor in inputs]
+        for place, held in substitutes.items() if substitutes else ():
+            sources[place] = held
+        edges = (
+            [edge_of(x) for x in inputs + [tensors[i] for i in self.leaves]] if bound.metas else ()
+        )
+        node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
+        if node is not None:
+            node.general = general
+            for number, place in enumerate(self.computed):
+                tensors[place]._grad_fn, tensors[place]._output_nr = node, number
+            for number, place in enumerate(self.rebased, len(self.computed)):
+                rebase(inputs[place], (node, number))
+        for place in self.views:
+            view = tensors[place]._view
+            if view is not None:
+                tensors[place]._view = view._replace(history=view.base._grad_fn)
+
+    def general_path(self, recording: Recording, is_needed: Callable[[], bool]) -> GeneralPath:
+        return GeneralPath(is_needed, partial(self._differentiate_eagerly, recording))
+
+    def _differentiate_eagerly(
+        self,
+        recording: Recording,
+        node: CompiledNode,
+        grads: Grads,
+        targets: tuple[int, ...],
+        complete: tuple[int, ...],
+    ) -> Grads:
+        """Do the forward again as an ordinary autograd graph, with the users' own backwards."""
+        structure, create_graph = recording.structure, state.grad_enabled
+        counts["fallbacks"] += len(structure.calls)
+        places = {kept.node: place for place, kept in enumerate(self.region.kept)}
+        inputs = [node.tensor(places[source]) for source in self.region.sources]
+        numbers = iter(recording.numbers)
+        for place, (given, edge) in enumerate(zip(structure.inputs, node.edges)):
+            given.meta(numbers)
+            inputs[place] = inputs[place].clone() if place in self.written else inputs[place]
+            if edge is not None:
+                (inputs[place]._grad_fn, inputs[place]._output_nr), inputs[place]._requires_grad = (
+                    edge,
+                    True,
+                )
+        state.grad_enabled = True
+        try:
+            in_slot = replay(structure.calls, inputs, numbers)
+        finally:
+            state.grad_enabled = create_graph
+        tensors = inputs + [in_slot(slot) for slot in structure.outputs]
+        roots: list[Any] = [edge_of(tensors[place]) for place in self.computed + self.rebased]
+        edges: list[Any] = [*node.edges[: len(inputs)], *[edge_of(tensors[i]) for i in self.leaves]]
+        return run_backward(
+            [root for root, grad in zip(roots, grads) if grad is not None],
+            [grad for grad in grads if grad is not None],
+            [(edges + roots)[place] for place in targets],
+            accumulate_grad=False,
+            keep_graph=True,
+            create_graph=create_graph,
+            barriers={*edges, *(roots[number] for number in complete)},
+        )
+
+
+def _has_sound_history(fake: Tensor) -> bool:
+    """Not so for a locked view of a changed base, which is an error only if it is used."""
+    view = fake._view
+    return view is None or not view.locked or view.history is view.base._grad_fn

@@ -1,0 +1,207 @@
+"""What a tape holds: operator calls, with the tensors and numbers taken out of their arguments.
+
+Recordings that differ only in sizes and numbers have the same structure, and can share a graph.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..autograd._node import Node
+from ..core.state import state
+from ..core.tensor import Tensor
+from ..core.tracing import TracingContext
+from ..ir.dtypes import DType
+from ..ir.graph import Origin
+from ..ir.layout import Device, Meta, Size, make_meta
+from ..ir.sym import SMALLEST
+
+Template = Any
+
+
+class Hole(enum.Enum):
+    TENSOR = enum.auto()
+    INT = enum.auto()
+    FLOAT = enum.auto()
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+
+class Unrecordable(Exception):
+    """An argument of a type that a tape cannot hold."""
+
+
+class Opaque:
+    """Mark a class with this to let its instances, which must be hashable, onto a tape."""
+
+
+_PLAIN = {type(None), str, DType, Device, type(...), type}
+_LOWEST_DIM = -8
+
+
+def encode(value: Any, tensors: list[Tensor], numbers: list[Any]) -> Template:
+    """Numbers that code is likely to branch on (0, 1, dimensions, infinities) stay in the template."""
+    kind = type(value)
+    if kind is int:
+        if _LOWEST_DIM <= value < SMALLEST:
+            return value
+        numbers.append(value)
+        return Hole.INT
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Hole.TENSOR
+    if kind is tuple or kind is list or kind is Size:
+        return (
+            list if kind is list else tuple,
+            *[encode(item, tensors, numbers) for item in value],
+        )
+    if kind in _PLAIN:
+        return value
+    if kind is float:
+        if value == 0 or not math.isfinite(value):
+            return float, repr(value)
+        numbers.append(value)
+        return Hole.FLOAT
+    if kind is bool:
+        return bool, value
+    if kind is slice:
+        return (
+            slice,
+            *[encode(item, tensors, numbers) for item in (value.start, value.stop, value.step)],
+        )
+    if kind is dict:
+        return (dict, *[(name, encode(item, tensors, numbers)) for name, item in value.items()])
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        return encode(value.item(), tensors, numbers)
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return (kind, *[encode(item, tensors, numbers) for item in value])
+    if isinstance(value, Opaque):
+        return value
+    raise Unrecordable(f"an operator is given a {kind.__name__}, which a graph cannot hold")
+
+
+def decode(template: Template, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:
+    if type(template) is Hole:
+        return next(tensors if template is Hole.TENSOR else numbers)
+    if type(template) is not tuple:
+        return template
+    kind, *parts = template
+    if kind is float or kind is bool:
+        return kind(parts[0])
+    if kind is dict:
+        return {name: decode(part, tensors, numbers) for name, part in parts}
+    items = [decode(part, tensors, numbers) for part in parts]
+    return kind(items) if kind is tuple or kind is list else kind(*items)
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    if isinstance(result, tuple | list):
+        return [tensor for item in result for tensor in tensors_in(item)]
+    return [result] if isinstance(result, Tensor) else []
+
+
+class Given(NamedTuple):
+    """An input. The template is of its shape and strides."""
+
+    layout: Template
+    dtype: DType
+    device: Device
+    requires_grad: bool
+    is_leaf: bool
+    flags: int
+
+    @staticmethod
+    def describe(tensor: Tensor, numbers: list[Any]) -> Given:
+        meta = tensor._meta
+        layout = encode((meta.shape, meta.strides), [], numbers)
+        return Given(
+            layout,
+            meta.dtype,
+            meta.device,
+            tensor.requires_grad,
+            tensor._grad_fn is None,
+            tensor._flags,
+        )
+
+    def meta(self, numbers: Iterator[Any]) -> Meta:
+        shape, strides = decode(self.layout, iter(()), numbers)
+        return make_meta(shape, strides, self.dtype, self.device)
+
+
+class Outside(Node):
+    """Stands for the history of an input that is no leaf."""
+
+    __slots__ = ()
+
+
+def fake_input(
+    context: TracingContext, meta: Meta, requires_grad: bool, is_leaf: bool, flags: int
+) -> Tensor:
+    fake = context.input(meta)
+    fake._requires_grad, fake._flags = requires_grad, flags
+    fake._grad_fn = None if is_leaf else Outside((), (meta,))
+    return fake
+
+
+class Call(NamedTuple):
+    """Each tensor in its result takes the next slot. Slot ~i is input i."""
+
+    operator: Callable[..., Any]
+    arguments: Template  # of (args, kwargs)
+    slots: tuple[int, ...]
+    grad_enabled: bool
+    inference: bool
+    autocast: DType | None
+
+
+class Structure(NamedTuple):
+    inputs: tuple[Given, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[int, ...]  # slots
+    defaults: tuple[DType, Device]
+
+
+class Recording(NamedTuple):
+    structure: Structure
+    numbers: tuple[Any, ...]  # the inputs', then the calls'
+    origins: Sequence[Origin | None] = ()
+
+
+def fake_inputs(
+    context: TracingContext, structure: Structure, numbers: Iterator[Any]
+) -> list[Tensor]:
+    return [fake_input(context, given.meta(numbers), *given[3:]) for given in structure.inputs]
+
+
+def replay(
+    calls: Sequence[Call],
+    inputs: Sequence[Tensor],
+    numbers: Iterator[Any],
+    origins: Sequence[Origin | None] = (),
+) -> Callable[[int], Tensor]:
+    """Run the calls, on real tensors or on fakes. The result gives the tensor in a slot.
+
+    A call that was recorded with gradients on runs in the caller's grad mode.
+    """
+    made: list[Tensor] = []
+
+    def in_slot(slot: int) -> Tensor:
+        return inputs[~slot] if slot < 0 else made[slot]
+
+    before = state.grad_enabled, state.inference, state.autocast
+    try:
+        for number, call in enumerate(calls):
+            state.grad_enabled, state.inference = call.grad_enabled and before[0], call.inference
+            state.autocast = call.autocast
+            if origins and state.tracer:
+                state.tracer.build.origin = origins[number]
+            args, kwargs = decode(call.arguments, map(in_slot, call.slots), numbers)
+            made += tensors_in(call.operator(*args, **kwargs))
+    finally:
+        state.grad_enabled, state.inference, state.autocast = before
+    return in_slot

@@ -1,0 +1,266 @@
+"""A region: a forward graph, what it saves, and backward graphs that are made as they are needed.
+
+Every backward comes from running the real engine over the forward's fake tensors, in the
+forward's own tracing context. So missing gradients, pruning and errors are eager's by construction.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..autograd._engine import reachable, run_backward
+from ..autograd._node import FREED, Edge, Grads, edge_of
+from ..autograd._node import Node as AutogradNode
+from ..core.storage import Storage
+from ..core.tensor import Tensor
+from ..core.tracing import TracingContext
+from ..ir.graph import Graph, Node, ancestors, extract
+from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
+from ..runtime.plan import Plan
+from .partition import choose_saved
+
+LOCK = (
+    threading.RLock()
+)  # one compilation at a time: contexts are resumed, and hold one call's sizes
+Compiler = Callable[[Graph], Plan]
+
+
+class NeedsRealBackward(Exception):
+    """A traced `Function.backward` meets a case that it was not traced for."""
+
+
+class Kept(NamedTuple):
+    """A saved value, and where the forward has it: among its sources, or among its outputs."""
+
+    node: Node
+    strides: Shape | None
+    is_source: bool
+    place: int
+    eager_saves_it: bool  # then changing it is an error, as in eager; else it is copied first
+
+
+@dataclass(eq=False)
+class Stock:
+    """What earlier backward passes have left of a call."""
+
+    available: tuple[int, ...]  # places in `Region.kept`
+    released: frozenset[AutogradNode] = frozenset()
+
+
+class Request(NamedTuple):
+    stock: Stock
+    arrived: tuple[bool, ...]  # for each output
+    targets: tuple[int, ...]  # places in the region's edges, followed by its outputs
+    barriers: tuple[int, ...] = ()  # outputs whose gradients are already complete
+    differentiable: tuple[bool, ...] | None = None  # with create_graph, which arrivals require grad
+
+
+@dataclass(eq=False)
+class Variant:
+    """One backward. Its region's sources are the saved values in `uses`, then the arrivals."""
+
+    region: Region
+    gradients: Grads  # fakes, for each target
+    uses: list[int]
+    checks: list[int]  # saved values that must not have been changed in place
+    afterwards: Stock
+    holds: Callable[..., bool]  # the guards on sizes that compiling it added
+
+
+def _dense(meta: Meta) -> Meta:
+    strides = strides_in_order(meta.shape, memory_order(meta.shape, [meta]))
+    return make_meta(meta.shape, strides, meta.dtype, meta.device)
+
+
+class Region:
+    def __init__(
+        self,
+        context: TracingContext,
+        compiler: Compiler,
+        sources: dict[Node, Shape | None],
+        source_storages: Sequence[Storage | None],
+        storages: Sequence[Storage],
+        writes: dict[int, Node],
+        edges: Sequence[Edge | None],
+        outputs: Sequence[Tensor],
+        *,
+        since: int = 0,
+        keep_sources: bool = False,
+    ) -> None:
+        """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`."""
+        self.context, self.compiler = context, compiler
+        self.sources, self.source_storages, self.storages = sources, source_storages, storages
+        self.edges, self.outputs = edges, outputs
+        self.roots = [edge for edge in map(edge_of, outputs) if edge is not None]
+        self.tangents = [context.input(_dense(output._meta)) for output in outputs]
+        self._stops = {edge for edge in edges if edge is not None}
+        self._variants: dict[Request, list[Variant]] = {}
+        self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
+
+        nodes = reachable(self.roots, self._stops)
+        self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
+        reached = {edge for node in nodes for edge in node.edges}
+        self.inner = {
+            n for n, root in enumerate(self.roots) if root in reached
+        }  # feed other outputs
+
+        values = [storage.owner for storage in storages]
+        overwritten = {node for place, node in enumerate(sources) if place in writes}
+        saved = self._partition([*values, *writes.values()], overwritten) if outputs else []
+        if keep_sources and outputs:
+            saved = list(dict.fromkeys([*saved, *sources]))
+        self.kept = self._locate(saved, values, overwritten)
+        self.stock = Stock(tuple(range(len(self.kept))))
+        self.graph = extract(sources, values, writes, since)
+        self.plan = compiler(self.graph)
+
+    def _saves_of(self, node: AutogradNode) -> list[tuple[Node, Storage]]:
+        fakes = [saved.tensor for saved in node.saved or () if saved.tensor is not None]
+        return [(self.context.value(fake), fake._storage) for fake in fakes]
+
+    def _partition(self, results: list[Node], overwritten: set[Node]) -> list[Node]:
+        eager = [value for saves in self._eager_saves.values() for value, _ in saves]
+        forward = ancestors([*results, *eager], self.sources)
+        gradients = self._joint_gradients()
+        if gradients is None:
+            return []
+        self.joint = results, gradients
+        saved = choose_saved(self.sources, overwritten, results, forward, gradients)
+        # All that eager saves must stay within reach, for higher derivatives.
+        return list(
+            dict.fromkeys(
+                saved + [n for n in ancestors(eager, {*saved, *self.sources}) if n in self.sources]
+            )
+        )
+
+    def _joint_gradients(self) -> list[Node] | None:
+        targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)
+        count = len(self.outputs)
+
+        def attempt(arrived: tuple[bool, ...]) -> list[Node] | None:
+            try:
+                grads, _ = self._trace(arrived, targets, (), None)
+            except (RuntimeError, NeedsRealBackward):  # it comes again if this backward is ever run
+                return None
+            return [grad._storage.owner for grad in grads if grad is not None]
+
+        together = attempt((True,) * count)
+        if together is not None or count == 1:
+            return together
+        apart = [attempt(tuple(n == only for n in range(count))) for only in range(count)]
+        return [value for values in apart for value in values or ()]
+
+    def _locate(self, saved: list[Node], values: list[Node], overwritten: set[Node]) -> list[Kept]:
+        """Saved values that are neither sources nor outputs are added to `values`."""
+        by_eager = {storage for saves in self._eager_saves.values() for _, storage in saves}
+        sources = {
+            node: place for place, node in enumerate(self.sources) if node not in overwritten
+        }
+        outputs = {node: place for place, node in enumerate(values)}
+        kept = []
+        for node in saved:
+            if node in sources:
+                watched = self.source_storages[sources[node]] in by_eager
+                kept.append(Kept(node, self.sources[node], True, sources[node], watched))
+            elif node in outputs:
+                kept.append(
+                    Kept(node, None, False, outputs[node], self.storages[outputs[node]] in by_eager)
+                )
+            else:
+                kept.append(Kept(node, None, False, len(values), True))
+                values.append(node)
+        return kept
+
+    def _trace(
+        self,
+        arrived: tuple[bool, ...],
+        targets: tuple[int, ...],
+        barriers: tuple[int, ...],
+        differentiable: tuple[bool, ...] | None,
+    ) -> tuple[Grads, list[AutogradNode]]:
+        key = arrived, targets, barriers, differentiable
+        if key in self._traced:
+            return self._traced[key]
+        seeds = [tangent for tangent, here in zip(self.tangents, arrived) if here]
+        for seed, flag in zip(seeds, differentiable or [False] * len(seeds)):
+            seed._requires_grad = flag
+        places = [*self.edges, *self.roots]
+        ran: list[AutogradNode] = []
+        with self.context.active():
+            self.context.build.origin = None
+            grads = run_backward(
+                [root for root, here in zip(self.roots, arrived) if here],
+                seeds,
+                [edge for place in targets if (edge := places[place]) is not None],
+                accumulate_grad=False,
+                keep_graph=True,
+                create_graph=differentiable is not None,
+                barriers=self._stops | {self.roots[number] for number in barriers},
+                ran=ran,
+            )
+        if not hasattr(self, "plan"):  # the forward's guards cover what was assumed here
+            self._traced[key] = grads, ran
+        return grads, ran
+
+    def variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
+        with LOCK:
+            known = self._variants.setdefault(request, [])
+            for variant in known:
+                if variant.holds(**symbols):
+                    return variant
+            with self.context.sizes.resumed(list(symbols.values())):
+                known.append(self._compile_variant(request))
+            return known[-1]
+
+    def _compile_variant(self, request: Request) -> Variant:
+        stock = request.stock
+        grads, ran = self._trace(*request[1:])
+        if not stock.released.isdisjoint(ran):
+            raise RuntimeError(FREED)
+        at_hand = {self.kept[place].node: place for place in stock.available}
+        tangents = [tangent for tangent, here in zip(self.tangents, request.arrived) if here]
+        arrivals = [tangent._storage for tangent in tangents]
+        storages = list(
+            dict.fromkeys(g._storage for g in grads if g is not None and g._storage not in arrivals)
+        )
+        outputs = list(
+            {id(g): g for g in grads if g is not None and g._requires_grad and g._grad_fn}.values()
+        )
+
+        needed = ancestors([storage.owner for storage in storages], at_hand)
+        uses = list(stock.available) if outputs else [at_hand[n] for n in needed if n in at_hand]
+        sources = {self.kept[place].node: self.kept[place].strides for place in uses}
+        sources |= {tangent._storage.owner: tangent._meta.strides for tangent in tangents}
+        # Like eager's, the graph of a gradient leads back to this region's outputs and inputs.
+        edges = [*self.edges, *self.roots, *map(edge_of, tangents)] if outputs else []
+        region = Region(
+            self.context,
+            self.compiler,
+            sources,
+            [None] * len(uses) + arrivals,
+            storages,
+            {},
+            edges,
+            outputs,
+            since=min(tangent._storage.owner.age for tangent in self.tangents),
+        )
+        unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
+        checks = sorted({*uses, *(at_hand[node] for node in unpacked if node in at_hand)})
+        return Variant(
+            region, grads, uses, checks, self._after(stock, ran), self.context.sizes.checker()
+        )
+
+    def _after(self, stock: Stock, ran: list[AutogradNode]) -> Stock:
+        """Keep only what the nodes that eager would not have freed could still need."""
+        released = stock.released.union(node for node in ran if node in self._eager_saves)
+        at_hand = {self.kept[place].node: place for place in stock.available}
+        left = [
+            value
+            for node, saves in self._eager_saves.items()
+            if node not in released
+            for value, _ in saves
+        ]
+        return Stock(tuple(at_hand[n] for n in ancestors(left, at_hand) if n in at_hand), released)

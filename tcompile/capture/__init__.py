@@ -1,0 +1,1 @@
+"""Internal. `compile`: the tape, guards, graph breaks, and the soundness of Functions."""

@@ -1,0 +1,168 @@
+"""One run of a compiled function's Python: a tape that is compiled and run at each graph break."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..aot.node import BoundRegion, GeneralPath
+from ..aot.program import Program
+from ..aot.recording import Recording, replay
+from ..autograd._node import Grads
+from ..autograd.function import Function, FunctionCtx
+from ..core.state import state, user_line
+from ..core.tensor import Tensor
+from ..ir.layout import META
+from ..runtime.counters import counts, log
+from .differentiate import differentiate
+from .effects import Blank, unobserved
+from .errors import Obstacle, refusal
+from .functions import TracedBackward, attach_function
+from .programs import Programs
+from .tape import Tape
+
+
+class Segment(NamedTuple):
+    """What one flush ran."""
+
+    program: Program | None
+    bound: BoundRegion | None
+    general: GeneralPath | None
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    blanks: list[Blank]
+
+
+class Capture(Tape):
+    def __init__(self, name: str, programs: Programs, fullgraph: bool) -> None:
+        super().__init__()
+        self.name, self.programs, self.fullgraph = name, programs, fullgraph
+        self.fears_numpy = True
+        self.obstacle: Obstacle | None = None  # the first reason why the Python cannot be skipped
+        self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
+        self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self.functions: list[TracedBackward] = []
+        self.on_contexts: list[Any] = []  # the plain values that traced backwards hold
+
+    def effect(self, reason: str) -> None:
+        self.cannot_be_skipped(Obstacle(reason, *user_line()))
+
+    def cannot_be_skipped(self, obstacle: Obstacle) -> None:
+        if self.obstacle is None:
+            self.obstacle = obstacle
+        if not self.fears_numpy:
+            self.fears_numpy = True
+            if not self.fullgraph and any(x._storage.is_exposed() for x in self.inputs):
+                self.interrupt(
+                    "code that may write to a NumPy array runs while the graph shares one"
+                )
+
+    def interrupt(self, reason: str) -> None:
+        obstacle = Obstacle(reason, *user_line())
+        counts["graph_breaks"] += 1
+        log("breaks", lambda: f"{self.name}: {obstacle}")
+        if self.fullgraph:
+            raise refusal(self.name, obstacle)
+        self.flush()
+        self.cannot_be_skipped(obstacle)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        """A tensor made from Python data, which the user never holds."""
+        self.sources[id(tensor)] = tensor, lambda: tensor
+        return tensor
+
+    def draw(self, generator: Any) -> Tensor:
+        key = generator._next_key()
+        self.sources[id(key)] = key, generator._next_key
+        self.slot(key)  # inputs are fetched in order, so later calls draw in this order too
+        return key
+
+    def before_grad_changes(self, tensor: Tensor) -> None:
+        self.old_grads.setdefault(id(tensor), (tensor, tensor._grad))
+
+    def differentiate(self, *request: Any) -> Grads | None:
+        return differentiate(self, *request)
+
+    def attach_function(
+        self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
+    ) -> tuple[Any, ...] | None:
+        return attach_function(self, cls, ctx, args, outputs)
+
+    def flush(self, describe: bool = False) -> Segment:
+        inputs, outputs, functions, snapshots = (
+            self.inputs,
+            self.alive(),
+            self.functions,
+            self.snapshots,
+        )
+        recording = self.recording([tensor._place[1] for tensor in outputs])
+        blanks, earlier = [], list(inputs)
+        for tensor in outputs if describe else ():
+            blanks.append(Blank.describe(tensor, earlier, tensor._place[2]))
+            earlier.append(tensor)
+        for tensor in outputs:
+            tensor._place = None
+        for tensor in self.flagged:
+            tensor._requires_grad, tensor._grad_fn = False, None
+            if tensor._view is not None:
+                tensor._view = tensor._view._replace(history=None)
+        self.clear()
+        self.functions = []
+        if not recording.structure.calls:
+            return Segment(None, None, None, inputs, [], [])
+        active, state.tape = state.tape, None
+        try:
+            with unobserved():
+                return Segment(
+                    *self._run(recording, inputs, outputs, functions, snapshots),
+                    inputs,
+                    outputs,
+                    blanks,
+                )
+        finally:
+            state.tape = active
+
+    def _run(
+        self,
+        recording: Recording,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        functions: list[TracedBackward],
+        snapshots: Any,
+    ) -> tuple[Any, Any, Any]:
+        on_meta = any(tensor.device is META for tensor in inputs + outputs)
+        found = None if on_meta else self.programs.find(recording, bool(functions))
+        if found is None:
+            counts["fallbacks"] += 0 if on_meta else len(recording.structure.calls)
+            self.obstacle = self.obstacle or Obstacle("the call ran eagerly", *user_line())
+            _run_eagerly(recording, inputs, outputs)
+            return None, None, None
+        program, bound = found
+        general = None
+        if functions:
+            general = program.general_path(
+                recording, lambda: not all(f.still_holds() for f in functions)
+            )
+        program.run(bound, inputs, outputs, general, snapshots)
+        return program, bound, general
+
+
+def _run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    numbers = iter(recording.numbers)
+    for given in recording.structure.inputs:
+        given.meta(numbers)
+    before, state.grad_enabled = state.grad_enabled, True
+    try:
+        in_slot = replay(recording.structure.calls, inputs, numbers)
+    finally:
+        state.grad_enabled = before
+    for tensor, real in zip(outputs, map(in_slot, recording.structure.outputs)):
+        tensor._storage, tensor._grad_fn, tensor._output_nr = (
+            real._storage,
+            real.grad_fn,
+            real._output_nr,
+        )
+        if real._accumulator is not None and (node := real._accumulator()) is not None:
+            tensor._accumulator, node.variable = real._accumulator, tensor
+        if tensor._view is not None:
+            tensor._view = tensor._view._replace(history=tensor._view.base._grad_fn)

@@ -1,0 +1,129 @@
+"""`backward()` and `grad()` inside a compiled function: they go on the tape, so a step is one graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..aot.recording import fake_inputs, replay, tensors_in
+from ..aot.region import NeedsRealBackward
+from ..autograd._api import Place, edges_of
+from ..autograd._engine import reachable, run_backward
+from ..autograd._node import Grads, accumulate, edge_of
+from ..core.dispatch import op
+from ..core.state import NeedsValue, state
+from ..core.tensor import Tensor
+from ..core.tracing import TracingContext
+from .effects import Effect, describe_result, unobserved
+
+if TYPE_CHECKING:
+    from .capture import Capture
+
+_probes: dict[Any, tuple[Effect, list[int]] | None] = {}
+
+
+@op
+def _gradients(
+    roots: list[Tensor], seeds: list[Tensor], targets: list[Tensor], keep: bool, create_graph: bool
+) -> Grads:
+    places: Any = roots, targets
+    grads = run_backward(
+        edges_of(places[0]),
+        seeds,
+        edges_of(places[1]),
+        accumulate_grad=False,
+        keep_graph=keep,
+        create_graph=create_graph,
+    )
+    # A gradient may show any tensor's memory, which the tape could not describe. In a graph, a copy is free.
+    before, state.grad_enabled = state.grad_enabled, create_graph
+    copies = {id(grad): grad.clone() for grad in grads if grad is not None}
+    state.grad_enabled = before
+    return [None if grad is None else copies[id(grad)] for grad in grads]
+
+
+def differentiate(
+    tape: Capture,
+    roots: list[Place],
+    seeds: list[Tensor],
+    targets: list[Place] | None,
+    accumulating: bool,
+    keep: bool,
+    create_graph: bool,
+) -> Grads | None:
+    """None, after a graph break, if this has to be done on the real graph."""
+    places: list[Any] = [*roots, *(targets or ())]
+    if not all(isinstance(place, Tensor) for place in places) or any(
+        root._place is None for root in places[: len(roots)]
+    ):
+        return _refuse(tape, "backward starts or ends outside the compiled function")
+    if not all(function.still_holds() for function in tape.functions):
+        return _refuse(tape, "what a Function's backward reads has changed since its forward")
+    wanted = (
+        places[len(roots) :]
+        if targets
+        else [x for x in tape.inputs + tape.alive() if x.requires_grad and x.is_leaf]
+    )
+    wanted = list({id(x): x for x in wanted}.values()) if accumulating else wanted
+    if any(not x.is_leaf and (accumulating or x._place is None) for x in wanted):
+        return _refuse(tape, "backward is asked for the gradient of a tensor that is no leaf")
+    arguments = (roots, seeds, wanted, keep, create_graph)
+    probed = _probe(tape, *arguments)
+    if probed is None:
+        return _refuse(tape, "a Function's backward meets a case that it was not traced for")
+    effect, reached = probed
+    stays_inside = targets is not None and all(x._place is not None for x in wanted)
+    for tensor in (tape.inputs[number] for number in reached if not stays_inside):
+        if tensor._hooks is not None or not tensor.is_leaf:
+            return _refuse(
+                tape, "backward reaches a hook, or a history from outside the compiled function"
+            )
+    grads = tape.record(_gradients, arguments, {}, effect)
+    if accumulating:
+        before, state.grad_enabled = state.grad_enabled, create_graph
+        try:
+            for leaf, grad in zip(wanted, grads):
+                if grad is not None:
+                    accumulate(leaf, grad, unshared=False)
+        finally:
+            state.grad_enabled = before
+    return grads
+
+
+def _refuse(tape: Capture, reason: str) -> Any:
+    tape.interrupt(reason)
+
+
+def _probe(
+    tape: Capture,
+    roots: Any,
+    seeds: list[Tensor],
+    targets: list[Tensor],
+    keep: bool,
+    create_graph: bool,
+) -> tuple[Effect, list[int]] | None:
+    """Which gradients there will be, and which inputs backward reaches, from a run on fakes."""
+    slots = tuple(tuple(tape.slot(x) for x in group) for group in (roots, seeds, targets))
+    structure, row, _ = tape.recording(())
+    key = structure, tuple(n for n in row if type(n) is int), slots, keep, create_graph
+    if key not in _probes:
+        if len(_probes) > 256:
+            _probes.clear()
+        context, numbers = TracingContext(), iter(row)
+        with unobserved(), context.active():
+            state.grad_enabled = True
+            inputs = fake_inputs(context, structure, numbers)
+            edges = [edge_of(fake) for fake in inputs]
+            in_slot = replay(structure.calls, inputs, numbers)
+            fakes: list[Any] = [[in_slot(slot) for slot in group] for group in slots]
+            nodes = reachable(edges_of(fakes[0]))
+            try:
+                effect = describe_result(
+                    _gradients(fakes[0], fakes[1], fakes[2], keep, create_graph), tensors_in(fakes)
+                )
+                _probes[key] = (
+                    effect,
+                    [n for n, edge in enumerate(edges) if edge and edge[0] in nodes],
+                )
+            except (NeedsRealBackward, NeedsValue):
+                _probes[key] = None
+    return _probes[key]

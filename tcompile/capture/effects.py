@@ -1,0 +1,139 @@
+"""What an operator call does to metadata, found once on fake tensors and remembered."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ..aot.recording import Template, decode, encode, fake_input, tensors_in
+from ..core.dispatch import make_view
+from ..core.storage import Storage
+from ..core.tensor import Step, Tensor, make_tensor
+from ..core.tracing import TracingContext
+from ..ir.layout import Meta
+
+
+class Pending:
+    """The grad_fn of a tensor that is still on a tape."""
+
+
+class Blank(NamedTuple):
+    """How to make a tensor that has no values yet, from the tensors that came before it."""
+
+    meta: Meta
+    offset: int  # from that of `shares`
+    flags: int
+    requires_grad: bool
+    is_leaf: bool
+    shares: int | None  # an earlier tensor with the same storage
+    view: tuple[tuple[Step, ...], bool, str | None] | None  # of `shares`: steps, tracked, locked
+
+    @staticmethod
+    def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> Blank:
+        """`hint` says which of the earlier tensors it came from, where several share memory."""
+        view, seen = tensor._view, None
+        sharing = [i for i, x in enumerate(earlier) if x._storage is tensor._storage]
+        bases = [i for i in sharing if view is not None and earlier[i] is view.base]
+        shares = (
+            bases[0] if bases else hint if hint is not None else sharing[0] if sharing else None
+        )
+        if view is not None and shares is not None:
+            own = earlier[shares]._view
+            if bases or (own is not None and own.base is view.base):
+                seen = (
+                    view.steps[0 if bases or own is None else len(own.steps) :],
+                    view.tracked,
+                    view.locked,
+                )
+        offset = tensor._offset - (0 if shares is None else earlier[shares]._offset)
+        return Blank(
+            tensor._meta,
+            offset,
+            tensor._flags,
+            tensor._requires_grad,
+            tensor._grad_fn is None,
+            shares,
+            seen,
+        )
+
+    def make(self, earlier: Sequence[Tensor]) -> Tensor:
+        meta, offset, flags, requires_grad, is_leaf, shares, view = self
+        if shares is None:
+            tensor = make_tensor(meta, Storage(None), offset)
+        elif view is None:
+            tensor = make_tensor(meta, earlier[shares]._storage, earlier[shares]._offset + offset)
+        else:
+            tensor = make_view(earlier[shares], meta, offset, view[0], view[1])
+            if view[2] and tensor._view is not None:
+                tensor._view = tensor._view._replace(locked=view[2])
+        tensor._flags, tensor._requires_grad = flags, requires_grad
+        tensor._grad_fn = None if is_leaf else Pending()
+        return tensor
+
+
+class Effect(NamedTuple):
+    result: Template
+    numbers: tuple[Any, ...]
+    tensors: list[Blank | int]  # an int is an argument, or an earlier result, returned again
+    written: tuple[int, ...] = ()
+    rebased: tuple[int, ...] = ()  # arguments that got a new history
+    switched: tuple[int, ...] = ()  # leaves whose requires_grad was changed
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """The compiler's own work is none of the observer's business, and a trace function slows it."""
+    before = sys.gettrace()
+    ours = getattr(before, "is_observer", False)
+    if ours:
+        sys.settrace(None)
+    try:
+        yield
+    finally:
+        if ours:
+            sys.settrace(before)
+
+
+def describe_result(result: Any, arguments: Sequence[Tensor]) -> Effect:
+    numbers: list[Any] = []
+    template, earlier = encode(result, [], numbers), list(arguments)
+    tensors: list[Blank | int] = []
+    for tensor in tensors_in(result):
+        again = next((i for i, x in enumerate(earlier) if x is tensor), None)
+        tensors.append(Blank.describe(tensor, earlier) if again is None else again)
+        earlier.append(tensor)
+    return Effect(template, tuple(numbers), tensors)
+
+
+def find_effect(
+    operator: Callable[..., Any],
+    template: Template,
+    tensors: Sequence[Tensor],
+    numbers: Sequence[Any],
+) -> Effect:
+    context = TracingContext()
+    with unobserved(), context.active():
+        fakes = {
+            id(x): fake_input(context, x._meta, x._requires_grad, x._grad_fn is None, x._flags)
+            for x in tensors
+        }
+        arguments = [fakes[id(x)] for x in tensors]
+        before = [(x._storage.owner, x._grad_fn, x._requires_grad) for x in arguments]
+        args, kwargs = decode(template, iter(arguments), iter(numbers))
+        effect = describe_result(operator(*args, **kwargs), arguments)
+    first = {id(x): i for i, x in reversed(list(enumerate(arguments)))}.values()
+    return effect._replace(
+        written=tuple(
+            i
+            for i in first
+            if arguments[i]._storage.owner is not before[i][0] or arguments[i]._storage.version
+        ),
+        rebased=tuple(i for i in first if arguments[i]._grad_fn is not before[i][1]),
+        switched=tuple(
+            i
+            for i in first
+            if arguments[i]._grad_fn is None and arguments[i]._requires_grad != before[i][2]
+        ),
+    )

@@ -1,0 +1,29 @@
+"""Why a call is not one graph, or why its Python has to run every time."""
+
+from __future__ import annotations
+
+import linecache
+from typing import NamedTuple
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.reason}"
+
+
+class CaptureError(RuntimeError):
+    """With `fullgraph=True`, the call cannot be one graph, or its Python could never be skipped."""
+
+
+def refusal(function: str, obstacle: Obstacle) -> CaptureError:
+    text = linecache.getline(obstacle.file, obstacle.line).strip()
+    return CaptureError(
+        f"{function} cannot be one graph (fullgraph=True)\n"
+        f"  {obstacle.file}:{obstacle.line}    {text}\n"
+        f"The reason: {obstacle.reason}.\n"
+        "Move that out of the compiled function, or drop fullgraph=True."
+    )

@@ -1,0 +1,282 @@
+"""Custom Functions under `compile`. The forward is ordinary code on the tape; the backward is traced.
+
+The backward is run once on tensors without values, under a strict observer that stops it before
+it does anything that a graph could not do again, and undoes what it changed.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..aot.recording import Opaque, Structure, replay
+from ..aot.region import NeedsRealBackward
+from ..autograd._node import Saved
+from ..autograd.function import Function, FunctionCtx, attach, backward_of
+from ..core.dispatch import op
+from ..core.state import state
+from ..core.storage import Storage
+from ..core.tensor import Tensor, make_tensor
+from ..ir.layout import Meta, make_meta
+from .config import config
+from .effects import unobserved
+from .errors import Obstacle
+from .observer import Observer
+from .tape import Tape
+
+if TYPE_CHECKING:
+    from .capture import Capture
+
+
+class Unsound(BaseException):
+    """Not an Exception, so that the user's code cannot catch it."""
+
+
+class _StrictTape(Tape):
+    def interrupt(self, reason: str) -> None:
+        raise Unsound(reason)
+
+    effect = interrupt
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        raise Unsound("it makes a tensor from Python data")
+
+    def draw(self, generator: Any) -> Tensor:
+        raise Unsound("it draws random numbers")
+
+    def before_grad_changes(self, tensor: Tensor) -> None:
+        raise Unsound("it sets a .grad")
+
+    def differentiate(self, *request: Any) -> None:
+        raise Unsound("it runs autograd itself")
+
+    def attach_function(self, *call: Any) -> None:
+        raise Unsound("it differentiates another Function")
+
+
+class _Trace(NamedTuple):
+    """A backward as a recording. Its inputs are the saved tensors, those on ctx, and the gradients."""
+
+    structure: Structure
+    numbers: list[Any]
+    returned: tuple[bool, ...]  # for each of its results, whether that is a tensor
+    guard: Callable[..., Any]
+
+
+class TracedBackward(Opaque):
+    """One call's backward. Those with equal recordings are equal, and so share a program."""
+
+    def __init__(
+        self,
+        cls: type[Function],
+        ctx: FunctionCtx,
+        values: dict[str, Any],
+        names: list[str],
+        trace: _Trace,
+    ) -> None:
+        self.cls, self.values, self.names, self.trace = cls, values, names, trace
+        self.needs_input_grad, self.materialize = ctx.needs_input_grad, ctx._materialize
+        self.once = getattr(backward_of(cls), "_once_differentiable", False)
+        self._settings = _settings()
+        self._key = trace.structure, trace.returned, self.materialize, self.once
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TracedBackward) and self._key == other._key
+
+    def still_holds(self) -> bool:
+        """Whether the outside state that the backward read is as it was."""
+        return (
+            self._settings == _settings()
+            and type(self.trace.guard(backward_of(self.cls), self.values)) is tuple
+        )
+
+    def on_fakes(self, numbers: list[Any], ctx: FunctionCtx, *grads: Any) -> tuple[Any, ...]:
+        given = [x for x in ctx.saved_tensors if x is not None] + [
+            g.contiguous() for g in grads if g is not None
+        ]
+        structure, remaining = self.trace.structure, iter(numbers)
+        if len(given) != len(structure.inputs):
+            raise NeedsRealBackward
+        for each in structure.inputs:
+            each.meta(remaining)
+        results = map(replay(structure.calls, given, remaining), structure.outputs)
+        return tuple([next(results) if is_tensor else None for is_tensor in self.trace.returned])
+
+
+def _settings() -> tuple[Any, ...]:
+    return config.capture_autograd_function, *config.strict_backward_banned
+
+
+@op
+def _attach(
+    traced: TracedBackward,
+    numbers: list[Any],
+    args: list[Any],
+    outputs: list[Any],
+    saved: list[Any],
+    on_ctx: list[Tensor],
+    constant: list[Tensor],
+) -> tuple[Any, ...]:
+    ctx = FunctionCtx(traced.needs_input_grad)
+    ctx._materialize, ctx._constant, ctx._to_save = (
+        traced.materialize,
+        tuple(constant),
+        tuple(saved),
+    )
+    if state.tracer is None:
+        vars(ctx).update(traced.values, **dict(zip(traced.names, on_ctx)))
+        return attach(traced.cls.__name__, backward_of(traced.cls), ctx, args, outputs)
+
+    def backward(*given: Any) -> tuple[Any, ...]:
+        return traced.on_fakes(numbers, *given)
+
+    backward._once_differentiable = traced.once  # type: ignore[attr-defined]
+    results = attach(traced.cls.__name__, backward, ctx, args, outputs)
+    node = next((x._grad_fn for x in results if x is not None and x._grad_fn is not None), None)
+    if node is not None:  # tensors on ctx are saved too, so that the partitioner knows of them
+        node.saved, node.absent = (
+            [*node.saved, *map(Saved, on_ctx)],
+            node.absent + [False] * len(on_ctx),
+        )
+    return results
+
+
+def attach_function(
+    tape: Capture,
+    cls: type[Function],
+    ctx: FunctionCtx,
+    args: Sequence[Any],
+    outputs: Sequence[Any],
+) -> tuple[Any, ...] | None:
+    """The outputs with their history, or None after a graph break."""
+    on_ctx = {name: value for name, value in vars(ctx).items() if isinstance(value, Tensor)}
+    values = {name: value for name, value in vars(ctx).items() if name not in on_ctx}
+    try:
+        trace = _find_trace(cls, ctx, values, on_ctx, outputs)
+    except Unsound as unsound:
+        tape.interrupt(f"the Function {cls.__name__} is not traced, since {unsound}")
+        return None
+
+    def only_tensors(items: Sequence[Any]) -> list[Any]:
+        return [item if isinstance(item, Tensor) else None for item in items]
+
+    traced = TracedBackward(cls, ctx, values, list(on_ctx), trace)
+    tape.functions.append(traced)
+    tape.on_contexts += [value for value in values.values() if not isinstance(value, tuple)]
+    results = _attach(
+        traced,
+        trace.numbers,
+        only_tensors(args),
+        only_tensors(outputs),
+        list(ctx._to_save),
+        list(on_ctx.values()),
+        list(ctx._constant),
+    )
+    ctx._to_save = ctx._constant = ()
+    return tuple([output if result is None else result for result, output in zip(results, outputs)])
+
+
+_traces: dict[Any, list[_Trace]] = {}
+
+
+def _find_trace(
+    cls: type[Function],
+    ctx: FunctionCtx,
+    values: dict[str, Any],
+    on_ctx: dict[str, Tensor],
+    outputs: Sequence[Any],
+) -> _Trace:
+    if not config.capture_autograd_function:
+        raise Unsound("config.capture_autograd_function is off")
+    if cls.vjp is not Function.vjp or hasattr(cls, "jvp"):
+        raise Unsound("it defines vjp or jvp")
+    if ctx._dirty:
+        raise Unsound("it changes an argument in place")
+    saved = tuple([None if x is None else x._meta for x in ctx._to_save])
+    named = tuple([(name, x._meta) for name, x in on_ctx.items()])
+    grads = tuple(
+        [
+            make_meta(x.shape, None, x.dtype, x.device) if isinstance(x, Tensor) else None
+            for x in outputs
+        ]
+    )
+    backward = backward_of(cls)
+    key = getattr(backward, "__code__", cls), saved, named, grads, ctx.needs_input_grad, _settings()
+    for trace in _traces.get(key, ()):
+        if type(trace.guard(backward, values)) is tuple:
+            return trace
+    with unobserved():
+        if sys.gettrace() is not None:
+            raise Unsound("a debugger or a coverage tool is active")
+        trace = _trace(backward, ctx.needs_input_grad, values, saved, named, grads)
+    if len(_traces) > 1024:
+        _traces.clear()
+    _traces[key] = [trace, *_traces.get(key, ())[:3]]
+    return trace
+
+
+def _trace(
+    backward: Callable[..., Any],
+    needs_input_grad: tuple[bool, ...],
+    values: dict[str, Any],
+    saved: Sequence[Meta | None],
+    named: Sequence[tuple[str, Meta]],
+    grads: Sequence[Meta | None],
+) -> _Trace:
+    tape, ctx = _StrictTape(), FunctionCtx(needs_input_grad)
+
+    def placeholder(meta: Meta | None) -> Tensor | None:
+        tensor = None if meta is None else make_tensor(meta, Storage(None))
+        if tensor is not None:
+            tape.slot(tensor)
+        return tensor
+
+    def stop(obstacle: Obstacle) -> None:
+        raise Unsound(f"{obstacle.reason} ({obstacle.file}:{obstacle.line})")
+
+    ctx._to_save = tuple(map(placeholder, saved))
+    vars(ctx).update(values, **{name: placeholder(meta) for name, meta in named})
+    arrivals, attributes = list(map(placeholder, grads)), dict(vars(ctx))
+    count = len(tape.inputs)
+    observer = Observer(stop, config.strict_backward_banned)
+    before = state.tape, state.grad_enabled, state.autocast
+    state.tape, state.grad_enabled, state.autocast = (
+        tape,
+        True,
+        None,
+    )  # a replay then follows create_graph
+    try:
+        observer.snapshot.add_roots(backward=backward, ctx=values)
+        with observer:
+            result = backward(ctx, *arrivals)
+        guard = observer.snapshot.guard([])
+        changed = any(vars(ctx).get(name) is not value for name, value in attributes.items())
+        if (
+            changed
+            or len(vars(ctx)) != len(attributes)
+            or type(guard(backward, values)) is not tuple
+        ):
+            raise Unsound("it has side effects")
+    except BaseException as error:
+        observer.snapshot.undo_changes()
+        if isinstance(error, Exception):  # the real backward will raise it, if it is ever run
+            raise Unsound(f"it raises {type(error).__name__}") from None
+        raise
+    finally:
+        state.tape, state.grad_enabled, state.autocast = before
+    results = result if isinstance(result, tuple) else (result,)
+    if not all(x is None or isinstance(x, Tensor) for x in results):
+        raise Unsound("it returns something that is no tensor")
+    recording = tape.recording([tape.slot(x) for x in results if x is not None])
+    if len(tape.inputs) > count:
+        raise Unsound("it uses a tensor that was not saved for it")
+    if tape.written:
+        raise Unsound("it changes a gradient or a saved tensor in place")
+    return _Trace(
+        recording.structure, list(recording.numbers), tuple(x is not None for x in results), guard
+    )

@@ -1,0 +1,220 @@
+"""The tape: under `compile`, operators are recorded here and give tensors that have no values yet."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..aot.node import Held, copy_of
+from ..aot.recording import Call, Given, Recording, Structure, Unrecordable, decode, encode
+from ..autograd._inplace import check_history_may_change
+from ..core.state import NeedsValue, modes, shared, state, user_line
+from ..core.tensor import Tensor
+from ..ir.graph import Origin
+from ..runtime.memory import bytes_at
+from .effects import Effect, Pending, find_effect
+
+_effects: dict[tuple[Any, ...], Effect] = {}
+
+
+class Tape:
+    """A pending tensor's `_place` is (tape, slot, the input whose memory it shows or None)."""
+
+    def __init__(self) -> None:
+        self.notes_origins = False
+        self.fears_numpy = False  # whether NumPy code may run before the tape does
+        self.clear()
+
+    def clear(self) -> None:
+        self.inputs: list[Tensor] = []
+        self.calls: list[Call] = []
+        self.written: set[int] = set()  # inputs
+        self.snapshots: dict[int, Held] = {}  # of inputs that NumPy code could change
+        self.flagged: list[Tensor] = []  # real tensors that will require grad once the tape has run
+        self._givens: list[Given] = []
+        self._input_numbers: list[Any] = []
+        self._numbers: list[Any] = []
+        self._origins: list[Origin | None] = []
+        self._made: list[weakref.ref[Tensor] | None] = []
+        self._input_of: dict[int, int] = {}
+        self._by_allocation: dict[int, list[int]] = defaultdict(list)
+
+    def interrupt(self, reason: str) -> None:
+        """A graph break: run what has been recorded."""
+        raise NotImplementedError
+
+    def recording(self, outputs: Iterable[int]) -> Recording:
+        structure = Structure(
+            tuple(self._givens), tuple(self.calls), tuple(outputs), (shared.dtype, state.device)
+        )
+        return Recording(structure, (*self._input_numbers, *self._numbers), self._origins)
+
+    def alive(self) -> list[Tensor]:
+        """The pending tensors that anything still refers to, oldest first."""
+        return [tensor for ref in self._made if ref is not None and (tensor := ref()) is not None]
+
+    def slot(self, tensor: Tensor) -> int:
+        if tensor._place is not None:
+            if tensor._place[0] is self:
+                return tensor._place[1]
+            tensor._place[0].interrupt("another thread needs a tensor's values")
+        number = self._input_of.get(id(tensor))
+        if number is None:
+            number = self._input_of[id(tensor)] = len(self.inputs)
+            self.inputs.append(tensor)
+            self._givens.append(Given.describe(tensor, self._input_numbers))
+            self._by_allocation[tensor._storage.allocation()].append(number)
+            if self.fears_numpy and tensor._storage.is_exposed():
+                self.snapshots[number] = copy_of(tensor._address(), tensor._meta)
+        return ~number
+
+    def record(
+        self,
+        operator: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        effect: Effect | None = None,
+    ) -> Any:
+        tensors: list[Tensor] = []
+        numbers: list[Any] = []
+        try:
+            template = encode((args, kwargs), tensors, numbers)
+            effect = effect or self._effect(operator, template, tensors, numbers)
+        except (Unrecordable, NeedsValue) as obstacle:
+            return self._run_now(str(obstacle), operator, args, kwargs)
+        if self.written or effect.written or self.snapshots:
+            hazard = self._hazard(tensors, effect.written)
+            if hazard:
+                return self._run_now(hazard, operator, args, kwargs)
+        for place in effect.rebased:
+            check_history_may_change(tensors[place])
+        slots = tuple([self.slot(tensor) for tensor in tensors])
+        self.calls.append(
+            Call(operator, template, slots, state.grad_enabled, state.inference, state.autocast)
+        )
+        self._numbers += numbers
+        self._origins.append(user_line() if self.notes_origins else None)
+        if effect.written or effect.rebased or effect.switched:
+            self._change(tensors, effect)
+        count = len(tensors)
+        for blank in effect.tensors:
+            if isinstance(blank, int):
+                tensors.append(tensors[blank])
+                self._made.append(None)
+                continue
+            tensor = blank.make(tensors)
+            tensor._place = (
+                self,
+                len(self._made),
+                None if blank.shares is None else self.root(tensors[blank.shares]),
+            )
+            tensors.append(tensor)
+            self._made.append(weakref.ref(tensor))
+        return decode(effect.result, iter(tensors[count:]), iter(effect.numbers))
+
+    def _effect(
+        self, operator: Callable[..., Any], template: Any, tensors: list[Tensor], numbers: list[Any]
+    ) -> Effect:
+        key = [operator, template, *modes(), *numbers]
+        first: dict[int, int] = {}
+        for tensor in tensors:
+            key += tensor._meta, tensor.requires_grad, tensor._grad_fn is None, tensor._flags
+            key.append(first.setdefault(id(tensor), len(first)))
+        effect = _effects.get(tuple(key))
+        if effect is None:
+            if len(_effects) > 20_000:
+                _effects.clear()
+            effect = _effects[tuple(key)] = find_effect(operator, template, tensors, numbers)
+        return effect
+
+    def _run_now(
+        self,
+        reason: str,
+        operator: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        self.interrupt(reason)
+        state.tape = None
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            state.tape = self
+
+    def root(self, tensor: Tensor) -> int | None:
+        """The input whose memory the tensor shows."""
+        return tensor._place[2] if tensor._place is not None else self._input_of.get(id(tensor))
+
+    def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
+        self.written.update(
+            root for place in effect.written if (root := self.root(tensors[place])) is not None
+        )
+        for place in effect.switched:
+            tensors[place]._requires_grad, tensors[place]._view = (
+                not tensors[place]._requires_grad,
+                None,
+            )
+        for place in effect.rebased:
+            tensor, history = tensors[place], Pending()
+            view = tensor._view
+            for each in (tensor,) if view is None else (tensor, view.base):
+                if each._place is None and each._requires_grad:
+                    continue  # its real history is wanted when the tape runs
+                if each._place is None:
+                    self.flagged.append(each)
+                each._requires_grad, each._grad_fn = True, history
+            if view is not None:
+                tensor._view = view._replace(history=view.base._grad_fn)
+
+    def _hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
+        """A graph takes its inputs to be separate memory, which only it changes."""
+        roots = [self.root(tensor) for tensor in tensors]
+        real = [x if root is None else self.inputs[root] for x, root in zip(tensors, roots)]
+        for place, (tensor, root) in enumerate(zip(real, roots)):
+            if tensor._place is not None:
+                continue
+            if (
+                root is not None
+                and root in self.snapshots
+                and not _same_bytes(tensor, self.snapshots[root])
+            ):
+                return "NumPy code changed a tensor that the graph reads"
+            if place in written and self.fears_numpy and tensor._storage.is_exposed():
+                return "a tensor that shares memory with a NumPy array is changed in place"
+            if place in written and not tensor._storage.is_writable():
+                return "a read-only tensor is changed in place"
+            if place in written or root is None:
+                others = [
+                    self.inputs[n]
+                    for n in self._by_allocation.get(tensor._storage.allocation(), ())
+                    if place in written or n in self.written
+                ]
+                others += [x for x in real if x._place is None] if place in written else []
+                if any(other is not tensor and overlap(tensor, other) for other in others):
+                    return (
+                        "tensors that share memory come from outside, and one is changed in place"
+                    )
+        return None
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    if a._storage.allocation() != b._storage.allocation():
+        return False
+    if a._storage.owner is None:
+        return True
+    (a_start, a_end), (b_start, b_end) = ((x._address(), x._address() + _nbytes(x)) for x in (a, b))
+    return a_start < b_end and b_start < a_end
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return tensor._meta.span() * tensor._meta.dtype.itemsize
+
+
+def _same_bytes(tensor: Tensor, snapshot: Held) -> bool:
+    return np.array_equal(
+        bytes_at(tensor._address(), _nbytes(tensor)), bytes_at(snapshot[1], _nbytes(tensor))
+    )

@@ -1,0 +1,5 @@
+"""Control over `compile`, spelled as in `torch.compiler`."""
+
+from .capture.compile import compile, disable, is_compiling
+
+__all__ = ["compile", "disable", "is_compiling"]
