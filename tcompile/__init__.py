@@ -1,0 +1,46 @@
+"""tcompile: an autograd compiler for training, spelled as PyTorch is."""
+
+from math import e, inf, nan, pi
+
+from .ops import methods as _methods  # isort: skip # gives Tensor its methods
+
+from . import autograd, compiler, nn, optim
+from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
+from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
+from .capture.compile import compile
+from .capture.config import config
+from .capture.errors import CaptureError
+from .cli.explain import explain
+from .core.tensor import Tensor
+from .ir.dtypes import DType as dtype
+from .ir.dtypes import (
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    uint8,
+)
+from .ir.dtypes import bool_ as bool
+from .ir.layout import Device as device
+from .ir.layout import Size
+from .ops.convert import *
+from .ops.creation import *
+from .ops.indexing import *
+from .ops.limits import *
+from .ops.linalg import *
+from .ops.pointwise import *
+from .ops.random import *
+from .ops.reduction import *
+from .ops.shape import *
+from .runtime.counters import stats
+from .runtime.cpu import get_num_threads, set_num_threads
+from .runtime.memory import empty_cache
+from .version import __version__
+
+half, float, double = float16, float32, float64
+short, int, long = int16, int32, int64

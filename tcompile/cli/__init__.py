@@ -1,0 +1,1 @@
+"""Internal. Inspection, the demo and the command line: presentation only."""

@@ -1,0 +1,9 @@
+"""Neural network layers, spelled as in `torch.nn`."""
+
+from . import functional, init, utils
+from ._activations import *
+from ._containers import *
+from ._layers import *
+from ._losses import *
+from ._module import Module, Parameter
+from ._norms import *

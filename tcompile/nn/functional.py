@@ -1,0 +1,9 @@
+"""The layers as functions, spelled as in `torch.nn.functional`."""
+
+from ..ops.activation import *
+from ..ops.layers import *
+from ..ops.losses import *
+from ..ops.pointwise import sigmoid as sigmoid
+from ..ops.pointwise import tanh as tanh
+from ..ops.reduction import log_softmax as log_softmax
+from ..ops.reduction import softmax as softmax

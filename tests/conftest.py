@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+# Tests run side by side, and a BLAS that spins in each of them slows them all.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("MKL_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the wide sweeps whole")
+
+
+def pytest_configure(config):
+    """The kernel cache starts empty, unless one is named. Workers inherit it."""
+    if "TCOMPILE_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="tcompile-tests-")
+        os.environ["TCOMPILE_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
