@@ -13,7 +13,7 @@ from ..runtime.c_toolchain import ToolchainError
 from ..runtime.counters import counts, log
 from ..runtime.cpu import CExecutor
 from ..runtime.plan import Executor, Launch, Plan
-from . import c_kernel, c_matmul, triton_kernel, triton_matmul
+from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_rows
 from .planner import plan_kernels, plan_numpy
 from .target import Target
 
@@ -21,14 +21,10 @@ _ALIASES = {"inductor": "auto", "eager": "numpy", "aot_eager": "numpy"}
 _NAMES = ("auto", "c", "triton", "numpy")
 
 
-def _c_supports(node: Node) -> bool:
-    return node.op not in (P.Scan, P.Argsort)
-
-
 def _triton_supports(node: Node) -> bool:
     if node.op is P.Scatter and node.params[1] is not None:  # what atomics can do
         return node.params[1] is P.Sum and node.dtype in (float32, float64, int32, int64)
-    return _c_supports(node)
+    return True
 
 
 def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
@@ -40,16 +36,20 @@ def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
 TARGETS = {
     "c": Target(
         c_kernel.generate,
-        c_matmul.generate,
+        {P.Matmul: c_matmul.generate, P.Scan: c_rows.scan, P.Argsort: c_rows.argsort},
         CExecutor,
-        _c_supports,
+        lambda node: True,
         matmul_dtypes=(float32, float64),
         parallel_rows=16,
         chunks=32,
     ),
     "triton": Target(
         triton_kernel.generate,
-        triton_matmul.generate,
+        {
+            P.Matmul: triton_matmul.generate,
+            P.Scan: triton_rows.scan,
+            P.Argsort: triton_rows.argsort,
+        },
         _triton_interpreter,
         _triton_supports,
         matmul_dtypes=(float16, bfloat16, float32),

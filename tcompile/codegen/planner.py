@@ -41,8 +41,8 @@ def plan_kernels(graph: Graph, target: Target) -> Plan:
     for group in scheduler.groups:
         node, role = group.roots[0].buffer, group.roots[0].role
         operands = [x.viewed() for x in node.inputs]
-        if role is Role.MATMUL:
-            steps.append((target.matmul(node), [*operands, node]))
+        if role is Role.TEMPLATE:
+            steps.append((target.templates[node.op](node), [*operands, node]))
         elif role is Role.HOST:
             part = extract({x: x.strides for x in operands}, [node])
             steps.append((_host_launch(node.op.name, part, 1), [*dict.fromkeys(operands), node]))

@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from ..ir import primitives as P
-from ..ir.dtypes import DType, float32
+from ..ir.dtypes import BOOL, DType, float32, uint8
 from ..ir.graph import Node
-from ..ir.layout import Shape
+from ..ir.layout import Shape, is_contiguous
 from ..ir.primitives import Kind, Primitive
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import at_most, ceil_div, hint, same, same_shape
@@ -207,7 +207,23 @@ def split_long_rows(build: Rewriter, node: Node) -> Node | None:
     return build(P.Reshape, [build(node.op, [inner], (dim,))], node.shape)
 
 
-# Scatter and matmul
+# Scatter, and the templates
+
+
+@prepare.rule(P.Scan, P.Argsort)
+def lower_rows(build: Rewriter, node: Node) -> Node | None:
+    """These templates read contiguous rows of a dtype that C has."""
+    (x,) = node.inputs
+    if same(node.numel, 0):
+        return None
+    if x.dtype.is_half or x.dtype.kind == BOOL:
+        wide = build(P.Cast, [x], float32 if x.dtype.is_half else uint8)
+        result = build(node.op, [wide], *node.params)
+        return result if result.dtype is node.dtype else build(P.Cast, [result], node.dtype)
+    layout = strided(x)
+    if layout is not None and same(layout[1], 0) and is_contiguous(x.shape, layout[0]):
+        return None
+    return build(node.op, [build(Realize, [x])], *node.params)
 
 
 @prepare.rule(P.Scatter)

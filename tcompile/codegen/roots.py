@@ -28,7 +28,7 @@ class Role(enum.Enum):
     FILL = "copies `value` into part of `buffer`"
     OVERWRITE = "copies `value` into an input"
     SCATTER = "updates `buffer` after it was filled"
-    MATMUL = "is a launch of the matmul template"
+    TEMPLATE = "is a launch of its own, such as a matmul"
     HOST = "runs in NumPy"
 
 
@@ -79,7 +79,7 @@ def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set
     """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
     realized, demand = set(forced), Counter[Node]()
     for node in nodes:
-        if node.op is P.Matmul or not target.supports(node):
+        if node.op in target.templates or not target.supports(node):
             realized.update(x.viewed() for x in node.inputs)
         if node.op.kind is not Kind.VIEW:
             each = node.op.kind is Kind.POINTWISE or node.op is P.Gather
@@ -115,8 +115,8 @@ def roots_of(node: Node, target: Target) -> Iterator[Root]:
         return
     if not target.supports(node):
         yield root(Role.HOST, node)
-    elif node.op is P.Matmul:
-        yield root(Role.MATMUL, node)
+    elif node.op in target.templates:
+        yield root(Role.TEMPLATE, node)
     elif node.op is P.Cat:
         dim, start = node.params[0], 0
         for piece in node.inputs:

@@ -11,7 +11,7 @@ from ..ir import primitives as P
 from ..ir.dtypes import DType
 from ..ir.graph import Node
 from ..ir.layout import Shape
-from ..ir.primitives import Kind
+from ..ir.primitives import Kind, Primitive
 from ..ir.sym import Symbolic, hint, source
 from ..runtime.plan import Executor, Launch
 from .kernel import Kernel
@@ -20,7 +20,7 @@ from .kernel import Kernel
 @dataclass(frozen=True)
 class Target:
     kernel: Callable[[Kernel], Launch]
-    matmul: Callable[[Node], Launch]
+    templates: dict[Primitive, Callable[[Node], Launch]]  # for what is a launch of its own
     executor: Callable[[list[Launch], int], Executor]
     supports: Callable[[Node], bool]  # what it does not, NumPy runs, and `stats()` counts
     matmul_dtypes: tuple[DType, ...]
@@ -50,6 +50,11 @@ def matmul_launch(node: Node, kind: str, code: Any, scalars: tuple[Any, ...]) ->
     return Launch(
         "matmul", kind, code, scalars, bytes_read=read, bytes_written=hint(node.nbytes), flops=flops
     )
+
+
+def rows_launch(node: Node, kind: str, code: Any, scalars: tuple[Any, ...]) -> Launch:
+    read, written = hint(node.inputs[0].nbytes), hint(node.nbytes)
+    return Launch(node.op.name, kind, code, scalars, bytes_read=read, bytes_written=written)
 
 
 class Scalars:

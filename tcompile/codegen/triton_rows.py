@@ -1,0 +1,101 @@
+"""Scans and sorts as Triton. Each works on the rows of a contiguous tensor, one row to a program."""
+
+from __future__ import annotations
+
+from ..ir import primitives as P
+from ..ir.dtypes import FLOAT, DType
+from ..ir.graph import Node
+from ..ir.sym import hint
+from ..runtime.plan import Launch
+from ..runtime.triton_toolchain import TritonFunction
+from .target import rows_launch
+
+BLOCK = 1024
+
+_HEAD = """import triton
+import triton.language as tl
+
+{helper}
+@triton.jit
+def {name}(x, out, errors, n):
+    x += tl.program_id(0).to(tl.int64) * n
+    out += tl.program_id(0).to(tl.int64) * n
+    lane = tl.arange(0, {block}).to(tl.int64)
+"""
+
+_EXTREME = """
+@triton.jit
+def extreme(a, b):
+    return tl.where((b {beats} a) | (b != b), b, a)
+
+"""
+
+_SCAN = """\
+    carried = tl.full((), {neutral}, tl.{wide})
+    for start in range(0, n, {block}):
+        inside = start + lane < n
+        values = tl.load(x + start + lane, inside, other={neutral}).to(tl.{wide})
+        running = {running}
+        tl.store(out + start + lane, running.to(out.dtype.element_ty), inside)
+        carried = tl.sum(tl.where(lane == {block} - 1, running, 0), 0).to(tl.{wide})
+"""
+
+# A bitonic network whose every comparison puts the earlier element first, so that it needs no
+# padding to a power of two. Ties go by position, which makes it stable.
+_SORT = """\
+    for start in range(0, n, {block}):
+        tl.store(out + start + lane, start + lane, start + lane < n)
+    half = tl.full((), 1, tl.int64)
+    while half < n:
+        gap = half
+        while gap > 0:
+            tl.debug_barrier()
+            for start in range(0, n, {block}):
+                here = start + lane
+                there = here ^ tl.where(gap == half, 2 * gap - 1, gap)
+                paired = (here < there) & (there < n)
+                first = tl.load(out + here, paired, other=0)
+                second = tl.load(out + there, paired, other=0)
+                a = tl.load(x + {low}, paired, other=0)
+                b = tl.load(x + {high}, paired, other=0)
+                tied = (a == b) | ((a != a) & (b != b))
+                swap = paired & tl.where(tied, second < first, (a < b) | (b != b))
+                tl.debug_barrier()
+                tl.store(out + here, second, swap)
+                tl.store(out + there, first, swap)
+            gap = gap // 2
+        half = half * 2
+"""
+
+
+def _pointer(dtype: DType) -> str:
+    return "*" + dtype.short.replace("f", "fp")
+
+
+def _launch(node: Node, body: str, helper: str = "", **blanks: str) -> Launch:
+    length, name = node.shape[-1], node.op.name
+    block = min(1 << (hint(length) - 1).bit_length(), BLOCK)
+    source = (_HEAD + body).format(name=name, block=max(block, 32), helper=helper, **blanks)
+    pointers = ("x", _pointer(node.inputs[0].dtype)), ("out", _pointer(node.dtype))
+    code = TritonFunction(name, source, (*pointers, ("errors", "*i32"), ("n", "i64")), ())
+    return rows_launch(node, "triton", code, (node.numel // length, length))
+
+
+def scan(node: Node) -> Launch:
+    reduction, real = node.params[0], node.dtype.kind == FLOAT
+    neutral = P.identity(reduction, node.dtype)
+    helper, running = "", "carried + tl.cumsum(values, 0)"
+    if reduction is P.Prod:
+        running = "carried * tl.cumprod(values, 0)"
+    elif reduction is not P.Sum:
+        helper = _EXTREME.format(beats=">" if reduction is P.Max else "<")
+        running = "extreme(carried, tl.associative_scan(values, 0, extreme))"
+    text = f'float("{neutral}")' if real else str(neutral)
+    return _launch(
+        node, _SCAN, helper, neutral=text, wide="float64" if real else "int64", running=running
+    )
+
+
+def argsort(node: Node) -> Launch:
+    low, high = ("first", "second") if node.params[0] else ("second", "first")
+    return _launch(node, _SORT, low=low, high=high)

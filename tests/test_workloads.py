@@ -1,0 +1,63 @@
+"""The benchmark workloads, forward and backward, against PyTorch in float64."""
+
+import pytest
+import torch
+from support import assert_same, counted, sampled
+
+import tcompile
+from benchmarks.workloads import WORKLOADS, make_cotangent, step
+
+
+def check(name, size, backend, **options):
+    fn, args = WORKLOADS[name].make(torch, size)
+    args = [
+        a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a
+        for a in args
+    ]
+    out, grads = step(torch, fn, args, make_cotangent(torch, fn(*args)).double())
+    expected = out.float(), [grad.float() for grad in grads]
+
+    fn, args = WORKLOADS[name].make(tcompile, size)
+    compiled = tcompile.compile(fn, fullgraph=True, backend=backend, **options)
+    cotangent = make_cotangent(tcompile, out)
+    with counted() as rise:
+        for _ in range(2):  # the second call is guarded
+            assert_same(step(tcompile, compiled, args, cotangent), expected)
+    assert rise[backend] > 0
+    assert (rise["graphs_compiled"], rise["graph_breaks"], rise["fallbacks"]) == (2, 0, 0)
+
+
+@pytest.mark.parametrize("backend", ["c", "triton", "numpy"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_at_awkward_sizes(name, backend):
+    check(name, "tiny", backend)
+
+
+@pytest.mark.parametrize("name", sampled(WORKLOADS, every=3))
+def test_with_symbolic_sizes(name):
+    check(name, "tiny", "c", dynamic=True)
+
+
+@pytest.mark.parametrize("name", sampled(WORKLOADS, every=2))
+def test_at_sizes_that_use_threads_and_streaming_stores(name):
+    check(name, "cpu", "c")
+
+
+FUSED = {  # launches forward and backward
+    "bias_gelu": (1, 2),
+    "swiglu": (1, 1),
+    "layernorm_residual": (1, 2),
+    "rmsnorm": (1, 2),
+    "rotary": (1, 1),
+    "masked_softmax": (1, 1),
+    "cross_entropy": (2, 2),
+    "lstm_cell": (1, 2),
+    "deberta_softmax": (1, 1),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_memory_bound_workloads_fuse(name):
+    fn, args = WORKLOADS[name].make(tcompile, "cpu")
+    (graph,) = tcompile.explain(fn, *args, target="cpu").to_dict()["graphs"]
+    assert len(graph["forward"]) <= FUSED[name][0] and len(graph["backward"]) <= FUSED[name][1]
