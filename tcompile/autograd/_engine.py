@@ -13,6 +13,13 @@ from ..ir.layout import Meta
 from ._node import AccumulateGrad, Edge, Grads, Node, checked_replacement
 
 
+class BackwardPass:
+    """What the code that a backward calls may ask of it."""
+
+    def __init__(self, is_selective: bool) -> None:
+        self.is_selective = is_selective  # whether it was given `inputs`
+
+
 def run_backward(
     roots: Sequence[Edge],
     seeds: Sequence[Tensor],
@@ -41,6 +48,7 @@ def run_backward(
     inbox: dict[Node, Grads] = {}
     modes = state.grad_enabled, state.inference, state.autocast
     state.grad_enabled, state.inference, state.autocast = create_graph, False, None
+    outer, state.backward_pass = state.backward_pass, BackwardPass(targets is not None)
     try:
         for (node, number), seed in zip(roots, seeds):
             grads = inbox.setdefault(node, [None] * len(node.metas))
@@ -85,6 +93,7 @@ def run_backward(
                     heapq.heappush(ready, (-receiver.sequence, receiver))
     finally:
         state.grad_enabled, state.inference, state.autocast = modes
+        state.backward_pass = outer
     return [found.get(edge) for edge in targets or ()]
 
 

@@ -1,0 +1,259 @@
+"""Trading time for memory: a function saves nothing for backward, and is run again there."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..autograd import Function, backward, enable_grad
+from ..autograd._node import Saved
+from ..autograd.graph import saved_tensors_hooks
+from ..capture.compile import is_compiling
+from ..core.state import state
+from ..core.tensor import Tensor
+from ..ir.layout import Meta
+from ..ops.random import default_generator
+
+__all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential", "set_checkpoint_early_stop"]
+
+_early_stop: bool | None = None
+
+
+class CheckpointError(RuntimeError):
+    """The function did not do the same when it was run again."""
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    context_fn: Callable[[], tuple[Any, Any]] | None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """`function(*args, **kwargs)`, keeping only its arguments for backward.
+
+    Prefer `use_reentrant=False`, which works with `grad`, `inputs=` and nested results. Under
+    `compile` the function is simply called, and the partitioner decides what is computed again.
+    """
+    if debug:
+        raise NotImplementedError("checkpoint(debug=True) is not supported")
+    if determinism_check not in ("default", "none"):
+        raise ValueError(
+            f'determinism_check must be "default" or "none", not {determinism_check!r}'
+        )
+    reentrant = use_reentrant is None or use_reentrant
+    if reentrant and (kwargs or context_fn):
+        raise ValueError(f"passing {', '.join(kwargs) or 'context_fn'} needs use_reentrant=False")
+    if context_fn is None and is_compiling():
+        return function(*args, **kwargs)
+    if use_reentrant is None:
+        warnings.warn("checkpoint() needs use_reentrant=False or True; taking True", stacklevel=2)
+    if reentrant:
+        return _Reentrant.apply(function, _Conditions(preserve_rng_state), *args)
+    first, again = context_fn() if context_fn else (contextlib.nullcontext(),) * 2
+    if not state.grad_enabled:
+        with first:
+            return function(*args, **kwargs)
+
+    def run(*given: Any) -> None:
+        with again:
+            function(*given, **kwargs)
+
+    stop = early_stop if _early_stop is None else _early_stop
+    frame = _Frame(run, args, _Conditions(preserve_rng_state), stop, determinism_check != "none")
+    with saved_tensors_hooks(frame.pack, frame.unpack), first:
+        result = function(*args, **kwargs)
+    frame.is_complete = True
+    return result
+
+
+def checkpoint_sequential(
+    functions: Iterable[Callable[[Any], Any]],
+    segments: int,
+    input: Any,
+    use_reentrant: bool | None = None,
+    *,
+    preserve_rng_state: bool = True,
+) -> Any:
+    """Apply the functions in turn, with a checkpoint around each segment but the last."""
+    steps = list(functions)
+    if not 1 <= segments <= len(steps):
+        raise ValueError(f"{len(steps)} functions cannot be cut into {segments} segments")
+    size = len(steps) // segments
+    last = size * (segments - 1)
+    for start in range(0, last, size):
+        input = checkpoint(
+            _chained(steps[start : start + size]),
+            input,
+            use_reentrant=use_reentrant,
+            preserve_rng_state=preserve_rng_state,
+        )
+    return _chained(steps[last:])(input)
+
+
+def _chained(steps: Sequence[Callable[[Any], Any]]) -> Callable[[Any], Any]:
+    def chain(value: Any) -> Any:
+        for step in steps:
+            value = step(value)
+        return value
+
+    return chain
+
+
+@contextlib.contextmanager
+def set_checkpoint_early_stop(enable: bool) -> Iterator[None]:
+    """Overrides `early_stop`: whether a second run ends once it has made all that is needed."""
+    global _early_stop
+    before, _early_stop = _early_stop, enable
+    try:
+        yield
+    finally:
+        _early_stop = before
+
+
+class _Conditions:
+    """What the second run must share with the first, beside the arguments."""
+
+    def __init__(self, preserve_rng_state: bool) -> None:
+        self.modes = state.autocast, state.device
+        self.random = default_generator.get_state() if preserve_rng_state else None
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        present = _Conditions(self.random is not None)
+        self._install()
+        try:
+            with enable_grad():
+                yield
+        finally:
+            present._install()
+
+    def _install(self) -> None:
+        state.autocast, state.device = self.modes
+        if self.random is not None:
+            default_generator.set_state(self.random)
+
+
+class _Reentrant(Function):
+    """Runs with gradients off. Its backward builds the graph, and runs a backward of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Any], conditions: _Conditions, *args: Any) -> Any:
+        if not any(ctx.needs_input_grad):
+            warnings.warn(
+                "no argument of checkpoint() requires grad, so with use_reentrant=True nothing "
+                "inside it gets a gradient",
+                stacklevel=4,
+            )
+        ctx.function, ctx.conditions = function, conditions
+        ctx.plain = [None if isinstance(x, Tensor) else x for x in args]
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in args])
+        return function(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if state.backward_pass.is_selective:
+            raise RuntimeError(
+                "checkpoint(use_reentrant=True) works with neither grad() nor backward(inputs=...); "
+                "pass use_reentrant=False"
+            )
+        args = [
+            plain if x is None else x.detach().requires_grad_(x.requires_grad)
+            for plain, x in zip(ctx.plain, ctx.saved_tensors)
+        ]
+        with ctx.conditions.restored():
+            result = ctx.function(*args)
+        outputs = result if isinstance(result, tuple) else (result,)
+        pairs = [
+            (y, g) for y, g in zip(outputs, grads) if isinstance(y, Tensor) and y.requires_grad
+        ]
+        if not pairs:
+            raise RuntimeError("no output of the function given to checkpoint() requires grad")
+        backward([y for y, _ in pairs], [g for _, g in pairs])
+        return None, None, *[x.grad if isinstance(x, Tensor) else None for x in args]
+
+
+class _Enough(BaseException):
+    """Ends a second run early. Not an Exception, so that the function's own code lets it pass."""
+
+
+class _Ticket:
+    """Stands for one saved tensor, for as long as its node would have kept that."""
+
+    def __init__(self, meta: Meta) -> None:
+        self.meta = meta
+        # Each backward has values of its own, so a retained graph holds none between two.
+        self.values: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+
+class _Frame:
+    """One non-reentrant call. Its graph is the ordinary one, with tickets for the saved tensors."""
+
+    def __init__(
+        self,
+        run: Callable[..., None],
+        args: Sequence[Any],
+        conditions: _Conditions,
+        early_stop: bool,
+        checked: bool,
+    ) -> None:
+        self.run, self.conditions = run, conditions
+        self.early_stop, self.checked = early_stop, checked
+        # Saved like any tensor, so an enclosing checkpoint need not keep them either.
+        self.args = [
+            Saved(x) if isinstance(x, Tensor) and not x.is_inference() else x for x in args
+        ]
+        self.tickets: list[weakref.ref[_Ticket]] = []
+        self.is_complete = False
+
+    def name(self) -> str:
+        return "checkpoint()"
+
+    def pack(self, tensor: Tensor) -> _Ticket:
+        ticket = _Ticket(tensor._meta)
+        self.tickets.append(weakref.ref(ticket))
+        return ticket
+
+    def unpack(self, ticket: _Ticket) -> Tensor:
+        user = state.backward_pass or _Ticket(ticket.meta)  # outside backward, nothing is kept
+        if user not in ticket.values:
+            self._run_again(user)
+        return ticket.values[user]
+
+    def _run_again(self, user: Any) -> None:
+        tickets, count = list(self.tickets), 0
+
+        def refill(tensor: Tensor) -> Tensor:
+            nonlocal count
+            value, count = tensor.detach(), count + 1
+            ticket = tickets[count - 1]() if count <= len(tickets) else None
+            if ticket is not None:
+                meta = ticket.meta
+                if self.checked and (value.shape != meta.shape or value.dtype is not meta.dtype):
+                    raise _differs(f"a {value._meta} tensor in place of a {meta} one")
+                ticket.values[user] = value
+            if self.early_stop and count == len(tickets):
+                raise _Enough
+            return value
+
+        reader: Any = self
+        with self.conditions.restored(), contextlib.suppress(_Enough):
+            args = [x.unpack(reader) if isinstance(x, Saved) else x for x in self.args]
+            with saved_tensors_hooks(refill, lambda value: value):
+                self.run(*args)
+        if count < len(tickets) or (count > len(tickets) and self.is_complete):
+            raise _differs(f"{count} tensors in place of {len(tickets)}")
+
+
+def _differs(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"when checkpoint() ran its function again, that saved {what}. It must do the same both "
+        "times, so nothing that it reads may change between forward and backward."
+    )
