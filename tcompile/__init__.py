@@ -4,7 +4,7 @@ from math import e, inf, nan, pi
 
 from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 
-from . import autograd, compiler, cuda, nn, optim
+from . import autograd, compiler, cuda, nn, optim, utils
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
 from .capture.compile import compile
