@@ -36,7 +36,6 @@ __all__ = [
     "max",
     "mean",
     "min",
-    "norm",
     "prod",
     "softmax",
     "sort",
@@ -52,7 +51,7 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
-def _dropped(kept: Tensor, dims: Shape, keepdim: bool) -> Tensor:
+def dropped(kept: Tensor, dims: Shape, keepdim: bool) -> Tensor:
     return (
         kept
         if keepdim or not dims
@@ -65,7 +64,7 @@ def _reduce(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor
     if primitive in (P.Max, P.Min) and builtins.any(x.shape[d] == 0 for d in dims):
         error = RuntimeError if dim is None else IndexError
         raise error(f"the {primitive} of no elements is not defined")
-    return _dropped(apply(primitive, (x,), dims), dims, keepdim) if dims else x.clone()
+    return dropped(apply(primitive, (x,), dims), dims, keepdim) if dims else x.clone()
 
 
 def _accumulated(x: Tensor, dtype: DType | None, run: Callable[[Tensor], Tensor]) -> Tensor:
@@ -143,7 +142,7 @@ def _extreme(primitive: Primitive, x: Tensor, dim: int | None, keepdim: bool) ->
         return _reduce(primitive, x, None, keepdim)
     places, dims = _first_place(primitive, x, dim, True), dims_of(x, dim)
     return ValuesAndIndices(
-        *(_dropped(kept, dims, keepdim) for kept in (x.gather(dim, places), places))
+        *(dropped(kept, dims, keepdim) for kept in (x.gather(dim, places), places))
     )
 
 
@@ -211,7 +210,7 @@ def var(
 
 
 @with_derivative(lambda g, out: where(out == 0, 0, g / (2 * out)))
-def _root(x: Tensor) -> Tensor:
+def root(x: Tensor) -> Tensor:
     """A square root whose slope at zero counts as zero, as for a norm."""
     return x.sqrt()
 
@@ -226,33 +225,9 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     return cast(
-        _root(var(widened(input, "std"), dim, unbiased, keepdim, correction=correction)),
+        root(var(widened(input, "std"), dim, unbiased, keepdim, correction=correction)),
         input.dtype,
     )
-
-
-@op
-def norm(
-    input: Tensor,
-    p: float | str = 2,
-    dim: Dims = None,
-    keepdim: bool = False,
-    *,
-    dtype: DType | None = None,
-) -> Tensor:
-    given = cast(input, dtype or input.dtype)
-    x = widened(given, "norm")
-    if isinstance(p, str) and p != "fro":
-        raise NotImplementedError(f"norm does not support p={p!r}")
-    if isinstance(p, str) or p == 2:
-        result = _root(sum(x * x, dim, keepdim))
-    elif p in (math.inf, -math.inf):
-        result = (amax if p > 0 else amin)(x.abs(), dim, keepdim)
-    elif p == 0:
-        result = sum(x.abs().sign(), dim, keepdim)
-    else:
-        result = sum(x.abs() ** p, dim, keepdim) ** (1 / p)
-    return cast(result, given.dtype)
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -301,7 +276,7 @@ def _logsumexp(x: Tensor, dims: Shape) -> Tensor:
 @op
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     x, dims = floating(input), dims_of(input, dim)
-    return _dropped(cast(_logsumexp(cast(x, x.dtype.wide), dims), x.dtype), dims, keepdim)
+    return dropped(cast(_logsumexp(cast(x, x.dtype.wide), dims), x.dtype), dims, keepdim)
 
 
 # Scans and orders

@@ -1,0 +1,39 @@
+"""Matrix products, contractions and norms."""
+
+from table import N, error, given, ints, real, row
+
+for left, right in [
+    ((N, 3), (3, 4)),
+    ((3,), (3,)),
+    ((2, N, 3), (3,)),
+    ((3,), (2, 3, N)),
+    ((2, 1, N, 3), (4, 3, 2)),
+    ((2, N, 3), (3, 4)),
+    ((2, 0), (0, 3)),
+]:
+    row("a @ b", real(*left), real(*right))
+row("a @ b", ints(9, N, 3), ints(9, 3, 2))
+error("a @ b", real(2, 3), real(2, 3))
+
+row("torch.einsum('bhij,bhjd->bihd', a, b)", real(2, 3, N, N), real(2, 3, N, 4))
+row("torch.einsum('ij,jk', a, b)", real(N, 3), real(3, 4))
+row("torch.einsum('i,j->ji', [a, b])", real(N), real(3))
+row("torch.einsum('...ii->...i', a), torch.einsum('bii', a)", real(2, N, N))
+row("torch.einsum('... c, c d, ... d -> ...', a, b, c)", real(2, N, 3), real(3, 4), real(N, 4))
+row("torch.einsum('bij,bjk->bik', a, b)", real(1, N, 1), real(2, 3, 4))
+row("torch.einsum(a, [0, 1], b, [1, ...], [..., 0])", real(N, 3), real(3, 2))
+error("torch.einsum('ij,jk', a, a)", real(2, 3))
+error("torch.einsum('ij->k', a)", real(2, 3))
+error("torch.einsum('i', a)", real(2, 3))
+row("torch.tensordot(a, b), torch.tensordot(a, b, ([1], [0]))", real(N, 2, 3), real(2, 3, 4))
+row("torch.inner(a, b)", real(N, 3), real(2, 3))
+
+for order in ("2", "1", "0", "3", "0.5", "-1", "inf", "-inf"):
+    row(f"torch.linalg.vector_norm(a, {order}, dim=0)", real(N, 3))
+row("a.norm(), a.norm(p=3), a.norm(1, -1, True)", given([[0.0, 0.0], [0.0, 0.0]]), order=1)
+row("torch.linalg.norm(a), torch.linalg.norm(a, 1), torch.linalg.norm(a, dim=1)", real(N, 3))
+row("torch.linalg.matrix_norm(a, inf), torch.linalg.matrix_norm(a)", real(2, N, 3))
+row("torch.cdist(a, b), torch.cdist(a, b, 1)", real(2, N, 3), real(4, 3), order=1, half=False)
+row("torch.cdist(a, b)", real(30, 3), real(N, 3), half=False)
+row("a.renorm(2, 0, 1.0), a.dist(b)", real(N, 3), real(3), order=1)
+error("a.norm()", ints(3, 2))
