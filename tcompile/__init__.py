@@ -4,7 +4,7 @@ from math import e, inf, nan, pi
 
 from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 
-from . import autograd, compiler, cuda, nn, optim, utils
+from . import autograd, compiler, cuda, linalg, nn, optim, utils
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
 from .capture.compile import compile
@@ -30,11 +30,14 @@ from .ir.layout import Device as device
 from .ir.layout import Size
 from .ops.convert import *
 from .ops.creation import *
+from .ops.einsum import *
 from .ops.indexing import *
 from .ops.limits import *
 from .ops.linalg import *
+from .ops.norms import *
 from .ops.pointwise import *
 from .ops.random import *
+from .ops.rearrange import *
 from .ops.reduction import *
 from .ops.shape import *
 from .runtime.counters import stats

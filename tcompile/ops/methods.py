@@ -11,7 +11,18 @@ import numpy as np
 from ..autograd import _api
 from ..core.tensor import Tensor
 from ..ir import dtypes
-from . import convert, creation, indexing, inplace, linalg, pointwise, random, reduction
+from . import (
+    convert,
+    creation,
+    indexing,
+    inplace,
+    linalg,
+    norms,
+    pointwise,
+    random,
+    rearrange,
+    reduction,
+)
 from . import shape as shape_ops
 from .arguments import Operand, is_number
 from .inplace import in_place
@@ -130,6 +141,28 @@ class TensorMethods:
     repeat = shape_ops.repeat
     unfold = shape_ops.unfold
     view = shape_ops.view
+    adjoint = rearrange.adjoint
+    broadcast_to = rearrange.broadcast_to
+    diag = rearrange.diag
+    diag_embed = rearrange.diag_embed
+    diagflat = rearrange.diagflat
+    diagonal = rearrange.diagonal
+    diff = rearrange.diff
+    dsplit = rearrange.dsplit
+    fliplr = rearrange.fliplr
+    flipud = rearrange.flipud
+    hsplit = rearrange.hsplit
+    moveaxis = rearrange.moveaxis
+    ravel = rearrange.ravel
+    repeat_interleave = rearrange.repeat_interleave
+    roll = rearrange.roll
+    rot90 = rearrange.rot90
+    split_with_sizes = rearrange.split_with_sizes
+    swapaxes = rearrange.swapaxes
+    swapdims = rearrange.swapdims
+    tensor_split = rearrange.tensor_split
+    tile = rearrange.tile
+    vsplit = rearrange.vsplit
 
     all = reduction.all
     allclose = reduction.allclose
@@ -147,7 +180,9 @@ class TensorMethods:
     max = reduction.max
     mean = reduction.mean
     min = reduction.min
-    norm = reduction.norm
+    norm = norms.norm
+    dist = norms.dist
+    renorm = norms.renorm
     prod = reduction.prod
     softmax = reduction.softmax
     sort = reduction.sort

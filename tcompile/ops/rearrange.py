@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..core.tensor import Tensor, wrap_dim
 from ..ir import layout
 from ..ir import primitives as P
 from ..ir.dtypes import INTEGER, int64
-from ..ir.layout import Size, reshaped_strides
+from ..ir.layout import Size
 from .arguments import Dims, Operand, checked_tensor, integer, integers, new_shape
 from .creation import arange, places_along
 from .shape import cat, movedim, stack, transpose
