@@ -27,7 +27,7 @@ def gradients(library, outputs, inputs, seed, again):
         found = library.autograd.grad(
             outputs, inputs, weights, create_graph=again, allow_unused=True
         )
-    return [library.zeros_like(x) if g is None else g for g, x in zip(found, inputs)]
+    return [library.zeros_like(x) + (0 if g is None else g) for g, x in zip(found, inputs)]
 
 
 def outcome(row, library, dtype, order, function=None, n=5):
