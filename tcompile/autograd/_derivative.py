@@ -20,44 +20,56 @@ from typing import Any
 from ..core.dispatch import seams
 from ..core.state import state
 from ..core.tensor import Tensor
-from ._node import Edge, Grads, Node, Saved, edge_of
+from ._node import Edge, Grads, Node, Saved, edge_of, node_name
 
 Formula = Callable[..., Any]
-_OPERANDS = {"a": 0, "b": 1, "c": 2}
+_PLACES = {"a": 0, "b": 1, "c": 2, "out": -2, "params": -1}
+
+
+class Recipe:
+    """What to save, and how to call the formulas, for one choice of operands that require grad."""
+
+    def __init__(self, formulas: Sequence[Formula | None]) -> None:
+        uses = [f.__code__.co_varnames[1 : f.__code__.co_argcount] if f else () for f in formulas]
+        names = sorted({name for used in uses for name in used} - {"rest"})
+        # Each is a place in `(*operands, result, params)`, and an attribute of its metadata or "".
+        self.sources = [
+            (_PLACES[name], "") if name in _PLACES else (_PLACES[name[0]], name[2:])
+            for name in names
+        ]
+        self.saves_rest = any("rest" in used for used in uses)
+        places: dict[str, Any] = {name: place for place, name in enumerate(names)}
+        places["rest"] = slice(len(names), None)
+        self.calls = [(f, [places[name] for name in used]) for f, used in zip(formulas, uses)]
 
 
 class Derivative:
     def __init__(self, name: str, formulas: Sequence[Formula | None]) -> None:
-        self.name = "".join(word.title() for word in name.split("_")) + "Backward"
         self.formulas = formulas
-        self.arguments = [
-            f.__code__.co_varnames[1 : f.__code__.co_argcount] if f else () for f in formulas
-        ]
+        self.node_type = type(node_name(name), (FormulaNode,), {"__slots__": ()})
+        self.recipes: dict[int, Recipe] = {}  # by a mask of the operands that require grad
+
+    def recipe(self, mask: int) -> Recipe:
+        needed = [f if mask >> place & 1 else None for place, f in enumerate(self.formulas)]
+        return self.recipes.setdefault(mask, Recipe(needed))
 
 
 class FormulaNode(Node):
-    __slots__ = ("derivative", "known", "names")
-    derivative: Derivative
-    known: dict[str, Any]  # the arguments that are no tensors
-    names: list[str]  # of the saved tensors
+    __slots__ = ("recipe", "known")
+    recipe: Recipe
+    known: tuple[tuple[int, Any], ...]  # the arguments that are no tensors, and their places
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
-        values = self.known
-        if self.names:
-            values, rest = dict(values), []
-            for name, tensor in zip(self.names, self.unpack()):
-                if name == "rest":
-                    rest.append(tensor)
-                values[name] = rest if name == "rest" else tensor
-        return [
-            formula(grads[0], *[values[name] for name in names]) if formula and needed else None
-            for formula, names, needed in zip(
-                self.derivative.formulas, self.derivative.arguments, wanted
-            )
-        ]
-
-    def name(self) -> str:
-        return self.derivative.name
+        values: list[Any] = self.unpack()
+        for place, value in self.known:
+            values.insert(place, value)
+        results = []
+        for (formula, places), needed in zip(self.recipe.calls, wanted):
+            if formula and needed:
+                results.append(formula(grads[0], *map(values.__getitem__, places)))
+            else:
+                results.append(None)
+        return results
 
 
 _DERIVATIVES: dict[Any, Derivative] = {}
@@ -81,35 +93,34 @@ def _record(key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any
         result._grad_fn, result._requires_grad = _RECORDERS[key](result, operands, params), True
         return
     edges: list[Edge | None] = []
-    known: dict[str, Any] = {}
-    names: list[str] = []
-    tensors: list[Tensor] = []
-    for x, formula, arguments in zip(operands, rule.formulas, rule.arguments):
-        edge = edge_of(x) if formula and isinstance(x, Tensor) else None
-        edges.append(edge)
-        for name in arguments if edge else ():
-            if name in known or name in names:
-                continue
-            if name == "rest":
-                tensors += operands[len(rule.formulas) :]
-                names += [name] * (len(tensors) - len(names))
-                continue
-            if name in _OPERANDS:
-                value = operands[_OPERANDS[name]]
-            elif name in ("out", "params"):
-                value = result if name == "out" else params
-            else:
-                value = getattr(operands[_OPERANDS[name[0]]]._meta, name[2:])
-            if isinstance(value, Tensor):
-                names.append(name)
-                tensors.append(value)
-            else:
-                known[name] = value
-    node = FormulaNode(edges, (result._meta,))
-    node.derivative, node.known, node.names = rule, known, names
+    mask, bit = 0, 1
+    for formula in rule.formulas:
+        x = operands[len(edges)]
+        if (
+            formula
+            and isinstance(x, Tensor)
+            and (x._requires_grad or (x._view and x.requires_grad))
+        ):
+            edges.append(edge_of(x))
+            mask += bit
+        else:
+            edges.append(None)
+        bit += bit
+    node = rule.node_type(edges, (result._meta,))
+    node.recipe = recipe = rule.recipes.get(mask) or rule.recipe(mask)
+    node.known = ()
+    node.saved = saved = []
     result._grad_fn, result._requires_grad = node, True
-    if tensors:
-        node.saved = [Saved(x, 0 if x is result else None) for x in tensors]
+    for place, attribute in recipe.sources:
+        value = operands[place] if place >= 0 else (result, params)[place]
+        if attribute:
+            value = getattr(value._meta, attribute)
+        if isinstance(value, Tensor):
+            saved.append(Saved(value, 0 if value is result else None))
+        else:
+            node.known += ((len(saved) + len(node.known), value),)
+    if recipe.saves_rest:
+        saved += map(Saved, operands[len(edges) :])
 
 
 seams.record = _record

@@ -1,23 +1,106 @@
-"""The engine: runs the nodes between some roots and some targets, latest first, without recursion."""
+"""The engine: runs the nodes between some roots and some targets, latest first, without recursion.
+
+A node is younger than the nodes of its inputs, so age alone is an order in which they can run.
+"""
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ..core.state import shared, state
 from ..core.tensor import Tensor
-from ..ir.layout import Meta
+from ..ir.layout import META, Meta
 from ._node import AccumulateGrad, Edge, Grads, Node, checked_replacement
+
+Schedule = dict[Node, list[bool]]  # oldest first; for each edge, whether its gradient is wanted
+
+_NESTED_IN_ONE_THREAD = 32
 
 
 class BackwardPass:
-    """What the code that a backward calls may ask of it."""
+    """One run of the engine. The code that it calls finds it in `state.backward_pass`."""
 
-    def __init__(self, is_selective: bool) -> None:
-        self.is_selective = is_selective  # whether it was given `inputs`
+    def __init__(
+        self,
+        roots: Sequence[Edge],
+        targets: Sequence[Edge] | None,
+        barriers: Collection[Edge],
+        accumulate_grad: bool,
+    ) -> None:
+        outer = state.backward_pass
+        self.depth: int = 1 if outer is None else outer.depth + 1
+        self.is_selective = targets is not None
+        self.accumulate_grad = accumulate_grad
+        self.sinks = {edge for edge in targets or () if edge in barriers}
+        self.captures: dict[Node, set[int]] = {}
+        for node, number in set(targets or ()) - self.sinks:
+            self.captures.setdefault(node, set()).add(number)
+        self.schedule = self._schedule(roots, barriers)
+        self.inbox: dict[Node, Grads] = {}
+        self.found: dict[Edge, Tensor | None] = {}
+
+    def _schedule(self, roots: Sequence[Edge], barriers: Collection[Edge]) -> Schedule:
+        """A leaf runs right after the last node that sends to it, which frees its gradient."""
+        schedule: Schedule = {}
+        everything, captures = not self.is_selective, self.captures
+        for node in sorted(reachable(roots, barriers), key=operator.attrgetter("sequence")):
+            if type(node) is AccumulateGrad:
+                continue
+            wanted = []
+            for edge in reversed(node.edges):
+                if edge is None or (barriers and edge in barriers):
+                    wanted.append(edge in self.sinks)
+                elif edge[0] in schedule:
+                    wanted.append(True)
+                elif everything or edge[0] in captures:
+                    schedule[edge[0]] = []
+                    wanted.append(True)
+                else:
+                    wanted.append(False)
+            if everything or True in wanted or node in captures:
+                schedule[node] = wanted[::-1]
+        for node, _ in reversed(roots):
+            if everything or node in captures:
+                schedule.setdefault(node, [])
+        return schedule
+
+    def send(self, edge: Edge, grad: Tensor, sender: Node | None) -> None:
+        node, number = edge
+        if grad._meta is not node.metas[number]:
+            grad = _conform(grad, node.metas[number], sender)
+        if sender is not None and self.sinks and edge in self.sinks:
+            total = self.found.get(edge)
+            self.found[edge] = grad if total is None else total + grad
+            return
+        grads = self.inbox.get(node)
+        if grads is None:
+            grads = self.inbox[node] = [None] * len(node.metas)
+        total = grads[number]
+        grads[number] = grad if total is None else total + grad
+
+    def run(self, keep: bool, ran: list[Node] | None) -> None:
+        inbox, captures, send = self.inbox, self.captures, self.send
+        for node, wanted in reversed(self.schedule.items()):
+            grads = inbox.pop(node, None) or [None] * len(node.metas)
+            captured = captures.get(node, ())
+            node.arrive(grads, captured)
+            if captured:
+                if not self.accumulate_grad:
+                    self.found.update({(node, number): grads[number] for number in captured})
+                if not (True in wanted or (self.accumulate_grad and type(node) is AccumulateGrad)):
+                    continue
+            if ran is not None:
+                ran.append(node)
+            if node.hooks is None and not shared.anomaly:
+                results = node.run(grads, wanted, keep)
+            else:
+                results = _run_watched(node, grads, wanted, keep)
+            for edge, needed, grad in zip(node.edges, wanted, results):
+                if needed and grad is not None:
+                    send(edge, grad, node)  # type: ignore[arg-type]
+            grad, results = None, ()  # a leaf takes its gradient as it is if nothing else holds it
 
 
 def run_backward(
@@ -37,133 +120,59 @@ def run_backward(
     reached add to their `.grad`. What nodes send to one of the `barriers` goes no further; if it
     is a target, that is what is returned for it. Nodes that run are appended to `ran`.
     """
-    waiting = _count_senders(roots, barriers)
-    captures: dict[Node, set[int]] = defaultdict(set)
-    sinks = {edge for edge in targets or () if edge in barriers}
-    for node, number in targets or ():
-        if (node, number) not in sinks:
-            captures[node].add(number)
-    useful = None if targets is None else _leading_to(captures, sinks, barriers, waiting)
-    found: dict[Edge, Tensor | None] = {}
-    inbox: dict[Node, Grads] = {}
-    modes = state.grad_enabled, state.inference, state.autocast
+    this = BackwardPass(roots, targets, barriers, accumulate_grad)
+    modes = state.grad_enabled, state.inference, state.autocast, state.backward_pass
     state.grad_enabled, state.inference, state.autocast = create_graph, False, None
-    outer, state.backward_pass = state.backward_pass, BackwardPass(targets is not None)
+    state.backward_pass = this
     try:
-        for (node, number), seed in zip(roots, seeds):
-            grads = inbox.setdefault(node, [None] * len(node.metas))
-            grads[number] = _add(grads[number], _conform(seed, node.metas[number], "backward()"))
-        ready = [(-node.sequence, node) for node in inbox if not waiting[node]]
-        heapq.heapify(ready)
-        while ready:
-            node = heapq.heappop(ready)[1]
-            grads = inbox.pop(node) if node in inbox else [None] * len(node.metas)
-            if useful is None:
-                node.arrive(grads, ())
-                wanted = [edge is not None for edge in node.edges]
-            elif node in useful:
-                captured = captures.get(node, ())
-                node.arrive(grads, captured)
-                if not accumulate_grad:
-                    found.update(((node, number), grads[number]) for number in captured)
-                wanted = [_leads_on(edge, useful, sinks, barriers) for edge in node.edges]
-                if not (any(wanted) or (accumulate_grad and isinstance(node, AccumulateGrad))):
-                    continue
-            else:
-                continue
-            results = _run(node, grads, wanted, keep_graph, ran)
-            for place, edge in enumerate(node.edges):
-                if edge is None or not wanted[place]:
-                    continue
-                receiver, number = edge
-                grad, results[place] = results[place], None
-                if grad is not None and grad._meta is not receiver.metas[number]:
-                    grad = _conform(grad, receiver.metas[number], node.name())
-                if sinks and edge in sinks:
-                    found[edge] = found.get(edge) if grad is None else _add(found.get(edge), grad)
-                    continue
-                if grad is not None:
-                    grads = inbox.get(receiver) or inbox.setdefault(
-                        receiver, [None] * len(receiver.metas)
-                    )
-                    grads[number] = _add(grads[number], grad)
-                    grad = None  # a leaf takes its gradient as it is if nothing else holds it
-                waiting[receiver] -= 1
-                if not waiting[receiver]:
-                    heapq.heappush(ready, (-receiver.sequence, receiver))
+        for root, seed in zip(roots, seeds):
+            this.send(root, seed, None)
+        if this.depth % _NESTED_IN_ONE_THREAD:
+            this.run(keep_graph, ran)
+        else:
+            _on_a_fresh_stack(lambda: this.run(keep_graph, ran))
     finally:
-        state.grad_enabled, state.inference, state.autocast = modes
-        state.backward_pass = outer
-    return [found.get(edge) for edge in targets or ()]
+        state.grad_enabled, state.inference, state.autocast, state.backward_pass = modes
+    return [this.found.get(edge) for edge in targets or ()]
 
 
-def _add(total: Tensor | None, grad: Tensor) -> Tensor:
-    return grad if total is None else total + grad
+def _on_a_fresh_stack(work: Callable[[], None]) -> None:
+    """So that backwards nested in each other are not bound by the recursion limit."""
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and seldom needed
 
-
-def _count_senders(roots: Sequence[Edge], barriers: Collection[Edge]) -> dict[Node, int]:
-    """For each node that the roots reach, the number of edges into it."""
-    counts = {node: 0 for node, _ in roots}
-    stack = list(counts)
-    while stack:
-        for edge in stack.pop().edges:
-            if edge is None or (barriers and edge in barriers):
-                continue
-            if edge[0] in counts:
-                counts[edge[0]] += 1
-            else:
-                counts[edge[0]] = 1
-                stack.append(edge[0])
-    return counts
+    modes = dict(vars(state))
+    with ThreadPoolExecutor(1, initializer=lambda: vars(state).update(modes)) as thread:
+        thread.submit(work).result()
 
 
 def reachable(roots: Sequence[Edge], barriers: Collection[Edge] = ()) -> Collection[Node]:
-    return _count_senders(roots, barriers).keys()
+    seen = dict.fromkeys([node for node, _ in roots])
+    stack = list(seen)
+    while stack:
+        for edge in stack.pop().edges:
+            if edge is not None and edge[0] not in seen and not (barriers and edge in barriers):
+                seen[edge[0]] = None
+                stack.append(edge[0])
+    return seen.keys()
 
 
-def _leads_on(
-    edge: Edge | None, useful: set[Node], sinks: set[Edge], barriers: Collection[Edge]
-) -> bool:
-    if barriers and edge in barriers:
-        return edge in sinks
-    return edge is not None and edge[0] in useful
-
-
-def _leading_to(
-    targets: Collection[Node], sinks: set[Edge], barriers: Collection[Edge], nodes: Collection[Node]
-) -> set[Node]:
-    useful = set(targets)
-    for node in sorted(nodes, key=lambda node: node.sequence):  # a node is younger than its inputs'
-        for edge in node.edges:
-            if _leads_on(edge, useful, sinks, barriers):
-                useful.add(node)
-                break
-    return useful
-
-
-def _run(
-    node: Node, grads: Grads, wanted: list[bool], keep: bool, ran: list[Node] | None
-) -> list[Any]:
-    hooks = node.hooks
-    if hooks is not None:
-        for hook in list(hooks.before.values()):
-            grads = _replaced(grads, hook(tuple(grads)))
-    given = tuple(grads) if hooks is not None and hooks.after else ()
-    if ran is not None:
-        ran.append(node)
-    if node.takes_missing_grads or any([grad is not None for grad in grads]):
-        results = list(node.backward(grads, wanted, keep))
-    else:
-        results = [None] * len(node.edges)
-    if not keep:
-        node.release()
+def _run_watched(node: Node, grads: Grads, wanted: list[bool], keep: bool) -> Sequence[Any]:
+    """With the node's hooks, and the checks of anomaly mode."""
+    hooks = node.hook_table()
+    for hook in list(hooks.before.values()):
+        grads = _replaced(grads, hook(tuple(grads)))
+    given = tuple(grads) if hooks.after else ()
+    try:
+        results = node.run(grads, wanted, keep)
+    except Exception as error:
+        if shared.anomaly:
+            error.add_note(f"This is in {node.name()}. {_forward_line(node)}")
+        raise
     if shared.anomaly and shared.check_nan and state.tracer is None:
         _refuse_nans(node, results)
-    if given and hooks is not None:
+    if given:
         results = [
-            None
-            if grad is None or edge is None
-            else _conform(grad, edge[0].metas[edge[1]], node.name())
+            None if grad is None or edge is None else _conform(grad, edge[0].metas[edge[1]], node)
             for grad, edge in zip(results, node.edges)
         ]
         for hook in list(hooks.after.values()):
@@ -174,25 +183,33 @@ def _run(
 def _replaced(grads: Grads, new: Any) -> Grads:
     if new is None:
         return grads
-    if not isinstance(new, tuple | list) or len(new) != len(grads):
-        raise RuntimeError(f"a node's hook must return None or a tuple of {len(grads)} gradients")
+    if not isinstance(new, tuple):
+        raise TypeError(f"a node's hook must return None or a tuple, not {type(new).__name__}")
+    if len(new) != len(grads):
+        raise RuntimeError(
+            f"a node's hook was given {len(grads)} gradients, and returned {len(new)}"
+        )
     return [None if b is None else checked_replacement(a, b) for a, b in zip(grads, new)]
 
 
-def _refuse_nans(node: Node, results: Grads) -> None:
+def _refuse_nans(node: Node, results: Sequence[Any]) -> None:
     for place, grad in enumerate(results):
         if grad is not None and (grad != grad).any():
-            where = (
-                f"{node.origin[0]}:{node.origin[1]}"
-                if node.origin
-                else "a line that ran before anomaly mode began"
-            )
             raise RuntimeError(
-                f"{node.name()} gave NaN for its input {place}. Its forward was at {where}"
+                f"{node.name()} returned NaN for its input {place}. {_forward_line(node)}"
             )
 
 
-def _conform(grad: Tensor, meta: Meta | None, sender: str) -> Tensor:
+def _forward_line(node: Node) -> str:
+    import linecache  # slow to import, and seldom needed
+
+    if node.origin is None:
+        return "Its forward ran outside anomaly mode; run that inside too, to learn its line."
+    file, line = node.origin
+    return f"Its forward was at\n  {file}:{line}    {linecache.getline(file, line).strip()}"
+
+
+def _conform(grad: Tensor, meta: Meta | None, sender: Node | None) -> Tensor:
     """Sum a gradient over the dimensions that its input was broadcast along, and cast it."""
     assert meta is not None
     shape = grad._meta.shape
@@ -202,7 +219,10 @@ def _conform(grad: Tensor, meta: Meta | None, sender: str) -> Tensor:
             own != 1 and own != given for own, given in zip(meta.shape, shape[extra:])
         ):
             raise RuntimeError(
-                f"{sender} gave a gradient of shape {list(shape)} for a tensor of shape {list(meta.shape)}"
+                f"{sender.name() if sender else 'the caller'} gave a gradient of shape "
+                f"{list(shape)} for a tensor of shape {list(meta.shape)}"
             )
         grad = grad.sum_to_size(meta.shape)
+    if grad._meta.device is not meta.device and grad._meta.device is not META:
+        grad = grad.to(meta.device)
     return grad if grad._meta.dtype is meta.dtype else grad.to(meta.dtype)

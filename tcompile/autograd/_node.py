@@ -83,15 +83,30 @@ def checked_replacement(grad: Tensor | None, new: Any) -> Tensor | None:
         return grad
     if not isinstance(new, Tensor):
         raise TypeError(f"a hook must return a tensor or None, not {type(new).__name__}")
-    if grad is not None and (new.shape != grad.shape or new.dtype is not grad.dtype):
+    if grad is None:
+        raise RuntimeError("a hook that is given None, for a missing gradient, must return None")
+    if new.shape != grad.shape or new.dtype is not grad.dtype:
         raise RuntimeError(f"a hook replaced a {grad._meta} gradient by a {new._meta} one")
     return new
+
+
+def node_name(operator: str) -> str:
+    return operator.title().replace("_", "") + "Backward0"
 
 
 class Node:
     """One step of backward: from the gradients of some outputs to those of the inputs, at `edges`."""
 
-    __slots__ = ("edges", "metas", "saved", "sequence", "hooks", "origin", "__weakref__")
+    __slots__ = (
+        "edges",
+        "metas",
+        "saved",
+        "sequence",
+        "hooks",
+        "origin",
+        "operator",
+        "__weakref__",
+    )
     takes_missing_grads = False  # whether it runs even when no gradient has arrived
 
     def __init__(self, edges: Sequence[Edge | None], metas: Sequence[Meta | None]) -> None:
@@ -100,21 +115,28 @@ class Node:
         self.saved: Sequence[Saved] | None = ()  # None once freed
         self.sequence = next(_sequence)
         self.hooks: Hooks | None = None
+        self.operator: str | None = None  # whose result this is, if it is not a primitive's alone
         self.origin: Origin | None = user_line() if shared.anomaly else None
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         """A gradient or None for each edge. It need not have the input's exact shape or dtype."""
         raise NotImplementedError
 
+    def run(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        if grads[0] is not None or self.takes_missing_grads or any(g is not None for g in grads):
+            results = self.backward(grads, wanted, keep)
+        else:
+            self.unpack()  # a freed or changed tensor is an error all the same
+            results = [None] * len(self.edges)
+        if self.saved and not keep:
+            self.saved = None
+        return results
+
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
         """Turn what has been sent to the outputs into their final gradients."""
         if self.hooks is not None:
             for number in sorted(self.hooks.watched_outputs()):
                 grads[number] = self.hooks.run_on_output(number, grads[number])
-
-    def release(self) -> None:
-        if self.saved:
-            self.saved = None
 
     def unpack(self) -> list[Tensor]:
         if self.saved is None:
@@ -131,7 +153,7 @@ class Node:
             node.hook_table().retained[new_number] = self.hooks.retained.pop(number)
 
     def name(self) -> str:
-        return type(self).__name__
+        return node_name(self.operator) if self.operator else type(self).__name__
 
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
@@ -157,7 +179,6 @@ class AccumulateGrad(Node):
     def __init__(self, leaf: Tensor) -> None:
         Node.__init__(self, (), (leaf._meta,))
         self.variable = leaf
-        self.sequence += 1 << 62  # runs as soon as it can, which frees its gradient
 
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
         if self.variable._hooks is not None:
@@ -168,6 +189,8 @@ class AccumulateGrad(Node):
         grads[0] = None
         if grad is None or not leaf._requires_grad:
             return ()
+        if leaf._grad_fn is not None:
+            raise RuntimeError("a leaf of this graph has since been changed in place, and is none")
         probe = object()
         unshared = sys.getrefcount(grad) == sys.getrefcount(probe) and _owns_its_memory(grad)
         accumulate(leaf, grad, unshared)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..ir.layout import (
     Device,
     Meta,
     Shape,
+    contiguous_strides,
     inverse,
     make_meta,
     memory_order,
@@ -44,8 +46,11 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         if tape is not None:
             return tape.record(operator, args, kwargs)
         result: Any = function(*args, **kwargs)
-        if type(result) is Tensor and result._view is not None:
-            _forget_unreachable_base(result)
+        if type(result) is Tensor:
+            if result._view is not None:
+                _forget_unreachable_base(result)
+            if result._grad_fn is not None and args and result is not args[0]:
+                result._grad_fn.operator = operator.__name__
         return result
 
     return operator
@@ -64,7 +69,8 @@ class seams:
     record: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...]], None]
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     meta: Meta
     offset: int  # added by a view
     order: Shape | None  # of the dimensions in memory, unless that is their own
@@ -110,6 +116,12 @@ def infer(
 
 
 _outcomes: dict[tuple[Any, ...], Outcome] = {}
+_plain: set[Meta] = set()
+
+
+def _is_plain(meta: Meta) -> bool:
+    native = meta.dtype.is_floating_point and not meta.dtype.is_half and meta.device is CPU
+    return native and meta.shape != () and meta.strides == contiguous_strides(meta.shape)
 
 
 def apply(
@@ -117,6 +129,7 @@ def apply(
 ) -> Tensor:
     """Run a primitive, and let autograd record it. `device` is for those that have no operands."""
     key, arrays, tracked = [primitive, params, device], [], False
+    tracer = state.tracer
     for x in operands:
         if isinstance(x, Tensor):
             if x._view is not None:
@@ -127,14 +140,16 @@ def apply(
         else:
             key.append(None)
             arrays.append(x)
-    tracer = state.tracer
     outcome = None if tracer else _outcomes.get(tuple(key))
     if outcome is None:
         outcome = infer(primitive, key[3:], params, device)  # type: ignore[arg-type]
         if not tracer:
             if len(_outcomes) > 20_000:
                 _outcomes.clear()
+                _plain.clear()
             _outcomes[tuple(key)] = outcome
+            if _is_plain(outcome.meta):
+                _plain.add(outcome.meta)
     if primitive.strides is not None:
         result = _view(primitive, operands[0], params, outcome)
     else:
@@ -151,6 +166,29 @@ def apply(
     return result
 
 
+def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
+    """A short cut for arithmetic that is NumPy's ufunc and no more, or None where it is not.
+
+    That takes eager floats in one plain layout, which the result shares. `b` may be a float.
+    """
+    meta, array, modes = a._meta, a._array, state.__dict__  # each `state.x` looks up the thread
+    if type(b) is float:
+        other, tracked = b, a._requires_grad
+    elif isinstance(b, Tensor) and b._meta is meta and b._view is None:
+        other, tracked = b._array, a._requires_grad or b._requires_grad
+    else:
+        return None
+    if meta not in _plain or array is None or other is None or a._view is not None:
+        return None
+    if modes["tape"] is not None or modes["tracer"] is not None or modes["inference"]:
+        return None
+    array = modes["quiet"].run(primitive.numpy, array, other)
+    result = make_tensor(meta, Storage(array), 0, array)
+    if tracked and modes["grad_enabled"]:
+        seams.record(primitive, result, (a, b), ())
+    return result
+
+
 def _compute(
     primitive: Primitive,
     operands: Sequence[Any],
@@ -158,11 +196,12 @@ def _compute(
     params: tuple[Any, ...],
     outcome: Outcome,
 ) -> Tensor:
-    meta, _, order, direct = outcome
-    for place, array in enumerate(arrays):
+    meta, order = outcome.meta, outcome.order
+    for array in arrays:
         if array is None:
-            arrays[place] = operands[place]._numpy()
-    if direct:
+            arrays = [x._numpy() if isinstance(x, Tensor) else x for x in operands]
+            break
+    if outcome.direct:
         array = state.quiet.run(primitive.numpy, *arrays, *params)
         if type(array) is not np.ndarray or array.dtype is not meta.dtype.numpy:
             array = np.asarray(array, meta.dtype.numpy)

@@ -64,7 +64,7 @@ class TracingContext:
         params: tuple[Any, ...],
         outcome: Outcome,
     ) -> Tensor:
-        build, (meta, _, order, _) = self.build, outcome
+        build, meta, order = self.build, outcome.meta, outcome.order
         metas = [x._meta if isinstance(x, Tensor) else None for x in operands]
         inputs = [
             self.value(x) if isinstance(x, Tensor) else build.constant(x, number_dtype(metas))

@@ -88,9 +88,13 @@ def promoted(a: Any, b: Any, floating: bool = False) -> tuple[Any, Any]:
     if isinstance(a, Tensor):
         dtype = a._meta.dtype
         if dtype.kind == FLOAT and (
-            type(b) is float or (type(b) is Tensor and b._meta.dtype is dtype)
+            type(b) is float or (isinstance(b, Tensor) and b._meta.dtype is dtype)
         ):
             return a, b
+        if dtype.kind == FLOAT and type(b) is int:
+            return a, float(b)
+    elif type(a) in (int, float) and isinstance(b, Tensor) and b._meta.dtype.kind == FLOAT:
+        return float(a), b
     elif not isinstance(b, Tensor):
         a = constant(a, default_dtype(kind_of(a)), state.device)
     dtype = result_type(a, b)
