@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..autograd import _api
+from ..core.dispatch import apply_alike
 from ..core.tensor import Tensor
 from ..ir import dtypes
+from ..ir import primitives as P
 from . import (
     convert,
     creation,
@@ -41,6 +43,17 @@ def _method(function: Callable[..., Tensor]) -> Operator:
             if isinstance(other, np.ndarray)
             else NotImplemented
         )
+
+    return method
+
+
+def _arithmetic(function: Callable[..., Tensor], primitive: P.Primitive) -> Operator:
+    """`_method`, behind a short cut for the commonest operands."""
+    general = _method(function)
+
+    def method(self: Tensor, other: Any) -> Any:
+        result = apply_alike(primitive, self, other)
+        return general(self, other) if result is None else result
 
     return method
 
@@ -261,16 +274,16 @@ class TensorMethods:
     scatter_ = in_place(indexing.scatter)
     scatter_add_ = in_place(indexing.scatter_add)
 
-    __add__: ClassVar[Operator] = _method(pointwise.add)
-    __radd__: ClassVar[Operator] = _reflected(pointwise.add)
+    __add__: ClassVar[Operator] = _arithmetic(pointwise.add, P.Add)
+    __radd__: ClassVar[Operator] = __add__
     __iadd__ = add_
-    __sub__: ClassVar[Operator] = _method(pointwise.sub)
+    __sub__: ClassVar[Operator] = _arithmetic(pointwise.sub, P.Sub)
     __rsub__: ClassVar[Operator] = _reflected(pointwise.sub)
     __isub__ = sub_
-    __mul__: ClassVar[Operator] = _method(pointwise.mul)
-    __rmul__: ClassVar[Operator] = _reflected(pointwise.mul)
+    __mul__: ClassVar[Operator] = _arithmetic(pointwise.mul, P.Mul)
+    __rmul__: ClassVar[Operator] = __mul__
     __imul__ = mul_
-    __truediv__: ClassVar[Operator] = _method(pointwise.div)
+    __truediv__: ClassVar[Operator] = _arithmetic(pointwise.div, P.Div)
     __rtruediv__: ClassVar[Operator] = _reflected(pointwise.div)
     __itruediv__ = div_
     __floordiv__: ClassVar[Operator] = _method(pointwise.floor_divide)
