@@ -38,8 +38,11 @@ def to_array(tensor):
     return (tensor.float() if dtype_name(tensor) in ("float16", "bfloat16") else tensor).numpy()
 
 
-def assert_same(got, expected, tolerance=None, path="result"):
-    """Structure, dtypes, shapes, NaNs, infinities and integers exactly; floats within a tolerance."""
+def assert_same(got, expected, tolerance=None, path="result", floor=0.0):
+    """Structure, dtypes, shapes, NaNs, infinities and integers exactly; floats within a tolerance.
+
+    The tolerance is relative to a tensor's largest entry, or to `floor` if that is larger.
+    """
     if is_tensor(expected):
         assert is_tensor(got), f"{path}: expected a tensor, got {got!r}"
         assert (dtype_name(got), tuple(got.shape)) == (
@@ -50,18 +53,18 @@ def assert_same(got, expected, tolerance=None, path="result"):
         if b.dtype.kind != "f":
             return np.testing.assert_array_equal(a, b, err_msg=path)
         relative = tolerance or TOLERANCE[dtype_name(expected)]
-        largest = np.abs(b[np.isfinite(b)]).max(initial=0.0)
+        largest = np.abs(b[np.isfinite(b)]).max(initial=floor)
         np.testing.assert_allclose(a, b, rtol=relative, atol=relative * largest, err_msg=path)
     elif isinstance(expected, dict):
         assert got.keys() == expected.keys(), path
         for key in expected:
-            assert_same(got[key], expected[key], tolerance, f"{path}[{key!r}]")
+            assert_same(got[key], expected[key], tolerance, f"{path}[{key!r}]", floor)
     elif isinstance(expected, tuple | list):
         assert isinstance(got, tuple | list) and len(got) == len(expected), (
             f"{path}: {got!r} != {expected!r}"
         )
         for number, pair in enumerate(zip(got, expected)):
-            assert_same(*pair, tolerance, f"{path}[{number}]")
+            assert_same(*pair, tolerance, f"{path}[{number}]", floor)
     elif isinstance(expected, float):
         assert got == pytest.approx(expected, rel=tolerance or TOLERANCE["float32"], nan_ok=True), (
             path

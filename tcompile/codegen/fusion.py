@@ -81,6 +81,7 @@ class Scheduler:
         self.group_of: dict[Root, Group] = {}
         self._writers: dict[Node, list[Root]] = defaultdict(list)
         self._patterns: dict[Root, dict[Pattern, int]] = {}  # with the elements that each touches
+        self._finisher: dict[Root, Root] = {}
         self._readers: dict[Pattern, list[Root]] = defaultdict(list)
 
         roots = [r for node in nodes if node in self.realized for r in roots_of(node, target)]
@@ -152,6 +153,12 @@ class Scheduler:
             if touched == hint(root.count):
                 neighbours += self._readers[pattern][:-4:-1]
                 self._readers[pattern].append(root)
+        for writer in root.needs:  # the small kernels that finish one kernel's column reductions
+            if writer.role is Role.PARTIAL:
+                neighbours += [
+                    self._finisher[r] for r in self.group_of[writer].roots if r in self._finisher
+                ]
+                self._finisher[writer] = root
         for other in neighbours:
             first, second = sorted(
                 (self.group_of[other], self.group_of[root]), key=lambda g: g.place

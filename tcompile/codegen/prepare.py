@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, DType, float32, uint8
+from ..ir.dtypes import BOOL, DType, float32, int32, uint8
 from ..ir.graph import Node
 from ..ir.layout import Shape, is_contiguous
 from ..ir.primitives import Kind, Primitive
@@ -239,6 +239,15 @@ def scatter_one_per_row(build: Rewriter, node: Node) -> Node | None:
     places = build(P.Iota, (), (base.shape[dim], *[1] * (len(axes) - dim - 1)))
     updated = values if reduction is None else build(P.COMBINE[reduction], [base, values])
     return build(P.Where, [build(P.Equal, [places, indices[0]]), updated, base])
+
+
+@prepare.rule(P.Scatter)
+def widen_scatter(build: Rewriter, node: Node) -> Node | None:
+    """Half types are rounded once, as in eager, and GPUs have no atomics on bytes."""
+    if node.params[1] is None or node.dtype.itemsize >= 4:
+        return None
+    wide = [build(P.Cast, [x], float32 if x.dtype.is_half else int32) for x in node.inputs[:2]]
+    return build(P.Cast, [build(P.Scatter, [*wide, *node.inputs[2:]], *node.params)], node.dtype)
 
 
 def _addressable(build: Rewriter, x: Node) -> Node:

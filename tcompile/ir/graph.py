@@ -12,7 +12,7 @@ from . import primitives as P
 from .dtypes import DType
 from .layout import Shape, contiguous_strides, permuted
 from .primitives import Kind, Primitive
-from .sym import Symbolic, hint, same, same_shape
+from .sym import SMALLEST, Symbolic, hint, same, same_shape
 
 Origin = tuple[str, int]  # the user's file and line
 _ages = itertools.count()
@@ -31,7 +31,9 @@ class Node:
         self.op = op
         self.inputs = inputs
         self.params = params
-        self.shape, self.dtype = op.infer(list(inputs), *params)
+        shape, self.dtype = op.infer(list(inputs), *params)
+        # Passes take a symbolic size to be no 0 or 1, which broadcast and vanish. Asking guards that.
+        self.shape: Shape = tuple([int(size) if size < SMALLEST else size for size in shape])
         self.numel = math.prod(self.shape)
         self.origin = origin
         self.age = next(_ages)  # a node is younger than its inputs

@@ -63,6 +63,7 @@ class Plan:
     launches: list[Launch]
     phases: list[Phase]
     executor: Executor | None = None
+    allocate: Callable[[int], Any] = Block  # gives an owner of that many bytes, at its `address`
     is_fallback: bool = True  # whether its "numpy" launches stand in for generated code
 
     def bind(self, symbols: Symbols) -> BoundPlan:
@@ -102,7 +103,7 @@ class BoundPlan:
         owners += self._blank
         for allocate, begin, end, release in self._phases:
             for slot, nbytes in allocate:
-                owners[slot] = Block(nbytes)
+                owners[slot] = plan.allocate(nbytes)
                 pointers[slot] = owners[slot].address
             if begin < end and plan.launches[begin].kind == "numpy":
                 self._run_on_host(plan.launches[begin], pointers)
