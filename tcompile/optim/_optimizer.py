@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,6 +24,8 @@ def check_range(low: float = 0.0, high: float = float("inf"), **values: float) -
 
 
 class Optimizer:
+    _opt_called = False
+
     def __init__(self, params: Iterable[Tensor] | Iterable[Group], defaults: Group) -> None:
         if isinstance(params, Tensor):
             raise TypeError(
@@ -58,12 +61,35 @@ class Optimizer:
         )
         self.param_groups.append(param_group)
 
+    def state_dict(self) -> dict[str, Any]:
+        params = [parameter for group in self.param_groups for parameter in group["params"]]
+        numbers = {parameter: number for number, parameter in enumerate(params)}
+        return {
+            "state": {numbers.get(key, key): dict(state) for key, state in self.state.items()},
+            "param_groups": [
+                group | {"params": [numbers[parameter] for parameter in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = copy.deepcopy(state_dict)
+        pairs = list(zip(self.param_groups, saved["param_groups"], strict=True))
+        params = {
+            number: parameter
+            for own, group in pairs
+            for number, parameter in zip(group["params"], own["params"], strict=True)
+        }
+        self.state = defaultdict(dict, {params[n]: state for n, state in saved["state"].items()})
+        self.param_groups = [own | group | {"params": own["params"]} for own, group in pairs]
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
                 clear_grad(parameter, set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._opt_called = True
         with enable_grad():
             loss = None if closure is None else closure()
         with no_grad():

@@ -1,0 +1,173 @@
+"""The order in which a loader visits a dataset."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any, Generic, TypeVar
+
+from ...ir.dtypes import float64
+from ...ops.convert import as_tensor
+from ...ops.random import Generator, multinomial, randint, randperm
+
+Index = TypeVar("Index", covariant=True)
+
+
+def _check_count(name: str, value: Any) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+
+
+def _shuffled(count: int, generator: Generator | None) -> list[int]:
+    return randperm(count, generator=generator, device="cpu").tolist()
+
+
+def in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    stream = iter(items)
+    while (batch := list(itertools.islice(stream, size))) and not (drop_last and len(batch) < size):
+        yield batch
+
+
+def batch_count(length: int, size: int, drop_last: bool) -> int:
+    return length // size if drop_last else -(-length // size)
+
+
+class Sampler(Generic[Index]):
+    """Subclass it, and define `__iter__` and `__len__`."""
+
+    def __init__(self, data_source: Sized | None = None) -> None:
+        """Older subclasses pass their dataset up. It is for them to keep."""
+
+    def __iter__(self) -> Iterator[Index]:
+        raise NotImplementedError(f"{type(self).__name__} does not define __iter__")
+
+
+class SequentialSampler(Sampler[int]):
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+
+class RandomSampler(Sampler[int]):
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: Generator | None = None,
+    ) -> None:
+        if not isinstance(replacement, bool):
+            raise TypeError(f"replacement is True or False, not {replacement!r}")
+        self.data_source, self.replacement, self.generator = data_source, replacement, generator
+        self._num_samples = num_samples
+        _check_count("num_samples", self.num_samples)
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.data_source) if self._num_samples is None else self._num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        size, left = len(self.data_source), self.num_samples
+        while left > 0:  # a part at a time, since `num_samples` may stand for "without end"
+            if self.replacement:
+                shape = (min(left, 4096),)
+                part = randint(0, size, shape, generator=self.generator, device="cpu").tolist()
+            else:
+                part = _shuffled(size, self.generator)[:left]
+            if not part:
+                raise ValueError("there are no samples to draw from")
+            yield from part
+            left -= len(part)
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+
+class SubsetRandomSampler(Sampler[int]):
+    def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
+        self.indices, self.generator = indices, generator
+
+    def __iter__(self) -> Iterator[int]:
+        return (self.indices[place] for place in _shuffled(len(self), self.generator))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+class WeightedRandomSampler(Sampler[int]):
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int,
+        replacement: bool = True,
+        generator: Generator | None = None,
+    ) -> None:
+        _check_count("num_samples", num_samples)
+        self.weights = as_tensor(weights, float64, "cpu")
+        if self.weights.ndim != 1:
+            raise ValueError(f"weights must have one dimension, not {self.weights.ndim}")
+        self.num_samples, self.replacement, self.generator = num_samples, replacement, generator
+
+    def __iter__(self) -> Iterator[int]:
+        drawn = multinomial(self.weights, len(self), self.replacement, generator=self.generator)
+        return iter(drawn.tolist())
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+
+class DistributedSampler(Sampler[int]):
+    """One process's share of a dataset. The defaults come from `WORLD_SIZE` and `RANK`."""
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        try:
+            self.num_replicas = int(
+                os.environ["WORLD_SIZE"] if num_replicas is None else num_replicas
+            )
+            self.rank = int(os.environ["RANK"] if rank is None else rank)
+        except KeyError as missing:
+            raise ValueError(f"pass num_replicas and rank, since {missing} is not set") from None
+        if not 0 <= self.rank < self.num_replicas:
+            raise ValueError(f"rank {self.rank} is not among {self.num_replicas} replicas")
+        self.dataset, self.shuffle, self.seed, self.drop_last = dataset, shuffle, seed, drop_last
+        self.num_samples = batch_count(len(dataset), self.num_replicas, drop_last)
+        self.total_size, self.epoch = self.num_samples * self.num_replicas, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        size, generator = len(self.dataset), Generator().manual_seed(self.seed + self.epoch)
+        order = _shuffled(size, generator) if self.shuffle else range(size)
+        return (order[at % size] for at in range(self.rank, self.total_size, self.num_replicas))
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+
+class BatchSampler(Sampler[list[int]]):
+    def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
+        _check_count("batch_size", batch_size)
+        if not isinstance(drop_last, bool):
+            raise ValueError(f"drop_last is True or False, not {drop_last!r}")
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return in_batches(self.sampler, self.batch_size, self.drop_last)
+
+    def __len__(self) -> int:
+        return batch_count(len(self.sampler), self.batch_size, self.drop_last)
