@@ -1,0 +1,14 @@
+"""Checkpoints in PyTorch's format. docs/files.md describes it."""
+
+from ._load import load
+from ._names import add_safe_globals, clear_safe_globals, get_safe_globals, safe_globals
+from ._save import save
+
+__all__ = [
+    "add_safe_globals",
+    "clear_safe_globals",
+    "get_safe_globals",
+    "load",
+    "safe_globals",
+    "save",
+]

@@ -1,0 +1,43 @@
+"""Replacing a file so that a crash leaves either the old one or the new one."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Any) -> Iterator[str]:
+    """The name to write to. That file takes the place of `path` if the block ends well."""
+    path = os.fsdecode(path)
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must stay one
+        yield path
+        return
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
+    if not os.path.isdir(folder):
+        raise RuntimeError(f"cannot save {path}: the directory {folder} does not exist")
+    temporary = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.tmp")
+    try:
+        yield temporary
+        _sync(temporary)
+        with suppress(OSError):  # there is no earlier file, or the file system has no modes
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    with suppress(OSError):  # not every file system can sync a directory
+        _sync(folder)
