@@ -4,7 +4,7 @@ from math import e, inf, nan, pi
 
 from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 
-from . import autograd, compiler, cuda, linalg, nn, optim, utils
+from . import autograd, compiler, cuda, linalg, nn, optim, safetensors, serialization, utils
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
 from .capture.compile import compile
@@ -43,6 +43,7 @@ from .ops.shape import *
 from .runtime.counters import stats
 from .runtime.cpu import get_num_threads, set_num_threads
 from .runtime.memory import empty_cache
+from .serialization import load, save
 from .version import __version__
 
 half, float, double = float16, float32, float64
