@@ -3,7 +3,9 @@
 from . import functional, init, utils
 from ._activations import *
 from ._containers import *
+from ._convolutions import *
 from ._layers import *
 from ._losses import *
 from ._module import Module, Parameter
 from ._norms import *
+from ._pooling import *

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..core.tensor import Tensor
@@ -9,8 +11,9 @@ from ..ops.creation import empty
 from . import functional as F
 from . import init
 from ._module import Module, Parameter
+from ._settings import Settings
 
-__all__ = ["Dropout", "Embedding", "Identity", "Linear"]
+__all__ = ["Dropout", "Embedding", "Flatten", "Identity", "Linear"]
 
 
 class Identity(Module):
@@ -22,7 +25,27 @@ class Identity(Module):
         return input
 
 
-class Linear(Module):
+class Weighted(Module):
+    """A layer with a weight and perhaps a bias, which start small for the weight's fan-in."""
+
+    def _create(self, shape: Sequence[int], biases: int | None, **options: Any) -> None:
+        self.weight = Parameter(empty(shape, **options))
+        self.register_parameter(
+            "bias", None if biases is None else Parameter(empty(biases, **options))
+        )
+        self.reset_parameters()
+
+    def _fan_in(self) -> int:
+        return math.prod(self.weight.shape[1:])
+
+    def reset_parameters(self) -> None:
+        bound = self._fan_in() ** -0.5 if self._fan_in() else 0.0
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                init.uniform_(parameter, -bound, bound)
+
+
+class Linear(Weighted):
     def __init__(
         self,
         in_features: int,
@@ -33,16 +56,9 @@ class Linear(Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        self.weight = Parameter(empty(out_features, in_features, device=device, dtype=dtype))
-        self.register_parameter(
-            "bias", Parameter(empty(out_features, device=device, dtype=dtype)) if bias else None
+        self._create(
+            (out_features, in_features), out_features if bias else None, device=device, dtype=dtype
         )
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        bound = self.in_features**-0.5 if self.in_features else 0.0
-        for parameter in self.parameters(recurse=False):
-            init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -95,3 +111,11 @@ class Dropout(Module):
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
+
+
+class Flatten(Settings):
+    start_dim: int = 1
+    end_dim: int = -1
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.flatten(self.start_dim, self.end_dim)

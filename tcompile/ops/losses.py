@@ -11,7 +11,7 @@ from .arguments import cast, widened
 from .autocast import full_precision
 from .indexing import checked_index
 
-__all__ = ["cross_entropy", "l1_loss", "mse_loss", "nll_loss"]
+__all__ = ["cross_entropy", "l1_loss", "mse_loss", "nll_loss", "smooth_l1_loss"]
 
 
 def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
@@ -32,6 +32,20 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tenso
 @full_precision
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     return reduced((input - target).abs(), reduction)
+
+
+@op
+@full_precision
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    if beta < 0:
+        raise RuntimeError(f"beta cannot be negative: {beta}")
+    gap = (input - target).abs()
+    return reduced(
+        gap if beta == 0 else (0.5 / beta * gap * gap).where(gap < beta, gap - 0.5 * beta),
+        reduction,
+    )
 
 
 def _by_class(log_probs: Tensor, weight: Tensor | None) -> tuple[Tensor, int]:

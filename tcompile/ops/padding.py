@@ -1,0 +1,86 @@
+"""`nn.functional.pad`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..core.dispatch import apply, op
+from ..core.tensor import Tensor
+from ..ir import primitives as P
+from .arguments import checked_tensor, constant, integers
+
+__all__ = ["pad"]
+
+
+def _cropped(x: Tensor, dim: int, before: int, after: int) -> Tensor:
+    if before >= 0 and after >= 0:
+        return x
+    start = max(-before, 0)
+    length = x.shape[dim] - start + min(after, 0)
+    if length < 0:
+        raise RuntimeError(f"a padding of {before} and {after} takes more than {x.shape[dim]} away")
+    return x.narrow(dim, start, length)
+
+
+def _joined(pieces: list[Tensor], dim: int) -> Tensor:
+    filled = [piece for piece in pieces if piece.shape[dim] != 0] or pieces[:1]
+    return filled[0] if len(filled) == 1 else apply(P.Cat, filled, dim)
+
+
+def padded(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
+    """With a constant at the ends of one dimension. A negative amount crops. May return a view."""
+    x = _cropped(x, dim, before, after)
+
+    def border(size: int) -> list[Tensor]:
+        shape = (*x.shape[:dim], size, *x.shape[dim + 1 :])
+        return [constant(value, x.dtype, x.device, shape)] if size > 0 else []
+
+    return _joined([*border(before), x, *border(after)], dim)
+
+
+def _continued(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
+    """Padded with its own elements."""
+    if mode == "circular":
+        x, before, after = _cropped(x, dim, before, after), max(before, 0), max(after, 0)
+    size, first, last = x.shape[dim], max(before, 0), max(after, 0)
+    if size == 0 or (mode != "replicate" and max(first, last) > size - (mode == "reflect")):
+        raise RuntimeError(
+            f"a dimension of size {size} is too short for {mode} padding of {before} and {after}"
+        )
+    if mode == "reflect":
+        ends = [x.narrow(dim, at, n).flip(dim) for at, n in ((1, first), (size - 1 - last, last))]
+    elif mode == "circular":
+        ends = [x.narrow(dim, size - first, first), x.narrow(dim, 0, last)]
+    else:
+        ends = [
+            x.narrow(dim, at, 1).expand(*x.shape[:dim], n, *x.shape[dim + 1 :])
+            for at, n in ((0, first), (size - 1, last))
+        ]
+    return _cropped(_joined([ends[0], x, ends[1]], dim), dim, before, after)
+
+
+@op
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    x, amounts = checked_tensor(input), integers([pad])
+    count = len(amounts) // 2
+    if len(amounts) % 2 or count > x.ndim:
+        raise RuntimeError(
+            f"pad takes two amounts for each of at most {x.ndim} dimensions, not {list(amounts)}"
+        )
+    if mode not in ("constant", "reflect", "replicate", "circular"):
+        raise NotImplementedError(
+            f'mode must be "constant", "reflect", "replicate" or "circular", not {mode!r}'
+        )
+    if mode != "constant" and value is not None and value != 0:
+        raise RuntimeError(f"{mode} padding takes no value")
+    if mode != "constant" and (count == 0 or x.ndim - count not in (1, 2)):
+        raise NotImplementedError(
+            f"{mode} padding needs amounts for all but the first one or two of {x.ndim} dimensions"
+        )
+    fill = 0 if value is None else value
+    for number in range(count):
+        ends = x.ndim - 1 - number, amounts[2 * number], amounts[2 * number + 1]
+        x = padded(x, *ends, fill) if mode == "constant" else _continued(x, *ends, mode)
+    return x.clone() if x is input or x._view is not None else x
