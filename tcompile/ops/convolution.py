@@ -117,6 +117,10 @@ def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths:
     phases = _convolution(x, weight.flatten(0, 1 + rank), plain, groups)
     phases = phases.unflatten(1, (channels, *[slide.stride for slide in slides]))
     result = phases.permute(0, 1, *[d for n in range(2, 2 + rank) for d in (n + rank, n)])
+    if result.shape[-1] != 1:
+        # A cat's pieces are stored into place by plain loops. A view would have each kernel that
+        # reads the result divide for every element.
+        result = apply(P.Cat, result.split(1, -1), result.ndim - 1)
     for dim, (slide, length) in enumerate(zip(slides, lengths), 2):
         result = result.flatten(dim, dim + 1).narrow(dim, slide.before % slide.stride, length)
     return result.contiguous()
