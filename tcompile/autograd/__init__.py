@@ -3,6 +3,7 @@
 from . import (
     _rules,  # noqa: F401 - registers the primitives' derivatives
     function,
+    functional,
     graph,
 )
 from ._api import backward, grad
@@ -15,6 +16,7 @@ from ._modes import (
     set_grad_enabled,
 )
 from .function import Function
+from .gradcheck import gradcheck, gradgradcheck
 
 __all__ = [
     "Function",
@@ -22,7 +24,10 @@ __all__ = [
     "detect_anomaly",
     "enable_grad",
     "function",
+    "functional",
     "grad",
+    "gradcheck",
+    "gradgradcheck",
     "graph",
     "inference_mode",
     "no_grad",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..core.dispatch import apply, op
@@ -12,27 +12,41 @@ from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.layout import Meta
 from ._engine import run_backward
-from ._node import Edge, Grads, Hook, Hooks, RemovableHandle, edge_of
+from ._node import Edge, Grads, Hook, Hooks, Node, RemovableHandle, edge_of
 from .graph import GradientEdge
 
 Place = Tensor | GradientEdge
-Places = Place | Iterable[Place]
+Places = Place | Iterable[Place] | Mapping[Any, Place]
 Seeds = Tensor | Iterable[Tensor | None] | None
 
 
 def _places(given: Places, what: str) -> list[Place]:
+    if isinstance(given, Mapping):
+        given = given.values()
     places = [given] if isinstance(given, Tensor | GradientEdge) else list(given)
     if not places:
         raise RuntimeError(f"`{what}` is empty")
     for number, place in enumerate(places):
         if not isinstance(place, Tensor | GradientEdge):
             raise TypeError(f"`{what}` takes tensors and GradientEdges, not {type(place).__name__}")
-        if isinstance(place, Tensor) and not place.requires_grad:
+        if isinstance(place, GradientEdge):
+            _check_edge(place)
+        elif not place.requires_grad:
             raise RuntimeError(
                 f"element {number} of `{what}` does not require grad. It was computed under "
                 "no_grad(), or from tensors of which none has requires_grad=True."
             )
     return places
+
+
+def _check_edge(edge: GradientEdge) -> None:
+    node, number = edge
+    if not isinstance(node, Node):
+        raise RuntimeError(
+            f"a GradientEdge needs a node, not {node!r}. A leaf has no grad_fn; use get_gradient_edge()."
+        )
+    if not 0 <= number < len(node.metas) or node.metas[number] is None:
+        raise RuntimeError(f"{node.name()} has no tensor as its output {number}")
 
 
 def edges_of(places: Sequence[Place]) -> list[Edge]:
@@ -55,14 +69,24 @@ def filled_like(meta: Meta, value: int) -> Tensor:
     return _filled(meta.shape, meta.dtype, meta.device, value)
 
 
+@op
+def _stack(rows: list[Tensor]) -> Tensor:
+    return apply(P.Cat, [row.unsqueeze(0) for row in rows], 0)
+
+
+def stacked(rows: list[Tensor], meta: Meta) -> Tensor:
+    """Along a new first dimension. `meta` describes a row, since there may be none."""
+    return _stack(rows) if rows else _filled((0, *meta.shape), meta.dtype, meta.device, 0)
+
+
+def _listed(given: Seeds, count: int) -> list[Tensor | None]:
+    if given is None:
+        return [None] * count
+    return [given] if isinstance(given, Tensor) else list(given)
+
+
 def _seeds(roots: list[Place], given: Seeds) -> list[Tensor]:
-    listed = (
-        [None] * len(roots)
-        if given is None
-        else [given]
-        if isinstance(given, Tensor)
-        else list(given)
-    )
+    listed = _listed(given, len(roots))
     if len(listed) != len(roots):
         raise RuntimeError(f"{len(listed)} gradients were given for {len(roots)} outputs")
     seeds = []
@@ -113,11 +137,32 @@ def _run(
         state.tape = tape
 
 
+def _run_batched(
+    roots: list[Place],
+    batches: list[Any],
+    targets: list[Place],
+    retain_graph: bool | None,
+    create_graph: bool,
+) -> Grads:
+    sizes = {len(batch) if isinstance(batch, Tensor) and batch.ndim else 0 for batch in batches}
+    if len(sizes) != 1 or 0 in sizes:
+        raise RuntimeError(
+            "is_grads_batched needs grad_outputs whose first dimensions are equal, and not empty"
+        )
+    (size,), rows = sizes, []
+    for number in range(size):
+        seeds = _seeds(roots, [batch[number] for batch in batches])
+        keep = True if number < size - 1 else retain_graph
+        rows.append(_run(roots, seeds, targets, False, keep, create_graph))
+    return [None if column[0] is None else _stack(list(column)) for column in zip(*rows)]
+
+
 def backward(
     tensors: Places,
     grad_tensors: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
+    *,
     inputs: Places | None = None,
 ) -> None:
     """Add the gradients of `tensors` to the `.grad` of every leaf, or of `inputs` alone."""
@@ -132,17 +177,27 @@ def grad(
     grad_outputs: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
-) -> tuple[Any, ...]:
-    """The gradients of `outputs` with respect to `inputs`. No `.grad` of a leaf changes."""
+) -> Any:
+    """The gradients of `outputs`: a tuple, or a dict if `inputs` is one. No leaf's `.grad` changes.
+
+    With `is_grads_batched`, `grad_outputs` and the results have an extra first dimension.
+    """
+    if not only_inputs:
+        raise NotImplementedError("only_inputs=False is not supported; backward() fills .grad")
     if materialize_grads and allow_unused is False:
         raise ValueError(
             "materialize_grads=True gives zeros for unused inputs, so allow_unused cannot be False"
         )
     roots, targets = _places(outputs, "outputs"), _places(inputs, "inputs")
-    grads = _run(roots, _seeds(roots, grad_outputs), targets, False, retain_graph, create_graph)
+    if is_grads_batched:
+        batches = _listed(grad_outputs, len(roots))
+        grads = _run_batched(roots, batches, targets, retain_graph, create_graph)
+    else:
+        grads = _run(roots, _seeds(roots, grad_outputs), targets, False, retain_graph, create_graph)
     for number, (target, found) in enumerate(zip(targets, grads)):
         if found is None and materialize_grads:
             if not isinstance(target, Tensor):
@@ -154,7 +209,7 @@ def grad(
             raise RuntimeError(
                 f"the outputs do not depend on input {number}. Pass allow_unused=True to get None for it."
             )
-    return tuple(grads)
+    return dict(zip(inputs, grads)) if isinstance(inputs, Mapping) else tuple(grads)
 
 
 # Tensor's methods
@@ -167,7 +222,7 @@ def tensor_backward(
     create_graph: bool = False,
     inputs: Places | None = None,
 ) -> None:
-    backward(self, gradient, retain_graph, create_graph, inputs)
+    backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
 
 def _hooks(tensor: Tensor, what: str) -> Hooks:

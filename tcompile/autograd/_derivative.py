@@ -112,7 +112,7 @@ def _record(key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any
     node.saved = saved = []
     result._grad_fn, result._requires_grad = node, True
     for place, attribute in recipe.sources:
-        value = operands[place] if place >= 0 else (result, params)[place]
+        value: Any = operands[place] if place >= 0 else (result, params)[place]
         if attribute:
             value = getattr(value._meta, attribute)
         if isinstance(value, Tensor):

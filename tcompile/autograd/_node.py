@@ -30,7 +30,8 @@ FREED = (
 def changed_in_place(what: object, saver: str) -> RuntimeError:
     return RuntimeError(
         f"a tensor ({what}) that {saver} needs was changed in place after it was saved. "
-        "Change a clone() of it, or use the out-of-place operator."
+        "Change a clone() of it, or use the out-of-place operator. Under "
+        "autograd.detect_anomaly(), this error also shows the line that saved it."
     )
 
 
@@ -64,6 +65,7 @@ class Hooks:
         self.before: dict[int, Hook] = {}
         self.after: dict[int, Hook] = {}
         self.accumulated: dict[int, Hook] = {}
+        self.metadata: dict[Any, Any] = {}
 
     def watched_outputs(self) -> set[int]:
         return {number for number, hooks in self.on_output.items() if hooks} | set(self.retained)
@@ -138,10 +140,10 @@ class Node:
             for number in sorted(self.hooks.watched_outputs()):
                 grads[number] = self.hooks.run_on_output(number, grads[number])
 
-    def unpack(self) -> list[Tensor]:
+    def unpack(self, with_history: bool = False) -> list[Tensor]:
         if self.saved is None:
             raise RuntimeError(FREED)
-        return [saved.unpack(self) for saved in self.saved]
+        return [saved.unpack(self, with_history) for saved in self.saved]
 
     def hook_table(self) -> Hooks:
         if self.hooks is None:
@@ -158,6 +160,11 @@ class Node:
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
         return tuple(edge or (None, 0) for edge in self.edges)
+
+    @property
+    def metadata(self) -> dict[Any, Any]:
+        """For the user's own notes."""
+        return self.hook_table().metadata
 
     def register_prehook(self, hook: Hook) -> RemovableHandle:
         """`hook(grad_outputs)` runs before this node, and may return new ones."""
@@ -263,14 +270,14 @@ class Saved:
             edge = edge_of(tensor) if output_nr is None else None
             self.tensor, self.packed = None, (pack(tensor), edge)
 
-    def unpack(self, node: Node) -> Tensor:
+    def unpack(self, node: Node, with_history: bool = False) -> Tensor:
         tensor, edge = self.tensor, None
         if tensor is None:
             unpack, edge = self.packed
             tensor = unpack()
         elif tensor._storage.version != self.version:
             raise changed_in_place(tensor._meta, node.name())
-        if self.output_nr is not None and state.grad_enabled:
+        if self.output_nr is not None and (with_history or state.grad_enabled):
             edge = node, self.output_nr
         if edge is not None and isinstance(edge[0], AccumulateGrad) and tensor is edge[0].variable:
             return tensor

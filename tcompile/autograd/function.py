@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -28,7 +29,7 @@ class FunctionCtx:
         "_dirty",
         "_constant",
         "_materialize",
-        "_unpack",
+        "_node",
         "__dict__",
         "__weakref__",
     )
@@ -39,19 +40,20 @@ class FunctionCtx:
         self._dirty: tuple[Tensor, ...] = ()
         self._constant: tuple[Tensor, ...] = ()
         self._materialize = True
-        self._unpack: Callable[[], tuple[Any, ...]] | None = None
+        self._node: weakref.ref[FunctionNode] | None = None  # which holds this ctx
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
-        for tensor in tensors:
-            if tensor is not None and not isinstance(tensor, Tensor):
-                raise TypeError(
-                    f"save_for_backward takes tensors and None, not {type(tensor).__name__}; put other values on ctx"
-                )
         self._to_save = tensors
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
-        return self._to_save if self._unpack is None else self._unpack()
+        if self._node is None:
+            return self._to_save
+        node = self._node()
+        if node is None:
+            raise RuntimeError("the saved tensors went with the graph; keep an output to keep them")
+        tensors = iter(node.unpack(with_history=True))
+        return tuple([None if absent else next(tensors) for absent in node.absent])
 
     def mark_dirty(self, *tensors: Tensor) -> None:
         """Say which arguments `forward` changed in place. It must return them."""
@@ -120,22 +122,14 @@ class Function:
         finally:
             state.grad_enabled = recording
         outputs = result if isinstance(result, tuple) else (result,)
-        if not (recording and any(ctx.needs_input_grad)):
-            outputs = tuple(
-                [
-                    x.detach()
-                    if isinstance(x, Tensor) and x.requires_grad and not _among(x, ctx._dirty)
-                    else x
-                    for x in outputs
-                ]
-            )
-        elif (
-            state.tape is None
-            or (traced := state.tape.attach_function(cls, ctx, args, outputs)) is None
-        ):
-            outputs = attach(cls.__name__, backward_of(cls), ctx, args, outputs)
+        if recording and any(ctx.needs_input_grad):
+            _check_saved(ctx)
+            tape = state.tape
+            traced = None if tape is None else tape.attach_function(cls, ctx, args, outputs)
+            outputs = traced or attach(cls.__name__, backward_of(cls), ctx, args, outputs)
         else:
-            outputs = traced
+            _count_writes(cls.__name__, ctx, outputs)
+            outputs = tuple([_without_history(x, args, ctx._dirty) for x in outputs])
         return outputs if isinstance(result, tuple) else outputs[0]
 
 
@@ -143,30 +137,49 @@ def backward_of(cls: type[Function]) -> Callable[..., Any]:
     return cls.backward if cls.vjp is Function.vjp else cls.vjp
 
 
+def _check_saved(ctx: FunctionCtx) -> None:
+    for tensor in ctx._to_save:
+        if tensor is not None and not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"save_for_backward takes tensors and None, not {type(tensor).__name__}; put other values on ctx"
+            )
+
+
+def _count_writes(name: str, ctx: FunctionCtx, outputs: Sequence[Any]) -> None:
+    for tensor in ctx._dirty:
+        if not _among(tensor, outputs):
+            raise RuntimeError(f"{name}.forward marked a tensor as dirty, and did not return it")
+        if state.tape is None:
+            tensor._storage.version += 1  # it may have been written through NumPy
+
+
+def _without_history(output: Any, args: Sequence[Any], dirty: Sequence[Tensor]) -> Any:
+    if not isinstance(output, Tensor):
+        return output
+    unchanged = _among(output, args) and not _among(output, dirty)
+    return output.detach() if unchanged or output.requires_grad else output
+
+
 def _among(tensor: Any, tensors: Sequence[Any]) -> bool:
     return any(tensor is other for other in tensors)
 
 
 class FunctionNode(Node):
-    __slots__ = ("_name", "function", "ctx", "absent", "is_tensor")
+    __slots__ = ("function", "ctx", "absent", "is_tensor", "outputs_on_ctx")
     takes_missing_grads = True
-    _name: str
     function: Callable[..., Any]
     ctx: FunctionCtx
     absent: list[bool]  # for each argument of save_for_backward, whether it was None
-    is_tensor: list[bool]  # for each argument of apply
+    is_tensor: list[bool]  # for each argument of apply; only tensors have edges
+    outputs_on_ctx: dict[str, int]
 
     def name(self) -> str:
-        return f"{self._name}Backward"
+        return type(self).__name__
 
     def __getattr__(self, name: str) -> Any:  # in PyTorch, the node is the ctx
         if name == "ctx":
             raise AttributeError(name)
-        return self._saved_tensors() if name == "saved_tensors" else getattr(self.ctx, name)
-
-    def _saved_tensors(self) -> tuple[Any, ...]:
-        tensors = iter(self.unpack())
-        return tuple([None if absent else next(tensors) for absent in self.absent])
+        return getattr(self.ctx, name)
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         ctx, recording = self.ctx, state.grad_enabled
@@ -174,18 +187,23 @@ class FunctionNode(Node):
             grads = [filled_like(m, 0) if g is None and m else g for g, m in zip(grads, self.metas)]
         once = recording and getattr(self.function, "_once_differentiable", False)
         state.grad_enabled = recording and not once
-        before, ctx._unpack = ctx._unpack, self._saved_tensors  # lasting, it would be a cycle
+        # An output kept on ctx has its history only for now: lasting, that would be a cycle.
+        names = self.outputs_on_ctx if recording else ()
+        bare = {name: x for name in names if isinstance(x := vars(ctx).get(name), Tensor)}
+        for name, x in bare.items():
+            vars(ctx)[name] = _with_history(alias(x), self, self.outputs_on_ctx[name])
         try:
             result = self.function(ctx, *grads)
         finally:
-            state.grad_enabled, ctx._unpack = recording, before
+            state.grad_enabled = recording
+            vars(ctx).update({name: x for name, x in bare.items() if name in vars(ctx)})
         results = self._checked(list(result) if isinstance(result, tuple) else [result])
         if once and any(grad is not None and grad.requires_grad for grad in grads):
             return _refusing_backward(self.name(), results)
         return results
 
     def _checked(self, results: list[Any]) -> list[Any]:
-        count = len(self.edges)
+        count = len(self.is_tensor)
         if len(results) < count or any(extra is not None for extra in results[count:]):
             raise RuntimeError(
                 f"{self.name()} returned {len(results)} gradients for {count} arguments"
@@ -199,7 +217,12 @@ class FunctionNode(Node):
                 raise TypeError(
                     f"{self.name()} returned a {type(result).__name__} for argument {place}, not a tensor or None"
                 )
-        return results[:count]
+        return [result for result, is_tensor in zip(results, self.is_tensor) if is_tensor]
+
+
+@functools.lru_cache(1024)
+def _node_type(name: str) -> type[FunctionNode]:
+    return type(f"{name}Backward", (FunctionNode,), {"__slots__": ()})
 
 
 class _Refusal(Node):
@@ -231,40 +254,46 @@ def attach(
     outputs: Sequence[Any],
 ) -> tuple[Any, ...]:
     """What `forward` returned, with `backward` as its history."""
-    is_tensor = [isinstance(x, Tensor) for x in args]
-    node = FunctionNode(
-        [edge_of(x) if tensor else None for x, tensor in zip(args, is_tensor)],
+    node = _node_type(name)(
+        [edge_of(x) for x in args if isinstance(x, Tensor)],
         [x._meta if isinstance(x, Tensor) else None for x in outputs],
     )
-    node._name, node.function, node.ctx, node.is_tensor = name, backward, ctx, is_tensor
-    for tensor in ctx._dirty:
-        if not _among(tensor, outputs):
-            raise RuntimeError(f"{name}.forward marked a tensor as dirty, and did not return it")
-        check_history_may_change(tensor)
+    node.function, node.ctx = backward, ctx
+    node.is_tensor = [isinstance(x, Tensor) for x in args]
+    _count_writes(name, ctx, outputs)
+    tensors = {id(x): x for x in outputs if isinstance(x, Tensor)}
     results, numbers = list(outputs), {}
+    made: dict[int, Tensor] = {}  # a new tensor that is returned twice is one output, the last
     for number, output in enumerate(outputs):
         if not isinstance(output, Tensor):
             continue
         if _among(output, ctx._constant) or not output.dtype.is_floating_point:
-            results[number] = alias(output) if output._requires_grad else output
+            results[number] = _without_history(output, args, ctx._dirty)
         elif _among(output, ctx._dirty):
-            output._storage.version += 1  # it may have been written through NumPy
+            check_history_may_change(output)
             rebase(output, (node, number))
             numbers[id(output)] = number
+        elif _among(output, args):
+            results[number] = _with_history(_locked_view(name, output), node, number)
         else:
-            results[number] = _with_history(_returned(name, output, args), node, number)
-            if not _among(output, args):
-                numbers[id(output)] = number
+            if id(output) not in made:
+                others = [x for x in (*args, *tensors.values()) if x is not output]
+                shares = any(
+                    isinstance(x, Tensor) and x._storage is output._storage for x in others
+                )
+                made[id(output)] = _locked_view(name, output) if shares else alias(output)
+            results[number] = _with_history(made[id(output)], node, number)
+            numbers[id(output)] = number
+    node.outputs_on_ctx = {key: numbers[id(x)] for key, x in vars(ctx).items() if id(x) in made}
     node.absent = [x is None for x in ctx._to_save]
     node.saved = [Saved(x, numbers.get(id(x))) for x in ctx._to_save if x is not None]
     ctx._to_save = ctx._dirty = ctx._constant = ()
+    ctx._node = weakref.ref(node)
     return tuple(results)
 
 
-def _returned(name: str, output: Tensor, args: Sequence[Any]) -> Tensor:
-    """A tensor of its own. If it shows an argument's memory, neither may change in place."""
-    if not any(isinstance(x, Tensor) and x._storage is output._storage for x in args):
-        return alias(output)
+def _locked_view(name: str, output: Tensor) -> Tensor:
+    """For an output that shows the memory of an argument or another output: none may change in place."""
     result = make_view(output, output._meta, 0, (), True)
     assert result._view is not None
     result._view = result._view._replace(tracked=True, locked=f"the Function {name}")

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.state import graph_break, state
-from ..core.tensor import Tensor
+from ..core.storage import Storage
+from ..core.tensor import Tensor, alias
 from ._node import Node, edge_of
 
-__all__ = ["GradientEdge", "Node", "get_gradient_edge", "saved_tensors_hooks"]
+__all__ = [
+    "GradientEdge",
+    "Node",
+    "allow_mutation_on_saved_tensors",
+    "disable_saved_tensors_hooks",
+    "get_gradient_edge",
+    "increment_version",
+    "register_multi_grad_hook",
+    "save_on_cpu",
+    "saved_tensors_hooks",
+]
 
 
 class GradientEdge(NamedTuple):
@@ -37,6 +51,8 @@ class saved_tensors_hooks:
         self._before: list[Any] = []
 
     def __enter__(self) -> None:
+        if state.saved_hooks_refusal is not None:
+            raise RuntimeError(state.saved_hooks_refusal)
         graph_break("saved_tensors_hooks apply from here on")
         self._before.append(state.saved_hooks)
         state.saved_hooks = self._hooks
@@ -46,3 +62,92 @@ class saved_tensors_hooks:
             graph_break("saved_tensors_hooks end here")
         finally:
             state.saved_hooks = self._before.pop()
+
+
+class save_on_cpu(saved_tensors_hooks):
+    """In this block, what is saved for backward waits in the CPU's memory.
+
+    `pin_memory` allows page-locked memory to be used; none is.
+    """
+
+    def __init__(self, pin_memory: bool = False, device_type: str = "cuda") -> None:
+        super().__init__(lambda x: (x.detach().cpu(), x.device), lambda kept: kept[0].to(kept[1]))
+
+
+@contextlib.contextmanager
+def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
+    """In this block, `saved_tensors_hooks` raise a RuntimeError with this message."""
+    if state.saved_hooks is not None:
+        raise RuntimeError(error_message)
+    before, state.saved_hooks_refusal = state.saved_hooks_refusal, error_message
+    try:
+        yield
+    finally:
+        state.saved_hooks_refusal = before
+
+
+class _CopiedOnWrite:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = alias(tensor)
+        tensor._storage.add_reader(self)
+
+    def keep_values_of(self, storage: Storage) -> None:
+        tape, state.tape = state.tape, None
+        try:
+            self.tensor = self.tensor.clone()
+        finally:
+            state.tape = tape
+
+
+def allow_mutation_on_saved_tensors() -> saved_tensors_hooks:
+    """What is saved in this block may be changed in place: it is copied just before."""
+    return saved_tensors_hooks(_CopiedOnWrite, lambda kept: kept.tensor)
+
+
+def increment_version(tensor: Tensor | Iterable[Tensor]) -> None:
+    """Tell autograd of a change that it could not see, such as one made through NumPy."""
+    graph_break("increment_version() counts a write that has really happened")
+    for each in [tensor] if isinstance(tensor, Tensor) else tensor:
+        each._storage.version += 1
+
+
+class _Handles(contextlib.ExitStack):
+    remove = contextlib.ExitStack.close
+
+
+def register_multi_grad_hook(
+    tensors: Sequence[Tensor], fn: Callable[[Any], Any], *, mode: str = "all"
+) -> _Handles:
+    """Call `fn` once in each backward that reaches any of the tensors.
+
+    It gets a list of their gradients, None where there is none, once the last has arrived; with
+    `mode="any"`, the first to arrive. The result has `remove()`.
+    """
+    if mode not in ("all", "any"):
+        raise ValueError(f'mode must be "all" or "any", not {mode!r}')
+    # Weakly, since these nodes hold the hooks. A leaf's node comes and goes.
+    places = [weakref.ref(x if x.is_leaf else get_gradient_edge(x).node) for x in tensors]
+    arrivals: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+    def is_reached(place: Any) -> bool:
+        node = get_gradient_edge(place).node if _is_trained(place) else place
+        return isinstance(node, Node) and node in state.backward_pass.schedule
+
+    def arrive(number: int, grad: Tensor | None) -> None:
+        grads = arrivals.setdefault(state.backward_pass, {})
+        grads[number] = grad
+        if mode == "any":
+            if len(grads) == 1:
+                fn(grad)
+        elif all(n in grads or not is_reached(places[n]()) for n in range(len(places))):
+            fn([grads.pop(n, None) for n in range(len(places))])
+
+    handles = _Handles()
+    for number, tensor in enumerate(tensors):
+        if mode == "all" or tensor.requires_grad:
+            handles.enter_context(tensor.register_hook(functools.partial(arrive, number)))
+    return handles
+
+
+def _is_trained(place: Any) -> bool:
+    return isinstance(place, Tensor) and place.requires_grad

@@ -23,6 +23,7 @@ class _State(threading.local):
         self.tape: Any = None  # while set, operators are recorded and not run
         self.tracer: Any = None  # while set, primitives build a graph on fake tensors
         self.saved_hooks: Any = None  # (pack, unpack)
+        self.saved_hooks_refusal: str | None = None  # the error for trying to set them
         self.backward_pass: Any = None  # the innermost one that is running
         self.device: Device = CPU
         # NumPy keeps its error handling in a context, which is far quicker to enter than errstate.

@@ -168,6 +168,12 @@ class Tensor(TensorMethods):
                 raise TypeError(f".grad takes a tensor or None, not {type(value).__name__}")
             if value.shape != self.shape or value.dtype is not self.dtype:
                 raise RuntimeError(f"a {self._meta} tensor cannot have a {value._meta} gradient")
+            if value.device is not self.device:
+                raise RuntimeError(
+                    f"a tensor on {self.device} cannot have a gradient on {value.device}"
+                )
+            if value is self:
+                raise RuntimeError("a tensor cannot be its own gradient")
         if state.tape is not None:
             state.tape.before_grad_changes(self)
         self._grad = value

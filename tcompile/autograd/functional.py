@@ -1,0 +1,174 @@
+"""Derivatives of a function at a point, spelled as in `torch.autograd.functional`.
+
+`inputs` is a tensor or a tuple of them, and so is what `func` returns; results have the same form.
+Where an output does not depend on an input the result is zeros, or with `strict=True` an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..core.tensor import Tensor
+from ._api import filled_like, grad, stacked
+from ._modes import enable_grad
+
+__all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
+
+Tensors = tuple[Tensor, ...]
+Func = Callable[..., Any]
+
+
+def _tensors(value: Any, what: str) -> Tensors:
+    items = value if isinstance(value, tuple) else (value,)
+    for item in items:
+        if not isinstance(item, Tensor):
+            raise TypeError(
+                f"{what} must be a tensor or a tuple of them, not {type(item).__name__}"
+            )
+    return items
+
+
+def _in_form_of(model: Any, items: Sequence[Any]) -> Any:
+    return tuple(items) if isinstance(model, tuple) else items[0]
+
+
+class _Point:
+    """A function, evaluated on tensors of its own so that one given twice counts as two."""
+
+    def __init__(self, func: Func, inputs: Any, create_graph: bool, strict: bool) -> None:
+        self.inputs, self.create_graph, self.strict = inputs, create_graph, strict
+        with enable_grad():
+            self.xs = tuple(
+                x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+                for x in _tensors(inputs, "inputs")
+            )
+            self.result = func(*self.xs)
+        self.ys = _tensors(self.result, "what the function returns")
+
+    def pull(self, ys: Tensors, xs: Tensors, seeds: Tensors, again: bool = False) -> Tensors:
+        """A vector-Jacobian product. With `again`, it is going to be differentiated."""
+        live = [(y, seed) for y, seed in zip(ys, seeds) if y.requires_grad]
+        found: Sequence[Any] = [None] * len(xs)
+        if live:
+            roots, given = zip(*live)
+            found = grad(roots, xs, given, True, again or self.create_graph, allow_unused=True)
+        if self.strict and (len(live) < len(ys) or any(g is None for g in found)):
+            raise RuntimeError(
+                "an output, or a derivative, does not depend on an input. Pass strict=False to get zeros."
+            )
+        return tuple(filled_like(x._meta, 0) if g is None else g for g, x in zip(found, xs))
+
+    def push(self, ys: Tensors, vs: Tensors) -> Tensors:
+        """A Jacobian-vector product: `pull` is linear in its seeds, so its own `pull` is that."""
+        seeds = tuple(filled_like(y._meta, 0).requires_grad_(y.is_floating_point()) for y in ys)
+        live = [seed for seed in seeds if seed.requires_grad]
+        found = iter(self.pull(self.pull(ys, self.xs, seeds, again=True), tuple(live), vs))
+        return tuple(next(found) if seed.requires_grad else seed for seed in seeds)
+
+    def gradient(self) -> Tensors:
+        if not isinstance(self.result, Tensor) or self.result.numel() != 1:
+            raise RuntimeError("a Hessian needs a function that returns one tensor of one element")
+        return self.pull(self.ys, self.xs, (filled_like(self.result._meta, 1),), again=True)
+
+    def jacobians(self, y: Tensor) -> Any:
+        def unit(place: int) -> Tensors:
+            flat = filled_like(y._meta, 0).reshape(-1)
+            flat[place] = 1
+            return (flat.reshape(y.shape),)
+
+        rows = [self.pull((y,), self.xs, unit(place)) for place in range(y.numel())]
+        with enable_grad():
+            blocks = [
+                stacked([row[n] for row in rows], x._meta).reshape(y.shape + x.shape)
+                for n, x in enumerate(self.xs)
+            ]
+        return self.shown(self.inputs, blocks)
+
+    def shown(self, model: Any, values: Sequence[Tensor]) -> Any:
+        return _in_form_of(model, [x if self.create_graph else x.detach() for x in values])
+
+    def answer(self, model: Any, values: Sequence[Tensor]) -> tuple[Any, Any]:
+        return self.shown(self.result, self.ys), self.shown(model, values)
+
+
+def _vectors(v: Any, like: Tensors) -> Tensors:
+    if v is None:
+        if len(like) != 1 or like[0].numel() != 1:
+            raise RuntimeError("v may be left out only where it would be one tensor of one element")
+        return (filled_like(like[0]._meta, 1),)
+    vs = _tensors(v, "v")
+    given, wanted = ([list(x.shape) for x in group] for group in (vs, like))
+    if given != wanted:
+        raise RuntimeError(f"v must have the shapes {wanted}, not {given}")
+    return vs
+
+
+def _check_strategy(strategy: str) -> None:
+    if strategy == "forward-mode":
+        raise NotImplementedError('there is no forward-mode differentiation; use "reverse-mode"')
+    if strategy != "reverse-mode":
+        raise ValueError(f'the strategy must be "reverse-mode", not {strategy!r}')
+
+
+def vjp(
+    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> tuple[Any, Any]:
+    """`func(*inputs)`, and `v` times its Jacobian."""
+    at = _Point(func, inputs, create_graph, strict)
+    return at.answer(inputs, at.pull(at.ys, at.xs, _vectors(v, at.ys)))
+
+
+def jvp(
+    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> tuple[Any, Any]:
+    """`func(*inputs)`, and its Jacobian times `v`. The backward must be differentiable."""
+    at = _Point(func, inputs, create_graph, strict)
+    return at.answer(at.result, at.push(at.ys, _vectors(v, at.xs)))
+
+
+def vhp(
+    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> tuple[Any, Any]:
+    """`func(*inputs)`, and `v` times its Hessian."""
+    at = _Point(func, inputs, create_graph, strict)
+    return at.answer(inputs, at.pull(at.gradient(), at.xs, _vectors(v, at.xs)))
+
+
+def hvp(
+    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> tuple[Any, Any]:
+    """`func(*inputs)`, and its Hessian times `v`. Where that is symmetric, `vhp` is quicker."""
+    at = _Point(func, inputs, create_graph, strict)
+    return at.answer(inputs, at.push(at.gradient(), _vectors(v, at.xs)))
+
+
+def jacobian(
+    func: Func,
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    strategy: str = "reverse-mode",
+) -> Any:
+    """`result[i][j]` has the dimensions of output `i`, then those of input `j`.
+
+    `vectorize` allows rows to be computed together; they are computed one by one all the same.
+    """
+    _check_strategy(strategy)
+    at = _Point(func, inputs, create_graph, strict)
+    return _in_form_of(at.result, [at.jacobians(y) for y in at.ys])
+
+
+def hessian(
+    func: Func,
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    outer_jacobian_strategy: str = "reverse-mode",
+) -> Any:
+    """The `jacobian` of the gradient of a function that returns one element."""
+    _check_strategy(outer_jacobian_strategy)
+    at = _Point(func, inputs, create_graph, strict)
+    return _in_form_of(inputs, [at.jacobians(g) for g in at.gradient()])
