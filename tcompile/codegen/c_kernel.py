@@ -49,6 +49,7 @@ class _Printer:
         rows, columns = kernel.rows, kernel.columns
         self.across = bool(kernel.reductions and rows and not kernel.chunk) and (
             kernel.contiguous_bytes(rows[-1]) > kernel.contiguous_bytes(columns[-1])
+            or hint(columns[-1].extent) < min(NARROWEST_VECTOR, hint(rows[-1].extent))
         )
         self.vector = rows[-1] if self.across else columns[-1]
         self.outer = rows[:-1] if self.across else rows
@@ -70,6 +71,7 @@ class _Printer:
         self.block = 32 if self.across else 4096 if long else None
         self.streams = sum(kernel.traffic()) > STREAMING_BYTES and not self.across
         self.kept = self._values_to_keep()
+        self.longest_pass = max(self.passes, key=self._own_cost, default=None)
 
     def _varies(self, expr: Expr) -> bool:
         return bool(expr.axes & self.kernel.column_axes)
@@ -78,6 +80,15 @@ class _Printer:
         return sum(
             e.op.cost for e in reachable(roots, lambda e: not self._varies(e)) if self._varies(e)
         )
+
+    def _own_cost(self, sweep: Pass) -> int:
+        """Without the kept values of earlier passes."""
+        earlier = self.passes[: self.passes.index(sweep)]
+        at_hand = set(self.kept).intersection(
+            reachable(e for each in earlier for e in each.needs())
+        )
+        computed = reachable(sweep.needs(), lambda e: e in at_hand or not self._varies(e))
+        return sum(e.op.cost for e in computed if self._varies(e) and e not in at_hand)
 
     def _values_to_keep(self) -> list[Expr]:
         kept: dict[Expr, None] = {}
@@ -237,6 +248,8 @@ class _Printer:
 
         def body() -> None:
             names = outside | {e: f"kept->{self._name(e)}" for e in inside if e in saved}
+            if sweep is self.longest_pass:
+                self._prefetch_next_row()
             self._define(inside, names)
             for expr in inside:
                 if expr in self.kept and expr not in saved:
@@ -274,6 +287,22 @@ class _Printer:
             if r.dtype.itemsize < 4 and r.dtype.kind and r.op in (P.Sum, P.Prod):
                 out(f"{name} = fit_{r.dtype.short}({name});")
             outside[r] = name
+
+    def _prefetch_next_row(self) -> None:
+        """Later passes find the row in the cache, so without this the memory would stand idle."""
+        if not self.streams or len(self.passes) < 2 or not self.outer:
+            return
+        for load in self.kernel.loads:
+            assert load.index is not None
+            step = load.index.stride(self.outer[-1])
+            if (
+                not load.args
+                and same(load.index.stride(self.vector), 1)
+                and step is not None
+                and not same(step, 0)
+            ):
+                place = f"{self.buffers[load.params[0]]} + {self._address(load.index, {})}"
+                self.out(f"__builtin_prefetch({place} + {self.scalars(step)}, 0, 2);")
 
     # Values
 
@@ -335,8 +364,12 @@ class _Printer:
         stride, dtype = index.stride(self.vector), expr.dtype.short
         first = self._address(index, names)
         if expr.op is P.Iota and stride is not None:
-            steps = "" if same(stride, 0) else f" + (vi64)LANE_NUMBERS * {self.scalars(stride)}"
-            return f"splat_i64({first}){steps}"
+            steps = (
+                ""
+                if same(stride, 0)
+                else f" + (v{dtype})LANE_NUMBERS * ({dtype}){self.scalars(stride)}"
+            )
+            return f"splat_{dtype}({first}){steps}"
         buffer = self.buffers[expr.params[0]] if expr.op is P.Input else None
         if same(stride, 1):
             return f"load_{dtype}({buffer} + {first}, n)"

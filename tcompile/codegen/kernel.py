@@ -20,7 +20,7 @@ class Expr:
     """A scalar. Beside pointwise ops and reductions over the kernel's columns, `op` is one of:
 
     Input, a load (params: the buffer's node); Full, a constant (params: its value); and Iota, the
-    value of `index`. `args` of a load or an iota are the values that its index looks up.
+    value of `index` (params: a bound on it). `args` of a load or an iota are the values that its index looks up.
     """
 
     __slots__ = ("op", "dtype", "args", "params", "index", "axes", "depth", "age")
@@ -83,7 +83,7 @@ def reachable(roots: Iterable[Expr], stop: Callable[[Expr], bool] = lambda e: Fa
     return sorted(seen, key=lambda expr: expr.age)
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     """One sweep over a row's columns."""
 
@@ -107,7 +107,10 @@ class Kernel:
         self.reductions = [e for e in self.exprs if e.op.kind is Kind.REDUCE]
         self.rows, self.columns = self._coalesce(rows), self._coalesce(columns)
         if not columns:  # pointwise: the innermost loop serves as the columns
-            self.columns = [self.rows.pop() if self.rows else Axis(1, 0, "j0")]
+            short = len(self.rows) > 1 and hint(self.rows[-1].extent) < min(
+                4, hint(self.rows[-2].extent)
+            )
+            self.columns = [self.rows.pop(-1 - short) if self.rows else Axis(1, 0, "j0")]
         self.column_axes = sum(axis.axes for axis in self.columns)
         self.row_count = math.prod(axis.extent for axis in self.rows)
         self.column_count = math.prod(axis.extent for axis in self.columns)

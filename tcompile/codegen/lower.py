@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from ..ir import primitives as P
-from ..ir.dtypes import DType
+from ..ir.dtypes import DType, int32
 from ..ir.graph import Node
 from ..ir.layout import inverse, is_contiguous, permuted
 from ..ir.primitives import Kind, Primitive
@@ -17,6 +17,7 @@ from .prepare import Realize
 from .roots import Role, Root
 
 Coordinates = tuple[Index, ...]
+_COMPARISONS = (P.Less, P.LessEqual, P.Equal, P.NotEqual)
 
 
 def lower(
@@ -132,12 +133,21 @@ class _Body:
         if node.op is P.Full:
             return self._expr(P.Full, node.dtype, params=node.params[2:])
         if node.op is P.Iota:
-            return self._expr(P.Iota, node.dtype, index=flatten(at, node.shape))
+            return self._expr(
+                P.Iota, node.dtype, params=(node.numel,), index=flatten(at, node.shape)
+            )
         if node.op is P.Gather:
             x, *indices = node.inputs
             return self.element(x, self._looked_up(x, indices, node.params[0], at))
         args = tuple([self._broadcast(x, at) for x in node.inputs])
+        if node.op in _COMPARISONS and all(map(_is_small_index, args)):
+            args = tuple(map(self._as_int32, args))
         return args[0] if node.op is Realize else self._expr(node.op, node.dtype, args, node.params)
+
+    def _as_int32(self, index: Expr) -> Expr:
+        if index.op is P.Iota:
+            return self._expr(P.Iota, int32, params=index.params, index=index.index)
+        return self._expr(P.Cast, int32, (index,), (int32,))
 
     def _looked_up(
         self, table: Node, indices: Sequence[Node], axes: P.Axes, at: Coordinates
@@ -153,6 +163,11 @@ class _Body:
         return tuple(
             [lookup(n) if axis is None else at[axis] for axis, n in zip(axes, table.shape)]
         )
+
+
+def _is_small_index(expr: Expr) -> bool:
+    """Masks and one-hot rows compare these for each element, and 32 bits do that twice as fast."""
+    return expr.op in (P.Iota, P.CheckIndex) and expr.params[0] < 2**31
 
 
 def _narrowed(at: Coordinates, operand: Node) -> Coordinates:

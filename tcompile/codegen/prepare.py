@@ -159,6 +159,25 @@ def reduce_nothing(build: Rewriter, node: Node) -> Node | None:
     return None if reduced_dims(node)[1] else node.inputs[0]
 
 
+@prepare.rule(P.Sum)
+def sum_of_scatter(build: Rewriter, node: Node) -> Node | None:
+    """Values that were added to zeros along a dimension have the same sum along it."""
+    scatter = build.replaced.get(node.inputs[0], node.inputs[0])
+    if (
+        scatter.op is not P.Scatter
+        or scatter.params[1] is not P.Sum
+        or not _is_zero(scatter.inputs[0])
+    ):
+        return None
+    values, axes = scatter.inputs[1], scatter.params[0]
+    aligned = all(
+        axis == dim or (axis is None and dim in node.params[0]) for dim, axis in enumerate(axes)
+    )
+    return (
+        build(P.Sum, [values], *node.params) if aligned and len(values.shape) == len(axes) else None
+    )
+
+
 @prepare.rule(Kind.REDUCE)
 def reduce_of_cat(build: Rewriter, node: Node) -> Node | None:
     """Across the pieces, each is reduced in the kernel that computes it."""

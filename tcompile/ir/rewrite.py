@@ -46,6 +46,7 @@ class Rewriter(Builder):
         super().__init__()
         self.options = options
         self.uses: Counter[Node] = Counter()  # in the graph being rewritten
+        self.replaced: dict[Node, Node] = {}  # what a rule made each of its results from
         self._table = rules.table
         self._settled: dict[Node, Node] = {}
 
@@ -57,5 +58,6 @@ class Rewriter(Builder):
                 better = rule(self, node)
                 if better is not None:
                     self._settled[node] = better
+                    self.replaced[better] = node
                     break
         return self._settled[node]

@@ -74,10 +74,14 @@ INLINE vf32 exp_parts(vf32 x, vi32 *k) {
 INLINE vf32 power_of_two(vi32 k) { return (vf32)((k + 127) << 23); }
 
 INLINE vf32 exp_f32(vf32 x) {
-    vi32 k, nonzero = ~(x < -104.f); /* masked, since an underflow is slow on some processors */
-    vf32 p = exp_parts((vf32)((vi32)at_most(x, F(89.f)) & nonzero), &k);
+    vi32 k, zero = x < -104.f;
+    if (__builtin_expect(!any(~((abs_f32(x) < 87.f) | zero)), 1)) {
+        vf32 p = exp_parts(x, &k) + 1.f;
+        return (vf32)(((vi32)p + (k << 23)) & ~zero);
+    }
+    vf32 p = exp_parts(at_least(at_most(x, F(89.f)), F(-104.f)), &k);
     vf32 half = power_of_two(k >> 1); /* two steps reach the denormals, and overflow */
-    return (vf32)((vi32)(mad(p, half, half) * power_of_two(k - (k >> 1))) & nonzero);
+    return mad(p, half, half) * power_of_two(k - (k >> 1));
 }
 
 INLINE vf32 small_expm1(vf32 x) { /* |x| < 80 */

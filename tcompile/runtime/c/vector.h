@@ -111,7 +111,16 @@ COMPARE(less, <) COMPARE(less_equal, <=) COMPARE(equal, ==) COMPARE(not_equal, !
 
 /* The narrow types: widen_ brings stored bits into a register, narrow_ takes them back. */
 
+#if defined(AVX2) && !defined(__clang__) /* GCC converts by halves, in a dozen instructions */
+typedef char bytes16 __attribute__((vector_size(16)));
+typedef short shorts8 __attribute__((vector_size(16)));
+typedef i64 longs2 __attribute__((vector_size(16)));
+INLINE vi32 widen_u8(vu8 v) { return __builtin_ia32_pmovzxbd256((bytes16)(longs2){(i64)v}); }
+INLINE vi32 widen_u16(vu16 v) { return __builtin_ia32_pmovzxwd256((shorts8)v); }
+#else
 INLINE vi32 widen_u8(vu8 v) { return CONVERT(CONVERT(v, vu16), vi32); }
+INLINE vi32 widen_u16(vu16 v) { return CONVERT(v, vi32); }
+#endif
 INLINE vi32 widen_i8(vi8 v) { return CONVERT(CONVERT(v, vi16), vi32); }
 INLINE vi32 widen_i16(vi16 v) { return CONVERT(v, vi32); }
 INLINE vi32 widen_b8(vu8 v) { return widen_u8(v) != 0; }
@@ -127,7 +136,7 @@ INLINE vf32 fit_bf16(vf32 x) { /* to nearest, ties to even */
     vu32 bits = (vu32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
     return select_f32(x != x, splat_f32(__builtin_nanf("")), (vf32)rounded);
 }
-INLINE vf32 widen_bf16(vu16 v) { return (vf32)(CONVERT(v, vu32) << 16); }
+INLINE vf32 widen_bf16(vu16 v) { return (vf32)(widen_u16(v) << 16); }
 INLINE vu16 narrow_bf16(vf32 x) { return CONVERT((vu32)x >> 16, vu16); }
 
 INLINE vf32 fit_f16(vf32 x) {
@@ -139,7 +148,7 @@ INLINE vf32 fit_f16(vf32 x) {
     return (vf32)((vi32)rounded | sign);
 }
 INLINE vf32 widen_f16(vu16 v) {
-    vi32 bits = CONVERT(v, vi32), size = bits & 0x7fff;
+    vi32 bits = widen_u16(v), size = bits & 0x7fff;
     vi32 normal = (size << 13) + (112 << 23) + ((size >= 0x7c00) & (112 << 23));
     vi32 tiny = (vi32)(CONVERT(size, vf32) * 0x1p-24f);
     return (vf32)(select_i32(size < 0x400, tiny, normal) | (bits & 0x8000) << 16);

@@ -1,0 +1,105 @@
+"""The vector functions of the C runtime, against float64."""
+
+import math
+
+import numpy as np
+import pytest
+
+import tcompile
+
+FUNCTIONS = {  # the float64 function, and the most error in units of the last place
+    "exp": (np.exp, 1.5),
+    "expm1": (np.expm1, 2.5),
+    "log": (np.log, 1.5),
+    "log1p": (np.log1p, 2.0),
+    "tanh": (np.tanh, 3.0),
+    "erf": (np.vectorize(math.erf), 2.0),
+    "sin": (np.sin, 2.5),
+    "cos": (np.cos, 2.5),
+    "sqrt": (np.sqrt, 0.5),
+}
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    1e-45,
+    88.72,
+    88.73,
+    -87.4,
+    -103.9,
+    -104.1,
+    3.4e38,
+]
+
+
+@pytest.fixture(scope="module")
+def points():
+    rng = np.random.default_rng(0)
+    any_bits = rng.integers(2**32, size=100_000, dtype=np.uint32).view(np.float32)
+    near_zeros_of_sine = np.arange(-20_000, 20_000) * (np.pi / 2)
+    with np.errstate(all="ignore"):
+        return np.concatenate(
+            [
+                SPECIAL,
+                any_bits,
+                rng.normal(0, 2, 100_000),
+                rng.uniform(-110, 90, 50_000),
+                near_zeros_of_sine,
+            ],
+            dtype=np.float32,
+        )
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_error_in_ulps(name, points):
+    exact, bound = FUNCTIONS[name]
+    got = tcompile.compile(getattr(tcompile, name), backend="c")(
+        tcompile.from_numpy(points)
+    ).numpy()
+    with np.errstate(all="ignore"):
+        expected = exact(points.astype(np.float64))
+        rounded = expected.astype(np.float32)
+        ordinary = np.isfinite(rounded)
+        error = np.abs(got - expected)[ordinary] / np.spacing(np.abs(rounded[ordinary]))
+    assert error.max() <= bound
+    np.testing.assert_array_equal(got[~ordinary], rounded[~ordinary])
+    np.testing.assert_array_equal(np.signbit(got[ordinary]), np.signbit(rounded[ordinary]))
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_half_types_convert_exactly(name):
+    dtype = getattr(tcompile, name)
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
+        wide = every.astype(np.float32)
+        halfway = (wide[:-1] / 2 + wide[1:] / 2).astype(np.float32)
+        near = np.concatenate(
+            [
+                wide,
+                halfway,
+                np.nextafter(halfway, 0),
+                np.nextafter(halfway, np.inf),
+                [65519.9, 65520, 3e38],
+            ],
+            dtype=np.float32,
+        )
+        expected = near.astype(dtype.numpy).astype(np.float32)
+    widened, narrowed = tcompile.compile(lambda a, b: (a.float(), b.to(dtype)), backend="c")(
+        tcompile.from_numpy(every), tcompile.from_numpy(near)
+    )
+    np.testing.assert_array_equal(widened.numpy(), wide)
+    np.testing.assert_array_equal(narrowed.float().numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((3_000_001,), 0), ((300_000, 5), 0), ((2, 200_000, 9), 1), ((20, 100_003), 1)],
+)
+def test_long_sums_stay_accurate(shape, dim):
+    values = np.random.default_rng(0).uniform(1, 2, shape).astype(np.float32)
+    got = tcompile.compile(lambda x: x.sum(dim), backend="c")(tcompile.from_numpy(values))
+    np.testing.assert_allclose(got.numpy(), values.sum(dim, dtype=np.float64), rtol=4e-7)

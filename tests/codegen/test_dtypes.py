@@ -1,0 +1,85 @@
+"""Every dtype through each kind of kernel, against eager, which is NumPy."""
+
+import numpy as np
+import pytest
+from support import assert_same, counted, sampled
+
+import tcompile
+from tcompile.ir.dtypes import ALL
+
+
+def operands(dtype):
+    rng = np.random.default_rng(0)
+    values = rng.integers(-120, 120, (2, 5, 11)).astype(np.float64)
+    if dtype.is_floating_point:
+        values = values / 16
+        values[:, 0, :5] = [[np.nan, np.inf, -np.inf, 0.0, -0.0], [1.0, np.inf, np.nan, -0.0, 0.0]]
+    a, b = (
+        tcompile.tensor(values).to(tcompile.int64 if dtype.kind < 2 else dtype).to(dtype).unbind()
+    )
+    return (
+        (a.clone(), b.clone())
+        if dtype.kind
+        else (tcompile.tensor(values[0] > 0), tcompile.tensor(values[1] > 40))
+    )
+
+
+def everything(a, b):
+    index = tcompile.arange(11).flip(0).expand(5, 11) // 2
+    results = [
+        a + b,
+        a * b,
+        a.maximum(b),
+        a.minimum(b),
+        a < b,
+        a >= b,
+        a == b,
+        a.where(a > b, b),
+        a.t().contiguous(),
+    ]
+    results += [
+        a.sum(1, dtype=a.dtype),
+        a.sum(0),
+        a.amax(1),
+        a.amin(0),
+        a.argmax(1),
+        a.any(0),
+        a.all(1),
+        a[:, :3].prod(1, dtype=a.dtype),
+    ]
+    results += [a.gather(1, index), a.scatter_add(1, index, b), a.scatter(1, index[:, ::2], b)]
+    results += [a[1:].abs().to(other) if a.dtype.kind == 2 else a.to(other) for other in ALL]
+    if a.dtype.kind:
+        divisor = b.masked_fill(b == 0, 3)
+        results += [
+            a - b,
+            -a,
+            a.abs(),
+            a // divisor,
+            a % divisor,
+            a.fmod(divisor),
+            a * 3 + 2,
+            a**2,
+            a[1:] @ b[1:].t(),
+        ]
+    if a.dtype.kind < 2:
+        results += [a & b, a | b, a ^ b, ~a]
+    return results
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_in_c(dtype):
+    check(dtype, "c")
+
+
+@pytest.mark.parametrize("dtype", sampled(ALL, every=3))
+def test_in_triton(dtype):
+    check(dtype, "triton")
+
+
+def check(dtype, backend):
+    a, b = operands(dtype)
+    with counted() as rise:
+        got = tcompile.compile(everything, backend=backend, fullgraph=True)(a, b)
+    assert_same(got, everything(a, b))
+    assert rise["fallbacks"] == 0
