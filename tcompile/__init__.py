@@ -1,10 +1,23 @@
 """tcompile: an autograd compiler for training, spelled as PyTorch is."""
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 
-from . import autograd, compiler, cuda, linalg, nn, optim, safetensors, serialization, utils
+from . import (
+    autograd,
+    compiler,
+    cuda,
+    linalg,
+    nn,
+    optim,
+    random,
+    safetensors,
+    serialization,
+    special,
+    utils,
+)
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
 from .capture.compile import compile
@@ -28,18 +41,28 @@ from .ir.dtypes import (
 from .ir.dtypes import bool_ as bool
 from .ir.layout import Device as device
 from .ir.layout import Size
+from .ops import missing as _missing
+from .ops import spellings as _spellings
 from .ops.convert import *
 from .ops.creation import *
+from .ops.distributions import *
 from .ops.einsum import *
+from .ops.formats import *
 from .ops.indexing import *
+from .ops.legacy import *
 from .ops.limits import *
 from .ops.linalg import *
+from .ops.maths import *
 from .ops.norms import *
+from .ops.order import *
 from .ops.pointwise import *
 from .ops.random import *
 from .ops.rearrange import *
 from .ops.reduction import *
+from .ops.scatter import *
 from .ops.shape import *
+from .ops.special import *
+from .ops.statistics import *
 from .runtime.counters import stats
 from .runtime.cpu import get_num_threads, set_num_threads
 from .runtime.memory import empty_cache
@@ -48,3 +71,10 @@ from .version import __version__
 
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
+newaxis = None
+clamp_, relu_, sigmoid_, tanh_ = Tensor.clamp_, Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_
+exp_, index_put_, nan_to_num_ = Tensor.exp_, Tensor.index_put_, Tensor.nan_to_num_
+
+_spellings.publish(globals())
+if not _TYPE_CHECKING:
+    __getattr__ = _missing.missing_names(__name__)

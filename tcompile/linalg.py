@@ -1,7 +1,16 @@
 """Norms and products, spelled as in `torch.linalg`."""
 
-from .ops.linalg import matmul
+from typing import TYPE_CHECKING
+
+from .ops import missing as _missing
+from .ops import spellings as _spellings
+from .ops.linalg import linalg_cross as cross
+from .ops.linalg import matmul, matrix_power, vecdot
 from .ops.norms import linalg_norm as norm
 from .ops.norms import matrix_norm, vector_norm
 
-__all__ = ["matmul", "matrix_norm", "norm", "vector_norm"]
+__all__ = ["cross", "matmul", "matrix_norm", "matrix_power", "norm", "vecdot", "vector_norm"]
+
+_spellings.publish(globals())
+if not TYPE_CHECKING:
+    __getattr__ = _missing.missing_names(__name__)

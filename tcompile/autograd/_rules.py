@@ -95,6 +95,11 @@ def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
 
 def _unwindow(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     dim, size, step = params
+    if size > 16:  # one scatter, where a sum of shifted parts would be long
+        starts = apply(P.Iota, (), (g.shape[dim], 1), device=g.device) * step
+        places = starts + apply(P.Iota, (), (size,), device=g.device)
+        flat = g.movedim(-1, dim + 1).flatten(dim, dim + 1)
+        return _zeros(g, a_shape).index_add(dim, places.flatten(), flat)
     parts = [_unslice(g.select(-1, k), a_shape, (dim, k, g.shape[dim], step)) for k in range(size)]
     return sum(parts[1:], parts[0])
 
@@ -104,6 +109,7 @@ derivative(P.Reshape, lambda g, a_shape: g.reshape(a_shape))
 derivative(P.Expand, lambda g: g)
 derivative(P.Slice, _unslice)
 derivative(P.Window, _unwindow)
+derivative(P.Diagonal, lambda g: g.diag_embed())
 derivative(P.Flip, lambda g, params: g.flip(params[0]))
 
 

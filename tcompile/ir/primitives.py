@@ -47,6 +47,8 @@ class Primitive:
         self.numpy = numpy  # (*operands' arrays, *parameters)
         self.strides = strides  # of a view that shares memory: its strides and added offset
         self.cost = cost  # rough instructions for each element
+        # For a view that only strides can express: the plainer views that stand for it in a graph.
+        self.in_graph: Callable[..., tuple[Any, ...]] | None = None
 
     def evaluate(self, arrays: list[Array], params: tuple[Any, ...], dtype: DType) -> Array:
         """The result in NumPy. Half types are computed in float32, and rounded once."""
@@ -277,6 +279,33 @@ class _Window:
 
 
 Window = _define(_Window, Kind.VIEW, 0)
+
+
+class _Diagonal:
+    """Of the last two dimensions, which have one size."""
+
+    @staticmethod
+    def infer(types: list[Type]) -> Inferred:
+        return types[0].shape[:-1], types[0].dtype
+
+    @staticmethod
+    def strides(shape: Shape, strides: Shape) -> tuple[Shape, int]:
+        return (*strides[:-2], strides[-2] + strides[-1]), 0
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        diagonal = x.diagonal(0, -2, -1)
+        diagonal.flags.writeable = x.flags.writeable
+        return diagonal
+
+    @staticmethod
+    def in_graph(shape: Shape) -> tuple[Any, ...]:
+        *batch, n = shape[:-1]
+        return (Reshape, ((*batch, n * n),)), (Slice, (len(batch), 0, n, n + 1))
+
+
+Diagonal = _define(_Diagonal, Kind.VIEW, 0)
+Diagonal.in_graph = _Diagonal.in_graph
 
 
 def _unchanged(types: list[Type], *params: Any) -> Inferred:

@@ -28,18 +28,10 @@ from .arguments import (
 )
 
 __all__ = [
-    "arange",
-    "empty",
-    "empty_like",
-    "eye",
-    "full",
-    "full_like",
-    "linspace",
-    "ones",
-    "ones_like",
-    "zeros",
-    "zeros_like",
-]
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "hamming_window", "hann_window",
+    "linspace", "logspace", "ones", "ones_like", "scalar_tensor", "tril_indices", "triu_indices",
+    "zeros", "zeros_like",
+]  # fmt: skip
 
 
 @op
@@ -52,7 +44,12 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     if isinstance(fill_value, Tensor):
-        fill_value = fill_value.item()
+        dtype = checked_dtype(dtype, default_dtype(fill_value.dtype.kind))
+        value = fill_value.detach().reshape(()).to(device_of(device), dtype)
+        shape = new_shape([size])
+        return apply(P.Copy, (value.expand(shape),), tuple(range(len(shape)))).requires_grad_(
+            requires_grad
+        )
     dtype = checked_dtype(dtype, default_dtype(kind_of(fill_value)))
     return constant(fill_value, dtype, device_of(device), new_shape([size])).requires_grad_(
         requires_grad
@@ -78,6 +75,10 @@ def ones(
 def empty(*sizes: Any, **options: Any) -> Tensor:
     """Zeros, so that no result can depend on what memory held before."""
     return zeros(*sizes, **options)
+
+
+def scalar_tensor(s: Number, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    return full((), s, dtype=dtype or shared.dtype, **options)
 
 
 def laid_out_as(x: Tensor, like: Tensor) -> Tensor:
@@ -130,12 +131,16 @@ def new_full(
     )
 
 
-def new_zeros(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-    return new_full(self, new_shape(sizes), 0, **options)
+def new_zeros(
+    self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Any
+) -> Tensor:
+    return new_full(self, new_shape(sizes) if size is None else size, 0, **options)
 
 
-def new_ones(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-    return new_full(self, new_shape(sizes), 1, **options)
+def new_ones(
+    self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Any
+) -> Tensor:
+    return new_full(self, new_shape(sizes) if size is None else size, 1, **options)
 
 
 def iota(shape: Sequence[int], device: DeviceLike) -> Tensor:
@@ -161,7 +166,11 @@ def arange(
         start, end = 0, start
     start, end, step = (x.item() if isinstance(x, Tensor) else x for x in (start, end, step))
     real = any(kind_of(x) == FLOAT for x in (start, end, step))
-    if step == 0 or (end < start if step > 0 else end > start):
+    if (
+        step == 0
+        or not -math.inf < end - start < math.inf
+        or (end < start if step > 0 else end > start)
+    ):
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
     if real:
         count = math.ceil((end - start) / step)
@@ -189,11 +198,65 @@ def linspace(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
+    if dtype is not None and checked_dtype(dtype, dtype).kind != FLOAT:
+        start, end = int(start), int(end)
     place = cast(iota(new_shape([steps]), device), dtypes.float64)
     step = (end - start) / (steps - 1) if steps > 1 else 0.0
     # From both ends, so that both are exact.
     values = (start + place * step).where(place * 2 < steps, end - (steps - 1 - place) * step)
     return cast(values, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
+
+
+@op
+def logspace(
+    start: Number,
+    end: Number,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    powers = base ** linspace(start, end, steps, dtype=dtypes.float64, device=device)
+    return cast(powers, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
+
+
+@op
+def hamming_window(
+    window_length: int,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    angle = linspace(0, 2 * math.pi, window_length + periodic, dtype=dtypes.float64, device=device)
+    window = alpha - beta * angle[:window_length].cos() if window_length != 1 else angle.new_ones(1)
+    return cast(window, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
+
+
+def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return hamming_window(window_length, periodic, 0.5, 0.5, **options)
+
+
+def _places_of(mask: Tensor, dtype: DType | None) -> Tensor:
+    return mask.nonzero().t().contiguous().to(dtype or dtypes.int64)
+
+
+def tril_indices(
+    row: int, col: int, offset: int = 0, *, dtype: DType | None = None, device: DeviceLike = None
+) -> Tensor:
+    return _places_of(full((row, col), True, device=device).tril(offset), dtype)
+
+
+def triu_indices(
+    row: int, col: int, offset: int = 0, *, dtype: DType | None = None, device: DeviceLike = None
+) -> Tensor:
+    return _places_of(full((row, col), True, device=device).triu(offset), dtype)
 
 
 @op

@@ -19,7 +19,7 @@ from ..ir.sym import ceil_div
 from .arguments import Operand, cast, checked_tensor, constant, integer, is_number
 from .convert import tensor, values, wrap
 
-__all__ = ["gather", "index_add", "index_select", "nonzero", "scatter", "scatter_add"]
+__all__ = ["gather", "index_select", "nonzero"]
 
 Selection = tuple[list[Tensor], Axes, Shape]  # the operands and parameters of Gather
 
@@ -27,7 +27,7 @@ Selection = tuple[list[Tensor], Axes, Shape]  # the operands and parameters of G
 def checked_index(
     index: Tensor, size: int, *, wrap: bool = False, error: type[Exception] = IndexError
 ) -> Tensor:
-    if checked_tensor(index).dtype.kind != INTEGER:
+    if checked_tensor(index).dtype.kind != INTEGER and index.numel() != 0:
         raise error(f"indices must be integers, not {index.dtype}")
     if size == 0 and index.numel() != 0:
         raise error("every index is out of range for a dimension of size 0")
@@ -89,24 +89,40 @@ def _along(x: Tensor, dim: int, index: Tensor, name: str) -> tuple[Tensor, Selec
 
 
 @op
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    if input.ndim == 0 or index.ndim == 0:
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if sparse_grad:
+        raise NotImplementedError("tcompile has no sparse gradients")
+    if index.numel() == 0 and index.ndim != input.ndim:
+        return covered(input, index).clone()
+    if (input.ndim == 0 or index.ndim == 0) and max(input.ndim, index.ndim) <= 1:
         return gather(input.reshape(-1), dim, index.reshape(-1)).view(index.shape)
     return _take(*_along(input, dim, index, "gather"))
 
 
-def _scatter(
+def covered(source: Tensor, index: Tensor) -> Tensor:
+    """The part of a scatter's source that its index covers."""
+    if index.numel() == 0:
+        return source.reshape(-1)[:0].view(index.shape)
+    have, need = source.shape or (1,), index.shape or (1,)
+    if len(have) != len(need) or any(a > b for a, b in zip(need, have)):
+        raise RuntimeError(
+            f"scatter: an index of shape {list(index.shape)} does not fit a source of {list(source.shape)}"
+        )
+    if have != need:
+        source = source[tuple([slice(size) for size in need])]
+    return source if source.ndim == index.ndim else source.view(index.shape)
+
+
+def scatter_with(
     x: Tensor, dim: int, index: Tensor, source: Operand, reduction: Primitive | None
 ) -> Tensor:
     if isinstance(source, Tensor):
-        if source.ndim != index.ndim or any(a > b for a, b in zip(index.shape, source.shape)):
-            raise RuntimeError(
-                f"scatter: an index of shape {list(index.shape)} does not fit a source of {list(source.shape)}"
-            )
-        source = source[tuple([slice(size) for size in index.shape])]
-    if x.ndim == 0:
+        source = covered(source, index)
+    if index.numel() == 0 and index.ndim != x.ndim:
+        return x.clone()
+    if (x.ndim == 0 or index.ndim == 0) and max(x.ndim, index.ndim) <= 1:
         flat = source.reshape(-1) if isinstance(source, Tensor) else source
-        return _scatter(x.view(1), dim, index.reshape(-1), flat, reduction).view(())
+        return scatter_with(x.reshape(-1), dim, index.reshape(-1), flat, reduction).view(x.shape)
     part, selection = _along(x, dim, index, "scatter")
     updated = _put(part, selection, source, reduction)
     if part is x:
@@ -117,52 +133,19 @@ def _scatter(
 
 
 @op
-def scatter(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    src: Operand | None = None,
-    *,
-    value: Operand | None = None,
-) -> Tensor:
-    source = value if src is None else src
-    if source is None:
-        raise TypeError("scatter needs src or value")
-    return _scatter(input, dim, index, source, None)
-
-
-@op
-def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    return _scatter(input, dim, index, src, P.Sum)
-
-
-def _slices(x: Tensor, dim: int, index: Tensor) -> Selection:
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if index.ndim > 1:
         raise IndexError(f"the index must have one dimension, not {index.ndim}")
-    return select_by(x, {wrap_dim(dim, x.ndim): checked_index(index.reshape(-1), x.size(dim))})
-
-
-@op
-def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _take(input, _slices(input, dim, index))
-
-
-@op
-def index_add(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
-) -> Tensor:
-    selection = _slices(input, dim, index)
-    if source.shape != selection[2]:
-        raise RuntimeError(
-            f"index_add needs a source of shape {list(selection[2])}, not {list(source.shape)}"
-        )
-    return _put(input, selection, source if alpha == 1 else source * alpha, P.Sum)
+    if input.ndim == 0:
+        return index_select(input.view(1), dim, index).view(())
+    places = checked_index(index.reshape(-1), input.size(dim))
+    return _take(input, select_by(input, {wrap_dim(dim, input.ndim): places}))
 
 
 @op
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     array = values(input, "the number of true elements decides a shape")
-    places = wrap(np.argwhere(np.atleast_1d(array) if as_tuple else array).copy())
+    places = wrap(np.argwhere(np.atleast_1d(array) if as_tuple else array).copy()).to(input.device)
     return places.unbind(1) if as_tuple else places
 
 
@@ -178,7 +161,13 @@ def _as_key(key: Any) -> tuple[Any, ...]:
             return made if made.numel() else made.to(dtypes.int64)
         return part
 
+    if isinstance(key, list) and len(key) < 32 and any(_is_part(part) for part in key):
+        key = tuple(key)  # as in PyTorch, a short list of anything but numbers is a whole key
     return tuple([convert(part) for part in key]) if isinstance(key, tuple) else (convert(key),)
+
+
+def _is_part(item: Any) -> bool:
+    return item is None or item is ... or isinstance(item, slice | list | tuple | Tensor)
 
 
 def _is_mask(part: Any) -> bool:
@@ -210,6 +199,10 @@ def _locate(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, Selection | None]:
     original, skipped, dim = x, x.ndim - used, 0
     indices: dict[int, Tensor] = {}
     for part in key:
+        if isinstance(part, Tensor) and part.dtype is dtypes.uint8:
+            raise IndexError(
+                "a uint8 index is ambiguous; use bool() for a mask, or long() for places"
+            )
         if _is_mask(part) and part.ndim == 0:
             part = bool(part)
         if part is ...:
@@ -246,6 +239,16 @@ def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
 
 def get_item(self: Tensor, key: Any) -> Tensor:
     return _get(self, _as_key(key))
+
+
+def put_by_key(
+    x: Tensor, key: Sequence[Any], source: Tensor, reduction: Primitive | None
+) -> Tensor:
+    """An updated copy of `x`, for a key of tensors and whole slices."""
+    view, selection = _locate(x, key)
+    if selection is None or view is not x:
+        raise IndexError("the indices must be tensors of integers, or masks with dimensions")
+    return _put(x, selection, source, reduction)
 
 
 @op

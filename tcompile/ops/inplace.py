@@ -9,7 +9,7 @@ from ..autograd._inplace import assign, update
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from .arguments import Operand, constant
-from .random import Generator, rand_like, randn_like
+from .creation import places_along
 
 
 def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -38,13 +38,12 @@ def zero_(self: Tensor) -> Tensor:
     return copy_(self, 0)
 
 
-def uniform_(
-    self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
-) -> Tensor:
-    return copy_(self, rand_like(self, generator=generator) * (b - a) + a)
-
-
-def normal_(
-    self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
-) -> Tensor:
-    return copy_(self, randn_like(self, generator=generator) * std + mean)
+@op
+def fill_diagonal_(self: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
+    if self.ndim < 2 or (self.ndim > 2 and any(size != self.shape[0] for size in self.shape)):
+        raise RuntimeError(f"fill_diagonal_ needs a matrix, or equal sizes; got {list(self.shape)}")
+    rows = places_along(self, 0) % (self.shape[1] + 1) if wrap else places_along(self, 0)
+    on_diagonal = rows == places_along(self, 1)
+    for dim in range(2, self.ndim):
+        on_diagonal = on_diagonal & (rows == places_along(self, dim))
+    return self.masked_fill_(on_diagonal, fill_value)

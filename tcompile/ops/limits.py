@@ -1,15 +1,25 @@
-"""The ranges of the dtypes."""
+"""The ranges of the dtypes, and which holds which."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ..core.state import shared
+from ..core.tensor import Tensor
 from ..ir.dtypes import FLOAT, INTEGER, DType
+from .arguments import result_type
 
-__all__ = ["finfo", "iinfo"]
+__all__ = ["can_cast", "finfo", "iinfo", "is_complex", "result_type"]
 
 _BITS = {"float16": (5, 10), "bfloat16": (8, 7), "float32": (8, 23), "float64": (11, 52)}
+
+
+def can_cast(from_: DType, to: DType) -> bool:
+    return from_.kind <= to.kind
+
+
+def is_complex(input: Tensor) -> bool:
+    return input.dtype.is_complex
 
 
 class finfo:
@@ -23,6 +33,7 @@ class finfo:
         self.max = (2 - self.eps) * 2.0**top
         self.min = -self.max
         self.tiny = self.smallest_normal = 2.0 ** (1 - top)
+        self.resolution = 10.0 ** -int(fraction * 0.30103)
 
 
 class iinfo:

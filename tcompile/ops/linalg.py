@@ -5,12 +5,15 @@ from __future__ import annotations
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL
+from ..ir.dtypes import BOOL, bool_
 from ..ir.layout import broadcast_shapes
-from .arguments import checked_tensor
+from .arguments import Number, as_number, checked_tensor
 from .autocast import lower_precision
 
-__all__ = ["bmm", "dot", "matmul", "mm", "outer"]
+__all__ = [
+    "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "kron", "matmul",
+    "matrix_power", "mm", "mv", "outer", "trace", "vdot",
+]  # fmt: skip
 
 
 @op
@@ -42,16 +45,19 @@ def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> None:
         )
 
 
+@op
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     _of_rank("dot", 1, input, tensor)
     return matmul(input, tensor)
 
 
+@op
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     _of_rank("mm", 2, input, mat2)
     return matmul(input, mat2)
 
 
+@op
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     _of_rank("bmm", 3, input, mat2)
     return matmul(input, mat2)
@@ -60,3 +66,116 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     _of_rank("outer", 1, input, vec2)
     return input.unsqueeze(1) * vec2
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    if input.ndim != 2 or vec.ndim != 1:
+        raise RuntimeError(
+            f"mv needs a matrix and a vector, not {list(input.shape)} and {list(vec.shape)}"
+        )
+    return matmul(input, vec)
+
+
+ger, vdot = outer, dot
+
+
+def _plus(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+    """With a beta of 0, the input's NaNs are left out too."""
+    if input.dtype is not product.dtype:
+        raise RuntimeError(
+            f"a {input.dtype} tensor cannot be added to this {product.dtype} product"
+        )
+    start = input.expand(product.shape)
+    if beta == 0:
+        start = start.masked_fill(start.new_ones((), dtype=bool_), 0)
+    elif beta != 1:
+        start = start * as_number(beta, start.dtype)
+    return start + (product if alpha == 1 else product * as_number(alpha, product.dtype))
+
+
+@op
+@lower_precision
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return _plus(input, mm(mat1, mat2), beta, alpha)
+
+
+@op
+@lower_precision
+def addmv(
+    input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return _plus(input, mv(mat, vec), beta, alpha)
+
+
+@op
+def addr(
+    input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return _plus(input, outer(vec1, vec2), beta, alpha)
+
+
+@op
+@lower_precision
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return _plus(input, bmm(batch1, batch2), beta, alpha)
+
+
+@op
+@lower_precision
+def addbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return _plus(input, bmm(batch1, batch2).sum(0, dtype=batch1.dtype), beta, alpha)
+
+
+@op
+@lower_precision
+def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    return (x * y).sum(dim)
+
+
+@op
+def trace(input: Tensor) -> Tensor:
+    if input.ndim != 2:
+        raise RuntimeError(f"trace needs a matrix, not {input.ndim} dimensions")
+    return input.diagonal().sum()
+
+
+@op
+def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    if input.ndim != other.ndim or input.size(dim) != 3 or other.size(dim) != 3:
+        raise RuntimeError(
+            f"cross needs a size of 3 in dimension {dim} of {list(input.shape)} and {list(other.shape)}"
+        )
+    return (input * other.roll(-1, dim) - input.roll(-1, dim) * other).roll(-1, dim)
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None and 3 not in input.shape:
+        raise RuntimeError(f"cross needs a dimension of size 3; got {list(input.shape)}")
+    return linalg_cross(input, other, dim=input.shape.index(3) if dim is None else dim)
+
+
+@op
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.ndim, other.ndim)
+    outside, inside = ((1,) * (rank - x.ndim) + x._meta.shape for x in (input, other))
+    a = input.reshape([n for size in outside for n in (size, 1)])
+    b = other.reshape([n for size in inside for n in (1, size)])
+    return (a * b).reshape([m * n for m, n in zip(outside, inside)])
+
+
+@op
+def matrix_power(input: Tensor, n: int) -> Tensor:
+    if input.ndim < 2 or input.shape[-1] != input.shape[-2]:
+        raise RuntimeError(f"matrix_power needs square matrices, not {list(input.shape)}")
+    if n < 0:
+        raise NotImplementedError("a negative matrix power needs an inverse, which tcompile lacks")
+    if n < 2:
+        return input.clone() if n else input.new_ones(input.shape[:-1]).diag_embed()
+    half = matrix_power(input, int(n) // 2)
+    return half @ half @ input if n % 2 else half @ half

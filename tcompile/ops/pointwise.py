@@ -80,7 +80,6 @@ __all__ = [
     "sub",
     "tanh",
     "trunc",
-    "where",
 ]
 
 

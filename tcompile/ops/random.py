@@ -10,7 +10,8 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,19 +26,13 @@ from ..ir.layout import Device
 from .arguments import DeviceLike, cast, checked_dtype, device_of, new_shape
 from .convert import wrap
 from .creation import iota
+from .order import searchsorted
 
 __all__ = [
-    "Generator",
-    "initial_seed",
-    "manual_seed",
-    "multinomial",
-    "rand",
-    "rand_like",
-    "randint",
-    "randn",
-    "randn_like",
-    "randperm",
-]
+    "Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed",
+    "multinomial", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like",
+    "randperm", "seed", "set_rng_state",
+]  # fmt: skip
 
 _MASK = 2**64 - 1
 _drawing = threading.Lock()
@@ -61,6 +56,10 @@ class Generator:
         note_effect("a generator is seeded")
         self._seed, self._drawn = operator.index(seed) & _MASK, 0
         return self
+
+    def seed(self) -> int:
+        """Take a seed from the operating system."""
+        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
 
     def initial_seed(self) -> int:
         note_effect("a generator's seed is read")
@@ -93,6 +92,31 @@ def manual_seed(seed: int) -> Generator:
 
 def initial_seed() -> int:
     return default_generator.initial_seed()
+
+
+def seed() -> int:
+    return default_generator.seed()
+
+
+def get_rng_state() -> Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    default_generator.set_state(new_state)
+
+
+@contextmanager
+def fork_rng(
+    devices: Any = None, enabled: bool = True, device_type: str = "cuda"
+) -> Iterator[None]:
+    """Draws inside the block leave no trace. One generator serves all devices, so all are covered."""
+    before = get_rng_state() if enabled else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            set_rng_state(before)
 
 
 def draw_key(generator: Generator | None = None) -> Tensor:
@@ -134,26 +158,34 @@ def _normal(key: Tensor, shape: Sequence[int], dtype: DType, device: Device) -> 
 
 
 def rand(
-    *size: Any,
+    *sizes: Any,
+    size: Sequence[int] | None = None,
     generator: Generator | None = None,
     dtype: DType | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     return _uniform(
-        draw_key(generator), new_shape(size), _floating(dtype), device_of(device)
+        draw_key(generator),
+        new_shape(sizes if size is None else [size]),
+        _floating(dtype),
+        device_of(device),
     ).requires_grad_(requires_grad)
 
 
 def randn(
-    *size: Any,
+    *sizes: Any,
+    size: Sequence[int] | None = None,
     generator: Generator | None = None,
     dtype: DType | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     return _normal(
-        draw_key(generator), new_shape(size), _floating(dtype), device_of(device)
+        draw_key(generator),
+        new_shape(sizes if size is None else [size]),
+        _floating(dtype),
+        device_of(device),
     ).requires_grad_(requires_grad)
 
 
@@ -177,15 +209,46 @@ def randint(
     generator: Generator | None = None,
     dtype: DType | None = None,
     device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     if size is None:
         low, high, size = 0, low, high
     elif high is None:
         low, high = 0, low
-    if not 0 < high - low <= 2**48:
-        raise RuntimeError(f"randint needs low < high, at most 2^48 apart; got {low} and {high}")
-    unit = rand(size, generator=generator, dtype=dtypes.float64, device=device)
-    return ((unit * (high - low)).to(dtypes.int64) + low).to(dtype or dtypes.int64)
+    low, high = operator.index(low), operator.index(high)
+    if not 0 < high - low <= 2**63:
+        raise RuntimeError(f"randint needs low < high, at most 2^63 apart; got {low} and {high}")
+    key, shape, device = draw_key(generator), new_shape([size]), device_of(device)
+    if high - low <= 2**32:
+        drawn = (_uniform(key, shape, dtypes.float64, device) * (high - low)).to(dtypes.int64)
+    else:
+        drawn = (
+            _bits(key, shape, device) % (high - low)
+            if high - low < 2**63
+            else _bits(key, shape, device)
+        )
+    return (drawn + low).to(dtype or dtypes.int64).requires_grad_(requires_grad)
+
+
+@op
+def _bits(key: Tensor, shape: Sequence[int], device: Device) -> Tensor:
+    """63 of them."""
+    a, b, c = (cast(unit_uniform(key, shape, device, n) * 2**21, dtypes.int64) for n in range(3))
+    return (a * 2**21 + b) * 2**21 + c
+
+
+def randint_like(
+    input: Tensor,
+    low: Any = 0,
+    high: Any = None,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    **options: Any,
+) -> Tensor:
+    return randint(
+        low, high, input.shape, dtype=dtype or input.dtype, device=device or input.device, **options
+    )
 
 
 def randperm(
@@ -202,6 +265,29 @@ def randperm(
     )
 
 
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)
+
+
+@op
+def required(result: Tensor, valid: Tensor, message: str) -> Tensor:
+    """A bad parameter becomes a bad index, which a kernel can report without a graph break."""
+    try:
+        zero = apply(P.CheckIndex, (cast(~valid, dtypes.int64),), 1, False, RuntimeError)
+    except RuntimeError:
+        raise RuntimeError(message) from None
+    return result + cast(zero, result.dtype)
+
+
+def open_unit(like: Tensor, generator: Generator | None) -> Tensor:
+    """In (0, 1), so that its logarithm is finite and not zero."""
+    dtype = like.dtype.wide if like.dtype.kind == FLOAT else dtypes.float32
+    return rand_like(like, dtype=dtype, generator=generator).clamp(
+        min=2.0**-49 if dtype is dtypes.float64 else 2.0**-25
+    )
+
+
 def multinomial(
     input: Tensor,
     num_samples: int,
@@ -209,44 +295,33 @@ def multinomial(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Each class races with an exponential delay, at its weight's rate; the first to arrive win."""
-    if input.ndim not in (1, 2) or not 0 < num_samples <= (
-        math.inf if replacement else input.shape[-1]
-    ):
-        raise RuntimeError(
-            f"multinomial cannot draw {num_samples} from weights of shape {list(input.shape)}"
-        )
+    require(
+        input.ndim in (1, 2)
+        and input.dtype.kind == FLOAT
+        and 0 < num_samples <= (math.inf if replacement else input.shape[-1]),
+        f"multinomial cannot draw {num_samples} from weights of {input._meta}",
+    )
     weights = input.detach().to(dtypes.float64)
     valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True) & (
         weights.sum(-1, keepdim=True) > 0
     )
     if replacement:
-        edges = weights.cumsum(-1).unsqueeze(-2)
+        edges = weights.cumsum(-1)
         unit = rand(
             *input.shape[:-1],
             num_samples,
-            1,
             generator=generator,
             dtype=weights.dtype,
             device=input.device,
         )
-        drawn = (edges <= unit * edges[..., -1:]).sum(-1)
-    else:
-        scores = weights / -(-rand_like(weights, generator=generator)).log1p()
+        drawn = searchsorted(edges, unit * edges[..., -1:], right=True)
+    else:  # each class races with an exponential delay, at its weight's rate; the first ones win
+        scores = weights / -open_unit(weights, generator).log()
         drawn = (
             scores.argmax(-1, keepdim=True)
             if num_samples == 1
             else scores.topk(num_samples).indices
         )
-    return _checked_draw(drawn, valid, input.shape[-1])
-
-
-@op
-def _checked_draw(drawn: Tensor, valid: Tensor, classes: int) -> Tensor:
-    """Bad weights become a bad index, which a kernel can report without a graph break."""
-    try:
-        return apply(P.CheckIndex, (drawn.where(valid, -1),), classes, False, RuntimeError)
-    except RuntimeError:
-        raise RuntimeError(
-            "multinomial needs finite weights that are not negative, and not all zero"
-        ) from None
+    return required(
+        drawn, valid, "multinomial needs finite weights that are not negative, and not all zero"
+    )

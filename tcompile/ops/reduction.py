@@ -1,4 +1,4 @@
-"""Operators that combine or order the elements along some dimensions."""
+"""Operators that combine the elements along some dimensions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, DType
+from ..ir.dtypes import FLOAT, DType
 from ..ir.layout import Shape
 from ..ir.primitives import Primitive
 from .arguments import Dims, cast, dims_of, floating, integers, widened
@@ -20,30 +20,9 @@ from .creation import places_along
 from .pointwise import maximum, minimum, where
 
 __all__ = [
-    "all",
-    "allclose",
-    "amax",
-    "amin",
-    "any",
-    "argmax",
-    "argmin",
-    "argsort",
-    "cumsum",
-    "equal",
-    "isclose",
-    "log_softmax",
-    "logsumexp",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "softmax",
-    "sort",
-    "std",
-    "sum",
-    "topk",
-    "var",
-]
+    "all", "allclose", "amax", "amin", "any", "argmax", "argmin", "equal", "isclose", "log_softmax",
+    "logsumexp", "max", "mean", "min", "prod", "softmax", "sum",
+]  # fmt: skip
 
 
 class ValuesAndIndices(NamedTuple):
@@ -67,7 +46,7 @@ def _reduce(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor
     return dropped(apply(primitive, (x,), dims), dims, keepdim) if dims else x.clone()
 
 
-def _accumulated(x: Tensor, dtype: DType | None, run: Callable[[Tensor], Tensor]) -> Tensor:
+def accumulated(x: Tensor, dtype: DType | None, run: Callable[[Tensor], Tensor]) -> Tensor:
     dtype = dtype or (x.dtype if x.dtype.kind == FLOAT else dtypes.int64)
     return cast(run(cast(cast(x, dtype), dtype.wide)), dtype)
 
@@ -80,14 +59,14 @@ def _count(x: Tensor, dim: Dims) -> int:
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    return _accumulated(input, dtype, lambda x: _reduce(P.Sum, x, dim, keepdim))
+    return accumulated(input, dtype, lambda x: _reduce(P.Sum, x, dim, keepdim))
 
 
 @op
 def prod(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    return _accumulated(input, dtype, lambda x: _reduce(P.Prod, x, dim, keepdim))
+    return accumulated(input, dtype, lambda x: _reduce(P.Prod, x, dim, keepdim))
 
 
 @op
@@ -147,23 +126,37 @@ def _extreme(primitive: Primitive, x: Tensor, dim: int | None, keepdim: bool) ->
 
 
 @op
-def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def max(
+    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Any:
+    dim = dim if other is None else other
     return maximum(input, dim) if isinstance(dim, Tensor) else _extreme(P.Max, input, dim, keepdim)
 
 
 @op
-def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def min(
+    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Any:
+    dim = dim if other is None else other
     return minimum(input, dim) if isinstance(dim, Tensor) else _extreme(P.Min, input, dim, keepdim)
+
+
+def _logical(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """As in PyTorch, an empty list of dimensions reduces none, and uint8 stays uint8."""
+    truths = cast(x, dtypes.bool_)
+    unreduced = isinstance(dim, tuple | list) and not dim
+    result = truths.clone() if unreduced else _reduce(primitive, truths, dim, keepdim)
+    return cast(result, x.dtype) if x.dtype is dtypes.uint8 else result
 
 
 @op
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduce(P.Sum, cast(input, dtypes.bool_), dim, keepdim)
+    return _logical(P.Sum, input, dim, keepdim)
 
 
 @op
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduce(P.Prod, cast(input, dtypes.bool_), dim, keepdim)
+    return _logical(P.Prod, input, dim, keepdim)
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
@@ -185,49 +178,10 @@ def allclose(
     return bool(all(isclose(input, other, rtol, atol, equal_nan)))
 
 
-# Statistics
-
-
-@op
-def var(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Tensor:
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
-    if correction is None:
-        correction = 0 if unbiased is False else 1
-    x = widened(input, "var")
-    centred = x - mean(x, dim, keepdim=True)
-    return cast(
-        sum(centred * centred, dim, keepdim) / builtins.max(_count(x, dim) - correction, 0),
-        input.dtype,
-    )
-
-
 @with_derivative(lambda g, out: where(out == 0, 0, g / (2 * out)))
 def root(x: Tensor) -> Tensor:
     """A square root whose slope at zero counts as zero, as for a norm."""
     return x.sqrt()
-
-
-@op
-def std(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Tensor:
-    return cast(
-        root(var(widened(input, "std"), dim, unbiased, keepdim, correction=correction)),
-        input.dtype,
-    )
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -277,48 +231,3 @@ def _logsumexp(x: Tensor, dims: Shape) -> Tensor:
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     x, dims = floating(input), dims_of(input, dim)
     return dropped(cast(_logsumexp(cast(x, x.dtype.wide), dims), x.dtype), dims, keepdim)
-
-
-# Scans and orders
-
-
-def _along_last(primitive: Primitive, x: Tensor, dim: int, *params: Any) -> Tensor:
-    if x.ndim == 0:
-        return _along_last(primitive, x.view(1), dim, *params).view(())
-    return apply(primitive, (x.transpose(dim, -1),), *params).transpose(dim, -1).contiguous()
-
-
-@op
-def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    return _accumulated(input, dtype, lambda x: _along_last(P.Scan, x, dim, P.Sum))
-
-
-@op
-def argsort(
-    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
-) -> Tensor:
-    """Always stable."""
-    keys = cast(input, dtypes.uint8) if input.dtype.kind == BOOL else input
-    return _along_last(P.Argsort, keys, dim, descending)
-
-
-@op
-def sort(
-    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
-) -> ValuesAndIndices:
-    order = argsort(input, dim, descending)
-    return ValuesAndIndices(input.gather(dim, order), order)
-
-
-@op
-def topk(
-    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> ValuesAndIndices:
-    """Always sorted."""
-    if not 0 <= k <= (input.size(dim) if input.ndim else 1):
-        raise RuntimeError(
-            f"topk cannot take {k} elements along dimension {dim} of {list(input.shape)}"
-        )
-    order = argsort(input, dim, largest)
-    order = order.narrow(dim, 0, k).contiguous() if input.ndim else order
-    return ValuesAndIndices(input.gather(dim, order), order)

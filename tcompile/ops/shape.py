@@ -20,27 +20,10 @@ from .convert import contiguous
 from .creation import places_along
 
 __all__ = [
-    "cat",
-    "chunk",
-    "concat",
-    "flatten",
-    "flip",
-    "movedim",
-    "narrow",
-    "permute",
-    "reshape",
-    "select",
-    "split",
-    "squeeze",
-    "stack",
-    "t",
-    "transpose",
-    "tril",
-    "triu",
-    "unbind",
-    "unflatten",
+    "cat", "chunk", "concat", "flatten", "flip", "movedim", "narrow", "permute", "reshape",
+    "select", "split", "squeeze", "stack", "t", "transpose", "tril", "triu", "unbind", "unflatten",
     "unsqueeze",
-]
+]  # fmt: skip
 
 
 def _inferred(x: Tensor, sizes: Sequence[Any]) -> Shape:
@@ -142,8 +125,8 @@ def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
 
 
 @op
-def expand(self: Tensor, *sizes: Any) -> Tensor:
-    wanted = integers(sizes)
+def expand(self: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
+    wanted = integers(sizes if size is None else [size])
     own = (None,) * (len(wanted) - self.ndim) + self._meta.shape
     shape = tuple(
         [have if want == -1 and have is not None else want for have, want in zip(own, wanted)]

@@ -37,3 +37,16 @@ row("torch.cdist(a, b), torch.cdist(a, b, 1)", real(2, N, 3), real(4, 3), order=
 row("torch.cdist(a, b)", real(30, 3), real(N, 3), half=False)
 row("a.renorm(2, 0, 1.0), a.dist(b)", real(N, 3), real(3), order=1)
 error("a.norm()", ints(3, 2))
+
+row(
+    "a.addmm(b, c, beta=0.5, alpha=2), a.addmm(b, c, beta=0), a.addmv(c.t(), b[0])",
+    real(4),
+    real(N, 3),
+    real(3, 4),
+)
+row("a.baddbmm(b, c), a.addbmm(b, c, alpha=-1)", real(4), real(2, N, 3), real(2, 3, 4))
+row(
+    "a.trace(), a.matrix_power(3), a.kron(b), torch.linalg.cross(a[:, :3], b[:1]), a[0].outer(b[0])",
+    real(N, N),
+    real(2, 3),
+)

@@ -1,0 +1,212 @@
+"""How a tensor lies in memory: formats, strides of one's own choice, and changes of shape in place."""
+
+from __future__ import annotations
+
+import enum
+import gc
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..autograd import enable_grad
+from ..core.dispatch import op
+from ..core.state import graph_break, state
+from ..core.tensor import Tensor, alias, make_tensor
+from ..ir.dtypes import DType
+from ..ir.layout import Shape, make_meta, memory_order, permuted
+from ..ir.layout import is_contiguous as lies_in_order
+from . import convert, shape
+from .arguments import new_shape
+
+__all__ = [
+    "as_strided", "channels_last", "channels_last_3d", "contiguous_format", "layout",
+    "memory_format", "preserve_format", "strided",
+]  # fmt: skip
+
+
+class _Named(enum.Enum):
+    def __repr__(self) -> str:
+        return f"tcompile.{self.name}"
+
+    __str__ = __repr__
+
+
+class layout(_Named):
+    strided = enum.auto()
+
+
+class memory_format(_Named):
+    contiguous_format = enum.auto()
+    preserve_format = enum.auto()
+    channels_last = enum.auto()
+    channels_last_3d = enum.auto()
+
+
+strided = layout.strided
+contiguous_format, preserve_format, channels_last, channels_last_3d = memory_format
+_ORDERS = {channels_last: (0, 2, 3, 1), channels_last_3d: (0, 2, 3, 4, 1)}
+
+
+def _order(x: Tensor, format: memory_format) -> Shape:
+    if not isinstance(format, memory_format):
+        raise TypeError(f"expected a memory format such as tcompile.channels_last, not {format!r}")
+    return _ORDERS.get(format, tuple(range(x.ndim)))
+
+
+def is_contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> bool:
+    if memory_format is contiguous_format:
+        return self._meta.is_contiguous()
+    order, meta = _order(self, memory_format), self._meta
+    return len(order) == self.ndim and lies_in_order(
+        permuted(meta.shape, order), permuted(meta.strides, order)
+    )
+
+
+def in_format(x: Tensor, format: memory_format) -> Tensor:
+    order = _order(x, format)
+    if len(order) != x.ndim:
+        raise RuntimeError(f"{format} needs a tensor of {len(order)} dimensions, not {x.ndim}")
+    if format is preserve_format or is_contiguous(x, format):
+        return x
+    return x._copy_in_order(order)
+
+
+def contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
+    return (
+        convert.contiguous(self)
+        if memory_format is contiguous_format
+        else in_format(self, memory_format)
+    )
+
+
+@op
+def as_strided(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    """A view, made of windows over the input's own elements."""
+    sizes = new_shape([size])
+    if len(sizes) != len(stride) or any(step < 0 for step in stride) or (storage_offset or 0) < 0:
+        raise RuntimeError(
+            f"as_strided cannot give the sizes {list(size)} the strides {list(stride)} at offset {storage_offset}"
+        )
+    start = 0 if storage_offset is None else storage_offset - input.storage_offset()
+    spans = [(n - 1) * step for n, step in zip(sizes, stride)]
+    if 0 in sizes:
+        return input.reshape(-1)[:0].view(sizes)
+    if not input._meta.is_dense() or start < 0 or start + sum(spans) >= input.numel():
+        raise NotImplementedError(
+            "as_strided can show only its input's own elements, and those must lie without gaps"
+        )
+    x = input.permute(memory_order(input.shape, [input._meta])).view(-1)[start:]
+    for dim, (n, step) in enumerate(zip(sizes, stride)):
+        x = x[..., : sum(spans[dim:]) + 1].unfold(-1, sum(spans[dim + 1 :]) + 1, max(step, 1))
+        x = x.expand(*sizes[:dim], n, -1)
+    return x[..., 0]
+
+
+@op
+def view_bits(x: Tensor, dtype: DType) -> Tensor:
+    """The same memory, read as another dtype."""
+    if dtype is x.dtype:
+        return x.view(x.shape)
+    graph_break("a view as another dtype reads a tensor's bits")
+    sizes, strides, old, new = x._meta.shape, x._meta.strides, x.dtype.itemsize, dtype.itemsize
+    if old != new:
+        if (
+            not sizes
+            or strides[-1] != 1
+            or any(n * old % new for n in (sizes[-1], x._offset, *strides[:-1]))
+        ):
+            raise RuntimeError(
+                f"{x._meta} with strides {list(strides)} cannot be viewed as {dtype}"
+            )
+        sizes, strides = (
+            (*sizes[:-1], sizes[-1] * old // new),
+            (*[n * old // new for n in strides[:-1]], 1),
+        )
+    result = make_tensor(
+        make_meta(sizes, strides, dtype, x.device), x._storage, x._offset * old // new
+    )
+    result._flags = x._flags
+    return result
+
+
+def view(
+    self: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None
+) -> Tensor:
+    if dtype is not None or (sizes and type(sizes[0]) is DType):
+        return view_bits(self, dtype or sizes[0])
+    return shape.view(self, *sizes) if size is None else shape.view(self, size)
+
+
+# In place
+
+
+def _views_of(x: Tensor) -> list[Tensor]:
+    """A tensor keeps no list of its views. The search is slow, but one with a lone storage needs none."""
+    probe = make_tensor(x._meta, type(x._storage)(None))
+    if x._view is not None or sys.getrefcount(x._storage) == sys.getrefcount(probe._storage):
+        return []
+    sharing = gc.get_referrers(x._storage)
+    return [
+        y for y in sharing if isinstance(y, Tensor) and y._view is not None and y._view.base is x
+    ]
+
+
+@op
+def _become_view(x: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """The tensor's old self lives on unseen, as the base of its new self and of its views."""
+    graph_break(f"{name}_() changes a tensor's shape in place")
+    if x.requires_grad and x.is_leaf:
+        if state.grad_enabled:
+            raise RuntimeError(
+                "a leaf that requires grad cannot be changed in place, except under no_grad()"
+            )
+        x.data = getattr(x, name)(*args, **kwargs)
+        return x
+    old = alias(x)
+    old._requires_grad, old._grad_fn, old._output_nr, old._view = (
+        x.requires_grad,
+        x._grad_fn,
+        x._output_nr,
+        x._view,
+    )
+    with enable_grad():
+        new = getattr(old, name)(*args, **kwargs)
+    for other in _views_of(x):
+        other._view = other._view._replace(base=old)  # type: ignore[union-attr]
+    x._meta, x._offset, x._array, x._view = new._meta, new._offset, new._array, new._view
+    x._grad_fn, x._output_nr = new._grad_fn, new._output_nr
+    return x
+
+
+def reshaping_in_place(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return _become_view(self, name, args, kwargs)
+
+    method.__name__ = method.__qualname__ = f"{name}_"
+    return method
+
+
+@op
+def resize_(self: Tensor, *sizes: Any) -> Tensor:
+    """A tensor that grows gets new memory, with its old elements first and zeros after them."""
+    graph_break("resize_() changes a tensor's shape in place")
+    target = new_shape(sizes)
+    if target == self.shape:
+        return self
+    if self.requires_grad:
+        raise RuntimeError("a tensor that requires grad cannot be resized")
+    flat, count = self.detach().reshape(-1), math.prod(target)
+    flat = (
+        flat[:count] if count <= len(flat) else shape.cat([flat, flat.new_zeros(count - len(flat))])
+    )
+    for other in _views_of(self):
+        other._view = None
+    self.data = flat.view(target)
+    return self
+
+
+def resize_as_(self: Tensor, the_template: Tensor) -> Tensor:
+    return resize_(self, the_template.shape)

@@ -1,0 +1,51 @@
+"""Making tensors, and the arguments that many operators share."""
+
+from table import N, error, ints, real, row
+
+row(
+    "torch.arange(len(a)), torch.arange(1, len(a), 0.5), torch.eye(len(a), 3), torch.full((2, len(a)), 7)",
+    real(N),
+)
+row(
+    "torch.linspace(-1, 2, len(a)), torch.logspace(0, 1, len(a)), torch.hann_window(len(a))",
+    real(N),
+)
+row(
+    "torch.zeros_like(a), torch.full_like(a, 2), a.new_ones(2, 3), a.new_tensor([1, 2]), a.new_empty(0)",
+    real(N),
+)
+row("torch.full((2,), a.detach()[0])", real(N))
+row("torch.tril_indices(3, 4, -1), torch.triu_indices(3, 3)", breaks=True)
+row(
+    "torch.LongTensor([1, 2]), torch.FloatTensor(2, 3).zero_(), a.type(torch.IntTensor), a.type()",
+    real(N),
+)
+row(
+    "isinstance(a, torch.LongTensor), isinstance(a, torch.FloatTensor), a.new([1]), a.nelement()",
+    ints(3, N),
+)
+row("torch.add(a, 1, out=b), torch.sum(a, axis=0, out=b[0]), b", real(N, 3).fixed, real(N, 3).fixed)
+row(
+    "c = a.new_empty(0), i.new_empty(0); torch.max(a, 0, out=c), c",
+    real(N, 3).fixed,
+    i=ints(2, 1),
+    breaks=True,
+)
+row("torch.ones(2, layout=torch.strided, pin_memory=False), torch.cat([a, a], axis=0)", real(N))
+row(
+    "b = a.contiguous(memory_format=torch.channels_last); b, b.stride(), (b + 1).is_contiguous(memory_format=torch.channels_last)",
+    real(2, 3, N, 2),
+)
+row(
+    "a.to(memory_format=torch.channels_last).stride(), a.mT.clone(memory_format=torch.contiguous_format).stride()",
+    real(2, 3, N, 2),
+)
+row("a.as_strided((3, 2, 2), (1, 0, 4)), a.t().as_strided((2, 3), (5, 2))", real(N, 3))
+row("a.view(-1).unfold(0, 18, 3)", real(N, 5))
+row("a.view(torch.uint8), a.view(torch.int16).view(a.dtype)", real(N, 2).fixed, breaks=True)
+row("b = a * 1; c = b[0]; b.t_(); b.unsqueeze_(0); b.mul_(2); b, c", real(N, 3), breaks=True)
+error("torch.add(a, 1, out=a.detach())", real(2))
+error("torch.exp(a, out=b)", real(2).fixed, ints(2, 2))
+error("torch.zeros(-1)")
+error("torch.arange(0, 5, -1)")
+error("a.contiguous(memory_format=torch.channels_last)", real(2, 3))
