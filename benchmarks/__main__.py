@@ -16,6 +16,7 @@ import torch
 
 import tcompile
 
+from . import varied  # noqa: F401 - adds its workloads
 from .timing import race
 from .workloads import WORKLOADS, make_cotangent, step
 
@@ -28,18 +29,19 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
-def measure(name: str, inductor: bool) -> dict[str, float]:
+def measure(name: str, inductor: bool, dynamic: bool) -> dict[str, float]:
     steps = {}
     for peer, xp in [("tcompile", tcompile), ("eager", torch), *[("inductor", torch)] * inductor]:
         fn, args = WORKLOADS[name].make(xp, "cpu")
         with xp.no_grad():
             cotangent = make_cotangent(xp, fn(*args))
-        compiled = fn if peer == "eager" else xp.compile(fn, fullgraph=True)
+        compiled = fn if peer == "eager" else xp.compile(fn, fullgraph=True, dynamic=dynamic)
         steps[peer] = partial(step, xp, compiled, args, cotangent)
     (out, grads), (expected, expected_grads) = steps["tcompile"](), steps["eager"]()
     for ours, theirs in zip((out, *grads), (expected, *expected_grads), strict=True):
-        a, b = ours.detach().numpy(), theirs.detach().numpy()
-        if not np.abs(a - b).max() <= 1e-4 * np.abs(b).max():
+        a, b = ours.detach().float().numpy(), theirs.detach().float().numpy()
+        tolerance = 3e-2 if theirs.dtype is torch.bfloat16 else 1e-4
+        if not np.abs(a - b).max() <= tolerance * np.abs(b).max():
             raise SystemExit(f"{name}: tcompile's values differ from PyTorch's")
     return race(steps)
 
@@ -53,13 +55,14 @@ def main() -> None:
     parser.add_argument(
         "--no-inductor", action="store_true", help="it takes about 15 s a workload to build"
     )
+    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
     options = parser.parse_args()
     if unknown := set(options.only) - set(WORKLOADS):
         parser.error(f"no workload is called {min(unknown)}; there are {', '.join(WORKLOADS)}")
     keep_freed_memory()
     ratios: dict[str, list[float]] = {}
     for name in (n for n in options.only if options.group in (None, WORKLOADS[n].group)):
-        times = measure(name, not options.no_inductor)
+        times = measure(name, not options.no_inductor, options.dynamic)
         ours = times.pop("tcompile")
         for peer, seconds in times.items():
             ratios.setdefault(peer, []).append(seconds / ours)

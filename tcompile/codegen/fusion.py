@@ -44,7 +44,7 @@ class Group:
 def _runs(kernel: Kernel, index: Index) -> list[tuple[int, Any]]:
     """The extent and stride of each loop, innermost first, with loops that run on merged."""
     runs: list[tuple[int, Any]] = []
-    for axis in reversed(kernel.rows + kernel.columns):
+    for axis in reversed(kernel.loops):
         stride = index.terms.get(axis, 0)
         if runs and same(stride, runs[-1][0] * runs[-1][1]):
             runs[-1] = runs[-1][0] * axis.extent, runs[-1][1]
@@ -101,7 +101,7 @@ class Scheduler:
             kernel = lower([root], root.count, root.columns, self.realized, [root.buffer])
             loads = kernel.accesses()[:-1]
             reads = [(buffer, _in_step(kernel, buffer, index)) for buffer, index in loads]
-            axes = kernel.rows + kernel.columns
+            axes = kernel.loops
             for buffer, index in loads:
                 touched = math.prod(hint(a.extent) for a in axes if a.axes & index.axes)
                 self._patterns[root][_pattern(kernel, buffer, index)] = touched

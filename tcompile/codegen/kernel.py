@@ -106,7 +106,8 @@ class Kernel:
         self.loads = [e for e in self.exprs if e.op is P.Input]
         self.reductions = [e for e in self.exprs if e.op.kind is Kind.REDUCE]
         self.rows, self.columns = self._coalesce(rows), self._coalesce(columns)
-        if not columns:  # pointwise: the innermost loop serves as the columns
+        self.loops = self.rows + self.columns  # in the order in which the roots count their points
+        if not columns:  # pointwise: the innermost loop that fills a vector serves as the columns
             short = len(self.rows) > 1 and hint(self.rows[-1].extent) < min(
                 4, hint(self.rows[-2].extent)
             )
