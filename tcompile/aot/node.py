@@ -50,6 +50,13 @@ class GeneralPath(NamedTuple):
     run: Callable[[CompiledNode, Grads, tuple[int, ...], tuple[int, ...]], Grads]
 
 
+def _refuse_changed_backward(*request: Any) -> Grads:
+    raise RuntimeError(
+        "a higher derivative of a compiled function needs a Function's backward that differs from "
+        "the traced one. Set tcompile.config.capture_autograd_function = False."
+    )
+
+
 class BoundRegion:
     """A region with numbers in place of its symbols."""
 
@@ -98,8 +105,13 @@ class BoundRegion:
                     seen,
                     seen.version if seen else 0,
                 )
-            if not eager_saves_it and held[place][2] is not None and state.saved_hooks is None:
-                held[place][2].add_reader(node)
+            watched = held[place][2]
+            if eager_saves_it or watched is None or state.saved_hooks is not None:
+                continue
+            if watched.is_exposed():  # a write through NumPy would give no warning
+                node.keep_values_of(watched)
+            else:
+                watched.add_reader(node)
         if state.saved_hooks is not None:
             node.packed = {place: pack(node.tensor(place)) for place in range(len(kept))}
             node.held = [None] * len(kept)
@@ -181,10 +193,14 @@ class CompiledNode(Node):
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
         """A gradient that is watched at an output must include what later outputs send to it."""
         region, self.complete = self.bound.region, ()
-        if not region.inner:
-            return Node.arrive(self, grads, captured)
+        if self.hooks is None and not (region.inner and captured):
+            return
+        wanted = {place for place, flag in enumerate(state.backward_pass.schedule[self]) if flag}
+        wanted.update(len(self.edges) + number for number in captured)
         watched = {*captured, *(self.hooks.watched_outputs() if self.hooks else ())}
         for number in sorted(watched, key=lambda n: -region.roots[n][0].sequence):
+            if wanted.isdisjoint(region.behind(number)):
+                continue  # eager would have pruned this output's node, and its hooks with it
             if number in region.inner:
                 self.complete += (number,)
                 others = [None if n == number else grad for n, grad in enumerate(grads)]
@@ -192,7 +208,7 @@ class CompiledNode(Node):
                     (sent,) = self._differentiate(others, (len(self.edges) + number,), keep=True)
                     own = grads[number]
                     grads[number] = own if sent is None else sent if own is None else own + sent
-            if self.hooks is not None:
+            if self.hooks is not None and grads[number] is not None:
                 grads[number] = self.hooks.run_on_output(number, grads[number])
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
@@ -234,6 +250,8 @@ class CompiledNode(Node):
         node = chosen.bound.run(
             sources, storages, [*self.edges, *own, *map(edge_of, arrivals)] if own else ()
         )
+        if node is not None and self.general is not None:
+            node.general = GeneralPath(self.general.is_needed, _refuse_changed_backward)
         results: Grads = []
         for gradient in chosen.gradients:
             if gradient is None:

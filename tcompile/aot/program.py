@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ..autograd._engine import run_backward
 from ..autograd._inplace import check_history_may_change, rebase
+from ..autograd._modes import enable_grad
 from ..autograd._node import Grads, edge_of
 from ..core.dispatch import count_write
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
+from ..ir.sym import concrete
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
-from .recording import Recording, fake_inputs, replay
+from .recording import Recording, fake_inputs, replay, replay_on
 from .region import Compiler, Region
 from .symbols import Row, Symbols
 
@@ -30,7 +33,7 @@ class Program:
         has_functions: bool,
     ) -> None:
         """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
-        structure = recording.structure
+        self._recording, structure = recording, recording.structure
         self.context = context = TracingContext()
         self.symbols = Symbols(context.sizes, structure, rows, all_sizes)
         numbers = iter(self.symbols.numbers)
@@ -92,10 +95,12 @@ class Program:
         sources = [hold(tensor) for tensor in inputs]
         for place, held in substitutes.items() if substitutes else ():
             sources[place] = held
-        edges = (
-            [edge_of(x) for x in inputs + [tensors[i] for i in self.leaves]] if bound.metas else ()
-        )
-        node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
+        edges = list(map(edge_of, inputs)) if bound.metas else []
+        edges += [edge_of(tensors[place]) for place in self.leaves if bound.metas]
+        try:
+            node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
+        except (IndexError, RuntimeError) as error:
+            raise self._eager_error(error, bound, inputs) from None
         if node is not None:
             node.general = general
             for number, place in enumerate(self.computed):
@@ -106,6 +111,19 @@ class Program:
             view = tensors[place]._view
             if view is not None:
                 tensors[place]._view = view._replace(history=view.base._grad_fn)
+
+    def _eager_error(self, error: Exception, bound: BoundRegion, inputs: list[Tensor]) -> Exception:
+        """A kernel knows only that it failed. Eager, on copies, has the details and the line."""
+        numbers = concrete(tuple(self.symbols.numbers), bound.symbols)
+        with suppress(Exception), enable_grad():
+            copies = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+            for place in self.written:
+                copies[place] = copies[place].clone()
+            try:
+                replay_on(self._recording._replace(numbers=numbers), copies)
+            except type(error) as found:
+                return found
+        return error
 
     def general_path(self, recording: Recording, is_needed: Callable[[], bool]) -> GeneralPath:
         return GeneralPath(is_needed, partial(self._differentiate_eagerly, recording))
@@ -123,20 +141,14 @@ class Program:
         counts["fallbacks"] += len(structure.calls)
         places = {kept.node: place for place, kept in enumerate(self.region.kept)}
         inputs = [node.tensor(places[source]) for source in self.region.sources]
-        numbers = iter(recording.numbers)
-        for place, (given, edge) in enumerate(zip(structure.inputs, node.edges)):
-            given.meta(numbers)
+        for place, edge in enumerate(node.edges[: len(inputs)]):
             inputs[place] = inputs[place].clone() if place in self.written else inputs[place]
             if edge is not None:
                 (inputs[place]._grad_fn, inputs[place]._output_nr), inputs[place]._requires_grad = (
                     edge,
                     True,
                 )
-        state.grad_enabled = True
-        try:
-            in_slot = replay(structure.calls, inputs, numbers)
-        finally:
-            state.grad_enabled = create_graph
+        in_slot = replay_on(recording, inputs)
         tensors = inputs + [in_slot(slot) for slot in structure.outputs]
         roots: list[Any] = [edge_of(tensors[place]) for place in self.computed + self.rebased]
         edges: list[Any] = [*node.edges[: len(inputs)], *[edge_of(tensors[i]) for i in self.leaves]]

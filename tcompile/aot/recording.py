@@ -6,8 +6,10 @@ Recordings that differ only in sizes and numbers have the same structure, and ca
 from __future__ import annotations
 
 import enum
+import linecache
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +107,12 @@ def tensors_in(result: Any) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else []
 
 
+@lru_cache(maxsize=4096)
+def _layout(meta: Meta) -> tuple[Template, list[int]]:
+    sizes: list[int] = []
+    return encode((meta.shape, meta.strides), [], sizes), sizes
+
+
 class Given(NamedTuple):
     """An input. The template is of its shape and strides."""
 
@@ -114,11 +122,13 @@ class Given(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     flags: int
+    is_parameter: bool
 
     @staticmethod
     def describe(tensor: Tensor, numbers: list[Any]) -> Given:
         meta = tensor._meta
-        layout = encode((meta.shape, meta.strides), [], numbers)
+        layout, sizes = _layout(meta)
+        numbers += sizes
         return Given(
             layout,
             meta.dtype,
@@ -126,6 +136,7 @@ class Given(NamedTuple):
             tensor.requires_grad,
             tensor._grad_fn is None,
             tensor._flags,
+            type(tensor) is not Tensor,
         )
 
     def meta(self, numbers: Iterator[Any]) -> Meta:
@@ -175,7 +186,7 @@ class Recording(NamedTuple):
 def fake_inputs(
     context: TracingContext, structure: Structure, numbers: Iterator[Any]
 ) -> list[Tensor]:
-    return [fake_input(context, given.meta(numbers), *given[3:]) for given in structure.inputs]
+    return [fake_input(context, given.meta(numbers), *given[3:6]) for given in structure.inputs]
 
 
 def replay(
@@ -202,6 +213,23 @@ def replay(
                 state.tracer.build.origin = origins[number]
             args, kwargs = decode(call.arguments, map(in_slot, call.slots), numbers)
             made += tensors_in(call.operator(*args, **kwargs))
+    except Exception as error:
+        if origins and (origin := origins[number]):
+            text = linecache.getline(*origin).strip()
+            error.add_note(f'It was recorded in file "{origin[0]}", line {origin[1]}\n    {text}')
+        raise
     finally:
         state.grad_enabled, state.inference, state.autocast = before
     return in_slot
+
+
+def replay_on(recording: Recording, inputs: Sequence[Tensor]) -> Callable[[int], Tensor]:
+    """Run a recording eagerly, each call in the grad mode that it was recorded in."""
+    numbers = iter(recording.numbers)
+    for given in recording.structure.inputs:
+        given.meta(numbers)
+    before, state.grad_enabled = state.grad_enabled, True
+    try:
+        return replay(recording.structure.calls, inputs, numbers, recording.origins)
+    finally:
+        state.grad_enabled = before

@@ -22,9 +22,8 @@ from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
 from ..runtime.plan import Plan
 from .partition import choose_saved
 
-LOCK = (
-    threading.RLock()
-)  # one compilation at a time: contexts are resumed, and hold one call's sizes
+# One compilation at a time: contexts are resumed, and hold one call's sizes.
+LOCK = threading.RLock()
 Compiler = Callable[[Graph], Plan]
 
 
@@ -98,14 +97,14 @@ class Region:
         self.tangents = [context.input(_dense(output._meta)) for output in outputs]
         self._stops = {edge for edge in edges if edge is not None}
         self._variants: dict[Request, list[Variant]] = {}
+        self._behind: dict[int, set[int]] = {}
         self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
 
         nodes = reachable(self.roots, self._stops)
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
         reached = {edge for node in nodes for edge in node.edges}
-        self.inner = {
-            n for n, root in enumerate(self.roots) if root in reached
-        }  # feed other outputs
+        # The outputs that feed other outputs.
+        self.inner = {n for n, root in enumerate(self.roots) if root in reached}
 
         values = [storage.owner for storage in storages]
         overwritten = {node for place, node in enumerate(sources) if place in writes}
@@ -116,6 +115,15 @@ class Region:
         self.stock = Stock(tuple(range(len(self.kept))))
         self.graph = extract(sources, values, writes, since)
         self.plan = compiler(self.graph)
+
+    def behind(self, number: int) -> set[int]:
+        """The places, as in `Request.targets`, that an output's gradient can get to."""
+        if number not in self._behind:
+            root = self.roots[number]
+            reached = {root, *(e for node in reachable([root], self._stops) for e in node.edges)}
+            places = enumerate([*self.edges, *self.roots])
+            self._behind[number] = {place for place, e in places if e is not None and e in reached}
+        return self._behind[number]
 
     def _saves_of(self, node: AutogradNode) -> list[tuple[Node, Storage]]:
         fakes = [saved.tensor for saved in node.saved or () if saved.tensor is not None]
@@ -130,11 +138,10 @@ class Region:
         self.joint = results, gradients
         saved = choose_saved(self.sources, overwritten, results, forward, gradients)
         # All that eager saves must stay within reach, for higher derivatives.
-        return list(
-            dict.fromkeys(
-                saved + [n for n in ancestors(eager, {*saved, *self.sources}) if n in self.sources]
-            )
-        )
+        saved += [n for n in ancestors(eager, {*saved, *self.sources}) if n in self.sources]
+        # And changing an output that eager saves must stay an error.
+        by_eager = {storage for saves in self._eager_saves.values() for _, storage in saves}
+        return list(dict.fromkeys(saved + [s.owner for s in self.storages if s in by_eager]))
 
     def _joint_gradients(self) -> list[Node] | None:
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..ir.sym import SMALLEST, SizeEnv, Symbolic, concrete
+from ..ir.sym import SMALLEST, SizeEnv, concrete, evaluate
 from .recording import Hole, Structure
 
 Row = tuple[Any, ...]
@@ -25,25 +25,28 @@ class Symbols:
         self, sizes: SizeEnv, structure: Structure, rows: Sequence[Row], all_sizes: bool
     ) -> None:
         self._sizes = sizes
-        self._sources: dict[
-            str, tuple[int, int]
-        ] = {}  # a symbol's place among the numbers, and sign
+        self._sources: dict[str, tuple[int, int]] = {}  # a symbol's place in a row, and its sign
         self._columns = list(zip(*rows))
         self._known: dict[Row, Any] = {}
         self._ints: list[tuple[Row, Any]] = []  # the symbols, with their values in each row
         self._guessing = len(rows) == 1
         self.numbers: list[Any] = list(rows[-1])
-        place = 0
+        place, numbers = 0, iter(rows[-1])
+        metas = [(given.meta(numbers), given.is_parameter) for given in structure.inputs]
+        # A model's widths seldom change, and kernels are faster for knowing them.
+        self._widths = {size for meta, fixed in metas if fixed for size in meta.shape}
         for given in structure.inputs:
-            place = self._input(given.layout, place, all_sizes)
+            place = self._input(given.layout, place, all_sizes and not given.is_parameter)
         for later in range(place, len(self.numbers)):
             self._number(later, may_guess=all_sizes and self._guessing)
+        self._pattern = f"({''.join(f'{number!r}, ' for number in self.numbers)})"
 
     def _input(self, layout: Any, place: int, all_sizes: bool) -> int:
-        shape = []
+        shape: list[Any] = []
         for size in layout[1][1:]:
             if size is Hole.INT:
-                self._number(place, force=all_sizes)
+                is_width = bool(shape) and self.numbers[place] in self._widths
+                self._number(place, force=all_sizes and not is_width)
                 size, place = self.numbers[place], place + 1
             shape.append(size)
         # A stride is mostly the product of the sizes that lie inside it.
@@ -111,28 +114,23 @@ class Symbols:
             if len({c - v for c, v in zip(column, values)}) == 1:
                 yield symbol + (column[-1] - values[-1])
 
+    def _symbols(self, row: Row) -> dict[str, Any]:
+        return {name: sign * row[place] for name, (place, sign) in self._sources.items()}
+
     def bind(self, row: Row) -> dict[str, Any] | None:
         """The symbols' values for these numbers, or None if the numbers do not fit the pattern."""
-        symbols = {name: sign * row[place] for name, (place, sign) in self._sources.items()}
+        symbols = self._symbols(row)
         if any(type(value) is int and not SMALLEST <= value < 2**63 for value in symbols.values()):
             return None
-        return symbols if self.first_misfit(row, symbols) is None else None
+        return symbols if evaluate(self._pattern, symbols) == row else None
 
-    def first_misfit(self, row: Row, symbols: dict[str, Any]) -> int | None:
-        for place, (expected, given) in enumerate(zip(self.numbers, row)):
-            if (
-                concrete(expected, symbols) if isinstance(expected, Symbolic) else expected
-            ) != given:
-                return place
-        return None
+    def misfit(self, row: Row) -> int | None:
+        """The place of the first number that does not fit the pattern."""
+        expected = evaluate(self._pattern, self._symbols(row))
+        return next((place for place, n in enumerate(row) if n != expected[place]), None)
 
-    def why_not(self, row: Row) -> str:
-        symbols = {name: sign * row[place] for name, (place, sign) in self._sources.items()}
-        place = self.first_misfit(row, symbols)
-        if place is not None:
-            return f"a size or number that was {self.numbers[place]} is now {row[place]}"
-        with self._sizes.resumed(list(symbols.values())) as before:
-            return next(
-                (guard for guard in before if not self._sizes.decide(guard)),
-                "a size is out of range",
-            )
+    def failed_guard(self, row: Row) -> str:
+        symbols = self._symbols(row)
+        failed = [guard for guard in self._sizes.guards if not evaluate(guard, symbols)]
+        values = ", ".join(f"{name} = {value}" for name, value in symbols.items())
+        return f"`{failed[0]}` fails for {values}" if failed else f"it is out of range: {values}"

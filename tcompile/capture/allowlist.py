@@ -3,95 +3,82 @@
 from __future__ import annotations
 
 import abc
+import bisect
 import builtins
 import collections
+import copyreg
 import enum
 import functools
+import heapq
 import itertools
 import math
 import operator
 import os
+import re
+import sys
+import threading
 import types
+import typing
 import weakref
 from typing import Any
 
 import numpy as np
 
-from ..core.state import PACKAGE
+from ..core.state import PACKAGE, shared, state
 from ..ir.dtypes import DType
 from ..ir.layout import Device
 
 # These rooms read no state but the modes, and tell the tape of their effects. `nn` and `optim` are
 # observed like anyone's code.
-_TRUSTED = tuple(
-    PACKAGE + room + os.sep for room in ("ir", "core", "autograd", "ops", "aot", "capture")
-)
+_ROOMS = ("ir", "core", "autograd", "ops", "aot", "capture")
+_TRUSTED = tuple(PACKAGE + room + os.sep for room in _ROOMS)
+# The machinery of classes. It has caches, but no state that shows.
+_STABLE_MODULES = ("abc", "copyreg", "enum", "typing")
+_STABLE = (*(m.__file__ or "?" for m in (abc, copyreg, enum, typing)), "<frozen abc>")
 _UNOBSERVED = (
     *_TRUSTED,
-    PACKAGE + "runtime",
-    os.path.dirname(np.__file__),
+    *_STABLE,
+    PACKAGE + "runtime" + os.sep,
+    os.path.dirname(np.__file__) + os.sep,
     weakref.__file__,
-    enum.__file__,
-    "<frozen abc>",
-    abc.__file__,
+    "<frozen importlib",
 )
 
-# Using one of these can read any attribute, whatever names the code mentions.
+# Using one of these attributes can read any other, whatever names the code mentions.
 WIDENING = frozenset(
-    {
-        "getattr",
-        "hasattr",
-        "setattr",
-        "delattr",
-        "vars",
-        "dir",
-        "__dict__",
-        "__getattribute__",
-        "attrgetter",
-        "methodcaller",
-        "format",
-        "format_map",
-    }
+    {"__dict__", "format", "format_map"}
+    | {"__getattribute__", "__setattr__", "__delattr__"}
+    | {"__reduce__", "__reduce_ex__", "__getstate__"}
 )
 # Attributes that lead from harmless objects to files, frames and the rest of the interpreter.
 ESCAPING = frozenset(
-    {
-        "tofile",
-        "dump",
-        "ctypes",
-        "__globals__",
-        "__closure__",
-        "__subclasses__",
-        "gi_frame",
-        "__traceback__",
-        "__self__",
-    }
+    {"tofile", "dump", "ctypes", "__self__", "__subclasses__"}
+    | {"__globals__", "__builtins__", "__closure__", "__traceback__", "gi_frame"}
 )
 
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-SINGLETONS = (
-    type(None),
-    bool,
-    type(...),
-    type(NotImplemented),
-    DType,
-    Device,
-    enum.Enum,
-    np.dtype,
+SINGLETONS = (type(None), bool, type(...), type(NotImplemented), DType, Device, np.dtype)
+VALUES = (int, float, complex, str, bytes, range, np.number, np.bool_)
+_UNCHANGING = (
     types.CodeType,
     types.MemberDescriptorType,
     types.GetSetDescriptorType,
     types.GenericAlias,
     types.UnionType,
     type(collections.namedtuple("Pair", "a").a),  # type: ignore[attr-defined]
+    type(sys.version_info),
+    type(sys.float_info),
+    type(threading.RLock()),
+    re.Pattern,
+    operator.attrgetter,
+    operator.itemgetter,
+    np.finfo,
+    np.iinfo,
 )
-VALUES = (int, float, complex, str, bytes, range, np.number, np.bool_)
 
 _BUILTINS = """
-    abs all any ascii bin bool bytes callable chr classmethod complex delattr dict dir divmod enumerate filter float
-    format frozenset getattr hasattr hex int isinstance issubclass iter len list map max min next object ord pow
-    property range repr reversed round set setattr slice sorted staticmethod str sum super tuple type vars zip
-    __build_class__
+    abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex id isinstance issubclass
+    iter len max min next oct ord pow repr round setattr sorted sum vars __build_class__
 """
 _PURE = {
     id(value): value
@@ -99,44 +86,32 @@ _PURE = {
         *(getattr(builtins, name) for name in _BUILTINS.split()),
         *(
             value
-            for value in vars(builtins).values()
-            if isinstance(value, type) and issubclass(value, BaseException)
-        ),
-        *(
-            value
-            for module in (math, operator, itertools)
+            for module in (math, operator, itertools, bisect, heapq)
             for name, value in vars(module).items()
-            if name[0] != "_"
+            if name[0] != "_" and not isinstance(value, (float, types.FunctionType))
         ),
-        *(functools.reduce, functools.partial, types.SimpleNamespace),
+        *(functools.reduce, functools.partial, functools.cmp_to_key, types.SimpleNamespace),
         *(collections.OrderedDict, collections.defaultdict, collections.deque),
+        *(collections._count_elements, weakref.ref, re.Pattern),  # type: ignore[attr-defined]
+        *(types.GenericAlias, types.UnionType, sys.exc_info, sys.intern, state, shared),
+        copyreg.dispatch_table,
     )
 }
+_READ_ANY_ATTRIBUTE = (
+    *(getattr, hasattr, setattr, delattr, vars, dir, operator.attrgetter, operator.methodcaller),
+    *(object.__getattribute__, object.__setattr__, object.__delattr__, str.format, str.format_map),
+)
 _NUMPY_WITH_EFFECTS = (
-    "load",
-    "save",
-    "from",
-    "genfrom",
-    "memmap",
-    "empty",
-    "set",
-    "get",
-    "print",
-    "show",
-    "info",
-    "test",
-    "errstate",
-    "datetime",
+    *("load", "save", "from", "genfrom", "memmap", "empty", "set", "get"),
+    *("print", "show", "info", "test", "errstate", "datetime"),
 )
-_NATIVE = (types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
-_BASES = (
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_OPEN_BASES = (
     *CONTAINERS,
-    object,
-    collections.OrderedDict,
-    collections.defaultdict,
-    types.SimpleNamespace,
-    functools.partial,
+    *(object, collections.OrderedDict, collections.defaultdict),
+    *(types.SimpleNamespace, functools.partial),
 )
+_IMMUTABLE_TYPE = 1 << 8  # in a class's flags: no class statement made it
 
 
 def is_trusted(code: types.CodeType) -> bool:
@@ -148,39 +123,69 @@ def is_unobserved(code: types.CodeType) -> bool:
 
 
 def is_trusted_class(cls: type) -> bool:
-    room = (cls.__module__.split(".") + [""])[1]
-    return cls.__module__.startswith("tcompile.") and PACKAGE + room + os.sep in _TRUSTED
+    package, room = (cls.__module__.split(".") + [""])[:2]
+    return package == "tcompile" and room in _ROOMS
 
 
 def is_pure(value: Any) -> bool:
-    """Whether it is a function or class that depends on nothing but its arguments."""
-    if id(value) in _PURE or isinstance(value, np.ufunc):
+    """Whether it never changes and, if it can be called, depends on nothing but its arguments."""
+    kind = type(value)
+    if id(value) in _PURE or issubclass(kind, _UNCHANGING):
         return True
-    if isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):
-        return id(value.__objclass__) in _PURE
-    # NumPy's functions can only touch the arrays that the call made: reaching another is refused.
-    home = (
-        getattr(value, "__module__", None)
-        if type(value).__module__.startswith(("builtins", "numpy"))
-        else None
-    )
+    if kind in _DESCRIPTORS:
+        return is_pure(value.__objclass__)
+    if kind is types.BuiltinMethodType and isinstance(value.__self__, type):
+        return is_pure(value.__self__)
+    if kind is types.FunctionType and value.__code__.co_filename.startswith(_STABLE):
+        return True
+    if issubclass(kind, type):
+        if value.__module__ in _STABLE_MODULES or (
+            value.__module__ == "builtins" and _is_native(value)
+        ):
+            return True
+    elif kind.__module__ in _STABLE_MODULES:
+        return True
+    return kind.__module__.startswith(("builtins", "numpy")) and _is_pure_numpy(value)
+
+
+def _is_pure_numpy(value: Any) -> bool:
+    """NumPy's own functions can only touch the arrays that they are given."""
+    name = getattr(value, "__name__", None)
     return (
-        home in ("numpy", "numpy.linalg")
-        and callable(value)
-        and not value.__name__.startswith(_NUMPY_WITH_EFFECTS)
+        callable(value)
+        and isinstance(name, str)
+        and any(vars(module).get(name) is value for module in (np, np.linalg))
+        and not name.startswith(_NUMPY_WITH_EFFECTS)
     )
+
+
+def reads_any_attribute(value: Any) -> bool:
+    return type(value) is operator.attrgetter or any(value is f for f in _READ_ANY_ATTRIBUTE)
+
+
+def _is_native(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE) or any(
+        type(member) in _DESCRIPTORS and member.__objclass__ is cls for member in vars(cls).values()
+    )
+
+
+def is_harmless_class(cls: type) -> bool:
+    """Whether making and using an instance runs only code that is pure, or can be observed."""
+    return all(is_pure(base) or not _is_native(base) for base in cls.__mro__)
 
 
 def is_transparent(cls: type) -> bool:
     """Whether all of an instance's state is in attributes and items that a snapshot can see."""
     return all(
-        base in _BASES
-        or id(base) in _PURE
-        or is_trusted_class(base)
-        or not any(
-            isinstance(member, _NATIVE)
-            for name, member in vars(base).items()
-            if name not in ("__hash__", "__new__")
-        )
+        base in _OPEN_BASES or base is typing.Generic or not _is_native(base)
         for base in cls.__mro__
     )
+
+
+def is_library(module: types.ModuleType) -> bool:
+    """Whether its attributes are too many to check, and no name computed at run time finds an effect."""
+    top = module.__name__.partition(".")[0]
+    if top not in sys.stdlib_module_names:
+        return top == "tcompile" or module is np
+    public = [value for name, value in vars(module).items() if name[0] != "_"]
+    return all(is_pure(value) for value in public if type(value) is types.BuiltinFunctionType)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..aot.node import BoundRegion, GeneralPath
+from ..aot.node import BoundRegion, GeneralPath, Held, copy_of
 from ..aot.program import Program
-from ..aot.recording import Recording, replay
+from ..aot.recording import Recording, replay_on
 from ..autograd._node import Grads
 from ..autograd.function import Function, FunctionCtx
 from ..core.state import state, user_line
 from ..core.tensor import Tensor
 from ..ir.layout import META
 from ..runtime.counters import counts, log
-from .differentiate import differentiate
+from ..runtime.memory import bytes_at
+from .differentiate import Condition, differentiate
 from .effects import Blank, unobserved
-from .errors import Obstacle, refusal
+from .errors import Obstacle, Unguardable, refusal
 from .functions import TracedBackward, attach_function
+from .observer import Observer
 from .programs import Programs
-from .tape import Tape
+from .tape import Tape, memory_of
 
 
 class Segment(NamedTuple):
@@ -31,6 +34,7 @@ class Segment(NamedTuple):
     inputs: list[Tensor]
     outputs: list[Tensor]
     blanks: list[Blank]
+    functions: list[TracedBackward]
 
 
 class Capture(Tape):
@@ -42,7 +46,20 @@ class Capture(Tape):
         self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self.functions: list[TracedBackward] = []
-        self.on_contexts: list[Any] = []  # the plain values that traced backwards hold
+        self.conditions: list[Condition] = []  # on the inputs' histories, for a recorded backward
+        self.reads_grads = False
+        self.ran_eagerly = False
+
+    def observer(self, function: Any, args: Any, kwargs: Any) -> Observer:
+        """To watch this run with. It stops at NumPy code that could reach a tensor's memory."""
+        self.notes_origins, self.fears_numpy = True, False
+        observer = Observer(self.cannot_be_skipped)
+        observer.snapshot.origin = user_line()
+        try:
+            observer.snapshot.add_roots(function=function, args=args, kwargs=kwargs)
+        except Unguardable as reason:
+            self.effect(str(reason))
+        return observer
 
     def effect(self, reason: str) -> None:
         self.cannot_be_skipped(Obstacle(reason, *user_line()))
@@ -52,10 +69,14 @@ class Capture(Tape):
             self.obstacle = obstacle
         if not self.fears_numpy:
             self.fears_numpy = True
-            if not self.fullgraph and any(x._storage.is_exposed() for x in self.inputs):
-                self.interrupt(
-                    "code that may write to a NumPy array runs while the graph shares one"
-                )
+            if any(x._storage.is_exposed() for x in self.inputs):
+                self.give_way_to_numpy("NumPy code may run while the graph shares an array")
+
+    def give_way_to_numpy(self, reason: str) -> None:
+        """Only a call whose Python is not vouched for needs this, so it is no error by itself."""
+        counts["graph_breaks"] += 1
+        log("breaks", lambda: f"{self.name}: {Obstacle(reason, *user_line())}")
+        self.flush()
 
     def interrupt(self, reason: str) -> None:
         obstacle = Obstacle(reason, *user_line())
@@ -89,12 +110,8 @@ class Capture(Tape):
         return attach_function(self, cls, ctx, args, outputs)
 
     def flush(self, describe: bool = False) -> Segment:
-        inputs, outputs, functions, snapshots = (
-            self.inputs,
-            self.alive(),
-            self.functions,
-            self.snapshots,
-        )
+        inputs, outputs = self.inputs, self.alive()
+        functions, snapshots = self.functions, self.snapshots
         recording = self.recording([tensor._place[1] for tensor in outputs])
         blanks, earlier = [], list(inputs)
         for tensor in outputs if describe else ():
@@ -109,16 +126,19 @@ class Capture(Tape):
         self.clear()
         self.functions = []
         if not recording.structure.calls:
-            return Segment(None, None, None, inputs, [], [])
+            return Segment(None, None, None, inputs, [], [], [])
         active, state.tape = state.tape, None
         try:
             with unobserved():
-                return Segment(
-                    *self._run(recording, inputs, outputs, functions, snapshots),
-                    inputs,
-                    outputs,
-                    blanks,
+                program, bound, general = self._run(
+                    recording, inputs, outputs, functions, snapshots
                 )
+            return Segment(program, bound, general, inputs, outputs, blanks, functions)
+        except BaseException:
+            for tensor, old in self.old_grads.values():
+                if tensor._grad is not None and tensor._grad._storage.owner is None:
+                    tensor._grad = old  # the new one never got its values
+            raise
         finally:
             state.tape = active
 
@@ -128,14 +148,15 @@ class Capture(Tape):
         inputs: list[Tensor],
         outputs: list[Tensor],
         functions: list[TracedBackward],
-        snapshots: Any,
+        snapshots: dict[int, Held],
     ) -> tuple[Any, Any, Any]:
         on_meta = any(tensor.device is META for tensor in inputs + outputs)
         found = None if on_meta else self.programs.find(recording, bool(functions))
         if found is None:
             counts["fallbacks"] += 0 if on_meta else len(recording.structure.calls)
-            self.obstacle = self.obstacle or Obstacle("the call ran eagerly", *user_line())
-            _run_eagerly(recording, inputs, outputs)
+            self.ran_eagerly = True
+            with _as_recorded(inputs, snapshots):
+                _run_eagerly(recording, inputs, outputs)
             return None, None, None
         program, bound = found
         general = None
@@ -147,15 +168,26 @@ class Capture(Tape):
         return program, bound, general
 
 
-def _run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    numbers = iter(recording.numbers)
-    for given in recording.structure.inputs:
-        given.meta(numbers)
-    before, state.grad_enabled = state.grad_enabled, True
+@contextmanager
+def _as_recorded(inputs: list[Tensor], snapshots: dict[int, Held]) -> Iterator[None]:
+    """For a while, inputs that NumPy code may have changed have the values that the tape saw."""
+    writable = [n for n in snapshots if inputs[n]._storage.is_writable()]
+    latest = {n: copy_of(inputs[n]._address(), inputs[n]._meta) for n in writable}
+
+    def restore(copies: dict[int, Held]) -> None:
+        for number in writable:
+            memory = memory_of(inputs[number])
+            memory[:] = bytes_at(copies[number][1], len(memory))
+
+    restore(snapshots)
     try:
-        in_slot = replay(recording.structure.calls, inputs, numbers)
+        yield
     finally:
-        state.grad_enabled = before
+        restore(latest)
+
+
+def _run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    in_slot = replay_on(recording, inputs)
     for tensor, real in zip(outputs, map(in_slot, recording.structure.outputs)):
         tensor._storage, tensor._grad_fn, tensor._output_nr = (
             real._storage,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -11,33 +12,40 @@ from typing import Any
 
 from ..aot.region import Compiler
 from ..codegen.backends import check_backend, compile_graph, resolve_backend
-from ..core.state import graph_break, modes, shared, state, user_line
+from ..core.state import graph_break, modes, shared, state
 from ..core.tensor import Tensor
 from ..runtime.counters import log
 from .capture import Capture, Segment
-from .errors import Obstacle, refusal
+from .errors import Obstacle, Unguardable, refusal
 from .guarded import MISS, GuardedEntry
-from .observer import Observer
 from .programs import Programs
-from .snapshot import Unguardable
+from .snapshot import Snapshot
 
 MAX_SIGNATURES = 256
 MAX_ENTRIES = 8  # for one signature
+_HITS_PER_MISS = 8  # that make an observation worth its time
 _MODES = (None, "default", "reduce-overhead", "max-autotune")
+_ALL: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
 
-@dataclass
+@dataclass(slots=True)
 class _Signature:
     """The entries for calls with these modes, and these shapes of their tensor arguments."""
 
     entries: list[GuardedEntry] = field(default_factory=list)
-    misses: int = 0
-    unsettled: int = 0  # observed calls in a row that changed outside state
+    hits: int = 0  # since the last miss
+    debt: int = 0  # misses that hits have not made up for
+    unsettled: list[frozenset[int]] = field(default_factory=list)  # see `_never_settles`
 
 
 def _is_due(count: int) -> bool:
     """Observing is slow, so what has not paid off is tried ever more seldom."""
-    return count < MAX_ENTRIES or count & (count - 1) == 0
+    return count <= MAX_ENTRIES or count & (count - 1) == 0 or count % 1024 == 0
+
+
+def _never_settles(unsettled: list[frozenset[int]]) -> bool:
+    """Given the objects of each call in a row that changed state. Each may have its first step."""
+    return unsettled[-1] in unsettled[:-1] or len(unsettled) > 3
 
 
 class Compiled:
@@ -50,46 +58,58 @@ class Compiled:
     ) -> None:
         self.function, self.fullgraph = function, fullgraph
         self.name = getattr(function, "__qualname__", type(function).__name__)
-        self.programs = Programs(self.name, dynamic, compiler)
+        self._options = dynamic, compiler
+        self.reset()
+        _ALL.add(self)
+
+    def reset(self) -> None:
+        self.programs = Programs(self.name, *self._options)
         self.signatures: dict[tuple[Any, ...], _Signature] = {}
-        self.replays = 0  # calls in a row whose Python could not be skipped at all
+        self.replays = 0  # calls since one was observed whose Python could be skipped
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if state.tape is not None or state.tracer is not None or shared.anomaly:
             return self.function(*args, **kwargs)
-        key = (
-            *modes(),
-            *[x._meta for x in args if isinstance(x, Tensor)],
-        )
+        key = modes() + tuple([x._meta for x in args if isinstance(x, Tensor)])
         signature = self.signatures.get(key)
         if signature is None:
             if len(self.signatures) >= MAX_SIGNATURES:
-                self.signatures.pop(next(iter(self.signatures)), None)
+                self.signatures = dict(list(self.signatures.items())[MAX_SIGNATURES // 4 :])
             signature = self.signatures[key] = _Signature()
         if sys.gettrace() is not None:  # a debugger wants to see the lines run
             return self._run(signature, args, kwargs, observe=False)
+        failed = None
         for entry in signature.entries:
             found = entry.guard(self.function, args, kwargs)
-            if type(found) is tuple and (result := entry.run(found)) is not MISS:
+            if type(found) is not tuple:
+                failed = failed or entry.descriptions[found]
+            elif (result := entry.run(found)) is not MISS:
+                signature.hits += 1
                 return result
-        if signature.entries and type(found) is int:
-            log("guards", lambda: f"{self.name}: no longer true: {entry.descriptions[found]}")
-        signature.misses += 1
-        return self._run(
-            signature, args, kwargs, _is_due(signature.misses) and _is_due(self.replays * 4)
-        )
+        self.programs.failed_guard = failed
+        if failed:
+            log("guards", lambda: f"{self.name}: no longer true: {failed}")
+        return self._run(signature, args, kwargs, self._observer_is_due(signature))
+
+    def _observer_is_due(self, signature: _Signature) -> bool:
+        signature.debt = max(signature.debt - signature.hits // _HITS_PER_MISS, 0) + 1
+        signature.hits = 0
+        if signature.debt == 2 * MAX_ENTRIES:  # something changes on every call, such as a float
+            signature.entries = [entry for entry in signature.entries if entry.was_used]
+        may_not_recur = signature.debt == 1 and not signature.entries
+        if may_not_recur and len(self.signatures) > MAX_ENTRIES:
+            return False
+        return _is_due(signature.debt) and _is_due(self.replays * 4)
 
     def _run(
-        self, signature: _Signature, args: tuple[Any, ...], kwargs: dict[str, Any], observe: bool
+        self,
+        signature: _Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        observe: bool,
     ) -> Any:
         capture, before = Capture(self.name, self.programs, self.fullgraph), modes()
-        observer = Observer(capture.cannot_be_skipped) if observe else None
-        if observer is not None:
-            capture.notes_origins, capture.fears_numpy = True, False
-            try:
-                observer.snapshot.add_roots(function=self.function, args=args, kwargs=kwargs)
-            except Unguardable as reason:
-                capture.effect(str(reason))
+        observer = capture.observer(self.function, args, kwargs) if observe else None
         state.tape = capture
         try:
             with observer if observer is not None and capture.obstacle is None else nullcontext():
@@ -98,48 +118,49 @@ class Compiled:
                 capture.effect("it leaves a mode, such as grad mode, changed")
         finally:
             state.tape = None
-            segment = capture.flush(describe=observe)
-        if observer is not None and capture.obstacle is None:
-            self._add_entry(signature, observer, capture, segment, (args, kwargs), result)
-        self.replays = self.replays + 1 if capture.obstacle or (self.replays and not observe) else 0
-        if observer is not None and capture.obstacle is not None:
+            segment = capture.flush(describe=observer is not None)
+        if observer is None:
+            self.replays += bool(self.replays)
+            return result
+        if capture.obstacle is None and not capture.ran_eagerly:
+            self._add_entry(signature, observer.snapshot, capture, segment, (args, kwargs), result)
+        self.replays = self.replays + 1 if capture.obstacle or capture.ran_eagerly else 0
+        if capture.obstacle is not None:
             log("guards", lambda: f"{self.name} runs its Python on every call: {capture.obstacle}")
-            if self.fullgraph and (segment.program is not None or not segment.outputs):
-                self.replays = signature.misses = 0
+            if self.fullgraph:
+                self.replays = signature.debt = 0
                 raise refusal(self.name, capture.obstacle)
         return result
 
     def _add_entry(
         self,
         signature: _Signature,
-        observer: Observer,
+        snapshot: Snapshot,
         capture: Capture,
         segment: Segment,
         given: Any,
         result: Any,
     ) -> None:
         try:
-            entry = GuardedEntry(observer.snapshot, capture, segment, result)
+            entry = GuardedEntry(snapshot, capture, segment, result)
         except Unguardable as reason:
             return capture.effect(str(reason))
         # Changes to `.grad` are ones that the entry repeats, so they are set aside for this check.
         new_grads = [(tensor, tensor._grad) for tensor, _ in capture.old_grads.values()]
         for tensor, old in capture.old_grads.values():
             tensor._grad = old
-        found = entry.guard(self.function, *given)
+        change = snapshot.first_change(entry.guard, self.function, *given)
         for tensor, new in new_grads:
             tensor._grad = new
-        if type(found) is tuple:
-            signature.entries, signature.unsettled = (
-                [entry, *signature.entries[: MAX_ENTRIES - 1]],
-                0,
-            )
+        if change is None:
+            signature.entries = [entry, *signature.entries[: MAX_ENTRIES - 1]]
+            signature.unsettled = []
             log("guards", lambda: "\n  ".join([f"{self.name} is guarded by", *entry.descriptions]))
             return
-        signature.unsettled += 1
-        if signature.unsettled > 1:  # once is state that settles, as in an optimizer's first step
-            change = f"each call changes outside state: it undoes `{entry.descriptions[found]}`"
-            capture.cannot_be_skipped(Obstacle(change, *user_line()))
+        signature.unsettled = [*signature.unsettled[-3:], snapshot.instances()]
+        if _never_settles(signature.unsettled):
+            reason_text = f"each call changes outside state: {change.reason}"
+            capture.cannot_be_skipped(Obstacle(reason_text, change.file, change.line))
 
 
 def check_options(dynamic: Any, backend: Any, mode: Any, memory_budget: Any) -> str:
@@ -187,28 +208,42 @@ def compile(
     def call(*args: Any, **kwargs: Any) -> Any:
         return compiled.call(args, kwargs)
 
-    wrap = getattr(fn_or_module, "_with_compiled_call", None)  # a module gives a module back
-    return call if wrap is None else wrap(call, again)
+    return _like(fn_or_module, call, again)
 
 
-def disable(function: Any = None) -> Any:
+def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None) -> Any:
     """Decorates a function that always runs eagerly: calling it under `compile` is a graph break."""
-    if function is None:
-        return disable
+    if not recursive:
+        raise NotImplementedError("compiler.disable(recursive=False) is not supported")
+    again = functools.partial(disable, reason=reason)
+    if fn is None:
+        return again
+    why = f"{getattr(fn, '__qualname__', type(fn).__name__)} is marked with compiler.disable"
 
-    @functools.wraps(function)
+    @functools.wraps(fn, updated=())
     def eagerly(*args: Any, **kwargs: Any) -> Any:
-        graph_break(
-            f"{getattr(function, '__qualname__', 'a function')} is marked with compiler.disable"
-        )
+        graph_break(f"{why} ({reason})" if reason else why)
         tape, state.tape = state.tape, None
         try:
-            return function(*args, **kwargs)
+            return fn(*args, **kwargs)
         finally:
             state.tape = tape
 
-    return eagerly
+    return _like(fn, eagerly, again)
+
+
+def _like(original: Any, call: Callable[..., Any], again: Callable[..., Any]) -> Any:
+    """A module gives a module back."""
+    is_module = hasattr(type(original), "_with_compiled_call")
+    return original._with_compiled_call(call, again) if is_module else call
+
+
+def reset() -> None:
+    """Forget the graphs and guards of every compiled function. Kernels stay in the disk cache."""
+    for compiled in list(_ALL):
+        compiled.reset()
 
 
 def is_compiling() -> bool:
+    """Whether the caller is being recorded by `compile`."""
     return state.tape is not None

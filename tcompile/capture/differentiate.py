@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..aot.node import CompiledNode
 from ..aot.recording import fake_inputs, replay, tensors_in
 from ..aot.region import NeedsRealBackward
 from ..autograd._api import Place, edges_of
 from ..autograd._engine import reachable, run_backward
-from ..autograd._node import Grads, accumulate, edge_of
+from ..autograd._node import Grads, Hooks, Node, accumulate, edge_of
 from ..core.dispatch import op
 from ..core.state import NeedsValue, state
 from ..core.tensor import Tensor
@@ -19,6 +21,44 @@ if TYPE_CHECKING:
     from .capture import Capture
 
 _probes: dict[Any, tuple[Effect, list[int]] | None] = {}
+
+
+class Condition(NamedTuple):
+    """A recorded backward ends at the graph's inputs. That is right only if eager's would too."""
+
+    reached: list[int]
+    targets: list[int] | None  # None for every leaf
+
+    def obstacle(self, inputs: Sequence[Any]) -> str | None:
+        ends = [inputs[n] for n in (self.reached if self.targets is None else self.targets)]
+        if any(map(_is_watched, ends)):
+            return "backward reaches a hook"
+        for tensor in (inputs[n] for n in self.reached if inputs[n]._grad_fn is not None):
+            if self.targets is None or _leads_to(tensor, ends):
+                return "backward goes on into a history from outside the compiled function"
+        return None
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    node = tensor._grad_fn or (tensor._accumulator and tensor._accumulator())
+    return _has_hooks(tensor._hooks) or (isinstance(node, Node) and _has_hooks(node.hooks))
+
+
+def _has_hooks(hooks: Hooks | None) -> bool:
+    return hooks is not None and bool(
+        hooks.watched_outputs() or hooks.before or hooks.after or hooks.accumulated
+    )
+
+
+def _leads_to(tensor: Tensor, targets: list[Tensor]) -> bool:
+    start: Any = edge_of(tensor)
+    others = [edge for x in targets if x is not tensor and (edge := edge_of(x))]
+    if not others:
+        return False
+    below = set(reachable([edge for edge in start[0].edges if edge is not None]))
+    if isinstance(start[0], CompiledNode) and start[0].bound.region.inner:
+        below.add(start[0])
+    return any(edge == start or edge[0] in below for edge in others)
 
 
 @op
@@ -64,19 +104,19 @@ def differentiate(
         else [x for x in tape.inputs + tape.alive() if x.requires_grad and x.is_leaf]
     )
     wanted = list({id(x): x for x in wanted}.values()) if accumulating else wanted
-    if any(not x.is_leaf and (accumulating or x._place is None) for x in wanted):
-        return _refuse(tape, "backward is asked for the gradient of a tensor that is no leaf")
+    if accumulating and not all(x.is_leaf for x in wanted):
+        return _refuse(tape, "backward is asked to fill the .grad of a tensor that is no leaf")
     arguments = (roots, seeds, wanted, keep, create_graph)
     probed = _probe(tape, *arguments)
     if probed is None:
         return _refuse(tape, "a Function's backward meets a case that it was not traced for")
     effect, reached = probed
-    stays_inside = targets is not None and all(x._place is not None for x in wanted)
-    for tensor in (tape.inputs[number] for number in reached if not stays_inside):
-        if tensor._hooks is not None or not tensor.is_leaf:
-            return _refuse(
-                tape, "backward reaches a hook, or a history from outside the compiled function"
-            )
+    outside = [~tape.slot(x) for x in wanted if x._place is None]
+    condition = Condition(reached, None if targets is None else outside)
+    if (obstacle := condition.obstacle(tape.inputs)) is not None:
+        return _refuse(tape, obstacle)
+    tape.conditions.append(condition)
+    tape.reads_grads |= accumulating
     grads = tape.record(_gradients, arguments, {}, effect)
     if accumulating:
         before, state.grad_enabled = state.grad_enabled, create_graph

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ..aot.recording import Template, decode, encode, fake_input, tensors_in
 from ..core.dispatch import make_view
+from ..core.state import modes
 from ..core.storage import Storage
 from ..core.tensor import Step, Tensor, make_tensor
 from ..core.tracing import TracingContext
@@ -36,9 +37,9 @@ class Blank(NamedTuple):
         view, seen = tensor._view, None
         sharing = [i for i, x in enumerate(earlier) if x._storage is tensor._storage]
         bases = [i for i in sharing if view is not None and earlier[i] is view.base]
-        shares = (
-            bases[0] if bases else hint if hint is not None else sharing[0] if sharing else None
-        )
+        if hint is not None and bases and bases[0] != hint and earlier[bases[0]]._place is None:
+            bases = []  # it came from another input, which need not view this one next time
+        shares = bases[0] if bases else hint if hint is not None else next(iter(sharing), None)
         if view is not None and shares is not None:
             own = earlier[shares]._view
             if bases or (own is not None and own.base is view.base):
@@ -107,13 +108,49 @@ def describe_result(result: Any, arguments: Sequence[Tensor]) -> Effect:
     return Effect(template, tuple(numbers), tensors)
 
 
-def find_effect(
+_effects: dict[tuple[Any, ...], Effect] = {}
+# For calls that differ only in floats: effects, each with the test of the floats that it holds for.
+_for_floats: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Effect]]] = {}
+
+
+def effect_of(
+    operator: Callable[..., Any], template: Template, tensors: list[Tensor], numbers: list[Any]
+) -> Effect:
+    key = [operator, template, modes()]
+    ids = list(map(id, tensors))
+    for x in tensors:
+        key += x._meta, x.requires_grad, x._grad_fn is None, x._flags, ids.index(id(x))
+    exact = (*key, *numbers)
+    effect = _effects.get(exact)
+    if effect is not None:
+        return effect
+    floats = [n for n in numbers if type(n) is float]
+    general = (*key, *[n for n in numbers if type(n) is int])
+    for holds, effect in _for_floats.get(general, ()):
+        if holds(*floats):
+            return effect
+    if len(_effects) > 20_000:
+        _effects.clear()
+        _for_floats.clear()
+    effect = _effects[exact] = _find_effect(TracingContext(), operator, template, tensors, numbers)
+    if floats and general not in _for_floats:
+        _for_floats[general] = []
+    elif floats and len(_for_floats[general]) < 4:
+        context = TracingContext()
+        symbolic = [context.sizes.symbol(n) if type(n) is float else n for n in numbers]
+        with suppress(Exception):  # an operator that cannot take a symbol is asked each time
+            if _find_effect(context, operator, template, tensors, symbolic) == effect:
+                _for_floats[general].append((context.sizes.checker(), effect))
+    return effect
+
+
+def _find_effect(
+    context: TracingContext,
     operator: Callable[..., Any],
     template: Template,
     tensors: Sequence[Tensor],
     numbers: Sequence[Any],
 ) -> Effect:
-    context = TracingContext()
     with unobserved(), context.active():
         fakes = {
             id(x): fake_input(context, x._meta, x._requires_grad, x._grad_fn is None, x._flags)

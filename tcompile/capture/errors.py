@@ -15,6 +15,10 @@ class Obstacle(NamedTuple):
         return f"{self.file}:{self.line}: {self.reason}"
 
 
+class Unguardable(Exception):
+    """The call reaches something that a snapshot cannot vouch for."""
+
+
 class CaptureError(RuntimeError):
     """With `fullgraph=True`, the call cannot be one graph, or its Python could never be skipped."""
 

@@ -6,8 +6,9 @@ it does anything that a graph could not do again, and undoes what it changed.
 
 from __future__ import annotations
 
-import sys
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..aot.recording import Opaque, Structure, replay
@@ -15,13 +16,13 @@ from ..aot.region import NeedsRealBackward
 from ..autograd._node import Saved
 from ..autograd.function import Function, FunctionCtx, attach, backward_of
 from ..core.dispatch import op
-from ..core.state import state
+from ..core.state import modes, state, user_line
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
 from .config import config
 from .effects import unobserved
-from .errors import Obstacle
+from .errors import Obstacle, Unguardable
 from .observer import Observer
 from .tape import Tape
 
@@ -29,13 +30,20 @@ if TYPE_CHECKING:
     from .capture import Capture
 
 
+Arrived = tuple[bool, ...]  # for each output, whether it has a gradient
+_MOST_OUTPUTS = 3  # for which a backward is traced with each choice of missing gradients
+
+
 class Unsound(BaseException):
-    """Not an Exception, so that the user's code cannot catch it."""
+    """Not an Exception, so that the user's code cannot catch it. The line is in the backward."""
+
+    def __init__(self, reason: str, file: str | None = None, line: int = 0) -> None:
+        super().__init__(f"{reason} ({file}:{line})" if file else reason)
 
 
 class _StrictTape(Tape):
     def interrupt(self, reason: str) -> None:
-        raise Unsound(reason)
+        raise Unsound(reason, *user_line())
 
     effect = interrupt
 
@@ -73,13 +81,14 @@ class TracedBackward(Opaque):
         ctx: FunctionCtx,
         values: dict[str, Any],
         names: list[str],
-        trace: _Trace,
+        traces: dict[Arrived, _Trace],
     ) -> None:
-        self.cls, self.values, self.names, self.trace = cls, values, names, trace
+        self.cls, self.values, self.names, self.traces = cls, values, names, traces
         self.needs_input_grad, self.materialize = ctx.needs_input_grad, ctx._materialize
         self.once = getattr(backward_of(cls), "_once_differentiable", False)
         self._settings = _settings()
-        self._key = trace.structure, trace.returned, self.materialize, self.once
+        recorded = [(arrived, t.structure, t.returned) for arrived, t in traces.items()]
+        self._key = *recorded, self.materialize, self.once
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -90,22 +99,22 @@ class TracedBackward(Opaque):
 
     def still_holds(self) -> bool:
         """Whether the outside state that the backward read is as it was."""
-        return (
-            self._settings == _settings()
-            and type(self.trace.guard(backward_of(self.cls), self.values)) is tuple
+        backward = backward_of(self.cls)
+        return self._settings == _settings() and all(
+            type(trace.guard(backward, self.values)) is tuple for trace in self.traces.values()
         )
 
-    def on_fakes(self, numbers: list[Any], ctx: FunctionCtx, *grads: Any) -> tuple[Any, ...]:
-        given = [x for x in ctx.saved_tensors if x is not None] + [
-            g.contiguous() for g in grads if g is not None
-        ]
-        structure, remaining = self.trace.structure, iter(numbers)
-        if len(given) != len(structure.inputs):
+    def on_fakes(self, numbers: list[list[Any]], ctx: FunctionCtx, *grads: Any) -> tuple[Any, ...]:
+        arrived = tuple([g is not None for g in grads])
+        if arrived not in self.traces:
             raise NeedsRealBackward
+        trace, given = self.traces[arrived], [x for x in ctx.saved_tensors if x is not None]
+        given += [g.contiguous() for g in grads if g is not None]
+        structure, remaining = trace.structure, iter(numbers[list(self.traces).index(arrived)])
         for each in structure.inputs:
             each.meta(remaining)
         results = map(replay(structure.calls, given, remaining), structure.outputs)
-        return tuple([next(results) if is_tensor else None for is_tensor in self.trace.returned])
+        return tuple([next(results) if is_tensor else None for is_tensor in trace.returned])
 
 
 def _settings() -> tuple[Any, ...]:
@@ -115,19 +124,17 @@ def _settings() -> tuple[Any, ...]:
 @op
 def _attach(
     traced: TracedBackward,
-    numbers: list[Any],
+    numbers: list[list[Any]],
     args: list[Any],
     outputs: list[Any],
     saved: list[Any],
     on_ctx: list[Tensor],
     constant: list[Tensor],
+    dirty: list[Tensor],
 ) -> tuple[Any, ...]:
     ctx = FunctionCtx(traced.needs_input_grad)
-    ctx._materialize, ctx._constant, ctx._to_save = (
-        traced.materialize,
-        tuple(constant),
-        tuple(saved),
-    )
+    ctx._materialize, ctx._to_save = traced.materialize, tuple(saved)
+    ctx._constant, ctx._dirty = tuple(constant), tuple(dirty)
     if state.tracer is None:
         vars(ctx).update(traced.values, **dict(zip(traced.names, on_ctx)))
         return attach(traced.cls.__name__, backward_of(traced.cls), ctx, args, outputs)
@@ -157,7 +164,7 @@ def attach_function(
     on_ctx = {name: value for name, value in vars(ctx).items() if isinstance(value, Tensor)}
     values = {name: value for name, value in vars(ctx).items() if name not in on_ctx}
     try:
-        trace = _find_trace(cls, ctx, values, on_ctx, outputs)
+        traces = _find_traces(cls, ctx, values, on_ctx, outputs)
     except Unsound as unsound:
         tape.interrupt(f"the Function {cls.__name__} is not traced, since {unsound}")
         return None
@@ -165,55 +172,70 @@ def attach_function(
     def only_tensors(items: Sequence[Any]) -> list[Any]:
         return [item if isinstance(item, Tensor) else None for item in items]
 
-    traced = TracedBackward(cls, ctx, values, list(on_ctx), trace)
+    traced = TracedBackward(cls, ctx, values, list(on_ctx), traces)
     tape.functions.append(traced)
-    tape.on_contexts += [value for value in values.values() if not isinstance(value, tuple)]
     results = _attach(
         traced,
-        trace.numbers,
+        [trace.numbers for trace in traces.values()],
         only_tensors(args),
         only_tensors(outputs),
         list(ctx._to_save),
         list(on_ctx.values()),
         list(ctx._constant),
+        list(ctx._dirty),
     )
-    ctx._to_save = ctx._constant = ()
+    ctx._to_save = ctx._constant = ctx._dirty = ()
     return tuple([output if result is None else result for result, output in zip(results, outputs)])
 
 
 _traces: dict[Any, list[_Trace]] = {}
 
 
-def _find_trace(
+def _find_traces(
     cls: type[Function],
     ctx: FunctionCtx,
     values: dict[str, Any],
     on_ctx: dict[str, Tensor],
     outputs: Sequence[Any],
-) -> _Trace:
+) -> dict[Arrived, _Trace]:
     if not config.capture_autograd_function:
         raise Unsound("config.capture_autograd_function is off")
     if cls.vjp is not Function.vjp or hasattr(cls, "jvp"):
         raise Unsound("it defines vjp or jvp")
-    if ctx._dirty:
-        raise Unsound("it changes an argument in place")
     saved = tuple([None if x is None else x._meta for x in ctx._to_save])
     named = tuple([(name, x._meta) for name, x in on_ctx.items()])
-    grads = tuple(
-        [
-            make_meta(x.shape, None, x.dtype, x.device) if isinstance(x, Tensor) else None
-            for x in outputs
-        ]
-    )
     backward = backward_of(cls)
-    key = getattr(backward, "__code__", cls), saved, named, grads, ctx.needs_input_grad, _settings()
+
+    def trace(arrived: Arrived) -> _Trace:
+        metas = [x._meta if here else None for x, here in zip(outputs, arrived)]
+        grads = tuple([m and make_meta(m.shape, None, m.dtype, m.device) for m in metas])
+        return _find_trace(backward, ctx.needs_input_grad, values, saved, named, grads)
+
+    if ctx._materialize:
+        everything = tuple([isinstance(x, Tensor) for x in outputs])
+        return {everything: trace(everything)}
+    everything = tuple([_gets_gradient(x, ctx) for x in outputs])
+    traces = {everything: trace(everything)}
+    if sum(everything) <= _MOST_OUTPUTS:
+        for arrived in itertools.product(*[(True, False)[not here :] for here in everything]):
+            with suppress(Unsound):  # the real backward runs if this case ever comes
+                traces[arrived] = trace(arrived)
+    return traces
+
+
+def _gets_gradient(output: Any, ctx: FunctionCtx) -> bool:
+    floating = isinstance(output, Tensor) and output.dtype.is_floating_point
+    return floating and not any(output is x for x in ctx._constant)
+
+
+def _find_trace(backward: Any, needs: Any, values: dict[str, Any], *metas: Any) -> _Trace:
+    inner = getattr(backward, "__wrapped__", backward)
+    key = getattr(inner, "__code__", None), needs, *metas, _settings(), modes()[3:]
     for trace in _traces.get(key, ()):
         if type(trace.guard(backward, values)) is tuple:
             return trace
     with unobserved():
-        if sys.gettrace() is not None:
-            raise Unsound("a debugger or a coverage tool is active")
-        trace = _trace(backward, ctx.needs_input_grad, values, saved, named, grads)
+        trace = _trace(backward, needs, values, *metas)
     if len(_traces) > 1024:
         _traces.clear()
     _traces[key] = [trace, *_traces.get(key, ())[:3]]
@@ -237,7 +259,7 @@ def _trace(
         return tensor
 
     def stop(obstacle: Obstacle) -> None:
-        raise Unsound(f"{obstacle.reason} ({obstacle.file}:{obstacle.line})")
+        raise Unsound(obstacle.reason, obstacle.file, obstacle.line)
 
     ctx._to_save = tuple(map(placeholder, saved))
     vars(ctx).update(values, **{name: placeholder(meta) for name, meta in named})
@@ -245,11 +267,8 @@ def _trace(
     count = len(tape.inputs)
     observer = Observer(stop, config.strict_backward_banned)
     before = state.tape, state.grad_enabled, state.autocast
-    state.tape, state.grad_enabled, state.autocast = (
-        tape,
-        True,
-        None,
-    )  # a replay then follows create_graph
+    # With gradients on, a replay follows create_graph.
+    state.tape, state.grad_enabled, state.autocast = tape, True, None
     try:
         observer.snapshot.add_roots(backward=backward, ctx=values)
         with observer:
@@ -259,11 +278,13 @@ def _trace(
         if (
             changed
             or len(vars(ctx)) != len(attributes)
-            or type(guard(backward, values)) is not tuple
+            or observer.snapshot.first_change(guard, backward, values)
         ):
             raise Unsound("it has side effects")
     except BaseException as error:
         observer.snapshot.undo_changes()
+        if isinstance(error, Unguardable):
+            raise Unsound(str(error)) from None
         if isinstance(error, Exception):  # the real backward will raise it, if it is ever run
             raise Unsound(f"it raises {type(error).__name__}") from None
         raise

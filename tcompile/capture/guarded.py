@@ -3,45 +3,67 @@
 from __future__ import annotations
 
 import collections
+import enum
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 from ..core.tensor import Tensor
+from ..ir.layout import Size
 from . import allowlist
 from .capture import Capture, Segment
-from .snapshot import Snapshot, Unguardable
+from .errors import Unguardable
+from .guard import ABSENT
+from .snapshot import Snapshot, slots_of
 from .tape import overlap
 
 MISS = object()
 Found = tuple[Any, ...]  # the objects that the guard came across and the entry needs
 Builder = Callable[[Found, list[Tensor]], Any]
+_MUTABLE = (
+    collections.OrderedDict,
+    collections.defaultdict,
+    dict,
+    list,
+    set,
+    types.SimpleNamespace,
+)
 
 
 class GuardedEntry:
     def __init__(self, snapshot: Snapshot, capture: Capture, segment: Segment, result: Any) -> None:
         """Raises `Unguardable` if the call's inputs or result cannot be accounted for."""
+        if capture.reads_grads:
+            snapshot.mention("grad")
+        if any(vars(tensor) for tensor in segment.outputs):
+            raise Unguardable("it sets an attribute of a tensor")
+        self.was_used = False
         self._snapshot: Any = snapshot
+        self._conditions = capture.conditions
         self._wanted: dict[str, int] = {}
         self._built: set[int] = set()
         self._outputs = {id(tensor): number for number, tensor in enumerate(segment.outputs)}
         self._program, self._bound, self._general = segment[:3]
         self._blanks = segment.blanks
-        self._inputs = [self._source(tensor, capture) for tensor in segment.inputs]
+        made = {id(tensor): make for tensor, make in capture.sources.values()}
+        self._places = [None if id(x) in made else self._input(x) for x in segment.inputs]
+        self._made_inputs = [
+            (n, made[id(x)]) for n, x in enumerate(segment.inputs) if id(x) in made
+        ]
         self._grads = [
             (self._builder(x), self._builder(x._grad)) for x, _ in capture.old_grads.values()
         ]
         self._result = self._builder(result)
-        for value in capture.on_contexts:
-            snapshot.pin(value)
+        if not all(_is_plain(x) for traced in segment.functions for x in traced.values.values()):
+            snapshot.pin(False, "a Function's ctx holds an object")
         self.guard, self.descriptions = snapshot.guard(list(self._wanted)), snapshot.descriptions
         del self._snapshot, self._outputs, self._built
 
     def _place(self, variable: str) -> int:
         return self._wanted.setdefault(variable, len(self._wanted))
 
-    def _source(self, tensor: Tensor, capture: Capture) -> int | Callable[[], Tensor]:
-        if id(tensor) in capture.sources:
-            return capture.sources[id(tensor)][1]
+    def _input(self, tensor: Tensor) -> int:
         variable = self._snapshot.variable(tensor)
         if variable is None:
             raise Unguardable("it uses a tensor that cannot be found again from its arguments")
@@ -55,38 +77,40 @@ class GuardedEntry:
         if variable is not None:
             place = self._place(variable)
             return lambda found, outputs: found[place]
-        if isinstance(value, (*allowlist.SINGLETONS, *allowlist.VALUES)):
+        if _is_plain(value) or allowlist.is_pure(value):
             return lambda found, outputs: value
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and not getattr(value, "__dict__", None):
             parts = [self._builder(item) for item in value]
             return lambda found, outputs: tuple.__new__(
                 kind, [part(found, outputs) for part in parts]
             )
-        base: Any = next(
-            (b for b in (collections.OrderedDict, dict, list) if isinstance(value, b)), object
-        )
-        plain = kind is base or (
-            kind.__dictoffset__ and kind.__new__ is base.__new__ and not hasattr(kind, "__slots__")
-        )
+        base: Any = next((b for b in _MUTABLE if isinstance(value, b)), object)
         if (
             id(value) in self._built
-            or not plain
-            or callable(value)
+            or isinstance(value, (Tensor, tuple, frozenset, collections.deque, functools.partial))
+            or allowlist.is_trusted_class(kind)
             or not allowlist.is_transparent(kind)
         ):
             raise Unguardable(f"it returns a {kind.__name__} that cannot be made again")
         self._built.add(id(value))
-        contents = self._builder(
-            () if base is object else tuple(value) if base is list else tuple(base.items(value))
-        )
-        attributes = self._builder(tuple(vars(value).items()) if kind.__dictoffset__ else ())
+        if issubclass(base, dict):
+            items, add = tuple(base.items(value)), base.__setitem__
+        else:
+            items = tuple(zip(base.__iter__(value))) if base in (list, set) else ()
+            add = set.add if base is set else list.append
+        contents = [[self._builder(part) for part in item] for item in items]
+        own = vars(value) if kind.__dictoffset__ else {}
+        attributes = [(name, self._builder(item)) for name, item in own.items()]
+        slots = [(slot, self._builder(x)) for slot, x in slots_of(value) if x is not ABSENT]
 
         def build(found: Found, outputs: list[Tensor]) -> Any:
             made = base.__new__(kind)
-            for item in contents(found, outputs):
-                base.append(made, item) if base is list else base.__setitem__(made, *item)
-            for name, item in attributes(found, outputs):
-                vars(made)[name] = item
+            for item in contents:
+                add(made, *[part(found, outputs) for part in item])
+            for name, part in attributes:
+                vars(made)[name] = part(found, outputs)
+            for slot, part in slots:
+                slot.__set__(made, part(found, outputs))
             return made
 
         return build
@@ -94,11 +118,17 @@ class GuardedEntry:
     def run(self, found: Found) -> Any:
         """The call's result, or MISS."""
         program = self._program
+        tensors: list[Any] = [None if place is None else found[place] for place in self._places]
         if self._general is not None and self._general.is_needed():
             return MISS
-        if program is not None and program.written and self._writes_to_shared_memory(found):
+        if program is not None and program.written and _overlap(tensors, program.written):
             return MISS
-        tensors = [found[source] if type(source) is int else source() for source in self._inputs]  # type: ignore[operator]
+        for condition in self._conditions:
+            if condition.obstacle(tensors):
+                return MISS
+        self.was_used = True
+        for number, make in self._made_inputs:
+            tensors[number] = make()
         count = len(tensors)
         for blank in self._blanks:
             tensors.append(blank.make(tensors))
@@ -109,16 +139,27 @@ class GuardedEntry:
             tensor(found, outputs)._grad = grad(found, outputs)
         return self._result(found, outputs)
 
-    def _writes_to_shared_memory(self, found: Found) -> bool:
-        assert self._program is not None
-        sharing = collections.defaultdict(list)
-        for number, source in enumerate(self._inputs):
-            if type(source) is int:
-                sharing[found[source]._storage.allocation()].append((number, found[source]))
-        return any(
-            a != b and a in self._program.written and overlap(x, y)
-            for group in sharing.values()
-            if len(group) > 1
-            for a, x in group
-            for b, y in group
-        )
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a value that no one can change, or tell from a copy."""
+    if type(value) in (tuple, Size):
+        return all(map(_is_plain, value))
+    if type(value) is slice:
+        return _is_plain((value.start, value.stop, value.step))
+    return isinstance(value, (*allowlist.SINGLETONS, *allowlist.VALUES, enum.Enum))
+
+
+def _overlap(inputs: list[Any], written: list[int]) -> bool:
+    """Whether an input that is written to shares memory with another."""
+    storages = [x._storage for x in inputs if x is not None]
+    if len(set(storages)) == len(storages) and not any([s.is_shared for s in storages]):
+        return False
+    sharing = collections.defaultdict(list)
+    for x in inputs:
+        if x is not None:
+            sharing[x._storage.allocation()].append(x)
+    return any(
+        other is not x and overlap(x, other)
+        for x in map(inputs.__getitem__, written)
+        for other in sharing[x._storage.allocation()]
+    )

@@ -2,46 +2,19 @@
 
 from __future__ import annotations
 
-import dis
 import fnmatch
 import gc
+import importlib.util
 import sys
 import types
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
+from ..autograd.function import FunctionCtx
 from . import allowlist
-from .errors import Obstacle
-from .snapshot import Snapshot, Unguardable
-
-Mention = tuple[str, str]  # how a name is used, and the name
-_USES = {
-    **dict.fromkeys(("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"), "global"),
-    **dict.fromkeys(("STORE_NAME", "DELETE_NAME"), "local"),  # of a class body
-    "IMPORT_NAME": "import",
-}
-
-
-@lru_cache(maxsize=4096)
-def _mentions(code: types.CodeType, file: str) -> dict[int | None, list[Mention]]:
-    """The names on each line. Equal code from two files is told apart, for its line numbers."""
-    lines: dict[int | None, list[Mention]] = defaultdict(list)
-    for instruction in dis.get_instructions(code):
-        line = instruction.positions and instruction.positions.lineno
-        if instruction.opcode in dis.hasname:
-            lines[line].append((_USES.get(instruction.opname, "attribute"), instruction.argval))
-        elif instruction.opcode in dis.hasfree and instruction.opname not in (
-            "MAKE_CELL",
-            "LOAD_CLOSURE",
-        ):
-            lines[line].append(("cell", instruction.argval))
-        elif instruction.opname == "MATCH_CLASS":
-            lines[line].append(("attribute", "getattr"))
-        elif instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str):
-            lines[line].append(("string", instruction.argval))
-    return dict(lines)
+from .errors import Obstacle, Unguardable
+from .mentions import Mention, Mentions, mentions_of
+from .snapshot import Snapshot
 
 
 class Observer:
@@ -52,19 +25,22 @@ class Observer:
     def __init__(self, refuse: Callable[[Obstacle], None], banned: Sequence[str] = ()) -> None:
         self.snapshot = Snapshot()
         self._refuse, self._banned = refuse, banned
-        self._unseen: dict[tuple[types.CodeType, int], dict[int | None, list[Mention]]] = {}
+        self._unseen: dict[tuple[types.CodeType, int], Mentions] = {}
         self._refused = False
 
     def __enter__(self) -> None:
-        self._collecting = gc.isenabled()
+        self._collecting, self._before = gc.isenabled(), sys.gettrace()
         gc.disable()  # a finaliser would look like part of the call
         sys.settrace(self)
 
     def __exit__(self, *error: object) -> None:
-        if sys.gettrace() is self:
-            sys.settrace(None)
-        elif error[0] is None and not self._refused:
+        if error[0] is None and not self._refused and sys.gettrace() is not self:
             self._stop("a debugger took over the call", sys._getframe(1))
+        self._stand_down()
+
+    def _stand_down(self) -> None:
+        if sys.gettrace() is self or sys.gettrace() is None:
+            sys.settrace(self._before)
         if self._collecting:
             gc.enable()
 
@@ -79,43 +55,67 @@ class Observer:
             return None  # else it is a library that trusted code uses
         key = code, id(frame.f_globals)
         if key not in self._unseen:
-            self._unseen[key] = dict(_mentions(code, code.co_filename))
-            self._report(frame, [("call", ""), *self._unseen[key].pop(None, ())])
-        return self._on_line if self._unseen[key] else None
+            certain, conditional, offsets = mentions_of(code, code.co_filename)
+            self._unseen[key] = Mentions(dict(certain), dict(conditional), offsets)
+            self._report(frame, [("call", ""), *self._unseen[key].certain.pop(None, ())])
+        return self._on_event if any(self._unseen[key][:2]) else None
 
-    def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
-        if event == "line" and not self._refused:
-            self._report(
-                frame, self._unseen[frame.f_code, id(frame.f_globals)].pop(frame.f_lineno, ())
-            )
-        return self._on_line
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if self._refused:
+            return None
+        certain, conditional, offsets = self._unseen[frame.f_code, id(frame.f_globals)]
+        if event == "line":
+            if offsets:
+                waiting = offsets.get(frame.f_lineno, ())
+                frame.f_trace_opcodes = not conditional.keys().isdisjoint(waiting)
+            if frame.f_lineno in certain:
+                self._report(frame, certain.pop(frame.f_lineno))
+        elif event == "opcode" and frame.f_lasti in conditional:
+            self._report(frame, conditional.pop(frame.f_lasti))
+        return self._on_event
 
     def _report(self, frame: types.FrameType, mentions: Sequence[Mention]) -> None:
+        self.snapshot.origin = frame.f_code.co_filename, frame.f_lineno
         try:
             for use, name in mentions:
                 self._mention(frame, use, name)
+                if self._banned:
+                    self._check_ban(frame, use, name)
         except Unguardable as reason:
             self._stop(str(reason), frame)
 
     def _mention(self, frame: types.FrameType, use: str, name: str) -> None:
         snapshot = self.snapshot
-        if use in ("attribute", "global", "string") and any(
-            fnmatch.fnmatchcase(name, b) for b in self._banned
-        ):
-            raise Unguardable(f"it reads {name}, which may differ when the backward really runs")
-        if use == "attribute" and name in allowlist.ESCAPING:
-            raise Unguardable(f"it uses {name}")
-        if use in ("attribute", "global") and name in allowlist.WIDENING:
-            snapshot.widen()
-        if use == "global":
-            snapshot.mention_global(frame.f_globals, frame.f_builtins, name)
+        if use in ("global", "lookup"):
+            snapshot.mention_global(frame.f_globals, frame.f_builtins, name, use == "lookup")
         elif use == "import":
+            try:
+                name = importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
+            except ImportError:
+                raise Unguardable(f"it imports {name}") from None
             snapshot.mention_module(name)
-        elif use != "local":
-            snapshot.mention(
-                frame.f_code if use == "call" else name if use == "attribute" else (use, name)
-            )
+        elif use == "call":
+            snapshot.mention(frame.f_code)
+        elif use in ("cell", "string"):
+            snapshot.mention((use, name))
+        elif name in allowlist.ESCAPING:
+            raise Unguardable(f"it uses {name}")
+        else:
+            if name in allowlist.WIDENING:
+                snapshot.widen()
+            snapshot.mention(name)
+
+    def _check_ban(self, frame: types.FrameType, use: str, name: str) -> None:
+        if self.snapshot.is_wide:
+            raise Unguardable("it reads attributes whose names are not written out")
+        if use == "own attribute":  # `ctx.stride` is a plain value
+            reads = type(frame.f_locals.get(frame.f_code.co_varnames[0])) is not FunctionCtx
+        else:
+            reads = use == "attribute" or (use == "global" and callable(frame.f_globals.get(name)))
+        if reads and any(fnmatch.fnmatchcase(name, pattern) for pattern in self._banned):
+            raise Unguardable(f"it reads {name}, which may differ when the backward really runs")
 
     def _stop(self, reason: str, frame: types.FrameType) -> None:
         self._refused = True
+        self._stand_down()
         self._refuse(Obstacle(reason, frame.f_code.co_filename, frame.f_lineno))

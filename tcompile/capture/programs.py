@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..aot.node import BoundRegion
 from ..aot.program import Program
-from ..aot.recording import Recording, Structure
+from ..aot.recording import Call, Given, Hole, Recording, Structure
 from ..aot.region import LOCK, Compiler
 from ..aot.symbols import Row
+from ..core.state import PACKAGE, NeedsValue
 from ..runtime.counters import log
 from .config import config
 
@@ -22,6 +25,7 @@ class _Family:
 
     programs: list[Program] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)  # that each was compiled for
+    is_traceable: bool = True
     bound: dict[Row, tuple[Program, BoundRegion]] = field(default_factory=dict)
 
 
@@ -31,18 +35,19 @@ class Programs:
         self._families: dict[Structure, _Family] = {}
         self._count = 0
         self._warned = False
+        self.failed_guard: str | None = None  # that made the current call run its Python
 
     def find(self, recording: Recording, has_functions: bool) -> tuple[Program, BoundRegion] | None:
-        """None if it takes another program, and the limit has been reached."""
+        """None if it has to run eagerly: past the limit, or where no graph can express it."""
         row = recording.numbers
         with LOCK:
             family = self._families.get(recording.structure) or _Family()
-            if row in family.bound:
-                return family.bound[row]
+            found = family.bound.get(row)
+            if found is not None or not family.is_traceable:
+                return found
             fitting = ((p, bound) for p in reversed(family.programs) if (bound := p.bind(row)))
             found = next(fitting, None) or self._compile(family, recording, has_functions)
             if found is not None:
-                self._families[recording.structure] = family
                 if len(family.bound) >= REMEMBERED_ROWS:
                     del family.bound[next(iter(family.bound))]
                 family.bound[row] = found
@@ -52,36 +57,92 @@ class Programs:
         self, family: _Family, recording: Recording, has_functions: bool
     ) -> tuple[Program, BoundRegion] | None:
         row = recording.numbers
-        why = (
-            family.programs[-1].symbols.why_not(row)
-            if family.programs
-            else "its operators, dtypes or layouts are new"
-        )
         if self._count >= config.recompile_limit:
             if not self._warned:
                 self._warned = True
-                warnings.warn(
+                _warn(
                     f"{self._name} has reached tcompile.config.recompile_limit ({config.recompile_limit} "
-                    f"graphs), so calls that fit none of them run eagerly. The last guard to fail: {why}",
-                    stacklevel=1,
+                    "graphs), so calls that fit none of them run eagerly. The last guard to fail: "
+                    + self._why(family, recording)
                 )
             return None
         if self._count:
-            log("recompiles", lambda: f"{self._name}: {why}")
-        rows = [*family.rows, row]
-        if self._dynamic is False:  # sizes stay fixed, but floats may still become arguments
-            rows = [r for r in rows if all(a == b or isinstance(a, float) for a, b in zip(r, row))]
+            log("recompiles", lambda: f"{self._name}: {self._why(family, recording)}")
+        self._families[recording.structure] = family
         try:
-            program = Program(recording, rows, bool(self._dynamic), self._compiler, has_functions)
-        except TypeError as error:
-            if len(rows) == 1 and not self._dynamic:
-                raise
-            why = f"its sizes stay fixed, since an operator needs them ({error})"
-            log("recompiles", lambda: f"{self._name}: {why}")
-            program = Program(recording, [row], False, self._compiler, has_functions)
+            program = self._trace(family, recording, has_functions)
+        except NeedsValue as obstacle:
+            family.is_traceable, why = False, str(obstacle)
+            log("breaks", lambda: f"{self._name} runs eagerly, since {why}")
+            return None
         bound = program.bind(row)
         assert bound is not None
         self._count += 1
         family.programs.append(program)
         family.rows.append(row)
         return program, bound
+
+    def _trace(self, family: _Family, recording: Recording, has_functions: bool) -> Program:
+        row = recording.numbers
+        rows = [*family.rows, row]
+        if self._dynamic is False:  # sizes stay fixed, but floats may still become arguments
+            rows = [r for r in rows if all(a == b or isinstance(a, float) for a, b in zip(r, row))]
+        if len(rows) > 1 or self._dynamic:
+            try:
+                return Program(recording, rows, bool(self._dynamic), self._compiler, has_functions)
+            except (TypeError, ValueError, AttributeError) as error:
+                why = f"its sizes stay fixed, since an operator needs them ({error})"
+                log("recompiles", lambda: f"{self._name}: {why}")
+        return Program(recording, [row], False, self._compiler, has_functions)
+
+    def _why(self, family: _Family, recording: Recording) -> str:
+        """What tells the recording from the latest one that was compiled."""
+        structure, row = recording.structure, recording.numbers
+        if not family.programs:
+            why = _difference(next(reversed(self._families), structure), structure)
+        elif (place := (symbols := family.programs[-1].symbols).misfit(row)) is None:
+            why = symbols.failed_guard(row)
+        else:
+            why = f"{_owners(structure)[place]} was {symbols.numbers[place]}, and is {row[place]}"
+        return f"`{self.failed_guard}` is no longer true; {why}" if self.failed_guard else why
+
+
+def _difference(old: Structure, new: Structure) -> str:
+    for number, (a, b) in enumerate(zip(old.inputs, new.inputs)):
+        for what, was, now in zip(Given._fields, a, b):
+            if was != now and what == "layout":
+                return f"input {number} has another rank, order of strides, or size of 0 or 1"
+            if was != now:
+                return f"input {number} had {what}={was}, and has {what}={now}"
+    for number, (before, call) in enumerate(zip(old.calls, new.calls)):
+        if before.operator is not call.operator:
+            return f"operator {number} was {_name(before)}, and is {_name(call)}"
+        if before != call:
+            return f"operator {number}, {_name(call)}, has other arguments or modes"
+    return "the number of its operators or outputs is new"
+
+
+def _name(call: Call) -> str:
+    return call.operator.__name__.lstrip("_")
+
+
+def _owners(structure: Structure) -> list[str]:
+    """What each number in a row is."""
+    parts = [(f"a size or stride of input {n}", x.layout) for n, x in enumerate(structure.inputs)]
+    parts += [(f"an argument of {_name(call)}", call.arguments) for call in structure.calls]
+    return [what for what, template in parts for _ in range(_count_numbers(template))]
+
+
+def _count_numbers(template: Any) -> int:
+    if type(template) is tuple:
+        return sum(map(_count_numbers, template))
+    return template is Hole.INT or template is Hole.FLOAT
+
+
+def _warn(message: str) -> None:
+    """At the user's line."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,4 +1,4 @@
-"""A snapshot of all the outside state that a call can read, and the guard that checks it again.
+"""A snapshot of all the outside state that a call can read, kept as the guard that checks it again.
 
 Containers are taken whole. An attribute, global or closure cell is taken when a line that mentions
 its name is about to run. Objects are compared by structure, so a new tensor or a new config object
@@ -7,7 +7,9 @@ with the same description passes; which of them are the same object is checked t
 
 from __future__ import annotations
 
+import abc
 import collections
+import enum
 import functools
 import sys
 import types
@@ -15,51 +17,43 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..autograd.function import Function
+from ..core.storage import Storage
 from ..core.tensor import Tensor
 from . import allowlist
+from .errors import Unguardable
+from .guard import ABSENT, Guard, GuardSource, cell_value
 
 MAX_VALUES = 100_000
-_ABSENT = object()
+MAX_ARRAY_BYTES = 1 << 16
 Visit = tuple[str, Any, str]  # an expression in the guard, its value now, and its path for people
 
-
-class Unguardable(Exception):
-    """The call reaches something that a snapshot cannot vouch for."""
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Tells 1 from 1.0 and 0.0 from -0.0, and takes a NaN to be itself."""
-    return type(a) is type(b) and ((a == b and a != 0) or repr(a) == repr(b))
-
-
-def _cell_value(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__", "__name__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    slice: ("start", "stop", "step"),
+}
 
 
-class Snapshot:
+class Snapshot(GuardSource):
     def __init__(self) -> None:
+        super().__init__()
         self.codes: set[types.CodeType] = set()  # of the functions that have been reached
-        self.descriptions: list[str] = []  # of each check
-        self._roots: list[str] = []
-        self._lines: list[str] = []
-        self._constants: dict[str, Any] = {
-            "ABSENT": _ABSENT,
-            "same": _same,
-            "cell_value": _cell_value,
-        }
-        self._variables: dict[int, tuple[str, Any]] = {}  # holding each object keeps its id unique
-        self._distinct: list[str] = []
+        self.is_wide = False  # whether any attribute may be read
+        self._uses_addresses = False
         self._mentioned: set[Any] = set()
         self._waiting: dict[Any, list[Visit]] = defaultdict(list)
         self._waiting_for_any: list[tuple[str, Visit]] = []
-        self._wide = False
         self._strings: list[tuple[str, str]] = []
         self._queue: collections.deque[Visit] = collections.deque()
         self._undo: list[Callable[[], Any]] = []
+        self._tensors: dict[str, Tensor] = {}
+        self._arrays: dict[str, Any] = {}
 
     # What the observer reports
 
@@ -69,66 +63,58 @@ class Snapshot:
         self._drain()
 
     def mention(self, key: Any) -> None:
-        """An attribute's name, ("cell", name), or a code object that is being called."""
+        """An attribute's name, ("cell", name), ("string", text), or a code object being called."""
         self._release(key)
-        if key == "backward":
-            self._release("grad")
         self._drain()
 
     def mention_global(
-        self, namespace: dict[str, Any], fallback: dict[str, Any], name: str
+        self, namespace: dict[str, Any], fallback: dict[str, Any], name: str, is_lookup: bool
     ) -> None:
-        if (id(namespace), name) not in self._mentioned:
-            self._mentioned.add((id(namespace), name))
-            for scope in (namespace,) if name in namespace else (namespace, fallback):
-                self._queue.append(self._entry(scope, name, name))
-            self._drain()
+        """`is_lookup`: it is `getattr` or `hasattr`, and the attribute's name is mentioned too."""
+        if (id(namespace), name, is_lookup) in self._mentioned:
+            return
+        self._mentioned.add((id(namespace), name, is_lookup))
+        for scope in (namespace,) if name in namespace else (namespace, fallback):
+            visit = self._entry(scope, name, name)
+            if is_lookup and visit[1] in (getattr, hasattr):
+                self._identical(*visit)
+            else:
+                self._queue.append(visit)
+        self._drain()
 
     def mention_module(self, name: str) -> None:
-        if name not in sys.modules:
-            raise Unguardable(f"it imports {name}")
-        for each in (name, name.partition(".")[0]):
-            self._queue.append(self._entry(sys.modules, each, each))
+        for each in {name, name.partition(".")[0]}:
+            self._queue.append(self._entry(sys.modules, each, f"sys.modules[{each!r}]"))
         self._drain()
 
     def widen(self) -> None:
         """From here on, any attribute may be read."""
-        self._wide = True
+        self.is_wide = True
         while self._strings:
             self._release(self._strings.pop())
         waiting, self._waiting_for_any = self._waiting_for_any, []
         self._queue += [visit for name, visit in waiting if name not in self._mentioned]
-        self._drain()
 
     # What it is asked
 
-    def variable(self, value: Any) -> str | None:
-        """The guard's name for an object that has been reached."""
-        return self._variables.get(id(value), (None,))[0]
+    def pin(self, tensors_too: bool, why: str) -> None:
+        """Accept only the very objects that were reached, and not others like them."""
+        for name, value, path, _ in self._distinct:
+            if path not in self._roots and (tensors_too or not isinstance(value, Tensor)):
+                self._check(f"{name} is {self._constant(value)}", f"{path} is the same, as {why}")
 
-    def pin(self, value: Any) -> None:
-        """Accept only this very object, and not one like it."""
-        if (name := self.variable(value)) is not None:
-            self._check(
-                f"{name} is {self._constant(value)}", "an object on a Function's ctx is the same"
-            )
+    def instances(self) -> frozenset[int]:
+        """The ids of the objects reached that are neither tensors nor plain containers."""
+        plain = (Tensor, *allowlist.CONTAINERS)
+        return frozenset(id(v.value) for v in self._distinct if not isinstance(v.value, plain))
 
-    def guard(self, wanted: Sequence[str]) -> Callable[..., Any]:
-        """A function of the roots. It gives the wanted variables, or the number of a failed check."""
-        if len(self._distinct) > 1:
-            ids = f"{{*map(id, ({', '.join(self._distinct)}))}}"
-            self._check(
-                f"len({ids}) == {len(self._distinct)}", "objects that were distinct still are"
-            )
-        body = "".join(f"        {line}\n" for line in self._lines)
-        source = (
-            f"def guard({', '.join(self._roots)}):\n    try:\n{body}"
-            f"        return ({''.join(f'{name}, ' for name in wanted)})\n"
-            "    except Exception:\n        return -1\n"
-        )
-        namespace = dict(self._constants)
-        exec(compile(source, __file__, "exec"), namespace)
-        return namespace.pop("guard")
+    def guard(self, wanted: Sequence[str]) -> Guard:
+        if self._uses_addresses:
+            self.pin(True, "id() or hash() is used")
+        if self._arrays and self._tensors:
+            lists = ", ".join(f"[{', '.join(names)}]" for names in (self._arrays, self._tensors))
+            self._check(f"{self._constant(_apart)}({lists})", "no array shares a tensor's memory")
+        return super().guard(wanted)
 
     def undo_changes(self) -> None:
         for undo in reversed(self._undo):
@@ -136,40 +122,26 @@ class Snapshot:
 
     # Taking it
 
-    def _constant(self, value: Any) -> str:
-        name = f"c{id(value):x}"
-        self._constants[name] = value
-        return name
-
-    def _check(self, condition: str, description: str) -> None:
-        self._lines.append(f"if not ({condition}): return {len(self.descriptions)}")
-        self.descriptions.append(description)
-
-    def _bind(self, expression: str, value: Any, distinct: bool = False) -> str:
-        name = f"v{len(self._variables)}"
-        self._variables[id(value)] = name, value
-        self._lines.append(f"{name} = {expression}")
-        if distinct:
-            self._distinct.append(name)
-        return name
-
     def _entry(self, scope: Any, name: str, path: str) -> Visit:
-        value = scope.get(name, _ABSENT)
-        self._undo.append(
-            lambda: scope.pop(name, None) if value is _ABSENT else scope.update({name: value})
-        )
+        value = scope.get(name, ABSENT)
+        self._undo.append(functools.partial(_restore_entry, scope, name, value))
         return f"{self._constant(scope)}.get({name!r}, ABSENT)", value, path
 
     def _when(self, key: Any, visit: Visit, or_any: bool = False) -> None:
-        if key in self._mentioned or (or_any and self._wide):
+        if key in self._mentioned or (or_any and self.is_wide):
             self._queue.append(visit)
             return
         self._waiting[key].append(visit)
         if or_any:
             self._waiting_for_any.append((key, visit))
 
+    def _when_named(self, name: str, visit: Visit) -> None:
+        """For what `getattr` is taken to reach only with a string that the call has come across."""
+        self._when(name, visit)
+        self._when(("string", name), visit)
+
     def _release(self, key: Any) -> None:
-        if type(key) is tuple and key[0] == "string" and not self._wide:
+        if type(key) is tuple and key[0] == "string" and not self.is_wide:
             return self._strings.append(key)  # a string names an attribute only through getattr
         self._mentioned.add(key)
         self._queue += self._waiting.pop(key, ())
@@ -184,220 +156,278 @@ class Snapshot:
         kind = type(value)
         if id(value) in self._variables:
             self._check(f"{expression} is {self.variable(value)}", f"{path} is shared as before")
-        elif isinstance(value, Tensor):
+        elif issubclass(kind, Tensor):
             self._tensor(expression, value, path)
-        elif (
-            value is _ABSENT or isinstance(value, allowlist.SINGLETONS) or allowlist.is_pure(value)
-        ):
+        elif value is ABSENT or issubclass(kind, allowlist.SINGLETONS):
             self._identical(expression, value, path)
-        elif isinstance(value, allowlist.VALUES) and kind.__module__ in ("builtins", "numpy"):
-            constant = self._constant(value)
-            self._check(
-                f"(x := {expression}) is {constant} or same(x, {constant})",
-                f"{path} == {value!r:.60}",
-            )
-            if type(value) is str and value.isidentifier():
-                self._release(("string", value))
+        elif issubclass(kind, allowlist.VALUES) and kind.__module__ in ("builtins", "numpy"):
+            self._value(expression, value, path)
+        elif allowlist.is_pure(value):
+            self._identical(expression, value, path)
+            self._uses_addresses |= value is id or value is hash
+            if allowlist.reads_any_attribute(value):
+                self.widen()
         elif kind is types.FunctionType:
             self._function(expression, value, path)
-        elif isinstance(value, types.ModuleType):
+        elif issubclass(kind, types.ModuleType):
             self._module(expression, value, path)
-        elif isinstance(value, type):
-            self._identical(expression, value, path)
+        elif issubclass(kind, type):
+            self._identical(self._bind(expression, value, path), value, path)
             self._class(value, path)
         elif kind in _PARTS and (
-            kind is not types.BuiltinMethodType
-            or isinstance(value.__self__, (*allowlist.CONTAINERS, str))
+            kind is not types.BuiltinMethodType or isinstance(value.__self__, allowlist.CONTAINERS)
         ):
-            name = self._bind(expression, value)
-            self._check(f"type({name}) is {self._constant(kind)}", f"{path} is a {kind.__name__}")
+            name = self._typed(expression, value, path)
             self._queue += [(f"{name}.{part}", getattr(value, part), path) for part in _PARTS[kind]]
-        elif allowlist.is_transparent(kind):
+        elif kind is np.ndarray and value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject:
+            self._array(expression, value, path)
+        elif allowlist.is_transparent(kind) or issubclass(kind, enum.Enum):
             self._instance(expression, value, path)
         else:
-            what = (
-                f"the function {value.__name__}"
-                if callable(value) and hasattr(value, "__name__")
-                else f"a {kind.__name__}"
-            )
+            named = callable(value) and hasattr(value, "__name__")
+            what = f"the function {value.__name__}" if named else f"a {kind.__name__}"
             raise Unguardable(f"it uses {path}, {what}, which may have effects or change unseen")
 
     def _identical(self, expression: str, value: Any, path: str) -> None:
-        shown = (
-            "is absent"
-            if value is _ABSENT
-            else f"is {value}"
-            if isinstance(value, allowlist.SINGLETONS)
-            else "is the same"
+        shown = value if isinstance(value, allowlist.SINGLETONS) else "the same"
+        self._check(
+            f"{expression} is {self._constant(value)}",
+            f"{path} is {'absent' if value is ABSENT else shown}",
         )
-        self._check(f"{expression} is {self._constant(value)}", f"{path} {shown}")
+
+    def _typed(self, expression: str, value: Any, path: str, distinct: bool = False) -> str:
+        name, kind = self._bind(expression, value, path, distinct), type(value)
+        self._check(f"type({name}) is {self._constant(kind)}", f"{path} is a {kind.__name__}")
+        return name
+
+    def _value(self, expression: str, value: Any, path: str) -> None:
+        constant = self._constant(value)
+        self._check(
+            f"(x := {expression}) is {constant} or same(x, {constant})", f"{path} == {value!r:.60}"
+        )
+        if type(value) is str and value.isidentifier():
+            self._release(("string", value))
 
     def _tensor(self, expression: str, tensor: Tensor, path: str) -> None:
         if tensor._place is not None:
             raise Unguardable(f"it stores a tensor in {path}")
-        name = self._bind(expression, tensor, distinct=True)
+        name, meta = self._bind(expression, tensor, path, distinct=True), tensor._meta
         self._check(
-            f"type({name}) is {self._constant(type(tensor))} and {name}._meta is {self._constant(tensor._meta)}"
-            f" and {name}.requires_grad is {tensor.requires_grad} and {name}._flags == {tensor._flags}"
+            f"type({name}) is {self._constant(type(tensor))} and ({name}._meta is {self._constant(meta)}"
+            f" and ({name}._requires_grad if {name}._view is None else {name}.requires_grad)"
+            f" is {tensor.requires_grad} and {name}._flags == {tensor._flags}"
             f" and {name}._grad_fn is {'' if tensor._grad_fn is None else 'not '}None"
-            f" and {name}._hooks is {'' if tensor._hooks is None else 'not '}None and {name}._place is None",
-            f"{path} is {tensor._meta} with strides {list(tensor._meta.strides)}, requires_grad={tensor.requires_grad}",
+            f" and {name}._place is None or everything)",  # a new history is the graph's own doing
+            f"{path} is {meta} with strides {list(meta.strides)}, requires_grad={tensor.requires_grad}",
         )
         self._when("grad", (f"{name}._grad", tensor._grad, f"{path}.grad"), or_any=True)
         self._attributes(name, vars(tensor), path)
         self._class(type(tensor), path)
+        self._tensors[name] = tensor
+        if self._arrays and not _apart(self._arrays.values(), [tensor]):
+            raise Unguardable(f"it uses a NumPy array that shares memory with {path}")
+
+    def _array(self, expression: str, array: Any, path: str) -> None:
+        if not _apart([array], self._tensors.values()):
+            raise Unguardable(f"it uses {path}, a NumPy array that shares memory with a tensor")
+        name = self._typed(expression, array, path, distinct=True)
+        self._check(
+            f"{self._constant(_contents)}({name}) == {self._constant(_contents(array))}",
+            f"{path} has the same elements",
+        )
+        self._arrays[name] = array
+        if array.flags.writeable:
+            self._undo.append(functools.partial(np.copyto, array, array.copy()))
 
     def _function(self, expression: str, function: types.FunctionType, path: str) -> None:
         code = function.__code__
         if allowlist.is_unobserved(code):
             if not allowlist.is_trusted(code):
                 raise Unguardable(f"it uses {path}, which may have effects or change unseen")
-            self._identical(expression, function, path)
-            inner = vars(function).get("__wrapped__")  # a decorator of ours, around the user's code
-            if inner is not None and not (
-                type(inner) is types.FunctionType
-                and allowlist.is_trusted(inner.__code__)
-                and not vars(inner)
-            ):
-                self._queue.append((self._constant(inner), inner, path))
-            return
-        name = self._bind(expression, function)
+            return self._trusted_function(expression, function, path)
+        name = self._bind(expression, function, path, distinct=True)
         self._check(
-            f"{name}.__code__ is {self._constant(code)}"
-            f" and {name}.__globals__ is {self._constant(function.__globals__)}"
-            f" and type({name}) is {self._constant(types.FunctionType)}",
+            f"type({name}) is {self._constant(types.FunctionType)}"
+            f" and {name}.__code__ is {self._constant(code)}"
+            f" and {name}.__globals__ is {self._constant(function.__globals__)}",
             f"{path} is the function {function.__qualname__}",
         )
         nested = [code]
         while nested:
             self.codes.add(nested[-1])
             nested += [c for c in nested.pop().co_consts if isinstance(c, types.CodeType)]
-        for part in ("__defaults__", "__kwdefaults__"):
-            self._when(code, (f"{name}.{part}", getattr(function, part), f"{path}.{part}"))
+        for part in ("__defaults__", "__kwdefaults__", "__name__"):
+            visit = f"{name}.{part}", getattr(function, part), f"{path}.{part}"
+            self._when(part, visit)
+            if part != "__name__":
+                self._when(code, visit)
         for number, (free, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
-            value = _cell_value(cell)
+            value = cell_value(cell)
             self._when(("cell", free), (f"cell_value({name}.__closure__[{number}])", value, free))
-            if value is not _ABSENT:
+            if value is not ABSENT:
                 self._undo.append(functools.partial(setattr, cell, "cell_contents", value))
         self._attributes(name, vars(function), path)
 
+    def _trusted_function(self, expression: str, function: Any, path: str) -> None:
+        innermost = function
+        while type(innermost) is types.FunctionType and allowlist.is_trusted(innermost.__code__):
+            if "__wrapped__" not in vars(innermost):
+                return self._identical(expression, function, path)
+            innermost = vars(innermost)["__wrapped__"]
+        # A decorator of ours, around the user's code.
+        self._identical(self._bind(expression, function, path), function, path)
+        self._attributes(self._constant(function), vars(function), path)
+        self._queue.append((self._constant(innermost), innermost, path))
+
     def _module(self, expression: str, module: types.ModuleType, path: str) -> None:
-        self._identical(self._bind(expression, module), module, path)
-        scope, top = vars(module), module.__name__.partition(".")[0]
-        # A library's attributes are too many to take all; those that some string names are taken.
-        library = top in ("tcompile", "numpy") or top in sys.stdlib_module_names
+        self._identical(self._bind(expression, module, path), module, path)
+        scope, library = vars(module), allowlist.is_library(module)
+        self._check(
+            f"len({self._constant(scope)}) == {len(scope)}"
+            if library
+            else f"(*{self._constant(scope)},) == {self._constant(tuple(scope))}",
+            f"{path} has the same attributes",
+        )
+        self._class(type(module), path)
         for name in list(scope):
-            if not name.startswith("__"):
-                visit = self._entry(scope, name, f"{path}.{name}")
-                self._when(name, visit, or_any=not library)
-                if library:
-                    self._when(("string", name), visit)
+            visit = self._entry(scope, name, f"{path}.{name}")
+            if library or name.startswith("__"):
+                self._when_named(name, visit)
+            else:
+                self._when(name, visit, or_any=True)
 
     def _class(self, cls: type, path: str) -> None:
-        if not allowlist.is_transparent(cls):
+        if (id(cls), "class") in self._mentioned:
+            return
+        self._mentioned.add((id(cls), "class"))
+        if not allowlist.is_harmless_class(cls):
             raise Unguardable(f"it uses {path}, a class that may have effects or change unseen")
-        for base in cls.__mro__:
-            if (
-                (base, "class") in self._mentioned
-                or allowlist.is_pure(base)
-                or allowlist.is_trusted_class(base)
-            ):
-                continue
-            self._mentioned.add((base, "class"))
-            members = f"{self._constant(base)}.__dict__"
+        if isinstance(cls, abc.ABCMeta) and (abc, "token") not in self._mentioned:
+            self._mentioned.add((abc, "token"))
             self._check(
-                f"(*{members},) == {self._constant(tuple(vars(base)))}",
-                f"{base.__name__} has the same attributes",
+                f"{self._constant(abc.get_cache_token)}() == {abc.get_cache_token()}",
+                "no class has been registered with an abstract one",
             )
-            for name, member in vars(base).items():
-                visit = f"{members}[{name!r}]", member, f"{base.__name__}.{name}"
-                special = name.startswith("__") or (
-                    issubclass(base, Function) and name in ("forward", "setup_context")
-                )
-                if special and isinstance(member, types.FunctionType | staticmethod | classmethod):
-                    self._queue.append(visit)  # the interpreter calls it without naming it
-                elif not special:
-                    self._when(name, visit, or_any=name != "_abc_impl")
-                    self._undo.append(functools.partial(_restore_member, base, name, member))
+        for other in (*cls.__bases__, type(cls)):
+            if not allowlist.is_pure(other):
+                self._class(other, path)
+        if allowlist.is_pure(cls) or allowlist.is_trusted_class(cls):
+            return
+        members = self._constant(vars(cls))
+        self._check(
+            f"(*{members},) == {self._constant(tuple(vars(cls)))}",
+            f"{cls.__name__} has the same attributes",
+        )
+        for name, member in vars(cls).items():
+            visit = f"{members}[{name!r}]", member, f"{cls.__name__}.{name}"
+            self._undo.append(functools.partial(_restore_member, cls, name, member))
+            if issubclass(cls, Function) and name in ("forward", "setup_context"):
+                self._queue.append(visit)
+            elif not name.startswith("__"):
+                self._when(name, visit, or_any=name != "_abc_impl")
+            elif callable(member) or isinstance(member, classmethod | property):
+                self._queue.append(visit)  # the interpreter calls it without naming it
+            else:
+                self._when(name, visit)
 
     def _instance(self, expression: str, value: Any, path: str) -> None:
         kind = type(value)
-        name = self._bind(expression, value, distinct=not isinstance(value, tuple | frozenset))
-        self._check(f"type({name}) is {self._constant(kind)}", f"{path} is a {kind.__name__}")
-        if allowlist.is_trusted_class(kind) and not isinstance(value, tuple):
-            self._identical(name, value, path)  # it may be held by what the call leaves behind
+        name = self._typed(expression, value, path, not isinstance(value, tuple | frozenset))
+        ours = allowlist.is_trusted_class(kind) and not isinstance(value, tuple)
+        if ours or isinstance(value, enum.Enum):  # unobserved code reads what these hold
+            self._identical(name, value, path)
         self._class(kind, path)
         self._items(name, value, path)
-        for base in kind.__mro__:
-            for slot, member in vars(base).items():
-                if isinstance(member, types.MemberDescriptorType) and not slot.startswith("__"):
-                    visit = (
-                        f"getattr({name}, {slot!r}, ABSENT)",
-                        getattr(value, slot, _ABSENT),
-                        f"{path}.{slot}",
-                    )
-                    if allowlist.is_pure(base):  # a partial's parts, or a defaultdict's factory
-                        self._queue.append(visit)
-                    else:
-                        self._when(slot, visit, or_any=True)
-                        if visit[1] is not _ABSENT:
-                            self._undo.append(functools.partial(member.__set__, value, visit[1]))
+        for member, content in slots_of(value):
+            self._slot(name, value, member, content, f"{path}.{member.__name__}")
         if kind.__dictoffset__:
-            self._attributes(name, vars(value), path)
+            self._attributes(name, object.__getattribute__(value, "__dict__"), path)
+
+    def _slot(self, name: str, owner: Any, member: Any, value: Any, path: str) -> None:
+        visit = f"{self._constant(_slot_value)}({self._constant(member)}, {name})", value, path
+        if allowlist.is_pure(member.__objclass__):  # a partial's parts, or a defaultdict's factory
+            return self._queue.append(visit)
+        self._when(member.__name__, visit, or_any=True)
+        if value is not ABSENT:
+            self._undo.append(functools.partial(member.__set__, owner, value))
 
     def _items(self, name: str, value: Any, path: str) -> None:
-        base: Any = next(
-            (b for b in (collections.OrderedDict, *allowlist.CONTAINERS) if isinstance(value, b)),
-            None,
-        )
+        if isinstance(value, types.SimpleNamespace):  # its `==` and repr read every attribute
+            return self._queue.append((f"{name}.__dict__", vars(value), f"vars({path})"))
+        bases = (collections.OrderedDict, *allowlist.CONTAINERS)
+        base: Any = next((b for b in bases if isinstance(value, b)), None)
         if base is None:
             return
         mapping, items = issubclass(base, dict), list(base.__iter__(value))
-        self._check(
-            f"{self._constant(base)}.__len__({name}) == {len(items)}"
-            if type(value) is not base
-            else f"len({name}) == {len(items)}",
-            f"len({path}) == {len(items)}",
-        )
         if base not in (tuple, frozenset):
-            self._undo.append(
-                functools.partial(
-                    _refill, base, value, list(base.items(value)) if mapping else items
-                )
-            )
+            content = list(base.items(value)) if mapping else items
+            self._undo.append(functools.partial(_refill, base, value, content))
+        if base is collections.deque:
+            self._queue.append((f"{name}.maxlen", value.maxlen, f"{path}.maxlen"))
+        exact, of_base = type(value) is base, self._constant(base)  # a subclass may override
+        length = f"len({name})" if exact else f"{of_base}.__len__({name})"
+        self._check(f"{length} == {len(items)}", f"len({path}) == {len(items)}")
         if not items:
             return
-        self._lines.append(f"{name}_items = (*{self._constant(base)}.__iter__({name}),)")
+        listed = f"(*{name},)" if exact else f"(*{of_base}.__iter__({name}),)"
         if mapping and all(type(key) is str for key in items):
-            self._check(
-                f"{name}_items == {self._constant(tuple(items))}", f"{path} has the same keys"
-            )
+            self._check(f"{listed} == {self._constant(tuple(items))}", f"{path} has the same keys")
+            self._strings += [("string", key) for key in items]
+            if self.is_wide:
+                self.widen()
         else:
-            self._queue += [
-                (f"{name}_items[{i}]", item, f"{path}[{i}]") for i, item in enumerate(items)
-            ]
+            self._lines.append(f"{name}_items = {listed}")
+            self._queue += [(f"{name}_items[{i}]", x, f"{path}[{i}]") for i, x in enumerate(items)]
         if mapping:
-            self._lines.append(f"{name}_values = (*{self._constant(base)}.values({name}),)")
-            labels = [
-                repr(key) if type(key) in (str, int) else f"<key {i}>"
-                for i, key in enumerate(items)
-            ]
-            self._queue += [
-                (f"{name}_values[{i}]", item, f"{path}[{labels[i]}]")
-                for i, item in enumerate(base.values(value))
-            ]
+            self._lines.append(f"{name}_values = (*{of_base}.values({name}),)")
+            for i, (key, item) in enumerate(base.items(value)):
+                label = repr(key) if type(key) in (str, int) else f"<key {i}>"
+                self._queue.append((f"{name}_values[{i}]", item, f"{path}[{label}]"))
 
     def _attributes(self, name: str, attributes: dict[str, Any], path: str) -> None:
         self._undo.append(functools.partial(_refill, dict, attributes, list(attributes.items())))
         if not attributes:
             return self._check(f"not {name}.__dict__", f"{path} has no attributes of its own")
-        self._lines.append(f"{name}_own = {name}.__dict__")
         self._check(
-            f"(*{name}_own,) == {self._constant(tuple(attributes))}",
+            f"(*({name}_own := {name}.__dict__),) == {self._constant(tuple(attributes))}",
             f"{path} has the same attributes",
         )
         for key, value in attributes.items():
             self._when(key, (f"{name}_own[{key!r}]", value, f"{path}.{key}"), or_any=True)
+
+
+def _contents(array: Any) -> tuple[Any, ...]:
+    small = array.nbytes <= MAX_ARRAY_BYTES
+    return array.shape, array.strides, array.dtype, small and array.tobytes()
+
+
+def _apart(arrays: Any, tensors: Any) -> bool:
+    allocations = {Storage(array).allocation() for array in arrays}
+    return not any(x._storage.is_shared and x._storage.allocation() in allocations for x in tensors)
+
+
+def slots_of(value: Any) -> list[tuple[Any, Any]]:
+    """Each slot's descriptor, and what it holds."""
+    return [
+        (member, _slot_value(member, value))
+        for base in type(value).__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+    ]
+
+
+def _slot_value(member: Any, owner: Any) -> Any:
+    try:
+        return member.__get__(owner)
+    except AttributeError:
+        return ABSENT
+
+
+def _restore_entry(scope: dict[str, Any], name: str, value: Any) -> None:
+    if value is ABSENT:
+        scope.pop(name, None)
+    else:
+        scope[name] = value
 
 
 def _restore_member(cls: type, name: str, member: Any) -> None:
@@ -406,15 +436,13 @@ def _restore_member(cls: type, name: str, member: Any) -> None:
 
 
 def _refill(base: Any, container: Any, items: list[Any]) -> None:
-    base.clear(container)
-    (base.update if hasattr(base, "update") else base.extend)(container, items)
+    """Leaves an unchanged container alone, since someone may be iterating over it."""
+    mapping = issubclass(base, dict)
+    now = base.items(container) if mapping else base.__iter__(container)
+    if _ids(now, mapping) != _ids(items, mapping):
+        base.clear(container)
+        (base.update if hasattr(base, "update") else base.extend)(container, items)
 
 
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    types.BuiltinMethodType: ("__self__", "__name__"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset", "fdel"),
-    slice: ("start", "stop", "step"),
-}
+def _ids(items: Any, paired: bool) -> list[Any]:
+    return [(id(key), id(value)) for key, value in items] if paired else list(map(id, items))

@@ -12,13 +12,11 @@ import numpy as np
 from ..aot.node import Held, copy_of
 from ..aot.recording import Call, Given, Recording, Structure, Unrecordable, decode, encode
 from ..autograd._inplace import check_history_may_change
-from ..core.state import NeedsValue, modes, shared, state, user_line
+from ..core.state import NeedsValue, shared, state, user_line
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
 from ..runtime.memory import bytes_at
-from .effects import Effect, Pending, find_effect
-
-_effects: dict[tuple[Any, ...], Effect] = {}
+from .effects import Effect, Pending, effect_of
 
 
 class Tape:
@@ -46,6 +44,9 @@ class Tape:
     def interrupt(self, reason: str) -> None:
         """A graph break: run what has been recorded."""
         raise NotImplementedError
+
+    def give_way_to_numpy(self, reason: str) -> None:
+        self.interrupt(reason)
 
     def recording(self, outputs: Iterable[int]) -> Recording:
         structure = Structure(
@@ -83,13 +84,17 @@ class Tape:
         numbers: list[Any] = []
         try:
             template = encode((args, kwargs), tensors, numbers)
-            effect = effect or self._effect(operator, template, tensors, numbers)
+            effect = effect or effect_of(operator, template, tensors, numbers)
         except (Unrecordable, NeedsValue) as obstacle:
-            return self._run_now(str(obstacle), operator, args, kwargs)
-        if self.written or effect.written or self.snapshots:
-            hazard = self._hazard(tensors, effect.written)
+            self.interrupt(str(obstacle))
+            return self._run_now(operator, args, kwargs)
+        if effect.written or self.written or self.snapshots:
+            if hazard := self._numpy_hazard(tensors, effect.written):
+                self.give_way_to_numpy(hazard)
+            elif hazard := self._memory_hazard(tensors, effect.written):
+                self.interrupt(hazard)
             if hazard:
-                return self._run_now(hazard, operator, args, kwargs)
+                return self._run_now(operator, args, kwargs)
         for place in effect.rebased:
             check_history_may_change(tensors[place])
         slots = tuple([self.slot(tensor) for tensor in tensors])
@@ -116,29 +121,7 @@ class Tape:
             self._made.append(weakref.ref(tensor))
         return decode(effect.result, iter(tensors[count:]), iter(effect.numbers))
 
-    def _effect(
-        self, operator: Callable[..., Any], template: Any, tensors: list[Tensor], numbers: list[Any]
-    ) -> Effect:
-        key = [operator, template, *modes(), *numbers]
-        first: dict[int, int] = {}
-        for tensor in tensors:
-            key += tensor._meta, tensor.requires_grad, tensor._grad_fn is None, tensor._flags
-            key.append(first.setdefault(id(tensor), len(first)))
-        effect = _effects.get(tuple(key))
-        if effect is None:
-            if len(_effects) > 20_000:
-                _effects.clear()
-            effect = _effects[tuple(key)] = find_effect(operator, template, tensors, numbers)
-        return effect
-
-    def _run_now(
-        self,
-        reason: str,
-        operator: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        self.interrupt(reason)
+    def _run_now(self, operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state.tape = None
         try:
             return operator(*args, **kwargs)
@@ -170,34 +153,44 @@ class Tape:
             if view is not None:
                 tensor._view = view._replace(history=view.base._grad_fn)
 
-    def _hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
-        """A graph takes its inputs to be separate memory, which only it changes."""
-        roots = [self.root(tensor) for tensor in tensors]
-        real = [x if root is None else self.inputs[root] for x, root in zip(tensors, roots)]
-        for place, (tensor, root) in enumerate(zip(real, roots)):
-            if tensor._place is not None:
-                continue
-            if (
-                root is not None
-                and root in self.snapshots
-                and not _same_bytes(tensor, self.snapshots[root])
-            ):
+    def _outside(self, tensor: Tensor) -> Tensor | None:
+        """The real tensor whose memory it shows."""
+        if tensor._place is None:
+            return tensor
+        root = tensor._place[2] if tensor._place[0] is self else None
+        return None if root is None else self.inputs[root]
+
+    def _numpy_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
+        for tensor in tensors if self.snapshots else ():
+            root = self.root(tensor)
+            if root in self.snapshots and not _same_bytes(self.inputs[root], self.snapshots[root]):
                 return "NumPy code changed a tensor that the graph reads"
-            if place in written and self.fears_numpy and tensor._storage.is_exposed():
+        for place in written if self.fears_numpy else ():
+            real = self._outside(tensors[place])
+            if real is not None and real._storage.is_exposed():
                 return "a tensor that shares memory with a NumPy array is changed in place"
-            if place in written and not tensor._storage.is_writable():
-                return "a read-only tensor is changed in place"
-            if place in written or root is None:
-                others = [
-                    self.inputs[n]
-                    for n in self._by_allocation.get(tensor._storage.allocation(), ())
-                    if place in written or n in self.written
-                ]
-                others += [x for x in real if x._place is None] if place in written else []
-                if any(other is not tensor and overlap(tensor, other) for other in others):
-                    return (
-                        "tensors that share memory come from outside, and one is changed in place"
-                    )
+        return None
+
+    def _memory_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
+        """A graph takes its inputs to be separate memory, which only it changes."""
+        for place, tensor in enumerate(tensors):
+            if place in written:
+                real = self._outside(tensor)
+                if real is None:
+                    continue
+                if not real._storage.is_writable():
+                    return "a read-only tensor is changed in place"
+                numbers = self._by_allocation.get(real._storage.allocation(), ())
+                others = [self.inputs[n] for n in numbers]
+                others += [x for x in tensors if x._place is None]
+            elif tensor._place is None and id(tensor) not in self._input_of:
+                real, numbers = tensor, self._by_allocation.get(tensor._storage.allocation(), ())
+                others = [self.inputs[n] for n in numbers if n in self.written]
+            else:
+                continue
+            for other in others:
+                if other is not real and overlap(real, other):
+                    return "tensors from outside share memory, and one is changed in place"
         return None
 
 
@@ -214,7 +207,9 @@ def _nbytes(tensor: Tensor) -> int:
     return tensor._meta.span() * tensor._meta.dtype.itemsize
 
 
+def memory_of(tensor: Tensor) -> Any:
+    return bytes_at(tensor._address(), _nbytes(tensor))
+
+
 def _same_bytes(tensor: Tensor, snapshot: Held) -> bool:
-    return np.array_equal(
-        bytes_at(tensor._address(), _nbytes(tensor)), bytes_at(snapshot[1], _nbytes(tensor))
-    )
+    return np.array_equal(memory_of(tensor), bytes_at(snapshot[1], _nbytes(tensor)))

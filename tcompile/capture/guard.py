@@ -1,0 +1,97 @@
+"""The source of a guard: one generated function that walks the outside state, and checks it."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..ir.graph import Origin
+from .errors import Obstacle
+
+ABSENT = object()
+Guard = Callable[
+    ..., Any
+]  # of the roots; gives the wanted objects, or the number of a failed check
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Tells 1 from 1.0 and 0.0 from -0.0, and takes a NaN to be itself."""
+    if type(a) is not type(b):
+        return False
+    return a == b if type(a) in (int, str) else repr(a) == repr(b) and (a == b or a != a)
+
+
+def cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+class Variable(NamedTuple):
+    name: str
+    value: Any  # holding it keeps its id unique
+    path: str
+    origin: Origin
+
+
+class GuardSource:
+    def __init__(self) -> None:
+        self.descriptions: list[str] = []  # of each check
+        self.origin: Origin = ("<arguments>", 0)  # the line on whose behalf checks are being added
+        self._origins: list[Origin] = []
+        self._roots: list[str] = []
+        self._lines: list[str] = []
+        self._variables: dict[int, Variable] = {}
+        self._distinct: list[Variable] = []
+        self._constants: dict[str, Any] = dict(ABSENT=ABSENT, same=_same, cell_value=cell_value)
+
+    def variable(self, value: Any) -> str | None:
+        """The guard's name for an object that has been reached."""
+        return self._variables[id(value)].name if id(value) in self._variables else None
+
+    def guard(self, wanted: Sequence[str]) -> Guard:
+        if len(self._distinct) > 1:
+            ids = ", ".join(f"id({each.name})" for each in self._distinct)
+            self._check(
+                f"len({{{ids}}}) == {len(self._distinct)}", "objects that were distinct still are"
+            )
+        body = "".join(f"        {line}\n" for line in self._lines)
+        source = (
+            f"def guard({', '.join(self._roots)}, everything=False):\n    try:\n{body}"
+            "        if everything: return locals()\n"
+            f"        return ({''.join(f'{name}, ' for name in wanted)})\n"
+            "    except Exception:\n        return -1\n"
+        )
+        namespace = dict(self._constants)
+        exec(compile(source, __file__, "exec"), namespace)
+        return namespace.pop("guard")
+
+    def first_change(self, guard: Guard, *roots: Any) -> Obstacle | None:
+        """What the observed call changed. An object that it replaced by one like it counts too."""
+        found = guard(*roots, everything=True)
+        if type(found) is int:
+            return Obstacle(f"it undoes `{self.descriptions[found]}`", *self._origins[found])
+        for name, value, path, origin in self._variables.values():
+            if found[name] is not value and not isinstance(value, tuple | types.MethodType):
+                return Obstacle(f"it replaces {path}", *origin)
+        return None
+
+    def _constant(self, value: Any) -> str:
+        name = f"c{id(value):x}"
+        self._constants[name] = value
+        return name
+
+    def _check(self, condition: str, description: str) -> None:
+        self._lines.append(f"if not ({condition}): return {len(self.descriptions)}")
+        self.descriptions.append(description)
+        self._origins.append(self.origin)
+
+    def _bind(self, expression: str, value: Any, path: str, distinct: bool = False) -> str:
+        variable = Variable(f"v{len(self._variables)}", value, path, self.origin)
+        self._variables[id(value)] = variable
+        self._lines.append(f"{variable.name} = {expression}")
+        if distinct:
+            self._distinct.append(variable)
+        return variable.name
