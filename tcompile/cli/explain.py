@@ -181,10 +181,11 @@ def _describe(region: Region, target: str) -> dict[str, Any]:
 
 def _kernel(launch: Launch, target: str) -> dict[str, Any]:
     binary = triton_toolchain.build(launch.code, target) if launch.kind == "triton" else None
+    code = binary.function if binary else launch.code if launch.kind == "c" else None
     described = {
         "name": launch.name,
         "kind": launch.kind,
-        "source": launch.code.source if launch.kind in ("c", "triton") else "",
+        "source": "" if code is None else code.source,
     }
     return described | {
         name: getattr(launch if hasattr(launch, name) else binary, name, None) for name in _FIGURES

@@ -7,13 +7,13 @@ import warnings
 from functools import cache
 
 from ..ir import primitives as P
-from ..ir.dtypes import bfloat16, float16, float32, float64, int32, int64
+from ..ir.dtypes import bfloat16, float16, float32, float64
 from ..ir.graph import Graph, Node
 from ..runtime.c_toolchain import ToolchainError
 from ..runtime.counters import counts, log
 from ..runtime.cpu import CExecutor
 from ..runtime.plan import Executor, Launch, Plan
-from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_rows
+from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_rows, triton_tiles
 from .planner import plan_kernels, plan_numpy
 from .target import Target
 
@@ -23,7 +23,7 @@ _NAMES = ("auto", "c", "triton", "numpy")
 
 def _triton_supports(node: Node) -> bool:
     if node.op is P.Scatter and node.params[1] is not None:  # what atomics can do
-        return node.params[1] is P.Sum and node.dtype in (float32, float64, int32, int64)
+        return node.dtype.itemsize >= 4
     return True
 
 
@@ -55,7 +55,7 @@ TARGETS = {
         matmul_dtypes=(float16, bfloat16, float32),
         parallel_rows=128,
         chunks=512,
-        widest_mixed=triton_kernel.WIDEST_MIXED,
+        widest_mixed=triton_tiles.WIDEST_MIXED,
     ),
 }
 

@@ -1,284 +1,297 @@
 """A fused kernel as Triton.
 
-A program works on a tile of rows by columns, and every value is a block of two dimensions. A row
-that fits in registers is read once; a longer one is swept once for each pass.
+A program works on a tile of rows by columns. In a tile of one row, blocks have one dimension and
+the row's own values are scalars. A row that fits in registers is read once; a longer one is swept
+once for each pass.
 """
 
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from ..ir import primitives as P
-from ..ir.dtypes import FLOAT
-from ..ir.layout import CPU, Meta
-from ..ir.sym import ceil_div, hint, same
-from ..runtime.plan import BAD_DIVISOR, BAD_INDEX, Launch
+from ..ir.dtypes import FLOAT, DType
+from ..ir.sym import ceil_div, divide, same
+from ..runtime.plan import Launch
 from . import triton_scalar as scalar
-from .index import Axis, Digit, Index, Lookup
+from .index import Axis
 from .kernel import Expr, Kernel, Pass, Store, Write, reachable
 from .target import Scalars, buffer_names
-from .writer import Writer
+from .triton_tiles import Tile, is_long, tiles
+from .triton_values import Scope, Values
 
-TILE = 1024  # elements: 128-bit accesses for each thread of four warps, even in half precision
-WIDEST_ROW = 8192  # that is held in registers
-WIDEST_MIXED = 4096  # the same, where column reductions are held there too
-
-Names = dict[Expr, str]
-
-
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def needs_wide_offsets(sizes: list[int]) -> bool:
-    """For a symbolic size, asking makes the answer a guard. The margin is for a last tile."""
-    return not all(size < 2**31 - 2**16 for size in sizes)
+_MASKS = ("in_rows", "in_columns")
 
 
 def generate(kernel: Kernel) -> Launch:
-    printer = _Printer(kernel)
-    printer.program()
-    pointers = {name: buffer.dtype for buffer, name in printer.buffers.items()}
-    warps = min(max(printer.tall * printer.wide // (512 if printer.resident else 256), 1), 16)
-    code = scalar.function(
-        kernel.name(), pointers, printer.scalars, printer.long, printer.out.text(), warps=warps
+    scalars, long, choices = Scalars(), is_long(kernel), list(tiles(kernel))
+    bodies: dict[int, str] = {}  # tiles of one width differ only in their warps
+    for tile in choices:
+        if tile.wide not in bodies:
+            printer = _Printer(kernel, tile, scalars, long)
+            bodies[tile.wide] = printer.program()
+    name, pointers = kernel.name(), {n: b.dtype for b, n in buffer_names(kernel).items()}
+    first, *rest = (
+        scalar.function(name, pointers, scalars, long, bodies[tile.wide], warps=tile.warps)
+        for tile in choices
     )
-    return Launch(code.name, "triton", code, (printer.programs, *printer.scalars.values))
+    code = replace(first, alternatives=tuple(rest))
+    return Launch(name, "triton", code, (printer.programs, *scalars.values))
+
+
+def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
+    """For a row's `max(x)`, its `sum(exp(x - max(x)))`: one sweep can find both."""
+    found = {}
+    for total in kernel.reductions:
+        (exp,) = total.args
+        if total.op is P.Sum and exp.op is P.Exp and exp.args[0].op is P.Sub:
+            x, peak = exp.args[0].args
+            if peak.op is P.Max and peak.args[0] is x and not total.dtype.is_half:
+                found[peak] = total
+    return found
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self.out, self.scalars, self.buffers = Writer(braces=False), Scalars(), buffer_names(kernel)
-        self.numbers = {expr: number for number, expr in enumerate(kernel.exprs)}
-        spans = [Meta(b.shape, b.strides, b.dtype, CPU).span() for b in kernel.buffers]
-        self.long = needs_wide_offsets([*spans, kernel.row_count * kernel.column_count])
-        self.row_axes = sum(axis.axes for axis in kernel.rows)
-        self.tall, self.wide = self._tile()
-        self.resident = bool(kernel.reductions) and kernel.column_count <= self.wide
-        self.strips = 1 if kernel.reductions else ceil_div(kernel.column_count, self.wide)
-        self.height = kernel.chunk.extent if kernel.chunk else self.tall
+    def __init__(self, kernel: Kernel, tile: Tile, scalars: Scalars, long: bool) -> None:
+        self.kernel, self.tile, self.size, self.long = kernel, tile, scalars, long
+        self.flat = tile.tall == 1
+        self.shape = f"({tile.wide},)" if self.flat else f"({tile.tall}, {tile.wide})"
+        self.strips = 1 if kernel.reductions else ceil_div(kernel.column_count, tile.wide)
+        self.height = kernel.chunk.extent if kernel.chunk else tile.tall
         self.programs = ceil_div(kernel.row_count, self.height) * self.strips
-
-    def _tile(self) -> tuple[int, int]:
-        kernel = self.kernel
-        rows, columns = (power_of_two(hint(n)) for n in (kernel.row_count, kernel.column_count))
-        transposed = kernel.rows and kernel.contiguous_bytes(
-            kernel.rows[-1]
-        ) * 4 > kernel.contiguous_bytes(kernel.columns[-1])
-        if kernel.reductions and kernel.chunk:
-            wide = columns
-        elif transposed:
-            wide = min(columns, max(32, TILE // rows))
-        elif kernel.reductions:
-            wide = columns if columns <= WIDEST_ROW else 2 * TILE
-        elif kernel.chunk:
-            wide = min(columns, 256)
-        else:  # the widest that wastes little of the last strip
-            fitting = (
-                n
-                for n in (TILE, 512, 256)
-                if -hint(kernel.column_count) % n * 8 <= hint(kernel.column_count)
-            )
-            wide = min(columns, next(fitting, 128))
-        tall = min(rows, max(TILE // wide, 1))
-        return min(tall, power_of_two(kernel.chunk.extent)) if kernel.chunk else tall, wide
+        masks = {}
+        if any(divide(n, tile.tall) is None for n in (kernel.row_count, self.height)):
+            masks["in_rows"] = sum(axis.axes for axis in kernel.rows)
+        if divide(kernel.column_count, tile.wide) is None:
+            masks["in_columns"] = kernel.column_axes
+        self.in_rows, self.in_columns = (m if m in masks else None for m in _MASKS)
+        self.in_tile = " & ".join(masks) or None
+        self.values = Values(kernel, scalars, masks, self.flat)
+        self.out, self.assign = self.values.out, self.values.assign
 
     # Loops
 
-    def program(self) -> None:
-        out, kernel, size = self.out, self.kernel, self.scalars
-        out(f"program = tl.program_id(0){'.to(tl.int64)' if self.long else ''}")
-        task, start = "program", "0"
-        if not same(self.strips, 1):
-            task, start = (
-                f"program // {size(self.strips)}",
-                f"program % {size(self.strips)} * {self.wide}",
-            )
-        if self.resident or not kernel.reductions:
+    def program(self) -> str:
+        kernel = self.kernel
+        task, start = "tl.program_id(0)" + (".to(tl.int64)" if self.long else ""), None
+        if not same(self.strips, 1) and kernel.rows:
+            self.assign("program", task)
+            strips = self.size(self.strips)
+            task, start = f"program // {strips}", f"program % {strips} * {self.tile.wide}"
+        elif not same(self.strips, 1):
+            task, start = "0", f"{task} * {self.tile.wide}"
+        if not self.tile.looped:
             self._columns(start)
-        partials = [store for store in kernel.stores if store.write is Write.PARTIAL]
-        with ExitStack() as loop:
-            limit = size(kernel.row_count)
-            if kernel.chunk:
-                out(f"chunk = {task}")
-                for store in partials:
-                    out(f"{self._total(store)} = {self._neutral(store.reduction, store.value)}")
-                loop.enter_context(out.block(f"for step in range(0, {self.height}, {self.tall})"))
-                out(f"row = chunk * {self.height} + step + tl.arange(0, {self.tall})[:, None]")
-                limit = f"tl.minimum({limit}, (chunk + 1) * {self.height})"
-            else:
-                out(f"row = {task} * {self.tall} + tl.arange(0, {self.tall})[:, None]")
-            out(f"in_rows = row < {limit}")
-            self._name_axes(kernel.rows, "row")
-            self._rows()
-        for store in partials:
-            assert store.reduction is not None
-            dtype = store.buffer.dtype
-            total = scalar.reduce(store.reduction, dtype, self._total(store), 0)
-            out(
-                f"tl.store({self._pointer(store, {})}, {scalar.to_store(f'({total})[None, :]', dtype)}, in_columns)"
-            )
+        if kernel.chunk:
+            self._chunk(task)
+        else:
+            if kernel.rows:
+                top = task if self.flat else f"{task} * {self.tile.tall}"
+                self._rows(top, self.size(kernel.row_count))
+            self._passes()
+        return self.out.text()
 
-    def _columns(self, start: str) -> None:
-        lanes = f"tl.arange(0, {self.wide})[None, :]{'.to(tl.int64)' if self.long else ''}"
-        self.out(f"column = {lanes}" if start == "0" else f"column = {start} + {lanes}")
-        self.out(f"in_columns = column < {self.scalars(self.kernel.column_count)}")
+    def _chunk(self, number: str) -> None:
+        """Column reductions gather over the chunk's rows: in registers, unless rows are looped."""
+        kernel, tall = self.kernel, self.tile.tall
+        held = [s for s in kernel.stores if s.write is Write.PARTIAL and not self.tile.looped]
+        self.assign("chunk", number if kernel.rows else "0")
+        self.assign("first", f"chunk * {self.height}")
+        last = f"first + {self.height}"
+        if divide(kernel.row_count, self.height) is None:
+            last = f"tl.minimum({last}, {self.size(kernel.row_count)})"
+        self.assign("last", last)
+        for store in held:
+            self._start(self._gathered(store), store.reduction, store.buffer.dtype)
+        loop = "row in range(first, last)" if self.flat else f"top in range(first, last, {tall})"
+        with self.out.block(f"for {loop}"):
+            self._rows("row" if self.flat else "top", "last")
+            self._passes()
+            if self.tile.looped:
+                self.out("tl.debug_barrier()  # the next row reads these sums back")
+        scope: Scope = {}
+        for store in held:
+            self._store_partial(store, self._down(store, self._gathered(store)), scope)
+
+    def _rows(self, top: str, end: str) -> None:
+        if top != "row":
+            lanes = "" if self.flat else f" + tl.arange(0, {self.tile.tall})[:, None]"
+            self.assign("row", top + lanes)
+        if self.in_rows:
+            self.assign("in_rows", f"row < {end}")
+        self._name_axes(self.kernel.rows, "row")
+
+    def _columns(self, start: str | None) -> None:
+        lanes = f"tl.arange(0, {self.tile.wide}){'' if self.flat else '[None, :]'}"
+        lanes += ".to(tl.int64)" if self.long else ""
+        self.assign("column", f"{start} + {lanes}" if start else lanes)
+        if self.in_columns:
+            self.assign("in_columns", f"column < {self.size(self.kernel.column_count)}")
         self._name_axes(self.kernel.columns, "column")
 
     def _name_axes(self, axes: list[Axis], whole: str) -> None:
         for place, axis in enumerate(axes if len(axes) > 1 else []):
             stride = math.prod(a.extent for a in axes[place + 1 :])
-            text = whole if same(stride, 1) else f"{whole} // {self.scalars(stride)}"
-            self.out(f"{axis.name} = {text}{f' % {self.scalars(axis.extent)}' if place else ''}")
+            text = whole if same(stride, 1) else f"{whole} // {self.size(stride)}"
+            self.assign(axis.name, f"{text} % {self.size(axis.extent)}" if place else text)
 
-    def _rows(self) -> None:
-        names: Names = {}
+    def _passes(self) -> None:
+        scope: Scope = {}
         late = []  # inputs are overwritten only when all has been read
-        for sweep in self.kernel.passes():
-            if self.resident or not self.kernel.reductions:
-                self._define(sweep.needs(), names)
+        if self.tile.looped:
+            online = _softmax_sums(self.kernel)
+            for sweep in self.kernel.passes():
+                sweep.reductions = [r for r in sweep.reductions if r not in scope]
+                if sweep.reductions or sweep.stores:
+                    self._looped_pass(sweep, online, scope)
+        else:
+            self.values.define(self.values.early_loads(), scope)
+            for sweep in self.kernel.passes():
                 for r in sweep.reductions:
-                    masked = (
-                        f"tl.where(in_columns, {names[r.args[0]]}, {self._neutral(r.op, r, '()')})"
-                    )
-                    self.out(f"{self._name(r)} = {masked}")
+                    self.values.define(list(r.args), scope)
+                    self._finish(r, self._terms(r, scope), scope)
                 late += sweep.stores
-            else:
-                self._looped_pass(sweep, names)
-            for r in sweep.reductions:
-                names[r] = self._name(r)
-                self.out(f"{names[r]} = ({scalar.reduce(r.op, r.dtype, names[r], 1)})[:, None]")
         late += [store for store in self.kernel.stores if store.per_row]
-        self._define([e for store in late for e in store.needs()], names)
-        self._store_all(late, names)
+        self.values.define([e for store in late for e in store.needs()], scope)
+        self._store_all(late, scope)
 
-    def _looped_pass(self, sweep: Pass, outside: Names) -> None:
+    def _looped_pass(self, sweep: Pass, online: dict[Expr, Expr], outside: Scope) -> None:
         def is_outside(expr: Expr) -> bool:
             return not expr.axes & self.kernel.column_axes
 
-        self._define([e for e in reachable(sweep.needs(), is_outside) if is_outside(e)], outside)
-        for r in sweep.reductions:
-            self.out(f"{self._name(r)} = {self._neutral(r.op, r)}")
-        with self.out.block(
-            f"for start in range(0, {self.scalars(self.kernel.column_count)}, {self.wide})"
-        ):
-            self._columns("start")
-            names = dict(outside)
-            self._define(sweep.needs(), names)
+        def lanes(reduction: Expr) -> str:
+            return f"{self.values.name(reduction)}_lanes"
+
+        needs = sweep.needs()
+        self.values.define([e for e in reachable(needs, is_outside) if is_outside(e)], outside)
+        for r in [*sweep.reductions, *(online[r] for r in sweep.reductions if r in online)]:
+            self._start(lanes(r), r.op, r.dtype)
+        with self._sweeping():
+            scope = dict(outside)
+            self.values.define(needs, scope)
             for r in sweep.reductions:
-                self._accumulate(self._name(r), r.op, r.args[0], names, "in_columns")
-            self._store_all(sweep.stores, names)
+                if r in online:
+                    both = f"{lanes(r)}, {lanes(online[r])}"
+                    self.assign(both, f"add_exp({both}, {self._terms(r, scope)})")
+                else:
+                    self._gather(lanes(r), r.op, r.dtype, self._terms(r, scope))
+            self._store_all(sweep.stores, scope)
+        for r in sweep.reductions:
+            self._finish(r, lanes(r), outside)
+            if r in online:
+                rescaled = f"{lanes(online[r])} * libdevice.exp({lanes(r)} - {outside[r]})"
+                self._finish(online[r], rescaled, outside)
 
-    def _neutral(self, reduction: P.Primitive | None, like: Expr, shape: str = "") -> str:
-        assert reduction is not None
-        value = P.identity(reduction, like.dtype)
-        return scalar.constant(
-            value, like.dtype, self.scalars, shape or f"({self.tall}, {self.wide})"
-        )
+    @contextmanager
+    def _sweeping(self) -> Iterator[None]:
+        end = self.size(self.kernel.column_count)
+        if self.long:  # Triton would take 2**31 for unsigned, and then compare it as signed
+            end = f"tl.cast({end}, tl.int64)"
+        with self.out.block(f"for start in range(0, {end}, {self.tile.wide})"):
+            self._columns("start")
+            yield
 
-    def _accumulate(
-        self, total: str, reduction: P.Primitive, value: Expr, names: Names, mask: str
-    ) -> None:
-        combined = scalar.apply(
-            P.COMBINE[reduction], value.dtype, [total, names[value]], value.dtype
-        )
-        self.out(f"{total} = tl.where({mask}, {combined}, {total})")
+    # Reductions
 
-    # Values
+    def _masked(self, text: str, mask: str | None, op: P.Primitive | None, dtype: DType) -> str:
+        assert op is not None
+        neutral = P.identity(op, dtype)
+        other = scalar.literal(neutral, dtype) or scalar.constant(neutral, dtype, self.size)
+        return f"tl.where({mask}, {text}, {other})" if mask else text
 
-    def _name(self, expr: Expr) -> str:
-        return f"v{self.numbers[expr]}"
+    def _terms(self, reduction: Expr, scope: Scope) -> str:
+        """What a reduction combines, with a lane for each column."""
+        (term,) = reduction.args
+        if not self.in_columns and not term.axes & self.kernel.column_axes:
+            return f"tl.broadcast_to({scope[term]}, {self.shape})"
+        return self._masked(scope[term], self.in_columns, reduction.op, term.dtype)
 
-    def _total(self, store: Store) -> str:
-        return f"{self.buffers[store.buffer]}_total"
+    def _start(self, name: str, op: P.Primitive | None, dtype: DType) -> None:
+        assert op is not None
+        self.assign(name, scalar.constant(P.identity(op, dtype), dtype, self.size, self.shape))
 
-    def _mask(self, axes: int) -> str | None:
-        masks = {"in_rows": self.row_axes, "in_columns": self.kernel.column_axes}
-        return " & ".join(mask for mask, own in masks.items() if axes & own) or None
+    def _combined(self, op: P.Primitive | None, dtype: DType, a: str, b: str) -> str:
+        assert op is not None
+        return scalar.apply(P.COMBINE[op], dtype.wide, [f"({a})", f"({b})"], dtype)
 
-    def _address(self, index: Index, names: Names) -> str:
-        def text(atom: Axis | Digit | Lookup) -> str | None:
-            if isinstance(atom, Lookup):
-                return names[atom.value]
-            if isinstance(atom, Digit):
-                divided = "" if same(atom.divisor, 1) else f" // {self.scalars(atom.divisor)}"
-                return (
-                    f"(({self._address(atom.index, names)}){divided} % {self.scalars(atom.extent)})"
-                )
-            if same(atom.extent, 1):
-                return None
-            return (
-                "row"
-                if self.kernel.rows == [atom]
-                else "column"
-                if self.kernel.columns == [atom]
-                else atom.name
-            )
+    def _gather(self, name: str, op: P.Primitive | None, dtype: DType, term: str) -> None:
+        if op is P.Sum and dtype.wide.itemsize >= 4:
+            self.out(f"{name} += {scalar.tidy(term)}")
+        else:
+            self.assign(name, self._combined(op, dtype, name, term))
 
-        address = index.text(text, self.scalars)
-        return address if index.axes else f"{address} + tl.full((1, 1), 0, tl.int32)"
+    def _finish(self, reduction: Expr, lanes: str, scope: Scope) -> None:
+        text = scalar.reduce(reduction.op, reduction.dtype, lanes, 0 if self.flat else 1)
+        if not self.flat:
+            text = f"({text})[:, None]"
+        scope[reduction] = self.assign(self.values.name(reduction), text)
 
-    def _pointer(self, store: Store, names: Names) -> str:
-        return f"{self.buffers[store.buffer]} + ({self._address(store.address, names)})"
+    def _gathered(self, store: Store) -> str:
+        return f"{self.values.buffers[store.buffer]}_lanes"
 
-    def _define(self, exprs: list[Expr], names: Names) -> None:
-        for expr in reachable(exprs, names.__contains__):
-            if expr not in names:
-                self.out(f"{self._name(expr)} = {self._value(expr, names)}")
-                names[expr] = self._name(expr)
+    def _down(self, store: Store, block: str) -> str:
+        """A block of the tile's shape, reduced over its rows."""
+        assert store.reduction is not None
+        if self.flat:
+            return block
+        return f"({scalar.reduce(store.reduction, store.buffer.dtype, block, 0)})[None, :]"
 
-    def _value(self, expr: Expr, names: Names) -> str:
-        if expr.op is P.Full:
-            return scalar.constant(expr.params[0], expr.dtype, self.scalars)
-        if expr.index is not None:
-            address, mask = self._address(expr.index, names), self._mask(expr.axes)
-            if expr.op is P.Iota:
-                return f"({address}).to(tl.int64)"
-            masking = f", {mask}, other=0" if mask else ""
-            return scalar.loaded(
-                f"tl.load({self.buffers[expr.params[0]]} + ({address}){masking})", expr.dtype
-            )
-        args = [names[arg] for arg in expr.args]
-        if expr.op is P.CheckIndex:
-            size, wrap, error = expr.params
-            name, end = self._name(expr), self.scalars(size)
-            self.out(
-                f"{name} = tl.where({args[0]} < 0, {args[0]} + {end}, {args[0]})"
-                if wrap
-                else f"{name} = {args[0]}"
-            )
-            self.out(f"{name}_bad = ({name} < 0) | ({name} >= {end})")
-            self._report(f"{name}_bad", expr, BAD_INDEX[error])
-            return f"tl.where({name}_bad, 0, {name})"
-        if expr.op in (P.Quotient, P.Fmod) and expr.dtype.kind != FLOAT:
-            self._report(f"({args[1]} == 0)", expr, BAD_DIVISOR)
-        return scalar.apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
+    # Stores
 
-    def _report(self, condition: str, expr: Expr, error: int) -> None:
-        mask = self._mask(expr.axes)
-        wrong = f"({condition} & {mask})" if mask else condition
-        self.out(f"tl.store(errors, {error}, tl.max({wrong}.to(tl.int32)) > 0)")
-
-    def _store_all(self, stores: list[Store], names: Names) -> None:
+    def _store_all(self, stores: list[Store], scope: Scope) -> None:
         if any(store.write is Write.IN_PLACE for store in stores):
             self.out("tl.debug_barrier()  # another thread may be the one that reads an element")
         for store in stores:
-            if store.write is Write.PARTIAL and store.reduction is not None:
-                self._accumulate(self._total(store), store.reduction, store.value, names, "in_rows")
-                continue
-            mask = "in_rows" if store.per_row else "in_rows & in_columns"
-            pointer, value = (
-                self._pointer(store, names),
-                scalar.to_store(names[store.value], store.buffer.dtype),
-            )
-            shape = f"({self.tall}, {1 if store.per_row else self.wide})"
-            if store.write is Write.SCATTER:
-                pointer = f"tl.broadcast_to({pointer}, {shape})"
-            if store.reduction is None:
-                self.out(f"tl.store({pointer}, {value}, {mask})")
+            if store.write is Write.PARTIAL:
+                self._add_to_partial(store, scope)
+            elif store.write is Write.SCATTER:
+                self._scatter(store, scope)
             else:
-                self.out(
-                    f'tl.atomic_add({pointer}, tl.broadcast_to({value}, {shape}), {mask}, sem="relaxed")'
+                self.values.call(
+                    "tl.store",
+                    self.values.pointer(store.buffer, store.address, scope),
+                    scalar.to_store(scope[store.value], store.buffer.dtype),
+                    self.in_rows if store.per_row else self.in_tile,
                 )
+
+    def _add_to_partial(self, store: Store, scope: Scope) -> None:
+        dtype = store.buffer.dtype
+        term = self._masked(scope[store.value], self.in_rows, store.reduction, dtype)
+        if not self.tile.looped:
+            return self._gather(self._gathered(store), store.reduction, dtype, term)
+        pointer = self.values.pointer(store.buffer, store.address, scope)
+        before = scalar.loaded(f"tl.load({pointer}, {self.in_columns})", dtype)
+        before = self._masked(
+            before, f"{'row' if self.flat else 'top'} > first", store.reduction, dtype
+        )
+        name = self.assign(self.values.name(store, "before"), before)
+        term = self._down(store, term if self.flat else f"tl.broadcast_to({term}, {self.shape})")
+        self._store_partial(store, self._combined(store.reduction, dtype, name, term), scope)
+
+    def _store_partial(self, store: Store, value: str, scope: Scope) -> None:
+        pointer = self.values.pointer(store.buffer, store.address, scope)
+        if not self.kernel.column_axes:
+            pointer += " + column"
+        dtype = store.buffer.dtype
+        self.values.call("tl.store", pointer, scalar.to_store(f"({value})", dtype), self.in_columns)
+
+    def _scatter(self, store: Store, scope: Scope) -> None:
+        values, dtype, op = self.values, store.buffer.dtype, store.reduction
+        buffer, mask = values.buffers[store.buffer], self.in_tile
+        offset = values.offset(store.address, scope)
+        at = self.assign("target", f"tl.broadcast_to({offset}, {self.shape})")
+        value = f"tl.broadcast_to({scalar.to_store(scope[store.value], dtype)}, {self.shape})"
+        value = self.assign("update", value)
+        if op is None:
+            values.call("tl.store", f"{buffer} + {at}", value, mask)
+        elif op is P.Sum or (op is not P.Prod and dtype.kind != FLOAT):
+            atomic = f"tl.atomic_{'add' if op is P.Sum else op.name}"
+            values.call(atomic, f"{buffer} + {at}", value, mask, 'sem="relaxed"')
+        else:  # no instruction multiplies, and those for the extremes of floats drop NaNs
+            live = f"tl.broadcast_to({mask}, {self.shape})" if mask else f"{at} >= 0"
+            combine = {P.Prod: "multiply", P.Max: "larger", P.Min: "smaller"}[op]
+            bits = f"tl.int{8 * dtype.itemsize}"
+            values.call("atomic_combine", buffer, at, value, live, combine, bits)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ..ir.graph import Node
 from ..ir.layout import CPU, Meta
-from ..ir.sym import ceil_div, hint, same
+from ..ir.sym import ceil_div, divide, same
 from ..runtime.plan import Launch
 from . import triton_scalar as scalar
 from .target import Scalars, matmul_launch, strided
-from .triton_kernel import needs_wide_offsets, power_of_two
+from .triton_tiles import needs_wide_offsets, power_of_two
 from .writer import Writer
 
 GROUP = 8  # tiles of rows that run together, so that they meet the same columns in the L2 cache
@@ -18,64 +19,75 @@ GROUP = 8  # tiles of rows that run together, so that they meet the same columns
 
 def generate(node: Node) -> Launch:
     *batch, m, n = node.shape
-    depth, half = node.inputs[0].shape[-1], node.dtype.is_half
-    a, b = map(strided, node.inputs)
-    assert a is not None and b is not None
-    limits = (128, 128, 64) if half else (64, 64, 16)  # float32 runs on the slower FMA units
+    limits = (128, 128, 64) if node.dtype.is_half else (64, 64, 16)  # float32 has no tensor cores
     tall, wide, deep = (
-        min(max(power_of_two(hint(s)), 16), most) for s, most in zip((m, n, depth), limits)
+        min(max(power_of_two(size), 16), most) if isinstance(size, int) else most
+        for size, most in zip((m, n, node.inputs[0].shape[-1]), limits)
     )
     bases = [x.viewed() for x in node.inputs]
     long = needs_wide_offsets(
         [node.numel, *(Meta(x.shape, x.strides, x.dtype, CPU).span() for x in bases)]
     )
-    out, size = Writer(braces=False), Scalars()
+    size, warps = Scalars(), 8 if tall * wide > 64 * 128 else 4
+    # Operands that cannot be copied 16 bytes at a time pass through registers, and may not fit.
+    choices = dict.fromkeys([(deep, warps), (max(deep // 2, 16), warps), (16, 8)])
+    bodies = {step: _body(node, (tall, wide, step), size, long) for step, _ in choices}
+    pointers = dict.fromkeys("abc", node.dtype)
+    first, *rest = (
+        scalar.function("matmul", pointers, size, long, bodies[step], warps=count, stages=3)
+        for step, count in choices
+    )
+    programs = math.prod(batch) * ceil_div(m, tall) * ceil_div(n, wide)
+    code = replace(first, alternatives=tuple(rest))
+    return matmul_launch(node, "triton", code, (programs, *size.values))
+
+
+def _body(node: Node, tile: tuple[int, int, int], size: Scalars, long: bool) -> str:
+    (*batch, m, n), depth, (tall, wide, deep) = node.shape, node.inputs[0].shape[-1], tile
+    a, b = map(strided, node.inputs)
+    assert a is not None and b is not None
+    out, widen = Writer(braces=False), ".to(tl.int64)" if long else ""
     down, across = ceil_div(m, tall), ceil_div(n, wide)
 
     def times(name: str, stride: int) -> str:
         return name if same(stride, 1) else f"{name} * {size(stride)}"
 
-    out(f"program = tl.program_id(0){'.to(tl.int64)' if long else ''}")
-    out(f"batch = program // {size(down * across)}")
-    out(f"tile = program % {size(down * across)}")
-    out(f"top = tile // {size(GROUP * across)} * {GROUP}")
-    out(f"height = tl.minimum({size(down)} - top, {GROUP})")
-    out(f"tile = tile % {size(GROUP * across)}")
-    out(f"row = (top + tile % height) * {tall} + tl.arange(0, {tall})[:, None]")
-    out(f"column = tile // height * {wide} + tl.arange(0, {wide})[None, :]")
+    def masked(*sides: tuple[str, int, int], other: str = "") -> str:
+        tests = [f"({at} < {size(end)})" for at, end, step in sides if divide(end, step) is None]
+        return f", {scalar.tidy(' & '.join(tests))}{other}" if tests else ""
+
+    out(f"tile = tl.program_id(0){widen}")
+    if not same(math.prod(batch), 1):
+        out(f"batch, tile = tile // {size(down * across)}, tile % {size(down * across)}")
+        out(f"c += {times('batch', m * n)}")
     for name, (strides, offset) in (("a", a), ("b", b)):
         terms = [] if same(offset, 0) else [size(offset)]
         for dim, extent in enumerate(batch):
             if not same(extent, 1) and not same(strides[dim], 0):
-                terms.append(
-                    times(
-                        f"batch // {size(math.prod(batch[dim + 1 :]))} % {size(extent)}",
-                        strides[dim],
-                    )
-                )
+                inner = math.prod(batch[dim + 1 :])
+                place = "batch" if same(inner, 1) else f"batch // {size(inner)}"
+                wrapped = "" if same(math.prod(batch[:dim]), 1) else f" % {size(extent)}"
+                terms.append(times(place + wrapped, strides[dim]))
         if terms:
             out(f"{name} += {' + '.join(terms)}")
-    out(f"total = tl.full(({tall}, {wide}), 0.0, tl.float32)")
-    with out.block(f"for start in range(0, {size(depth)}, {deep})"):
-        out(f"k = start + tl.arange(0, {deep}){'.to(tl.int64)' if long else ''}")
-        left = f"{times('row', a[0][-2])} + {times('k[None, :]', a[0][-1])}"
-        right = f"{times('k[:, None]', b[0][-2])} + {times('column', b[0][-1])}"
-        out(
-            f"left = tl.load(a + ({left}), (row < {size(m)}) & (k[None, :] < {size(depth)}), other=0)"
-        )
-        out(
-            f"right = tl.load(b + ({right}), (k[:, None] < {size(depth)}) & (column < {size(n)}), other=0)"
-        )
-        out(
-            "total = tl.dot(left, right, total)"
-            if half
-            else 'total = tl.dot(left, right, total, input_precision="ieee")'
-        )
-    place = f"(batch * {size(m)} + row) * {size(n)} + column"
-    out(
-        f"tl.store(c + ({place}), {scalar.to_store('total', node.dtype)}, (row < {size(m)}) & (column < {size(n)}))"
-    )
-    pointers = dict.fromkeys("abc", node.dtype)
-    warps = 8 if tall * wide > 64 * 128 else 4
-    code = scalar.function("matmul", pointers, size, long, out.text(), warps=warps, stages=3)
-    return matmul_launch(node, "triton", code, (math.prod(batch) * down * across, *size.values))
+    out(f"top = tile // {size(GROUP * across)} * {GROUP}  # of a group that shares the L2 cache")
+    out(f"height = tl.minimum({size(down)} - top, {GROUP})")
+    out(f"tile %= {size(GROUP * across)}")
+    out(f"row = (top + tile % height) * {tall} + tl.arange(0, {tall})[:, None]")
+    out(f"column = tile // height * {wide} + tl.arange(0, {wide})[None, :]")
+    out(f"total = tl.zeros(({tall}, {wide}), tl.float32)")
+    rows, columns = ("row", m, tall), ("column", n, wide)
+    end = f"tl.cast({size(depth)}, tl.int64)" if long else size(depth)
+    with out.block(f"for start in range(0, {end}, {deep})"):
+        out(f"k = start + tl.arange(0, {deep}){widen}")
+        for name, pointer, strides, sides in (
+            ("left", "a", a[0], (rows, ("k[None, :]", depth, deep))),
+            ("right", "b", b[0], (("k[:, None]", depth, deep), columns)),
+        ):
+            at = " + ".join(times(side[0], stride) for side, stride in zip(sides, strides[-2:]))
+            out(f"{name} = tl.load({pointer} + {at}{masked(*sides, other=', other=0')})")
+        exact = "" if node.dtype.is_half else ', input_precision="ieee"'
+        out(f"total = tl.dot(left, right, total{exact})")
+    result = scalar.tidy(scalar.to_store("total", node.dtype))
+    out(f"tl.store(c + {times('row', n)} + column, {result}{masked(rows, columns)})")
+    return out.text()

@@ -1,8 +1,13 @@
-"""One expression of a kernel as Triton. Half types live in float32, and are rounded after each op."""
+"""One expression of a kernel as Triton. Half types live in float32, and are rounded after each op.
+
+Texts are put together with brackets around every operand, and `tidy` drops the needless ones.
+"""
 
 from __future__ import annotations
 
+import ast
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,9 +15,10 @@ import numpy as np
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, DType, bool_, float32
 from ..ir.primitives import Primitive
-from ..ir.sym import Symbolic, hint
+from ..ir.sym import Symbolic, divide, hint
 from ..runtime.triton_toolchain import TritonFunction
 from .target import Scalars
+from .triton_helpers import module
 
 _ANY = {
     P.Add: "{0} + {1}",
@@ -47,8 +53,8 @@ _INTEGERS = {
     P.Not: "~{0}",
     P.Maximum: "tl.maximum({0}, {1})",
     P.Minimum: "tl.minimum({0}, {1})",
-    P.Quotient: "{0} // tl.where({1} == 0, {1} + 1, {1})",
-    P.Fmod: "{0} % tl.where({1} == 0, {1} + 1, {1})",
+    P.Quotient: "{0} // nonzero({1})",
+    P.Fmod: "{0} % nonzero({1})",
     P.Pow: "whole_power({0}, {1})",
     P.Random: "uniform({0}, {1})",
 }
@@ -59,44 +65,15 @@ _BOOLS = {
     P.Less: "({0} == 0) & {1}",
     P.LessEqual: "({0} == 0) | {1}",
 }
-_HELPERS = {
-    "uniform": """
-@triton.jit
-def mix_bits(bits):
-    bits = (bits ^ (bits >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
-    bits = (bits ^ (bits >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
-    return bits ^ (bits >> 16)
+# These take a Python number beside a tensor.
+TAKE_LITERALS = {*_ANY, P.Div, P.Maximum, P.Minimum} - {P.Abs}
+# Of half values, these give a half value.
+EXACT = {P.Neg, P.Abs, P.Where, P.Maximum, P.Minimum, P.Floor, P.Round}
 
 
-@triton.jit
-def uniform(key, counter):
-    bits = mix_bits(counter.to(tl.uint32) + key.to(tl.uint32))
-    bits = mix_bits((bits ^ (key >> 32).to(tl.uint32)) + (counter >> 32).to(tl.uint32))
-    return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08
-""",
-    "whole_power": """
-@triton.jit
-def whole_power(base, exponent):
-    base, exponent = tl.broadcast(base, exponent)
-    vanishes = (exponent < 0) & (tl.abs(base) != 1)
-    exponent = tl.where(exponent < 0, exponent & 1, exponent)
-    result = base * 0 + 1
-    for _ in range(base.dtype.primitive_bitwidth):
-        result = tl.where((exponent & 1) != 0, result * base, result)
-        base, exponent = base * base, exponent >> 1
-    return tl.where(vanishes, result * 0, result)
-""",
-    "product": """
-@triton.jit
-def multiply(a, b):
-    return a * b
-
-
-@triton.jit
-def product(x, axis: tl.constexpr):
-    return tl.reduce(x, axis, multiply)
-""",
-}
+@lru_cache(maxsize=1 << 14)
+def tidy(expression: str) -> str:
+    return ast.unparse(ast.parse(expression, mode="eval")).replace("'", '"')
 
 
 def type_name(dtype: DType) -> str:
@@ -110,8 +87,11 @@ def pointer_type(dtype: DType) -> str:
     )
 
 
-def _fit(text: str, dtype: DType) -> str:
-    return f"({text}).to({type_name(dtype)}).to(tl.float32)" if dtype.is_half else text
+def fit(text: str, dtype: DType) -> str:
+    """Round a half type's result, or wrap a short integer that Triton may have widened."""
+    if dtype.itemsize >= 4 or dtype is bool_:
+        return text
+    return f"{dtype.short}({text})" if dtype.is_half else f"({text}).to({type_name(dtype)})"
 
 
 def loaded(text: str, dtype: DType) -> str:
@@ -119,68 +99,98 @@ def loaded(text: str, dtype: DType) -> str:
 
 
 def to_store(text: str, dtype: DType) -> str:
-    return (
-        f"{text}.to(tl.int8)"
-        if dtype is bool_
-        else f"{text}.to({type_name(dtype)})"
-        if dtype.is_half
-        else text
-    )
+    if dtype is bool_:
+        return f"({text}).to(tl.int8)"
+    if not dtype.is_half:
+        return text
+    match ast.parse(text, mode="eval").body:
+        case ast.Call(ast.Name(dtype.short), [unrounded]):  # no need to round twice
+            text = ast.unparse(unrounded)
+    return f"({text}).to({type_name(dtype)})"
 
 
-def constant(value: Any, dtype: DType, scalars: Scalars, shape: str = "(1, 1)") -> str:
-    if isinstance(value, Symbolic):
-        source = "tl.float64" if isinstance(hint(value), float) else "tl.int64"
-        return _cast(f"tl.full({shape}, {scalars(value)}, {source})", dtype)
+def _number(value: Any, dtype: DType) -> Any:
     with np.errstate(all="ignore"):
-        value = np.asarray(value).astype(dtype.numpy).item()
+        held = np.asarray(value).astype(dtype.numpy).item()
+    return float(held) if dtype.kind == FLOAT else int(held)
+
+
+def _digits(number: Any, dtype: DType) -> str:
+    digits = str(np.float32(number)) if dtype.wide is float32 else repr(number)
+    return digits if math.isfinite(number) else f'float("{digits}")'
+
+
+def _is_negative_zero(number: Any) -> bool:
+    return number == 0 and math.copysign(1, number) < 0  # Triton makes any zero +0.0
+
+
+def literal(value: Any, dtype: DType) -> str | None:
+    """A bare number, if Triton takes it for an int32 or a float32 that has exactly this value."""
+    if isinstance(value, Symbolic) or dtype.wide.itemsize < 4:
+        return None
+    number = _number(value, dtype)
     if dtype.kind != FLOAT:
-        return f"tl.full({shape}, {int(value)}, {type_name(dtype)})"
-    if value == 0 and math.copysign(1, value) < 0:  # tl.full makes any zero +0.0
-        return f"tl.full({shape}, 0.0, {type_name(dtype.wide)}) * -1.0"
-    digits = repr(float(value)) if dtype.itemsize == 8 else str(np.float32(value))
-    return f"tl.full({shape}, {digits if math.isfinite(value) else f'float({digits!r})'}, {type_name(dtype.wide)})"
+        return str(number) if abs(number) < 2**31 else None
+    normal = 2**-125 < abs(number) < 2**127 and _number(number, float32) == number
+    special = not math.isfinite(number) or (number == 0 and not _is_negative_zero(number))
+    return _digits(number, dtype) if normal or special else None
 
 
-def _cast(x: str, dtype: DType) -> str:
-    return f"{x} != 0" if dtype is bool_ else _fit(f"{x}.to({type_name(dtype.wide)})", dtype)
+def constant(value: Any, dtype: DType, scalars: Scalars, shape: str = "()") -> str:
+    if isinstance(value, Symbolic):  # an argument, and so a scalar
+        if dtype is bool_:
+            return f"{scalars(value)} != 0"
+        cast = f"tl.cast({scalars(value)}, {type_name(dtype.wide)})"
+        return fit(cast, dtype) if dtype.is_half else cast
+    number = _number(value, dtype)
+    if _is_negative_zero(number):
+        return f"tl.zeros({shape}, {type_name(dtype.wide)}) * -1.0"
+    return f"tl.full({shape}, {_digits(number, dtype)}, {type_name(dtype.wide)})"
+
+
+def _cast(x: str, dtype: DType, source: DType) -> str:
+    if dtype is bool_:
+        return f"{x} != 0"
+    if source.kind == FLOAT and dtype.kind != FLOAT and dtype.itemsize < 4:
+        return fit(f"{x}.to(tl.int32)", dtype)  # it wraps in eager, and would saturate
+    wide = x if source.wide is dtype.wide else f"{x}.to({type_name(dtype.wide)})"
+    return fit(wide, dtype) if dtype.is_half else wide
 
 
 def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
     """`source` is the dtype of the last operand, and `dtype` that of the result."""
     if op is P.Cast:
-        return _cast(args[0], dtype)
+        return _cast(args[0], dtype, source)
     if source.kind == FLOAT:
         table = _ANY | _FLOATS | (_FLOAT32 if source.wide is float32 else {})
     else:
         table = _ANY | (_BOOLS if source.kind == BOOL else _INTEGERS)
-    text = table[op].format(*args)
-    if dtype.itemsize < 4 and dtype.kind not in (BOOL, FLOAT):  # Triton may have widened it
-        return f"({text}).to({type_name(dtype)})"
-    return _fit(text, dtype)
+    return fit(table[op].format(*args), dtype)
 
 
 def reduce(op: Primitive, dtype: DType, x: str, axis: int) -> str:
     if dtype is bool_:
-        return f"tl.{'max' if op in (P.Sum, P.Max) else 'min'}({x}.to(tl.int32), {axis}) != 0"
-    text = f"{'product' if op is P.Prod else f'tl.{op.name}'}({x}, {axis})"
-    if dtype.kind == FLOAT and op in (P.Max, P.Min):  # these drop NaNs
-        return f'tl.where(tl.max(({x} != {x}).to(tl.int32), {axis}) > 0, float("nan"), {text})'
-    return f"{text}.to({type_name(dtype)})" if dtype.itemsize < 4 and dtype.kind != FLOAT else text
+        return f"tl.{'max' if op in (P.Sum, P.Max) else 'min'}(({x}).to(tl.int32), {axis}) != 0"
+    name = "product" if op is P.Prod else f"tl.{op.name}"
+    if dtype.kind == FLOAT:
+        name = {P.Max: "largest", P.Min: "smallest"}.get(op, name)
+    return fit(f"{name}({x}, {axis})", dtype)
 
 
 def function(
     name: str, pointers: dict[str, DType], scalars: Scalars, wide: bool, body: str, **options: int
 ) -> TritonFunction:
-    signature = [(n, pointer_type(dtype)) for n, dtype in pointers.items()] + [("errors", "*i32")]
+    """It is promised what holds in the call being compiled. A launch corrects the promises."""
+    signature = [(n, pointer_type(dtype)) for n, dtype in pointers.items()]
+    aligned = list(pointers)
+    if "(errors, " in body:
+        signature.append(("errors", "*i32"))
     for number, value in enumerate(scalars.values):
         real = isinstance(hint(value), float)
         signature.append(
             (f"n{number}", "fp64" if real else "i64" if wide or not abs(value) < 2**31 else "i32")
         )
-    parts = ["import triton\nimport triton.language as tl\n"]
-    if "libdevice." in body:
-        parts[0] += "from triton.language.extra import libdevice\n"
-    parts += [text for helper, text in _HELPERS.items() if f"{helper}(" in body]
-    parts.append(f"\n@triton.jit\ndef {name}({', '.join(n for n, _ in signature)}):\n{body}\n")
-    return TritonFunction(name, "\n".join(parts), tuple(signature), tuple(pointers), **options)
+        if not real and divide(hint(value), 16) is not None:
+            aligned.append(f"n{number}")
+    source = module(f"def {name}({', '.join(n for n, _ in signature)}):\n{body}")
+    return TritonFunction(name, source, tuple(signature), tuple(aligned), **options)  # type: ignore[arg-type]

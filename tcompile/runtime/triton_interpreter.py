@@ -26,6 +26,7 @@ _LIBDEVICE = {
     "pow": np.power,
     "erf": special.erf,
 }
+_REDUCTIONS = {"largest": np.maximum, "smallest": np.minimum, "product": np.multiply}
 
 
 class TritonInterpreter:
@@ -46,7 +47,8 @@ class TritonInterpreter:
             for launch, (programs, *scalars) in zip(self._launches[begin:end], prepared[begin:end]):
                 addresses = [pointers[slot] + offset for slot, offset in launch.buffers]
                 if programs and not errors[0]:
-                    _interpret(launch.code, programs, [*addresses, errors.ctypes.data, *scalars])
+                    values = launch.code.arguments(addresses, errors.ctypes.data, scalars)
+                    _interpret(launch.code, programs, values)
         return int(errors[0])
 
 
@@ -70,6 +72,7 @@ def _interpret(function: TritonFunction, programs: int, values: list[Any]) -> No
 def _kernel(function: TritonFunction) -> Any:
     namespace = define(function)
     namespace["libdevice"] = SimpleNamespace(**{n: _on_blocks(f) for n, f in _LIBDEVICE.items()})
+    namespace.update({name: _along_axis(ufunc) for name, ufunc in _REDUCTIONS.items()})
     return namespace[function.name]
 
 
@@ -91,6 +94,20 @@ def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
             blocks = tl.broadcast(*blocks)
         data = function(*[block.handle.data for block in blocks])
         return tl.tensor(interpreter.TensorHandle(data, blocks[0].handle.dtype), blocks[0].type)
+
+    return call
+
+
+def _along_axis(ufunc: np.ufunc) -> Callable[..., Any]:
+    """The interpreter would run a reduction's own combining function once for each element."""
+
+    def call(block: Any, axis: int) -> Any:
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        data = ufunc.reduce(block.handle.data, axis, block.handle.data.dtype)
+        kind = tl.block_type(block.dtype, list(data.shape)) if data.shape else block.dtype
+        return tl.tensor(interpreter.TensorHandle(np.atleast_1d(data), block.dtype), kind)
 
     return call
 

@@ -8,25 +8,34 @@ import re
 import subprocess
 import tempfile
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import cache as disk
 from .counters import counts
 
+
+class Chip(NamedTuple):
+    backend: str
+    architecture: int | str
+    warp_size: int
+    shared_bytes: int  # the most that one program may ask for
+
+
 TARGETS = {
-    "sm_80": ("cuda", 80, 32),
-    "sm_90": ("cuda", 90, 32),
-    "sm_100": ("cuda", 100, 32),
-    "gfx942": ("hip", "gfx942", 64),
+    "sm_80": Chip("cuda", 80, 32, 163 << 10),
+    "sm_90": Chip("cuda", 90, 32, 227 << 10),
+    "sm_100": Chip("cuda", 100, 32, 227 << 10),
+    "gfx942": Chip("hip", "gfx942", 64, 64 << 10),
 }
 LOCK = threading.RLock()  # the interpreter patches triton.language for the whole process
 
 
 @dataclass(frozen=True)
 class TritonFunction:
-    """A kernel. Its arguments are the launch's buffers, the error word, and the scalars.
+    """A kernel. It takes the launch's buffers, the error word if it can fail, and the scalars.
 
     The launch's first scalar is the number of programs, and is not passed.
     """
@@ -37,10 +46,28 @@ class TritonFunction:
     aligned: tuple[str, ...]  # the arguments that are promised to be multiples of 16
     warps: int = 4
     stages: int = 1
+    alternatives: tuple[TritonFunction, ...] = ()  # launched alike, and needing ever less room
+
+    @property
+    def can_fail(self) -> bool:
+        return ("errors", "*i32") in self.signature
+
+    def arguments(self, buffers: Sequence[int], errors: int, scalars: Sequence[Any]) -> list[Any]:
+        return [*buffers, *[errors] * self.can_fail, *scalars]
+
+    def promised(self, arguments: Sequence[Any]) -> TritonFunction:
+        """With the promises that these arguments keep. Triton does not check them."""
+        aligned = tuple(
+            name
+            for (name, kind), value in zip(self.signature, arguments)
+            if name != "errors" and kind != "fp64" and value % 16 == 0
+        )
+        return self if aligned == self.aligned else replace(self, aligned=aligned)
 
 
 @dataclass(frozen=True)
 class Binary:
+    function: TritonFunction  # the alternative that was chosen
     image: bytes  # a cubin, or an hsaco
     assembly: str  # PTX, or AMDGCN
     registers: int
@@ -70,7 +97,25 @@ def define(function: TritonFunction) -> dict[str, Any]:
 
 
 @cache
-def build(function: TritonFunction, target: str) -> Binary:
+def build(function: TritonFunction, target: str | Chip) -> Binary:
+    """The first alternative that fits the chip and does not spill, or else the least spilling."""
+    chip = TARGETS[target] if isinstance(target, str) else target
+    fitting = []
+    for choice in (function, *function.alternatives):
+        binary = _compile(replace(choice, aligned=function.aligned, alternatives=()), chip)
+        if binary.shared_bytes <= chip.shared_bytes:
+            if not binary.spill_bytes:
+                return binary
+            fitting.append(binary)
+    if not fitting:
+        raise RuntimeError(
+            f"the kernel {function.name} needs {binary.shared_bytes:,} bytes of shared memory, "
+            f"and the GPU has {chip.shared_bytes:,}"
+        )
+    return min(fitting, key=lambda binary: binary.spill_bytes)
+
+
+def _compile(function: TritonFunction, chip: Chip) -> Binary:
     triton = import_triton()
     from triton.backends.compiler import GPUTarget
 
@@ -82,6 +127,8 @@ def build(function: TritonFunction, target: str) -> Binary:
         "num_stages": function.stages,
         "enable_fp_fusion": False,
     }
+    if chip.backend == "cuda":
+        options["enable_reflect_ftz"] = False  # or libdevice takes denormals for zero
 
     def count(*, cache_hit: bool, **details: Any) -> None:
         counts["kernels_built"] += not cache_hit
@@ -91,18 +138,23 @@ def build(function: TritonFunction, target: str) -> Binary:
         knobs.cache.dir, knobs.compilation.listener = str(disk.folder("triton")), count
         jitted = define(function)[function.name]
         source = triton.compiler.ASTSource(jitted, dict(function.signature), {}, hints)
-        built = triton.compile(source, target=GPUTarget(*TARGETS[target]), options=options)
-    if TARGETS[target][0] == "hip":
+        built = triton.compile(source, target=GPUTarget(*chip[:3]), options=options)
+    if chip.backend == "hip":
         image, assembly = built.asm["hsaco"], built.asm["amdgcn"]
-        usage, patterns = (
-            assembly,
-            (r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)"),
-        )
+        registers = _figure(r"\.vgpr_count:\s*(\d+)", assembly)
+        spilled = _figure(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
     else:
         image, assembly = built.asm["cubin"], built.asm["ptx"]
-        usage, patterns = _resource_usage(image), (r"REG:(\d+)", r"STACK:(\d+)")
-    registers, spill_bytes = (int(re.findall(pattern, usage)[0]) for pattern in patterns)
-    return Binary(image, assembly, registers, spill_bytes, built.metadata.shared)
+        usage = _resource_usage(image)
+        # The stack also holds the array that sine and cosine use for huge arguments.
+        arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", assembly)))
+        registers = _figure(r"REG:(\d+)", usage)
+        spilled = max(_figure(r"STACK:(\d+)", usage) - -(-arrays // 8) * 8, 0)
+    return Binary(function, image, assembly, registers, spilled, built.metadata.shared)
+
+
+def _figure(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
 
 
 def _resource_usage(cubin: bytes) -> str:

@@ -1,0 +1,89 @@
+"""Functions that generated Triton calls. A kernel's source gets those that it mentions."""
+
+from __future__ import annotations
+
+import re
+
+_SOURCE = '''
+def bf16(x):
+    """The nearest bfloat16, kept in a float32."""
+    return x.to(tl.bfloat16).to(tl.float32)
+
+def f16(x):
+    """The nearest float16, kept in a float32."""
+    return x.to(tl.float16).to(tl.float32)
+
+def larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+def smaller(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+def multiply(a, b):
+    return a * b
+
+def largest(x, axis: tl.constexpr):
+    """tl.max would drop NaNs."""
+    return tl.reduce(x, axis, larger)
+
+def smallest(x, axis: tl.constexpr):
+    """tl.min would drop NaNs."""
+    return tl.reduce(x, axis, smaller)
+
+def product(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, multiply)
+
+def add_exp(peak, total, x):
+    """A step of an online softmax: `total` is the sum of exp(x - peak) so far."""
+    ratio = tl.where(x == peak, 1.0, libdevice.exp(tl.abs(x - peak) * -1.0))
+    return larger(peak, x), tl.where(x > peak, total * ratio + 1.0, total + ratio)
+
+def nonzero(divisor):
+    return tl.where(divisor == 0, divisor + 1, divisor)
+
+def mix_bits(bits):
+    bits = (bits ^ (bits >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    bits = (bits ^ (bits >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return bits ^ (bits >> 16)
+
+def uniform(key, counter):
+    bits = mix_bits(counter.to(tl.uint32) + key.to(tl.uint32))
+    bits = mix_bits((bits ^ (key >> 32).to(tl.uint32)) + (counter >> 32).to(tl.uint32))
+    return (bits >> 8).to(tl.float32) * 5.9604644775390625e-08
+
+def whole_power(base, exponent):
+    base, exponent = base + exponent * 0, exponent + base * 0  # to one shape
+    vanishes = (exponent < 0) & (tl.abs(base) != 1)
+    exponent = tl.where(exponent < 0, exponent & 1, exponent)
+    result = base * 0 + 1
+    for _ in range(base.dtype.primitive_bitwidth):
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base, exponent = base * base, exponent >> 1
+    return tl.where(vanishes, result * 0, result)
+
+def atomic_combine(buffer, at, value, pending, combine: tl.constexpr, bits: tl.constexpr):
+    """Compare and swap until each lane has had its turn. Idle lanes swap a value for itself."""
+    pointer = (buffer + tl.where(pending, at, 0)).to(tl.pointer_type(bits))
+    seen = tl.load(pointer)
+    while tl.max(pending.to(tl.int32)) > 0:
+        new = combine(seen.to(value.dtype, bitcast=True), value).to(bits, bitcast=True)
+        pending = pending & (new != seen)
+        found = tl.atomic_cas(pointer, seen, tl.where(pending, new, seen), sem="relaxed")
+        pending = pending & (found != seen)
+        seen = found
+'''
+_HELPERS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\n\n")}
+_MENTION = re.compile(rf"(?<![\w.])({'|'.join(_HELPERS)})[(),]")
+
+
+def module(function: str) -> str:
+    """The source of a module that has this function, its helpers and its imports."""
+    texts, wanted = [function], set(_MENTION.findall(function))
+    for name in reversed(_HELPERS):  # each mentions only earlier ones
+        if name in wanted:
+            texts.insert(0, _HELPERS[name])
+            wanted.update(_MENTION.findall(_HELPERS[name]))
+    imports = "import triton\nimport triton.language as tl\n"
+    if any("libdevice." in text for text in texts):
+        imports += "from triton.language.extra import libdevice\n"
+    return imports + "".join(f"\n\n@triton.jit\n{text}\n" for text in texts)

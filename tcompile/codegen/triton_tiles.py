@@ -1,0 +1,98 @@
+"""How much of a kernel one Triton program takes on. Nothing is timed, so the choice repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..ir import primitives as P
+from ..ir.layout import CPU, Meta
+from ..ir.sym import hint
+from .kernel import Kernel, Write
+
+TILE = 1024  # elements: 128-bit accesses for each thread of four warps, even in half precision
+WIDEST_ROW = 8192  # that is held in registers
+WIDEST_MIXED = 4096  # the same, where column reductions are held there too
+
+
+@dataclass(frozen=True)
+class Tile:
+    tall: int
+    wide: int
+    warps: int
+    looped: bool  # whether each pass of a reduction sweeps the row, `wide` columns at a time
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def needs_wide_offsets(sizes: list[int]) -> bool:
+    """For a symbolic size, asking makes the answer a guard. The margin is for a last tile."""
+    return not all(size < 2**31 - 2**16 for size in sizes)
+
+
+def is_long(kernel: Kernel) -> bool:
+    """Whether some offset or count needs 64 bits."""
+    sizes = [Meta(b.shape, b.strides, b.dtype, CPU).span() for b in kernel.buffers]
+    for expr in kernel.exprs:
+        if expr.op is P.Iota and expr.index is not None:
+            reach = (abs(stride) * atom.extent for atom, stride in expr.index.terms.items())
+            sizes.append(abs(expr.index.offset) + sum(reach))
+    return needs_wide_offsets([*sizes, kernel.row_count * kernel.column_count])
+
+
+def tiles(kernel: Kernel) -> Iterator[Tile]:
+    """The best tile, then ones that need fewer registers. All make as many programs."""
+    tile = _first(kernel)
+    yield tile
+    while tile.tall * tile.wide > 4 * 32 * tile.warps:  # more than four elements for each thread
+        if tile.warps < 8:  # beyond eight, each thread is allowed fewer registers
+            tile = replace(tile, warps=2 * tile.warps)
+        elif kernel.reductions and tile.wide > 1:
+            tile = Tile(tile.tall, min(tile.wide // 2, 2 * TILE), 8, looped=True)
+        else:
+            return
+        yield tile
+
+
+def _first(kernel: Kernel) -> Tile:
+    # A symbolic size may be far larger in the next call, so it never makes a tile small.
+    fixed_rows, fixed_columns = (
+        isinstance(n, int) for n in (kernel.row_count, kernel.column_count)
+    )
+    length = hint(kernel.column_count)
+    rows = power_of_two(kernel.row_count) if fixed_rows else TILE
+    columns = power_of_two(length if fixed_columns else max(length, 32, TILE // rows))
+    if kernel.chunk:
+        rows = min(rows, power_of_two(kernel.chunk.extent))
+
+    if kernel.reductions and kernel.chunk:
+        wide = columns if columns <= WIDEST_MIXED else 2 * TILE
+    elif _is_transposed(kernel):
+        wide = min(columns, max(32, TILE // rows))
+    elif kernel.reductions:
+        wide = columns if columns <= (WIDEST_ROW if fixed_columns else 2 * TILE) else 2 * TILE
+    elif kernel.chunk:
+        wide = min(columns, 256)
+    elif not kernel.rows:
+        wide = min(columns, TILE)
+    else:  # the widest that wastes little of the last strip
+        wide = min(columns, next((n for n in (TILE, 512, 256) if -length % n * 8 <= length), 128))
+    tall = min(rows, max(TILE // wide, 1))
+    if any(store.write is Write.SCATTER for store in kernel.stores):
+        wide = max(wide, 64 // tall)  # or two threads of a warp would hold the same element
+
+    # Holding a symbolic row whole takes a guard on its length. Only column sums are worth that.
+    may_hold = fixed_columns or kernel.chunk is not None
+    looped = bool(kernel.reductions) and not (may_hold and kernel.column_count <= wide)
+    for_each_warp = 512 if kernel.reductions and not looped else 256
+    return Tile(tall, wide, min(max(tall * wide // for_each_warp, 1), 16), looped)
+
+
+def _is_transposed(kernel: Kernel) -> bool:
+    """Whether much of the traffic runs along the rows, so that a tile should be tall as well."""
+    if not kernel.rows:
+        return False
+    down, across = (kernel.contiguous_bytes(axes[-1]) for axes in (kernel.rows, kernel.columns))
+    return 4 * down > across

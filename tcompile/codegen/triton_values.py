@@ -1,0 +1,187 @@
+"""The scalar body of a kernel as Triton statements: what gets a name, and what is written in place."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.dtypes import FLOAT, float32, int64
+from ..ir.sym import same
+from ..runtime.plan import BAD_DIVISOR, BAD_INDEX
+from . import triton_scalar as scalar
+from .index import Axis, Digit, Index, Lookup
+from .kernel import Expr, Kernel, lookups, reachable
+from .target import Scalars, buffer_names
+from .writer import Writer
+
+LONGEST_UNNAMED = 44  # characters
+
+Scope = dict[Any, str]  # the text of each Expr and Index that can be used at some point
+
+_STEMS = {
+    P.Sum: "total",
+    P.Max: "peak",
+    P.Min: "least",
+    P.Add: "sum",
+    P.Sub: "difference",
+    P.Mul: "scaled",
+    P.Div: "ratio",
+    P.Where: "chosen",
+    P.Iota: "position",
+    P.Random: "noise",
+    P.CheckIndex: "index",
+}
+
+
+class Values:
+    """`masks` has the name of each mask that is not always true, and the axes that it covers."""
+
+    def __init__(self, kernel: Kernel, scalars: Scalars, masks: dict[str, int], flat: bool) -> None:
+        self.kernel, self.scalars, self.masks = kernel, scalars, masks
+        self.out, self.buffers = Writer(braces=False), buffer_names(kernel)
+        self._block_axes = kernel.column_axes if flat else -1  # other values are scalars
+        self._uses = Counter[Any](arg for expr in kernel.exprs for arg in expr.args)
+        self._uses.update(expr for store in kernel.stores for expr in store.needs())
+        self._uses.update(index for _, index in kernel.accesses())
+        self._names: dict[Any, str] = {}
+        self._stems = Counter[str]()
+
+    def name(self, owner: Any, stem: str = "") -> str:
+        """Names follow from the kernel's structure alone, so equal kernels have equal source."""
+        if owner not in self._names:
+            stem = stem or self._stem(owner)
+            self._names[owner] = f"{stem}{'_' * stem[-1].isdigit()}{self._stems[stem]}"
+            self._stems[stem] += 1
+        return self._names[owner]
+
+    def _stem(self, expr: Expr) -> str:
+        if expr.op is P.Input:
+            return "x" if expr.axes & self.kernel.column_axes else "per_row"
+        if expr.op is P.Cast:
+            return self._stem(expr.args[0])
+        return _STEMS.get(expr.op, expr.op.name)
+
+    def assign(self, name: str, text: str) -> str:
+        self.out(f"{name} = {scalar.tidy(text)}")
+        return name
+
+    def call(self, function: str, *arguments: str | None) -> None:
+        self.out(scalar.tidy(_call(function, *arguments)))
+
+    def mask(self, axes: int) -> str | None:
+        return " & ".join(mask for mask, own in self.masks.items() if axes & own) or None
+
+    def offset(self, index: Index, scope: Scope) -> str:
+        if index in scope:
+            return scope[index]
+        text = self._index(index, scope)
+        if self._uses[index] < 2 or " " not in text:
+            return text
+        scope[index] = self.assign(self.name(index, "at"), text)
+        return scope[index]
+
+    def pointer(self, buffer: Any, index: Index, scope: Scope) -> str:
+        """The offset is summed first: its terms may be 32 bits wide, and negative."""
+        offset = self.offset(index, scope)
+        return self.buffers[buffer] + ("" if offset == "0" else f" + ({offset})")
+
+    def _index(self, index: Index, scope: Scope) -> str:
+        def text(atom: Axis | Digit | Lookup) -> str | None:
+            if isinstance(atom, Lookup):
+                return scope[atom.value] + ("" if atom.value.dtype is int64 else ".to(tl.int64)")
+            if isinstance(atom, Digit):
+                divided = "" if same(atom.divisor, 1) else f" // {self.scalars(atom.divisor)}"
+                return (
+                    f"(({self._index(atom.index, scope)}){divided} % {self.scalars(atom.extent)})"
+                )
+            if same(atom.extent, 1):
+                return None
+            if self.kernel.rows == [atom]:
+                return "row"
+            return "column" if self.kernel.columns == [atom] else atom.name
+
+        return index.text(text, self.scalars)
+
+    def define(self, exprs: list[Expr], scope: Scope) -> None:
+        for expr in reachable(exprs, scope.__contains__):
+            if expr in scope:
+                continue
+            text = scalar.tidy(self._value(expr, scope))
+            once = self._uses[expr] == 1 and expr.op is not P.Input
+            if text.isidentifier():
+                scope[expr] = text
+            elif expr.op is P.Full or (once and len(text) <= LONGEST_UNNAMED):
+                scope[expr] = f"({text})"
+            else:
+                scope[expr] = self.assign(self.name(expr), text)
+
+    def _value(self, expr: Expr, scope: Scope) -> str:
+        if expr.op is P.Full:
+            return scalar.constant(expr.params[0], expr.dtype, self.scalars)
+        if expr.index is not None and expr.op is P.Iota:
+            return f"tl.cast({self._index(expr.index, scope)}, {scalar.type_name(expr.dtype)})"
+        if expr.index is not None:
+            pointer = self.pointer(expr.params[0], expr.index, scope)
+            return scalar.loaded(_call("tl.load", pointer, self.mask(expr.axes)), expr.dtype)
+        args = self._operands(expr, scope)
+        if expr.op is P.CheckIndex:
+            return self._checked(expr, args[0])
+        if expr.op in (P.Quotient, P.Fmod) and expr.dtype.kind != FLOAT:
+            divisor = expr.args[1]
+            if divisor.op is not P.Full or not isinstance(divisor.params[0], int):
+                self._report(f"{args[1]} == 0", divisor.axes, BAD_DIVISOR)
+            elif divisor.params[0] == 0:
+                self._report(f"{args[1]} == 0", 0, BAD_DIVISOR)
+        exact = expr.op in scalar.EXACT and all(a.dtype is expr.dtype for a in expr.args[-2:])
+        dtype = expr.dtype.wide if exact else expr.dtype
+        return scalar.apply(expr.op, dtype, args, expr.args[-1].dtype)
+
+    def _operands(self, expr: Expr, scope: Scope) -> list[str]:
+        """A constant is a bare number where the other operand gives it its type."""
+        texts, pair = [scope[arg] for arg in expr.args], expr.args[-2:]
+        typed = any(arg.op is not P.Full for arg in pair)
+        if expr.op in scalar.TAKE_LITERALS and (
+            typed or (expr.op is P.Where and expr.dtype.wide is float32)
+        ):
+            for place, arg in enumerate(pair, -2):
+                if arg.op is P.Full:
+                    texts[place] = scalar.literal(arg.params[0], arg.dtype) or texts[place]
+        return texts
+
+    def _checked(self, expr: Expr, index: str) -> str:
+        size, wrap, error = expr.params
+        name, end = self.name(expr), self.scalars(size)
+        if expr.dtype is not int64:  # the size may not fit its type
+            index = f"{index}.to(tl.int64)"
+        if wrap or not index.isidentifier():
+            wrapped = f"tl.where({index} < 0, {index} + {end}, {index})"
+            index = self.assign(f"wanted_{name}", wrapped if wrap else index)
+        bad = self.assign(f"bad_{name}", f"({index} < 0) | ({index} >= {end})")
+        self._report(bad, expr.axes, BAD_INDEX[error])
+        checked = f"tl.where({bad}, 0, {index})"
+        return checked if expr.dtype is int64 else f"{checked}.to({scalar.type_name(expr.dtype)})"
+
+    def _report(self, condition: str, axes: int, error: int) -> None:
+        mask = self.mask(axes)
+        wrong = f"({condition}) & {mask}" if mask else condition
+        if axes & self._block_axes:
+            wrong = f"tl.max(({wrong}).to(tl.int32)) > 0"
+        self.call("tl.store", "errors", str(error), wrong)
+
+    def early_loads(self) -> list[Expr]:
+        """The large loads that wait for nothing. Issued together, their latencies overlap."""
+        kernel = self.kernel
+        streamed = [
+            load
+            for load in kernel.loads
+            if load.index is not None
+            and not lookups(load.index)
+            and load.axes & kernel.column_axes
+            and (load.axes & ~kernel.column_axes or not kernel.rows)
+        ]
+        return streamed[:8]
+
+
+def _call(function: str, *arguments: str | None) -> str:
+    return f"{function}({', '.join(filter(None, arguments))})"
