@@ -1,0 +1,107 @@
+"""Sizes and numbers that change become arguments of a few graphs."""
+
+import random
+
+import pytest
+from support import assert_same, counted, normal
+from tiers import gradients, python_runs, quick
+
+import tcompile as tc
+from tcompile.nn import functional as F
+
+WEIGHT = normal(tc, 8, 8)
+
+
+def attention(x):
+    batch, length, width = x.shape
+    heads = (x @ WEIGHT).view(batch, length, 2, width // 2).transpose(1, 2)
+    mask = tc.ones(length, length, dtype=tc.bool).tril()
+    scores = (heads @ heads.mT).masked_fill(~mask, -1e9).softmax(-1)
+    y = (scores @ heads).transpose(1, 2).reshape(batch * length, width)
+    return y[1:] / length + tc.arange(batch * length - 1)[:, None] * length**-0.5
+
+
+FUNCTIONS = {
+    "attention": attention,
+    "shifted": lambda x: F.layer_norm(x[:, :-1], (8,)).flatten(0, 1).mean(0) * x[:, 1:].numel(),
+    "halves": lambda x: tc.cat([x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_two_hundred_shapes_cost_a_handful_of_graphs(name):
+    function = FUNCTIONS[name]
+    shapes = [(batch, length, 8) for batch in range(2, 12) for length in range(4, 24)]
+    random.Random(0).shuffle(shapes)
+    compiled = quick(function, fullgraph=True)
+    with counted() as rise:
+        for shape in shapes:
+            x = normal(tc, *shape, dtype="float32", grad=True)
+            assert_same(gradients(compiled, x), gradients(function, x), 1e-3)
+    assert rise["graphs_compiled"] <= 12 and rise["fallbacks"] == 0  # a forward and a backward each
+
+
+def test_a_thousand_learning_rates():
+    w, expected = tc.zeros(3), 0.0
+    step = tc.compile(lambda rate: w.mul_(1 - rate * 0.1).add_(1, alpha=rate), fullgraph=True)
+    with counted() as rise:
+        for n in range(1000):
+            step(rate := 1 / (n + 2))
+            expected = expected * (1 - rate * 0.1) + rate
+    assert w[0].item() == pytest.approx(expected, rel=1e-4) and rise["graphs_compiled"] == 2
+
+
+def test_a_changing_int():
+    function = lambda x, n: x[:n].sum() + x[n] * n  # noqa: E731
+    compiled, x = quick(function, fullgraph=True), tc.arange(100.0)
+    with counted() as rise:
+        for n in range(100):
+            assert_same(compiled(x, n), function(x, n))
+    assert rise["graphs_compiled"] <= 5
+
+
+def test_floats_that_operators_branch_on():
+    function = lambda x, k: (x**k, tc.arange(0, 2, k), F.dropout(x, min(k, 1.0)) * 0)  # noqa: E731
+    compiled, x = quick(function), tc.arange(1.0, 4.0)
+    for k in (0.3, 0.4, 0.7, 0.5, 1.0, 2.0, 0.6, 3.0):
+        assert_same(compiled(x, k), function(x, k))
+
+
+@pytest.mark.parametrize(("dynamic", "graphs"), [(True, 1), (None, 2), (False, 4)])
+def test_dynamic(dynamic, graphs):
+    model = tc.nn.Linear(5, 3)
+    compiled = quick(model, dynamic=dynamic)
+    with counted() as rise, tc.no_grad():
+        for batch in (5, 6, 7, 3, 6):
+            assert_same(compiled(normal(tc, batch, 5)), model(normal(tc, batch, 5)))
+    assert rise["graphs_compiled"] == graphs
+
+
+def test_shapes_that_recur_are_guarded():
+    compiled = quick(lambda x: x * x.shape[0])
+    for _ in range(3):
+        with python_runs() as runs:
+            for size in range(2, 30):
+                assert compiled(tc.ones(size))[0].item() == size
+    assert not runs
+
+
+def test_past_the_limit_there_is_one_warning(monkeypatch):
+    monkeypatch.setattr(tc.config, "recompile_limit", 2)
+    function = lambda x: (x.exp(), x.view(-1, 1))  # noqa: E731
+    compiled = quick(function, dynamic=False, fullgraph=True)
+    with pytest.warns(match="input 0 was 3, and is 4") as caught, counted() as rise:
+        for size in range(2, 8):
+            x = normal(tc, size, grad=True)
+            assert_same(gradients(compiled, x), gradients(function, x))
+    assert [warning.filename.endswith("tiers.py") for warning in caught] == [True]
+    assert rise["graphs_compiled"] == 4 and rise["fallbacks"] == 8
+
+
+def test_reset_forgets():
+    compiled = quick(lambda x: x + 1)
+    with counted() as rise:
+        compiled(tc.ones(2)), compiled(tc.ones(2))
+        tc.compiler.reset()
+        compiled(tc.ones(2))
+    assert rise["graphs_compiled"] == 2
