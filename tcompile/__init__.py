@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 
 from . import (
+    amp,
     autograd,
     compiler,
     cuda,
@@ -18,6 +19,7 @@ from . import (
     special,
     utils,
 )
+from .amp import GradScaler
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
 from .capture.compile import compile
@@ -43,10 +45,12 @@ from .ir.layout import Device as device
 from .ir.layout import Size
 from .ops import missing as _missing
 from .ops import spellings as _spellings
+from .ops.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
 from .ops.convert import *
 from .ops.creation import *
 from .ops.distributions import *
 from .ops.einsum import *
+from .ops.exchange import *
 from .ops.formats import *
 from .ops.indexing import *
 from .ops.legacy import *
@@ -56,6 +60,7 @@ from .ops.maths import *
 from .ops.norms import *
 from .ops.order import *
 from .ops.pointwise import *
+from .ops.printing import *
 from .ops.random import *
 from .ops.rearrange import *
 from .ops.reduction import *

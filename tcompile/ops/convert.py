@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from ..core.storage import Storage
 from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias, make_tensor
 from ..ir import dtypes
 from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, DType
+from ..ir.dtypes import FLOAT, INTEGER, DType
 from ..ir.layout import CPU, META, Device, Shape, make_meta, memory_order
+from ..runtime.memory import bytes_at
 from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, constant, device_of
 from .creation import zeros
 
@@ -52,6 +54,26 @@ def set_default_device(device: DeviceLike) -> None:
 
 def get_default_device() -> Device:
     return state.device
+
+
+_outer_devices: ContextVar[tuple[Device, ...]] = ContextVar("outer devices", default=())
+
+
+def _enter_device(self: Device) -> Device:
+    outer = state.device
+    set_default_device(self)
+    _outer_devices.set((*_outer_devices.get(), outer))
+    return self
+
+
+def _leave_device(self: Device, *error: object) -> None:
+    *rest, outer = _outer_devices.get()
+    _outer_devices.set(tuple(rest))
+    set_default_device(outer)
+
+
+# `with device(...)` sets the default. Device's own room cannot reach the modes.
+Device.__enter__, Device.__exit__ = _enter_device, _leave_device  # type: ignore[attr-defined]
 
 
 def is_tensor(obj: Any) -> bool:
@@ -103,15 +125,28 @@ def from_numpy(array: Any) -> Tensor:
     return result
 
 
-def _without_tensors(data: Any, found: list[DType]) -> Any:
+def _without_tensors(data: Any, found: list[Any]) -> Any:
+    """Nested lists that NumPy can read. `found` gets the NumPy dtypes of the items that have one."""
     if isinstance(data, Tensor):
+        if data.numel() != 1:
+            raise ValueError(
+                "tensor() takes a list of tensors only if each is one number; use stack()"
+            )
+        data = values(data, "tensor() copies the values of the tensors in a list").reshape(())
+    if isinstance(data, list | tuple):
+        plain = set(map(type, data)) <= {int, float, bool}
+        return data if plain else [_without_tensors(item, found) for item in data]
+    if hasattr(data, "__array__"):
+        data = np.asarray(data)
         found.append(data.dtype)
-        return values(data, "tensor() copies the values of the tensors in a list")
-    if isinstance(data, np.ndarray | np.generic):
-        found.append(dtypes.by_name(data.dtype.name))
-    elif isinstance(data, list | tuple) and not all(type(x) in (int, float, bool) for x in data):
-        return [_without_tensors(item, found) for item in data]
     return data
+
+
+def _check_range(array: Any, dtype: DType) -> None:
+    """Python's numbers must fit the dtype, where an array's are wrapped as in a cast."""
+    low, high = (dtypes.extreme(dtype, highest=highest) for highest in (False, True))
+    if array.size and not low - 1 < array.min().item() <= array.max().item() < high + 1:
+        raise RuntimeError(f"a value cannot be converted to {dtype} without overflow")
 
 
 def tensor(
@@ -119,19 +154,22 @@ def tensor(
 ) -> Tensor:
     """A new tensor with a copy of the data."""
     if isinstance(data, Tensor):
-        return to(data.detach(), device=device, dtype=dtype, copy=True).requires_grad_(
-            requires_grad
-        )
-    typed: list[DType] = []
+        copied = to(data.detach(), device=device, dtype=dtype, copy=True)
+        return copied.requires_grad_(requires_grad)
+    typed: list[Any] = []
     array = np.array(_without_tensors(data, typed), order="C")
-    if array.dtype.kind in "OUSc":
+    if array.dtype.kind in "OUScMm":
         raise TypeError(
             f"tensor() takes real numbers that fit in 64 bits, or lists of them; got {array.dtype.name} data"
         )
-    natural = dtypes.by_name(array.dtype.name)
-    if natural is dtypes.float64 and natural not in typed:
-        natural = shared.dtype
-    result = wrap(state.quiet.run(array.astype, checked_dtype(dtype, natural).numpy, copy=False))
+    if dtype is None:
+        floats = [dtypes.by_name(each.name) for each in typed if each.kind in "fV"]
+        is_guess = array.dtype.name == "float64" and dtypes.float64 not in floats
+        dtype = shared.dtype if is_guess else dtypes.by_name(array.dtype.name)
+    dtype = checked_dtype(dtype, shared.dtype)
+    if dtype.kind == INTEGER and not typed and array.dtype != dtype.numpy:
+        _check_range(array, dtype)
+    result = wrap(state.quiet.run(array.astype, dtype.numpy, copy=False))
     if state.tape is not None:
         result = state.tape.constant(result).clone()
     return to(result, device_of(device)).requires_grad_(requires_grad)
@@ -139,13 +177,11 @@ def tensor(
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """The data as a tensor, with no copy where none is needed."""
-    if isinstance(data, np.ndarray):
-        data = from_numpy(data)
-    return (
-        to(data, device=device, dtype=dtype)
-        if isinstance(data, Tensor)
-        else tensor(data, dtype, device=device)
-    )
+    if isinstance(data, np.ndarray) and (not isinstance(dtype, DType) or dtype.numpy == data.dtype):
+        data, device = from_numpy(data), device_of(device)
+    if isinstance(data, Tensor):
+        return to(data, device=device, dtype=dtype)
+    return tensor(data, dtype, device=device)
 
 
 def construct(cls: type[Tensor], *args: Any) -> Tensor:
@@ -210,6 +246,11 @@ def numpy(self: Tensor, *, force: bool = False) -> Any:
     if storage.readers and storage.is_writable():  # writes through the array will go unseen
         storage.before_write()
     storage.is_shared = True
+    root = getattr(storage.owner, "base", None)
+    if isinstance(root, np.ndarray) and array.base is not root:
+        # `is_exposed` counts the references to the root, so what is handed out must hold one.
+        array = Storage(root, storage.address()).array(self._meta, self._offset)
+        array.flags.writeable = storage.is_writable()
     return array.view()
 
 
@@ -217,48 +258,67 @@ def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
     return np.array(numpy(self), dtype, copy=copy)
 
 
-def text(self: Tensor) -> str:
-    notes = []
-    if self.device is META:
-        body, notes = "...", ["device='meta'", f"size={tuple(self.shape)}"]
-    else:
-        array = values(self, "printing needs the values of a tensor")
-        shown = array.astype(np.float32) if self.dtype.is_half else array
-        body = np.array2string(
-            shown, precision=4, separator=", ", prefix="tensor(", floatmode="maxprec_equal"
-        )
-        notes += [f"size={tuple(self.shape)}"] * (array.size == 0 and array.ndim > 1)
-    if self.dtype not in (shared.dtype, dtypes.int64, dtypes.bool_):
-        notes.append(f"dtype={self.dtype}")
-    if self.requires_grad:
-        notes.append("requires_grad=True" if self.grad_fn is None else f"grad_fn={self.grad_fn}")
-    return f"tensor({', '.join([body, *notes])})"
+def from_array_result(
+    self: Tensor, array: Any, context: Any = None, return_scalar: bool = False
+) -> Tensor:
+    """`np.exp(tensor)` is a tensor, as in PyTorch."""
+    return from_numpy(np.asarray(array, np.uint8 if array.dtype == bool else None))
 
 
-def formatted(self: Tensor, spec: str) -> str:
-    return (
-        format(item(self), spec)
-        if self.ndim == 0 and self.device is not META
-        else format(repr(self), spec)
-    )
+def _copy_of_storage(storage: Storage, memo: dict[int, Any]) -> Storage:
+    """One copy for all the tensors that share the storage."""
+    if id(storage) not in memo:
+        owner, copied = storage.owner, Storage(None)
+        if owner is not None:
+            is_array = isinstance(owner, np.ndarray)
+            end = (
+                np.lib.array_utils.byte_bounds(owner)[1]
+                if is_array
+                else owner.address + owner.nbytes
+            )
+            copied = Storage(bytes_at(storage.address(), max(end - storage.address(), 0)).copy())
+        memo[id(storage)] = copied
+        memo.setdefault(id(memo), []).append(storage)  # as `copy` does, so that its id stays taken
+    return memo[id(storage)]
 
 
 def deepcopy(self: Tensor, memo: dict[int, Any]) -> Tensor:
+    """Tensors that share memory have copies that do. A subclass's copy, as a Parameter's, is its own."""
     if not self.is_leaf:
         raise RuntimeError("only a leaf tensor can be deep-copied; detach() it first")
-    result = memo[id(self)] = make_subclass(type(self), self.detach().clone(), self.requires_grad)
-    result._grad = copy.deepcopy(self._grad, memo)
+    graph_break("deepcopy needs the values of a tensor")
+    is_plain = type(self) is Tensor
+    if is_plain:
+        data = make_tensor(self._meta, _copy_of_storage(self._storage, memo), self._offset)
+    else:
+        data = self.detach().clone()
+    result = memo[id(self)] = make_subclass(type(self), data, self.requires_grad)
+    result._grad = copy.deepcopy(self._grad, memo) if is_plain else None
     vars(result).update(copy.deepcopy(vars(self), memo))
     return result
 
 
+def shallow_copy(self: Tensor) -> Tensor:
+    result = make_subclass(type(self), self, self.requires_grad)
+    vars(result).update(vars(self))
+    return result
+
+
 def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:
-    array = values(self, "pickling needs the values of a tensor")
-    return _unpickle, (type(self), array, self.requires_grad), vars(self) or None
+    if self.device is META:
+        data = tuple(self.shape), self.dtype
+    else:
+        data = values(self, "pickling needs the values of a tensor")
+    return _unpickle, (type(self), data, self.requires_grad), vars(self) or None
 
 
-def _unpickle(cls: type[Tensor], array: Any, requires_grad: bool) -> Tensor:
-    return make_subclass(cls, wrap(array), requires_grad)
+def _unpickle(cls: type[Tensor], data: Any, requires_grad: bool) -> Tensor:
+    """Users' pickles name this function, so it keeps its place and its arguments."""
+    if isinstance(data, tuple):
+        plain = zeros(data[0], dtype=data[1], device=META)
+    else:  # pickle may hand over a buffer that is read-only, or the original's own
+        plain = wrap(data if data.flags.owndata else data.copy("K"))
+    return make_subclass(cls, plain, requires_grad)
 
 
 # Dtypes, devices and layout
@@ -299,12 +359,16 @@ def to(
     copy: bool = False,
 ) -> Tensor:
     """`non_blocking` allows a copy to be asynchronous; none is."""
-    for arg in args:
+    flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, and then copy
+    copy = copy or any(flags[1:])
+    for arg in args[: len(args) - len(flags)]:
         if isinstance(arg, Tensor):
             device, dtype = arg.device, arg.dtype
-        elif arg is None or isinstance(arg, str | Device):
+        elif isinstance(arg, str | Device):
             device = arg
-        else:
+        elif isinstance(arg, int):
+            device = Device("cuda", arg)
+        elif arg is not None:
             dtype = arg
     result, dtype = self, checked_dtype(dtype, self._meta.dtype)
     if dtype is not self._meta.dtype:
@@ -312,6 +376,18 @@ def to(
     if device is not None and Device(device) is not self._meta.device:
         result = _move(result, Device(device))
     return clone(self) if copy and result is self else result
+
+
+def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+    return to(self, "cuda" if device is None else device)
+
+
+def pin_memory(self: Tensor) -> Tensor:
+    raise RuntimeError("pin_memory() needs a GPU; check tcompile.cuda.is_available() first")
+
+
+def is_pinned(self: Tensor) -> bool:
+    return False
 
 
 # Histories

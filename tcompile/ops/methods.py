@@ -16,12 +16,14 @@ from ..ir import dtypes
 from ..ir import primitives as P
 from . import (
     convert,
+    exchange,
     formats,
     indexing,
     legacy,
     linalg,
     maths,
     pointwise,
+    printing,
     rearrange,
     special,
 )
@@ -80,9 +82,12 @@ class TensorMethods(OperatorMethods):
     __slots__ = ()
 
     clone = convert.clone
+    cuda = convert.cuda
     detach = convert.detach
     detach_ = convert.detach_
+    is_pinned = convert.is_pinned
     item = convert.item
+    pin_memory = convert.pin_memory
     numpy = convert.numpy
     requires_grad_ = convert.requires_grad_
     to = convert.to
@@ -140,8 +145,12 @@ class TensorMethods(OperatorMethods):
     __bool__ = convert.truth
     __index__ = convert.index
     __array__ = convert.as_array
-    __repr__ = convert.text
-    __format__ = convert.formatted
+    __repr__ = printing.text
+    __format__ = printing.formatted
+    __array_wrap__ = convert.from_array_result
+    __dlpack__ = exchange.dlpack
+    __dlpack_device__ = exchange.dlpack_device
+    __copy__ = convert.shallow_copy
     __deepcopy__ = convert.deepcopy
     __reduce_ex__ = convert.reduce
     _copy_in_order = convert.copy_in_order

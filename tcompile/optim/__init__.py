@@ -1,8 +1,29 @@
 """Optimizers, spelled as in `torch.optim`. A step runs as fused kernels."""
 
-from . import lr_scheduler
-from ._adam import Adam, AdamW
+from typing import TYPE_CHECKING
+
+from ..ops.missing import missing_names
+from . import lr_scheduler, optimizer, swa_utils
+from ._adam import Adam, Adamax, AdamW, NAdam, RAdam
+from ._adaptive import Adadelta, Adagrad, RMSprop
 from ._optimizer import Optimizer
 from ._sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "lr_scheduler",
+    "optimizer",
+    "swa_utils",
+]
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

@@ -1,32 +1,66 @@
-"""What all optimizers share: groups of parameters, and state for each parameter."""
+"""What all optimizers share: groups of parameters, state for each, hooks and state dicts."""
 
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
+import functools
+import warnings
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from ..autograd import enable_grad, no_grad
-from ..capture.compile import compile, is_compiling
+from ..autograd._node import RemovableHandle
 from ..core.tensor import Tensor
-from ..nn._module import clear_grad
 
 Group = dict[str, Any]
-_COMPILED: WeakKeyDictionary[Optimizer, Callable[..., Any]] = WeakKeyDictionary()
+Hook = Callable[..., Any]
+required: Any = type("required", (), {"__repr__": lambda self: "<required parameter>"})()
 
 
-def check_range(low: float = 0.0, high: float = float("inf"), **values: float) -> None:
-    for name, value in values.items():
-        if not low <= value < high:
-            raise ValueError(f"{name} must be in [{low}, {high}), not {value}")
+def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def hooked(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self._opt_called = True
+        if self._hooks is None or type(self).step is not hooked:  # not again in `super().step()`
+            return step(self, *args, **kwargs)
+        given = (self, *args)
+        for hook in self._hooks_for("before step"):
+            given, kwargs = hook(self, given, kwargs) or (given, kwargs)
+        result = step(*given, **kwargs)
+        for hook in self._hooks_for("after step"):
+            hook(self, given, kwargs)
+        return result
+
+    return hooked
+
+
+def _for_parameter(value: Any, parameter: Tensor, name: Any = None) -> Any:
+    """A copy of saved state, in the parameter's dtype and on its device."""
+    if name == "step" and isinstance(value, Tensor):
+        return value.detach().to(parameter.device, copy=True)
+    if isinstance(value, Tensor):
+        dtype = parameter.dtype if parameter.is_floating_point() else None
+        return value.detach().to(parameter.device, dtype, copy=True)
+    if isinstance(value, dict):
+        return {key: _for_parameter(item, parameter, key) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_for_parameter(item, parameter) for item in value)
+    return copy.deepcopy(value)
 
 
 class Optimizer:
-    _opt_called = False
+    """Subclass it and define `step`. Wrap that in `compile` to have it fused."""
 
-    def __init__(self, params: Iterable[Tensor] | Iterable[Group], defaults: Group) -> None:
+    _opt_called = False  # for schedulers, which warn if they step first
+    _hooks: dict[str, OrderedDict[int, Hook]] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "step" in vars(cls):
+            cls.step = _with_hooks(cls.step)  # type: ignore[method-assign]
+
+    def __init__(self, params: Iterable[Any], defaults: Group) -> None:
+        """`params` has tensors, (name, tensor) pairs, or dicts that each describe a group."""
         if isinstance(params, Tensor):
             raise TypeError(
                 "an optimizer takes an iterable of tensors or of groups, not one tensor"
@@ -34,78 +68,152 @@ class Optimizer:
         self.defaults = defaults
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self.param_groups: list[Group] = []
-        listed: list[Any] = list(params)
+        listed = list(params)
         if not listed:
-            raise ValueError("the optimizer was given no parameters")
+            raise ValueError("optimizer got an empty parameter list")
         for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a group of parameters is a dict, not a {type(param_group).__name__}")
         given = param_group["params"]
         if isinstance(given, set):
             raise TypeError(
                 "parameters must come in an order that is the same in each run, and not in a set"
             )
-        params = [given] if isinstance(given, Tensor) else list(given)
-        known = {parameter for group in self.param_groups for parameter in group["params"]}
+        listed = [given] if isinstance(given, Tensor) else list(given)
+        names = [item[0] for item in listed if isinstance(item, tuple)]
+        params = [item[1] if isinstance(item, tuple) else item for item in listed]
+        self._check_new(params)
+        named = [bool(names) or "param_names" in param_group] * bool(params)
+        named += ["param_names" in group for group in self.param_groups if group["params"]]
+        if 0 < len(names) < len(params) or len(set(named)) > 1:
+            raise ValueError("either all of an optimizer's parameters have names, or none has")
+        for name, default in self.defaults.items():
+            if param_group.setdefault(name, default) is required:
+                raise ValueError(
+                    f"a group of parameters gives no value for {name}, which has no default"
+                )
+        param_group.update({"param_names": names} if names else {}, params=params)
+        self.param_groups.append(param_group)
+
+    def _check_new(self, params: list[Any]) -> None:
         for parameter in params:
             if not isinstance(parameter, Tensor):
                 raise TypeError(f"an optimizer trains tensors, not a {type(parameter).__name__}")
-            if not parameter.is_leaf:
-                raise ValueError("an optimizer can only train leaf tensors")
-            if parameter in known:
-                raise ValueError("a parameter is in more than one group")
-        param_group.update(
-            {name: value for name, value in self.defaults.items() if name not in param_group},
-            params=params,
-        )
-        self.param_groups.append(param_group)
+            if not (parameter.is_leaf or parameter.retains_grad):
+                raise ValueError("an optimizer can't optimize a non-leaf tensor")
+        if set(params) & set(self._parameters()):
+            raise ValueError("a parameter appears in more than one parameter group")
+        if len(set(params)) < len(params):
+            warnings.warn(
+                "a group lists a parameter twice, so each step updates it twice", stacklevel=4
+            )
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define step")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._parameters():
+            grad = None if set_to_none else parameter.grad
+            if grad is not None:
+                grad = (grad.detach() if grad.requires_grad else grad).zero_()
+            parameter.grad = grad
+
+    # State
 
     def state_dict(self) -> dict[str, Any]:
-        params = [parameter for group in self.param_groups for parameter in group["params"]]
-        numbers = {parameter: number for number, parameter in enumerate(params)}
-        return {
-            "state": {numbers.get(key, key): dict(state) for key, state in self.state.items()},
+        """Parameters go by number. The tensors are the optimizer's own, and not copies."""
+        for hook in self._hooks_for("before state_dict"):
+            hook(self)
+        numbers: dict[Any, int] = {}
+        for number, parameter in enumerate(self._parameters()):
+            numbers.setdefault(parameter, number)
+        result = {
+            "state": {numbers.get(key, key): state for key, state in self.state.items()},
             "param_groups": [
                 group | {"params": [numbers[parameter] for parameter in group["params"]]}
                 for group in self.param_groups
             ],
         }
+        for hook in self._hooks_for("after state_dict"):
+            result = hook(self, result) or result
+        return result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = copy.deepcopy(state_dict)
-        pairs = list(zip(self.param_groups, saved["param_groups"], strict=True))
-        params = {
-            number: parameter
-            for own, group in pairs
-            for number, parameter in zip(group["params"], own["params"], strict=True)
-        }
-        self.state = defaultdict(dict, {params[n]: state for n, state in saved["state"].items()})
-        self.param_groups = [own | group | {"params": own["params"]} for own, group in pairs]
+        """Nothing is loaded unless the groups match. Settings that the state lacks are kept."""
+        state_dict = dict(state_dict)
+        for hook in self._hooks_for("before load"):
+            state_dict = hook(self, state_dict) or state_dict
+        saved = copy.deepcopy(state_dict["param_groups"])
+        sizes = [
+            [len(group["params"]) for group in groups] for groups in (saved, self.param_groups)
+        ]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"the state has groups of {sizes[0]} parameters, and the optimizer of {sizes[1]}"
+            )
+        params = dict(zip([n for group in saved for n in group["params"]], self._parameters()))
+        state: dict[Any, Any] = defaultdict(dict)
+        for key, value in state_dict["state"].items():
+            state[params.get(key, key)] = (
+                _for_parameter(value, params[key]) if key in params else value
+            )
+        groups = [
+            own | new | {"params": own["params"]} for own, new in zip(self.param_groups, saved)
+        ]
+        self.__setstate__({"state": state, "param_groups": groups})
+        for hook in self._hooks_for("after load"):
+            hook(self)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                clear_grad(parameter, set_to_none)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"defaults": self.defaults, "state": self.state, "param_groups": self.param_groups}
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        self._opt_called = True
-        with enable_grad():
-            loss = None if closure is None else closure()
-        with no_grad():
-            for group in self.param_groups:
-                params = [parameter for parameter in group["params"] if parameter.grad is not None]
-                if params:
-                    self._update(group, params)
-        return loss
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
-    def _fused(self, update: Callable[..., Any]) -> Callable[..., Any]:
-        """The update, compiled for this optimizer alone, so that its graphs go when it does."""
-        if is_compiling():
-            return update
-        if self not in _COMPILED:
-            _COMPILED[self] = compile(update)
-        return _COMPILED[self]
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for number, group in enumerate(self.param_groups):
+            lines += [""] * bool(number) + [f"Parameter Group {number}"]
+            lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
+        return "\n".join([*lines, ")"])
 
-    def _update(self, group: Group, params: list[Tensor]) -> None:
-        raise NotImplementedError(f"{type(self).__name__} does not define step")
+    # Hooks
+
+    def _hooks_for(self, moment: str) -> list[Hook]:
+        return list((self._hooks or {}).get(moment, {}).values())
+
+    def _register(self, moment: str, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        self._hooks = self._hooks or {}
+        hooks = self._hooks.setdefault(moment, OrderedDict())
+        handle = RemovableHandle(hooks, hook)
+        hooks.move_to_end(next(reversed(hooks)), last=not prepend)
+        return handle
+
+    def register_step_pre_hook(self, hook: Hook) -> RemovableHandle:
+        """`hook(optimizer, args, kwargs)` may return new `(args, kwargs)`."""
+        return self._register("before step", hook)
+
+    def register_step_post_hook(self, hook: Hook) -> RemovableHandle:
+        return self._register("after step", hook)
+
+    def register_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        return self._register("before state_dict", hook, prepend)
+
+    def register_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        return self._register("after state_dict", hook, prepend)
+
+    def register_load_state_dict_pre_hook(
+        self, hook: Hook, prepend: bool = False
+    ) -> RemovableHandle:
+        return self._register("before load", hook, prepend)
+
+    def register_load_state_dict_post_hook(
+        self, hook: Hook, prepend: bool = False
+    ) -> RemovableHandle:
+        return self._register("after load", hook, prepend)

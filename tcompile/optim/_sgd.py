@@ -6,70 +6,61 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..core.tensor import Tensor
-from ._optimizer import Group, Optimizer, check_range
+from ._fused import FusedOptimizer, State
+from ._optimizer import Group
 
 
-def _descend(
-    params: list[Any],
-    buffers: list[Any],
-    lr: float,
-    momentum: float,
-    dampening: float,
-    weight_decay: float,
-    nesterov: bool,
-    maximize: bool,
-) -> list[Any]:
-    """Returns the momentum buffers, of which a first step makes new ones."""
-    updated = []
-    for parameter, buffer in zip(params, buffers):
-        step = -parameter.grad if maximize else parameter.grad
-        if weight_decay != 0:
-            step = step + weight_decay * parameter
-        if momentum != 0:
-            buffer = (
-                step.clone()
-                if buffer is None
-                else buffer.mul_(momentum).add_(step, alpha=1 - dampening)
-            )
-            step = step + momentum * buffer if nesterov else buffer
-        parameter.sub_(lr * step)
-        updated.append(buffer)
-    return updated
+class SGD(FusedOptimizer):
+    """Gradient descent, with momentum if asked."""
 
+    _NUMBERS = ("momentum", "dampening")
 
-class SGD(Optimizer):
     def __init__(
         self,
         params: Iterable[Any],
-        lr: float = 1e-3,
+        lr: float | Tensor = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
-        check_range(lr=lr, momentum=momentum, weight_decay=weight_decay)
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("Nesterov momentum needs a momentum, and no dampening")
         super().__init__(
             params,
-            {
-                "lr": lr,
-                "momentum": momentum,
-                "dampening": dampening,
-                "weight_decay": weight_decay,
-                "nesterov": nesterov,
-                "maximize": maximize,
-            },
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
+            fused=fused,
         )
 
-    def _update(self, group: Group, params: list[Tensor]) -> None:
-        buffers = [self.state.get(parameter, {}).get("momentum_buffer") for parameter in params]
-        settings = [
-            group[name]
-            for name in ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
-        ]
-        for parameter, buffer in zip(params, self._fused(_descend)(params, buffers, *settings)):
-            if buffer is not None:
-                self.state[parameter]["momentum_buffer"] = buffer
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] != 0 else ()
+
+    @staticmethod
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+        if settings.momentum is not None:
+            buffer = settings.momentum * state["momentum_buffer"] + (1 - settings.dampening) * grad
+            state["momentum_buffer"] = buffer
+            grad = grad + settings.momentum * buffer if settings.nesterov else buffer
+        return parameter - settings.lr * grad
+
+    def _step(self, group: Group, params: list[Tensor]) -> None:
+        if group["dampening"] == 0:
+            return super()._step(group, params)
+        new = {x: "momentum_buffer" not in self.state.get(x, ()) for x in params}
+        super()._step(group | {"dampening": 0}, [x for x in params if new[x]])  # as in PyTorch
+        super()._step(group, [x for x in params if not new[x]])
+
+    def _can_skip(self) -> bool:
+        return super()._can_skip() and all(group["dampening"] == 0 for group in self.param_groups)

@@ -3,6 +3,9 @@
 A scheduler's state dict is its attributes. They have PyTorch's names, so checkpoints go both ways.
 """
 
+from typing import TYPE_CHECKING
+
+from ..ops.missing import missing_names
 from ._cycles import CosineAnnealingWarmRestarts, CyclicLR, OneCycleLR
 from ._decays import (
     ConstantLR,
@@ -38,3 +41,6 @@ __all__ = [
     "SequentialLR",
     "StepLR",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import pickle
@@ -229,9 +230,10 @@ def load(
             return _load(file, unpickle, place, bool(mmap))
         except Unreadable as reason:
             raise Unreadable(f"cannot load {name}: {reason}") from None
-        except (OSError, ImportError):
-            raise
         except Exception as error:  # a damaged pickle can fail in any way
+            is_ours = getattr(error, "errno", None) in (None, errno.EINVAL)  # a seek to nowhere
+            if isinstance(error, ImportError) or not is_ours:
+                raise
             raise Unreadable(
                 f"cannot load {name}: it is truncated or damaged ({error!r:.200})"
             ) from error

@@ -110,7 +110,7 @@ class _Pickler(pickle._Pickler):
         if not isinstance(obj, Tensor):
             return NotImplemented
         if isinstance(obj, Parameter):
-            parts = obj.detach(), obj.requires_grad, OrderedDict[str, Any]()
+            parts: tuple[Any, ...] = obj.detach(), obj.requires_grad, OrderedDict()
             if vars(obj):
                 return _Name("torch._utils", "_rebuild_parameter_with_state"), (*parts, vars(obj))
             return _Name("torch._utils", "_rebuild_parameter"), parts

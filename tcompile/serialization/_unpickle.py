@@ -27,6 +27,9 @@ from ._names import STORAGE_CLASSES, Unreadable, allowed
 Fetch = Callable[[str, DType, str, int], Tensor]
 
 
+_LONGEST_NAME = 4096
+
+
 class _StorageClass(NamedTuple):
     dtype: DType
 
@@ -167,7 +170,14 @@ class Unpickler(pickle._Unpickler):
     stack: list[Any]
 
     def __init__(self, file: Any, fetch: Fetch, weights_only: bool, encoding: str) -> None:
-        super().__init__(file, encoding=encoding)
+        def whole_line() -> bytes:
+            line = file.readline(_LONGEST_NAME)
+            if not line.endswith(b"\n"):
+                raise Unreadable("it is truncated or damaged: a name in its pickle has no end")
+            return line
+
+        source: Any = types.SimpleNamespace(read=file.read, readline=whole_line)
+        super().__init__(source, encoding=encoding)
         self._fetch, self._weights_only = fetch, weights_only
         self._storages: dict[tuple[str, DType], Tensor] = {}
         self._inert: set[int] = {id(Tensor), id(Parameter)}  # what may be named but not called

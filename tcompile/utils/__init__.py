@@ -1,5 +1,5 @@
 """Utilities, spelled as in `torch.utils`."""
 
-from . import checkpoint, data
+from . import checkpoint, data, dlpack
 
-__all__ = ["checkpoint", "data"]
+__all__ = ["checkpoint", "data", "dlpack"]

@@ -1,5 +1,8 @@
 """Datasets, samplers and a loader, spelled as in `torch.utils.data`."""
 
+from typing import TYPE_CHECKING
+
+from ...ops.missing import missing_names
 from ._collate import default_collate, default_convert
 from ._datasets import (
     ChainDataset,
@@ -43,3 +46,6 @@ __all__ = [
     "get_worker_info",
     "random_split",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

@@ -1,0 +1,162 @@
+"""Loss scaling, which keeps float16 gradients from rounding to zero."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from ..autograd import no_grad
+from ..capture.compile import is_compiling
+from ..core.tensor import Tensor
+from ..ir.dtypes import bool_, float16, float32, int32
+from ..ops.creation import full, zeros
+from ..ops.pointwise import where
+from ..ops.shape import stack
+from ..optim._fused import FusedOptimizer
+from ..optim._optimizer import Optimizer
+
+
+class GradScaler:
+    """Scales the loss up and the gradients down, and skips a step whose gradients overflowed.
+
+    The scale falls after each such step, and grows after `growth_interval` good ones in a row. Its
+    decisions are made by selecting, so a compiled step with a built-in optimizer stays one graph.
+    """
+
+    def __init__(
+        self,
+        device: Any = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if enabled and str(device).startswith("cuda"):
+            warnings.warn("cuda is not available, so its GradScaler is off", stacklevel=2)
+            enabled = False
+        if enabled and not backoff_factor < 1 < growth_factor:
+            raise AssertionError("growth_factor must be above 1, and backoff_factor below 1")
+        self._enabled, self._growth_interval = enabled, growth_interval
+        self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
+        self._scale = full((), init_scale, dtype=float32, device="cpu")
+        self._growth_tracker = zeros((), dtype=int32, device="cpu")
+        self._overflowed: dict[Optimizer, Tensor] = {}  # for those unscaled since the last update
+        self._stepped: list[Optimizer] = []
+
+    def scale(self, outputs: Any) -> Any:
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, Tensor):
+            return outputs * self._scale
+        if not isinstance(outputs, Iterable) or isinstance(outputs, str):
+            raise ValueError(f"scale takes a tensor or several, not a {type(outputs).__name__}")
+        scaled = [self.scale(output) for output in outputs]
+        return tuple(scaled) if isinstance(outputs, tuple) else scaled
+
+    @no_grad()
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the gradients by the scale now, so that they can be clipped before `step`."""
+        if not self._enabled:
+            return
+        if optimizer in self._overflowed:
+            raise RuntimeError(
+                "this optimizer's gradients were already unscaled since the last update()"
+            )
+        params = [x for group in optimizer.param_groups for x in group["params"]]
+        grads = [x.grad for x in params if x.grad is not None]
+        if any(grad.dtype is float16 for grad in grads):
+            raise ValueError("float16 gradients cannot be unscaled; keep the parameters in float32")
+        inverse, overflowed = 1 / self._scale, zeros((), dtype=bool_, device="cpu")
+        for grad in grads:
+            overflowed = overflowed | ~grad.isfinite().all()
+            grad.mul_(inverse)
+        self._overflowed[optimizer] = overflowed
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if "closure" in kwargs:
+            raise RuntimeError("a GradScaler that is enabled takes no closure")
+        if optimizer in self._stepped:
+            raise RuntimeError(
+                "step() was already called for this optimizer since the last update()"
+            )
+        if optimizer not in self._overflowed:
+            self.unscale_(optimizer)
+        self._stepped.append(optimizer)
+        overflowed = self._overflowed[optimizer]
+        if not (is_compiling() and isinstance(optimizer, FusedOptimizer) and optimizer._can_skip()):
+            return None if overflowed else optimizer.step(*args, **kwargs)
+        optimizer._skip = overflowed
+        try:
+            return optimizer.step(*args, **kwargs)
+        finally:
+            del optimizer._skip
+
+    @no_grad()
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        if not self._enabled:
+            return
+        if new_scale is not None:
+            self._scale.copy_(new_scale.reshape(()) if isinstance(new_scale, Tensor) else new_scale)
+        elif not self._overflowed:
+            raise AssertionError("update() must follow step() or unscale_()")
+        else:
+            self._adapt(stack(list(self._overflowed.values())).any())
+        self._overflowed.clear()
+        self._stepped.clear()
+
+    def _adapt(self, overflowed: Tensor) -> None:
+        scale, good = self._scale, self._growth_tracker + 1
+        grown, is_due = scale * self._growth_factor, good == self._growth_interval
+        kept = where(is_due & grown.isfinite(), grown, scale)
+        scale.copy_(where(overflowed, scale * self._backoff_factor, kept))
+        self._growth_tracker.copy_(where(overflowed | is_due, 0, good))
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        return self._scale.item() if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        return self._growth_factor
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._growth_factor = new_factor
+
+    def get_backoff_factor(self) -> float:
+        return self._backoff_factor
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._backoff_factor = new_factor
+
+    def get_growth_interval(self) -> int:
+        return self._growth_interval
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._growth_interval = new_interval
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._enabled:
+            return {}
+        return {
+            "scale": self.get_scale(),
+            "growth_factor": self._growth_factor,
+            "backoff_factor": self._backoff_factor,
+            "growth_interval": self._growth_interval,
+            "_growth_tracker": self._growth_tracker.item(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._enabled:
+            return
+        if not state_dict:
+            raise RuntimeError("the state is empty: it comes from a GradScaler that was off")
+        self._growth_factor = state_dict["growth_factor"]
+        self._backoff_factor = state_dict["backoff_factor"]
+        self._growth_interval = state_dict["growth_interval"]
+        self._scale.fill_(state_dict["scale"])
+        self._growth_tracker.fill_(state_dict["_growth_tracker"])

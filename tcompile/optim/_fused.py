@@ -1,0 +1,153 @@
+"""The base of the built-in optimizers: a rule for one parameter, run as compiled kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from ..autograd import enable_grad, no_grad
+from ..capture.compile import is_compiling
+from ..core.tensor import Tensor
+from ..ir.dtypes import float32, float64
+from ..ops.convert import tensor
+from ..ops.creation import zeros, zeros_like
+from ..ops.pointwise import where
+from ..ops.shape import stack
+from ._kernels import Row, run_compiled
+from ._optimizer import Group, Optimizer
+
+State = dict[str, Tensor]
+# A rule takes a parameter, its gradient, its state and the settings. It gives the parameter's next
+# value, and puts the state's in its dict. It writes to no tensor.
+Rule = Callable[[Tensor, Tensor, State, Any], Tensor]
+_SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
+_ZERO_IS_OFF = ("momentum", "weight_decay")
+
+
+# All that decides an update's graph, but for shapes and dtypes: the rule, the names of the state
+# and of the numbers, and the other settings.
+Recipe = tuple[Rule, tuple[str, ...], tuple[str, ...], tuple[tuple[str, Any], ...]]
+
+
+def _update(recipe: Recipe, row: Row, numbers: Tensor, skip: Tensor | None = None) -> None:
+    """The row is a gradient, its parameter and the state. Half types are rounded once, at the end."""
+    rule, state_names, number_names, switches = recipe
+    settings = SimpleNamespace(**dict(switches), **dict(zip(number_names, numbers.unbind())))
+    grad, parameter, *held = [x.to(x.dtype.wide) for x in row]
+    state = dict(zip(state_names, held))
+    if "step" in state:
+        state["step"] = state["step"].double() + 1
+    grad = -grad if settings.maximize else grad
+    if settings.weight_decay is not None and settings.decoupled_weight_decay:
+        parameter = parameter * (1 - settings.lr * settings.weight_decay)
+    elif settings.weight_decay is not None:
+        grad = grad + settings.weight_decay * parameter
+    parameter = rule(parameter, grad, state, settings)
+    for old, new in zip(row[1:], [parameter, *state.values()]):
+        old.copy_(new if skip is None else where(skip, old, new))
+
+
+def _check_range(name: str, value: Any) -> None:
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"{name} must be a number, or a tensor of one element")
+    high = 1 if name in ("beta1", "beta2") else float("inf")
+    if not (0 <= value < high or name == "dampening") or (name == "rho" and value > 1):
+        raise ValueError(f"Invalid {name}: {value} is out of range")
+
+
+def _numbers(group: Group, names: Sequence[str]) -> dict[str, Any]:
+    numbers = {name: group[name] for name in ("lr", "weight_decay", *names)}
+    if "betas" in numbers:
+        numbers["beta1"], numbers["beta2"] = numbers.pop("betas")
+    return numbers
+
+
+def _packed(values: list[Any], device: Any) -> Tensor:
+    """The numbers go in as data, so that a schedule changes no graph and fails no guard."""
+    if any(isinstance(value, Tensor) for value in values):
+        parts = [x.detach() if isinstance(x, Tensor) else tensor(x, float64) for x in values]
+        return stack([x.reshape(()).to(device, float64) for x in parts])
+    return tensor(values, float64, device=device)
+
+
+class FusedOptimizer(Optimizer):
+    """`foreach`, `fused` and `capturable` choose among PyTorch's implementations of one result.
+
+    Here there is one, which is fused and reads no tensor's value, so they are only kept in the groups.
+    """
+
+    _NUMBERS: ClassVar[tuple[str, ...]] = ()  # the rule's settings, beside `lr` and `weight_decay`
+    _skip: Tensor | None = None  # GradScaler's, for one compiled step: if true, nothing changes
+
+    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+        for name, value in _numbers(defaults, self._NUMBERS).items():
+            _check_range(name, value)
+        if defaults["differentiable"]:
+            raise NotImplementedError("differentiable=True is not supported: autograd sees no step")
+        super().__init__(params, defaults)
+
+    @staticmethod
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _first_value(self, name: str, parameter: Tensor, group: Group) -> Tensor:
+        return (
+            zeros((), dtype=float32, device=parameter.device)
+            if name == "step"
+            else zeros_like(parameter)
+        )
+
+    def _can_skip(self) -> bool:
+        """Whether a step under `_skip` is the same as none, though it makes the state."""
+        return self._hooks is None and type(self).step is FusedOptimizer.step
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for parameter, own in self.state.items():  # older checkpoints have ints, and Nones
+            for name, value in list(own.items()):
+                if value is None:
+                    del own[name]
+                elif name in ("step", "mu_product") and not isinstance(value, Tensor):
+                    own[name] = tensor(value, float32, device=parameter.device)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with enable_grad():
+            loss = None if closure is None else closure()
+        with no_grad():
+            for group in self.param_groups:
+                self._step(group, [x for x in group["params"] if x.grad is not None])
+        return loss
+
+    def _step(self, group: Group, params: list[Tensor]) -> None:
+        numbers = _numbers(group, self._NUMBERS)
+        off = [
+            n
+            for n in _ZERO_IS_OFF
+            if not isinstance(numbers.get(n, 1), Tensor) and numbers.get(n, 1) == 0
+        ]
+        numbers = {name: value for name, value in numbers.items() if name not in off}
+        switches = [(name, bool(group.get(name))) for name in _SWITCHES] + [(n, None) for n in off]
+        names = self._state_names(group)
+        recipe = self._rule, names, tuple(numbers), tuple(switches)
+        by_device: dict[Any, list[Any]] = {}
+        for parameter in params:
+            row = parameter.grad, parameter, *self._state_of(parameter, names, group)
+            by_device.setdefault(parameter.device, []).append(row)
+        for device, rows in by_device.items():
+            packed = _packed(list(numbers.values()), device)
+            if is_compiling():
+                for row in rows:
+                    _update(recipe, row, packed, self._skip)
+            else:
+                run_compiled(_update, recipe, rows, packed)
+
+    def _state_of(self, parameter: Tensor, names: tuple[str, ...], group: Group) -> list[Tensor]:
+        state = self.state[parameter] if names else {}
+        for name in names:
+            if name not in state:
+                state[name] = self._first_value(name, parameter, group)
+        return [state[name] for name in names]

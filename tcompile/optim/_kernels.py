@@ -1,0 +1,83 @@
+"""Runs an update for one parameter as compiled kernels, at little cost in Python.
+
+`compile` would observe the update and check guards on every call. An update reads nothing but its
+arguments, so their metadata is guard enough. One program serves parameters of every shape, and it
+does not matter which of them have gradients in a step.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ..capture.capture import Capture
+from ..capture.programs import Programs
+from ..codegen.backends import compile_graph, resolve_backend
+from ..core.state import state
+from ..core.tensor import Tensor, make_tensor
+from ..ir.layout import make_meta
+
+Row = Sequence[Tensor]  # a parameter's gradient, the parameter, and its state
+_REMEMBERED_LAYOUTS = 4096
+
+
+def _flattened(row: Row) -> list[Tensor]:
+    """The row's memory in one dimension, if its elements lie in the same order everywhere."""
+    layouts = {(x._meta.shape, x._meta.strides) for x in row if x.ndim}
+    flat = len(layouts) == 1 and row[1]._meta.is_dense()
+    return [
+        make_tensor(
+            make_meta((x.numel(),), None, x.dtype, x.device) if flat and x.ndim else x._meta,
+            x._storage,
+            x._offset,
+        )
+        for x in row
+    ]
+
+
+class _Kernels:
+    def __init__(self, update: Callable[..., None], recipe: Hashable, backend: str) -> None:
+        self._update = functools.partial(update, recipe)
+        self._programs = Programs(
+            "an optimizer's step", None, lambda graph: compile_graph(graph, backend)
+        )
+        self._known: dict[tuple[Any, ...], tuple[Any, Any, list[int]]] = {}
+
+    def run(self, row: Row, numbers: Tensor) -> None:
+        tensors = (*row, numbers)
+        key = tuple([x._meta for x in tensors])
+        known = self._known.get(key)
+        if len({x._storage for x in tensors}) < len(tensors):  # a graph takes them to be separate
+            self._update(row, numbers)
+        elif known is not None:
+            program, bound, places = known
+            program.run(bound, [tensors[place] for place in places], [])
+        else:
+            self._record(key, _flattened(row), numbers)
+
+    def _record(self, key: tuple[Any, ...], row: Row, numbers: Tensor) -> None:
+        capture = state.tape = Capture("an optimizer's step", self._programs, fullgraph=False)
+        capture.fears_numpy = False  # nothing else runs before the flush
+        try:
+            self._update(row, numbers)
+        finally:
+            state.tape = None
+        segment = capture.flush()
+        if segment.program is not None and capture.obstacle is None:
+            if len(self._known) >= _REMEMBERED_LAYOUTS:
+                self._known.clear()
+            places = {x: place for place, x in enumerate((*row, numbers))}
+            self._known[key] = segment.program, segment.bound, [places[x] for x in segment.inputs]
+
+
+_kernels = functools.lru_cache(maxsize=256)(_Kernels)
+
+
+def run_compiled(
+    update: Callable[..., None], recipe: Hashable, rows: Sequence[Row], numbers: Tensor
+) -> None:
+    """`update(recipe, row, numbers)` for each row. It must work element by element, in place."""
+    kernels = _kernels(update, recipe, resolve_backend("auto"))
+    for row in rows:
+        kernels.run(row, numbers)

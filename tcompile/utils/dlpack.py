@@ -1,0 +1,5 @@
+"""DLPack, spelled as in `torch.utils.dlpack`."""
+
+from ..ops.exchange import from_dlpack, to_dlpack
+
+__all__ = ["from_dlpack", "to_dlpack"]
