@@ -1,0 +1,97 @@
+"""The few calls of the CUDA driver that tcompile makes. Every return code is checked."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+_Handle, _Address = c_void_p, c_uint64
+
+# By the names that the library exports, which are those of cuda.h after its #defines.
+PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorString": (c_int, POINTER(c_char_p)),
+    "cuDriverGetVersion": (POINTER(c_int),),
+    "cuDeviceGetCount": (POINTER(c_int),),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetName": (c_void_p, c_int, c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(_Handle), c_int),
+    "cuCtxSetCurrent": (_Handle,),
+    "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
+    "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
+    "cuMemFree_v2": (_Address,),
+    "cuMemcpyHtoDAsync_v2": (_Address, c_void_p, c_size_t, _Handle),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, _Address, c_size_t, _Handle),
+    "cuMemcpyDtoDAsync_v2": (_Address, _Address, c_size_t, _Handle),
+    "cuMemsetD8Async": (_Address, c_ubyte, c_size_t, _Handle),
+    "cuStreamCreate": (POINTER(_Handle), c_uint),
+    "cuStreamSynchronize": (_Handle,),
+    "cuEventCreate": (POINTER(_Handle), c_uint),
+    "cuEventRecord": (_Handle, _Handle),
+    "cuEventElapsedTime": (POINTER(c_float), _Handle, _Handle),  # `_v2` needs a 12.8 driver
+    "cuEventDestroy_v2": (_Handle,),
+    "cuModuleLoadData": (POINTER(_Handle), c_char_p),
+    "cuModuleGetFunction": (POINTER(_Handle), _Handle, c_char_p),
+    "cuFuncSetAttribute": (_Handle, c_int, c_int),
+    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+}
+
+CUDA_ERROR_OUT_OF_MEMORY = 2
+CUDA_ERROR_INVALID_IMAGE = 200
+CUDA_ERROR_NO_BINARY_FOR_GPU = 209
+CU_STREAM_NON_BLOCKING = 1
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
+CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+
+
+class CudaError(RuntimeError):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Driver:
+    """`library` is libcuda, or something that exports the same functions."""
+
+    def __init__(self, library: Any) -> None:
+        self._functions: dict[str, Callable[..., int]] = {}
+        for name, parameters in PROTOTYPES.items():
+            try:
+                function = getattr(library, name)
+            except AttributeError:
+                raise CudaError(f"the NVIDIA driver has no {name}; install a newer one") from None
+            function.argtypes, function.restype = parameters, c_int
+            self._functions[name] = function
+        self.call("cuInit", 0)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        code = self._functions[name](*arguments)
+        if code:
+            text = c_char_p()
+            unknown = self._functions["cuGetErrorString"](code, ctypes.byref(text))
+            reason = "unknown error" if unknown or not text.value else text.value.decode()
+            raise CudaError(f"{name} failed with CUDA error {code}: {reason}", code)
+
+    def get(self, name: str, *arguments: Any) -> Any:
+        """For a function whose first parameter receives its result."""
+        result = PROTOTYPES[name][0]._type_()
+        self.call(name, ctypes.byref(result), *arguments)
+        return result.value
+
+
+@cache
+def system_driver() -> Driver:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise CudaError(
+            f"no NVIDIA driver was found ({error}). Install one, and check it with nvidia-smi; "
+            "in a container, pass the GPU through (`docker run --gpus all`)."
+        ) from None
+    return Driver(library)
