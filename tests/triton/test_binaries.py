@@ -1,0 +1,125 @@
+"""What the real compiler makes of the kernels, at the sizes that a GPU would be given."""
+
+import re
+from unittest.mock import patch
+
+import pytest
+from support import sampled
+
+import tcompile as tc
+from benchmarks import workloads
+from tcompile.runtime import triton_toolchain
+
+
+def meta(*shape, dtype="float32", grad=False):
+    return tc.empty(shape, dtype=getattr(tc, dtype), device="meta", requires_grad=grad)
+
+
+def workload(name, dtype):
+    """At size "gpu", with tensors that take no memory."""
+
+    class Shapes(workloads.Inputs):
+        def data(self, *shape, **distribution):
+            return meta(*shape, dtype=dtype)
+
+        def labels(self, *shape, classes):
+            return meta(*shape, dtype="int64")
+
+        def causal_mask(self, seq):
+            return meta(seq, seq, dtype="bool")
+
+        def padding_mask(self, batch, seq):
+            return meta(batch, seq, dtype="bool")
+
+        def rotary_tables(self, seq, dim):
+            return self.data(seq, dim), self.data(seq, dim)
+
+    with patch.object(workloads, "Inputs", Shapes):
+        fn, args = workloads.WORKLOADS[name].make(tc, "gpu")
+    return fn, *args
+
+
+def binaries(fn, *args, target="sm_90", **options):
+    """Each distinct kernel's binary, and the most bytes that a launch of it reads."""
+    built, build = [], triton_toolchain.build
+
+    def recording(*arguments):
+        built.append(build(*arguments))
+        return built[-1]
+
+    with patch.object(triton_toolchain, "build", recording):
+        (graph,) = tc.explain(fn, *args, target=target, **options).to_dict()["graphs"]
+    launches = graph["forward"] + graph["backward"]
+    assert {launch["kind"] for launch in launches} == {"triton"}
+    return {binary: launch["bytes_read"] for binary, launch in zip(built, launches, strict=True)}
+
+
+def loads_128_bits(binary):
+    return re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)|cp\.async\.cg", binary.assembly)
+
+
+CASES = [(name, dtype) for name in workloads.WORKLOADS for dtype in ("bfloat16", "float32")]
+
+
+@pytest.mark.parametrize("case", sampled(CASES, every=18))
+def test_on_sm_90(case):
+    for binary, bytes_read in binaries(*workload(*case)).items():
+        source = binary.function.source
+        assert binary.spill_bytes == 0 and binary.shared_bytes <= 227 << 10, source
+        # Rows of 50,257 elements begin at every alignment, and a gather reads single elements.
+        if bytes_read > 1 << 24 and "50257" not in source:
+            assert loads_128_bits(binary), source
+        if binary.function.name == "matmul" and case[1] == "bfloat16" and bytes_read > 1 << 20:
+            assert "wgmma.mma_async" in binary.assembly, source
+
+
+OTHERS = [(*case, target) for case in CASES for target in ("sm_80", "sm_100", "gfx942")]
+
+
+@pytest.mark.parametrize("case", sampled(OTHERS, every=len(OTHERS) // 2 + 1))
+def test_on_other_chips(case):
+    name, dtype, target = case
+    for binary in binaries(*workload(name, dtype), target=target):
+        assert binary.image.startswith(b"\x7fELF") and binary.registers > 0
+        assert binary.shared_bytes <= triton_toolchain.TARGETS[target].shared_bytes
+
+
+def test_symbolic_sizes_get_wide_loads_and_full_tiles():
+    (binary,) = binaries(lambda x: x.softmax(1), meta(4, 2048, dtype="bfloat16"), dynamic=True)
+    assert loads_128_bits(binary)
+    (binary,) = binaries(tc.exp, meta(3), dynamic=True)
+    assert "tl.arange(0, 1024)" in binary.function.source
+
+
+def test_a_kernel_that_spills_is_chosen_again():
+    def crowded(*xs):
+        total = sum(xs).sum(1, keepdim=True)
+        return sum(x / total for x in xs)
+
+    (binary,) = binaries(crowded, *[meta(256, 8192) for _ in range(10)])
+    assert binary.spill_bytes == 0 and "for start in" in binary.function.source
+
+
+def test_a_matmul_shrinks_to_fit_shared_memory():
+    small = triton_toolchain.Chip("cuda", 80, 32, 40 << 10)
+    with patch.dict(triton_toolchain.TARGETS, sm_80=small):
+        (binary,) = binaries(tc.matmul, *[meta(512, 512, dtype="float16")] * 2, target="sm_80")
+    assert 0 < binary.shared_bytes <= 40 << 10
+
+
+def test_the_scratch_array_of_sine_is_no_spill():
+    (binary,) = binaries(tc.sin, meta(4096, dtype="float64"))
+    assert "__local_depot" in binary.assembly and binary.spill_bytes == 0
+
+
+def test_offsets_widen_only_where_they_must():
+    for rows, wide in ((2**10, False), (2**20, True)):
+        (binary,) = binaries(lambda x: x.softmax(1), meta(rows, 4096, dtype="bfloat16"))
+        assert ("tl.int64" in binary.function.source) == wide and loads_128_bits(binary)
+
+
+def test_the_source_is_plain():
+    (binary,) = binaries(lambda x: x * tc.rsqrt((x * x).mean(1, True) + 0.5), meta(64, 1024))
+    source = binary.function.source
+    assert "+ 0.5" in source and "total0 = tl.sum(" in source
+    assert not re.search(r"\* 1\b|tl\.full|in_rows|in_columns|errors", source)
