@@ -83,3 +83,16 @@ def check(dtype, backend):
         got = tcompile.compile(everything, backend=backend, fullgraph=True)(a, b)
     assert_same(got, everything(a, b))
     assert rise["fallbacks"] == 0
+
+
+@pytest.mark.parametrize("name", ["bool", "float16", "int32", "float32", "float64"])
+def test_transposes_by_tiles(name):
+    def fn(x, y):
+        return x.mT.contiguous(), x.mT.maximum(y).contiguous(), y.maximum(x.mT)
+
+    rng = np.random.default_rng(0)
+    x, y = (
+        tcompile.tensor(rng.integers(-9, 9, s)).to(getattr(tcompile, name))
+        for s in [(2, 131, 70), (70, 131)]
+    )
+    assert_same(tcompile.compile(fn, backend="c")(x, y), fn(x, y))

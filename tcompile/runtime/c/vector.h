@@ -12,13 +12,23 @@
 #define AVX2 1
 #define W 8
 #define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7}
+#define EACH_LANE(n, x) {FOUR_LANES(0, n, x), FOUR_LANES(4, n, x)}
 #else
 #define W 4
 #define LANE_NUMBERS {0, 1, 2, 3}
+#define EACH_LANE(n, x) {FOUR_LANES(0, n, x)}
 #endif
+/* EACH_LANE is an initialiser, with x evaluated for each lane l below n. */
+#define LANE(i, n, x) ({ const int l = i; l < (n) ? (x) : 0; })
+#define FOUR_LANES(i, n, x) LANE(i, n, x), LANE(i + 1, n, x), LANE(i + 2, n, x), LANE(i + 3, n, x)
 #define LANES(n) for (int l = 0; l < (n); l++)
 #define UNROLLED_LANES(n) _Pragma("GCC unroll 8") LANES(n)
 #define CONVERT __builtin_convertvector
+#ifdef __clang__
+#define PICK __builtin_shufflevector
+#else
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
+#endif
 
 typedef unsigned char u8, b8;
 typedef signed char i8;
@@ -57,10 +67,37 @@ INLINE int any(vi32 mask) {
 PLAIN_ACCESS(u8) PLAIN_ACCESS(i8) PLAIN_ACCESS(i16) PLAIN_ACCESS(u16)
 PLAIN_ACCESS(i32) PLAIN_ACCESS(i64) PLAIN_ACCESS(f32) PLAIN_ACCESS(f64)
 
+/* tile[j][i] = from[i * stride + j], for elements of `size` bytes. */
+enum { TILE = 64 };
+INLINE void transpose(void *tile, const void *from, i64 stride, i64 rows, i64 columns, int size) {
+    typedef i32 four __attribute__((vector_size(16), aligned(4)));
+    const i64 whole_rows = size == 4 ? rows & -4 : 0, whole_columns = columns & -4;
+    for (i64 i = 0; i < whole_rows; i += 4)
+        for (i64 j = 0; j < whole_columns; j += 4) {
+            const i32 *p = (const i32 *)from + i * stride + j;
+            __builtin_prefetch(p + (8 + j / 4 % 4) * stride);
+            four a = *(four *)p, b = *(four *)(p + stride), c = *(four *)(p + 2 * stride), d = *(four *)(p + 3 * stride);
+            four ab0 = PICK(a, b, 0, 4, 1, 5), ab1 = PICK(a, b, 2, 6, 3, 7);
+            four cd0 = PICK(c, d, 0, 4, 1, 5), cd1 = PICK(c, d, 2, 6, 3, 7);
+            four *to = (four *)((i32 *)tile + j * TILE + i);
+            to[0] = PICK(ab0, cd0, 0, 1, 4, 5), to[TILE / 4] = PICK(ab0, cd0, 2, 3, 6, 7);
+            to[TILE / 2] = PICK(ab1, cd1, 0, 1, 4, 5), to[3 * TILE / 4] = PICK(ab1, cd1, 2, 3, 6, 7);
+        }
+    for (i64 i = 0; i < rows; i++)
+        for (i64 j = i < whole_rows ? whole_columns : 0; j < columns; j++)
+            __builtin_memcpy((char *)tile + (j * TILE + i) * size, (const char *)from + (i * stride + j) * size, size);
+}
+
+INLINE i64 lanes_to_boundary(const f32 *p) { return -(i64)p / 4 & (W - 1); }
+
 /* Past the cache, for results too large to stay there. The kernel ends with `fence`. */
 INLINE void stream_f32(f32 *p, vf32 v, int n) {
 #if defined(AVX2) && !defined(__clang__)
     if (__builtin_expect(n == W && (i64)p % 32 == 0, 1)) return __builtin_ia32_movntps256(p, v);
+    if (n < W) { /* a plain store would fetch the line that its neighbours are streaming past */
+        LANES(n) __builtin_ia32_movnti((i32 *)p + l, ((vi32)v)[l]);
+        return;
+    }
 #elif defined(AVX2)
     if (n == W && (i64)p % 32 == 0) return __builtin_nontemporal_store(v, (vf32 *)p);
 #endif
@@ -96,12 +133,10 @@ INLINE vf64 select_f64(vi32 mask, vf64 a, vf64 b) { return (vf64)select_i64(mask
         vi32 low = (vi32)(x.part[0] op y.part[0]), high = (vi32)(x.part[1] op y.part[1]);          \
         return EVEN_LANES(low, high);                                                              \
     }
-#if !defined(__clang__)
-#define EVEN_LANES(low, high) __builtin_shuffle(low, high, (vi32)LANE_NUMBERS * 2)
-#elif W == 8
-#define EVEN_LANES(low, high) __builtin_shufflevector(low, high, 0, 2, 4, 6, 8, 10, 12, 14)
+#if W == 8
+#define EVEN_LANES(low, high) PICK(low, high, 0, 2, 4, 6, 8, 10, 12, 14)
 #else
-#define EVEN_LANES(low, high) __builtin_shufflevector(low, high, 0, 2, 4, 6)
+#define EVEN_LANES(low, high) PICK(low, high, 0, 2, 4, 6)
 #endif
 #define COMPARE(name, op)                                                                          \
     INLINE vi32 name##_f32(vf32 a, vf32 b) { return a op b; }                                      \
@@ -166,9 +201,18 @@ INLINE vu16 narrow_f16(vf32 x) {
 NARROW_ACCESS(b8, u8, i32) NARROW_ACCESS(u8, u8, i32) NARROW_ACCESS(i8, i8, i32)
 NARROW_ACCESS(i16, i16, i32) NARROW_ACCESS(f16, u16, f32) NARROW_ACCESS(bf16, u16, f32)
 
-#define WIDE_ACCESS(T)                                                                             \
-    INLINE v##T load_##T(const T *p, int n) { return read_##T(p, n); }                             \
-    INLINE void store_##T(T *p, v##T v, int n) { write_##T(p, v, n); }
-WIDE_ACCESS(i32) WIDE_ACCESS(i64) WIDE_ACCESS(f32) WIDE_ACCESS(f64)
+INLINE vf32 load_f32(const f32 *p, int n) {
+#ifdef AVX2 /* a short memcpy is a call, and reading its result as one vector stalls */
+    if (n != W && n != 1) return __builtin_ia32_maskloadps256((const vf32 *)p, first_lanes(n));
+#endif
+    return read_f32(p, n);
+}
+#define load_i32 read_i32
+#define load_i64 read_i64
+#define load_f64 read_f64
+#define store_i32 write_i32
+#define store_i64 write_i64
+#define store_f32 write_f32
+#define store_f64 write_f64
 
 #endif

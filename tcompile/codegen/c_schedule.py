@@ -1,0 +1,144 @@
+"""How a fused kernel runs on a CPU: which axis fills the vectors, and how the work is shared out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ir.dtypes import float32
+from ..ir.sym import at_most, ceil_div, hint, same
+from .index import Axis, Index
+from .kernel import Expr, Kernel, Pass, Store, Write, reachable
+
+NARROWEST_VECTOR, WIDEST_VECTOR = 4, 8  # lanes
+TASK_COST = 1 << 18  # rough instructions that are worth handing to another thread
+STREAMING_BYTES = 24 << 20  # a kernel that moves more than this would only flush the cache
+WORTH_KEEPING = 10  # instructions that cost more to repeat than a store and a load in the cache
+LONGEST_KEPT_ROW = 1 << 17
+LONG_BLOCK = 4096
+TILE = 64  # as in runtime/c/vector.h
+
+
+class Schedule:
+    """A unit of work is a point of `outer`, or a chunk of them, and one block of each blocked axis.
+
+    The vectors run along the innermost column, or `across` the rows where those are contiguous.
+    Loads that are contiguous along another axis are transposed first, a tile at a time.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.passes = kernel, kernel.passes()
+        rows, columns = kernel.rows, kernel.columns
+        self.across = bool(kernel.reductions and rows and not kernel.chunk) and (
+            kernel.contiguous_bytes(rows[-1]) > kernel.contiguous_bytes(columns[-1])
+            or hint(columns[-1].extent) < min(NARROWEST_VECTOR, hint(rows[-1].extent))
+        )
+        self.vector = rows[-1] if self.across else columns[-1]
+        self.tile_axis, self.transposed = self._choose_tile()
+        self.outer = [axis for axis in rows if axis not in (self.vector, self.tile_axis)]
+        self.outer_count = math.prod(axis.extent for axis in self.outer)
+        self.tasks = ceil_div(self.outer_count, kernel.chunk.extent if kernel.chunk else 1)
+        self.blocks = self._choose_blocks()
+        self.streams = sum(kernel.traffic()) > STREAMING_BYTES and not self.across
+        self.kept = self._values_to_keep()
+        self.longest_pass = max(self.passes, key=self._own_cost, default=None)
+
+    def varies(self, expr: Expr) -> bool:
+        return bool(expr.axes & self.kernel.column_axes)
+
+    def _choose_tile(self) -> tuple[Axis | None, list[Expr]]:
+        kernel = self.kernel
+        if (
+            kernel.reductions
+            or kernel.chunk
+            or any(s.write is Write.SCATTER for s in kernel.stores)
+        ):
+            return None, []
+
+        def is_transposed(index: Index | None, axis: Axis) -> bool:
+            if index is None or not all(isinstance(atom, Axis) for atom in index.terms):
+                return False
+            return same(index.stride(axis), 1) and hint(index.stride(self.vector)) >= WIDEST_VECTOR
+
+        wide = [axis for axis in kernel.rows if hint(axis.extent) >= WIDEST_VECTOR]
+        choices = [(a, [x for x in kernel.loads if is_transposed(x.index, a)]) for a in wide]
+        axis, loads = max(choices, key=lambda choice: len(choice[1]), default=(None, []))
+        return (axis, loads[:4]) if loads else (None, [])  # more would not fit the first cache
+
+    def _choose_blocks(self) -> dict[Axis, int]:
+        if self.across:
+            return {self.vector: 4 * WIDEST_VECTOR}
+        if self.tile_axis is not None:
+            return {self.vector: TILE, self.tile_axis: TILE}
+        # With few rows, and no reduction along them, the rows are shared out in pieces.
+        divisible = not self.kernel.reductions and len(self.kernel.columns) == 1
+        long = not at_most(self.vector.extent, LONG_BLOCK)
+        return {self.vector: LONG_BLOCK} if divisible and long and hint(self.tasks) < 64 else {}
+
+    def _cost(self, roots: list[Expr], at_hand: set[Expr]) -> int:
+        computed = reachable(roots, lambda e: e in at_hand or not self.varies(e))
+        return sum(e.op.cost for e in computed if self.varies(e) and e not in at_hand)
+
+    def _own_cost(self, sweep: Pass) -> int:
+        """Without the values that earlier passes keep for it."""
+        earlier = reachable(
+            e for each in self.passes[: self.passes.index(sweep)] for e in each.needs()
+        )
+        return self._cost(sweep.needs(), set(self.kept).intersection(earlier))
+
+    def _values_to_keep(self) -> list[Expr]:
+        """Costly values that a later pass needs again. They wait in the thread's scratch memory."""
+        kept: dict[Expr, None] = {}
+        earlier: set[Expr] = set()
+
+        def is_at_hand(expr: Expr) -> bool:
+            if expr in earlier and self.varies(expr) and self._cost([expr], set()) >= WORTH_KEEPING:
+                kept[expr] = None
+            return expr in kept or not self.varies(expr)
+
+        if hint(self.kernel.column_count) <= LONGEST_KEPT_ROW:
+            for sweep in self.passes:
+                earlier.update(reachable(sweep.needs(), is_at_hand))
+        return list(kept)
+
+    def steps_in_a_row(self) -> int:
+        """At most, whichever vector width the header chooses."""
+        return math.prod(
+            ceil_div(axis.extent, NARROWEST_VECTOR if axis is self.vector else 1)
+            for axis in self.kernel.columns
+        )
+
+    def can_stream(self, store: Store) -> bool:
+        plain = store.write is Write.PLAIN and store.buffer.dtype is float32 and not store.per_row
+        return self.streams and plain and same(store.address.stride(self.vector), 1)
+
+    def prefetched(self) -> list[tuple[Expr, int]]:
+        """Loads, each with the distance to its next row. Later passes would leave memory idle."""
+        if not self.streams or len(self.passes) < 2 or not self.outer:
+            return []
+        direct = [(x, x.index) for x in self.kernel.loads if x.index is not None and not x.args]
+        steps = [(x, i.stride(self.outer[-1])) for x, i in direct if same(i.stride(self.vector), 1)]
+        return [(load, step) for load, step in steps if step is not None and not same(step, 0)]
+
+    def sharing(self) -> tuple[Any, Any, Any]:
+        """The number of units of work, how many a thread takes at once, and its scratch bytes."""
+        kernel = self.kernel
+        units = self.tasks * math.prod(ceil_div(a.extent, size) for a, size in self.blocks.items())
+        each = sum(self._own_cost(sweep) + 4 * len(sweep.stores) + 2 for sweep in self.passes)
+        total = hint(kernel.row_count) * hint(kernel.column_count) * (each + 3 * len(kernel.loads))
+        grain = max(TASK_COST * hint(units) // max(total, 1), hint(units) // 32, 1)
+        for store in kernel.stores:
+            if store.write is Write.SCATTER:  # places may repeat, and sums must keep their order
+                together = (
+                    units // self.outer[0].extent if self._keeps_apart(store.address) else units
+                )
+                grain = together * -(-grain // hint(together))
+        return units, grain, self.steps_in_a_row() * len(self.kept) * WIDEST_VECTOR * 8
+
+    def _keeps_apart(self, address: Index) -> bool:
+        """Whether each step of the outermost loop writes to a range of its own."""
+        if not self.outer:
+            return False
+        first = self.outer[0]
+        reach = sum(s * (atom.extent - 1) for atom, s in address.terms.items() if atom is not first)
+        return at_most(reach + 1, address.terms.get(first, 0))
