@@ -25,34 +25,43 @@ typedef struct { const T *at; i64 row, column; } Matrix;
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
-static __attribute__((noinline)) void tile(i64 depth, Matrix a, const T *b, T *c, i64 c_row,
-                                           i64 rows, i64 columns, int add) {
+typedef struct { T *at; i64 row, rows, columns; int add; } Tile; /* of C */
+
+/* `height` is a constant. With `pack`, a panel of B is read where it lies, and packed on the way. */
+INLINE void multiply_tile(int height, i64 depth, Matrix a, const T *b, i64 b_row, T *pack, Tile c) {
     vec sum[MR][2];
     const T *row[MR];
-    UNROLL for (int i = 0; i < MR; i++) {
-        row[i] = a.at + least(i, rows - 1) * a.row; /* past the edge, repeat the last row */
+    UNROLL for (int i = 0; i < height; i++) {
+        row[i] = a.at + least(i, c.rows - 1) * a.row; /* past the edge, repeat the last row */
         sum[i][0] = sum[i][1] = (vec){0};
-        __builtin_prefetch(c + i * c_row + NR - 1, 1);
+        __builtin_prefetch(c.at + i * c.row + NR - 1, 1);
     }
-    _Pragma("GCC unroll 4") for (i64 k = 0, at = 0; k < depth; k++, at += a.column, b += NR) {
+    _Pragma("GCC unroll 4") for (i64 k = 0, at = 0; k < depth; k++, at += a.column, b += b_row) {
         vec left = *(vec *)b, right = *(vec *)(b + V);
-        UNROLL for (int i = 0; i < MR; i++) sum[i][0] += row[i][at] * left, sum[i][1] += row[i][at] * right;
-    }
-    if (rows == MR && columns == NR) {
-        UNROLL for (int i = 0; i < MR; i++) {
-            vec *out = (vec *)(c + i * c_row);
-            if (add) sum[i][0] += out[0], sum[i][1] += out[1];
-            out[0] = sum[i][0], out[1] = sum[i][1];
+        if (pack) {
+            __builtin_prefetch(b + 2 * NR, 0, 2);
+            *(vec *)(pack + k * NR) = left, *(vec *)(pack + k * NR + V) = right;
         }
-        return;
+        UNROLL for (int i = 0; i < height; i++) sum[i][0] += row[i][at] * left, sum[i][1] += row[i][at] * right;
     }
     T edge[MR][NR];
-    UNROLL for (int i = 0; i < MR; i++) *(vec *)edge[i] = sum[i][0], *(vec *)(edge[i] + V) = sum[i][1];
-    for (i64 i = 0; i < rows; i++, c += c_row) {
-        if (columns == NR && add) *(vec *)c += *(vec *)edge[i], *(vec *)(c + V) += *(vec *)(edge[i] + V);
-        else if (columns == NR) __builtin_memcpy(c, edge[i], sizeof edge[i]);
-        else for (i64 j = 0; j < columns; j++) c[j] = add ? c[j] + edge[i][j] : edge[i][j];
+    UNROLL for (int i = 0; i < height; i++) {
+        int whole = i < c.rows && c.columns == NR;
+        vec *out = (vec *)(whole ? c.at + i * c.row : edge[i]);
+        if (whole && c.add) sum[i][0] += out[0], sum[i][1] += out[1];
+        out[0] = sum[i][0], out[1] = sum[i][1];
     }
+    for (i64 i = 0; c.columns < NR && i < c.rows; i++, c.at += c.row)
+        for (i64 j = 0; j < c.columns; j++) c.at[j] = c.add ? c.at[j] + edge[i][j] : edge[i][j];
+}
+
+static __attribute__((noinline)) void tile(i64 depth, const Matrix *a, const T *panel, const Tile *c) {
+    if (c->rows > 4) multiply_tile(MR, depth, *a, panel, NR, 0, *c);
+    else multiply_tile(4, depth, *a, panel, NR, 0, *c);
+}
+
+static __attribute__((noinline, nonnull)) void tile_and_pack(i64 depth, const Matrix *a, const T *b, i64 b_row, T *panel, const Tile *c) {
+    multiply_tile(MR, depth, *a, b, b_row, panel, *c);
 }
 
 #ifdef __clang__
@@ -115,21 +124,27 @@ static Matrix pack_a(Matrix a, i64 rows, i64 depth, T *packed) {
     return (Matrix){packed, 1, MC};
 }
 
-static void multiply(Matrix a, Matrix b, T *c, i64 c_row, i64 m, i64 n, i64 depth, T *scratch) {
+static void multiply(Matrix a, Matrix b, T *c, i64 c_row, i64 m, i64 n, i64 depth, int few_rows, T *scratch) {
     T *packed_a = scratch, *packed_b = scratch + MC * KC;
-    i64 blocks = (depth + KC - 1) / KC, step = (depth + blocks - 1) / blocks;
+    /* With few rows, a pass that only packs B would cost as much as the products. Panels are then
+     * shallow, so that the rows of B that they read in place stay in the cache for the next. */
+    i64 deepest = few_rows ? KC / 2 : KC, blocks = (depth + deepest - 1) / deepest;
+    i64 step = (depth + blocks - 1) / blocks;
     for (i64 j0 = 0; j0 < n; j0 += NC)
         for (i64 k0 = 0; k0 < depth; k0 += step) {
-            i64 nc = least(NC, n - j0), kc = least(step, depth - k0);
-            pack_b((Matrix){b.at + k0 * b.row + j0 * b.column, b.row, b.column}, kc, nc, packed_b);
+            i64 nc = least(NC, n - j0), kc = least(step, depth - k0), in_place = few_rows ? nc / NR * NR : 0;
+            const T *from = b.at + k0 * b.row + j0 * b.column;
+            pack_b((Matrix){from + in_place, b.row, b.column}, kc, nc - in_place, PANEL(packed_b, in_place, kc));
             for (i64 i0 = 0; i0 < m; i0 += MC) {
                 i64 mc = least(MC, m - i0);
                 Matrix block = {a.at + i0 * a.row + k0 * a.column, a.row, a.column};
                 if (a.column != 1) block = pack_a(block, mc, kc, packed_a);
                 for (i64 i = 0; i < mc; i += MR, block.at += MR * block.row)
-                    for (i64 j = 0; j < nc; j += NR)
-                        tile(kc, block, PANEL(packed_b, j, kc), c + (i0 + i) * c_row + j0 + j, c_row,
-                             least(MR, mc - i), least(NR, nc - j), k0 > 0);
+                    for (i64 j = 0; j < nc; j += NR) {
+                        Tile out = {c + (i0 + i) * c_row + j0 + j, c_row, least(MR, mc - i), least(NR, nc - j), k0 > 0};
+                        if (i == 0 && j < in_place) tile_and_pack(kc, &block, from + j, b.row, PANEL(packed_b, j, kc), &out);
+                        else tile(kc, &block, PANEL(packed_b, j, kc), &out);
+                    }
             }
         }
 }
@@ -152,7 +167,7 @@ int KERNEL(void *const *buffers, const i64 *s, i64 begin, i64 end, char *scratch
         T *c = (T *)buffers[2] + batch * m * n;
         if (by_columns) b.at += first * b.column, c += first;
         else a.at += first * a.row, c += first * n;
-        multiply(a, b, c, n, by_columns ? m : count, by_columns ? count : n, depth, (T *)scratch);
+        multiply(a, b, c, n, by_columns ? m : count, by_columns ? count : n, depth, m <= MC && b.column == 1, (T *)scratch);
     }
     return 0;
 }
