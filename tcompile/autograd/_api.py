@@ -28,7 +28,9 @@ def _places(given: Places, what: str) -> list[Place]:
         raise RuntimeError(f"`{what}` is empty")
     for number, place in enumerate(places):
         if not isinstance(place, Tensor | GradientEdge):
-            raise TypeError(f"`{what}` takes tensors and GradientEdges, not {type(place).__name__}")
+            raise RuntimeError(
+                f"`{what}` takes tensors and GradientEdges, not {type(place).__name__}"
+            )
         if isinstance(place, GradientEdge):
             _check_edge(place)
         elif not place.requires_grad:

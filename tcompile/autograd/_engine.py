@@ -39,6 +39,7 @@ class BackwardPass:
             self.captures.setdefault(node, set()).add(number)
         self.schedule = self._schedule(roots, barriers)
         self.inbox: dict[Node, Grads] = {}
+        self.before_hooks: dict[int, Tensor | None] = {}  # at the outputs of the present node
         self.found: dict[Edge, Tensor | None] = {}
 
     def _schedule(self, roots: Sequence[Edge], barriers: Collection[Edge]) -> Schedule:
@@ -86,11 +87,15 @@ class BackwardPass:
             grads = inbox.pop(node, None) or [None] * len(node.metas)
             captured = captures.get(node, ())
             node.arrive(grads, captured)
-            if captured:
-                if not self.accumulate_grad:
-                    self.found.update({(node, number): grads[number] for number in captured})
-                if not (True in wanted or (self.accumulate_grad and type(node) is AccumulateGrad)):
-                    continue
+            if captured and not self.accumulate_grad:
+                # As in PyTorch, a result has been through its hooks only if backward stops there.
+                unhooked = self.before_hooks if True in wanted else {}
+                for number in captured:
+                    self.found[node, number] = unhooked.get(number, grads[number])
+            self.before_hooks.clear()
+            accumulates = self.accumulate_grad and type(node) is AccumulateGrad
+            if captured and not (accumulates or True in wanted):
+                continue
             if ran is not None:
                 ran.append(node)
             if node.hooks is None and not shared.anomaly:

@@ -25,9 +25,10 @@ class WriteBackward(Node):
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         grad, meta = grads[0], self.metas[0]
         assert grad is not None and meta is not None
-        rest = grad._copy_in_order(
-            memory_order(meta.shape, [meta])
-        )  # the steps need the base's layout
+        if not self.steps:
+            return filled_like(meta, 0) if wanted[0] else None, grad
+        # The steps need the base's layout.
+        rest = grad._copy_in_order(memory_order(meta.shape, [meta]))
         part = replay_view(rest, self.steps)
         written = part.clone() if wanted[1] else None
         assign(part, filled_like(part._meta, 0))
@@ -111,5 +112,6 @@ def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs
     for saved in result._grad_fn.saved or ():
         if saved.output_nr is not None and saved.tensor is not None:  # it lives in `tensor` now
             saved.tensor, saved.version = alias(tensor), tensor._storage.version
+    result._grad_fn.is_checked_when_idle = tensor._view is None  # as in PyTorch
     rebase(tensor, edge_of(result))
     return tensor

@@ -71,6 +71,7 @@ class Hooks:
         return {number for number, hooks in self.on_output.items() if hooks} | set(self.retained)
 
     def run_on_output(self, number: int, grad: Tensor | None) -> Tensor | None:
+        state.backward_pass.before_hooks[number] = grad
         for hook in list(self.on_output.get(number, {}).values()):
             grad = checked_replacement(grad, hook(grad))
         tensor = self.retained[number]() if number in self.retained else None
@@ -100,14 +101,8 @@ class Node:
     """One step of backward: from the gradients of some outputs to those of the inputs, at `edges`."""
 
     __slots__ = (
-        "edges",
-        "metas",
-        "saved",
-        "sequence",
-        "hooks",
-        "origin",
-        "operator",
-        "__weakref__",
+        *("edges", "metas", "saved", "sequence", "hooks"),
+        *("operator", "origin", "is_checked_when_idle", "__weakref__"),
     )
     takes_missing_grads = False  # whether it runs even when no gradient has arrived
 
@@ -117,6 +112,7 @@ class Node:
         self.saved: Sequence[Saved] | None = ()  # None once freed
         self.sequence = next(_sequence)
         self.hooks: Hooks | None = None
+        self.is_checked_when_idle = True
         self.operator: str | None = None  # whose result this is, if it is not a primitive's alone
         self.origin: Origin | None = user_line() if shared.anomaly else None
 
@@ -128,7 +124,8 @@ class Node:
         if grads[0] is not None or self.takes_missing_grads or any(g is not None for g in grads):
             results = self.backward(grads, wanted, keep)
         else:
-            self.unpack()  # a freed or changed tensor is an error all the same
+            if self.is_checked_when_idle:
+                self.unpack()  # a freed or changed tensor is an error all the same
             results = [None] * len(self.edges)
         if self.saved and not keep:
             self.saved = None
@@ -182,6 +179,7 @@ class AccumulateGrad(Node):
     """Adds a leaf's gradient into its `.grad`."""
 
     __slots__ = ("variable",)
+    takes_missing_grads = True  # for its hooks
 
     def __init__(self, leaf: Tensor) -> None:
         Node.__init__(self, (), (leaf._meta,))
@@ -194,16 +192,19 @@ class AccumulateGrad(Node):
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         leaf, grad = self.variable, grads[0]
         grads[0] = None
-        if grad is None or not leaf._requires_grad:
+        if leaf._grad_fn is not None and grad is not None:
+            raise RuntimeError(
+                "a leaf of this graph has since been given a history by an in-place operator"
+            )
+        if not leaf._requires_grad:
             return ()
-        if leaf._grad_fn is not None:
-            raise RuntimeError("a leaf of this graph has since been changed in place, and is none")
-        probe = object()
-        unshared = sys.getrefcount(grad) == sys.getrefcount(probe) and _owns_its_memory(grad)
-        accumulate(leaf, grad, unshared)
+        if grad is not None:
+            probe = object()
+            unshared = sys.getrefcount(grad) == sys.getrefcount(probe) and _owns_its_memory(grad)
+            accumulate(leaf, grad, unshared)
         if leaf._hooks is not None:
             for hook in list(leaf._hooks.accumulated.values()):
-                if hook(leaf) is not None:
+                if (result := hook(leaf)) is not None and result is not leaf:
                     raise RuntimeError("a post-accumulate hook must return None")
         return ()
 
@@ -291,10 +292,13 @@ def pack(tensor: Tensor) -> Callable[[], Tensor]:
     """Pass a tensor through the active `saved_tensors_hooks`. The result gives it back."""
     hooks = pack_hook, unpack_hook = state.saved_hooks
     recording, state.grad_enabled, state.saved_hooks = state.grad_enabled, False, None
+    version = tensor._storage.version
     try:
         packed = pack_hook(tensor)
     finally:
         state.grad_enabled, state.saved_hooks = recording, hooks
+    if tensor._storage.version != version:
+        raise RuntimeError("a pack hook may not change its tensor in place; change a clone()")
 
     def unpack() -> Tensor:
         result = unpack_hook(packed)

@@ -106,12 +106,8 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         separate = cls.setup_context is not Function.setup_context
-        if separate:
-            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
-            bound.apply_defaults()
-            args = bound.args
-        elif kwargs:
-            raise TypeError(f"{cls.__name__}.apply() takes no keyword arguments")
+        if separate or kwargs:
+            args = _positional(cls, args, kwargs, separate)
         recording = state.grad_enabled
         ctx = FunctionCtx(tuple([isinstance(x, Tensor) and x.requires_grad for x in args]))
         state.grad_enabled = False
@@ -135,6 +131,22 @@ class Function:
 
 def backward_of(cls: type[Function]) -> Callable[..., Any]:
     return cls.backward if cls.vjp is Function.vjp else cls.vjp
+
+
+def _positional(
+    cls: type[Function], args: tuple[Any, ...], kwargs: dict[str, Any], separate: bool
+) -> tuple[Any, ...]:
+    """Backward answers by position, so each keyword needs one. `setup_context` sees the defaults."""
+    ctx = () if separate else (None,)
+    bound = inspect.signature(cls.forward).bind(*ctx, *args, **kwargs)
+    if separate:
+        bound.apply_defaults()
+    for name in kwargs.keys() & bound.kwargs.keys():
+        raise TypeError(
+            f"{cls.__name__}.apply() cannot give `{name}` a position; pass it, and the arguments "
+            "before it, without keywords"
+        )
+    return bound.args[len(ctx) :]
 
 
 def _check_saved(ctx: FunctionCtx) -> None:
@@ -165,8 +177,7 @@ def _among(tensor: Any, tensors: Sequence[Any]) -> bool:
 
 
 class FunctionNode(Node):
-    __slots__ = ("function", "ctx", "absent", "is_tensor", "outputs_on_ctx")
-    takes_missing_grads = True
+    __slots__ = ("function", "ctx", "absent", "is_tensor", "outputs_on_ctx", "takes_missing_grads")
     function: Callable[..., Any]
     ctx: FunctionCtx
     absent: list[bool]  # for each argument of save_for_backward, whether it was None
@@ -214,7 +225,7 @@ class FunctionNode(Node):
                     f"{self.name()} returned a gradient for argument {place}, which is no tensor"
                 )
             if result is not None and not isinstance(result, Tensor):
-                raise TypeError(
+                raise RuntimeError(
                     f"{self.name()} returned a {type(result).__name__} for argument {place}, not a tensor or None"
                 )
         return [result for result, is_tensor in zip(results, self.is_tensor) if is_tensor]
@@ -260,6 +271,8 @@ def attach(
     )
     node.function, node.ctx = backward, ctx
     node.is_tensor = [isinstance(x, Tensor) for x in args]
+    # As in PyTorch, a write through a view passes None on without running what made the value.
+    node.takes_missing_grads = all(x._view is None for x in ctx._dirty)
     _count_writes(name, ctx, outputs)
     tensors = {id(x): x for x in outputs if isinstance(x, Tensor)}
     results, numbers = list(outputs), {}

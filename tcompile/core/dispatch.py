@@ -217,7 +217,8 @@ def _compute(
 def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Outcome) -> Tensor:
     result = make_view(x, outcome.meta, outcome.offset, ((primitive, params),), state.grad_enabled)
     if state.tracer:
-        result._place = (*x._place, (primitive, params))
+        steps = primitive.in_graph(x._meta.shape) if primitive.in_graph else ((primitive, params),)
+        result._place = (*x._place, *steps)
     elif x._array is not None and primitive not in (P.Expand, P.Window):  # those are read-only
         result._array = primitive.numpy(x._array, *params)
     return result
@@ -227,10 +228,10 @@ def make_view(x: Tensor, meta: Meta, offset: int, steps: tuple[Step, ...], track
     result = make_tensor(meta, x._storage, x._offset + offset)
     result._flags = x._flags
     if x._view is None:
-        result._view = View(x, steps, x._grad_fn, tracked)
+        result._view = View(x, (None, steps), x._grad_fn, tracked)
     else:
         base, earlier, history, was_tracked, locked = x._view
-        result._view = View(base, earlier + steps, history, tracked and was_tracked, locked)
+        result._view = View(base, (earlier, steps), history, tracked and was_tracked, locked)
     return result
 
 

@@ -26,10 +26,19 @@ class View(NamedTuple):
     """How a tensor shows part of another, for autograd to follow in-place changes to either."""
 
     base: Tensor
-    steps: tuple[Step, ...]
+    chain: Any  # (the chain of the view that this was taken from, or None; the steps from there)
     history: Any  # the base's grad_fn when the view's own was worked out
     tracked: bool = True  # False if it was made with gradients off
     locked: str | None = None  # what made it, if its history cannot be worked out from `steps`
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """All the way from the base. Kept as a chain, a view of a view costs the same at any depth."""
+        groups, chain = [], self.chain
+        while chain is not None:
+            chain, steps = chain
+            groups.append(steps)
+        return tuple([step for steps in reversed(groups) for step in steps])
 
 
 class Tensor(TensorMethods):
@@ -107,9 +116,6 @@ class Tensor(TensorMethods):
 
     def is_floating_point(self) -> bool:
         return self._meta.dtype.is_floating_point
-
-    def is_contiguous(self) -> bool:
-        return self._meta.is_contiguous()
 
     def is_inference(self) -> bool:
         return bool(self._flags & INFERENCE)
