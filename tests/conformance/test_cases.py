@@ -1,0 +1,75 @@
+"""Runs each case in `cases/` on tcompile and on eager PyTorch, which must observe the same.
+
+A case is `def case_name(xp)`. Its docstring is the rule, and it returns what it observed.
+"""
+
+import functools
+import gc
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_same, sampled
+
+import tcompile
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+FOLDER = Path(__file__).parent / "cases"
+COMPILING = ("compiled", "numerics")
+
+
+@functools.cache
+def code_of(topic):
+    path = FOLDER / f"{topic}.py"
+    return compile(path.read_text(), str(path), "exec")
+
+
+def load(topic):
+    """The cases of a topic, with globals of their own, since some cases change those."""
+    namespace = {"__name__": topic}
+    exec(code_of(topic), namespace)
+    return namespace
+
+
+CASES = [
+    f"{path.stem}.{name.removeprefix('case_')}"
+    for path in sorted(FOLDER.glob("*.py"))
+    for name in load(path.stem)
+    if name.startswith("case_")
+]
+COMPILED_CASES = [case for case in CASES if case.startswith(COMPILING)]
+
+
+def observe(case, xp, compile):
+    """With no cycle collector: what is freed must be freed at once."""
+    topic, name = case.split(".")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(xp, "compile", compile)
+        gc.disable()
+        try:
+            return load(topic)[f"case_{name}"](xp)
+        finally:
+            gc.enable()
+
+
+def uncompiled(function, **options):
+    return function
+
+
+def check(case, compile):
+    assert_same(observe(case, tcompile, compile), observe(case, torch, uncompiled))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_eager(case):
+    check(case, uncompiled)
+
+
+@pytest.mark.parametrize("case", COMPILED_CASES)
+def test_c(case):
+    check(case, functools.partial(tcompile.compile, backend="c"))
+
+
+@pytest.mark.parametrize("case", sampled(COMPILED_CASES, 5))
+def test_triton(case):
+    check(case, functools.partial(tcompile.compile, backend="triton"))
