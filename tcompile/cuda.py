@@ -3,9 +3,15 @@ machine without one, and a script that asks before it uses "cuda" runs on the CP
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NoReturn
 
+from .amp import _cuda as amp
+
+sys.modules[f"{__name__}.amp"] = amp  # for `from tcompile.cuda.amp import autocast`
+
 __all__ = [
+    "amp",
     "current_device",
     "device_count",
     "empty_cache",

@@ -17,3 +17,9 @@ def test_seeding_gpus_leaves_the_cpu_generator_alone():
     tc.cuda.manual_seed(2)
     tc.cuda.manual_seed_all(2)
     assert tc.rand(3).tolist() == expected
+
+
+def test_the_older_spelling_of_amp_imports():
+    from tcompile.cuda.amp import GradScaler
+
+    assert GradScaler is tc.cuda.amp.GradScaler and not GradScaler(enabled=False).is_enabled()
