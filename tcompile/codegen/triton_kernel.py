@@ -9,15 +9,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, DType
-from ..ir.sym import ceil_div, divide, same
+from ..ir.sym import ceil_div, divide, hint, same
 from ..runtime.plan import Launch
 from . import triton_scalar as scalar
-from .index import Axis
+from .index import Axis, Index
 from .kernel import Expr, Kernel, Pass, Store, Write, reachable
 from .target import Scalars, buffer_names
 from .triton_tiles import Tile, is_long, tiles
@@ -54,6 +53,28 @@ def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
     return found
 
 
+def _ragged_rows(kernel: Kernel, tile: Tile) -> list[Index]:
+    """The accesses to long rows that lie end to end, where a row may begin at any alignment."""
+    length = hint(kernel.column_count)
+    if (
+        tile.tall > 1
+        or tile.wide < 32
+        or kernel.chunk
+        or length % 16 == 0
+        or length < 4 * tile.wide
+    ):
+        return []
+    if len(kernel.rows) != 1 or len(kernel.columns) != 1:
+        return []
+    dense = Index({kernel.rows[0]: kernel.column_count, kernel.columns[0]: 1})
+    return [
+        index
+        for index in dict.fromkeys(index for _, index in kernel.accesses())
+        if dense
+        == Index({a: s for a, s in index.terms.items() if not same(a.extent, 1)}, index.offset)
+    ]
+
+
 class _Printer:
     def __init__(self, kernel: Kernel, tile: Tile, scalars: Scalars, long: bool) -> None:
         self.kernel, self.tile, self.size, self.long = kernel, tile, scalars, long
@@ -69,6 +90,7 @@ class _Printer:
             masks["in_columns"] = kernel.column_axes
         self.in_rows, self.in_columns = (m if m in masks else None for m in _MASKS)
         self.in_tile = " & ".join(masks) or None
+        self.ragged = _ragged_rows(kernel, tile)
         self.values = Values(kernel, scalars, masks, self.flat)
         self.out, self.assign = self.values.out, self.values.assign
 
@@ -169,8 +191,7 @@ class _Printer:
         self.values.define([e for e in reachable(needs, is_outside) if is_outside(e)], outside)
         for r in [*sweep.reductions, *(online[r] for r in sweep.reductions if r in online)]:
             self._start(lanes(r), r.op, r.dtype)
-        with self._sweeping():
-            scope = dict(outside)
+        for scope in self._sweep(needs, sweep.stores, outside):
             self.values.define(needs, scope)
             for r in sweep.reductions:
                 if r in online:
@@ -185,14 +206,30 @@ class _Printer:
                 rescaled = f"{lanes(online[r])} * libdevice.exp({lanes(r)} - {outside[r]})"
                 self._finish(online[r], rescaled, outside)
 
-    @contextmanager
-    def _sweeping(self) -> Iterator[None]:
-        end = self.size(self.kernel.column_count)
-        if self.long:  # Triton would take 2**31 for unsigned, and then compare it as signed
-            end = f"tl.cast({end}, tl.int64)"
-        with self.out.block(f"for start in range(0, {end}, {self.tile.wide})"):
-            self._columns("start")
-            yield
+    def _sweep(self, needs: list[Expr], stores: list[Store], outside: Scope) -> Iterator[Scope]:
+        """Opens each piece of code that covers some of a row's columns, and gives its scope."""
+        count, wide = self.size(self.kernel.column_count), self.tile.wide
+        used = {e.index for e in reachable(needs, outside.__contains__) if e.op is P.Input}
+        ragged = [index for index in self.ragged if index in used | {s.address for s in stores}]
+        if not ragged:
+            # Triton would take 2**31 for unsigned, and then compare it as signed.
+            end = f"tl.cast({count}, tl.int64)" if self.long else count
+            with self.out.block(f"for start in range(0, {end}, {wide})"):
+                self._columns("start")
+                yield dict(outside)
+            return
+        lanes = f"tl.arange(0, {wide})"
+        self.out(f"aligned = (row * {count} + 15) // 16 * 16  # from here on, accesses are wide")
+        self.assign("head", f"aligned - row * {count}")
+        self.assign("body", f"tl.maximum({count} - head, 0) // 16 * 16")
+        with self.out.block(f"for start in range(0, body, {wide})"):
+            self.assign("column", f"head + start + {lanes}")
+            self.assign("in_columns", f"start + {lanes} < body")
+            yield outside | dict.fromkeys(ragged, self.assign("at", f"aligned + start + {lanes}"))
+        with self.out.block("if body < " + count):  # the row's two ends
+            self.assign("column", f"tl.where({lanes} < head, 0, body) + {lanes}")
+            self.assign("in_columns", f"column < {count}")
+            yield dict(outside)
 
     # Reductions
 

@@ -66,8 +66,8 @@ def test_on_sm_90(case):
     for binary, bytes_read in binaries(*workload(*case)).items():
         source = binary.function.source
         assert binary.spill_bytes == 0 and binary.shared_bytes <= 227 << 10, source
-        # Rows of 50,257 elements begin at every alignment, and a gather reads single elements.
-        if bytes_read > 1 << 24 and "50257" not in source:
+        ragged = "50257" in source and not binary.function.name.startswith("rows")
+        if bytes_read > 1 << 24 and not ragged:
             assert loads_128_bits(binary), source
         if binary.function.name == "matmul" and case[1] == "bfloat16" and bytes_read > 1 << 20:
             assert "wgmma.mma_async" in binary.assembly, source

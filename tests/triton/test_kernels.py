@@ -116,7 +116,7 @@ def test_reductions(case, anywhere):
     check(fn, values(case[0], *case[1]))
 
 
-@pytest.mark.parametrize("width", [7, 9000])
+@pytest.mark.parametrize("width", [7, 9001])
 def test_nans_and_infinities_in_rows(width, anywhere):
     x = normal(tc, 6, width)
     x[0, 3], x[1, -1], x[2], x[3, :-1], x[4, 2] = NAN, INF, -INF, -INF, 500.0
@@ -127,6 +127,18 @@ def test_a_long_softmax_finds_its_maximum_and_sum_in_one_sweep():
     report = tc.explain(lambda x: x.softmax(1), tc.empty(256, 50_000, device="meta"))
     (kernel,) = report.to_dict()["graphs"][0]["forward"]
     assert kernel["source"].count("tl.load(") == 2
+
+
+@pytest.mark.parametrize("dtype", sampled(["bfloat16", "float32"], every=2))
+def test_long_rows_at_every_alignment(dtype, anywhere):
+    def fn(x, weight):
+        return x.sub_((x * weight).amax(1, keepdim=True)).float().sum(1)
+
+    compiled = tc.compile(fn, backend="triton", dynamic=dtype == "float32")
+    for width in (8201, 5, 32, 47) if dtype == "float32" else (8201,):
+        x, weight = values(dtype, 17, width), values(dtype, width)
+        copy = x.clone()
+        assert_same((compiled(x, weight), x), (fn(copy, weight), copy))
 
 
 LAYOUTS = {
