@@ -6,6 +6,7 @@ from ._containers import *
 from ._convolutions import *
 from ._layers import *
 from ._losses import *
-from ._module import Module, Parameter
+from ._module import Module
 from ._norms import *
 from ._pooling import *
+from .parameter import Buffer, Parameter

@@ -10,8 +10,9 @@ from ..core.tensor import Tensor
 from ..ops.creation import empty
 from . import functional as F
 from . import init
-from ._module import Module, Parameter
+from ._module import Module
 from ._settings import Settings
+from .parameter import Parameter
 
 __all__ = ["Dropout", "Embedding", "Flatten", "Identity", "Linear"]
 

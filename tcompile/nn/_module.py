@@ -1,4 +1,4 @@
-"""Module and Parameter.
+"""Module.
 
 This is ordinary code to `compile`, which guards whatever it reads. The path of a call avoids
 `getattr` and `__dict__`, since those would have it guard every attribute.
@@ -6,51 +6,59 @@ This is ordinary code to `compile`, which guards whatever it reads. The path of 
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import builtins
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from ..autograd import no_grad
+from ..capture.compile import compile
 from ..core.tensor import Tensor
 from ..ir import dtypes
-from ..ops.creation import empty
-
-
-class Parameter(Tensor):
-    """A tensor that a module trains."""
-
-    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
-        return Tensor._make_subclass(cls, empty(0) if data is None else data, requires_grad)
-
-    def __repr__(self) -> str:
-        return f"Parameter containing:\n{super().__repr__()}"
-
-
-class IncompatibleKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
+from ..ops.creation import empty, empty_like
+from ._hooks import TABLES
+from ._state import Stateful
+from .parameter import Buffer, Parameter
 
 
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Module:
+class Module(Stateful):
     """Subclass it, assign parameters and modules in `__init__`, and define `forward`."""
 
     training: bool
-    _parameters: dict[str, Parameter | None]
-    _buffers: dict[str, Tensor | None]
-    _modules: dict[str, Any]
+    _compiled_call: Callable[..., Any] | None = None
 
     def __init__(self) -> None:
-        vars(self).update(training=True, _parameters={}, _buffers={}, _modules={}, _transient=set())
+        vars(self).update(
+            training=True,
+            _parameters={},
+            _buffers={},
+            _modules={},
+            _non_persistent_buffers_set=set(),
+        )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _undefined_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
+    forward: Callable[..., Any] = _undefined_forward  # typed so that any signature may override it
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if not self._intercepted:
+            return self.forward(*args, **kwargs)
+        return (self._compiled_call or self._call_with_hooks)(*args, **kwargs)
+
+    def compile(self, **options: Any) -> None:
+        """Compiles this module's calls in place. Takes the options of `tcompile.compile`."""
+        self._hook_table("_forward_hooks")
+        vars(self)["_compiled_call"] = compile(self._call_with_hooks, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled_call"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def _with_compiled_call(self, call: Callable[..., Any], again: Callable[..., Any]) -> Module:
         return CompiledModule(self, call, again)
@@ -65,6 +73,8 @@ class Module:
         for table in (self._modules, self._parameters, self._buffers):
             if name in table:
                 return table[name]
+        if name in TABLES:
+            return self._hook_table(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -73,6 +83,8 @@ class Module:
             self._register(self._parameters, name, value, Parameter, replace=True)
         elif isinstance(value, Module) or name in own.get("_modules", ()):
             self._register(self._modules, name, value, Module, replace=True)
+        elif isinstance(value, Buffer):
+            self.register_buffer(name, value, value.persistent)
         elif name in own.get("_buffers", ()):
             self._register(self._buffers, name, value, Tensor)
         else:
@@ -82,17 +94,35 @@ class Module:
         for table in (self._parameters, self._buffers, self._modules):
             if name in table:
                 del table[name]
-                return self._transient.discard(name)
+                return self._non_persistent_buffers_set.discard(name)
         object.__delattr__(self, name)
 
+    def __dir__(self) -> list[str]:
+        names = {*object.__dir__(self), *self._parameters, *self._buffers, *self._modules}
+        return sorted(name for name in names if not name[0].isdigit())
+
     def _register(
-        self, table: dict[str, Any], name: str, value: Any, kind: type, replace: bool = False
+        self,
+        table: dict[str, Any],
+        name: str,
+        value: Any,
+        kind: builtins.type,
+        replace: bool = False,
     ) -> None:
         if value is not None and not isinstance(value, kind):
             raise TypeError(
                 f"{name!r} must be a {kind.__name__} or None, not {type(value).__name__}"
             )
-        if not isinstance(name, str) or not name or "." in name:
+        if not isinstance(name, str):
+            raise TypeError(f"a {kind.__name__}'s name must be text, not {type(name).__name__}")
+        if (
+            name not in table
+            and hasattr(type(self), name)
+            and (not replace or kind is Parameter)
+            and hasattr(self, name)
+        ):
+            raise KeyError(f"the attribute {name!r} already exists")
+        if not name or "." in name:
             raise KeyError(
                 f"{name!r} is no name for a {kind.__name__}: it must be text without a dot"
             )
@@ -109,12 +139,42 @@ class Module:
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that is not trained. One that is not persistent stays out of `state_dict`."""
         self._register(self._buffers, name, tensor, Tensor)
-        (self._transient.discard if persistent else self._transient.add)(name)
+        transient = self._non_persistent_buffers_set
+        (transient.discard if persistent else transient.add)(name)
 
     def add_module(self, name: str, module: Module | None) -> None:
         self._register(self._modules, name, module, Module)
 
+    register_module = add_module
+
     # The tree
+
+    def _find(self, target: str, kind: builtins.type) -> Any:
+        path, _, name = target.rpartition(".")
+        owner = self.get_submodule(path)
+        found = getattr(owner, name)
+        if not (name in owner._buffers if kind is Buffer else isinstance(found, kind)):
+            raise AttributeError(f"{target!r} is a {type(found).__name__}, not a {kind.__name__}")
+        return found
+
+    def get_submodule(self, target: str) -> Module:
+        return self._find(target, Module) if target else self
+
+    def get_parameter(self, target: str) -> Parameter:
+        return self._find(target, Parameter)
+
+    def get_buffer(self, target: str) -> Tensor:
+        return self._find(target, Buffer)
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """With `strict`, it only replaces one that is there."""
+        if not target or not isinstance(module, Module):
+            raise ValueError("set_submodule needs a name and a Module")
+        path, _, name = target.rpartition(".")
+        owner = self.get_submodule(path)
+        if strict or hasattr(owner, name):
+            owner.get_submodule(name)
+        setattr(owner, name, module)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         seen = set()
@@ -201,15 +261,46 @@ class Module:
         for parameter in self.parameters():
             clear_grad(parameter, set_to_none)
 
-    @no_grad()
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Takes what `Tensor.to` takes. A dtype applies to the floating-point tensors only."""
-        for tensor in [*self.parameters(), *self.buffers()]:
-            moved = tensor.to(*args, **kwargs)
-            tensor.data = moved if tensor.is_floating_point() else tensor.to(moved.device)
-            if tensor.grad is not None:
-                tensor.grad.data = tensor.grad.to(tensor)
+    # Dtypes and devices
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Converts every tensor. Parameters stay the same objects, so optimizers and ties hold."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        with no_grad():
+            for parameter in self.parameters(recurse=False):
+                for tensor in (parameter, parameter.grad):
+                    if tensor is not None and (converted := fn(tensor)) is not tensor:
+                        tensor.data = converted
+        for name, buffer in self._buffers.items():
+            if buffer is not None:
+                self._buffers[name] = fn(buffer)
         return self
+
+    def to(self, *args: Any, memory_format: Any = None, **kwargs: Any) -> Self:
+        """Takes what `Tensor.to` takes. A dtype applies to the floating-point tensors only."""
+        probe = empty(0, dtype=dtypes.float32, device="cpu").to(*args, **kwargs)
+        if not probe.is_floating_point():
+            raise TypeError(f"a module takes only floating-point dtypes, not {probe.dtype}")
+
+        def convert(tensor: Tensor) -> Tensor:
+            layout = (
+                {"memory_format": memory_format} if memory_format and tensor.ndim in (4, 5) else {}
+            )
+            moved = tensor.to(*args, **kwargs, **layout)
+            return moved if tensor.is_floating_point() else tensor.to(moved.device)
+
+        return self._apply(convert)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """Moves to a device without the values, as a model built on "meta" must."""
+        return self._apply(lambda tensor: empty_like(tensor, device=device), recurse)
+
+    def type(self, dst_type: Any) -> Self:
+        return self._apply(lambda tensor: tensor.type(dst_type))
+
+    def cuda(self, device: Any = None) -> Self:
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
 
     def cpu(self) -> Self:
         return self.to("cpu")
@@ -226,55 +317,22 @@ class Module:
     def float(self) -> Self:
         return self.to(dtypes.float32)
 
-    # State
-
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> OrderedDict[str, Tensor]:
-        state: OrderedDict[str, Tensor] = OrderedDict()
-        for path, module in self.named_modules(remove_duplicate=False):
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None and name not in module._transient:
-                    state[prefix + _joined(path, name)] = tensor if keep_vars else tensor.detach()
-        return state
-
-    @no_grad()
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True
-    ) -> IncompatibleKeys:
-        """Nothing is loaded unless everything can be."""
-        own = self.state_dict(keep_vars=True)
-        keys = IncompatibleKeys(
-            [k for k in own if k not in state_dict], [k for k in state_dict if k not in own]
-        )
-        problems = [
-            f"{what.replace('_', ' ')}: {', '.join(names)}"
-            for what, names in keys._asdict().items()
-            if names and strict
-        ]
-        shared = {key: state_dict[key] for key in own if key in state_dict}
-        for key, given in shared.items():
-            if not isinstance(given, Tensor):
-                problems.append(f"{key} is a {type(given).__name__}, not a tensor")
-            elif given.shape != own[key].shape:
-                problems.append(
-                    f"{key} has shape {list(given.shape)}, and the model's {list(own[key].shape)}"
-                )
-        if problems:
-            raise RuntimeError(
-                "\n  ".join([f"cannot load this state into {type(self).__name__}:", *problems])
-            )
-        for key, given in shared.items():
-            own[key].copy_(given)
-        return keys
+    # Printing
 
     def extra_repr(self) -> str:
         return ""
 
+    def _get_name(self) -> str:
+        return self.__class__.__name__
+
+    def _child_lines(self) -> list[str]:
+        return [f"({name}): {module!r}" for name, module in self._modules.items()]
+
     def __repr__(self) -> str:
-        children = [
-            f"\n({name}): {module!r}".replace("\n", "\n  ")
-            for name, module in self._modules.items()
-        ]
-        return f"{type(self).__name__}({self.extra_repr()}{''.join(children)}{chr(10) if children else ''})"
+        lines = [*self.extra_repr().splitlines(), *self._child_lines()]
+        if len(lines) <= 1 and not self._modules:
+            return f"{self._get_name()}({''.join(lines)})"
+        return "\n".join([f"{self._get_name()}(", *lines]).replace("\n", "\n  ") + "\n)"
 
 
 def clear_grad(parameter: Tensor, set_to_none: bool) -> None:
@@ -303,6 +361,9 @@ class CompiledModule(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._orig_mod, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._orig_mod, name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy compiles its own module, with the same options."""

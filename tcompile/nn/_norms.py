@@ -9,7 +9,8 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import int64
 from ..ops.creation import ones, zeros
 from . import functional as F
-from ._module import Module, Parameter
+from ._module import Module
+from .parameter import Parameter
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "LayerNorm", "RMSNorm"]
 

@@ -121,8 +121,10 @@ def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths:
         # A cat's pieces are stored into place by plain loops. A view would have each kernel that
         # reads the result divide for every element.
         result = apply(P.Cat, result.split(1, -1), result.ndim - 1)
+    sizes = result.shape
+    result = result.reshape(*sizes[:2], *[a * b for a, b in zip(sizes[2::2], sizes[3::2])])
     for dim, (slide, length) in enumerate(zip(slides, lengths), 2):
-        result = result.flatten(dim, dim + 1).narrow(dim, slide.before % slide.stride, length)
+        result = result.narrow(dim, slide.before % slide.stride, length)
     return result.contiguous()
 
 
