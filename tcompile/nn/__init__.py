@@ -1,12 +1,22 @@
 """Neural network layers, spelled as in `torch.nn`."""
 
-from . import functional, init, utils
+from typing import TYPE_CHECKING
+
+from ..ops.missing import missing_names
+from . import functional, init, modules, parameter, utils
 from ._activations import *
 from ._containers import *
 from ._convolutions import *
+from ._dropout import *
 from ._layers import *
 from ._losses import *
 from ._module import Module
 from ._norms import *
 from ._pooling import *
+from ._recurrent import *
+from ._shapes import *
+from ._transformer import *
 from .parameter import Buffer, Parameter
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

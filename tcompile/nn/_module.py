@@ -28,6 +28,9 @@ class Module(Stateful):
     """Subclass it, assign parameters and modules in `__init__`, and define `forward`."""
 
     training: bool
+    _derived: Mapping[
+        str, Any
+    ] = {}  # attributes that are computed when read; see utils/parametrize.py
     _compiled_call: Callable[..., Any] | None = None
 
     def __init__(self) -> None:
@@ -73,13 +76,17 @@ class Module(Stateful):
         for table in (self._modules, self._parameters, self._buffers):
             if name in table:
                 return table[name]
+        if name in self._derived:
+            return self._derived[name].compute(self)
         if name in TABLES:
             return self._hook_table(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
-        if isinstance(value, Parameter) or name in own.get("_parameters", ()):
+        if name in self._derived:
+            self._derived[name].assign(self, value)
+        elif isinstance(value, Parameter) or name in own.get("_parameters", ()):
             self._register(self._parameters, name, value, Parameter, replace=True)
         elif isinstance(value, Module) or name in own.get("_modules", ()):
             self._register(self._modules, name, value, Module, replace=True)

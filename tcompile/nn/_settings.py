@@ -27,6 +27,8 @@ class Settings(Module):
         if not names or not cls.__module__.startswith(f"{__package__}."):
             return
         cls._fields = fields = {name: own.get(name, _REQUIRED) for name in names}
+        for name in own.keys() & fields:  # or a default would hide a buffer of that name
+            delattr(cls, name)
         lines = [f"def __init__(self, {', '.join(fields)}):", "Module.__init__(self)"]
         lines += [f"self.{name} = {name}" for name in fields]
         scope: dict[str, Any] = {"Module": Module}

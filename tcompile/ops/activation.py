@@ -3,22 +3,71 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from ..autograd._derivative import with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor
+from ..ir.dtypes import DType
 from . import pointwise
 from .arguments import cast, widened
+from .autocast import lower_precision
 from .pointwise import where
-from .random import draw_key, unit_uniform
+from .random import rand_like
 
-__all__ = ["dropout", "gelu", "relu", "silu", "softplus"]
+__all__ = [
+    "celu",
+    "celu_",
+    "elu",
+    "elu_",
+    "gelu",
+    "glu",
+    "gumbel_softmax",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "hardtanh_",
+    "leaky_relu",
+    "leaky_relu_",
+    "log_softmax",
+    "logsigmoid",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "relu_",
+    "rrelu",
+    "rrelu_",
+    "selu",
+    "selu_",
+    "silu",
+    "softmax",
+    "softmin",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "tanhshrink",
+    "threshold",
+    "threshold_",
+]
 
 _CUBIC, _SCALE = 0.044715, math.sqrt(2 / math.pi)
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def _stored(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
-    return input.copy_(result) if inplace else result
+def _source(input: Tensor, name: str, inplace: bool) -> Tensor:
+    """Values that a derivative can still read after the input is overwritten."""
+    return widened(input.clone() if inplace else input, name)
+
+
+def stored(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
+    return input.copy_(result) if inplace else result.to(input.dtype)
+
+
+def _in_place(function: Any) -> Callable[..., Tensor]:
+    return lambda input, *args, **kwargs: function(input, *args, **kwargs, inplace=True)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -39,7 +88,7 @@ def _silu(x: Tensor) -> Tensor:
 
 @op
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _stored(input, _silu(input.clone() if inplace else input), inplace)
+    return stored(input, _silu(input.clone() if inplace else input), inplace)
 
 
 def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
@@ -87,12 +136,183 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 
 @op
-def _dropout(x: Tensor, key: Tensor, p: float, inplace: bool) -> Tensor:
-    kept = unit_uniform(key, x.shape, x.device) >= p
-    return _stored(x, x * cast(kept, x.dtype) * (1 / (1 - p) if p < 1 else 0.0), inplace)
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    x = _source(input, "mish", inplace)
+    return stored(input, x * _softplus(x, 1.0, 20.0).tanh(), inplace)
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    if not 0 <= p <= 1:
-        raise ValueError(f"a dropout probability must be from 0 to 1, not {p}")
-    return _dropout(input, draw_key(), p, inplace) if training and p > 0 else input
+@with_derivative(lambda g, a: g * (-a).sigmoid())
+def _log_sigmoid(x: Tensor) -> Tensor:
+    return x.clamp(max=0) - (-x.abs()).exp().log1p()
+
+
+@op
+def logsigmoid(input: Tensor) -> Tensor:
+    return cast(_log_sigmoid(widened(input, "logsigmoid")), input.dtype)
+
+
+@op
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    if input.ndim == 0 or input.size(dim) % 2 != 0:
+        raise RuntimeError(f"glu halves dimension {dim}, which {list(input.shape)} does not allow")
+    value, gate = widened(input, "glu").chunk(2, dim)
+    return cast(value * gate.sigmoid(), input.dtype)
+
+
+@op
+def softsign(input: Tensor) -> Tensor:
+    return input / (input.abs() + 1)
+
+
+@op
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
+
+
+# Exponential units
+
+
+def _exponential(
+    input: Tensor, alpha: float, inplace: bool, rate: float = 1, scale: float = 1
+) -> Tensor:
+    x = _source(input, "elu", inplace)
+    below = alpha * (x.clamp(max=0) * rate).expm1()
+    return stored(input, x.where(x > 0, below) * scale, inplace)
+
+
+@op
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _exponential(input, alpha, inplace)
+
+
+@op
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if alpha == 0:
+        raise RuntimeError("celu's alpha cannot be 0")
+    return _exponential(input, alpha, inplace, rate=1 / alpha)
+
+
+@op
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _exponential(input, SELU_ALPHA, inplace, scale=SELU_SCALE)
+
+
+# Piecewise linear. The comparisons are chosen for PyTorch's gradients at the corners.
+
+
+@op
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    x = widened(input, "leaky_relu")
+    return stored(input, x.where(x > 0, x * negative_slope), inplace)
+
+
+@op
+@lower_precision
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    channels = input.shape[1] if input.ndim > 1 else 1
+    if weight.ndim > 1 or weight.numel() not in (1, channels) or weight.dtype is not input.dtype:
+        raise RuntimeError(
+            f"prelu needs 1 or {channels} slopes of {input.dtype}, not {list(weight.shape)} of {weight.dtype}"
+        )
+    slope = weight.reshape([-1] + [1] * (input.ndim - 2) if input.ndim else [])
+    return input.where(input > 0, input * slope)
+
+
+def rrelu(
+    input: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    if lower > upper:
+        raise RuntimeError(f"rrelu's lower bound, {lower}, is above its upper, {upper}")
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2, inplace)
+    slope = lower + (upper - lower) * rand_like(input)
+    return stored(input, input.where(input > 0, input * slope), inplace)
+
+
+@op
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return stored(input, input.masked_fill(input <= threshold, value), inplace)
+
+
+@op
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    if min_val > max_val:
+        raise ValueError(f"hardtanh's min_val, {min_val}, is above its max_val, {max_val}")
+    bounded = input.masked_fill(input <= min_val, min_val).masked_fill(input >= max_val, max_val)
+    return stored(input, bounded, inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0, 6, inplace)
+
+
+@op
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return stored(input, relu6(widened(input, "hardsigmoid") + 3) / 6, inplace)
+
+
+@op
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    x = _source(input, "hardswish", inplace)
+    return stored(input, x * relu6(x + 3) / 6, inplace)
+
+
+@op
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return input.masked_fill(input.abs() <= lambd, 0)
+
+
+@op
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise RuntimeError(f"softshrink's lambd cannot be negative: {lambd}")
+    return (input - input.detach().sign() * lambd).masked_fill(input.abs() <= lambd, 0)
+
+
+relu_, elu_, celu_, selu_, leaky_relu_, rrelu_, threshold_, hardtanh_ = map(
+    _in_place, (relu, elu, celu, selu, leaky_relu, rrelu, threshold, hardtanh)
+)
+
+
+# Distributions over a dimension
+
+
+def _classes(x: Tensor, dim: int | None) -> int:
+    """PyTorch's old guess, for code that names no dimension."""
+    return int(x.ndim not in (0, 1, 3)) if dim is None else dim
+
+
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None
+) -> Tensor:
+    return input.softmax(_classes(input, dim), dtype=dtype)
+
+
+def softmin(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None
+) -> Tensor:
+    return softmax(-input, dim, dtype=dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None
+) -> Tensor:
+    return input.log_softmax(_classes(input, dim), dtype=dtype)
+
+
+def gumbel_softmax(
+    logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
+) -> Tensor:
+    """`eps` keeps the noise finite."""
+    noise = -(-(rand_like(logits, dtype=logits.dtype.wide) + eps).log()).log()
+    soft = ((logits + noise.to(logits.dtype)) / tau).softmax(dim)
+    if not hard:
+        return soft
+    chosen = soft.new_zeros(soft.shape).scatter(dim, soft.argmax(dim, keepdim=True), 1.0)
+    return chosen - soft.detach() + soft

@@ -1,0 +1,167 @@
+"""Attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..core.dispatch import op
+from ..core.tensor import Tensor
+from ..ir.dtypes import BOOL, INTEGER
+from .arguments import cast, widened
+from .creation import arange
+from .dropout import dropout
+from .layers import linear
+from .padding import pad
+from .shape import cat
+
+__all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
+
+
+@op
+def _attention_weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    if mask is not None and mask.dtype.kind == INTEGER:
+        raise RuntimeError(f"an attention mask must be boolean or floating-point, not {mask.dtype}")
+    scores = widened(query @ key.mT, "attention") * (
+        query.shape[-1] ** -0.5 if scale is None else scale
+    )
+    if is_causal:
+        rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(rows.unsqueeze(1) < columns, -math.inf)
+    if mask is None:
+        return cast(scores.softmax(-1), query.dtype)
+    scores = scores.where(mask, -math.inf) if mask.dtype.kind == BOOL else scores + mask
+    blind = scores.detach().amax(-1, keepdim=True) == -math.inf  # such a row attends to nothing
+    return cast(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), query.dtype)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa and query.shape[-3] % key.shape[-3] != 0:
+        raise RuntimeError(f"{query.shape[-3]} heads cannot share {key.shape[-3]} heads of keys")
+    if enable_gqa:
+        groups = query.shape[-3] // key.shape[-3]
+        key, value = (
+            x.unsqueeze(-3).expand(*x.shape[:-2], groups, -1, -1).flatten(-4, -3)
+            for x in (key, value)
+        )
+    return dropout(_attention_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
+
+
+def _additive(mask: Tensor, like: Tensor) -> Tensor:
+    """Here, unlike in `scaled_dot_product_attention`, True means that a place is hidden."""
+    if mask.dtype.kind == INTEGER:
+        raise AssertionError(f"a mask must be boolean or floating-point, not {mask.dtype}")
+    return (
+        like.new_zeros(mask.shape).masked_fill(mask, -math.inf) if mask.dtype.kind == BOOL else mask
+    )
+
+
+def _joint_mask(
+    mask: Tensor | None, padding: Tensor | None, query: Tensor, heads: int, keys: int
+) -> Tensor | None:
+    """What is added to the scores, which are `[batch, head, query, key]`."""
+    queries, batch = query.shape[:2]
+    if mask is not None:
+        shapes = (queries, keys), (batch * heads, queries, keys)
+        if mask.shape not in shapes:
+            raise RuntimeError(
+                f"attn_mask must be {shapes[0]} or {shapes[1]}, not {tuple(mask.shape)}"
+            )
+        mask = _additive(mask if mask.ndim == 2 else mask.unflatten(0, (batch, heads)), query)
+    if padding is None:
+        return mask
+    if padding.shape != (batch, keys):
+        raise AssertionError(
+            f"key_padding_mask must be {(batch, keys)}, not {tuple(padding.shape)}"
+        )
+    padding = _additive(padding, query)[:, None, None]
+    return padding if mask is None else mask + padding
+
+
+def multi_head_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Tensor | None,
+    in_proj_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Tensor,
+    out_proj_bias: Tensor | None,
+    training: bool = True,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Tensor | None = None,
+    k_proj_weight: Tensor | None = None,
+    v_proj_weight: Tensor | None = None,
+    static_k: Tensor | None = None,
+    static_v: Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Inputs are `[length, batch, features]`, or have no batch."""
+    shapes = [tuple(x.shape) for x in (query, key, value)]
+    if query.ndim not in (2, 3) or key.ndim != query.ndim or shapes[1][:-1] != shapes[2][:-1]:
+        raise AssertionError(f"a query, key and value cannot have the shapes {shapes}")
+    if query.shape[-1] != embed_dim_to_check or embed_dim_to_check % num_heads:
+        raise AssertionError(
+            f"{num_heads} heads of {embed_dim_to_check} features in all cannot take a query of {shapes[0]}"
+        )
+    if is_causal and attn_mask is None:
+        raise RuntimeError("is_causal only describes attn_mask, which must be given too")
+    batched, shared = query.ndim == 3, query is key and key is value
+    if not batched:
+        query, key, value = (x.unsqueeze(1) for x in (query, key, value))
+        key_padding_mask = None if key_padding_mask is None else key_padding_mask.unsqueeze(0)
+    batch, packed = query.shape[1], None if use_separate_proj_weight else in_proj_weight
+    if shared and packed is not None:
+        projected = linear(query, packed, in_proj_bias).chunk(3, -1)
+    else:
+        weights: Any = (
+            (q_proj_weight, k_proj_weight, v_proj_weight) if packed is None else packed.chunk(3)
+        )
+        biases = [None] * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
+        projected = tuple(map(linear, (query, key, value), weights, biases))
+
+    def by_head(x: Tensor, extra: Tensor | None = None, static: Tensor | None = None) -> Tensor:
+        if static is not None:
+            return static.unflatten(0, (batch, num_heads))
+        x = x if extra is None else cat([x, extra.expand(1, batch, -1)])
+        return x.unflatten(2, (num_heads, embed_dim_to_check // num_heads)).permute(1, 2, 0, 3)
+
+    q, k, v = map(by_head, projected, (None, bias_k, bias_v), (None, static_k, static_v))
+    mask = _joint_mask(
+        attn_mask, key_padding_mask, query, num_heads, k.shape[2] - (bias_k is not None)
+    )
+    if add_zero_attn:
+        k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+    if mask is not None and mask.shape[-1] != k.shape[2]:
+        mask = pad(mask, (0, k.shape[2] - mask.shape[-1]))
+    dropout_p, shown = dropout_p if training else 0.0, None
+    if need_weights:
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        shares = dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
+        mixed, shown = shares @ v, shares.mean(1) if average_attn_weights else shares
+    else:
+        causal = is_causal and key_padding_mask is None
+        mixed = scaled_dot_product_attention(q, k, v, None if causal else mask, dropout_p, causal)
+    result = linear(mixed.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias)
+    return (result, shown) if batched else (result.squeeze(1), None if shown is None else shown[0])

@@ -1,0 +1,252 @@
+"""Changing the resolution of images and other grids."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.dispatch import op
+from ..core.tensor import Tensor
+from ..ir import dtypes
+from .arguments import cast, integers, widened
+from .creation import iota
+from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from .shape import stack
+from .windows import Sizes, along, trailing
+
+__all__ = [
+    "affine_grid",
+    "channel_shuffle",
+    "grid_sample",
+    "interpolate",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+]
+
+_SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # with their ranks
+
+
+def _weights(distance: Tensor, cubic: bool, sharpness: float = -0.75) -> Tensor:
+    """The triangle filter, or Keys' cubic."""
+    d, a = distance.abs(), sharpness
+    if not cubic:
+        return (1 - d).clamp(min=0)
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return near.where(d < 1, far.where(d < 2, 0))
+
+
+@op
+def _nearest(x: Tensor, counts: Sequence[int], scales: Sequence[Any], shift: float) -> Tensor:
+    for dim in reversed(range(2, x.ndim)):
+        length, count, scale = x.shape[dim], counts[dim - 2], scales[dim - 2]
+        place = cast(iota((count,), x.device), dtypes.float32) + shift
+        place = cast(place * (length / count if scale is None else 1 / scale), dtypes.int64)
+        x = along(x, dim, place.clamp(max=length - 1))
+    return x
+
+
+@op
+def _filtered(
+    input: Tensor,
+    counts: Sequence[int],
+    scales: Sequence[Any],
+    cubic: bool,
+    corners: bool,
+    antialias: bool,
+) -> Tensor:
+    """One dimension at a time, each element is a weighted sum of a few neighbours."""
+    x, radius = widened(input, "interpolate"), 1 + cubic
+    for dim in reversed(range(2, x.ndim)):
+        length, count, scale = x.shape[dim], counts[dim - 2], scales[dim - 2]
+        if count == length and not cubic:
+            continue
+        step = length / count if scale is None else 1 / scale
+        if corners:
+            step = (length - 1) / (count - 1) if count > 1 else 0.0
+        place = cast(iota((count, 1), x.device), x.dtype)
+        centre = place * step if corners and not antialias else (place + 0.5) * step - 0.5
+        stretch = step if antialias and step > 1 else 1.0
+        reach = math.ceil(float(radius * stretch))
+        taps = centre.floor() + iota((2 * reach,), x.device) - (reach - 1)
+        weights = _weights((taps - centre) / stretch, cubic, -0.5 if antialias else -0.75)
+        if antialias:  # taps beyond the edge are dropped, where otherwise they repeat it
+            weights = weights.where((taps >= 0) & (taps < length), 0)
+            weights = weights / weights.sum(1, keepdim=True)
+        found = along(x, dim, cast(taps, dtypes.int64).clamp(0, length - 1))
+        x = (found * trailing(weights, x.ndim - dim - 1)).sum(dim + 1)
+    return input.clone() if x is input else cast(x, input.dtype)
+
+
+def interpolate(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    rank, given = input.ndim - 2, scale_factor if size is None else size
+    if (size is None) == (scale_factor is None) or (size is not None and recompute_scale_factor):
+        raise ValueError("interpolate takes either a size, or a scale_factor that it may recompute")
+    if align_corners is not None and mode not in _SMOOTH:
+        raise ValueError(f"align_corners is for the modes {list(_SMOOTH)}, not {mode!r}")
+    if antialias and _SMOOTH.get(mode) != 2:
+        raise ValueError(f'antialias is for "bilinear" and "bicubic", not {mode!r}')
+    each: list[Any] = list(given) if isinstance(given, tuple | list) else [given] * rank
+    if len(each) != rank:
+        raise ValueError(
+            f"{list(input.shape)} has {rank} spatial dimensions, which {given} does not fit"
+        )
+    if rank not in (1, 2, 3) or (
+        mode not in ("nearest", "nearest-exact", "area") and _SMOOTH.get(mode) != rank
+    ):
+        raise NotImplementedError(
+            f"there is no mode {mode!r} for an input of {input.ndim} dimensions"
+        )
+    scales = each if size is None and not recompute_scale_factor else [None] * rank
+    if size is None:
+        each = [math.floor(length * scale) for length, scale in zip(input.shape[2:], each)]
+    counts = integers(each)
+    if min(*counts, *input.shape[2:]) < 1:
+        raise RuntimeError(f"interpolate cannot go from {list(input.shape[2:])} to {list(counts)}")
+    if mode == "area":
+        return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](
+            input, counts
+        )
+    if mode in _SMOOTH:
+        return _filtered(input, counts, scales, mode == "bicubic", bool(align_corners), antialias)
+    return _nearest(input, counts, scales, 0.5 if mode == "nearest-exact" else 0.0)
+
+
+# Sampling at given places
+
+
+def _brought_inside(place: Tensor, length: int, padding_mode: str, corners: bool) -> Tensor:
+    if padding_mode == "zeros":
+        return place
+    if padding_mode == "reflection" and length > 1:
+        low, span = (0, length - 1) if corners else (-0.5, length)
+        place = low + span - ((place - low) % (2 * span) - span).abs()
+    return place.masked_fill(place <= 0, 0).masked_fill(place >= length - 1, length - 1)
+
+
+def _taps(
+    coordinate: Tensor, length: int, mode: str, padding_mode: str, corners: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """The indices that coordinates from -1 to 1 read along one dimension, with their weights."""
+    place = (coordinate + 1) / 2 * (length - 1) if corners else ((coordinate + 1) * length - 1) / 2
+    if mode != "bicubic":
+        place = _brought_inside(place, length, padding_mode, corners)
+    low = place.detach().floor()
+    if mode == "nearest":
+        taps = [(place.detach().round(), place * 0 + 1)]
+    elif mode == "bilinear":
+        taps = [(low, low + 1 - place), (low + 1, place - low)]
+    else:
+        taps = [
+            (
+                _brought_inside(low + n, length, padding_mode, corners),
+                _weights(low + n - place, True),
+            )
+            for n in range(-1, 3)
+        ]
+    inside = [(at >= 0) & (at < length) for at, _ in taps]
+    return [
+        (cast(at.where(ok, 0), dtypes.int64), w.where(ok, 0)) for (at, w), ok in zip(taps, inside)
+    ]
+
+
+@op
+def grid_sample(
+    input: Tensor,
+    grid: Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Tensor:
+    if mode not in ("bilinear", "nearest", "bicubic"):
+        raise ValueError(f'mode must be "bilinear", "nearest" or "bicubic", not {mode!r}')
+    if padding_mode not in ("zeros", "border", "reflection"):
+        raise ValueError(
+            f'padding_mode must be "zeros", "border" or "reflection", not {padding_mode!r}'
+        )
+    rank = input.ndim - 2
+    if rank not in (2, 3) or (grid.ndim, grid.shape[0], grid.shape[-1]) != (
+        rank + 2,
+        input.shape[0],
+        rank,
+    ):
+        raise RuntimeError(
+            f"a grid of {list(grid.shape)} cannot sample an input of {list(input.shape)}"
+        )
+    x, points = (
+        widened(input, "grid_sample").flatten(2),
+        widened(grid, "grid_sample").flatten(1, -2),
+    )
+    taps = [
+        _taps(coordinate.unsqueeze(1), length, mode, padding_mode, bool(align_corners))
+        for coordinate, length in zip(points.unbind(2)[::-1], input.shape[2:])
+    ]
+    total: Any = 0
+    for (index, weight), *others in itertools.product(*taps):
+        for (at, share), length in zip(others, input.shape[3:]):
+            index, weight = index * length + at, weight * share
+        total = total + x.gather(2, index.expand(-1, x.shape[1], -1)) * weight
+    return cast(total.unflatten(2, grid.shape[1:-1]), input.dtype)
+
+
+@op
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    lengths = integers([size])[2:]
+    rank = len(lengths)
+    if rank not in (2, 3) or theta.shape[1:] != (rank, rank + 1) or not theta.is_floating_point():
+        raise ValueError(f"a {theta._meta} theta cannot make a grid for the size {list(size)}")
+    coordinates = [theta.new_ones(lengths)]
+    for dim, length in enumerate(lengths):
+        centred = cast(2 * iota((length,), theta.device) - (length - 1), theta.dtype)
+        centred = centred / (max(length - 1, 1) if align_corners else length)
+        coordinates.insert(0, trailing(centred, rank - dim - 1).expand(lengths))
+    return (stack(coordinates, -1).flatten(0, -2) @ theta.mT).unflatten(1, lengths)
+
+
+# Moving elements between channels and places
+
+
+def _regrouped(
+    x: Tensor, sizes: Sequence[int], order: Sequence[int], shape: Sequence[int]
+) -> Tensor:
+    """A copy with the last three dimensions split into `sizes`, reordered, and joined again."""
+    outer = x.shape[:-3]
+    moved = x.reshape(math.prod(outer), *sizes).permute(0, *order)
+    return moved._copy_in_order(tuple(range(moved.ndim))).view(*outer, *shape)
+
+
+@op
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    r = upscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r) != 0:
+        raise RuntimeError(f"the channels of {list(input.shape)} cannot fill squares of side {r}")
+    c, h, w = input.shape[-3] // (r * r), input.shape[-2], input.shape[-1]
+    return _regrouped(input, (c, r, r, h, w), (1, 4, 2, 5, 3), (c, h * r, w * r))
+
+
+@op
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    r = downscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-2] % r != 0 or input.shape[-1] % r != 0:
+        raise RuntimeError(
+            f"an image of {list(input.shape)} cannot be cut into squares of side {r}"
+        )
+    c, h, w = input.shape[-3], input.shape[-2] // r, input.shape[-1] // r
+    return _regrouped(input, (c, h, r, w, r), (1, 3, 5, 2, 4), (c * r * r, h, w))
+
+
+@op
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    if input.ndim < 3 or groups < 1 or input.shape[1] % groups != 0:
+        raise RuntimeError(f"the channels of {list(input.shape)} cannot make {groups} groups")
+    moved = input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2)
+    return moved._copy_in_order(tuple(range(moved.ndim))).flatten(1, 2)
