@@ -89,11 +89,11 @@ class GradScaler:
         overflowed = self._overflowed[optimizer]
         if not (is_compiling() and isinstance(optimizer, FusedOptimizer) and optimizer._can_skip()):
             return None if overflowed else optimizer.step(*args, **kwargs)
-        optimizer._skip = overflowed
+        optimizer._skip_update = overflowed
         try:
             return optimizer.step(*args, **kwargs)
         finally:
-            del optimizer._skip
+            del optimizer._skip_update
 
     @no_grad()
     def update(self, new_scale: float | Tensor | None = None) -> None:

@@ -60,7 +60,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
             while self.T_mult > 1 and place >= self.T_i:
                 place, self.T_i = place - self.T_i, self.T_i * self.T_mult
             self.T_cur = place % self.T_i
-        self._apply(self.get_lr)
+        self._set_rates_from(self.get_lr)
 
 
 class _WithMomentum(LRScheduler):

@@ -53,7 +53,7 @@ class MultiplicativeLR(_ByFunctions):
     """The last rate, times a function of the step."""
 
     def get_lr(self) -> Rates:
-        return self._rates() if self._is_initial else self._scaled(self._rates())
+        return self._group_rates() if self._is_initial else self._scaled(self._group_rates())
 
 
 class _ByFactors(LRScheduler):
@@ -66,7 +66,7 @@ class _ByFactors(LRScheduler):
         raise NotImplementedError
 
     def get_lr(self) -> Rates:
-        return [rate * self._change(self.last_epoch) for rate in self._rates()]
+        return [rate * self._change(self.last_epoch) for rate in self._group_rates()]
 
     def _get_closed_form_lr(self) -> Rates:
         return [rate * self._level(self.last_epoch) for rate in self.base_lrs]
@@ -207,14 +207,14 @@ class CosineAnnealingLR(LRScheduler):
     def get_lr(self) -> Rates:
         step, floor = self.last_epoch, self.eta_min
         if self._is_initial:
-            return self._rates()
+            return self._group_rates()
         if self._step_count == 1 and step > 0:
             return self._get_closed_form_lr()
         if (step - 1) % (2 * self.T_max) == self.T_max:  # leaving the floor, there is none to scale
-            pairs = zip(self._rates(), self.base_lrs)
+            pairs = zip(self._group_rates(), self.base_lrs)
             return [rate + (base - floor) * self._height(step) for rate, base in pairs]
         change = self._height(step) / self._height(step - 1)
-        return [floor + (rate - floor) * change for rate in self._rates()]
+        return [floor + (rate - floor) * change for rate in self._group_rates()]
 
     def _get_closed_form_lr(self) -> Rates:
         height = self._height(self.last_epoch)
@@ -251,7 +251,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.default_min_lr = None if isinstance(min_lr, list | tuple) else min_lr
         self.best = self.mode_worse = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
-        self._last_lr = self._rates()
+        self._last_lr = self._group_rates()
 
     @property
     def in_cooldown(self) -> bool:
@@ -263,7 +263,7 @@ class ReduceLROnPlateau(LRScheduler):
         return metric < bar if self.mode == "min" else metric > bar
 
     def _reduced(self) -> Rates:
-        rates = [float(rate) for rate in self._rates()]
+        rates = [float(rate) for rate in self._group_rates()]
         if len(rates) != len(self.min_lrs):
             if self.default_min_lr is None:
                 raise RuntimeError("the optimizer has new groups: extend the scheduler's min_lrs")
@@ -282,4 +282,4 @@ class ReduceLROnPlateau(LRScheduler):
             for group, rate in zip(self.optimizer.param_groups, self._reduced()):
                 set_rate(group, rate)
             self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown
-        self._last_lr = self._rates()
+        self._last_lr = self._group_rates()

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+from ..aot.recording import Opaque
 from ..autograd import enable_grad, no_grad
 from ..capture.compile import is_compiling
+from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir.dtypes import float32, float64
 from ..ops.convert import tensor
@@ -18,22 +20,23 @@ from ._kernels import Row, run_compiled
 from ._optimizer import Group, Optimizer
 
 State = dict[str, Tensor]
-# A rule takes a parameter, its gradient, its state and the settings. It gives the parameter's next
-# value, and puts the state's in its dict. It writes to no tensor.
-Rule = Callable[[Tensor, Tensor, State, Any], Tensor]
 _SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
 _ZERO_IS_OFF = ("momentum", "weight_decay")
 
 
-# All that decides an update's graph, but for shapes and dtypes: the rule, the names of the state
-# and of the numbers, and the other settings.
-Recipe = tuple[Rule, tuple[str, ...], tuple[str, ...], tuple[tuple[str, Any], ...]]
+class Recipe(Opaque, tuple[Any, ...]):
+    """All that decides an update's graph, but for shapes and dtypes.
+
+    That is the rule, the names of the state and of the numbers, and the other settings.
+    """
 
 
+@op  # one entry on a tape, since a step whose rate changes is recorded again on each call
 def _update(recipe: Recipe, row: Row, numbers: Tensor, skip: Tensor | None = None) -> None:
     """The row is a gradient, its parameter and the state. Half types are rounded once, at the end."""
     rule, state_names, number_names, switches = recipe
-    settings = SimpleNamespace(**dict(switches), **dict(zip(number_names, numbers.unbind())))
+    given = {name: numbers[place] for place, name in enumerate(number_names)}
+    settings = SimpleNamespace(**dict(switches), **given)
     grad, parameter, *held = [x.to(x.dtype.wide) for x in row]
     state = dict(zip(state_names, held))
     if "step" in state:
@@ -78,7 +81,9 @@ class FusedOptimizer(Optimizer):
     """
 
     _NUMBERS: ClassVar[tuple[str, ...]] = ()  # the rule's settings, beside `lr` and `weight_decay`
-    _skip: Tensor | None = None  # GradScaler's, for one compiled step: if true, nothing changes
+    _skip_update: Tensor | None = (
+        None  # GradScaler's, for one compiled step: if true, nothing changes
+    )
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         for name, value in _numbers(defaults, self._NUMBERS).items():
@@ -89,6 +94,7 @@ class FusedOptimizer(Optimizer):
 
     @staticmethod
     def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+        """The parameter's next value. It puts the state's in the dict, and writes to no tensor."""
         raise NotImplementedError
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
@@ -102,8 +108,8 @@ class FusedOptimizer(Optimizer):
         )
 
     def _can_skip(self) -> bool:
-        """Whether a step under `_skip` is the same as none, though it makes the state."""
-        return self._hooks is None and type(self).step is FusedOptimizer.step
+        """Whether a step under `_skip_update` is the same as none, though it makes the state."""
+        return self._optimizer_hooks is None and type(self).step is FusedOptimizer.step
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -119,10 +125,10 @@ class FusedOptimizer(Optimizer):
             loss = None if closure is None else closure()
         with no_grad():
             for group in self.param_groups:
-                self._step(group, [x for x in group["params"] if x.grad is not None])
+                self._update_group(group, [x for x in group["params"] if x.grad is not None])
         return loss
 
-    def _step(self, group: Group, params: list[Tensor]) -> None:
+    def _update_group(self, group: Group, params: list[Tensor]) -> None:
         numbers = _numbers(group, self._NUMBERS)
         off = [
             n
@@ -132,7 +138,7 @@ class FusedOptimizer(Optimizer):
         numbers = {name: value for name, value in numbers.items() if name not in off}
         switches = [(name, bool(group.get(name))) for name in _SWITCHES] + [(n, None) for n in off]
         names = self._state_names(group)
-        recipe = self._rule, names, tuple(numbers), tuple(switches)
+        recipe = Recipe((self._rule, names, tuple(numbers), tuple(switches)))
         by_device: dict[Any, list[Any]] = {}
         for parameter in params:
             row = parameter.grad, parameter, *self._state_of(parameter, names, group)
@@ -141,7 +147,7 @@ class FusedOptimizer(Optimizer):
             packed = _packed(list(numbers.values()), device)
             if is_compiling():
                 for row in rows:
-                    _update(recipe, row, packed, self._skip)
+                    _update(recipe, row, packed, self._skip_update)
             else:
                 run_compiled(_update, recipe, rows, packed)
 

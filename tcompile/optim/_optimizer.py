@@ -21,7 +21,9 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def hooked(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True
-        if self._hooks is None or type(self).step is not hooked:  # not again in `super().step()`
+        if (
+            self._optimizer_hooks is None or type(self).step is not hooked
+        ):  # not again in `super().step()`
             return step(self, *args, **kwargs)
         given = (self, *args)
         for hook in self._hooks_for("before step"):
@@ -52,7 +54,7 @@ class Optimizer:
     """Subclass it and define `step`. Wrap that in `compile` to have it fused."""
 
     _opt_called = False  # for schedulers, which warn if they step first
-    _hooks: dict[str, OrderedDict[int, Hook]] | None = None
+    _optimizer_hooks: dict[str, OrderedDict[int, Hook]] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -104,21 +106,21 @@ class Optimizer:
                 raise TypeError(f"an optimizer trains tensors, not a {type(parameter).__name__}")
             if not (parameter.is_leaf or parameter.retains_grad):
                 raise ValueError("an optimizer can't optimize a non-leaf tensor")
-        if set(params) & set(self._parameters()):
+        if set(params) & set(self._all_parameters()):
             raise ValueError("a parameter appears in more than one parameter group")
         if len(set(params)) < len(params):
             warnings.warn(
                 "a group lists a parameter twice, so each step updates it twice", stacklevel=4
             )
 
-    def _parameters(self) -> list[Tensor]:
+    def _all_parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define step")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._parameters():
+        for parameter in self._all_parameters():
             grad = None if set_to_none else parameter.grad
             if grad is not None:
                 grad = (grad.detach() if grad.requires_grad else grad).zero_()
@@ -131,7 +133,7 @@ class Optimizer:
         for hook in self._hooks_for("before state_dict"):
             hook(self)
         numbers: dict[Any, int] = {}
-        for number, parameter in enumerate(self._parameters()):
+        for number, parameter in enumerate(self._all_parameters()):
             numbers.setdefault(parameter, number)
         result = {
             "state": {numbers.get(key, key): state for key, state in self.state.items()},
@@ -157,7 +159,7 @@ class Optimizer:
             raise ValueError(
                 f"the state has groups of {sizes[0]} parameters, and the optimizer of {sizes[1]}"
             )
-        params = dict(zip([n for group in saved for n in group["params"]], self._parameters()))
+        params = dict(zip([n for group in saved for n in group["params"]], self._all_parameters()))
         state: dict[Any, Any] = defaultdict(dict)
         for key, value in state_dict["state"].items():
             state[params.get(key, key)] = (
@@ -186,34 +188,36 @@ class Optimizer:
     # Hooks
 
     def _hooks_for(self, moment: str) -> list[Hook]:
-        return list((self._hooks or {}).get(moment, {}).values())
+        return list((self._optimizer_hooks or {}).get(moment, {}).values())
 
-    def _register(self, moment: str, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        self._hooks = self._hooks or {}
-        hooks = self._hooks.setdefault(moment, OrderedDict())
+    def _add_optimizer_hook(
+        self, moment: str, hook: Hook, prepend: bool = False
+    ) -> RemovableHandle:
+        self._optimizer_hooks = self._optimizer_hooks or {}
+        hooks = self._optimizer_hooks.setdefault(moment, OrderedDict())
         handle = RemovableHandle(hooks, hook)
         hooks.move_to_end(next(reversed(hooks)), last=not prepend)
         return handle
 
     def register_step_pre_hook(self, hook: Hook) -> RemovableHandle:
         """`hook(optimizer, args, kwargs)` may return new `(args, kwargs)`."""
-        return self._register("before step", hook)
+        return self._add_optimizer_hook("before step", hook)
 
     def register_step_post_hook(self, hook: Hook) -> RemovableHandle:
-        return self._register("after step", hook)
+        return self._add_optimizer_hook("after step", hook)
 
     def register_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return self._register("before state_dict", hook, prepend)
+        return self._add_optimizer_hook("before state_dict", hook, prepend)
 
     def register_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        return self._register("after state_dict", hook, prepend)
+        return self._add_optimizer_hook("after state_dict", hook, prepend)
 
     def register_load_state_dict_pre_hook(
         self, hook: Hook, prepend: bool = False
     ) -> RemovableHandle:
-        return self._register("before load", hook, prepend)
+        return self._add_optimizer_hook("before load", hook, prepend)
 
     def register_load_state_dict_post_hook(
         self, hook: Hook, prepend: bool = False
     ) -> RemovableHandle:
-        return self._register("after load", hook, prepend)
+        return self._add_optimizer_hook("after load", hook, prepend)

@@ -63,7 +63,7 @@ class LRScheduler:
                     f"group {number} has no 'initial_lr' to resume from: load the optimizer's "
                     "state before making a scheduler with last_epoch"
                 )
-        self.base_lrs = self._rates("initial_lr")
+        self.base_lrs = self._group_rates("initial_lr")
         self.last_epoch = last_epoch
         self._initial_step()
 
@@ -72,7 +72,7 @@ class LRScheduler:
         self.step()
         self._is_initial = False
 
-    def _rates(self, key: str = "lr") -> Rates:
+    def _group_rates(self, key: str = "lr") -> Rates:
         return [_copied(group[key]) for group in self.optimizer.param_groups]
 
     def get_lr(self) -> Rates:
@@ -97,14 +97,14 @@ class LRScheduler:
 
     def _move_to(self, epoch: Any) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self._apply(self.get_lr if epoch is None else self._get_closed_form_lr)
+        self._set_rates_from(self.get_lr if epoch is None else self._get_closed_form_lr)
 
-    def _apply(self, get_rates: Any) -> None:
+    def _set_rates_from(self, get_rates: Any) -> None:
         self._get_lr_called_within_step = True
         for group, rate in zip(self.optimizer.param_groups, get_rates(), strict=True):
             set_rate(group, rate)
         self._get_lr_called_within_step = False
-        self._last_lr = self._rates()
+        self._last_lr = self._group_rates()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "optimizer"}
@@ -148,12 +148,12 @@ class ChainedScheduler(_Combination):
         self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None
     ) -> None:
         super().__init__(schedulers, optimizer)
-        self._last_lr = self._rates()
+        self._last_lr = self._group_rates()
 
     def step(self) -> None:  # type: ignore[override]
         for scheduler in self._schedulers:
             scheduler.step()
-        self._last_lr = self._rates()
+        self._last_lr = self._group_rates()
 
 
 def _rewind(scheduler: Any) -> None:
@@ -182,11 +182,11 @@ class SequentialLR(_Combination):
                 f"not {len(milestones)}"
             )
         self._milestones, self.last_epoch = milestones, last_epoch + 1
-        for group, rate in zip(optimizer.param_groups, self._rates("initial_lr")):
+        for group, rate in zip(optimizer.param_groups, self._group_rates("initial_lr")):
             set_rate(group, rate)
         _rewind(self)
         schedulers[bisect.bisect_right(milestones, 0)]._initial_step()
-        self._last_lr = self._rates()
+        self._last_lr = self._group_rates()
 
     def step(self) -> None:  # type: ignore[override]
         self.last_epoch += 1

@@ -55,12 +55,14 @@ class SGD(FusedOptimizer):
             grad = grad + settings.momentum * buffer if settings.nesterov else buffer
         return parameter - settings.lr * grad
 
-    def _step(self, group: Group, params: list[Tensor]) -> None:
+    def _update_group(self, group: Group, params: list[Tensor]) -> None:
         if group["dampening"] == 0:
-            return super()._step(group, params)
+            return super()._update_group(group, params)
         new = {x: "momentum_buffer" not in self.state.get(x, ()) for x in params}
-        super()._step(group | {"dampening": 0}, [x for x in params if new[x]])  # as in PyTorch
-        super()._step(group, [x for x in params if not new[x]])
+        super()._update_group(
+            group | {"dampening": 0}, [x for x in params if new[x]]
+        )  # as in PyTorch
+        super()._update_group(group, [x for x in params if not new[x]])
 
     def _can_skip(self) -> bool:
         return super()._can_skip() and all(group["dampening"] == 0 for group in self.param_groups)

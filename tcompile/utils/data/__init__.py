@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from ...ops.missing import missing_names
 from ._collate import default_collate, default_convert
-from ._datasets import (
+from .dataloader import DataLoader, get_worker_info
+from .dataset import (
     ChainDataset,
     ConcatDataset,
     Dataset,
@@ -14,10 +15,9 @@ from ._datasets import (
     TensorDataset,
     random_split,
 )
-from ._loader import DataLoader, get_worker_info
-from ._samplers import (
+from .distributed import DistributedSampler
+from .sampler import (
     BatchSampler,
-    DistributedSampler,
     RandomSampler,
     Sampler,
     SequentialSampler,

@@ -12,6 +12,17 @@ from typing import Any, Generic, TypeVar
 from ...core.tensor import Tensor
 from ...ops.random import Generator, randperm
 
+__all__ = [
+    "ChainDataset",
+    "ConcatDataset",
+    "Dataset",
+    "IterableDataset",
+    "StackDataset",
+    "Subset",
+    "TensorDataset",
+    "random_split",
+]
+
 Sample = TypeVar("Sample", covariant=True)
 
 

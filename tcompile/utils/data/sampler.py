@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
 from ...ir.dtypes import float64
 from ...ops.convert import as_tensor
 from ...ops.random import Generator, multinomial, randint, randperm
+
+__all__ = [
+    "BatchSampler",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "SubsetRandomSampler",
+    "WeightedRandomSampler",
+]
 
 Index = TypeVar("Index", covariant=True)
 
@@ -19,7 +27,7 @@ def _check_count(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
 
 
-def _shuffled(count: int, generator: Generator | None) -> list[int]:
+def shuffled(count: int, generator: Generator | None) -> list[int]:
     return randperm(count, generator=generator, device="cpu").tolist()
 
 
@@ -79,7 +87,7 @@ class RandomSampler(Sampler[int]):
                 shape = (min(left, 4096),)
                 part = randint(0, size, shape, generator=self.generator, device="cpu").tolist()
             else:
-                part = _shuffled(size, self.generator)[:left]
+                part = shuffled(size, self.generator)[:left]
             if not part:
                 raise ValueError("there are no samples to draw from")
             yield from part
@@ -94,7 +102,7 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
-        return (self.indices[place] for place in _shuffled(len(self), self.generator))
+        return (self.indices[place] for place in shuffled(len(self), self.generator))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -117,43 +125,6 @@ class WeightedRandomSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         drawn = multinomial(self.weights, len(self), self.replacement, generator=self.generator)
         return iter(drawn.tolist())
-
-    def __len__(self) -> int:
-        return self.num_samples
-
-
-class DistributedSampler(Sampler[int]):
-    """One process's share of a dataset. The defaults come from `WORLD_SIZE` and `RANK`."""
-
-    def __init__(
-        self,
-        dataset: Sized,
-        num_replicas: int | None = None,
-        rank: int | None = None,
-        shuffle: bool = True,
-        seed: int = 0,
-        drop_last: bool = False,
-    ) -> None:
-        try:
-            self.num_replicas = int(
-                os.environ["WORLD_SIZE"] if num_replicas is None else num_replicas
-            )
-            self.rank = int(os.environ["RANK"] if rank is None else rank)
-        except KeyError as missing:
-            raise ValueError(f"pass num_replicas and rank, since {missing} is not set") from None
-        if not 0 <= self.rank < self.num_replicas:
-            raise ValueError(f"rank {self.rank} is not among {self.num_replicas} replicas")
-        self.dataset, self.shuffle, self.seed, self.drop_last = dataset, shuffle, seed, drop_last
-        self.num_samples = batch_count(len(dataset), self.num_replicas, drop_last)
-        self.total_size, self.epoch = self.num_samples * self.num_replicas, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __iter__(self) -> Iterator[int]:
-        size, generator = len(self.dataset), Generator().manual_seed(self.seed + self.epoch)
-        order = _shuffled(size, generator) if self.shuffle else range(size)
-        return (order[at % size] for at in range(self.rank, self.total_size, self.num_replicas))
 
     def __len__(self) -> int:
         return self.num_samples

@@ -10,8 +10,10 @@ from typing import Any, Generic
 from ...ops.convert import tensor
 from ...ops.random import Generator
 from ._collate import default_collate, default_convert
-from ._datasets import IterableDataset, Sample, Subset, TensorDataset, fetch
-from ._samplers import BatchSampler, RandomSampler, SequentialSampler, batch_count, in_batches
+from .dataset import IterableDataset, Sample, Subset, TensorDataset, fetch
+from .sampler import BatchSampler, RandomSampler, SequentialSampler, batch_count, in_batches
+
+__all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"]
 
 
 def get_worker_info() -> None:
