@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long lint
+.PHONY: demo test test-long lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/tcompile demo
@@ -12,6 +12,11 @@ test: lint
 # The wide sweeps whole, where `make test` samples them.
 test-long: lint
 	$(BIN)/pytest -n auto --long
+
+# On a machine with an NVIDIA GPU. It needs no network, and leaves its results in $(OUT).
+OUT ?= gpu-results
+gpu-check:
+	PYTHON=$(PYTHON) OUT=$(OUT) sh benchmarks/gpu-check.sh
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check

@@ -5,26 +5,23 @@ from __future__ import annotations
 import os
 import warnings
 from functools import cache
+from typing import Any
 
 from ..ir import primitives as P
 from ..ir.dtypes import bfloat16, float16, float32, float64
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph
 from ..runtime.c_toolchain import ToolchainError
 from ..runtime.counters import counts, log
 from ..runtime.cpu import CExecutor
-from ..runtime.plan import Executor, Launch, Plan
+from ..runtime.memo import remembered
+from ..runtime.plan import Executor, Launch
 from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_rows, triton_tiles
-from .planner import plan_kernels, plan_numpy
+from .numpy_plan import NumpyPlan
+from .planner import plan_kernels
 from .target import Target
 
 _ALIASES = {"inductor": "auto", "eager": "numpy", "aot_eager": "numpy"}
 _NAMES = ("auto", "c", "triton", "numpy")
-
-
-def _triton_supports(node: Node) -> bool:
-    if node.op is P.Scatter and node.params[1] is not None:  # what atomics can do
-        return node.dtype.itemsize >= 4
-    return True
 
 
 def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
@@ -38,7 +35,6 @@ TARGETS = {
         c_kernel.generate,
         {P.Matmul: c_matmul.generate, P.Scan: c_rows.scan, P.Argsort: c_rows.argsort},
         CExecutor,
-        lambda node: True,
         matmul_dtypes=(float32, float64),
         parallel_rows=16,
         chunks=32,
@@ -51,7 +47,6 @@ TARGETS = {
             P.Argsort: triton_rows.argsort,
         },
         _triton_interpreter,
-        _triton_supports,
         matmul_dtypes=(float16, bfloat16, float32),
         parallel_rows=128,
         chunks=512,
@@ -75,20 +70,32 @@ def resolve_backend(name: str) -> str:
     return "c" if name == "auto" else name
 
 
-def compile_graph(graph: Graph, backend: str) -> Plan:
-    """A plan that is ready to run."""
+def compile_graph(graph: Graph, backend: str) -> Any:
+    """A plan that is ready to be bound and run."""
     log("graphs", lambda: str(graph))
     counts["graphs_compiled"] += 1
     if backend == "numpy":
-        plan = plan_numpy(graph)
-        plan.is_fallback = False
-        return plan
-    plan = plan_kernels(graph, TARGETS[backend])
+        return NumpyPlan(graph, is_fallback=False)
+    target = TARGETS[backend]
+    if backend == "c":
+        written = [graph.inputs[position] for position in graph.writes]
+        roles = graph.outputs, written, list(graph.writes.values())
+        plan = remembered(
+            "plans", graph.inputs + graph.nodes(), roles, lambda: plan_kernels(graph, target)
+        )
+    else:
+        plan = plan_kernels(graph, target)
+    log(
+        "kernels",
+        lambda: "\n".join(
+            dict.fromkeys(x.code.source for x in plan.launches if x.kind != "library")
+        ),
+    )
     try:
-        plan.executor = TARGETS[backend].executor(plan.launches, plan.inputs + len(plan.sizes))
+        plan.executor = target.executor(plan.launches, plan.inputs + len(plan.sizes))
     except ToolchainError as error:
         _warn_once(str(error))
-        return plan_numpy(graph)
+        return NumpyPlan(graph, is_fallback=True)
     return plan
 
 

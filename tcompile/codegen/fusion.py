@@ -26,7 +26,7 @@ MAX_BUFFERS = 32
 MAX_DISTANCE = 128  # in launches; fusing across more keeps too much memory alive
 
 Pattern = tuple[Any, ...]
-_ALONE = (Role.TEMPLATE, Role.HOST, Role.SCATTER)
+_ALONE = (Role.TEMPLATE, Role.SCATTER)
 
 
 @dataclass(eq=False)
@@ -95,7 +95,7 @@ class Scheduler:
         """Find what the root needs, and make it a group."""
         group = Group([root], root.count, root.columns, [], 0)
         self._patterns[root] = {}
-        if root.role in (Role.TEMPLATE, Role.HOST):
+        if root.role is Role.TEMPLATE:
             reads = [(x.viewed(), False) for x in root.buffer.inputs]
         else:
             kernel = lower([root], root.count, root.columns, self.realized, [root.buffer])

@@ -5,16 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from ..ir import primitives as P
-from ..ir.graph import Graph, Node, extract, size_hint
-from ..ir.interpret import interpret
-from ..ir.layout import CPU, Meta
-from ..ir.sym import concrete
-from ..runtime.counters import log
-from ..runtime.memory import ALIGNMENT, LARGE, bytes_at
-from ..runtime.plan import Address, Launch, Phase, Plan, Symbols
+from ..ir.graph import Graph, Node, size_hint
+from ..runtime.memory import ALIGNMENT, LARGE
+from ..runtime.plan import Address, Launch, Phase, Plan
 from .fusion import Scheduler
 from .lower import lower
 from .prepare import prepare
@@ -40,55 +33,17 @@ def plan_kernels(graph: Graph, target: Target) -> Plan:
     steps: list[Step] = []
     for group in scheduler.groups:
         node, role = group.roots[0].buffer, group.roots[0].role
-        operands = [x.viewed() for x in node.inputs]
         if role is Role.TEMPLATE:
-            steps.append((target.templates[node.op](node), [*operands, node]))
-        elif role is Role.HOST:
-            part = extract({x: x.strides for x in operands}, [node])
-            steps.append((_host_launch(node.op.name, part, 1), [*dict.fromkeys(operands), node]))
+            steps.append(
+                (target.templates[node.op](node), [*(x.viewed() for x in node.inputs), node])
+            )
         else:
             kernel = lower(group.roots, group.count, group.columns, scheduler.realized, stored)
             launch = target.kernel(kernel)
-            (launch.bytes_read, launch.bytes_written), launch.flops = (
-                kernel.traffic(),
-                kernel.flops(),
-            )
-            log("kernels", lambda launch=launch: launch.code.source)  # type: ignore[misc]
+            launch.bytes_read, launch.bytes_written = kernel.traffic()
+            launch.flops = kernel.flops()
             steps.append((launch, kernel.buffers))
     return _lay_out(graph.inputs, outputs, steps)
-
-
-def plan_numpy(graph: Graph) -> Plan:
-    outputs = [Node(P.Copy, (node,), (), None) for node in graph.outputs]
-    launch = _host_launch("numpy", graph, len(graph.nodes()))
-    return _lay_out(graph.inputs, outputs, [(launch, [*graph.inputs, *outputs])])
-
-
-def _host_launch(name: str, graph: Graph, count: int) -> Launch:
-    layouts: list[Any] = [(x.shape, x.strides, x.dtype) for x in graph.inputs]
-    layouts += [(x.shape, None, x.dtype) for x in graph.outputs]
-
-    def array(address: int, shape: Any, strides: Any, dtype: Any) -> Any:
-        if strides is None:
-            return (
-                bytes_at(address, np.prod(shape, dtype=int) * dtype.itemsize)
-                .view(dtype.numpy)
-                .reshape(shape)
-            )
-        memory = bytes_at(address, Meta(shape, strides, dtype, CPU).span() * dtype.itemsize)
-        return np.ndarray(shape, dtype.numpy, memory, 0, [s * dtype.itemsize for s in strides])
-
-    def run(addresses: list[int], symbols: Symbols) -> None:
-        arrays = [array(a, *concrete(layout, symbols)) for a, layout in zip(addresses, layouts)]
-        given, outputs = arrays[: len(graph.inputs)], arrays[len(graph.inputs) :]
-        values = interpret(graph, given, symbols)
-        values[len(outputs) :] = [
-            value.copy() for value in values[len(outputs) :]
-        ]  # may view inputs
-        for destination, value in zip(outputs + [given[i] for i in graph.writes], values):
-            destination[...] = value
-
-    return Launch(name, "numpy", run, count=count)
 
 
 def _lay_out(inputs: list[Node], outputs: list[Node], steps: list[Step]) -> Plan:
@@ -113,8 +68,7 @@ def _lay_out(inputs: list[Node], outputs: list[Node], steps: list[Step]) -> Plan
 
     freed = 0
     for number, (launch, buffers) in enumerate(steps):
-        on_host = "numpy" in (launch.kind, steps[number - 1][0].kind)
-        if number and (freed >= LARGE or on_host):
+        if freed >= LARGE:
             phases.append(Phase(number, number, [], []))
             freed = 0
         launch.buffers = [place(buffer) for buffer in buffers]

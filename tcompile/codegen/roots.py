@@ -29,7 +29,6 @@ class Role(enum.Enum):
     OVERWRITE = "copies `value` into an input"
     SCATTER = "updates `buffer` after it was filled"
     TEMPLATE = "is a launch of its own, such as a matmul"
-    HOST = "runs in NumPy"
 
 
 @dataclass(eq=False)
@@ -79,7 +78,7 @@ def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set
     """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
     realized, demand = set(forced), Counter[Node]()
     for node in nodes:
-        if node.op in target.templates or not target.supports(node):
+        if node.op in target.templates:
             realized.update(x.viewed() for x in node.inputs)
         if node.op.kind is not Kind.VIEW:
             each = node.op.kind is Kind.POINTWISE or node.op is P.Gather
@@ -113,9 +112,7 @@ def roots_of(node: Node, target: Target) -> Iterator[Root]:
 
     if node.op is P.Input or same(node.numel, 0):
         return
-    if not target.supports(node):
-        yield root(Role.HOST, node)
-    elif node.op in target.templates:
+    if node.op in target.templates:
         yield root(Role.TEMPLATE, node)
     elif node.op is P.Cat:
         dim, start = node.params[0], 0

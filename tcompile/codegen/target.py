@@ -22,7 +22,6 @@ class Target:
     kernel: Callable[[Kernel], Launch]
     templates: dict[Primitive, Callable[[Node], Launch]]  # for what is a launch of its own
     executor: Callable[[list[Launch], int], Executor]
-    supports: Callable[[Node], bool]  # what it does not, NumPy runs, and `stats()` counts
     matmul_dtypes: tuple[DType, ...]
     parallel_rows: int  # a long reduction with fewer rows than this is done in two steps
     chunks: int  # how many chunks of rows a column reduction aims for

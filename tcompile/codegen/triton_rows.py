@@ -17,7 +17,7 @@ import triton.language as tl
 
 {helper}
 @triton.jit
-def {name}(x, out, errors, n):
+def {name}(x, out, n):
     x += tl.program_id(0).to(tl.int64) * n
     out += tl.program_id(0).to(tl.int64) * n
     lane = tl.arange(0, {block}).to(tl.int64)
@@ -77,7 +77,7 @@ def _launch(node: Node, body: str, helper: str = "", **blanks: str) -> Launch:
     block = min(1 << (hint(length) - 1).bit_length(), BLOCK)
     source = (_HEAD + body).format(name=name, block=max(block, 32), helper=helper, **blanks)
     pointers = ("x", _pointer(node.inputs[0].dtype)), ("out", _pointer(node.dtype))
-    code = TritonFunction(name, source, (*pointers, ("errors", "*i32"), ("n", "i64")), ())
+    code = TritonFunction(name, source, (*pointers, ("n", "i64")), ())
     return rows_launch(node, "triton", code, (node.numel // length, length))
 
 

@@ -106,6 +106,10 @@ class Symbolic:
     def __hash__(self) -> int:
         return hash(repr(self))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its environment: enough for `concrete`, which is all that a stored plan needs."""
+        return SymFloat, (None, repr(self))
+
     def __bool__(self) -> bool:
         return not self == 0  # noqa: SIM201
 

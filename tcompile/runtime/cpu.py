@@ -47,15 +47,13 @@ class CExecutor:
 
     def __init__(self, launches: Sequence[Launch], slots: int) -> None:
         pool = CFunction(bundled("pool.c"), ("-pthread",), alone=True)
-        native = [launch.code for launch in launches if launch.kind != "numpy"]
-        found = iter(addresses([pool, *native], _cores()))
+        found = iter(addresses([pool, *(launch.code for launch in launches)], _cores()))
         self._run = _RunPlan(next(found))
         steps: list[int] = []
         starts, scalars = [], 0
         for launch in launches:
             starts.append(len(launches) + len(steps))
-            kernel = 0 if launch.kind == "numpy" else next(found)
-            steps += [kernel, scalars, len(launch.buffers)]
+            steps += [next(found), scalars, len(launch.buffers)]
             steps += [number for address in launch.buffers for number in address]
             scalars += len(launch.scalars)
         self._table = struct.pack(f"{len(starts) + len(steps)}q", *starts, *steps)

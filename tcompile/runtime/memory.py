@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.layout import Meta
+
 ALIGNMENT = 64
 LARGE = 1 << 18  # from here on a block is mapped on its own, so that freeing it really frees it
 _HUGE_PAGE = 2 << 20
@@ -108,3 +110,10 @@ class _Borrowed:
 def bytes_at(address: int, nbytes: int, owner: Any = None) -> Any:
     """A NumPy view of raw memory, which keeps `owner` alive."""
     return np.asarray(_Borrowed(address, nbytes, owner)) if nbytes else np.empty(0, np.uint8)
+
+
+def array_at(address: int, meta: Meta, owner: Any = None) -> Any:
+    """The same, with a tensor's dtype, shape and strides."""
+    itemsize = meta.dtype.itemsize
+    memory = bytes_at(address, meta.span() * itemsize, owner)
+    return np.ndarray(meta.shape, meta.dtype.numpy, memory, 0, [s * itemsize for s in meta.strides])

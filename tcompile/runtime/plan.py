@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..ir.primitives import DIVISION_BY_ZERO
 from ..ir.sym import concrete
-from .counters import counts, launches
+from .counters import launches
 from .memory import Block, size_class
 
 # A kernel cannot raise, so it returns the bits of what went wrong.
@@ -17,17 +17,15 @@ BAD_DIVISOR = 4
 
 Symbols = dict[str, Any]
 Address = tuple[int, int]  # a slot of the plan, and a byte offset into its memory
-HostFunction = Callable[[list[int], Symbols], None]  # the launch's addresses, the call's symbols
 
 
 @dataclass
 class Launch:
     name: str
-    kind: str  # "c", "triton", "library" (the bundled matmul), or "numpy"
-    code: Any  # what the executor of that kind runs; a HostFunction for "numpy"
+    kind: str  # "c", "triton", or "library" (the bundled matmul)
+    code: Any  # what the executor of that kind runs
     scalars: tuple[Any, ...] = ()  # sizes and numbers, any of them symbolic
     buffers: list[Address] = field(default_factory=list)
-    count: int = 1  # of a "numpy" launch: the primitives that it runs
     bytes_read: Any = 0
     bytes_written: Any = 0
     flops: Any = 0
@@ -64,7 +62,6 @@ class Plan:
     phases: list[Phase]
     executor: Executor | None = None
     allocate: Callable[[int], Any] = Block  # gives an owner of that many bytes, at its `address`
-    is_fallback: bool = True  # whether its "numpy" launches stand in for generated code
 
     def bind(self, symbols: Symbols) -> BoundPlan:
         return BoundPlan(self, symbols)
@@ -85,7 +82,6 @@ class BoundPlan:
 
     def __init__(self, plan: Plan, symbols: Symbols) -> None:
         self._plan = plan
-        self._symbols = symbols
         sizes = [0] * plan.inputs + [size_class(concrete(size, symbols)) for size in plan.sizes]
         self._phases = [
             ([(slot, sizes[slot]) for slot in p.allocate], p.begin, p.end, p.release)
@@ -98,29 +94,21 @@ class BoundPlan:
 
     def run(self, pointers: list[int], owners: list[Any]) -> list[Block]:
         """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
-        plan = self._plan
+        plan, executor = self._plan, self._plan.executor
+        assert executor is not None
         pointers += self._blank
         owners += self._blank
         for allocate, begin, end, release in self._phases:
             for slot, nbytes in allocate:
                 owners[slot] = plan.allocate(nbytes)
                 pointers[slot] = owners[slot].address
-            if begin < end and plan.launches[begin].kind == "numpy":
-                self._run_on_host(plan.launches[begin], pointers)
-            elif begin < end:
-                assert plan.executor is not None
-                launches[plan.executor.backend] += end - begin
-                errors = plan.executor.run(self._prepared, pointers, begin, end)
-                if errors:
-                    raise _exception(errors)
+            launches[executor.backend] += end - begin
+            errors = executor.run(self._prepared, pointers, begin, end)
+            if errors:
+                raise _exception(errors)
             for slot in release:
                 owners[slot] = None
         return [owners[slot] for slot in plan.outputs]
-
-    def _run_on_host(self, launch: Launch, pointers: Sequence[int]) -> None:
-        launches["numpy"] += launch.count
-        counts["fallbacks"] += launch.count * self._plan.is_fallback
-        launch.code([pointers[slot] + offset for slot, offset in launch.buffers], self._symbols)
 
 
 def _exception(errors: int) -> Exception:

@@ -1,0 +1,61 @@
+"""The results of compiler passes, kept on disk so that the next process need not repeat them."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..ir.graph import Node
+from ..ir.sym import Symbolic
+from . import cache as disk
+
+Result = TypeVar("Result")
+
+
+@cache
+def _compiler_version() -> str:
+    """Changes with any file that a pass's result can depend on."""
+    package = Path(__file__).parent.parent
+    rooms = [package / room for room in ("ir", "runtime", "runtime/c", "codegen", "aot")]
+    files = [entry for room in rooms for entry in os.scandir(room) if entry.is_file()]
+    return disk.key(*sorted(f"{f.path} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in files))
+
+
+def _first_symbol(value: Any) -> Symbolic | None:
+    if isinstance(value, tuple):
+        return next((found for found in map(_first_symbol, value) if found is not None), None)
+    return value if isinstance(value, Symbolic) else None
+
+
+def remembered(
+    name: str, nodes: Sequence[Node], roles: Sequence[Sequence[Node]], run: Callable[[], Result]
+) -> Result:
+    """`run()`, which must depend only on `nodes` and on which of them are in each of the `roles`.
+
+    An operand that is not among the nodes counts as unknown. Guards that `run` adds are kept too.
+    """
+    numbers = {node: number for number, node in enumerate(nodes)}
+    described = [
+        (n.op, [numbers.get(x) for x in n.inputs], n.params, n.shape, n.dtype) for n in nodes
+    ]
+    symbol = _first_symbol(tuple(node.params + node.shape for node in nodes))
+    env = None if symbol is None else symbol.env
+    text = repr((described, [[numbers[n] for n in role] for role in roles], env and env.values))
+    path = disk.folder(name) / disk.key(_compiler_version(), text)
+    stored = disk.read(path)
+    if stored is not None:
+        result, guards = pickle.loads(stored)
+    else:
+        if env is None:
+            result, guards = run(), {}
+        else:
+            with env.resumed(list(env.values.values())):
+                result, guards = run(), env.guards
+        disk.write([path], pickle.dumps((result, guards)))
+    if env is not None:
+        env.guards.update(guards)
+    return result

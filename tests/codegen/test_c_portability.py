@@ -1,0 +1,69 @@
+"""The C under other compilers and instruction sets: run where it can be, else cross-compiled."""
+
+import os
+import platform
+import shutil
+import subprocess
+
+import pytest
+from support import ROOT, run_python
+
+import tcompile
+from tcompile.ir.dtypes import ALL
+
+from .test_dtypes import everything, operands
+
+INCLUDE = ROOT / "tcompile/runtime/c"
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags are for x86-64")
+
+
+def need(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
+
+
+@pytest.mark.parametrize("compiler", ["clang", pytest.param("gcc -mno-avx", marks=on_x86)])
+def test_the_kernel_tests_pass_with(compiler):
+    need(compiler.split()[0])
+    files = [f"tests/codegen/test_{name}.py" for name in ("c_functions", "dtypes", "matmul")]
+    chosen = "not triton and not int8 and not int16 and not stepped"
+    run_python(
+        "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))",
+        *files,
+        "-k",
+        chosen,
+        env=os.environ | {"CC": compiler},
+    )
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        pytest.param("gcc -march=skylake-avx512", marks=on_x86),
+        "clang --target=x86_64-linux-gnu -march=skylake-avx512",
+        "clang --target=aarch64-linux-gnu",
+        pytest.param("aarch64-linux-gnu-gcc", marks=pytest.mark.long),
+    ],
+)
+def test_it_cross_compiles_with(compiler, tmp_path):
+    need(compiler.split()[0])
+    sources = set()
+    for dtype in (d for d in ALL if d.name in ("bool", "bfloat16", "float32")):
+        (graph,) = tcompile.explain(everything, *operands(dtype), target="cpu").to_dict()["graphs"]
+        sources |= {kernel["source"] for kernel in graph["forward"] if kernel["kind"] == "c"}
+    kernels = tmp_path / "kernels.c"
+    kernels.write_text(
+        "\n".join(source.replace("KERNEL", f"kernel{n}") for n, source in enumerate(sources))
+    )
+    command = [
+        *compiler.split(),
+        "-O1",
+        "-w",
+        "-c",
+        "-DT=float",
+        f"-I{INCLUDE}",
+        kernels,
+        INCLUDE / "matmul.c",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
