@@ -165,6 +165,10 @@ def arange(
     if end is None:
         start, end = 0, start
     start, end, step = (x.item() if isinstance(x, Tensor) else x for x in (start, end, step))
+    if dtype is dtypes.int64 and any(kind_of(x) == FLOAT for x in (start, end, step)):
+        start, end, step = int(start), int(end), int(step)
+        if step == 0:
+            raise ValueError("an int64 arange needs a step of at least 1")
     real = any(kind_of(x) == FLOAT for x in (start, end, step))
     if (
         step == 0
@@ -219,6 +223,8 @@ def logspace(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    if dtype is not None and checked_dtype(dtype, dtype).kind != FLOAT:
+        start, end = int(start), int(end)
     powers = base ** linspace(start, end, steps, dtype=dtypes.float64, device=device)
     return cast(powers, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
 

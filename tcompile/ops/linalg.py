@@ -8,7 +8,7 @@ from ..ir import primitives as P
 from ..ir.dtypes import BOOL, bool_
 from ..ir.layout import broadcast_shapes
 from .arguments import Number, as_number, checked_tensor
-from .autocast import lower_precision
+from .autocast import full_precision, lower_precision
 
 __all__ = [
     "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "kron", "matmul",
@@ -139,6 +139,7 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 
 @op
+@full_precision
 def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"trace needs a matrix, not {input.ndim} dimensions")

@@ -63,7 +63,7 @@ def _arithmetic(function: Callable[..., Tensor], primitive: P.Primitive) -> Oper
 
 def _reflected(function: Callable[..., Tensor]) -> Operator:
     def reflected(self: Tensor, other: Any) -> Any:
-        if is_number(other):
+        if isinstance(other, Tensor) or is_number(other):
             return function(other, self)
         return (
             function(convert.tensor(other), self)

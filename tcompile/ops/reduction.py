@@ -16,6 +16,7 @@ from ..ir.dtypes import FLOAT, DType
 from ..ir.layout import Shape
 from ..ir.primitives import Primitive
 from .arguments import Dims, cast, dims_of, floating, integers, widened
+from .autocast import full_precision
 from .creation import places_along
 from .pointwise import maximum, minimum, where
 
@@ -63,6 +64,7 @@ def sum(
 
 
 @op
+@full_precision
 def prod(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -84,7 +86,7 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     if extra < 0 or builtins.any(n != 1 and n != own for n, own in zip(shape, self.shape[extra:])):
         raise RuntimeError(f"{list(shape)} does not broadcast to {list(self.shape)}")
     dims = [d for d, own in enumerate(self.shape) if d < extra or shape[d - extra] != own]
-    return sum(self, dims, keepdim=True).view(shape) if dims else self
+    return sum(self, dims, keepdim=True).view(shape) if dims else self if shape else sum(self)
 
 
 @op
@@ -167,6 +169,8 @@ def equal(input: Tensor, other: Tensor) -> bool:
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
+    if rtol < 0 or atol < 0:
+        raise RuntimeError(f"tolerances cannot be negative; got rtol={rtol} and atol={atol}")
     gap = (floating(input) - floating(other)).abs()
     close = (input == other) | (gap.isfinite() & (gap <= atol + rtol * floating(other).abs()))
     return close | (input.isnan() & other.isnan()) if equal_nan else close

@@ -12,7 +12,7 @@ from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import primitives as P
-from ..ir.dtypes import promote_types
+from ..ir.dtypes import INTEGER, promote_types
 from ..ir.layout import Shape, reshaped_strides
 from ..ir.sym import ceil_div
 from .arguments import Dims, cast, checked_tensor, dims_of, integer, integers, new_shape
@@ -118,8 +118,12 @@ def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
     moved, places = (
         [wrap_dim(d, input.ndim) for d in integers([dims])] for dims in (source, destination)
     )
+    if not len(moved) == len(set(moved)) == len(set(places)) == len(places):
+        raise RuntimeError(
+            f"movedim needs one place for each dimension; got {source} and {destination}"
+        )
     order = [dim for dim in range(input.ndim) if dim not in moved]
-    for place, dim in sorted(zip(places, moved, strict=True)) if input.ndim else ():
+    for place, dim in sorted(zip(places, moved)) if input.ndim else ():
         order.insert(place, dim)
     return permute(input, order)
 
@@ -142,6 +146,10 @@ def expand(self: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tens
 
 @op
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    if input.ndim == 0:
+        raise RuntimeError("a tensor with no dimensions cannot be narrowed")
+    if isinstance(start, Tensor) and (start.ndim or start.dtype.kind != INTEGER):
+        raise RuntimeError(f"narrow must start at one integer, not at {start._meta}")
     size, start, length = input.size(dim), integer(start), integer(length)
     if not -size <= start <= size:
         raise IndexError(f"narrow cannot start at {start} in a dimension of size {size}")
@@ -163,7 +171,9 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 @op
 def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    if not 0 < size <= self.size(dimension) or step <= 0:
+    if self.ndim == 0:
+        return unfold(self.view(1), dimension, size, step)[0]
+    if not 0 <= size <= self.size(dimension) or step <= 0:
         raise RuntimeError(
             f"windows of {size} in steps of {step} do not fit a dimension of size {self.size(dimension)}"
         )

@@ -23,9 +23,17 @@ def spelled(function: Function, name: str | None = None, module: str | None = No
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if kwargs and not _SHARED.isdisjoint(kwargs):
-            return _call(function, args, kwargs)
-        return function(*args, **kwargs)
+        try:
+            if kwargs and not _SHARED.isdisjoint(kwargs):
+                return _call(function, args, kwargs)
+            return function(*args, **kwargs)
+        except AttributeError as error:  # so that each operator need not check each argument
+            if isinstance(error.obj, Tensor) or not hasattr(Tensor, error.name or ""):
+                raise
+            if not any(error.obj is arg for arg in (*args, *kwargs.values())):
+                raise
+            got = type(error.obj).__name__
+            raise TypeError(f"{public.__name__}() expected a tensor, not {got}") from None
 
     if name and module:  # by which it pickles
         public.__name__, public.__qualname__, public.__module__ = name, name, module

@@ -13,7 +13,8 @@ from ..core.dispatch import op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir.dtypes import FLOAT, INTEGER, DType
-from .arguments import Dims, Operand, cast, constant, dims_of, widened
+from .arguments import Dims, Operand, cast, constant, dims_of, floating, result_type, widened
+from .autocast import full_precision
 from .convert import values, wrap
 from .creation import places_along
 from .order import ranked
@@ -100,13 +101,24 @@ def cov(
     fweights: Tensor | None = None,
     aweights: Tensor | None = None,
 ) -> Tensor:
-    if fweights is not None or aweights is not None:
-        raise NotImplementedError("cov does not support weights")
     if input.ndim > 2 or input.dtype is dtypes.bool_:
         raise RuntimeError(f"cov needs numbers in at most 2 dimensions, not {input._meta}")
     x = input if input.ndim == 2 else input.reshape(1, -1)
-    centred = x - x.sum(1, keepdim=True) / x.shape[1]
-    return (centred @ centred.T / max(x.shape[1] - correction, 0)).squeeze()
+    given = [w for w in (fweights, aweights) if w is not None]
+    if any(w.ndim > 1 or w.numel() != x.shape[1] for w in given):
+        raise RuntimeError(f"cov needs a vector of {x.shape[1]} weights")
+    if (fweights is not None and fweights.dtype.kind != INTEGER) or (
+        aweights is not None and aweights.dtype.kind != FLOAT
+    ):
+        raise RuntimeError("cov needs integers as fweights, and floats as aweights")
+    if any((w < 0).any() for w in given):
+        raise RuntimeError("cov's weights cannot be negative")
+    x = floating(x if aweights is None else cast(x, result_type(x, aweights)))
+    weights = math.prod((cast(w, x.dtype) for w in given), start=x.new_ones(x.shape[1]))
+    total = weights.sum()
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    lost = correction if aweights is None else correction * (weights * aweights).sum() / total
+    return (centred @ (centred * weights).T / cast(total - lost, x.dtype).clamp(min=0)).squeeze()
 
 
 @op
@@ -204,6 +216,7 @@ def _quantile(
 
 
 @op
+@full_precision
 def quantile(
     input: Tensor,
     q: Operand,
@@ -216,6 +229,7 @@ def quantile(
 
 
 @op
+@full_precision
 def nanquantile(
     input: Tensor,
     q: Operand,

@@ -33,7 +33,7 @@ row(
 )
 row("torch.ones(2, layout=torch.strided, pin_memory=False), torch.cat([a, a], axis=0)", real(N))
 row(
-    "b = a.contiguous(memory_format=torch.channels_last); b, b.stride(), (b + 1).is_contiguous(memory_format=torch.channels_last)",
+    "b = a.contiguous(memory_format=torch.channels_last); b, b.stride(), b.is_contiguous(), (b + 1).stride()",
     real(2, 3, N, 2),
 )
 row(

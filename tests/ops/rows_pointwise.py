@@ -25,7 +25,7 @@ UNARY = {
         abs asinh atan ceil cos cosh deg2rad erf erfc exp exp2 expm1 floor frac neg rad2deg relu
         round sigmoid sign sin sinh square tanh trunc
     """,
-    positive(N, 3): "digamma lgamma log log10 log1p log2 reciprocal rsqrt sqrt",
+    positive(N, 3): "log log10 log1p log2 reciprocal rsqrt sqrt",
     between(-0.95, 0.95, N, 3): "acos asin atanh erfinv tan",
     between(0.05, 0.95, N): "logit",
     between(1.1, 9, N): "acosh",
@@ -36,11 +36,13 @@ for values, names in UNARY.items():
         # Each element is compared alone, so that a large one hides no error in a small one.
         row(f"a.{name}().unbind()", SPECIAL, half=False)
 row(
-    "a.clone().exp_().add_(b).tanh_().mul(2).clamp_min_(0.1).log2_()",
+    "a.clone().sin_().add_(b).tanh_().mul(2).clamp_min_(0.1).log2_()",
     real(N, 3),
     real(3),
     half=False,
 )
+row("a.lgamma(), a.digamma()", positive(N), tolerance=2e-5, half=False)
+row("a.copysign(b)", real(N, 1), real(3), order=1)
 row("a.sinc()", real(N), order=1)
 row("a.erfc().log()", between(0, 9, 40), half=False)
 row("a.erfinv()", between(0.999, 1, 40), half=False, order=0)
@@ -58,7 +60,6 @@ for name in (
     "minimum",
     "fmax",
     "hypot",
-    "copysign",
     "logaddexp",
     "logaddexp2",
 ):

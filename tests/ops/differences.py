@@ -1,0 +1,73 @@
+"""Where tcompile differs from PyTorch. The op_db test allows just these, and the docs list them."""
+
+import re
+from typing import NamedTuple
+
+
+class Difference(NamedTuple):
+    text: str
+    entries: str = ""  # the titles in op_db whose samples show it
+    symptom: str = ""  # a pattern in the description of a sample that differs
+
+
+DIFFERENCES = [
+    Difference(
+        "Pointwise operators accept a number in places where PyTorch insists on a tensor.",
+        """
+        atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp_max
+        clamp_min copysign eq float_power fmax fmin fmod ge gt hypot ldexp le logaddexp lt
+        max/binary maximum min/binary minimum ne pow remainder rsub special.xlog1py xlogy
+        """,
+        r"error AssertionError: accepted, and PyTorch raises TypeError: in .*(input=2,|args=\(2\))",
+    ),
+    Difference(
+        "`out=` computes the result and copies it in. It takes any dtype of the result's kind or a "
+        "higher one, and memory that overlaps an input.",
+        "aminmax gather index_select multinomial",
+        r"error AssertionError: accepted.*'out': ",
+    ),
+    Difference(
+        "Among equal values, `sort`, `topk`, `kthvalue`, `median` and `mode` give the places of a "
+        "stable sort. PyTorch leaves their order open.",
+        "argsort kthvalue mode sort topk",
+        r"(bfloat16|int64|bool) AssertionError: Arrays are not equal result\['values'\](\[1\])? ",
+    ),
+    Difference(
+        "There are no decompositions, so no spectral or nuclear norm and no negative matrix power.",
+        "linalg.matrix_norm linalg.matrix_power linalg.norm linalg.norm/subgradients_at_zero norm/nuc",
+        "NotImplementedError.* which tcompile lacks",
+    ),
+    Difference(
+        "`as_strided` shows only its input's own elements, which must lie without gaps.",
+        "as_strided/partial_views",
+        "NotImplementedError",
+    ),
+    Difference("`histc` finds the bins of half types in float32.", "histc", "bfloat16 Assert"),
+    Difference(
+        "`special.ndtr` keeps its precision in the lower tail, where PyTorch's rounds to 0.",
+        "special.ndtr",
+        "AssertionError: Not equal",
+    ),
+    Difference(
+        "`addbmm_` does not resize its tensor.", "addbmm", "addbmm_ .* does not fit in place"
+    ),
+    Difference(
+        "`autocast` has one policy on all devices. It is that of PyTorch's CPU, but that `dot`, `mv`, "
+        "`addmv` and `tensordot` also take the lower precision."
+    ),
+    Difference("A seed gives other random numbers than in PyTorch, from the same distributions."),
+    Difference("`empty` and its kin give zeros."),
+    Difference("There are no complex, sparse or quantized tensors, and at most 32 dimensions."),
+    Difference("A `uint8` index is refused. PyTorch reads it as a mask, with a warning."),
+    Difference("`signbit` and `copysign` count every NaN as positive."),
+    Difference(
+        "`resize_` gives a growing tensor new memory, which its earlier views do not follow."
+    ),
+    Difference(
+        "`cat` and the other joins give contiguous results, also for `channels_last` inputs."
+    ),
+]
+
+
+def explained(title, fault):
+    return any(title in d.entries.split() and re.search(d.symptom, fault) for d in DIFFERENCES)

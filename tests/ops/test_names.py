@@ -1,0 +1,70 @@
+"""The names that tcompile has, and what it says of those that it lacks."""
+
+import pickle
+
+import pytest
+import torch
+from operators_page import PAGE, page
+from support import dtype_name
+
+import tcompile
+
+
+def test_the_page_of_operators_is_current():
+    assert PAGE.read_text() == page(), "run: python tests/ops/operators_page.py"
+
+
+@pytest.mark.parametrize(
+    "owner, name",
+    [
+        (tcompile, "fft"),
+        (tcompile.linalg, "svd"),
+        (tcompile.special, "zeta"),
+        (tcompile.ones(1), "to_sparse"),
+    ],
+    ids=["top", "linalg", "special", "Tensor"],
+)
+def test_a_missing_name_points_to_the_page(owner, name):
+    assert not hasattr(owner, name)
+    with pytest.raises(AttributeError, match=rf"'{name}'.*docs/operators\.md"):
+        getattr(owner, name)
+
+
+def test_a_tensor_can_still_be_given_an_attribute_of_a_missing_name():
+    x = tcompile.ones(1)
+    x.names = ["a"]
+    assert x.names == ["a"]
+
+
+def test_functions_pickle_by_their_public_names():
+    for function in (tcompile.relu, tcompile.arcsin, tcompile.linalg.norm, tcompile.FloatTensor):
+        assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_a_list_where_a_tensor_belongs_is_named():
+    with pytest.raises(TypeError, match=r"flatten\(\) expected a tensor, not list"):
+        tcompile.flatten([1.0])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch.einsum('ij,jk', x, x)",
+        "torch.einsum('ij,ij->ij', x, x)",
+        "x.addmm(x, h)",
+        "x.baddbmm(x[None], x[None])",
+        "h.prod()",
+        "h.trace()",
+        "h.quantile(0.5)",
+        "torch.cdist(h, h)",
+        "h.sum()",
+        "torch.cat([h, x])",
+    ],
+)
+def test_dtypes_under_autocast(code):
+    def dtype(library):
+        x = library.ones(3, 3)
+        with library.autocast("cpu"):
+            return dtype_name(eval(code, {"torch": library, "x": x, "h": x.bfloat16()}))
+
+    assert dtype(tcompile) == dtype(torch)

@@ -1,0 +1,32 @@
+"""PyTorch's own operator samples, against every operator that we offer."""
+
+import pytest
+from differences import DIFFERENCES, explained
+from op_db import OFFERED, run, title
+from support import sampled
+
+
+def check(entry, most=None, backend=None):
+    compared, faults = run(entry, most, backend)
+    assert compared > 0
+    assert not [fault for fault in faults if not explained(title(entry), fault)]
+    return faults
+
+
+@pytest.mark.parametrize("entry", sampled(OFFERED, 3, title))
+def test_some_samples(entry):
+    check(entry, most=3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("entry", OFFERED, ids=title)
+def test_all_samples(entry):
+    listed = any(title(entry) in difference.entries.split() for difference in DIFFERENCES)
+    assert bool(check(entry)) == listed, "this entry no longer differs"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["numpy", "c"])
+@pytest.mark.parametrize("entry", OFFERED, ids=title)
+def test_compiled_with_symbolic_sizes(entry, backend):
+    check(entry, most=8 if backend == "numpy" else 2, backend=backend)
