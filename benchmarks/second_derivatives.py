@@ -7,6 +7,7 @@ only the network compiled, so that each derivative is taken of a compiled node, 
 step as one graph.
 """
 
+import itertools
 import sys
 
 import numpy as np
@@ -21,7 +22,7 @@ WIDTHS = (2, 64, 64, 64, 64, 1)
 
 def make_step(xp, points, compile_network=False, compile_step=False):
     rng, layers = np.random.default_rng(0), []
-    for fan_in, fan_out in zip(WIDTHS, WIDTHS[1:]):
+    for fan_in, fan_out in itertools.pairwise(WIDTHS):
         layer = xp.nn.Linear(fan_in, fan_out)
         with xp.no_grad():
             layer.weight.copy_(xp.tensor(rng.normal(0, fan_in**-0.5, (fan_out, fan_in))))

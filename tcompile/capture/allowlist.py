@@ -93,7 +93,15 @@ _PURE = {
         *(functools.reduce, functools.partial, functools.cmp_to_key, types.SimpleNamespace),
         *(collections.OrderedDict, collections.defaultdict, collections.deque),
         *(collections._count_elements, weakref.ref, re.Pattern),  # type: ignore[attr-defined]
-        *(types.GenericAlias, types.UnionType, sys.exc_info, sys.intern, state, shared),
+        *(
+            types.GenericAlias,
+            types.UnionType,
+            sys.exc_info,
+            sys.exception,
+            sys.intern,
+            state,
+            shared,
+        ),
         copyreg.dispatch_table,
     )
 }

@@ -165,6 +165,8 @@ class Snapshot(GuardSource):
         elif allowlist.is_pure(value):
             self._identical(expression, value, path)
             self._uses_addresses |= value is id or value is hash
+            if value is sys.exc_info or value is sys.exception:
+                self._check(f"{self._constant(sys.exception)}() is None", "no error is in hand")
             if allowlist.reads_any_attribute(value):
                 self.widen()
         elif kind is types.FunctionType:

@@ -146,7 +146,8 @@ def with_annotations(x):
 
 
 def with_unexecuted_branches(x):
-    assert x.ndim == 2, f"{x} at {time.time()}"
+    if x.ndim != 2:
+        raise ValueError(f"{x} at {time.time()}")
     if DEBUG:
         LOG.info("%s", x)
         print(random.random())
@@ -247,7 +248,11 @@ def test_ordinary_python_is_guarded(name):
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="there, a line counts whole")
 def test_an_unexecuted_half_of_a_line_is_ignored():
     noisy = False
-    function = lambda x: x * (random.random() if noisy else 2)  # noqa: E731
+
+    def function(x):
+        assert x.ndim == 1, f"{x} at {time.time()}"
+        return x * (random.random() if noisy else 2)
+
     compiled = assert_guarded(function, tc.ones(2))
     noisy = True
     with pytest.raises(tc.CaptureError, match="random"):
