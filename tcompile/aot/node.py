@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..autograd._node import FREED, Edge, Grads, Node, changed_in_place, edge_of, pack
+from ..autograd._engine import reachable
+from ..autograd._node import FREED, Edge, Grads, Hooks, Node, changed_in_place, edge_of, pack
 from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta, memory_order
-from ..ir.sym import concrete
+from ..ir.sym import SymInt, concrete
 from ..runtime.memory import Block, bytes_at, size_class
 from ..runtime.plan import Symbols
 from .region import NeedsRealBackward, Region, Request, Stock, Variant
@@ -21,12 +22,10 @@ Held = tuple[Any, int, Storage | None, int]
 
 def hold(tensor: Tensor) -> Held:
     storage = tensor._storage
-    return (
-        storage.owner,
-        storage.address() + tensor._offset * tensor._meta.dtype.itemsize,
-        storage,
-        storage.version,
-    )
+    address = storage._address or storage.address()
+    if tensor._offset:
+        address += tensor._offset * tensor._meta.dtype.itemsize
+    return storage.owner, address, storage, storage.version
 
 
 def copy_of(address: int, meta: Meta) -> Held:
@@ -57,6 +56,12 @@ def _refuse_changed_backward(*request: Any) -> Grads:
     )
 
 
+def _tell_of_missing_output(hooks: Hooks, number: int) -> None:
+    for hook in list(hooks.on_output.get(number, {}).values()):
+        if getattr(hook, "counts_outputs", False):  # it waits for all that reach this node
+            hook(None)
+
+
 class BoundRegion:
     """A region with numbers in place of its symbols."""
 
@@ -68,6 +73,8 @@ class BoundRegion:
         self._variants: dict[Request, BoundVariant] = {}
 
     def meta(self, meta: Meta) -> Meta:
+        if SymInt not in map(type, meta.shape + meta.strides):
+            return meta
         shape, strides = concrete((meta.shape, meta.strides), self.symbols)
         return make_meta(shape, strides, meta.dtype, meta.device)
 
@@ -195,21 +202,37 @@ class CompiledNode(Node):
         region, self.complete = self.bound.region, ()
         if self.hooks is None and not (region.inner and captured):
             return
-        wanted = {place for place, flag in enumerate(state.backward_pass.schedule[self]) if flag}
+        hooks, this = self.hooks or Hooks(), state.backward_pass
+        wanted = {place for place, flag in enumerate(this.schedule[self]) if flag}
         wanted.update(len(self.edges) + number for number in captured)
-        watched = {*captured, *(self.hooks.watched_outputs() if self.hooks else ())}
+        # Eager runs a hook if backward gets to its node, and has not pruned that.
+        arrived = [root for root, grad in zip(region.roots, grads) if grad is not None]
+        reached = reachable(arrived) if len(grads) > 1 else [region.roots[0][0]]
+        results = {}
+        watched = {*captured, *hooks.watched_outputs()}
         for number in sorted(watched, key=lambda n: -region.roots[n][0].sequence):
-            if wanted.isdisjoint(region.behind(number)):
-                continue  # eager would have pruned this output's node, and its hooks with it
-            if number in region.inner:
-                self.complete += (number,)
-                others = [None if n == number else grad for n, grad in enumerate(grads)]
-                if any(grad is not None for grad in others):
-                    (sent,) = self._differentiate(others, (len(self.edges) + number,), keep=True)
-                    own = grads[number]
-                    grads[number] = own if sent is None else sent if own is None else own + sent
-            if self.hooks is not None and grads[number] is not None:
-                grads[number] = self.hooks.run_on_output(number, grads[number])
+            goes_on = not (this.is_selective and wanted.isdisjoint(region.behind(number)))
+            if region.roots[number][0] not in reached or not (goes_on or number in captured):
+                _tell_of_missing_output(hooks, number)
+                continue
+            before = grads[number] = self._completed(grads, number)
+            grads[number] = hooks.run_on_output(number, before)
+            results[number] = before if goes_on else grads[number]
+        # What `grad` returns for an output has been through its hooks only if backward ends there.
+        this.before_hooks.update(results)
+        if True not in this.schedule[self]:
+            grads[:] = [results.get(number, grad) for number, grad in enumerate(grads)]
+
+    def _completed(self, grads: Grads, number: int) -> Tensor | None:
+        own = grads[number]
+        if number not in self.bound.region.inner:
+            return own
+        self.complete += (number,)
+        others = [None if n == number else grad for n, grad in enumerate(grads)]
+        if all(grad is None for grad in others):
+            return own
+        (sent,) = self._differentiate(others, (len(self.edges) + number,), keep=True)
+        return own if sent is None else sent if own is None else own + sent
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         targets = tuple([place for place, needed in enumerate(wanted) if needed])

@@ -92,11 +92,11 @@ class Program:
             check_history_may_change(inputs[place])
         for place in self.written:
             count_write(inputs[place])
-        sources = [hold(tensor) for tensor in inputs]
+        sources = list(map(hold, inputs))
         for place, held in substitutes.items() if substitutes else ():
             sources[place] = held
-        edges = list(map(edge_of, inputs)) if bound.metas else []
-        edges += [edge_of(tensors[place]) for place in self.leaves if bound.metas]
+        ends = inputs + [tensors[place] for place in self.leaves] if bound.metas else ()
+        edges = list(map(edge_of, ends))
         try:
             node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
         except (IndexError, RuntimeError) as error:

@@ -42,6 +42,7 @@ class Opaque:
     """Mark a class with this to let its instances, which must be hashable, onto a tape."""
 
 
+_TENSOR, _INT, _FLOAT = Hole
 _PLAIN = {type(None), str, DType, Device, type(...), type}
 _LOWEST_DIM = -8
 
@@ -53,10 +54,10 @@ def encode(value: Any, tensors: list[Tensor], numbers: list[Any]) -> Template:
         if _LOWEST_DIM <= value < SMALLEST:
             return value
         numbers.append(value)
-        return Hole.INT
+        return _INT
     if isinstance(value, Tensor):
         tensors.append(value)
-        return Hole.TENSOR
+        return _TENSOR
     if kind is tuple or kind is list or kind is Size:
         return (
             list if kind is list else tuple,
@@ -68,7 +69,7 @@ def encode(value: Any, tensors: list[Tensor], numbers: list[Any]) -> Template:
         if value == 0 or not math.isfinite(value):
             return float, repr(value)
         numbers.append(value)
-        return Hole.FLOAT
+        return _FLOAT
     if kind is bool:
         return bool, value
     if kind is slice:
@@ -87,9 +88,21 @@ def encode(value: Any, tensors: list[Tensor], numbers: list[Any]) -> Template:
     raise Unrecordable(f"an operator is given a {kind.__name__}, which a graph cannot hold")
 
 
+def encode_call(args: Any, kwargs: Any, tensors: list[Tensor], numbers: list[Any]) -> Template:
+    """`encode((args, kwargs), ...)`, with the usual arguments done in place."""
+    parts: list[Any] = [tuple]
+    for value in args:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            parts.append(_TENSOR)
+        else:
+            parts.append(encode(value, tensors, numbers))
+    return tuple, tuple(parts), encode(kwargs, tensors, numbers) if kwargs else (dict,)
+
+
 def decode(template: Template, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:
     if type(template) is Hole:
-        return next(tensors if template is Hole.TENSOR else numbers)
+        return next(tensors if template is _TENSOR else numbers)
     if type(template) is not tuple:
         return template
     kind, *parts = template

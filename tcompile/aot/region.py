@@ -119,8 +119,8 @@ class Region:
     def behind(self, number: int) -> set[int]:
         """The places, as in `Request.targets`, that an output's gradient can get to."""
         if number not in self._behind:
-            root = self.roots[number]
-            reached = {root, *(e for node in reachable([root], self._stops) for e in node.edges)}
+            nodes = reachable([self.roots[number]], self._stops)
+            reached = {edge for node in nodes for edge in node.edges}
             places = enumerate([*self.edges, *self.roots])
             self._behind[number] = {place for place, e in places if e is not None and e in reached}
         return self._behind[number]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..aot.node import CompiledNode
@@ -10,7 +11,8 @@ from ..aot.recording import fake_inputs, replay, tensors_in
 from ..aot.region import NeedsRealBackward
 from ..autograd._api import Place, edges_of
 from ..autograd._engine import reachable, run_backward
-from ..autograd._node import Grads, Hooks, Node, accumulate, edge_of
+from ..autograd._modes import set_grad_enabled
+from ..autograd._node import Grads, Hooks, Node, accumulate, edge_of, laid_out_like
 from ..core.dispatch import op
 from ..core.state import NeedsValue, state
 from ..core.tensor import Tensor
@@ -31,7 +33,7 @@ class Condition(NamedTuple):
 
     def obstacle(self, inputs: Sequence[Any]) -> str | None:
         ends = [inputs[n] for n in (self.reached if self.targets is None else self.targets)]
-        if any(map(_is_watched, ends)):
+        if state.saved_hooks is not None or any(map(_is_watched, ends)):
             return "backward reaches a hook"
         for tensor in (inputs[n] for n in self.reached if inputs[n]._grad_fn is not None):
             if self.targets is None or _leads_to(tensor, ends):
@@ -63,7 +65,12 @@ def _leads_to(tensor: Tensor, targets: list[Tensor]) -> bool:
 
 @op
 def _gradients(
-    roots: list[Tensor], seeds: list[Tensor], targets: list[Tensor], keep: bool, create_graph: bool
+    roots: list[Tensor],
+    seeds: list[Tensor],
+    targets: list[Tensor],
+    keep: bool,
+    create_graph: bool,
+    accumulating: bool,
 ) -> Grads:
     places: Any = roots, targets
     grads = run_backward(
@@ -75,9 +82,11 @@ def _gradients(
         create_graph=create_graph,
     )
     # A gradient may show any tensor's memory, which the tape could not describe. In a graph, a copy is free.
-    before, state.grad_enabled = state.grad_enabled, create_graph
-    copies = {id(grad): grad.clone() for grad in grads if grad is not None}
-    state.grad_enabled = before
+    with set_grad_enabled(create_graph):
+        if accumulating:
+            pairs = zip(targets, grads)
+            return [None if g is None else laid_out_like(x, g, may_take=False) for x, g in pairs]
+        copies = {id(grad): grad.clone() for grad in grads if grad is not None}
     return [None if grad is None else copies[id(grad)] for grad in grads]
 
 
@@ -96,6 +105,8 @@ def differentiate(
         root._place is None for root in places[: len(roots)]
     ):
         return _refuse(tape, "backward starts or ends outside the compiled function")
+    if state.saved_hooks is not None:
+        return _refuse(tape, "backward runs under saved_tensors_hooks")
     if not all(function.still_holds() for function in tape.functions):
         return _refuse(tape, "what a Function's backward reads has changed since its forward")
     wanted = (
@@ -106,10 +117,12 @@ def differentiate(
     wanted = list({id(x): x for x in wanted}.values()) if accumulating else wanted
     if accumulating and not all(x.is_leaf for x in wanted):
         return _refuse(tape, "backward is asked to fill the .grad of a tensor that is no leaf")
-    arguments = (roots, seeds, wanted, keep, create_graph)
+    if tape.avoid([*seeds, *wanted]):
+        return None
+    arguments = (roots, seeds, wanted, keep, create_graph, accumulating)
     probed = _probe(tape, *arguments)
     if probed is None:
-        return _refuse(tape, "a Function's backward meets a case that it was not traced for")
+        return _refuse(tape, "backward meets a case that no graph was traced for")
     effect, reached = probed
     outside = [~tape.slot(x) for x in wanted if x._place is None]
     condition = Condition(reached, None if targets is None else outside)
@@ -119,13 +132,12 @@ def differentiate(
     tape.reads_grads |= accumulating
     grads = tape.record(_gradients, arguments, {}, effect)
     if accumulating:
-        before, state.grad_enabled = state.grad_enabled, create_graph
-        try:
+        with set_grad_enabled(create_graph):
             for leaf, grad in zip(wanted, grads):
-                if grad is not None:
+                if grad is not None and leaf._grad is None:
+                    leaf.grad = grad
+                elif grad is not None:
                     accumulate(leaf, grad, unshared=False)
-        finally:
-            state.grad_enabled = before
     return grads
 
 
@@ -138,32 +150,25 @@ def _probe(
     roots: Any,
     seeds: list[Tensor],
     targets: list[Tensor],
-    keep: bool,
-    create_graph: bool,
+    *options: bool,
 ) -> tuple[Effect, list[int]] | None:
     """Which gradients there will be, and which inputs backward reaches, from a run on fakes."""
     slots = tuple(tuple(tape.slot(x) for x in group) for group in (roots, seeds, targets))
     structure, row, _ = tape.recording(())
-    key = structure, tuple(n for n in row if type(n) is int), slots, keep, create_graph
-    if key not in _probes:
-        if len(_probes) > 256:
-            _probes.clear()
-        context, numbers = TracingContext(), iter(row)
-        with unobserved(), context.active():
-            state.grad_enabled = True
-            inputs = fake_inputs(context, structure, numbers)
-            edges = [edge_of(fake) for fake in inputs]
-            in_slot = replay(structure.calls, inputs, numbers)
-            fakes: list[Any] = [[in_slot(slot) for slot in group] for group in slots]
-            nodes = reachable(edges_of(fakes[0]))
-            try:
-                effect = describe_result(
-                    _gradients(fakes[0], fakes[1], fakes[2], keep, create_graph), tensors_in(fakes)
-                )
-                _probes[key] = (
-                    effect,
-                    [n for n, edge in enumerate(edges) if edge and edge[0] in nodes],
-                )
-            except (NeedsRealBackward, NeedsValue):
-                _probes[key] = None
-    return _probes[key]
+    key = structure, tuple(n for n in row if type(n) is int), slots, options
+    with suppress(KeyError):
+        return _probes[key]
+    context, numbers, probed = TracingContext(), iter(row), None
+    with unobserved(), context.active(), suppress(NeedsRealBackward, NeedsValue):
+        state.grad_enabled = True
+        inputs = fake_inputs(context, structure, numbers)
+        edges = [edge_of(fake) for fake in inputs]
+        in_slot = replay(structure.calls, inputs, numbers)
+        fakes: Any = [[in_slot(slot) for slot in group] for group in slots]
+        nodes = reachable(edges_of(fakes[0]))
+        effect = describe_result(_gradients(*fakes, *options), tensors_in(fakes))
+        probed = effect, [n for n, edge in enumerate(edges) if edge and edge[0] in nodes]
+    if len(_probes) > 256:
+        _probes.clear()
+    _probes[key] = probed
+    return probed

@@ -35,7 +35,8 @@ class Blank(NamedTuple):
     def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> Blank:
         """`hint` says which of the earlier tensors it came from, where several share memory."""
         view, seen = tensor._view, None
-        sharing = [i for i, x in enumerate(earlier) if x._storage is tensor._storage]
+        storage = tensor._storage
+        sharing = [i for i, x in enumerate(earlier) if x._storage is storage]
         bases = [i for i in sharing if view is not None and earlier[i] is view.base]
         if hint is not None and bases and bases[0] != hint and earlier[bases[0]]._place is None:
             bases = []  # it came from another input, which need not view this one next time

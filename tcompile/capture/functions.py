@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..aot.recording import Opaque, Structure, replay
 from ..aot.region import NeedsRealBackward
 from ..autograd._node import Saved
-from ..autograd.function import Function, FunctionCtx, attach, backward_of
+from ..autograd.function import Function, FunctionCtx, _locked_view, attach, backward_of
 from ..core.dispatch import op
 from ..core.state import modes, state, user_line
 from ..core.storage import Storage
@@ -135,8 +135,8 @@ def _attach(
     ctx = FunctionCtx(traced.needs_input_grad)
     ctx._materialize, ctx._to_save = traced.materialize, tuple(saved)
     ctx._constant, ctx._dirty = tuple(constant), tuple(dirty)
+    vars(ctx).update(traced.values, **dict(zip(traced.names, on_ctx)))
     if state.tracer is None:
-        vars(ctx).update(traced.values, **dict(zip(traced.names, on_ctx)))
         return attach(traced.cls.__name__, backward_of(traced.cls), ctx, args, outputs)
 
     def backward(*given: Any) -> tuple[Any, ...]:
@@ -144,12 +144,11 @@ def _attach(
 
     backward._once_differentiable = traced.once  # type: ignore[attr-defined]
     results = attach(traced.cls.__name__, backward, ctx, args, outputs)
-    node = next((x._grad_fn for x in results if x is not None and x._grad_fn is not None), None)
+    node = None if ctx._node is None else ctx._node()
     if node is not None:  # tensors on ctx are saved too, so that the partitioner knows of them
-        node.saved, node.absent = (
-            [*node.saved, *map(Saved, on_ctx)],
-            node.absent + [False] * len(on_ctx),
-        )
+        numbered = zip(on_ctx, map(node.outputs_on_ctx.get, traced.names))
+        node.saved = [*(node.saved or ()), *[Saved(x, number) for x, number in numbered]]
+        node.absent += [False] * len(on_ctx)
     return results
 
 
@@ -184,6 +183,12 @@ def attach_function(
         list(ctx._constant),
         list(ctx._dirty),
     )
+    # The tape takes an operator's arguments to be separate memory, so it has not seen to this.
+    for result, output in zip(results, outputs):
+        if result is not None and result.requires_grad and result is not output:
+            others = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x is not output]
+            if any(x._storage is output._storage for x in others):
+                result._view = _locked_view(cls.__name__, output)._view
     ctx._to_save = ctx._constant = ctx._dirty = ()
     return tuple([output if result is None else result for result, output in zip(results, outputs)])
 

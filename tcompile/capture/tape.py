@@ -10,13 +10,25 @@ from typing import Any
 import numpy as np
 
 from ..aot.node import Held, copy_of
-from ..aot.recording import Call, Given, Recording, Structure, Unrecordable, decode, encode
-from ..autograd._inplace import check_history_may_change
+from ..aot.recording import (
+    Call,
+    Given,
+    Hole,
+    Recording,
+    Structure,
+    Unrecordable,
+    decode,
+    encode_call,
+)
+from ..autograd._inplace import check_history_may_change, is_recorded
 from ..core.state import NeedsValue, shared, state, user_line
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
+from ..runtime.counters import counts
 from ..runtime.memory import bytes_at
 from .effects import Effect, Pending, effect_of
+
+_ONE_TENSOR = Hole.TENSOR  # a member of an enum is slow to look up
 
 
 class Tape:
@@ -80,24 +92,27 @@ class Tape:
         kwargs: dict[str, Any],
         effect: Effect | None = None,
     ) -> Any:
+        if shared.anomaly:  # it checks each operator on its own
+            counts["fallbacks"] += 1
+            return self._run_now(operator, args, kwargs)
         tensors: list[Tensor] = []
         numbers: list[Any] = []
         try:
-            template = encode((args, kwargs), tensors, numbers)
+            template = encode_call(args, kwargs, tensors, numbers)
             effect = effect or effect_of(operator, template, tensors, numbers)
         except (Unrecordable, NeedsValue) as obstacle:
             self.interrupt(str(obstacle))
             return self._run_now(operator, args, kwargs)
-        if effect.written or self.written or self.snapshots:
-            if hazard := self._numpy_hazard(tensors, effect.written):
-                self.give_way_to_numpy(hazard)
-            elif hazard := self._memory_hazard(tensors, effect.written):
-                self.interrupt(hazard)
-            if hazard:
-                return self._run_now(operator, args, kwargs)
-        for place in effect.rebased:
-            check_history_may_change(tensors[place])
-        slots = tuple([self.slot(tensor) for tensor in tensors])
+        if effect.switched and tensors[effect.switched[0]]._place is None:
+            return self._run_now(operator, args, kwargs)  # `requires_grad_` has made its break
+        if (effect.written or self.written or self.snapshots) and self.avoid(
+            tensors, effect.written
+        ):
+            return self._run_now(operator, args, kwargs)
+        for place in {*effect.written, *effect.rebased} if state.grad_enabled else ():
+            if place in effect.rebased or is_recorded(tensors[place]):
+                check_history_may_change(tensors[place])
+        slots = tuple(map(self.slot, tensors))
         self.calls.append(
             Call(operator, template, slots, state.grad_enabled, state.inference, state.autocast)
         )
@@ -112,14 +127,21 @@ class Tape:
                 self._made.append(None)
                 continue
             tensor = blank.make(tensors)
-            tensor._place = (
-                self,
-                len(self._made),
-                None if blank.shares is None else self.root(tensors[blank.shares]),
-            )
+            root = None if blank.shares is None else self.root(tensors[blank.shares])
+            tensor._place = self, len(self._made), root
             tensors.append(tensor)
             self._made.append(weakref.ref(tensor))
+        if effect.result is _ONE_TENSOR:
+            return tensors[count]
         return decode(effect.result, iter(tensors[count:]), iter(effect.numbers))
+
+    def avoid(self, tensors: Sequence[Tensor], written: tuple[int, ...] = ()) -> bool:
+        """Break the graph if it could not use these tensors, and write to some. Whether it did."""
+        if hazard := self._numpy_hazard(tensors, written):
+            self.give_way_to_numpy(hazard)
+        elif hazard := self._memory_hazard(tensors, written):
+            self.interrupt(hazard)
+        return hazard is not None
 
     def _run_now(self, operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state.tape = None

@@ -241,3 +241,11 @@ def test_fresh_inputs_may_get_a_history():
     compiled, w = quick(function, fullgraph=True), normal(tc, 3, grad=True)
     for _ in range(4):
         assert_same(gradients(compiled, w, tc.ones(3)), gradients(function, w, tc.ones(3)))
+
+
+def test_the_hook_of_an_unused_output_is_not_run():
+    x, w = pair()
+    used, unused = quick(lambda x, w: (x.sin(), w.cos()))(x, w)
+    unused.register_hook(lambda g: pytest.fail("eager never gets here"))
+    used.sum().backward()
+    assert_same((x.grad, w.grad), (x.cos(), None))

@@ -225,3 +225,24 @@ def test_it_is_traced_under_a_debugger():
         sys.settrace(before)
     assert still is debugger
     assert_same(found, gradients(function, x))
+
+
+def test_an_output_on_ctx_has_its_history():
+    def forward(ctx, x):
+        ctx.out = x.exp()
+        return ctx.out
+
+    function, found = around(make(forward, lambda ctx, g: g * ctx.out)), []
+    for each in (function, quick(function, fullgraph=True)):
+        x = normal(tc, 3, grad=True)
+        found.append(grad(grad((each(x) * x).sum(), x, create_graph=True)[0].sum(), x))
+    assert_same(*found)
+
+
+def test_a_returned_view_is_locked():
+    first = make(lambda ctx, x: x[0], lambda ctx, g: g.expand(2, 3) * 5)
+    compiled, x = quick(first.apply, fullgraph=True), normal(tc, 2, 3, grad=True)
+    for _ in range(2):
+        assert_same(gradients(compiled, x), gradients(first.apply, x))
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            compiled(x * 1).add_(1)

@@ -134,3 +134,29 @@ def test_a_failed_step_leaves_the_gradients_usable():
     assert table.grad is None and "table[ids]" in caught.value.__notes__[0]
     compiled(tc.tensor([0, 0]))
     assert table.grad.tolist() == [[2, 2], [0, 0], [0, 0]]
+
+
+def test_an_input_may_start_to_require_grad():
+    def slope(x):
+        return grad(x.requires_grad_().sin().sum(), x)
+
+    compiled = quick(slope)
+    for _ in range(3):
+        x = tc.ones(2)
+        assert_same(compiled(x), slope(tc.ones(2)))
+        assert x.requires_grad and x.is_leaf
+
+
+def test_a_seed_that_was_just_written_through_an_alias():
+    x, seed = tc.ones(2, requires_grad=True), tc.zeros(2)
+    compiled = quick(lambda alias: (alias.add_(1), grad(x * 2, x, seed)[0])[1])
+    assert [compiled(seed.detach())[0].item() for _ in range(3)] == [2, 4, 6]
+
+
+def test_anomaly_mode_inside():
+    def function(x):
+        with tc.autograd.detect_anomaly():
+            return grad((x.sqrt() * x).sum(), x)
+
+    with pytest.raises(RuntimeError, match="NaN"):
+        quick(function)(tc.zeros(2, requires_grad=True))
