@@ -45,25 +45,33 @@ from .ir.layout import Device as device
 from .ir.layout import Size
 from .ops import missing as _missing
 from .ops import spellings as _spellings
+from .ops.activation import celu, hardshrink, prelu, selu, threshold
 from .ops.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
 from .ops.convert import *
+from .ops.convolution import *
 from .ops.creation import *
 from .ops.distributions import *
 from .ops.einsum import *
 from .ops.exchange import *
 from .ops.formats import *
 from .ops.indexing import *
+from .ops.layers import bilinear
 from .ops.legacy import *
 from .ops.limits import *
 from .ops.linalg import *
+from .ops.margins import cosine_similarity, pairwise_distance
 from .ops.maths import *
+from .ops.normalization import group_norm, layer_norm, rms_norm
 from .ops.norms import *
 from .ops.order import *
 from .ops.pointwise import *
+from .ops.pooling import adaptive_avg_pool1d, avg_pool1d
 from .ops.printing import *
+from .ops.quantization import *
 from .ops.random import *
 from .ops.rearrange import *
 from .ops.reduction import *
+from .ops.resample import channel_shuffle, pixel_shuffle, pixel_unshuffle
 from .ops.scatter import *
 from .ops.shape import *
 from .ops.special import *
