@@ -25,6 +25,7 @@ OPERATORS = {
     "gelu": lambda xp, F, a, b: F.gelu(a),
     "layer_norm": lambda xp, F, a, b: F.layer_norm(a, (4,), b[0], b[1]),
     "batch_norm": lambda xp, F, a, b: F.batch_norm(a, None, None, b[0], b[1], True),
+    "bce_with_logits": lambda xp, F, a, b: F.binary_cross_entropy_with_logits(a, b.sigmoid()),
     "mse_loss": lambda xp, F, a, b: F.mse_loss(a, b),
     "cross_entropy": lambda xp, F, a, b: F.cross_entropy(a, xp.arange(4)),
 }

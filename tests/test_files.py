@@ -188,6 +188,7 @@ def test_no_code_runs(weights_only, tmp_path):
             torch._utils._rebuild_parameter, (torch.ones(1), False, None), (None, {"_offset": 9})
         ),
         np.array([None]),
+        argparse.Namespace(append=bytearray),
     ):
         with pytest.raises(pickle.UnpicklingError):
             loaded(saved(torch, value), weights_only=weights_only)

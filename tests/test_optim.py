@@ -322,6 +322,27 @@ def test_averaged_model(ema):
             for x in model.parameters():
                 x.data.copy_(normal(xp, *x.shape, seed=seed))
             averaged.update_parameters(model)
+        swa.update_bn([(normal(xp, 5, 3, seed=seed), None) for seed in range(3)], averaged)
         return dict(averaged.state_dict())
 
     assert_same(run(tc), run(torch))
+
+
+@pytest.mark.parametrize("lr", [0.01, 1, 30])
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_lbfgs_visits_pytorchs_points(search, lr):
+    def run(xp):
+        (x, y, unused), losses = parameters(xp, [(3,), (3,), ()], "float64"), []
+        options = dict(max_iter=6, history_size=4, line_search_fn=search)
+        optimizer = xp.optim.LBFGS([x, y, unused], lr if search else lr / 100, **options)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = ((1 - x) ** 2 + 10 * (y - x**2) ** 2).sum()
+            loss.backward()
+            losses.append(loss.item())
+            return loss
+
+        return [optimizer.step(closure) for _ in range(4)], losses, x, y
+
+    assert_same(run(tc), run(torch), 1e-6)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.state import shared
+from ..core.state import graph_break, shared
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.dtypes import DType
@@ -135,6 +135,21 @@ def _from_capsule(capsule: Any) -> Tensor:
         header.code = code
     array = array.view(dtypes.bfloat16.numpy) if code == _BFLOAT else array
     return _shared(array, array.flags.writeable or not is_versioned)
+
+
+class UntypedStorage:
+    """Only as much of PyTorch's as tells which tensors share memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        graph_break("untyped_storage() needs the tensor's memory")
+        self._storage, self.device = tensor._storage, tensor.device
+
+    def data_ptr(self) -> int:
+        return self._storage.address() if self.device is CPU else 0
+
+
+def untyped_storage(self: Tensor) -> UntypedStorage:
+    return UntypedStorage(self)
 
 
 def frombuffer(

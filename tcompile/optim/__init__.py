@@ -6,10 +6,12 @@ from ..ops.missing import missing_names
 from . import lr_scheduler, optimizer, swa_utils
 from ._adam import Adam, Adamax, AdamW, NAdam, RAdam
 from ._adaptive import Adadelta, Adagrad, RMSprop
+from ._lbfgs import LBFGS
 from ._optimizer import Optimizer
 from ._sgd import SGD
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adagrad",

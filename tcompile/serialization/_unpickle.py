@@ -50,9 +50,10 @@ def _tensor(
     if len(shape) != len(strides) or not _are_counts(offset, *shape, *strides):
         raise Unreadable("a tensor has an impossible shape, strides or offset")
     meta = make_meta(shape, tuple(strides), storage.dtype, storage.device)
-    if not storage.is_contiguous() or (meta.numel and offset + meta.span() > storage.numel()):
+    stored = storage._meta
+    if not stored.is_contiguous() or (meta.numel and offset + meta.span() > stored.numel):
         raise Unreadable(
-            f"a tensor of shape {list(shape)} reaches past its {storage.numel()} stored elements"
+            f"a tensor of shape {list(shape)} reaches past its {stored.numel} stored elements"
         )
     result = make_tensor(meta, storage._storage, storage._offset + offset)
     return (-result if metadata and metadata.get("neg") else result).requires_grad_(requires_grad)
@@ -63,7 +64,18 @@ def _meta_tensor(dtype: DType, shape: Any, strides: Any, requires_grad: bool) ->
     return _tensor(empty(count, dtype=dtype, device=META), 0, shape, strides, requires_grad)
 
 
+def _check_attributes(state: Any) -> None:
+    """Unpickling calls these methods of an object, so the file may not supply them."""
+    for attributes in state if type(state) is tuple else (state,):
+        for name in (
+            ("append", "extend", "add", "__setstate__") if isinstance(attributes, dict) else ()
+        ):
+            if callable(dict.get(attributes, name)):
+                raise Unreadable(f"it would replace an object's {name}, and load runs no code")
+
+
 def _with_attributes(tensor: Tensor, attributes: Any) -> Tensor:
+    _check_attributes(attributes)
     vars(tensor).update((attributes[0] if isinstance(attributes, tuple) else attributes) or {})
     return tensor
 
@@ -239,6 +251,7 @@ class Unpickler(pickle._Unpickler):
             self.stack[-1] = own[0], given[1], *own[2:]
         elif isinstance(target, type | types.FunctionType | Tensor | DType | Device | enum.Enum):
             raise Unreadable(f"it would change a {type(target).__name__}, and load runs no code")
+        _check_attributes(given)
         self.load_build()  # type: ignore[attr-defined]
 
     def _refuse(self) -> None:
