@@ -289,3 +289,6 @@ def test_safetensors(tmp_path):
     with pytest.raises(ValueError, match="'step'"):
         tc.safetensors.save_file({"step": 1}, path)
     assert os.listdir(tmp_path) == [path.name]
+    (tmp_path / "plain").touch()
+    tc.safetensors.save_file(tensors(tc), tmp_path / "new")
+    assert (tmp_path / "new").stat().st_mode == (tmp_path / "plain").stat().st_mode

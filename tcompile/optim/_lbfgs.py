@@ -134,7 +134,7 @@ class LBFGS(Optimizer):
             raise ValueError("LBFGS takes one group of parameters")
 
     @no_grad()
-    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any]) -> Any:
         """The closure clears the gradients, computes the loss and its gradients, and returns it."""
         group = self.param_groups[0]
         params, tolerance = group["params"], group["tolerance_change"]

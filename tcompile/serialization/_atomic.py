@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -29,11 +29,13 @@ def replacing(path: Any) -> Iterator[str]:
     if not os.path.isdir(folder):
         raise RuntimeError(f"cannot save {path}: the directory {folder} does not exist")
     temporary = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.tmp")
+    open(temporary, "xb").close()
     try:
+        mode = os.stat(target if os.path.exists(target) else temporary).st_mode
         yield temporary
         _sync(temporary)
-        with suppress(OSError):  # there is no earlier file, or the file system has no modes
-            shutil.copymode(target, temporary)
+        with suppress(OSError):  # not every file system has modes
+            os.chmod(temporary, stat.S_IMODE(mode))
         os.replace(temporary, target)
     except BaseException:
         with suppress(OSError):
