@@ -92,6 +92,7 @@ class TensorMethods(OperatorMethods):
     requires_grad_ = convert.requires_grad_
     to = convert.to
     tolist = convert.tolist
+    untyped_storage = exchange.untyped_storage
 
     __add__: ClassVar[Operator] = _arithmetic(pointwise.add, P.Add)
     __radd__: ClassVar[Operator] = __add__
