@@ -67,7 +67,6 @@ from .ops.order import *
 from .ops.pointwise import *
 from .ops.pooling import adaptive_avg_pool1d, avg_pool1d
 from .ops.printing import *
-from .ops.quantization import *
 from .ops.random import *
 from .ops.rearrange import *
 from .ops.reduction import *

@@ -158,7 +158,9 @@ def multi_head_attention_forward(
     dropout_p, shown = dropout_p if training else 0.0, None
     if need_weights:
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
-        shares = dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
+        shares = dropout(
+            (scores if mask is None else scores + mask.to(scores.dtype)).softmax(-1), dropout_p
+        )
         mixed, shown = shares @ v, shares.mean(1) if average_attn_weights else shares
     else:
         causal = is_causal and key_padding_mask is None

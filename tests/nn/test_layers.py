@@ -186,7 +186,7 @@ def test_copies_and_conversions_keep_the_state(case):
         assert_same(copied.double().float().state_dict(), module.state_dict())
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if "Loss" not in c[0]][31::3], ids=name)
+@pytest.mark.parametrize("case", CASES, ids=name)
 def test_autocast_gives_pytorchs_dtypes(case):
     def dtypes(xp):
         def wrap(function):
