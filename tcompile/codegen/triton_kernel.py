@@ -13,16 +13,14 @@ from dataclasses import replace
 
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, DType
-from ..ir.sym import ceil_div, divide, hint, same
+from ..ir.sym import ceil_div, divide, same
 from ..runtime.plan import Launch
 from . import triton_scalar as scalar
-from .index import Axis, Index
+from .index import Axis
 from .kernel import Expr, Kernel, Pass, Store, Write, reachable
 from .target import Scalars, buffer_names
-from .triton_tiles import Tile, is_long, tiles
+from .triton_tiles import Tile, is_long, ragged_rows, tiles
 from .triton_values import Scope, Values
-
-_MASKS = ("in_rows", "in_columns")
 
 
 def generate(kernel: Kernel) -> Launch:
@@ -53,34 +51,13 @@ def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
     return found
 
 
-def _ragged_rows(kernel: Kernel, tile: Tile) -> list[Index]:
-    """The accesses to long rows that lie end to end, where a row may begin at any alignment."""
-    length = hint(kernel.column_count)
-    if (
-        tile.tall > 1
-        or tile.wide < 32
-        or kernel.chunk
-        or length % 16 == 0
-        or length < 4 * tile.wide
-    ):
-        return []
-    if len(kernel.rows) != 1 or len(kernel.columns) != 1:
-        return []
-    dense = Index({kernel.rows[0]: kernel.column_count, kernel.columns[0]: 1})
-    return [
-        index
-        for index in dict.fromkeys(index for _, index in kernel.accesses())
-        if dense
-        == Index({a: s for a, s in index.terms.items() if not same(a.extent, 1)}, index.offset)
-    ]
-
-
 class _Printer:
     def __init__(self, kernel: Kernel, tile: Tile, scalars: Scalars, long: bool) -> None:
         self.kernel, self.tile, self.size, self.long = kernel, tile, scalars, long
         self.flat = tile.tall == 1
         self.shape = f"({tile.wide},)" if self.flat else f"({tile.tall}, {tile.wide})"
-        self.strips = 1 if kernel.reductions else ceil_div(kernel.column_count, tile.wide)
+        whole_rows = kernel.reductions or tile.looped
+        self.strips = 1 if whole_rows else ceil_div(kernel.column_count, tile.wide)
         self.height = kernel.chunk.extent if kernel.chunk else tile.tall
         self.programs = ceil_div(kernel.row_count, self.height) * self.strips
         masks = {}
@@ -88,9 +65,10 @@ class _Printer:
             masks["in_rows"] = sum(axis.axes for axis in kernel.rows)
         if divide(kernel.column_count, tile.wide) is None:
             masks["in_columns"] = kernel.column_axes
-        self.in_rows, self.in_columns = (m if m in masks else None for m in _MASKS)
+        self.in_rows = "in_rows" if "in_rows" in masks else None
+        self.in_columns = "in_columns" if "in_columns" in masks else None
         self.in_tile = " & ".join(masks) or None
-        self.ragged = _ragged_rows(kernel, tile)
+        self.ragged = ragged_rows(kernel) if self.flat and tile.wide >= 32 else []
         self.values = Values(kernel, scalars, masks, self.flat)
         self.out, self.assign = self.values.out, self.values.assign
 
@@ -120,7 +98,7 @@ class _Printer:
         """Column reductions gather over the chunk's rows: in registers, unless rows are looped."""
         kernel, tall = self.kernel, self.tile.tall
         held = [s for s in kernel.stores if s.write is Write.PARTIAL and not self.tile.looped]
-        self.assign("chunk", number if kernel.rows else "0")
+        self.assign("chunk", number)
         self.assign("first", f"chunk * {self.height}")
         last = f"first + {self.height}"
         if divide(kernel.row_count, self.height) is None:
@@ -310,8 +288,6 @@ class _Printer:
 
     def _store_partial(self, store: Store, value: str, scope: Scope) -> None:
         pointer = self.values.pointer(store.buffer, store.address, scope)
-        if not self.kernel.column_axes:
-            pointer += " + column"
         dtype = store.buffer.dtype
         self.values.call("tl.store", pointer, scalar.to_store(f"({value})", dtype), self.in_columns)
 

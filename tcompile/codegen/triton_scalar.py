@@ -15,7 +15,7 @@ import numpy as np
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, DType, bool_, float32
 from ..ir.primitives import Primitive
-from ..ir.sym import Symbolic, divide, hint
+from ..ir.sym import Symbolic, hint
 from ..runtime.triton_toolchain import TritonFunction
 from .target import Scalars
 from .triton_helpers import module
@@ -190,7 +190,7 @@ def function(
         signature.append(
             (f"n{number}", "fp64" if real else "i64" if wide or not abs(value) < 2**31 else "i32")
         )
-        if not real and divide(hint(value), 16) is not None:
+        if not real and hint(value) % 16 == 0:
             aligned.append(f"n{number}")
     source = module(f"def {name}({', '.join(n for n, _ in signature)}):\n{body}")
     return TritonFunction(name, source, tuple(signature), tuple(aligned), **options)  # type: ignore[arg-type]

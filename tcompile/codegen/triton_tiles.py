@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 from ..ir import primitives as P
 from ..ir.layout import CPU, Meta
-from ..ir.sym import hint
+from ..ir.sym import hint, same
+from .index import Index
 from .kernel import Kernel, Write
 
 TILE = 1024  # elements: 128-bit accesses for each thread of four warps, even in half precision
 WIDEST_ROW = 8192  # that is held in registers
 WIDEST_MIXED = 4096  # the same, where column reductions are held there too
+MANY_ROWS = 512  # enough programs to fill a GPU
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Tile:
     tall: int
     wide: int
     warps: int
-    looped: bool  # whether each pass of a reduction sweeps the row, `wide` columns at a time
+    looped: bool  # whether each pass sweeps the row, `wide` columns at a time
 
 
 def power_of_two(size: int) -> int:
@@ -42,6 +44,21 @@ def is_long(kernel: Kernel) -> bool:
     return needs_wide_offsets([*sizes, kernel.row_count * kernel.column_count])
 
 
+def ragged_rows(kernel: Kernel) -> list[Index]:
+    """The accesses to long rows that lie end to end, where a row may begin at any alignment."""
+    length = hint(kernel.column_count)
+    if length % 16 == 0 or length <= WIDEST_ROW or kernel.chunk:
+        return []
+    if len(kernel.rows) != 1 or len(kernel.columns) != 1:
+        return []
+
+    def without_merged_axes(index: Index) -> Index:
+        return Index({a: s for a, s in index.terms.items() if not same(a.extent, 1)}, index.offset)
+
+    dense = Index({kernel.rows[0]: kernel.column_count, kernel.columns[0]: 1})
+    return [index for _, index in kernel.accesses() if without_merged_axes(index) == dense]
+
+
 def tiles(kernel: Kernel) -> Iterator[Tile]:
     """The best tile, then ones that need fewer registers. All make as many programs."""
     tile = _first(kernel)
@@ -49,7 +66,7 @@ def tiles(kernel: Kernel) -> Iterator[Tile]:
     while tile.tall * tile.wide > 4 * 32 * tile.warps:  # more than four elements for each thread
         if tile.warps < 8:  # beyond eight, each thread is allowed fewer registers
             tile = replace(tile, warps=2 * tile.warps)
-        elif kernel.reductions and tile.wide > 1:
+        elif (kernel.reductions or tile.looped) and tile.wide > 1:
             tile = Tile(tile.tall, min(tile.wide // 2, 2 * TILE), 8, looped=True)
         else:
             return
@@ -57,6 +74,9 @@ def tiles(kernel: Kernel) -> Iterator[Tile]:
 
 
 def _first(kernel: Kernel) -> Tile:
+    if hint(kernel.row_count) >= MANY_ROWS and ragged_rows(kernel) and not _is_transposed(kernel):
+        return Tile(1, 2 * TILE, 8, looped=True)  # only a sweep can step to an aligned start
+
     # A symbolic size may be far larger in the next call, so it never makes a tile small.
     fixed_rows, fixed_columns = (
         isinstance(n, int) for n in (kernel.row_count, kernel.column_count)

@@ -129,10 +129,9 @@ class Values:
             return self._checked(expr, args[0])
         if expr.op in (P.Quotient, P.Fmod) and expr.dtype.kind != FLOAT:
             divisor = expr.args[1]
-            if divisor.op is not P.Full or not isinstance(divisor.params[0], int):
+            known = divisor.op is P.Full and scalar.literal(divisor.params[0], divisor.dtype)
+            if not known or known == "0":
                 self._report(f"{args[1]} == 0", divisor.axes, BAD_DIVISOR)
-            elif divisor.params[0] == 0:
-                self._report(f"{args[1]} == 0", 0, BAD_DIVISOR)
         exact = expr.op in scalar.EXACT and all(a.dtype is expr.dtype for a in expr.args[-2:])
         dtype = expr.dtype.wide if exact else expr.dtype
         return scalar.apply(expr.op, dtype, args, expr.args[-1].dtype)

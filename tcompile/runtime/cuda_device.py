@@ -211,11 +211,11 @@ class CudaExecutor:
                 continue
             buffers = [pointers[slot] + offset for slot, offset in launch.buffers]
             if not launch.code.can_fail:
-                gpu.launch(launch.code, programs, [*buffers, *scalars])
+                gpu.launch(launch.code, programs, launch.code.arguments(buffers, 0, scalars))
                 continue
             word = gpu.allocate(4)
             gpu.fill(word.address, 0, 4)
-            gpu.launch(launch.code, programs, [*buffers, word.address, *scalars])
+            gpu.launch(launch.code, programs, launch.code.arguments(buffers, word.address, scalars))
             gpu.download(ctypes.addressof(errors), word.address, 4)
             if errors.value:
                 break

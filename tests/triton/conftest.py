@@ -57,8 +57,13 @@ def gpu(request):
         gpu.fill(block.address, 0xFF, block.nbytes)
         return block
 
-    with patch.object(gpu, "allocate", fresh), staged_on(gpu):
+    with (
+        patch.object(gpu, "allocate", fresh),
+        patch.object(gpu, "launch", wraps=gpu.launch) as launch,
+        staged_on(gpu),
+    ):
         yield gpu
+    assert launch.called, "no kernel reached the GPU"
 
 
 @pytest.fixture(params=["interpreter", "gpu"])

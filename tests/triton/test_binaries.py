@@ -66,7 +66,7 @@ def test_on_sm_90(case):
     for binary, bytes_read in binaries(*workload(*case)).items():
         source = binary.function.source
         assert binary.spill_bytes == 0 and binary.shared_bytes <= 227 << 10, source
-        ragged = "50257" in source and not binary.function.name.startswith("rows")
+        ragged = "50257" in source and binary.function.name.startswith(("matmul", "columns"))
         if bytes_read > 1 << 24 and not ragged:
             assert loads_128_bits(binary), source
         if binary.function.name == "matmul" and case[1] == "bfloat16" and bytes_read > 1 << 20:

@@ -130,10 +130,12 @@ def test_a_long_softmax_finds_its_maximum_and_sum_in_one_sweep():
 
 
 @pytest.mark.parametrize("dtype", sampled(["bfloat16", "float32"], every=2))
-def test_long_rows_at_every_alignment(dtype, anywhere):
+def test_long_rows_at_every_alignment(dtype, anywhere, monkeypatch):
     def fn(x, weight):
-        return x.sub_((x * weight).amax(1, keepdim=True)).float().sum(1)
+        x.sub_((x * weight).amax(1, keepdim=True))
+        return x.float().sum(1), x[1:, :1].exp() * weight
 
+    monkeypatch.setattr(triton_tiles, "MANY_ROWS", 16)
     compiled = tc.compile(fn, backend="triton", dynamic=dtype == "float32")
     for width in (8201, 5, 32, 47) if dtype == "float32" else (8201,):
         x, weight = values(dtype, 17, width), values(dtype, width)
