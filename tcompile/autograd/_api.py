@@ -24,8 +24,8 @@ def _places(given: Places, what: str) -> list[Place]:
     if isinstance(given, Mapping):
         given = given.values()
     places = [given] if isinstance(given, Tensor | GradientEdge) else list(given)
-    if not places:
-        raise RuntimeError(f"`{what}` is empty")
+    if not places and what == "inputs":
+        raise RuntimeError("`inputs` is empty, so there is no gradient to compute")
     for number, place in enumerate(places):
         if not isinstance(place, Tensor | GradientEdge):
             raise RuntimeError(

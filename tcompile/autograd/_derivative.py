@@ -23,6 +23,7 @@ from ..core.tensor import Tensor
 from ._node import Edge, Grads, Node, Saved, edge_of, node_name
 
 Formula = Callable[..., Any]
+_SCALINGS = ("MulBackward0", "DivBackward0")
 _PLACES = {"a": 0, "b": 1, "c": 2, "out": -2, "params": -1}
 
 
@@ -31,7 +32,8 @@ class Recipe:
 
     def __init__(self, formulas: Sequence[Formula | None]) -> None:
         uses = [f.__code__.co_varnames[1 : f.__code__.co_argcount] if f else () for f in formulas]
-        names = sorted({name for used in uses for name in used} - {"rest"})
+        mentioned = {name for used in uses for name in used} - {"rest"}
+        names = sorted(mentioned, key=lambda name: (name != "out", name), reverse=True)  # PyTorch's
         # Each is a place in `(*operands, result, params)`, and an attribute of its metadata or "".
         self.sources = [
             (_PLACES[name], "") if name in _PLACES else (_PLACES[name[0]], name[2:])
@@ -69,7 +71,14 @@ class FormulaNode(Node):
                 results.append(formula(grads[0], *map(values.__getitem__, places)))
             else:
                 results.append(None)
+        if self.known and not keep and self.saves_a_number():
+            self.saved = None
         return results
+
+    def saves_a_number(self) -> bool:
+        """PyTorch saves the 2 of `x * 2` as a tensor, so a second backward needs retain_graph."""
+        scales = type(self).__name__ in _SCALINGS
+        return scales and (self.operator is None or self.name() in _SCALINGS)
 
 
 _DERIVATIVES: dict[Any, Derivative] = {}

@@ -128,7 +128,7 @@ def run_backward(
     this = BackwardPass(roots, targets, barriers, accumulate_grad)
     modes = state.grad_enabled, state.inference, state.autocast, state.backward_pass
     state.grad_enabled, state.inference, state.autocast = create_graph, False, None
-    state.backward_pass = this
+    state.backward_pass, caller, state.operator = this, state.operator, None
     try:
         for root, seed in zip(roots, seeds):
             this.send(root, seed, None)
@@ -138,6 +138,7 @@ def run_backward(
             _on_a_fresh_stack(lambda: this.run(keep_graph, ran))
     finally:
         state.grad_enabled, state.inference, state.autocast, state.backward_pass = modes
+        state.operator = caller
     return [this.found.get(edge) for edge in targets or ()]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.dispatch import replay_view, set_history, write
 from ..core.state import state
-from ..core.tensor import Tensor, alias
+from ..core.tensor import Tensor
 from ..ir.layout import broadcast_shapes, memory_order
 from ._api import filled_like
 from ._node import Edge, Grads, Node, edge_of
@@ -110,8 +110,8 @@ def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs
         return assign(tensor, result)
     write(tensor, result)
     for saved in result._grad_fn.saved or ():
-        if saved.output_nr is not None and saved.tensor is not None:  # it lives in `tensor` now
-            saved.tensor, saved.version = alias(tensor), tensor._storage.version
+        if saved.output_nr is not None and saved.tensor is not None:
+            saved.move_to(tensor)
     result._grad_fn.is_checked_when_idle = tensor._view is None  # as in PyTorch
     rebase(tensor, edge_of(result))
     return tensor

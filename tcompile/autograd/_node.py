@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..core.state import shared, state, user_line
-from ..core.tensor import INFERENCE, Tensor, alias
+from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias
 from ..ir.graph import Origin
 from ..ir.layout import Meta, memory_order
 
@@ -113,7 +113,7 @@ class Node:
         self.sequence = next(_sequence)
         self.hooks: Hooks | None = None
         self.is_checked_when_idle = True
-        self.operator: str | None = None  # whose result this is, if it is not a primitive's alone
+        self.operator: str | None = state.operator
         self.origin: Origin | None = user_line() if shared.anomaly else None
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
@@ -183,7 +183,7 @@ class AccumulateGrad(Node):
 
     def __init__(self, leaf: Tensor) -> None:
         Node.__init__(self, (), (leaf._meta,))
-        self.variable = leaf
+        self.variable, self.operator = leaf, None
 
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
         if self.variable._hooks is not None:
@@ -256,7 +256,7 @@ def edge_of(tensor: Tensor) -> Edge | None:
 class Saved:
     """A tensor kept for backward. An output is kept without its history, which would be a cycle."""
 
-    __slots__ = ("tensor", "version", "output_nr", "packed")
+    __slots__ = ("tensor", "version", "memory", "output_nr", "packed")
 
     def __init__(self, tensor: Tensor, output_nr: int | None = None) -> None:
         if tensor._flags & INFERENCE:
@@ -264,6 +264,8 @@ class Saved:
                 "a tensor made in inference mode cannot be saved for backward; clone() it"
             )
         self.version = tensor._storage.version
+        # `.data` opts out of the version check, whether it is read or assigned.
+        self.memory = None if tensor._flags & UNVERSIONED else id(tensor._storage)
         self.output_nr = output_nr
         self.tensor: Tensor | None = tensor if output_nr is None else alias(tensor)
         self.packed: Any = None
@@ -271,12 +273,17 @@ class Saved:
             edge = edge_of(tensor) if output_nr is None else None
             self.tensor, self.packed = None, (pack(tensor), edge)
 
+    def move_to(self, tensor: Tensor) -> None:
+        """The saved values now live in this tensor's memory."""
+        self.tensor, self.version = alias(tensor), tensor._storage.version
+        self.memory = id(tensor._storage)
+
     def unpack(self, node: Node, with_history: bool = False) -> Tensor:
         tensor, edge = self.tensor, None
         if tensor is None:
             unpack, edge = self.packed
             tensor = unpack()
-        elif tensor._storage.version != self.version:
+        elif tensor._storage.version != self.version and id(tensor._storage) == self.memory:
             raise changed_in_place(tensor._meta, node.name())
         if self.output_nr is not None and (with_history or state.grad_enabled):
             edge = node, self.output_nr

@@ -273,6 +273,8 @@ def attach(
     node.is_tensor = [isinstance(x, Tensor) for x in args]
     # As in PyTorch, a write through a view passes None on without running what made the value.
     node.takes_missing_grads = all(x._view is None for x in ctx._dirty)
+    if not node.takes_missing_grads and sum(isinstance(x, Tensor) for x in outputs) > 1:
+        raise RuntimeError(f"{name} changes a view in place, so it may return no other tensor")
     _count_writes(name, ctx, outputs)
     tensors = {id(x): x for x in outputs if isinstance(x, Tensor)}
     results, numbers = list(outputs), {}

@@ -42,15 +42,17 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
 
     @functools.wraps(function)
     def operator(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        tape = state.tape
-        if tape is not None:
-            return tape.record(operator, args, kwargs)
-        result: Any = function(*args, **kwargs)
-        if type(result) is Tensor:
-            if result._view is not None:
-                _forget_unreachable_base(result)
-            if result._grad_fn is not None and args and result is not args[0]:
-                result._grad_fn.operator = operator.__name__
+        modes = state.__dict__  # each `state.x` would look up the thread
+        if modes["tape"] is not None:
+            return modes["tape"].record(operator, args, kwargs)
+        outer = modes["operator"]
+        modes["operator"] = outer or function.__name__
+        try:
+            result: Any = function(*args, **kwargs)
+        finally:
+            modes["operator"] = outer
+        if type(result) is Tensor and result._view and not (args and result is args[0]):
+            _forget_unreachable_base(result)
         return result
 
     return operator
@@ -171,7 +173,7 @@ def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
 
     That takes eager floats in one plain layout, which the result shares. `b` may be a float.
     """
-    meta, array, modes = a._meta, a._array, state.__dict__  # each `state.x` looks up the thread
+    meta, array, modes = a._meta, a._array, state.__dict__
     if type(b) is float:
         other, tracked = b, a._requires_grad
     elif isinstance(b, Tensor) and b._meta is meta and b._view is None:
@@ -254,12 +256,12 @@ def _follow_base(tensor: Tensor) -> None:
     if state.tape is not None and (tensor._place is not None or view.base._place is not None):
         tensor._requires_grad, tensor._grad_fn = view.base._requires_grad, view.base._grad_fn
     else:
-        modes = state.grad_enabled, state.tape
-        state.grad_enabled, state.tape = True, None
+        modes = state.grad_enabled, state.tape, state.operator
+        state.grad_enabled, state.tape, state.operator = True, None, None
         try:
             fresh = replay_view(view.base, view.steps)
         finally:
-            state.grad_enabled, state.tape = modes
+            state.grad_enabled, state.tape, state.operator = modes
         set_history(tensor, fresh._grad_fn, fresh._output_nr)
     tensor._view = view._replace(history=view.base._grad_fn)
 

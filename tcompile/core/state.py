@@ -22,6 +22,7 @@ class _State(threading.local):
         self.autocast: DType | None = None
         self.tape: Any = None  # while set, operators are recorded and not run
         self.tracer: Any = None  # while set, primitives build a graph on fake tensors
+        self.operator: str | None = None  # the outermost one that is running, which names nodes
         self.saved_hooks: Any = None  # (pack, unpack)
         self.saved_hooks_refusal: str | None = None  # the error for trying to set them
         self.backward_pass: Any = None  # the innermost one that is running

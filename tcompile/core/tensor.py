@@ -189,6 +189,11 @@ class Tensor(TensorMethods):
         self.grad = None
 
     @property
+    def _base(self) -> Tensor | None:
+        graph_break("_base needs the real autograd graph")
+        return None if self._view is None else self._view.base
+
+    @property
     def _version(self) -> int:
         graph_break("_version counts writes that have really happened")
         return self._storage.version

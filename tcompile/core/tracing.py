@@ -32,7 +32,7 @@ class TracingContext:
     @contextmanager
     def active(self) -> Iterator[None]:
         before = dict(vars(state))
-        state.tracer, state.tape, state.saved_hooks = self, None, None
+        state.tracer, state.tape, state.saved_hooks, state.operator = self, None, None, None
         try:
             yield
         finally:

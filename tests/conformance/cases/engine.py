@@ -308,3 +308,19 @@ def case_optimizer_skips_missing_grads(xp):
         optimizer.step()
         optimizer.zero_grad()
     return used, idle, used.grad
+
+
+def case_which_graphs_can_run_twice(xp):
+    """A number that multiplies or divides counts as saved, but not inside another operator."""
+    steps = (
+        *(lambda t: t * 2, lambda t: 2.5 * t, lambda t: t / 2, lambda t: t.clone().mul_(2)),
+        *(lambda t: t + 1, lambda t: 1 - t, lambda t: -t, lambda t: t.add(t, alpha=2)),
+        *(lambda t: t.mean(), lambda t: t.cumsum(0), lambda t: t[1:], lambda t: xp.cat([t, t])),
+    )
+    losses = [step(leaf(xp)).sum() for step in steps]
+    return [[attempt(loss.backward) for _ in range(2)] for loss in losses]
+
+
+def case_no_roots(xp):
+    """With no roots, nothing gets a gradient."""
+    return xp.autograd.backward([]), xp.autograd.grad([], leaf(xp), allow_unused=True)

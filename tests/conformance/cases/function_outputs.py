@@ -296,3 +296,9 @@ def case_zero_dimensional_and_empty(xp):
     )
     op(leaf(xp))[0].sum().backward()
     return seen
+
+
+def case_dirty_view_is_the_only_output(xp):
+    """A Function that changes a view in place may return no other tensor."""
+    op = function(xp, lambda ctx, t: ctx.mark_dirty(t) or (t.add_(1), t * 2), None)
+    return attempt(op, (leaf(xp) * 1)[:2])

@@ -232,3 +232,36 @@ def case_checkpoint_sequential(xp):
         return x.grad, log
 
     return run(False), run(True)
+
+
+def case_what_is_packed(xp):
+    """Each operator packs the tensors that its derivative needs, in a fixed order."""
+
+    def packed(operator):
+        seen = []
+        with xp.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t.tolist()), xp.tensor):
+            operator(grid(xp, 2, 2), grid(xp, 2, 2, phase=1))
+        return seen
+
+    unary = xp.exp, xp.relu, xp.sigmoid, lambda t: t**2, lambda t: t * 2, lambda t: (t + 1).sin_()
+    binary = xp.mul, xp.div, xp.matmul, xp.maximum, lambda a, b: (a + 1).mul_(b)
+    return [packed(f) for f in binary], [packed(lambda a, b, f=f: f(a)) for f in unary]
+
+
+def case_checkpoint_keeps_autocast(xp):
+    """The second run has the first one's autocast."""
+
+    def run(reentrant):
+        x, seen = grid(xp, 2, 2), []
+
+        def body(t):
+            h = t @ t
+            seen.append(h.dtype == xp.bfloat16)
+            return h.tanh()
+
+        with xp.autocast("cpu", dtype=xp.bfloat16):
+            y = checkpointing(xp).checkpoint(body, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return seen
+
+    return run(False), run(True)

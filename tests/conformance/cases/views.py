@@ -265,3 +265,16 @@ def case_write_in_inference_mode_is_counted(xp):
     with xp.inference_mode():
         x.add_(1)
     return attempt(y.sum().backward), x.is_inference(), x.requires_grad
+
+
+def case_saved_data_is_not_checked(xp):
+    """Backward uses the new values if a saved .data has changed, or a saved tensor was given other data."""
+    x, w = leaf(xp), leaf(xp)
+    through_data = (w * x.data).sum()
+    with xp.no_grad():
+        x.add_(1)
+    through_data.backward()
+    squares = (x * x).sum()
+    x.data = xp.ones(3)
+    squares.backward()
+    return w.grad, x.grad, x[1:][1:]._base is x, x._base
