@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 from ..core.state import shared, state, user_line
 from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias
 from ..ir.graph import Origin
-from ..ir.layout import Meta, memory_order
+from ..ir.layout import Meta, Shape, memory_order
 
 Grads = list[Tensor | None]
 Edge = tuple["Node", int]  # a node, and which of its outputs
@@ -232,9 +233,15 @@ def accumulate(leaf: Tensor, grad: Tensor, unshared: bool) -> None:
 
 
 def laid_out_like(leaf: Tensor, grad: Tensor, may_take: bool) -> Tensor:
-    if may_take and grad._meta is leaf._meta and leaf._meta.is_dense():
+    is_dense, order = (_layout.__wrapped__ if state.tracer else _layout)(leaf._meta)
+    if may_take and grad._meta is leaf._meta and is_dense:
         return grad.detach()
-    return grad._copy_in_order(memory_order(leaf._meta.shape, [leaf._meta]))
+    return grad._copy_in_order(order)
+
+
+@functools.lru_cache(1024)  # not for symbolic sizes, whose comparisons must leave guards
+def _layout(meta: Meta) -> tuple[bool, Shape]:
+    return meta.is_dense(), memory_order(meta.shape, [meta])
 
 
 def edge_of(tensor: Tensor) -> Edge | None:

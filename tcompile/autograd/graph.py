@@ -145,7 +145,9 @@ def register_multi_grad_hook(
     handles = _Handles()
     for number, tensor in enumerate(tensors):
         if mode == "all" or tensor.requires_grad:
-            handles.enter_context(tensor.register_hook(functools.partial(arrive, number)))
+            hook: Any = functools.partial(arrive, number)
+            hook.counts_outputs = mode == "all"  # a compiled node calls it for unused outputs too
+            handles.enter_context(tensor.register_hook(hook))
     return handles
 
 

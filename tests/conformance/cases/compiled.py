@@ -526,3 +526,11 @@ def case_training_loop(xp):
         losses[-1].backward()
         optimizer.step()
     return losses, list(net.parameters())
+
+
+def case_multi_grad_hook_on_an_unused_output(xp):
+    """A multi-grad hook fires though one of its tensors, from the same call, gets no gradient."""
+    outputs, log = xp.compile(lambda t: (t.sin(), t.cos()), fullgraph=True)(leaf(xp)), []
+    xp.autograd.graph.register_multi_grad_hook(outputs, log.append)
+    outputs[0].sum().backward()
+    return log
