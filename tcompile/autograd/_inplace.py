@@ -59,7 +59,7 @@ def is_recorded(tensor: Tensor, *others: Any) -> bool:
     if not state.grad_enabled or not tensor._meta.dtype.is_floating_point:
         return False
     base = tensor if tensor._view is None else tensor._view.base
-    return base._requires_grad or any(isinstance(x, Tensor) and x.requires_grad for x in others)
+    return base._requires_grad or True in [x.requires_grad for x in others if isinstance(x, Tensor)]
 
 
 def rebase(tensor: Tensor, value: Edge | None) -> None:
@@ -73,13 +73,18 @@ def rebase(tensor: Tensor, value: Edge | None) -> None:
         set_history(tensor, *value)
 
 
+def _in_dtype_of(tensor: Tensor, value: Tensor) -> Tensor:
+    return value if value._meta.dtype is tensor._meta.dtype else value.to(tensor._meta.dtype)
+
+
 def assign(tensor: Tensor, value: Tensor) -> Tensor:
     """Copy a value in, broadcast and cast. The old elements get a gradient of zero."""
-    if broadcast_shapes(tensor.shape, value.shape) != tensor.shape:
+    shape, given = tensor._meta.shape, value._meta.shape
+    if given != shape and broadcast_shapes(shape, given) != shape:
         raise RuntimeError(
-            f"a value of shape {list(value.shape)} does not fit a tensor of shape {list(tensor.shape)}"
+            f"a value of shape {list(given)} does not fit a tensor of shape {list(shape)}"
         )
-    value, recorded = value.to(tensor.dtype), is_recorded(tensor, value)
+    value, recorded = _in_dtype_of(tensor, value), is_recorded(tensor, value)
     if recorded:
         check_history_may_change(tensor)
     edge = edge_of(value) if recorded else None
@@ -89,14 +94,9 @@ def assign(tensor: Tensor, value: Tensor) -> Tensor:
     return tensor
 
 
-def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """The in-place form of `function(tensor, ...)`."""
-    recorded = is_recorded(tensor, *args, *kwargs.values())
-    if recorded:
-        check_history_may_change(tensor)
-    # The derivative may need the old value, which is about to go.
-    old = tensor.clone() if recorded else tensor
-    result = function(old, *[old if arg is tensor else arg for arg in args], **kwargs)
+def _fitted(tensor: Tensor, result: Tensor) -> Tensor:
+    if result._meta is tensor._meta:
+        return result
     if result.shape != tensor.shape:
         raise RuntimeError(
             f"a result of shape {list(result.shape)} does not fit in place in a tensor of shape {list(tensor.shape)}"
@@ -105,8 +105,21 @@ def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs
         raise RuntimeError(
             f"a {result.dtype} result cannot be stored in place in a {tensor.dtype} tensor"
         )
-    result = result.to(tensor.dtype)
-    if not result.requires_grad or not recorded:
+    return _in_dtype_of(tensor, result)
+
+
+def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """The in-place form of `function(tensor, ...)`."""
+    if not is_recorded(tensor, *args, *kwargs.values()):
+        result = _fitted(tensor, function(tensor, *args, **kwargs))
+        if result._requires_grad and state.grad_enabled:  # through an argument in a container
+            return assign(tensor, result)
+        write(tensor, result)
+        return tensor
+    check_history_may_change(tensor)
+    old = tensor.clone()  # the derivative may need this value, which is about to go
+    result = _fitted(tensor, function(old, *[old if x is tensor else x for x in args], **kwargs))
+    if not result.requires_grad:
         return assign(tensor, result)
     write(tensor, result)
     for saved in result._grad_fn.saved or ():

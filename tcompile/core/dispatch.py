@@ -282,7 +282,7 @@ def check_writable(tensor: Tensor) -> None:
         raise RuntimeError(
             "a tensor made in inference mode cannot be changed in place outside it; clone() it"
         )
-    if any(stride == 0 and size > 1 for size, stride in zip(meta.shape, meta.strides)):
+    if 0 in meta.strides and any(s == 0 and n > 1 for n, s in zip(meta.shape, meta.strides)):
         raise RuntimeError(
             "this tensor's elements share memory, as after expand(), so it cannot be written to; clone() it"
         )

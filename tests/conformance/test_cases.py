@@ -70,6 +70,6 @@ def test_c(case):
     check(case, functools.partial(tcompile.compile, backend="c"))
 
 
-@pytest.mark.parametrize("case", sampled(COMPILED_CASES, 5))
+@pytest.mark.parametrize("case", sampled(COMPILED_CASES, 6))
 def test_triton(case):
     check(case, functools.partial(tcompile.compile, backend="triton"))
