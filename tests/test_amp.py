@@ -20,6 +20,7 @@ OPERATORS = {
     "add": lambda xp, F, a, b: a + b,
     "cat": lambda xp, F, a, b: xp.cat([a, b]),
     "sum": lambda xp, F, a, b: a.sum(),
+    "prod": lambda xp, F, a, b: a.prod(),
     "norm": lambda xp, F, a, b: a.norm(),
     "softmax": lambda xp, F, a, b: a.softmax(1),
     "gelu": lambda xp, F, a, b: F.gelu(a),

@@ -133,6 +133,8 @@ def test_copies():
         copy.copy(base).mul_(2)
         again = pickle.loads(pickle.dumps([base.t(), weight, xp.ones(2, device="meta")]))
         again[0].add_(1)
+        memory = [x.untyped_storage().data_ptr() for x in (view, whole, base)]
+        assert memory[0] == memory[1] != memory[2]
         return view, view.stride(), base, [x.grad for x in leaves], again[0], repr(again[1:])
 
     expected = run(torch, normal(torch, 3, 4) * 2)

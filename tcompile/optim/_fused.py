@@ -81,9 +81,8 @@ class FusedOptimizer(Optimizer):
     """
 
     _NUMBERS: ClassVar[tuple[str, ...]] = ()  # the rule's settings, beside `lr` and `weight_decay`
-    _skip_update: Tensor | None = (
-        None  # GradScaler's, for one compiled step: if true, nothing changes
-    )
+    # GradScaler sets this for one compiled step, which changes nothing if it is true.
+    _skip_update: Tensor | None = None
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         for name, value in _numbers(defaults, self._NUMBERS).items():
@@ -101,11 +100,9 @@ class FusedOptimizer(Optimizer):
         raise NotImplementedError
 
     def _first_value(self, name: str, parameter: Tensor, group: Group) -> Tensor:
-        return (
-            zeros((), dtype=float32, device=parameter.device)
-            if name == "step"
-            else zeros_like(parameter)
-        )
+        if name == "step":
+            return zeros((), dtype=float32, device=parameter.device)
+        return zeros_like(parameter)
 
     def _can_skip(self) -> bool:
         """Whether a step under `_skip_update` is the same as none, though it makes the state."""
@@ -130,11 +127,8 @@ class FusedOptimizer(Optimizer):
 
     def _update_group(self, group: Group, params: list[Tensor]) -> None:
         numbers = _numbers(group, self._NUMBERS)
-        off = [
-            n
-            for n in _ZERO_IS_OFF
-            if not isinstance(numbers.get(n, 1), Tensor) and numbers.get(n, 1) == 0
-        ]
+        zero = [name for name, x in numbers.items() if not isinstance(x, Tensor) and x == 0]
+        off = [name for name in zero if name in _ZERO_IS_OFF]
         numbers = {name: value for name, value in numbers.items() if name not in off}
         switches = [(name, bool(group.get(name))) for name in _SWITCHES] + [(n, None) for n in off]
         names = self._state_names(group)
