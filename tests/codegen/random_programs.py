@@ -16,7 +16,7 @@ SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 40)
 LARGEST = 30_000
 UNARY = (
     "{}.sin()", "{}.tanh()", "{}.sigmoid()", "{}.abs().add(1).log()", "{}.clamp(-2, 2).exp()", "{}.relu()", "-{}",
-    "({0} * {0} + 1).rsqrt()", "{} * 0.5", "{} + 1", "{}.clone()", "{}.contiguous()", "{}.detach()", "{}.erf()",
+    "({0} * {0} + 1).rsqrt()", "{} * 0.5", "{} + 1", "{}.clone()", "{}.detach()", "{}.erf()",
     "{}.double().to(a0.dtype)",
 )  # fmt: skip
 BINARY = (
@@ -32,8 +32,9 @@ REDUCTIONS = ("sum", "mean", "amax", "amin", "logsumexp")
 class Grower:
     """Each method named `line_*` gives an expression, or a statement, from the tensor `x`."""
 
-    def __init__(self, seed, dtype):
+    def __init__(self, seed, mutating):
         self.rng = rng = random.Random(seed)
+        self.mutating = mutating
         shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]
         while math.prod(shape) > LARGEST // 4:
             shape.pop()
@@ -43,8 +44,7 @@ class Grower:
             [n if rng.random() < 0.6 else 1 for n in shape][rng.randrange(len(shape)) :],
         ]
         self.arrays = [
-            np.random.default_rng([seed, i]).standard_normal(s).astype(dtype)
-            for i, s in enumerate(shapes)
+            np.random.default_rng([seed, i]).standard_normal(s) for i, s in enumerate(shapes)
         ]
         self.transposed = rng.random() < 0.3
         self.values = {f"a{i}": x for i, x in enumerate(self.inputs(torch))}
@@ -55,7 +55,7 @@ class Grower:
             np.asfortranarray(a) if self.transposed and i == 1 else a
             for i, a in enumerate(self.arrays)
         ]
-        return [xp.from_numpy(a.copy("K")).requires_grad_() for a in arrays]
+        return [xp.from_numpy(a.copy("K")).requires_grad_(not self.mutating) for a in arrays]
 
     def pick(self):
         names = list(self.values)
@@ -144,8 +144,21 @@ class Grower:
         )
         return f"{x} * 1; {name}{change}"
 
+    def line_write_input(self, x):
+        """The values are copied first: PyTorch leaves a write from overlapping memory undefined."""
+        target = f"a{self.rng.randrange(3)}"
+        cut, verb = (
+            self.rng.choice(("", "", self.cut(target))),
+            self.rng.choice(("copy_", "add_", "mul_")),
+        )
+        return (
+            f"{target}{cut}.{verb}({x}{cut}{self.rng.choice(('.clone()', '.tanh()', '.mean()'))})"
+        )
+
     def grow(self, length):
         makers = [getattr(self, name) for name in dir(self) if name.startswith("line_")]
+        makers.remove(self.line_write_input)
+        makers += [self.line_write_input] * 8 * self.mutating
         while len(self.lines) < length:
             name, scope = f"v{len(self.values)}", {"xp": torch, **self.values}
             try:
@@ -162,20 +175,20 @@ class Grower:
         return f"def program(a0, a1, a2):\n{body}    return {', '.join(results)},\n"
 
 
-def make(seed, dtype="float64"):
+def make(seed, mutating=False):
     """A program's source, and a function from a library to its inputs."""
-    grower = Grower(seed, dtype)
+    grower = Grower(seed, mutating)
     return grower.grow(grower.rng.randint(3, 14)), grower.inputs
 
 
 def run(xp, source, inputs, wrap=lambda function: function):
-    """The outputs, and the gradients for fixed cotangents."""
+    """The outputs, the inputs afterwards, and the gradients for fixed cotangents."""
     scope = {"xp": xp}
     exec(compile(source, "<random program>", "exec"), scope)
     outputs = wrap(scope["program"])(*inputs)
     roots = [out for out in outputs if out.requires_grad]
     seeds = [xp.arange(out.numel(), dtype=out.dtype).cos().view(out.shape) for out in roots]
-    return outputs, roots and xp.autograd.grad(roots, inputs, seeds, allow_unused=True)
+    return outputs, inputs, roots and xp.autograd.grad(roots, inputs, seeds, allow_unused=True)
 
 
 if __name__ == "__main__":

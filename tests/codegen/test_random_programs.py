@@ -11,8 +11,8 @@ import tcompile
 from .random_programs import make, run
 
 
-def check(seed, **options):
-    source, inputs = make(seed)
+def check(seed, mutating=False, **options):
+    source, inputs = make(seed, mutating)
     expected = run(torch, source, inputs(torch))
     with counted() as rise:
         got = run(
@@ -30,6 +30,11 @@ def test_in_c(seed):
 @pytest.mark.parametrize("seed", sampled(range(1000, 1400), every=25))
 def test_in_c_with_symbolic_sizes(seed):
     check(seed, backend="c", dynamic=True)
+
+
+@pytest.mark.parametrize("seed", sampled(range(2000, 2300), every=25))
+def test_in_c_with_inputs_changed_in_place(seed):
+    check(seed + 1000, mutating=True, backend="c")
 
 
 @pytest.mark.parametrize("seed", sampled(range(2000, 2300), every=25))
