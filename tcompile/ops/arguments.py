@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,11 @@ Dims = int | Sequence[int] | None
 DeviceLike = Device | str | None
 
 _KINDS = {bool: BOOL, int: INTEGER, float: FLOAT, SymInt: INTEGER, SymFloat: FLOAT}
+_LARGEST = {
+    dtypes.float16: 65504.0,
+    dtypes.bfloat16: 2.0**128 - 2.0**120,
+    dtypes.float32: 2.0**128 - 2.0**104,
+}
 
 
 def is_number(value: Any) -> bool:
@@ -73,6 +79,19 @@ def as_number(value: Any, dtype: DType) -> Any:
     if not -(2**63) <= value < 2**64:
         raise RuntimeError(f"{value} does not fit in {dtype}")
     return (int(value) - low) % 2**bits + low
+
+
+def fitting(value: Any, dtype: DType) -> Any:
+    """A number to fill a tensor with. As in PyTorch, a finite one must be within the dtype's range."""
+    if dtype.kind == FLOAT:
+        limit = _LARGEST.get(dtype, math.inf)
+        fits = not (limit < value < math.inf or -math.inf < value < -limit)
+    else:
+        highest = dtypes.extreme(dtype, highest=True)
+        fits = dtype.kind == BOOL or -highest - 1 <= value <= highest
+    if not fits:
+        raise RuntimeError(f"{value} does not fit in {dtype}")
+    return value
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:

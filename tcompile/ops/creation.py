@@ -22,6 +22,7 @@ from .arguments import (
     constant,
     default_dtype,
     device_of,
+    fitting,
     integer,
     kind_of,
     new_shape,
@@ -51,9 +52,9 @@ def full(
             requires_grad
         )
     dtype = checked_dtype(dtype, default_dtype(kind_of(fill_value)))
-    return constant(fill_value, dtype, device_of(device), new_shape([size])).requires_grad_(
-        requires_grad
-    )
+    return constant(
+        fitting(fill_value, dtype), dtype, device_of(device), new_shape([size])
+    ).requires_grad_(requires_grad)
 
 
 def zeros(

@@ -52,14 +52,16 @@ def _put(x: Tensor, selection: Selection, source: Operand, reduction: Primitive 
     return cast(apply(P.Scatter, operands, axes, reduction), x.dtype)
 
 
-def select_by(x: Tensor, indices: dict[int, Tensor], adjacent: bool = True) -> Selection:
+def select_by(x: Tensor, indices: dict[int, Tensor]) -> Selection:
     """Checked indices for some dimensions. Their common shape takes the first one's place, or leads."""
     try:
         common = broadcast_shapes(*[index._meta.shape for index in indices.values()])
     except RuntimeError as error:
         raise IndexError(f"the indices' {error}") from None
     whole = [dim for dim in range(x.ndim) if dim not in indices]
-    before = [dim for dim in whole if dim < min(indices)] if adjacent else []
+    shaping = [dim for dim, index in indices.items() if index.ndim] or [0]  # the rest act as ints
+    adjacent = not any(min(shaping) < dim < max(shaping) for dim in whole)
+    before = [dim for dim in whole if dim < min(shaping)] if adjacent else []
     shape = (*[x.shape[d] for d in before], *common, *[x.shape[d] for d in whole[len(before) :]])
     axes = tuple(
         [
@@ -73,6 +75,11 @@ def select_by(x: Tensor, indices: dict[int, Tensor], adjacent: bool = True) -> S
         for i in indices.values()
     ]
     return operands, axes, shape
+
+
+def pick(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]`, but always a copy, so that an index with no dimensions need not be read."""
+    return _take(x, select_by(x, {0: checked_index(index, x.shape[0], wrap=True)}))
 
 
 def _along(x: Tensor, dim: int, index: Tensor, name: str) -> tuple[Tensor, Selection]:
@@ -228,11 +235,15 @@ def _locate(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, Selection | None]:
             raise IndexError(f"a {type(part).__name__} cannot index a tensor")
     if not indices:
         return (x.permute(tuple(range(x.ndim))) if x is original else x), None
-    return x, select_by(x, indices, adjacent=max(indices) - min(indices) < len(indices))
+    return x, select_by(x, indices)
 
 
 @op
 def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    tensors = [part for part in key if isinstance(part, Tensor)]
+    if tensors and all(part.ndim == 0 and part.dtype.kind == INTEGER for part in tensors):
+        why = "an index with no dimensions gives a view, so its value is needed; use index_select()"
+        key = tuple([int(values(p, why)) if isinstance(p, Tensor) else p for p in key])
     view, selection = _locate(x, key)
     return view if selection is None else _take(view, selection)
 

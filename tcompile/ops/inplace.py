@@ -8,7 +8,7 @@ from typing import Any
 from ..autograd._inplace import assign, update
 from ..core.dispatch import op
 from ..core.tensor import Tensor
-from .arguments import Operand, constant
+from .arguments import Operand, constant, fitting
 from .creation import places_along
 
 
@@ -24,7 +24,11 @@ def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @op
 def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
-    source = src if isinstance(src, Tensor) else constant(src, self.dtype, self.device)
+    source = (
+        src
+        if isinstance(src, Tensor)
+        else constant(fitting(src, self.dtype), self.dtype, self.device)
+    )
     return assign(self, source.to(self.device))
 
 

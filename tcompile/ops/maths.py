@@ -20,12 +20,13 @@ from .pointwise import atan2, maximum, minimum, where
 __all__ = [
     "absolute", "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
     "arctanh", "asin", "asinh", "atan", "atanh", "bitwise_left_shift", "bitwise_right_shift",
-    "clamp_max", "clamp_min", "copysign", "cosh", "deg2rad", "divide", "exp2",
+    "clamp_max", "clamp_min", "conj", "copysign", "cosh", "deg2rad", "divide", "exp2",
     "fake_quantize_per_channel_affine", "fake_quantize_per_tensor_affine", "fix", "float_power",
     "fmax", "fmin", "frac", "greater", "greater_equal", "heaviside", "hypot", "isneginf",
     "isposinf", "ldexp", "less", "less_equal", "log10", "log2", "logaddexp", "logaddexp2",
     "logical_xor", "logit", "multiply", "nan_to_num", "negative", "not_equal", "positive",
-    "rad2deg", "rsub", "sgn", "signbit", "sinc", "sinh", "subtract", "tan", "true_divide", "xlogy",
+    "rad2deg", "real", "resolve_conj", "rsub", "sgn", "signbit", "sinc", "sinh", "subtract", "tan",
+    "true_divide", "xlogy",
 ]  # fmt: skip
 
 LN2, LN10 = math.log(2), math.log(10)
@@ -93,6 +94,14 @@ def positive(input: Tensor) -> Tensor:
     if input.dtype.kind == BOOL:
         raise RuntimeError("+ is not defined for a tensor of bools")
     return input
+
+
+def real(input: Tensor) -> Tensor:
+    """There are no complex tensors, so each is its own real part and its own conjugate."""
+    return input
+
+
+conj = resolve_conj = real
 
 
 @op

@@ -100,6 +100,7 @@ class OperatorMethods:
     bitwise_right_shift = maths.bitwise_right_shift
     clamp_max = maths.clamp_max
     clamp_min = maths.clamp_min
+    conj = resolve_conj = maths.conj
     copysign = maths.copysign
     cosh = maths.cosh
     deg2rad = maths.deg2rad
@@ -131,6 +132,7 @@ class OperatorMethods:
     not_equal = maths.not_equal
     positive = maths.positive
     rad2deg = maths.rad2deg
+    real = property(maths.real)
     sgn = maths.sgn
     signbit = maths.signbit
     sinc = maths.sinc
@@ -155,7 +157,7 @@ class OperatorMethods:
     repeat = shape_ops.repeat
     reshape = shape_ops.reshape
     select = shape_ops.select
-    split = shape_ops.split
+    split = shape_ops.split_method
     squeeze = shape_ops.squeeze
     t = shape_ops.t
     transpose = shape_ops.transpose
@@ -260,6 +262,7 @@ class OperatorMethods:
     index_reduce = scatter_ops.index_reduce
     masked_scatter = scatter_ops.masked_scatter
     masked_select = scatter_ops.masked_select
+    put = scatter_ops.put
     scatter = scatter_ops.scatter
     scatter_add = scatter_ops.scatter_add
     scatter_reduce = scatter_ops.scatter_reduce
@@ -431,6 +434,7 @@ class OperatorMethods:
     index_put_ = in_place(index_put)
     index_reduce_ = in_place(index_reduce)
     masked_scatter_ = in_place(masked_scatter)
+    put_ = in_place(put)
     scatter_ = in_place(scatter)
     scatter_add_ = in_place(scatter_add)
     scatter_reduce_ = in_place(scatter_reduce)

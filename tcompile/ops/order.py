@@ -15,6 +15,7 @@ from ..ir.dtypes import BOOL, DType
 from ..ir.primitives import Primitive
 from .arguments import Operand, cast, widened
 from .creation import places_along
+from .indexing import pick
 from .maths import logaddexp, tensor_pair
 from .pointwise import where
 from .reduction import ValuesAndIndices, accumulated
@@ -194,7 +195,7 @@ def searchsorted(
     count = x.new_zeros(x.shape, dtype=dtypes.int64)
     while step and size != 0:
         place = (count + step).clamp(max=size) - 1
-        edge = edges[place] if edges.ndim == 1 else edges.gather(-1, place)
+        edge = pick(edges, place) if edges.ndim == 1 else edges.gather(-1, place)
         count, step = (
             where(edge > x if right or side == "right" else edge >= x, count, place + 1),
             step // 2,
@@ -223,5 +224,5 @@ def isin(
         place = searchsorted(
             known.masked_fill(known.isnan(), dtypes.extreme(known.dtype, highest=True)), x
         )
-        found = known[place.clamp(max=known.numel() - 1)] == x
+        found = pick(known, place.clamp(max=known.numel() - 1)) == x
     return ~found if invert else found

@@ -19,6 +19,7 @@ from .arguments import (
     cast,
     checked_tensor,
     constant,
+    fitting,
     floating,
     kind_of,
     promoted,
@@ -341,7 +342,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     fill = (
         cast(value, input.dtype)
         if isinstance(value, Tensor)
-        else constant(value, input.dtype, input.device)
+        else constant(fitting(value, input.dtype), input.dtype, input.device)
     )
     broadcast_shapes(input.shape, checked_tensor(mask).shape)
     return where(mask, fill, input)

@@ -54,7 +54,7 @@ class Generator:
 
     def manual_seed(self, seed: int) -> Generator:
         note_effect("a generator is seeded")
-        self._seed, self._drawn = operator.index(seed) & _MASK, 0
+        self._seed, self._drawn = int(seed) & _MASK, 0
         return self
 
     def seed(self) -> int:

@@ -292,13 +292,9 @@ def _two_dims(dim1: int, dim2: int, rank: int) -> tuple[int, int]:
 @op
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     x = movedim(input, _two_dims(dim1, dim2, input.ndim), (-2, -1))
-    if x.stride(-2) < x.stride(-1):
-        x, offset = x.mT, -offset
-    *batch, rows, columns = x.shape
-    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start = 0 if length == 0 else offset if offset >= 0 else -offset * columns
-    flat = x.reshape(*batch, rows * columns)
-    return apply(P.Slice, (flat,), len(batch), start, length, columns + 1)
+    row, column = min(max(-offset, 0), x.shape[-2]), min(max(offset, 0), x.shape[-1])
+    length = min(x.shape[-2] - row, x.shape[-1] - column)
+    return apply(P.Diagonal, (x.narrow(-2, row, length).narrow(-1, column, length),))
 
 
 @op

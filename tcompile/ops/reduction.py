@@ -15,7 +15,7 @@ from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, DType
 from ..ir.layout import Shape
 from ..ir.primitives import Primitive
-from .arguments import Dims, cast, dims_of, floating, integers, widened
+from .arguments import Dims, cast, checked_dtype, dims_of, floating, integers, widened
 from .autocast import full_precision
 from .creation import places_along
 from .pointwise import maximum, minimum, where
@@ -48,12 +48,8 @@ def _reduce(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor
 
 
 def accumulated(x: Tensor, dtype: DType | None, run: Callable[[Tensor], Tensor]) -> Tensor:
-    dtype = dtype or (x.dtype if x.dtype.kind == FLOAT else dtypes.int64)
+    dtype = checked_dtype(dtype, x.dtype if x.dtype.kind == FLOAT else dtypes.int64)
     return cast(run(cast(cast(x, dtype), dtype.wide)), dtype)
-
-
-def _count(x: Tensor, dim: Dims) -> int:
-    return math.prod(x.shape[d] for d in dims_of(x, dim))
 
 
 @op
@@ -71,12 +67,23 @@ def prod(
     return accumulated(input, dtype, lambda x: _reduce(P.Prod, x, dim, keepdim))
 
 
+def _mean_backward(g: Tensor, a_shape: Shape, params: tuple[Shape]) -> Tensor:
+    """Dense, as in PyTorch, so that a hook may change it in place."""
+    return (g / math.prod(a_shape[d] for d in params[0])).expand(a_shape).contiguous()
+
+
+@with_derivative(_mean_backward)
+def _mean(x: Tensor, dims: Shape) -> Tensor:
+    return _reduce(P.Sum, x, dims, True) / math.prod(x.shape[d] for d in dims)
+
+
 @op
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    x = cast(input, dtype or input.dtype)
-    return cast(sum(widened(x, "mean"), dim, keepdim) / _count(x, dim), x.dtype)
+    x = cast(input, checked_dtype(dtype, input.dtype))
+    dims = dims_of(x, dim)
+    return cast(dropped(_mean(widened(x, "mean"), dims), dims, keepdim), x.dtype)
 
 
 @op
@@ -205,7 +212,7 @@ def _softmax(x: Tensor, dim: int) -> Tensor:
 
 @op
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    return _softmax(cast(input, dtype or input.dtype), wrap_dim(dim, input.ndim))
+    return _softmax(cast(input, checked_dtype(dtype, input.dtype)), wrap_dim(dim, input.ndim))
 
 
 def _log_softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
@@ -221,7 +228,7 @@ def _log_softmax(x: Tensor, dim: int) -> Tensor:
 
 @op
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    return _log_softmax(cast(input, dtype or input.dtype), wrap_dim(dim, input.ndim))
+    return _log_softmax(cast(input, checked_dtype(dtype, input.dtype)), wrap_dim(dim, input.ndim))
 
 
 @with_derivative(lambda g, a, out: g * (a - out).exp())

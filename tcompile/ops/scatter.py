@@ -14,14 +14,15 @@ from ..ir.dtypes import BOOL, FLOAT
 from ..ir.layout import broadcast_shapes
 from ..ir.primitives import Primitive
 from .arguments import Operand, cast, checked_tensor, constant
-from .indexing import checked_index, covered, gather, nonzero, put_by_key, scatter_with
+from .indexing import checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
 from .pointwise import where as select_where
 from .shape import cat
 
 __all__ = [
     "argwhere", "diagonal_scatter", "index_add", "index_copy", "index_fill", "index_put",
-    "index_reduce", "masked_scatter", "masked_select", "scatter", "scatter_add", "scatter_reduce",
-    "select_scatter", "slice_scatter", "take", "take_along_dim", "unravel_index", "where",
+    "index_reduce", "masked_scatter", "masked_select", "put",
+    "scatter", "scatter_add", "scatter_reduce", "select_scatter", "slice_scatter", "take",
+    "take_along_dim", "unravel_index", "where",
 ]  # fmt: skip
 
 _REDUCTIONS = {"sum": P.Sum, "mean": P.Sum, "prod": P.Prod, "amax": P.Max, "amin": P.Min}
@@ -201,7 +202,17 @@ def index_put(
 
 @op
 def take(input: Tensor, index: Tensor) -> Tensor:
-    return input.reshape(-1)[checked_index(index, input.numel(), wrap=True)]
+    return pick(input.reshape(-1), index)
+
+
+@op
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    if index.numel() != source.numel():
+        raise IndexError(
+            f"put needs a value for each of {index.numel()} places, not {source.numel()}"
+        )
+    flat = index_put(input.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
+    return flat.view(input.shape)
 
 
 @op
@@ -240,7 +251,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = _checked_mask(mask).expand(broadcast_shapes(input.shape, mask.shape))
     counts = mask.reshape(-1).cumsum(0).view(mask.shape)
     places = apply(P.CheckIndex, (counts,), source.numel() + 1, False, RuntimeError)
-    return select_where(mask, cat([source.new_zeros(1), source.reshape(-1)])[places], input)
+    return select_where(mask, pick(cat([source.new_zeros(1), source.reshape(-1)]), places), input)
 
 
 def argwhere(input: Tensor) -> Tensor:

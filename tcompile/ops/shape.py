@@ -223,6 +223,11 @@ def split(
     return _pieces(tensor, wrap_dim(dim, tensor.ndim), sizes, "split()")
 
 
+def split_method(self: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """The method has its own name for the argument."""
+    return split(self, split_size, dim)
+
+
 @op
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
@@ -272,8 +277,8 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @op
-def repeat(self: Tensor, *sizes: Any) -> Tensor:
-    counts = new_shape(sizes)
+def repeat(self: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
+    counts = new_shape(sizes if repeats is None else [repeats])
     if len(counts) < self.ndim:
         raise RuntimeError(f"repeat needs a count for each of the tensor's {self.ndim} dimensions")
     pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self._meta.shape))

@@ -55,6 +55,25 @@ DIFFERENCES = [
         "`autocast` has one policy on all devices. It is that of PyTorch's CPU, but that `dot`, `mv`, "
         "`addmv` and `tensordot` also take the lower precision."
     ),
+    Difference(
+        "Losses, average pooling and `local_response_norm` refuse integer inputs.",
+        """
+        nn.functional.avg_pool1d nn.functional.avg_pool2d nn.functional.avg_pool3d
+        nn.functional.cosine_embedding_loss nn.functional.local_response_norm
+        nn.functional.margin_ranking_loss nn.functional.poisson_nll_loss
+        nn.functional.triplet_margin_loss nn.functional.triplet_margin_with_distance_loss
+        """,
+        "int64 RuntimeError: .* needs a floating-point",
+    ),
+    Difference(
+        "There are no sparse gradients.",
+        "nn.functional.embedding nn.functional.embedding_bag",
+        "NotImplementedError: sparse",
+    ),
+    Difference(
+        "`set_float32_matmul_precision` and the switches of `backends.cudnn` and `backends.cuda` can "
+        "be set, and change nothing."
+    ),
     Difference("A seed gives other random numbers than in PyTorch, from the same distributions."),
     Difference("`empty` and its kin give zeros."),
     Difference("There are no complex, sparse or quantized tensors, and at most 32 dimensions."),
@@ -64,7 +83,7 @@ DIFFERENCES = [
         "`resize_` gives a growing tensor new memory, which its earlier views do not follow."
     ),
     Difference(
-        "`cat` and the other joins give contiguous results, also for `channels_last` inputs."
+        "`cat`, `rand_like` and their kin give contiguous results, whatever their inputs' strides."
     ),
 ]
 

@@ -21,14 +21,15 @@ _CALLS = {
     "polygamma": lambda f, x, n: f(n, x),
     "special.polygamma": lambda f, x, n: f(n, x),
     "where": lambda f, x, condition, other: f(condition, x, other),
-    "nn.functional.embedding": lambda f, weight, index, **options: f(index, weight, **options),
+    "nn.functional.embedding": lambda f, weight, ids, **options: f(ids, weight, **options),
+    "nn.functional.embedding_bag": lambda f, weight, ids, **options: f(ids, weight, **options),
 }
 _FILLS = {"cauchy", "exponential", "geometric", "log_normal", "uniform", "normal/in_place"}
 _UNINITIALISED = {"empty", "empty_like", "new_empty", "resize_", "resize_as_"}
 
 
 class Foreign(Exception):
-    """The sample holds a kind of tensor that tcompile has none of: complex or sparse."""
+    """The sample cannot be compared: it holds a complex or sparse tensor, say, or a module."""
 
 
 def title(entry):
@@ -50,7 +51,11 @@ def _name(entry):
     return f"{entry.name}_" if title(entry) in _FILLS else entry.name
 
 
-OFFERED = [entry for entry in op_db if find(tcompile, _name(entry)) and find(torch, _name(entry))]
+def _dtypes(entry):
+    return [dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu")]
+
+
+OFFERED = [e for e in op_db if _dtypes(e) and find(tcompile, _name(e)) and find(torch, _name(e))]
 
 
 def _converted(library, value):
@@ -69,7 +74,7 @@ def _converted(library, value):
             )
             made = flat.as_strided(made.shape, made.stride(), made.storage_offset()).detach()
         return made.requires_grad_(value.requires_grad)
-    if isinstance(value, complex):
+    if isinstance(value, complex | torch.nn.Module):
         raise Foreign
     if isinstance(value, dict):
         return {name: _converted(library, item) for name, item in value.items()}
@@ -160,8 +165,7 @@ def _other_names(entry):
 
 def _checks(entry, most, backend):
     name = _name(entry)
-    dtypes = [dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu")]
-    for dtype in dtypes[:1] if backend else dtypes:
+    for dtype in _dtypes(entry)[: 1 if backend else None]:
         differentiate = (
             dtype is torch.float64 and entry.supports_autograd and title(entry) not in _FILLS
         )

@@ -41,7 +41,8 @@ These are the names that tcompile shares with PyTorch, with the same arguments. 
 An operator is composed from a few primitives, so it runs eagerly, has second derivatives, and
 compiles on every back end. Those whose result's shape depends on values (`nonzero`, indexing by a
 mask, `masked_select`, `unique`, `bincount`, `repeat_interleave` without `output_size`) break the
-graph, as do `view(dtype)` and the methods that change a shape in place.
+graph. So do `view(dtype)`, the methods that change a shape in place, and reading `x[i]` for a tensor
+`i` with no dimensions, which gives a view.
 
 The functions take `out=`, `axis=` for `dim=`, `keepdims=`, `memory_format=`, `layout=` and
 `pin_memory=` where PyTorch's do.

@@ -76,6 +76,20 @@ row(
     real(N, 3),
     real(3, 3),
 )
+row("c = a.clone(); c[i[0], 1:].mul_(2); c", real(N, 3), i=ints(3, 2), breaks=True)
+row(
+    "c = a.clone(); c[i[0], :, i] = 1; c[:, i[1]] = 2; c, a[i[0], :, i], a.take(i[0])",
+    real(N, 3, 4),
+    i=given([2, 0]),
+    breaks=True,
+)
+row(
+    "c = a.clone(); c[:, i] = b; c, a[i, j], a.take(i), a.put(j, b[:2])",
+    real(N, 3),
+    real(N),
+    i=given(2),
+    j=given([2, 0]),
+)
 row("torch.unravel_index(i, (2, 3, 4))", i=ints(24, N))
 error("a[3]", real(3))
 error("a[i]", real(3), i=given([3]))

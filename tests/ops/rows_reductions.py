@@ -25,6 +25,7 @@ for name in (
     row(f"torch.{name}(a), torch.{name}(a, 0), torch.{name}(a, dim=-1)", real(N, 3))
 row("a.sum(axis=0, keepdims=True), a.var((0, 2), correction=0), a.logsumexp((0, 1))", real(N, 2, 3))
 row("a.softmax(0), a.log_softmax(-1), a.aminmax(dim=1)[0].detach()", real(N, 3))
+row("torch.autograd.grad(a.mean(), a)[0].stride()", real(N, 3), order=0, breaks=True)
 row("a.any(), a.all(1), a.sum(0), a.cumsum(1)", mask(N, 3))
 row("a.prod(1), a.cumprod(1)", ZEROS)
 row("a.nansum(1), a.nanmean(), a.nanmedian(1), a.nanquantile(0.4, 1)", HOLES, half=False, order=1)

@@ -33,6 +33,8 @@ row("torch.meshgrid(a, b, indexing='xy'), torch.cartesian_prod(a, b)", real(N), 
 row("a.tril(), a.triu(1), a.diagonal(), a.diagonal(-1), a.t().diagonal(1), a.diag(2)", real(N, 4))
 row("a.diagonal(1, 0, 2), a.diag_embed(-1), a.diag_embed(1, 0, 2)", real(N, 2, 4))
 row("b = a.clone(); b.diagonal().mul_(2); b", real(N, N))
+row("b = a.clone(); b[1:, :3].diagonal(-1).add_(1); b.diagonal(9).zero_(); b", real(N, 4))
+row("b = a.clone(); b.diagonal(0, 0, 2).copy_(a[0, :, :]); b", real(N, 2, N))
 row("a.diag(), a.diagflat(1), torch.block_diag(a, b)", real(N), real(2, 3))
 row("a.diff(), a.diff(2, 0), a.diff(dim=0, prepend=a[:1])", real(N, 3))
 error("a.view(4)", real(2, 3))

@@ -41,6 +41,16 @@ def test_functions_pickle_by_their_public_names():
         assert pickle.loads(pickle.dumps(function)) is function
 
 
+def test_a_script_may_set_pytorchs_switches(monkeypatch):
+    monkeypatch.setattr(tcompile.backends.cudnn, "benchmark", True)
+    tcompile.set_float32_matmul_precision("high")
+    assert tcompile.backends.cuda.matmul.allow_tf32 and not tcompile.backends.mps.is_available()
+    tcompile.set_float32_matmul_precision("highest")
+    with pytest.raises(ValueError, match="low"):
+        tcompile.set_float32_matmul_precision("low")
+    assert tcompile.get_float32_matmul_precision() == "highest"
+
+
 def test_a_list_where_a_tensor_belongs_is_named():
     with pytest.raises(TypeError, match=r"flatten\(\) expected a tensor, not list"):
         tcompile.flatten([1.0])
