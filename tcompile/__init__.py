@@ -8,6 +8,7 @@ from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 from . import (
     amp,
     autograd,
+    backends,
     compiler,
     cuda,
     linalg,
@@ -22,6 +23,7 @@ from . import (
 from .amp import GradScaler
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
+from .backends import get_float32_matmul_precision, set_float32_matmul_precision
 from .capture.compile import compile
 from .capture.config import config
 from .capture.errors import CaptureError
