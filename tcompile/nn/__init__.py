@@ -9,6 +9,7 @@ from ._containers import *
 from ._convolutions import *
 from ._dropout import *
 from ._layers import *
+from ._lazy import *
 from ._losses import *
 from ._module import Module
 from ._norms import *

@@ -1,6 +1,6 @@
 """The layers as functions, spelled as in `torch.nn.functional`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ..ops.activation import *
 from ..ops.attention import *
@@ -19,5 +19,5 @@ from ..ops.pooling import *
 from ..ops.resample import *
 from ..ops.windows import *
 
-if not TYPE_CHECKING:
+if not _TYPE_CHECKING:
     __getattr__ = missing_names(__name__)

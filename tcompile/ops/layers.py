@@ -10,7 +10,7 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from .arguments import cast
-from .autocast import lower_precision
+from .autocast import full_precision, lower_precision
 from .creation import arange
 from .indexing import checked_index, select_by
 
@@ -27,7 +27,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @op
-@lower_precision
+@full_precision
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (
         input1.size(-1),

@@ -191,8 +191,11 @@ def gaussian_nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     var = var if isinstance(var, Tensor) else input.new_full(input.shape, var)
-    var = var.unsqueeze(-1) if var.ndim and var.shape == input.shape[:-1] else var
-    if var.ndim != input.ndim or sum(a != b for a, b in zip(var.shape, input.shape)) > 1:
+    var = var.unsqueeze(-1) if var.shape == input.shape[:-1] else var
+    if var.ndim != input.ndim or [b for a, b in zip(input.shape, var.shape) if a != b] not in (
+        [],
+        [1],
+    ):
         raise ValueError(f"a variance of {list(var.shape)} does not fit {list(input.shape)}")
     var = require(~(var < 0), var, ValueError, "a variance cannot be negative")
     var = (var - var.detach() + eps).where(var < eps, var)  # the floor does not stop the gradient

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.layout import broadcast_shapes
 from .activation import logsigmoid
 from .arguments import cast
+from .convert import tensor
 from .creation import iota
 from .losses import Legacy, loss, reduced, reduction_of
 
@@ -22,6 +25,7 @@ __all__ = [
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
     "pairwise_distance",
+    "pdist",
     "soft_margin_loss",
     "triplet_margin_loss",
     "triplet_margin_with_distance_loss",
@@ -43,6 +47,13 @@ def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:
     return (x1 - x2 + eps).norm(p, -1, keepdim=keepdim)
+
+
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    if input.ndim != 2:
+        raise RuntimeError(f"pdist takes a matrix, not {list(input.shape)}")
+    first, second = (tensor(rows, device=input.device) for rows in np.triu_indices(len(input), 1))
+    return (input[first] - input[second]).norm(p, 1)
 
 
 def _same_rank(*tensors: Tensor) -> None:

@@ -8,8 +8,12 @@ from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from .arguments import checked_tensor, constant, integers
+from .autocast import full_precision
 
 __all__ = ["pad"]
+
+
+_for_autocast = full_precision(lambda x: x)
 
 
 def _cropped(x: Tensor, dim: int, before: int, after: int) -> Tensor:
@@ -79,6 +83,8 @@ def pad(
         raise NotImplementedError(
             f"{mode} padding needs amounts for all but the first one or two of {x.ndim} dimensions"
         )
+    if mode in ("reflect", "replicate"):
+        x = _for_autocast(x)
     fill = 0 if value is None else value
     for number in range(count):
         ends = x.ndim - 1 - number, amounts[2 * number], amounts[2 * number + 1]

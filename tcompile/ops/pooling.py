@@ -16,6 +16,7 @@ from ..ir import primitives as P
 from ..ir.layout import Shape, contiguous_strides
 from ..ir.sym import ceil_div
 from .arguments import cast, integer, widened
+from .autocast import full_precision
 from .creation import iota
 from .indexing import checked_index
 from .windows import (
@@ -58,9 +59,13 @@ def _for_each_rank(function: Callable[..., Any]) -> list[Callable[..., Any]]:
     """The three operators of a function whose first argument is the rank."""
 
     def of_rank(rank: int) -> Callable[..., Any]:
+        run = full_precision(function) if rank == 3 else function  # PyTorch's policy
+
         def pool(input: Tensor, *args: Any, **kwargs: Any) -> Any:
             check_spatial(input, rank, pool.__name__)
-            return function(rank, input, *args, **kwargs)
+            if any(size == 0 for size in input.shape[-rank - 1 :]):
+                raise RuntimeError(f"only the batch of {list(input.shape)} may be empty")
+            return run(rank, input, *args, **kwargs)
 
         pool.__name__ = pool.__qualname__ = f"{function.__name__[1:]}{rank}d"
         vars(pool)["__signature__"] = inspect.signature(functools.partial(function, rank))
@@ -82,11 +87,8 @@ def _slides(
         stride = size
     slides = list(slides_of(rank, size, stride, padding, dilation))
     for number, (slide, length) in enumerate(zip(slides, x.shape[-rank:])):
-        if slide.before > slide.size // 2 or length == 0:
-            raise RuntimeError(
-                f"pooling needs elements, and a padding of at most half the kernel; got "
-                f"{list(x.shape)}, padding {padding} and kernel {size}"
-            )
+        if slide.before > slide.size // 2:
+            raise RuntimeError(f"a padding of {padding} is more than half of a kernel of {size}")
         if ceil_mode:  # a last, partial window counts unless it starts in the padding
             steps = ceil_div(length + 2 * slide.before - slide.span, slide.stride)
             steps = min(steps, (length + slide.before - 1) // slide.stride)
@@ -263,7 +265,7 @@ def _lp_pool(
 def _counts(x: Tensor, rank: int, output_size: OutputSize) -> Shape:
     given = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
     counts = [n if wanted is None else integer(wanted) for wanted, n in zip(given, x.shape[-rank:])]
-    if len(given) != rank or any(n < 0 for n in counts) or any(n == 0 for n in x.shape[-rank:]):
+    if len(given) != rank or any(n < 0 for n in counts):
         raise RuntimeError(f"{list(x.shape)} cannot be pooled to an output_size of {output_size}")
     return tuple(counts)
 

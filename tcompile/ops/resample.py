@@ -11,6 +11,7 @@ from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from .arguments import cast, integers, widened
+from .autocast import full_precision
 from .creation import iota
 from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from .shape import stack
@@ -23,6 +24,9 @@ __all__ = [
     "interpolate",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "upsample",
+    "upsample_bilinear",
+    "upsample_nearest",
 ]
 
 _SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # with their ranks
@@ -121,6 +125,13 @@ def interpolate(
     return _nearest(input, counts, scales, 0.5 if mode == "nearest-exact" else 0.0)
 
 
+upsample = upsample_nearest = interpolate  # older names
+
+
+def upsample_bilinear(input: Tensor, size: Sizes | None = None, scale_factor: Any = None) -> Tensor:
+    return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
+
+
 # Sampling at given places
 
 
@@ -160,6 +171,7 @@ def _taps(
 
 
 @op
+@full_precision
 def grid_sample(
     input: Tensor,
     grid: Tensor,

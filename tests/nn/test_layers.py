@@ -187,7 +187,11 @@ def test_copies_and_conversions_keep_the_state(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=name)
-def test_autocast_gives_pytorchs_dtypes(case):
+def test_autocast_gives_pytorchs_dtypes(case, monkeypatch):
+    monkeypatch.setattr(
+        torch.backends.mkldnn, "enabled", False
+    )  # its LSTM needs a CPU with bfloat16
+
     def dtypes(xp):
         def wrap(function):
             return xp.autocast("cpu", dtype=xp.bfloat16)(function)

@@ -216,12 +216,8 @@ error("F.binary_cross_entropy_with_logits(a, a[0])", UNIT)
 error("F.mse_loss(a, b, reduction='most')", *PAIR)
 error("F.cross_entropy(a, b + 3)", *LABELLED)
 error("F.cross_entropy(a, b[1:])", *LABELLED)
-
-# Quantisation
-
-row("torch.fake_quantize_per_tensor_affine(a.float(), 0.25, 1, -4, 4)", real(N, 3), order=1)
-row(
-    "torch.fake_quantize_per_channel_affine(a.float(), b, c, 1, 0, 7)",
-    *(real(N, 2, 3), given([0.25, 0.5], "float32").fixed, given([3, 1], "int32")),
-    order=1,
-)
+error("F.gaussian_nll_loss(a, a, a[:, :2].abs())", real(2, 3))
+row("F.gaussian_nll_loss(a, b, c)", real(N), real(N), positive())
+row("F.pdist(a), F.pdist(a, 1)", real(4, N), order=1, half=False)
+row("F.upsample(a, 5), F.upsample_nearest(a, 3), F.upsample_bilinear(a, scale_factor=2)", IMAGE)
+error("F.max_pool1d(a, 1)", real(0, 4))

@@ -1,0 +1,95 @@
+"""Layers that learn the size of their input from their first call, or from a state dict."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..core.tensor import Tensor
+from ._convolutions import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
+from ._layers import Linear
+from ._module import Module
+from ._norms import BatchNorm1d, BatchNorm2d, BatchNorm3d
+
+__all__ = [
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
+    "LazyLinear",
+]
+
+
+class _Lazy(Module):
+    """Starts as its plain layer for no inputs, and becomes that layer once it knows their number."""
+
+    _size_name = "num_features"
+    _channels_at = 1
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        plain: Any = super()
+        plain.__init__(0, *args, **kwargs)
+        self._arguments = args, kwargs
+
+    def _become_plain(self, size: int) -> None:
+        plain: Any = next(cls for cls in type(self).__mro__ if not issubclass(cls, _Lazy))
+        args, kwargs = self._arguments
+        made = plain(size, *args, **kwargs)
+        for name, tensor in made._own_state():
+            own = getattr(self, name)  # an optimizer may already hold it
+            own.data = tensor.detach().to(own.device, own.dtype)
+        setattr(self, self._size_name, size)
+        del self._arguments
+        self.__class__ = plain
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._become_plain(input.shape[self._channels_at])
+        return self.forward(input, *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        given = state_dict.get(f"{prefix}weight", state_dict.get(f"{prefix}running_mean"))
+        if isinstance(given, Tensor) and given.numel():
+            by_rows = given.ndim == 1 or getattr(self, "transposed", False)
+            self._become_plain(
+                len(given) if by_rows else given.shape[1] * getattr(self, "groups", 1)
+            )
+        Module._load_from_state_dict(self, state_dict, prefix, *others)
+
+
+class LazyLinear(_Lazy, Linear):
+    _size_name, _channels_at = "in_features", -1
+
+
+class LazyConv1d(_Lazy, Conv1d):
+    _size_name, _channels_at = "in_channels", -2
+
+
+class LazyConv2d(_Lazy, Conv2d):
+    _size_name, _channels_at = "in_channels", -3
+
+
+class LazyConv3d(_Lazy, Conv3d):
+    _size_name, _channels_at = "in_channels", -4
+
+
+class LazyConvTranspose1d(_Lazy, ConvTranspose1d):
+    _size_name, _channels_at = "in_channels", -2
+
+
+class LazyConvTranspose2d(_Lazy, ConvTranspose2d):
+    _size_name, _channels_at = "in_channels", -3
+
+
+class LazyBatchNorm1d(_Lazy, BatchNorm1d):
+    pass
+
+
+class LazyBatchNorm2d(_Lazy, BatchNorm2d):
+    pass
+
+
+class LazyBatchNorm3d(_Lazy, BatchNorm3d):
+    pass
