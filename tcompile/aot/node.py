@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,9 @@ from .region import NeedsRealBackward, Region, Request, Stock, Variant
 
 # A value in memory: its owner and address and, if users can reach it, its storage and version.
 Held = tuple[Any, int, Storage | None, int]
+
+
+_OWNER, _ADDRESS = operator.itemgetter(0), operator.itemgetter(1)
 
 
 def hold(tensor: Tensor) -> Held:
@@ -37,9 +42,7 @@ def copy_of(address: int, meta: Meta) -> Held:
 
 def in_layout(tensor: Tensor, meta: Meta) -> Tensor:
     """The same values, with the strides of `meta`, which must be dense."""
-    return (
-        tensor if tensor._meta is meta else tensor._copy_in_order(memory_order(meta.shape, [meta]))
-    )
+    return tensor._copy_in_order(memory_order(meta.shape, [meta]))
 
 
 class GeneralPath(NamedTuple):
@@ -70,7 +73,7 @@ class BoundRegion:
         self.plan = region.plan.bind(symbols)
         self.metas = [self.meta(output._meta) for output in region.outputs]
         self.tangent_metas = [self.meta(tangent._meta) for tangent in region.tangents]
-        self._variants: dict[Request, BoundVariant] = {}
+        self.variants: dict[tuple[Any, ...], BoundVariant] = {}  # by the fields of a Request
 
     def meta(self, meta: Meta) -> Meta:
         if SymInt not in map(type, meta.shape + meta.strides):
@@ -82,46 +85,37 @@ class BoundRegion:
         node, strides = self.region.kept[place][:2]
         return self.meta(make_meta(node.shape, strides, node.dtype, self.metas[0].device))
 
-    def variant(self, request: Request) -> BoundVariant:
-        if request not in self._variants:
-            self._variants[request] = BoundVariant(
-                self.region.variant(request, self.symbols), self.symbols
-            )
-        return self._variants[request]
+    def variant(self, request: tuple[Any, ...]) -> BoundVariant:
+        variant = self.region.variant(Request(*request), self.symbols)
+        return self.variants.setdefault(request, BoundVariant(variant, self.symbols))
 
     def run(
         self, sources: list[Held], storages: Sequence[Storage], edges: Sequence[Edge | None]
     ) -> CompiledNode | None:
         """Fill the storages. Empties `sources`, so that each can go after its last use."""
         kept = self.region.kept
-        held: list[Any] = [sources[k.place] if k.is_source else None for k in kept]
-        pointers, owners = [source[1] for source in sources], [source[0] for source in sources]
+        held: list[Any] = [sources[k.place] if k.is_source else None for k in kept] if kept else []
+        pointers, owners = list(map(_ADDRESS, sources)), list(map(_OWNER, sources))
         sources.clear()
         blocks = self.plan.run(pointers, owners)
         for storage, block in zip(storages, blocks):
-            storage.fill(block, block.address)
+            storage.owner, storage._address = block, block.address
         if not self.metas:
             return None
+        for place, index in self.region.kept_outputs:
+            seen = storages[index] if index < len(storages) else None
+            held[place] = blocks[index], blocks[index].address, seen, seen.version if seen else 0
         node = CompiledNode(self, edges, held)
-        for place, (_, _, is_source, index, eager_saves_it) in enumerate(kept):
-            if not is_source:
-                seen = storages[index] if index < len(storages) else None
-                held[place] = (
-                    blocks[index],
-                    blocks[index].address,
-                    seen,
-                    seen.version if seen else 0,
-                )
-            watched = held[place][2]
-            if eager_saves_it or watched is None or state.saved_hooks is not None:
-                continue
-            if watched.is_exposed():  # a write through NumPy would give no warning
-                node.keep_values_of(watched)
-            else:
-                watched.add_reader(node)
         if state.saved_hooks is not None:
             node.packed = {place: pack(node.tensor(place)) for place in range(len(kept))}
             node.held = [None] * len(kept)
+            return node
+        for place in self.region.kept_beyond_eager:
+            watched = held[place][2]
+            if watched is not None and watched.is_shared and watched.is_exposed():
+                node.keep_values_of(watched)  # a write through NumPy would give no warning
+            elif watched is not None:
+                watched.add_reader(node)
         return node
 
 
@@ -235,44 +229,41 @@ class CompiledNode(Node):
         return own if sent is None else sent if own is None else own + sent
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
-        targets = tuple([place for place, needed in enumerate(wanted) if needed])
+        targets = tuple(itertools.compress(range(len(wanted)), wanted))
+        if len(targets) == len(wanted):
+            return self._differentiate(grads, targets, keep)
         results: Grads = [None] * len(wanted)
         for place, grad in zip(targets, self._differentiate(grads, targets, keep)):
             results[place] = grad
         return results
 
     def _differentiate(self, grads: Grads, targets: tuple[int, ...], keep: bool) -> Grads:
-        arrivals = [
-            in_layout(g, meta) for g, meta in zip(grads, self.bound.tangent_metas) if g is not None
-        ]
+        arrivals, arrived = [], []
+        for grad, meta in zip(grads, self.bound.tangent_metas):
+            arrived.append(grad is not None)
+            if grad is not None:
+                arrivals.append(grad if grad._meta is meta else in_layout(grad, meta))
         differentiable = tuple([g.requires_grad for g in arrivals]) if state.grad_enabled else None
-        request = Request(
-            self.stock,
-            tuple([g is not None for g in grads]),
-            targets,
-            self.complete,
-            differentiable,
-        )
+        request = self.stock, tuple(arrived), targets, self.complete, differentiable
         try:
             if self.general is not None and self.general.is_needed():
                 raise NeedsRealBackward
-            chosen = self.bound.variant(request)
+            chosen = self.bound.variants.get(request) or self.bound.variant(request)
         except NeedsRealBackward:
             assert self.general is not None
             return self.general.run(self, grads, targets, self.complete)
         variant = chosen.variant
-        fetched = {place: self._fetch(place) for place in variant.checks}
-        sources = [fetched[place] for place in variant.uses] + [
-            hold(arrival) for arrival in arrivals
-        ]
-        fetched.clear()
+        for place in variant.only_checked:
+            self._fetch(place)
+        sources = [*map(self._fetch, variant.uses), *map(hold, arrivals)]
         if not keep:
             self._release_all_but(variant.afterwards)
         storages = [Storage(None) for _ in variant.region.storages]
-        own = [(self, number) for number in range(len(grads))] if variant.region.outputs else []
-        node = chosen.bound.run(
-            sources, storages, [*self.edges, *own, *map(edge_of, arrivals)] if own else ()
-        )
+        edges: Sequence[Edge | None] = ()
+        if variant.region.outputs:
+            own = [(self, number) for number in range(len(grads))]
+            edges = [*self.edges, *own, *map(edge_of, arrivals)]
+        node = chosen.bound.run(sources, storages, edges)
         if node is not None and self.general is not None:
             node.general = GeneralPath(self.general.is_needed, _refuse_changed_backward)
         results: Grads = []
@@ -297,8 +288,8 @@ class CompiledNode(Node):
         self.stock = stock
         if self.general is not None and not stock.released:
             return  # the general path needs the inputs for as long as eager could run again
-        self.held = [
-            held if place in stock.available else None for place, held in enumerate(self.held)
-        ]
+        held, self.held = self.held, [None] * len(self.held)
+        for place in stock.available:
+            self.held[place] = held[place]
         if self.packed:
             self.packed = {place: self.packed[place] for place in stock.available}

@@ -12,6 +12,7 @@ from ..codegen.roots import can_fuse
 from ..ir import primitives as P
 from ..ir.graph import Node, ancestors, size_hint
 from ..ir.primitives import Kind
+from ..runtime.memo import remembered
 from .mincut import SINK, SOURCE, UNCUTTABLE, Network
 
 # Tenths of a pass over the value's bytes. The odd tenth prefers what holds no more memory.
@@ -30,6 +31,26 @@ def choose_saved(
     """`forward` is all that the forward may compute, oldest first, from `sources` on."""
     in_forward = set(forward)
     backward = [node for node in ancestors(gradients, in_forward) if node not in in_forward]
+    nodes = list(dict.fromkeys([*sources, *forward, *backward]))
+    written = [node for node in sources if node in overwritten]
+
+    def run() -> list[int]:
+        saved = set(_cut(sources, overwritten, results, forward, backward, gradients))
+        return [place for place, node in enumerate(nodes) if node in saved]
+
+    roles = list(sources), written, results, forward, gradients
+    return [nodes[place] for place in remembered("partitions", nodes, roles, run)]
+
+
+def _cut(
+    sources: Collection[Node],
+    overwritten: Collection[Node],
+    results: Sequence[Node],
+    forward: Sequence[Node],
+    backward: Sequence[Node],
+    gradients: Sequence[Node],
+) -> list[Node]:
+    in_forward = set(forward)
     wanted = [x for node in backward for x in node.inputs if x in in_forward]
     wanted += [node for node in gradients if node in in_forward]
     candidates = ancestors(wanted, sources)

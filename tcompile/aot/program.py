@@ -104,7 +104,8 @@ class Program:
         if node is not None:
             node.general = general
             for number, place in enumerate(self.computed):
-                tensors[place]._grad_fn, tensors[place]._output_nr = node, number
+                tensor = tensors[place]
+                tensor._grad_fn, tensor._output_nr, tensor._requires_grad = node, number, True
             for number, place in enumerate(self.rebased, len(self.computed)):
                 rebase(inputs[place], (node, number))
         for place in self.views:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..autograd._derivative import FormulaNode
 from ..autograd._engine import reachable, run_backward
 from ..autograd._node import FREED, Edge, Grads, edge_of
 from ..autograd._node import Node as AutogradNode
@@ -64,7 +65,7 @@ class Variant:
     region: Region
     gradients: Grads  # fakes, for each target
     uses: list[int]
-    checks: list[int]  # saved values that must not have been changed in place
+    only_checked: list[int]  # other saved values that must not have been changed in place
     afterwards: Stock
     holds: Callable[..., bool]  # the guards on sizes that compiling it added
 
@@ -112,6 +113,8 @@ class Region:
         if keep_sources and outputs:
             saved = list(dict.fromkeys([*saved, *sources]))
         self.kept = self._locate(saved, values, overwritten)
+        self.kept_outputs = [(n, k.place) for n, k in enumerate(self.kept) if not k.is_source]
+        self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
         self.stock = Stock(tuple(range(len(self.kept))))
         self.graph = extract(sources, values, writes, since)
         self.plan = compiler(self.graph)
@@ -255,14 +258,19 @@ class Region:
             since=min(tangent._storage.owner.age for tangent in self.tangents),
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
-        checks = sorted({*uses, *(at_hand[node] for node in unpacked if node in at_hand)})
+        checks = sorted({at_hand[node] for node in unpacked if node in at_hand}.difference(uses))
         return Variant(
             region, grads, uses, checks, self._after(stock, ran), self.context.sizes.checker()
         )
 
+    def _is_freed_by_backward(self, node: AutogradNode) -> bool:
+        return node in self._eager_saves or (
+            isinstance(node, FormulaNode) and bool(node.known) and node.saves_a_number()
+        )
+
     def _after(self, stock: Stock, ran: list[AutogradNode]) -> Stock:
         """Keep only what the nodes that eager would not have freed could still need."""
-        released = stock.released.union(node for node in ran if node in self._eager_saves)
+        released = stock.released.union(filter(self._is_freed_by_backward, ran))
         at_hand = {self.kept[place].node: place for place in stock.available}
         left = [
             value

@@ -70,7 +70,10 @@ class Compiled:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if state.tape is not None or state.tracer is not None or shared.anomaly:
             return self.function(*args, **kwargs)
-        key = modes() + tuple([x._meta for x in args if isinstance(x, Tensor)])
+        key = modes()
+        for x in args:
+            if isinstance(x, Tensor):
+                key += (x._meta,)
         signature = self.signatures.get(key)
         if signature is None:
             if len(self.signatures) >= MAX_SIGNATURES:

@@ -20,6 +20,9 @@ class Pending:
     """The grad_fn of a tensor that is still on a tape."""
 
 
+_PENDING = Pending()  # a tensor that is changed in place gets another, so that its views notice
+
+
 class Blank(NamedTuple):
     """How to make a tensor that has no values yet, from the tensors that came before it."""
 
@@ -71,7 +74,7 @@ class Blank(NamedTuple):
             if view[2] and tensor._view is not None:
                 tensor._view = tensor._view._replace(locked=view[2])
         tensor._flags, tensor._requires_grad = flags, requires_grad
-        tensor._grad_fn = None if is_leaf else Pending()
+        tensor._grad_fn = None if is_leaf else _PENDING
         return tensor
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -41,13 +42,14 @@ class GuardedEntry:
         self.was_used = False
         self._snapshot: Any = snapshot
         self._conditions = capture.conditions
-        self._wanted: dict[str, int] = {}
         self._built: set[int] = set()
         self._outputs = {id(tensor): number for number, tensor in enumerate(segment.outputs)}
         self._program, self._bound, self._general = segment[:3]
         self._blanks = segment.blanks
         made = {id(tensor): make for tensor, make in capture.sources.values()}
-        self._places = [None if id(x) in made else self._input(x) for x in segment.inputs]
+        # The guard gives the inputs first, and in order.
+        self._count = len(segment.inputs)
+        self._wanted = ["None" if id(x) in made else self._input(x) for x in segment.inputs]
         self._made_inputs = [
             (n, made[id(x)]) for n, x in enumerate(segment.inputs) if id(x) in made
         ]
@@ -57,17 +59,14 @@ class GuardedEntry:
         self._result = self._builder(result)
         if not all(_is_plain(x) for traced in segment.functions for x in traced.values.values()):
             snapshot.pin(False, "a Function's ctx holds an object")
-        self.guard, self.descriptions = snapshot.guard(list(self._wanted)), snapshot.descriptions
+        self.guard, self.descriptions = snapshot.guard(self._wanted), snapshot.descriptions
         del self._snapshot, self._outputs, self._built
 
-    def _place(self, variable: str) -> int:
-        return self._wanted.setdefault(variable, len(self._wanted))
-
-    def _input(self, tensor: Tensor) -> int:
+    def _input(self, tensor: Tensor) -> str:
         variable = self._snapshot.variable(tensor)
         if variable is None:
             raise Unguardable("it uses a tensor that cannot be found again from its arguments")
-        return self._place(variable)
+        return variable
 
     def _builder(self, value: Any) -> Builder:
         kind, variable = type(value), self._snapshot.variable(value)
@@ -75,11 +74,15 @@ class GuardedEntry:
             number = self._outputs[id(value)]
             return lambda found, outputs: outputs[number]
         if variable is not None:
-            place = self._place(variable)
+            place = len(self._wanted)
+            self._wanted.append(variable)
             return lambda found, outputs: found[place]
         if _is_plain(value) or allowlist.is_pure(value):
             return lambda found, outputs: value
         if isinstance(value, tuple) and not getattr(value, "__dict__", None):
+            if kind is tuple and len(value) > 1 and all(id(x) in self._outputs for x in value):
+                pick = operator.itemgetter(*[self._outputs[id(x)] for x in value])
+                return lambda found, outputs: pick(outputs)
             parts = [self._builder(item) for item in value]
             return lambda found, outputs: tuple.__new__(
                 kind, [part(found, outputs) for part in parts]
@@ -118,7 +121,7 @@ class GuardedEntry:
     def run(self, found: Found) -> Any:
         """The call's result, or MISS."""
         program = self._program
-        tensors: list[Any] = [None if place is None else found[place] for place in self._places]
+        tensors = list(found[: self._count])
         if self._general is not None and self._general.is_needed():
             return MISS
         if program is not None and program.written and _overlap(tensors, program.written):
@@ -129,7 +132,7 @@ class GuardedEntry:
         self.was_used = True
         for number, make in self._made_inputs:
             tensors[number] = make()
-        count = len(tensors)
+        count = self._count
         for blank in self._blanks:
             tensors.append(blank.make(tensors))
         outputs = tensors[count:]
