@@ -106,16 +106,14 @@ class BoundRegion:
             seen = storages[index] if index < len(storages) else None
             held[place] = blocks[index], blocks[index].address, seen, seen.version if seen else 0
         node = CompiledNode(self, edges, held)
-        if state.saved_hooks is not None:
-            node.packed = {place: pack(node.tensor(place)) for place in range(len(kept))}
-            node.held = [None] * len(kept)
-            return node
         for place in self.region.kept_beyond_eager:
             watched = held[place][2]
             if watched is not None and watched.is_shared and watched.is_exposed():
                 node.keep_values_of(watched)  # a write through NumPy would give no warning
             elif watched is not None:
                 watched.add_reader(node)
+        if state.saved_hooks is not None:
+            node.pack_all()
         return node
 
 
@@ -141,7 +139,8 @@ class BoundVariant:
 
 
 class CompiledNode(Node):
-    __slots__ = ("bound", "held", "packed", "stock", "general", "complete")
+    __slots__ = ("bound", "held", "packed", "lent", "stock", "general", "complete")
+    lent: dict[int, tuple[int, int]]  # for each packed value, the id of its storage and its address
 
     def __init__(
         self, bound: BoundRegion, edges: Sequence[Edge | None], held: list[Held | None]
@@ -158,19 +157,31 @@ class CompiledNode(Node):
         return "CompiledBackward"
 
     def tensor(self, place: int) -> Tensor:
-        """A saved value, in memory that only this node vouches for."""
-        owner, address, _, _ = self._fetch(place)
-        return make_tensor(self.bound.kept_meta(place), Storage(owner, address))
+        """A saved value."""
+        owner, address, storage, _ = self._fetch(place)
+        meta = self.bound.kept_meta(place)
+        if storage is None:
+            return make_tensor(meta, Storage(owner, address))
+        return make_tensor(meta, storage, (address - storage.address()) // meta.dtype.itemsize)
+
+    def pack_all(self) -> None:
+        """Hand the saved values to the hooks. Writes must still be heard of, with nothing held."""
+        self.packed = {place: pack(self.tensor(place)) for place in range(len(self.held))}
+        self.lent = {n: (id(x[2]), x[1]) for n, x in enumerate(self.held) if x is not None}
+        self.held = [None] * len(self.held)
 
     def keep_values_of(self, storage: Storage) -> None:
         """Eager would not have saved this memory, so a write to it must not reach the backward."""
-        for place, held in enumerate(self.held):
-            if (
-                held is not None
-                and held[2] is storage
-                and not self.bound.region.kept[place].eager_saves_it
-            ):
-                self.held[place] = copy_of(held[1], self.bound.kept_meta(place))
+        for place in self.bound.region.kept_beyond_eager:
+            held = self.held[place]
+            if held is not None:
+                owner, address = id(held[2]), held[1]
+            elif self.packed and place in self.packed:
+                owner, address = self.lent[place]
+            else:
+                continue
+            if owner == id(storage):
+                self.held[place] = copy_of(address, self.bound.kept_meta(place))
 
     def _fetch(self, place: int) -> Held:
         held = self.held[place]
