@@ -17,7 +17,7 @@ from .capture import Capture, Segment
 from .errors import Unguardable
 from .guard import ABSENT
 from .snapshot import Snapshot, slots_of
-from .tape import overlap
+from .tape import allocation, overlap
 
 MISS = object()
 Found = tuple[Any, ...]  # the objects that the guard came across and the entry needs
@@ -160,9 +160,9 @@ def _overlap(inputs: list[Any], written: list[int]) -> bool:
     sharing = collections.defaultdict(list)
     for x in inputs:
         if x is not None:
-            sharing[x._storage.allocation()].append(x)
+            sharing[allocation(x)].append(x)
     return any(
         other is not x and overlap(x, other)
         for x in map(inputs.__getitem__, written)
-        for other in sharing[x._storage.allocation()]
+        for other in sharing[allocation(x)]
     )

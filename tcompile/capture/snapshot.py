@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from ..autograd.function import Function
-from ..core.storage import Storage
 from ..core.tensor import Tensor
+from ..ir.layout import CPU
 from . import allowlist
 from .errors import Unguardable
 from .guard import ABSENT, Guard, GuardSource, cell_value
@@ -404,8 +404,8 @@ def _contents(array: Any) -> tuple[Any, ...]:
 
 
 def _apart(arrays: Any, tensors: Any) -> bool:
-    allocations = {Storage(array).allocation() for array in arrays}
-    return not any(x._storage.is_shared and x._storage.allocation() in allocations for x in tensors)
+    shared = [x._numpy() for x in tensors if x._storage.is_shared and x.device is CPU]
+    return not any(np.may_share_memory(array, other) for array in arrays for other in shared)
 
 
 def slots_of(value: Any) -> list[tuple[Any, Any]]:

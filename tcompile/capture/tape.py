@@ -80,7 +80,7 @@ class Tape:
             number = self._input_of[id(tensor)] = len(self.inputs)
             self.inputs.append(tensor)
             self._givens.append(Given.describe(tensor, self._input_numbers))
-            self._by_allocation[tensor._storage.allocation()].append(number)
+            self._by_allocation[allocation(tensor)].append(number)
             if self.fears_numpy and tensor._storage.is_exposed():
                 self.snapshots[number] = copy_of(tensor._address(), tensor._meta)
         return ~number
@@ -202,11 +202,11 @@ class Tape:
                     continue
                 if not real._storage.is_writable():
                     return "a read-only tensor is changed in place"
-                numbers = self._by_allocation.get(real._storage.allocation(), ())
+                numbers = self._by_allocation.get(allocation(real), ())
                 others = [self.inputs[n] for n in numbers]
                 others += [x for x in tensors if x._place is None]
             elif tensor._place is None and id(tensor) not in self._input_of:
-                real, numbers = tensor, self._by_allocation.get(tensor._storage.allocation(), ())
+                real, numbers = tensor, self._by_allocation.get(allocation(tensor), ())
                 others = [self.inputs[n] for n in numbers if n in self.written]
             else:
                 continue
@@ -216,8 +216,13 @@ class Tape:
         return None
 
 
+def allocation(tensor: Tensor) -> int:
+    """Equal for tensors that may overlap. Memory that has left the library can come back as any."""
+    return 0 if tensor._storage.is_shared else tensor._storage.allocation()
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
-    if a._storage.allocation() != b._storage.allocation():
+    if allocation(a) != allocation(b):
         return False
     if a._storage.owner is None:
         return True

@@ -95,3 +95,23 @@ def case_anomaly_mode_around_a_region(xp):
     before = vjp(xp, compiled, x)
     with xp.autograd.detect_anomaly():
         return before, attempt(vjp, xp, compiled, x)
+
+
+def case_allowed_mutation_around_a_region(xp):
+    """What a compiled function saves may be changed under allow_mutation_on_saved_tensors."""
+    x = leaf(xp)
+    with xp.autograd.graph.allow_mutation_on_saved_tensors():
+        h = x * 1
+        y = xp.compile(lambda t: t.sin(), fullgraph=True)(h)
+        h.mul_(3)
+        return xp.autograd.grad(y.sum(), x)
+
+
+def case_write_after_a_region_under_hooks(xp):
+    """Under hooks that keep the tensor itself, an input that eager would not save may still change."""
+    x = leaf(xp)
+    h = x * 1
+    with xp.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
+        y = xp.compile(lambda t: (t + 1).sin(), fullgraph=True)(h)
+    h.mul_(3)
+    return xp.autograd.grad(y.sum(), x)
