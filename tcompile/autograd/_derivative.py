@@ -33,7 +33,8 @@ class Recipe:
     def __init__(self, formulas: Sequence[Formula | None]) -> None:
         uses = [f.__code__.co_varnames[1 : f.__code__.co_argcount] if f else () for f in formulas]
         mentioned = {name for used in uses for name in used} - {"rest"}
-        names = sorted(mentioned, key=lambda name: (name != "out", name), reverse=True)  # PyTorch's
+        # The order in which PyTorch shows them to a pack hook.
+        names = sorted(mentioned, key=lambda name: (name != "out", name), reverse=True)
         # Each is a place in `(*operands, result, params)`, and an attribute of its metadata or "".
         self.sources = [
             (_PLACES[name], "") if name in _PLACES else (_PLACES[name[0]], name[2:])
@@ -104,16 +105,11 @@ def _record(key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any
     edges: list[Edge | None] = []
     mask, bit = 0, 1
     for formula in rule.formulas:
-        x = operands[len(edges)]
-        if (
-            formula
-            and isinstance(x, Tensor)
-            and (x._requires_grad or (x._view and x.requires_grad))
-        ):
-            edges.append(edge_of(x))
-            mask += bit
-        else:
-            edges.append(None)
+        x, edge = operands[len(edges)], None
+        if formula and isinstance(x, Tensor) and (x._requires_grad or x._view is not None):
+            edge = edge_of(x)
+            mask += 0 if edge is None else bit
+        edges.append(edge)
         bit += bit
     node = rule.node_type(edges, (result._meta,))
     node.recipe = recipe = rule.recipes.get(mask) or rule.recipe(mask)

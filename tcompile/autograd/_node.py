@@ -266,13 +266,14 @@ class Saved:
     __slots__ = ("tensor", "version", "memory", "output_nr", "packed")
 
     def __init__(self, tensor: Tensor, output_nr: int | None = None) -> None:
-        if tensor._flags & INFERENCE:
+        storage, flags = tensor._storage, tensor._flags
+        if flags & INFERENCE:
             raise RuntimeError(
                 "a tensor made in inference mode cannot be saved for backward; clone() it"
             )
-        self.version = tensor._storage.version
+        self.version = storage.version
         # `.data` opts out of the version check, whether it is read or assigned.
-        self.memory = None if tensor._flags & UNVERSIONED else id(tensor._storage)
+        self.memory = None if flags & UNVERSIONED else id(storage)
         self.output_nr = output_nr
         self.tensor: Tensor | None = tensor if output_nr is None else alias(tensor)
         self.packed: Any = None
