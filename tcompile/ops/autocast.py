@@ -14,16 +14,21 @@ from .arguments import cast
 Operator = TypeVar("Operator", bound=Callable[..., Any])
 
 
-def _casting(function: Any, choose: Callable[[DType], DType]) -> Any:
+def _is_eligible(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype.wide is float32
+
+
+def _casting(function: Any, choose: Callable[[DType, set[DType]], DType]) -> Any:
     @functools.wraps(function)
     def casting(*args: Any, **kwargs: Any) -> Any:
         lower = state.autocast
         if lower is None:
             return function(*args, **kwargs)
 
+        given = {x.dtype for x in (*args, *kwargs.values()) if _is_eligible(x)}
+
         def convert(x: Any) -> Any:
-            eligible = isinstance(x, Tensor) and x.dtype.wide is float32
-            return cast(x, choose(lower)) if eligible else x
+            return cast(x, choose(lower, given)) if _is_eligible(x) else x
 
         state.autocast = None
         try:
@@ -36,9 +41,16 @@ def _casting(function: Any, choose: Callable[[DType], DType]) -> Any:
 
 def lower_precision(function: Operator) -> Operator:
     """For what is bound by multiplications: its floating operands take autocast's dtype."""
-    return _casting(function, lambda lower: lower)
+    return _casting(function, lambda lower, given: lower)
 
 
 def full_precision(function: Operator) -> Operator:
     """For what needs float32's range."""
-    return _casting(function, lambda lower: float32)
+    return _casting(function, lambda lower, given: float32)
+
+
+def common_precision(function: Operator) -> Operator:
+    """For what keeps its operands' dtype, and needs them to agree: a mixture becomes float32."""
+    return _casting(
+        function, lambda lower, given: next(iter(given)) if len(given) == 1 else float32
+    )

@@ -11,7 +11,7 @@ from typing import Any
 from ..core.dispatch import op
 from ..core.tensor import Tensor, wrap_dim
 from .arguments import checked_tensor, integers
-from .autocast import lower_precision
+from .autocast import common_precision, lower_precision
 from .linalg import matmul
 from .rearrange import diagonal
 
@@ -132,7 +132,7 @@ def einsum(*args: Any) -> Tensor:
 
 
 @op
-@lower_precision
+@common_precision
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     if not isinstance(dims, tuple | list):
@@ -154,6 +154,8 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     return _contracted(a, of_a, b, of_b, [c for c in of_a + of_b if c not in left])[0]
 
 
+@op
+@lower_precision
 def inner(input: Tensor, other: Tensor) -> Tensor:
     if input.ndim == 0 or other.ndim == 0:
         return input * other

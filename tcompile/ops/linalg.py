@@ -8,7 +8,7 @@ from ..ir import primitives as P
 from ..ir.dtypes import BOOL, bool_
 from ..ir.layout import broadcast_shapes
 from .arguments import Number, as_number, checked_tensor
-from .autocast import full_precision, lower_precision
+from .autocast import common_precision, full_precision, lower_precision
 
 __all__ = [
     "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "kron", "matmul",
@@ -46,6 +46,7 @@ def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> None:
 
 
 @op
+@common_precision
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     _of_rank("dot", 1, input, tensor)
     return matmul(input, tensor)
@@ -68,6 +69,8 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input.unsqueeze(1) * vec2
 
 
+@op
+@common_precision
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     if input.ndim != 2 or vec.ndim != 1:
         raise RuntimeError(
@@ -102,7 +105,7 @@ def addmm(
 
 
 @op
-@lower_precision
+@common_precision
 def addmv(
     input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:

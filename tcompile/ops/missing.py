@@ -36,5 +36,5 @@ MISSING_METHODS = """
     igamma igammac imag indices inverse isreal istft lcm logdet lu lu_solve map_ matrix_exp mvlgamma
     names narrow_copy nextafter nonzero_static pinverse qr record_stream refine_names
     rename set_ share_memory_ slogdet sparse_mask stft storage svd to_dense to_sparse to_sparse_csr
-    triangular_solve untyped_storage values
+    triangular_solve values
 """.split()  # noqa: SIM905

@@ -14,6 +14,7 @@ from ..ir.dtypes import BOOL, FLOAT
 from ..ir.layout import broadcast_shapes
 from ..ir.primitives import Primitive
 from .arguments import Operand, cast, checked_tensor, constant
+from .autocast import common_precision
 from .indexing import checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
 from .pointwise import where as select_where
 from .shape import cat
@@ -140,6 +141,7 @@ def index_add(
 
 
 @op
+@common_precision
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _put_slices(input, dim, index, source, None)
 

@@ -51,10 +51,7 @@ DIFFERENCES = [
     Difference(
         "`addbmm_` does not resize its tensor.", "addbmm", "addbmm_ .* does not fit in place"
     ),
-    Difference(
-        "`autocast` has one policy on all devices. It is that of PyTorch's CPU, but that `dot`, `mv`, "
-        "`addmv` and `tensordot` also take the lower precision."
-    ),
+    Difference("`autocast` follows the policy of PyTorch's CPU on every device."),
     Difference(
         "Losses, average pooling and `local_response_norm` refuse integer inputs.",
         """

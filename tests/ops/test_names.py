@@ -68,6 +68,11 @@ def test_a_list_where_a_tensor_belongs_is_named():
         "h.quantile(0.5)",
         "torch.cdist(h, h)",
         "h.sum()",
+        "x.mv(x[0])",
+        "h[0].dot(h[0])",
+        "torch.tensordot(x, x)",
+        "torch.inner(x, x)",
+        "h.index_copy(0, torch.arange(3), x)",
         "torch.cat([h, x])",
     ],
 )
