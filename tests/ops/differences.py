@@ -60,7 +60,7 @@ DIFFERENCES = [
         nn.functional.margin_ranking_loss nn.functional.poisson_nll_loss
         nn.functional.triplet_margin_loss nn.functional.triplet_margin_with_distance_loss
         """,
-        "int64 RuntimeError: .* needs a floating-point",
+        "(int64|bool) RuntimeError: .* needs a floating-point",
     ),
     Difference(
         "There are no sparse gradients.",
