@@ -56,9 +56,26 @@ def _columns(x: Tensor, slides: Slides, groups: int) -> Tensor:
     return slid(rows, 1, first).movedim(-1, 2).flatten(2, 3)
 
 
+def _weight_gradient(g: Tensor, a: Tensor, params: tuple[Slides, int]) -> Tensor:
+    """Where it can, this slides over the gradient and not the input.
+
+    The input's gradient needs the same windows, so a graph copies them once, and the input's
+    windows need not be kept for the backward.
+    """
+    slides, groups = params
+    if not a.requires_grad or any(
+        s.stride != 1 or max(s.before, s.after) >= s.span or s.after < 0 for s in slides
+    ):
+        return _correlated(a, g, slides, groups)
+    mirrored = [
+        s._replace(before=s.span - 1 - s.before, after=s.span - 1 - s.after) for s in slides
+    ]
+    total = _correlated(g, a, mirrored, groups).unflatten(0, (groups, a.shape[1] // groups))
+    return total.transpose(1, 2).flip(tuple(range(3, total.ndim))).contiguous().flatten(0, 1)
+
+
 @with_derivative(
-    lambda g, a_shape, b, params: _transposed(g, b, *params, a_shape[2:]),
-    lambda g, a, params: _correlated(a, g, *params),
+    lambda g, a_shape, b, params: _transposed(g, b, *params, a_shape[2:]), _weight_gradient
 )
 def _convolution(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> Tensor:
     columns = _columns(x, slides, groups)
