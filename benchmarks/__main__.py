@@ -1,77 +1,97 @@
-"""Times a training step of each workload on the CPU, beside PyTorch eager and Inductor.
+"""Times a training step of each workload on the CPU, beside PyTorch eager, Inductor and JAX.
 
-    python -m benchmarks [--group fusion] [--only rmsnorm,gpt2] [--no-inductor]
+    python -m benchmarks [--group fusion,small] [--only rmsnorm] [--json FILE] [--chart FILE.svg]
 
-Values are checked against PyTorch first. A ratio above 1 means that tcompile is faster.
+Values are checked against PyTorch first. A ratio above 1 means that tcompile is faster. JAX takes
+part where it is installed. The other modules here are benchmarks too: python -m benchmarks.start
 """
 
 import argparse
 import ctypes
+import json
 import statistics
 import sys
-from functools import partial
+from pathlib import Path
 
 import numpy as np
-import torch
 
-import tcompile
-
-from . import varied  # noqa: F401 - adds its workloads
+from .chart import bar_chart
+from .contestants import add_choice_of_workloads, chosen_workloads, has_jax_twin, training_step
 from .timing import race
-from .workloads import WORKLOADS, make_cotangent, step
+
+PEERS = ("eager", "inductor", "jax")
 
 
 def keep_freed_memory() -> None:
-    """Otherwise PyTorch spends much of a step faulting in pages that glibc has just given back."""
+    """Otherwise the peers spend much of a step faulting in pages that glibc has just given back."""
     if sys.platform == "linux":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for setting, value in ((mmap_max, 0), (trim_threshold, -1), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
-def measure(name: str, inductor: bool, dynamic: bool) -> dict[str, float]:
-    steps = {}
-    for peer, xp in [("tcompile", tcompile), ("eager", torch), *[("inductor", torch)] * inductor]:
-        fn, args = WORKLOADS[name].make(xp, "cpu")
-        with xp.no_grad():
-            cotangent = make_cotangent(xp, fn(*args))
-        compiled = fn if peer == "eager" else xp.compile(fn, fullgraph=True, dynamic=dynamic)
-        steps[peer] = partial(step, xp, compiled, args, cotangent)
-    (out, grads), (expected, expected_grads) = steps["tcompile"](), steps["eager"]()
-    for ours, theirs in zip((out, *grads), (expected, *expected_grads), strict=True):
+def check(name: str, result: tuple, expected: tuple) -> None:
+    for ours, theirs in zip((result[0], *result[1]), (expected[0], *expected[1]), strict=True):
         a, b = ours.detach().float().numpy(), theirs.detach().float().numpy()
-        tolerance = 3e-2 if theirs.dtype is torch.bfloat16 else 1e-4
+        tolerance = 3e-2 if theirs.element_size() == 2 else 1e-4
         if not np.abs(a - b).max() <= tolerance * np.abs(b).max():
             raise SystemExit(f"{name}: tcompile's values differ from PyTorch's")
-    return race(steps)
+
+
+def measure(name: str, options: argparse.Namespace) -> dict[str, float]:
+    contestants = [
+        "tcompile",
+        "eager",
+        *["inductor"] * options.inductor,
+        *["whole", "jax"] * has_jax_twin(name),
+    ]
+    steps = {
+        contestant: training_step(contestant, name, options.dynamic) for contestant in contestants
+    }
+    for ours in {"tcompile", "whole"} & set(steps):
+        check(name, steps[ours](), steps["eager"]())
+    times = race(steps)
+    ratios = {
+        peer: times[peer] / times["whole" if peer == "jax" else "tcompile"]
+        for peer in PEERS
+        if peer in times
+    }
+    return {"ms": 1e3 * times["tcompile"], **ratios, "fastest": min(ratios.values())}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--group", choices=sorted({w.group for w in WORKLOADS.values()}))
-    parser.add_argument("--only", type=lambda text: text.split(","), default=list(WORKLOADS))
+    add_choice_of_workloads(parser)
     parser.add_argument(
-        "--no-inductor", action="store_true", help="it takes about 15 s a workload to build"
+        "--no-inductor", dest="inductor", action="store_false", help="it is slow to build"
     )
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    if unknown := set(options.only) - set(WORKLOADS):
-        parser.error(f"no workload is called {min(unknown)}; there are {', '.join(WORKLOADS)}")
+    names = chosen_workloads(options)
+    if not names:
+        parser.error("no workload is in both --group and --only")
     keep_freed_memory()
-    ratios: dict[str, list[float]] = {}
-    for name in (n for n in options.only if options.group in (None, WORKLOADS[n].group)):
-        times = measure(name, not options.no_inductor, options.dynamic)
-        ours = times.pop("tcompile")
-        for peer, seconds in times.items():
-            ratios.setdefault(peer, []).append(seconds / ours)
-        shown = "".join(f"  {peer} {values[-1]:5.2f}x" for peer, values in ratios.items())
-        print(f"{name:20}{ours * 1e3:9.3f} ms{shown}", flush=True)
-    means = "".join(
-        f"  {peer} {statistics.geometric_mean(values):5.2f}x" for peer, values in ratios.items()
+    rows = {}
+    for name in names:
+        rows[name] = row = measure(name, options)
+        ratios = "".join(
+            f"  {peer} {row[peer]:5.2f}x" for peer in (*PEERS, "fastest") if peer in row
+        )
+        print(f"{name:22}{row['ms']:9.3f} ms{ratios}", flush=True)
+    fastest = {name: row["fastest"] for name, row in rows.items()}
+    print(
+        f"geometric mean against the fastest peer: {statistics.geometric_mean(fastest.values()):.2f}x"
     )
-    print(f"{'geometric mean':32}{means}")
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+    if options.chart:
+        options.chart.write_text(
+            bar_chart("Speed of a training step against the fastest peer", fastest)
+        )
 
 
 if __name__ == "__main__":
