@@ -32,22 +32,27 @@ from ..ir.layout import Device
 # observed like anyone's code.
 _ROOMS = ("ir", "core", "autograd", "ops", "aot", "capture")
 _TRUSTED = tuple(PACKAGE + room + os.sep for room in _ROOMS)
-# The machinery of classes. It has caches, but no state that shows.
+# The machinery of classes and of patterns. It has caches, but no state that shows.
 _STABLE_MODULES = ("abc", "copyreg", "enum", "typing")
-_STABLE = (*(m.__file__ or "?" for m in (abc, copyreg, enum, typing)), "<frozen abc>")
+_STABLE = (
+    *(module.__file__ or "?" for module in (abc, copyreg, enum, typing)),
+    os.path.dirname(re.__file__) + os.sep,
+    "<frozen abc>",
+)
 _UNOBSERVED = (
     *_TRUSTED,
     *_STABLE,
     PACKAGE + "runtime" + os.sep,
     os.path.dirname(np.__file__) + os.sep,
     weakref.__file__,
+    weakref.WeakSet.add.__code__.co_filename,
     "<frozen importlib",
 )
 
 # Using one of these attributes can read any other, whatever names the code mentions.
 WIDENING = frozenset(
     {"__dict__", "format", "format_map"}
-    | {"__getattribute__", "__setattr__", "__delattr__"}
+    | {"__getattr__", "__getattribute__", "__setattr__", "__delattr__"}
     | {"__reduce__", "__reduce_ex__", "__getstate__"}
 )
 # Attributes that lead from harmless objects to files, frames and the rest of the interpreter.
@@ -102,7 +107,7 @@ _PURE = {
             state,
             shared,
         ),
-        copyreg.dispatch_table,
+        *(copyreg.dispatch_table, abc.get_cache_token),
     )
 }
 _READ_ANY_ATTRIBUTE = (
@@ -130,6 +135,12 @@ def is_unobserved(code: types.CodeType) -> bool:
     return code.co_filename.startswith(_UNOBSERVED)
 
 
+def passes_names_on(code: types.CodeType) -> bool:
+    """Whether it is Module's handling of attributes, which reads only the one that its caller named."""
+    names = ("__getattr__", "__setattr__", "__delattr__", "_register")
+    return code.co_name in names and code.co_filename.startswith(PACKAGE + "nn" + os.sep)
+
+
 def is_trusted_class(cls: type) -> bool:
     package, room = (cls.__module__.split(".") + [""])[:2]
     return package == "tcompile" and room in _ROOMS
@@ -146,13 +157,11 @@ def is_pure(value: Any) -> bool:
         return is_pure(value.__self__)
     if kind is types.FunctionType and value.__code__.co_filename.startswith(_STABLE):
         return True
-    if issubclass(kind, type):
-        if value.__module__ in _STABLE_MODULES or (
-            value.__module__ == "builtins" and _is_native(value)
-        ):
-            return True
-    elif kind.__module__ in _STABLE_MODULES:
-        return True
+    if issubclass(kind, type) and value.__module__ == "builtins":
+        return _is_native(value)
+    cls = value if issubclass(kind, type) else kind
+    if cls.__module__ in _STABLE_MODULES:  # so are some classes that were only made there
+        return vars(sys.modules[cls.__module__]).get(cls.__name__) is cls
     return kind.__module__.startswith(("builtins", "numpy")) and _is_pure_numpy(value)
 
 

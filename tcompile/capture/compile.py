@@ -66,6 +66,7 @@ class Compiled:
         self.programs = Programs(self.name, *self._options)
         self.signatures: dict[tuple[Any, ...], _Signature] = {}
         self.replays = 0  # calls since one was observed whose Python could be skipped
+        self.written: list[weakref.ref[Tensor]] = []  # by that call
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if state.tape is not None or state.tracer is not None or shared.anomaly:
@@ -112,7 +113,8 @@ class Compiled:
         observe: bool,
     ) -> Any:
         capture, before = Capture(self.name, self.programs, self.fullgraph), modes()
-        observer = capture.observer(self.function, args, kwargs) if observe else None
+        watch = observe or (sys.gettrace() is None and self._writes_where_numpy_sees())
+        observer = capture.observer(self.function, args, kwargs) if watch else None
         state.tape = capture
         try:
             with observer if observer is not None and capture.obstacle is None else nullcontext():
@@ -121,12 +123,14 @@ class Compiled:
                 capture.effect("it leaves a mode, such as grad mode, changed")
         finally:
             state.tape = None
-            segment = capture.flush(describe=observer is not None)
-        if observer is None:
+            segment = capture.flush(describe=observe)
+        if observer is None or not observe:
             self.replays += bool(self.replays)
             return result
         if capture.obstacle is None and not capture.ran_eagerly:
             self._add_entry(signature, observer.snapshot, capture, segment, (args, kwargs), result)
+        written = segment.program.written if segment.program and not capture.obstacle else ()
+        self.written = [weakref.ref(segment.inputs[place]) for place in written]
         self.replays = self.replays + 1 if capture.obstacle or capture.ran_eagerly else 0
         if capture.obstacle is not None:
             log("guards", lambda: f"{self.name} runs its Python on every call: {capture.obstacle}")
@@ -134,6 +138,11 @@ class Compiled:
                 self.replays = signature.debt = 0
                 raise refusal(self.name, capture.obstacle)
         return result
+
+    def _writes_where_numpy_sees(self) -> bool:
+        """Then each write would be a break, unless an observer vouches that no array is read."""
+        tensors = [tensor for ref in self.written if (tensor := ref()) is not None]
+        return any([x._storage.is_shared and x._storage.is_exposed() for x in tensors])
 
     def _add_entry(
         self,

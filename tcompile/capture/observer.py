@@ -85,7 +85,9 @@ class Observer:
             self._stop(str(reason), frame)
 
     def _mention(self, frame: types.FrameType, use: str, name: str) -> None:
-        snapshot = self.snapshot
+        snapshot, is_named = self.snapshot, allowlist.passes_names_on(frame.f_code)
+        if is_named:
+            use = {"global": "lookup", "string": "attribute"}.get(use, use)
         if use in ("global", "lookup"):
             snapshot.mention_global(frame.f_globals, frame.f_builtins, name, use == "lookup")
         elif use == "import":
@@ -101,7 +103,7 @@ class Observer:
         elif name in allowlist.ESCAPING:
             raise Unguardable(f"it uses {name}")
         else:
-            if name in allowlist.WIDENING:
+            if name in allowlist.WIDENING and not is_named:
                 snapshot.widen()
             snapshot.mention(name)
 

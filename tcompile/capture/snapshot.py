@@ -70,13 +70,13 @@ class Snapshot(GuardSource):
     def mention_global(
         self, namespace: dict[str, Any], fallback: dict[str, Any], name: str, is_lookup: bool
     ) -> None:
-        """`is_lookup`: it is `getattr` or `hasattr`, and the attribute's name is mentioned too."""
+        """`is_lookup`: if it is `getattr` or its kin, the attribute's name has been mentioned."""
         if (id(namespace), name, is_lookup) in self._mentioned:
             return
         self._mentioned.add((id(namespace), name, is_lookup))
         for scope in (namespace,) if name in namespace else (namespace, fallback):
             visit = self._entry(scope, name, name)
-            if is_lookup and visit[1] in (getattr, hasattr):
+            if is_lookup and allowlist.reads_any_attribute(visit[1]):
                 self._identical(*visit)
             else:
                 self._queue.append(visit)

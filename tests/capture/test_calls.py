@@ -114,12 +114,13 @@ def test_an_array_that_comes_to_share_a_tensor():
         assert compiled(x, array).item() == (4 if shares else 2)
 
 
-def test_a_tensor_once_shown_to_numpy_is_no_error():
+def test_a_tensor_once_shown_to_numpy_is_no_break():
     w = tc.zeros(2)
     array, step = w.numpy(), quick(lambda rate: w.add_(rate), fullgraph=True)
-    for n in range(20):
-        step(n + 0.5)
-    assert array.tolist() == [200, 200]
+    with counted() as rise:
+        for n in range(20):
+            step(n + 0.5)
+    assert array.tolist() == [200, 200] and rise["graph_breaks"] == 0
 
 
 OVERLAPS = {

@@ -15,6 +15,7 @@ import numbers
 import operator
 import os
 import random
+import re
 import sys
 import time
 import types
@@ -94,6 +95,17 @@ class Concrete(Base[int]):
 
     def run(self, x):
         return x * self.twice
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rng, self.log = np.random.default_rng(), LOG
+        self.register_buffer("total", tc.zeros(3))
+
+    def forward(self, x):
+        self.total *= 0.5
+        return x + self.total
 
 
 class Lazy:
@@ -192,6 +204,7 @@ def with_local_class(x):
 
 concrete, config, cached = Concrete(), Frozen(), Lazy()
 layers = nn.ModuleDict({"a": nn.Linear(3, 3), "b": nn.Sequential(nn.LayerNorm(3), nn.GELU())})
+averaging = quick(Averaging())
 first = operator.itemgetter(0)
 
 ORDINARY = {
@@ -230,6 +243,8 @@ ORDINARY = {
     "ids": lambda x: x * len({id(p) for p in layers.parameters()}),
     "counter": lambda x: x * collections.Counter("aab")["a"],
     "strings": lambda x: x * len(f"{x.shape} {x.dtype}".split() + sorted("{}".format(3))),  # noqa: UP032
+    "buffer beside a logger": lambda x: averaging(x) * averaging.training,
+    "patterns": lambda x: x * len(re.findall("a+", "aba")),
     "module tree": lambda x: sum(layer(x) for layer in layers.values()),
     "penalty": lambda x: x + sum(p.pow(2).sum() for n, p in layers.named_parameters() if "w" in n),
     "containers out": lambda x: {"a": [x + 1, (None, 2)], "s": x.shape, "d": x.dtype, "m": Mode.SUM},
@@ -359,6 +374,13 @@ def test_a_class_registered_later_is_seen():
     compiled = assert_guarded(lambda x: x * isinstance(config, Marked), tc.ones(1))
     Marked.register(Frozen)
     assert compiled(tc.ones(1)).item() == 1
+
+
+def test_a_class_made_by_calling_its_metaclass():
+    made = abc.ABCMeta("Made", (), {"k": 1})()  # it claims to be from the module abc
+    compiled = assert_guarded(lambda x: x * made.k, tc.ones(1))
+    made.k = 2
+    assert compiled(tc.ones(1)).item() == 2
 
 
 def test_a_float_that_changes_each_epoch_stays_guarded():

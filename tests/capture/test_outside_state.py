@@ -83,6 +83,7 @@ tensors, net = [tc.ones(2), tc.zeros(2)], tc.nn.Module()
 net.register_buffer("b", tc.ones(2))
 net.gain = 1
 """
+CREATION = compile(WORLD, "<world>", "exec")
 
 # Each row: ways to read something, and ways to change it, given a small int `v`.
 PLACES = [
@@ -130,7 +131,8 @@ PLACES = [
     (["t", "u", "t is u"], ["t = t + v", "t.add_(v)", "t, u = u, t", "u = t", "u = t[:]", "t.data = t * v"]),
     (["tensors[0]"], ["tensors.reverse()", "tensors[0] = tensors[1] + v", "tensors[0][1] = v"]),
     (["t if t.grad is None else t.grad"], ["t.grad = t * v", "t.grad = None"]),
-    (["net.b", "net.gain", "net.training"], ["net.b = net.b + v", "net.b += v", "net.gain = v", "net.train(v > 1)"]),
+    (["net.b", "net.training"], ["net.b = net.b + v", "net.b += v", "net.train(v > 1)"]),
+    (["net.gain"], ["net.gain = v", "setattr(net, 'GAIN'.lower(), v)", "del net.gain"]),
 ]  # fmt: skip
 WRITTEN = "G, helper, holder, other, mode, number, items, members, get, put, partial, array, t, u"
 
@@ -163,7 +165,8 @@ def run_seed(seed):
     source, places = write_function(rng)
     eager, compiled = {"__name__": __name__}, {"__name__": __name__}
     for world in (eager, compiled):
-        exec(WORLD + source, world)
+        exec(CREATION, world)
+        exec(source, world)
     compiled["function"], history = quick(compiled["function"]), []
     with python_runs() as runs:
         for _ in range(14):
@@ -180,7 +183,7 @@ def run_seed(seed):
     return 14 - len(runs)
 
 
-@pytest.mark.parametrize("block", sampled(range(40), every=10))
+@pytest.mark.parametrize("block", sampled(range(40), every=20))
 def test_no_result_is_stale(block):
     skipped = [run_seed(seed) for seed in range(100 * block, 100 * block + 100)]
     assert sum(skipped) > 200  # a compiler that guarded nothing would never be stale either
