@@ -57,6 +57,12 @@ def test_compile_sees_that_two_imports_overlap():
     assert tc.compile(step)(tc.from_dlpack(whole[:2]), tc.from_dlpack(whole[1:])).tolist() == [2, 0]
 
 
+def test_compile_sees_that_memory_came_back():
+    x = tc.zeros(2)
+    step = tc.compile(lambda a, b: a.add_(1) + b)
+    assert step(x, tc.from_dlpack(torch.from_dlpack(x))).tolist() == [2, 2]
+
+
 def loaded_zeros():
     file = io.BytesIO()
     tc.save(tc.zeros(2), file)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import types
 from typing import Any
 
 import numpy as np
@@ -30,8 +29,6 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-# Two imports may show the same memory. With one root for all, `compile` compares their addresses.
-_FOREIGN = object()
 
 
 class _Header(ctypes.Structure):
@@ -89,9 +86,7 @@ def to_dlpack(data: Tensor) -> Any:
 
 def _shared(array: Any, writable: bool) -> Tensor:
     low, high = np.lib.array_utils.byte_bounds(array)
-    memory = bytes_at(
-        low, (high - low) * bool(array.size), types.SimpleNamespace(array=array, base=_FOREIGN)
-    )
+    memory = bytes_at(low, (high - low) * bool(array.size), array)
     offset = (array.ctypes.data - low) * bool(array.size)
     array = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
     array.flags.writeable = writable
