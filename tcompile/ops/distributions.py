@@ -19,6 +19,14 @@ from .special import lgamma
 __all__ = ["bernoulli", "normal", "poisson"]
 
 
+def _flat_in(drawn: Tensor, *parameters: Operand) -> Tensor:
+    """As in PyTorch, a draw gives its parameters a gradient, and that is zero."""
+    for x in parameters:
+        if isinstance(x, Tensor) and x.requires_grad:
+            drawn = drawn + x.masked_fill(x.new_ones((), dtype=dtypes.bool_), 0).to(drawn.dtype)
+    return drawn
+
+
 def _trials(like: Tensor, p: Operand, generator: Generator | None) -> Tensor:
     message = "a probability must be from 0 to 1"
     if not isinstance(p, Tensor):
@@ -30,7 +38,7 @@ def _trials(like: Tensor, p: Operand, generator: Generator | None) -> Tensor:
 def bernoulli(
     input: Tensor, p: float | None = None, *, generator: Generator | None = None
 ) -> Tensor:
-    return _trials(input, input if p is None else p, generator)
+    return _flat_in(_trials(input, input if p is None else p, generator), input)
 
 
 def normal(
@@ -41,8 +49,8 @@ def normal(
     generator: Generator | None = None,
     **options: object,
 ) -> Tensor:
-    """No gradient reaches the parameters, as in PyTorch."""
-    mean, std = (x.detach() if isinstance(x, Tensor) else x for x in (mean, std))
+    parameters = mean, std
+    mean, std = (x.detach() if isinstance(x, Tensor) else x for x in parameters)
     tensors, message = [x for x in (mean, std) if isinstance(x, Tensor)], "std cannot be negative"
     if (size is None) != bool(tensors):
         raise TypeError("normal takes a size with two numbers, and none with a tensor")
@@ -52,9 +60,10 @@ def normal(
     trained = bool(options.pop("requires_grad", False))
     result = randn(size, generator=generator, **options) * std + mean  # type: ignore[arg-type]
     if isinstance(std, Tensor):
-        return required(result, std >= 0, message)
-    require(std >= 0, f"{message}; got {std}")
-    return result.requires_grad_(trained)
+        result = required(result, std >= 0, message)
+    else:
+        require(std >= 0, f"{message}; got {std}")
+    return _flat_in(result.requires_grad_(trained), *parameters)
 
 
 _SMALL_RATE, _TERMS, _ATTEMPTS = 10, 40, 12

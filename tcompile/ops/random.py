@@ -21,9 +21,9 @@ from ..core.state import note_effect, shared, state
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, DType
+from ..ir.dtypes import FLOAT, INTEGER, DType
 from ..ir.layout import Device
-from .arguments import DeviceLike, cast, checked_dtype, device_of, new_shape
+from .arguments import DeviceLike, cast, checked_dtype, device_of, fitting, new_shape
 from .convert import wrap
 from .creation import iota
 from .order import searchsorted
@@ -218,6 +218,8 @@ def randint(
     low, high = operator.index(low), operator.index(high)
     if not 0 < high - low <= 2**63:
         raise RuntimeError(f"randint needs low < high, at most 2^63 apart; got {low} and {high}")
+    if dtype is not None and dtype.kind == INTEGER:
+        low, high = fitting(low, dtype), fitting(high - 1, dtype) + 1
     key, shape, device = draw_key(generator), new_shape([size]), device_of(device)
     if high - low <= 2**32:
         drawn = (_uniform(key, shape, dtypes.float64, device) * (high - low)).to(dtypes.int64)

@@ -53,7 +53,7 @@ The functions take `out=`, `axis=` for `dim=`, `keepdims=`, `memory_format=`, `l
 offer {offered}. `pytest tests/ops/test_op_db.py --long` runs all their CPU samples on both libraries:
 values in float64, float32, bfloat16, int64 and bool, gradients in float64, aliases, in-place forms,
 and the class of each error. Of random results it compares shapes and dtypes. It leaves out samples
-with complex or sparse tensors.
+with complex or sparse tensors or with modules, and those that PyTorch itself fails to run.
 
 {passing} of the {offered} pass on every sample. The other {differing} fail only on samples that show a
 difference below.
