@@ -102,7 +102,7 @@ class Program:
         except (IndexError, RuntimeError) as error:
             raise self._eager_error(error, bound, inputs) from None
         if node is not None:
-            node.general = general
+            node.general = general if self.region.keeps_sources else None
             for number, place in enumerate(self.computed):
                 tensor = tensors[place]
                 tensor._grad_fn, tensor._output_nr, tensor._requires_grad = node, number, True

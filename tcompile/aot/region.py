@@ -98,6 +98,7 @@ class Region:
         self.tangents = [context.input(_dense(output._meta)) for output in outputs]
         self._stops = {edge for edge in edges if edge is not None}
         self._variants: dict[Request, list[Variant]] = {}
+        self._may_run_backward = False  # not if the function has itself run it, and freed the graph
         self._behind: dict[int, set[int]] = {}
         self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
 
@@ -110,7 +111,8 @@ class Region:
         values = [storage.owner for storage in storages]
         overwritten = {node for place, node in enumerate(sources) if place in writes}
         saved = self._partition([*values, *writes.values()], overwritten) if outputs else []
-        if keep_sources and outputs:
+        self.keeps_sources = keep_sources and self._may_run_backward
+        if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
         self.kept = self._locate(saved, values, overwritten)
         self.kept_outputs = [(n, k.place) for n, k in enumerate(self.kept) if not k.is_source]
@@ -153,8 +155,10 @@ class Region:
         def attempt(arrived: tuple[bool, ...]) -> list[Node] | None:
             try:
                 grads, _ = self._trace(arrived, targets, (), None)
-            except (RuntimeError, NeedsRealBackward):  # it comes again if this backward is ever run
+            except (RuntimeError, NeedsRealBackward) as error:  # it comes again if this is ever run
+                self._may_run_backward |= str(error) != FREED
                 return None
+            self._may_run_backward = True
             return [grad._storage.owner for grad in grads if grad is not None]
 
         together = attempt((True,) * count)

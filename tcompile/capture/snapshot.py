@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from ..autograd._node import Node
 from ..autograd.function import Function
 from ..core.tensor import Tensor
 from ..ir.layout import CPU
@@ -183,6 +184,8 @@ class Snapshot(GuardSource):
             self._queue += [(f"{name}.{part}", getattr(value, part), path) for part in _PARTS[kind]]
         elif kind is np.ndarray and value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject:
             self._array(expression, value, path)
+        elif issubclass(kind, Node):
+            raise Unguardable(f"it uses {path}, a node of the real autograd graph")
         elif allowlist.is_transparent(kind) or issubclass(kind, enum.Enum):
             self._instance(expression, value, path)
         else:

@@ -91,3 +91,9 @@ def check_seed(seed, compile=quick):
 @pytest.mark.parametrize("block", sampled(range(18), every=9))
 def test_random_programs(block):
     assert sum(check_seed(seed) for seed in range(50 * block, 50 * block + 50)) > 100
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("block", range(4))
+def test_random_programs_in_kernels(block):
+    assert sum(check_seed(seed, tc.compile) for seed in range(10 * block, 10 * block + 10)) > 10

@@ -1,6 +1,7 @@
 """`backward()`, `grad()`, clipping and the optimizer, inside a compiled function."""
 
 import copy
+from functools import partial
 
 import pytest
 from support import assert_same, counted, normal
@@ -160,3 +161,38 @@ def test_anomaly_mode_inside():
 
     with pytest.raises(RuntimeError, match="NaN"):
         quick(function)(tc.zeros(2, requires_grad=True))
+
+
+def test_a_step_with_a_function_copies_no_parameter():
+    class Double(tc.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * x)
+        backward = staticmethod(lambda ctx, g: g * 2)
+
+    w = tc.ones(64, requires_grad=True)
+
+    def step():
+        loss = Double.apply(w.sin()).sum()
+        w.data.sub_(grad(loss, w)[0])
+        return loss
+
+    assert tc.explain(step, target="cpu").to_dict()["graphs"][0]["saved_bytes"] == 0
+    with pytest.raises(RuntimeError, match="freed"):
+        quick(step, fullgraph=True)().backward()
+
+
+@pytest.mark.parametrize("in_a_tensor", [False, True])
+def test_a_schedule_costs_no_graphs(in_a_tensor):
+    found, labels = [], tc.tensor([0, 1, 1, 0, 1])
+    for wrap in (lambda step: step, partial(quick, fullgraph=True)):
+        model, rate = network(), tc.tensor(0.1, dtype=tc.float64)
+        optimizer = tc.optim.AdamW(model.parameters(), lr=rate if in_a_tensor else 0.1)
+        step = wrap(trainer(model, optimizer, "zero last"))
+        for epoch in range(2):
+            with python_runs() as runs, counted() as rise:
+                for n in range(8):
+                    rate.fill_(0.1 / (8 * epoch + n + 1))
+                    optimizer.param_groups[0]["lr"] = rate if in_a_tensor else rate.item()
+                    step(normal(tc, 5, 3, seed=n), labels)
+        found.append(model.state_dict())
+    assert_same(*found, 1e-3)
+    assert rise["graphs_compiled"] == 0 and len(runs) == (0 if in_a_tensor else 8)
