@@ -32,7 +32,7 @@ class _Lazy(Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         plain: Any = super()
         plain.__init__(0, *args, **kwargs)
-        self._arguments = args, kwargs
+        self._arguments: Any = args, kwargs  # None once the size is known
 
     def _become_plain(self, size: int) -> None:
         plain: Any = next(cls for cls in type(self).__mro__ if not issubclass(cls, _Lazy))
@@ -42,16 +42,19 @@ class _Lazy(Module):
             own = getattr(self, name)  # an optimizer may already hold it
             own.data = tensor.detach().to(own.device, own.dtype)
         setattr(self, self._size_name, size)
-        del self._arguments
-        self.__class__ = plain
+        self._arguments = None
+        if type(self).__module__ == __name__:  # a user's subclass keeps its methods
+            self.__class__ = plain
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._become_plain(input.shape[self._channels_at])
-        return self.forward(input, *args, **kwargs)
+        plain = super().forward
+        if self._arguments is not None:
+            self._become_plain(input.shape[self._channels_at])
+        return plain(input, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         given = state_dict.get(f"{prefix}weight", state_dict.get(f"{prefix}running_mean"))
-        if isinstance(given, Tensor) and given.numel():
+        if self._arguments is not None and isinstance(given, Tensor) and given.numel():
             by_rows = given.ndim == 1 or getattr(self, "transposed", False)
             self._become_plain(
                 len(given) if by_rows else given.shape[1] * getattr(self, "groups", 1)

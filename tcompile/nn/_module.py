@@ -374,4 +374,5 @@ class CompiledModule(Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy compiles its own module, with the same options."""
-        return self._compile_again, (self._orig_mod,)
+        hooks = {name: vars(self)[name] for name in (*TABLES, "_intercepted") if name in vars(self)}
+        return self._compile_again, (self._orig_mod,), hooks

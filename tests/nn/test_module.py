@@ -89,6 +89,18 @@ def test_calls(story, compiled):
 
 
 @scenario
+def a_lazy_subclass(xp):
+    class Silent(xp.nn.LazyLinear):
+        cls_to_become = None
+
+        def forward(self, x):
+            return super().forward(x).abs() * 0
+
+    layer = Silent(2)
+    return [layer(xp.ones(3)) for _ in range(2)], type(layer).__name__
+
+
+@scenario
 def hooks_after_an_error(xp):
     layer, seen = xp.nn.Linear(2, 2), []
     layer.register_forward_hook(lambda *args: seen.append("usual"))
@@ -287,6 +299,12 @@ def test_compiling_in_place_sees_later_hooks_and_is_not_copied():
     assert rise["graphs_compiled"] == 1
     net.register_forward_hook(lambda module, args, output: -output)
     assert_same(net(x), -expected)
+
+
+def test_a_copy_of_a_compiled_module_keeps_its_hooks():
+    net = tcompile.compile(our_nn.Identity(), backend="numpy")
+    net.register_forward_hook(lambda module, args, output: -output)
+    assert copy.deepcopy(net)(tcompile.ones(())).item() == -1
 
 
 def test_a_layer_can_be_made_inside_one_graph():
