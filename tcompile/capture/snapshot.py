@@ -29,6 +29,7 @@ from .guard import ABSENT, Guard, GuardSource, cell_value
 
 MAX_VALUES = 100_000
 MAX_ARRAY_BYTES = 1 << 16
+_ONE_BY_ONE = 16  # more ints and strings than this, as in a vocabulary, are compared at one go
 Visit = tuple[str, Any, str]  # an expression in the guard, its value now, and its path for people
 
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -210,8 +211,7 @@ class Snapshot(GuardSource):
         self._check(
             f"(x := {expression}) is {constant} or same(x, {constant})", f"{path} == {value!r:.60}"
         )
-        if type(value) is str and value.isidentifier():
-            self._release(("string", value))
+        self._strings_seen([value])
 
     def _tensor(self, expression: str, tensor: Tensor, path: str) -> None:
         if tensor._place is not None:
@@ -377,17 +377,34 @@ class Snapshot(GuardSource):
         listed = f"(*{name},)" if exact else f"(*{of_base}.__iter__({name}),)"
         if mapping and all(type(key) is str for key in items):
             self._check(f"{listed} == {self._constant(tuple(items))}", f"{path} has the same keys")
-            self._strings += [("string", key) for key in items]
-            if self.is_wide:
-                self.widen()
+            self._strings_seen(items)
         else:
-            self._lines.append(f"{name}_items = {listed}")
-            self._queue += [(f"{name}_items[{i}]", x, f"{path}[{i}]") for i, x in enumerate(items)]
+            self._each(f"{name}_items", listed, items, path, range(len(items)))
         if mapping:
-            self._lines.append(f"{name}_values = (*{of_base}.values({name}),)")
-            for i, (key, item) in enumerate(base.items(value)):
-                label = repr(key) if type(key) in (str, int) else f"<key {i}>"
-                self._queue.append((f"{name}_values[{i}]", item, f"{path}[{label}]"))
+            labels = (
+                repr(k) if type(k) in (str, int) else f"<key {i}>" for i, k in enumerate(items)
+            )
+            values = list(base.values(value))
+            self._each(f"{name}_values", f"(*{of_base}.values({name}),)", values, path, labels)
+
+    def _each(self, name: str, listed: str, items: list[Any], path: str, labels: Any) -> None:
+        self._lines.append(f"{name} = {listed}")
+        kinds = tuple(map(type, items))
+        if len(items) <= _ONE_BY_ONE or not {*kinds} <= {int, str}:
+            numbered = enumerate(zip(items, labels))
+            self._queue += [(f"{name}[{i}]", x, f"{path}[{label}]") for i, (x, label) in numbered]
+            return
+        self._check(
+            f"(*map(type, {name}),) == {self._constant(kinds)}"
+            f" and {name} == {self._constant(tuple(items))}",
+            f"{path} has the same items",
+        )
+        self._strings_seen(items)
+
+    def _strings_seen(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if type(value) is str and value.isidentifier():
+                self._release(("string", value))
 
     def _attributes(self, name: str, attributes: dict[str, Any], path: str) -> None:
         self._undo.append(functools.partial(_refill, dict, attributes, list(attributes.items())))

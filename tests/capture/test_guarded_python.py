@@ -383,6 +383,13 @@ def test_a_class_made_by_calling_its_metaclass():
     assert compiled(tc.ones(1)).item() == 2
 
 
+def test_a_large_table_is_checked_whole():
+    table = {f"word {n}": n for n in range(200_000)}
+    compiled = assert_guarded(lambda x: x * table["word 1"], tc.ones(1, dtype=tc.int64))
+    table["word 1"] = 5
+    assert compiled(tc.ones(1).long()).item() == 5
+
+
 def test_a_float_that_changes_each_epoch_stays_guarded():
     compiled, x = quick(lambda x, rate: x * rate), tc.ones(2)
     with python_runs() as runs:

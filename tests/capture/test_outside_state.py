@@ -69,6 +69,7 @@ holder, other, slots, space = Holder(), Holder(), Slots(), types.SimpleNamespace
 module = types.ModuleType("module")
 module.n = 1
 items, table, members = [1, 1], {"n": 1, "deep": {"n": [1]}}, {1}
+long = list(range(20))
 ring, counts = collections.deque([1, 2], maxlen=2), collections.defaultdict(int, n=1)
 get, put = cell()
 bound, lookup = holder.method, table.get
@@ -117,6 +118,7 @@ PLACES = [
     (["items[0]", "sum(items)", "len(items)"], ["items[0] = v", "items += [v]", "items.reverse()"]),
     (["table['n']", "lookup('n')", "len(next(iter(table)))"], ["table['n'] = v", "table['n'] = table.pop('n')"]),
     (["table['deep']['n'][0]"], ["table['deep']['n'][0] = v", "table['deep'] = {'n': [v]}"]),
+    (["long[1]", "type(long[1]) is int"], ["long[1] = v", "long[1] = float(long[1])"]),
     (["2 in members", "max(members)"], ["members.add(v)", "members ^= {2}"]),
     (["ring[0]"], ["ring.append(v)", "ring.rotate()"]),
     (["counts['n']", "counts[len(counts)]"], ["counts['n'] += v", "counts.default_factory = lambda v=v: v"]),
