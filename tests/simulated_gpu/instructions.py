@@ -6,8 +6,6 @@ import re
 import ml_dtypes
 import numpy as np
 
-from .memory import LOCAL
-
 INSTRUCTIONS = {}
 COLLECTIVE = {"bar", "barrier", "shfl", "redux", "vote", "ldmatrix", "mma"}
 TYPES = {
@@ -290,7 +288,8 @@ def locate(machine, now, operand, nbytes, space=None, active=None):
     if space is None and any(word.startswith("shared") for word in now.words):
         space = machine.shared
     elif space is None:
-        on_stack = "global" not in now.words and addresses[active][0] >> 32 == LOCAL >> 32
+        generic = not {"global", "local"} & set(now.words)
+        on_stack = addresses[active][0] < 2**32 if generic else "local" in now.words
         space = machine.local if on_stack else machine.memory
     return space.bytes, space.places(addresses, nbytes, active)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-GLOBAL, LOCAL = 0x7000_0000_0000, 0x6000_0000_0000  # far from what the host can dereference
+GLOBAL, LOCAL = 0x7000_0000_0000, 0x6000_0000  # a stack's addresses may be 32 bits wide
 ARENA = 1 << 32  # addresses are never used twice; pages that are never touched cost nothing
 
 
@@ -59,7 +59,7 @@ class Private:
         self.bytes = np.full((owners[-1] + 1) * self._room, 0xFF, np.uint8)
 
     def places(self, addresses, nbytes, active):
-        offsets = (addresses[active] - self._base).astype(np.int32)  # shared addresses are 32 bits
+        offsets = (addresses[active] - self._base).astype(np.int32)  # the upper bits are junk
         _check_alignment(offsets, nbytes)
         if ((offsets < 0) | (offsets + nbytes > self._size)).any():
             raise Fault(f"an access outside the {self._size} bytes of shared or local memory")

@@ -8,6 +8,7 @@ from support import sampled
 
 import tcompile as tc
 from benchmarks import workloads
+from tcompile.ir import dtypes
 from tcompile.runtime import triton_toolchain
 
 
@@ -82,6 +83,36 @@ def test_on_other_chips(case):
     for binary in binaries(*workload(name, dtype), target=target):
         assert binary.image.startswith(b"\x7fELF") and binary.registers > 0
         assert binary.shared_bytes <= triton_toolchain.TARGETS[target].shared_bytes
+
+
+def everything(x, index):
+    """Each primitive that the dtype has."""
+    y = x.flip(0)
+    results = [x + y, x * y, x < y, x <= y, x == y, x != y, x.maximum(y), x.minimum(y)]
+    results += [x.to(getattr(tc, dtype.name), copy=True) for dtype in dtypes.ALL]
+    results += [x.sum(1), x.prod(1), x.amax(1), x.amin(0), x.cumsum(1), x.argsort(1)]
+    results += [x.gather(0, index), x.scatter(0, index, y), tc.rand(8, 8, device="meta")]
+    results += [x.scatter_reduce(0, index, y, how) for how in ("sum", "prod", "amax", "amin")]
+    if x.is_floating_point():
+        unary = "floor round sqrt exp expm1 log log1p tanh erf sin cos"
+        results += [x / y, x.atan2(y), *(getattr(x, name)() for name in unary.split())]
+    else:
+        results += [x & y, x | y, x ^ y, ~x]
+    if x.dtype is not tc.bool:
+        results += [-x, x.abs(), x - y, x**y, x // y, x.fmod(y), x @ y]
+    return results
+
+
+EVERYTHING = [(d.name, target) for target in ("sm_90", "sm_100", "gfx942") for d in dtypes.ALL]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", EVERYTHING, ids=str)
+def test_every_primitive_compiles(case):
+    dtype, target = case
+    inputs = meta(64, 64, dtype=dtype), meta(64, 64, dtype="int64")
+    for binary in binaries(everything, *inputs, target=target):
+        assert binary.image.startswith(b"\x7fELF")
 
 
 def test_symbolic_sizes_get_wide_loads_and_full_tiles():
