@@ -3,7 +3,7 @@
 import numpy as np
 
 GLOBAL, LOCAL = 0x7000_0000_0000, 0x6000_0000  # a stack's addresses may be 32 bits wide
-ARENA = 1 << 32  # addresses are never used twice; pages that are never touched cost nothing
+ARENA = 1 << 30  # addresses are never used twice; pages that are never touched cost nothing
 
 
 class Fault(Exception):
