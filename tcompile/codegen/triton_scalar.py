@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, DType, bool_, float32
+from ..ir.dtypes import BOOL, FLOAT, DType, bool_, float32, uint8
 from ..ir.primitives import Primitive
 from ..ir.sym import Symbolic, hint
 from ..runtime.triton_toolchain import TritonFunction
@@ -161,6 +161,8 @@ def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
     """`source` is the dtype of the last operand, and `dtype` that of the result."""
     if op is P.Cast:
         return _cast(args[0], dtype, source)
+    if op is P.Not and dtype is uint8:  # Triton 3.6's interpreter cannot `~` it
+        return f"{args[0]} ^ 255"
     if source.kind == FLOAT:
         table = _ANY | _FLOATS | (_FLOAT32 if source.wide is float32 else {})
     else:

@@ -120,7 +120,8 @@ def _corrected_interpreter() -> Iterator[None]:
 
     builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
     patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
-    plain_cast, plain_dot, patched = builder.cast_impl, builder.create_dot, {}
+    plain_cast, plain_dot, plain_binary = builder.cast_impl, builder.create_dot, builder.binary_op
+    patched: dict[int, Any] = {}
 
     def patch_once(function: Any) -> Any:  # it would patch again in nested calls, and never undo it
         if id(function.__globals__) not in patched:
@@ -142,6 +143,10 @@ def _corrected_interpreter() -> Iterator[None]:
     def dot(a: Any, b: Any, *rest: Any) -> Any:  # it multiplies bfloat16's raw bits
         return plain_dot(cast(a, tl.float32), cast(b, tl.float32), *rest)
 
+    def binary(*operands: Any) -> Any:  # it labels a comparison with its operands' type
+        result = plain_binary(*operands)
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def call(jitted: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(jitted.fn)(*args, **kwargs)
 
@@ -153,6 +158,7 @@ def _corrected_interpreter() -> Iterator[None]:
             (builder, "cast_impl", cast),
             (builder, "create_fp_to_fp", cast),
             (builder, "create_dot", dot),
+            (builder, "binary_op", binary),
         ):
             stack.enter_context(patch.object(owner, name, replacement))
         try:

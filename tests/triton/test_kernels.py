@@ -92,6 +92,15 @@ def test_casts(dtype, anywhere):
     check(lambda x: [x.to(getattr(tc, name), copy=True) for name in DTYPES], values(dtype, 3, 48))
 
 
+@pytest.mark.parametrize("dtype", sampled(DTYPES, every=10))
+def test_scalars_beside_blocks(dtype, anywhere):
+    def fn(x, one):
+        test = one != one
+        return *arithmetic(one, x), *arithmetic(one, one), (x == x) | test, x * (test + (one < 9))
+
+    check(fn, values(dtype, 5), values(dtype))
+
+
 def test_random_numbers_are_eagers(anywhere):
     def fn(x):
         return tc.rand_like(x), tc.rand(()) + x
