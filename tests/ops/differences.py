@@ -58,7 +58,7 @@ DIFFERENCES = [
         nn.functional.avg_pool1d nn.functional.avg_pool2d nn.functional.avg_pool3d
         nn.functional.cosine_embedding_loss nn.functional.local_response_norm
         nn.functional.margin_ranking_loss nn.functional.poisson_nll_loss
-        nn.functional.triplet_margin_loss nn.functional.triplet_margin_with_distance_loss
+        nn.functional.triplet_margin_loss
         """,
         "(int64|bool) RuntimeError: .* needs a floating-point",
     ),
@@ -70,6 +70,26 @@ DIFFERENCES = [
     Difference(
         "`set_float32_matmul_precision` and the switches of `backends.cudnn` and `backends.cuda` can "
         "be set, and change nothing."
+    ),
+    Difference(
+        "Some bad arguments raise `RuntimeError` where PyTorch raises `ValueError`.",
+        """
+        nn.functional.adaptive_avg_pool2d nn.functional.adaptive_avg_pool3d
+        nn.functional.adaptive_max_pool2d nn.functional.adaptive_max_pool3d
+        nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss
+        """,
+        "error AssertionError: raised RuntimeError.*, not ValueError",
+    ),
+    Difference(
+        "`batch_norm` refuses an empty vector, and `multilabel_margin_loss` a lone score.",
+        "nn.functional.batch_norm nn.functional.multilabel_margin_loss",
+        r"(Index|Runtime)Error.* input=Tensor\[size=\((0,)?\)",
+    ),
+    Difference(
+        "Half types are rounded at other steps. That shows in bfloat16 where a step is sharp: the "
+        "choice of a nearest pixel, or a softmax of large scores.",
+        "nn.functional.grid_sample nn.functional.multi_head_attention_forward",
+        "bfloat16 AssertionError: Not equal",
     ),
     Difference("A seed gives other random numbers than in PyTorch, from the same distributions."),
     Difference("`empty` and its kin give zeros."),

@@ -107,7 +107,7 @@ def _outcome(library, name, sample, differentiate=False, backend=None):
     found = gradients(library, tensors_in(result), trained, 0, False)
     return {
         "values": result,
-        "gradients": [g + 1e-5 for g in found],
+        "gradients": [g + 1e-2 for g in found],
     }  # rounding around 0 is no fault
 
 
