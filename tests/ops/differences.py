@@ -83,11 +83,11 @@ DIFFERENCES = [
     Difference(
         "`batch_norm` refuses an empty vector, and `multilabel_margin_loss` a lone score.",
         "nn.functional.batch_norm nn.functional.multilabel_margin_loss",
-        r"(Index|Runtime)Error.* input=Tensor\[size=\((0,)?\)",
+        r"(Index|Runtime)Error.*input=Tensor\[size=\((0,)?\)",
     ),
     Difference(
-        "Half types are rounded at other steps. That shows in bfloat16 where a step is sharp: the "
-        "choice of a nearest pixel, or a softmax of large scores.",
+        "In bfloat16, a few results of `grid_sample` and of attention differ from PyTorch's by more "
+        "than the test's 6%. In float32 and float64 they agree.",
         "nn.functional.grid_sample nn.functional.multi_head_attention_forward",
         "bfloat16 AssertionError: Not equal",
     ),
