@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT
+from ..ir.graph import Node
 from ..ir.primitives import Kind
 from ..ir.sym import same
 from ..runtime.plan import BAD_DIVISOR, BAD_INDEX
@@ -26,6 +27,11 @@ class Body:
         self.schedule, self.vector = schedule, schedule.vector
         self.out, self.scalars = Writer(braces=True), Scalars()
         self.buffers = buffer_names(schedule.kernel)
+        # Where a buffer's accesses start is an argument, so the steps of a loop share one kernel.
+        self.starts: dict[Node, int] = {}
+        for buffer, index in schedule.kernel.accesses():
+            offset = index.offset if isinstance(index.offset, int) else 0
+            self.starts[buffer] = min(self.starts.get(buffer, offset), offset)
         self._numbers = {expr: number for number, expr in enumerate(schedule.kernel.exprs)}
 
     def name(self, expr: Expr) -> str:
@@ -48,13 +54,18 @@ class Body:
 
         return index.text(text, self.scalars)
 
+    def _place(self, buffer: Node, index: Index, names: Names, each_lane: bool = False) -> str:
+        return self.address(
+            Index(index.terms, index.offset - self.starts[buffer]), names, each_lane
+        )
+
     def source_of(self, load: Expr) -> str:
         """A pointer to the first lane of a load that looks nothing up."""
         assert load.index is not None
-        return f"{self.buffers[load.params[0]]} + {self.address(load.index, {})}"
+        return f"{self.buffers[load.params[0]]} + {self._place(load.params[0], load.index, {})}"
 
     def destination(self, store: Store, names: Names, each_lane: bool = False) -> str:
-        return f"{self.buffers[store.buffer]} + {self.address(store.address, names, each_lane)}"
+        return f"{self.buffers[store.buffer]} + {self._place(store.buffer, store.address, names, each_lane)}"
 
     def define(self, exprs: list[Expr], names: Names) -> None:
         for expr in reachable(exprs, names.__contains__):
@@ -104,7 +115,7 @@ class Body:
             expr.dtype.short,
             self.buffers[expr.params[0]],
         )
-        first, wide = self.address(index, names), expr.dtype.itemsize >= 4
+        first, wide = self._place(expr.params[0], index, names), expr.dtype.itemsize >= 4
         if (across := self.schedule.tile_axis) and expr in self.schedule.transposed:
             row, column = (f"{axis.name} - {axis.name}_first" for axis in (across, self.vector))
             return f"load_{dtype}(&{self.name(expr)}_tile[{row}][{column}], n)"
@@ -113,7 +124,9 @@ class Body:
         if same(stride, 0):
             element = f"{buffer}[{first}]" if wide else f"load_{dtype}({buffer} + {first}, 1)[0]"
             return f"splat_{register(expr.dtype)}({element})"
-        lanes = f"EACH_LANE(n, {buffer}[{self.address(index, names, each_lane=True)}])"
+        lanes = (
+            f"EACH_LANE(n, {buffer}[{self._place(expr.params[0], index, names, each_lane=True)}])"
+        )
         return f"(v{dtype}){lanes}" if wide else f"load_{dtype}(({dtype}[W]){lanes}, W)"
 
     def store(self, store: Store, names: Names) -> None:

@@ -25,13 +25,16 @@ def generate(kernel: Kernel) -> Launch:
     schedule = Schedule(kernel)
     printer = _Printer(schedule)
     code = CFunction(printer.source())
-    return Launch(kernel.name(), "c", code, (*schedule.sharing(), *printer.size.values))
+    return Launch(
+        kernel.name(), "c", code, (*schedule.sharing(), *printer.size.values, *printer.starts)
+    )
 
 
 class _Printer:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.kernel, self.body = schedule, schedule.kernel, Body(schedule)
         self.out, self.size = self.body.out, self.body.scalars
+        self.starts: list[int] = []  # the last of the kernel's scalars
 
     def source(self) -> str:
         with self.out.block("for (i64 unit = begin; unit < end; unit++)"):
@@ -41,7 +44,11 @@ class _Printer:
         head = Writer(braces=True)
         for number, (buffer, name) in enumerate(self.body.buffers.items()):
             const = "" if buffer in self.kernel.written else "const "
-            head(f"{const}{buffer.dtype.short} *restrict {name} = buffers[{number}];")
+            kind, start = f"{const}{buffer.dtype.short} *", ""
+            if self.body.starts[buffer]:
+                start = f" + scalars[{len(self.size.values) + len(self.starts)}]"
+                self.starts.append(self.body.starts[buffer])
+            head(f"{kind}restrict {name} = ({kind})buffers[{number}]{start};")
         for number, value in enumerate(self.size.values):
             if isinstance(hint(value), float):
                 head(f"const f64 n{number} = as_f64(scalars[{number}]);")

@@ -149,9 +149,9 @@ def _divide(index: Index, size: int, count: int) -> tuple[Index, Index]:
             whole[atom] = steps
             continue
         rest[atom] = stride
-        if at_most(0, stride):
+        if stride >= 0:  # a guard, where the sign cannot be proved
             high = high + stride * (atom.extent - 1)
-        else:  # strides are sizes or, after a flip, their negatives
+        else:
             low = low + stride * (atom.extent - 1)
     start = index.offset + low
     static = isinstance(start, int) and isinstance(size, int)

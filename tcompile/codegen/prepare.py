@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..ir import primitives as P
@@ -72,11 +74,27 @@ def _movable(build: Rewriter, node: Node) -> bool:
 
 @prepare.rule(P.Cat)
 def flatten_cats(build: Rewriter, node: Node) -> Node | None:
-    nested = [_movable(build, x) and x.params == node.params for x in node.inputs]
-    if not any(nested):
-        return None
-    pieces = [p for x, opened in zip(node.inputs, nested) for p in (x.inputs if opened else [x])]
-    return build(P.Cat, pieces, *node.params)
+    """Also through slices, or writing a tensor part by part would copy it whole each time."""
+    pieces = [piece for x in node.inputs for piece in _pieces_of(build, x, node.params[0])]
+    return None if tuple(pieces) == node.inputs else build(P.Cat, pieces, *node.params)
+
+
+def _pieces_of(build: Rewriter, x: Node, dim: int) -> Sequence[Node]:
+    if _movable(build, x) and x.params[0] == dim:
+        return x.inputs
+    cat = x.inputs[0] if x.op is P.Slice and x.params[0] == dim and same(x.params[3], 1) else None
+    if cat is None or cat.op is not P.Cat or cat.params[0] != dim:
+        return [x]
+    starts, begin, end = _starts(cat), x.params[1], x.params[1] + x.params[2]
+    if not all(isinstance(bound, int) for bound in (*starts, begin, end)):
+        return [x]
+    first, last = bisect.bisect_right(starts, begin) - 1, bisect.bisect_left(starts, end) - 1
+    pieces = list(cat.inputs[first : last + 1])
+    pieces[-1] = build.narrow(pieces[-1], dim, 0, end - starts[last])
+    pieces[0] = build.narrow(
+        pieces[0], dim, begin - starts[first], pieces[0].shape[dim] - begin + starts[first]
+    )
+    return pieces
 
 
 @prepare.rule(P.Slice)

@@ -104,7 +104,7 @@ def infer(
         )
     device = device or next(iter(devices), CPU)
     if device.type == "cuda":
-        raise NotImplementedError("tensors cannot be put on a GPU yet; see docs/limits.md")
+        raise NotImplementedError("tensors cannot be put on a GPU yet; see docs/gpu.md")
     shape, dtype = primitive.infer([m or _Number((), number_dtype(metas)) for m in metas], *params)
     strides, offset, order = None, 0, None
     if primitive.strides is not None:

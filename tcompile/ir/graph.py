@@ -97,6 +97,9 @@ class Builder:
             return self(P.Reshape, [x], shape) if moved == sorted(moved) else None
         if op is not P.Flip and op is not P.Window and same_shape(shape, x.shape):
             return x
+        if op is P.Slice and x.op is P.Slice and params[0] == x.params[0]:
+            (dim, start, length, step), (_, before, _, stride) = params, x.params
+            return self(op, x.inputs, dim, before + start * stride, length, step * stride)
         if op is x.op and op in (P.Reshape, P.Expand):
             return self(op, x.inputs, shape)
         return None

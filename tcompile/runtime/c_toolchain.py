@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from . import cache as disk
 from .counters import counts
@@ -37,6 +38,10 @@ class CFunction:
     @cached_property
     def symbol(self) -> str:
         return "kernel_" + disk.key(_identity(os.environ.get("CC")), self.source, *self.flags)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `symbol`, which belongs to this process's compiler and CPU."""
+        return CFunction, (self.source, self.flags, self.alone)
 
 
 _loaded: dict[str, int] = {}

@@ -42,3 +42,15 @@ def test_one_program_at_many_sizes(name, backend, sizes):
             )
             assert_same(gradients(compiled, x, w), gradients(PROGRAMS[name], x, w), floor=1e-3)
     assert rise["fallbacks"] == 0
+
+
+def test_a_stride_whose_sign_cannot_be_proved():
+    def fn(x):
+        length = x.shape[0] - 3
+        flat = (x[:, None] * tcompile.arange(4.0) + 1).flatten()
+        return flat.narrow(0, 1, 2 * length).view(2, length)[:, 0] * 2
+
+    compiled = tcompile.compile(fn, dynamic=True)
+    for size in (9, 12, 14, 15, 7):
+        x = normal(tcompile, size)
+        assert_same(compiled(x), fn(x))

@@ -43,3 +43,7 @@ def test_without_a_compiler_numpy_runs_and_says_so(tmp_path, compiler):
     stats, warnings = step(tmp_path, CC=compiler)
     assert warnings.count("no working C compiler") == 1
     assert stats["fallbacks"] > 0 and stats["launches"]["c"] == 0
+
+
+def test_another_compiler_shares_no_kernel(tmp_path):
+    assert step(tmp_path)[0]["kernels_built"] == step(tmp_path, CC="cc -O1")[0]["kernels_built"]
