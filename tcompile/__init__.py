@@ -78,8 +78,8 @@ from .ops.shape import *
 from .ops.special import *
 from .ops.statistics import *
 from .runtime.counters import stats
-from .runtime.cpu import get_num_threads, set_num_threads
 from .runtime.memory import empty_cache
+from .runtime.threads import get_num_threads, set_num_threads
 from .serialization import load, save
 from .version import __version__
 

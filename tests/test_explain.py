@@ -23,7 +23,8 @@ def test_a_gpu_plan_is_compiled_and_nothing_runs():
     product, rows = graph["forward"]
     assert product["flops"] == 2 * 4096 * 512 * 1024
     assert rows["bytes_read"] == 4096 * 1024 * 4 == pytest.approx(rows["bytes_written"], rel=0.01)
-    assert graph["saved_bytes"] <= 2 * 4096 * 1024 * 4 <= graph["peak_bytes"]
+    eager_saves = 2 * 4096 * 1024 * 4  # the product and the result; ours has two numbers a row too
+    assert graph["saved_bytes"] <= eager_saves + 2 * 4096 * 4 <= graph["peak_bytes"]
     for kernel in graph["forward"] + graph["backward"]:
         assert kernel["kind"] == "triton" and "@triton.jit" in kernel["source"]
         assert kernel["registers"] > 0 and kernel["spill_bytes"] == 0

@@ -51,7 +51,7 @@ def encode(value: Any, tensors: list[Tensor], numbers: list[Any]) -> Template:
     """Numbers that code is likely to branch on (0, 1, dimensions, infinities) stay in the template."""
     kind = type(value)
     if kind is int:
-        if _LOWEST_DIM <= value < SMALLEST:
+        if _LOWEST_DIM <= value < SMALLEST or not -(2**63) < value < 2**63:
             return value
         numbers.append(value)
         return _INT

@@ -41,7 +41,7 @@ class Capture(Tape):
     def __init__(self, name: str, programs: Programs, fullgraph: bool) -> None:
         super().__init__()
         self.name, self.programs, self.fullgraph = name, programs, fullgraph
-        self.fears_numpy = True
+        self.fears_numpy, self.prefers_breaks = True, not fullgraph
         self.obstacle: Obstacle | None = None  # the first reason why the Python cannot be skipped
         self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}

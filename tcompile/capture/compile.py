@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..aot.region import Compiler
-from ..codegen.backends import check_backend, compile_graph, resolve_backend
+from ..codegen.names import check_backend, compiler_for
 from ..core.state import graph_break, modes, shared, state
 from ..core.tensor import Tensor
 from ..runtime.counters import log
@@ -212,9 +212,7 @@ def compile(
         raise TypeError(f"compile takes a function or a module, not {type(fn_or_module).__name__}")
     if disable:
         return fn_or_module
-    compiled = Compiled(
-        fn_or_module, fullgraph, dynamic, lambda graph: compile_graph(graph, resolve_backend(name))
-    )
+    compiled = Compiled(fn_or_module, fullgraph, dynamic, compiler_for(name))
 
     @functools.wraps(fn_or_module, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:

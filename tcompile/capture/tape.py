@@ -37,6 +37,7 @@ class Tape:
     def __init__(self) -> None:
         self.notes_origins = False
         self.fears_numpy = False  # whether NumPy code may run before the tape does
+        self.prefers_breaks = False  # where one graph would have an autograd graph unlike eager's
         self.clear()
 
     def clear(self) -> None:
@@ -112,6 +113,11 @@ class Tape:
         for place in {*effect.written, *effect.rebased} if state.grad_enabled else ():
             if place in effect.rebased or is_recorded(tensors[place]):
                 check_history_may_change(tensors[place])
+        if self.prefers_breaks and any(
+            self._shows_outside_view(tensors[p]) for p in effect.rebased
+        ):
+            self.interrupt("a view from outside gets a new history, which its base must share")
+            return self._run_now(operator, args, kwargs)
         slots = tuple(map(self.slot, tensors))
         self.calls.append(
             Call(operator, template, slots, state.grad_enabled, state.inference, state.autocast)
@@ -181,6 +187,10 @@ class Tape:
             return tensor
         root = tensor._place[2] if tensor._place[0] is self else None
         return None if root is None else self.inputs[root]
+
+    def _shows_outside_view(self, tensor: Tensor) -> bool:
+        real = self._outside(tensor)
+        return real is not None and real._view is not None
 
     def _numpy_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
         for tensor in tensors if self.snapshots else ():

@@ -13,14 +13,9 @@ from ..aot.region import Region, Request
 from ..capture.capture import Capture
 from ..capture.compile import check_options
 from ..capture.errors import Obstacle
-from ..capture.observer import Observer
 from ..capture.programs import Programs
-from ..capture.snapshot import Unguardable
-from ..codegen.backends import TARGETS
-from ..codegen.planner import plan_kernels
 from ..core.state import state, user_line
 from ..ir.graph import Graph, size_hint
-from ..runtime import triton_toolchain
 from ..runtime.plan import Launch, Plan
 
 
@@ -33,7 +28,6 @@ class _DryCapture(Capture):
 
     def __init__(self, programs: Programs, fullgraph: bool) -> None:
         super().__init__("the function", programs, fullgraph)
-        self.fears_numpy, self.notes_origins = False, True
         self.breaks: list[Obstacle] = []
         self.compiled: list[Program] = []
 
@@ -106,6 +100,11 @@ def explain(
 
     Where the function needs a tensor's value, the report has that break and goes no further.
     """
+    # Imported here, so that `import tcompile` does not wait for the code generators.
+    from ..codegen.backends import TARGETS
+    from ..codegen.planner import plan_kernels
+    from ..runtime import triton_toolchain
+
     if target != "cpu" and target not in triton_toolchain.TARGETS:
         raise ValueError(
             f"target is {target!r}; expected one of cpu, {', '.join(triton_toolchain.TARGETS)}"
@@ -116,11 +115,7 @@ def explain(
         return plan_kernels(graph, TARGETS["c" if target == "cpu" else "triton"])
 
     capture = _DryCapture(Programs("the function", dynamic, compiler), fullgraph)
-    observer = Observer(capture.cannot_be_skipped)
-    try:
-        observer.snapshot.add_roots(function=fn, args=args)
-    except Unguardable as reason:
-        capture.effect(str(reason))
+    observer = capture.observer(fn, args, {})
     outer, state.tape = state.tape, capture
     try:
         with suppress(_Stopped):
@@ -180,6 +175,8 @@ def _describe(region: Region, target: str) -> dict[str, Any]:
 
 
 def _kernel(launch: Launch, target: str) -> dict[str, Any]:
+    from ..runtime import triton_toolchain
+
     binary = triton_toolchain.build(launch.code, target) if launch.kind == "triton" else None
     code = binary.function if binary else launch.code if launch.kind == "c" else None
     described = {

@@ -1,8 +1,7 @@
-"""The back ends by name, and compiling a graph for one of them."""
+"""The back ends, and compiling a graph for one of them."""
 
 from __future__ import annotations
 
-import os
 import warnings
 from functools import cache
 from typing import Any
@@ -19,9 +18,6 @@ from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_r
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
 from .target import Target
-
-_ALIASES = {"inductor": "auto", "eager": "numpy", "aot_eager": "numpy"}
-_NAMES = ("auto", "c", "triton", "numpy")
 
 
 def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
@@ -53,21 +49,6 @@ TARGETS = {
         widest_mixed=triton_tiles.WIDEST_MIXED,
     ),
 }
-
-
-def check_backend(name: object, what: str = "backend") -> str:
-    known = _ALIASES.get(name, name) if isinstance(name, str) else None
-    if known not in _NAMES:
-        raise ValueError(f"{what} is {name!r}; expected one of {', '.join([*_NAMES, *_ALIASES])}")
-    assert known is not None
-    return known
-
-
-def resolve_backend(name: str) -> str:
-    """What a checked name means now."""
-    if name == "auto":
-        name = check_backend(os.environ.get("TCOMPILE_BACKEND") or "auto", "TCOMPILE_BACKEND")
-    return "c" if name == "auto" else name
 
 
 def compile_graph(graph: Graph, backend: str) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..capture.capture import Capture
 from ..capture.programs import Programs
-from ..codegen.backends import compile_graph, resolve_backend
+from ..codegen.names import compiler_for, resolve_backend
 from ..core.state import state
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import make_meta
@@ -39,9 +39,7 @@ def _flattened(row: Row) -> list[Tensor]:
 class _Kernels:
     def __init__(self, update: Callable[..., None], recipe: Hashable, backend: str) -> None:
         self._update = functools.partial(update, recipe)
-        self._programs = Programs(
-            "an optimizer's step", None, lambda graph: compile_graph(graph, backend)
-        )
+        self._programs = Programs("an optimizer's step", None, compiler_for(backend))
         self._known: dict[tuple[Any, ...], tuple[Any, Any, list[int]]] = {}
 
     def run(self, row: Row, numbers: Tensor) -> None:

@@ -3,41 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import operator
-import os
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 from .c_toolchain import CFunction, addresses, bundled
 from .plan import Launch
+from .threads import cores, get_num_threads
 
-MAX_THREADS = 256
 _RunPlan = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_char_p] * 3, *[ctypes.c_int] * 3)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _default_threads() -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(int(asked) if asked.isdigit() and int(asked) else _cores(), MAX_THREADS)
-
-
-_threads = _default_threads()
-
-
-def get_num_threads() -> int:
-    return _threads
-
-
-def set_num_threads(count: int) -> None:
-    """Set how many threads compiled CPU kernels use."""
-    global _threads
-    if not 1 <= operator.index(count) <= MAX_THREADS:
-        raise RuntimeError(f"set_num_threads wants 1 to {MAX_THREADS} threads, not {count}")
-    _threads = count
 
 
 class CExecutor:
@@ -47,7 +21,7 @@ class CExecutor:
 
     def __init__(self, launches: Sequence[Launch], slots: int) -> None:
         pool = CFunction(bundled("pool.c"), ("-pthread",), alone=True)
-        found = iter(addresses([pool, *(launch.code for launch in launches)], _cores()))
+        found = iter(addresses([pool, *(launch.code for launch in launches)], cores()))
         self._run = _RunPlan(next(found))
         steps: list[int] = []
         starts, scalars = [], 0
@@ -64,4 +38,6 @@ class CExecutor:
         return struct.pack("".join("d" if isinstance(v, float) else "q" for v in flat), *flat)
 
     def run(self, prepared: bytes, pointers: list[int], begin: int, end: int) -> int:
-        return self._run(self._table, prepared, self._pack(*pointers), begin, end, _threads)
+        return self._run(
+            self._table, prepared, self._pack(*pointers), begin, end, get_num_threads()
+        )

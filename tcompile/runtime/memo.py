@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,7 +56,8 @@ def remembered(
         else:
             with env.resumed(list(env.values.values())):
                 result, guards = run(), env.guards
-        disk.write([path], pickle.dumps((result, guards)))
+        with suppress(OSError):  # on a full disk, the next process does the work again
+            disk.write([path], pickle.dumps((result, guards)))
     if env is not None:
         env.guards.update(guards)
     return result

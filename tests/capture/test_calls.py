@@ -192,3 +192,20 @@ def test_modes_are_guarded():
             assert compiled(x).dtype is tc.float64
         finally:
             tc.set_default_dtype(tc.float32)
+
+
+def test_an_int_beyond_64_bits_may_change():
+    compiled, x = quick(lambda x, n: x / 10**n), tc.ones(2, dtype=tc.float64)
+    assert [compiled(x, n).tolist() for n in (3, 4, 20, 21)] == [
+        [1 / 10**n] * 2 for n in (3, 4, 20, 21)
+    ]
+
+
+def test_gradients_at_a_view_that_was_changed_in_place():
+    def run(wrap):
+        base = tc.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True) * 1
+        row = base[0]
+        out = wrap(lambda row: row.mul_(3).sin())(row)
+        return tc.autograd.grad(out.sum() + (base * base).sum(), [row, base])
+
+    assert_same(run(quick), run(lambda function: function))

@@ -1,0 +1,32 @@
+"""How many threads CPU kernels use."""
+
+from __future__ import annotations
+
+import operator
+import os
+
+MAX_THREADS = 256
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _default_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(int(asked) if asked.isdigit() and int(asked) else cores(), MAX_THREADS)
+
+
+_threads = _default_threads()
+
+
+def get_num_threads() -> int:
+    return _threads
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads compiled CPU kernels use."""
+    global _threads
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise RuntimeError(f"set_num_threads wants 1 to {MAX_THREADS} threads, not {count}")
+    _threads = count
