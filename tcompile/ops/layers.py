@@ -47,6 +47,13 @@ def _shared_out(x: Tensor, counts: Tensor) -> Tensor:
 
 
 @op
+def _limit_rows(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
+    places = checked_index(ids.reshape(-1), table.shape[0])
+    used = table[places]
+    norms = used.norm(norm_type, -1, keepdim=True)
+    table[places] = used * (max_norm / (norms + 1e-7)).where(norms > max_norm, 1)
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -65,11 +72,17 @@ def embedding(
     rows = weight.shape[0]
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise AssertionError(f"padding_idx {padding_idx} is outside the table of {rows} rows")
+    if max_norm is not None:  # an operator of its own, so that a tape sees a write without history
+        _limit_rows(weight.detach(), input, max_norm, norm_type)
+    return _look_up(input, weight, padding_idx, scale_grad_by_freq)
+
+
+@op
+def _look_up(
+    input: Tensor, weight: Tensor, padding_idx: int | None, scale_grad_by_freq: bool
+) -> Tensor:
+    rows = weight.shape[0]
     ids = checked_index(input, rows)
-    if max_norm is not None:
-        used = weight.detach()[ids]
-        norms = used.norm(norm_type, -1, keepdim=True)
-        weight.detach()[ids] = used * (max_norm / (norms + 1e-7)).where(norms > max_norm, 1)
     indices, axes, shape = select_by(weight, {0: ids})
     found = apply(P.Gather, (weight, *indices), axes, shape)
     if scale_grad_by_freq:
@@ -80,7 +93,6 @@ def embedding(
     return found.where(indices[0] != padding_idx % rows, found.detach())
 
 
-@op
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -102,9 +114,24 @@ def embedding_bag(
         raise ValueError(f"per_sample_weights must be {list(input.shape)}, as the ids are")
     if per_sample_weights is not None and mode != "sum":
         raise NotImplementedError('per_sample_weights needs mode="sum"')
-    ids, length = input.flatten(), input.numel()
-    found = embedding(ids, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-    found = cast(found, weight.dtype.wide)
+    found = embedding(
+        input.flatten(), weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    )
+    padding = None if padding_idx is None else padding_idx % weight.shape[0]
+    return _into_bags(found, input, offsets, mode, per_sample_weights, include_last_offset, padding)
+
+
+@op
+def _into_bags(
+    rows: Tensor,
+    input: Tensor,
+    offsets: Tensor | None,
+    mode: str,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding: int | None,
+) -> Tensor:
+    ids, length, found = input.flatten(), input.numel(), cast(rows, rows.dtype.wide)
     if per_sample_weights is not None:
         found = found * per_sample_weights.reshape(length, 1)
     if offsets is None:
@@ -115,16 +142,16 @@ def embedding_bag(
     # Offsets that do not start at 0 give a bag of -1, which index_add refuses.
     marks = offsets.new_zeros(length + 1).index_add(0, offsets, offsets.new_ones(offsets.shape))
     bags, count = marks[:length].cumsum(0) - 1, offsets.shape[0] - include_last_offset
-    if padding_idx is not None:  # padding goes into a last bag, which is dropped
-        bags = bags.masked_fill(ids == padding_idx % weight.shape[0], count)
+    if padding is not None:  # padding goes into a last bag, which is dropped
+        bags = bags.masked_fill(ids == padding, count)
     sizes = bags.new_zeros(count + 1).index_add(0, bags, bags.new_ones(length))[:count, None]
-    result = found.new_full((count + 1, weight.shape[1]), -math.inf if mode == "max" else 0)
+    result = found.new_full((count + 1, rows.shape[1]), -math.inf if mode == "max" else 0)
     if mode == "max":
         result = result.scatter_reduce(0, bags[:, None].expand(found.shape), found, "amax")
     else:
         result = result.index_add(0, bags, found)
     result = result[:count] / sizes.clamp(min=1) if mode == "mean" else result[:count]
-    return cast(result.where(sizes > 0, 0), weight.dtype)
+    return cast(result.where(sizes > 0, 0), rows.dtype)
 
 
 @op
