@@ -19,7 +19,7 @@ def check(name, size, backend, **options):
 
     fn, args = WORKLOADS[name].make(tcompile, size)
     compiled = tcompile.compile(fn, fullgraph=True, backend=backend, **options)
-    cotangent = make_cotangent(tcompile, out)
+    cotangent = make_cotangent(tcompile, tcompile.zeros(out.shape))
     with counted() as rise:
         for _ in range(2):  # the second call is guarded
             assert_same(step(tcompile, compiled, args, cotangent), expected)

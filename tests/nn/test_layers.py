@@ -187,10 +187,8 @@ def test_copies_and_conversions_keep_the_state(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=name)
-def test_autocast_gives_pytorchs_dtypes(case, monkeypatch):
-    monkeypatch.setattr(
-        torch.backends.mkldnn, "enabled", False
-    )  # its LSTM needs a CPU with bfloat16
+@torch.backends.mkldnn.flags(enabled=False)  # its LSTM needs a CPU with bfloat16
+def test_autocast_gives_pytorchs_dtypes(case):
 
     def dtypes(xp):
         def wrap(function):
