@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, DType
+from ..ir.dtypes import FLOAT
 from ..ir.graph import Node
 from ..ir.sym import hint
 from ..runtime.plan import Launch
 from ..runtime.triton_toolchain import TritonFunction
 from .target import rows_launch
+from .triton_scalar import pointer_type
+from .triton_tiles import power_of_two
 
 BLOCK = 1024
 
@@ -68,15 +70,11 @@ _SORT = """\
 """
 
 
-def _pointer(dtype: DType) -> str:
-    return "*" + dtype.short.replace("f", "fp")
-
-
 def _launch(node: Node, body: str, helper: str = "", **blanks: str) -> Launch:
     length, name = node.shape[-1], node.op.name
-    block = min(1 << (hint(length) - 1).bit_length(), BLOCK)
+    block = min(power_of_two(hint(length)), BLOCK)
     source = (_HEAD + body).format(name=name, block=max(block, 32), helper=helper, **blanks)
-    pointers = ("x", _pointer(node.inputs[0].dtype)), ("out", _pointer(node.dtype))
+    pointers = ("x", pointer_type(node.inputs[0].dtype)), ("out", pointer_type(node.dtype))
     code = TritonFunction(name, source, (*pointers, ("n", "i64")), ())
     return rows_launch(node, "triton", code, (node.numel // length, length))
 

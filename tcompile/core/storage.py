@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.layout import Meta
-from ..runtime.memory import bytes_at
+from ..runtime.memory import array_at
 
 
 class Storage:
@@ -28,9 +28,6 @@ class Storage:
         self.is_shared = False  # whether NumPy code has been given the memory, or gave it
         self._address = address
 
-    def fill(self, owner: Any, address: int) -> None:
-        self.owner, self._address = owner, address
-
     def address(self) -> int:
         if self._address is None:
             if self.owner is None:
@@ -42,10 +39,7 @@ class Storage:
         return self._address
 
     def array(self, meta: Meta, offset: int) -> Any:
-        itemsize = meta.dtype.itemsize
-        memory = bytes_at(self.address() + offset * itemsize, meta.span() * itemsize, self.owner)
-        strides = [stride * itemsize for stride in meta.strides]
-        array = np.ndarray(meta.shape, meta.dtype.numpy, memory, 0, strides)
+        array = array_at(self.address() + offset * meta.dtype.itemsize, meta, self.owner)
         array.flags.writeable = self.is_writable()
         return array
 
