@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from ..ir.graph import Origin
 from ..ir.primitives import DIVISION_BY_ZERO
 from ..ir.sym import concrete
 from .counters import launches
@@ -41,6 +42,14 @@ class Phase:
     release: list[int]
 
 
+class Note(NamedTuple):
+    """A rewrite that fired, or that nearly did."""
+
+    rewrite: str  # such as "attention"
+    obstacle: str | None  # why it did not fire
+    origin: Origin | None
+
+
 class Executor(Protocol):
     backend: str
 
@@ -62,6 +71,7 @@ class Plan:
     phases: list[Phase]
     executor: Executor | None = None
     allocate: Callable[[int], Any] = Block  # gives an owner of that many bytes, at its `address`
+    notes: list[Note] = field(default_factory=list)
 
     def bind(self, symbols: Symbols) -> BoundPlan:
         return BoundPlan(self, symbols)
