@@ -19,7 +19,7 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.dtypes import DType
-from ..ir.graph import Origin
+from ..ir.graph import Origin, site
 from ..ir.layout import Device, Meta, Size, make_meta
 from ..ir.sym import SMALLEST
 
@@ -223,7 +223,8 @@ def replay(
             state.grad_enabled, state.inference = call.grad_enabled and before[0], call.inference
             state.autocast = call.autocast
             if origins and state.tracer:
-                state.tracer.build.origin = origins[number]
+                name = getattr(call.operator, "__name__", "").strip("_")
+                state.tracer.build.origin = site(origins[number], name)
             args, kwargs = decode(call.arguments, map(in_slot, call.slots), numbers)
             made += tensors_in(call.operator(*args, **kwargs))
     except Exception as error:

@@ -20,6 +20,7 @@ from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.graph import Graph, Node, ancestors, extract
 from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
+from ..runtime import events
 from ..runtime.plan import Plan
 from .partition import choose_saved
 
@@ -225,8 +226,12 @@ class Region:
             for variant in known:
                 if variant.holds(**symbols):
                     return variant
-            with self.context.sizes.resumed(list(symbols.values())):
+            with (
+                events.span("backward", forward=self) as facts,
+                self.context.sizes.resumed(list(symbols.values())),
+            ):
                 known.append(self._compile_variant(request))
+                facts["region"] = known[-1].region
             return known[-1]
 
     def _compile_variant(self, request: Request) -> Variant:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.state import shared, state
 from ..core.tensor import Tensor
+from ..ir.graph import backward_site
 from ..ir.layout import META, Meta
 from ._node import AccumulateGrad, Edge, Grads, Node, checked_replacement
 
@@ -83,7 +84,10 @@ class BackwardPass:
 
     def run(self, keep: bool, ran: list[Node] | None) -> None:
         inbox, captures, send = self.inbox, self.captures, self.send
+        tracer = state.tracer
         for node, wanted in reversed(self.schedule.items()):
+            if tracer is not None and node.origin is not None:
+                tracer.build.origin = backward_site(node.origin)
             grads = inbox.pop(node, None) or [None] * len(node.metas)
             captured = captures.get(node, ())
             node.arrive(grads, captured)

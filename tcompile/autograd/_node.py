@@ -116,6 +116,8 @@ class Node:
         self.is_checked_when_idle = True
         self.operator: str | None = state.operator
         self.origin: Origin | None = user_line() if shared.anomaly else None
+        if state.tracer is not None:
+            self.origin = state.tracer.build.origin
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         """A gradient or None for each edge. It need not have the input's exact shape or dtype."""

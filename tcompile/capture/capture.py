@@ -14,6 +14,7 @@ from ..autograd.function import Function, FunctionCtx
 from ..core.state import state, user_line
 from ..core.tensor import Tensor
 from ..ir.layout import META
+from ..runtime import events
 from ..runtime.counters import counts, log
 from ..runtime.memory import bytes_at
 from .differentiate import Condition, differentiate
@@ -42,6 +43,7 @@ class Capture(Tape):
         super().__init__()
         self.name, self.programs, self.fullgraph = name, programs, fullgraph
         self.fears_numpy, self.prefers_breaks = True, not fullgraph
+        self.notes_origins = bool(events.listeners)
         self.obstacle: Obstacle | None = None  # the first reason why the Python cannot be skipped
         self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -74,14 +76,19 @@ class Capture(Tape):
 
     def give_way_to_numpy(self, reason: str) -> None:
         """Only a call whose Python is not vouched for needs this, so it is no error by itself."""
-        counts["graph_breaks"] += 1
-        log("breaks", lambda: f"{self.name}: {Obstacle(reason, *user_line())}")
+        self.note_break(reason)
         self.flush()
 
-    def interrupt(self, reason: str) -> None:
+    def note_break(self, reason: str) -> Obstacle:
         obstacle = Obstacle(reason, *user_line())
         counts["graph_breaks"] += 1
         log("breaks", lambda: f"{self.name}: {obstacle}")
+        if events.listeners:
+            events.emit("break", function=self.name, **obstacle._asdict())
+        return obstacle
+
+    def interrupt(self, reason: str) -> None:
+        obstacle = self.note_break(reason)
         if self.fullgraph:
             raise refusal(self.name, obstacle)
         self.flush()
@@ -129,7 +136,7 @@ class Capture(Tape):
             return Segment(None, None, None, inputs, [], [], [])
         active, state.tape = state.tape, None
         try:
-            with unobserved():
+            with unobserved(), events.span("run"):
                 program, bound, general = self._run(
                     recording, inputs, outputs, functions, snapshots
                 )

@@ -14,6 +14,7 @@ from ..aot.region import Compiler
 from ..codegen.names import check_backend, compiler_for
 from ..core.state import graph_break, modes, shared, state
 from ..core.tensor import Tensor
+from ..runtime import events
 from ..runtime.counters import log
 from .capture import Capture, Segment
 from .errors import Obstacle, Unguardable, refusal
@@ -117,7 +118,10 @@ class Compiled:
         observer = capture.observer(self.function, args, kwargs) if watch else None
         state.tape = capture
         try:
-            with observer if observer is not None and capture.obstacle is None else nullcontext():
+            with (
+                events.span("python", function=self.name, capture=capture),
+                observer if observer is not None and capture.obstacle is None else nullcontext(),
+            ):
                 result = self.function(*args, **kwargs)
             if modes() != before:
                 capture.effect("it leaves a mode, such as grad mode, changed")

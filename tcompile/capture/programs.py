@@ -13,6 +13,7 @@ from ..aot.recording import Call, Given, Hole, Recording, Structure
 from ..aot.region import LOCK, Compiler
 from ..aot.symbols import Row
 from ..core.state import PACKAGE, NeedsValue
+from ..runtime import events
 from ..runtime.counters import log
 from .config import config
 
@@ -58,6 +59,7 @@ class Programs:
     ) -> tuple[Program, BoundRegion] | None:
         row = recording.numbers
         if self._count >= config.recompile_limit:
+            events.emit("eager", function=self._name, reason="it has reached the recompile limit")
             if not self._warned:
                 self._warned = True
                 _warn(
@@ -68,12 +70,16 @@ class Programs:
             return None
         if self._count:
             log("recompiles", lambda: f"{self._name}: {self._why(family, recording)}")
+        cause = self._why(family, recording) if self._count and events.listeners else None
         self._families[recording.structure] = family
         try:
-            program = self._trace(family, recording, has_functions)
+            with events.span("compile", function=self._name, cause=cause) as facts:
+                program = self._trace(family, recording, has_functions)
+                facts["region"] = program.region
         except NeedsValue as obstacle:
             family.is_traceable, why = False, str(obstacle)
             log("breaks", lambda: f"{self._name} runs eagerly, since {why}")
+            events.emit("eager", function=self._name, reason=why)
             return None
         bound = program.bind(row)
         assert bound is not None

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType
-from ..ir.graph import Node
+from ..ir.graph import Node, Origin
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import hint, same
 from .index import Axis, Digit, Index, Lookup
@@ -23,7 +23,7 @@ class Expr:
     value of `index` (params: a bound on it). `args` of a load or an iota are the values that its index looks up.
     """
 
-    __slots__ = ("op", "dtype", "args", "params", "index", "axes", "depth", "age")
+    __slots__ = ("op", "dtype", "args", "params", "index", "axes", "depth", "age", "origin")
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class Expr:
         self.params = params
         self.index = index
         self.age = age
+        self.origin: Origin | None = None  # of the first node that it is an element of
         self.axes: int = index.axes if index is not None else 0  # the loops that it varies with
         self.depth: int = op.kind is Kind.REDUCE  # how many reductions must finish, one by one
         for arg in args:

@@ -65,6 +65,8 @@ class _Body:
             at = unflatten(point, permuted(root.value.shape, root.order))
             places.append(permuted(at, inverse(root.order)))
         stores = [self._store(*each) for each in zip(roots, places, per_row)]
+        for node, expr in self.computed.items():
+            expr.origin = expr.origin or node.origin
         return Kernel(
             self.rows, self.columns, [s for s in stores if s.buffer in stored], self.chunk
         )
@@ -123,7 +125,8 @@ class _Body:
         if node in self.realized:
             return self._load(node, combine(at, node.strides))
         if (node, at) not in self._elements:
-            self._elements[node, at] = self._compute(node, at)
+            expr = self._elements[node, at] = self._compute(node, at)
+            expr.origin = expr.origin or node.origin
         return self._elements[node, at]
 
     def _broadcast(self, node: Node, at: Coordinates) -> Expr:

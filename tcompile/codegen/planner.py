@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..ir.graph import Graph, Node, size_hint
+from ..ir.graph import Graph, Node, ancestors, size_hint
 from ..runtime.memory import ALIGNMENT, LARGE
 from ..runtime.plan import Address, Launch, Phase, Plan
 from .fusion import Scheduler
 from .lower import lower
 from .prepare import prepare
-from .roots import Role, own_buffers
+from .roots import Role, Root, own_buffers
 from .target import Target
 
 SMALL = 1 << 14  # temporaries up to this many bytes share one allocation
@@ -43,7 +43,15 @@ def plan_kernels(graph: Graph, target: Target) -> Plan:
             launch.bytes_read, launch.bytes_written = kernel.traffic()
             launch.flops = kernel.flops()
             steps.append((launch, kernel.buffers))
+        steps[-1][0].nodes = steps[-1][0].nodes or _computed_by(group.roots, scheduler.realized)
     return _lay_out(graph.inputs, outputs, steps)
+
+
+def _computed_by(roots: Sequence[Root], realized: set[Node]) -> list[Node]:
+    """The roots' buffers, and all that is inlined in them."""
+    own = [root.buffer for root in roots]
+    operands = [x for r in roots for x in (r.value.inputs if r.value is r.buffer else [r.value])]
+    return [*(node for node in ancestors(operands, realized) if node not in realized), *own]
 
 
 def _lay_out(inputs: list[Node], outputs: list[Node], steps: list[Step]) -> Plan:

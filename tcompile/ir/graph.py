@@ -18,6 +18,24 @@ Origin = tuple[str, int]  # the user's file and line
 _ages = itertools.count()
 
 
+class Site(tuple[str, int]):
+    """An origin that also knows the operator that was called there, as in "softmax backward"."""
+
+    operator = ""
+
+
+def site(origin: Origin | None, operator: str) -> Site | None:
+    if origin is None:
+        return None
+    made = Site(origin)
+    made.operator = operator
+    return made
+
+
+def backward_site(origin: Origin) -> Site | None:
+    return site(origin, f"{getattr(origin, 'operator', '')} backward".lstrip())
+
+
 class Node:
     __slots__ = ("op", "inputs", "params", "shape", "dtype", "numel", "origin", "age")
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from ..ir.graph import Origin
+from ..ir.graph import Node, Origin
 from ..ir.primitives import DIVISION_BY_ZERO
 from ..ir.sym import concrete
 from .counters import launches
@@ -30,6 +30,11 @@ class Launch:
     bytes_read: Any = 0
     bytes_written: Any = 0
     flops: Any = 0
+    nodes: Sequence[Node] = ()  # what it computes, for reports; empty in a plan that came from disk
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A stored plan serves any program with this graph, whose lines may be others."""
+        return vars(self) | {"nodes": ()}
 
 
 @dataclass
