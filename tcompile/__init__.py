@@ -5,29 +5,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 
-from . import (
-    amp,
-    autograd,
-    backends,
-    compiler,
-    cuda,
-    linalg,
-    nn,
-    optim,
-    random,
-    safetensors,
-    serialization,
-    special,
-    utils,
-)
-from .amp import GradScaler
+from . import autograd, backends, linalg, random, special
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
 from .backends import get_float32_matmul_precision, set_float32_matmul_precision
-from .capture.compile import compile
-from .capture.config import config
-from .capture.errors import CaptureError
-from .cli.explain import explain
 from .core.tensor import Tensor
 from .ir.dtypes import DType as dtype
 from .ir.dtypes import (
@@ -45,7 +26,7 @@ from .ir.dtypes import (
 from .ir.dtypes import bool_ as bool
 from .ir.layout import Device as device
 from .ir.layout import Size
-from .ops import missing as _missing
+from .ops import deferred as _deferred
 from .ops import spellings as _spellings
 from .ops.activation import celu, hardshrink, prelu, selu, threshold
 from .ops.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
@@ -80,7 +61,6 @@ from .ops.statistics import *
 from .runtime.counters import stats
 from .runtime.memory import empty_cache
 from .runtime.threads import get_num_threads, set_num_threads
-from .serialization import load, save
 from .version import __version__
 
 half, float, double = float16, float32, float64
@@ -90,5 +70,34 @@ clamp_, relu_, sigmoid_, tanh_ = Tensor.clamp_, Tensor.relu_, Tensor.sigmoid_, T
 exp_, index_put_, nan_to_num_ = Tensor.exp_, Tensor.index_put_, Tensor.nan_to_num_
 
 _spellings.publish(globals())
-if not _TYPE_CHECKING:
-    __getattr__ = _missing.missing_names(__name__)
+
+# The rest is imported on first use. Add a name to both branches.
+if _TYPE_CHECKING:
+    from . import amp, compiler, cuda, nn, optim, safetensors, serialization, utils
+    from .amp import GradScaler
+    from .capture.compile import compile
+    from .capture.config import config
+    from .capture.errors import CaptureError
+    from .cli.explain import explain
+    from .serialization import load, save
+else:
+    _deferred.defer(
+        globals(),
+        {
+            "amp": ".",
+            "compiler": ".",
+            "cuda": ".",
+            "nn": ".",
+            "optim": ".",
+            "safetensors": ".",
+            "serialization": ".",
+            "utils": ".",
+            "GradScaler": ".amp",
+            "compile": ".capture.compile",
+            "config": ".capture.config",
+            "CaptureError": ".capture.errors",
+            "explain": ".cli.explain",
+            "load": ".serialization",
+            "save": ".serialization",
+        },
+    )

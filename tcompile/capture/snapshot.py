@@ -15,7 +15,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from ..autograd._node import Node
 from ..autograd.function import Function
 from ..core.tensor import Tensor
 from ..ir.layout import CPU
+from ..ops.deferred import DEFERRED
 from . import allowlist
 from .errors import Unguardable
 from .guard import ABSENT, Guard, GuardSource, cell_value
@@ -40,6 +41,32 @@ _PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     slice: ("start", "stop", "step"),
 }
+
+
+class _Unloaded(NamedTuple):
+    """A module's attribute that is imported on first use."""
+
+    module: types.ModuleType
+    name: str
+
+
+class _Names:
+    """A library's attributes. Those that it imports on first use are no change to it."""
+
+    __slots__ = ("count", "module", "names")
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self.module, self.count, self.names = module, len(vars(module)), set(vars(module))
+
+    def only_loaded_more(self) -> bool:
+        scope, package = vars(self.module), self.module.__name__
+        added = scope.keys() - self.names - DEFERRED.get(package, {}).keys()
+        if not self.names <= scope.keys() or any(
+            f"{package}.{n}" not in sys.modules for n in added
+        ):
+            return False
+        self.count = len(scope)
+        return True
 
 
 class Snapshot(GuardSource):
@@ -156,7 +183,10 @@ class Snapshot(GuardSource):
 
     def _visit(self, expression: str, value: Any, path: str) -> None:
         kind = type(value)
-        if id(value) in self._variables:
+        if kind is _Unloaded:
+            getattr(value.module, value.name)
+            self._visit(*self._entry(vars(value.module), value.name, path))
+        elif id(value) in self._variables:
             self._check(f"{expression} is {self.variable(value)}", f"{path} is shared as before")
         elif issubclass(kind, Tensor):
             self._tensor(expression, value, path)
@@ -287,12 +317,16 @@ class Snapshot(GuardSource):
     def _module(self, expression: str, module: types.ModuleType, path: str) -> None:
         self._identical(self._bind(expression, module, path), module, path)
         scope, library = vars(module), allowlist.is_library(module)
-        self._check(
-            f"len({self._constant(scope)}) == {len(scope)}"
-            if library
-            else f"(*{self._constant(scope)},) == {self._constant(tuple(scope))}",
-            f"{path} has the same attributes",
-        )
+        if module.__name__ in DEFERRED:
+            names = self._constant(_Names(module))
+            same = f"len({self._constant(scope)}) == {names}.count or {names}.only_loaded_more()"
+            for name in DEFERRED[module.__name__].keys() - scope.keys():
+                self._when_named(name, ("", _Unloaded(module, name), f"{path}.{name}"))
+        elif library:
+            same = f"len({self._constant(scope)}) == {len(scope)}"
+        else:
+            same = f"(*{self._constant(scope)},) == {self._constant(tuple(scope))}"
+        self._check(same, f"{path} has the same attributes")
         self._class(type(module), path)
         for name in list(scope):
             visit = self._entry(scope, name, f"{path}.{name}")

@@ -1,0 +1,35 @@
+"""Public names that are imported on first use, which keeps `import tcompile` quick."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from .missing import lacking
+
+DEFERRED: dict[str, dict[str, str]] = {}  # by the name of the package that offers them
+
+
+def defer(namespace: dict[str, Any], homes: dict[str, str]) -> None:
+    """Give a package each name from its home, a relative module, or "." for a submodule.
+
+    Import the same names under `if TYPE_CHECKING`, so that checkers and editors see them.
+    """
+    package = namespace["__name__"]
+    DEFERRED[package] = homes
+
+    def __getattr__(name: str) -> Any:
+        if name == "__all__":  # for `import *`
+            return [each for each in __dir__() if each[0] != "_"]
+        if name not in homes:
+            raise lacking(f"module {package!r}", name)
+        if homes[name] == ".":
+            value = import_module(f"{package}.{name}")
+        else:
+            value = getattr(import_module(homes[name], package), name)
+        return namespace.setdefault(name, value)
+
+    def __dir__() -> list[str]:
+        return sorted({*namespace, *homes})
+
+    namespace.update(__getattr__=__getattr__, __dir__=__dir__)
