@@ -18,6 +18,7 @@ from ..core.tracing import TracingContext
 from ..ir.sym import concrete
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
+from .policy import Policy
 from .recording import Recording, fake_inputs, replay, replay_on
 from .region import Compiler, Region
 from .symbols import Row, Symbols
@@ -31,6 +32,7 @@ class Program:
         all_sizes: bool,
         compiler: Compiler,
         has_functions: bool,
+        policy: Policy,
     ) -> None:
         """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
         self._recording, structure = recording, recording.structure
@@ -67,6 +69,7 @@ class Program:
             edges + [now[i] for i in self.leaves],
             [fakes[i] for i in self.computed + self.rebased],
             keep_sources=has_functions,
+            policy=policy,
         )
         self._holds = context.sizes.checker()
 

@@ -23,6 +23,7 @@ from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
 from ..runtime import events
 from ..runtime.plan import Plan
 from .partition import choose_saved
+from .policy import Policy
 
 # One compilation at a time: contexts are resumed, and hold one call's sizes.
 LOCK = threading.RLock()
@@ -90,9 +91,10 @@ class Region:
         *,
         since: int = 0,
         keep_sources: bool = False,
+        policy: Policy | None = None,
     ) -> None:
         """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`."""
-        self.context, self.compiler = context, compiler
+        self.context, self.compiler, self.policy = context, compiler, policy
         self.sources, self.source_storages, self.storages = sources, source_storages, storages
         self.edges, self.outputs = edges, outputs
         self.roots = [edge for edge in map(edge_of, outputs) if edge is not None]

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..aot.policy import Policy, check_budget
 from ..aot.region import Compiler
 from ..codegen.names import check_backend, compiler_for
 from ..core.state import graph_break, modes, shared, state
@@ -56,10 +57,11 @@ class Compiled:
         fullgraph: bool,
         dynamic: bool | None,
         compiler: Compiler,
+        policy: Policy | None = None,
     ) -> None:
         self.function, self.fullgraph = function, fullgraph
         self.name = getattr(function, "__qualname__", type(function).__name__)
-        self._options = dynamic, compiler
+        self._options = dynamic, compiler, policy
         self.reset()
         _ALL.add(self)
 
@@ -185,6 +187,7 @@ def check_options(dynamic: Any, backend: Any, mode: Any, memory_budget: Any) -> 
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(map(repr, _MODES))}")
+    check_budget(memory_budget)
     if memory_budget is not None:
         raise NotImplementedError("memory_budget is not supported yet")
     return check_backend(backend)
@@ -208,7 +211,13 @@ def compile(
     """
     name = check_options(dynamic, backend, mode, memory_budget)
     again = functools.partial(
-        compile, fullgraph=fullgraph, dynamic=dynamic, backend=backend, mode=mode, disable=disable
+        compile,
+        fullgraph=fullgraph,
+        dynamic=dynamic,
+        backend=backend,
+        mode=mode,
+        memory_budget=memory_budget,
+        disable=disable,
     )
     if fn_or_module is None:
         return again
@@ -216,7 +225,9 @@ def compile(
         raise TypeError(f"compile takes a function or a module, not {type(fn_or_module).__name__}")
     if disable:
         return fn_or_module
-    compiled = Compiled(fn_or_module, fullgraph, dynamic, compiler_for(name))
+    compiled = Compiled(
+        fn_or_module, fullgraph, dynamic, compiler_for(name), Policy(name, memory_budget)
+    )
 
     @functools.wraps(fn_or_module, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:

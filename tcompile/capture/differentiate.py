@@ -73,6 +73,8 @@ def _gradients(
     accumulating: bool,
 ) -> Grads:
     places: Any = roots, targets
+    if state.tracer:
+        state.tracer.mark("backward", True)
     grads = run_backward(
         edges_of(places[0]),
         seeds,
@@ -81,6 +83,8 @@ def _gradients(
         keep_graph=keep,
         create_graph=create_graph,
     )
+    if state.tracer:
+        state.tracer.mark("backward", False)
     # A gradient may show any tensor's memory, which the tape could not describe. In a graph, a copy is free.
     with set_grad_enabled(create_graph):
         if accumulating:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..aot.node import BoundRegion
+from ..aot.policy import Policy
 from ..aot.program import Program
 from ..aot.recording import Call, Given, Hole, Recording, Structure
 from ..aot.region import LOCK, Compiler
@@ -31,7 +32,10 @@ class _Family:
 
 
 class Programs:
-    def __init__(self, name: str, dynamic: bool | None, compiler: Compiler) -> None:
+    def __init__(
+        self, name: str, dynamic: bool | None, compiler: Compiler, policy: Policy | None = None
+    ) -> None:
+        self._policy = policy or Policy()
         self._name, self._dynamic, self._compiler = name, dynamic, compiler
         self._families: dict[Structure, _Family] = {}
         self._count = 0
@@ -95,11 +99,18 @@ class Programs:
             rows = [r for r in rows if all(a == b or isinstance(a, float) for a, b in zip(r, row))]
         if len(rows) > 1 or self._dynamic:
             try:
-                return Program(recording, rows, bool(self._dynamic), self._compiler, has_functions)
+                return Program(
+                    recording,
+                    rows,
+                    bool(self._dynamic),
+                    self._compiler,
+                    has_functions,
+                    self._policy,
+                )
             except (TypeError, ValueError, AttributeError) as error:
                 why = f"its sizes stay fixed, since an operator needs them ({error})"
                 log("recompiles", lambda: f"{self._name}: {why}")
-        return Program(recording, [row], False, self._compiler, has_functions)
+        return Program(recording, [row], False, self._compiler, has_functions, self._policy)
 
     def _why(self, family: _Family, recording: Recording) -> str:
         """What tells the recording from the latest one that was compiled."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
+from ..aot.policy import Policy
 from ..aot.program import Program
 from ..aot.recording import Recording
 from ..aot.region import Region, Request
@@ -114,7 +115,8 @@ def explain(
     def compiler(graph: Graph) -> Plan:
         return plan_kernels(graph, TARGETS["c" if target == "cpu" else "triton"])
 
-    capture = _DryCapture(Programs("the function", dynamic, compiler), fullgraph)
+    policy = Policy("c" if target == "cpu" else "triton", compile_options.get("memory_budget"))
+    capture = _DryCapture(Programs("the function", dynamic, compiler, policy), fullgraph)
     observer = capture.observer(fn, args, {})
     outer, state.tape = state.tape, capture
     try:

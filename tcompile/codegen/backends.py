@@ -17,7 +17,7 @@ from ..runtime.plan import Executor, Launch
 from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_rows, triton_tiles
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
-from .target import Target
+from .target import ChunkSizes, Target
 
 
 def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
@@ -47,6 +47,7 @@ TARGETS = {
         parallel_rows=128,
         chunks=512,
         widest_mixed=triton_tiles.WIDEST_MIXED,
+        logits=ChunkSizes(32 << 20, 1024, 3),
     ),
 }
 
@@ -60,7 +61,7 @@ def compile_graph(graph: Graph, backend: str) -> Any:
     target = TARGETS[backend]
     if backend == "c":
         written = [graph.inputs[position] for position in graph.writes]
-        roles = graph.outputs, written, list(graph.writes.values())
+        roles = graph.outputs, written, list(graph.writes.values()), graph.spare, *graph.stages
         plan = remembered(
             "plans", graph.inputs + graph.nodes(), roles, lambda: plan_kernels(graph, target)
         )

@@ -42,13 +42,15 @@ class _Printer:
         if self.schedule.streams:
             self.out("fence();")
         head = Writer(braces=True)
+        shared = {b for s in self.kernel.stores if s.reuses for b in (s.buffer, s.reuses)}
         for number, (buffer, name) in enumerate(self.body.buffers.items()):
             const = "" if buffer in self.kernel.written else "const "
             kind, start = f"{const}{buffer.dtype.short} *", ""
             if self.body.starts[buffer]:
                 start = f" + scalars[{len(self.size.values) + len(self.starts)}]"
                 self.starts.append(self.body.starts[buffer])
-            head(f"{kind}restrict {name} = ({kind})buffers[{number}]{start};")
+            restrict = "" if buffer in shared else "restrict "
+            head(f"{kind}{restrict}{name} = ({kind})buffers[{number}]{start};")
         for number, value in enumerate(self.size.values):
             if isinstance(hint(value), float):
                 head(f"const f64 n{number} = as_f64(scalars[{number}]);")

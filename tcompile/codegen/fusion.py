@@ -18,6 +18,7 @@ from ..ir.sym import divide, hint, same, source
 from .index import Axis, Index
 from .kernel import Kernel
 from .lower import lower
+from .prepare import Realize
 from .roots import Role, Root, choose_realized, overwrite, roots_of
 from .target import Target
 
@@ -112,7 +113,8 @@ class Scheduler:
         for buffer, in_step in reads:
             root.reads.add(buffer)
             for writer in self._writers[buffer]:
-                fuses = in_step and writer.role in (Role.DEFINE, Role.REDUCE)
+                apart = buffer.op is Realize and bool(buffer.params)
+                fuses = in_step and writer.role in (Role.DEFINE, Role.REDUCE) and not apart
                 root.needs[writer] = fuses and root.needs.get(writer, True)
         if root.role is Role.SCATTER:
             root.needs[self._writers[root.buffer][0]] = False

@@ -63,6 +63,7 @@ class Store:
     write: Write
     per_row: bool = False
     reduction: Primitive | None = None  # how a PARTIAL or a SCATTER meets what is there
+    reuses: Node | None = None  # an IN_PLACE store's buffer may be given this one's memory
 
     def needs(self) -> list[Expr]:
         return [self.value, *lookups(self.address)]

@@ -33,7 +33,8 @@ def _only_in_kernels(*args: Any) -> Any:
     raise AssertionError("this primitive exists only between preparation and lowering")
 
 
-# A value that must have a buffer of its own.
+# A value that must have a buffer of its own. Parameters, if any, tell equal copies apart, and keep
+# its readers out of its kernel.
 Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, _only_in_kernels, cost=0)
 # Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
 Partial = Primitive("partial", Kind.OTHER, _partial_shape, _only_in_kernels)

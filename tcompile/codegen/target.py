@@ -18,6 +18,15 @@ from .kernel import Kernel
 
 
 @dataclass(frozen=True)
+class ChunkSizes:
+    """The least that a chunk of a loss's logits should have. Each chunk reads the weight again."""
+
+    nbytes: int = 8 << 20
+    rows: int = 96
+    rows_per_depth: float = 0.5  # times the matmul's inner size
+
+
+@dataclass(frozen=True)
 class Target:
     kernel: Callable[[Kernel], Launch]
     templates: dict[Primitive, Callable[[Node], Launch]]  # for what is a launch of its own
@@ -26,6 +35,7 @@ class Target:
     parallel_rows: int  # a long reduction with fewer rows than this is done in two steps
     chunks: int  # how many chunks of rows a column reduction aims for
     widest_mixed: float = math.inf  # the most columns at which row and column reductions fuse
+    logits: ChunkSizes = ChunkSizes()
 
 
 def strided(node: Node) -> tuple[Shape, int] | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..ir import primitives as P
 from ..ir.dtypes import int64
-from ..ir.graph import Builder, Node
+from ..ir.graph import Builder, Node, now
 from ..ir.layout import Meta, Shape, inverse, memory_order
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import SizeEnv, same_shape
@@ -28,6 +28,10 @@ class TracingContext:
     def __init__(self) -> None:
         self.sizes = SizeEnv()
         self.build = Builder()
+        self.marks: list[tuple[str, bool, int]] = []  # what begins or ends, and at which age
+
+    def mark(self, what: str, begins: bool) -> None:
+        self.marks.append((what, begins, now()))
 
     @contextmanager
     def active(self) -> Iterator[None]:

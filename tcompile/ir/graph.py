@@ -36,6 +36,11 @@ def backward_site(origin: Origin) -> Site | None:
     return site(origin, f"{getattr(origin, 'operator', '')} backward".lstrip())
 
 
+def now() -> int:
+    """An age between those of the nodes so far and of all later ones."""
+    return next(_ages)
+
+
 class Node:
     __slots__ = ("op", "inputs", "params", "shape", "dtype", "numel", "origin", "age")
 
@@ -154,6 +159,9 @@ class Graph:
     inputs: list[Node]
     outputs: list[Node]
     writes: dict[int, Node] = field(default_factory=dict)  # input's position -> its new value
+    spare: Sequence[Node] = ()  # inputs whose memory the caller may have no more use for
+    # The values that each stage but the last leaves in memory. Later ones compute the rest again.
+    stages: Sequence[Sequence[Node]] = ()
 
     def results(self) -> list[Node]:
         return [*self.outputs, *self.writes.values()]
