@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from .sym import SMALLEST, Symbolic, hint, same, same_shape
 
 Origin = tuple[str, int]  # the user's file and line
 _ages = itertools.count()
+VERIFY = os.environ.get("TCOMPILE_VERIFY") == "1"  # each graph, and each rewrite; the tests set it
 
 
 class Site(tuple[str, int]):
@@ -162,6 +164,12 @@ class Graph:
     spare: Sequence[Node] = ()  # inputs whose memory the caller may have no more use for
     # The values that each stage but the last leaves in memory. Later ones compute the rest again.
     stages: Sequence[Sequence[Node]] = ()
+
+    def __post_init__(self) -> None:
+        if VERIFY:
+            from .verify import verify
+
+            verify(self)
 
     def results(self) -> list[Node]:
         return [*self.outputs, *self.writes.values()]

@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .graph import Builder, Graph, Node
+from .graph import VERIFY, Builder, Graph, Node
 from .primitives import Kind, Primitive
+from .verify import verify_rewrite
 
 Rule = Callable[["Rewriter", Node], Node | None]
 
@@ -57,6 +58,8 @@ class Rewriter(Builder):
             for rule in (*self._table.get(node.op, ()), *self._table.get(node.op.kind, ())):
                 better = rule(self, node)
                 if better is not None:
+                    if VERIFY:
+                        verify_rewrite(rule.__name__, node, better)
                     self._settled[node] = better
                     self.replaced[better] = node
                     break

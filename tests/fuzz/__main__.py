@@ -1,0 +1,86 @@
+"""The long mode: `python -m tests.fuzz FIRST LAST` tries those seeds, and shrinks what fails.
+
+Each block of seeds runs in a process of its own, so a crash is reported like any other failure.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections import Counter
+
+os.environ.setdefault("TCOMPILE_VERIFY", "1")
+
+import triton.language  # noqa: F401 - once, and not in each block
+
+from .compare import UNSTABLE, WAYS, build_together, compare
+from .generate import generate
+from .shrink import shrink
+
+BLOCK = 50
+PATIENCE = 3600  # seconds, after which a block is taken to hang
+
+
+def report(seed, program, found):
+    def fails(smaller):
+        return (compare(smaller, [found.way]) or ())[:2] == found[:2]
+
+    small = shrink(program, fails)
+    found = compare(small, [found.way]) or found
+    print(f"FAILED seed {seed}, {found.way}, {found.kind}\n{small}\n{found.details}", flush=True)
+
+
+def run_block(seeds, ways, verdicts):
+    programs = [generate(seed) for seed in seeds]
+    if "c" in ways:
+        build_together(programs)
+    for seed, program in zip(seeds, programs):
+        found = compare(program, ways)
+        verdict = "clean" if found is None else UNSTABLE if found.kind == UNSTABLE else "failed"
+        if verdict == "failed":
+            report(seed, program, found)
+        verdicts.put(verdict)
+
+
+def run_apart(seeds, ways):
+    """A verdict for each seed, up to one that ends the process."""
+    context = multiprocessing.get_context("fork")
+    queue, verdicts = context.SimpleQueue(), []
+    child = context.Process(target=run_block, args=(seeds, ways, queue), daemon=True)
+    child.start()
+    child.join(PATIENCE)
+    child.kill()
+    child.join()
+    while not queue.empty():
+        verdicts.append(queue.get())
+    if len(verdicts) < len(seeds):
+        seed = seeds[len(verdicts)]
+        print(f"FAILED seed {seed}, exit code {child.exitcode}\n{generate(seed)}", flush=True)
+        verdicts.append("failed")
+    return verdicts
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int)
+    parser.add_argument("--ways", nargs="+", choices=[*WAYS, "numpy"], default=WAYS)
+    asked, counts = parser.parse_args(), Counter(clean=0, unstable=0, failed=0)
+    seed = asked.first
+    with tempfile.TemporaryDirectory(prefix="tcompile-fuzz-") as folder:
+        os.environ["TCOMPILE_CACHE_DIR"] = folder
+        compare(generate(0), asked.ways)  # each block inherits the imports and the thread pool
+        while seed <= asked.last:
+            counts.update(run_apart(range(seed, min(seed + BLOCK, asked.last + 1)), asked.ways))
+            seed = asked.first + counts.total()
+            tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+            print(
+                f"seeds {asked.first} to {seed - 1}: {tally}; {sum(os.times()[:4]):.0f} CPU-seconds",
+                flush=True,
+            )
+    return bool(counts["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

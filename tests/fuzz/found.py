@@ -1,0 +1,3 @@
+"""Shrunk programs that once failed."""
+
+FOUND = {}
