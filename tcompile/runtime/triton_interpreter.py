@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -159,6 +160,8 @@ def _corrected_interpreter() -> Iterator[None]:
             (builder, "create_fp_to_fp", cast),
             (builder, "create_dot", dot),
             (builder, "binary_op", binary),
+            # It would work out whether each sum overflows, and then never look at the answer.
+            (builder, "options", replace(builder.options, sanitize_overflow=False)),
         ):
             stack.enter_context(patch.object(owner, name, replacement))
         try:
