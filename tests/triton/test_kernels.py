@@ -1,12 +1,12 @@
 """Generated Triton against eager NumPy: interpreted, and compiled and run on a GPU."""
 
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 import pytest
-from codegen import random_programs
+from fuzz.compare import Oracle, ours
+from fuzz.generate import generate
 from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
@@ -275,7 +275,6 @@ def test_64_bit_offsets(name, anywhere):
 
 @pytest.mark.parametrize("seed", sampled(range(3000, 3100), every=34))
 def test_random_programs(seed, gpu):
-    source, inputs = random_programs.make(seed)
-    wrap = partial(tc.compile, backend="triton", fullgraph=True, dynamic=bool(seed % 2))
-    got = random_programs.run(tc, source, inputs(tc), wrap)
-    assert_same(got, random_programs.run(tc, source, inputs(tc)), floor=1.0, path=source)
+    program = generate(seed)
+    seen = program.run(tc, ours(program, "triton"))
+    assert Oracle(program).judge("triton", seen) is None, program
