@@ -20,6 +20,7 @@ from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.graph import Graph, Node, ancestors, extract
 from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
+from ..ir.sym import concrete
 from ..runtime import events
 from ..runtime.plan import Plan
 from .partition import choose_saved
@@ -92,6 +93,7 @@ class Region:
         since: int = 0,
         keep_sources: bool = False,
         policy: Policy | None = None,
+        spare: Sequence[int] = (),
     ) -> None:
         """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`."""
         self.context, self.compiler, self.policy = context, compiler, policy
@@ -122,7 +124,27 @@ class Region:
         self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
         self.stock = Stock(tuple(range(len(self.kept))))
         self.graph = extract(sources, values, writes, since)
+        self.graph.spare = [self.graph.inputs[place] for place in spare]
         self.plan = compiler(self.graph)
+
+    def is_private(self, place: int) -> bool:
+        """Whether the saved value is no source and no output, so that only the node holds it."""
+        kept = self.kept[place]
+        return not kept.is_source and kept.place >= len(self.storages)
+
+    def peak_bytes(self, variant: Variant | None, symbols: dict[str, Any]) -> int:
+        """The most that a call and its backward have in use at once, without sources and arrivals."""
+        peak = self.plan.peak_bytes(symbols)
+        if variant is None:
+            return peak
+        sizes = [concrete(node.nbytes, symbols) for node in self.graph.outputs]
+        given = {
+            slot: sizes[self.kept[place].place]
+            for slot, place in enumerate(variant.uses)
+            if self.is_private(place)
+        }
+        results = sum(sizes[: len(self.storages)])
+        return max(peak, results + variant.region.plan.peak_bytes(symbols, given))
 
     def behind(self, number: int) -> set[int]:
         """The places, as in `Request.targets`, that an output's gradient can get to."""
@@ -267,6 +289,7 @@ class Region:
             edges,
             outputs,
             since=min(tangent._storage.owner.age for tangent in self.tangents),
+            spare=[slot for slot, place in enumerate(uses) if self.is_private(place)],
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
         checks = sorted({at_hand[node] for node in unpacked if node in at_hand}.difference(uses))

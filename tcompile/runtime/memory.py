@@ -28,6 +28,7 @@ class Block:
     """Memory that returns to the pool when the last reference to it goes."""
 
     __slots__ = ("address", "nbytes", "_region", "_pool")
+    is_own = True  # no other library can see the memory without holding the block
 
     def __init__(self, nbytes: int) -> None:
         """`nbytes` comes from `size_class`."""

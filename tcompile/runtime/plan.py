@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -77,16 +78,25 @@ class Plan:
     executor: Executor | None = None
     allocate: Callable[[int], Any] = Block  # gives an owner of that many bytes, at its `address`
     notes: list[Note] = field(default_factory=list)
+    # Slots that take over an input's memory, where nothing else refers to that.
+    donors: dict[int, int] = field(default_factory=dict)
 
     def bind(self, symbols: Symbols) -> BoundPlan:
         return BoundPlan(self, symbols)
 
-    def peak_bytes(self, symbols: Symbols) -> int:
-        """The most memory in use at once, the inputs' left out."""
-        sizes = [0] * self.inputs + [concrete(size, symbols) for size in self.sizes]
-        live = peak = 0
+    def peak_bytes(self, symbols: Symbols, given: Mapping[int, int] | None = None) -> int:
+        """The most memory in use at once. Of the inputs, only those count that the caller has
+        `given` up, each with its bytes."""
+        given = given or {}
+        sizes = [given.get(slot, 0) for slot in range(self.inputs)]
+        sizes += [concrete(size, symbols) for size in self.sizes]
+        live = peak = sum(given.values())
         for phase in self.phases:
-            live += sum(sizes[slot] for slot in phase.allocate)
+            for slot in phase.allocate:
+                if self.donors.get(slot) in given:
+                    sizes[self.donors[slot]] = 0
+                else:
+                    live += sizes[slot]
             peak = max(peak, live)
             live -= sum(sizes[slot] for slot in phase.release)
         return peak
@@ -99,7 +109,12 @@ class BoundPlan:
         self._plan = plan
         sizes = [0] * plan.inputs + [size_class(concrete(size, symbols)) for size in plan.sizes]
         self._phases = [
-            ([(slot, sizes[slot]) for slot in p.allocate], p.begin, p.end, p.release)
+            (
+                [(slot, sizes[slot], plan.donors.get(slot)) for slot in p.allocate],
+                p.begin,
+                p.end,
+                p.release,
+            )
             for p in plan.phases
         ]
         self._blank: list[Any] = [0] * len(plan.sizes)
@@ -114,8 +129,11 @@ class BoundPlan:
         pointers += self._blank
         owners += self._blank
         for allocate, begin, end, release in self._phases:
-            for slot, nbytes in allocate:
-                owners[slot] = plan.allocate(nbytes)
+            for slot, nbytes, donor in allocate:
+                if donor is not None and _is_spare(owners, donor, pointers[donor], nbytes):
+                    owners[slot] = owners[donor]
+                else:
+                    owners[slot] = plan.allocate(nbytes)
                 pointers[slot] = owners[slot].address
             launches[executor.backend] += end - begin
             errors = executor.run(self._prepared, pointers, begin, end)
@@ -124,6 +142,14 @@ class BoundPlan:
             for slot in release:
                 owners[slot] = None
         return [owners[slot] for slot in plan.outputs]
+
+
+def _is_spare(owners: list[Any], slot: int, address: int, nbytes: int) -> bool:
+    """Whether it is a whole block from an allocator of ours, to which only `owners` refers."""
+    owner, probe = owners[slot], object()
+    if not getattr(owner, "is_own", False) or owner.address != address or owner.nbytes != nbytes:
+        return False
+    return sys.getrefcount(owner) == sys.getrefcount(probe) + 1
 
 
 def _exception(errors: int) -> Exception:
