@@ -158,12 +158,13 @@ def attach_function(
     ctx: FunctionCtx,
     args: Sequence[Any],
     outputs: Sequence[Any],
+    find_traces: Callable[..., dict[Arrived, _Trace]] | None = None,
 ) -> tuple[Any, ...] | None:
     """The outputs with their history, or None after a graph break."""
     on_ctx = {name: value for name, value in vars(ctx).items() if isinstance(value, Tensor)}
     values = {name: value for name, value in vars(ctx).items() if name not in on_ctx}
     try:
-        traces = _find_traces(cls, ctx, values, on_ctx, outputs)
+        traces = (find_traces or _find_traces)(cls, ctx, values, on_ctx, outputs)
     except Unsound as unsound:
         tape.interrupt(f"the Function {cls.__name__} is not traced, since {unsound}")
         return None
