@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
+import _ctypes
 import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..ir.graph import VERIFY
 from . import cache as disk
 from .counters import counts
 
@@ -26,7 +30,7 @@ SYMBOL = "KERNEL"  # what a function's source calls it
 
 
 class ToolchainError(RuntimeError):
-    """There is no C compiler, or it cannot build even the runtime."""
+    """There is no C compiler, or it fails."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,40 @@ class CFunction:
         return CFunction, (self.source, self.flags, self.alone)
 
 
-_loaded: dict[str, int] = {}
+class _Library:
+    """Loaded machine code. It is unloaded with the last plan that uses it."""
+
+    def __init__(self, content: bytes) -> None:
+        # From a copy, since a process whose mapped file is truncated or overwritten crashes.
+        for place in (None, disk.root() / disk.VERSION):  # either may forbid executing
+            try:
+                with tempfile.NamedTemporaryFile(
+                    prefix="tcompile-", suffix=".so", dir=place
+                ) as copy:
+                    copy.write(content)
+                    copy.flush()
+                    self._handle = _ctypes.dlopen(copy.name, os.RTLD_NOW)
+                break
+            except OSError as error:
+                reason = error
+        else:
+            raise ToolchainError(f"what it built cannot be loaded: {reason}")
+        weakref.finalize(self, _ctypes.dlclose, self._handle).atexit = False
+
+    def address(self, symbol: str) -> int | None:
+        try:
+            return _ctypes.dlsym(self._handle, symbol)
+        except OSError:
+            return None
+
+
+class Loaded(NamedTuple):
+    address: int
+    library: _Library  # the address is good for as long as this is held
+
+
+_libraries: weakref.WeakValueDictionary[str, _Library] = weakref.WeakValueDictionary()
+_for_ever: dict[str, _Library] = {}  # those with threads or state of their own
 
 
 def bundled(name: str) -> str:
@@ -53,9 +90,10 @@ def bundled(name: str) -> str:
 
 def _compiler(chosen: str | None) -> list[str]:
     for candidate in [chosen] if chosen else ["cc", "gcc", "clang"]:
-        name, *flags = [candidate] if os.path.isfile(candidate) else shlex.split(candidate)
-        if path := shutil.which(name):
-            return [path, *flags]
+        with suppress(ValueError):  # no words, or an open quote
+            name, *flags = [candidate] if os.path.isfile(candidate) else shlex.split(candidate)
+            if path := shutil.which(name):
+                return [os.path.abspath(path), *flags]
     raise ToolchainError(f"CC names {chosen!r}, which is not found" if chosen else "none is found")
 
 
@@ -77,51 +115,72 @@ def _identity(chosen: str | None) -> str:
     return disk.key(*command, f"{binary.st_size} {binary.st_mtime}", _FLAGS, *machine, *headers)
 
 
-def _load(function: CFunction, folder: Path) -> bool:
-    path = folder / f"{function.symbol}.so"
-    if function.symbol not in _loaded and disk.read(path) is not None:
-        address = ctypes.cast(ctypes.CDLL(str(path))[function.symbol], ctypes.c_void_p).value
-        _loaded[function.symbol] = address or 0
-    return function.symbol in _loaded
-
-
-def addresses(functions: Sequence[CFunction], jobs: int) -> list[int]:
+def load(functions: Sequence[CFunction], jobs: int) -> list[Loaded]:
     """Where each function is in this process. The missing ones are built, `jobs` files at once."""
-    folder = disk.folder("c")
-    missing = [f for f in dict.fromkeys(functions) if not _load(f, folder)]
+    wanted, folder = list(dict.fromkeys(functions)), disk.folder("c")
+    found: dict[CFunction, Loaded] = {}
+
+    def take(library: _Library, candidates: Sequence[CFunction]) -> None:
+        for function in candidates:
+            if function not in found and (address := library.address(function.symbol)):
+                if function.alone:
+                    library = _for_ever.setdefault(function.symbol, library)
+                    address = library.address(function.symbol) or 0
+                found[function], _libraries[function.symbol] = Loaded(address, library), library
+
+    for function in wanted:
+        if (library := _libraries.get(function.symbol)) is not None:
+            take(library, [function])
+    for function in wanted:
+        if function not in found and (content := disk.read(folder / f"{function.symbol}.so")):
+            with suppress(ToolchainError):
+                take(_Library(content), wanted)  # it mostly has the neighbours too
+    missing = [function for function in wanted if function not in found]
     shared = sorted((f for f in missing if not f.alone), key=lambda f: len(f.source))
     files = [[f] for f in missing if f.alone] + [shared[i::jobs] for i in range(jobs)]
-    if missing:
-        _build([file for file in files if file], folder)
-    for function in missing:
-        if not _load(function, folder):
-            raise RuntimeError(f"a kernel that was just built is gone from {folder}")
-    return [_loaded[function.symbol] for function in functions]
+    files = [file for file in files if file]
+    for file, content in zip(files, _build(files) if files else ()):
+        take(_Library(content), file)
+        if not all(function in found for function in file):
+            raise ToolchainError("what it built lacks a function")
+        disk.write([folder / f"{function.symbol}.so" for function in file], content)
+        counts["kernels_built"] += len(file)
+    return [found[function] for function in functions]
 
 
-def _build(files: list[list[CFunction]], folder: Path) -> None:
+def _build(files: list[list[CFunction]]) -> list[bytes]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tcompile-", ignore_cleanup_errors=True) as scratch:
+            return _build_in(scratch, files)
+    except OSError as error:
+        raise ToolchainError(f"it cannot be run: {error}") from error
+
+
+def _build_in(scratch: str, files: list[list[CFunction]]) -> list[bytes]:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     command = [*_compiler(os.environ.get("CC")), *_FLAGS.split(), native, f"-I{_INCLUDE}"]
     running: list[subprocess.Popen[bytes]] = []
-    with tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
-        try:
-            for number, functions in enumerate(files):
-                parts = [
-                    f"#define {SYMBOL} {f.symbol}\n{f.source}\n#undef {SYMBOL}\n" for f in functions
-                ]
-                Path(scratch, f"{number}.c").write_text("".join(parts))
-                job = [*functions[0].flags, f"{number}.c", "-o", f"{number}.so", "-lm"]
-                running.append(subprocess.Popen(command + job, cwd=scratch, stderr=subprocess.PIPE))
-            for number, (functions, process) in enumerate(zip(files, running)):
-                said = process.communicate()[1].decode(errors="replace").strip()
-                built = Path(scratch, f"{number}.so")
-                if process.returncode or not built.exists():
-                    # Only a generated kernel can be our fault; the bundled files are known to build.
-                    error = ToolchainError if functions[0].alone else RuntimeError
-                    raise error(f"{command[0]} failed: {said[:2000] or 'it printed nothing'}")
-                disk.write([folder / f"{f.symbol}.so" for f in functions], built.read_bytes())
-                counts["kernels_built"] += len(functions)
-        finally:
-            for process in running:
-                process.kill()
+    try:
+        for number, functions in enumerate(files):
+            parts = [
+                f"#define {SYMBOL} {f.symbol}\n{f.source}\n#undef {SYMBOL}\n" for f in functions
+            ]
+            Path(scratch, f"{number}.c").write_text("".join(parts), "utf-8")
+            job = [*command, *functions[0].flags, f"{number}.c", "-o", f"{number}.so", "-lm"]
+            with open(Path(scratch, f"{number}.said"), "wb") as said:
+                # In a group of its own: a Ctrl-C that the program handles must not end the build.
+                streams: Any = {"stdin": subprocess.DEVNULL, "stdout": said, "stderr": said}
+                running.append(subprocess.Popen(job, cwd=scratch, process_group=0, **streams))
+        for number, (functions, process) in enumerate(zip(files, running)):
+            if process.wait() or not Path(scratch, f"{number}.so").exists():
+                text = Path(scratch, f"{number}.said").read_text("utf-8", "replace").strip()
+                # The bundled files are known to build, but a generated kernel may be our fault.
+                error = RuntimeError if VERIFY and not functions[0].alone else ToolchainError
+                raise error(f"{command[0]} failed: {text[:2000] or 'it printed nothing'}")
+        return [Path(scratch, f"{number}.so").read_bytes() for number in range(len(files))]
+    finally:
+        for process in running:
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.wait()

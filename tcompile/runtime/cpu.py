@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from .c_toolchain import CFunction, addresses, bundled
+from .c_toolchain import CFunction, bundled, load
 from .plan import Launch
 from .threads import cores, get_num_threads
 
@@ -21,7 +21,8 @@ class CExecutor:
 
     def __init__(self, launches: Sequence[Launch], slots: int) -> None:
         pool = CFunction(bundled("pool.c"), ("-pthread",), alone=True)
-        found = iter(addresses([pool, *(launch.code for launch in launches)], cores()))
+        self._loaded = load([pool, *(launch.code for launch in launches)], cores())
+        found = (function.address for function in self._loaded)
         self._run = _RunPlan(next(found))
         steps: list[int] = []
         starts, scalars = [], 0
@@ -38,6 +39,8 @@ class CExecutor:
         return struct.pack("".join("d" if isinstance(v, float) else "q" for v in flat), *flat)
 
     def run(self, prepared: bytes, pointers: list[int], begin: int, end: int) -> int:
-        return self._run(
-            self._table, prepared, self._pack(*pointers), begin, end, get_num_threads()
-        )
+        slots, threads = self._pack(*pointers), get_num_threads()
+        # A long plan comes back now and then, so that Python can act on a signal.
+        while (outcome := self._run(self._table, prepared, slots, begin, end, threads)) < 0:
+            begin = -outcome
+        return outcome

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -47,17 +46,16 @@ def remembered(
     env = None if symbol is None else symbol.env
     text = repr((described, [[numbers[n] for n in role] for role in roles], env and env.values))
     path = disk.folder(name) / disk.key(_compiler_version(), text)
-    stored = disk.read(path)
-    if stored is not None:
-        result, guards = pickle.loads(stored)
+    stored, label = disk.read(path), path.name.encode()
+    if stored is not None and stored.startswith(label):  # and is not some other entry, renamed
+        result, guards = pickle.loads(stored[len(label) :])
     else:
         if env is None:
             result, guards = run(), {}
         else:
             with env.resumed(list(env.values.values())):
                 result, guards = run(), env.guards
-        with suppress(OSError):  # on a full disk, the next process does the work again
-            disk.write([path], pickle.dumps((result, guards)))
+        disk.write([path], label + pickle.dumps((result, guards)))
     if env is not None:
         env.guards.update(guards)
     return result

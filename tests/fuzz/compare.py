@@ -149,7 +149,7 @@ def build_together(programs):
         wanted.extend(functions)
         raise c_toolchain.ToolchainError("this is a rehearsal")
 
-    with patch.object(cpu, "addresses", collect), warnings.catch_warnings(action="ignore"):
+    with patch.object(cpu, "load", collect), warnings.catch_warnings(action="ignore"):
         for program in programs:
             function = ours(program, "c")
             try:
@@ -158,6 +158,6 @@ def build_together(programs):
             except Exception:
                 continue
     try:
-        c_toolchain.addresses(wanted, 1)
+        c_toolchain.load(wanted, 1)
     except RuntimeError:
         return

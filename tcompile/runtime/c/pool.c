@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <time.h>
 
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
 #define STORE(x, value) __atomic_store_n(&(x), value, __ATOMIC_SEQ_CST)
@@ -19,6 +20,11 @@
 #define RELAX() __asm__ volatile("" ::: "memory")
 #endif
 
+#ifndef CLOCK_MONOTONIC_COARSE
+#define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+#endif
+
+enum { PAUSE_MILLISECONDS = 100 };
 enum { NO_SCRATCH = 8, SPINS = 1 << 14 }; /* spinning bridges the gap between two launches */
 
 typedef int (*Kernel)(void *const *buffers, const int64_t *scalars, int64_t begin, int64_t end,
@@ -136,11 +142,20 @@ __attribute__((constructor)) static void set_up(void) {
     pthread_atfork(0, 0, forget_workers);
 }
 
+static int64_t milliseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
 /* table[i] is where step i stands in the table. A step is its kernel, the place of its scalars,
- * its number of buffers, and a slot and a byte offset for each of those. */
+ * its number of buffers, and a slot and a byte offset for each of those.
+ * Returns the bits of any errors, or after a while, minus the step to go on from. */
 int KERNEL(const int64_t *table, const int64_t *scalars, char *const *slots, int begin, int end,
            int threads) {
+    int64_t pause = milliseconds() + PAUSE_MILLISECONDS;
     for (int i = begin; i < end; i++) {
+        if (i > begin && milliseconds() > pause) return -i;
         const int64_t *step = table + table[i];
         void *buffers[step[2] + 1];
         for (int b = 0; b < step[2]; b++) buffers[b] = slots[step[3 + 2 * b]] + step[4 + 2 * b];
