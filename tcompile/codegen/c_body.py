@@ -1,16 +1,19 @@
 """The statements of a kernel's body as C: loads, arithmetic and stores.
 
 Every value is a vector. One that does not vary along the vector axis has equal lanes. The loop
-around a statement gives it `n`, the number of lanes in use.
+around a statement gives it `n`, the number of lanes in use. Where a step of that loop takes several
+vectors, a value is an array of them, and each statement is repeated for every `u`.
 """
 
 from __future__ import annotations
 
+import math
+
 from ..ir import primitives as P
-from ..ir.dtypes import FLOAT
+from ..ir.dtypes import FLOAT, float32
 from ..ir.graph import Node
 from ..ir.primitives import Kind
-from ..ir.sym import same
+from ..ir.sym import Symbolic, same
 from ..runtime.plan import BAD_DIVISOR, BAD_INDEX
 from .c_scalar import apply, constant, register
 from .c_schedule import Schedule
@@ -26,6 +29,7 @@ class Body:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.vector = schedule, schedule.vector
         self.out, self.scalars = Writer(braces=True), Scalars()
+        self.copies = 1  # the vectors in a step of the loop that is being printed
         self.buffers = buffer_names(schedule.kernel)
         # Where a buffer's accesses start is an argument, so the steps of a loop share one kernel.
         self.starts: dict[Node, int] = {}
@@ -36,6 +40,20 @@ class Body:
 
     def name(self, expr: Expr) -> str:
         return f"v{self._numbers[expr]}"
+
+    def each(self, statement: str) -> None:
+        self.out(statement if self.copies == 1 else f"X{self.copies}({statement})")
+
+    def declare(self, kind: str, name: str, value: str, const: bool = True) -> str:
+        """Gives the text by which later statements refer to it."""
+        if self.copies == 1:
+            self.out(f"{'const ' * const}{kind} {name} = {value};")
+            return name
+        self.out(f"{kind} {name}[{self.copies}]; X{self.copies}({name}[u] = {value};)")
+        return f"{name}[u]"
+
+    def _position(self, axis: Axis) -> str:
+        return f"({axis.name} + u * W)" if axis is self.vector and self.copies > 1 else axis.name
 
     def address(self, index: Index, names: Names, each_lane: bool = False) -> str:
         """Of the first lane, or of lane `l`."""
@@ -50,7 +68,7 @@ class Body:
                 return f"(({whole}){divided} % {self.scalars(atom.extent)})"
             if same(atom.extent, 1):
                 return None
-            return f"({atom.name} + l)" if moves else atom.name
+            return f"({self._position(atom)} + l)" if moves else self._position(atom)
 
         return index.text(text, self.scalars)
 
@@ -72,8 +90,7 @@ class Body:
             if expr not in names:
                 assert expr.op.kind is not Kind.REDUCE
                 value = self._value(expr, names)
-                names[expr] = self.name(expr)
-                self.out(f"const v{register(expr.dtype)} {names[expr]} = {value};")
+                names[expr] = self.declare(f"v{register(expr.dtype)}", self.name(expr), value)
 
     def _value(self, expr: Expr, names: Names) -> str:
         if expr.op is P.Full:
@@ -83,20 +100,18 @@ class Body:
         args, kind = [names[arg] for arg in expr.args], register(expr.dtype)
         if expr.op is P.CheckIndex:
             size, wrap, error = expr.params
-            x, zero, end = args[0], "splat_i64(0)", f"splat_i64({self.scalars(size)})"
-            if wrap:
-                x = f"select_i64(less_i64({x}, {zero}), {x} + {end}, {x})"
-            bad = f"{self.name(expr)}_bad"
-            self.out(f"const vi32 {bad} = less_i64({x}, {zero}) | less_equal_i64({end}, {x});")
-            self._report(bad, expr, BAD_INDEX[error])
-            return f"select_i64({bad}, {zero}, {x})"
+            rest = f"{self.scalars(size)}, {int(wrap)}, &errors, {BAD_INDEX[error]}"
+            if expr.axes & self.vector.axes:
+                return f"(vi64)EACH_LANE(n, checked_index({args[0]}[l], {rest}))"
+            return f"splat_i64(checked_index({args[0]}[0], {rest}))"
         if expr.op in (P.Quotient, P.Fmod) and expr.dtype.kind != FLOAT:
             self._report(f"equal_{kind}({args[1]}, splat_{kind}(0))", expr, BAD_DIVISOR)
-        return apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
+        alike = all(x.dtype is expr.dtype or _is_finite_constant(x) for x in expr.args)
+        return apply(expr.op, expr.dtype, args, expr.args[-1].dtype, alike)
 
     def _report(self, mask: str, expr: Expr, error: int) -> None:
         lanes = "n" if expr.axes & self.vector.axes else "1"
-        self.out(f"if (any({mask} & first_lanes({lanes}))) errors |= {error};")
+        self.each(f"if (any({mask} & first_lanes({lanes}))) errors |= {error};")
 
     def _iota(self, expr: Expr, index: Index, names: Names) -> str:
         stride, dtype = index.stride(self.vector), expr.dtype.short
@@ -117,13 +132,15 @@ class Body:
         )
         first, wide = self._place(expr.params[0], index, names), expr.dtype.itemsize >= 4
         if (across := self.schedule.tile_axis) and expr in self.schedule.transposed:
-            row, column = (f"{axis.name} - {axis.name}_first" for axis in (across, self.vector))
+            row, column = (f"{self._position(a)} - {a.name}_first" for a in (across, self.vector))
             return f"load_{dtype}(&{self.name(expr)}_tile[{row}][{column}], n)"
         if same(stride, 1):
             return f"load_{dtype}({buffer} + {first}, n)"
         if same(stride, 0):
             element = f"{buffer}[{first}]" if wide else f"load_{dtype}({buffer} + {first}, 1)[0]"
             return f"splat_{register(expr.dtype)}({element})"
+        if same(stride, 2) and expr.dtype is float32:
+            return f"load_alternate_f32({buffer} + {first}, n)"
         lanes = (
             f"EACH_LANE(n, {buffer}[{self._place(expr.params[0], index, names, each_lane=True)}])"
         )
@@ -140,11 +157,15 @@ class Body:
             return f"{verb}_{dtype.short}({pointer}, {value}, {count});"
 
         if store.per_row and not self.schedule.across:
-            self.out(write(self.destination(store, names), value, "1"))
+            self.each(write(self.destination(store, names), value, "1"))
         elif same(store.address.stride(self.vector), 1):
-            self.out(write(self.destination(store, names), value, "n"))
+            self.each(write(self.destination(store, names), value, "n"))
         else:
             lane = f"splat_{register(dtype)}({value}[l])"
-            self.out(
-                f"UNROLLED_LANES(n) {write(self.destination(store, names, each_lane=True), lane, '1')}"
-            )
+            pointer = self.destination(store, names, each_lane=True)
+            self.each(f"FOR_LANES(n, {write(pointer, lane, '1')})")
+
+
+def _is_finite_constant(expr: Expr) -> bool:
+    is_static = expr.op is P.Full and not isinstance(expr.params[0], Symbolic)
+    return is_static and math.isfinite(expr.params[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from ..ir import primitives as P
 from ..ir.dtypes import INTEGER, DType, float32
@@ -13,12 +14,18 @@ from ..runtime.c_toolchain import SYMBOL, CFunction
 from ..runtime.plan import Launch
 from .c_body import Body, Names
 from .c_scalar import combiner, constant, register
-from .c_schedule import NARROWEST_VECTOR, WIDEST_VECTOR, Schedule
+from .c_schedule import NARROWEST_VECTOR, SHORT_SUM, WIDEST_VECTOR, Schedule
 from .index import Axis
 from .kernel import Expr, Kernel, Pass, Store, Write, reachable
 from .writer import Writer
 
-SHORT_SUM = 64  # additions in a lane, after which a float32 sum moves on into a float64 one
+
+class _Total(NamedTuple):
+    """The variables in which a reduction builds up."""
+
+    reduction: Expr
+    parts: list[str]  # two take turns, so that a step need not wait for the last
+    wide: str | None  # the float64 that a long float32 sum moves on into
 
 
 def generate(kernel: Kernel) -> Launch:
@@ -37,7 +44,8 @@ class _Printer:
         self.starts: list[int] = []  # the last of the kernel's scalars
 
     def source(self) -> str:
-        with self.out.block("for (i64 unit = begin; unit < end; unit++)"):
+        shared_by_rows = self.schedule.owned is None
+        with self.out.block("for (i64 unit = begin; unit < end; unit++)" * shared_by_rows):
             self._unit()
         if self.schedule.streams:
             self.out("fence();")
@@ -77,7 +85,10 @@ class _Printer:
             )
             task = f"{task} / {count}"
         with ExitStack() as loops:
-            if self.kernel.chunk:
+            if schedule.owned is not None:
+                task, end = "row", size(schedule.outer_count)
+                loops.enter_context(out.block(f"for (i64 row = 0; row < {end}; row++)"))
+            elif self.kernel.chunk:
                 out(f"const i64 chunk = {task};")
                 self._column_loops(self._clear_partials)
                 rows, task = self.kernel.chunk.extent, "row"
@@ -93,7 +104,7 @@ class _Printer:
                 self._transpose_tiles(schedule.tile_axis)
                 loops.enter_context(out.block(self._loop(schedule.tile_axis)))
             if schedule.across:
-                self._vector_loop(self._row)
+                self._vector_loop(self._row, copies=schedule.row_copies)
             else:
                 self._row()
 
@@ -119,14 +130,17 @@ class _Printer:
                     f"transpose({tile}, {self.body.source_of(load)}, {stride}, {extents}, {load.dtype.itemsize});"
                 )
 
-    def _vector_loop(self, body: Callable[[], None], align_to: Store | None = None) -> None:
-        """Whole vectors, and then the lanes that are left."""
+    def _vector_loop(
+        self, body: Callable[[], None], align_to: Store | None = None, copies: int = 1
+    ) -> None:
+        """Steps of `copies` whole vectors, and then the lanes that are left."""
         out, axis = self.out, self.schedule.vector
         j, (first, last) = axis.name, self._bounds(axis)
-        whole = isinstance(axis.extent, int) and axis.extent % WIDEST_VECTOR == 0
+        whole = isinstance(axis.extent, int) and axis.extent % (copies * WIDEST_VECTOR) == 0
         with out.block(""):
             out(f"i64 {j} = {first};")
-            if align_to is not None and not whole:  # only aligned vectors can stream
+            if align_to is not None:  # only aligned vectors can stream
+                whole = False
                 with out.block(""):
                     out(
                         f"const int n = least(lanes_to_boundary({self.body.destination(align_to, {})}), {last} - {j});"
@@ -134,23 +148,32 @@ class _Printer:
                     with out.block("if (n)"):
                         body()
                     out(f"{j} += n;")
-            with out.block(f"for (; {j} + W <= {last}; {j} += W)"):
+            step = "W" if copies == 1 else f"{copies} * W"
+            with out.block(f"for (; {j} + {step} <= {last}; {j} += {step})"):
                 out("const int n = W;")
+                self.body.copies = copies
                 body()
-            if not whole:
+                self.body.copies = 1
+            if not whole and copies == 1:
                 with out.block(f"if ({j} < {last})"):
                     out(f"const int n = {last} - {j};")
                     body()
+            elif not whole:
+                with out.block(f"for (; {j} < {last}; {j} += W)"):
+                    out(f"const int n = least({last} - {j}, W);")
+                    body()
 
-    def _column_loops(self, body: Callable[[], None], align_to: Store | None = None) -> None:
+    def _column_loops(
+        self, body: Callable[[], None], align_to: Store | None = None, copies: int = 1
+    ) -> None:
         with ExitStack() as loops:
             for axis in self.kernel.columns:
                 if axis is self.schedule.vector:
-                    return self._vector_loop(body, align_to)
-                if self.schedule.across and at_most(self.kernel.column_count, NARROWEST_VECTOR):
+                    return self._vector_loop(body, align_to, copies)
+                if self.schedule.across and at_most(axis.extent, NARROWEST_VECTOR):
                     self.out(
                         f"#pragma GCC unroll {NARROWEST_VECTOR}"
-                    )  # passes then share their loads
+                    )  # passes may then share loads
                 loops.enter_context(self.out.block(self._loop(axis)))
             body()
 
@@ -170,7 +193,11 @@ class _Printer:
     def _row(self) -> None:
         names: Names = {}
         saved: set[Expr] = set()
-        varies = self.schedule.varies
+        varies, owned = self.schedule.varies, self.schedule.owned
+        if owned is not None:
+            self.body.define([owned.value], names)
+            place = f"{names[owned.value]}[0]"
+            self.out(f"if ({place} < begin || {place} >= end) continue;")
         for sweep in self.schedule.passes:
             needed = reachable(sweep.needs(), lambda e: e in saved or not varies(e))
             self.body.define([e for e in needed if not varies(e)], names)
@@ -182,65 +209,87 @@ class _Printer:
             self.body.store(store, names)
 
     def _pass(self, sweep: Pass, inside: list[Expr], outside: Names, saved: set[Expr]) -> None:
-        out, schedule, name = self.out, self.schedule, self.body.name
+        out, schedule, name, each = self.out, self.schedule, self.body.name, self.body.each
         kept = [expr for expr in inside if expr in schedule.kept]
-        long = not at_most(schedule.steps_in_a_row(), SHORT_SUM)
-        long_sums = [r for r in sweep.reductions if long and r.op is P.Sum and r.dtype is float32]
-        for r in sweep.reductions:
-            start = self._neutral(r.op, r.dtype)
-            out(f"v{register(r.dtype)} {name(r)} = {start}, {name(r)}_other = {start};")
-        for r in long_sums:
-            out(f"vf64 {name(r)}_wide = {{0}};")
+        totals = [
+            self._start(r, schedule.has_long_rows and r.op is P.Sum and r.dtype is float32)
+            for r in sweep.reductions
+        ]
+        long_sums = [total for total in totals if total.wide]
+        steps = f"steps{schedule.passes.index(sweep)}"
         if long_sums:
-            out(f"int steps{long_sums[0].depth} = 0;")
+            out(f"int {steps} = 0;")
         if kept:
             out("kept = (void *)scratch;")
 
         def body() -> None:
+            copies = self.body.copies
+            slot = "kept->" if copies == 1 else "kept[u]."
             for load, step in schedule.prefetched() if sweep is schedule.longest_pass else ():
-                out(f"__builtin_prefetch({self.body.source_of(load)} + {self.size(step)}, 0, 2);")
-            names = outside | {e: f"kept->{name(e)}" for e in kept if e in saved}
+                fetch = (
+                    f"__builtin_prefetch({self.body.source_of(load)} + {self.size(step)}, 0, 2);"
+                )
+                each(
+                    fetch
+                    if copies == 1
+                    else f"if (u % {8 // min(load.dtype.itemsize, 8)} == 0) {fetch}"
+                )
+            names = outside | {e: slot + name(e) for e in kept if e in saved}
             self.body.define(inside, names)
             for expr in kept:
                 if expr not in saved:
-                    out(f"kept->{name(expr)} = {names[expr]};")
-            for r in sweep.reductions:
-                self._accumulate(r, names[r.args[0]])
+                    each(f"{slot}{name(expr)} = {names[expr]};")
+            for total in totals:
+                self._accumulate(total, names[total.reduction.args[0]])
             for store in sweep.stores:
                 self.body.store(store, names)
             if long_sums:
-                with out.block(f"if (++steps{long_sums[0].depth} % {SHORT_SUM} == 0)"):
-                    for total in map(name, long_sums):
-                        out(f"{total}_wide += CONVERT({total} + {total}_other, vf64);")
-                        out(f"{total} = {total}_other = splat_f32(0);")
+                added = 1 if schedule.across else copies
+                with out.block(f"if (({steps} += {added}) % {SHORT_SUM} == 0)"):
+                    for total in long_sums:
+                        self._for_totals(
+                            f"{total.wide} += CONVERT({' + '.join(total.parts)}, vf64);"
+                        )
+                        self._for_totals(f"{' = '.join(total.parts)} = splat_f32(0);")
             if kept:
-                out("kept++;")
+                out(f"kept += {copies};")
 
-        # Aligning shifts the lanes, which kept values and reproducible sums cannot bear.
-        streamed = (
-            [] if kept or sweep.reductions else list(filter(schedule.can_stream, sweep.stores))
-        )
-        self._column_loops(body, streamed[0] if streamed else None)
-        for r in sweep.reductions:
-            self._finish(r, r in long_sums)
-            outside[r] = name(r)
+        self._column_loops(body, schedule.aligned_to(sweep), schedule.copies_in(sweep))
+        for total in totals:
+            outside[total.reduction] = self._finish(total)
 
-    def _accumulate(self, reduction: Expr, value: str) -> None:
-        """Two accumulators take turns, so that a step need not wait for the last."""
-        total, (op, dtype) = self.body.name(reduction), (reduction.op, reduction.dtype)
-        kind = register(dtype)
-        if not self.schedule.across:
+    def _for_totals(self, statement: str) -> None:
+        """Vectors across rows each have totals of their own. Those along a row share them."""
+        (self.body.each if self.schedule.across else self.out)(statement)
+
+    def _start(self, reduction: Expr, is_long: bool) -> _Total:
+        name, kind = self.body.name(reduction), f"v{register(reduction.dtype)}"
+        start = self._neutral(reduction.op, reduction.dtype)
+        names = [name] if self.schedule.row_copies > 1 else [name, f"{name}_other"]
+        parts = [self.body.declare(kind, each, start, const=False) for each in names]
+        wide = is_long and self.body.declare("vf64", f"{name}_wide", "(vf64){0}", const=False)
+        return _Total(reduction, parts, wide or None)
+
+    def _accumulate(self, total: _Total, value: str) -> None:
+        op, dtype = total.reduction.op, total.reduction.dtype
+        kind, first, last = register(dtype), total.parts[0], total.parts[-1]
+        if not self.schedule.across and self.body.copies == 1:
             value = f"n == W ? {value} : select_{kind}(first_lanes(n), {value}, {self._neutral(op, dtype)})"
-        self.out(f"const v{kind} {total}_next = {combiner(op, dtype)}({total}_other, {value});")
-        self.out(f"{total}_other = {total}, {total} = {total}_next;")
+        value = f"{combiner(op, dtype)}({last}, {value})"
+        if first == last:
+            self.body.each(f"{first} = {value};")
+        else:
+            self.body.each(f"{{ const v{kind} next = {value}; {last} = {first}, {first} = next; }}")
 
-    def _finish(self, reduction: Expr, has_wide_part: bool) -> None:
-        total, dtype = self.body.name(reduction), reduction.dtype
-        combine = combiner(reduction.op, dtype)
-        self.out(f"{total} = {combine}({total}, {total}_other);")
-        if has_wide_part:
-            self.out(f"{total} = CONVERT({total}_wide + CONVERT({total}, vf64), vf32);")
+    def _finish(self, total: _Total) -> str:
+        dtype, result, each = total.reduction.dtype, total.parts[0], self.body.each
+        combine = combiner(total.reduction.op, dtype)
+        for other in total.parts[1:]:
+            each(f"{result} = {combine}({result}, {other});")
+        if total.wide:
+            each(f"{result} = CONVERT({total.wide} + CONVERT({result}, vf64), vf32);")
         if not self.schedule.across:
-            self.out(f"ACROSS_LANES({combine}, {total});")
+            each(f"ACROSS_LANES({combine}, {result});")
         if dtype.kind == INTEGER and dtype.itemsize < 4:
-            self.out(f"{total} = fit_{dtype.short}({total});")
+            each(f"{result} = fit_{dtype.short}({result});")
+        return result

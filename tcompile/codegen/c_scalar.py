@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, bool_
+from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, bfloat16, bool_
 from ..ir.primitives import Primitive
 from ..ir.sym import Symbolic
 from .target import Scalars
@@ -65,14 +65,19 @@ def _cast(x: str, source: DType, dtype: DType) -> str:
     return _fit(x if have == want else f"CONVERT({x}, v{want})", dtype)
 
 
-def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
-    """`source` is the dtype of the last operand, and `dtype` that of the result."""
+def apply(op: Primitive, dtype: DType, args: list[str], source: DType, alike: bool = False) -> str:
+    """`source` is the dtype of the last operand, and `dtype` that of the result.
+
+    `alike`: no operand has more precision than the result, unless it is a finite constant.
+    """
     if op is P.Cast:
         return _cast(args[0], source, dtype)
     if source.kind == BOOL and op in _ON_MASKS:
         return _ON_MASKS[op].format(*args)
     if op in _INFIX:
         text = f"{args[0]} {_INFIX[op]} {args[1]}"
+        if alike and dtype is bfloat16:
+            return f"round_bf16({text})"
     elif op in (P.Neg, P.Not):
         text = f"{'-' if op is P.Neg else '~'}{args[0]}"
     else:

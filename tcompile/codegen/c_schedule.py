@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..ir import primitives as P
 from ..ir.dtypes import float32
 from ..ir.sym import at_most, ceil_div, hint, same
-from .index import Axis, Index
+from .index import Axis, Index, Lookup
 from .kernel import Expr, Kernel, Pass, Store, Write, reachable
 
 NARROWEST_VECTOR, WIDEST_VECTOR = 4, 8  # lanes
@@ -16,6 +17,11 @@ STREAMING_BYTES = 24 << 20  # a kernel that moves more than this would only flus
 WORTH_KEEPING = 10  # instructions that cost more to repeat than a store and a load in the cache
 LONGEST_KEPT_ROW = 1 << 17
 LONG_BLOCK = 4096
+LONG_STREAM = 256  # elements; a shorter row is not worth aligning
+SHORT_SUM = 64  # additions in a lane, after which a float32 sum moves on into a float64 one
+SHORT_ROW = 16  # up to here, a row costs more to combine than its columns cost to gather
+WORTH_OVERLAPPING = 1 << 19  # elements; a smaller kernel would not repay the longer build
+LONG_CHAIN = 16  # instructions
 TILE = 64  # as in runtime/c/vector.h
 
 
@@ -31,17 +37,65 @@ class Schedule:
         rows, columns = kernel.rows, kernel.columns
         self.across = bool(kernel.reductions and rows and not kernel.chunk) and (
             kernel.contiguous_bytes(rows[-1]) > kernel.contiguous_bytes(columns[-1])
-            or hint(columns[-1].extent) < min(NARROWEST_VECTOR, hint(rows[-1].extent))
+            or hint(columns[-1].extent) < min(self._shortest_row(), hint(rows[-1].extent))
         )
         self.vector = rows[-1] if self.across else columns[-1]
         self.tile_axis, self.transposed = self._choose_tile()
         self.outer = [axis for axis in rows if axis not in (self.vector, self.tile_axis)]
         self.outer_count = math.prod(axis.extent for axis in self.outer)
         self.tasks = ceil_div(self.outer_count, kernel.chunk.extent if kernel.chunk else 1)
-        self.blocks = self._choose_blocks()
+        self.owned = self._choose_destination()
+        self.blocks = {} if self.owned else self._choose_blocks()
+        self.has_long_rows = not at_most(self.steps_in_a_row(), SHORT_SUM)
         self.streams = sum(kernel.traffic()) > STREAMING_BYTES and not self.across
         self.kept = self._values_to_keep()
         self.longest_pass = max(self.passes, key=self._own_cost, default=None)
+        self.row_copies = self._choose_row_copies()
+
+    def _shortest_row(self) -> int:
+        return SHORT_ROW if len(self.passes) > 1 else NARROWEST_VECTOR + 1
+
+    def _choose_destination(self) -> Lookup | None:
+        """For a scatter of whole rows: each thread reads every index, and takes a range of them.
+
+        The rows that meet in one place are then still added in order.
+        """
+        store = next((s for s in self.kernel.stores if s.write is Write.SCATTER), None)
+        if store is None or self._keeps_apart(store.address):
+            return None
+        found = [
+            a for a in store.address.terms if isinstance(a, Lookup) and not self.varies(a.value)
+        ]
+        is_wide = hint(self.vector.extent) >= 2 * WIDEST_VECTOR
+        return max(found, key=lambda a: hint(a.extent)) if found and is_wide else None
+
+    def _overlap(self, exprs: list[Expr]) -> int:
+        """How many vectors a step takes, so that one's operations fill the waits of another's."""
+        kernel, extent = self.kernel, hint(self.vector.extent)
+        if hint(kernel.row_count) * hint(kernel.column_count) < WORTH_OVERLAPPING:
+            return 1
+        if any(e.dtype.itemsize == 8 and e.axes & self.vector.axes for e in exprs):
+            return 1  # these already take two registers
+        copies = 4 if len(exprs) <= 64 else 2 if len(exprs) <= 128 else 1
+        step = copies * WIDEST_VECTOR
+        return copies if extent >= 4 * step or extent % step < WIDEST_VECTOR <= extent else 1
+
+    def _choose_row_copies(self) -> int:
+        if not self.across or any(map(self._is_gathered, self.kernel.loads)):
+            return 1
+        return self._overlap(self.kernel.exprs)
+
+    def copies_in(self, sweep: Pass) -> int:
+        inside = [
+            e for e in reachable(sweep.needs(), lambda e: not self.varies(e)) if self.varies(e)
+        ]
+        if self._own_cost(sweep) < LONG_CHAIN or any(
+            s.write is Write.SCATTER for s in sweep.stores
+        ):
+            return 1
+        if sweep.reductions and self.has_long_rows and len(self.kernel.columns) > 1:
+            return 1  # a sum must move into float64 at the same places in every kernel
+        return self._overlap(inside)
 
     def varies(self, expr: Expr) -> bool:
         return bool(expr.axes & self.kernel.column_axes)
@@ -77,7 +131,18 @@ class Schedule:
 
     def _cost(self, roots: list[Expr], at_hand: set[Expr]) -> int:
         computed = reachable(roots, lambda e: e in at_hand or not self.varies(e))
-        return sum(e.op.cost for e in computed if self.varies(e) and e not in at_hand)
+        return sum(
+            WORTH_KEEPING if self._is_gathered(e) else e.op.cost
+            for e in computed
+            if self.varies(e) and e not in at_hand
+        )
+
+    def _is_gathered(self, expr: Expr) -> bool:
+        """Whether it is a load that takes its lanes one by one."""
+        if expr.op is not P.Input or expr.index is None or expr in self.transposed:
+            return False
+        stride = expr.index.stride(self.vector)
+        return not any(same(stride, quick) for quick in (0, 1, 2))
 
     def _own_cost(self, sweep: Pass) -> int:
         """Without the values that earlier passes keep for it."""
@@ -110,13 +175,35 @@ class Schedule:
 
     def can_stream(self, store: Store) -> bool:
         plain = store.write is Write.PLAIN and store.buffer.dtype is float32 and not store.per_row
-        return self.streams and plain and same(store.address.stride(self.vector), 1)
+        if not (self.streams and plain and same(store.address.stride(self.vector), 1)):
+            return False
+        # Plain stores to some vectors of a cache line, and streaming ones to others, are very slow.
+        (sweep,) = [each for each in self.passes if store in each.stores]
+        return self._is_aligned(store) or self._may_shift(sweep)
+
+    def _is_aligned(self, store: Store) -> bool:
+        steps = [step for atom, step in store.address.terms.items() if atom is not self.vector]
+        return all(hint(step) % WIDEST_VECTOR == 0 for step in (*steps, store.address.offset))
+
+    def _may_shift(self, sweep: Pass) -> bool:
+        """Aligning shifts the lanes, which kept values and reproducible sums cannot bear."""
+        if sweep.reductions or hint(self.vector.extent) < LONG_STREAM:
+            return False
+        return set(self.kept).isdisjoint(reachable(sweep.needs(), lambda e: not self.varies(e)))
+
+    def aligned_to(self, sweep: Pass) -> Store | None:
+        """The store for whose sake a pass starts with part of a vector."""
+        streamed = list(filter(self.can_stream, sweep.stores))
+        return streamed[0] if streamed and not self._is_aligned(streamed[0]) else None
 
     def prefetched(self) -> list[tuple[Expr, int]]:
         """Loads, each with the distance to its next row. Later passes would leave memory idle."""
+        direct = [(x, x.index) for x in self.kernel.loads if x.index is not None and not x.args]
+        if self.row_copies > 1:  # the columns are too many streams for the processor to follow
+            along = [x for x, i in direct if same(i.stride(self.vector), 1) and self.varies(x)]
+            return [(load, self.blocks[self.vector]) for load in along]
         if not self.streams or len(self.passes) < 2 or not self.outer:
             return []
-        direct = [(x, x.index) for x in self.kernel.loads if x.index is not None and not x.args]
         steps = [(x, i.stride(self.outer[-1])) for x, i in direct if same(i.stride(self.vector), 1)]
         return [(load, step) for load, step in steps if step is not None and not same(step, 0)]
 
@@ -127,6 +214,8 @@ class Schedule:
         each = sum(self._own_cost(sweep) + 4 * len(sweep.stores) + 2 for sweep in self.passes)
         total = hint(kernel.row_count) * hint(kernel.column_count) * (each + 3 * len(kernel.loads))
         grain = max(TASK_COST * hint(units) // max(total, 1), hint(units) // 32, 1)
+        if self.owned is not None:
+            return self.owned.extent, 0 if total > 2 * TASK_COST else self.owned.extent, 0
         for store in kernel.stores:
             if store.write is Write.SCATTER:  # places may repeat, and sums must keep their order
                 together = (

@@ -61,13 +61,34 @@ def test_error_in_ulps(name, points):
         tcompile.from_numpy(points)
     ).numpy()
     with np.errstate(all="ignore"):
-        expected = exact(points.astype(np.float64))
+        assert_within_ulps(got, exact(points.astype(np.float64)), bound)
+
+
+def assert_within_ulps(got, expected, bound):
+    with np.errstate(all="ignore"):
         rounded = expected.astype(np.float32)
         ordinary = np.isfinite(rounded)
         error = np.abs(got - expected)[ordinary] / np.spacing(np.abs(rounded[ordinary]))
     assert error.max() <= bound
     np.testing.assert_array_equal(got[~ordinary], rounded[~ordinary])
     np.testing.assert_array_equal(np.signbit(got[ordinary]), np.signbit(rounded[ordinary]))
+
+
+def test_error_of_pow_in_ulps(points):
+    rng = np.random.default_rng(1)
+    special = np.array([*SPECIAL, 2, -2, 3, -3, 0.5, -0.5, 2.0**24 - 1, 2.0**31, 1 + 2.0**-23])
+    pairs = [
+        (np.repeat(special, len(special)), np.tile(special, len(special))),
+        (points, rng.permutation(points)),
+        (points, rng.integers(-9, 9, len(points))),
+        (rng.uniform(0.5, 2, 100_000), rng.uniform(-260, 260, 100_000)),  # errors are magnified
+    ]
+    with np.errstate(all="ignore"):
+        x, y = (np.concatenate(side, dtype=np.float32, casting="unsafe") for side in zip(*pairs))
+        x, y = (np.where(np.isnan(each), np.nan, each) for each in (x, y))  # only quiet ones
+        expected = np.power(x.astype(np.float64), y.astype(np.float64))
+    got = tcompile.compile(tcompile.pow, backend="c")(*map(tcompile.from_numpy, (x, y)))
+    assert_within_ulps(got.numpy(), expected, 2.0)
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])

@@ -1,6 +1,6 @@
 /* The pointwise primitives on vectors, named <primitive>_<register type>.
  *
- * The float32 polynomials are minimax fits; tests/test_c_functions.py holds their error in ulps.
+ * The float32 polynomials are minimax fits; tests/codegen/test_c_functions.py holds their error in ulps.
  * What has no vector form here calls libm for each lane.
  */
 #ifndef TCOMPILE_FUNCTIONS_H
@@ -20,7 +20,7 @@
     BY_LANE2(name, f32, __builtin_##name##f(a[l], b[l])) BY_LANE2(name, f64, __builtin_##name(a[l], b[l]))
 LIBM(abs, fabs) LIBM(floor, floor) LIBM(round, rint) LIBM(sqrt, sqrt) LIBM(exp, exp) LIBM(expm1, expm1)
 LIBM(log, log) LIBM(log1p, log1p) LIBM(tanh, tanh) LIBM(erf, erf) LIBM(sin, sin) LIBM(cos, cos)
-LIBM2(pow) LIBM2(atan2) LIBM2(fmod)
+BY_LANE2(pow, f64, __builtin_pow(a[l], b[l])) LIBM2(atan2) LIBM2(fmod)
 
 /* `at_most` and `at_least` keep a NaN in x. */
 #ifdef AVX2
@@ -62,32 +62,40 @@ INLINE i64 whole_power(i64 base, i64 exponent) {
     BY_LANE2(pow, T, whole_power(a[l], b[l]))
 INTEGERS(i32) INTEGERS(i64)
 
-/* Splits x into k ln 2 + r, and returns e^r - 1. */
-INLINE vf32 exp_parts(vf32 x, vi32 *k) {
-    vf32 shifted = mad(x, F(1.44269504f), F(0x1.8p23f)), n = shifted - 0x1.8p23f;
-    vf32 r = mad(n, F(2.12194440e-4f), mad(n, F(-0.693359375f), x));
-    vf32 p = mad(mad(F(1.388250758e-03f), r, F(8.366580475e-03f)), r, F(4.166720182e-02f));
-    p = mad(mad(p, r, F(1.666654318e-01f)), r, F(4.999999814e-01f));
-    *k = (vi32)shifted - 0x4b400000;
-    return mad(p, r * r, r);
+/* An index from a tensor. A bad one is reported, and 0 stands in for it. */
+INLINE i64 checked_index(i64 index, i64 size, int wraps, int *errors, int error) {
+    if (wraps && index < 0) index += size;
+    if (__builtin_expect((u64)index < (u64)size, 1)) return index;
+    return *errors |= error, 0;
 }
-INLINE vf32 power_of_two(vi32 k) { return (vf32)((k + 127) << 23); }
 
+/* Splits x into k ln 2 + r, and returns r. The low bits of `biased` are k + bias. */
+INLINE vf32 exp_remainder(vf32 x, f32 bias, vu32 *biased) {
+    vf32 shifted = mad(x, F(1.44269504f), F(0x1.8p23f + bias)), minus_k = (0x1.8p23f + bias) - shifted;
+    *biased = (vu32)shifted;
+    return mad(minus_k, F(-2.12194440e-4f), mad(minus_k, F(0.693359375f), x));
+}
+INLINE vf32 exp_series(vf32 r) { /* (e^r - 1 - r) / r^2 */
+    vf32 p = mad(mad(F(1.388250758e-03f), r, F(8.366580475e-03f)), r, F(4.166720182e-02f));
+    return mad(mad(p, r, F(1.666654318e-01f)), r, F(4.999999814e-01f));
+}
+/* e^r 2^k, given k + 254. Two factors reach the denormals, and overflow. At the lower clamp both
+ * are zero, so that a masked softmax does not pay for an underflow. */
+INLINE vf32 exp_clamp(vf32 x) { return at_least(at_most(x, F(89.f)), F(-176.f)); }
+INLINE vf32 exp_scaled(vf32 r, vu32 biased) {
+    vu32 half = biased >> 1 << 23;
+    return mad(mad(exp_series(r), r, F(1.f)), r, F(1.f)) * (vf32)half * (vf32)((biased << 23) - half);
+}
 INLINE vf32 exp_f32(vf32 x) {
-    vi32 k, zero = x < -104.f;
-    if (__builtin_expect(!any(~((abs_f32(x) < 87.f) | zero)), 1)) {
-        vf32 p = exp_parts(x, &k) + 1.f;
-        return (vf32)(((vi32)p + (k << 23)) & ~zero);
-    }
-    vf32 p = exp_parts(at_least(at_most(x, F(89.f)), F(-104.f)), &k);
-    vf32 half = power_of_two(k >> 1); /* two steps reach the denormals, and overflow */
-    return mad(p, half, half) * power_of_two(k - (k >> 1));
+    vu32 biased;
+    vf32 r = exp_remainder(exp_clamp(x), 254, &biased);
+    return exp_scaled(r, biased);
 }
 
 INLINE vf32 small_expm1(vf32 x) { /* |x| < 80 */
-    vi32 k;
-    vf32 p = exp_parts(x, &k), scale = power_of_two(k);
-    return mad(p, scale, scale - 1.f);
+    vu32 biased;
+    vf32 r = exp_remainder(x, 127, &biased), scale = (vf32)(biased << 23);
+    return mad(mad(exp_series(r), r * r, r), scale, scale - 1.f);
 }
 INLINE vf32 expm1_f32(vf32 x) {
     return with_sign_of(select_f32(x > 20.f, exp_f32(x), small_expm1(at_least(x, F(-20.f)))), x);
@@ -97,20 +105,57 @@ INLINE vf32 tanh_f32(vf32 x) {
     return with_sign_of(t / (t + 2.f), x);
 }
 
-INLINE vf32 log_f32(vf32 x) {
-    vi32 tiny = x < 0x1p-126f, bits = (vi32)select_f32(tiny, x * 0x1p23f, x);
-    vi32 k = (bits - 0x3f3504f3) >> 23; /* x = 2^k (1 + f), with 1 + f in [sqrt(1/2), sqrt(2)) */
-    vf32 f = (vf32)(bits - (k << 23)) - 1.f, n = CONVERT(k - (tiny & 23), vf32);
-    vf32 p = mad(mad(F(-7.634429908e-02f), f, F(1.276155036e-01f)), f, F(-1.316019505e-01f));
+/* The lanes that are not positive, normal and finite. */
+INLINE vi32 unusual(vf32 x) { return (vi32)x + 0x7f800000 > (i32)0xfeffffff; }
+/* Splits such an x into 2^k (1 + f), with 1 + f in [sqrt(1/2), sqrt(2)), and returns f. */
+INLINE vf32 log_fraction(vf32 x, vi32 *k) {
+    *k = ((vi32)x - 0x3f3504f3) >> 23;
+    return (vf32)((vi32)x - (*k << 23)) - 1.f;
+}
+INLINE vf32 log_of_parts(vf32 f, vi32 k) {
+    vf32 n = CONVERT(k, vf32), p = mad(mad(F(-7.634429908e-02f), f, F(1.276155036e-01f)), f, F(-1.316019505e-01f));
     p = mad(mad(mad(p, f, F(1.420176247e-01f)), f, F(-1.662335648e-01f)), f, F(2.000122667e-01f));
     p = mad(mad(mad(p, f, F(-2.500082106e-01f)), f, F(3.333333171e-01f)), f, F(-0.5f));
-    vf32 y = mad(n, F(0.693359375f), mad(p, f * f, n * -2.12194440e-4f) + f);
-    y = select_f32(x == 0.f, F(-INF), select_f32(x < INF, y, x));
-    return (vf32)((vi32)y | (x < 0.f));
+    return mad(n, F(0.693359375f), mad(p, f * f, n * -2.12194440e-4f) + f);
+}
+/* y, but the logarithm where x is zero, negative or not finite. */
+INLINE vf32 with_special_logs(vf32 y, vf32 x) {
+    return (vf32)((vi32)select_f32(x == 0.f, F(-INF), select_f32(x < INF, y, x)) | (x < 0.f));
+}
+INLINE vf32 log_f32(vf32 x) {
+    vi32 k;
+    vf32 f = log_fraction(x, &k);
+    if (__builtin_expect(!any(unusual(x)), 1)) return log_of_parts(f, k);
+    vi32 tiny = x < 0x1p-126f;
+    f = log_fraction(select_f32(tiny, x * 0x1p23f, x), &k);
+    return with_special_logs(log_of_parts(f, k - (tiny & 23)), x);
 }
 INLINE vf32 log1p_f32(vf32 x) {
-    vf32 u = 1.f + x, y = log_f32(u); /* x - (u - 1) is what the addition lost */
-    return with_sign_of(select_f32(abs_f32(y) < INF, y + (x - (u - 1.f)) / u, y), x);
+    vi32 k;
+    vf32 u = 1.f + x, f = log_fraction(u, &k);
+    vf32 y = log_of_parts(f, k) + (x - (u - 1.f)) / u; /* x - (u - 1) is what the addition lost */
+    return with_sign_of(__builtin_expect(any(unusual(u)), 0) ? with_special_logs(y, u) : y, x);
+}
+
+static __attribute__((noinline, unused)) vf32 pow_by_lane(vf32 a, vf32 b) {
+    LANES(W) a[l] = __builtin_powf(a[l], b[l]);
+    return a;
+}
+/* e^(y log |x|), with the exponent in float64: its error is the result's relative error. */
+INLINE vf32 pow_f32(vf32 x, vf32 y) {
+    vi32 k, zero = (x == 0.f) & (y > 0.f);
+    vf32 size = select_f32(zero, F(1.f), abs_f32(x));
+    vf64 f = CONVERT(log_fraction(size, &k), vf64), s = f / (f + 2.), z = s * s, zz = z * z;
+    vf64 series = (2. + z * (2. / 3)) + zz * ((2. / 5 + z * (2. / 7)) + zz * (2. / 9 + z * 0.1861));
+    vf64 exponent = CONVERT(y, vf64) * (CONVERT(k, vf64) * 0.6931471805599453 + s * series);
+    vf32 high = CONVERT(exponent, vf32), clamped = exp_clamp(high);
+    vf32 low = (vf32)((vi32)CONVERT(exponent - CONVERT(high, vf64), vf32) & (high == clamped));
+    vu32 biased;
+    vf32 r = exp_remainder(clamped, 254, &biased);
+    vi32 odd = CONVERT(y, vi32) << 31, whole = round_f32(y) == y;
+    vi32 bits = ((vi32)exp_scaled(r + low, biased) & ~zero) | ((vi32)x & odd & whole) | ((x < 0.f) & ~whole);
+    vi32 rare = unusual(size) | ~(abs_f32(y) < 0x1p30f);
+    return __builtin_expect(any(rare), 0) ? select_f32(rare, pow_by_lane(x, y), (vf32)bits) : (vf32)bits;
 }
 
 INLINE vf32 erf_f32(vf32 x) {

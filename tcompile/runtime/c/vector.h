@@ -23,6 +23,13 @@
 #define FOUR_LANES(i, n, x) LANE(i, n, x), LANE(i + 1, n, x), LANE(i + 2, n, x), LANE(i + 3, n, x)
 #define LANES(n) for (int l = 0; l < (n); l++)
 #define UNROLLED_LANES(n) _Pragma("GCC unroll 8") LANES(n)
+/* A statement for each lane l below n. */
+#define IF_LANE(i, n, ...) { enum { l = i }; if (l < W && l < (n)) { __VA_ARGS__ } }
+#define TWO_LANES(i, n, ...) IF_LANE(i, n, __VA_ARGS__) IF_LANE(i + 1, n, __VA_ARGS__)
+#define FOR_LANES(n, ...) { TWO_LANES(0, n, __VA_ARGS__) TWO_LANES(2, n, __VA_ARGS__) TWO_LANES(4, n, __VA_ARGS__) TWO_LANES(6, n, __VA_ARGS__) }
+/* A statement for each of 2 or 4 neighbouring vectors u. Their long chains of operations then overlap. */
+#define X2(...) { enum { u = 0 }; __VA_ARGS__ } { enum { u = 1 }; __VA_ARGS__ }
+#define X4(...) X2(__VA_ARGS__) { enum { u = 2 }; __VA_ARGS__ } { enum { u = 3 }; __VA_ARGS__ }
 #define CONVERT __builtin_convertvector
 #ifdef __clang__
 #define PICK __builtin_shufflevector
@@ -37,6 +44,7 @@ typedef unsigned short u16, f16, bf16;
 typedef int i32;
 typedef unsigned u32;
 typedef long long i64;
+typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
 
@@ -56,16 +64,75 @@ INLINE int any(vi32 mask) {
 
 /* Memory */
 
-#define PLAIN_ACCESS(T)                                                                            \
-    INLINE v##T read_##T(const T *p, int n) {                                                      \
-        v##T v = {0};                                                                              \
-        __builtin_memcpy(&v, p, n * sizeof(T));                                                    \
-        return v;                                                                                  \
+/* Part of a vector goes through registers: a short memcpy is a call, and reading its result stalls. */
+typedef u64 words2 __attribute__((vector_size(16)));
+INLINE u64 read_word(const u8 *p, int bytes) {
+    u64 word = 0;
+    u32 four;
+    u16 two;
+    if (bytes >= 8) return __builtin_memcpy(&word, p, 8), word;
+    if (bytes & 1) word = p[bytes - 1];
+    if (bytes & 2) __builtin_memcpy(&two, p + (bytes & 4), 2), word = word << 16 | two;
+    if (bytes & 4) __builtin_memcpy(&four, p, 4), word = word << 32 | four;
+    return word;
+}
+INLINE void write_word(u8 *p, u64 word, int bytes) {
+    if (bytes >= 8) return (void)__builtin_memcpy(p, &word, 8);
+    if (bytes & 4) __builtin_memcpy(p, &word, 4), p += 4, word >>= 32;
+    if (bytes & 2) __builtin_memcpy(p, &word, 2), p += 2, word >>= 16;
+    if (bytes & 1) *p = word;
+}
+#define SHORT_PART(T) /* a vector of at most 16 bytes */                                           \
+    INLINE v##T read_part_##T(const T *p, int n) {                                                 \
+        const int bytes = n * sizeof(T);                                                           \
+        words2 words = {read_word((u8 *)p, bytes), bytes > 8 ? read_word((u8 *)p + 8, bytes - 8) : 0}; \
+        return (union { words2 words; v##T v; }){words}.v;                                         \
     }                                                                                              \
-    INLINE void write_##T(T *p, v##T v, int n) { __builtin_memcpy(p, &v, n * sizeof(T)); }         \
+    INLINE void write_part_##T(T *p, v##T v, int n) {                                              \
+        const int bytes = n * sizeof(T);                                                           \
+        const words2 words = (union { v##T v; words2 words; }){v}.words;                           \
+        write_word((u8 *)p, words[0], bytes);                                                      \
+        if (bytes > 8) write_word((u8 *)p + 8, words[1], bytes - 8);                               \
+    }
+#define PART_BY_LANE(T)                                                                            \
+    INLINE v##T read_part_##T(const T *p, int n) { return (v##T)EACH_LANE(n, p[l]); }              \
+    INLINE void write_part_##T(T *p, v##T v, int n) { FOR_LANES(n, p[l] = v[l];) }
+#define MASKED_PART(T)                                                                             \
+    INLINE v##T read_part_##T(const T *p, int n) {                                                 \
+        return n == 1 ? (v##T){*p} : (v##T)__builtin_ia32_maskloadps256((const vf32 *)p, first_lanes(n)); \
+    }                                                                                              \
+    INLINE void write_part_##T(T *p, v##T v, int n) {                                              \
+        if (__builtin_constant_p(n)) __builtin_memcpy(p, &v, n * sizeof(T));                       \
+        else __builtin_ia32_maskstoreps256((vf32 *)p, first_lanes(n), (vf32)v);                    \
+    }
+SHORT_PART(u8) SHORT_PART(i8) SHORT_PART(i16) SHORT_PART(u16) PART_BY_LANE(i64) PART_BY_LANE(f64)
+#ifdef AVX2
+MASKED_PART(i32) MASKED_PART(f32)
+#else
+PART_BY_LANE(i32) PART_BY_LANE(f32)
+#endif
+
+#define PLAIN_ACCESS(T)                                                                            \
+    typedef v##T unaligned_##T __attribute__((aligned(1)));                                        \
+    INLINE v##T read_##T(const T *p, int n) { return n == W ? *(const unaligned_##T *)p : read_part_##T(p, n); } \
+    INLINE void write_##T(T *p, v##T v, int n) {                                                   \
+        if (n == W) *(unaligned_##T *)p = v;                                                       \
+        else write_part_##T(p, v, n);                                                              \
+    }                                                                                              \
     INLINE v##T splat_##T(T x) { return x - (v##T){0}; }
 PLAIN_ACCESS(u8) PLAIN_ACCESS(i8) PLAIN_ACCESS(i16) PLAIN_ACCESS(u16)
 PLAIN_ACCESS(i32) PLAIN_ACCESS(i64) PLAIN_ACCESS(f32) PLAIN_ACCESS(f64)
+
+/* p[0], p[2], p[4] and so on. The second load starts early, so as not to read past the last. */
+INLINE vf32 load_alternate_f32(const f32 *p, int n) {
+    if (n != W) return (vf32)EACH_LANE(n, p[2 * l]);
+    const vi32 low = (vi32)read_f32(p, W), high = (vi32)read_f32(p + W - 1, W);
+#if W == 8
+    return (vf32)PICK(low, high, 0, 2, 4, 6, 9, 11, 13, 15);
+#else
+    return (vf32)PICK(low, high, 0, 2, 5, 7);
+#endif
+}
 
 /* tile[j][i] = from[i * stride + j], for elements of `size` bytes. */
 enum { TILE = 64 };
@@ -146,13 +213,17 @@ COMPARE(less, <) COMPARE(less_equal, <=) COMPARE(equal, ==) COMPARE(not_equal, !
 
 /* The narrow types: widen_ brings stored bits into a register, narrow_ takes them back. */
 
+typedef short shorts8 __attribute__((vector_size(16)));
 #if defined(AVX2) && !defined(__clang__) /* GCC converts by halves, in a dozen instructions */
 typedef char bytes16 __attribute__((vector_size(16)));
-typedef short shorts8 __attribute__((vector_size(16)));
 typedef i64 longs2 __attribute__((vector_size(16)));
 INLINE vi32 widen_u8(vu8 v) { return __builtin_ia32_pmovzxbd256((bytes16)(longs2){(i64)v}); }
 INLINE vi32 widen_u16(vu16 v) { return __builtin_ia32_pmovzxwd256((shorts8)v); }
+INLINE vu16 narrow_u16(vi32 v) { /* from 0 to 65535 */
+    return (vu16)__builtin_ia32_packusdw128(__builtin_ia32_si_si256(v), __builtin_ia32_vextractf128_si256(v, 1));
+}
 #else
+INLINE vu16 narrow_u16(vi32 v) { return CONVERT(v, vu16); }
 INLINE vi32 widen_u8(vu8 v) { return CONVERT(CONVERT(v, vu16), vi32); }
 INLINE vi32 widen_u16(vu16 v) { return CONVERT(v, vi32); }
 #endif
@@ -167,13 +238,27 @@ INLINE vi32 fit_u8(vi32 v) { return v & 255; }
 INLINE vi32 fit_i8(vi32 v) { return v << 24 >> 24; }
 INLINE vi32 fit_i16(vi32 v) { return v << 16 >> 16; }
 
-INLINE vf32 fit_bf16(vf32 x) { /* to nearest, ties to even */
-    vu32 bits = (vu32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
-    return select_f32(x != x, splat_f32(__builtin_nanf("")), (vf32)rounded);
-}
+/* To nearest, ties to even. A NaN survives only if its low half is zero, as when it comes from bf16. */
+INLINE vf32 round_bf16(vf32 x) { return (vf32)(((vu32)x + 0x7fff + ((vu32)x >> 16 & 1)) & 0xffff0000); }
+INLINE vf32 fit_bf16(vf32 x) { return select_f32(x != x, splat_f32(__builtin_nanf("")), round_bf16(x)); }
 INLINE vf32 widen_bf16(vu16 v) { return (vf32)(widen_u16(v) << 16); }
-INLINE vu16 narrow_bf16(vf32 x) { return CONVERT((vu32)x >> 16, vu16); }
+INLINE vu16 narrow_bf16(vf32 x) { return narrow_u16((vi32)((vu32)x >> 16)); }
 
+#if defined(AVX2) && defined(__F16C__)
+INLINE vu16 narrow_f16(vf32 x) { return (vu16)__builtin_ia32_vcvtps2ph256(x, 0); }
+#ifdef __clang__
+typedef __fp16 halves __attribute__((vector_size(16)));
+INLINE vf32 widen_f16(vu16 v) { return CONVERT((halves)v, vf32); }
+#else
+INLINE vf32 widen_f16(vu16 v) { return __builtin_ia32_vcvtph2ps256((shorts8)v); }
+#endif
+INLINE vf32 fit_f16(vf32 x) { return widen_f16(narrow_f16(x)); }
+#elif defined(__aarch64__)
+typedef __fp16 halves __attribute__((vector_size(8)));
+INLINE vu16 narrow_f16(vf32 x) { return (vu16)CONVERT(x, halves); }
+INLINE vf32 widen_f16(vu16 v) { return CONVERT((halves)v, vf32); }
+INLINE vf32 fit_f16(vf32 x) { return widen_f16(narrow_f16(x)); }
+#else
 INLINE vf32 fit_f16(vf32 x) {
     /* Adding a number 2^13 times larger rounds away the 13 bits that float16 lacks. */
     vi32 sign = (vi32)x & (i32)0x80000000;
@@ -194,6 +279,7 @@ INLINE vu16 narrow_f16(vf32 x) {
     bits = select_i32(size >= 0x7f800000, 0x7c00 | ((x != x) & 0x200), bits);
     return CONVERT(bits | ((vi32)x >> 16 & 0x8000), vu16);
 }
+#endif
 
 #define NARROW_ACCESS(T, BITS, REGISTER)                                                           \
     INLINE v##REGISTER load_##T(const T *p, int n) { return widen_##T(read_##BITS(p, n)); }        \
@@ -201,12 +287,7 @@ INLINE vu16 narrow_f16(vf32 x) {
 NARROW_ACCESS(b8, u8, i32) NARROW_ACCESS(u8, u8, i32) NARROW_ACCESS(i8, i8, i32)
 NARROW_ACCESS(i16, i16, i32) NARROW_ACCESS(f16, u16, f32) NARROW_ACCESS(bf16, u16, f32)
 
-INLINE vf32 load_f32(const f32 *p, int n) {
-#ifdef AVX2 /* a short memcpy is a call, and reading its result as one vector stalls */
-    if (n != W && n != 1) return __builtin_ia32_maskloadps256((const vf32 *)p, first_lanes(n));
-#endif
-    return read_f32(p, n);
-}
+#define load_f32 read_f32
 #define load_i32 read_i32
 #define load_i64 read_i64
 #define load_f64 read_f64
