@@ -42,6 +42,10 @@ class Programs:
         self._warned = False
         self.failed_guard: str | None = None  # that made the current call run its Python
 
+    def expect(self, recording: Recording) -> None:
+        """Let the next program of this structure serve these numbers too."""
+        self._families.setdefault(recording.structure, _Family()).rows.append(recording.numbers)
+
     def find(self, recording: Recording, has_functions: bool) -> tuple[Program, BoundRegion] | None:
         """None if it has to run eagerly: past the limit, or where no graph can express it."""
         row = recording.numbers

@@ -24,6 +24,7 @@ class Site(tuple[str, int]):
     """An origin that also knows the operator that was called there, as in "softmax backward"."""
 
     operator = ""
+    forward: Origin | None = None  # for a derivative, the call that it differentiates
 
 
 def site(origin: Origin | None, operator: str) -> Site | None:
@@ -34,8 +35,11 @@ def site(origin: Origin | None, operator: str) -> Site | None:
     return made
 
 
-def backward_site(origin: Origin) -> Site | None:
-    return site(origin, f"{getattr(origin, 'operator', '')} backward".lstrip())
+def backward_site(origin: Origin) -> Site:
+    made = Site(origin)
+    made.operator = f"{getattr(origin, 'operator', '')} backward".lstrip()
+    made.forward = getattr(origin, "forward", None) or origin
+    return made
 
 
 def now() -> int:

@@ -1,0 +1,233 @@
+"""A report as tables. Users' text only ever goes in as `Text`, never as markup."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from .describe import Data
+from .stages import printable, short_lines, short_place
+
+PIPE_WIDTH = 160
+NARROW = 100  # below this, a kernel takes two lines
+MOST_OPS = 8
+
+
+def console(file: IO[str] | None = None, width: int | None = None) -> Console:
+    file = file or sys.stdout
+    if width is None and not file.isatty() and not os.environ.get("COLUMNS", "").isdigit():
+        width = PIPE_WIDTH
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def show(parts: Iterable[RenderableType]) -> None:
+    out = console()
+    if not out.is_terminal:
+        return print(as_text(parts, out.width))
+    for part in parts:
+        out.print(part)
+
+
+def as_text(parts: Iterable[RenderableType], width: int | None = None) -> str:
+    text = io.StringIO()
+    out = Console(
+        file=text,
+        width=width or shutil.get_terminal_size((PIPE_WIDTH, 0)).columns,
+        color_system=None,
+        force_jupyter=False,
+        markup=False,
+        emoji=False,
+    )
+    for part in parts:
+        out.print(part)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _scaled(value: float, units: Sequence[str], step: int = 1000) -> str:
+    for unit in units:
+        if value < 999.5 or unit == units[-1]:
+            break
+        value /= step
+    return f"{value:.3g} {unit}".strip() if value < 999.5 else f"{value:,.0f} {unit}"
+
+
+def size(nbytes: float) -> str:
+    return _scaled(nbytes, ("B", "kB", "MB", "GB", "TB", "PB"))
+
+
+def count(number: float) -> str:
+    return _scaled(number, ("", "k", "M", "G", "T", "P"))
+
+
+def duration(seconds: float) -> str:
+    return _scaled(round(seconds * 1e9, 1), ("ns", "us", "ms", "s"))
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def table(*columns: str) -> Table:
+    """A column whose name starts with ">" holds figures, and is never wrapped."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for name in columns:
+        is_figure = name.startswith(">")
+        made.add_column(
+            name.lstrip(">"),
+            justify="right" if is_figure else "left",
+            no_wrap=is_figure,
+            overflow="fold",
+        )
+    return made
+
+
+def title(text: str, rest: str = "") -> Text:
+    return Text.assemble("\n", (text, "bold"), rest)
+
+
+def alike(entries: Iterable[Data], key: Callable[[Data], Hashable]) -> list[list[Data]]:
+    """Equal layers give equal entries, which are shown once."""
+    groups: dict[Hashable, list[Data]] = {}
+    for entry in entries:
+        groups.setdefault(key(entry), []).append(entry)
+    return list(groups.values())
+
+
+def _times(group: Sequence[Any]) -> str:
+    return f" x{len(group)}" if len(group) > 1 else ""
+
+
+def ops(kernel: Data) -> str:
+    """Derivatives get a prime, as in softmax'."""
+    names = [name.replace(" backward", "'") for name in kernel["ops"]]
+    more = [f"+{len(names) - MOST_OPS}"] if len(names) > MOST_OPS else []
+    return printable(" ".join(names[:MOST_OPS] + more))
+
+
+class _Kernels:
+    """One half's table, in the form that fits the terminal."""
+
+    def __init__(self, kernels: list[Data]) -> None:
+        self._groups = alike(
+            kernels, lambda k: (k["source"], k["bytes_read"], k["flops"], repr(k["lines"]), ops(k))
+        )
+
+    def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
+        rows = [(group, _figures(group[0])) for group in self._groups]
+        names = list(dict.fromkeys(name for _, figures in rows for name in figures))
+        wide = table("id", "kernel", "ops", "lines", *(f">{name}" for name in names))
+        wide.columns[0].no_wrap = True
+        for group, figures in rows:
+            first = group[0]
+            label, name = Text(first["id"] + _times(group), "dim"), Text(first["name"], "cyan")
+            lines = Text(short_lines(first["lines"]), "green")
+            if options.max_width >= NARROW:
+                wide.add_row(label, name, Text(ops(first)), lines, *map(figures.get, names))
+                continue
+            yield Text(" ").join([label, name, lines, Text(ops(first))])
+            yield Text("    ") + Text(", ").join(Text(f"{n} ") + x for n, x in figures.items())
+        if options.max_width >= NARROW:
+            yield wide
+
+
+def _figures(kernel: Data) -> dict[str, Text]:
+    figures = {
+        "read": Text(size(kernel["bytes_read"])),
+        "written": Text(size(kernel["bytes_written"])),
+        "FLOPs": Text(count(kernel["flops"])),
+    }
+    if kernel["registers"] is not None:
+        figures["regs"] = Text(str(kernel["registers"]))
+        figures["spills"] = Text(size(kernel["spill_bytes"]), "red" * bool(kernel["spill_bytes"]))
+        figures["shared"] = Text(size(kernel["shared_bytes"]))
+    return figures | {"estimate": Text(duration(kernel["estimated_seconds"]))}
+
+
+def summary(content: Data) -> Iterator[RenderableType]:
+    machine, graphs = content["machine"], content["graphs"]
+    yield Text.assemble(
+        (printable(content["function"]), "bold"),
+        f" for {content['target']} ({machine['name']}): {plural(len(graphs), 'graph')}, ",
+        f"{plural(len(content['breaks']), 'break')}, {plural(len(content['guards']), 'guard')}",
+    )
+    for number, graph in enumerate(graphs, 1):
+        if len(graphs) > 1:
+            yield title(f"Graph {number}")
+        yield from _graph(graph)
+    yield from obstacles(content)
+    if graphs:
+        yield Text(
+            f"\nTimes are roofline estimates, for {size(machine['bytes_per_second'])}/s and "
+            "peak arithmetic. Nothing was run.",
+            "dim",
+        )
+
+
+def _graph(graph: Data) -> Iterator[RenderableType]:
+    if graph["symbols"]:
+        values = ", ".join(f"{name} = {value}" for name, value in graph["symbols"].items())
+        yield Text(f"Sizes are symbolic. The figures are for {values}.")
+    for half in ("forward", "backward"):
+        if kernels := graph[half]:
+            moved = sum(kernel["bytes_read"] + kernel["bytes_written"] for kernel in kernels)
+            seconds = sum(kernel["estimated_seconds"] for kernel in kernels)
+            yield title(
+                half.title(),
+                f": {plural(len(kernels), 'launch')}, {size(moved)} moved, "
+                f"{duration(seconds)} estimated",
+            )
+            yield _Kernels(kernels)
+    inputs = sum(entry["is_input"] for entry in graph["saved"])
+    also = f", and {plural(inputs, 'input')}" if inputs else ""
+    yield title(
+        "Saved for backward",
+        f": {size(graph['saved_bytes'])}{also}. "
+        f"Peak memory, inputs aside: {size(graph['peak_bytes'])}",
+    )
+    made = [entry for entry in graph["saved"] if not entry["is_input"]]
+    saved = table("result of", "line", "type", ">size", "why")
+    groups = alike(made, lambda e: (e["op"], e["file"], e["line"], e["type"], e["reason"]))
+    for group in sorted(groups, key=lambda group: -len(group) * group[0]["bytes"]):
+        first = group[0]
+        where, total = Text(short_place(first), "green"), size(len(group) * first["bytes"])
+        op = Text(printable(first["op"]) + _times(group))
+        saved.add_row(op, where, Text(first["type"]), total, first["reason"])
+    if made:
+        yield saved
+    if graph["recomputed"]:
+        lines = alike(graph["recomputed"], lambda entry: (entry["file"], entry["line"]))
+        said = (
+            f"{short_place(line[0])} {' '.join(dict.fromkeys(e['op'] for e in line))}".strip()
+            for line in lines
+        )
+        yield title("Recomputed in backward", f": {printable('; '.join(said))}")
+    if graph["rewrites"]:
+        yield title("Rewrites")
+    for group in alike(graph["rewrites"], repr):
+        first = group[0]
+        outcome = Text("fired") if first["fired"] else Text(f"missed: {first['reason']}", "yellow")
+        what = f"  {first['name']}{_times(group)} ({first['half']}) "
+        yield Text.assemble(what, (short_place(first), "green"), " ", outcome)
+
+
+def obstacles(content: Data) -> Iterator[RenderableType]:
+    for found in content["breaks"]:
+        yield Text.assemble(
+            (f"\nBreak at {short_place(found)}", "bold yellow"),
+            f": {printable(found['reason'])}.\n",
+            "What follows it needs real values: `tcompile trace` shows the rest.",
+        )
+    if content["replayed"]:
+        yield Text.assemble(
+            ("\nThe Python runs on every call", "bold yellow"),
+            f": {printable(content['replayed'])}",
+        )
