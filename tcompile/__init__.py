@@ -59,7 +59,7 @@ from .ops.shape import *
 from .ops.special import *
 from .ops.statistics import *
 from .runtime.counters import stats
-from .runtime.memory import empty_cache
+from .runtime.devices import empty_cache
 from .runtime.threads import get_num_threads, set_num_threads
 from .version import __version__
 

@@ -1,25 +1,51 @@
-"""Switches that scripts set for PyTorch's libraries. They are kept, and change no result.
+"""Switches that scripts set for PyTorch's libraries. Only the one for TF32 changes a result.
 
-tcompile uses neither cuDNN nor MPS, and a switch that allows less precision does not demand it.
+tcompile uses neither cuDNN nor MPS. Its convolutions are matmuls, and follow their precision.
 """
 
 from types import SimpleNamespace
 
+from .core.state import graph_break
+from .runtime.precision import matmul as _matmul
+
 __all__ = ["cuda", "cudnn", "get_float32_matmul_precision", "mps", "set_float32_matmul_precision"]
 
-cuda = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
+
+def set_float32_matmul_precision(precision: str) -> None:
+    """With "high" or "medium", a GPU multiplies float32 matrices in TF32, on its tensor cores."""
+    if precision not in ("highest", "high", "medium"):
+        raise ValueError(f'the precision must be "highest", "high" or "medium", not {precision!r}')
+    if precision != _matmul.precision:
+        graph_break("the precision of matmuls changes")
+        _matmul.precision = precision
+
+
+def get_float32_matmul_precision() -> str:
+    return _matmul.precision
+
+
+class _Matmul:
+    @property
+    def allow_tf32(self) -> bool:
+        return _matmul.precision != "highest"
+
+    @allow_tf32.setter
+    def allow_tf32(self, allowed: bool) -> None:
+        set_float32_matmul_precision("high" if allowed else "highest")
+
+    @property
+    def fp32_precision(self) -> str:
+        return "tf32" if self.allow_tf32 else "ieee"
+
+    @fp32_precision.setter
+    def fp32_precision(self, name: str) -> None:
+        if name not in ("ieee", "tf32", "none"):
+            raise RuntimeError(f'fp32_precision is "ieee", "tf32" or "none", not {name!r}')
+        self.allow_tf32 = name == "tf32"
+
+
+cuda = SimpleNamespace(matmul=_Matmul())
 cudnn = SimpleNamespace(
     allow_tf32=True, benchmark=False, deterministic=False, enabled=True, is_available=lambda: False
 )
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)
-_allowed = SimpleNamespace(precision="highest")
-
-
-def set_float32_matmul_precision(precision: str) -> None:
-    if precision not in ("highest", "high", "medium"):
-        raise ValueError(f'the precision must be "highest", "high" or "medium", not {precision!r}')
-    _allowed.precision, cuda.matmul.allow_tf32 = precision, precision != "highest"
-
-
-def get_float32_matmul_precision() -> str:
-    return _allowed.precision

@@ -1,90 +1,354 @@
-"""`torch.cuda`'s questions. Tensors cannot live on a GPU yet, so the answers are those of a
-machine without one, and a script that asks before it uses "cuda" runs on the CPU."""
+"""`torch.cuda`: devices, streams, events and memory statistics."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 from .amp import _cuda as amp
+from .core.state import graph_break, note_effect, state
+from .core.tensor import Tensor
+from .ir.layout import Device
+from .ops import random as _random
+from .runtime import cuda_device as _runtime
+from .runtime import cuda_driver as _cu
+from .runtime.cuda_driver import CudaError, OutOfMemoryError
+from .runtime.devices import gpu_count as _gpu_count
+from .runtime.devices import opened_gpus as _opened_gpus
 
 sys.modules[f"{__name__}.amp"] = amp  # for `from tcompile.cuda.amp import autocast`
 
 __all__ = [
-    "amp",
-    "current_device",
-    "device_count",
-    "empty_cache",
-    "get_device_capability",
-    "get_device_name",
-    "get_device_properties",
-    "is_available",
-    "is_bf16_supported",
-    "is_initialized",
-    "manual_seed",
-    "manual_seed_all",
-    "set_device",
-    "synchronize",
-]
+    "CudaError", "Event", "ExternalStream", "OutOfMemoryError", "Stream", "amp", "current_device",
+    "current_stream", "default_stream", "device", "device_count", "empty_cache",
+    "get_device_capability", "get_device_name", "get_device_properties", "get_rng_state",
+    "get_rng_state_all", "init", "initial_seed", "is_available", "is_bf16_supported",
+    "is_initialized", "manual_seed", "manual_seed_all", "max_memory_allocated",
+    "max_memory_reserved", "mem_get_info", "memory_allocated", "memory_reserved", "memory_stats",
+    "reset_peak_memory_stats", "set_device", "set_rng_state", "set_rng_state_all", "set_stream",
+    "stream", "synchronize",
+]  # fmt: skip
 
 
-def _refuse(name: str) -> NoReturn:
-    raise RuntimeError(
-        f"tcompile.cuda.{name}() needs a CUDA device, and this version of tcompile keeps tensors "
-        "on the CPU only; check tcompile.cuda.is_available() first"
-    )
+def _index(device: Any) -> int:
+    if device is None or isinstance(device, int):
+        return state.gpu if device is None else device
+    device = Device(device)
+    if device.type != "cuda":
+        raise ValueError(f"expected a CUDA device, not {device}")
+    return state.gpu if device.index is None else device.index
 
 
-def is_available() -> bool:
-    """Whether tensors can be put on a GPU. False, even on a machine that has one."""
-    return False
+def _gpu(device: Any, why: str | None = None) -> _runtime.Gpu:
+    """With `why`, the caller depends on the order of work, so what `compile` holds is run first."""
+    if why:
+        graph_break(f"cuda.{why} depends on the work that was submitted before it")
+    return _runtime.open_gpu(_index(device))
 
 
-def is_initialized() -> bool:
-    return False
-
-
-def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return False
+# Devices
 
 
 def device_count() -> int:
-    return 0
+    return _gpu_count()
 
 
-def manual_seed(seed: int) -> None:
-    """Seed the current GPU's generator. With no GPU it does nothing, as in PyTorch."""
-    int(seed)
+def is_available() -> bool:
+    """Whether the driver works, and sees a GPU. If not, `init()` raises with the reason."""
+    return _gpu_count() > 0
 
 
-def manual_seed_all(seed: int) -> None:
-    """Seed every GPU's generator. With no GPU it does nothing, as in PyTorch."""
-    int(seed)
+def init() -> None:
+    _gpu(None)
 
 
-def empty_cache() -> None:
-    """No tensor holds GPU memory. `tcompile.empty_cache()` frees the host's cache."""
+def is_initialized() -> bool:
+    note_effect("it asks whether CUDA is initialized")
+    return bool(_opened_gpus())
 
 
-def synchronize(device: Any = None) -> None:
-    _refuse("synchronize")
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available()
 
 
 def current_device() -> int:
-    _refuse("current_device")
+    init()
+    return state.gpu
 
 
 def set_device(device: Any) -> None:
-    _refuse("set_device")
+    """For this thread. A negative index changes nothing."""
+    index = _index(device)
+    if index >= 0 and _gpu(index) and index != state.gpu:
+        graph_break("the current GPU changes")
+        state.gpu = index
+
+
+class device:
+    """In this block, "cuda" means the given GPU."""
+
+    def __init__(self, device: Any) -> None:
+        self.idx = -1 if device is None else _index(device)
+
+    def __enter__(self) -> None:
+        self._before = state.gpu
+        set_device(self.idx)
+
+    def __exit__(self, *error: object) -> None:
+        if self.idx >= 0:
+            set_device(self._before)
 
 
 def get_device_name(device: Any = None) -> str:
-    _refuse("get_device_name")
+    return _gpu(device).name
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
-    _refuse("get_device_capability")
+    return _gpu(device).capability
 
 
 def get_device_properties(device: Any = None) -> Any:
-    _refuse("get_device_properties")
+    gpu = _gpu(device)
+    return SimpleNamespace(
+        name=gpu.name,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        total_memory=gpu.total_bytes,
+        multi_processor_count=gpu.multiprocessors,
+        L2_cache_size=gpu.l2_bytes,
+        shared_memory_per_block_optin=gpu.chip.shared_bytes,
+        warp_size=gpu.chip.warp_size,
+    )
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for all the work on all of a GPU's streams."""
+    _gpu(device, "synchronize()").synchronize()
+
+
+# Streams and events
+
+
+class Stream:
+    """A queue of work on one GPU. A lower `priority` goes first."""
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        gpu = _gpu(device, "Stream()")
+        self.device, self.priority = gpu.device, priority
+        self.cuda_stream = gpu.new_stream(priority)
+        self._outer: list[Any] = []
+
+    def synchronize(self) -> None:
+        _gpu(self.device, "Stream.synchronize()").call("cuStreamSynchronize", self.cuda_stream)
+
+    def query(self) -> bool:
+        return _gpu(self.device, "Stream.query()").is_done("cuStreamQuery", self.cuda_stream)
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Stream) -> None:
+        self.wait_event(stream.record_event())
+
+    def __enter__(self) -> Stream:
+        self._outer.append((state.gpu, current_stream(self.device)))
+        set_stream(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        index, before = self._outer.pop()
+        set_stream(before)
+        set_device(index)
+
+    def __eq__(self, other: object) -> bool:
+        same = isinstance(other, Stream) and other.cuda_stream == self.cuda_stream
+        return same and other.device is self.device  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash((self.cuda_stream, self.device))
+
+    def __repr__(self) -> str:
+        return f"<tcompile.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+
+
+class ExternalStream(Stream):
+    """Another library's stream, by its handle. That library must keep it alive."""
+
+    def __init__(self, stream_ptr: int, device: Any = None) -> None:
+        self.device, self.cuda_stream = _gpu(device).device, stream_ptr
+        self.priority, self._outer = 0, []
+
+
+def current_stream(device: Any = None) -> Stream:
+    note_effect("it asks for the current stream")
+    return ExternalStream(_gpu(device).current.stream, device)
+
+
+def default_stream(device: Any = None) -> Stream:
+    return ExternalStream(0, device)
+
+
+def set_stream(stream: Stream | None) -> None:
+    """For this thread. The stream's GPU becomes the current one."""
+    if stream is not None:
+        _gpu(stream.device, "set_stream()").current.stream = stream.cuda_stream
+        set_device(stream.device)
+
+
+def stream(stream: Stream | None) -> Any:
+    """In this block, work goes to the given stream."""
+    if stream is None:
+        return contextlib.nullcontext()
+    return ExternalStream(stream.cuda_stream, stream.device)
+
+
+class Event:
+    """A point in a stream's work. It belongs to the GPU on which it is first recorded."""
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        if interprocess:
+            raise NotImplementedError("events cannot be shared between processes")
+        self._flags = 0 if enable_timing else _cu.CU_EVENT_DISABLE_TIMING
+        self._flags |= _cu.CU_EVENT_BLOCKING_SYNC if blocking else 0
+        self._event: _runtime.Event | None = None
+
+    @property
+    def device(self) -> Device | None:
+        return None if self._event is None else self._event.gpu.device
+
+    def record(self, stream: Stream | None = None) -> None:
+        stream = stream or current_stream()
+        gpu = _gpu(stream.device, "Event.record()")
+        self._event = self._event or _runtime.Event(gpu, self._flags)
+        if self._event.gpu is not gpu:
+            raise RuntimeError(f"this event is {self.device}'s, and the stream is {gpu.device}'s")
+        self._event.record(stream.cuda_stream)
+
+    def wait(self, stream: Stream | None = None) -> None:
+        """The stream's later work waits for this event; the host does not."""
+        stream = stream or current_stream()
+        if self._event is not None:
+            _gpu(stream.device, "Event.wait()").wait(stream.cuda_stream, self._event)
+
+    def query(self) -> bool:
+        note_effect("it asks whether an event has happened")
+        return self._event is None or self._event.is_done()
+
+    def synchronize(self) -> None:
+        note_effect("it waits for an event")
+        if self._event is not None:
+            self._event.synchronize()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        """In milliseconds."""
+        if (self._flags | end_event._flags) & _cu.CU_EVENT_DISABLE_TIMING:
+            raise ValueError("both events must be made with enable_timing=True")
+        if self._event is None or end_event._event is None:
+            raise ValueError("both events must be recorded first")
+        if not (self.query() and end_event.query()):
+            raise RuntimeError("both events must have happened; call synchronize() first")
+        return self._event.milliseconds_to(end_event._event)
+
+
+# Memory
+
+
+def _memory(device: Any) -> Any:
+    """As in PyTorch, asking starts no GPU."""
+    graph_break("cuda's memory statistics depend on the work that was submitted before")
+    return _gpu(device).memory if _opened_gpus() else None
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    """Those of PyTorch's statistics that this allocator has."""
+    memory = _memory(device)
+    if memory is None:
+        return {}
+    return {
+        "allocated_bytes.all.current": memory.allocated,
+        "allocated_bytes.all.peak": memory.most_allocated,
+        "reserved_bytes.all.current": memory.reserved,
+        "reserved_bytes.all.peak": memory.most_reserved,
+        "num_alloc_retries": memory.retries,
+        "num_ooms": memory.failures,
+    }
+
+
+def memory_allocated(device: Any = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.current", 0)
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.peak", 0)
+
+
+def memory_reserved(device: Any = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.current", 0)
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.peak", 0)
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    memory = _gpu(device, "reset_peak_memory_stats()").memory
+    memory.most_allocated, memory.most_reserved = memory.allocated, memory.reserved
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """The GPU's free and total bytes."""
+    return _gpu(device, "mem_get_info()").free_and_total()
+
+
+def empty_cache() -> None:
+    """Give the GPUs' cached memory back to the driver."""
+    note_effect("it empties the cache of GPU memory")
+    for gpu in _opened_gpus():
+        gpu.memory.empty_cache()
+
+
+# Random numbers. One generator serves every device, so that a seed gives the same values on each.
+
+
+def manual_seed(seed: int) -> None:
+    """`tcompile.manual_seed`. With no GPU it does nothing, as in PyTorch."""
+    seed = int(seed)
+    if is_available():
+        _random.manual_seed(seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    manual_seed(seed)
+
+
+def initial_seed() -> int:
+    init()
+    return _random.initial_seed()
+
+
+def get_rng_state(device: Any = "cuda") -> Tensor:
+    _gpu(device)
+    return _random.get_rng_state()
+
+
+def set_rng_state(new_state: Tensor, device: Any = "cuda") -> None:
+    _gpu(device)
+    _random.set_rng_state(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    return [_random.get_rng_state() for _ in range(device_count())]
+
+
+def set_rng_state_all(new_states: list[Tensor]) -> None:
+    for new_state in new_states:
+        _random.set_rng_state(new_state)

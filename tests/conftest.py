@@ -5,6 +5,8 @@ import tempfile
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MKL_NUM_THREADS", "1")
 
+pytest_plugins = ["gpus"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the wide sweeps whole")

@@ -15,6 +15,7 @@ from ..ops.pointwise import where
 from ..ops.shape import stack
 from ..optim._fused import FusedOptimizer
 from ..optim._optimizer import Optimizer
+from ..runtime.devices import gpu_count
 
 
 class GradScaler:
@@ -33,7 +34,7 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        if enabled and str(device).startswith("cuda"):
+        if enabled and str(device).startswith("cuda") and not gpu_count():
             warnings.warn("cuda is not available, so its GradScaler is off", stacklevel=2)
             enabled = False
         if enabled and not backoff_factor < 1 < growth_factor:
@@ -49,6 +50,9 @@ class GradScaler:
         if not self._enabled:
             return outputs
         if isinstance(outputs, Tensor):
+            if outputs.is_cuda and self._scale.is_cpu and not is_compiling():
+                self._scale = self._scale.to(outputs.device)
+                self._growth_tracker = self._growth_tracker.to(outputs.device)
             return outputs * self._scale
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
             raise ValueError(f"scale takes a tensor or several, not a {type(outputs).__name__}")

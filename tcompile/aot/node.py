@@ -12,9 +12,10 @@ from ..autograd._node import FREED, Edge, Grads, Hooks, Node, changed_in_place, 
 from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
-from ..ir.layout import Meta, make_meta, memory_order
+from ..core.transfer import laid_out
+from ..ir.layout import CPU, Device, Meta, make_meta, memory_order
 from ..ir.sym import SymInt, concrete
-from ..runtime.memory import Block, bytes_at, size_class
+from ..runtime.devices import copied, home_of
 from ..runtime.plan import Symbols
 from .region import NeedsRealBackward, Region, Request, Stock, Variant
 
@@ -34,9 +35,7 @@ def hold(tensor: Tensor) -> Held:
 
 
 def copy_of(address: int, meta: Meta) -> Held:
-    nbytes = meta.span() * meta.dtype.itemsize
-    block = Block(size_class(nbytes))
-    bytes_at(block.address, nbytes)[:] = bytes_at(address, nbytes)
+    block = copied(meta.device, meta.device, address, meta.span() * meta.dtype.itemsize)
     return block, block.address, None, 0
 
 
@@ -81,9 +80,9 @@ class BoundRegion:
         shape, strides = concrete((meta.shape, meta.strides), self.symbols)
         return make_meta(shape, strides, meta.dtype, meta.device)
 
-    def kept_meta(self, place: int) -> Meta:
+    def kept_meta(self, place: int, device: Device = CPU) -> Meta:
         node, strides = self.region.kept[place][:2]
-        return self.meta(make_meta(node.shape, strides, node.dtype, self.metas[0].device))
+        return self.meta(make_meta(node.shape, strides, node.dtype, device))
 
     def variant(self, request: tuple[Any, ...]) -> BoundVariant:
         variant = self.region.variant(Request(*request), self.symbols)
@@ -159,7 +158,7 @@ class CompiledNode(Node):
     def tensor(self, place: int) -> Tensor:
         """A saved value."""
         owner, address, storage, _ = self._fetch(place)
-        meta = self.bound.kept_meta(place)
+        meta = self.bound.kept_meta(place, home_of(owner))
         if storage is None:
             return make_tensor(meta, Storage(owner, address))
         return make_tensor(meta, storage, (address - storage.address()) // meta.dtype.itemsize)
@@ -181,22 +180,23 @@ class CompiledNode(Node):
             else:
                 continue
             if owner == id(storage):
-                self.held[place] = copy_of(address, self.bound.kept_meta(place))
+                meta = self.bound.kept_meta(place, home_of(storage.owner))
+                self.held[place] = copy_of(address, meta)
 
     def _fetch(self, place: int) -> Held:
         held = self.held[place]
         if held is None:
             if not self.packed or place not in self.packed:
                 raise RuntimeError(FREED)
-            meta, tensor = self.bound.kept_meta(place), self.packed[place]()
+            tensor = self.packed[place]()
+            meta = self.bound.kept_meta(place, tensor.device)
             if tensor.shape != meta.shape or tensor.dtype is not meta.dtype:
                 raise RuntimeError(
                     f"an unpack hook returned a {tensor._meta} tensor for a {meta} one"
                 )
             if tensor._meta is meta:
                 return hold(tensor)
-            block = Block(size_class(meta.span() * meta.dtype.itemsize))
-            Storage(block, block.address).array(meta, 0)[...] = tensor._numpy()
+            block = laid_out(tensor, meta)
             return block, block.address, None, 0
         if held[2] is not None and held[2].version != held[3]:
             raise changed_in_place(self.bound.kept_meta(place), "a compiled function's backward")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd._node import Node
-from ..core.state import state
+from ..core.state import Autocast, state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.dtypes import DType
@@ -180,14 +180,14 @@ class Call(NamedTuple):
     slots: tuple[int, ...]
     grad_enabled: bool
     inference: bool
-    autocast: DType | None
+    autocast: Autocast | None
 
 
 class Structure(NamedTuple):
     inputs: tuple[Given, ...]
     calls: tuple[Call, ...]
     outputs: tuple[int, ...]  # slots
-    defaults: tuple[DType, Device]
+    defaults: tuple[Any, ...]
 
 
 class Recording(NamedTuple):

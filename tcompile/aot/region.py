@@ -123,7 +123,7 @@ class Region:
         self.kept_outputs = [(n, k.place) for n, k in enumerate(self.kept) if not k.is_source]
         self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
         self.stock = Stock(tuple(range(len(self.kept))))
-        self.graph = extract(sources, values, writes, since)
+        self.graph = context.placed(extract(sources, values, writes, since), storages)
         self.graph.spare = [self.graph.inputs[place] for place in spare]
         self.plan = compiler(self.graph)
 

@@ -16,14 +16,13 @@ from ..core.tensor import Tensor
 from ..ir.layout import META
 from ..runtime import events
 from ..runtime.counters import counts, log
-from ..runtime.memory import bytes_at
 from .differentiate import Condition, differentiate
 from .effects import Blank, unobserved
 from .errors import Obstacle, Unguardable, refusal
 from .functions import TracedBackward, attach_function
 from .observer import Observer
 from .programs import Programs
-from .tape import Tape, memory_of
+from .tape import Tape, put_back
 
 
 class Segment(NamedTuple):
@@ -183,8 +182,7 @@ def _as_recorded(inputs: list[Tensor], snapshots: dict[int, Held]) -> Iterator[N
 
     def restore(copies: dict[int, Held]) -> None:
         for number in writable:
-            memory = memory_of(inputs[number])
-            memory[:] = bytes_at(copies[number][1], len(memory))
+            put_back(inputs[number], copies[number])
 
     restore(snapshots)
     try:

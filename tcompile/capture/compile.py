@@ -226,7 +226,7 @@ def compile(
     if disable:
         return fn_or_module
     compiled = Compiled(
-        fn_or_module, fullgraph, dynamic, compiler_for(name), Policy(name, memory_budget)
+        fn_or_module, fullgraph, dynamic, compiler_for(name, mode), Policy(name, memory_budget)
     )
 
     @functools.wraps(fn_or_module, updated=())

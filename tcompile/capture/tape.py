@@ -21,11 +21,11 @@ from ..aot.recording import (
     encode_call,
 )
 from ..autograd._inplace import check_history_may_change, is_recorded
-from ..core.state import NeedsValue, shared, state, user_line
+from ..core.state import NeedsValue, defaults, shared, state, user_line
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
 from ..runtime.counters import counts
-from ..runtime.memory import bytes_at
+from ..runtime.devices import copy, host_bytes
 from .effects import Effect, Pending, effect_of
 
 _ONE_TENSOR = Hole.TENSOR  # a member of an enum is slow to look up
@@ -62,9 +62,7 @@ class Tape:
         self.interrupt(reason)
 
     def recording(self, outputs: Iterable[int]) -> Recording:
-        structure = Structure(
-            tuple(self._givens), tuple(self.calls), tuple(outputs), (shared.dtype, state.device)
-        )
+        structure = Structure(tuple(self._givens), tuple(self.calls), tuple(outputs), defaults())
         return Recording(structure, (*self._input_numbers, *self._numbers), self._origins)
 
     def alive(self) -> list[Tensor]:
@@ -244,9 +242,10 @@ def _nbytes(tensor: Tensor) -> int:
     return tensor._meta.span() * tensor._meta.dtype.itemsize
 
 
-def memory_of(tensor: Tensor) -> Any:
-    return bytes_at(tensor._address(), _nbytes(tensor))
+def put_back(tensor: Tensor, snapshot: Held) -> None:
+    copy(tensor.device, tensor._address(), tensor.device, snapshot[1], _nbytes(tensor))
 
 
 def _same_bytes(tensor: Tensor, snapshot: Held) -> bool:
-    return np.array_equal(memory_of(tensor), bytes_at(snapshot[1], _nbytes(tensor)))
+    places = tensor._address(), snapshot[1]
+    return np.array_equal(*(host_bytes(tensor.device, at, _nbytes(tensor)) for at in places))

@@ -9,11 +9,14 @@ from typing import Any
 from ..ir import primitives as P
 from ..ir.dtypes import bfloat16, float16, float32, float64
 from ..ir.graph import Graph
+from ..ir.layout import CPU
 from ..runtime.c_toolchain import ToolchainError
 from ..runtime.counters import counts, log
 from ..runtime.cpu import CExecutor
+from ..runtime.devices import gpu_of
 from ..runtime.memo import remembered
-from ..runtime.plan import Executor, Launch
+from ..runtime.plan import Executor, Launch, Plan
+from ..runtime.precision import compiling_for
 from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_rows, triton_tiles
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
@@ -52,10 +55,35 @@ TARGETS = {
 }
 
 
-def compile_graph(graph: Graph, backend: str) -> Any:
+def plan_for_gpu(graph: Graph, backend: str = "triton", mode: str | None = None) -> Any:
+    from ..runtime.cuda_plan import CudaExecutor, PlacedPlan
+
+    assert graph.placement is not None
+    if backend == "c":
+        raise RuntimeError(
+            'the "c" back end runs CPU tensors; CUDA tensors need "auto" or "triton"'
+        )
+    if backend == "numpy":
+        return PlacedPlan(NumpyPlan(graph, is_fallback=False), graph, CPU)
+    with compiling_for(graph.placement.precision):
+        plan = plan_kernels(graph, TARGETS["triton"])
+    _log_kernels(plan)
+    gpu = gpu_of(graph.placement.device)
+    plan.executor, plan.allocate = CudaExecutor(plan.launches, gpu, mode), gpu.allocate
+    return PlacedPlan(plan, graph, gpu.device)
+
+
+def _log_kernels(plan: Plan) -> None:
+    sources = (launch.code.source for launch in plan.launches if launch.kind != "library")
+    log("kernels", lambda: "\n".join(dict.fromkeys(sources)))
+
+
+def compile_graph(graph: Graph, backend: str, mode: str | None = None) -> Any:
     """A plan that is ready to be bound and run."""
     log("graphs", lambda: str(graph))
     counts["graphs_compiled"] += 1
+    if graph.placement is not None and graph.placement.device is not CPU:
+        return plan_for_gpu(graph, backend, mode)
     if backend == "numpy":
         return NumpyPlan(graph, is_fallback=False)
     target = TARGETS[backend]
@@ -67,12 +95,7 @@ def compile_graph(graph: Graph, backend: str) -> Any:
         )
     else:
         plan = plan_kernels(graph, target)
-    log(
-        "kernels",
-        lambda: "\n".join(
-            dict.fromkeys(x.code.source for x in plan.launches if x.kind != "library")
-        ),
-    )
+    _log_kernels(plan)
     try:
         plan.executor = target.executor(plan.launches, plan.inputs + len(plan.sizes))
     except ToolchainError as error:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..ir.graph import Graph
+from ..ir.layout import CPU, Device
 
 _ALIASES = {"inductor": "auto", "eager": "numpy", "aot_eager": "numpy"}
 _NAMES = ("auto", "c", "triton", "numpy")
@@ -20,19 +21,20 @@ def check_backend(name: object, what: str = "backend") -> str:
     return known
 
 
-def resolve_backend(name: str) -> str:
+def resolve_backend(name: str, device: Device = CPU) -> str:
     """What a checked name means now."""
     if name == "auto":
         name = check_backend(os.environ.get("TCOMPILE_BACKEND") or "auto", "TCOMPILE_BACKEND")
-    return "c" if name == "auto" else name
+    return name if name != "auto" else "c" if device is CPU else "triton"
 
 
-def compiler_for(name: str) -> Callable[[Graph], Any]:
+def compiler_for(name: str, mode: str | None = None) -> Callable[[Graph], Any]:
     """A function from a graph to a plan for the back end of this checked name."""
 
     def compiler(graph: Graph) -> Any:
         from .backends import compile_graph
 
-        return compile_graph(graph, resolve_backend(name))
+        device = graph.placement.device if graph.placement else CPU
+        return compile_graph(graph, resolve_backend(name, device), mode)
 
     return compiler

@@ -9,6 +9,7 @@ from ..ir.graph import Node
 from ..ir.layout import CPU, Meta
 from ..ir.sym import ceil_div, divide, same
 from ..runtime.plan import Launch
+from ..runtime.precision import input_precision
 from . import triton_scalar as scalar
 from .target import Scalars, matmul_launch, strided
 from .triton_tiles import needs_wide_offsets, power_of_two
@@ -19,7 +20,9 @@ GROUP = 8  # tiles of rows that run together, so that they meet the same columns
 
 def generate(node: Node) -> Launch:
     *batch, m, n = node.shape
-    limits = (128, 128, 64) if node.dtype.is_half else (64, 64, 16)  # float32 has no tensor cores
+    # Exact float32 has no tensor cores.
+    in_float32 = (128, 128, 32) if input_precision() == "tf32" else (64, 64, 16)
+    limits = (128, 128, 64) if node.dtype.is_half else in_float32
     tall, wide, deep = (
         min(max(power_of_two(size), 16), most) if isinstance(size, int) else most
         for size, most in zip((m, n, node.inputs[0].shape[-1]), limits)
@@ -86,7 +89,7 @@ def _body(node: Node, tile: tuple[int, int, int], size: Scalars, long: bool) -> 
         ):
             at = " + ".join(times(side[0], stride) for side, stride in zip(sides, strides[-2:]))
             out(f"{name} = tl.load({pointer} + {at}{masked(*sides, other=', other=0')})")
-        exact = "" if node.dtype.is_half else ', input_precision="ieee"'
+        exact = "" if node.dtype.is_half else f', input_precision="{input_precision()}"'
         out(f"total = tl.dot(left, right, total{exact})")
     result = scalar.tidy(scalar.to_store("total", node.dtype))
     out(f"tl.store(c + {times('row', n)} + column, {result}{masked(rows, columns)})")

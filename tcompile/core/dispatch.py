@@ -26,7 +26,7 @@ from ..ir.layout import (
 )
 from ..ir.primitives import Kind, Primitive
 from .state import state
-from .storage import Storage
+from .storage import Promise, Storage
 from .tensor import INFERENCE, UNVERSIONED, Step, Tensor, View, make_tensor
 
 Parameters = ParamSpec("Parameters")
@@ -48,9 +48,13 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         outer = modes["operator"]
         modes["operator"] = outer or function.__name__
         try:
+            if modes["autocast"] is not None and outer is None:
+                args, kwargs = seams.autocast(function.__name__, args, kwargs)
             result: Any = function(*args, **kwargs)
         finally:
             modes["operator"] = outer
+            if modes["batch"] is not None and outer is None:
+                modes["batch"].run()
         if type(result) is Tensor and result._view and not (args and result is args[0]):
             _forget_unreachable_base(result)
         return result
@@ -66,9 +70,11 @@ def _forget_unreachable_base(tensor: Any) -> None:
 
 
 class seams:
-    """Autograd installs its hook here."""
+    """Autograd installs its hook here, and so do autocast and eager operators on a GPU."""
 
     record: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...]], None]
+    autocast: Callable[[str, Any, Any], tuple[Any, Any]]
+    gpu: Callable[[], Any]  # gives the module with `compute` and `write`, which is imported late
 
 
 @dataclass(slots=True)
@@ -89,6 +95,13 @@ def number_dtype(metas: Sequence[Meta | None]) -> DType:
     return [meta for meta in metas if meta is not None][-1].dtype.wide
 
 
+def _mixed(devices: set[Device]) -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{' and '.join(sorted(map(str, devices), reverse=True))}! Move them with to()."
+    )
+
+
 def infer(
     primitive: Primitive,
     metas: Sequence[Meta | None],
@@ -99,12 +112,8 @@ def infer(
     # As in PyTorch, a CPU tensor with no dimensions may meet tensors from anywhere.
     devices = {meta.device for meta in tensors if meta.shape or meta.device is not CPU}
     if len(devices) > 1:
-        raise RuntimeError(
-            f"the operands are on different devices: {', '.join(sorted(map(str, devices)))}"
-        )
+        raise _mixed(devices)
     device = device or next(iter(devices), CPU)
-    if device.type == "cuda":
-        raise NotImplementedError("tensors cannot be put on a GPU yet; see docs/gpu.md")
     shape, dtype = primitive.infer([m or _Number((), number_dtype(metas)) for m in metas], *params)
     strides, offset, order = None, 0, None
     if primitive.strides is not None:
@@ -157,10 +166,12 @@ def apply(
     else:
         if tracer:
             result = tracer.compute(primitive, operands, params, outcome)
+        elif outcome.meta.device is CPU:
+            result = _compute(primitive, operands, arrays, params, outcome)
         elif outcome.meta.device is META:
             result = make_tensor(outcome.meta, Storage(None))
         else:
-            result = _compute(primitive, operands, arrays, params, outcome)
+            result = seams.gpu().compute(primitive, operands, params, outcome)
         if state.inference:
             result._flags = INFERENCE
     if tracked and state.grad_enabled and outcome.meta.dtype.is_floating_point:
@@ -223,6 +234,8 @@ def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Out
         result._place = (*x._place, *steps)
     elif x._array is not None and primitive not in (P.Expand, P.Window):  # those are read-only
         result._array = primitive.numpy(x._array, *params)
+    elif type(x._storage.owner) is Promise:
+        x._storage.owner.batch.note_view(primitive, x, params, result)
     return result
 
 
@@ -297,8 +310,13 @@ def count_write(tensor: Tensor) -> None:
 def write(destination: Tensor, source: Tensor) -> None:
     """Copy values of the same dtype in, broadcasting them. Autograd's side is in `autograd/inplace.py`."""
     check_writable(destination)
+    device = source._meta.device
+    if device is not destination._meta.device and (source._meta.shape or device is not CPU):
+        raise _mixed({destination._meta.device, device})
     count_write(destination)
     if state.tracer:
         state.tracer.write(destination, source)
-    elif destination._meta.device is not META:
+    elif destination._meta.device is CPU:
         destination._numpy()[...] = source._numpy()
+    elif destination._meta.device is not META:
+        seams.gpu().write(destination, source)

@@ -6,20 +6,28 @@ import contextvars
 import os
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..ir.dtypes import DType, float32
 from ..ir.graph import Origin
 from ..ir.layout import CPU, Device
+from ..runtime.precision import matmul
+
+
+class Autocast(NamedTuple):
+    """The dtype for each kind of device where it is on. With neither, the mode is None."""
+
+    cpu: DType | None
+    cuda: DType | None
 
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.grad_enabled = True
         self.inference = False
-        self.autocast: DType | None = None
+        self.autocast: Autocast | None = None
         self.tape: Any = None  # while set, operators are recorded and not run
         self.tracer: Any = None  # while set, primitives build a graph on fake tensors
         self.operator: str | None = None  # the outermost one that is running, which names nodes
@@ -27,6 +35,10 @@ class _State(threading.local):
         self.saved_hooks_refusal: str | None = None  # the error for trying to set them
         self.backward_pass: Any = None  # the innermost one that is running
         self.device: Device = CPU
+        self.gpu = 0  # what "cuda" means
+        self.batch: Any = (
+            None  # what the running operator has asked of a GPU, and not yet submitted
+        )
         # NumPy keeps its error handling in a context, which is far quicker to enter than errstate.
         self.quiet = contextvars.Context()
         self.quiet.run(np.seterr, all="ignore")
@@ -44,7 +56,21 @@ shared = _Shared()
 
 def modes() -> tuple[Any, ...]:
     """All that an operator's result depends on, beside its arguments."""
-    return state.grad_enabled, state.inference, state.autocast, state.device, shared.dtype
+    own = state.__dict__  # each `state.x` would look up the thread
+    return (
+        own["grad_enabled"],
+        own["inference"],
+        own["autocast"],
+        own["device"],
+        own["gpu"],
+        shared.dtype,
+        matmul.precision,
+    )
+
+
+def defaults() -> tuple[Any, ...]:
+    """The modes that do not change in the middle of a graph."""
+    return modes()[3:]
 
 
 class NeedsValue(Exception):

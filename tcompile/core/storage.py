@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,24 +12,34 @@ from ..ir.layout import Meta
 from ..runtime.memory import array_at
 
 
+class Promise(NamedTuple):
+    """Stands for GPU memory that the running operator will fill: see `aot/eager.py`."""
+
+    batch: Any
+    slots: dict[tuple[Meta, int], int]  # of each view, by its metadata and offset
+
+
 class Storage:
     """Shared by a tensor, its views and its detached aliases.
 
-    `owner` keeps the memory alive: an array, or a Block. It is None on the meta device, and while
+    `owner` keeps the memory alive: an array, or a block. It is None on the meta device, and while
     the values are pending. In a fake tensor's storage, it is the node of the current value.
     """
 
-    __slots__ = ("owner", "version", "readers", "is_shared", "_address")
+    __slots__ = ("owner", "version", "readers", "is_shared", "_address", "__weakref__")
 
     def __init__(self, owner: Any, address: int | None = None) -> None:
         self.owner = owner
         self.version = 0
         self.readers: list[weakref.ref[Any]] | None = None
-        self.is_shared = False  # whether NumPy code has been given the memory, or gave it
+        self.is_shared = False  # whether another library has been given the memory, or gave it
         self._address = address
 
     def address(self) -> int:
         if self._address is None:
+            if type(self.owner) is Promise:
+                self.owner.batch.run()
+                return self.address()
             if self.owner is None:
                 raise RuntimeError(
                     "this tensor has no values: it is on the meta device, or the compiled call "
@@ -39,6 +49,10 @@ class Storage:
         return self._address
 
     def array(self, meta: Meta, offset: int) -> Any:
+        if meta.device.type == "cuda":
+            raise TypeError(
+                f"can't convert {meta.device} device type tensor to numpy; copy it with cpu() first"
+            )
         array = array_at(self.address() + offset * meta.dtype.itemsize, meta, self.owner)
         array.flags.writeable = self.is_writable()
         return array

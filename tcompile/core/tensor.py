@@ -124,6 +124,10 @@ class Tensor(TensorMethods):
         graph_break("storage_offset() depends on where the tensor lies in memory")
         return self._offset
 
+    def get_device(self) -> int:
+        index = self._meta.device.index
+        return -1 if index is None else index
+
     def data_ptr(self) -> int:
         graph_break("data_ptr() needs the tensor's memory")
         return self._address()

@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..ir import primitives as P
 from ..ir.dtypes import int64
-from ..ir.graph import Builder, Node, now
-from ..ir.layout import Meta, Shape, inverse, memory_order
+from ..ir.graph import Builder, Graph, Node, Placement, now
+from ..ir.layout import CPU, Device, Meta, Shape, inverse, memory_order
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import SizeEnv, same_shape
+from ..runtime.precision import matmul
 from .dispatch import Outcome, number_dtype
 from .state import NeedsValue, state
 from .storage import Storage
@@ -29,14 +31,24 @@ class TracingContext:
         self.sizes = SizeEnv()
         self.build = Builder()
         self.marks: list[tuple[str, bool, int]] = []  # what begins or ends, and at which age
+        self._precision = matmul.precision
+        self._gpu: Device | None = None  # where its graphs run, if any tensor is on one
+        self._homes: WeakKeyDictionary[Storage, Device] = WeakKeyDictionary()
 
     def mark(self, what: str, begins: bool) -> None:
         self.marks.append((what, begins, now()))
+
+    def placed(self, graph: Graph, storages: Sequence[Storage]) -> Graph:
+        """The graph, whose first outputs are the values of these storages, told where it runs."""
+        homes = tuple([self._homes.get(storage, CPU) for storage in storages])
+        graph.placement = Placement(self._gpu or CPU, homes, self._precision)
+        return graph
 
     @contextmanager
     def active(self) -> Iterator[None]:
         before = dict(vars(state))
         state.tracer, state.tape, state.saved_hooks, state.operator = self, None, None, None
+        state.batch = None
         try:
             yield
         finally:
@@ -48,6 +60,8 @@ class TracingContext:
     def _fake(self, meta: Meta, value: Node, steps: tuple[Step, ...] = ()) -> Tensor:
         tensor = make_tensor(meta, Storage(value))
         tensor._place = steps
+        if meta.device.type == "cuda":
+            self._gpu, self._homes[tensor._storage] = self._gpu or meta.device, meta.device
         return tensor
 
     def value(self, tensor: Tensor) -> Node:

@@ -7,11 +7,11 @@ import math
 import os
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import primitives as P
 from .dtypes import DType
-from .layout import Shape, contiguous_strides, permuted
+from .layout import Device, Shape, contiguous_strides, permuted
 from .primitives import Kind, Primitive
 from .sym import SMALLEST, Symbolic, hint, same, same_shape
 
@@ -158,6 +158,12 @@ def ancestors(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     return sorted(seen, key=lambda node: node.age)
 
 
+class Placement(NamedTuple):
+    device: Device  # that runs the graph. Its inputs may be anywhere.
+    outputs: tuple[Device, ...]  # where the first outputs go; the rest stay
+    precision: str  # of float32 matmuls on a GPU
+
+
 @dataclass
 class Graph:
     """A function of `inputs`. Each output gets fresh, contiguous memory of its own."""
@@ -168,6 +174,7 @@ class Graph:
     spare: Sequence[Node] = ()  # inputs whose memory the caller may have no more use for
     # The values that each stage but the last leaves in memory. Later ones compute the rest again.
     stages: Sequence[Sequence[Node]] = ()
+    placement: Placement | None = None
 
     def __post_init__(self) -> None:
         if VERIFY:

@@ -17,11 +17,12 @@ from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, promote_types
 from ..ir.layout import Device, Shape
 from ..ir.sym import Symbolic, SymFloat, SymInt
+from ..runtime.devices import gpu_of
 
 Number = bool | int | float
 Operand = Tensor | Number
 Dims = int | Sequence[int] | None
-DeviceLike = Device | str | None
+DeviceLike = Device | str | int | None
 
 _KINDS = {bool: BOOL, int: INTEGER, float: FLOAT, SymInt: INTEGER, SymFloat: FLOAT}
 _LARGEST = {
@@ -170,7 +171,14 @@ def dims_of(x: Tensor, dims: Dims) -> Shape:
 
 
 def device_of(device: DeviceLike) -> Device:
-    return state.device if device is None else Device(device)
+    """With its index, if it is a GPU. Raises if the machine has no such GPU."""
+    if device is None:
+        return state.device
+    device = Device("cuda", device) if isinstance(device, int) else Device(device)
+    if device.type == "cuda":
+        device = Device("cuda", state.gpu) if device.index is None else device
+        gpu_of(device)
+    return device
 
 
 def checked_dtype(dtype: Any, otherwise: DType) -> DType:

@@ -7,21 +7,34 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..core.state import state
+from ..core.state import Autocast, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType, bfloat16, float16, float32
+from ..runtime.devices import gpu_count
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")  # scripts name those that they might meet
 
 
-def _is_cpu(device_type: str) -> bool:
+def _kind(device_type: str) -> str:
     if not isinstance(device_type, str):
         raise ValueError(
             f'device_type is a string, such as "cpu"; not a {type(device_type).__name__}'
         )
     if not is_autocast_available(device_type):
         raise RuntimeError(f"autocast does not know the device type {device_type!r}")
-    return device_type == "cpu"
+    return device_type.partition(":")[0]
+
+
+def _dtype_for(kind: str, mode: Autocast | None) -> DType | None:
+    return getattr(mode, kind, None)
+
+
+def _with(kind: str, dtype: DType | None) -> Autocast | None:
+    """The present mode, but for this kind of device."""
+    if kind not in Autocast._fields:
+        return state.autocast
+    mode = (state.autocast or Autocast(None, None))._replace(**{kind: dtype})
+    return mode if any(mode) else None
 
 
 def is_autocast_available(device_type: str) -> bool:
@@ -29,11 +42,12 @@ def is_autocast_available(device_type: str) -> bool:
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return _is_cpu(device_type) and state.autocast is not None
+    return _dtype_for(_kind(device_type), state.autocast) is not None
 
 
 def get_autocast_dtype(device_type: str) -> DType:
-    return (state.autocast or bfloat16) if _is_cpu(device_type) else float16
+    kind = _kind(device_type)
+    return _dtype_for(kind, state.autocast) or (bfloat16 if kind == "cpu" else float16)
 
 
 class autocast:
@@ -51,22 +65,22 @@ class autocast:
         cache_enabled: bool | None = None,
     ) -> None:
         self.device, self.fast_dtype = device_type, dtype or get_autocast_dtype(device_type)
-        self._applies = _is_cpu(device_type)
+        self._kind = _kind(device_type)
+        applies = self._kind == "cpu" or (self._kind == "cuda" and gpu_count() > 0)
         if not isinstance(self.fast_dtype, DType):
             raise TypeError(f"dtype must be one of tcompile's, not {dtype!r}")
-        if enabled and not self._applies:
+        if enabled and not applies:
             warnings.warn(f"{device_type} is not available, so its autocast is off", stacklevel=2)
         elif enabled and not self.fast_dtype.is_half:
             warnings.warn(
                 f"autocast is off: it casts to bfloat16 or float16, not {dtype}", stacklevel=2
             )
-        self._dtype = self.fast_dtype if enabled and self.fast_dtype.is_half else None
-        self._before: list[DType | None] = []
+        self._dtype = self.fast_dtype if enabled and applies and self.fast_dtype.is_half else None
+        self._before: list[Autocast | None] = []
 
     def __enter__(self) -> autocast:
         self._before.append(state.autocast)
-        if self._applies:
-            state.autocast = self._dtype
+        state.autocast = _with(self._kind, self._dtype)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -78,55 +92,55 @@ class autocast:
 
         @functools.wraps(function)
         def casting(*args: Any, **kwargs: Any) -> Any:
-            return _call(self._dtype if self._applies else state.autocast, function, args, kwargs)
+            return _call(_with(self._kind, self._dtype), function, args, kwargs)
 
         return casting
 
 
-def _call(dtype: DType | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    before, state.autocast = state.autocast, dtype
+def _call(mode: Autocast | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    before, state.autocast = state.autocast, mode
     try:
         return function(*args, **kwargs)
     finally:
         state.autocast = before
 
 
-def _cast_all(value: Any, dtype: DType) -> Any:
+def _cast_all(value: Any, dtype: DType, kind: str) -> Any:
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.dtype.wide is float32 else value
+        is_eligible = value.dtype.wide is float32 and value.device.type in (kind, "meta")
+        return value.to(dtype) if is_eligible else value
     if type(value) in (list, tuple):
-        return type(value)(_cast_all(item, dtype) for item in value)
+        return type(value)(_cast_all(item, dtype, kind) for item in value)
     if type(value) is dict:
-        return {key: _cast_all(item, dtype) for key, item in value.items()}
+        return {key: _cast_all(item, dtype, kind) for key, item in value.items()}
     return value
 
 
 def custom_fwd(fwd: Any = None, *, device_type: str, cast_inputs: DType | None = None) -> Any:
     """Decorates a Function's `forward`. Under autocast, `cast_inputs` has it run in that dtype alone."""
-    applies = _is_cpu(device_type)
+    kind = _kind(device_type)
     if fwd is None:
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
 
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        if applies and cast_inputs is not None and state.autocast is not None:
+        ctx._autocast = _dtype_for(kind, state.autocast)
+        if cast_inputs is not None and ctx._autocast is not None:
             ctx._autocast = None
-            args, kwargs = _cast_all((args, kwargs), cast_inputs)
-        else:
-            ctx._autocast = state.autocast
-        return _call(ctx._autocast, fwd, (ctx, *args), kwargs)
+            args, kwargs = _cast_all((args, kwargs), cast_inputs, kind)
+        return _call(_with(kind, ctx._autocast), fwd, (ctx, *args), kwargs)
 
     return forward
 
 
 def custom_bwd(bwd: Any = None, *, device_type: str) -> Any:
     """Decorates a Function's `backward`, to run under the autocast that `custom_fwd` saw."""
-    applies = _is_cpu(device_type)
+    kind = _kind(device_type)
     if bwd is None:
         return functools.partial(custom_bwd, device_type=device_type)
 
     @functools.wraps(bwd)
     def backward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        return _call(ctx._autocast if applies else state.autocast, bwd, (ctx, *args), kwargs)
+        return _call(_with(kind, ctx._autocast), bwd, (ctx, *args), kwargs)
 
     return backward

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import copy
+import functools
+import importlib
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from ..core.dispatch import apply, op
+from ..core.dispatch import apply, op, seams
 from ..core.state import graph_break, note_effect, shared, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias, make_tensor
+from ..core.transfer import moved, on_host
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
-from ..ir.layout import CPU, META, Device, Shape, make_meta, memory_order
+from ..ir.layout import CPU, META, Device, Shape, make_meta, memory_order, strides_in_order
+from ..runtime import devices
 from ..runtime.memory import bytes_at
 from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, constant, device_of
 from .creation import zeros
@@ -36,6 +40,14 @@ __all__ = [
 ]
 
 
+@functools.cache
+def _eager_on_gpus() -> Any:
+    return importlib.import_module("..aot.eager", __package__)
+
+
+seams.gpu = _eager_on_gpus
+
+
 def set_default_dtype(d: DType) -> None:
     if not isinstance(d, DType) or d.kind != FLOAT:
         raise TypeError(f"the default dtype must be a floating-point one, not {d!r}")
@@ -49,7 +61,7 @@ def get_default_dtype() -> DType:
 
 def set_default_device(device: DeviceLike) -> None:
     graph_break("the default device changes")
-    state.device = CPU if device is None else Device(device)
+    state.device = CPU if device is None else device_of(device)
 
 
 def get_default_device() -> Device:
@@ -179,6 +191,10 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
     """The data as a tensor, with no copy where none is needed."""
     if isinstance(data, np.ndarray) and (not isinstance(dtype, DType) or dtype.numpy == data.dtype):
         data, device = from_numpy(data), device_of(device)
+    elif not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__"):
+        from .exchange import from_cuda_array  # it stands on this module
+
+        data = from_cuda_array(data)
     if isinstance(data, Tensor):
         return to(data, device=device, dtype=dtype)
     return tensor(data, dtype, device=device)
@@ -202,9 +218,9 @@ def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool = False) 
 
 
 def values(x: Tensor, why: str) -> Any:
-    """The tensor's own array, for reading now."""
+    """The tensor's own array, or a copy of a GPU's, for reading now."""
     graph_break(why)
-    return x._numpy()
+    return on_host(x)
 
 
 def item(self: Tensor) -> Any:
@@ -241,7 +257,10 @@ def numpy(self: Tensor, *, force: bool = False) -> Any:
         raise RuntimeError(
             "a tensor that requires grad cannot become an array; use tensor.detach().numpy()"
         )
-    array = values(self, "numpy() needs the values of a tensor")
+    graph_break("numpy() needs the values of a tensor")
+    if force and self.is_cuda:
+        return on_host(self)
+    array = self._numpy()
     storage = self._storage
     if storage.readers and storage.is_writable():  # writes through the array will go unseen
         storage.before_write()
@@ -269,7 +288,10 @@ def _copy_of_storage(storage: Storage, memo: dict[int, Any]) -> Storage:
     """One copy for all the tensors that share the storage."""
     if id(storage) not in memo:
         owner, copied = storage.owner, Storage(None)
-        if owner is not None:
+        if (device := devices.home_of(owner)) is not CPU:
+            block = devices.copied(device, device, owner.address, owner.nbytes, owner)
+            copied = Storage(block, block.address + storage.address() - owner.address)
+        elif owner is not None:
             is_array = isinstance(owner, np.ndarray)
             end = (
                 np.lib.array_utils.byte_bounds(owner)[1]
@@ -309,16 +331,19 @@ def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:
         data = tuple(self.shape), self.dtype
     else:
         data = values(self, "pickling needs the values of a tensor")
-    return _unpickle, (type(self), data, self.requires_grad), vars(self) or None
+    where = (self.device,) * self.is_cuda
+    return _unpickle, (type(self), data, self.requires_grad, *where), vars(self) or None
 
 
-def _unpickle(cls: type[Tensor], data: Any, requires_grad: bool) -> Tensor:
+def _unpickle(
+    cls: type[Tensor], data: Any, requires_grad: bool, device: Device | None = None
+) -> Tensor:
     """Users' pickles name this function, so it keeps its place and its arguments."""
     if isinstance(data, tuple):
         plain = zeros(data[0], dtype=data[1], device=META)
     else:  # pickle may hand over a buffer that is read-only, or the original's own
         plain = wrap(data if data.flags.owndata else data.copy("K"))
-    return make_subclass(cls, plain, requires_grad)
+    return make_subclass(cls, to(plain, device), requires_grad)
 
 
 # Dtypes, devices and layout
@@ -344,10 +369,25 @@ def _cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 @op
-def _move(x: Tensor, device: Device) -> Tensor:
+def _to_copy(x: Tensor, device: Device) -> Tensor:
     if x.device is META:
         raise NotImplementedError("a tensor on the meta device has no values to copy")
-    return constant(0, x.dtype, device, x.shape).requires_grad_(x.requires_grad)
+    if device is META:
+        return constant(0, x.dtype, device, x.shape).requires_grad_(x.requires_grad)
+    if device.type == x.device.type:
+        graph_break("a graph runs on one GPU, and this copies a tensor to another")
+    order = memory_order(x._meta.shape, [x._meta])
+    if state.tracer is not None:
+        return apply(P.Copy, (x,), order, device=device)
+    dense = x if x._meta.is_dense() else apply(P.Copy, (alias(x),), order)
+    there = moved(dense, device)
+    result = make_tensor(
+        make_meta(x.shape, strides_in_order(x._meta.shape, order), x.dtype, device), there._storage
+    )
+    result._flags = INFERENCE if state.inference else 0
+    if state.grad_enabled and x.requires_grad:
+        seams.record(P.Copy, result, (x,), (order,))
+    return result
 
 
 def to(
@@ -358,36 +398,56 @@ def to(
     non_blocking: bool = False,
     copy: bool = False,
 ) -> Tensor:
-    """`non_blocking` allows a copy to be asynchronous; none is."""
+    """`non_blocking` allows a copy to return before it has read or filled host memory; none does."""
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, and then copy
     copy = copy or any(flags[1:])
     for arg in args[: len(args) - len(flags)]:
         if isinstance(arg, Tensor):
             device, dtype = arg.device, arg.dtype
-        elif isinstance(arg, str | Device):
+        elif isinstance(arg, str | Device | int):
             device = arg
-        elif isinstance(arg, int):
-            device = Device("cuda", arg)
         elif arg is not None:
             dtype = arg
     result, dtype = self, checked_dtype(dtype, self._meta.dtype)
     if dtype is not self._meta.dtype:
         result = _cast(result, dtype)
-    if device is not None and Device(device) is not self._meta.device:
-        result = _move(result, Device(device))
+    if device is not None and (target := device_of(device)) is not self._meta.device:
+        result = _to_copy(result, target)
     return clone(self) if copy and result is self else result
 
 
 def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
-    return to(self, "cuda" if device is None else device)
+    device = device_of("cuda" if device is None else device)
+    if device.type != "cuda":
+        raise RuntimeError(f"cuda() takes a CUDA device, not {device}")
+    return to(self, device)
 
 
 def pin_memory(self: Tensor) -> Tensor:
-    raise RuntimeError("pin_memory() needs a GPU; check tcompile.cuda.is_available() first")
+    """A copy in page-locked memory, which goes to a GPU faster."""
+    if self.device is not CPU:
+        raise RuntimeError(f"only a CPU tensor can be pinned, not one on {self.device}")
+    if is_pinned(self):
+        return self
+    memory = devices.gpu_of(device_of("cuda")).pinned_bytes(self.nbytes)
+    pinned = wrap(memory.view(self.dtype.numpy)[: self.numel()].reshape(self.shape))
+    return pinned.copy_(self)
 
 
 def is_pinned(self: Tensor) -> bool:
-    return False
+    graph_break("is_pinned() depends on where the tensor lies in memory")
+    owner = self._storage.owner
+    while (inner := getattr(owner, "base", None)) is not None:
+        owner = inner
+    return getattr(owner, "is_page_locked", False)
+
+
+def record_stream(self: Tensor, stream: Any) -> None:
+    """For a stream on which another library uses the tensor. tcompile notes its own uses."""
+    graph_break("record_stream() needs the tensor's memory")
+    if not self.is_cuda:
+        raise NotImplementedError(f"record_stream() is for CUDA tensors, not for {self.device}")
+    self._storage.owner.use_on(stream.cuda_stream)
 
 
 # Histories

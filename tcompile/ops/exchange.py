@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from ..core.state import graph_break, shared
-from ..core.tensor import Tensor
+from ..core.state import graph_break, note_effect, shared
+from ..core.storage import Storage
+from ..core.tensor import Tensor, make_tensor
 from ..ir import dtypes
 from ..ir.dtypes import DType
-from ..ir.layout import CPU
-from ..runtime.memory import bytes_at
-from .arguments import DeviceLike, checked_dtype, checked_tensor
+from ..ir.layout import CPU, META, Device, Meta, make_meta
+from ..runtime import devices
+from ..runtime.memory import array_at, bytes_at
+from .arguments import DeviceLike, checked_dtype, checked_tensor, device_of
 from .convert import as_tensor, from_numpy, numpy, tensor, to
+from .creation import zeros
 
 __all__ = ["asarray", "from_dlpack", "frombuffer", "to_dlpack"]
 
 # NumPy makes and reads the capsules. It has no bfloat16, so that passes through it as uint16, with
-# the type code changed in the capsule. The offsets and codes are those of dlpack.h.
+# the type code changed in the capsule. A GPU's memory passes as an array that is never read, with
+# the device changed. The offsets and codes are those of dlpack.h.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _UINT, _BFLOAT = 1, 4
-_DLPACK_CPU = 1
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_NULL_STREAM = 1  # as both protocols spell it
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -53,9 +59,80 @@ def _header(capsule: Any) -> _Header:
 
 
 def dlpack_device(self: Tensor) -> tuple[int, int]:
-    if self.device is not CPU:
+    if self.device is META:
         raise BufferError(f"a tensor on {self.device} has no memory to share")
-    return _DLPACK_CPU, 0
+    return (_DLPACK_CPU, 0) if self.device is CPU else (_DLPACK_CUDA, self.get_device())
+
+
+def _lend(x: Tensor) -> int:
+    """A GPU tensor's address. Writes through it will go unseen."""
+    address, storage = x.data_ptr(), x._storage
+    storage.before_write()
+    storage.is_shared = True
+    return address
+
+
+def over_gpu_memory(address: int, meta: Meta, owner: Any) -> Tensor:
+    """A tensor over another library's memory on `meta.device`, which `owner` keeps alive."""
+    from ..runtime.cuda_memory import ForeignBlock
+
+    nbytes = meta.span() * meta.dtype.itemsize
+    block = ForeignBlock(devices.gpu_of(meta.device), address, nbytes, owner)
+    return make_tensor(meta, Storage(block, address))
+
+
+def _borrowed(array: Any, device: Device) -> Tensor:
+    """From an array that describes a GPU's memory."""
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        raise ValueError("a tensor cannot have a negative stride, or one of part of an element")
+    strides = (
+        None if array.flags.c_contiguous else tuple(n // array.itemsize for n in array.strides)
+    )
+    meta = make_meta(array.shape, strides, dtypes.by_name(array.dtype.name), device)
+    note_effect("a tensor shares memory with another library")
+    result = over_gpu_memory(array.ctypes.data, meta, array)
+    result._storage.is_shared = True
+    return result
+
+
+def cuda_array_interface(self: Tensor) -> dict[str, Any]:
+    """For Numba and CuPy."""
+    if not self.is_cuda or self.dtype is dtypes.bfloat16:
+        raise AttributeError(
+            "only a CUDA tensor, and no bfloat16 one, has __cuda_array_interface__"
+        )
+    if self.requires_grad:
+        raise RuntimeError("a tensor that requires grad cannot be shared; use tensor.detach()")
+    strides = tuple([n * self.dtype.itemsize for n in self.stride()])
+    return {
+        "version": 3,
+        "typestr": self.dtype.numpy.str,
+        "shape": tuple(self.shape),
+        "strides": None if self.is_contiguous() else strides,
+        "data": (_lend(self) if self.numel() else 0, False),
+        "stream": devices.gpu_of(self.device).current.stream or _NULL_STREAM,
+    }
+
+
+def from_cuda_array(source: Any) -> Tensor:
+    from ..runtime.cuda_driver import CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+
+    about, device = source.__cuda_array_interface__, device_of("cuda")
+    address, is_read_only = about["data"]
+    if is_read_only or about.get("mask") is not None:
+        raise TypeError("a CUDA array that is read-only, or has a mask, cannot become a tensor")
+    if not address:
+        return zeros(
+            about["shape"], dtype=dtypes.by_name(np.dtype(about["typestr"]).name), device=device
+        )
+    ask = "cuPointerGetAttribute", CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+    device = device_of(devices.gpu_of(device).get(*ask))
+    if about.get("stream") is not None:
+        gpu = devices.gpu_of(device)
+        gpu.wait(gpu.current.stream, gpu.mark(about["stream"]))
+    described = {key: about.get(key) for key in ("typestr", "shape", "strides", "data")}
+    holder = SimpleNamespace(__array_interface__=described | {"version": 3}, base=source)
+    return _borrowed(np.asarray(holder), device)
 
 
 def dlpack(
@@ -68,14 +145,26 @@ def dlpack(
 ) -> Any:
     if self.requires_grad:
         raise BufferError("a tensor that requires grad cannot be shared; use tensor.detach()")
-    if dl_device not in (None, dlpack_device(self)) or stream not in (None, -1):
-        raise BufferError("this tensor is on the CPU, and can go to no other device or stream")
-    array, is_bfloat = numpy(self), self.dtype is dtypes.bfloat16
+    if dl_device not in (None, dlpack_device(self)) or (self.is_cpu and stream not in (None, -1)):
+        raise BufferError(
+            f"this tensor is on {self.device}, and can go to no other device or stream"
+        )
+    is_bfloat = self.dtype is dtypes.bfloat16
+    if self.is_cuda:
+        self, copy = self.clone() if copy else self, False
+        array = array_at(_lend(self), self._meta, self._storage.owner)
+        gpu = devices.gpu_of(self.device)
+        theirs = 0 if stream in (None, _NULL_STREAM) else stream
+        if theirs not in (-1, gpu.current.stream):
+            gpu.wait(theirs, gpu.mark(gpu.current.stream))
+    else:
+        array = numpy(self)
     array = array.view(np.uint16) if is_bfloat else array
     options = {} if max_version is None else {"max_version": max_version}
     capsule = (array.copy("K") if copy else array).__dlpack__(**options)
     if is_bfloat:
         _header(capsule).code = _BFLOAT
+    _header(capsule).device_type, _header(capsule).device_id = dlpack_device(self)
     return capsule
 
 
@@ -107,28 +196,35 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
 def _capsule_of(source: Any) -> Any:
     if not hasattr(source, "__dlpack__"):
         return source
+    kind, index = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (0, 0)
+    ours = {}  # the stream that the source must make wait for its own work
+    if kind == _DLPACK_CUDA:
+        ours["stream"] = devices.gpu_of(device_of(index)).current.stream or _NULL_STREAM
     try:  # only the newer capsule says whether the memory may be written to
-        return source.__dlpack__(
-            max_version=(1, 0) if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else None
-        )
+        newest = (1, 0) if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else None
+        return source.__dlpack__(max_version=newest, **ours)
     except TypeError:
-        return source.__dlpack__()
+        return source.__dlpack__(**ours)
 
 
 def _from_capsule(capsule: Any) -> Tensor:
     header, is_versioned = _header(capsule), _capsule_name(capsule) != b"dltensor"
-    code, bits = header.code, header.bits
+    code, bits, kind = header.code, header.bits, header.device_type
+    device = device_of(header.device_id) if kind == _DLPACK_CUDA else CPU
+    header.device_type = kind if device is CPU else _DLPACK_CPU
     header.code = _UINT if (code, bits) == (_BFLOAT, 16) else code
     try:
         source: Any = type("Source", (), {"__dlpack__": lambda self, **options: capsule})()
         array = np.from_dlpack(source)
     except (RuntimeError, BufferError) as error:
         raise BufferError(
-            f"only CPU memory, in tcompile's dtypes, can be taken in: {error}"
+            f"only CPU and CUDA memory, in tcompile's dtypes, can be taken in: {error}"
         ) from None
     finally:
-        header.code = code
+        header.code, header.device_type = code, kind
     array = array.view(dtypes.bfloat16.numpy) if code == _BFLOAT else array
+    if device is not CPU:
+        return _borrowed(array, device)
     return _shared(array, array.flags.writeable or not is_versioned)
 
 
@@ -140,7 +236,7 @@ class UntypedStorage:
         self._storage, self.device = tensor._storage, tensor.device
 
     def data_ptr(self) -> int:
-        return self._storage.address() if self.device is CPU else 0
+        return self._storage.address() if self.device is not META else 0
 
 
 def untyped_storage(self: Tensor) -> UntypedStorage:
@@ -166,7 +262,9 @@ def asarray(
     requires_grad: bool | None = None,
 ) -> Tensor:
     """The object as a tensor. `copy` demands a copy if true, and forbids one if false."""
-    if isinstance(obj, Tensor | np.ndarray):
+    if isinstance(obj, Tensor | np.ndarray) or (
+        hasattr(obj, "__cuda_array_interface__") and not hasattr(obj, "__dlpack__")
+    ):
         source = as_tensor(obj)
     elif hasattr(obj, "__dlpack__") or type(obj).__name__ == "PyCapsule":
         source = from_dlpack(obj)

@@ -206,6 +206,8 @@ def _locate(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, Selection | None]:
     original, skipped, dim = x, x.ndim - used, 0
     indices: dict[int, Tensor] = {}
     for part in key:
+        if isinstance(part, Tensor) and part.is_cpu and x.is_cuda:  # as in PyTorch
+            part = part.to(x.device)
         if isinstance(part, Tensor) and part.dtype is dtypes.uint8:
             raise IndexError(
                 "a uint8 index is ambiguous; use bool() for a mask, or long() for places"

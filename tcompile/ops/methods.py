@@ -85,6 +85,8 @@ class TensorMethods(OperatorMethods):
     cuda = convert.cuda
     detach = convert.detach
     detach_ = convert.detach_
+    record_stream = convert.record_stream
+    __cuda_array_interface__ = property(exchange.cuda_array_interface)
     is_pinned = convert.is_pinned
     item = convert.item
     pin_memory = convert.pin_memory

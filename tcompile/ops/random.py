@@ -19,6 +19,7 @@ import numpy as np
 from ..core.dispatch import apply, op
 from ..core.state import note_effect, shared, state
 from ..core.tensor import Tensor
+from ..core.transfer import finish_batch
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
@@ -277,6 +278,7 @@ def required(result: Tensor, valid: Tensor, message: str) -> Tensor:
     """A bad parameter becomes a bad index, which a kernel can report without a graph break."""
     try:
         zero = apply(P.CheckIndex, (cast(~valid, dtypes.int64),), 1, False, RuntimeError)
+        finish_batch()
     except RuntimeError:
         raise RuntimeError(message) from None
     return result + cast(zero, result.dtype)

@@ -76,6 +76,6 @@ def run_compiled(
     update: Callable[..., None], recipe: Hashable, rows: Sequence[Row], numbers: Tensor
 ) -> None:
     """`update(recipe, row, numbers)` for each row. It must work element by element, in place."""
-    kernels = _kernels(update, recipe, resolve_backend("auto"))
+    kernels = _kernels(update, recipe, resolve_backend("auto", numbers.device))
     for row in rows:
         kernels.run(row, numbers)

@@ -10,6 +10,19 @@ from typing import Any
 
 _Handle, _Address = c_void_p, c_uint64
 
+
+class KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (
+        ("func", _Handle),
+        *[(f"{what}Dim{axis}", c_uint) for what in ("grid", "block") for axis in "XYZ"],
+        ("sharedMemBytes", c_uint),
+        *[(name, POINTER(c_void_p)) for name in ("kernelParams", "extra")],
+        *[(name, _Handle) for name in ("kern", "ctx")],
+    )
+
+
 # By the names that the library exports, which are those of cuda.h after its #defines.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
@@ -20,30 +33,58 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetName": (c_void_p, c_int, c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(_Handle), c_int),
-    "cuCtxSetCurrent": (_Handle,),
+    "cuDeviceTotalMem_v2": (POINTER(c_size_t), c_int),
+    "cuCtxPushCurrent_v2": (_Handle,),
+    "cuCtxPopCurrent_v2": (POINTER(_Handle),),
+    "cuCtxSynchronize": (),
+    "cuPointerGetAttribute": (POINTER(c_int), c_int, _Address),
+    "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
+    "cuMemFreeHost": (c_void_p,),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
     "cuMemFree_v2": (_Address,),
     "cuMemcpyHtoDAsync_v2": (_Address, c_void_p, c_size_t, _Handle),
     "cuMemcpyDtoHAsync_v2": (c_void_p, _Address, c_size_t, _Handle),
     "cuMemcpyDtoDAsync_v2": (_Address, _Address, c_size_t, _Handle),
+    "cuMemcpyPeerAsync": (_Address, _Handle, _Address, _Handle, c_size_t, _Handle),
     "cuMemsetD8Async": (_Address, c_ubyte, c_size_t, _Handle),
-    "cuStreamCreate": (POINTER(_Handle), c_uint),
+    "cuStreamCreateWithPriority": (POINTER(_Handle), c_uint, c_int),
+    "cuStreamQuery": (_Handle,),
+    "cuStreamWaitEvent": (_Handle, _Handle, c_uint),
     "cuStreamSynchronize": (_Handle,),
     "cuEventCreate": (POINTER(_Handle), c_uint),
     "cuEventRecord": (_Handle, _Handle),
+    "cuEventQuery": (_Handle,),
+    "cuEventSynchronize": (_Handle,),
     "cuEventElapsedTime": (POINTER(c_float), _Handle, _Handle),  # `_v2` needs a 12.8 driver
     "cuEventDestroy_v2": (_Handle,),
     "cuModuleLoadData": (POINTER(_Handle), c_char_p),
     "cuModuleGetFunction": (POINTER(_Handle), _Handle, c_char_p),
     "cuFuncSetAttribute": (_Handle, c_int, c_int),
     "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuGraphCreate": (POINTER(_Handle), c_uint),
+    "cuGraphAddKernelNode_v2": (
+        *(POINTER(_Handle), _Handle),
+        *(POINTER(_Handle), c_size_t, POINTER(KernelNode)),
+    ),
+    "cuGraphInstantiateWithFlags": (POINTER(_Handle), _Handle, c_uint64),
+    "cuGraphExecKernelNodeSetParams_v2": (_Handle, _Handle, POINTER(KernelNode)),
+    "cuGraphLaunch": (_Handle, _Handle),
+    "cuGraphExecDestroy": (_Handle,),
+    "cuGraphDestroy": (_Handle,),
 }
 
 CUDA_ERROR_OUT_OF_MEMORY = 2
 CUDA_ERROR_INVALID_IMAGE = 200
 CUDA_ERROR_NO_BINARY_FOR_GPU = 209
+CUDA_ERROR_NOT_READY = 600
 CU_STREAM_NON_BLOCKING = 1
+CU_EVENT_BLOCKING_SYNC = 1
+CU_EVENT_DISABLE_TIMING = 2
+CU_MEMHOSTALLOC_PORTABLE = 1
+CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
+CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -56,6 +97,10 @@ class CudaError(RuntimeError):
         self.code = code
 
 
+class OutOfMemoryError(CudaError):
+    """The GPU has no room, even with the cache given back."""
+
+
 class Driver:
     """`library` is libcuda, or something that exports the same functions."""
 
@@ -65,10 +110,20 @@ class Driver:
             try:
                 function = getattr(library, name)
             except AttributeError:
-                raise CudaError(f"the NVIDIA driver has no {name}; install a newer one") from None
+                raise CudaError(
+                    f"the NVIDIA driver has no {name}; install a newer one, for CUDA 12 or later "
+                    "(version 525 or later)"
+                ) from None
             function.argtypes, function.restype = parameters, c_int
             self._functions[name] = function
-        self.call("cuInit", 0)
+        try:
+            self.call("cuInit", 0)
+        except CudaError as error:
+            raise CudaError(
+                f"{error}. Check the GPU with nvidia-smi, and CUDA_VISIBLE_DEVICES. A forked "
+                'process cannot use CUDA after its parent has: start it with "spawn".',
+                error.code,
+            ) from None
 
     def call(self, name: str, *arguments: Any) -> None:
         code = self._functions[name](*arguments)
@@ -85,13 +140,23 @@ class Driver:
         return result.value
 
 
-@cache
 def system_driver() -> Driver:
+    found = _load()
+    if isinstance(found, CudaError):
+        raise CudaError(str(found), found.code)
+    return found
+
+
+@cache
+def _load() -> Driver | CudaError:
+    """A failure is remembered too: scripts ask `is_available()` in loops."""
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        return Driver(ctypes.CDLL("libcuda.so.1"))
+    except CudaError as error:
+        return error
     except OSError as error:
-        raise CudaError(
+        return CudaError(
             f"no NVIDIA driver was found ({error}). Install one, and check it with nvidia-smi; "
-            "in a container, pass the GPU through (`docker run --gpus all`)."
-        ) from None
-    return Driver(library)
+            "in a container, pass the GPU through (`docker run --gpus all`). To run without "
+            "one, check tcompile.cuda.is_available() first."
+        )

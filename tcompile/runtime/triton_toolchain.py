@@ -75,6 +75,10 @@ class Binary:
     shared_bytes: int
 
 
+class DoesNotFit(RuntimeError):
+    """A kernel needs more shared memory than the chip has."""
+
+
 def import_triton() -> Any:
     try:
         import triton
@@ -108,7 +112,7 @@ def build(function: TritonFunction, target: str | Chip) -> Binary:
                 return binary
             fitting.append(binary)
     if not fitting:
-        raise RuntimeError(
+        raise DoesNotFit(
             f"the kernel {function.name} needs {binary.shared_bytes:,} bytes of shared memory, "
             f"and the GPU has {chip.shared_bytes:,}"
         )

@@ -265,6 +265,9 @@ def move(machine, now):
 
 @instruction("cvt")
 def convert(machine, now):
+    if "tf32" in now.words:  # to the nearest, and ties away from zero
+        assert now.words == ["rna", "tf32", "f32"]
+        return put(machine, now, (get(machine, now.operands[1], U32) + 0x1000) >> 13 << 13)
     (to, kind), result = types(now), 0
     whole = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}.get(now.words[0])
     for values in sources(machine, now, kind):  # two make a pair of halves
@@ -420,12 +423,16 @@ def load_matrices(machine, now):
 @instruction("mma")
 def multiply_matrices(machine, now):
     """Each register of A and B, and each two of C, is an 8 x 8 quarter spread over the warp."""
-    assert now.words[2:6] == ["m16n8k16", "row", "col", "f32"]
-    kind, (d, a, b, c) = types(now)[1], now.operands
-    a, b = (
-        [get(machine, r, U32).view(kind).astype(np.float64).reshape(-1, 8, 8) for r in registers]
-        for registers in (a, b)
-    )
+    is_tf32, (d, a, b, c) = "tf32" in now.words, now.operands
+    assert now.words[2:6] == ["m16n8k8" if is_tf32 else "m16n8k16", "row", "col", "f32"]
+
+    def quarter(register):
+        """In TF32 it is 8 x 4, and the last 13 bits of each float32 are not looked at."""
+        bits = get(machine, register, U32)
+        values = (bits >> 13 << 13).view(np.float32) if is_tf32 else bits.view(types(now)[1])
+        return values.astype(np.float64).reshape(-1, 8, 4 if is_tf32 else 8)
+
+    a, b = list(map(quarter, a)), list(map(quarter, b))
     for half in range(2):
         product = a[half] @ b[0].swapaxes(1, 2) + a[half + 2] @ b[1].swapaxes(1, 2)
         for odd in range(2):

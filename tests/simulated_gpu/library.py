@@ -4,28 +4,57 @@ import ctypes
 import itertools
 import threading
 import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from functools import partial
 
 from tcompile.runtime import cuda_driver as cu
 
-from .memory import Memory
+from .memory import Fault, Memory
 from .ptx import Module
 
 INVALID_VALUE, INVALID_CONTEXT, ILLEGAL_ADDRESS = 1, 201, 700
-CONTEXT, STREAM = 0xC0, 0x50
-_WITHOUT_CONTEXT = ("cuInit", "cuGetError", "cuDriver", "cuDevice", "cuCtx")
+CONTEXT = 0xC0  # of the first device
+_WITHOUT_CONTEXT = ("cuInit", "cuGetError", "cuDriver", "cuDevice", "cuCtxPush")
 _MESSAGE = b"refused by the simulated GPU"
 
 
-class Library:
-    """An A100, in effect. `faults` collects the exceptions behind the error codes that it gave."""
+@dataclass(eq=False)
+class Stream:
+    device: int
+    backlog: deque = field(default_factory=deque)
+    done: int = 0
 
-    def __init__(self, capacity=1 << 30, capability=(8, 0)):
-        self.memory, self.capacity, self.faults = Memory(), capacity, []
+    def run_until(self, count=None):
+        while self.backlog and (count is None or self.done < count):
+            self.done += 1
+            self.backlog.popleft()()
+
+
+@dataclass(eq=False)
+class Event:
+    device: int
+    flags: int
+    stream: Stream | None = None
+    count: int = 0  # of the stream's work, up to and with its record
+    seconds: float = 0.0
+
+
+class Library:
+    """A100s, in effect. `faults` collects the exceptions behind the error codes that it gave.
+
+    With `lazy`, a stream does nothing until something waits for it, so that a missing wait shows.
+    """
+
+    def __init__(self, capacity=1 << 30, capability=(8, 0), devices=2):
+        self.memories = [Memory(device) for device in range(devices)]
+        self.capacity, self.faults, self.lazy, self.calls = capacity, [], False, Counter()
         self.ptx = {}  # for each cubin: the test says what it was assembled from
-        self._attributes = dict(zip((75, 76, 97), (*capability, 163 << 10)))
+        self._attributes = dict(zip((75, 76, 97, 16, 38), (*capability, 163 << 10, 108, 4096)))
         self._objects, self._handles = {}, itertools.count(0x1000)
+        self._null_streams = [Stream(device) for device in range(devices)]
         self._shared_limits, self._thread = {}, threading.local()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         for name, parameters in cu.PROTOTYPES.items():
             if name == "cuModuleLoadData":  # a cubin has zeros in it
                 parameters = parameters[0], ctypes.c_void_p
@@ -36,20 +65,41 @@ class Library:
         function = getattr(self, "_" + name.removesuffix("_v2"))
 
         def call(*arguments):
-            if not name.startswith(_WITHOUT_CONTEXT) and not hasattr(self._thread, "context"):
+            if not name.startswith(_WITHOUT_CONTEXT) and not self.contexts:
                 return INVALID_CONTEXT
             try:
                 with self._lock:
+                    self.calls[name] += 1
                     return function(*arguments) or 0
             except Exception as error:  # nothing can be raised through C
                 self.faults.append(error)
-                return ILLEGAL_ADDRESS if name == "cuLaunchKernel" else INVALID_VALUE
+                return ILLEGAL_ADDRESS if isinstance(error, Fault) else INVALID_VALUE
 
         return call
+
+    @property
+    def contexts(self):
+        """The calling thread's stack."""
+        return vars(self._thread).setdefault("contexts", [])
+
+    @property
+    def _device(self):
+        return self.contexts[-1] - CONTEXT
+
+    @property
+    def _memory(self):
+        return self.memories[self._device]
 
     def _keep(self, value):
         self._objects[handle := next(self._handles)] = value
         return handle
+
+    def _destroy(self, handle):
+        del self._objects[handle]
+
+    _cuEventDestroy = _cuGraphDestroy = _cuGraphExecDestroy = _cuMemFreeHost = _destroy
+
+    # Devices
 
     def _cuInit(self, flags):
         assert flags == 0
@@ -63,7 +113,7 @@ class Library:
         version[0] = 12040
 
     def _cuDeviceGetCount(self, count):
-        count[0] = 1
+        count[0] = len(self.memories)
 
     def _cuDeviceGet(self, device, index):
         device[0] = index
@@ -74,86 +124,190 @@ class Library:
     def _cuDeviceGetAttribute(self, value, attribute, device):
         value[0] = self._attributes[attribute]
 
-    def _cuDevicePrimaryCtxRetain(self, context, device):
-        context[0] = CONTEXT
+    def _cuDeviceTotalMem(self, total, device):
+        total[0] = self.capacity
 
-    def _cuCtxSetCurrent(self, context):
-        assert context == CONTEXT
-        self._thread.context = context
+    def _cuDevicePrimaryCtxRetain(self, context, device):
+        context[0] = CONTEXT + device
+
+    def _cuCtxPushCurrent(self, context):
+        assert 0 <= context - CONTEXT < len(self.memories)
+        self.contexts.append(context)
+
+    def _cuCtxPopCurrent(self, context):
+        context[0] = self.contexts.pop()
+
+    def _cuCtxSynchronize(self):
+        for stream in [*self._null_streams, *self._objects.values()]:
+            if isinstance(stream, Stream) and stream.device == self._device:
+                stream.run_until()
+
+    # Memory
 
     def _cuMemGetInfo(self, free, total):
-        free[0], total[0] = self.capacity - sum(self.memory.sizes.values()), self.capacity
+        free[0], total[0] = self.capacity - self._memory.used, self.capacity
 
     def _cuMemAlloc(self, address, nbytes):
         assert nbytes > 0
-        if sum(self.memory.sizes.values()) + nbytes > self.capacity:
+        if self._memory.used + nbytes > self.capacity:
             return cu.CUDA_ERROR_OUT_OF_MEMORY
-        address[0] = self.memory.allocate(nbytes)
+        address[0] = self._memory.allocate(nbytes)
 
     def _cuMemFree(self, address):
-        self.memory.free(address)
+        self._memory.free(address)
+
+    def _cuMemHostAlloc(self, address, nbytes, flags):
+        buffer = (ctypes.c_uint64 * -(-nbytes // 8))()
+        address[0] = ctypes.addressof(buffer)
+        self._objects[address[0]] = buffer
+
+    def _cuPointerGetAttribute(self, value, attribute, address):
+        assert attribute == 9
+        (value[0],) = (n for n, memory in enumerate(self.memories) if memory.has(address))
 
     def _cuMemcpyHtoDAsync(self, address, host, nbytes, stream):
-        ctypes.memmove(self._bytes(address, nbytes, stream).ctypes.data, host, nbytes)
+        """Pageable memory is read at once."""
+        memory, data = self._memory, memoryview(ctypes.string_at(host, nbytes))
+        self._submit(stream, lambda: memory.view(address, nbytes).__setitem__(..., data))
 
     def _cuMemcpyDtoHAsync(self, host, address, nbytes, stream):
-        ctypes.memmove(host, self._bytes(address, nbytes, stream).ctypes.data, nbytes)
+        view = partial(self._memory.view, address, nbytes)
+        self._submit(stream, lambda: ctypes.memmove(host, view().ctypes.data, nbytes))
 
     def _cuMemcpyDtoDAsync(self, destination, source, nbytes, stream):
-        self._bytes(destination, nbytes, stream)[:] = self._bytes(source, nbytes, stream)
+        context = self.contexts[-1]
+        self._cuMemcpyPeerAsync(destination, context, source, context, nbytes, stream)
+
+    def _cuMemcpyPeerAsync(self, destination, context, source, source_context, nbytes, stream):
+        def copy():
+            values = self.memories[source_context - CONTEXT].view(source, nbytes)
+            self.memories[context - CONTEXT].view(destination, nbytes)[:] = values
+
+        self._submit(stream, copy)
 
     def _cuMemsetD8Async(self, address, byte, nbytes, stream):
-        self._bytes(address, nbytes, stream)[:] = byte
+        memory = self._memory
+        self._submit(stream, lambda: memory.view(address, nbytes).fill(byte))
 
-    def _bytes(self, address, nbytes, stream):
-        assert stream == STREAM
-        return self.memory.view(address, nbytes)
+    # Streams and events
 
-    def _cuStreamCreate(self, stream, flags):
-        stream[0] = STREAM
+    def _stream(self, handle):
+        stream = self._null_streams[self._device] if handle in (None, 1) else self._objects[handle]
+        assert stream.device == self._device, "the stream is another context's"
+        return stream
+
+    def _submit(self, handle, work):
+        stream = self._stream(handle)
+        stream.backlog.append(work)
+        if not self.lazy:
+            stream.run_until()
+
+    def _cuStreamCreateWithPriority(self, stream, flags, priority):
+        assert flags == cu.CU_STREAM_NON_BLOCKING
+        stream[0] = self._keep(Stream(self._device))
 
     def _cuStreamSynchronize(self, stream):
-        assert stream == STREAM
+        self._stream(stream).run_until()
+
+    def _cuStreamQuery(self, stream):
+        return cu.CUDA_ERROR_NOT_READY if self._stream(stream).backlog else 0
+
+    def _cuStreamWaitEvent(self, stream, event, flags):
+        event = self._objects[event]
+        if event.stream is not None:
+            self._submit(stream, partial(event.stream.run_until, event.count))
 
     def _cuEventCreate(self, event, flags):
-        event[0] = self._keep(None)
+        event[0] = self._keep(Event(self._device, flags))
 
-    def _cuEventRecord(self, event, stream):
-        assert event in self._objects and stream == STREAM
-        self._objects[event] = time.perf_counter()
+    def _cuEventRecord(self, event, handle):
+        event, stream = self._objects[event], self._stream(handle)
+        assert event.device == stream.device
+        event.stream, event.count = stream, stream.done + len(stream.backlog) + 1
+        self._submit(handle, lambda: setattr(event, "seconds", time.perf_counter()))
 
-    def _cuEventElapsedTime(self, milliseconds, start, end):
-        milliseconds[0] = 1000 * (self._objects[end] - self._objects[start])
+    def _cuEventQuery(self, event):
+        event = self._objects[event]
+        return cu.CUDA_ERROR_NOT_READY if event.stream and event.stream.done < event.count else 0
 
-    def _cuEventDestroy(self, event):
-        del self._objects[event]
+    def _cuEventSynchronize(self, event):
+        event = self._objects[event]
+        event.stream.run_until(event.count)
+
+    def _cuEventElapsedTime(self, milliseconds, *handles):
+        start, end = (self._objects[handle] for handle in handles)
+        assert not (start.flags | end.flags) & cu.CU_EVENT_DISABLE_TIMING
+        milliseconds[0] = 1000 * (end.seconds - start.seconds)
+        return max(map(self._cuEventQuery, handles))
+
+    # Kernels
 
     def _cuModuleLoadData(self, module, image):
-        for cubin in list(self.ptx):
+        header = ctypes.string_at(image, 64)
+        for cubin in reversed(list(self.ptx)):
             # An ELF header gives the file's length, so only then is it safe to read as much.
-            if all(ctypes.string_at(image, n) == cubin[:n] for n in (64, len(cubin))):
-                module[0] = self._keep(Module(self.ptx[cubin], self.memory))
+            if header == cubin[:64] and ctypes.string_at(image, len(cubin)) == cubin:
+                module[0] = self._keep((Module(self.ptx[cubin], self._memory), self._device))
                 return 0
         return cu.CUDA_ERROR_INVALID_IMAGE
 
     def _cuModuleGetFunction(self, function, module, name):
-        assert self._objects[module].entry == name.decode()
+        assert self._objects[module][0].entry == name.decode()
         function[0] = self._keep(self._objects[module])
 
     def _cuFuncSetAttribute(self, function, attribute, value):
         assert attribute == 8 and value <= self._attributes[97]
         self._shared_limits[function] = value
 
-    def _cuLaunchKernel(self, function, *rest):
-        programs, y, z, *block, shared, stream, parameters, extra = rest
-        module = self._objects[function]
-        assert programs > 0 and (y, z, stream) == (1, 1, STREAM) and not extra
+    def _work(self, function, programs, y, z, *rest):
+        """A launch, with its arguments copied as the driver copies them."""
+        *block, shared, parameters, extra = rest
+        module, device = self._objects[function]
+        assert device == self._device, "the kernel is another context's"
+        assert programs > 0 and (y, z) == (1, 1) and not extra
         assert block == [module.threads, 1, 1]
         assert shared <= self._shared_limits.get(function, 48 << 10)
         sizes = module.signatures[module.entry][1].values()
+        assert sum(sizes) <= 4096
         arguments = [
             int.from_bytes(ctypes.string_at(parameters[place], size), "little")
             for place, size in enumerate(sizes)
         ]
         assert arguments[-2:] == [0, 0]  # so the parameters end where the entry's do
-        module.launch(self.memory, programs, shared, arguments)
+        return partial(module.launch, self._memory, programs, shared, arguments)
+
+    def _cuLaunchKernel(self, *given):
+        *sizes, stream, parameters, extra = given
+        self._submit(stream, self._work(*sizes, parameters, extra))
+
+    # Graphs: each node's work, and the nodes that it waits for.
+
+    def _node_work(self, pointer):
+        *given, kernel, context = (getattr(pointer[0], n) for n, _ in cu.KernelNode._fields_)
+        assert not kernel and not context
+        return self._work(*given)
+
+    def _cuGraphCreate(self, graph, flags):
+        assert flags == 0
+        graph[0] = self._keep({})
+
+    def _cuGraphAddKernelNode(self, node, graph, dependencies, count, parameters):
+        nodes, before = self._objects[graph], {dependencies[n] for n in range(count)}
+        assert before <= nodes.keys()
+        node[0] = next(self._handles)
+        nodes[node[0]] = self._node_work(parameters), before
+
+    def _cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        executable[0] = self._keep((graph, dict(self._objects[graph])))
+
+    def _cuGraphExecKernelNodeSetParams(self, executable, node, parameters):
+        graph, nodes = self._objects[executable]
+        assert node in self._objects[graph]
+        nodes[node] = self._node_work(parameters), nodes[node][1]
+
+    def _cuGraphLaunch(self, executable, stream):
+        """Of the nodes that are ready, the last goes first, so that a missing dependency shows."""
+        left = dict(self._objects[executable][1])
+        while left:
+            ready = max(node for node, (_, before) in left.items() if before.isdisjoint(left))
+            self._submit(stream, left.pop(ready)[0])

@@ -16,30 +16,40 @@ def _check_alignment(addresses, nbytes):
 
 
 class Memory:
-    def __init__(self):
-        self.bytes, self.sizes, self._top = np.empty(ARENA, np.uint8), {}, GLOBAL
+    """One device's. Another's addresses lie outside it."""
+
+    def __init__(self, device=0):
+        self._top = self._base = GLOBAL + device * ARENA
+        self.bytes, self.sizes, self.used = np.empty(ARENA, np.uint8), {}, 0
         self._starts = self._ends = None
+
+    def has(self, address):
+        return self._base <= address < self._top
+
+    def is_worn(self):
+        return self._top - self._base > ARENA // 4
 
     def allocate(self, nbytes):
         address = self._top + 256  # a gap, so that an overrun meets no neighbour
         self._top = address + -(-nbytes // 256) * 256
         self.sizes[address], self._starts = nbytes, None
-        self.view(address, nbytes)[:] = 0xFF
+        self.used += nbytes
+        self.bytes[address - self._base :][:nbytes] = 0xFF
         return address
 
     def free(self, address):
-        del self.sizes[address]
+        self.used -= self.sizes.pop(address)
         self._starts = None
 
     def view(self, address, nbytes):
         self._check_bounds(np.array([address]), nbytes)
-        return self.bytes[address - GLOBAL :][:nbytes]
+        return self.bytes[address - self._base :][:nbytes]
 
     def places(self, addresses, nbytes, active):
         """Where in `bytes` the active lanes' accesses begin."""
         _check_alignment(addresses[active], nbytes)
         self._check_bounds(addresses[active], nbytes)
-        return addresses[active] - GLOBAL
+        return addresses[active] - self._base
 
     def _check_bounds(self, addresses, nbytes):
         if self._starts is None:

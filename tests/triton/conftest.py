@@ -1,69 +1,38 @@
-"""`gpu` is the machine's own if it has one, and else simulated. `make gpu-check` insists on a real one."""
-
-import os
-from functools import cache
-from unittest.mock import patch
+"""With `gpu`, what a test compiles runs on a GPU, while its oracle, eager NumPy, stays on the CPU."""
 
 import pytest
-from simulated_gpu.library import Library
 
-from benchmarks.staging import staged_on
-from tcompile.runtime import cuda_device
-from tcompile.runtime.cuda_driver import CudaError, Driver, system_driver
-from tcompile.runtime.triton_toolchain import build
+import tcompile
 
 
-@cache
-def real_gpu():
-    try:
-        return cuda_device.Gpu(system_driver())
-    except CudaError as error:
-        if os.environ.get("TESTS_NEED_GPU"):
-            pytest.exit(str(error), returncode=1)
-        return None
+def on(device, value):
+    if isinstance(value, tuple | list):
+        return type(value)(on(device, item) for item in value)
+    return value.to(device) if isinstance(value, tcompile.Tensor) else value
 
 
 @pytest.fixture
-def library():
-    """The simulated driver. It is told the PTX of each cubin that is built."""
-    library = Library()
+def gpu(cuda, monkeypatch):
+    compile, ran = tcompile.compile, []
 
-    def build_and_tell(function, chip):
-        binary = build(function, chip)
-        library.ptx[binary.image] = binary.assembly
-        return binary
+    def compile_for_gpu(function, **options):
+        compiled = compile(function, **options)
 
-    with patch.object(cuda_device, "build", build_and_tell):
-        yield library
-    if library.faults:
-        raise library.faults[0]
+        def call(*args):
+            there = on("cuda", args)
+            with tcompile.device("cuda"):
+                result = compiled(*there)
+            for old, new in zip(args, there):
+                if isinstance(new, tcompile.Tensor) and new._version:
+                    old.copy_(new)
+            ran.append(True)
+            return on("cpu", result)
 
+        return call
 
-@pytest.fixture
-def simulated(library):
-    return cuda_device.Gpu(Driver(library))
-
-
-@pytest.fixture
-def gpu(request):
-    """With it, `backend="triton"` runs compiled kernels. Without it, they are interpreted."""
-    gpu = real_gpu() or request.getfixturevalue("simulated")
-    allocate = gpu.allocate
-
-    def fresh(nbytes):
-        """So that a use after free meets no memory, and a read before a write meets NaNs."""
-        gpu.empty_cache()
-        block = allocate(nbytes)
-        gpu.fill(block.address, 0xFF, block.nbytes)
-        return block
-
-    with (
-        patch.object(gpu, "allocate", fresh),
-        patch.object(gpu, "launch", wraps=gpu.launch) as launch,
-        staged_on(gpu),
-    ):
-        yield gpu
-    assert launch.called, "no kernel reached the GPU"
+    monkeypatch.setattr(tcompile, "compile", compile_for_gpu)
+    yield
+    assert ran, "nothing reached the GPU"
 
 
 @pytest.fixture(params=["interpreter", "gpu"])

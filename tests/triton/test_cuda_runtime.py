@@ -12,7 +12,6 @@ import triton
 from simulated_gpu.library import Library
 from simulated_gpu.memory import Fault
 
-from benchmarks import gpu as benchmark
 from tcompile.runtime import cuda_device, cuda_driver
 from tcompile.runtime.cuda_device import Gpu
 from tcompile.runtime.cuda_driver import CudaError, Driver
@@ -47,13 +46,17 @@ def test_prototypes_are_those_of_cuda_h(header):
         kind = declaration.rsplit(maxsplit=1)[0].strip()
         if re.search(rf"typedef struct \w+ \*{kind};", header):
             return "pointer"
-        return {"size_t": 8, "CUdeviceptr": 8, "unsigned char": 1}.get(kind, 4)
+        return {"size_t": 8, "CUdeviceptr": 8, "unsigned long long": 8, "unsigned char": 1}.get(
+            kind, 4
+        )
 
     for exported, parameters in cuda_driver.PROTOTYPES.items():
         name = exported.removesuffix("_v2")
         versioned = re.search(rf"#define {name}\s+(__CUDA_API_PT..\()?{name}_v2", header)
         assert bool(versioned) == (name != exported) or name == "cuEventElapsedTime", name
+        name = {"cuGraphInstantiateWithFlags": "cuGraphInstantiate"}.get(name, name)  # a #define
         declared = re.search(rf"CUresult CUDAAPI {name}\(([^)]*)\)", header)[1].split(",")
+        declared = [] if declared == ["void"] else declared
         ours = [
             "pointer" if str(p._type_) not in "iIlLqQB" else ctypes.sizeof(p) for p in parameters
         ]
@@ -64,7 +67,20 @@ def test_constants_are_those_of_cuda_h(header):
     constants = {n: v for n, v in vars(cuda_driver).items() if n.startswith(("CU_", "CUDA_"))}
     assert len(constants) > 5
     for name, value in constants.items():
-        assert int(re.search(rf"\b{name}\s*=\s*(\w+)", header)[1], 0) == value, name
+        assert int(re.search(rf"\b{name}[\s=]+(\w+)", header)[1], 0) == value, name
+
+
+def test_a_graphs_node_is_that_of_cuda_h(header):
+    fields = re.search(r"CUDA_KERNEL_NODE_PARAMS_v2_st {([^}]*)}", header)[1]
+    assert [(name, ctypes.sizeof(kind)) for name, kind in cuda_driver.KernelNode._fields_] == [
+        (name, 4 if kind.strip() == "unsigned int" else 8)
+        for kind, name in re.findall(r"([\w *]+?)(\w+);", fields)
+    ]
+
+
+@pytest.fixture
+def simulated(library):
+    return cuda_device.open_gpu(0)
 
 
 def uploaded(gpu, array):
@@ -91,7 +107,7 @@ def test_the_simulated_gpu_catches(fault, simulated, library, monkeypatch):
     address, count = block.address, 517 if fault == "overrun" else 512
     if fault == "use after free":
         del block
-        simulated.empty_cache()
+        simulated.memory.empty_cache()
     if fault == "false promise":
         address += 4
         monkeypatch.setattr(TritonFunction, "promised", lambda f, _: replace(f, aligned=("x", "n")))
@@ -102,27 +118,9 @@ def test_the_simulated_gpu_catches(fault, simulated, library, monkeypatch):
     assert ("misaligned" if fault == "false promise" else "outside") in str(caught)
 
 
-def test_freed_memory_is_used_again_and_given_back(simulated, library):
-    first = simulated.allocate(4096).address
-    block = simulated.allocate(4096)
-    assert block.address == first != simulated.allocate(4096).address
-    assert (simulated.allocated_bytes, simulated.reserved_bytes) == (4096, 8192)
-    simulated.empty_cache()
-    assert library.memory.sizes == {first: 4096} and simulated.reserved_bytes == 4096
-
-
-def test_out_of_memory_frees_the_cache_and_then_gives_the_sizes():
-    gpu = Gpu(Driver(Library(capacity=10_000)))
-    gpu.allocate(6000)
-    held = gpu.allocate(7000)
-    with pytest.raises(CudaError, match=r"5,000 bytes .* 3,000 free of 10,000.* using 7,000"):
-        gpu.allocate(5000)
-    assert gpu.allocate(3000).address != held.address
-
-
 def test_what_is_missing_or_too_old_is_named(simulated, library, monkeypatch):
-    with pytest.raises(CudaError, match="no GPU 1: the driver sees 1"):
-        Gpu(Driver(library), 1)
+    with pytest.raises(CudaError, match="no GPU 2: the driver sees 2"):
+        Gpu(Driver(library), 2)
     with pytest.raises(CudaError, match=r"compute capability 7\.5; 8\.0 is needed"):
         Gpu(Driver(Library(capability=(7, 5))))
     build = cuda_device.build
@@ -140,11 +138,4 @@ def test_no_driver_says_what_to_do(monkeypatch):
 
     monkeypatch.setattr(ctypes, "CDLL", missing)
     with pytest.raises(CudaError, match=r"no NVIDIA driver was found .* nvidia-smi"):
-        cuda_driver.system_driver.__wrapped__()
-
-
-def test_the_benchmark_checks_values_and_times_both_plans(simulated):
-    clock = benchmark.Clock(simulated, scratch_bytes=4096, runs=1)
-    row = benchmark.measure(clock, "swiglu", "tiny", "bfloat16", peers={}, device="cpu")
-    assert (row["launches"], row["bytes"]) == (2, 8 * 5 * 43 * 2)
-    assert row["ms"] > 0 and 0 < row["error"] < 3e-2 and clock.copy_bytes_per_ms() > 0
+        raise cuda_driver._load.__wrapped__()

@@ -171,10 +171,10 @@ def test_layouts(name, anywhere):
     check(LAYOUTS[name], normal(tc, 40, 48))
 
 
-def test_a_misaligned_input_is_not_promised_to_be_aligned(gpu):
+def test_a_misaligned_input_is_not_promised_to_be_aligned(cuda):
     x, double = normal(tc, 2052), tc.compile(lambda x: x * 2, backend="triton")
     for start in (0, 1, 4):
-        assert_same(double(x[start : start + 2048]), x[start : start + 2048] * 2)
+        assert_same(double(x.cuda()[start : start + 2048]), x[start : start + 2048] * 2)
 
 
 SCATTERS = [(d, r) for d in DTYPES for r in ("amax", "sum", "prod", "amin")]
@@ -274,7 +274,8 @@ def test_64_bit_offsets(name, anywhere):
 
 
 @pytest.mark.parametrize("seed", sampled(range(3000, 3100), every=34))
-def test_random_programs(seed, gpu):
+def test_random_programs(seed, cuda):
     program = generate(seed)
-    seen = program.run(tc, ours(program, "triton"))
+    with tc.device("cuda"):
+        seen = program.run(tc, ours(program, "triton"))
     assert Oracle(program).judge("triton", seen) is None, program

@@ -1,0 +1,137 @@
+"""A GPU's caching allocator, ordered by streams.
+
+A stream does its work in order, so memory can go out again on the same stream the moment that
+Python lets go of it. Memory that other streams have used waits until they have caught up.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING, Any
+
+from . import cuda_driver as cu
+
+if TYPE_CHECKING:
+    from .cuda_device import Event, Gpu
+
+_SLACK = 256 << 20
+# One stream's free addresses, by size. The lowest goes out first, so that a loop's steps get the
+# same addresses, and a CUDA graph seldom needs new ones.
+Pools = defaultdict[int, list[int]]
+
+
+class DeviceBlock:
+    """GPU memory that returns to its pool when the last reference to it goes."""
+
+    __slots__ = ("gpu", "address", "nbytes", "pools", "streams")
+    is_own = True
+
+    def __init__(self, gpu: Gpu, address: int, nbytes: int, pools: Pools) -> None:
+        self.gpu, self.address, self.nbytes, self.pools = gpu, address, nbytes, pools
+        self.streams: frozenset[int] | None = None  # that used it, beside its own
+
+    def use_on(self, stream: int) -> None:
+        if self.pools is not self.gpu.memory.pools[stream]:
+            self.streams = (self.streams or frozenset()) | {stream}
+
+    def __del__(self) -> None:  # it can run anywhere, so it takes no lock and calls no driver
+        memory = self.gpu.memory
+        memory.allocated -= self.nbytes
+        if self.streams is None:
+            heappush(self.pools[self.nbytes], self.address)
+        else:
+            memory.shared.append((self.streams, self.pools[self.nbytes], self.address))
+
+
+class ForeignBlock:
+    """GPU memory of another library's, which `base` keeps alive."""
+
+    __slots__ = ("gpu", "address", "nbytes", "base")
+    pools = None
+
+    def __init__(self, gpu: Gpu, address: int, nbytes: int, base: Any) -> None:
+        self.gpu, self.address, self.nbytes, self.base = gpu, address, nbytes, base
+
+    def use_on(self, stream: int) -> None:
+        """Its library decides when it can be used again."""
+
+
+class Allocator:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.pools: defaultdict[int, Pools] = defaultdict(lambda: defaultdict(list))
+        self.shared: list[tuple[frozenset[int], list[int], int]] = []
+        self._waiting: list[tuple[list[Event], list[int], int]] = []
+        self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
+        self.retries = self.failures = 0
+        self._busiest = 0  # the most that was allocated since the cache was last emptied
+        self.before_freeing: Callable[[], None] | None = None  # submits launches that are held back
+
+    def allocate(self, nbytes: int, stream: int) -> DeviceBlock:
+        """Only blocks of equal size are shared, so round with `memory.size_class` first."""
+        with self._gpu.lock:
+            if self.shared or self._waiting:
+                self._collect()
+            pools = self.pools[stream]
+            pool = pools[nbytes]
+            address = heappop(pool) if pool else self._reserve(nbytes)
+            self.allocated += nbytes
+            if self.allocated > self.most_allocated:
+                self.most_allocated = self.allocated
+            return DeviceBlock(self._gpu, address, nbytes, pools)
+
+    def _collect(self) -> None:
+        while self.shared:
+            streams, pool, address = self.shared.pop()
+            self._waiting.append(([self._gpu.mark(s) for s in streams], pool, address))
+        waiting, self._waiting = self._waiting, []
+        for events, pool, address in waiting:
+            if all(event.is_done() for event in events):
+                heappush(pool, address)
+            else:
+                self._waiting.append((events, pool, address))
+
+    def _reserve(self, nbytes: int) -> int:
+        gpu, self._busiest = self._gpu, max(self._busiest, self.allocated + nbytes)
+        if self.reserved + nbytes > 2 * self._busiest + _SLACK:  # sizes keep changing
+            self._release()
+        for is_last in (False, True):
+            try:
+                address = gpu.get("cuMemAlloc_v2", nbytes) if nbytes < 2**63 else None
+            except cu.CudaError as error:
+                if error.code != cu.CUDA_ERROR_OUT_OF_MEMORY:
+                    raise
+                address = None
+            if address is not None:
+                self.reserved += nbytes
+                self.most_reserved = max(self.most_reserved, self.reserved)
+                return address
+            if not is_last:
+                self.retries += 1
+                self.empty_cache()
+        self.failures += 1
+        free, total = gpu.free_and_total()
+        raise cu.OutOfMemoryError(
+            f"CUDA out of memory: {nbytes:,} bytes were asked for. {gpu.name} has {free:,} "
+            f"free of {total:,}, and tcompile is using {self.allocated:,}.",
+            cu.CUDA_ERROR_OUT_OF_MEMORY,
+        )
+
+    def empty_cache(self) -> None:
+        with self._gpu.lock:
+            self._release()
+            self._busiest = 0
+
+    def _release(self) -> None:
+        if self.before_freeing is not None:
+            self.before_freeing()
+        self._collect()
+        self._gpu.synchronize()  # kernels may still be using what is free
+        self._collect()
+        for pools in list(self.pools.values()):
+            for nbytes, pool in list(pools.items()):
+                while pool:
+                    self._gpu.call("cuMemFree_v2", pool.pop())
+                    self.reserved -= nbytes

@@ -1,0 +1,87 @@
+"""Memory on any device, and copies between devices. CUDA's code is imported on first use."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..ir.layout import CPU, Device
+from . import memory
+from .memory import Block, bytes_at, size_class
+
+if TYPE_CHECKING:
+    from .cuda_device import Gpu
+
+
+def gpu_of(device: Device) -> Gpu:
+    """Raises, with what to do, if the machine has no such GPU."""
+    from .cuda_device import open_gpu
+
+    assert device.index is not None
+    return open_gpu(device.index)
+
+
+def home_of(owner: Any) -> Device:
+    """Where the memory that this object owns lies."""
+    gpu = getattr(owner, "gpu", None)
+    return CPU if gpu is None else gpu.device
+
+
+def allocate(device: Device, nbytes: int) -> Any:
+    nbytes = size_class(nbytes)
+    return Block(nbytes) if device is CPU else gpu_of(device).allocate(nbytes)
+
+
+def copy(device: Device, address: int, source: Device, source_address: int, nbytes: int) -> None:
+    """In the order of each GPU's current stream. The host's memory is ready on return."""
+    if device is CPU and source is CPU:
+        ctypes.memmove(address, source_address, nbytes)
+    elif device is CPU:
+        gpu_of(source).download(address, source_address, nbytes)
+    elif source is CPU:
+        gpu_of(device).upload(address, source_address, nbytes)
+    else:
+        gpu_of(device).copy(address, gpu_of(source), source_address, nbytes)
+
+
+def copied(device: Device, source: Device, address: int, nbytes: int, owner: Any = None) -> Any:
+    """New memory on `device`, with these bytes. `owner` learns that a stream reads them."""
+    block = allocate(device, nbytes)
+    copy(device, block.address, source, address, nbytes)
+    if source is not CPU and owner is not None:
+        owner.use_on(owner.gpu.current.stream)
+    return block
+
+
+def host_bytes(device: Device, address: int, nbytes: int) -> Any:
+    """To read in NumPy: the host's memory itself, or a copy of a GPU's."""
+    if device is CPU:
+        return bytes_at(address, nbytes)
+    array = np.empty(nbytes, np.uint8)
+    copy(CPU, array.ctypes.data, device, address, nbytes)
+    return array
+
+
+def gpu_count() -> int:
+    """0 if there is no working driver."""
+    from . import cuda_device
+
+    try:
+        return cuda_device.count()
+    except RuntimeError:
+        return 0
+
+
+def opened_gpus() -> list[Gpu]:
+    module = sys.modules.get(f"{__package__}.cuda_device")
+    return [] if module is None else list(module.opened.values())
+
+
+def empty_cache() -> None:
+    """Give the memory that is cached, and not in use, back to the system, on every device."""
+    memory.empty_cache()
+    for gpu in opened_gpus():
+        gpu.memory.empty_cache()

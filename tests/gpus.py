@@ -1,0 +1,96 @@
+"""Fixtures that give `device="cuda"` a GPU: the machine's own if it has one, and else a simulated one."""
+
+import os
+from contextlib import contextmanager
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+from simulated_gpu.library import Library
+
+import tcompile
+from tcompile.runtime import cuda_device, cuda_driver
+from tcompile.runtime.triton_toolchain import build
+
+
+@cache
+def has_real_gpu():
+    """`make gpu-check` insists on one."""
+    try:
+        cuda_device.Gpu(cuda_driver.system_driver())
+    except cuda_driver.CudaError as error:
+        if os.environ.get("TESTS_NEED_GPU"):
+            pytest.exit(str(error), returncode=1)
+        return False
+    return True
+
+
+@contextmanager
+def simulating(library, opened):
+    """The library stands in for the driver. It is told the PTX of each cubin that is built."""
+
+    def build_and_tell(function, chip):
+        binary = build(function, chip)
+        library.ptx[binary.image] = binary.assembly
+        return binary
+
+    driver = cuda_driver.Driver(library)
+    with (
+        patch.object(cuda_device, "build", build_and_tell),
+        patch.object(cuda_device, "opened", opened),
+        patch.object(cuda_driver, "system_driver", lambda: driver),
+    ):
+        try:
+            yield library
+        finally:  # optimizers' programs outlive a test, and hold their GPU
+            tcompile.optim._kernels._kernels.cache_clear()
+            faults, library.faults = library.faults, []
+            if faults:
+                raise faults[0]
+    assert not library.contexts, "a context was left current"
+
+
+@pytest.fixture
+def library():
+    """Two new simulated GPUs, whatever the machine has."""
+    with simulating(Library(), {}) as library:
+        yield library
+
+
+_lasting = []  # a library and its opened GPUs, so that tests share their loaded kernels
+
+
+@pytest.fixture
+def cuda():
+    """With it, "cuda" works. Freed memory is gone, and new memory is NaNs, so that misuse shows."""
+    if has_real_gpu():
+        with _strict_memory():
+            yield
+        return
+    if not _lasting or _lasting[0].memories[0].is_worn():
+        _lasting[:] = Library(), {}
+    with simulating(*_lasting), _strict_memory():
+        yield
+
+
+@contextmanager
+def _strict_memory():
+    memory = cuda_device.open_gpu(0).memory
+    allocate = memory.allocate
+
+    def fresh(nbytes, stream):
+        memory.empty_cache()
+        block = allocate(nbytes, stream)
+        block.gpu.fill(block.address, 0xFF, nbytes)
+        return block
+
+    with patch.object(memory, "allocate", fresh):
+        yield
+
+
+@pytest.fixture
+def on_cuda(cuda):
+    """tcompile makes its tensors on the GPU."""
+    before = tcompile.stats()["launches"]["triton"]
+    with tcompile.device("cuda"):
+        yield lambda: tcompile.stats()["launches"]["triton"] - before
