@@ -155,6 +155,9 @@ class CompiledNode(Node):
     def name(self) -> str:
         return "CompiledBackward"
 
+    def is_self_contained(self) -> bool:
+        return self.packed is None and self.general is None
+
     def tensor(self, place: int) -> Tensor:
         """A saved value."""
         owner, address, storage, _ = self._fetch(place)

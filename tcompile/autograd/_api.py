@@ -11,23 +11,29 @@ from ..core.state import graph_break, state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.layout import Meta
-from ._engine import run_backward
+from ._engine import run_backward, run_one_step
 from ._node import Edge, Grads, Hook, Hooks, Node, RemovableHandle, edge_of
 from .graph import GradientEdge
 
 Place = Tensor | GradientEdge
 Places = Place | Iterable[Place] | Mapping[Any, Place]
 Seeds = Tensor | Iterable[Tensor | None] | None
+_PLACE = Tensor, GradientEdge
 
 
 def _places(given: Places, what: str) -> list[Place]:
-    if isinstance(given, Mapping):
-        given = given.values()
-    places = [given] if isinstance(given, Tensor | GradientEdge) else list(given)
+    if isinstance(given, _PLACE):
+        places = [given]
+    elif type(given) is list or not isinstance(given, Mapping):  # the second test is slow
+        places = list(given)
+    else:
+        places = list(given.values())
     if not places and what == "inputs":
         raise RuntimeError("`inputs` is empty, so there is no gradient to compute")
     for number, place in enumerate(places):
-        if not isinstance(place, Tensor | GradientEdge):
+        if isinstance(place, Tensor) and place._requires_grad and place._view is None:
+            continue
+        if not isinstance(place, _PLACE):
             raise RuntimeError(
                 f"`{what}` takes tensors and GradientEdges, not {type(place).__name__}"
             )
@@ -52,8 +58,12 @@ def _check_edge(edge: GradientEdge) -> None:
 
 
 def edges_of(places: Sequence[Place]) -> list[Edge]:
-    found = [edge_of(p) if isinstance(p, Tensor) else (p.node, p.output_nr) for p in places]
-    return [edge for edge in found if edge is not None]
+    edges = []
+    for place in places:
+        edge = edge_of(place) if isinstance(place, Tensor) else (place.node, place.output_nr)
+        if edge is not None:
+            edges.append(edge)
+    return edges
 
 
 def _meta(place: Place) -> Meta:
@@ -88,6 +98,8 @@ def _listed(given: Seeds, count: int) -> list[Tensor | None]:
 
 
 def _seeds(roots: list[Place], given: Seeds) -> list[Tensor]:
+    if type(given) is Tensor and len(roots) == 1 and given._meta is _meta(roots[0]):
+        return [given]
     listed = _listed(given, len(roots))
     if len(listed) != len(roots):
         raise RuntimeError(f"{len(listed)} gradients were given for {len(roots)} outputs")
@@ -127,10 +139,15 @@ def _run(
             retain_grad(target)
     state.tape = None  # the tape has been run, and backward is on real tensors
     try:
+        starts, ends = edges_of(roots), None if targets is None else edges_of(targets)
+        if len(starts) == 1 and not create_graph and accumulate is (ends is None):
+            found = run_one_step(starts[0], seeds[0], ends, keep)
+            if found is not None:
+                return found
         return run_backward(
-            edges_of(roots),
+            starts,
             seeds,
-            None if targets is None else edges_of(targets),
+            ends,
             accumulate_grad=accumulate,
             keep_graph=keep,
             create_graph=create_graph,
@@ -200,8 +217,9 @@ def grad(
         grads = _run_batched(roots, batches, targets, retain_graph, create_graph)
     else:
         grads = _run(roots, _seeds(roots, grad_outputs), targets, False, retain_graph, create_graph)
-    for number, (target, found) in enumerate(zip(targets, grads)):
+    for number, found in enumerate(grads):
         if found is None and materialize_grads:
+            target = targets[number]
             if not isinstance(target, Tensor):
                 raise RuntimeError(
                     f"input {number} is an unused GradientEdge, for which materialize_grads cannot make zeros"
@@ -211,7 +229,9 @@ def grad(
             raise RuntimeError(
                 f"the outputs do not depend on input {number}. Pass allow_unused=True to get None for it."
             )
-    return dict(zip(inputs, grads)) if isinstance(inputs, Mapping) else tuple(grads)
+    if type(inputs) is list or not isinstance(inputs, Mapping):
+        return tuple(grads)
+    return dict(zip(inputs, grads))
 
 
 # Tensor's methods

@@ -18,6 +18,8 @@ from ._node import AccumulateGrad, Edge, Grads, Node, checked_replacement
 Schedule = dict[Node, list[bool]]  # oldest first; for each edge, whether its gradient is wanted
 
 _NESTED_IN_ONE_THREAD = 32
+_NODE = operator.itemgetter(0)
+_MODES = operator.itemgetter("grad_enabled", "inference", "autocast", "operator")
 
 
 class BackwardPass:
@@ -144,6 +146,55 @@ def run_backward(
         state.grad_enabled, state.inference, state.autocast, state.backward_pass = modes
         state.operator = caller
     return [this.found.get(edge) for edge in targets or ()]
+
+
+def run_one_step(
+    root: Edge, seed: Tensor, targets: Sequence[Edge] | None, keep_graph: bool
+) -> Grads | None:
+    """A short cut for `run_backward` from a compiled call of leaves, or None where it does not serve.
+
+    It returns the gradients of the `targets`, or without them adds to each leaf's `.grad`.
+    """
+    (node, number), modes = root, state.__dict__
+    if node.hooks is not None or shared.anomaly or not node.is_self_contained():
+        return None
+    edges, places = node.edges, {}
+    for place, edge in enumerate(edges):
+        if edge is not None:
+            leaf = edge[0]
+            if type(leaf) is not AccumulateGrad or leaf.hooks or leaf.variable._hooks:
+                return None
+            if leaf in places:
+                return None
+            places[leaf] = place
+    chosen, wanted = [], [False] * len(edges)
+    for end in places if targets is None else map(_NODE, targets):
+        if end not in places:
+            return None
+        chosen.append(places[end])
+        wanted[chosen[-1]] = True
+    before = _MODES(modes)
+    modes["grad_enabled"] = modes["inference"] = False
+    modes["autocast"] = modes["operator"] = None
+    try:
+        grads: Grads = [None] * len(node.metas)
+        meta = node.metas[number]
+        grads[number] = seed if seed._meta is meta else _conform(seed, meta, None)
+        node.arrive(grads, ())
+        results = list(node.run(grads, wanted, keep_graph))
+        for leaf, place in places.items():
+            grad, meta = results[place], leaf.metas[0]
+            if grad is not None and grad._meta is not meta:
+                results[place] = _conform(grad, meta, node)
+        if targets is not None:
+            return list(map(results.__getitem__, chosen))
+        for leaf, place in places.items():
+            # A leaf takes its gradient as it is if nothing else holds it.
+            grads, results[place], grad = [results[place]], None, None
+            leaf.backward(grads, (), keep_graph)
+        return []
+    finally:
+        modes["grad_enabled"], modes["inference"], modes["autocast"], modes["operator"] = before
 
 
 def _on_a_fresh_stack(work: Callable[[], None]) -> None:

@@ -21,6 +21,7 @@ Hook = Callable[..., Any]
 
 _sequence = itertools.count()
 _accumulating = threading.RLock()
+_lock, _unlock = _accumulating.acquire, _accumulating.release
 
 FREED = (
     "this graph's saved tensors were freed by an earlier backward. To go through it again, "
@@ -134,6 +135,10 @@ class Node:
             self.saved = None
         return results
 
+    def is_self_contained(self) -> bool:
+        """Whether running it calls no user code, which could look at the backward pass."""
+        return False
+
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
         """Turn what has been sent to the outputs into their final gradients."""
         if self.hooks is not None:
@@ -185,8 +190,12 @@ class AccumulateGrad(Node):
     takes_missing_grads = True  # for its hooks
 
     def __init__(self, leaf: Tensor) -> None:
-        Node.__init__(self, (), (leaf._meta,))
-        self.variable, self.operator = leaf, None
+        """Without `Node.__init__`, which would double the cost: each step makes one for each leaf."""
+        self.variable, self.metas, self.sequence = leaf, (leaf._meta,), next(_sequence)
+        self.edges = self.saved = ()
+        self.hooks = self.operator = None
+        self.is_checked_when_idle = True
+        self.origin = user_line() if shared.anomaly else None
 
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
         if self.variable._hooks is not None:
@@ -225,13 +234,21 @@ def _owns_its_memory(tensor: Tensor) -> bool:
 
 def accumulate(leaf: Tensor, grad: Tensor, unshared: bool) -> None:
     """`.grad` is memory of its own, laid out as the leaf is. An unshared gradient is taken as it is."""
-    with _accumulating:
-        if leaf._grad is None:
-            leaf.grad = laid_out_like(leaf, grad, unshared and not state.grad_enabled)
-        elif state.grad_enabled:
+    modes = state.__dict__
+    may_take = unshared and not modes["grad_enabled"]
+    is_real = modes["tape"] is None and modes["tracer"] is None
+    _lock()
+    try:
+        if leaf._grad is not None and modes["grad_enabled"]:
             leaf.grad = leaf._grad + grad
-        else:
+        elif leaf._grad is not None:
             leaf._grad.add_(grad)
+        elif may_take and is_real and grad._meta is leaf._meta and _layout(leaf._meta)[0]:
+            leaf._grad = alias(grad)  # as below, without the checks that it cannot fail
+        else:
+            leaf.grad = laid_out_like(leaf, grad, may_take)
+    finally:
+        _unlock()
 
 
 def laid_out_like(leaf: Tensor, grad: Tensor, may_take: bool) -> Tensor:
@@ -256,9 +273,12 @@ def edge_of(tensor: Tensor) -> Edge | None:
         return None
     node = tensor._accumulator() if tensor._accumulator is not None else None
     if node is None:
-        with _accumulating:
+        _lock()  # `with` takes twice as long
+        try:
             node = (tensor._accumulator and tensor._accumulator()) or AccumulateGrad(tensor)
             tensor._accumulator = weakref.ref(node)
+        finally:
+            _unlock()
     return node, 0
 
 
