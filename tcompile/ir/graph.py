@@ -48,7 +48,7 @@ def now() -> int:
 
 
 class Node:
-    __slots__ = ("op", "inputs", "params", "shape", "dtype", "numel", "origin", "age")
+    __slots__ = ("op", "inputs", "params", "shape", "dtype", "numel", "origin", "age", "_base")
 
     def __init__(
         self,
@@ -66,6 +66,7 @@ class Node:
         self.numel = math.prod(self.shape)
         self.origin = origin
         self.age = next(_ages)  # a node is younger than its inputs
+        self._base = inputs[0].viewed() if op.kind is Kind.VIEW else None
 
     @property
     def nbytes(self) -> int:
@@ -78,10 +79,7 @@ class Node:
 
     def viewed(self) -> Node:
         """The node whose elements this one shows."""
-        node = self
-        while node.op.kind is Kind.VIEW:
-            node = node.inputs[0]
-        return node
+        return self._base or self
 
     def __repr__(self) -> str:
         return f"{self.op}:{self.dtype.short}{list(self.shape)}"
@@ -99,6 +97,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.origin: Origin | None = None
+        self.fallible: list[Node] = []  # those that raise an error for some values
         self._nodes: dict[Any, Node] = {}
         self._numbers = itertools.count()
 
@@ -113,6 +112,8 @@ class Builder:
         node = self._nodes.get(key)
         if node is None:
             node = self._nodes[key] = Node(op, tuple(inputs), params, self.origin)
+            if op in P.FALLIBLE:
+                self.fallible.append(node)
         return node
 
     def _simpler_view(self, op: Primitive, x: Node, params: tuple[Any, ...]) -> Node | None:

@@ -80,6 +80,8 @@ class Meta:
         self.dtype = dtype
         self.device = device
         self.numel = math.prod(shape)
+        if type(self.numel) is int and self.numel >= 2**63:
+            raise RuntimeError(f"a tensor of shape {list(shape)} has 2^63 elements or more")
 
     def is_contiguous(self) -> bool:
         return is_contiguous(self.shape, self.strides)

@@ -172,6 +172,7 @@ Where = _pointwise("where", np.where)
 Copy = _pointwise("copy", _copy, 0)  # the order of its dimensions in memory
 Random = _pointwise("random", special.uniform, 16, dtypes.float32)  # key, counter
 CheckIndex = _pointwise("check_index", _check_index, 4)  # size, wrap negatives, class of error
+FALLIBLE = {CheckIndex, Quotient, Fmod}
 
 
 class _Cast:
