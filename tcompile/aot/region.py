@@ -6,7 +6,6 @@ forward's own tracing context. So missing gradients, pruning and errors are eage
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,16 +17,16 @@ from ..autograd._node import Node as AutogradNode
 from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
+from ..ir.checks import extra_checks
 from ..ir.graph import Graph, Node, ancestors, extract
 from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete
 from ..runtime import events
+from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
 from .partition import choose_saved
 from .policy import Policy
 
-# One compilation at a time: contexts are resumed, and hold one call's sizes.
-LOCK = threading.RLock()
 Compiler = Callable[[Graph], Plan]
 
 
@@ -107,6 +106,7 @@ class Region:
         self._behind: dict[int, set[int]] = {}
         self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
 
+        fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
         nodes = reachable(self.roots, self._stops)
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
         reached = {edge for node in nodes for edge in node.edges}
@@ -123,6 +123,7 @@ class Region:
         self.kept_outputs = [(n, k.place) for n, k in enumerate(self.kept) if not k.is_source]
         self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
         self.stock = Stock(tuple(range(len(self.kept))))
+        values += extra_checks(context.build, fallible, [*values, *writes.values()])
         self.graph = context.placed(extract(sources, values, writes, since), storages)
         self.graph.spare = [self.graph.inputs[place] for place in spare]
         self.plan = compiler(self.graph)

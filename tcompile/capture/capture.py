@@ -50,6 +50,7 @@ class Capture(Tape):
         self.conditions: list[Condition] = []  # on the inputs' histories, for a recorded backward
         self.reads_grads = False
         self.ran_eagerly = False
+        self.is_given_up = False  # then what is recorded still has to run, but is not compiled
 
     def observer(self, function: Any, args: Any, kwargs: Any) -> Observer:
         """To watch this run with. It stops at NumPy code that could reach a tensor's memory."""
@@ -157,7 +158,13 @@ class Capture(Tape):
         snapshots: dict[int, Held],
     ) -> tuple[Any, Any, Any]:
         on_meta = any(tensor.device is META for tensor in inputs + outputs)
-        found = None if on_meta else self.programs.find(recording, bool(functions))
+        try:
+            is_wanted = not (on_meta or self.is_given_up)
+            found = self.programs.find(recording, bool(functions)) if is_wanted else None
+        except KeyboardInterrupt:  # tensors that the call has stored must still get their values
+            self.is_given_up = True
+            self._run(recording, inputs, outputs, functions, snapshots)
+            raise
         if found is None:
             counts["fallbacks"] += 0 if on_meta else len(recording.structure.calls)
             self.ran_eagerly = True

@@ -18,7 +18,7 @@ from ..core.tensor import Tensor
 from ..runtime import events
 from ..runtime.counters import log
 from .capture import Capture, Segment
-from .errors import Obstacle, Unguardable, refusal
+from .errors import CaptureError, Obstacle, Unguardable, refusal
 from .guarded import MISS, GuardedEntry
 from .programs import Programs
 from .snapshot import Snapshot
@@ -118,8 +118,8 @@ class Compiled:
         capture, before = Capture(self.name, self.programs, self.fullgraph), modes()
         watch = observe or (sys.gettrace() is None and self._writes_where_numpy_sees())
         observer = capture.observer(self.function, args, kwargs) if watch else None
-        state.tape = capture
         try:
+            state.tape = capture
             with (
                 events.span("python", function=self.name, capture=capture),
                 observer if observer is not None and capture.obstacle is None else nullcontext(),
@@ -127,6 +127,9 @@ class Compiled:
                 result = self.function(*args, **kwargs)
             if modes() != before:
                 capture.effect("it leaves a mode, such as grad mode, changed")
+        except (KeyboardInterrupt, CaptureError):
+            capture.is_given_up = True
+            raise
         finally:
             state.tape = None
             segment = capture.flush(describe=observe)

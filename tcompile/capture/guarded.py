@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import gc
 import operator
 import types
 from collections.abc import Callable
@@ -30,6 +31,7 @@ _MUTABLE = (
     set,
     types.SimpleNamespace,
 )
+MAX_NESTING = 100
 
 
 class GuardedEntry:
@@ -56,6 +58,8 @@ class GuardedEntry:
         self._grads = [
             (self._builder(x), self._builder(x._grad)) for x, _ in capture.old_grads.values()
         ]
+        if _is_nested_too_deep(result):
+            raise Unguardable(f"its result is nested more than {MAX_NESTING} deep")
         self._result = self._builder(result)
         if not all(_is_plain(x) for traced in segment.functions for x in traced.values.values()):
             snapshot.pin(False, "a Function's ctx holds an object")
@@ -141,6 +145,19 @@ class GuardedEntry:
         for tensor, grad in self._grads:
             tensor(found, outputs)._grad = grad(found, outputs)
         return self._result(found, outputs)
+
+
+def _is_nested_too_deep(value: Any) -> bool:
+    level, seen = [value], set[int]()
+    for _ in range(MAX_NESTING + 1):
+        fresh = {
+            id(x): x for x in level if isinstance(x, tuple | list | dict) and id(x) not in seen
+        }
+        if not fresh:
+            return False
+        seen.update(fresh)
+        level = gc.get_referents(*fresh.values())  # the items, without running the user's code
+    return True
 
 
 def _is_plain(value: Any) -> bool:

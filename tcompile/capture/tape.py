@@ -28,6 +28,7 @@ from ..runtime.counters import counts
 from ..runtime.devices import copy, host_bytes
 from .effects import Effect, Pending, effect_of
 
+MAX_OPERATORS = 200_000
 _ONE_TENSOR = Hole.TENSOR  # a member of an enum is slow to look up
 
 
@@ -76,9 +77,13 @@ class Tape:
             tensor._place[0].interrupt("another thread needs a tensor's values")
         number = self._input_of.get(id(tensor))
         if number is None:
+            numbers: list[Any] = []
+            given = Given.describe(tensor, numbers)
             number = self._input_of[id(tensor)] = len(self.inputs)
-            self.inputs.append(tensor)
-            self._givens.append(Given.describe(tensor, self._input_numbers))
+            # No call comes between these, so Ctrl-C cannot either.
+            self.inputs += [tensor]
+            self._givens += [given]
+            self._input_numbers += numbers
             self._by_allocation[allocation(tensor)].append(number)
             if self.fears_numpy and tensor._storage.is_exposed():
                 self.snapshots[number] = copy_of(tensor._address(), tensor._meta)
@@ -94,6 +99,8 @@ class Tape:
         if shared.anomaly:  # it checks each operator on its own
             counts["fallbacks"] += 1
             return self._run_now(operator, args, kwargs)
+        if len(self.calls) >= MAX_OPERATORS:
+            self.interrupt(f"a graph has at most {MAX_OPERATORS:,} operators")
         tensors: list[Tensor] = []
         numbers: list[Any] = []
         try:
@@ -117,11 +124,11 @@ class Tape:
             self.interrupt("a view from outside gets a new history, which its base must share")
             return self._run_now(operator, args, kwargs)
         slots = tuple(map(self.slot, tensors))
-        self.calls.append(
-            Call(operator, template, slots, state.grad_enabled, state.inference, state.autocast)
-        )
         self._numbers += numbers
         self._origins.append(user_line() if self.notes_origins else None)
+        self.calls.append(  # last, so that Ctrl-C leaves no call without its numbers
+            Call(operator, template, slots, state.grad_enabled, state.inference, state.autocast)
+        )
         if effect.written or effect.rebased or effect.switched:
             self._change(tensors, effect)
         count = len(tensors)
