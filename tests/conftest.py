@@ -4,6 +4,7 @@ import tempfile
 # Tests run side by side, and a BLAS that spins in each of them slows them all.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MKL_NUM_THREADS", "1")
+os.environ.setdefault("TCOMPILE_VERIFY", "1")
 
 pytest_plugins = ["gpus"]
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..autograd._engine import run_backward
-from ..autograd._inplace import check_history_may_change, rebase
+from ..autograd._inplace import check_history_may_change, forbid_watching, rebase
 from ..autograd._modes import enable_grad
 from ..autograd._node import Grads, edge_of
 from ..core.dispatch import count_write
@@ -111,6 +111,8 @@ class Program:
                 tensor._grad_fn, tensor._output_nr, tensor._requires_grad = node, number, True
             for number, place in enumerate(self.rebased, len(self.computed)):
                 rebase(inputs[place], (node, number))
+                if inputs[place]._view is not None and number in self.region.inner:
+                    forbid_watching(inputs[place])
         for place in self.views:
             view = tensors[place]._view
             if view is not None:

@@ -13,7 +13,7 @@ from ..core.state import shared, state
 from ..core.tensor import Tensor
 from ..ir.graph import backward_site
 from ..ir.layout import META, Meta
-from ._node import AccumulateGrad, Edge, Grads, Node, checked_replacement
+from ._node import AccumulateGrad, Edge, Grads, Hooks, Node, checked_replacement
 
 Schedule = dict[Node, list[bool]]  # oldest first; for each edge, whether its gradient is wanted
 
@@ -39,6 +39,7 @@ class BackwardPass:
         self.sinks = {edge for edge in targets or () if edge in barriers}
         self.captures: dict[Node, set[int]] = {}
         for node, number in set(targets or ()) - self.sinks:
+            node.check_may_be_watched()
             self.captures.setdefault(node, set()).add(number)
         self.schedule = self._schedule(roots, barriers)
         self.inbox: dict[Node, Grads] = {}
@@ -219,7 +220,7 @@ def reachable(roots: Sequence[Edge], barriers: Collection[Edge] = ()) -> Collect
 
 def _run_watched(node: Node, grads: Grads, wanted: list[bool], keep: bool) -> Sequence[Any]:
     """With the node's hooks, and the checks of anomaly mode."""
-    hooks = node.hook_table()
+    hooks = node.hooks or Hooks()
     for hook in list(hooks.before.values()):
         grads = _replaced(grads, hook(tuple(grads)))
     given = tuple(grads) if hooks.after else ()

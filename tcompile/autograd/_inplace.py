@@ -35,6 +35,29 @@ class WriteBackward(Node):
         return rest, written
 
 
+class _Unwatchable(Node):
+    """Passes on a gradient that lacks a part, which joins it further back."""
+
+    __slots__ = ()
+
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        return grads
+
+    def check_may_be_watched(self) -> None:
+        raise RuntimeError(
+            "a function compiled with fullgraph=True changed this view, or a view of this tensor, in "
+            "place and then used it, so the gradient here cannot be asked for or hooked. Pass the base "
+            "and take the view inside the function, or drop fullgraph=True."
+        )
+
+
+def forbid_watching(view: Tensor) -> None:
+    """For a view whose latest value has uses that go past the histories of it and of its base."""
+    assert view._view is not None
+    for tensor in (view._view.base, view):
+        set_history(tensor, _Unwatchable((edge_of(tensor),), (tensor._meta,)), 0)
+
+
 def check_history_may_change(tensor: Tensor) -> None:
     view = tensor._view
     base = tensor if view is None else view.base

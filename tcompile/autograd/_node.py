@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,13 +13,14 @@ from ..core.state import shared, state, user_line
 from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias
 from ..ir.graph import Origin
 from ..ir.layout import Meta, Shape, memory_order
+from ..runtime.locks import brief_lock
 
 Grads = list[Tensor | None]
 Edge = tuple["Node", int]  # a node, and which of its outputs
 Hook = Callable[..., Any]
 
 _sequence = itertools.count()
-_accumulating = threading.RLock()
+_accumulating = brief_lock()
 _lock, _unlock = _accumulating.acquire, _accumulating.release
 
 FREED = (
@@ -150,8 +150,12 @@ class Node:
             raise RuntimeError(FREED)
         return [saved.unpack(self, with_history) for saved in self.saved]
 
+    def check_may_be_watched(self) -> None:
+        """Before the gradient at an output is asked for, or hooked."""
+
     def hook_table(self) -> Hooks:
         if self.hooks is None:
+            self.check_may_be_watched()
             self.hooks = Hooks()
         return self.hooks
 

@@ -18,7 +18,16 @@ from ..core.transfer import moved, on_host
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
-from ..ir.layout import CPU, META, Device, Shape, make_meta, memory_order, strides_in_order
+from ..ir.layout import (
+    CPU,
+    MAX_RANK,
+    META,
+    Device,
+    Shape,
+    make_meta,
+    memory_order,
+    strides_in_order,
+)
 from ..runtime import devices
 from ..runtime.memory import bytes_at
 from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, constant, device_of
@@ -137,7 +146,7 @@ def from_numpy(array: Any) -> Tensor:
     return result
 
 
-def _without_tensors(data: Any, found: list[Any]) -> Any:
+def _without_tensors(data: Any, found: list[Any], depth: int = 0) -> Any:
     """Nested lists that NumPy can read. `found` gets the NumPy dtypes of the items that have one."""
     if isinstance(data, Tensor):
         if data.numel() != 1:
@@ -146,8 +155,10 @@ def _without_tensors(data: Any, found: list[Any]) -> Any:
             )
         data = values(data, "tensor() copies the values of the tensors in a list").reshape(())
     if isinstance(data, list | tuple):
+        if depth == MAX_RANK:
+            raise ValueError(f"these lists nest deeper than a tensor's {MAX_RANK} dimensions")
         plain = set(map(type, data)) <= {int, float, bool}
-        return data if plain else [_without_tensors(item, found) for item in data]
+        return data if plain else [_without_tensors(item, found, depth + 1) for item in data]
     if hasattr(data, "__array__"):
         data = np.asarray(data)
         found.append(data.dtype)

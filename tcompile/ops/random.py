@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import operator
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +23,7 @@ from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
 from ..ir.layout import Device
+from ..runtime.locks import brief_lock
 from .arguments import DeviceLike, cast, checked_dtype, device_of, fitting, new_shape
 from .convert import wrap
 from .creation import iota
@@ -36,7 +36,7 @@ __all__ = [
 ]  # fmt: skip
 
 _MASK = 2**64 - 1
-_drawing = threading.Lock()
+_drawing = brief_lock()
 
 
 def _scramble(bits: int) -> int:

@@ -252,10 +252,11 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         dtype = promote_types(dtype, checked_tensor(x).dtype)
         if x.ndim == 0:
             raise RuntimeError("a tensor with no dimensions cannot be concatenated; use stack()")
-    pieces = [x for x in tensors if x.ndim > 1 or x.shape[0] != 0] or tensors[
-        :1
-    ]  # PyTorch skips these
-    shape, dim = pieces[0].shape, wrap_dim(dim, pieces[0].ndim)
+    # As in PyTorch, a tensor of shape [0] fits anywhere, and still gets its gradient.
+    first = next((x for x in tensors if x.shape != (0,)), tensors[0])
+    shape, dim = first.shape, wrap_dim(dim, first.ndim)
+    empty = (*shape[:dim], 0, *shape[dim + 1 :])
+    pieces = [reshape(x, empty) if x.shape == (0,) else x for x in tensors]
     for x in pieces:
         if x.ndim != len(shape) or any(
             a != b for d, (a, b) in enumerate(zip(x.shape, shape)) if d != dim

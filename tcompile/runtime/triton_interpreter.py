@@ -17,8 +17,9 @@ from unittest.mock import patch
 import numpy as np
 
 from ..ir import dtypes, special
+from .locks import TRITON
 from .plan import Launch
-from .triton_toolchain import LOCK, TritonFunction, define, import_triton
+from .triton_toolchain import TritonFunction, define, import_triton
 
 _LIBDEVICE = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
@@ -44,7 +45,7 @@ class TritonInterpreter:
         self, prepared: list[tuple[Any, ...]], pointers: list[int], begin: int, end: int
     ) -> int:
         errors = np.zeros(1, np.int32)
-        with LOCK, np.errstate(all="ignore"):
+        with TRITON, np.errstate(all="ignore"):
             for launch, (programs, *scalars) in zip(self._launches[begin:end], prepared[begin:end]):
                 addresses = [pointers[slot] + offset for slot, offset in launch.buffers]
                 if programs and not errors[0]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import linecache
 import os
+import pickle
 import re
 import subprocess
 import tempfile
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from . import cache as disk
 from .counters import counts
+from .locks import TRITON
 
 
 class Chip(NamedTuple):
@@ -30,7 +31,6 @@ TARGETS = {
     "sm_100": Chip("cuda", 100, 32, 227 << 10),
     "gfx942": Chip("hip", "gfx942", 64, 64 << 10),
 }
-LOCK = threading.RLock()  # the interpreter patches triton.language for the whole process
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,21 @@ def build(function: TritonFunction, target: str | Chip) -> Binary:
 
 
 def _compile(function: TritonFunction, chip: Chip) -> Binary:
+    """Kept in our cache, since Triton neither checks nor bounds its own."""
+    own = os.stat(__file__)  # the options are here
+    about = import_triton().__version__, function, chip, own.st_size, own.st_mtime_ns
+    path = disk.folder("triton") / disk.key(repr(about))
+    stored, label = disk.read(path), path.name.encode()
+    if stored is not None and stored.startswith(label):
+        return pickle.loads(stored[len(label) :])
+    with tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
+        binary = _compile_in(scratch, function, chip)
+    counts["kernels_built"] += 1
+    disk.write([path], label + pickle.dumps(binary))
+    return binary
+
+
+def _compile_in(scratch: str, function: TritonFunction, chip: Chip) -> Binary:
     triton = import_triton()
     from triton.backends.compiler import GPUTarget
 
@@ -134,12 +149,9 @@ def _compile(function: TritonFunction, chip: Chip) -> Binary:
     if chip.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice takes denormals for zero
 
-    def count(*, cache_hit: bool, **details: Any) -> None:
-        counts["kernels_built"] += not cache_hit
-
     knobs = triton.knobs
-    with LOCK, knobs.cache.scope(), knobs.compilation.scope():
-        knobs.cache.dir, knobs.compilation.listener = str(disk.folder("triton")), count
+    with TRITON, knobs.cache.scope():
+        knobs.cache.dir = scratch
         jitted = define(function)[function.name]
         source = triton.compiler.ASTSource(jitted, dict(function.signature), {}, hints)
         built = triton.compile(source, target=GPUTarget(*chip[:3]), options=options)
