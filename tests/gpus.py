@@ -25,6 +25,18 @@ def has_real_gpu():
     return True
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses the machine's GPU if it has one")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        given = getattr(item, "callspec", None)
+        if "cuda" in item.fixturenames or (given and given.params.get("anywhere") == "gpu"):
+            item.add_marker("gpu")
+
+
 @contextmanager
 def simulating(library, opened):
     """The library stands in for the driver. It is told the PTX of each cubin that is built."""
@@ -91,6 +103,5 @@ def _strict_memory():
 @pytest.fixture
 def on_cuda(cuda):
     """tcompile makes its tensors on the GPU."""
-    before = tcompile.stats()["launches"]["triton"]
     with tcompile.device("cuda"):
-        yield lambda: tcompile.stats()["launches"]["triton"] - before
+        yield

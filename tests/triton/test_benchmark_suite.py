@@ -1,0 +1,42 @@
+"""`python -m benchmarks`, at a size that shows only that it works. PyTorch stays on the CPU."""
+
+import json
+
+import pytest
+
+import tcompile
+from benchmarks import __main__ as suite
+from benchmarks.entrants import Contest, Setting
+from benchmarks.meters import CpuMeter, GpuMeter
+
+
+def report_of(setting, meter, folder, *arguments):
+    files = f"--json={folder}/results.json", f"--chart={folder}/chart.svg"
+    names, options = suite.parse([*arguments, *files])
+    passed = suite.run(names, setting, meter, options)
+    return passed, json.loads((folder / "results.json").read_text())["workloads"]
+
+
+def test_on_a_gpu(cuda, tmp_path, monkeypatch):
+    entrant = Contest.entrant  # Inductor has no GPU here
+    monkeypatch.setattr(
+        Contest, "entrant", lambda c, who: entrant(c, who if who in suite.OURS else "eager")
+    )
+    setting = Setting("cuda", "tiny", "bfloat16", torch_device="cpu")
+    passed, rows = report_of(
+        setting, GpuMeter(2), tmp_path, "--only=swiglu", "--peers=eager,inductor_graphs"
+    )
+    row, ours = rows["swiglu"], rows["swiglu"]["entrants"]["tcompile"]
+    assert passed and set(row["entrants"]) == {"tcompile", "graphs", "eager", "inductor_graphs"}
+    assert row["launches"] == 2 and row["share_of_bandwidth"] > 0
+    assert ours["peak_bytes"] == 3 * 448 and 0 < ours["error"] < 3e-2
+    assert ours["ms"] == pytest.approx(ours["forward_ms"] + ours["backward_ms"])
+    assert "swiglu" in (tmp_path / "chart.svg").read_text()
+
+
+def test_wrong_values_fail_a_workload_and_the_others_go_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(tcompile.nn.functional, "silu", tcompile.relu)
+    arguments = "--only=swiglu,rmsnorm", "--peers=eager"
+    passed, rows = report_of(Setting("cpu", "tiny"), CpuMeter(1), tmp_path, *arguments)
+    assert not passed and "values are off" in rows["swiglu"]["failed"]
+    assert rows["rmsnorm"]["ratios"]["eager"] > 0
