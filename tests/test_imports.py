@@ -43,7 +43,7 @@ def test_imports_go_one_way():
     for path in PACKAGE.glob("*/**/*.py"):
         own = path.relative_to(PACKAGE).parts[0]
         for name in imports(path):
-            assert name[0] != "torch", path
+            assert name[0] != "torch" or path.parent.name in ("torch_backend", "parallel"), path
             if name[0] == "tcompile" and name[1] != "version":
                 assert name[1] in order and order[name[1]] <= order[own], f"{path} imports {name}"
 

@@ -1,0 +1,190 @@
+"""A compiled node inside PyTorch's autograd graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..aot.node import CompiledNode
+from ..core.state import state
+from ..core.storage import Storage
+from ..core.tensor import Tensor
+from ..ir.layout import Device, Meta
+from .gpus import borrowing
+from .saved import SavedValues, Watch
+from .tensors import borrow, in_layout, lender, oddity, tensor_behind
+
+Grads = list[Any]  # PyTorch's tensors, and None for those that are missing
+
+_NOTHING = nullcontext()
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_wants_everything = torch.autograd._is_checkpoint_valid  # false under `grad` and `inputs=`
+_this_backward = torch._C._current_graph_task_id
+
+
+@dataclass(slots=True)
+class Link:
+    """One compiled node, as PyTorch's engine meets it."""
+
+    node: CompiledNode
+    places: list[int]  # of PyTorch's inputs, among the node's edges
+    saved: SavedValues
+    gpus: Sequence[Device]
+    is_higher: bool = False  # then the anchor of the node that it differentiates is a first input
+    outputs: Sequence[torch.Tensor] = ()
+    # In each backward, what higher derivatives have sent to the node's edges and outputs.
+    sent: dict[int, Grads] = field(default_factory=dict)
+
+    def connect(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
+        """The outputs, with the node as their history."""
+        self.outputs = outputs
+        return _apply(self, *inputs)
+
+
+class Compiled(torch.autograd.Function):
+    """Its last output is an empty anchor. Through that a higher derivative reaches the node's
+    inputs and outputs, though neither is kept alive for it."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Link, *inputs: torch.Tensor) -> Any:
+        outputs, link.outputs, ctx.link = link.outputs, (), link
+        anchor = torch.empty(0, device="cpu")
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(anchor, *link.saved.pack() if link.saved.are_packed else ())
+        return *outputs, anchor
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *grads: Any) -> Any:
+        link, arrivals = ctx.link, list(grads[:-1])
+        sent = link.sent.pop(_this_backward(), None) if link.sent else None
+        if sent is None:
+            results = _differentiate(ctx, arrivals)
+        else:
+            results = _sum(_differentiate(ctx, _sum(arrivals, sent[len(link.node.edges) :])), sent)
+        if link.is_higher:
+            lower = ctx.next_functions[0][0].link.sent
+            lower[_this_backward()] = _sum(
+                results, lower.get(_this_backward(), [None] * len(results))
+            )
+        return None, *[None] * link.is_higher, *[results[place] for place in link.places]
+
+
+# `Function.apply` spends most of its time on torch.func, under which no segment is run.
+_apply = super(torch.autograd.Function, Compiled).apply
+
+
+def _sum(grads: Grads, more: Grads) -> Grads:
+    return [b if a is None else a if b is None else a + b for a, b in zip(grads, more)]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # as it says of a leaf whose gradient `grad` is to return
+        return True
+
+
+def _wanted(ctx: Any) -> list[bool]:
+    """For each of the node's edges, whether this backward has a use for its gradient."""
+    link, everything = ctx.link, _wants_everything()
+    wanted = [False] * len(link.node.edges)
+    following: Any = () if everything and not link.is_higher else ctx.next_functions
+    for number, place in enumerate(link.places, link.is_higher):
+        wanted[place] = everything or _will_run(following[number][0])
+    if link.is_higher:  # its edges begin with the lower node's, and that one's outputs
+        lower = _wanted(following[0][0])
+        lower += [True in lower] * len(following[0][0].link.node.metas)
+        wanted[: len(lower)] = lower
+    return wanted
+
+
+def _differentiate(ctx: Any, grads: Grads) -> Grads:
+    """A gradient or None for each of the node's edges."""
+    node, saved, wanted = ctx.link.node, ctx.link.saved, _wanted(ctx)
+    if True not in wanted or all([grad is None for grad in grads]):
+        return [None] * len(wanted)
+    creates_graph, keep = torch.is_grad_enabled(), _keeps_graph()
+    anchor, *packed = ctx.saved_tensors if saved.are_packed or creates_graph else (None,)
+    if saved.are_packed:
+        saved.unpack(packed)
+    else:
+        saved.look_again()
+    del packed  # so that each value can go after its last use
+    arrivals = list(map(_arrival, grads, node.bound.tangent_metas))
+    before, state.grad_enabled = state.grad_enabled, creates_graph
+    try:
+        with borrowing(ctx.link.gpus) if ctx.link.gpus else _NOTHING:
+            results = node.backward(arrivals, wanted, keep)
+    finally:
+        state.grad_enabled = before
+        if saved.are_packed:
+            saved.drop()
+    exported = _export(results, arrivals)
+    if creates_graph:
+        _connect_higher(results, exported, arrivals, anchor, ctx.link.gpus)
+    return [None if result is None else exported[id(result)] for result in results]
+
+
+def _arrival(grad: torch.Tensor | None, meta: Meta) -> Tensor | None:
+    if grad is None:
+        return None
+    if type(grad) is not torch.Tensor or grad.is_sparse or not torch._C._has_storage(grad):
+        grad = grad.to_dense() if grad.is_sparse else grad
+        if what := oddity(grad):
+            raise NotImplementedError(f"the gradient for a compiled function's result is {what}")
+    grad = in_layout(grad.resolve_neg(), meta)
+    if not grad.data_ptr():  # a tensor of zeros may have no memory
+        grad = in_layout(grad.clone(), meta)
+    result = borrow(grad, meta)
+    result._requires_grad = grad.requires_grad
+    return result
+
+
+def _export(results: Sequence[Tensor | None], arrivals: Sequence[Any]) -> dict[int, torch.Tensor]:
+    """By the ids of ours. A leaf may take a dense gradient as its own, so no two of those overlap."""
+    exported = {id(x): tensor_behind(x._storage.owner) for x in arrivals if x is not None}
+    earlier: dict[Storage, list[Tensor]] = {}
+    for x in results:
+        if x is None or id(x) in exported:
+            continue
+        storage, maker = x._storage, lender(x._meta, x._offset)
+        owner, arrival = storage.owner, tensor_behind(storage.owner)
+        tensor = maker.over(owner, storage.address()) if arrival is None else maker.within(arrival)
+        others = earlier.setdefault(storage, [])
+        is_shared = arrival is not None or (others and _meets(x, others))
+        exported[id(x)] = tensor.clone() if is_shared and x._meta.is_dense() else tensor
+        others.append(x)
+    return exported
+
+
+def _meets(x: Tensor, others: Sequence[Tensor]) -> bool:
+    end = x._offset + x._meta.span()
+    return any(y._offset < end and x._offset < y._offset + y._meta.span() for y in others)
+
+
+def _connect_higher(
+    results: Sequence[Any],
+    exported: dict[int, torch.Tensor],
+    arrivals: Sequence[Any],
+    anchor: torch.Tensor,
+    gpus: Sequence[Device],
+) -> None:
+    """Under create_graph the gradients are the outputs of another compiled node."""
+    own = [x for x in results if x is not None and x._grad_fn is not None]
+    if not own:
+        return
+    node, given = own[0]._grad_fn, [exported[id(x)] for x in arrivals if x is not None]
+    by_number = {x._output_nr: exported[id(x)] for x in own}
+    first = len(node.edges) - len(given)
+    places = [first + n for n, grad in enumerate(given) if grad.requires_grad]
+    inputs = [anchor, *[grad for grad in given if grad.requires_grad]]
+    outputs = [by_number[number] for number in range(len(node.metas))]
+    outputs = Link(node, places, SavedValues(node, (), Watch(0)), gpus, True).connect(
+        inputs, outputs
+    )
+    exported.update({id(x): outputs[x._output_nr] for x in own})

@@ -1,0 +1,198 @@
+"""Running a segment's program on PyTorch's tensors, and making its results."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..aot.node import BoundRegion, hold
+from ..aot.program import Program
+from ..aot.recording import tensors_in
+from ..core.storage import Storage
+from ..core.tensor import Tensor
+from ..ir.layout import CPU, Meta, Size
+from .backward import Link
+from .gpus import borrowing
+from .interpreter import GraphTape
+from .names import their_constant
+from .saved import SavedValues, Watch
+from .tensors import Lender, owner_for, replay_view
+
+Tensors = list[torch.Tensor]
+Builder = Callable[[Tensors], Any]  # from the tensors given, then the roots, then the views
+
+
+class Outputs:
+    """A segment's results. A program computes their `roots`, and the others are views of those.
+
+    A tensor that shares memory with another is made a view by PyTorch itself, so that autograd
+    follows a later write to either.
+    """
+
+    def __init__(self, values: list[Any], inputs: list[Any]) -> None:
+        known = {id(x): place for place, x in enumerate(inputs)}
+        made = list({id(x): x for x in tensors_in(values) if id(x) not in known}.values())
+        sharers = collections.Counter([x._storage for x in made + inputs if x is not None])
+        views = [x for x in made if sharers[x._storage] > 1 and _follows_its_base(x)]
+        is_view = set(map(id, views))
+        roots = [x._view.base if id(x) in is_view and x._view else x for x in made]
+        self.roots = list({id(x): x for x in roots if id(x) not in known}.values())
+        known |= {id(x): place for place, x in enumerate(self.roots + views, len(inputs))}
+        self.views = [(known[id(x._view.base)], x._view.steps) for x in views if x._view]
+        self.builders = [_builder(value, known) for value in values]
+
+
+def _follows_its_base(x: Tensor) -> bool:
+    """Whether its gradient is that of a plain view. A Function's output has a backward of its own."""
+    view = x._view if x.requires_grad else None
+    return view is not None and view.tracked and not (view.locked or "").startswith("the Function")
+
+
+def _builder(value: Any, places: dict[int, int]) -> Builder:
+    if isinstance(value, Tensor):
+        place = places[id(value)]
+        return lambda tensors: tensors[place]
+    if isinstance(value, tuple | list):
+        kind: Any = torch.Size if type(value) is Size else getattr(value, "_make", type(value))
+        parts = [_builder(item, places) for item in value]
+        return lambda tensors: kind([part(tensors) for part in parts])
+    constant = their_constant(value)
+    return lambda tensors: constant
+
+
+class Call:
+    """A segment for one signature. It holds no tensor of the call that it was recorded in."""
+
+    def __init__(
+        self,
+        tape: GraphTape,
+        stand_ins: list[Any],
+        outputs: Outputs,
+        found: tuple[Program, BoundRegion] | None,
+        grad_enabled: bool,
+        watches: dict[Any, Watch],
+    ) -> None:
+        self._views, self._builders = outputs.views, outputs.builders
+        self._grad_enabled = grad_enabled  # afterwards
+        self._bound = None
+        if found is None:
+            return
+        program, self._bound = found
+        inputs, places = tape.inputs, {id(x): place for place, x in enumerate(stand_ins)}
+        # The program's sources are picked from the tensors given, then its keys, then constants.
+        made = (
+            [x for x in inputs if id(x) in tape.keys],
+            [x for x in inputs if id(x) in tape.constants],
+        )
+        self._key_count, self._constants = len(made[0]), list(map(hold, made[1]))
+        places |= {id(x): place for place, x in enumerate(made[0] + made[1], len(stand_ins))}
+        self._sources = [places[id(x)] for x in inputs]
+        self._written = [self._sources[n] for n in program.written]
+        self._rebased = [self._sources[n] for n in program.rebased]
+        self._extents = [
+            (place, x._meta.span() * x.dtype.itemsize, place in self._written)
+            for x, place in zip(inputs, self._sources)
+            if x._meta.numel and place < len(stand_ins)
+        ]
+        self._trained = [n for n, edge in enumerate(program.region.edges) if edge is not None]
+        self._edges = [None] * len(program.region.edges)
+        self._computed = [len(stand_ins) + n - len(inputs) for n in program.computed]
+
+        # Each root lies within an input, or in one of the program's outputs.
+        homes: dict[Storage, int] = {x._storage: places[id(x)] for x in inputs}
+        owned = [outputs.roots[n - len(inputs)]._storage for n in program.owners]
+        homes |= {storage: ~n for n, storage in enumerate(owned)}
+        sharers = collections.Counter([root._storage for root in outputs.roots])
+        self._roots = [(homes[x._storage], Lender(x._meta, x._offset)) for x in outputs.roots]
+        self._wholes = [
+            Lender(self._bound.meta(_whole(program, n))) if sharers[storage] > 1 else None
+            for n, storage in enumerate(owned)
+        ]
+        self._owners = [len(stand_ins) + n - len(inputs) for n in program.owners]
+        self._on_gpus = [(n, x.device) for n, x in enumerate(inputs) if x.device is not CPU]
+        placement = program.region.graph.placement
+        devices = {x.device for x in inputs + outputs.roots} | {
+            placement.device if placement else CPU
+        }
+        self._gpus = list(devices - {CPU})
+        self._watch = watches.setdefault(program, Watch())
+
+    def run(self, tensors: Tensors) -> list[Any] | None:
+        """None, with nothing done, if the program cannot take these tensors. Adds to the list."""
+        if self._bound is not None and not self._compute(self._bound, tensors):
+            return None
+        if self._views:
+            with torch.enable_grad():
+                tensors += [replay_view(tensors[base], steps) for base, steps in self._views]
+        torch._C._set_grad_enabled(self._grad_enabled)
+        return [build(tensors) for build in self._builders]
+
+    def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
+        held: list[Any] = [(x, x.data_ptr(), None, 0) for x in tensors]
+        if self._written and _overlaps(held, self._extents):
+            return False
+        if self._key_count:
+            keys = torch.randint(2**63 - 1, (self._key_count,), device="cpu").numpy()
+            first = keys.ctypes.data
+            held += [(keys, first + 8 * n, None, 0) for n in range(self._key_count)]
+        held += self._constants
+        storages = [Storage(None) for _ in self._wholes]
+        if self._written:
+            torch.autograd.graph.increment_version([tensors[place] for place in self._written])
+        sources = [held[place] for place in self._sources]
+        if self._gpus:
+            for number, device in self._on_gpus:
+                sources[number] = owner_for(sources[number][0], device), *sources[number][1:]
+            with borrowing(self._gpus):
+                node = bound.run(sources, storages, self._edges)
+        else:
+            node = bound.run(sources, storages, self._edges)
+
+        wholes = [
+            whole and whole.over(storage.owner, storage.address())
+            for whole, storage in zip(self._wholes, storages)
+        ]
+        for home, lender in self._roots:
+            if home >= 0:
+                tensors.append(lender.within(tensors[home]))
+            elif wholes[~home] is not None:
+                tensors.append(lender.within(wholes[~home]))
+            else:
+                tensors.append(lender.over(storages[~home].owner, storages[~home].address()))
+        if node is None:
+            return True
+
+        seen = [
+            tensors[place] if whole is None else whole for place, whole in zip(self._owners, wholes)
+        ]
+        inputs = [tensors[self._sources[n]] for n in self._trained]
+        outputs = [tensors[place] for place in self._computed]
+        outputs += [tensors[place].detach() for place in self._rebased]
+        torch._C._set_grad_enabled(True)
+        link = Link(node, self._trained, SavedValues(node, seen, self._watch), self._gpus)
+        outputs = link.connect(inputs, outputs)
+        for place, output in zip(self._computed, outputs):
+            tensors[place] = output
+        for place, output in zip(self._rebased, outputs[len(self._computed) :]):
+            tensors[place].copy_(output)  # of memory onto itself, so it only gives the new history
+        return True
+
+
+def _whole(program: Program, number: int) -> Meta:
+    """The metadata of all the memory of one of the program's outputs."""
+    value, meta = program.region.storages[number].owner, program.fakes[program.owners[number]]._meta
+    return Meta((value.numel,), (1,), meta.dtype, meta.device)
+
+
+def _overlaps(held: Sequence[Any], extents: Sequence[tuple[int, int, bool]]) -> bool:
+    """Whether a tensor that is written to shares memory with another."""
+    reach = reach_of_written = 0
+    for start, size, is_written in sorted([(held[n][1], *rest) for n, *rest in extents]):
+        if start < (reach if is_written else reach_of_written):
+            return True
+        reach = max(reach, start + size)
+        reach_of_written = start + size if is_written else reach_of_written
+    return False

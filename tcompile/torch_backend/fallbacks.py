@@ -1,0 +1,71 @@
+"""What runs in PyTorch, and how that is made known."""
+
+from __future__ import annotations
+
+import enum
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..runtime import events
+from ..runtime.counters import counts, log
+from .nodes import Node, name_of, origin_of
+
+Values = dict[Node, Any]
+named: set[str] = set()  # by a warning
+
+
+class Kind(enum.Enum):
+    FALLBACK = enum.auto()  # we lack the operator, or this use of it
+    BREAK = enum.auto()  # it needs a tensor's values, which no graph has
+    MODE = enum.auto()  # it computes no tensor, and PyTorch must see it
+
+
+class Obstacle(BaseException):
+    """A node must run in PyTorch. Not an Exception, so that no operator takes it for its own."""
+
+    def __init__(self, kind: Kind, reason: str = "") -> None:
+        self.kind, self.reason = kind, reason
+        self.culprit: Node | None = None  # the innermost node
+        self.node: Node | None = None  # the outermost, which is a subgraph's call or the culprit
+
+
+def announce(function: str, node: Node, what: str, reason: str, kind: Kind) -> None:
+    file, line = origin_of(node) or ("<unknown>", 0)
+    message = f"{what} runs in PyTorch, since {reason}"
+    log("breaks", lambda: f"{function}: {message} ({file}:{line})")
+    events.emit("break", function=function, reason=message, file=file, line=line)
+    if kind is Kind.FALLBACK and what not in named:
+        named.add(what)
+        warnings.warn_explicit(f"tcompile: {message}", UserWarning, file, line)
+
+
+def run_in_pytorch(node: Node, values: Values) -> None:
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.op == "call_method":
+        values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+    elif node.op == "call_module":
+        values[node] = node.graph.owning_module.get_submodule(node.target)(*args, **kwargs)
+    else:
+        values[node] = node.target(*args, **kwargs)
+
+
+class InPyTorch:
+    """A step of a graph: one node that is none of ours."""
+
+    def __init__(self, function: str, node: Node, obstacle: Obstacle) -> None:
+        self.nodes, self._function, self._obstacle = [node], function, obstacle
+        self._counter = {Kind.FALLBACK: "fallbacks", Kind.BREAK: "graph_breaks"}.get(obstacle.kind)
+        self._is_announced = self._counter is None
+        self.last_uses: Iterable[Node] = ()
+
+    def run(self, values: Values) -> None:
+        run_in_pytorch(self.nodes[0], values)
+        if self._counter is not None:
+            counts[self._counter] += 1
+        if not self._is_announced:
+            self._is_announced, obstacle = True, self._obstacle
+            culprit = obstacle.culprit or self.nodes[0]
+            announce(self._function, culprit, name_of(culprit), obstacle.reason, obstacle.kind)

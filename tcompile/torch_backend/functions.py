@@ -1,0 +1,77 @@
+"""Custom Functions. Dynamo has traced both directions, and guards all the state that they read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from ..autograd.function import Function, FunctionCtx
+from ..capture.functions import Unsound, _StrictTape, _Trace
+from ..core.state import state
+from ..core.storage import Storage
+from ..core.tensor import Tensor, make_tensor
+from ..ir.layout import Meta, make_meta
+
+
+def apply_function(
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    args: Sequence[Any],
+    constant: Collection[int],
+    dirty: Collection[int],
+) -> Any:
+    """`forward` gives its result and what it saves. `backward` takes the gradients, and then that."""
+
+    def run_forward(ctx: Any, *given: Any) -> Any:
+        result, saved = forward(*given)
+        outputs = result if isinstance(result, tuple | list) else (result,)
+        ctx.save_for_backward(*[x for x in saved if isinstance(x, Tensor)])
+        ctx.numbers = {n: x for n, x in enumerate(saved) if not isinstance(x, Tensor)}
+        ctx.mark_non_differentiable(*[outputs[n] for n in constant])
+        ctx.mark_dirty(*[outputs[n] for n in dirty])
+        return tuple(result) if isinstance(result, list) else result
+
+    def run_backward(ctx: Any, *grads: Any) -> Any:
+        saved = list(ctx.saved_tensors)
+        for place, number in ctx.numbers.items():
+            saved.insert(place, number)
+        return backward(*grads, *saved)
+
+    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
+    function: Any = type("Function", (Function,), methods)
+    return function.apply(*args)
+
+
+def trace_backward(
+    cls: type[Function],
+    ctx: FunctionCtx,
+    values: dict[str, Any],
+    on_ctx: dict[str, Tensor],
+    outputs: Sequence[Any],
+) -> dict[tuple[bool, ...], _Trace]:
+    """The backward as a recording, for when every output has a gradient."""
+    tape, stand_in = _StrictTape(), FunctionCtx(ctx.needs_input_grad)
+
+    def placeholder(meta: Meta) -> Tensor:
+        tensor = make_tensor(meta, Storage(None))
+        tape.slot(tensor)
+        return tensor
+
+    vars(stand_in).update(values)
+    stand_in.save_for_backward(*[placeholder(x._meta) for x in ctx.saved_tensors])
+    grads = [
+        placeholder(make_meta(x.shape, None, x.dtype, x.device)) if isinstance(x, Tensor) else None
+        for x in outputs
+    ]
+    outer, state.tape = state.tape, tape
+    try:
+        result = cls.backward(stand_in, *grads)
+    finally:
+        state.tape = outer
+    if tape.written:
+        raise Unsound("it changes a gradient or a saved tensor in place")
+    results = result if isinstance(result, tuple | list) else (result,)
+    recording = tape.recording([tape.slot(x) for x in results if x is not None])
+    returned = tuple([x is not None for x in results])
+    trace = _Trace(recording.structure, list(recording.numbers), returned, lambda *state: ())
+    return {tuple([grad is not None for grad in grads]): trace}

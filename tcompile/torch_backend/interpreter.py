@@ -1,0 +1,298 @@
+"""Runs Dynamo's nodes with our operators, on a tape, and checks each against PyTorch's example."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+from ..aot.recording import tensors_in
+from ..autograd.function import Function, FunctionCtx
+from ..capture.functions import attach_function
+from ..capture.tape import Tape
+from ..core.state import Autocast, shared, state
+from ..core.tensor import Tensor
+from ..ir.dtypes import DType, float32
+from ..ir.graph import Origin
+from ..ir.layout import CPU, is_contiguous, permuted
+from ..runtime import events
+from ..runtime.precision import matmul
+from ..utils.checkpoint import checkpoint
+from .fallbacks import Kind, Obstacle, Values
+from .functions import apply_function, trace_backward
+from .names import is_ours, our_constant, our_function, our_method
+from .nodes import RESHAPE_IN_PLACE, Example, Node, Odd, example_of, leaves, origin_of
+from .tensors import DEVICE_TYPES, OUR_DTYPES, our_device
+
+_set_grad_enabled = torch._C._set_grad_enabled
+
+
+class GraphTape(Tape):
+    """Where `compile` would break the graph, this one has the node run in PyTorch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.constants: dict[int, Tensor] = {}
+        self.keys: dict[int, Tensor] = {}
+
+    def interrupt(self, reason: str) -> None:
+        raise Obstacle(Kind.BREAK, reason)
+
+    effect = interrupt
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        return self.constants.setdefault(id(tensor), tensor)
+
+    def draw(self, generator: Any) -> Tensor:
+        """Only a stand-in: each call takes its keys from PyTorch's generator."""
+        key = type(generator)()._next_key()
+        return self.keys.setdefault(id(key), key)
+
+    def attach_function(
+        self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
+    ) -> tuple[Any, ...] | None:
+        self.functions: list[Any] = []  # Dynamo guards what they read
+        return attach_function(self, cls, ctx, args, outputs, trace_backward)  # type: ignore[arg-type]
+
+
+@contextmanager
+def modes_of_pytorch() -> Iterator[None]:
+    """Our modes are PyTorch's for a while, whatever our own tensors were doing."""
+    before, settings = dict(vars(state)), (shared.dtype, matmul.precision)
+    device = torch.get_default_device()
+    state.tape = state.tracer = state.saved_hooks = None
+    state.grad_enabled, state.inference = torch.is_grad_enabled(), False
+    state.autocast = autocast_of_pytorch()
+    state.gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    state.device = our_device(device) if device.type in DEVICE_TYPES else CPU
+    shared.dtype = OUR_DTYPES[torch.get_default_dtype()]
+    matmul.precision = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+    try:
+        yield
+    finally:
+        vars(state).update(before)
+        shared.dtype, matmul.precision = settings
+
+
+def autocast_of_pytorch() -> Autocast | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    return Autocast(
+        *[_autocast_dtype(kind, torch.is_autocast_enabled(kind)) for kind in Autocast._fields]
+    )
+
+
+def _autocast_dtype(kind: str, enabled: bool, dtype: DType | None = None) -> DType | None:
+    dtype = dtype or OUR_DTYPES[torch.get_autocast_dtype(kind)]
+    return dtype if enabled and dtype.is_half else None
+
+
+def subgraph_kind(node: Node) -> str | None:
+    is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return node.target.name() if is_higher else None
+
+
+def obstacle_of(node: Node) -> Obstacle | None:
+    """What can be told without running the node."""
+    examples = leaves([example_of(each) for each in (node, *node.all_input_nodes)])
+    odd = [example.what for example in examples if isinstance(example, Odd)]
+    is_known = _function_of(node) is not None
+    if is_known and not odd:
+        return None
+    has_tensors = odd or Example in map(type, examples)
+    if not has_tensors or (
+        is_known and not {Example, Odd} & {*map(type, leaves(example_of(node)))}
+    ):
+        return Obstacle(Kind.MODE)
+    return Obstacle(Kind.FALLBACK, f"it involves {odd[0]}" if odd else "tcompile lacks it")
+
+
+def _function_of(node: Node) -> Callable[..., Any] | None:
+    """One of ours, or a method of the interpreter."""
+    if node.op == "call_method":
+        return our_method(node.target)
+    if node.op != "call_function" or (node.target is getattr and not is_ours(node.args[1])):
+        return None
+    return _SPECIAL.get(subgraph_kind(node) or node.target) or our_function(node.target)
+
+
+class Interpreter:
+    """Use it under `modes_of_pytorch`, with a tape in `state`."""
+
+    def run(self, nodes: Sequence[Node], values: Values) -> None:
+        """Add the nodes' values. Raises `Obstacle` at the first that must run in PyTorch."""
+        here = set(nodes)
+        for node in nodes:
+            recorded = len(state.tape.calls)
+            try:
+                if obstacle := obstacle_of(node):
+                    raise obstacle
+                if node.target in (_enter_autocast, _exit_autocast):
+                    pair = node.users if node.target is _enter_autocast else node.all_input_nodes
+                    if not pair or not here.issuperset(pair):
+                        raise Obstacle(Kind.MODE)
+                values[node] = self._value(node, values)
+            except Obstacle as obstacle:
+                obstacle.culprit, obstacle.node = obstacle.culprit or node, node
+                raise
+            if events.listeners:
+                _set_origins(state.tape._origins, recorded, origin_of(node))
+
+    def _value(self, node: Node, values: Values) -> Any:
+        function: Any = _function_of(node)
+        given: list[Tensor] = []
+
+        def ours(value: Any) -> Any:
+            if not isinstance(value, Node):
+                return our_constant(value)
+            for leaf in leaves(values[value]):
+                if isinstance(leaf, Odd):
+                    raise TypeError(f"it is given {leaf.what}")
+                if isinstance(leaf, Tensor):
+                    given.append(leaf)
+            return values[value]
+
+        try:
+            args, kwargs = _mapped((node.args, node.kwargs), ours)
+            if function in _SPECIAL.values():
+                return function(self, *args, **kwargs)
+            if node.target in RESHAPE_IN_PLACE and _is_computed_here(args[0]):
+                return _replace(
+                    values, args[0], getattr(args[0], node.target[:-1])(*args[1:], **kwargs)
+                )
+            return self._checked(function, args, kwargs, example_of(node), given)
+        except Exception as error:  # if it is the user's fault, PyTorch will say so in its words
+            raise Obstacle(
+                Kind.FALLBACK, f"tcompile cannot take these arguments ({error})"
+            ) from error
+
+    def _checked(
+        self, function: Any, args: Any, kwargs: Any, example: Any, given: list[Tensor]
+    ) -> Any:
+        examples = [each for each in leaves(example) if isinstance(each, Example)]
+        result = function(*args, **kwargs)
+        made = tensors_in(result)
+        if state.autocast and made and examples and made[0].dtype is not examples[0].dtype:
+            # PyTorch's lists of what autocast widens or narrows change; the example has the last word.
+            mode, state.autocast, dtype = state.autocast, None, examples[0].dtype
+            args, kwargs = _mapped((args, kwargs), lambda x: x.to(dtype) if _is_castable(x) else x)
+            result, state.autocast = function(*args, **kwargs), mode
+            made = tensors_in(result)
+        if any(x._place is not None and x.requires_grad and x.is_leaf for x in made):
+            raise Obstacle(Kind.FALLBACK, "it makes a leaf that requires grad")
+        if not examples:
+            return result
+        if len(made) != len(examples) or not all(map(_agrees, made, examples)):
+            raise Obstacle(
+                Kind.FALLBACK,
+                f"tcompile's result ({made[0]._meta if made else result}) is not like PyTorch's",
+            )
+        storages, orders = [x._storage for x in given], iter([each.order for each in examples])
+
+        def laid_out(x: Any) -> Any:
+            """Dynamo has settled `is_contiguous` and `view` by PyTorch's strides."""
+            order = next(orders) if isinstance(x, Tensor) else None
+            if order is None or x._storage in storages:
+                return x
+            fits = is_contiguous(permuted(x.shape, order), permuted(x.stride(), order))
+            return x if fits else x._copy_in_order(order)
+
+        return _mapped(result, laid_out)
+
+    def call(self, module: Any, args: Sequence[Any], sets_grad_mode: bool = True) -> Any:
+        """The result of a subgraph."""
+        nodes = list(module.graph.nodes)
+        values = dict(zip([node for node in nodes if node.op == "placeholder"], args, strict=True))
+        for node in nodes:
+            if node.op == "get_attr":
+                inner = (
+                    module.get_submodule(node.target) if node.target in module._modules else None
+                )
+                values[node] = Odd("a constant inside a subgraph") if inner is None else inner
+        body = [node for node in nodes[:-1] if node not in values]
+        self.run([n for n in body if sets_grad_mode or n.target is not _set_grad_enabled], values)
+        return _mapped(nodes[-1].args[0], lambda x: values[x] if isinstance(x, Node) else x)
+
+    def _set_grad_enabled(self, mode: bool) -> None:
+        state.grad_enabled = mode
+
+    def _enter_autocast(
+        self, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+    ) -> Autocast | None:
+        before, kind = state.autocast, device_type.partition(":")[0]
+        if kind in Autocast._fields:
+            now = before or Autocast(None, None)
+            dtype = _autocast_dtype(kind, enabled, dtype or getattr(now, kind))
+            now = now._replace(**{kind: dtype})
+            state.autocast = now if any(now) else None
+        return before
+
+    def _exit_autocast(self, before: Autocast | None) -> None:
+        state.autocast = before
+
+    def _checkpoint(self, module: Any, *args: Any, **options: Any) -> Any:
+        """Its options say how eager runs it twice, and change no value."""
+        return checkpoint(lambda *given: self.call(module, given), *args, use_reentrant=False)
+
+    def _invoke_subgraph(self, module: Any, identifier: str, *args: Any) -> Any:
+        return self.call(module, args)
+
+    def _apply_function(self, forward: Any, backward: Any, *args: Any, **marks: Any) -> Any:
+        # Dynamo has turned gradients off in both. A Function does that, but not for create_graph.
+        return apply_function(
+            lambda *given: self.call(forward, given, sets_grad_mode=False),
+            lambda *given: self.call(backward, given, sets_grad_mode=False),
+            args,
+            marks.get("non_differentiable_idx", ()),
+            marks.get("dirty_idx", ()),
+        )
+
+
+_SPECIAL: dict[Any, Callable[..., Any]] = {
+    _set_grad_enabled: Interpreter._set_grad_enabled,
+    _enter_autocast: Interpreter._enter_autocast,
+    _exit_autocast: Interpreter._exit_autocast,
+    "tag_activation_checkpoint": Interpreter._checkpoint,
+    "invoke_subgraph": Interpreter._invoke_subgraph,
+    "autograd_function_apply": Interpreter._apply_function,
+}
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_mapped(item, function) for item in value]
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([_mapped(item, function) for item in value])
+    if isinstance(value, dict):
+        return {name: _mapped(item, function) for name, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*_mapped((value.start, value.stop, value.step), function))
+    return function(value)
+
+
+def _agrees(x: Tensor, example: Example) -> bool:
+    return (x.dtype, x.device, x.ndim) == (
+        example.dtype,
+        example.device,
+        len(example.shape),
+    ) and all(size == wanted for size, wanted in zip(x.shape, example.shape) if type(wanted) is int)
+
+
+def _is_castable(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype.wide is float32
+
+
+def _is_computed_here(x: Any) -> bool:
+    return isinstance(x, Tensor) and x._place is not None
+
+
+def _replace(values: Values, old: Tensor, new: Tensor) -> Tensor:
+    values.update({node: new for node, value in values.items() if value is old})
+    return new
+
+
+def _set_origins(origins: list[Origin | None], start: int, origin: Origin | None) -> None:
+    origins[start:] = [known or origin for known in origins[start:]]

@@ -1,0 +1,186 @@
+"""A run of nodes that are all ours. It is recorded once for each signature that it is called with."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ..aot.program import Program
+from ..aot.recording import Outside, Recording
+from ..aot.region import LOCK
+from ..capture.programs import REMEMBERED_ROWS, Programs
+from ..core.state import state
+from ..core.storage import Storage
+from ..core.tensor import Tensor, make_tensor
+from ..ir.layout import Meta, make_meta
+from ..runtime.counters import counts
+from .call import Call, Outputs
+from .fallbacks import Kind, Obstacle, Values, announce, run_in_pytorch
+from .interpreter import GraphTape, Interpreter, autocast_of_pytorch, modes_of_pytorch
+from .names import our_constant
+from .nodes import Example, Node, Odd, example_of, leaves
+from .saved import Watch
+from .tensors import meta_of, oddity
+
+_is_transformed = torch._C._are_functorch_transforms_active
+_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
+
+
+class Segment:
+    def __init__(self, function: str, nodes: Sequence[Node], programs: Programs) -> None:
+        self._function, self.nodes, self._programs = function, nodes, programs
+        inside = set(nodes)
+        used = dict.fromkeys([each for node in nodes for each in node.all_input_nodes])
+        self._inputs = [node for node in used if node not in inside]
+        self._outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        self._calls: dict[tuple[Any, ...], Call | None] = {}
+        self._announced: set[str] = set()
+        self._watches: dict[Program, Watch] = {}
+        self.last_uses: Sequence[Node] = ()
+
+    def run(self, values: Values) -> None:
+        if _is_transformed() or forward_ad._current_level >= 0:
+            return self._run_in_pytorch(values, "it is under torch.func or forward-mode autograd")
+        tensors: list[torch.Tensor] = []
+        given = [values[node] for node in self._inputs]
+        modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast_of_pytorch()
+        key = *modes, *_describe(given, tensors)
+        try:
+            call = self._calls[key]
+        except KeyError:
+            with LOCK, modes_of_pytorch():
+                call = self._compile(given)
+                if len(self._calls) >= REMEMBERED_ROWS:
+                    del self._calls[next(iter(self._calls))]
+                self._calls[key] = call
+        if call is None:
+            return self._run_in_pytorch(
+                values, "it has no graph (see TCOMPILE_LOGS=breaks,recompiles)"
+            )
+        results = call.run(tensors)
+        if results is None:
+            return self._run_in_pytorch(values, "tensors share memory, and one is changed in place")
+        values.update(zip(self._outputs, results))
+
+    def _run_in_pytorch(self, values: Values, reason: str) -> None:
+        for node in self.nodes:
+            run_in_pytorch(node, values)
+        counts["fallbacks"] += len(self.nodes)
+        if reason not in self._announced:
+            self._announced.add(reason)
+            announce(
+                self._function, self.nodes[0], f"a part of {self._function}", reason, Kind.FALLBACK
+            )
+
+    def _compile(self, given: list[Any]) -> Call | None:
+        stand_ins: list[Any] = []
+        ours = [_stand_in(value, stand_ins) for value in given]
+        if not self._calls:
+            self._expect_other_sizes(ours)
+        tape, outputs, grad_enabled = self._record(ours, stand_ins)
+        found = None
+        if outputs.roots or tape.written:
+            found = self._programs.find(_recording(tape, outputs), has_functions=False)
+            if found is None:
+                return None
+        return Call(tape, stand_ins, outputs, found, grad_enabled, self._watches)
+
+    def _record(self, given: list[Any], stand_ins: list[Any]) -> tuple[GraphTape, Outputs, bool]:
+        """The last result is the grad mode that the nodes leave."""
+        tape, values = GraphTape(), dict(zip(self._inputs, given))
+        with modes_of_pytorch():
+            state.tape = tape
+            Interpreter().run(self.nodes, values)
+            outputs = Outputs([values[node] for node in self._outputs], stand_ins)
+            return tape, outputs, state.grad_enabled
+
+    def _expect_other_sizes(self, given: list[Any]) -> None:
+        """Record at other values of Dynamo's symbols, so that the first program has them too."""
+        examples = [example_of(node) for node in self._inputs]
+        for sizes in _other_sizes(examples, given):
+            stand_ins: list[Any] = []
+            with suppress(Obstacle, TypeError):  # these sizes fail a guard of Dynamo's
+                others = [_resized(*pair, sizes, stand_ins) for pair in zip(given, examples)]
+                tape, outputs, _ = self._record(others, stand_ins)
+                self._programs.expect(_recording(tape, outputs))
+                return
+
+
+def _recording(tape: GraphTape, outputs: Outputs) -> Recording:
+    return tape.recording([tape.slot(root) for root in outputs.roots])
+
+
+def _describe(values: Sequence[Any], tensors: list[torch.Tensor]) -> list[Any]:
+    """All that a recording depends on. The tensors are added to the list."""
+    key: list[Any] = []
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            tensors.append(x)
+            key += type(x), x.shape, x.stride(), x.dtype, x.requires_grad, x.get_device()
+        elif isinstance(x, tuple | list):
+            key += len(x), *_describe(x, tensors)
+        else:
+            key.append(repr(x) if isinstance(x, int | float | str | torch.dtype) else type(x))
+    return key
+
+
+def _placeholder(meta: Meta, requires_grad: bool, made: list[Any]) -> Tensor:
+    tensor = make_tensor(meta, Storage(None))
+    if requires_grad:  # Dynamo has refused what a leaf may not do
+        tensor._requires_grad, tensor._grad_fn = True, Outside((), (meta,))
+    made.append(tensor)
+    return tensor
+
+
+def _stand_in(value: Any, made: list[Any]) -> Any:
+    """The value in our terms, without memory. `made` gets an item for each tensor."""
+    if isinstance(value, torch.Tensor):
+        if what := oddity(value):
+            made.append(None)
+            return Odd(what)
+        return _placeholder(meta_of(value), value.requires_grad, made)
+    if isinstance(value, tuple | list):
+        return tuple([_stand_in(item, made) for item in value])
+    if isinstance(value, torch.fx.GraphModule):
+        return value
+    try:
+        return our_constant(value)
+    except TypeError:
+        return Odd(f"a {type(value).__name__}")
+
+
+def _other_sizes(examples: list[Any], given: list[Any]) -> Iterator[dict[Any, int]]:
+    """Choices of values for the symbols. Multiples come first, since they keep what divides."""
+    pairs: list[tuple[Any, Any]] = []
+    for example, value in zip(examples, given):
+        for a, b in zip(leaves(example), leaves(value)):
+            is_tensor = isinstance(a, Example) and isinstance(b, Tensor)
+            pairs += zip(a.shape + a.strides, b.shape + b.stride()) if is_tensor else [(a, b)]
+    symbols = {s: 16 for size, _ in pairs for s in getattr(size, "free_symbols", ())}
+    symbols.update({size: value for size, value in pairs if getattr(size, "is_Symbol", False)})
+    if symbols:
+        steps = list(zip(sorted(symbols.items(), key=str), itertools.cycle(_PRIMES)))
+        yield {symbol: value * step for (symbol, value), step in steps}
+        yield {symbol: value + step for (symbol, value), step in steps}
+        yield {symbol: max(value - step, 2) for (symbol, value), step in steps}
+
+
+def _resized(value: Any, example: Any, sizes: dict[Any, int], made: list[Any]) -> Any:
+    def resized(size: Any) -> int:
+        return size if isinstance(size, int) else int(size.xreplace(sizes))
+
+    if isinstance(value, Tensor):
+        meta = value._meta
+        if isinstance(example, Example):
+            shape, strides = (tuple(map(resized, each)) for each in example[:2])
+            meta = make_meta(shape, strides, meta.dtype, meta.device)
+        return _placeholder(meta, value.requires_grad, made)
+    if type(value) is tuple:
+        examples = example if type(example) is tuple else [None] * len(value)
+        return tuple([_resized(*pair, sizes, made) for pair in zip(value, examples)])
+    return resized(example) if type(value) is int and example is not None else value

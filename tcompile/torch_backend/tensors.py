@@ -1,0 +1,139 @@
+"""Tensors cross between the libraries as addresses: nothing is copied, and strides are kept."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..core.storage import Storage
+from ..core.tensor import Step, Tensor, make_tensor
+from ..ir import dtypes
+from ..ir import primitives as P
+from ..ir.layout import CPU, Device, Meta, make_meta
+from ..runtime.cuda_memory import ForeignBlock
+from ..runtime.devices import gpu_of
+
+OUR_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
+DEVICE_TYPES = ("cpu",) if torch.version.hip else ("cpu", "cuda")  # ROCm says "cuda" too
+
+_VIEWS = {
+    P.Permute: torch.Tensor.permute,
+    P.Reshape: torch.Tensor.view,
+    P.Expand: torch.Tensor.expand,
+    P.Window: torch.Tensor.unfold,
+    P.Diagonal: lambda x: x.diagonal(0, -2, -1),
+    P.Slice: lambda x, dim, start, length, step: x[
+        (*[slice(None)] * dim, slice(start, start + length * step, step))
+    ],
+}
+
+
+def oddity(x: torch.Tensor, plain: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)) -> str:
+    """What keeps our kernels from reading the tensor, if anything does."""
+    if type(x) not in plain:
+        return f"a {type(x).__name__}"
+    if x.layout is not torch.strided or x.is_nested or x.is_neg():
+        return "a tensor that is not plainly strided"
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return "a tensor inside a torch.func transform"
+    if x.dtype not in OUR_DTYPES:
+        return f"a {x.dtype} tensor"
+    return "" if x.device.type in DEVICE_TYPES else f"a tensor on {x.device.type}"
+
+
+def our_device(device: torch.device) -> Device:
+    return Device(device.type, device.index)
+
+
+def meta_of(x: torch.Tensor) -> Meta:
+    return make_meta(x.shape, x.stride(), OUR_DTYPES[x.dtype], our_device(x.device))
+
+
+class _Borrowed(ForeignBlock):
+    """The memory of a tensor on a GPU that users can reach."""
+
+    __slots__ = ()
+
+
+def owner_for(x: torch.Tensor, device: Device) -> Any:
+    """What keeps the tensor's memory alive for a plan."""
+    return x if device is CPU else _Borrowed(gpu_of(device), x.data_ptr(), 0, x)
+
+
+def tensor_behind(owner: Any) -> Any:
+    """The tensor that `owner_for` was given, or None for memory of our own."""
+    if isinstance(owner, torch.Tensor):
+        return owner
+    return owner.base if type(owner) is _Borrowed else None
+
+
+def borrow(x: torch.Tensor, meta: Meta) -> Tensor:
+    return make_tensor(meta, Storage(owner_for(x, meta.device), x.data_ptr()))
+
+
+def in_layout(x: torch.Tensor, meta: Meta) -> torch.Tensor:
+    """The same values with the strides of `meta`, which only then takes a copy."""
+    strides = x.stride()
+    if strides == meta.strides or all(
+        size == 1 or a == b for size, a, b in zip(meta.shape, strides, meta.strides)
+    ):
+        return x
+    result = x.new_empty_strided(meta.shape, meta.strides)
+    repeats = tuple([slice(1 if stride == 0 else None) for stride in meta.strides])
+    if 0 in meta.strides:
+        result[repeats] = x[repeats]
+        return result
+    return result.copy_(x)
+
+
+class _Memory(ctypes.Array):
+    """All memory from an address on, as a buffer that keeps its owner alive."""
+
+    __slots__ = ("owner",)
+    _type_, _length_ = ctypes.c_char, sys.maxsize
+    owner: Any
+
+
+class Lender:
+    """Makes PyTorch's tensors of one layout over memory that is there already. They are no views."""
+
+    __slots__ = ("shape", "strides", "offset", "dtype", "count")
+
+    def __init__(self, meta: Meta, offset: int = 0) -> None:
+        self.shape, self.strides, self.offset = meta.shape, meta.strides, offset
+        self.dtype = THEIR_DTYPES[meta.dtype]
+        self.count = meta.numel and offset + meta.span()
+
+    def over(self, owner: Any, address: int) -> torch.Tensor:
+        if isinstance(owner, ForeignBlock):  # PyTorch has lent it
+            storage = owner.base.untyped_storage()
+            start = (address - storage.data_ptr()) // self.dtype.itemsize + self.offset
+            blank = owner.base.new_empty(0, dtype=self.dtype)
+            return blank.set_(storage, start, self.shape, self.strides)
+        if not self.count:
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        memory = _Memory.from_address(address)
+        memory.owner = owner
+        flat = torch.frombuffer(memory, dtype=self.dtype, count=self.count)
+        return flat.as_strided_(self.shape, self.strides, self.offset)
+
+    def within(self, x: torch.Tensor) -> torch.Tensor:
+        """Shares the storage and version of `x`, from whose first element the offset counts."""
+        start = x.storage_offset() + self.offset
+        return x.detach().as_strided(self.shape, self.strides, start).detach()
+
+
+lender = functools.lru_cache(4096)(Lender)
+
+
+def replay_view(x: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
+    """A view that PyTorch's autograd knows of, so that either tensor may be changed in place."""
+    for primitive, params in steps:
+        x = _VIEWS[primitive](x, *params)
+    return x

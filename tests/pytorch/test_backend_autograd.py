@@ -1,0 +1,259 @@
+"""A compiled segment inside PyTorch's autograd graph."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, counted
+from torch.utils.checkpoint import checkpoint
+from twins import check, compiled, leaf, trained
+
+
+def two_heads(x, a, b):
+    return (x @ a).tanh(), (x @ b).sin()
+
+
+def heads():
+    return leaf(3, 4), leaf(4, 2, seed=1), leaf(4, 2, seed=2)
+
+
+def test_an_unused_output_gives_no_gradient():
+    def scenario(f):
+        leaves = heads()
+        f(*leaves)[0].sum().backward()
+        return [x.grad for x in leaves]
+
+    check(two_heads, scenario)
+
+
+def test_independent_outputs_go_backward_one_after_the_other():
+    def scenario(f):
+        leaves = heads()
+        for y in f(*leaves):
+            y.sum().backward()
+        with pytest.raises(RuntimeError, match="retain_graph"):
+            y.sum().backward()
+        return [x.grad for x in leaves]
+
+    check(two_heads, scenario)
+
+
+@pytest.mark.parametrize("way", ["inputs", "grad"])
+def test_gradients_that_are_not_asked_for_are_not_computed(way):
+    f = compiled(two_heads, "c")
+
+    def step(function, places):
+        leaves = heads()
+        loss, targets = sum(y.sum() for y in function(*leaves)), [leaves[n] for n in places]
+        with counted() as rise:
+            got = (
+                torch.autograd.grad(loss, targets)
+                if way == "grad"
+                else loss.backward(inputs=targets)
+            )
+        return (got, [x.grad for x in leaves]), rise["c"]
+
+    (some, few), (_, many) = step(f, [1]), step(f, [0, 1, 2])
+    assert_same(some, step(two_heads, [1])[0])
+    assert 0 < few < many
+
+
+@pytest.mark.parametrize("target", ["numpy", "c"])
+def test_gradient_penalty(target):
+    def scenario(f):
+        x, a, b = heads()
+        y, z = f(x * 2, a, b)
+        (slope,) = torch.autograd.grad((y * z).sum(), x, create_graph=True)
+        (slope.square().sum() + y.sum()).backward()
+        return slope, x.grad, a.grad, b.grad
+
+    check(two_heads, scenario, target)
+
+
+def test_third_derivatives_through_saved_outputs():
+    def scenario(f):
+        x, w = leaf(5), leaf(5, seed=1)
+        value, found = f(x, w).square(), []
+        for _ in range(3):
+            value, other = torch.autograd.grad(value.sum(), (x, w), create_graph=True)
+            found += value, other
+        return found
+
+    check(lambda x, w: (x * w).exp().sigmoid() + x, scenario)
+
+
+def test_gradcheck():
+    f = compiled(lambda x, w: (F.softmax(x @ w, -1) + x[:, :2], x.sum(0)))
+    leaves = [x.detach().double().requires_grad_() for x in heads()[:2]]
+    assert torch.autograd.gradcheck(f, leaves)
+    assert torch.autograd.gradgradcheck(f, leaves)
+
+
+def test_gradients_share_no_memory():
+    def scenario(f):
+        x, y, z, seed = leaf(6), leaf(2, 3), leaf(6, seed=1), torch.ones(6)
+        for _ in range(2):
+            first, second = f(x, y, z)
+            torch.autograd.backward([first, second], [seed, seed])
+        return x.grad, y.grad, z.grad, seed
+
+    check(lambda x, y, z: ((x + y.view(6)).sin(), z + 1), scenario)
+
+
+def test_changing_what_eager_saves_is_an_error():
+    x = leaf(4)
+    hidden = x + 1
+    y = compiled(lambda h: h.sin() * 2)(hidden)
+    hidden.mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        y.sum().backward()
+
+
+def test_changing_what_only_we_save_is_not():
+    def scenario(f):
+        x = leaf(4)
+        for _ in range(5):  # beyond the calls that copy in any case
+            hidden = x * 2
+            y = f(hidden)
+            hidden += y
+            y += 1
+            (hidden * y).sum().backward()
+        return x.grad
+
+    check(lambda h: (h + 1).sin() + 2, scenario)
+
+
+def test_a_parameter_may_lose_its_memory_between_forward_and_backward():
+    def scenario(f):
+        x, w = leaf(3, 4), torch.nn.Parameter(leaf(4, 4))
+        y, values = f(x, w), w.detach().clone()
+        w.untyped_storage().resize_(0)
+        others = [torch.full((4, 4), 7.0) for _ in range(8)]
+        w.untyped_storage().resize_(values.nbytes)
+        w.data.copy_(values)
+        y.sum().backward()
+        return x.grad, w.grad, len(others)
+
+    check(lambda x, w: (x @ w).tanh(), scenario)
+
+
+def test_saved_values_pass_through_hooks():
+    packed = []
+
+    def pack(x):
+        packed.append(x.numel())
+        return x.double().numpy(force=True).T.copy()
+
+    def scenario(f):
+        packed.clear()
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda a: torch.tensor(a.T).float()):
+            return trained((3, 4), (4, 2), (4, 2))(f)
+
+    check(two_heads, scenario)
+    assert {12, 8, 6} <= set(packed)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_inside_a_checkpoint_with_dropout(reentrant):
+    f, x = compiled(lambda x: F.dropout(x, 0.5).exp()), leaf(64)
+    y = checkpoint(f, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert_same(x.grad, (y * 2 * (y != 1)).detach())
+
+
+def test_nothing_outlives_the_graph():
+    f, x = compiled(lambda h: (h.sin().exp(), h.sum())), leaf(4)
+    f(x * 1)
+    gc.disable()
+    try:
+        hidden = x * 1
+        y, total = f(hidden)
+        hidden += y
+        references = [weakref.ref(each) for each in (hidden, y, y.grad_fn)]
+        del hidden, y, total
+        assert [each() for each in references] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_backward_inside_a_compiled_function():
+    def step(x, w):
+        loss = (x @ w).tanh().sum()
+        loss.backward()
+        with torch.no_grad():
+            w -= 0.1 * w.grad
+        return loss.detach()
+
+    def scenario(f):
+        x, w = leaf(3, 4), leaf(4, 2)
+        return f(x, w), f(x, w), w, x.grad
+
+    check(step, scenario)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.scale * grad, None
+
+
+class Several(torch.autograd.Function):
+    """Its backward is on purpose not the forward's derivative."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        y, best = x.exp(), x.argmax()
+        ctx.save_for_backward(x, y)
+        ctx.extra, ctx.rows = x * w, x.shape[0]
+        ctx.mark_non_differentiable(best)
+        return y, x.round() * w, best
+
+    @staticmethod
+    def backward(ctx, a, b, _):
+        x, y = ctx.saved_tensors
+        return a * y * 3 + b * ctx.extra / ctx.rows, (b * x).sum(0)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x**3
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3 * ctx.saved_tensors[0] ** 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (Reverse.apply(x, 0.5), x * w),
+        lambda x, w: Reverse.apply(x * w, 2).sin(),
+        lambda x, w: Several.apply(x, w),
+        lambda x, w: Several.apply(x.t().contiguous().t(), w)[1],
+        lambda x, w: checkpoint(lambda h: Cube.apply(h.sin()), x * w, use_reentrant=False),
+    ],
+)
+def test_functions_keep_their_backward(function, dynamic):
+    check(function, trained((3, 4), (4,)), fullgraph=True, dynamic=dynamic)
+
+
+def test_a_function_has_second_derivatives():
+    def scenario(f):
+        x = leaf(4)
+        (slope,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    check(lambda x: Cube.apply(x.sin()), scenario)
