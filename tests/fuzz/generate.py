@@ -149,6 +149,8 @@ class Grower:
         ))  # fmt: skip
 
     def line_matmul(self, x):
+        if self.dtype(x) == "bool":
+            raise TypeError("PyTorch multiplies bools only if there are none")
         if self.rng.random() < 0.5:
             return self.rng.choice((f"{x} @ {self.pick()}.mT", f"{x}.mT @ {self.pick()}")) + " / 4"
         return f"{x} @ {self.input([self.shape(x)[-1], self.rng.choice(SIZES)], self.dtype(x))} / 4"

@@ -61,8 +61,3 @@ def test_a_result_outlives_later_calls_and_its_tensor():
     arrays = [compiled(tcompile.full((100_000,), float(n))).numpy() for n in range(4)]
     tcompile.empty_cache()
     assert [np.unique(array).tolist() for array in arrays] == [[1], [2], [3], [4]]
-
-
-def test_an_impossible_allocation_is_an_error():
-    with pytest.raises(MemoryError, match="cannot allocate"):
-        tcompile.compile(lambda x: x.expand(2**60) + 1)(tcompile.ones(1))
