@@ -15,7 +15,7 @@ import tempfile
 import time
 
 MODULES = {
-    "tcompile": ["tcompile"],
+    "tcompile": ["tcompile", "tcompile.compiler", "tcompile.nn"],  # which load on first use
     "inductor": ["torch", "torch._inductor.compile_fx"],
     "jax": ["jax"],
 }
