@@ -15,13 +15,14 @@ from ..core.dispatch import count_write
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
+from ..ir.graph import ancestors
 from ..ir.sym import concrete
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
 from .policy import Policy
 from .recording import Recording, fake_inputs, replay, replay_on
 from .region import Compiler, Region
-from .symbols import Row, Symbols
+from .symbols import BetterSymbols, Factors, Row, Symbols
 
 
 class Program:
@@ -33,11 +34,12 @@ class Program:
         compiler: Compiler,
         has_functions: bool,
         policy: Policy,
+        factors: Factors | None = None,
     ) -> None:
         """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
         self._recording, structure = recording, recording.structure
         self.context = context = TracingContext()
-        self.symbols = Symbols(context.sizes, structure, rows, all_sizes)
+        self.symbols = Symbols(context.sizes, structure, rows, all_sizes, factors)
         numbers = iter(self.symbols.numbers)
         with context.active():
             state.grad_enabled = True
@@ -47,6 +49,10 @@ class Program:
             in_slot = replay(structure.calls, inputs, numbers, recording.origins)
             self.fakes = fakes = inputs + [in_slot(slot) for slot in structure.outputs]
             now = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
+        if factors is None and context.sizes.values:
+            nodes = ancestors([fake._storage.owner for fake in fakes])
+            if found := self.symbols.factors(nodes):
+                raise BetterSymbols(found)
 
         # Places count through the inputs, and then the outputs.
         outputs = range(len(inputs), len(fakes))

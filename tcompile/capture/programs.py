@@ -12,7 +12,7 @@ from ..aot.policy import Policy
 from ..aot.program import Program
 from ..aot.recording import Call, Given, Hole, Recording, Structure
 from ..aot.region import LOCK, Compiler
-from ..aot.symbols import Row
+from ..aot.symbols import BetterSymbols, Row
 from ..core.state import PACKAGE, NeedsValue
 from ..runtime import events
 from ..runtime.counters import log
@@ -102,15 +102,19 @@ class Programs:
         if self._dynamic is False:  # sizes stay fixed, but floats may still become arguments
             rows = [r for r in rows if all(a == b or isinstance(a, float) for a, b in zip(r, row))]
         if len(rows) > 1 or self._dynamic:
+            given = (
+                recording,
+                rows,
+                bool(self._dynamic),
+                self._compiler,
+                has_functions,
+                self._policy,
+            )
             try:
-                return Program(
-                    recording,
-                    rows,
-                    bool(self._dynamic),
-                    self._compiler,
-                    has_functions,
-                    self._policy,
-                )
+                try:
+                    return Program(*given)
+                except BetterSymbols as better:
+                    return Program(*given, better.factors)
             except (TypeError, ValueError, AttributeError) as error:
                 why = f"its sizes stay fixed, since an operator needs them ({error})"
                 log("recompiles", lambda: f"{self._name}: {why}")

@@ -41,6 +41,40 @@ def test_two_hundred_shapes_cost_a_handful_of_graphs(name):
     assert rise["graphs_compiled"] <= 12 and rise["fallbacks"] == 0  # a forward and a backward each
 
 
+CUT = {
+    "chunks": lambda x: (lambda a, b, c, d: a * b.tanh() + c * d)(*x.chunk(4, -1)),
+    "rotated": lambda x: x + tc.cat([-x[..., x.shape[2] // 2 :], x[..., : x.shape[2] // 2]], -1),
+    "groups": lambda x: F.group_norm(x.mT, 4) * x.mT,
+    "heads": lambda x: x.view(*x.shape[:2], -1, 4).softmax(-1).flatten(2) * x,
+    "pairs": lambda x: tc.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(2) * x,
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_equal_parts_of_a_symbolic_size_fuse_as_at_a_fixed_one(name):
+    def launches(dynamic):
+        x = normal(tc, 3, 5, 48, grad=True)
+        (graph,) = tc.explain(CUT[name], x, target="cpu", dynamic=dynamic).to_dict()["graphs"]
+        return len(graph["forward"] + graph["backward"])
+
+    assert launches(True) <= launches(False)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("name", CUT)
+def test_a_size_that_was_cut_evenly_may_change_and_stop_being_so(name, dynamic):
+    def graphs(*widths):
+        with counted() as rise:
+            for width in widths:
+                x = normal(tc, 3, 5, width, grad=True)
+                assert_same(gradients(compiled, x), gradients(CUT[name], x), 1e-4)
+        return rise["graphs_compiled"]
+
+    compiled = quick(CUT[name], dynamic=dynamic)
+    assert graphs(48, 64, 80, 36, 44) <= (2 if dynamic else 4)
+    graphs(4, 8, *[17, 19] * (name == "rotated"))
+
+
 def test_a_thousand_learning_rates():
     w, expected = tc.zeros(3), 0.0
     step = tc.compile(lambda rate: w.mul_(1 - rate * 0.1).add_(1, alpha=rate), fullgraph=True)
