@@ -13,6 +13,7 @@ from ..ir import primitives as P
 from ..ir.graph import Node, ancestors, size_hint
 from ..ir.primitives import Kind
 from ..runtime.memo import remembered
+from .joint import Joint
 from .mincut import SINK, SOURCE, UNCUTTABLE, Network
 
 # Tenths of a pass over the value's bytes. The odd tenth prefers what holds no more memory.
@@ -21,35 +22,25 @@ STORED_ANYWAY = 11  # the forward writes it, and would then have freed it
 NOT_STORED = 21  # it would have stayed in registers: a write and a read
 
 
-def choose_saved(
-    sources: Collection[Node],
-    overwritten: Collection[Node],
-    results: Sequence[Node],
-    forward: Sequence[Node],
-    gradients: Sequence[Node],
-) -> list[Node]:
-    """`forward` is all that the forward may compute, oldest first, from `sources` on."""
+def choose_saved(joint: Joint) -> list[Node]:
+    sources, forward, gradients = joint.sources, joint.forward, joint.gradients
     in_forward = set(forward)
     backward = [node for node in ancestors(gradients, in_forward) if node not in in_forward]
     nodes = list(dict.fromkeys([*sources, *forward, *backward]))
-    written = [node for node in sources if node in overwritten]
 
     def run() -> list[int]:
-        saved = set(_cut(sources, overwritten, results, forward, backward, gradients))
+        saved = set(_cut(joint, backward))
         return [place for place, node in enumerate(nodes) if node in saved]
 
-    roles = list(sources), written, results, forward, gradients
+    groups = sources, joint.overwritten, joint.never_saved, joint.never_repeated
+    roles = [[node for node in nodes if node in group] for group in groups]
+    roles += [list(joint.results), list(forward), list(gradients)]
     return [nodes[place] for place in remembered("partitions", nodes, roles, run)]
 
 
-def _cut(
-    sources: Collection[Node],
-    overwritten: Collection[Node],
-    results: Sequence[Node],
-    forward: Sequence[Node],
-    backward: Sequence[Node],
-    gradients: Sequence[Node],
-) -> list[Node]:
+def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
+    sources, overwritten, results = joint.sources, joint.overwritten, joint.results
+    forward, gradients = joint.forward, joint.gradients
     in_forward = set(forward)
     wanted = [x for node in backward for x in node.inputs if x in in_forward]
     wanted += [node for node in gradients if node in in_forward]
@@ -64,6 +55,13 @@ def _cut(
     entry = {node: 2 + 2 * number for number, node in enumerate(candidates)}  # its exit is next
     network = Network(2 + 2 * len(candidates))
     for node, vertex in entry.items():
+        if node in joint.never_saved:
+            for x in set(node.inputs):
+                network.connect(entry[x] + 1, vertex)
+            network.connect(vertex, vertex + 1)
+            continue
+        if node in joint.never_repeated:
+            network.connect(SOURCE, vertex)
         if (
             node in sources
             or not (can_fuse(node) or node.op is P.Cat)

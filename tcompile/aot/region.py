@@ -6,7 +6,7 @@ forward's own tracing context. So missing gradients, pruning and errors are eage
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,8 +24,10 @@ from ..ir.sym import concrete
 from ..runtime import events
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
-from .partition import choose_saved
+from .joint import Joint
+from .losses import substituted
 from .policy import Policy
+from .saving import Saving
 
 Compiler = Callable[[Graph], Plan]
 
@@ -93,9 +95,10 @@ class Region:
         keep_sources: bool = False,
         policy: Policy | None = None,
         spare: Sequence[int] = (),
+        instead: Mapping[Node, Node] | None = None,
     ) -> None:
         """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`."""
-        self.context, self.compiler, self.policy = context, compiler, policy
+        self.context, self.compiler, self._saving = context, compiler, Saving(context, policy)
         self.sources, self.source_storages, self.storages = sources, source_storages, storages
         self.edges, self.outputs = edges, outputs
         self.roots = [edge for edge in map(edge_of, outputs) if edge is not None]
@@ -113,9 +116,9 @@ class Region:
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
 
-        values = [storage.owner for storage in storages]
+        values = substituted([storage.owner for storage in storages], instead or {}, since)
         overwritten = {node for place, node in enumerate(sources) if place in writes}
-        saved = self._partition([*values, *writes.values()], overwritten) if outputs else []
+        saved = self._partition(values, writes, overwritten) if outputs else []
         self.keeps_sources = keep_sources and self._may_run_backward
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
@@ -124,7 +127,9 @@ class Region:
         self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
         self.stock = Stock(tuple(range(len(self.kept))))
         values += extra_checks(context.build, fallible, [*values, *writes.values()])
-        self.graph = context.placed(extract(sources, values, writes, since), storages)
+        graph = self._saving.within_call(sources, values, writes)
+        self.graph = context.placed(graph or extract(sources, values, writes, since), storages)
+        self.graph.notes = self._saving.notes
         self.graph.spare = [self.graph.inputs[place] for place in spare]
         self.plan = compiler(self.graph)
 
@@ -160,19 +165,23 @@ class Region:
         fakes = [saved.tensor for saved in node.saved or () if saved.tensor is not None]
         return [(self.context.value(fake), fake._storage) for fake in fakes]
 
-    def _partition(self, results: list[Node], overwritten: set[Node]) -> list[Node]:
+    def _partition(
+        self, values: list[Node], writes: dict[int, Node], overwritten: set[Node]
+    ) -> list[Node]:
+        results = [*values, *writes.values()]
         eager = [value for saves in self._eager_saves.values() for value, _ in saves]
         forward = ancestors([*results, *eager], self.sources)
         gradients = self._joint_gradients()
         if gradients is None:
             return []
-        self.joint = results, gradients
-        saved = choose_saved(self.sources, overwritten, results, forward, gradients)
-        # All that eager saves must stay within reach, for higher derivatives.
-        saved += [n for n in ancestors(eager, {*saved, *self.sources}) if n in self.sources]
-        # And changing an output that eager saves must stay an error.
+        tangents = [tangent._storage.owner for tangent in self.tangents]
+        joint = Joint(
+            self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
+        )
+        # Changing an output that eager saves must stay an error.
         by_eager = {storage for saves in self._eager_saves.values() for _, storage in saves}
-        return list(dict.fromkeys(saved + [s.owner for s in self.storages if s in by_eager]))
+        watched = [storage.owner for storage in self.storages if storage in by_eager]
+        return self._saving.between_calls(joint, values, writes, eager, watched)
 
     def _joint_gradients(self) -> list[Node] | None:
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)
@@ -274,7 +283,10 @@ class Region:
             {id(g): g for g in grads if g is not None and g._requires_grad and g._grad_fn}.values()
         )
 
-        needed = ancestors([storage.owner for storage in storages], at_hand)
+        # A gradient that will be differentiated keeps its plain definition.
+        instead = self._saving.instead if request.differentiable is None else {}
+        since = min(tangent._storage.owner.age for tangent in self.tangents)
+        needed = ancestors(substituted([s.owner for s in storages], instead, since), at_hand)
         uses = list(stock.available) if outputs else [at_hand[n] for n in needed if n in at_hand]
         sources = {self.kept[place].node: self.kept[place].strides for place in uses}
         sources |= {tangent._storage.owner: tangent._meta.strides for tangent in tangents}
@@ -289,7 +301,8 @@ class Region:
             {},
             edges,
             outputs,
-            since=min(tangent._storage.owner.age for tangent in self.tangents),
+            since=since,
+            instead=instead,
             spare=[slot for slot, place in enumerate(uses) if self.is_private(place)],
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}

@@ -191,8 +191,6 @@ def check_options(dynamic: Any, backend: Any, mode: Any, memory_budget: Any) -> 
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(map(repr, _MODES))}")
     check_budget(memory_budget)
-    if memory_budget is not None:
-        raise NotImplementedError("memory_budget is not supported yet")
     return check_backend(backend)
 
 

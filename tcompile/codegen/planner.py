@@ -8,6 +8,7 @@ from ..ir import primitives as P
 from ..ir.graph import Graph, Node, ancestors
 from ..runtime.plan import Note, Plan
 from .buffers import Step, lay_out, store_in_place
+from .chunks import chunk_losses
 from .fusion import Group, Scheduler
 from .lower import lower
 from .order import low_peak_order
@@ -19,7 +20,7 @@ from .target import Target
 
 def plan_kernels(graph: Graph, target: Target) -> Plan:
     """The plan has no executor yet: its kernels are source, and nothing has been built."""
-    notes: list[Note] = []
+    notes: list[Note] = list(graph.notes)
     steps, outputs = plan_stages(graph, lambda stage: _plan_stage(stage, target, notes))
     plan = lay_out(graph.inputs, outputs, steps)
     plan.notes = notes
@@ -27,6 +28,7 @@ def plan_kernels(graph: Graph, target: Target) -> Plan:
 
 
 def _plan_stage(graph: Graph, target: Target, notes: list[Note]) -> Planned:
+    graph = chunk_losses(graph, target.logits, notes)
     lasting = set(graph.inputs).difference(graph.spare)
     graph = prepare.apply(graph, target)
     outputs, writes = own_buffers(graph)

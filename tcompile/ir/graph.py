@@ -176,6 +176,7 @@ class Graph:
     # The values that each stage but the last leaves in memory. Later ones compute the rest again.
     stages: Sequence[Sequence[Node]] = ()
     placement: Placement | None = None
+    notes: Sequence[Any] = ()  # for its plan, on rewrites that were decided before it was cut out
 
     def __post_init__(self) -> None:
         if VERIFY:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from ..aot.checkpoints import mark_checkpoint
 from ..autograd import Function, backward, enable_grad
 from ..autograd._node import Saved
 from ..autograd.graph import saved_tensors_hooks
@@ -40,7 +41,7 @@ def checkpoint(
     """`function(*args, **kwargs)`, keeping only its arguments for backward.
 
     Prefer `use_reentrant=False`, which works with `grad`, `inputs=` and nested results. Under
-    `compile` the function is simply called, and the partitioner decides what is computed again.
+    `compile` the function is called once, and the compiled backward repeats what it needs.
     """
     if debug:
         raise NotImplementedError("checkpoint(debug=True) is not supported")
@@ -52,7 +53,11 @@ def checkpoint(
     if reentrant and (kwargs or context_fn):
         raise ValueError(f"passing {', '.join(kwargs) or 'context_fn'} needs use_reentrant=False")
     if context_fn is None and is_compiling():
-        return function(*args, **kwargs)
+        mark_checkpoint(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            mark_checkpoint(False)
     if use_reentrant is None:
         warnings.warn("checkpoint() needs use_reentrant=False or True; taking True", stacklevel=2)
     if reentrant:
