@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ..runtime.triton_toolchain import without_comments
+
 _SOURCE = '''
 def bf16(x):
     """The nearest bfloat16, kept in a float32."""
@@ -76,14 +78,14 @@ _HELPERS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\
 _MENTION = re.compile(rf"(?<![\w.])({'|'.join(_HELPERS)})[(),]")
 
 
-def module(function: str) -> str:
-    """The source of a module that has this function, its helpers and its imports."""
-    texts, wanted = [function], set(_MENTION.findall(function))
+def module(*functions: str) -> str:
+    """The source of a module that has these functions, their helpers and their imports."""
+    texts, wanted = [*functions], set(_MENTION.findall(without_comments("\n".join(functions))))
     for name in reversed(_HELPERS):  # each mentions only earlier ones
         if name in wanted:
             texts.insert(0, _HELPERS[name])
             wanted.update(_MENTION.findall(_HELPERS[name]))
     imports = "import triton\nimport triton.language as tl\n"
-    if any("libdevice." in text for text in texts):
+    if any("libdevice." in without_comments(text) for text in texts):
         imports += "from triton.language.extra import libdevice\n"
     return imports + "".join(f"\n\n@triton.jit\n{text}\n" for text in texts)

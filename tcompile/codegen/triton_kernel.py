@@ -239,6 +239,7 @@ class _Printer:
             self.assign(name, self._combined(op, dtype, name, term))
 
     def _finish(self, reduction: Expr, lanes: str, scope: Scope) -> None:
+        self.values.quote(reduction)
         text = scalar.reduce(reduction.op, reduction.dtype, lanes, 0 if self.flat else 1)
         if not self.flat:
             text = f"({text})[:, None]"

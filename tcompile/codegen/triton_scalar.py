@@ -16,7 +16,7 @@ from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, DType, bool_, float32, uint8
 from ..ir.primitives import Primitive
 from ..ir.sym import Symbolic, hint
-from ..runtime.triton_toolchain import TritonFunction
+from ..runtime.triton_toolchain import TritonFunction, without_comments
 from .target import Scalars
 from .triton_helpers import module
 
@@ -185,7 +185,7 @@ def function(
     """It is promised what holds in the call being compiled. A launch corrects the promises."""
     signature = [(n, pointer_type(dtype)) for n, dtype in pointers.items()]
     aligned = list(pointers)
-    if "(errors, " in body:
+    if "(errors, " in without_comments(body):
         signature.append(("errors", "*i32"))
     for number, value in enumerate(scalars.values):
         real = isinstance(hint(value), float)

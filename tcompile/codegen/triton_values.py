@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import os
 from collections import Counter
 from typing import Any
 
@@ -16,6 +18,7 @@ from .target import Scalars, buffer_names
 from .writer import Writer
 
 LONGEST_UNNAMED = 44  # characters
+LONGEST_QUOTE = 96
 
 Scope = dict[Any, str]  # the text of each Expr and Index that can be used at some point
 
@@ -46,6 +49,7 @@ class Values:
         self._uses.update(index for _, index in kernel.accesses())
         self._names: dict[Any, str] = {}
         self._stems = Counter[str]()
+        self._quoted: set[str] = set()
 
     def name(self, owner: Any, stem: str = "") -> str:
         """Names follow from the kernel's structure alone, so equal kernels have equal source."""
@@ -57,10 +61,24 @@ class Values:
 
     def _stem(self, expr: Expr) -> str:
         if expr.op is P.Input:
-            return "x" if expr.axes & self.kernel.column_axes else "per_row"
+            by_column = expr.axes & self.kernel.column_axes
+            return "x" if by_column else "per_row" if expr.axes else "scalar"
         if expr.op is P.Cast:
             return self._stem(expr.args[0])
         return _STEMS.get(expr.op, expr.op.name)
+
+    def quote(self, expr: Expr) -> None:
+        """A comment with the user's line, before the first of its work."""
+        if expr.origin is None or expr.op in (P.Input, P.Full):
+            return
+        file, line = expr.origin
+        is_backward = getattr(expr.origin, "operator", "").endswith("backward")
+        place = f"{'backward of ' * is_backward}{os.path.basename(file)}:{line}"
+        if place not in self._quoted:
+            self._quoted.add(place)
+            text = f"{place}  {linecache.getline(file, line).strip()}".strip()
+            plain = "".join(c if c.isprintable() else " " for c in text)  # so it stays one comment
+            self.out(f"# {plain[:LONGEST_QUOTE]}{'...' * (len(plain) > LONGEST_QUOTE)}")
 
     def assign(self, name: str, text: str) -> str:
         self.out(f"{name} = {scalar.tidy(text)}")
@@ -107,6 +125,7 @@ class Values:
         for expr in reachable(exprs, scope.__contains__):
             if expr in scope:
                 continue
+            self.quote(expr)
             text = scalar.tidy(self._value(expr, scope))
             once = self._uses[expr] == 1 and expr.op is not P.Input
             if text.isidentifier():

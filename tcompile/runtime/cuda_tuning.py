@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from . import cache as disk
 from .cuda_device import Gpu
 from .cuda_driver import OutOfMemoryError
 from .memory import size_class
-from .triton_toolchain import DoesNotFit, TritonFunction, import_triton
+from .triton_toolchain import DoesNotFit, TritonFunction, import_triton, without_comments
 
 RUNS = 7
 MARGIN = 0.98  # the default stays unless another beats it by more than noise
@@ -22,7 +21,9 @@ def candidates(function: TritonFunction) -> list[TritonFunction]:
     """The default first, then each alternative, and the first with other warps or stages."""
     first = replace(function, alternatives=())
     others = [replace(other, aligned=function.aligned) for other in function.alternatives]
-    if "atomic" not in first.source:  # their tiles give each element to one thread
+    if "atomic" not in without_comments(
+        first.source
+    ):  # their tiles give each element to one thread
         others += [
             replace(first, warps=n) for n in (first.warps // 2, first.warps * 2) if 0 < n <= 16
         ]
@@ -42,7 +43,8 @@ def fastest(
     """`bases` has the region that each leading argument points into, and `regions` their sizes."""
     choices = candidates(function)
     sizes = [n.bit_length() for n in (programs, *arguments[len(bases) :]) if type(n) is int]
-    about = gpu.name, import_triton().__version__, repr(choices), repr(sizes)
+    codes = [(without_comments(c.source), c.aligned, c.warps, c.stages) for c in choices]
+    about = gpu.name, import_triton().__version__, repr(codes), repr(sizes)
     path = disk.folder("tuning") / disk.key(*about)
     stored = disk.read(path)
     if stored is not None:
@@ -52,8 +54,7 @@ def fastest(
     except OutOfMemoryError:  # no room for the copies; a later process may have it
         return function
     best = min(times, key=lambda number: times[number] / (1 if number == 0 else MARGIN))
-    with suppress(OSError):
-        disk.write([path], str(best).encode())
+    disk.write([path], str(best).encode())
     return choices[best]
 
 

@@ -79,6 +79,11 @@ class DoesNotFit(RuntimeError):
     """A kernel needs more shared memory than the chip has."""
 
 
+def without_comments(source: str) -> str:
+    """Those on lines of their own quote the user's code. Kernels that differ only in them are one."""
+    return re.sub(r"(?m)^ *#.*\n?", "", source)
+
+
 def import_triton() -> Any:
     try:
         import triton
@@ -93,10 +98,11 @@ def define(function: TritonFunction) -> dict[str, Any]:
     """The globals of the kernel's source, run as a module."""
     import_triton()
     # Triton reads a kernel's text back through `inspect`, which looks here before the disk.
-    file = f"<tcompile-{disk.key(function.source)}>"
-    linecache.cache[file] = (len(function.source), None, function.source.splitlines(True), file)
+    source = without_comments(function.source)
+    file = f"<tcompile-{disk.key(source)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(True), file)
     namespace = {"__name__": "tcompile_kernel"}
-    exec(compile(function.source, file, "exec"), namespace)
+    exec(compile(source, file, "exec"), namespace)
     return namespace
 
 
@@ -106,7 +112,9 @@ def build(function: TritonFunction, target: str | Chip) -> Binary:
     chip = TARGETS[target] if isinstance(target, str) else target
     fitting = []
     for choice in (function, *function.alternatives):
-        binary = _compile(replace(choice, aligned=function.aligned, alternatives=()), chip)
+        choice = replace(choice, aligned=function.aligned, alternatives=())
+        binary = _compile(replace(choice, source=without_comments(choice.source)), chip)
+        binary = replace(binary, function=choice)
         if binary.shared_bytes <= chip.shared_bytes:
             if not binary.spill_bytes:
                 return binary
