@@ -15,6 +15,7 @@ from tcompile.runtime import c_toolchain, cpu
 
 from .generate import is_valid
 from .program import FLOATS
+from .run import ours, run
 
 WAYS = ("eager", "c", "triton")
 # Relative to a tensor's largest entry, or to 1, by the least precise type in the program.
@@ -111,14 +112,6 @@ def calls(program):
     return [program, other] if program.options.get("dynamic") and is_valid(other) else [program]
 
 
-def ours(program, way):
-    function = program.function(tcompile)
-    if way == "eager":
-        return function
-    whole = program.backward != "inside"  # a backward that starts at an argument is a break
-    return tcompile.compile(function, backend=way, fullgraph=whole, **program.options)
-
-
 def compare(program, ways=WAYS):
     """The first difference from PyTorch, or None. A real one goes before an unstable one."""
     oracles, unstable = [Oracle(call) for call in calls(program)], None
@@ -126,7 +119,7 @@ def compare(program, ways=WAYS):
         function, fallbacks = ours(program, way), tcompile.stats()["fallbacks"]
         for oracle in oracles:
             try:
-                seen = oracle.program.run(tcompile, function)
+                seen = run(oracle.program, function)
             except Exception as raised:
                 return Difference(way, type(raised).__name__, traceback.format_exc(-4))
             found = oracle.judge(way, seen)
@@ -154,7 +147,7 @@ def build_together(programs):
             function = ours(program, "c")
             try:
                 for call in calls(program):
-                    call.run(tcompile, function)
+                    run(call, function)
             except Exception:
                 continue
     try:

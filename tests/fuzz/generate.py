@@ -273,7 +273,9 @@ class Grower:
         results = dict.fromkeys([*unused[-3:], *rng.sample(names, rng.random() < 0.3)])
         options = {"dynamic": True} if rng.random() < 0.2 else {}
         backward = rng.choice(("outside",) * 22 + ("inside",) * 7 + ("twice",))
-        return Program(self.inputs, tuple(self.lines), tuple(results), options, backward)
+        return Program(
+            self.inputs, tuple(self.lines), tuple(results), options, backward, rng.random() < 0.35
+        )
 
 
 def is_valid(program):

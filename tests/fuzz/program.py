@@ -41,6 +41,7 @@ class Program:
     results: tuple[str, ...]
     options: dict = field(default_factory=dict)  # for `compile`
     backward: str = "outside"  # the compiled function; or "inside", or "twice"
+    miniature: bool = False  # whether the compiler takes its small tensors for large ones
 
     def source(self):
         body = [*self.lines, f"return {', '.join(self.results)},"]
@@ -50,7 +51,7 @@ class Program:
         """It can be pasted into `found.py`."""
         inputs = ", ".join(f"{name!r}: Input{tuple(x)}" for name, x in self.inputs.items())
         lines = "".join(f"        {line!r},\n" for line in self.lines)
-        rest = f"{self.results}, {self.options}, {self.backward!r}"
+        rest = f"{self.results}, {self.options}, {self.backward!r}, {self.miniature}"
         return f"Program(\n    {{{inputs}}},\n    (\n{lines}    ),\n    {rest},\n)"
 
     def resized(self, resize):

@@ -47,6 +47,7 @@ def simpler(program):
     for option in program.options:
         yield replace(program, options={k: v for k, v in program.options.items() if k != option})
     yield replace(program, backward="outside")
+    yield replace(program, miniature=False)
     for name, x in program.inputs.items():
         for plainer in (x._replace(layout="contiguous"), x._replace(grad="")):
             yield replace(program, inputs=program.inputs | {name: plainer})

@@ -1,0 +1,127 @@
+"""Memory stays flat, and the work of compiling grows with the graph and no faster."""
+
+import gc
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from support import assert_same, normal, sampled
+
+import tcompile as tc
+
+
+def growth(action, warm, count):
+    """Of the bytes that Python and NumPy hold, and of the mappings of kernels and large buffers."""
+
+    def held():
+        gc.collect()
+        maps = Path("/proc/self/maps")
+        return tracemalloc.get_traced_memory()[0], maps.exists() and maps.read_text().count("\n")
+
+    for number in range(warm):
+        action(number)
+    tracemalloc.start()
+    try:
+        action(warm)
+        before = held()
+        for number in range(count):
+            action(warm + 1 + number)
+        return [now - then for now, then in zip(held(), before)]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("whole_step", sampled([False, True], every=2))
+def test_memory_is_flat_over_3000_steps(whole_step):
+    weight, x = normal(tc, 4, 4, grad=True), normal(tc, 3, 4)
+    optimizer = tc.optim.SGD([weight], lr=1e-3, momentum=0.9)
+    forward = tc.compile(lambda x: (x @ weight).tanh().sum())
+
+    def train(number=None):
+        optimizer.zero_grad()
+        forward(x).backward()
+        optimizer.step()
+
+    compiled = tc.compile(train)
+    nbytes, mappings = growth((lambda _: compiled()) if whole_step else train, 10, 3000)
+    assert nbytes < 3000 * 8 and mappings < 10  # less than a pointer a step
+
+
+def test_discarded_functions_leave_nothing():
+    """Each has a kernel of its own, and holds a large tensor."""
+
+    def use_once(number):
+        table = tc.ones(100_000, requires_grad=True)
+        compiled = tc.compile(lambda x: x * table[number + 2] + (number + 0.5))
+        assert compiled(tc.ones(2)).tolist() == [number + 1.5] * 2
+
+    nbytes, mappings = growth(use_once, 2, 12)
+    assert nbytes < 12 * 5000 and mappings < 10
+
+
+def calls_made(action):
+    """A measure of work that does not depend on the machine."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+LINKS = {
+    "pointwise": lambda x, w: (x * w).sin() + x,
+    "layers": lambda x, w: (x @ w).softmax(1) + x,
+    "views": lambda x, w: x.t().flip(0),
+    "writes": lambda x, w: x.clone().mul_(w).index_fill_(0, tc.arange(1), 1),
+    "cats": lambda x, w: tc.cat([x[1:], x[:1] * w[0]]),
+}
+
+
+def chain(name, length):
+    def function(x, w):
+        for _ in range(length):
+            x = LINKS[name](x, w)
+        return (x * w).sum()
+
+    return function
+
+
+def gradients(function):
+    inputs = [normal(tc, 6, 6, seed=seed, dtype="float64", grad=True) for seed in (0, 1)]
+    return tc.autograd.grad(function(*inputs), inputs)
+
+
+@pytest.mark.parametrize("name", LINKS)
+def test_compiling_is_near_linear(name, tmp_path, monkeypatch):
+    """Explaining does all but build, and an empty cache has no plans."""
+    monkeypatch.setenv("TCOMPILE_CACHE_DIR", str(tmp_path))
+    x = normal(tc, 6, 6, grad=True)
+    tc.explain(chain(name, 2), x, x * 1, target="cpu")
+    short, long = (
+        calls_made(lambda n=n: tc.explain(chain(name, n), x, x * 1, target="cpu")) for n in (15, 60)
+    )
+    assert long < 5 * short
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", LINKS)
+def test_long_chains_equal_eager(name):
+    assert_same(gradients(tc.compile(chain(name, 40))), gradients(chain(name, 40)), 1e-6, floor=1.0)
+
+
+@pytest.mark.long
+def test_a_graph_of_50_000_operators():
+    def function(x):
+        for _ in range(25_000):
+            x = (x + 1).clamp(max=1e9)
+        return x
+
+    assert tc.compile(function, fullgraph=True)(tc.arange(3.0)).tolist() == [25_000, 25_001, 25_002]
