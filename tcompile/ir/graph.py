@@ -216,15 +216,16 @@ def extract(
     outputs: Sequence[Node],
     writes: dict[int, Node] | None = None,
     since: int = 0,
+    late: Container[Node] = (),
 ) -> Graph:
     """A graph of its own that computes `outputs` from `leaves`, each given with its strides.
 
-    Nodes older than `since` are recomputed ones: they are put off until their first use.
+    Nodes that are older than `since`, or `late`, are recomputed: they wait for their first use.
     """
     build, writes = Builder(), writes or {}
     new = {leaf: build.input(leaf.shape, leaf.dtype, strides) for leaf, strides in leaves.items()}
     inputs, results = list(new.values()), [*outputs, *writes.values()]
-    for node in [n for n in ancestors(results, new) if n.age >= since] + results:
+    for node in [n for n in ancestors(results, new) if n.age >= since and n not in late] + results:
         ready = all(operand in new for operand in node.inputs)
         for needed in [node] if ready else ancestors([node], new):
             if needed not in new:

@@ -32,9 +32,13 @@ def _first_symbol(value: Any) -> Symbolic | None:
 
 
 def remembered(
-    name: str, nodes: Sequence[Node], roles: Sequence[Sequence[Node]], run: Callable[[], Result]
+    name: str,
+    nodes: Sequence[Node],
+    roles: Sequence[Sequence[Node]],
+    run: Callable[[], Result],
+    options: object = None,
 ) -> Result:
-    """`run()`, which must depend only on `nodes` and on which of them are in each of the `roles`.
+    """`run()`, which must depend only on `nodes`, which of them are in each role, and `options`.
 
     An operand that is not among the nodes counts as unknown. Guards that `run` adds are kept too.
     """
@@ -45,7 +49,7 @@ def remembered(
     symbol = _first_symbol(tuple(node.params + node.shape for node in nodes))
     env = None if symbol is None else symbol.env
     text = repr((described, [[numbers[n] for n in role] for role in roles], env and env.values))
-    path = disk.folder(name) / disk.key(_compiler_version(), text)
+    path = disk.folder(name) / disk.key(_compiler_version(), text, repr(options))
     stored, label = disk.read(path), path.name.encode()
     if stored is not None and stored.startswith(label):  # and is not some other entry, renamed
         result, guards = pickle.loads(stored[len(label) :])
