@@ -1,21 +1,22 @@
 """`memory_budget`: gives up saved values, the cheapest to compute again first, until it holds.
 
 Saving less can raise the peak, once long stretches of the forward must be repeated at one go. So
-the choices form one chain, whatever the budget, and each link is kept only if its real plans peak
-no higher than the link before.
+the choices form one chain, whatever the budget, and a link is kept only if its real plans peak no
+higher than the link before. Past the lowest peak, the backward begins by rebuilding that link.
 """
 
 from __future__ import annotations
 
 import heapq
-import numbers
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
+from typing import Any, NamedTuple
 
 from ..ir import primitives as P
 from ..ir.graph import Node, ancestors, size_hint
 from ..ir.primitives import Kind
 from ..ir.sym import hint
+from ..runtime.memory import LARGE
 
 # The shares of the default's saved bytes that the chain's links aim for.
 SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0.02, 0)
@@ -24,39 +25,56 @@ TRAFFIC = 8  # instructions that storing and loading an element is worth
 Saved = list[Node]
 
 
+class Choice(NamedTuple):
+    saved: Saved
+    rebuilt: Saved  # computed from those before all else, and then used as if they had been saved
+
+
 def fit_budget(
     budget: float,
     default: Saved,
     sources: Collection[Node],
     completed: Callable[[Saved], Saved],
     nbytes: Callable[[Saved], int],
-    peak: Callable[[Saved], int],
-) -> Saved:
+    peak: Callable[[Choice], int],
+) -> Choice:
     """`completed` adds what must be saved beside a choice. On symbolic sizes, this adds a guard."""
     full = nbytes(default)
-    limit = Fraction(float(budget)).limit_denominator(1 << 20)
+    fraction = Fraction(budget if isinstance(budget, float) else 0).limit_denominator(1 << 20)
+    scale, limit = fraction.denominator, full * fraction.numerator
+    limit = limit if isinstance(budget, float) else budget
 
-    def holds(saved: Saved, size: Callable[[int], int]) -> bool:
-        if isinstance(budget, numbers.Integral):
-            return size(nbytes(saved)) <= int(budget)
-        return size(nbytes(saved) * limit.denominator) <= size(full * limit.numerator)
+    def holds(choice: Choice) -> bool:
+        return hint(nbytes(choice.saved) * scale) <= hint(limit)
 
-    best, lowest = default, None
+    # `near` may peak higher than `best` by less than the allocator's rounding. It is a last resort.
+    best = near = Choice(default, [])
+    lowest = None
     for saved in _candidates(default, sources, completed, lambda saved: hint(nbytes(saved))):
-        if holds(best, hint):
+        if holds(best):
             break
-        lowest = peak(default) if lowest is None else lowest
-        if (own := peak(saved)) <= lowest:
-            best, lowest = saved, own
-    if not holds(best, lambda size: size):
-        least = hint(nbytes(best))
-        share = -(-1000 * least // hint(full)) / 1000
-        raise ValueError(
-            f"memory_budget={budget} cannot be met. The least that can is {least} bytes, or "
-            f"{share} of the default: the rest cannot be computed again, or doing so would raise "
-            "the peak"
-        )
+        lowest = peak(best) if lowest is None else lowest
+        at_hand = set(saved)
+        for rebuilt in [], [x for x in best.saved + best.rebuilt if x not in at_hand]:
+            choice = Choice(saved, rebuilt)
+            own = peak(choice)
+            if own <= lowest + max(lowest // 64, LARGE // 4) and not holds(near):
+                near = choice
+            if own <= lowest:
+                best, lowest = choice, own
+                break
+    best = best if holds(best) else near
+    if not nbytes(best.saved) * scale <= limit:
+        raise _refusal(budget, hint(nbytes(best.saved)), hint(full))
     return best
+
+
+def _refusal(budget: Any, least: int, full: int) -> ValueError:
+    return ValueError(
+        f"memory_budget={budget} cannot be met. The least that can is {least} bytes, or "
+        f"{-(-1000 * least // full) / 1000} of the default. The rest are results that the backward "
+        "needs, inputs that are changed in place, or values whose loss would raise the peak."
+    )
 
 
 def _candidates(
@@ -89,10 +107,10 @@ def _cost(node: Node) -> int:
     return hint((node.inputs[0] if node.op.kind is Kind.REDUCE else node).numel) * node.op.cost
 
 
-def _cheapest_first(values: Sequence[Node], saved: Collection[Node]) -> Iterator[Node]:
+def _cheapest_first(values: Sequence[Node], at_hand: Collection[Node]) -> Iterator[Node]:
     """By cost for each byte. A value costs as much as the whole stretch that it would join up, so
     those that are left stay evenly spread."""
-    at_hand, numbers = set(saved), {node: number for number, node in enumerate(values)}
+    numbers = {node: number for number, node in enumerate(values)}
     costs, neighbours = [], [set[int]() for _ in values]
     for number, node in enumerate(values):
         before = ancestors(node.inputs, at_hand)

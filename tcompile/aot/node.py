@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from .region import NeedsRealBackward, Region, Request, Stock, Variant
 Held = tuple[Any, int, Storage | None, int]
 
 
+_NONE_YET = frozenset[int]()
 _OWNER, _ADDRESS = operator.itemgetter(0), operator.itemgetter(1)
 
 
@@ -137,8 +139,23 @@ class BoundVariant:
         ]
 
 
+class OutputNumber(int):
+    """An output's number, which its tensor and every edge to it hold. So once it goes, no gradient
+    can arrive there."""
+
+    node: weakref.ref[CompiledNode]
+
+    def __del__(self) -> None:
+        node = self.node()
+        if node is not None and node.stock.available:
+            node.drop_output(int(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
 class CompiledNode(Node):
-    __slots__ = ("bound", "held", "packed", "lent", "stock", "general", "complete")
+    __slots__ = ("bound", "held", "packed", "lent", "stock", "general", "complete", "dropped")
     lent: dict[int, tuple[int, int]]  # for each packed value, the id of its storage and its address
 
     def __init__(
@@ -151,12 +168,26 @@ class CompiledNode(Node):
         self.stock: Stock = bound.region.stock
         self.general: GeneralPath | None = None
         self.complete: tuple[int, ...] = ()  # inner outputs whose gradients `arrive` has finished
+        self.dropped: frozenset[int] | None = _NONE_YET  # outputs; None once a backward has run
 
     def name(self) -> str:
         return "CompiledBackward"
 
     def is_self_contained(self) -> bool:
         return self.packed is None and self.general is None
+
+    def output_number(self, number: int) -> int:
+        watched = OutputNumber(number)
+        watched.node = weakref.ref(self)
+        return watched
+
+    def drop_output(self, number: int) -> None:
+        """Let go of what was saved for it alone."""
+        if self.dropped is not None and len(self.dropped) + 1 < len(self.metas):
+            self.dropped |= {number}
+            stock = self.bound.region.without(self.stock, self.dropped)
+            if stock is not self.stock:
+                self._release_all_but(stock)
 
     def tensor(self, place: int) -> Tensor:
         """A saved value."""
@@ -252,6 +283,8 @@ class CompiledNode(Node):
         return results
 
     def _differentiate(self, grads: Grads, targets: tuple[int, ...], keep: bool) -> Grads:
+        # From here on the stock is in use, and a higher derivative may send to any output.
+        self.dropped = None
         arrivals, arrived = [], []
         for grad, meta in zip(grads, self.bound.tangent_metas):
             arrived.append(grad is not None)

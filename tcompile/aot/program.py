@@ -114,6 +114,7 @@ class Program:
             node.general = general if self.region.keeps_sources else None
             for number, place in enumerate(self.computed):
                 tensor = tensors[place]
+                number = node.output_number(number) if self.region.watches_outputs else number
                 tensor._grad_fn, tensor._output_nr, tensor._requires_grad = node, number, True
             for number, place in enumerate(self.rebased, len(self.computed)):
                 rebase(inputs[place], (node, number))

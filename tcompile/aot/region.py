@@ -18,7 +18,7 @@ from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.checks import extra_checks
-from ..ir.graph import Graph, Node, ancestors, extract
+from ..ir.graph import Graph, Node, ancestors
 from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete
 from ..runtime import events
@@ -27,8 +27,9 @@ from ..runtime.plan import Plan
 from .joint import Joint
 from .losses import substituted
 from .policy import Policy
-from .saving import Saving
+from .saving import Saving, backward_graph
 
+MOST_WATCHED = 32  # outputs; with more, working out what each needs would take too long
 Compiler = Callable[[Graph], Plan]
 
 
@@ -96,6 +97,7 @@ class Region:
         policy: Policy | None = None,
         spare: Sequence[int] = (),
         instead: Mapping[Node, Node] | None = None,
+        rebuilt: Sequence[Node] = (),
     ) -> None:
         """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`."""
         self.context, self.compiler, self._saving = context, compiler, Saving(context, policy)
@@ -107,6 +109,7 @@ class Region:
         self._variants: dict[Request, list[Variant]] = {}
         self._may_run_backward = False  # not if the function has itself run it, and freed the graph
         self._behind: dict[int, set[int]] = {}
+        self._smaller: dict[tuple[Stock, frozenset[int]], Stock] = {}
         self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
 
         fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
@@ -126,9 +129,14 @@ class Region:
         self.kept_outputs = [(n, k.place) for n, k in enumerate(self.kept) if not k.is_source]
         self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
         self.stock = Stock(tuple(range(len(self.kept))))
+        is_divisible = bool(self.kept) and not self.keeps_sources
+        self.watches_outputs = is_divisible and 1 < len(outputs) <= MOST_WATCHED
         values += extra_checks(context.build, fallible, [*values, *writes.values()])
-        graph = self._saving.within_call(sources, values, writes)
-        self.graph = context.placed(graph or extract(sources, values, writes, since), storages)
+        if since:
+            graph = backward_graph(sources, values, rebuilt, since)
+        else:
+            graph = self._saving.forward_graph(sources, values, writes)
+        self.graph = context.placed(graph, storages)
         self.graph.notes = self._saving.notes
         self.graph.spare = [self.graph.inputs[place] for place in spare]
         self.plan = compiler(self.graph)
@@ -303,6 +311,7 @@ class Region:
             outputs,
             since=since,
             instead=instead,
+            rebuilt=self._saving.rebuilt,
             spare=[slot for slot, place in enumerate(uses) if self.is_private(place)],
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
@@ -318,7 +327,25 @@ class Region:
 
     def _after(self, stock: Stock, ran: list[AutogradNode]) -> Stock:
         """Keep only what the nodes that eager would not have freed could still need."""
-        released = stock.released.union(filter(self._is_freed_by_backward, ran))
+        return self._left(stock, stock.released.union(filter(self._is_freed_by_backward, ran)))
+
+    def without(self, stock: Stock, dropped: frozenset[int]) -> Stock:
+        """What is left of a stock once no gradient can arrive for these outputs."""
+        if (stock, dropped) not in self._smaller:
+            roots = [root for number, root in enumerate(self.roots) if number not in dropped]
+            gone = self._eager_saves.keys() - reachable(roots, self._stops)
+            tangents = {self.tangents[number]._storage.owner for number in dropped}
+            moved = [
+                x for x in self._saving.instead.values() if tangents.isdisjoint(ancestors([x]))
+            ]
+            left = self._left(stock, stock.released | gone, moved) if gone else stock
+            smaller = len(left.available) < len(stock.available)
+            self._smaller[stock, dropped] = left if smaller else stock
+        return self._smaller[stock, dropped]
+
+    def _left(
+        self, stock: Stock, released: frozenset[AutogradNode], more: Sequence[Node] = ()
+    ) -> Stock:
         at_hand = {self.kept[place].node: place for place in stock.available}
         left = [
             value
@@ -326,4 +353,5 @@ class Region:
             if node not in released
             for value, _ in saves
         ]
-        return Stock(tuple(at_hand[n] for n in ancestors(left, at_hand) if n in at_hand), released)
+        needed = ancestors([*left, *more], at_hand)
+        return Stock(tuple(at_hand[n] for n in needed if n in at_hand), released)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from numbers import Integral
 from typing import Any
 
 from ..codegen.names import resolve_backend
 from ..codegen.target import Target
 from ..core.tracing import TracingContext
 from ..ir import primitives as P
-from ..ir.graph import Graph, Node, ancestors, extract
+from ..ir.graph import Graph, Node, ancestors, extract, size_hint
 from ..ir.layout import Shape
-from ..ir.sym import hint
+from ..runtime.memo import remembered
 from ..runtime.plan import Note, Plan
-from .budget import Saved, fit_budget
+from .budget import Choice, Saved, fit_budget
 from .checkpoints import honour_checkpoints, spans
 from .joint import Joint
 from .losses import spare_logits
@@ -27,15 +28,21 @@ class Saving:
     def __init__(self, context: TracingContext, policy: Policy | None) -> None:
         self._context, self._policy = context, policy
         self.instead: dict[Node, Node] = {}  # see `losses.py`
+        self.rebuilt: Saved = []  # see `budget.py`
         self.notes: list[Note] = []
+        budget = None if policy is None else policy.budget
+        self._budget = budget and (int(budget) if isinstance(budget, Integral) else float(budget))
+
+    def _backend(self) -> str:
+        placement = self._context.placed(Graph([], []), ()).placement
+        assert self._policy is not None and placement is not None
+        name = resolve_backend(self._policy.backend, placement.device)
+        return "c" if name == "numpy" else name
 
     def _target(self) -> Target:
         from ..codegen.backends import TARGETS  # the generators are slow to import
 
-        placement = self._context.placed(Graph([], []), ()).placement
-        assert self._policy is not None and placement is not None
-        backend = resolve_backend(self._policy.backend, placement.device)
-        return TARGETS["triton" if backend == "triton" else "c"]
+        return TARGETS[self._backend()]
 
     def _plan(self, graph: Graph) -> Plan:
         from ..codegen.planner import plan_kernels
@@ -50,6 +57,33 @@ class Saving:
             honour_checkpoints(joint, self._context.marks)
         return choose_saved(joint)
 
+    def _fitted(
+        self,
+        joint: Joint,
+        default: Saved,
+        free: Collection[Node],
+        completed: Callable[[Saved], Saved],
+        peak: Callable[[Choice], int],
+    ) -> Choice:
+        """The values in `free` are at hand, and do not count."""
+        budget = self._budget
+        if budget is None:
+            return Choice(default, [])
+        ends = [*joint.results, *joint.gradients]
+        nodes = ancestors([*ends, *joint.forward, *joint.sources])
+        numbers = {node: number for number, node in enumerate(nodes)}
+
+        def nbytes(saved: Saved) -> Any:
+            return sum(x.nbytes for x in saved if x not in free)
+
+        def run() -> list[list[int]]:
+            choice = fit_budget(budget, default, {*joint.sources, *free}, completed, nbytes, peak)
+            return [[numbers[x] for x in group] for group in choice]
+
+        roles = ends, joint.forward, default, completed([]), [x for x in nodes if x in free]
+        groups = remembered("partitions", nodes, roles, run, (budget, self._backend()))
+        return Choice(*([nodes[number] for number in group] for group in groups))
+
     def between_calls(
         self,
         joint: Joint,
@@ -60,46 +94,40 @@ class Saving:
     ) -> Saved:
         """For a backward that runs later. `eager` are the values that eager saves, and `watched`
         those that are saved whatever they cost."""
-        saved = self._cut(joint)
-        sources, budget = joint.sources, self._policy and self._policy.budget
+        cut, sources = self._cut(joint), joint.sources
+        # All that eager saves must stay within reach, for higher derivatives.
+        needs = eager if self._budget is None else [*eager, *joint.wanted()]
+        free = {x for x in sources if x not in joint.overwritten}
 
         def completed(saved: Saved) -> Saved:
-            # All that eager saves must stay within reach, for higher derivatives.
-            needed = ancestors([*eager, *wanted], {*saved, *sources})
-            return list(dict.fromkeys([*saved, *(x for x in needed if x in sources), *watched]))
+            reached = ancestors(needs, {*saved, *sources})
+            return list(dict.fromkeys([*saved, *(x for x in reached if x in sources), *watched]))
 
-        def held(saved: Saved) -> Saved:
-            return [x for x in saved if x not in sources or x in joint.overwritten]
-
-        def peak(saved: Saved) -> int:
-            private = [x for x in held(saved) if x not in outputs]
-            forward = self._plan(extract(sources, [*outputs, *private], writes))
-            given = {x: None if x in private else sources.get(x) for x in saved}
+        def peak(choice: Choice) -> int:
+            saved, symbols = choice.saved, self._context.sizes.values
+            private = {n: x for n, x in enumerate(saved) if x not in free and x not in outputs}
+            forward = self._plan(extract(sources, [*outputs, *private.values()], writes))
+            given = {x: sources[x] if x in free else None for x in saved}
             given |= {tangent: tangent.strides for tangent in joint.tangents}
-            graph = extract(given, list(dict.fromkeys(joint.gradients)), since=joint.since)
-            slots = [slot for slot, x in enumerate(saved) if x in private]
-            graph.spare = [graph.inputs[slot] for slot in slots]
-            symbols = self._context.sizes.values
-            sizes = {slot: hint(saved[slot].nbytes) for slot in slots}
+            gradients = list(dict.fromkeys(joint.gradients))
+            graph = backward_graph(given, gradients, choice.rebuilt, joint.since)
+            graph.spare = [graph.inputs[slot] for slot in private]
+            sizes = {slot: size_hint(x) for slot, x in private.items()}
             backward = self._plan(graph).peak_bytes(symbols, sizes)
-            return max(forward.peak_bytes(symbols), hint(_nbytes(outputs)) + backward)
+            return max(forward.peak_bytes(symbols), sum(map(size_hint, outputs)) + backward)
 
-        wanted = [] if budget is None else joint.wanted()
-        if budget is None:
-            return completed(saved)
-        return fit_budget(
-            budget, completed(saved), sources, completed, lambda x: _nbytes(held(x)), peak
-        )
+        saved, self.rebuilt = self._fitted(joint, completed(cut), free, completed, peak)
+        return saved
 
-    def within_call(
+    def forward_graph(
         self, sources: dict[Node, Shape | None], outputs: list[Node], writes: dict[int, Node]
-    ) -> Graph | None:
-        """For a function that runs its own backward: its graph in stages, so that each backward is
-        given only what was saved. None if nothing asks for that."""
-        marks, budget = self._context.marks, self._policy and self._policy.budget
+    ) -> Graph:
+        """Where the function runs its own backward, with a checkpoint or a budget, the graph is in
+        stages, so that the backward is given only what was saved."""
+        marks, budget = self._context.marks, self._budget
         backwards = spans(marks, "backward") if self._policy else []
         if not backwards or (budget is None and not spans(marks, "checkpoint")):
-            return None
+            return extract(sources, outputs, writes)
         ends, at_hand = [*outputs, *writes.values()], dict(sources)
         stages: list[Saved] = []
         # A stage also ends with each backward but the last, so that none of it is ever repeated.
@@ -110,21 +138,27 @@ class Saving:
             joint = Joint(at_hand, (), results, forward, later, (), int(age))
             saved = choose_saved(joint) if number % 2 else self._cut(joint)
             saved = [x for x in saved if x not in at_hand and x not in results]
-            if budget is not None and not number % 2:
+            if not number % 2:
 
-                def peak(saved: Saved, results: Saved = results) -> int:
-                    graph = _in_stages(sources, outputs, writes, [*stages, results + saved])
+                def peak(choice: Choice, results: Saved = results) -> int:
+                    stage = results + choice.saved + choice.rebuilt
+                    graph = _in_stages(sources, outputs, writes, [*stages, stage])
                     return self._plan(graph).peak_bytes(self._context.sizes.values)
 
-                given = {*at_hand, *results}
-                saved = fit_budget(budget, saved, given, list, _nbytes, peak)
+                # Nothing runs between the two halves, so what would be rebuilt may as well stay.
+                choice = self._fitted(joint, saved, {*at_hand, *results}, list, peak)
+                saved = choice.saved + choice.rebuilt
             stages.append(results + saved)
             at_hand = at_hand | dict.fromkeys(stages[-1])
         return _in_stages(sources, outputs, writes, stages)
 
 
-def _nbytes(nodes: Collection[Node]) -> Any:
-    return sum(node.nbytes for node in nodes)
+def backward_graph(
+    sources: dict[Node, Shape | None], gradients: list[Node], rebuilt: Sequence[Node], since: int
+) -> Graph:
+    needed = set(ancestors(gradients, {*sources, *rebuilt})) if rebuilt else ()
+    first = [x for x in rebuilt if x in needed and x not in sources]
+    return _in_stages(sources, gradients, {}, [first] if first else [], since)
 
 
 def _in_stages(
@@ -132,8 +166,9 @@ def _in_stages(
     outputs: list[Node],
     writes: dict[int, Node],
     stages: list[Saved],
+    since: int = 0,
 ) -> Graph:
-    graph = extract(sources, [*outputs, *(x for stage in stages for x in stage)], writes)
+    graph = extract(sources, [*outputs, *(x for stage in stages for x in stage)], writes, since)
     rest = iter(graph.outputs[len(outputs) :])
     graph.stages = [[next(rest) for _ in stage] for stage in stages]
     del graph.outputs[len(outputs) :]

@@ -16,17 +16,17 @@ def plan_stages(graph: Graph, plan: Callable[[Graph], Planned]) -> Planned:
     at_hand = {node: node.strides for node in graph.inputs}
     parts: list[tuple[list[Node], list[Node], Graph]] = []
     last_reader: dict[Node, int] = {}
-    since = 0
+    repeated: set[Node] = set()
     for values in graph.stages:
         wanted = [node for node in dict.fromkeys(values) if node not in at_hand]
-        parts.append((list(at_hand), wanted, extract(dict(at_hand), wanted, since=since)))
+        parts.append((list(at_hand), wanted, extract(dict(at_hand), wanted, late=repeated)))
+        repeated.update(ancestors(wanted, at_hand))
         at_hand |= {node: node.strides for node in wanted}
-        since = max([since, *(node.age + 1 for node in wanted)])
     # An output that an earlier stage has made needs no copy, unless it comes twice.
     first_place = {node: place for place, node in reversed(list(enumerate(graph.outputs)))}
     made = {first_place[n]: n for _, wanted, _ in parts for n in wanted if n in first_place}
     rest = [node for place, node in enumerate(graph.outputs) if place not in made]
-    parts.append((list(at_hand), [], extract(dict(at_hand), rest, graph.writes, since)))
+    parts.append((list(at_hand), [], extract(dict(at_hand), rest, graph.writes, late=repeated)))
     for number, (given, _, part) in enumerate(parts):
         used = set(ancestors(part.results()))
         last_reader |= {node: number for node, own in zip(given, part.inputs) if own in used}

@@ -75,3 +75,35 @@ def test_all_memory_comes_back():
     with allocated() as usage:
         step(compiled, *args)
     assert usage.peak and not usage.live
+
+
+def two_heads(x, w, v):
+    return (x @ w).sin().sum(), (x @ v).tanh().sum()
+
+
+def test_a_dropped_output_frees_what_was_saved_for_it_alone():
+    x, w = operands()
+    args, compiled = (x, w, (w * 2).detach().requires_grad_()), tc.compile(two_heads)
+    for _ in range(2):  # recorded, and then guarded
+        with allocated() as usage:
+            first, second = compiled(*args)
+            later = second * 2
+            del second
+            assert usage.live >= 2 * UNIT
+            del later
+            assert UNIT <= usage.live < 1.5 * UNIT
+            found = tc.autograd.grad(first, [x, w])
+        assert_same(found, tc.autograd.grad(two_heads(*args)[0], [x, w]), 1e-4)
+
+
+def test_an_edge_or_a_higher_derivative_keeps_a_dropped_outputs_values():
+    def gradients(function):
+        x, w = operands(5, 7)
+        first, second = function(x, w, w * 2)
+        edge = tc.autograd.graph.get_gradient_edge(second)
+        del second
+        (grad,) = tc.autograd.grad(edge, x, tc.ones(()), create_graph=True)
+        del edge
+        return tc.autograd.grad(grad.square().sum() + first, [x, w])
+
+    assert_same(gradients(tc.compile(two_heads, backend="numpy")), gradients(two_heads), 1e-4)
