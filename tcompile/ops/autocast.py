@@ -39,8 +39,9 @@ _FULL_ON_CUDA = """
     cosine_embedding_loss nll_loss cross_entropy hinge_embedding_loss kl_div l1_loss smooth_l1_loss
     huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss
     triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm
-    logsumexp interpolate prod softmax softmin log_softmax cumprod cumsum vector_norm matrix_norm
-    norm normalize sum
+    logsumexp nearest filtered prod softmax softmin log_softmax cumprod cumsum vector_norm matrix_norm
+    norm normalize sum local_response_norm pairwise_distance multilabel_soft_margin_loss
+    lp_pool1d lp_pool2d lp_pool3d
 """
 _ON_CUDA: dict[str, Choice] = {
     **dict.fromkeys(_FULL_ON_CUDA.split(), _full),

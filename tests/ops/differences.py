@@ -68,8 +68,8 @@ DIFFERENCES = [
         "NotImplementedError: sparse",
     ),
     Difference(
-        "`set_float32_matmul_precision` and the switches of `backends.cudnn` and `backends.cuda` can "
-        "be set, and change nothing."
+        "The switches of `backends.cudnn` can be set, and change nothing. "
+        "`set_float32_matmul_precision` applies to GPUs only, and to their convolutions too."
     ),
     Difference(
         "Some bad arguments raise `RuntimeError` where PyTorch raises `ValueError`.",
