@@ -10,13 +10,13 @@ from __future__ import annotations
 import math
 
 from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, float32
+from ..ir.dtypes import FLOAT, bool_, float32
 from ..ir.graph import Node
 from ..ir.primitives import Kind
 from ..ir.sym import Symbolic, same
 from ..runtime.plan import BAD_DIVISOR, BAD_INDEX
 from .c_scalar import apply, constant, register
-from .c_schedule import Schedule
+from .c_schedule import Schedule, index_load
 from .index import Axis, Digit, Index, Lookup
 from .kernel import Expr, Store, reachable
 from .target import Scalars, buffer_names
@@ -82,6 +82,17 @@ class Body:
         assert load.index is not None
         return f"{self.buffers[load.params[0]]} + {self._place(load.params[0], load.index, {})}"
 
+    def row_ahead(self, load: Expr, rows: int) -> str:
+        """A pointer to where a load of looked-up rows will be. Unchecked, so only for prefetching."""
+        axis, names = self.schedule.outer[-1], {}
+        for value in load.args:
+            given = index_load(value)
+            assert given is not None
+            left = f"least({rows}, {self.scalars(axis.extent)} - 1 - {axis.name})"
+            names[value] = f"({self.source_of(given)} + {left})"
+        assert load.index is not None
+        return f"{self.buffers[load.params[0]]} + {self._place(load.params[0], load.index, names)}"
+
     def destination(self, store: Store, names: Names, each_lane: bool = False) -> str:
         return f"{self.buffers[store.buffer]} + {self._place(store.buffer, store.address, names, each_lane)}"
 
@@ -106,6 +117,12 @@ class Body:
             return f"splat_i64(checked_index({args[0]}[0], {rest}))"
         if expr.op in (P.Quotient, P.Fmod) and expr.dtype.kind != FLOAT:
             self._report(f"equal_{kind}({args[1]}, splat_{kind}(0))", expr, BAD_DIVISOR)
+        counter = expr.args[-1].index if expr.args[-1].op is P.Iota else None
+        if expr.op is P.Random and counter is not None and same(counter.stride(self.vector), 1):
+            return f"random_from({args[0]}, {self.address(counter, names)})"
+        operands = {x.dtype for x in expr.args} - {bool_}
+        if expr.op in (P.Where, P.Neg, P.Abs) and expr.dtype.is_half and operands == {expr.dtype}:
+            return apply(expr.op, float32, args, float32)  # there is nothing to round
         alike = all(x.dtype is expr.dtype or _is_finite_constant(x) for x in expr.args)
         return apply(expr.op, expr.dtype, args, expr.args[-1].dtype, alike)
 
@@ -161,9 +178,12 @@ class Body:
         elif same(store.address.stride(self.vector), 1):
             self.each(write(self.destination(store, names), value, "n"))
         else:
-            lane = f"splat_{register(dtype)}({value}[l])"
             pointer = self.destination(store, names, each_lane=True)
-            self.each(f"FOR_LANES(n, {write(pointer, lane, '1')})")
+            if dtype.itemsize >= 4 and store.reduction in (None, P.Sum):
+                statement = f"*({pointer}) {'+=' if store.reduction else '='} {value}[l];"
+            else:
+                statement = write(pointer, f"splat_{register(dtype)}({value}[l])", "1")
+            self.each(f"FOR_LANES(n, {statement})")
 
 
 def _is_finite_constant(expr: Expr) -> bool:

@@ -225,15 +225,8 @@ class _Printer:
         def body() -> None:
             copies = self.body.copies
             slot = "kept->" if copies == 1 else "kept[u]."
-            for load, step in schedule.prefetched() if sweep is schedule.longest_pass else ():
-                fetch = (
-                    f"__builtin_prefetch({self.body.source_of(load)} + {self.size(step)}, 0, 2);"
-                )
-                each(
-                    fetch
-                    if copies == 1
-                    else f"if (u % {8 // min(load.dtype.itemsize, 8)} == 0) {fetch}"
-                )
+            if sweep is schedule.longest_pass:
+                self._prefetch()
             names = outside | {e: slot + name(e) for e in kept if e in saved}
             self.body.define(inside, names)
             for expr in kept:
@@ -257,6 +250,14 @@ class _Printer:
         self._column_loops(body, schedule.aligned_to(sweep), schedule.copies_in(sweep))
         for total in totals:
             outside[total.reduction] = self._finish(total)
+
+    def _prefetch(self) -> None:
+        body, schedule = self.body, self.schedule
+        places = [(x, f"{body.source_of(x)} + {self.size(n)}") for x, n in schedule.prefetched()]
+        places += [(x, body.row_ahead(x, rows)) for x, rows in schedule.looked_ahead()]
+        for load, place in places:
+            once_a_line = f"if (u % {8 // load.dtype.itemsize} == 0) " * (body.copies > 1)
+            body.each(f"{once_a_line}__builtin_prefetch({place}, 0, 2);")
 
     def _for_totals(self, statement: str) -> None:
         """Vectors across rows each have totals of their own. Those along a row share them."""

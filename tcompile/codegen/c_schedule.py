@@ -6,14 +6,15 @@ import math
 from typing import Any
 
 from ..ir import primitives as P
-from ..ir.dtypes import float32
-from ..ir.sym import at_most, ceil_div, hint, same
+from ..ir.dtypes import INTEGER, float32
+from ..ir.sym import at_most, ceil_div, divide, hint, same
 from .index import Axis, Index, Lookup
 from .kernel import Expr, Kernel, Pass, Store, Write, reachable
 
 NARROWEST_VECTOR, WIDEST_VECTOR = 4, 8  # lanes
 TASK_COST = 1 << 18  # rough instructions that are worth handing to another thread
 STREAMING_BYTES = 24 << 20  # a kernel that moves more than this would only flush the cache
+CACHED_BYTES = 1 << 19  # a smaller table stays in the core's own cache
 WORTH_KEEPING = 10  # instructions that cost more to repeat than a store and a load in the cache
 LONGEST_KEPT_ROW = 1 << 17
 LONG_BLOCK = 4096
@@ -22,7 +23,16 @@ SHORT_SUM = 64  # additions in a lane, after which a float32 sum moves on into a
 SHORT_ROW = 16  # up to here, a row costs more to combine than its columns cost to gather
 WORTH_OVERLAPPING = 1 << 19  # elements; a smaller kernel would not repay the longer build
 LONG_CHAIN = 16  # instructions
+ROUNDING = 4  # instructions, for a half type
+LOOK_AHEAD = 512  # elements
 TILE = 64  # as in runtime/c/vector.h
+
+
+def index_load(index: Expr) -> Expr | None:
+    """The plain load that an index is, but for checks and casts."""
+    while index.op in (P.CheckIndex, P.Cast):
+        index = index.args[0]
+    return index if index.op is P.Input and not index.args and index.dtype.kind == INTEGER else None
 
 
 class Schedule:
@@ -74,7 +84,8 @@ class Schedule:
         kernel, extent = self.kernel, hint(self.vector.extent)
         if hint(kernel.row_count) * hint(kernel.column_count) < WORTH_OVERLAPPING:
             return 1
-        if any(e.dtype.itemsize == 8 and e.axes & self.vector.axes for e in exprs):
+        wide = [e for e in exprs if e.dtype.itemsize == 8 and e.op is not P.Iota]
+        if any(e.axes & self.vector.axes for e in wide):
             return 1  # these already take two registers
         copies = 4 if len(exprs) <= 64 else 2 if len(exprs) <= 128 else 1
         step = copies * WIDEST_VECTOR
@@ -93,7 +104,8 @@ class Schedule:
             s.write is Write.SCATTER for s in sweep.stores
         ):
             return 1
-        if sweep.reductions and self.has_long_rows and len(self.kernel.columns) > 1:
+        ragged = divide(self.vector.extent, 4 * WIDEST_VECTOR) is None
+        if sweep.reductions and self.has_long_rows and len(self.kernel.columns) > 1 and ragged:
             return 1  # a sum must move into float64 at the same places in every kernel
         return self._overlap(inside)
 
@@ -131,11 +143,12 @@ class Schedule:
 
     def _cost(self, roots: list[Expr], at_hand: set[Expr]) -> int:
         computed = reachable(roots, lambda e: e in at_hand or not self.varies(e))
-        return sum(
-            WORTH_KEEPING if self._is_gathered(e) else e.op.cost
-            for e in computed
-            if self.varies(e) and e not in at_hand
-        )
+        return sum(self._step_cost(e) for e in computed if self.varies(e) and e not in at_hand)
+
+    def _step_cost(self, expr: Expr) -> int:
+        if self._is_gathered(expr):
+            return WORTH_KEEPING
+        return expr.op.cost + ROUNDING * (expr.dtype.is_half and bool(expr.args))
 
     def _is_gathered(self, expr: Expr) -> bool:
         """Whether it is a load that takes its lanes one by one."""
@@ -206,6 +219,20 @@ class Schedule:
             return []
         steps = [(x, i.stride(self.outer[-1])) for x, i in direct if same(i.stride(self.vector), 1)]
         return [(load, step) for load, step in steps if step is not None and not same(step, 0)]
+
+    def looked_ahead(self) -> list[tuple[Expr, int]]:
+        """Loads of looked-up rows, each with how many rows early to fetch it. No processor can guess."""
+        if not self.outer or self.across:
+            return []
+        rows = ceil_div(LOOK_AHEAD, max(hint(self.kernel.column_count), 32))
+        found = []
+        for load in self.kernel.loads:
+            if load.args and load.index is not None and same(load.index.stride(self.vector), 1):
+                given = [index_load(value) for value in load.args]
+                steps = [x and x.index and x.index.stride(self.outer[-1]) for x in given]
+                if hint(load.params[0].nbytes) > CACHED_BYTES and all(same(s, 1) for s in steps):
+                    found.append((load, rows))
+        return found
 
     def sharing(self) -> tuple[Any, Any, Any]:
         """The number of units of work, how many a thread takes at once, and its scratch bytes."""

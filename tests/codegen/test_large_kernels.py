@@ -30,7 +30,7 @@ PROGRAMS = {  # of a matrix
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    for threshold in ("WORTH_OVERLAPPING", "STREAMING_BYTES", "TASK_COST"):
+    for threshold in ("WORTH_OVERLAPPING", "STREAMING_BYTES", "CACHED_BYTES", "TASK_COST"):
         monkeypatch.setattr(c_schedule, threshold, 1)
     monkeypatch.setattr(backends, "remembered", lambda *arguments: arguments[-1]())
     threads = tcompile.get_num_threads()
@@ -68,6 +68,20 @@ def test_values_are_right_and_the_same_on_any_number_of_threads(case, as_if_larg
     assert_same(alone, step(torch, PROGRAMS[name], exact=True))
     tcompile.set_num_threads(3)
     assert all(map(tcompile.equal, step(tcompile, compiled), alone))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_random_values_are_eagers(transposed, as_if_large):
+    def fn(x):
+        noise = tcompile.rand(x.shape[::-1]).t() if transposed else tcompile.rand_like(x)
+        return noise * x
+
+    x, drawn = normal(tcompile, 5, 141), []
+    with tcompile.random.fork_rng():
+        for each in (fn, tcompile.compile(fn, backend="c")):
+            tcompile.manual_seed(1)
+            drawn.append(each(x))
+    assert tcompile.equal(*drawn)
 
 
 def test_a_bad_index_is_reported_when_threads_share_the_destination(as_if_large):

@@ -196,10 +196,16 @@ INLINE vu32 mix_bits(vu32 bits) {
     bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
     return bits ^ bits >> 16;
 }
-INLINE vf32 random_i64(vi64 key, vi64 counter) {
-    vu32 bits = mix_bits(CONVERT(counter, vu32) + (u32)key[0]);
-    bits = mix_bits((bits ^ (u32)(key[0] >> 32)) + CONVERT(counter >> 32, vu32));
+INLINE vf32 random_of_halves(i64 key, vu32 low, vu32 high) {
+    vu32 bits = mix_bits((mix_bits(low + (u32)key) ^ (u32)(key >> 32)) + high);
     return CONVERT((vi32)(bits >> 8), vf32) * 0x1p-24f;
+}
+INLINE vf32 random_i64(vi64 key, vi64 counter) {
+    return random_of_halves(key[0], CONVERT(counter, vu32), CONVERT(counter >> 32, vu32));
+}
+INLINE vf32 random_from(vi64 key, i64 first) { /* for counters in a row, with no 64-bit lanes */
+    const vu32 lanes = LANE_NUMBERS, low = (u32)first + lanes;
+    return random_of_halves(key[0], low, (u32)(first >> 32) - (vu32)(low < lanes));
 }
 
 /* Combines the lanes as a tree, and leaves the result in all of them. */
