@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import mmap
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from ..ir.layout import Meta
+from . import arena
 
 ALIGNMENT = 64
-LARGE = 1 << 18  # from here on a block is mapped on its own, so that freeing it really frees it
-_HUGE_PAGE = 2 << 20
-_SLACK = 64 << 20
+LARGE = (
+    1 << 18
+)  # from here on a block comes from an arena; smaller ones wait in a pool for each size
 
-Region = tuple[int, Any]  # an address, and the object that owns the memory there
+Region = tuple[Any, ...]  # an address, and then whatever owns the memory there
 _free: defaultdict[int, list[Region]] = defaultdict(list)
-_stagger = itertools.count()
-_busiest = 0  # the most bytes that were in use at any miss
-_reserved = 0
 
 
 class Block:
@@ -32,11 +27,12 @@ class Block:
 
     def __init__(self, nbytes: int) -> None:
         """`nbytes` comes from `size_class`."""
-        pool = _free[nbytes]
+        pool: list[Any] = _free[nbytes]
         try:
             region = pool.pop()
         except IndexError:
             region = _reserve(nbytes)
+            pool = pool if nbytes < LARGE else arena.returned
         self.address = region[0]
         self.nbytes = nbytes
         self._region = region
@@ -60,42 +56,17 @@ def size_class(nbytes: int) -> int:
 
 
 def _reserve(nbytes: int) -> Region:
-    global _busiest, _reserved
-    if nbytes < LARGE:
-        array = np.empty(nbytes + ALIGNMENT, np.uint8)
-        return -(-array.ctypes.data // ALIGNMENT) * ALIGNMENT, array
-    idle = sum(size * len(pool) for size, pool in list(_free.items()) if size >= LARGE)
-    _busiest = max(_busiest, _reserved - idle + nbytes)
-    if _reserved + nbytes > 2 * _busiest + _SLACK:  # sizes keep changing; the old ones are dead
-        _release()
-    huge = nbytes >= 2 * _HUGE_PAGE
-    boundary = _HUGE_PAGE if huge else mmap.PAGESIZE
-    try:
-        mapping = mmap.mmap(-1, nbytes + boundary + mmap.PAGESIZE, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"tcompile cannot allocate {nbytes:,} bytes") from error
-    base = np.frombuffer(mapping, np.uint8).ctypes.data
-    start = -base % boundary
-    if huge:
-        with contextlib.suppress(AttributeError, OSError):  # Linux only, and only advice
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes // _HUGE_PAGE * _HUGE_PAGE)
-    _reserved += nbytes
-    # Buffers that begin at the same place in a page would compete for the same cache sets.
-    return base + start + next(_stagger) * 9 * ALIGNMENT % 4096, mapping
-
-
-def _release() -> None:
-    global _reserved
-    for size, pool in list(_free.items()):
-        _reserved -= size * len(pool) * (size >= LARGE)
-        pool.clear()
+    if nbytes >= LARGE:
+        return arena.reserve(nbytes)
+    array = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return -(-array.ctypes.data // ALIGNMENT) * ALIGNMENT, array
 
 
 def empty_cache() -> None:
     """Give the memory that is cached, and not in use, back to the system."""
-    global _busiest
-    _release()
-    _busiest = 0
+    for pool in list(_free.values()):
+        pool.clear()
+    arena.release()
 
 
 def _interface(address: int, nbytes: int) -> dict[str, Any]:
