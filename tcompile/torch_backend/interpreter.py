@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
@@ -18,6 +19,7 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import DType, float32
 from ..ir.graph import Origin
 from ..ir.layout import CPU, is_contiguous, permuted
+from ..ops.convert import wrap
 from ..runtime import events
 from ..runtime.precision import matmul
 from ..utils.checkpoint import checkpoint
@@ -48,7 +50,7 @@ class GraphTape(Tape):
 
     def draw(self, generator: Any) -> Tensor:
         """Only a stand-in: each call takes its keys from PyTorch's generator."""
-        key = type(generator)()._next_key()
+        key = wrap(np.zeros((), np.int64))
         return self.keys.setdefault(id(key), key)
 
     def attach_function(

@@ -257,3 +257,20 @@ def test_a_function_has_second_derivatives():
         return torch.autograd.grad(slope.sum(), x)
 
     check(lambda x: Cube.apply(x.sin()), scenario)
+
+
+def test_a_checkpoint_saves_less():
+    def block(x, w):
+        for _ in range(4):
+            x = (x @ w).tanh()
+        return x.sum()
+
+    def saved_by(function):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: (sizes.append(x.nbytes), x)[1], lambda x: x
+        ):
+            check(function, lambda f: (sizes.clear(), trained((32, 4), (4, 4))(f))[1])
+        return sum(sizes)
+
+    assert saved_by(lambda x, w: checkpoint(block, x, w, use_reentrant=False)) < saved_by(block) / 2

@@ -81,7 +81,7 @@ def test_a_changing_float_is_an_argument():
     rise = check(
         lambda x, scale: x * scale + 1, lambda f: [f(leaf(3), n / 7) for n in range(1, 12)]
     )
-    assert rise["graphs_compiled"] <= 3 and rise["graph_breaks"] == 0
+    assert rise["graphs_compiled"] <= 3
 
 
 def test_buffers_and_optimizer_state():
@@ -206,7 +206,9 @@ def test_draws_follow_the_seed():
         leaf(4000),
     )
     torch.manual_seed(1)
-    first, second = f(x), f(x)
+    with counted() as rise:
+        first, second = f(x), f(x)
+    assert rise["fallbacks"] == rise["graph_breaks"] == 0
     torch.manual_seed(1)
     assert_same(f(x), first, 1e-30)
     assert not any(map(torch.equal, (*first, first[0]), (*second, first[1])))
@@ -303,7 +305,7 @@ def test_a_shape_that_depends_on_values_is_a_break():
     with torch._dynamo.config.patch(
         capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
     ):
-        assert check(function, scenario, fullgraph=True)["graph_breaks"] == 8
+        check(function, scenario, breaks=8, fullgraph=True)
 
 
 def test_a_bad_index_is_an_error():

@@ -28,7 +28,7 @@ def assert_same_steps(model, batches, target, **options):
         with counted() as rise:
             got = step(twin, forward, arguments)
         assert_same(got, expected, 2e-4, floor=1e-3)
-        assert rise["fallbacks"] == 0 and rise[target] > 0
+        assert rise["fallbacks"] == rise["graph_breaks"] == 0 and rise[target] > 0
     return rise
 
 

@@ -15,13 +15,13 @@ def leaf(*shape, seed=0):
     return normal(torch, *shape, seed=seed, grad=True)
 
 
-def check(function, scenario, target="numpy", tolerance=None, fallbacks=0, **options):
+def check(function, scenario, target="numpy", tolerance=None, fallbacks=0, breaks=0, **options):
     """`scenario(function)` must return the same both ways. Gives the counters' rise."""
     expected = scenario(function)
     with counted() as rise:
         got = scenario(compiled(function, target, **options))
     assert_same(got, expected, tolerance, floor=1e-2)
-    assert rise["fallbacks"] == fallbacks, rise
+    assert (rise["fallbacks"], rise["graph_breaks"]) == (fallbacks, breaks), rise
     assert rise[target] > 0, rise
     return rise
 
