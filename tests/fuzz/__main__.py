@@ -65,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
-    parser.add_argument("--ways", nargs="+", choices=[*WAYS, "numpy"], default=WAYS)
+    parser.add_argument("--ways", nargs="+", default=WAYS, help="eager, or back ends")
     asked, counts = parser.parse_args(), Counter(clean=0, unstable=0, failed=0)
     seed = asked.first
     with tempfile.TemporaryDirectory(prefix="tcompile-fuzz-") as folder:

@@ -15,7 +15,7 @@ from tcompile.runtime import c_toolchain, cpu
 
 from .generate import is_valid
 from .program import FLOATS
-from .run import ours, run
+from .run import ours, runner  # noqa: F401 - for the tests on the simulated GPU
 
 WAYS = ("eager", "c", "triton")
 # Relative to a tensor's largest entry, or to 1, by the least precise type in the program.
@@ -116,10 +116,10 @@ def compare(program, ways=WAYS):
     """The first difference from PyTorch, or None. A real one goes before an unstable one."""
     oracles, unstable = [Oracle(call) for call in calls(program)], None
     for way in ways:
-        function, fallbacks = ours(program, way), tcompile.stats()["fallbacks"]
+        run, fallbacks = runner(program, way), tcompile.stats()["fallbacks"]
         for oracle in oracles:
             try:
-                seen = run(oracle.program, function)
+                seen = run(oracle.program)
             except Exception as raised:
                 return Difference(way, type(raised).__name__, traceback.format_exc(-4))
             found = oracle.judge(way, seen)
@@ -144,10 +144,10 @@ def build_together(programs):
 
     with patch.object(cpu, "load", collect), warnings.catch_warnings(action="ignore"):
         for program in programs:
-            function = ours(program, "c")
+            run = runner(program, "c")
             try:
                 for call in calls(program):
-                    run(call, function)
+                    run(call)
             except Exception:
                 continue
     try:

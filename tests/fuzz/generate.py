@@ -155,6 +155,25 @@ class Grower:
             return self.rng.choice((f"{x} @ {self.pick()}.mT", f"{x}.mT @ {self.pick()}")) + " / 4"
         return f"{x} @ {self.input([self.shape(x)[-1], self.rng.choice(SIZES)], self.dtype(x))} / 4"
 
+    def line_layer(self, x):
+        rng, shape, dtype = self.rng, self.shape(x), self.dtype(x)
+        if dtype not in FLOATS:
+            raise TypeError("layers take floats")
+        kind, size, step = rng.random(), rng.randint(1, 3), rng.randint(1, 2)
+        if kind < 0.25:
+            weight = self.input([rng.choice(SIZES[1:8]), shape[-2], size], dtype)
+            return f"F.conv1d({x}, {weight} / 4, stride={step}, padding={rng.randint(0, 1)})"
+        if kind < 0.5:
+            weight = self.input([rng.choice(SIZES), shape[-1]], dtype)
+            return f"F.linear({x}, {weight} / 4, {self.input(self.shape(weight)[:1], dtype)})"
+        return rng.choice((
+            f"F.avg_pool1d({x}, {size}, {step})", f"F.max_pool1d({x}, {size}, {step})",
+            f"F.batch_norm({x}, None, None, training=True, eps=0.1)", f"F.interpolate({x}, scale_factor=2)",
+            f"F.rms_norm({x}, {x}.shape[-1:], eps=0.1)", f"F.pad({x}, (1, {step}), 'reflect')",
+            f"checkpoint(lambda t: (t * t.sin()).softmax(-1) * t, {x})",
+            f"checkpoint(lambda t: (t @ t.mT / 4).tanh() @ t, {x})",
+        ))  # fmt: skip
+
     def line_scan(self, x):
         dim = self.dim(x)
         return self.rng.choice((
@@ -242,9 +261,10 @@ class Grower:
         for _ in range(rng.randint(0, 2)):
             self.add(lambda: rng.choice((self.line_unary, self.line_binary))(self.last()))
         s = self.last()
-        if rng.random() < 0.15:
+        if rng.random() < 0.25:
             labels = f"{self.input([math.prod(self.shape(s)[:-1])], 'int64')} % {s}.shape[-1]"
-            self.add(lambda: f"F.cross_entropy({s}.flatten(0, -2), {labels})")
+            how = rng.choice(("", "", ", ignore_index=1", ", reduction='none'", ", label_smoothing=0.1"))
+            self.add(lambda: f"F.cross_entropy({s}.flatten(0, -2), {labels}{how})")
             return
         self.add(lambda: rng.choice(MIDDLES).format(s=s))
         self.add(lambda: f"{self.last()} @ {v}")
@@ -272,6 +292,8 @@ class Grower:
         unused = [n for i, n in enumerate(names) if not any(n in x for x in self.lines[i + 1 :])]
         results = dict.fromkeys([*unused[-3:], *rng.sample(names, rng.random() < 0.3)])
         options = {"dynamic": True} if rng.random() < 0.2 else {}
+        if rng.random() < 0.15:
+            options["memory_budget"] = rng.choice((0.0, 0.3, 0.7))
         backward = rng.choice(("outside",) * 22 + ("inside",) * 7 + ("twice",))
         return Program(
             self.inputs, tuple(self.lines), tuple(results), options, backward, rng.random() < 0.35

@@ -3,6 +3,8 @@
 import math
 import zlib
 from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
@@ -93,8 +95,9 @@ class Program:
 
 
 def scope(xp):
-    names = {name: getattr(xp, name) for name in (*FLOATS, "int64", "int32", "uint8")}
-    return names | {"xp": xp, "F": xp.nn.functional, "inf": math.inf}
+    checkpoint = import_module(f"{xp.__name__}.utils.checkpoint").checkpoint
+    checkpoint = partial(checkpoint, use_reentrant=False)
+    return {"xp": xp, "F": xp.nn.functional, "inf": math.inf, "checkpoint": checkpoint}
 
 
 def gradients(xp, outputs, inputs, create_graph=False):

@@ -1,9 +1,13 @@
 """Runs a program on tcompile. It needs no PyTorch."""
 
-from contextlib import ExitStack
+import re
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import tcompile
+from tcompile.codegen.backends import TARGETS
+from tcompile.codegen.target import ChunkSizes
 
 # The sizes from which kernels are split, streamed, looped or done in place, brought within reach.
 MINIATURE = {
@@ -19,16 +23,37 @@ MINIATURE = {
 }  # fmt: skip
 
 
-def ours(program, way):
+def ours(program, way, **options):
     function = program.function(tcompile)
     if way == "eager":
         return function
     whole = program.backward != "inside"  # a backward that starts at an argument is a break
-    return tcompile.compile(function, backend=way, fullgraph=whole, **program.options)
+    return tcompile.compile(function, backend=way, fullgraph=whole, **program.options | options)
 
 
-def run(program, function):
-    with ExitStack() as patches:
-        for module, values in MINIATURE.items() if program.miniature else ():
+def runner(program, way):
+    """A function that runs the program, at the sizes of the one that it is given."""
+    compiled = ours(program, way)
+
+    def run(call, retries=3):
+        nonlocal compiled
+        try:
+            with miniature() if program.miniature else nullcontext():
+                return call.run(tcompile, compiled)
+        except ValueError as refusal:  # a budget that is too low is refused with one that is not
+            least = re.search(r"The least that can is ([\d,]+) bytes", str(refusal))
+            if not least or not retries:
+                raise
+        compiled = ours(program, way, memory_budget=int(least[1].replace(",", "")))
+        return run(call, retries - 1)
+
+    return run
+
+
+@contextmanager
+def miniature():
+    targets = {name: replace(x, logits=ChunkSizes(64, 6, 0)) for name, x in TARGETS.items()}
+    with patch.dict(TARGETS, targets), ExitStack() as patches:
+        for module, values in MINIATURE.items():
             patches.enter_context(patch.multiple(f"tcompile.{module}", **values))
-        return program.run(tcompile, function)
+        yield

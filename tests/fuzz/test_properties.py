@@ -17,7 +17,7 @@ from tcompile.ir.rewrite import Rules
 from tcompile.runtime.plan import Launch
 
 from .generate import generate
-from .run import ours, run
+from .run import runner
 
 
 def evaluate(index, point):
@@ -75,7 +75,7 @@ def test_a_cut_is_enough_and_has_nothing_to_spare(monkeypatch):
     monkeypatch.setattr(region, "choose_saved", checked)
     for program in map(generate, range(100)):
         if "memory_budget" not in program.options:
-            run(program, ours(program, "numpy"))
+            runner(program, "numpy")(program)
     assert len(sizes) > 30 and max(sizes) > 3
 
 

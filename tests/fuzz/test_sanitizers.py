@@ -16,7 +16,7 @@ import ctypes, pickle, sys
 import tcompile
 from tcompile.codegen import buffers
 from tcompile.runtime import memory, plan
-from tests.fuzz.run import ours, run
+from tests.fuzz.run import runner
 
 def reserve(nbytes):
     address = ctypes.c_void_p()
@@ -28,7 +28,7 @@ memory._reserve, plan.size_class, buffers.SMALL = reserve, lambda nbytes: nbytes
 tcompile.set_num_threads(2)
 for program in pickle.loads(bytes.fromhex(sys.argv[1])):
     print(program, flush=True)
-    run(program, ours(program, "c"))
+    runner(program, "c")(program)
 assert tcompile.stats()["launches"]["c"] and not tcompile.stats()["fallbacks"]
 """
 
