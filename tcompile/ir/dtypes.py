@@ -83,3 +83,11 @@ def extreme(dtype: DType, *, highest: bool) -> Any:
         return highest
     limits = np.iinfo(dtype.numpy)
     return int(limits.max if highest else limits.min)
+
+
+def converted(values: Any, dtype: DType, copy: bool = True) -> Any:
+    """As a NumPy array. Like PyTorch, it rounds to a half type by way of float32."""
+    array = np.asarray(values)
+    if dtype.is_half and array.dtype != dtype.numpy:
+        array = array.astype(np.float32, copy=False)
+    return array.astype(dtype.numpy, copy=copy)

@@ -87,7 +87,7 @@ def _stated(types: list[Type], shape: Shape, dtype: DType, *rest: Any) -> Inferr
 
 
 def _full(shape: Shape, dtype: DType, value: Any) -> Array:
-    return np.full(shape, np.asarray(value).astype(dtype.numpy))
+    return np.full(shape, dtypes.converted(value, dtype))
 
 
 Input = Primitive("input", Kind.SOURCE, _stated, _never)  # shape, dtype, strides, number
@@ -182,7 +182,7 @@ class _Cast:
 
     @staticmethod
     def numpy(x: Array, dtype: DType) -> Array:
-        return x.astype(dtype.numpy)
+        return dtypes.converted(x, dtype)
 
 
 Cast = _define(_Cast, Kind.POINTWISE)

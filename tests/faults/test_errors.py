@@ -182,3 +182,20 @@ def test_a_gradient_that_one_graph_cannot_give_is_refused(watch):
             base.register_hook(print) if watch == "hook" else view.retain_grad()
     expected = run(torch, lambda function: function)
     assert_same(tc.autograd.grad(loss, leaf), torch.autograd.grad(expected[3], expected[0]))
+
+
+@pytest.mark.parametrize("backend", ["eager", "c", "triton"])
+def test_half_types_are_rounded_by_way_of_float32(backend):
+    """Each number is just past a tie, by less than float32 can hold."""
+
+    def function(xp, floats, ints):
+        made = [xp.full((1,), 1 + 2**-11 + 2**-30, dtype=xp.float16)]
+        made += [xp.tensor([1 + 2**-8 + 2**-30], dtype=xp.bfloat16)]
+        return [x.double() for x in (*made, floats.half(), floats.bfloat16(), ints.bfloat16())]
+
+    def results(xp, wrap):
+        floats = xp.tensor([1 + 2**-11 + 2**-30, 1 + 2**-8 + 2**-30], dtype=xp.float64)
+        return [x.tolist() for x in wrap(function)(xp, floats, xp.tensor([2**30 + 2**22 + 1]))]
+
+    wrap = tc.compile(backend=backend, disable=backend == "eager")
+    assert results(tc, wrap) == results(torch, lambda function: function)

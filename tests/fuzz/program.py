@@ -27,8 +27,6 @@ class Input(NamedTuple):
         values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(math.prod(shape))
         if self.dtype not in FLOATS:
             values = values > 0 if self.dtype == "bool" else (values * 4).astype(np.int64)
-        elif self.dtype != "float64":  # libraries round from float64 to a half type differently
-            values = values.astype(np.float32)
         x = xp.tensor(values.reshape(shape)).to(getattr(xp, self.dtype))
         if layout != "contiguous":
             x = x[..., 1::2] if layout == "stepped" else x.permute(*reversed(range(len(shape))))

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from tcompile.aot import region
+from tcompile.aot import saving
 from tcompile.codegen import buffers
 from tcompile.codegen.index import Axis, Digit, Index, SplitAxis, combine, flatten, unflatten
 from tcompile.ir import primitives as P
@@ -61,18 +61,18 @@ def test_coordinates_are_those_that_numpy_finds():
 
 def test_a_cut_is_enough_and_has_nothing_to_spare(monkeypatch):
     """`tests/capture/test_partition.py` shows that it is also the cheapest."""
-    choose, sizes = region.choose_saved, []
+    choose, sizes = saving.choose_saved, []
 
-    def checked(sources, overwritten, results, forward, gradients, *rest, **named):
-        saved = choose(sources, overwritten, results, forward, gradients, *rest, **named)
-        needed = set(ancestors(gradients, set(saved)))
-        assert set(saved) <= needed & {*forward, *sources}
-        for node in needed.difference(saved).intersection(forward):
-            assert node not in sources and node.op not in (P.Matmul, P.Scan, P.Argsort, P.Scatter)
+    def checked(joint):
+        saved = choose(joint)
+        needed = set(ancestors(joint.gradients, set(saved)))
+        assert set(saved) <= (needed & {*joint.forward, *joint.sources}) - joint.never_saved
+        for node in needed.difference(saved, joint.never_saved).intersection(joint.forward):
+            assert node not in joint.sources and node.op not in (P.Scan, P.Argsort, P.Scatter)
         sizes.append(len(saved))
         return saved
 
-    monkeypatch.setattr(region, "choose_saved", checked)
+    monkeypatch.setattr(saving, "choose_saved", checked)
     for program in map(generate, range(100)):
         if "memory_budget" not in program.options:
             runner(program, "numpy")(program)
