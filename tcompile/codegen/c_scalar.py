@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, bfloat16, bool_
+from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, bfloat16, bool_, converted
 from ..ir.primitives import Primitive
 from ..ir.sym import Symbolic
 from .target import Scalars
@@ -40,7 +40,7 @@ def constant(value: Any, dtype: DType, scalars: Scalars) -> str:
             return f"splat_i32(-({name} != 0))"
         return _fit(f"splat_{register(dtype)}({name})", dtype)
     with np.errstate(all="ignore"):
-        value = np.asarray(value).astype(dtype.numpy).item()
+        value = converted(value, dtype).item()
     if dtype.kind != FLOAT:
         text = (
             str(-value)

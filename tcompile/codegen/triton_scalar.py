@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, DType, bool_, float32, uint8
+from ..ir.dtypes import BOOL, FLOAT, DType, bool_, converted, float32, uint8
 from ..ir.primitives import Primitive
 from ..ir.sym import Symbolic, hint
 from ..runtime.triton_toolchain import TritonFunction, without_comments
@@ -111,7 +111,7 @@ def to_store(text: str, dtype: DType) -> str:
 
 def _number(value: Any, dtype: DType) -> Any:
     with np.errstate(all="ignore"):
-        held = np.asarray(value).astype(dtype.numpy).item()
+        held = converted(value, dtype).item()
     return float(held) if dtype.kind == FLOAT else int(held)
 
 

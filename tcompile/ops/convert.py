@@ -192,7 +192,7 @@ def tensor(
     dtype = checked_dtype(dtype, shared.dtype)
     if dtype.kind == INTEGER and not typed and array.dtype != dtype.numpy:
         _check_range(array, dtype)
-    result = wrap(state.quiet.run(array.astype, dtype.numpy, copy=False))
+    result = wrap(state.quiet.run(dtypes.converted, array, dtype, copy=False))
     if state.tape is not None:
         result = state.tape.constant(result).clone()
     return to(result, device_of(device)).requires_grad_(requires_grad)

@@ -263,7 +263,9 @@ class Grower:
         s = self.last()
         if rng.random() < 0.25:
             labels = f"{self.input([math.prod(self.shape(s)[:-1])], 'int64')} % {s}.shape[-1]"
-            how = rng.choice(("", "", ", ignore_index=1", ", reduction='none'", ", label_smoothing=0.1"))
+            how = rng.choice(
+                ("", "", ", ignore_index=1", ", reduction='none'", ", label_smoothing=0.1")
+            )
             self.add(lambda: f"F.cross_entropy({s}.flatten(0, -2), {labels}{how})")
             return
         self.add(lambda: rng.choice(MIDDLES).format(s=s))
