@@ -275,7 +275,7 @@ def _conform(grad: Tensor, meta: Meta | None, sender: Node | None) -> Tensor:
     """Sum a gradient over the dimensions that its input was broadcast along, and cast it."""
     assert meta is not None
     shape = grad._meta.shape
-    if shape != meta.shape:
+    if len(shape) != len(meta.shape) or shape != meta.shape:  # ranks first, or sizes leave guards
         extra = len(shape) - len(meta.shape)
         if extra < 0 or any(
             own != 1 and own != given for own, given in zip(meta.shape, shape[extra:])

@@ -10,7 +10,6 @@ from ..codegen.roots import can_fuse
 from ..ir import primitives as P
 from ..ir.graph import size_hint
 from ..ir.primitives import Kind
-from ..ir.sym import concrete
 from ..runtime import triton_toolchain
 from ..runtime.plan import Launch, Plan
 from .joint import Joint, Value, place
@@ -46,11 +45,11 @@ def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
     saved = _saved(joint)
     live = {"forward": _live_bytes(joint.forward.plan, symbols, {})}
     if joint.backward is not None:
-        # Backward starts with all that forward left, and lets a saved value go after its last use.
-        left = sum(size_hint(value.node) for value in joint.forward.outputs)
-        extra = joint.forward.outputs[len(region.storages) :]
-        freed = {n: size_hint(x.node) for n, x in enumerate(joint.backward.inputs) if x in extra}
-        live["backward"] = [left + n for n in _live_bytes(joint.backward.plan, symbols, freed)]
+        # Backward holds the forward's results, and lets a saved value go after its last use.
+        results = sum(size_hint(x.node) for x in joint.forward.outputs[: len(region.storages)])
+        private = {value for n, value in enumerate(joint.kept) if region.is_private(n)}
+        given = {n: size_hint(x.node) for n, x in enumerate(joint.backward.inputs) if x in private}
+        live["backward"] = [results + n for n in _live_bytes(joint.backward.plan, symbols, given)]
     data: Data = {
         "saved_bytes": sum(entry["bytes"] for entry in saved if not entry["is_input"]),
         "peak_bytes": max((n for half in live.values() for n in half), default=0),
@@ -80,20 +79,25 @@ def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
     return data
 
 
+def kernel_provenance(values: list[Value]) -> Data:
+    """Views and constants count only in a kernel that has nothing else."""
+    working = [v for v in values if v.node.op.kind is not Kind.VIEW and not v.is_constant]
+    places = {tuple(p.values()): p for p in (place(value.origin) for value in working or values)}
+    return {
+        "ops": list(dict.fromkeys(value.operator for value in working or values)),
+        "lines": [places[key] for key in sorted(key for key in places if key[0])],
+    }
+
+
 def _kernel(launch: Launch, binary: Any, values: list[Value], target: str) -> Data:
     code = binary.function if binary else None if launch.kind == "library" else launch.code
     source = "" if code is None else code.source
-    working = [v for v in values if v.node.op.kind is not Kind.VIEW and v.node.op is not P.Full]
-    places = {
-        (p["file"], p["line"]): p for value in working or values if (p := place(value.origin))
-    }
     traffic = launch.bytes_read + launch.bytes_written
     seconds, bound = MACHINES[target].estimate(traffic, launch.flops, source)
     return {
         "name": launch.name,
         "kind": launch.kind,
-        "ops": list(dict.fromkeys(value.operator for value in working or values)),
-        "lines": [places[key] for key in sorted(key for key in places if key[0])],
+        **kernel_provenance(values),
         "bytes_read": launch.bytes_read,
         "bytes_written": launch.bytes_written,
         "flops": launch.flops,
@@ -105,15 +109,10 @@ def _kernel(launch: Launch, binary: Any, values: list[Value], target: str) -> Da
     }
 
 
-def _live_bytes(plan: Plan, symbols: Data, inputs: dict[int, int]) -> list[int]:
-    """During each launch. The plan starts from zero, and may let go of these `inputs`."""
-    sizes = inputs | {n: concrete(size, symbols) for n, size in enumerate(plan.sizes, plan.inputs)}
-    live, found = 0, []
-    for phase in plan.phases:
-        live += sum(sizes[slot] for slot in phase.allocate)
-        found += [live] * (phase.end - phase.begin)
-        live -= sum(sizes.get(slot, 0) for slot in phase.release)
-    return found
+def _live_bytes(plan: Plan, symbols: Data, given: dict[int, int]) -> list[int]:
+    """During each launch."""
+    during = zip(plan.phases, plan.bytes_in_use(symbols, given))
+    return [nbytes for phase, nbytes in during for _ in range(phase.begin, phase.end)]
 
 
 def _saved(joint: Joint) -> list[Data]:
@@ -157,7 +156,7 @@ def _viewed(value: Value) -> Value:
 def _recomputed(joint: Joint) -> list[Data]:
     calls: dict[int, Data] = {}
     for value in joint.values:
-        if value.is_recomputed and value.node.op.kind is not Kind.VIEW and value.inputs:
+        if value.is_recomputed and value.node.op.kind is not Kind.VIEW and not value.is_constant:
             blank = {"op": value.operator, "nodes": [], **place(value.origin)}
             calls.setdefault(id(value.origin), blank)["nodes"].append(value.number)
     return list(calls.values())
@@ -178,6 +177,7 @@ def _nodes(joint: Joint) -> list[Data]:
             "op": value.operator if value.halves else None,
             "call": None if origin is None else calls[id(origin)],
             "is_gradient": value.is_gradient,
+            "is_constant": value.is_constant,
             **place(value.origin),
         }
         for value, origin in zip(joint.values, origins)

@@ -8,10 +8,12 @@ from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..aot.policy import Policy
 from ..aot.program import Program
 from ..aot.recording import Recording
-from ..aot.region import Region, Request
+from ..aot.region import LOCK, NeedsRealBackward, Region, Request, Variant
 from ..capture.capture import Capture
 from ..capture.compile import check_options
 from ..capture.errors import Obstacle
@@ -21,6 +23,7 @@ from ..codegen.planner import plan_kernels
 from ..core.state import state, user_line
 from ..core.tensor import Tensor
 from ..ir.graph import Graph
+from ..ops.convert import wrap
 from ..runtime import triton_toolchain
 from ..runtime.plan import Plan
 
@@ -52,6 +55,7 @@ class DryRun(Capture):
         self.breaks: list[Obstacle] = []
         self.parts: list[Part] = []
         self.keys: set[int] = set()  # the ids of the inputs that are random keys
+        self._changed: set[int] = set()
         self.result: Any = None  # held, so that its tensors count as outputs
         self.notes_origins, self.fears_numpy = True, False
         observer = self.observer(function, tuple(args), {}) if observe else None
@@ -68,6 +72,14 @@ class DryRun(Capture):
                 tensor._grad = old
         self.guards: list[str] = observer.snapshot.descriptions if observer else []
 
+    def changes(self, tensor: Tensor) -> bool:
+        """Whether the call writes to a tensor from outside."""
+        return id(tensor) in self._changed
+
+    def flush(self, describe: bool = False) -> Any:
+        self._changed.update(id(self.inputs[number]) for number in self.written)
+        return super().flush(describe)
+
     def cannot_be_skipped(self, obstacle: Obstacle) -> None:
         self.obstacle = self.obstacle or obstacle
 
@@ -79,7 +91,7 @@ class DryRun(Capture):
         raise _Stopped
 
     def draw(self, generator: Any) -> Any:
-        key = self.constant(type(generator)()._next_key())  # the user's stream does not move
+        key = self.constant(wrap(np.zeros((), np.int64)))  # the user's stream does not move
         self.keys.add(id(key))
         return key
 
@@ -151,11 +163,20 @@ class Options:
         return None if found is None else found[0]
 
 
-def backward_of(region: Region) -> Any:
-    """The variant in which every gradient arrives and every one is wanted, if there is one."""
+def backward_of(
+    region: Region, arrived: tuple[bool, ...] | None = None
+) -> tuple[Variant | None, list[str]]:
+    """The backward that gives every gradient, if there is one, and the guards that it adds."""
+    arrived = (True,) * len(region.outputs) if arrived is None else arrived
     targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
-    if region.outputs:
-        with suppress(RuntimeError):  # the function has itself run backward, which freed the graph
-            request = Request(region.stock, (True,) * len(region.outputs), targets)
-            return region.variant(request, region.context.sizes.values)
-    return None
+    sizes = region.context.sizes
+    if any(arrived):
+        # There is none if the function has itself run backward, which freed the graph.
+        with (
+            suppress(RuntimeError, NeedsRealBackward),
+            LOCK,
+            sizes.resumed([*sizes.values.values()]),
+        ):
+            variant = region._compile_variant(Request(region.stock, arrived, targets))
+            return variant, list(sizes.guards)
+    return None, []

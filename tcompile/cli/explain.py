@@ -87,16 +87,17 @@ def report_on(
     track: Tracker | None = iter,
 ) -> Report:
     """`like` has recordings of the call at other sizes, which make those sizes symbolic."""
-    joints = []
+    joints, size_guards = [], list[str]()
     for part in run.parts:
         if (program := options.compile(part, like)) is not None:
-            variant = backward_of(program.region)
+            variant, added = backward_of(program.region)
             named = [
                 names.get(id(x)) or f"{'key' if id(x) in run.keys else 'in'}{number}"
                 for number, x in enumerate(part.inputs)
             ]
-            joints.append(Joint(program.region, variant and variant.region, options.target, named))
-    size_guards = [guard for joint in joints for guard in joint.region.context.sizes.guards]
+            backward = variant.region if variant else None
+            joints.append(Joint(program.region, backward, options.target, named))
+            size_guards += dict.fromkeys([*program.context.sizes.guards, *added])
     content = heading(run.name, options.target) | {
         "breaks": [obstacle._asdict() for obstacle in run.breaks],
         "replayed": None if run.obstacle is None else str(run.obstacle),

@@ -10,6 +10,7 @@ from typing import Any
 from ..aot.region import Region
 from ..ir.dtypes import DType
 from ..ir.graph import Graph, Node, Origin, Site
+from ..ir.primitives import Full
 from ..runtime.plan import Launch, Plan
 from .dry import plan_for
 
@@ -23,6 +24,7 @@ class Value:
     node: Node
     inputs: list[Value]
     origin: Origin | None
+    is_constant: bool  # then it is shared by all the lines that use it, and has only the first
     halves: set[str] = field(default_factory=set)  # empty for an input
 
     @property
@@ -65,6 +67,7 @@ class Half:
     inputs: list[Value]
     outputs: list[Value]
     writes: dict[int, Value]
+    value_of: dict[Node, Value]
     values: list[Value]
     plan: Plan
     computed: list[list[Value]]  # by each launch
@@ -101,7 +104,9 @@ class Joint:
     def _new(self, node: Node, inputs: list[Value], name: str | None = None) -> Value:
         number = len(self.values)
         origin = node.origin if name is None else None
-        self.values.append(Value(number, name or f"v{number}", node, inputs, origin))
+        is_number = bool(inputs) and not node.shape and all(x.is_constant for x in inputs)
+        is_constant = is_number or node.op is Full
+        self.values.append(Value(number, name or f"v{number}", node, inputs, origin, is_constant))
         return self.values[-1]
 
     def _half(self, name: str, graph: Graph, inputs: list[Value]) -> Half:
@@ -127,6 +132,7 @@ class Joint:
             inputs,
             [value_of[node] for node in graph.outputs],
             {place: value_of[node] for place, node in graph.writes.items()},
+            value_of,
             values,
             plan,
             _computed(plan.launches, set(values)),

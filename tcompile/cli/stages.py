@@ -55,7 +55,7 @@ def graph_text(joint: Joint, stage: str) -> str:
             backward.values,
             {},
             backward.outputs,
-            lambda v: "recomputed" if v.is_recomputed and v.inputs else "",
+            lambda v: "recomputed" if v.is_recomputed and not v.is_constant else "",
         )
     return head + text
 

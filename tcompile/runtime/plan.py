@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -88,18 +88,21 @@ class Plan:
         """The most memory in use at once. Of the inputs, only those count that the caller has
         `given` up, each with its bytes."""
         given = given or {}
+        return max(self.bytes_in_use(symbols, given), default=sum(given.values()))
+
+    def bytes_in_use(self, symbols: Symbols, given: Mapping[int, int]) -> Iterator[int]:
+        """During each phase."""
         sizes = [given.get(slot, 0) for slot in range(self.inputs)]
         sizes += [concrete(size, symbols) for size in self.sizes]
-        live = peak = sum(given.values())
+        live = sum(given.values())
         for phase in self.phases:
             for slot in phase.allocate:
                 if self.donors.get(slot) in given:
                     sizes[self.donors[slot]] = 0
                 else:
                     live += sizes[slot]
-            peak = max(peak, live)
+            yield live
             live -= sum(sizes[slot] for slot in phase.release)
-        return peak
 
 
 class BoundPlan:

@@ -28,7 +28,7 @@ const label = (x, y, text, anchor = "middle", kind = "faint") =>
   make("text", { x, y, "text-anchor": anchor, class: kind }, text);
 
 function drawMemory(svg, graph, kernels, linkKernel) {
-  const left = 58, top = 12, width = svg.clientWidth - left - 12, height = 104;
+  const left = 58, top = 12, width = Math.max(svg.clientWidth, 300) - left - 12, height = 104;
   const y = (bytes) => top + height * (1 - bytes / (graph.peak_bytes || 1));
   const step = width / Math.max(kernels.length, 1), parts = [];
   for (const bytes of [0, graph.peak_bytes / 2, graph.peak_bytes]) {
@@ -54,7 +54,7 @@ function drawMemory(svg, graph, kernels, linkKernel) {
 
 /** Each kernel stands at its estimate, which is on a roof by construction. Area is time. */
 function drawRoofline(svg, machine, kernels, linkKernel) {
-  const left = 58, top = 12, width = svg.clientWidth - left - 16, height = 104;
+  const left = 58, top = 12, width = Math.max(svg.clientWidth, 300) - left - 16, height = 104;
   const shown = kernels.filter((kernel) => kernel.flops > 0 && traffic(kernel) > 0);
   const low = -2, high = 4, rate = machine.bytes_per_second;
   const floor = Math.log10(rate) + low, ceiling = Math.log10(machine.half_matmul_flops_per_second) + 0.2;
@@ -91,7 +91,7 @@ function drawRoofline(svg, machine, kernels, linkKernel) {
 function rowsOf(graph) {
   const rows = new Map();
   graph.nodes.forEach((node, number) => {
-    if (!node.halves.length || node.primitive === "full") return;
+    if (!node.halves.length || node.is_constant) return;
     const key = node.call ?? `node ${number}`;
     if (!rows.has(key)) {
       rows.set(key, { op: node.op.replace(/( backward)+$/, ""), node, forward: [], backward: [], again: [], saved: [] });
@@ -136,9 +136,11 @@ function drawGraph(pane, graph, link) {
     }
   }
   for (const node of graph.nodes) {
+    // What no input leads to, such as a causal mask, would have an edge to every layer.
+    node.varies = !node.halves.length || node.inputs.some((number) => graph.nodes[number].varies);
     for (const number of node.row ? node.inputs : []) {
       const from = graph.nodes[number];
-      if (!from.row) continue;
+      if (!from.row || !(from.varies || saved.has(number))) continue;
       connect(from, node, false);
       if (saved.has(number) && node.halves.includes("backward")) connect(from, node, true);
     }

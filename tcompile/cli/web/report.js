@@ -89,6 +89,12 @@ function overview() {
   ];
 }
 
+/** A Triton module has its imports and helpers before the kernel. */
+function kernelFirst(source) {
+  const [imports, ...functions] = source.split(/\n+(?=@triton\.jit)/);
+  return functions.length ? [functions.pop().trimEnd(), ...functions].join("\n\n") : imports;
+}
+
 function aboutKernel(kernel) {
   const built = kernel.registers === null ? "" :
     ` ${kernel.registers} registers, ${size(kernel.spill_bytes)} spilled, ${size(kernel.shared_bytes)} of shared memory.`;
@@ -97,7 +103,7 @@ function aboutKernel(kernel) {
     paragraph(kernel.ops.join(", ")),
     make("p", { class: "faint" }, `Reads ${size(kernel.bytes_read)}, writes ${size(kernel.bytes_written)}, ${count(kernel.flops)} FLOPs. ` +
       `Estimate: ${duration(kernel.estimated_seconds)}, bound by ${kernel.bound_by}.${built}`),
-    make("pre", {}, highlighted(report.sources[kernel.source].replace(/^((import|from) .*\n)*\n*/, "") || "# A library call: no source is generated for it.")),
+    make("pre", {}, highlighted(kernelFirst(report.sources[kernel.source]) || "# A library call: no source is generated for it.")),
   ];
 }
 
@@ -115,7 +121,7 @@ function aboutNodes(numbers) {
 function drawSource() {
   const key = (entry) => `${entry.line} ${entry.file}`, nodes = new Map();
   graph.nodes.forEach((node, number) => {
-    if (node.primitive === "full") return;  // a constant is shared by all the lines that use it
+    if (node.is_constant) return;  // a constant is shared by all the lines that use it
     if (!nodes.has(key(node))) nodes.set(key(node), []);
     nodes.get(key(node)).push(number);
   });
@@ -123,7 +129,8 @@ function drawSource() {
   const files = report.files.map((file) => make("div", {}, make("div", { class: "file", title: file.name }, baseName(file.name)),
     file.lines.map(([line, text], n) => {
       const here = key({ file: file.name, line });
-      const row = make("div", { class: "line", "data-line": line }, make("span", { class: "number" }, `${line}`), highlighted(text));
+      const row = make("div", { class: "line", "data-line": line }, make("span", { class: "number" }, `${line}`),
+        make("code", { style: `--hang:${text.search(/\S|$/) + 4}ch` }, highlighted(text)));
       row.classList.toggle("gap", n > 0 && file.lines[n - 1][0] !== line - 1);
       row.classList.toggle("used", nodes.has(here));
       row.classList.toggle("saves", saves.has(here));

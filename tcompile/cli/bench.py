@@ -1,0 +1,288 @@
+"""`tcompile bench`: eager against compiled, for the whole step and kernel by kernel."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from rich.console import RenderableType
+from rich.text import Text
+
+from ..aot.recording import tensors_in
+from ..autograd import grad
+from ..capture.compile import compile
+from ..core.tensor import Tensor
+from ..ir.layout import CPU, Device, Meta
+from ..ops.convert import tensor
+from ..ops.random import manual_seed
+from ..runtime import devices, events
+from ..runtime.memory import array_at
+from ..runtime.threads import get_num_threads
+from .describe import FORMAT, Data, kernel_provenance
+from .errors import UsageError, users_code
+from .explain import module_of
+from .joint import Half, Joint
+from .loading import Subject
+from .specs import Inputs, TensorSpec
+from .stages import printable, short_lines
+from .summary import alike, count, duration, ops, plural, size, table, title
+
+FEWEST_RUNS, MOST_RUNS = 3, 1000
+
+
+def random_arguments(inputs: Inputs, device: Device) -> list[Any]:
+    rng = np.random.default_rng(0)
+
+    def draw(spec: TensorSpec) -> Tensor:
+        shape, is_real = spec.sized(inputs.sizes), spec.dtype.is_floating_point
+        try:
+            values = (
+                rng.standard_normal(shape, np.float32)
+                if is_real
+                else rng.integers(spec.below, size=shape)
+            )
+        except MemoryError:
+            raise UsageError(f"bench needs real inputs, and {list(shape)} is too large") from None
+        return tensor(values, dtype=spec.dtype, device=device).requires_grad_(spec.is_trained)
+
+    return [draw(spec) if isinstance(spec, TensorSpec) else spec for spec in inputs.specs]
+
+
+class _Step:
+    """Forward and backward. The outputs' gradients are random, so that no work can be skipped."""
+
+    def __init__(self, subject: Subject, inputs: Inputs, device: Device) -> None:
+        self._args, self._device = random_arguments(inputs, device), device
+        module = module_of(subject.function)
+        weights = list(module.to(device).parameters()) if module is not None else []
+        self._trained = [x for x in self._args + weights if getattr(x, "requires_grad", False)]
+        self._seeds: list[Tensor] = []
+
+    def __call__(self, function: Callable[..., Any]) -> list[Tensor]:
+        result = function(*self._args)
+        outputs = tensors_in(list(result.values()) if isinstance(result, dict) else result)
+        roots = [output for output in outputs if output.requires_grad]
+        if roots and not self._seeds:
+            specs = [TensorSpec(root.dtype, tuple(root.shape)) for root in roots]
+            self._seeds = random_arguments(Inputs(specs, {}), self._device)
+        if roots and self._trained:
+            found = grad(roots, self._trained, self._seeds, allow_unused=True)
+            outputs += [gradient for gradient in found if gradient is not None]
+        elif roots:  # it trains tensors from outside
+            sum((root * seed).sum() for root, seed in zip(roots, self._seeds)).backward()  # type: ignore[union-attr]
+        if self._device is not CPU:
+            devices.gpu_of(self._device).synchronize()
+        return outputs
+
+
+def _runs(work: Callable[[], Any], seconds: float) -> list[tuple[float, float]]:
+    """The start and the length of each."""
+    found: list[tuple[float, float]] = []
+    end = time.perf_counter() + seconds
+    while len(found) < FEWEST_RUNS or (time.perf_counter() < end and len(found) < MOST_RUNS):
+        start = time.perf_counter()
+        work()
+        found.append((start, time.perf_counter() - start))
+    return found
+
+
+class _Stopwatch:
+    """Has a region's plan run one launch at a time, and times each."""
+
+    def __init__(self, region: Any, device: Device) -> None:
+        self.region, self._device = region, device
+        self.times: list[list[tuple[float, float]]] = [[] for _ in region.plan.launches]
+        self.inputs: list[Any] | None = None  # copies, from one call
+        self._run, region.plan.executor.run = region.plan.executor.run, self._one_by_one
+
+    def _one_by_one(self, prepared: Any, pointers: list[int], begin: int, end: int) -> int:
+        is_plain = self._device is CPU and not self.region.context.sizes.values
+        if self.inputs is None and is_plain:
+            self.inputs = [
+                array_at(address, Meta(x.shape, x.strides, x.dtype, CPU)).copy(order="K")
+                for x, address in zip(self.region.graph.inputs, pointers)
+            ]
+        errors: list[int] = []
+        for number in range(begin, end):
+
+            def launch(number: int = number) -> None:
+                errors.append(self._run(prepared, pointers, number, number + 1))
+
+            start = time.perf_counter()
+            if self._device is CPU:
+                launch()
+                seconds = time.perf_counter() - start
+            else:
+                seconds = devices.gpu_of(self._device).milliseconds(launch) / 1e3
+            self.times[number].append((start, seconds))
+            if errors[-1]:
+                return errors[-1]
+        return 0
+
+    def in_numpy(self, half: Half) -> Counter[Any]:
+        """The seconds that each of the half's values takes as a NumPy operation of its own."""
+        graph, best = self.region.graph, dict[Any, float]()
+        nodes = graph.nodes()
+        last_use = {x: node for node in nodes for x in node.inputs}
+        for _ in range(2):
+            arrays = dict(zip(graph.inputs, self.inputs or ()))
+            for node in nodes:
+                start = time.perf_counter()
+                with np.errstate(all="ignore"):
+                    operands = [arrays[x] for x in node.inputs]
+                    arrays[node] = node.op.evaluate(operands, node.params, node.dtype)
+                seconds = time.perf_counter() - start
+                best[half.value_of[node]] = min(seconds, best.get(half.value_of[node], seconds))
+                for x in node.inputs:
+                    if last_use[x] is node:
+                        arrays.pop(x, None)
+        return Counter(best)
+
+
+def _difference(got: list[Tensor], wanted: list[Tensor]) -> float:
+    """The largest, relative to each tensor's largest entry. NaNs must match."""
+    worst = 0.0
+    for pair in zip(got, wanted, strict=True):
+        a, b = (x.detach().cpu().double().numpy() for x in pair)
+        unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0) or 1.0
+        gaps = np.nan_to_num(np.abs(a[unequal] - b[unequal]) / scale, nan=1.0, posinf=1.0)
+        worst = max(worst, float(gaps.max(initial=0)))
+    return worst
+
+
+def bench(
+    subject: Subject, inputs: Inputs, device: Device, seconds: float, options: Data
+) -> tuple[Data, Data]:
+    """The results, and the last timed step in Chrome's trace format."""
+    function, step = subject.function, _Step(subject, inputs, device)
+    compiled, watches = compile(function, **options), list[tuple[events.Event, _Stopwatch]]()
+
+    def watch(event: events.Event) -> None:
+        region = event.facts.get("region")
+        if region is not None and getattr(region.plan, "executor", None) is not None:
+            watches.append((event, _Stopwatch(region, device)))
+
+    with users_code():
+        manual_seed(0)
+        wanted = [x.detach().clone() for x in step(function)]
+        manual_seed(0)
+        start = time.perf_counter()
+        got = step(compiled)
+        first_call = time.perf_counter() - start
+        difference = _difference(got, wanted)
+        eager = _runs(lambda: step(function), seconds)
+        whole = _runs(lambda: step(compiled), seconds)
+        # A copy is timed launch by launch, which a CUDA graph would hide.
+        mode: Any = None if options["mode"] == "reduce-overhead" else options["mode"]
+        watched = compile(function, **options | {"mode": mode})
+        with events.listening(watch):
+            step(watched)
+        last = _runs(lambda: step(watched), seconds)[-1]
+    kernels, spans = _kernels(watches, since=last[0])
+    content = {
+        "format": FORMAT,
+        "function": subject.name,
+        "device": str(device),
+        "threads": get_num_threads(),
+        "eager_seconds": statistics.median(length for _, length in eager),
+        "compiled_seconds": statistics.median(length for _, length in whole),
+        "runs": {"eager": len(eager), "compiled": len(whole)},
+        "first_call_seconds": first_call,
+        "largest_difference": difference,
+        "kernels": kernels,
+    }
+    steps: list[Any] = [("compiled step", 0.0, last[1], {}), *spans]
+    rows: list[Any] = [(1, steps), (2, [("eager step", 0.0, content["eager_seconds"], {})])]
+    trace = [
+        {
+            "name": name,
+            "ph": "X",
+            "pid": 1,
+            "tid": row,
+            "ts": at * 1e6,
+            "dur": s * 1e6,
+            "args": args,
+        }
+        for row, own in rows
+        for name, at, s, args in own
+    ]
+    return content, {"traceEvents": trace, "displayTimeUnit": "ms"}
+
+
+def _kernels(
+    watches: list[tuple[events.Event, _Stopwatch]], since: float
+) -> tuple[list[Data], list[Any]]:
+    kernels, spans, numbers = [], [], Counter[str]()
+    for event, forward in watches:
+        if event.kind != "compile":
+            continue
+        backward = next((w for e, w in watches if e.facts.get("forward") is forward.region), None)
+        target = "cpu" if forward.region.plan.executor.backend == "c" else "sm_90"
+        joint = Joint(forward.region, backward.region if backward else None, target)
+        counted: set[Any] = set()  # eager computes nothing twice
+        for (name, half), watch in zip(joint.halves.items(), filter(None, (forward, backward))):
+            in_numpy = watch.in_numpy(half) if watch.inputs is not None else None
+            for launch, values, times in zip(half.plan.launches, half.computed, watch.times):
+                own = [value for value in values if value not in counted]
+                counted.update(own)
+                kernel = {
+                    "id": f"{name[0]}{numbers[name]}",
+                    "name": launch.name,
+                    **kernel_provenance(values),
+                    "bytes": launch.bytes_read + launch.bytes_written,
+                    "flops": launch.flops,
+                    "seconds": statistics.median(s for _, s in times) if times else 0.0,
+                    "eager_seconds": in_numpy and sum(in_numpy[value] for value in own),
+                }
+                numbers[name] += 1
+                kernels.append(kernel)
+                about = {
+                    "id": kernel["id"],
+                    "ops": kernel["ops"],
+                    "at": short_lines(kernel["lines"]),
+                }
+                spans += [(launch.name, at - since, s, about) for at, s in times if at >= since]
+    return kernels, spans
+
+
+def report(content: Data) -> Iterator[RenderableType]:
+    eager, compiled = content["eager_seconds"], content["compiled_seconds"]
+    threads = f", {plural(content['threads'], 'thread')}" if content["device"] == "cpu" else ""
+    yield Text.assemble(
+        (printable(content["function"]), "bold"), f" on {content['device']}{threads}"
+    )
+    whole = table("", ">median", "")
+    whole.show_header = False
+    whole.add_row("eager", duration(eager), f"median of {content['runs']['eager']}")
+    whole.add_row("compiled", duration(compiled), Text(f"{eager / compiled:.2f}x as fast", "bold"))
+    whole.add_row("first call", duration(content["first_call_seconds"]), "compilation included")
+    difference = f"{content['largest_difference']:.1e}"
+    whole.add_row("difference", difference, "from eager, relative to the largest entry")
+    yield whole
+    total = sum(kernel["seconds"] for kernel in content["kernels"]) or 1.0
+    rows = table(
+        "id", "kernel", "ops", "lines", ">eager", ">compiled", ">share", ">bytes/s", ">FLOPs/s"
+    )
+    groups = alike(content["kernels"], lambda k: (k["name"], k["bytes"], ops(k), repr(k["lines"])))
+    for group in groups:
+        first, seconds = group[0], sum(kernel["seconds"] for kernel in group)
+        rate = len(group) / (seconds or 1.0)
+        unfused = sum(kernel["eager_seconds"] or 0 for kernel in group)
+        rows.add_row(
+            Text(first["id"] + f" x{len(group)}" * (len(group) > 1), "dim"),
+            Text(first["name"], "cyan"),
+            Text(ops(first)),
+            Text(short_lines(first["lines"]), "green"),
+            duration(unfused) if unfused else "",
+            duration(seconds),
+            f"{seconds / total:.0%}",
+            size(first["bytes"] * rate),
+            count(first["flops"] * rate),
+        )
+    if groups:
+        yield from (title("Kernels", ": eager is the same primitives, one by one in NumPy"), rows)

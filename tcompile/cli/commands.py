@@ -1,0 +1,231 @@
+"""What each command does with its parsed options. Each gives the exit status."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.progress import track
+from rich.syntax import Syntax
+
+from ..capture.compile import check_options
+from ..ir.layout import CPU, Device
+from ..runtime import cache as disk
+from ..runtime import devices
+from . import summary
+from .describe import Data, has_triton
+from .dry import Options
+from .errors import UsageError, check_output, note, write_output
+from .explain import Report, check_stage, report_on, tensor_names
+from .loading import load, read_source
+from .page import page
+from .sizes import Prober, with_leading_size_free
+from .specs import parse_inputs
+from .stages import KERNEL_STAGES, printable
+
+
+@contextmanager
+def _as_usage(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(str(error)) from None
+
+
+def _compile_options(options: Namespace) -> Data:
+    names = ("fullgraph", "dynamic", "backend", "mode", "memory_budget")
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}
+
+
+def _checked_options(options: Namespace, target: str) -> Options:
+    with _as_usage(ValueError, TypeError, NotImplementedError):
+        return Options(target, **_compile_options(options))
+
+
+def _json(content: Any) -> str:
+    return json.dumps(content, indent=1) + "\n"
+
+
+def _progress(kernels: list[Any]) -> Iterable[Any]:
+    errors = summary.console(sys.stderr)
+    if not errors.is_terminal:
+        return kernels
+    return track(kernels, "Compiling kernels", console=errors, transient=True)
+
+
+def inspect(options: Namespace) -> int:
+    stage, is_c = options.show, "c" in (options.show, options.backend)
+    checked = _checked_options(options, options.target or ("cpu" if is_c else "sm_90"))
+    if stage != "summary":
+        with _as_usage(ValueError):
+            check_stage(stage, checked.target)
+        if options.json:
+            raise UsageError("--json prints everything, so it takes no --show")
+        if options.kernel and stage not in KERNEL_STAGES:
+            raise UsageError(f"--kernel chooses kernels, and the stage {stage} has none")
+    if checked.target != "cpu" and not has_triton():
+        if stage in ("ptx", "sass"):
+            raise UsageError(f"{stage} needs Triton, which is not installed")
+        note("Triton is not installed, so registers, spills and shared memory are left out")
+    inputs = parse_inputs(options.inputs)
+    subject = load(options.function, inputs)
+    check_output(options.html, subject.file)
+    prober = Prober(subject, inputs)
+    example = prober.run(inputs.sizes, fullgraph=checked.fullgraph)
+    example.run.name = subject.name
+    needs_binaries = options.html or stage in ("summary", "triton")
+    report = report_on(
+        example.run,
+        tensor_names(subject.function, example.args),
+        checked,
+        prober.like(example),
+        _progress if needs_binaries else None,
+    )
+    if options.html:
+        write_output(options.html, report.to_html())
+        note(f"wrote {options.html}")
+    if options.kernel:
+        _keep_matching(report.to_dict(), options.kernel)
+    if options.json:
+        sys.stdout.write(_json(report.to_dict()))
+    elif stage == "summary":
+        summary.show(summary.summary(report.to_dict()))
+    else:
+        _show_stage(report, stage)
+    return 0
+
+
+def _keep_matching(content: Data, patterns: list[str]) -> None:
+    halves = [(graph, half) for graph in content["graphs"] for half in ("forward", "backward")]
+    kernels = [kernel for graph, half in halves for kernel in graph[half]]
+
+    def matches(kernel: Data, pattern: str) -> bool:
+        names, pattern = [kernel["name"], *kernel["ops"]], pattern.lower()
+        if any(other["id"] == pattern for other in kernels):
+            return bool(kernel["id"] == pattern)
+        return any(pattern in name or fnmatch.fnmatchcase(name, pattern) for name in names)
+
+    for pattern in patterns:
+        if not any(matches(kernel, pattern) for kernel in kernels):
+            known = ", ".join(list(dict.fromkeys(kernel["name"] for kernel in kernels))[:12])
+            raise UsageError(f"no kernel matches {pattern!r}; there are {known or 'none'}")
+    for graph, half in halves:
+        graph[half] = [k for k in graph[half] if any(matches(k, p) for p in patterns)]
+
+
+def _show_stage(report: Report, stage: str) -> None:
+    text, out = report.stage(stage), summary.console()
+    if out.is_terminal and stage != "guards":
+        language = KERNEL_STAGES[stage][0] if stage in KERNEL_STAGES else "python"
+        out.print(Syntax(text.rstrip(), language, theme="ansi_dark", word_wrap=True))
+    else:
+        sys.stdout.write(text)
+    for obstacle in summary.obstacles(report.to_dict()):
+        summary.console(sys.stdout if stage == "guards" else sys.stderr).print(obstacle)
+
+
+def export(options: Namespace) -> int:
+    from .export import Export
+
+    if options.target == "cpu":
+        raise UsageError("export writes Triton kernels, so its target cannot be cpu")
+    checked, inputs = _checked_options(options, options.target), parse_inputs(options.inputs)
+    subject = load(options.function, inputs)
+    check_output(options.output, subject.file)
+    if not options.fixed:
+        Prober(subject, inputs).run(inputs.sizes, observe=False)  # its own errors come first
+        freer = with_leading_size_free(subject, inputs)
+        if freer is None:
+            note(f"{subject.name} fails at other leading sizes, so they stay fixed")
+        inputs = freer or inputs
+    name = options.name or subject.name
+    write_output(options.output, Export(subject, inputs, checked, name).source())
+    shapes = ", ".join(str(spec) for spec in inputs.specs)
+    print(printable(f"wrote {options.output}: {name}({shapes})"))
+    return 0
+
+
+def trace(options: Namespace) -> int:
+    from .trace import Trace, report
+
+    if not options.script:
+        raise UsageError("name the script to run, as in `tcompile trace train.py`")
+    script, *arguments = options.script[options.script[0] == "--" :] or ["--"]
+    read_source(script)
+    for path in (options.json, options.html):
+        check_output(path, script)
+    # The script may change the working folder.
+    files = [path and os.path.abspath(path) for path in (options.json, options.html)]
+    tracer, process, stdout = Trace(script), os.getpid(), sys.stdout
+    status = tracer.run(arguments)
+    if os.getpid() != process:  # a child that the script forked
+        return status
+    sys.stdout = stdout
+    content = tracer.content(options.target, with_kernels=any(files))
+    for path, render in zip(files, (_json, page)):
+        if path:
+            write_output(path, render(content))
+    summary.show(report(content))
+    return status
+
+
+def bench(options: Namespace) -> int:
+    from .bench import bench, report
+
+    with _as_usage(ValueError, TypeError, RuntimeError):
+        name = check_options(options.dynamic, options.backend, options.mode, options.memory_budget)
+        device = Device(options.device + ":0" * (options.device == "cuda"))
+        if device is not CPU and device.type != "cuda":
+            raise ValueError(f"bench needs values, so it cannot use the device {device}")
+        if device is not CPU:
+            devices.gpu_of(device)
+        if name == "numpy":
+            raise ValueError("the back end numpy has no kernels to time")
+    inputs = parse_inputs(options.inputs)
+    subject = load(options.function, inputs, needs_values=True)
+    check_output(options.chrome_trace, subject.file)
+    with summary.console(sys.stderr).status("Timing"):
+        content, spans = bench(subject, inputs, device, options.seconds, _compile_options(options))
+    if options.chrome_trace:
+        write_output(options.chrome_trace, _json(spans))
+    if options.json:
+        sys.stdout.write(_json(content))
+    else:
+        summary.show(report(content))
+    return 0
+
+
+def doctor(options: Namespace) -> int:
+    from .doctor import examine, report
+
+    findings = list(examine())
+    if options.json:
+        sys.stdout.write(_json([finding._asdict() for finding in findings]))
+    else:
+        summary.show(report(findings))
+    return int(any(finding.status == "broken" for finding in findings))
+
+
+def cache(options: Namespace) -> int:
+    entries, nbytes = disk.size()
+    held = f"{entries:,} {'entry' if entries == 1 else 'entries'}, {summary.size(nbytes)}"
+    with _as_usage(OSError, ValueError):
+        if options.action == "clear":
+            disk.clear()
+            print(f"removed {held} from {disk.root()}")
+        else:
+            print(f"{disk.root()}\n{held} of at most {summary.size(disk.limit())}")
+    return 0
+
+
+def demo(options: Namespace) -> int:
+    from .demo import run
+
+    run(options.steps)
+    return 0

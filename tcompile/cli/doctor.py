@@ -1,0 +1,144 @@
+"""`tcompile doctor`: tries each part of the compiler, and says how to mend what fails."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from rich.console import RenderableType
+from rich.text import Text
+
+from ..capture.compile import compile
+from ..codegen.names import resolve_backend
+from ..ir.layout import Device
+from ..ops.convert import tensor
+from ..runtime import c_toolchain, cache, counters, cuda_device, devices
+from ..runtime.threads import cores, get_num_threads
+from ..version import __version__
+from .describe import has_triton
+from .explain import explain
+from .stages import printable
+from .summary import plural, size, table
+
+_COLOURS = {"ok": "green", "absent": "yellow", "broken": "red"}
+
+
+class Finding(NamedTuple):
+    part: str
+    status: str  # "absent" is for what the rest can do without
+    detail: str
+    remedy: str = ""
+
+
+class _Absent(Exception):
+    """Its arguments are what is missing, and how to get it."""
+
+
+def _train(backend: str, device: str = "cpu") -> None:
+    x = tensor([[1.0, 2.0, 3.0]] * 2, device=device, requires_grad=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "tcompile has no working C compiler")
+        warnings.filterwarnings("ignore", "tcompile cannot use its cache")
+        compile(lambda x: (x * x).sum(1), backend=backend)(x).sum().backward()
+    if x.grad is None or x.grad.tolist() != [[2, 4, 6]] * 2:
+        raise RuntimeError(f"a kernel gave the gradient {x.grad}, and not 2 * x")
+
+
+def _settings() -> str:
+    counters.log("no topic", str)  # which reads TCOMPILE_LOGS
+    threads = f"{plural(get_num_threads(), 'thread')} on {plural(cores(), 'core')}"
+    return f"back end {resolve_backend('auto')} for CPU tensors, {threads}"
+
+
+def _cache() -> str:
+    if (problem := cache.problem()) is not None:
+        raise RuntimeError(f"{cache.root()}: {problem}")
+    return f"{cache.root()}: {size(cache.size()[1])} of {size(cache.limit())}"
+
+
+def _c() -> str:
+    command = c_toolchain._compiler(os.environ.get("CC"))
+    _train("c")
+    return f"{' '.join(command)} builds kernels, and they give the right values"
+
+
+def _triton() -> str:
+    if not has_triton():
+        raise _Absent(
+            "it is not installed; inspect shows GPU kernels without registers or PTX",
+            "on Linux, pip install 'triton>=3.6,<3.10'",
+        )
+    if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+        raise RuntimeError("TRITON_INTERPRET is set, which stops Triton from compiling: unset it")
+    (graph,) = explain(lambda x: x + 1, tensor([1.0, 2.0])).to_dict()["graphs"]
+    assert graph["forward"][0]["registers"]
+    _train("triton")
+    return f"{importlib.metadata.version('triton')} compiles for sm_90, and its interpreter runs"
+
+
+def _gpu() -> str:
+    try:
+        count = cuda_device.count()
+    except RuntimeError as error:
+        raise _Absent(str(error), "inspect and export need no GPU") from None
+    if not count:
+        raise _Absent("the driver sees no GPU", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    _train("auto", "cuda")
+    return f"{devices.gpu_of(Device('cuda:0')).name} runs kernels; {plural(count, 'GPU')}"
+
+
+def _pytorch() -> str:
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        raise _Absent(
+            "it is not installed; only torch.compile and exported files need it",
+            "pip install 'tcompile[torch]'",
+        ) from None
+    if "tcompile" not in importlib.metadata.entry_points(group="torch_dynamo_backends").names:
+        raise _Absent(
+            f'{version} does not know backend="tcompile"',
+            "install tcompile with pip, which registers the back end",
+        )
+    return f'{version} knows backend="tcompile"'
+
+
+_CHECKS: list[tuple[str, Callable[[], str], str]] = [
+    ("settings", _settings, "correct or unset that variable"),
+    (
+        "cache",
+        _cache,
+        "set TCOMPILE_CACHE_DIR to a folder of your own; TCOMPILE_CACHE_MB is a number",
+    ),
+    ("C compiler", _c, "install GCC or Clang (apt install gcc, xcode-select --install), or set CC"),
+    ("Triton", _triton, "pip install --force-reinstall 'triton>=3.6,<3.10'"),
+    ("GPU", _gpu, "update the NVIDIA driver, or install an older Triton"),
+    ("PyTorch", _pytorch, "reinstall it"),
+]
+
+
+def examine() -> Iterator[Finding]:
+    machine = f"{platform.system()} {platform.machine()}"
+    versions = f"{__version__}, Python {platform.python_version()}, NumPy {np.__version__}"
+    yield Finding("tcompile", "ok", f"{versions}, {machine}")
+    for part, check, remedy in _CHECKS:
+        try:
+            yield Finding(part, "ok", check())
+        except _Absent as absent:
+            yield Finding(part, "absent", *absent.args)
+        except Exception as error:
+            yield Finding(part, "broken", str(error).partition("\n")[0] or repr(error), remedy)
+
+
+def report(findings: list[Finding]) -> Iterator[RenderableType]:
+    rows = table("", "", "")
+    rows.show_header = False
+    for part, status, detail, remedy in findings:
+        said = Text.assemble(printable(detail), (f"\n{remedy}" if remedy else "", "bold"))
+        rows.add_row(part, Text(status, _COLOURS[status]), said)
+    yield rows

@@ -1,0 +1,76 @@
+"""The two ways in which a command fails through no fault of its own."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..core.state import PACKAGE
+
+
+class UsageError(Exception):
+    """Shown as one line, with exit status 2."""
+
+
+class UserCodeError(Exception):
+    """The user's code raised `__cause__`. Shown as its traceback, with exit status 1."""
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, UserCodeError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserCodeError from error
+
+
+def print_traceback(error: BaseException) -> None:
+    """Without tcompile's own frames."""
+    shown = traceback.TracebackException.from_exception(error)
+    ours = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
+    skipped = traceback.__file__.replace("traceback.py", "contextlib.py")
+    shown.stack[:] = [
+        frame
+        for frame in shown.stack
+        if not frame.filename.startswith(ours) and frame.filename != skipped
+    ]
+    sys.stderr.writelines(shown.format())
+
+
+def note(message: str) -> None:
+    print(f"tcompile: {message}", file=sys.stderr)
+
+
+def check_output(path: str | None, *inputs: str | None) -> None:
+    """Before the work, and not after it."""
+    if path is None:
+        return
+    file = Path(path)
+    if file.is_dir() or not path:
+        raise UsageError(f"cannot write {path!r}: it is a folder")
+    if not file.resolve().parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {file.parent}")
+    if file.exists() and any(x and os.path.exists(x) and file.samefile(x) for x in inputs):
+        raise UsageError(f"cannot write {path}: it is the file that is being read")
+
+
+def write_output(path: str, text: str) -> None:
+    """Whole or not at all. A device or a pipe, such as /dev/stdout, is written as it is."""
+    file, content = Path(path), text.encode("utf-8", "backslashreplace")
+    try:
+        if file.is_symlink() or (file.exists() and not file.is_file()):
+            file.write_bytes(content)
+            return
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".tcompile-") as scratch:
+            partial = Path(scratch, "partial")
+            partial.write_bytes(content)
+            partial.replace(file)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,222 @@
+"""Finds the function that a command names, and makes its arguments."""
+
+from __future__ import annotations
+
+import ast
+import gc
+import importlib
+import importlib.abc
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from ..core import dispatch
+from ..core.state import PACKAGE, state
+from ..core.storage import Storage
+from ..core.tensor import Tensor, make_tensor
+from ..ir.layout import CPU, META, contiguous_strides, make_meta
+from .errors import UsageError, UserCodeError, note, users_code
+from .explain import module_of
+from .specs import Inputs, TensorSpec
+
+MOST_REAL_BYTES = 128 << 20  # a file that makes more than this is loaded without values
+
+
+class Subject(NamedTuple):
+    function: Callable[..., Any]
+    name: str
+    file: str | None
+
+
+def load(text: str, inputs: Inputs, needs_values: bool = False) -> Subject:
+    """`text` is FILE.py:NAME or module:NAME, where NAME may be any expression."""
+    match = re.fullmatch(r"(.+?\.py):(.+)", text, re.I | re.S) or re.fullmatch(r"(.+?):(.+)", text)
+    if match is None:
+        raise UsageError(f"{text!r} names no function; write FILE.py:NAME or module:NAME")
+    where, expression = match[1], match[2].strip()
+    try:
+        tree = ast.parse(expression, mode="eval")
+    except (SyntaxError, ValueError):
+        raise UsageError(f"{expression!r} is neither a name nor a call") from None
+    subject = None if needs_values else _load_lightly(where, tree)
+    subject = subject or _load(where, tree)
+    _check_arguments(subject, len(inputs.specs))
+    return subject
+
+
+class _TooLarge(BaseException):
+    pass
+
+
+def _load_lightly(where: str, tree: ast.Expression) -> Subject | None:
+    """None for a file that is large, and needs its values all the same."""
+    compute, made = dispatch._compute, 0
+
+    def counting(primitive: Any, operands: Any, arrays: Any, params: Any, outcome: Any) -> Tensor:
+        nonlocal made
+        made += 0 if operands else outcome.meta.numel * outcome.meta.dtype.itemsize
+        if made > MOST_REAL_BYTES:
+            raise _TooLarge
+        return compute(primitive, operands, arrays, params, outcome)
+
+    with suppress(_TooLarge), patch.object(dispatch, "_compute", counting):
+        return _load(where, tree)
+    note(f"{where} makes large tensors, so it is loaded again on the meta device, without values")
+    before, state.device = state.device, META
+    try:
+        subject = _load(where, tree)
+    except UserCodeError as error:
+        note(f"that failed ({error.__cause__}), so it is loaded with its values")
+        return None
+    finally:
+        state.device = before
+    for x in gc.get_objects():  # so that they meet the function's own tensors on one device
+        if isinstance(x, Tensor) and x._meta.device is META:
+            x._meta = make_meta(x._meta.shape, x._meta.strides, x.dtype, CPU)
+    return subject
+
+
+def _load(where: str, tree: ast.Expression) -> Subject:
+    is_file = where.lower().endswith(".py") or os.sep in where or os.path.isfile(where)
+    with patch.object(sys, "argv", [where]), redirect_stdout(sys.stderr):
+        module = _run_file(where) if is_file else _import(where)
+        called = tree.body
+        while isinstance(called, ast.Call | ast.Attribute | ast.Subscript):
+            called = called.func if isinstance(called, ast.Call) else called.value
+        if isinstance(called, ast.Name) and not hasattr(module, called.id):
+            raise UsageError(f"{where} has no {called.id}{_suggestions(module)}")
+        function = _evaluate(tree, module)
+    if not callable(function):
+        raise UsageError(
+            f"{ast.unparse(tree)} is a {type(function).__name__}, and cannot be called"
+        )
+    if any(kind.__module__.startswith("torch.") for kind in type(function).__mro__):
+        raise UsageError(f"{ast.unparse(tree)} is PyTorch's own; `tcompile trace` reports on those")
+    name = getattr(tree.body, "attr", None) or getattr(called, "id", "function")
+    return Subject(_uncompiled(function), name, getattr(module, "__file__", None))
+
+
+def _evaluate(tree: ast.Expression, module: types.ModuleType) -> Any:
+    with users_code():
+        try:
+            found = eval(compile(tree, "<command line>", "eval"), vars(module))
+            return found() if isinstance(found, type) and hasattr(found, "forward") else found
+        except (AttributeError, NameError, TypeError) as error:
+            frames = inspect.getinnerframes(error.__traceback__, 0)  # type: ignore[arg-type]
+            if all(frame.filename.startswith((PACKAGE, "<command line>")) for frame in frames):
+                how = "; give arguments as in 'FILE.py:Net(64)'" * isinstance(error, TypeError)
+                raise UsageError(f"{ast.unparse(tree)}: {error}{how}") from None
+            raise
+
+
+def _suggestions(module: types.ModuleType) -> str:
+    own = [
+        name
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", None) == module.__name__ or module_of(value) is value
+        if callable(value) and not name.startswith("_")
+    ]
+    return f"; it has {', '.join(own[:12])}" if own else ""
+
+
+def _uncompiled(function: Any) -> Any:
+    """What `compile` was given: the command's own options count, and eager must be eager."""
+    function = getattr(function, "_orig_mod", function)
+    code = getattr(function, "__code__", None)
+    is_wrapper = code is not None and code.co_filename.startswith(PACKAGE + "capture")
+    return function.__wrapped__ if is_wrapper else function
+
+
+def read_source(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _run_file(where: str) -> types.ModuleType:
+    source, path = read_source(where), Path(where).absolute()
+    name = path.stem if path.stem not in sys.modules else f"_{path.stem}_"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.insert(0, str(path.parent))
+    with _reading_torch_as_tcompile(source), users_code():
+        exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import(name: str) -> types.ModuleType:
+    sys.path.insert(0, os.getcwd())
+    found = None
+    with users_code(), suppress(ModuleNotFoundError, ValueError):
+        if all(part.isidentifier() for part in name.split(".")):
+            found = importlib.util.find_spec(name)
+    if found is None:
+        raise UsageError(f"there is no module {name!r}; a file's name ends in .py")
+    source = read_source(found.origin) if found.origin and os.path.isfile(found.origin) else b""
+    with _reading_torch_as_tcompile(source), users_code():
+        return importlib.import_module(name)
+
+
+class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        is_torch = name.partition(".")[0] == "torch"
+        return importlib.util.spec_from_loader(name, self) if is_torch else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        name = module.__name__
+        sys.modules[name] = importlib.import_module(name.replace("torch", "tcompile", 1))
+
+
+@contextmanager
+def _reading_torch_as_tcompile(source: bytes) -> Iterator[None]:
+    """A file that is written for PyTorch alone gets tcompile, which is spelled alike."""
+    imported = set(
+        re.findall(rb"^\W*(?:import|from) +(?:[\w. ]+, *)*(torch|tcompile)\b", source, re.M)
+    )
+    with ExitStack() as stack:
+        if imported == {b"torch"} and "torch" not in sys.modules:
+            note("`import torch` is read as `import tcompile as torch`")
+            stack.enter_context(patch.object(sys, "meta_path", [_Alias(), *sys.meta_path]))
+            stack.callback(_forget_torch)
+        yield
+
+
+def _forget_torch() -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "torch"]:
+        del sys.modules[name]
+
+
+def _check_arguments(subject: Subject, count: int) -> None:
+    function = subject.function
+    called = function.forward if function is module_of(function) else function
+    try:
+        signature = inspect.signature(called)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*range(count))
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise UsageError(f"{subject.name}({names}) cannot take {count} of -i: {error}") from None
+
+
+def hollow_arguments(specs: list[Any], sizes: dict[str, int]) -> list[Any]:
+    """Tensors that count as the CPU's, and have no memory."""
+
+    def hollow(spec: TensorSpec) -> Tensor:
+        shape = spec.sized(sizes)
+        meta = make_meta(shape, contiguous_strides(shape), spec.dtype, CPU)
+        tensor = make_tensor(meta, Storage(None))
+        tensor._requires_grad = spec.is_trained
+        return tensor
+
+    return [hollow(spec) if isinstance(spec, TensorSpec) else spec for spec in specs]

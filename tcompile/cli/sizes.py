@@ -1,0 +1,207 @@
+"""Free sizes. The user's code sees plain ints, so it is recorded at many sizes and compared."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import redirect_stdout, suppress
+from io import StringIO
+from typing import Any, NamedTuple
+
+from ..aot.recording import Recording, Unrecordable, encode
+from ..core.tensor import Tensor
+from .dry import DryRun
+from .errors import UsageError, UserCodeError, users_code
+from .loading import Subject, hollow_arguments
+from .specs import Inputs, TensorSpec
+
+Sizes = dict[str, int]
+SMALL = 8  # up to here, a size may need a graph of its own: `batch // 2` can be 1
+MOST_SPECIAL = 3  # such sizes, for one name
+MOST_CASES = 16
+LEAST_PROBES = 4  # fewer values than this show no rule
+_FAR = (17, 33, 64, 96, 100, 257, 1000, 1024, 4096, 4099, 65536, 1_000_003, 2**24, 2**30 + 1)
+
+
+class Probe(NamedTuple):
+    sizes: Sizes
+    run: DryRun
+    args: list[Any]
+    form: Any  # equal for runs that differ only in their numbers
+
+    @property
+    def recording(self) -> Recording:
+        return self.run.parts[0].recording
+
+
+class Family(NamedTuple):
+    """Runs that one symbolic graph can serve. The first is nearest to the sizes that were given."""
+
+    pinned: Sizes
+    excluded: dict[str, list[int]]  # for each free name, the sizes that are other families'
+    probes: list[Probe]
+
+
+class Prober:
+    def __init__(self, subject: Subject, inputs: Inputs) -> None:
+        self.subject, self.inputs = subject, inputs
+        self._probes: dict[tuple[int, ...], Probe | None] = {}
+
+    def run(self, sizes: Sizes, **options: bool) -> Probe:
+        args = hollow_arguments(self.inputs.specs, sizes)
+        with users_code(), redirect_stdout(StringIO()):
+            run = DryRun(self.subject.function, args, **options)
+        return Probe(sizes, run, args, _form(run))
+
+    def at(self, sizes: Sizes) -> Probe | None:
+        """None where the function does not take these sizes."""
+        key = tuple(sizes.values())
+        if key not in self._probes:
+            self._probes[key] = None
+            with suppress(UserCodeError):
+                self._probes[key] = self.run(sizes, observe=False)
+        return self._probes[key]
+
+    def nearby(self, name: str, sizes: Sizes) -> Iterator[Probe]:
+        n = sizes[name]
+        for value in dict.fromkeys([2 * n, 3 * n, n + 1, n // 2, n - 1, n // 4, n + 3]):
+            if value > 1 and (probe := self.at(sizes | {name: value})) is not None:
+                yield probe
+
+    def like(self, example: Probe) -> list[Recording]:
+        """Enough other recordings to make each named size a symbol."""
+        found = []
+        for name in example.sizes if example.run.parts else ():
+            alike = (p for p in self.nearby(name, example.sizes) if p.form == example.form)
+            some = [probe.recording for probe in itertools.islice(alike, 3)]
+            if not some:
+                raise UsageError(
+                    f"{name} cannot be symbolic: at sizes near {example.sizes[name]}, "
+                    f"{self.subject.name} fails or records another graph"
+                )
+            found += some
+        return found
+
+    def families(self) -> list[Family]:
+        """One for general sizes, and one for each way to be at a small size that is special."""
+        base, special = dict(self.inputs.sizes), {}
+        for name in base:
+            line = self._line(name, base)
+            usual = Counter(probe.form for probe in line).most_common(1)[0][0]
+            special[name] = [probe.sizes[name] for probe in line if probe.form != usual]
+            general = [probe.sizes[name] for probe in line if probe.form == usual]
+            if len(special[name]) > MOST_SPECIAL or any(n > SMALL for n in special[name]):
+                raise self._unlike(name, special[name][-1], general[0])
+            if len(general) < LEAST_PROBES:
+                raise UsageError(f"{name} cannot be free: {self.subject.name} takes too few sizes")
+            base[name] = min(general, key=lambda n: abs(n - base[name]))
+        families = []
+        choices = itertools.product(*([None, *special[name]] for name in base))
+        for values in sorted(choices, key=lambda values: -values.count(None))[:MOST_CASES]:
+            pinned = {name: n for name, n in zip(base, values) if n is not None}
+            excluded = {name: special[name] for name in base if name not in pinned}
+            if (first := self.at(base | pinned)) is not None:
+                families.append(Family(pinned, excluded, self._members(first, excluded)))
+        return families
+
+    def _members(self, first: Probe, excluded: dict[str, list[int]]) -> list[Probe]:
+        probes = [first]
+        lines = {name: self._line(name, first.sizes) for name in excluded}
+        values = [
+            [p.sizes[name] for p in line if p.sizes[name] not in excluded[name]]
+            for name, line in lines.items()
+        ]
+        probes += [p for name in lines for p in lines[name] if p.sizes[name] not in excluded[name]]
+        if len(values) > 1:  # also where several sizes change together, in step and against it
+            for shares in itertools.islice(
+                itertools.product((0, 0.4, 0.7), repeat=len(values)), 27
+            ):
+                point = {k: own[int(s * len(own))] for k, own, s in zip(lines, values, shares)}
+                probes += filter(None, [self.at(first.sizes | point)])
+        for probe in probes:
+            if probe.form != first.form:
+                name = next(k for k in lines if probe.sizes[k] != first.sizes[k])
+                raise self._unlike(name, first.sizes[name], probe.sizes[name])
+        return list({id(probe): probe for probe in probes}.values())
+
+    def _line(self, name: str, sizes: Sizes) -> list[Probe]:
+        """Along one size, from the smallest up: a Python loop over it shows before it is long."""
+        n, found = sizes[name], list[Probe]()
+        own = {n, n - 1, n + 1, n // 2, n // 4, 2 * n, 3 * n, 5 * n, 64 * n}
+        for value in sorted({*range(1, SMALL + 2), *own, *_FAR, *self._literals()} - {0}):
+            probe = self.at(sizes | {name: value})
+            if probe is None:
+                continue
+            if found and found[-1].sizes[name] > SMALL and probe.form != found[-1].form:
+                raise self._unlike(name, found[-1].sizes[name], value)
+            found.append(probe)
+        return found
+
+    def _literals(self) -> list[int]:
+        """Whole numbers in the user's source, which a size may be compared with."""
+        example = self.at(self.inputs.sizes)
+        origins = example.recording.origins if example and example.run.parts else ()
+        files = {origin[0] for origin in origins if origin} | {self.subject.file or ""}
+        found: set[int] = set()
+        for file in files:
+            with suppress(SyntaxError, ValueError):
+                nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+                values = [node.value for node in nodes if isinstance(node, ast.Constant)]
+                found.update(v for v in values if type(v) is int and SMALL < v < 2**31)
+        return [n + step for n in sorted(found)[:32] for step in (0, 1)]
+
+    def _unlike(self, name: str, one: int, other: int) -> UsageError:
+        low, high = sorted((one, other))
+        return UsageError(
+            f"{name} cannot be free: {self.subject.name} records one graph at {name}={low} and "
+            f"another at {name}={high}. Give the size as a number, with --fixed"
+        )
+
+
+def _form(run: DryRun) -> Any:
+    """With the values of tensors made from Python data, which are no numbers of the recording."""
+    numbers: list[Any] = []
+    result = None
+    with suppress(Unrecordable):
+        result = encode(run.result, [], numbers)
+    made = [x._numpy().tobytes() for key, (x, _) in run.sources.items() if key not in run.keys]
+    structures = [part.recording.structure for part in run.parts]
+    return (*structures, len(run.breaks), result, *numbers, *made)
+
+
+def with_leading_size_free(subject: Subject, inputs: Inputs) -> Inputs | None:
+    """The first input's leading size, shared with as few of the others as must follow it."""
+    leading: dict[int, list[int]] = {}
+    for place, spec in enumerate(inputs.specs):
+        if isinstance(spec, TensorSpec) and spec.shape and isinstance(spec.shape[0], int):
+            leading.setdefault(spec.shape[0], []).append(place)
+    first = next((s for s in inputs.specs if isinstance(s, TensorSpec) and s.shape), None)
+    if first is None or isinstance(first.shape[0], str):
+        return inputs
+    name = next(n for n in ("batch", "leading", "leading_size") if n not in inputs.sizes)
+    for size, places in leading.items():
+        counts = sorted(range(1, len(places) + 1), key=lambda n: 1 < n < len(places) > 7)
+        groups = (group for n in counts for group in itertools.combinations(places, n))
+        for group in itertools.islice(groups, 128 if size else 0):
+            specs = [
+                spec._replace(shape=(name, *spec.shape[1:])) if place in group else spec
+                for place, spec in enumerate(inputs.specs)
+            ]
+            trial = Inputs(specs, {name: size} | inputs.sizes)
+            if len(list(itertools.islice(Prober(subject, trial).nearby(name, trial.sizes), 2))) > 1:
+                return trial
+    return None
+
+
+def result_tensors(result: Any) -> tuple[Any, list[Tensor], list[Any]]:
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    try:
+        return encode(result, tensors, numbers), tensors, numbers
+    except Unrecordable:
+        raise UsageError(
+            "the result must be made of tensors, numbers, tuples, lists and dicts"
+        ) from None

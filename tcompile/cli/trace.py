@@ -1,0 +1,183 @@
+"""`tcompile trace`: runs a script, and reports all that it compiled."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from ..runtime import events
+from ..runtime.counters import stats
+from .describe import Data, describe, heading
+from .errors import print_traceback
+from .joint import Joint, place
+from .stages import printable, short_place
+from .summary import duration, plural, table, title
+
+
+class Trace:
+    """A listener. Its memory grows with what is compiled, and not with the calls."""
+
+    def __init__(self, script: str) -> None:
+        self._script, self._lock = script, threading.Lock()
+        self._compiles: list[events.Event] = []
+        self._breaks: dict[tuple[Any, ...], Data] = {}
+        self._functions: dict[str, Data] = {}
+        self._thread = threading.local()  # has what happened since the present call began
+
+    def __call__(self, event: events.Event) -> None:
+        facts, since = event.facts, vars(self._thread)
+        with self._lock:
+            if event.kind in ("compile", "backward") and "region" in facts:
+                self._compiles.append(event)
+            elif event.kind == "break":
+                key = facts["function"], facts["reason"], facts["file"], facts["line"]
+                self._breaks.setdefault(key, facts | {"count": 0})["count"] += 1
+            elif event.kind == "eager":
+                self._function(facts["function"])["eager"] = facts["reason"]
+            elif event.kind == "run":
+                since["runs"] = [*since.get("runs", ())[-255:], event]
+            elif event.kind == "python":
+                inside = sum(r.seconds for r in since.pop("runs", ()) if r.start >= event.start)
+                function = self._function(facts["function"])
+                function["python_runs"] += 1
+                function["python_seconds"] += event.seconds - inside
+                # Why the Python cannot be skipped may be found out only after it has run.
+                function["captures"] = [*filter(_has_obstacle, function["captures"])][:1]
+                function["captures"].append(facts["capture"])
+
+    def _function(self, name: str) -> Data:
+        blank: Data = {"python_runs": 0, "python_seconds": 0.0, "eager": None, "captures": []}
+        return self._functions.setdefault(name, {"name": name, **blank})
+
+    def run(self, arguments: Sequence[str]) -> int:
+        """The script's exit status."""
+        sys.argv[:] = self._script, *arguments
+        sys.path[0] = os.path.dirname(os.path.realpath(self._script))
+        try:
+            with events.listening(self):
+                runpy.run_path(self._script, run_name="__main__")
+        except SystemExit as stop:
+            if isinstance(stop.code, int | None):
+                return stop.code or 0
+            print(stop.code, file=sys.stderr)
+            return 1
+        except BaseException as error:
+            print_traceback(error)
+            return 130 if isinstance(error, KeyboardInterrupt) else 1
+        return 0
+
+    def content(self, target: str | None, with_kernels: bool) -> Data:
+        """Without a target, the kernels are shown as they were run."""
+        forwards = [event for event in self._compiles if event.kind == "compile"]
+        on_gpu = any(_backend(event) == "triton" for event in forwards)
+        target = target or ("sm_90" if on_gpu else "cpu")
+        names, compiles = dict[Any, str](), []
+        for event in self._compiles:
+            facts, region = event.facts, event.facts["region"]
+            names[region] = facts.get("function") or names.get(facts["forward"], "a function")
+            again = event.kind == "compile" and facts["cause"] is not None
+            compiles.append(
+                {
+                    "function": names[region],
+                    "kind": "recompile" if again else event.kind,
+                    "cause": facts.get("cause"),
+                    "seconds": event.seconds,
+                    "launches": len(getattr(region.plan, "launches", ())) or None,
+                    **place(next(filter(None, (n.origin for n in region.graph.nodes())), None)),
+                }
+            )
+        functions = [self._described(function) for function in self._functions.values()]
+        return heading(os.path.basename(self._script), target) | {
+            "compiles": compiles,
+            "breaks": [*self._breaks.values(), *_dynamo_breaks()],
+            "functions": functions,
+            "stats": stats(),
+            "replayed": next(filter(None, (f["replayed"] for f in functions)), None),
+            "guards": [g for e in forwards for g in e.facts["region"].context.sizes.guards],
+            "graphs": [self._graph(event, target) for event in forwards if with_kernels],
+        }
+
+    def _described(self, function: Data) -> Data:
+        obstacle = next((str(c.obstacle) for c in function["captures"] if c.obstacle), None)
+        return {k: v for k, v in function.items() if k != "captures"} | {"replayed": obstacle}
+
+    def _graph(self, event: events.Event, target: str) -> Data:
+        region = event.facts["region"]
+        backwards = (e.facts["region"] for e in self._compiles if e.facts.get("forward") is region)
+        return {
+            "function": event.facts["function"],
+            "cause": event.facts["cause"],
+            **describe(Joint(region, next(backwards, None), target), target),
+        }
+
+
+def _has_obstacle(capture: Any) -> bool:
+    return capture.obstacle is not None
+
+
+def _backend(event: events.Event) -> str | None:
+    return getattr(getattr(event.facts["region"].plan, "executor", None), "backend", None)
+
+
+def _dynamo_breaks() -> Iterator[Data]:
+    """Under `torch.compile`, PyTorch splits a function before the back end sees it."""
+    for found in getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", ()):
+        frame = found.user_stack[-1] if found.user_stack else None
+        yield {
+            "function": frame.name if frame else "a function",
+            "reason": "Dynamo: " + found.reason.strip().partition("\n")[0],
+            **place((frame.filename, frame.lineno) if frame else None),
+            "count": None,
+        }
+
+
+def report(content: Data) -> Iterator[RenderableType]:
+    compiles, breaks = content["compiles"], content["breaks"]
+    again = sum(entry["kind"] == "recompile" for entry in compiles)
+    seconds = duration(sum(entry["seconds"] for entry in compiles))
+    yield title(
+        printable(content["function"]),
+        f": {plural(len(compiles), 'graph')} compiled in {seconds}, {plural(again, 'recompile')}, "
+        f"{plural(len(breaks), 'break')}, {plural(content['stats']['fallbacks'], 'fallback')}",
+    )
+    rows = table("function", "event", "starts at", ">launches", ">time", "cause")
+    usual = {"compile": "first call", "backward": "first need of these gradients"}
+    for entry in compiles:
+        rows.add_row(
+            Text(printable(entry["function"]), "cyan"),
+            Text(entry["kind"], "yellow" * (entry["kind"] == "recompile")),
+            Text(short_place(entry), "green"),
+            str(entry["launches"] or ""),
+            duration(entry["seconds"]),
+            Text(printable(entry["cause"] or usual[entry["kind"]])),
+        )
+    if compiles:
+        yield from (title("Compiles"), rows)
+    rows = table("function", "line", ">times", "reason")
+    for entry in breaks:
+        rows.add_row(
+            Text(printable(entry["function"]), "cyan"),
+            Text(short_place(entry), "green"),
+            str(entry["count"] or ""),
+            Text(printable(entry["reason"])),
+        )
+    if breaks:
+        yield from (title("Breaks"), rows)
+    rows = table("function", ">runs", ">time", "why it runs on every call")
+    for entry in content["functions"]:
+        eager = entry["eager"] and f"operators run one by one, since {entry['eager']}"
+        rows.add_row(
+            Text(printable(entry["name"]), "cyan"),
+            str(entry["python_runs"]),
+            duration(entry["python_seconds"]),
+            Text(printable("; ".join(filter(None, [entry["replayed"], eager])))),
+        )
+    if content["functions"]:
+        yield from (title("Python", ": calls that could not skip it, kernels' time aside"), rows)

@@ -1,0 +1,132 @@
+"""Run as a script, with tcompile unimportable: an exported function against PyTorch."""
+
+import copy
+import importlib
+import json
+import sys
+import traceback
+
+sys.modules["tcompile"] = None
+
+import exported_programs  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from torch.utils._pytree import tree_flatten, tree_map  # noqa: E402
+
+
+def normal(*shape, dtype=torch.float32, grad=True):
+    return torch.randn(shape).to(dtype).requires_grad_(grad)
+
+
+def agree(exported, *args, tolerance=2e-5, oracle=None, weights=()):
+    """Values, and gradients twice: the second time shows that nothing saved was overwritten."""
+    oracle = oracle or getattr(exported_programs, exported.__name__)
+    (got, structure), (wanted, expected) = (
+        tree_flatten(exported(*args, *weights[:1])),
+        tree_flatten(oracle(*args)),
+    )
+    assert structure == expected
+    roots = [n for n, x in enumerate(wanted) if getattr(x, "requires_grad", False)]
+    seeds = tree_map(torch.randn_like, [wanted[n] for n in roots])
+    for side, module in zip((got, wanted), weights or (None, None)):
+        leaves = [x for x in args if getattr(x, "requires_grad", False)]
+        leaves += module.parameters() if module else ()
+        for _ in range(2):
+            side += torch.autograd.grad([side[n] for n in roots], leaves, seeds, retain_graph=True)
+    for a, b in zip(got, wanted, strict=True):
+        if torch.is_tensor(b):
+            scale = max(1.0, float(b.detach().abs().nan_to_num(0, 0, 0).max()))
+            torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * scale)
+        else:
+            assert a == b
+
+
+def norm_mlp(f):
+    gain, weight = normal(16), normal(24, 16)
+    for batch in (1, 8, 16, 24, 150):
+        agree(f, normal(batch, 16), gain, weight)
+    agree(f, normal(16, 5).t(), gain, weight)
+    for error, text, args in [
+        (ValueError, r"x must have the shape \[batch=8, 16\]", (normal(8, 15), gain, weight)),
+        (ValueError, "gain must have the shape", (normal(8, 16), normal(1, 16), weight)),
+        (TypeError, "float32, not torch.float64", (normal(8, 16).double(), gain, weight)),
+        (TypeError, "must be a tensor", (normal(8, 16), 1.0, weight)),
+        (ValueError, "no kernels", (normal(0, 16), gain, weight)),
+    ]:
+        with pytest.raises(error, match=text):
+            f(*args)
+    changed = f(normal(8, 16), gain, weight).mul_(2)  # as in PyTorch, softmax saved its result
+    with pytest.raises(RuntimeError, match="inplace"):
+        changed.sum().backward()
+
+
+def by_size(f):
+    for batch in (1, 2, 3, 11, 70):
+        agree(f, normal(batch, 16))
+
+
+def loss(f):
+    for batch in (1, 5, 40):
+        agree(f, normal(batch, 10), torch.randint(10, (batch,)), 0.1)
+    with pytest.raises(IndexError):
+        f(normal(2, 10), torch.tensor([1, 10]), 0.1)
+    with pytest.raises(ValueError, match=r"smoothing was 0\.1"):
+        f(normal(2, 10), torch.tensor([1, 2]), 0.2)
+    with pytest.raises(ValueError, match="labels must have the shape"):
+        f(normal(2, 10), torch.tensor([1, 2, 3]), 0.1)
+
+
+def many(f):
+    agree(f, normal(5, 4), normal(5, 4, grad=False))
+    with pytest.raises(ValueError, match="no gradient was exported"):
+        f(normal(5, 4), normal(5, 4))
+
+
+def attention(f):
+    for batch, length in ((2, 32), (1, 7), (3, 70), (2, 1)):
+        agree(f, *(normal(batch, 2, length, 16) for _ in range(3)))
+
+
+def tied_loss(f):
+    for batch in (6, 40):
+        agree(f, normal(batch, 16), normal(300, 16), torch.randint(300, (batch,)))
+
+
+def half(f):
+    agree(f, *(normal(n, 16, dtype=torch.bfloat16) for n in (5, 16)), tolerance=2e-2)
+
+
+def product(f):
+    agree(f, normal(3, 5), normal(4))
+
+
+def wide(f):
+    agree(f, normal(7, 4, dtype=torch.float64), tolerance=1e-13)
+
+
+def dropout(f):
+    x = normal(40, 50)
+    first, second = f(x), f(x)
+    assert 0.4 < (first == 0).float().mean() < 0.6 and not torch.equal(first, second)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], (first != 0) * 2.0)
+
+
+def Net(f):
+    theirs = exported_programs.Net()
+    ours = copy.deepcopy(theirs)
+    for batch in (4, 50):
+        agree(f, normal(batch, 6), oracle=theirs, weights=(ours, theirs), tolerance=1e-4)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+if __name__ == "__main__":
+    folder, *names = sys.argv[1:]
+    sys.path.append(folder)
+    failures = {}
+    for name in names:
+        torch.manual_seed(0)
+        try:
+            globals()[name](getattr(importlib.import_module(f"exported_{name}"), name))
+        except BaseException:
+            failures[name] = traceback.format_exc()
+    print(json.dumps(failures))

@@ -1,0 +1,80 @@
+"""Written for PyTorch, which runs these as the oracle. `export` reads them as tcompile's."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+TABLE = torch.tensor([0.5, -1.0, 2.0, float("inf")])
+
+
+def norm_mlp(x, gain, weight):
+    return F.gelu(F.linear(F.rms_norm(x, (16,), gain, 1e-6), weight)).softmax(-1)
+
+
+def by_size(x):
+    n = x.shape[0]
+    return (x / n + x * n**-0.5).sum(0) / math.sqrt(n * 16) + x[: (n + 1) // 2].sum() / (n + 1)
+
+
+def loss(logits, labels, smoothing):
+    return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+
+
+def many(x, y):
+    h = (x * y).tanh()
+    return {"h": h, "part": [h.t()[1:], x], "best": h.argmax(1), "n": (3, None, "'\n")}
+
+
+def attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def tied_loss(hidden, table, labels):
+    return F.cross_entropy(hidden @ table.T, labels)
+
+
+def half(x, weight):
+    return F.silu(x @ weight) * 0.37
+
+
+def product(x, torch):
+    return (x.prod(1, keepdim=True) + torch).minimum(TABLE)
+
+
+def wide(x):
+    return x.exp().sum(0) / x.shape[0]
+
+
+def dropout(x):
+    return F.dropout(x, 0.5)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(6, 5), nn.BatchNorm1d(5)
+
+    def forward(self, x):
+        return self.norm(self.first(x)).relu()
+
+
+def clamped(x):
+    return x / min(x.shape[0], 512)
+
+
+def branching(x):
+    return x + 1 if len(x) == 77 else x - 1
+
+
+def looping(x):
+    return sum(x[i] for i in range(len(x)))
+
+
+def as_data(x):
+    return x / torch.tensor(float(len(x)))
+
+
+def breaking(x):
+    return x * x.sum().item()

@@ -1,0 +1,103 @@
+import importlib.util
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+from command import environment, refused, tcompile
+from support import run_python
+
+from tcompile.cli import formulas
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+HERE = Path(__file__).parent
+PROGRAMS = HERE / "exported_programs.py"
+QUICK = {
+    "norm_mlp": "f32[8,16]:grad f32[16]:grad f32[24,16]:grad",
+    "by_size": "f32[8,16]:grad",
+    "loss": "f32[8,10]:grad i64[8] 0.1",
+    "many": "f32[8,4]:grad f32[8,4]",
+}
+LONG = {
+    "attention": " ".join(["f32[2,2,length=32,16]:grad"] * 3),
+    "tied_loss": "f32[8,16]:grad f32[300,16]:grad i64[8]",
+    "half": "bf16[16,16]:grad bf16[16,16]:grad",
+    "product": "f32[8,5]:grad f32[4]:grad",
+    "wide": "f64[8,4]:grad",
+    "dropout": "f32[8,50]:grad",
+    "Net": "f32[8,6]:grad",
+}
+
+
+@pytest.mark.parametrize("cases", [QUICK, pytest.param(LONG, marks=pytest.mark.long)])
+def test_exported_files_stand_alone_and_equal_pytorch(cases, tmp_path):
+    for name, inputs in cases.items():
+        file = tmp_path / f"exported_{name}.py"
+        tcompile("export", f"{PROGRAMS}:{name}", "-i", *inputs.split(), "-o", file)
+    env = environment({"TRITON_INTERPRET": "1"})
+    done = run_python(HERE / "check_exported.py", tmp_path, *cases, env=env)
+    failures = json.loads(done.stdout)
+    assert not failures, "\n".join(failures.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("clamped", "a number given to div at exported_programs.py"),
+        ("branching", "another at batch=77"),
+        pytest.param("looping", "batch cannot be free", marks=pytest.mark.long),
+        pytest.param("as_data", "batch cannot be free", marks=pytest.mark.long),
+        pytest.param("breaking", "is not one graph", marks=pytest.mark.long),
+    ],
+)
+def test_what_cannot_be_derived_is_refused_and_never_frozen(name, cause, tmp_path):
+    file = tmp_path / "out.py"
+    done = tcompile("export", f"{PROGRAMS}:{name}", "-i", "f32[8,4]", "-o", file, status=2)
+    assert cause in done.stderr.splitlines()[-1] and not file.exists()
+
+
+def test_names_stay_text_and_the_source_is_not_overwritten(tmp_path):
+    source = tmp_path / 'a"""\nimport b #.py'
+    source.write_text(text := "def max(x):\n    return x * 2  # '''\n")
+    arguments = "export", f"{source}:max", "-i", "f32[4]", "--fixed", "-o"
+    assert "being read" in refused(*arguments, source) and source.read_text() == text
+    tcompile(*arguments, tmp_path / "out.py")
+    exported = (tmp_path / "out.py").read_text()
+    compile(exported, "out.py", "exec")
+    assert "\nimport b" not in exported and "def max(x)" in exported
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda b, t: b * (t - 1),
+        lambda b, t: (3 * t + 2) // 4,
+        lambda b, t: 1 / (b * t),
+        lambda b, t: 0.1 / math.sqrt(t),
+        lambda b, t: 1 / (b - 1),
+        lambda b, t: math.log(t),
+    ],
+)
+def test_a_formula_holds_beyond_its_points(rule):
+    values = (2, 3, 4, 5, 6, 7, 8, 9, 33, 1000, 4099)
+    points = [{"b": n, "t": 16} for n in values] + [{"b": 4, "t": n} for n in values]
+    found = formulas.formula([rule(**p) for p in points], points, ["t - 1"])
+    assert formulas.evaluate(found, {"b": 321, "t": 54}) == pytest.approx(rule(321, 54), rel=1e-11)
+
+
+def test_shortened_conditions_mean_the_same():
+    rng = random.Random(0)
+    sides = ["n", "(n + 31) // 32", "4 * ((n + 7) // 8)", "n * m", "3 * n * m", "64 // n", "n % 4"]
+    for _ in range(150):
+        conditions = [
+            f"{rng.choice(['', 'not '])}{rng.choice(sides)} "
+            f"{rng.choice(['<', '<=', '==', '>', '>=', '!='])} {rng.choice([0, 1, 2, 8, 40, 90])}"
+            for _ in range(3)
+        ]
+        before, after = (
+            compile(" and ".join(each), "", "eval")
+            for each in (conditions, formulas.simplified(conditions))
+        )
+        for n in range(1, 100):
+            assert eval(before, {"n": n, "m": 2}) == eval(after, {"n": n, "m": 2}), conditions
