@@ -120,6 +120,10 @@ class Body:
         counter = expr.args[-1].index if expr.args[-1].op is P.Iota else None
         if expr.op is P.Random and counter is not None and same(counter.stride(self.vector), 1):
             return f"random_from({args[0]}, {self.address(counter, names)})"
+        if expr.op is P.Pow and expr.dtype is float32 and _is_finite_constant(expr.args[1]):
+            exponent = expr.args[1].params[0]
+            if exponent in range(-15, 16):
+                return f"whole_pow_f32({args[0]}, {int(exponent)})"
         operands = {x.dtype for x in expr.args} - {bool_}
         if expr.op in (P.Where, P.Neg, P.Abs) and expr.dtype.is_half and operands == {expr.dtype}:
             return apply(expr.op, float32, args, float32)  # there is nothing to round

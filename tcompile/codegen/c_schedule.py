@@ -23,6 +23,7 @@ SHORT_SUM = 64  # additions in a lane, after which a float32 sum moves on into a
 SHORT_ROW = 16  # up to here, a row costs more to combine than its columns cost to gather
 WORTH_OVERLAPPING = 1 << 19  # elements; a smaller kernel would not repay the longer build
 LONG_CHAIN = 16  # instructions
+LONGEST_STEP = 256  # statements; more would take long to build
 ROUNDING = 4  # instructions, for a half type
 LOOK_AHEAD = 512  # elements
 TILE = 64  # as in runtime/c/vector.h
@@ -87,9 +88,8 @@ class Schedule:
         wide = [e for e in exprs if e.dtype.itemsize == 8 and e.op is not P.Iota]
         if any(e.axes & self.vector.axes for e in wide):
             return 1  # these already take two registers
-        copies = 4 if len(exprs) <= 64 else 2 if len(exprs) <= 128 else 1
-        step = copies * WIDEST_VECTOR
-        return copies if extent >= 4 * step or extent % step < WIDEST_VECTOR <= extent else 1
+        fitting = (n for n in (4, 2) if 4 * (extent % (n * WIDEST_VECTOR)) <= extent)
+        return next((n for n in fitting if n * len(exprs) <= LONGEST_STEP), 1)
 
     def _choose_row_copies(self) -> int:
         if not self.across or any(map(self._is_gathered, self.kernel.loads)):

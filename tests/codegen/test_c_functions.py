@@ -66,7 +66,7 @@ def test_error_in_ulps(name, points):
 
 def assert_within_ulps(got, expected, bound):
     with np.errstate(all="ignore"):
-        rounded = expected.astype(np.float32)
+        rounded = expected.astype(got.dtype)
         ordinary = np.isfinite(rounded)
         error = np.abs(got - expected)[ordinary] / np.spacing(np.abs(rounded[ordinary]))
     assert error.max() <= bound
@@ -74,21 +74,48 @@ def assert_within_ulps(got, expected, bound):
     np.testing.assert_array_equal(np.signbit(got[ordinary]), np.signbit(rounded[ordinary]))
 
 
-def test_error_of_pow_in_ulps(points):
+@pytest.mark.parametrize(
+    ("name", "exact", "bound"),
+    [("pow", np.power, 2.0), ("atan2", np.arctan2, 2.5), ("fmod", np.fmod, 0.0)],
+)
+def test_error_in_ulps_with_two_operands(name, exact, bound, points):
     rng = np.random.default_rng(1)
     special = np.array([*SPECIAL, 2, -2, 3, -3, 0.5, -0.5, 2.0**24 - 1, 2.0**31, 1 + 2.0**-23])
     pairs = [
         (np.repeat(special, len(special)), np.tile(special, len(special))),
         (points, rng.permutation(points)),
         (points, rng.integers(-9, 9, len(points))),
-        (rng.uniform(0.5, 2, 100_000), rng.uniform(-260, 260, 100_000)),  # errors are magnified
+        (rng.uniform(0.5, 2, 100_000), rng.uniform(-260, 260, 100_000)),  # pow magnifies errors
+        (rng.integers(2**27, size=100_000) * 0.3, np.full(100_000, 0.3)),  # nearly whole multiples
     ]
     with np.errstate(all="ignore"):
         x, y = (np.concatenate(side, dtype=np.float32, casting="unsafe") for side in zip(*pairs))
         x, y = (np.where(np.isnan(each), np.nan, each) for each in (x, y))  # only quiet ones
-        expected = np.power(x.astype(np.float64), y.astype(np.float64))
-    got = tcompile.compile(tcompile.pow, backend="c")(*map(tcompile.from_numpy, (x, y)))
-    assert_within_ulps(got.numpy(), expected, 2.0)
+        expected = exact(x.astype(np.float64), y.astype(np.float64))
+    got = tcompile.compile(getattr(tcompile, name), backend="c")(*map(tcompile.from_numpy, (x, y)))
+    assert_within_ulps(got.numpy(), expected, bound)
+
+
+def test_small_whole_powers_are_rounded_once(points):
+    exponents = 4, 5.0, 15, -3, -14
+    powers = tcompile.compile(lambda x: [x**n for n in exponents], backend="c")
+    for n, got in zip(exponents, powers(tcompile.from_numpy(points))):
+        with np.errstate(all="ignore"):
+            assert_within_ulps(got.numpy(), points.astype(np.float64) ** n, 0.501)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="it needs a wider float to go by")
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sqrt"])
+def test_error_in_ulps_in_float64(name):
+    rng, (exact, bound) = np.random.default_rng(0), FUNCTIONS[name]
+    any_bits = rng.integers(2**64, size=30_000, dtype=np.uint64).view(np.float64)
+    edges = [5e-324, 2.0**-1022, 709.78, 709.79, -708.5, -745.1, -745.2, 40, -1 + 2.0**-53]
+    x = np.concatenate(
+        [SPECIAL, edges, any_bits, rng.normal(0, 2, 50_000), rng.uniform(-750, 715, 20_000)]
+    )
+    got = tcompile.compile(getattr(tcompile, name), backend="c")(tcompile.from_numpy(x))
+    with np.errstate(all="ignore"):
+        assert_within_ulps(got.numpy(), exact(x.astype(np.longdouble)), bound)
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])

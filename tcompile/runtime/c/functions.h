@@ -1,26 +1,14 @@
 /* The pointwise primitives on vectors, named <primitive>_<register type>.
  *
  * The float32 polynomials are minimax fits; tests/codegen/test_c_functions.py holds their error in ulps.
- * What has no vector form here calls libm for each lane.
  */
 #ifndef TCOMPILE_FUNCTIONS_H
 #define TCOMPILE_FUNCTIONS_H
-#include "vector.h"
+#include "functions_f64.h"
 
 #define INF __builtin_inff()
 #define SIGN_BIT ((i32)0x80000000)
 #define F(x) splat_f32(x)
-
-#define BY_LANE(name, T, expression)                                                               \
-    INLINE v##T name##_##T(v##T a) { LANES(W) a[l] = expression; return a; }
-#define BY_LANE2(name, T, expression)                                                              \
-    INLINE v##T name##_##T(v##T a, v##T b) { LANES(W) a[l] = expression; return a; }
-#define LIBM(name, function) BY_LANE(name, f64, __builtin_##function(a[l]))
-#define LIBM2(name)                                                                                \
-    BY_LANE2(name, f32, __builtin_##name##f(a[l], b[l])) BY_LANE2(name, f64, __builtin_##name(a[l], b[l]))
-LIBM(abs, fabs) LIBM(floor, floor) LIBM(round, rint) LIBM(sqrt, sqrt) LIBM(exp, exp) LIBM(expm1, expm1)
-LIBM(log, log) LIBM(log1p, log1p) LIBM(tanh, tanh) LIBM(erf, erf) LIBM(sin, sin) LIBM(cos, cos)
-BY_LANE2(pow, f64, __builtin_pow(a[l], b[l])) LIBM2(atan2) LIBM2(fmod)
 
 /* `at_most` and `at_least` keep a NaN in x. */
 #ifdef AVX2
@@ -43,10 +31,8 @@ INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & ~SIGN_BIT); }
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vi32)size | ((vi32)x & SIGN_BIT)); }
 INLINE vf32 maximum_f32(vf32 a, vf32 b) { return (vf32)((vi32)at_least(a, b) | (b != b)); }
 INLINE vf32 minimum_f32(vf32 a, vf32 b) { return (vf32)((vi32)at_most(a, b) | (b != b)); }
-#define EXTREMES(T)                                                                                \
-    INLINE v##T maximum_##T(v##T a, v##T b) { return select_##T(less_##T(a, b) | not_equal_##T(b, b), b, a); } \
-    INLINE v##T minimum_##T(v##T a, v##T b) { return select_##T(less_##T(b, a) | not_equal_##T(b, b), b, a); }
-EXTREMES(f64) EXTREMES(i32) EXTREMES(i64)
+INLINE vi32 maximum_i32(vi32 a, vi32 b) { return select_i32(a < b, b, a); }
+INLINE vi32 minimum_i32(vi32 a, vi32 b) { return select_i32(b < a, b, a); }
 
 /* The kernel reports a zero divisor; these only have to keep the processor from trapping. */
 INLINE i64 whole_power(i64 base, i64 exponent) {
@@ -137,10 +123,42 @@ INLINE vf32 log1p_f32(vf32 x) {
     return with_sign_of(__builtin_expect(any(unusual(u)), 0) ? with_special_logs(y, u) : y, x);
 }
 
-static __attribute__((noinline, unused)) vf32 pow_by_lane(vf32 a, vf32 b) {
-    LANES(W) a[l] = __builtin_powf(a[l], b[l]);
-    return a;
+/* libm, for the lanes that the functions below leave to it. */
+#define RARE(name)                                                                                 \
+    static __attribute__((noinline, cold, unused)) vf32 rare_##name(vi32 rare, vf32 a, vf32 b, vf32 y) { \
+        LANES(W) if (rare[l]) y[l] = __builtin_##name##f(a[l], b[l]);                              \
+        return y;                                                                                  \
+    }
+RARE(pow) RARE(fmod) RARE(atan2)
+
+/* Exact: with a quotient this small, the product fits a float64. */
+INLINE vf32 fmod_f32(vf32 x, vf32 y) {
+    vf64 a = CONVERT(abs_f32(x), vf64), b = CONVERT(abs_f32(y), vf64);
+    vf32 rest = with_sign_of(CONVERT(a - CONVERT(CONVERT(a / b, vi32), vf64) * b, vf32), x);
+    vi32 rare = ~((abs_f32(x) < abs_f32(y) * 0x1p27f) & (abs_f32(y) < INF));
+    return __builtin_expect(any(rare), 0) ? rare_fmod(rare, x, y, rest) : rest;
 }
+
+INLINE vf32 atan2_f32(vf32 y, vf32 x) {
+    vi32 steep = abs_f32(x) < abs_f32(y), behind = (vi32)x >> 31;
+    vf32 t = abs_f32(select_f32(steep, x, y) / select_f32(steep, y, x)), s = t * t;
+    vf32 p = mad(mad(F(2.920687788e-03f), s, F(-1.636791159e-02f)), s, F(4.321183639e-02f));
+    p = mad(mad(mad(p, s, F(-7.552212413e-02f)), s, F(1.066600385e-01f)), s, F(-1.421105513e-01f));
+    vf32 angle = mad(mad(mad(p, s, F(1.999377282e-01f)), s, F(-3.333315274e-01f)) * s, t, t);
+    vf32 quarters = select_f32(steep, F(1.f), select_f32(behind, F(2.f), F(0.f)));
+    angle = (vf32)((vi32)angle ^ ((steep ^ behind) & SIGN_BIT));
+    angle = with_sign_of(mad(quarters, F(1.57079637f), mad(quarters, F(-4.37113883e-8f), angle)), y);
+    return __builtin_expect(any(t != t), 0) ? rare_atan2(t != t, y, x, angle) : angle;
+}
+
+/* For a small constant n. In float64, so that only the result is rounded. */
+INLINE vf32 whole_pow_f32(vf32 x, int n) {
+    vf64 base = CONVERT(x, vf64), result = splat_f64(1);
+#define SQUARE_IN(bit) if ((n < 0 ? -n : n) & bit) result *= base; base *= base;
+    SQUARE_IN(1) SQUARE_IN(2) SQUARE_IN(4) SQUARE_IN(8)
+    return CONVERT(n < 0 ? 1 / result : result, vf32);
+}
+
 /* e^(y log |x|), with the exponent in float64: its error is the result's relative error. */
 INLINE vf32 pow_f32(vf32 x, vf32 y) {
     vi32 k, zero = (x == 0.f) & (y > 0.f);
@@ -155,7 +173,7 @@ INLINE vf32 pow_f32(vf32 x, vf32 y) {
     vi32 odd = CONVERT(y, vi32) << 31, whole = round_f32(y) == y;
     vi32 bits = ((vi32)exp_scaled(r + low, biased) & ~zero) | ((vi32)x & odd & whole) | ((x < 0.f) & ~whole);
     vi32 rare = unusual(size) | ~(abs_f32(y) < 0x1p30f);
-    return __builtin_expect(any(rare), 0) ? select_f32(rare, pow_by_lane(x, y), (vf32)bits) : (vf32)bits;
+    return __builtin_expect(any(rare), 0) ? rare_pow(rare, x, y, (vf32)bits) : (vf32)bits;
 }
 
 INLINE vf32 erf_f32(vf32 x) {

@@ -23,6 +23,10 @@
 #define FOUR_LANES(i, n, x) LANE(i, n, x), LANE(i + 1, n, x), LANE(i + 2, n, x), LANE(i + 3, n, x)
 #define LANES(n) for (int l = 0; l < (n); l++)
 #define UNROLLED_LANES(n) _Pragma("GCC unroll 8") LANES(n)
+#define BY_LANE(name, T, expression)                                                               \
+    INLINE v##T name##_##T(v##T a) { LANES(W) a[l] = expression; return a; }
+#define BY_LANE2(name, T, expression)                                                              \
+    INLINE v##T name##_##T(v##T a, v##T b) { LANES(W) a[l] = expression; return a; }
 /* A statement for each lane l below n. */
 #define IF_LANE(i, n, ...) { enum { l = i }; if (l < W && l < (n)) { __VA_ARGS__ } }
 #define TWO_LANES(i, n, ...) IF_LANE(i, n, __VA_ARGS__) IF_LANE(i + 1, n, __VA_ARGS__)
