@@ -49,7 +49,7 @@ class Batch:
     """Slot ~i is input i, and slot i is the result of step i."""
 
     def __init__(self, device: Device) -> None:
-        self.device = device
+        self.device, self.has_run = device, False
         self.inputs: dict[tuple[Storage, Meta, int], int] = {}
         self.steps: list[tuple[Any, ...]] = []
         self.numbers: list[Any] = []
@@ -81,12 +81,14 @@ class Batch:
             slots[view._meta, view._offset] = self.add(primitive, (x,), params, None)
 
     def run(self) -> None:
-        state.batch = None
+        state.batch = None if state.batch is self else state.batch
+        if self.has_run:
+            return
+        self.has_run = True
         alive = [(storage, slot) for ref, slot in self.made if (storage := ref()) is not None]
         for storage, _ in alive:
             storage.owner = None
-        checks = any(step[0] is P.CheckIndex for step in self.steps) if not alive else False
-        if not (alive or self.written or checks):
+        if not (alive or self.written or any(step[0] is P.CheckIndex for step in self.steps)):
             return
         metas = tuple([meta for _, meta, _ in self.inputs])
         work = tuple(self.steps), tuple([slot for _, slot in alive]), self.written, matmul.precision
@@ -184,7 +186,7 @@ class _Graph:
 
 def _batch_for(device: Device, operands: Sequence[Any]) -> Batch:
     batch = state.batch
-    if batch is not None:
+    if batch is not None and not batch.has_run:
         fits = batch.device is device and batch.written is None and len(batch.steps) < MOST_STEPS
         for x in operands:
             if isinstance(x, Tensor) and type(owner := x._storage.owner) is Promise:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,12 +17,16 @@ if TYPE_CHECKING:
     from .cuda_device import Gpu
 
 
+@cache
+def _cuda() -> Any:
+    from . import cuda_device
+
+    return cuda_device
+
+
 def gpu_of(device: Device) -> Gpu:
     """Raises, with what to do, if the machine has no such GPU."""
-    from .cuda_device import open_gpu
-
-    assert device.index is not None
-    return open_gpu(device.index)
+    return _cuda().open_gpu(device.index)
 
 
 def home_of(owner: Any) -> Device:
@@ -67,17 +72,15 @@ def host_bytes(device: Device, address: int, nbytes: int) -> Any:
 
 def gpu_count() -> int:
     """0 if there is no working driver."""
-    from . import cuda_device
-
     try:
-        return cuda_device.count()
+        return _cuda().count()
     except RuntimeError:
         return 0
 
 
 def opened_gpus() -> list[Gpu]:
-    module = sys.modules.get(f"{__package__}.cuda_device")
-    return [] if module is None else list(module.opened.values())
+    is_loaded = f"{__package__}.cuda_device" in sys.modules
+    return list(_cuda().opened.values()) if is_loaded else []
 
 
 def empty_cache() -> None:

@@ -73,3 +73,16 @@ def test_c(case):
 @pytest.mark.parametrize("case", sampled(COMPILED_CASES, 6))
 def test_triton(case):
     check(case, functools.partial(tcompile.compile, backend="triton"))
+
+
+# These name the CPU, or watch the memory of a NumPy array.
+ON_THE_HOST = (
+    "engine.buffers_freed_during_backward",
+    "function.saved_tensors_are_released",
+    "saving.checkpoint_keeps_autocast",
+)
+
+
+@pytest.mark.parametrize("case", sampled([c for c in CASES if c not in ON_THE_HOST], 31))
+def test_on_cuda(case, on_cuda):
+    check(case, tcompile.compile)

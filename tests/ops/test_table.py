@@ -91,6 +91,24 @@ def test_triton(row):
     check_compiled(row, "triton", "float32", 1)
 
 
+ANYWHERE = [row for row in ROWS if "torch.FloatTensor" not in row.code]  # that type is the CPU's
+
+
+@pytest.mark.parametrize("row", sampled(ANYWHERE, 97))
+def test_eager_on_cuda(row, on_cuda):
+    check(row, "float32", 1)
+
+
+@pytest.mark.parametrize("row", sampled(ANYWHERE, 83))
+def test_compiled_on_cuda(row, on_cuda):
+    check_compiled(row, "triton", "float32", 1)
+
+
+@pytest.mark.parametrize("row", sampled(ERRORS, 41))
+def test_errors_on_cuda(row, on_cuda):
+    test_errors(row)
+
+
 @pytest.mark.parametrize("row", ERRORS, ids=str)
 def test_errors(row):
     with pytest.raises(Exception) as expected:

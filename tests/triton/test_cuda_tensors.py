@@ -219,6 +219,24 @@ def test_saved_values_can_wait_on_the_cpu_or_outlive_a_write():
         assert_same(tc.autograd.grad(y, x, tc.ones(3, 4).cuda())[0], (x.detach().cpu() + 1).cos())
 
 
+def test_only_what_is_held_takes_memory():
+    x = normal(tc, 16, 16).cuda().requires_grad_()
+    before = tc.cuda.memory_allocated()
+    y = x.softmax(1)  # whose backward needs only its result
+    assert tc.cuda.memory_allocated() - before == y.nbytes
+    del y
+    assert tc.cuda.memory_allocated() == before
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+def test_memory_is_shared_with_pytorch():
+    theirs = torch.zeros(2, 3, device="cuda", dtype=torch.bfloat16)
+    ours = tc.from_dlpack(theirs.t()).add_(1)
+    torch.from_dlpack(ours).mul_(3)
+    assert theirs.tolist() == ours.t().tolist() == [[3] * 3] * 2
+    assert torch.as_tensor(tc.ones(2).cuda(), device="cuda").tolist() == [1, 1]
+
+
 def test_autocast_is_for_one_kind_of_device():
     here = tc.ones(2, 2)
     there = here.cuda()

@@ -10,6 +10,7 @@ from fuzz.generate import generate
 from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
+from benchmarks.entrants import Contest, Setting
 from benchmarks.workloads import WORKLOADS, make_cotangent, step
 from tcompile.codegen import triton_kernel, triton_matmul, triton_tiles
 from tcompile.codegen.backends import TARGETS
@@ -43,14 +44,20 @@ def places(*shape, end):
     return tc.tensor(np.random.default_rng(0).integers(end, size=shape))
 
 
-@pytest.mark.parametrize("name", sampled(WORKLOADS, every=5))
-def test_workloads(name, gpu):
-    fn, args = WORKLOADS[name].make(tc, "tiny")
-    cotangent = make_cotangent(tc, fn(*args))
-    compiled = tc.compile(fn, backend="triton", fullgraph=True)
+@pytest.mark.parametrize("name", sampled(WORKLOADS, every=9))
+def test_workloads_on_cuda(name, cuda, compile=tc.compile):
+    contest = Contest(name, Setting("cuda", "tiny", torch_device="cpu"))
+    compiled = compile(contest.ours, fullgraph=True)
     with counted() as rise:
-        assert_same(step(tc, compiled, args, cotangent), step(tc, fn, args, cotangent))
-    assert rise["triton"] > 0 and rise["fallbacks"] == 0
+        got = step(tc, compiled, contest.our_args, contest.our_seed)
+    assert_same(got, contest.entrant("eager").step(), 3e-2 if got[0].itemsize == 2 else 1e-4)
+    assert rise["triton"] > 0 and rise["fallbacks"] == rise["c"] == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_eager_workloads_on_cuda(name, cuda):
+    test_workloads_on_cuda(name, cuda, lambda function, **options: function)
 
 
 def arithmetic(a, b):
