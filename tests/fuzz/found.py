@@ -8,4 +8,7 @@ FOUND = {
         ("v0 = xp.cat([a1, a0], 1)",),
         ("v0",),
     ),
+    "a padded empty tensor gets its gradient": Program(
+        {"a0": Input((1, 0), grad="leaf")}, ("v0 = F.pad(a0, (0, 1))",), ("v0",)
+    ),
 }

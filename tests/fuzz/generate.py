@@ -109,6 +109,8 @@ class Grower:
     def line_reduce(self, x):
         rng, rank = self.rng, self.values[x].ndim
         dims = rng.sample(range(rank), rng.randint(1, rank))
+        if self.dtype(x) not in FLOATS and 0 in self.shape(x):
+            return f"{x}.sum({dims})"  # PyTorch checks the others' dtypes only if there are elements
         return rng.choice(REDUCTIONS).format(x=x, dims=dims, dim=dims[0], keep=rng.random() < 0.7)
 
     line_reduce_again = line_reduce
@@ -160,7 +162,7 @@ class Grower:
         if dtype not in FLOATS:
             raise TypeError("layers take floats")
         kind, size, step = rng.random(), rng.randint(1, 3), rng.randint(1, 2)
-        if kind < 0.25:
+        if kind < 0.25 and shape[-2]:  # without channels in, PyTorch gives none out
             weight = self.input([rng.choice(SIZES[1:8]), shape[-2], size], dtype)
             return f"F.conv1d({x}, {weight} / 4, stride={step}, padding={rng.randint(0, 1)})"
         if kind < 0.5:
