@@ -27,7 +27,7 @@ def _cropped(x: Tensor, dim: int, before: int, after: int) -> Tensor:
 
 
 def _joined(pieces: list[Tensor], dim: int) -> Tensor:
-    filled = [piece for piece in pieces if piece.shape[dim] != 0] or pieces[:1]
+    filled = [x for x in pieces if x.shape[dim] != 0 or x.requires_grad] or pieces[:1]
     return filled[0] if len(filled) == 1 else apply(P.Cat, filled, dim)
 
 

@@ -110,7 +110,9 @@ class Grower:
         rng, rank = self.rng, self.values[x].ndim
         dims = rng.sample(range(rank), rng.randint(1, rank))
         if self.dtype(x) not in FLOATS and 0 in self.shape(x):
-            return f"{x}.sum({dims})"  # PyTorch checks the others' dtypes only if there are elements
+            return (
+                f"{x}.sum({dims})"  # PyTorch checks the others' dtypes only if there are elements
+            )
         return rng.choice(REDUCTIONS).format(x=x, dims=dims, dim=dims[0], keep=rng.random() < 0.7)
 
     line_reduce_again = line_reduce
