@@ -34,6 +34,8 @@ class BackwardPass:
     ) -> None:
         outer = state.backward_pass
         self.depth: int = 1 if outer is None else outer.depth + 1
+        # To be called when the outermost pass has ended.
+        self.afterwards: list[Callable[[], None]] = [] if outer is None else outer.afterwards
         self.is_selective = targets is not None
         self.accumulate_grad = accumulate_grad
         self.sinks = {edge for edge in targets or () if edge in barriers}
@@ -143,6 +145,8 @@ def run_backward(
             this.run(keep_graph, ran)
         else:
             _on_a_fresh_stack(lambda: this.run(keep_graph, ran))
+        for callback in this.afterwards if this.depth == 1 else ():
+            callback()
     finally:
         state.grad_enabled, state.inference, state.autocast, state.backward_pass = modes
         state.operator = caller
