@@ -31,7 +31,6 @@ from .prepare import Realize
 from .target import ChunkSizes
 
 REWRITE = "chunked loss"
-_ROW_STEP = 24  # a chunk of a multiple of this many rows fills the CPU's tiles
 
 
 def chunk_losses(graph: Graph, sizes: ChunkSizes, notes: list[Note]) -> Graph:
@@ -61,12 +60,18 @@ class _Rewrite:
         self.loss, self.build = loss, Builder()
         self.new = {node: node for node in graph.inputs}
         self.products: set[Node] = set()
-        self._graph, self._passes_made = graph, 0
-        size = loss.rows // count
-        if isinstance(size, int) and size > 4 * _ROW_STEP:
-            size = min(size + -size % _ROW_STEP, (loss.rows - 2) // (count - 1))
-        self._ranges = [(n * size, size) for n in range(count - 1)]
-        self._ranges.append(((count - 1) * size, loss.rows - (count - 1) * size))
+        self._graph, self._count, self._passes_made = graph, count, 0
+
+    def _ranges(self, number: int) -> list[tuple[int, int]]:
+        """Each pass has other ranges. Equal nodes would be shared, and stay in memory meanwhile."""
+        rows, count = self.loss.rows, self._count
+        size = rows // count
+        if isinstance(size, int) and size > 96:  # whole tiles of the matmuls
+            size += -size % (128 if size >= 1024 else 24)
+            count = min(count, -(-(rows - 1) // size))
+        size -= number
+        last = (count - 1) * size
+        return [*((n * size, size) for n in range(count - 1)), (last, rows - last)]
 
     def graph(self) -> Graph:
         for node in self._graph.nodes():
@@ -103,8 +108,8 @@ class _Rewrite:
             nodes |= fed
             stack += fed
         pieces: dict[Node, list[Node]] = {node: [] for node in exits}
-        for start, length in self._ranges:
-            chunk = _Chunk(self, number, start, length)
+        for start, length in self._ranges(number):
+            chunk = _Chunk(self, start, length)
             for node in sorted(nodes, key=lambda node: node.age):
                 self.build.origin = node.origin
                 if node in pieces:
@@ -159,9 +164,9 @@ class _Chunk:
     """Some rows of each value, as a matrix. A value of some part of the rows has copies of its
     own rows in place of the others, so that all chunks line up."""
 
-    def __init__(self, rewrite: _Rewrite, number: int, start: int, length: int) -> None:
+    def __init__(self, rewrite: _Rewrite, start: int, length: int) -> None:
         self.rewrite, self.loss, self.build = rewrite, rewrite.loss, rewrite.build
-        self.number, self.start, self.length = number, start, length
+        self.start, self.length = start, length
         self.values: dict[Node, Node] = {}
 
     def compute(self, node: Node) -> None:
@@ -203,10 +208,7 @@ class _Chunk:
         rows, weight = map(self._matrix, node.inputs)
         if place.column != len(node.shape) - 1:
             rows, weight = self._transposed(weight), self._transposed(rows)
-        rows = self._rows(rows)
-        if self.number:  # an equal matmul would be the first pass's, kept in memory till now
-            rows = self.build(Realize, [rows], self.number)
-        product = self.build(P.Matmul, [rows, weight])
+        product = self.build(P.Matmul, [self._rows(rows), weight])
         self.rewrite.products.add(product)
         return product
 
@@ -324,7 +326,7 @@ class _Chunk:
             x = self._transposed(x) if first == adds_up else x
             value = build(P.Matmul, [x, other] if first else [other, x])
             if adds_up and before is not None:
-                return build(Realize, [build(P.Add, [before, value])], "so far")
+                return self._so_far(build(P.Add, [before, value]))
             return value
         if node.op.kind is Kind.REDUCE:
             value = self._reduced(node, x, place, before if adds_up else None)
@@ -334,7 +336,7 @@ class _Chunk:
             row, column, here = self._looked_up(node, place)
             value = build(P.Gather, [x, row, column], (None, None), node.shape)
             value = value if before is None else build(P.Where, [here, value, before])
-            return build(Realize, [value], "so far")
+            return self._so_far(value)
         else:
             value = self._gathered(node, x, place)
         if node in self.loss.per_row:
@@ -351,7 +353,12 @@ class _Chunk:
             neutral = build.constant(P.identity(node.op, x.dtype), x.dtype)
             x = build(P.Where, [self._in_part(place.part)[1], x, neutral])
         value = build(node.op, [x], (0,))
-        return value if before is None else build(P.COMBINE[node.op], [before, value])
+        value = value if before is None else build(P.COMBINE[node.op], [before, value])
+        return self._so_far(value)
+
+    def _so_far(self, total: Node) -> Node:
+        """Fused with the next chunk's step, it would have every chunk in memory at once."""
+        return self.build(Realize, [total], "so far")
 
     def _gathered(self, node: Node, x: Node, place: Place) -> Node:
         build, (table, index) = self.build, node.inputs

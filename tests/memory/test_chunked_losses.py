@@ -9,6 +9,7 @@ from footprint import peak_of, report, step
 from support import assert_same, normal, sampled
 
 import tcompile as tc
+from tcompile.cli import dry
 from tcompile.codegen import backends, planner
 from tcompile.codegen.target import ChunkSizes
 
@@ -37,13 +38,13 @@ def flat(xp, h, w, b, y):
 
 
 def weighted(xp, h, w, b, y):
-    logits = xp.nn.functional.linear(h, w, b).view(-1, VOCAB)
+    logits = xp.nn.functional.linear(h, w, b).view(-1, len(w))
     return xp.nn.functional.cross_entropy(logits, y.view(-1), b.detach().exp(), label_smoothing=0.1)
 
 
 def shifted(xp, h, w, b, y):
     logits = xp.nn.functional.linear(h, w, b)[:, :-1].contiguous()
-    return xp.nn.functional.cross_entropy(logits.view(-1, VOCAB), y[:, 1:].reshape(-1))
+    return xp.nn.functional.cross_entropy(logits.view(-1, len(w)), y[:, 1:].reshape(-1))
 
 
 def z_loss(xp, h, w, b, y):
@@ -100,7 +101,7 @@ def with_accuracy(xp, h, w, b, y):
 
 
 def sigmoids(xp, h, w, b, y):
-    targets = (xp.arange(VOCAB) == y[..., None]).to(h.dtype)
+    targets = (xp.arange(len(w)) == y[..., None]).to(h.dtype)
     return xp.nn.functional.binary_cross_entropy_with_logits(h @ w.T + b, targets)
 
 
@@ -242,6 +243,18 @@ def test_no_matmul_is_added_and_the_logits_are_never_whole():
     flops = sum(k["flops"] for k in graph["forward"] + graph["backward"] if "matmul" in k["name"])
     assert flops == pytest.approx(3 * 2 * 2048 * 64 * 32000, rel=0.01)
     assert graph["peak_bytes"] < 2048 * 32000 * 4 / 4
+
+
+@pytest.mark.parametrize("spelling", sampled(SPELLINGS, 2, name))
+@pytest.mark.parametrize(("target", "length"), [("c", 301), ("triton", 3001)])
+def test_no_spelling_has_its_logits_whole(spelling, target, length):
+    """Planned for a target, and neither built nor run."""
+    length *= 1 + 9 * (spelling is contrastive and target == "c")
+    h, w, b = (tc.empty(s, requires_grad=True) for s in [(2, length, 8), (20011, 8), (20011,)])
+    (part,) = dry.DryRun(spelling, (tc, h, w, b, tc.zeros(2, length, dtype=tc.int64))).parts
+    region = dry.Options("cpu" if target == "c" else "sm_90").compile(part).region
+    columns = 2 * length if spelling is contrastive else len(w)
+    assert region.peak_bytes(dry.backward_of(region), {}) < 0.7 * 2 * length * columns * 4
 
 
 def test_the_real_peak():
