@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from support import assert_same
 
 import tcompile
 
@@ -151,3 +152,14 @@ def test_long_sums_stay_accurate(shape, dim):
     values = np.random.default_rng(0).uniform(1, 2, shape).astype(np.float32)
     got = tcompile.compile(lambda x: x.sum(dim), backend="c")(tcompile.from_numpy(values))
     np.testing.assert_allclose(got.numpy(), values.sum(dim, dtype=np.float64), rtol=4e-7)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_a_nan_survives_arithmetic_on_half_types(name):
+    def fn(x):
+        top = x.amax(-1, keepdim=True)
+        return x - top, x * x.amin(0), x.maximum(x.flip(1)) + 1, -top.where(x > 0, x) / 3
+
+    x = tcompile.arange(40.0).view(2, 20).to(getattr(tcompile, name))
+    x[0, 3] = math.nan
+    assert_same(tcompile.compile(fn, backend="c")(x), fn(x))
