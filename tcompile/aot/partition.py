@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from ..codegen.attention_find import compared_peaks, never_stored
 from ..codegen.roots import can_fuse
 from ..ir import primitives as P
 from ..ir.graph import Node, ancestors, size_hint
@@ -52,6 +53,10 @@ def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
     # A matmul reads its operands from memory, so computing one again saves no traffic.
     multiplied = {x.viewed() for node in backward if node.op is P.Matmul for x in node.inputs}
 
+    scores = never_stored(forward, set(results))
+    again = scores | compared_peaks(backward, scores)
+    stored -= again
+
     entry = {node: 2 + 2 * number for number, node in enumerate(candidates)}  # its exit is next
     network = Network(2 + 2 * len(candidates))
     for node, vertex in entry.items():
@@ -64,7 +69,7 @@ def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
             network.connect(SOURCE, vertex)
         if (
             node in sources
-            or not (can_fuse(node) or node.op is P.Cat)
+            or not (can_fuse(node) or node.op is P.Cat or node in again)
             or (node in multiplied and node in stored)
         ):
             network.connect(SOURCE, vertex)

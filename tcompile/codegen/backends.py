@@ -17,7 +17,19 @@ from ..runtime.devices import gpu_of
 from ..runtime.memo import remembered
 from ..runtime.plan import Executor, Launch, Plan
 from ..runtime.precision import compiling_for
-from . import c_kernel, c_matmul, c_rows, triton_kernel, triton_matmul, triton_rows, triton_tiles
+from ..runtime.threads import cores
+from . import (
+    c_attention,
+    c_epilogue,
+    c_kernel,
+    c_matmul,
+    c_rows,
+    triton_attention,
+    triton_kernel,
+    triton_matmul,
+    triton_rows,
+    triton_tiles,
+)
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
 from .target import ChunkSizes, Target
@@ -33,18 +45,21 @@ TARGETS = {
     "c": Target(
         c_kernel.generate,
         {P.Matmul: c_matmul.generate, P.Scan: c_rows.scan, P.Argsort: c_rows.argsort},
+        c_epilogue.generate,
+        c_attention.generate,
         CExecutor,
         matmul_dtypes=(float32, float64),
         parallel_rows=16,
         chunks=32,
+        joins=c_epilogue.is_worthwhile,
+        holds_rows=True,
+        sharers=cores,
     ),
     "triton": Target(
         triton_kernel.generate,
-        {
-            P.Matmul: triton_matmul.generate,
-            P.Scan: triton_rows.scan,
-            P.Argsort: triton_rows.argsort,
-        },
+        {P.Scan: triton_rows.scan, P.Argsort: triton_rows.argsort},
+        triton_matmul.generate,
+        triton_attention.generate,
         _triton_interpreter,
         matmul_dtypes=(float16, bfloat16, float32),
         parallel_rows=128,

@@ -30,14 +30,14 @@ class _Total(NamedTuple):
 
 def generate(kernel: Kernel) -> Launch:
     schedule = Schedule(kernel)
-    printer = _Printer(schedule)
+    printer = Printer(schedule)
     code = CFunction(printer.source())
     return Launch(
         kernel.name(), "c", code, (*schedule.sharing(), *printer.size.values, *printer.starts)
     )
 
 
-class _Printer:
+class Printer:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.kernel, self.body = schedule, schedule.kernel, Body(schedule)
         self.out, self.size = self.body.out, self.body.scalars
@@ -59,6 +59,14 @@ class _Printer:
                 self.starts.append(self.body.starts[buffer])
             restrict = "" if buffer in shared else "restrict "
             head(f"{kind}{restrict}{name} = ({kind})buffers[{number}]{start};")
+        self._declare(head)
+        return (
+            f'#include "functions.h"\n\n/* {self.kernel.name()} */\n'
+            f"int {SYMBOL}(void *const *buffers, const i64 *scalars, i64 begin, i64 end, char *scratch) {{\n"
+            f"{head.text()}\n    int errors = 0;\n{self.out.text()}\n    return errors;\n}}"
+        )
+
+    def _declare(self, head: Writer) -> None:
         for number, value in enumerate(self.size.values):
             if isinstance(hint(value), float):
                 head(f"const f64 n{number} = as_f64(scalars[{number}]);")
@@ -67,11 +75,6 @@ class _Printer:
         if self.schedule.kept:
             fields = (f"v{register(e.dtype)} {self.body.name(e)};" for e in self.schedule.kept)
             head(f"struct {{ {' '.join(fields)} }} *kept;")
-        return (
-            f'#include "functions.h"\n\n/* {self.kernel.name()} */\n'
-            f"int {SYMBOL}(void *const *buffers, const i64 *scalars, i64 begin, i64 end, char *scratch) {{\n"
-            f"{head.text()}\n    int errors = 0;\n{self.out.text()}\n    return errors;\n}}"
-        )
 
     # Loops
 

@@ -18,7 +18,7 @@ PARALLEL_PRODUCTS = 1 << 18  # fewer multiplications than this are not worth a s
 
 
 @cache
-def _function(dtype: DType) -> CFunction:
+def library(dtype: DType) -> CFunction:
     flags = f"-DT={'float' if dtype is float32 else 'double'}", "-ffp-contract=fast"
     return CFunction(bundled("matmul.c"), flags, alone=True)
 
@@ -38,4 +38,4 @@ def generate(node: Node) -> Launch:
     scalars = [units, grain, SCRATCH_BYTES, m, n, depth, int(by_columns)]
     scalars += [a[1], *a[0][-2:], b[1], *b[0][-2:], len(batch)]
     scalars += [number for dim in zip(batch, a[0], b[0]) for number in dim]
-    return matmul_launch(node, "library", _function(node.dtype), tuple(scalars))
+    return matmul_launch(node, "library", library(node.dtype), tuple(scalars))

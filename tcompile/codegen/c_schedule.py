@@ -46,10 +46,7 @@ class Schedule:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.passes = kernel, kernel.passes()
         rows, columns = kernel.rows, kernel.columns
-        self.across = bool(kernel.reductions and rows and not kernel.chunk) and (
-            kernel.contiguous_bytes(rows[-1]) > kernel.contiguous_bytes(columns[-1])
-            or hint(columns[-1].extent) < min(self._shortest_row(), hint(rows[-1].extent))
-        )
+        self.across = self._goes_across()
         self.vector = rows[-1] if self.across else columns[-1]
         self.tile_axis, self.transposed = self._choose_tile()
         self.outer = [axis for axis in rows if axis not in (self.vector, self.tile_axis)]
@@ -62,6 +59,13 @@ class Schedule:
         self.kept = self._values_to_keep()
         self.longest_pass = max(self.passes, key=self._own_cost, default=None)
         self.row_copies = self._choose_row_copies()
+
+    def _goes_across(self) -> bool:
+        kernel, rows, columns = self.kernel, self.kernel.rows, self.kernel.columns
+        return bool(kernel.reductions and rows and not kernel.chunk) and (
+            kernel.contiguous_bytes(rows[-1]) > kernel.contiguous_bytes(columns[-1])
+            or hint(columns[-1].extent) < min(self._shortest_row(), hint(rows[-1].extent))
+        )
 
     def _shortest_row(self) -> int:
         return SHORT_ROW if len(self.passes) > 1 else NARROWEST_VECTOR + 1

@@ -33,7 +33,8 @@ from .target import ChunkSizes
 REWRITE = "chunked loss"
 
 
-def chunk_losses(graph: Graph, sizes: ChunkSizes, notes: list[Note]) -> Graph:
+def chunk_losses(graph: Graph, sizes: ChunkSizes, notes: list[Note]) -> tuple[Graph, set[Node]]:
+    """The new graph, and the matmuls in it that give a loss's logits."""
     settled: set[Node] = set()  # matmuls
     while True:
         for loss in find_losses(graph.nodes(), graph.results()):
@@ -52,7 +53,7 @@ def chunk_losses(graph: Graph, sizes: ChunkSizes, notes: list[Note]) -> Graph:
                 settled = {rewrite.new[n] for n in settled if n in rewrite.new} | rewrite.products
                 break
         else:
-            return graph
+            return graph, settled
 
 
 class _Rewrite:

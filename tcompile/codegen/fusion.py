@@ -13,12 +13,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from ..ir import primitives as P
 from ..ir.graph import Node, ancestors
 from ..ir.sym import divide, hint, same, source
 from .index import Axis, Index
 from .kernel import Kernel
 from .lower import lower
-from .prepare import Realize
+from .primitives import Realize, Result
 from .roots import Role, Root, choose_realized, overwrite, roots_of
 from .target import Target
 
@@ -116,6 +117,10 @@ class Scheduler:
                 apart = buffer.op is Realize and bool(buffer.params)
                 fuses = in_step and writer.role in (Role.DEFINE, Role.REDUCE) and not apart
                 root.needs[writer] = fuses and root.needs.get(writer, True)
+        out_of_step = {buffer for buffer, in_step in reads if not in_step}
+        root.products = [
+            r for r in root.needs if r.buffer.op is P.Matmul and r.buffer not in out_of_step
+        ]
         if root.role is Role.SCATTER:
             root.needs[self._writers[root.buffer][0]] = False
         if root.role is not Role.OVERWRITE:
@@ -145,6 +150,10 @@ class Scheduler:
 
     def _add(self, group: Group) -> None:
         (root,) = group.roots
+        if root.buffer.op is Result:
+            self.group_of[root] = self.group_of[next(iter(root.needs))]
+            self.group_of[root].roots.append(root)
+            return
         group.place = len(self.groups)
         self.groups.append(group)
         self.group_of[root] = group
@@ -166,10 +175,9 @@ class Scheduler:
                 (self.group_of[other], self.group_of[root]), key=lambda g: g.place
             )
             if first is not second and second.place - first.place <= MAX_DISTANCE:
-                self._try_to_merge(first, second)
+                self.merge_if_possible(first, second, self._merged(first, second))
 
-    def _try_to_merge(self, first: Group, second: Group) -> None:
-        merged = self._merged(first, second)
+    def merge_if_possible(self, first: Group, second: Group, merged: Group | None) -> None:
         earlier = None if merged is None else self._needed_between(first, second)
         if merged is None or earlier is None:
             return

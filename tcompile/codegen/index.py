@@ -12,12 +12,13 @@ from ..ir.sym import at_most, divide, same, source
 class Axis:
     """A loop variable, in [0, extent). `axes` has one bit set, which names it."""
 
-    __slots__ = ("extent", "axes", "name")
+    __slots__ = ("extent", "axes", "name", "may_split")
 
     def __init__(self, extent: int, axes: int, name: str) -> None:
         self.extent = extent
         self.axes = axes
         self.name = name
+        self.may_split = True
 
 
 class Digit:
@@ -160,7 +161,8 @@ def _divide(index: Index, size: int, count: int) -> tuple[Index, Index]:
     if at_most(0, offset + low) and at_most(offset + high + 1, size):
         return Index(whole, carried), Index(rest, offset)
     for atom, stride in rest.items():
-        inner = divide(size, stride) if isinstance(atom, Axis) and at_most(1, stride) else None
+        may_split = isinstance(atom, Axis) and atom.may_split and at_most(1, stride)
+        inner = divide(size, stride) if may_split else None
         outer = None if inner is None else divide(atom.extent, inner)
         if inner is not None and outer is not None and not same(outer, 1):
             raise SplitAxis(atom, inner)

@@ -159,9 +159,9 @@ class Kernel:
 
     def contiguous_bytes(self, axis: Axis) -> int:
         """The traffic that runs along this axis one element at a time."""
-        return sum(self._bytes(b, i) for b, i in self.accesses() if same(i.stride(axis), 1))
+        return sum(self.bytes_at(b, i) for b, i in self.accesses() if same(i.stride(axis), 1))
 
-    def _bytes(self, buffer: Node, index: Index) -> int:
+    def bytes_at(self, buffer: Node, index: Index) -> int:
         if self.chunk in index.terms:
             return hint(buffer.nbytes)
         moving = [hint(a.extent) for a in (*self.rows, *self.columns) if a.axes & index.axes]
@@ -173,7 +173,7 @@ class Kernel:
         def total(accesses: list[tuple[Node, Index]]) -> int:
             touched: dict[Node, int] = {}
             for buffer, index in accesses:
-                touched[buffer] = touched.get(buffer, 0) + self._bytes(buffer, index)
+                touched[buffer] = touched.get(buffer, 0) + self.bytes_at(buffer, index)
             return sum(min(nbytes, hint(buffer.nbytes)) for buffer, nbytes in touched.items())
 
         accesses = self.accesses()

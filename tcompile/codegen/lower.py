@@ -13,7 +13,7 @@ from ..ir.primitives import Kind, Primitive
 from ..ir.sym import same, source
 from .index import ZERO, Axis, Index, Lookup, SplitAxis, combine, flatten, position, unflatten
 from .kernel import Expr, Kernel, Store, Write, lookups
-from .prepare import Realize
+from .primitives import Realize
 from .roots import Role, Root
 
 Coordinates = tuple[Index, ...]
@@ -29,7 +29,7 @@ def lower(
     """
     extents = [[count], []] if columns is None else [[count // columns], [columns]]
     while True:
-        body = _Body(extents, realized)
+        body = Lowering(extents, realized)
         try:
             return body.kernel(roots, count, stored)
         except SplitAxis as split:
@@ -45,7 +45,7 @@ def lower(
             ]
 
 
-class _Body:
+class Lowering:
     def __init__(self, extents: list[list[int]], realized: set[Node]) -> None:
         rows, columns = ([n for n in group if not same(n, 1)] for group in extents)
         self.rows = [Axis(n, 1 << i, f"i{i}") for i, n in enumerate(rows)]
@@ -145,6 +145,8 @@ class _Body:
         args = tuple([self._broadcast(x, at) for x in node.inputs])
         if node.op in _COMPARISONS and all(map(_is_small_index, args)):
             args = tuple(map(self._as_int32, args))
+        if node.op is P.Cast and node.dtype is int32 and _is_small_index(args[0]):
+            return self._as_int32(args[0])
         return args[0] if node.op is Realize else self._expr(node.op, node.dtype, args, node.params)
 
     def _as_int32(self, index: Expr) -> Expr:

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from ..ir import primitives as P
 from ..ir.graph import Graph, Node, ancestors
 from ..runtime.plan import Note, Plan
+from .attention_lower import lower_attention
+from .attention_rewrite import fuse_attention
 from .buffers import Step, lay_out, store_in_place
 from .chunks import chunk_losses
+from .epilogue import join_matmuls, lower_joined, matmuls_of
 from .fusion import Group, Scheduler
 from .lower import lower
 from .order import low_peak_order
 from .prepare import prepare
+from .primitives import Attention
 from .roots import Role, Root, own_buffers
 from .stages import Planned, plan_stages
 from .target import Target
@@ -28,11 +32,12 @@ def plan_kernels(graph: Graph, target: Target) -> Plan:
 
 
 def _plan_stage(graph: Graph, target: Target, notes: list[Note]) -> Planned:
-    graph = chunk_losses(graph, target.logits, notes)
+    graph, logits = chunk_losses(graph, target.logits, notes)
     lasting = set(graph.inputs).difference(graph.spare)
-    graph = prepare.apply(graph, target)
+    graph = prepare.apply(fuse_attention(graph, logits, target, notes), target)
     outputs, writes = own_buffers(graph)
     scheduler = Scheduler(outputs, writes, target)
+    join_matmuls(scheduler)
     lasting.update(outputs)
     stored = {*outputs, *writes}
     for root, group in scheduler.group_of.items():
@@ -57,6 +62,18 @@ def _plan_stage(graph: Graph, target: Target, notes: list[Note]) -> Planned:
 def _step(group: Group, scheduler: Scheduler, stored: set[Node], dying: set[Node]) -> Step:
     """`dying` are the buffers that nothing reads afterwards."""
     node, target = group.roots[0].buffer, scheduler.target
+    if node.op is Attention:
+        tiled, buffers = lower_attention(
+            node, {r.buffer.params[2]: r.buffer for r in group.roots[1:]}
+        )
+        launch = target.attention(tiled)
+        launch.nodes = [*node.params[0].graph.nodes(), *(root.buffer for root in group.roots)]
+        return Step(launch, buffers)
+    if (matmuls := matmuls_of(group)) and (len(group.roots) > 1 or node.op not in target.templates):
+        tiled = lower_joined(group, scheduler.realized, stored)
+        operands = {x.viewed() for matmul in matmuls for x in matmul.inputs}
+        reuse = store_in_place(tiled.kernel, dying.difference(operands, matmuls))
+        return Step(target.matmul(tiled), tiled.buffers, reuse)
     if group.roots[0].role is Role.TEMPLATE:
         return Step(target.templates[node.op](node), [*(x.viewed() for x in node.inputs), node])
     kernel = lower(group.roots, group.count, group.columns, scheduler.realized, stored)

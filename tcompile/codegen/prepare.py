@@ -6,38 +6,20 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, DType, float32, int32, uint8
+from ..ir.dtypes import BOOL, float32, int32, uint8
 from ..ir.graph import Node
-from ..ir.layout import Shape, is_contiguous
-from ..ir.primitives import Kind, Primitive
+from ..ir.layout import is_contiguous
+from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import at_most, ceil_div, hint, same, same_shape
+from .primitives import Attention, Partial, Realize
 from .target import strided
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
 LONG_ROW = 1 << 14
 SHORT_COLUMN = 32
-
-
-def _partial_shape(
-    types: list[Any], reduction: Primitive, dims: int, rows: int
-) -> tuple[Shape, DType]:
-    shape = types[0].shape
-    return (ceil_div(math.prod(shape[:dims]), rows), *shape[dims:]), types[0].dtype
-
-
-def _only_in_kernels(*args: Any) -> Any:
-    raise AssertionError("this primitive exists only between preparation and lowering")
-
-
-# A value that must have a buffer of its own. Parameters, if any, tell equal copies apart, and keep
-# its readers out of its kernel.
-Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, _only_in_kernels, cost=0)
-# Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
-Partial = Primitive("partial", Kind.OTHER, _partial_shape, _only_in_kernels)
 
 prepare = Rules()
 
@@ -218,6 +200,7 @@ def reduce_columns_in_chunks(build: Rewriter, node: Node) -> Node | None:
     if rows <= SHORT_COLUMN and hint(x.numel) > LONG_ROW:  # better shared out by columns
         return None
     per_chunk = min(max(ceil_div(rows, build.options.chunks), SHORT_COLUMN), 128)
+    per_chunk = 1 << (per_chunk.bit_length() - 1)  # so that a matmul's tile has whole chunks
     partial = build(Partial, [x], node.op, kept[0], per_chunk)
     return build(P.Reshape, [build(node.op, [partial], (0,))], node.shape)
 
@@ -293,6 +276,19 @@ def _addressable(build: Rewriter, x: Node) -> Node:
         return x
     view = build(x.op, [_addressable(build, x.inputs[0])], *x.params)
     return view if strided(view) is not None else build(Realize, [view])
+
+
+@prepare.rule(Attention)
+def keep_layouts(build: Rewriter, node: Node) -> Node | None:
+    """Its body was written for its operands' strides, which other rules may have changed."""
+
+    def as_expected(x: Node, expected: Node) -> Node:
+        layout = strided(x)
+        fits = layout is not None and same_shape((*layout[0], layout[1]), (*expected.strides, 0))
+        return x if fits else build(Realize, [x])
+
+    operands = tuple(map(as_expected, node.inputs, node.params[0].graph.inputs))
+    return None if operands == node.inputs else build(Attention, operands, *node.params)
 
 
 @prepare.rule(P.Matmul)

@@ -14,7 +14,8 @@ from ..ir.graph import Graph, Node
 from ..ir.layout import CPU, Meta, Shape, memory_order
 from ..ir.primitives import Kind
 from ..ir.sym import hint, same
-from .prepare import Partial, Realize, reduced_dims
+from .prepare import reduced_dims
+from .primitives import Attention, Partial, Realize, Result
 from .target import Target
 
 CHEAP = 8  # instructions that cost less to repeat than a value costs to store and load
@@ -43,6 +44,7 @@ class Root:
     offset: int = 0  # where in `buffer` a FILL starts
     needs: dict[Root, bool] = field(default_factory=dict)  # what comes first, and if it can fuse
     reads: set[Node] = field(default_factory=set)
+    products: list[Root] = field(default_factory=list)  # the matmuls that it reads in step
 
     @property
     def count(self) -> int:
@@ -52,6 +54,10 @@ class Root:
 def can_fuse(node: Node) -> bool:
     """Whether the node can be computed, from its inputs, inside the loops of whatever uses it."""
     return node.op.kind in (Kind.POINTWISE, Kind.VIEW) or node.op in (P.Full, P.Iota, P.Gather)
+
+
+def is_template(node: Node, target: Target) -> bool:
+    return node.op in (P.Matmul, Attention, Result) or node.op in target.templates
 
 
 def own_buffers(graph: Graph) -> tuple[list[Node], dict[Node, Node]]:
@@ -78,7 +84,7 @@ def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set
     """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
     realized, demand = set(forced), Counter[Node]()
     for node in nodes:
-        if node.op in target.templates:
+        if is_template(node, target):
             realized.update(x.viewed() for x in node.inputs)
         if node.op.kind is not Kind.VIEW:
             each = node.op.kind is Kind.POINTWISE or node.op is P.Gather
@@ -114,7 +120,7 @@ def roots_of(node: Node, target: Target) -> Iterator[Root]:
 
     if node.op is P.Input or same(node.numel, 0):
         return
-    if node.op in target.templates:
+    if is_template(node, target):
         yield root(Role.TEMPLATE, node)
     elif node.op is P.Cat:
         dim, start = node.params[0], 0

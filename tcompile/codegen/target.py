@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType
@@ -15,6 +15,9 @@ from ..ir.primitives import Kind, Primitive
 from ..ir.sym import Symbolic, hint, source
 from ..runtime.plan import Executor, Launch
 from .kernel import Kernel
+
+if TYPE_CHECKING:
+    from .tiled import Tiled
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,17 @@ class ChunkSizes:
 class Target:
     kernel: Callable[[Kernel], Launch]
     templates: dict[Primitive, Callable[[Node], Launch]]  # for what is a launch of its own
+    matmul: Callable[[Tiled], Launch]  # with an epilogue, or if there is no template for it
+    attention: Callable[[Tiled], Launch]
     executor: Callable[[list[Launch], int], Executor]
     matmul_dtypes: tuple[DType, ...]
     parallel_rows: int  # a long reduction with fewer rows than this is done in two steps
     chunks: int  # how many chunks of rows a column reduction aims for
     widest_mixed: float = math.inf  # the most columns at which row and column reductions fuse
     logits: ChunkSizes = ChunkSizes()
+    joins: Callable[[Node], bool] = lambda matmul: True  # whether it should take an epilogue
+    holds_rows: bool = False  # whether attention has whole rows of scores at hand
+    sharers: Callable[[], int] = lambda: 1  # the threads that attention must find work for
 
 
 def strided(node: Node) -> tuple[Shape, int] | None:

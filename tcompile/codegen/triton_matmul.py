@@ -1,96 +1,121 @@
-"""A batched matmul on strided operands, as Triton."""
+"""Batched matmuls of one left operand, and their epilogue, as Triton."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
-from ..ir.graph import Node
-from ..ir.layout import CPU, Meta
+from ..ir import primitives as P
 from ..ir.sym import ceil_div, divide, same
 from ..runtime.plan import Launch
-from ..runtime.precision import input_precision
 from . import triton_scalar as scalar
-from .target import Scalars, matmul_launch, strided
-from .triton_tiles import needs_wide_offsets, power_of_two
-from .writer import Writer
+from .kernel import Store, Write
+from .target import Scalars
+from .tiled import Tiled
+from .triton_tiled import (
+    SMALLEST_SIDE,
+    Side,
+    TilePrinter,
+    fitted,
+    has_tensor_cores,
+    is_wide,
+    launch,
+)
+from .triton_values import Scope
 
 GROUP = 8  # tiles of rows that run together, so that they meet the same columns in the L2 cache
 
 
-def generate(node: Node) -> Launch:
-    *batch, m, n = node.shape
-    # Exact float32 has no tensor cores.
-    in_float32 = (128, 128, 32) if input_precision() == "tf32" else (64, 64, 16)
-    limits = (128, 128, 64) if node.dtype.is_half else in_float32
-    tall, wide, deep = (
-        min(max(power_of_two(size), 16), most) if isinstance(size, int) else most
-        for size, most in zip((m, n, node.inputs[0].shape[-1]), limits)
-    )
-    bases = [x.viewed() for x in node.inputs]
-    long = needs_wide_offsets(
-        [node.numel, *(Meta(x.shape, x.strides, x.dtype, CPU).span() for x in bases)]
-    )
-    size, warps = Scalars(), 8 if tall * wide > 64 * 128 else 4
+def generate(tiled: Tiled) -> Launch:
+    (first, *others), chunk = tiled.products, tiled.kernel.chunk
+    tall, wide, deep = (64, 64, 16)
+    if has_tensor_cores(first.load.dtype):
+        tall, wide, deep = 128, 128, 128 // first.load.dtype.itemsize
+    wide //= 2 if others else 1
+    sizes = tiled.height, tiled.column.extent, first.depth
+    tall, wide, deep = map(fitted, sizes, (tall, wide, deep))
+    if chunk and chunk.extent > tall:
+        tall, wide = chunk.extent, max(tall * wide // chunk.extent, SMALLEST_SIDE)
+    size, long = Scalars(), is_wide(tiled)
+    warps = 8 if tall * wide * len(tiled.products) > 64 * 128 else 4
     # Operands that cannot be copied 16 bytes at a time pass through registers, and may not fit.
-    choices = dict.fromkeys([(deep, warps), (max(deep // 2, 16), warps), (16, 8)])
-    bodies = {step: _body(node, (tall, wide, step), size, long) for step, _ in choices}
-    pointers = dict.fromkeys("abc", node.dtype)
-    first, *rest = (
-        scalar.function("matmul", pointers, size, long, bodies[step], warps=count, stages=3)
-        for step, count in choices
-    )
-    programs = math.prod(batch) * ceil_div(m, tall) * ceil_div(n, wide)
-    code = replace(first, alternatives=tuple(rest))
-    return matmul_launch(node, "triton", code, (programs, *size.values))
+    steps = [(deep, warps), (max(deep // 2, SMALLEST_SIDE), warps), (SMALLEST_SIDE, 8)]
+    bodies = {step: _Printer(tiled, size, long, tall, wide).program(step) for step, _ in steps}
+    tiles = ceil_div(tiled.height, tall) * ceil_div(tiled.column.extent, wide)
+    programs = math.prod(axis.extent for axis in tiled.batch) * tiles
+    return launch(tiled, size, long, programs, [(bodies[step], n, 3) for step, n in steps])
 
 
-def _body(node: Node, tile: tuple[int, int, int], size: Scalars, long: bool) -> str:
-    (*batch, m, n), depth, (tall, wide, deep) = node.shape, node.inputs[0].shape[-1], tile
-    a, b = map(strided, node.inputs)
-    assert a is not None and b is not None
-    out, widen = Writer(braces=False), ".to(tl.int64)" if long else ""
-    down, across = ceil_div(m, tall), ceil_div(n, wide)
+class _Printer(TilePrinter):
+    def __init__(self, tiled: Tiled, size: Scalars, long: bool, tall: int, wide: int) -> None:
+        super().__init__(tiled, size, long, tall, wide)
+        self.tall, self.wide = tall, wide
+        self.is_batched = not same(math.prod(axis.extent for axis in tiled.batch), 1)
 
-    def times(name: str, stride: int) -> str:
-        return name if same(stride, 1) else f"{name} * {size(stride)}"
+    def program(self, deep: int) -> str:
+        self._choose_tile()
+        scope = self._multiply(deep)
+        if self.is_batched:
+            self.out(f"row += batch * {self.size(self.tiled.height)}")
+        if len(self.kernel.rows) > 1:
+            self.name_axes(self.kernel.rows, "row")
+        stores = self.tiled.stores
+        self.values.define([expr for store in stores for expr in store.needs()], scope)
+        if any(store.write is Write.IN_PLACE for store in stores):
+            self.out("tl.debug_barrier()  # another thread may be the one that reads an element")
+        for store in stores:
+            if store.write is Write.PARTIAL:
+                self._store_partial(store, scope)
+            else:
+                self.store(store, scope[store.value], scope, self.in_tile)
+        return self.out.text()
 
-    def masked(*sides: tuple[str, int, int], other: str = "") -> str:
-        tests = [f"({at} < {size(end)})" for at, end, step in sides if divide(end, step) is None]
-        return f", {scalar.tidy(' & '.join(tests))}{other}" if tests else ""
+    def _choose_tile(self) -> None:
+        out, size, tiled = self.out, self.size, self.tiled
+        down, across = ceil_div(tiled.height, self.tall), ceil_div(tiled.column.extent, self.wide)
+        out(f"tile = tl.program_id(0){self.widen}")
+        if self.is_batched:
+            out(f"batch, tile = tile // {size(down * across)}, tile % {size(down * across)}")
+            self.name_axes(tiled.batch, "batch")
+        out(
+            f"top = tile // {size(GROUP * across)} * {GROUP}  # of a group that shares the L2 cache"
+        )
+        out(f"height = tl.minimum({size(down)} - top, {GROUP})")
+        out(f"tile %= {size(GROUP * across)}")
+        out(f"top = (top + tile % height) * {self.tall}")
+        out(f"row = top + tl.arange(0, {self.tall})[:, None]")
+        out(f"column = tile // height * {self.wide} + tl.arange(0, {self.wide})[None, :]")
+        if self.in_rows:
+            self.assign(self.in_rows, f"row < {size(tiled.height)}")
+        if self.in_columns:
+            self.assign(self.in_columns, f"column < {size(tiled.column.extent)}")
 
-    out(f"tile = tl.program_id(0){widen}")
-    if not same(math.prod(batch), 1):
-        out(f"batch, tile = tile // {size(down * across)}, tile % {size(down * across)}")
-        out(f"c += {times('batch', m * n)}")
-    for name, (strides, offset) in (("a", a), ("b", b)):
-        terms = [] if same(offset, 0) else [size(offset)]
-        for dim, extent in enumerate(batch):
-            if not same(extent, 1) and not same(strides[dim], 0):
-                inner = math.prod(batch[dim + 1 :])
-                place = "batch" if same(inner, 1) else f"batch // {size(inner)}"
-                wrapped = "" if same(math.prod(batch[:dim]), 1) else f" % {size(extent)}"
-                terms.append(times(place + wrapped, strides[dim]))
-        if terms:
-            out(f"{name} += {' + '.join(terms)}")
-    out(f"top = tile // {size(GROUP * across)} * {GROUP}  # of a group that shares the L2 cache")
-    out(f"height = tl.minimum({size(down)} - top, {GROUP})")
-    out(f"tile %= {size(GROUP * across)}")
-    out(f"row = (top + tile % height) * {tall} + tl.arange(0, {tall})[:, None]")
-    out(f"column = tile // height * {wide} + tl.arange(0, {wide})[None, :]")
-    out(f"total = tl.zeros(({tall}, {wide}), tl.float32)")
-    rows, columns = ("row", m, tall), ("column", n, wide)
-    end = f"tl.cast({size(depth)}, tl.int64)" if long else size(depth)
-    with out.block(f"for start in range(0, {end}, {deep})"):
-        out(f"k = start + tl.arange(0, {deep}){widen}")
-        for name, pointer, strides, sides in (
-            ("left", "a", a[0], (rows, ("k[None, :]", depth, deep))),
-            ("right", "b", b[0], (("k[:, None]", depth, deep), columns)),
-        ):
-            at = " + ".join(times(side[0], stride) for side, stride in zip(sides, strides[-2:]))
-            out(f"{name} = tl.load({pointer} + {at}{masked(*sides, other=', other=0')})")
-        exact = "" if node.dtype.is_half else f', input_precision="{input_precision()}"'
-        out(f"total = tl.dot(left, right, total{exact})")
-    result = scalar.tidy(scalar.to_store("total", node.dtype))
-    out(f"tl.store(c + {times('row', n)} + column, {result}{masked(rows, columns)})")
-    return out.text()
+    def _multiply(self, deep: int) -> Scope:
+        products = self.tiled.products
+        first, totals = products[0], [f"product{number}" for number in range(len(products))]
+        for total in totals:
+            self.assign(total, f"tl.zeros(({self.tall}, {self.wide}), tl.float32)")
+        with self.out.block(f"for start in range(0, {self.end(first.depth)}, {deep})"):
+            self.assign("k", f"start + tl.arange(0, {deep}){self.widen}")
+            across, down = (self.side(k, first.depth, deep) for k in ("k[None, :]", "k[:, None]"))
+            self.load("left", first.left, Side("row", self.in_rows), across)
+            for each, total in zip(products, totals):
+                self.load("right", each.right, down, Side("column", self.in_columns))
+                self.assign(total, self.dot(each.load.dtype, "left", "right", total))
+        return {p.load: self.rounded(total, p.load.dtype) for p, total in zip(products, totals)}
+
+    def _store_partial(self, store: Store, scope: Scope) -> None:
+        """The tile has a whole number of chunks of rows."""
+        assert self.kernel.chunk is not None and store.reduction is not None
+        rows, dtype, term = self.kernel.chunk.extent, store.buffer.dtype, scope[store.value]
+        chunks = self.tall // rows
+        if self.in_rows:
+            neutral = scalar.constant(P.identity(store.reduction, dtype), dtype, self.size)
+            term = f"tl.where(in_rows, {term}, {neutral})"
+        term = f"tl.broadcast_to({term}, ({self.tall}, {self.wide}))"
+        by_chunk = self.assign("by_chunk", f"tl.reshape({term}, ({chunks}, {rows}, {self.wide}))")
+        self.assign("chunk", f"top // {rows} + tl.arange(0, {chunks})[:, None]")
+        masks = [self.in_columns]
+        if chunks > 1 and divide(self.tiled.height, self.tall) is None:
+            masks.append(f"(chunk * {rows} < {self.size(self.tiled.height)})")
+        total = scalar.reduce(store.reduction, dtype, by_chunk, 1)
+        self.store(store, f"({total})", scope, " & ".join(filter(None, masks)) or None)

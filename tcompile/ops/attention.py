@@ -5,36 +5,54 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..autograd._derivative import with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir.dtypes import BOOL, INTEGER
 from .arguments import cast, widened
+from .autocast import lower_precision
 from .creation import arange
 from .dropout import dropout
 from .layers import linear
 from .padding import pad
+from .reduction import softmax_backward
 from .shape import cat
 
 __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 
 
+@with_derivative(softmax_backward)
+def _softmax_or_zeros(x: Tensor, dim: int) -> Tensor:
+    """A row that is masked all through attends to nothing."""
+    peak = x.amax(dim, keepdim=True) if x.numel() != 0 else x.new_zeros(())
+    blind = peak == -math.inf
+    weights = (x - peak.masked_fill(blind, 0)).exp()
+    return weights / weights.sum(dim, keepdim=True).masked_fill(blind, 1)
+
+
+@with_derivative(lambda g, b: cast(g, b.dtype) @ b.mT, lambda g, a: a.mT @ cast(g, a.dtype))
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """Scores in half precision would lose most of a softmax's digits."""
+    if a.dtype is not b.dtype:
+        raise RuntimeError(f"the query is {a.dtype} and the key {b.dtype}; they must be the same")
+    return widened(a, "attention") @ widened(b, "attention")
+
+
 @op
+@lower_precision
 def _attention_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
     if mask is not None and mask.dtype.kind == INTEGER:
         raise RuntimeError(f"an attention mask must be boolean or floating-point, not {mask.dtype}")
-    scores = widened(query @ key.mT, "attention") * (
-        query.shape[-1] ** -0.5 if scale is None else scale
-    )
+    scores = _wide_product(query, key.mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])
         scores = scores.masked_fill(rows.unsqueeze(1) < columns, -math.inf)
     if mask is None:
         return cast(scores.softmax(-1), query.dtype)
     scores = scores.where(mask, -math.inf) if mask.dtype.kind == BOOL else scores + mask
-    blind = scores.detach().amax(-1, keepdim=True) == -math.inf  # such a row attends to nothing
-    return cast(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), query.dtype)
+    return cast(_softmax_or_zeros(scores, -1), query.dtype)
 
 
 def scaled_dot_product_attention(

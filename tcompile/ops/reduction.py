@@ -199,12 +199,12 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
     return x - amax(x, dim, keepdim=True) if x.numel() != 0 else x
 
 
-def _softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
+def softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
     g, out = cast(g, g.dtype.wide), cast(out, g.dtype.wide)
     return out * (g - sum(g * out, params[0], keepdim=True))
 
 
-@with_derivative(_softmax_backward)
+@with_derivative(softmax_backward)
 def _softmax(x: Tensor, dim: int) -> Tensor:
     weights = _shifted(widened(x, "softmax"), dim).exp()
     return cast(weights / sum(weights, dim, keepdim=True), x.dtype)

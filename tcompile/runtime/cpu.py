@@ -21,8 +21,10 @@ class CExecutor:
 
     def __init__(self, launches: Sequence[Launch], slots: int) -> None:
         pool = CFunction(bundled("pool.c"), ("-pthread",), alone=True)
-        self._loaded = load([pool, *(launch.code for launch in launches)], cores())
+        called = list({x: None for each in launches for x in each.scalars if type(x) is CFunction})
+        self._loaded = load([*called, pool, *(launch.code for launch in launches)], cores())
         found = (function.address for function in self._loaded)
+        self._called = dict(zip(called, found))  # a kernel is given another's address as a scalar
         self._run = _RunPlan(next(found))
         steps: list[int] = []
         starts, scalars = [], 0
@@ -35,7 +37,7 @@ class CExecutor:
         self._pack = struct.Struct(f"{slots}Q").pack
 
     def prepare(self, scalars: list[tuple[Any, ...]]) -> bytes:
-        flat = [value for launch in scalars for value in launch]
+        flat = [self._called[v] if type(v) is CFunction else v for each in scalars for v in each]
         return struct.pack("".join("d" if isinstance(v, float) else "q" for v in flat), *flat)
 
     def run(self, prepared: bytes, pointers: list[int], begin: int, end: int) -> int:

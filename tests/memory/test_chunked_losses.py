@@ -22,9 +22,9 @@ def notes(monkeypatch):
     found, chunk_losses = [], planner.chunk_losses
 
     def recording(graph, sizes, notes):
-        graph = chunk_losses(graph, sizes, notes)
+        graph, logits = chunk_losses(graph, sizes, notes)
         found.extend(note.obstacle for note in notes if note.rewrite == "chunked loss")
-        return graph
+        return graph, logits
 
     for name, target in backends.TARGETS.items():
         monkeypatch.setitem(backends.TARGETS, name, replace(target, logits=ChunkSizes(64, 6, 0)))

@@ -12,7 +12,7 @@ from support import assert_same, counted, normal, sampled
 import tcompile as tc
 from benchmarks.entrants import Contest, Setting
 from benchmarks.workloads import WORKLOADS, make_cotangent, step
-from tcompile.codegen import triton_kernel, triton_matmul, triton_tiles
+from tcompile.codegen import triton_kernel, triton_matmul, triton_tiled, triton_tiles
 from tcompile.codegen.backends import TARGETS
 
 FLOATS = ["float32", "bfloat16", "float64", "float16"]
@@ -240,10 +240,9 @@ def test_the_last_alternative_computes_the_same(shape, anywhere):
         return chosen
 
     target = TARGETS["triton"]
-    templates = {
-        op: last(t) if t is triton_matmul.generate else t for op, t in target.templates.items()
-    }
-    frugal = replace(target, kernel=last(triton_kernel.generate), templates=templates)
+    frugal = replace(
+        target, kernel=last(triton_kernel.generate), matmul=last(triton_matmul.generate)
+    )
     with patch.dict(TARGETS, triton=frugal):
         check(norm_and_column_sums, normal(tc, *shape))
         check(lambda x: x[:, :80].half() @ x[:, :80].half().t(), normal(tc, *shape))
@@ -274,7 +273,7 @@ def test_64_bit_offsets(name, anywhere):
     cotangent = make_cotangent(tc, fn(*args))
     with (
         patch.object(triton_tiles, "needs_wide_offsets", lambda sizes: True),
-        patch.object(triton_matmul, "needs_wide_offsets", lambda sizes: True),
+        patch.object(triton_tiled, "needs_wide_offsets", lambda sizes: True),
     ):
         got = step(tc, tc.compile(fn, backend="triton"), args, cotangent)
     assert_same(got, step(tc, fn, args, cotangent))

@@ -4,15 +4,10 @@
  * L1 while they meet every panel, in a tile of C that lives in registers. Each element of C is
  * summed in the same order however the work is shared out.
  */
+#include "blocks.h"
+
 typedef long long i64;
 
-#if defined(__AVX512F__)
-#define VECTOR_BYTES 64
-#elif defined(__AVX__)
-#define VECTOR_BYTES 32
-#else
-#define VECTOR_BYTES 16
-#endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 6")
 
@@ -80,9 +75,6 @@ INLINE void transpose_4x4(const T *from, i64 stride, T *to) {
     *(quad *)(to + 2 * NR) = PICK(ab1, cd1, 0, 1, 4, 5), *(quad *)(to + 3 * NR) = PICK(ab1, cd1, 2, 3, 6, 7);
 }
 
-/* The distance between panels is padded, or they would all fall into the same cache sets. */
-#define PANEL(packed, j, depth) ((packed) + (j) * ((depth) + 1))
-
 static void pack_b(Matrix b, i64 depth, i64 columns, T *packed) {
     i64 whole = columns / NR * NR, done_columns = 0, done_depth = depth;
     if (b.column == 1) {
@@ -149,9 +141,33 @@ static void multiply(Matrix a, Matrix b, T *c, i64 c_row, i64 m, i64 n, i64 dept
         }
 }
 
+static void pack_block(void *packed, const void *b, i64 row, i64 column, i64 depth, i64 columns) {
+    pack_b((Matrix){b, row, column}, depth, columns, packed);
+}
+
+static void multiply_block(void *c, i64 c_row, const void *a, i64 a_row, i64 a_column, const void *packed,
+                           i64 packed_depth, i64 m, i64 n, i64 depth, int add) {
+    T packed_a[MC * KC];
+    i64 blocks = (depth + KC - 1) / KC, step = (depth + blocks - 1) / blocks;
+    i64 widest = KC * NC / step / NR * NR, is_shallow = depth <= MC && a_row == 1;
+    for (i64 j0 = 0; j0 < n; j0 += widest)
+        for (i64 k0 = 0; k0 < depth; k0 += step)
+            for (i64 i0 = 0; i0 < m; i0 += MC) {
+                i64 kc = least(step, depth - k0), mc = least(MC, m - i0);
+                Matrix block = {(const T *)a + i0 * a_row + k0 * a_column, a_row, a_column};
+                if (a_column != 1 && !is_shallow) block = pack_a(block, mc, kc, packed_a);
+                for (i64 i = 0; i < mc; i += MR, block.at += MR * block.row)
+                    for (i64 j = j0; j < least(j0 + widest, n); j += NR) {
+                        Tile out = {(T *)c + (i0 + i) * c_row + j, c_row, least(MR, mc - i), least(NR, n - j), add || k0};
+                        tile(kc, &block, PANEL((const T *)packed, j, packed_depth) + k0 * NR, &out);
+                    }
+            }
+}
+
 /* Scalars: m, n, depth; whether a unit is a strip of columns (or of rows); each operand's offset
  * and two strides; the number of batch dimensions, and for each its size and both strides. */
 int KERNEL(void *const *buffers, const i64 *s, i64 begin, i64 end, char *scratch) {
+    if (!buffers) return *(Blocks *)scratch = (Blocks){pack_block, multiply_block}, 0;
     i64 m = s[0], n = s[1], depth = s[2], by_columns = s[3];
     i64 strip = by_columns ? SHARE_COLUMNS : SHARE_ROWS, length = by_columns ? n : m;
     i64 strips = (length + strip - 1) / strip;

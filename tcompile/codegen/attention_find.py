@@ -1,0 +1,227 @@
+"""Finds attention by its dataflow: a softmax between matmuls, in a forward or in a backward.
+
+The scores are all the values, as large as the softmax, that are joined to it by pointwise ops and
+views and that come from a matmul: a product. They end in reductions and in other matmuls: the sinks.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Container, Sequence
+
+from ..ir import primitives as P
+from ..ir.dtypes import FLOAT
+from ..ir.graph import Node
+from ..ir.primitives import Kind
+from ..ir.sym import hint, same
+from ..runtime.plan import Note
+from .attention_axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_user, refined
+
+DEEPEST = 256  # the size of a head; beyond it, computing scores again costs more than it saves
+FEWEST_ROWS, FEWEST_COLUMNS = 16, 32
+MOST_PRODUCTS = 6
+
+Users = dict[Node, list[Node]]
+
+
+class Sink(enum.Enum):
+    ROWS = "a reduction along each row"
+    ACROSS = "a matmul that sums along the rows"
+    DOWN = "a matmul or a sum that adds the rows up"
+    TILES = "the scores themselves, or their sum over some of the batch"
+
+
+def keeps_elements(node: Node) -> bool:
+    return node.op.kind is Kind.POINTWISE or node.op in (P.Reshape, P.Permute)
+
+
+def _same_size(node: Node) -> list[Node]:
+    operands = node.inputs if keeps_elements(node) else ()
+    return [x for x in operands if x.numel is node.numel or hint(x.numel) == hint(node.numel)]
+
+
+def _unexpanded(node: Node) -> Node:
+    return node.inputs[0] if node.op is P.Expand else node
+
+
+def _softmax_dim(exp: Node, users: Users) -> int | None:
+    """The dimension along which an exp is shifted by one number, or divided by one, or summed."""
+    wide = [dim for dim, size in enumerate(exp.shape) if not same(size, 1)]
+    pairs = [x for x in exp.inputs if x.op is P.Sub]
+    pairs += [user for user in users[exp] if user.op is P.Div and user.inputs[0] is exp]
+    for pair in pairs:
+        shape = _unexpanded(pair.inputs[1]).shape
+        missing = [d for d in wide if len(shape) == len(pair.shape) and same(shape[d], 1)]
+        if len(missing) == 1 and len(shape) == len(exp.shape):
+            return missing[0]
+    sums = [user.params[0] for user in users[exp] if user.op is P.Sum]
+    if sums and len(sums[0]) == 1 and sums[0][0] in wide:
+        return sums[0][0]
+    # The backward of one that is divided only after the matmul has none of these.
+    readers = [reader for user in users[exp] if user.op is P.Permute for reader in users[user]]
+    return wide[-1] if wide and any(x.op is P.Matmul for x in users[exp] + readers) else None
+
+
+class Scores:
+    """One attention. `order` has the batch's dimensions, then the row, then the column."""
+
+    def __init__(self, exp: Node, dim: int, members: list[Node], users: Users) -> None:
+        self.exp, self.products = exp, [node for node in members if node.op is P.Matmul]
+        self.layouts: dict[Node, Layout] = {exp: fresh(exp.shape)}
+        (self.column,) = self.layouts[exp][dim]
+        self.column.may_split = False
+        self._lay_out(set(members), users)
+        self.row = self._check_products()
+        self.row.may_split = False
+        self.sinks: dict[Node, Sink] = {}
+        for node in members:
+            for user in users[node]:
+                if user not in self.layouts and (sink := self._sink(user, node)):
+                    self.sinks[user] = sink
+
+    @property
+    def order(self) -> tuple[Dim, ...]:
+        every = flat(dim for dims in self.layouts[self.exp] for dim in dims)
+        return (*(d for d in every if d not in (self.row, self.column)), self.row, self.column)
+
+    def layout(self, node: Node) -> Layout:
+        return refined(self.layouts[node])
+
+    def _lay_out(self, members: set[Node], users: Users) -> None:
+        stack = [self.exp]
+        while stack:
+            node = stack.pop()
+            own = self.layouts[node]
+            found = [(x, of_operand(node, own, x)) for x in _same_size(node) if x in members]
+            found += [(u, of_user(u, own)) for u in users[node] if u in members]
+            for other, layout in found:
+                if other not in self.layouts:
+                    self.layouts[other] = layout
+                    stack.append(other)
+                elif self.layout(other) != refined(layout):
+                    raise Obstacle("the scores are combined with their own transpose")
+
+    def _check_products(self) -> Dim:
+        rows = set()
+        for product in self.products:
+            left, right = self.layout(product)[-2:]
+            other = left if right == (self.column,) else right if left == (self.column,) else ()
+            if not other:
+                raise Obstacle("the softmax does not run along a side of a matrix of scores")
+            rows.add(other[-1])
+            depth = hint(product.inputs[0].shape[-1])
+            if depth > DEEPEST:
+                raise Obstacle(f"a head has {depth} features, and at most {DEEPEST} are fused")
+            if product.dtype.kind != FLOAT:
+                raise Obstacle("the scores are integers")
+        if len(rows) > 1 or len(self.products) > MOST_PRODUCTS:
+            raise Obstacle("the scores of several attentions are combined")
+        (row,) = rows
+        if hint(row.size) < FEWEST_ROWS or hint(self.column.size) < FEWEST_COLUMNS:
+            raise Obstacle(f"the scores are smaller than {FEWEST_ROWS} by {FEWEST_COLUMNS}")
+        return row
+
+    def summed(self, sink: Node) -> tuple[Dim, ...]:
+        """The dimensions that a reduction or a matmul takes away."""
+        operand = next(x for x in sink.inputs if x in self.layouts)
+        dims = [-1 if operand is sink.inputs[0] else -2] if sink.op is P.Matmul else sink.params[0]
+        return tuple(d for dim in dims for d in self.layout(operand)[dim])
+
+    def _sink(self, user: Node, operand: Node) -> Sink | None:
+        if user.op.kind is Kind.REDUCE:
+            summed = self.summed(user)
+            if self.column in summed:
+                return Sink.ROWS
+            if user.op is not P.Sum or user.dtype.kind != FLOAT:
+                return None
+            return Sink.DOWN if self.row in summed else Sink.TILES
+        if user.op is not P.Matmul or all(x in self.layouts for x in user.inputs):
+            return None
+        is_left, sides = operand is user.inputs[0], self.layout(operand)[-2:]
+        if not 0 < hint(user.shape[-1 if is_left else -2]) <= DEEPEST or user.dtype.kind != FLOAT:
+            return None
+        if self.summed(user) == (self.column,) and self.row in sides[not is_left]:
+            return Sink.ACROSS
+        if self.row in self.summed(user) and sides[not is_left] == (self.column,):
+            return Sink.DOWN
+        return None
+
+
+def find_attention(
+    nodes: Sequence[Node], results: Container[Node], ignored: Container[Node] = ()
+) -> tuple[list[Scores], list[Note]]:
+    """Among `nodes`, which are oldest first."""
+    multiplied: set[Node] = set()
+    for node in nodes:
+        is_product = node.op is P.Matmul and node not in ignored
+        if is_product or not multiplied.isdisjoint(_same_size(node)):
+            multiplied.add(node)
+    exps = [node for node in nodes if node.op is P.Exp and node in multiplied and hint(node.numel)]
+    users: Users = defaultdict(list)
+    for node in nodes if exps else ():
+        for x in dict.fromkeys(node.inputs):
+            users[x].append(node)
+    found, notes = [], []
+    seen: set[Node] = set()
+    for exp in reversed(exps):  # of several, the last gives the weights
+        dim = None if exp in seen else _softmax_dim(exp, users)
+        if dim is None:
+            continue
+        members = _joined(exp, multiplied, users)
+        seen.update(members)
+        weights = _after_exps(members)
+        if not any(user.op is P.Matmul for node in weights for user in users[node]):
+            continue
+        try:
+            scores = Scores(exp, dim, members, users)
+            _check_uses(scores, [n for n in members if n not in weights], users, results)
+        except Obstacle as obstacle:
+            notes.append(Note("attention", str(obstacle), exp.origin))
+        else:
+            found.append(scores)
+    return found[::-1], notes[::-1]
+
+
+def _joined(start: Node, multiplied: set[Node], users: Users) -> list[Node]:
+    members, stack = {start}, [start]
+    while stack:
+        node = stack.pop()
+        for other in _same_size(node) + [u for u in users[node] if node in _same_size(u)]:
+            if other in multiplied and other not in members:
+                members.add(other)
+                stack.append(other)
+    return sorted(members, key=lambda node: node.age)
+
+
+def _after_exps(members: list[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in members:
+        if node.op is P.Exp or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def _check_uses(scores: Scores, raw: list[Node], users: Users, results: Container[Node]) -> None:
+    """`raw` are the scores that the softmax has no part in."""
+    if not any(sink.op is P.Matmul for sink in scores.sinks):
+        raise Obstacle(f"no matmul takes the weights to at most {DEEPEST} features")
+    for node in raw:
+        others = [u.op for u in users[node] if u not in scores.layouts and u not in scores.sinks]
+        if others or node in results:
+            use = f"by {others[0]}" if others else "after the call"
+            raise Obstacle(f"the scores are needed whole, {use}")
+    if any(x in scores.layouts for product in scores.products for x in product.inputs):
+        raise Obstacle("the scores are multiplied into more scores")
+
+
+def never_stored(forward: Sequence[Node], results: Container[Node]) -> set[Node]:
+    """What a backward should compute again, a tile at a time, and not be given."""
+    return {node for scores in find_attention(forward, results)[0] for node in scores.layouts}
+
+
+def compared_peaks(backward: Sequence[Node], scores: Container[Node]) -> set[Node]:
+    """Maxima that a backward looks for among the scores. Another kernel's might differ by a bit."""
+    pairs = [n for n in backward if n.op is P.Equal and any(x in scores for x in n.inputs)]
+    sides = [x.viewed() for pair in pairs for x in pair.inputs]
+    return {x for x in sides if x.op is P.Max and x.inputs[0] in scores}

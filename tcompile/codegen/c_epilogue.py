@@ -1,0 +1,80 @@
+"""Matmuls with an epilogue as C: it runs on each block of products while that is in the cache."""
+
+from __future__ import annotations
+
+import math
+
+from ..ir.graph import Node
+from ..ir.sym import ceil_div, hint
+from ..runtime.plan import Launch
+from .c_matmul import SHARE_COLUMNS, SHARE_ROWS
+from .c_tiled import TilePrinter, padded
+from .tiled import Tiled
+
+HEIGHT, WIDTH = 96, 256
+
+
+def is_worthwhile(matmul: Node) -> bool:
+    """With few rows the plain kernel is quicker, and a deep product dwarfs its epilogue."""
+    rows, depth = map(hint, matmul.inputs[0].shape[-2:])
+    return rows >= 64 and depth <= 4096 and hint(matmul.shape[-1]) >= 32
+
+
+def generate(tiled: Tiled) -> Launch:
+    return _Printer(tiled).launch()
+
+
+class _Printer(TilePrinter):
+    def launch(self) -> Launch:
+        tiled, out, size, chunk = self.tiled, self.out, self.size, self.kernel.chunk
+        rows, columns = tiled.height, tiled.column.extent
+        self.width = min(padded(WIDTH // len(tiled.products)), padded(hint(columns)))
+        by_columns = 4 * hint(columns) >= hint(rows) and hint(columns) > SHARE_COLUMNS
+        strip = SHARE_COLUMNS if by_columns else chunk.extent if chunk else SHARE_ROWS
+        length = columns if by_columns else rows
+        strips = ceil_div(length, strip)
+        with out.block("for (i64 unit = begin, count; unit < end; unit += count)"):
+            self.name_axes(tiled.batch, f"unit / {size(strips)}")
+            out(f"const i64 strip = unit % {size(strips)};")
+            out(f"count = least(end - unit, {size(strips)} - strip);")
+            share = f"strip * {strip}", f"least((strip + count) * {strip}, {size(length)})"
+            top, bottom = ("0", size(rows)) if by_columns else share
+            left, right = share if by_columns else ("0", size(columns))
+            first, last = self.first, self.last
+            with out.block(
+                f"for (i64 {first} = {left}; {first} < {right}; {first} += {self.width})"
+            ):
+                out(f"const i64 {last} = least({first} + {self.width}, {right});")
+                out(f"const i64 width = {last} - {first};")
+                self._pack()
+                with out.block(f"for (i64 top = {top}; top < {bottom}; top += {HEIGHT})"):
+                    out(f"const i64 height = least({HEIGHT}, {bottom} - top);")
+                    self._block(f"unit / {size(strips)} * {size(rows)}" if tiled.batch else None)
+        return self.finish(math.prod(axis.extent for axis in tiled.batch) * strips, 0)
+
+    def _pack(self) -> None:
+        for number, each in enumerate(self.tiled.products):
+            packed = self.reserve_packed(f"packed{number}", each.load.dtype, each.depth, self.width)
+            right = self.at(each.right, None, self.first), *each.right.strides
+            self.call(each.load.dtype, "pack", packed, *right, each.depth, "width")
+
+    def _block(self, rows_before: str | None) -> None:
+        out, products, chunk = self.out, self.tiled.products, self.kernel.chunk
+        pitch = self.width + 16  # or the rows would share their cache sets
+        for number, each in enumerate(products):
+            tile = self.reserve(f"tile{number}", each.load.dtype, HEIGHT * pitch)
+            left = self.at(each.left, "top"), *each.left.strides
+            sizes = each.depth, "height", "width", each.depth
+            self.call(each.load.dtype, "multiply", tile, pitch, *left, f"packed{number}", *sizes, 0)
+        with out.block("for (i64 line = 0; line < height; line++)"):
+            out(f"const i64 row = {f'{rows_before} + ' if rows_before else ''}top + line;")
+            self.name_axes(self.kernel.rows, "row")
+            for number, each in enumerate(products):
+                name = self.body.buffers[each.load.params[0]] = f"product{number}"
+                start = f"tile{number} + line * {pitch} - {self.first}"
+                out(f"const {each.load.dtype.short} *{name} = {start};")
+            if chunk:
+                out(f"const i64 chunk = row / {chunk.extent};")
+                with out.block(f"if (row % {chunk.extent} == 0)"):
+                    self._column_loops(self._clear_partials)
+            self._row()

@@ -1,0 +1,105 @@
+"""What the C kernels on tiles share: scratch memory, calls of the matmul, and a row's passes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ir.dtypes import DType
+from ..ir.sym import ceil_div, same
+from ..runtime.c_toolchain import SYMBOL, CFunction
+from ..runtime.plan import Launch
+from .c_kernel import Printer
+from .c_matmul import PARALLEL_PRODUCTS, library
+from .c_schedule import Schedule
+from .index import Axis, Index
+from .kernel import Expr, Kernel
+from .tiled import Matrix, Tiled
+from .writer import Writer
+
+WIDEST_PANEL = 32  # columns; a range of them begins and ends at a multiple
+
+
+class _TileSchedule(Schedule):
+    """Vectors run along a range of the columns, which the kernel's own loops choose."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.streams, self.blocks = False, {self.vector: WIDEST_PANEL}
+
+    def _goes_across(self) -> bool:
+        return False
+
+    def _choose_tile(self) -> tuple[None, list[Expr]]:
+        return None, []
+
+
+class TilePrinter(Printer):
+    def __init__(self, tiled: Tiled) -> None:
+        for each in tiled.products:  # each row has a pointer to its part of a tile
+            each.load.index = Index({tiled.column: 1})
+        super().__init__(_TileSchedule(tiled.kernel))
+        self.tiled, self.names = tiled, tiled.names()
+        self.body.buffers |= self.names
+        self.body.starts = dict.fromkeys([*self.body.starts, *self.names], 0)
+        self.first, self.last = self._bounds(tiled.column)
+        self._scratch = Writer(braces=True)
+        self._scratch_bytes = self.schedule.sharing()[2]
+        self._libraries: list[DType] = []
+
+    def finish(self, units: Any, grain: int) -> Launch:
+        tiled, head = self.tiled, Writer(braces=True)
+        for number, (buffer, name) in enumerate(self.names.items()):
+            const = "" if buffer in tiled.written else "const "
+            head(f"{const}{buffer.dtype.short} *{name} = buffers[{number}];")
+        self._declare(head)
+        for number, dtype in enumerate(self._libraries, len(self.size.values)):
+            head(f"const Blocks {dtype.short}_blocks = blocks_of(scalars[{number}]);")
+        source = (
+            f'#include "blocks.h"\n#include "functions.h"\n\n/* {tiled.name} */\n'
+            f"int {SYMBOL}(void *const *buffers, const i64 *scalars, i64 begin, i64 end, char *scratch) {{\n"
+            f"{head.text()}\n{self._scratch.text()}\n    int errors = 0;\n{self.out.text()}\n"
+            "    return errors;\n}"
+        )
+        work = tiled.kernel.row_count * tiled.kernel.column_count * tiled.products[0].depth
+        grain = units if isinstance(work, int) and work < PARALLEL_PRODUCTS else grain
+        scalars = units, grain, self._scratch_bytes, *self.size.values
+        return tiled.launch("c", CFunction(source), (*scalars, *map(library, self._libraries)))
+
+    def reserve(self, name: str, dtype: DType, count: Any) -> str:
+        self._scratch(
+            f"{dtype.short} *{name} = (void *)(scratch + {self.size(self._scratch_bytes)});"
+        )
+        self._scratch_bytes += ceil_div(count * dtype.itemsize, 64) * 64
+        return name
+
+    def reserve_packed(self, name: str, dtype: DType, depth: Any, columns: Any) -> str:
+        return self.reserve(name, dtype, (depth + 1) * padded(columns))
+
+    def name_axes(self, axes: list[Axis], number: str) -> None:
+        for place, axis in enumerate(axes):
+            stride = math.prod(a.extent for a in axes[place + 1 :])
+            text = number if same(stride, 1) else f"{number} / {self.size(stride)}"
+            self.out(
+                f"const i64 {axis.name} = {text}{f' % {self.size(axis.extent)}' if place else ''};"
+            )
+
+    def at(self, matrix: Matrix, row: str | None = None, column: str | None = None) -> str:
+        """A pointer to an element."""
+        start = self.body.address(matrix.start, {})
+        steps = [
+            name if same(stride, 1) else f"{name} * {self.size(stride)}"
+            for name, stride in zip((row, column), matrix.strides)
+            if name
+        ]
+        return " + ".join([self.names[matrix.buffer], *[start] * (start != "0"), *steps])
+
+    def call(self, dtype: DType, function: str, *arguments: Any) -> None:
+        if dtype not in self._libraries:
+            self._libraries.append(dtype)
+        texts = (x if isinstance(x, str) else self.size(x) for x in arguments)
+        self.out(f"{dtype.short}_blocks.{function}({', '.join(texts)});")
+
+
+def padded(columns: Any) -> Any:
+    return ceil_div(columns, WIDEST_PANEL) * WIDEST_PANEL

@@ -1,0 +1,34 @@
+"""The primitives that exist only between preparation and lowering."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.dtypes import DType, uint8
+from ..ir.layout import Shape
+from ..ir.primitives import Kind, Primitive
+from ..ir.sym import ceil_div
+
+
+def _partial_shape(
+    types: list[Any], reduction: Primitive, dims: int, rows: int
+) -> tuple[Shape, DType]:
+    shape = types[0].shape
+    return (ceil_div(math.prod(shape[:dims]), rows), *shape[dims:]), types[0].dtype
+
+
+def only_in_kernels(*args: Any) -> Any:
+    raise AssertionError("this primitive exists only between preparation and lowering")
+
+
+# A value that must have a buffer of its own. Parameters, if any, tell equal copies apart, and keep
+# its readers out of its kernel.
+Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, only_in_kernels, cost=0)
+# Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
+Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
+# A launch that has several outputs, and no value itself. Its parameter is an `attention_body.Body`.
+Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
+# One of those outputs. Parameters: its shape, its dtype and its number.
+Result = Primitive("result", Kind.OTHER, P.Input.infer, only_in_kernels)

@@ -1,0 +1,328 @@
+"""Attention as Triton. A program holds a block of rows and sweeps the columns, once for each pass.
+
+For the matmuls that go down the columns, it holds a block of columns and sweeps the rows, with the
+scores transposed. So no two programs add to one place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from ..ir import primitives as P
+from ..ir.sym import ceil_div, hint
+from ..runtime.plan import Launch
+from . import triton_scalar as scalar
+from .kernel import Expr, Pass, Store, reachable
+from .target import Scalars
+from .tiled import Contraction, Tiled
+from .triton_tiled import (
+    SMALLEST_SIDE,
+    Side,
+    TilePrinter,
+    fitted,
+    has_tensor_cores,
+    is_wide,
+    launch,
+)
+from .triton_tiles import power_of_two
+from .triton_values import Scope
+
+SEARCH = 1024  # rows at a time, in looking for those that reach a block of columns
+
+
+def generate(tiled: Tiled) -> Launch:
+    down = any(contraction.down for contraction in tiled.contractions)
+    sizes = [p.depth for p in tiled.products] + [c.width for c in tiled.contractions]
+    deepest = max(map(_features, sizes))
+    held, swept, warps = (32, 32, 4) if deepest <= 64 else (16, 16, 4)
+    if has_tensor_cores(tiled.products[0].load.dtype):
+        is_light = len(sizes) <= 2 and deepest <= 128
+        held, swept, warps = (128, 64, 8) if is_light else (64, 64, 4 if deepest <= 64 else 8)
+    extents = (tiled.column.extent, tiled.height) if down else (tiled.height, tiled.column.extent)
+    held, swept = fitted(extents[0], held), fitted(extents[1], swept)
+    size, long = Scalars(), is_wide(tiled)
+    steps = [(swept, warps, 2), (max(swept // 2, SMALLEST_SIDE), warps, 2), (SMALLEST_SIDE, 8, 1)]
+    printers = {step: _Printer(tiled, size, long, down, held, step) for step, _, _ in steps}
+    bodies = {step: printer.program() for step, printer in printers.items()}
+    choices = [(bodies[step], warps, stages) for step, warps, stages in steps]
+    return launch(tiled, size, long, printers[swept].programs, choices)
+
+
+def _features(size: int) -> int:
+    """The side of the block that holds a head's features. For a symbolic size, that is a guard."""
+    side = max(power_of_two(hint(size)), SMALLEST_SIDE)
+    assert size <= side
+    return side
+
+
+def _online_weights(passes: list[Pass], held: list[Store]) -> Expr | None:
+    """The `exp(x - shift)` that a second pass's sums are all linear in, if the first finds `max(x)`.
+
+    One pass then does both: it shifts by the largest so far, and rescales the sums as that grows.
+    """
+    if len(passes) < 2 or passes[0].stores or [r.op for r in passes[0].reductions] != [P.Max]:
+        return None
+    (x,), second = passes[0].reductions[0].args, passes[1]
+    exps = [e for e in reachable(second.needs()) if e.op is P.Exp and e.depth]
+    if len(exps) != 1 or exps[0].dtype.is_half or exps[0].args[0].op is not P.Sub:
+        return None
+    (weights,), (shifted, shift) = exps, exps[0].args[0].args
+
+    def is_linear(expr: Expr) -> bool:
+        later = [arg for arg in expr.args if arg.depth]
+        scales = expr.op in (P.Mul, P.Cast) or (expr.op is P.Div and later == [expr.args[0]])
+        is_float = expr.dtype.kind == weights.dtype.kind
+        return expr is weights or (scales and is_float and len(later) == 1 and is_linear(later[0]))
+
+    sums = all(r.op is P.Sum for r in second.reductions) and all(s in held for s in second.stores)
+    of_rows = shift.axes | passes[0].reductions[0].axes == passes[0].reductions[0].axes
+    linear = shifted is x and of_rows and sums and all(map(is_linear, second.needs()))
+    return weights if linear else None
+
+
+class _Printer(TilePrinter):
+    def __init__(
+        self, tiled: Tiled, size: Scalars, long: bool, down: bool, held: int, swept: int
+    ) -> None:
+        super().__init__(tiled, size, long, *((swept, held) if down else (held, swept)))
+        self.down, self.held, self.swept = down, held, swept
+        self.kernel.rows[-1].name = "row"
+        rows, columns = ("row", tiled.height), ("column", tiled.column.extent)
+        (self.outer, self.outer_count), (self.inner, self.inner_count) = (
+            (columns, rows) if down else (rows, columns)
+        )
+        masks = self.in_rows, self.in_columns
+        self.in_outer, self.in_inner = masks[::-1] if down else masks
+        self.inner_axes = self.row_axes if down else tiled.column.axes
+        self.matrices = [store for store in tiled.stores if not store.per_row]
+        self.summed = [
+            a for a in tiled.batch if any(a not in s.address.terms for s in self.matrices)
+        ]
+        self.shared_out = [axis for axis in tiled.batch if axis not in self.summed]
+        self.blocks = ceil_div(self.outer_count, held)
+        self.programs = math.prod(axis.extent for axis in self.shared_out) * self.blocks
+
+    def program(self) -> str:
+        task = self.assign("program", f"tl.program_id(0){self.widen}")
+        if self.shared_out:
+            self.name_axes(self.shared_out, f"program // {self.size(self.blocks)}")
+            task = f"program % {self.size(self.blocks)}"
+        self.assign("corner", f"{task} * {self.held}")
+        self._positions(self.outer, f"corner + tl.arange(0, {self.held})[:, None]", self.in_outer)
+        with ExitStack() as loops:
+            for axis in self.summed:
+                loops.enter_context(
+                    self.out.block(f"for {axis.name} in range({self.end(axis.extent)})")
+                )
+            self._matrix()
+        return self.out.text()
+
+    def _positions(self, name: str, text: str, mask: str | None) -> None:
+        self.assign(name, text)
+        if mask:
+            count = self.tiled.height if name == "row" else self.tiled.column.extent
+            self.assign(mask, f"{name} < {self.size(count)}")
+
+    def _feature_side(self, count: int, is_last: bool) -> Side:
+        side = _features(count)
+        lanes = f"tl.arange(0, {side}){'[None, :]' if is_last else '[:, None]'}{self.widen}"
+        return self.side(lanes, count, side)
+
+    def _matrix(self) -> None:
+        tiled, scope = self.tiled, Scope()
+        held = Side(self.outer, self.in_outer)
+        for number, product in enumerate(tiled.products):
+            features = self._feature_side(product.depth, is_last=True)
+            if self.down:
+                self.load(f"keys{number}", product.right, features, held)
+            else:
+                self.load(f"queries{number}", product.left, held, features)
+        self._clear_matrices()
+        self._live_range()
+        passes = self.kernel.passes()
+        weights = _online_weights(passes, [contraction.store for contraction in tiled.contractions])
+        if weights is not None:
+            self._online_pass(passes.pop(0).reductions[0], weights, passes.pop(0), scope)
+        for sweep in passes:
+            self._pass(sweep, scope)
+        for store in tiled.stores:
+            if store.per_row:
+                self.store(store, scope[store.value], scope, self.in_rows)
+        for each in tiled.contractions:
+            pointers, mask = self.place(each.result, [held, self._feature_side(each.width, True)])
+            value = scalar.to_store(self._total(each), each.result.buffer.dtype)
+            self.values.call("tl.store", pointers, value, mask)
+
+    def _clear_matrices(self) -> None:
+        """Before the first term of a sum, or for the columns that are skipped."""
+        for store in self.matrices:
+            summed = [axis.name for axis in self.summed if axis not in store.address.terms]
+            if summed or self.tiled.live:
+                with ExitStack() as blocks:
+                    if summed:
+                        blocks.enter_context(self.out.block(f"if {' + '.join(summed)} == 0"))
+                    blocks.enter_context(self._loop("0", self.end(self.inner_count)))
+                    pointer = self.values.pointer(store.buffer, store.address, {})
+                    self.values.call("tl.store", pointer, "0", self.in_tile)
+                self.out("tl.debug_barrier()  # another thread may be the next to touch an element")
+
+    def _live_range(self) -> None:
+        """`first` and `last` bound the sweeps."""
+        count = self.end(self.inner_count)
+        self.bounds = ("first", "last") if self.tiled.live else ("0", count)
+        if not self.tiled.live:
+            return
+        if self.down:
+            first, last = self._rows_that_reach()
+        else:
+            first, last = self._live_columns((self.held, 1), self.in_rows)
+        self.assign("first", f"tl.min({first}){self.widen} // {self.swept} * {self.swept}")
+        self.assign("last", f"tl.max({last}){self.widen}")
+
+    def _live_columns(self, shape: tuple[int, ...], mask: str | None) -> list[str]:
+        scope: Scope = {}
+        self.values.define(self.tiled.live, scope)
+        ends = [f"tl.broadcast_to({scope[end]}, {shape})" for end in self.tiled.live]
+        nothing = self.size(self.tiled.column.extent), "0"
+        return [
+            f"tl.where({mask}, {end}, {other})" if mask else end
+            for end, other in zip(ends, nothing)
+        ]
+
+    def _rows_that_reach(self) -> tuple[str, str]:
+        rows, masks = self.size(self.tiled.height), self.values.masks
+        kind = "tl.int64" if self.widen else "tl.int32"
+        self.assign("highest", f"tl.zeros(({SEARCH},), {kind})")
+        self.assign("lowest", f"highest + {rows}")
+        self.values.masks = {"in_rows": self.row_axes}
+        with self.out.block(f"for start in range(0, {self.end(self.tiled.height)}, {SEARCH})"):
+            self._positions("row", f"start + tl.arange(0, {SEARCH})", "in_rows")
+            first, last = self._live_columns((SEARCH,), "in_rows")
+            self.assign("reaches", f"({first} < corner + {self.held}) & ({last} > corner)")
+            self.assign("lowest", "tl.where(reaches, tl.minimum(lowest, row), lowest)")
+            self.assign("highest", "tl.where(reaches, row + 1, highest)")
+        self.values.masks = masks
+        return "lowest", "highest"
+
+    @contextmanager
+    def _loop(self, first: str, last: str) -> Iterator[None]:
+        with self.out.block(f"for start in range({first}, {last}, {self.swept})"):
+            lanes = f"tl.arange(0, {self.swept})[None, :]{self.widen}"
+            self._positions(self.inner, f"start + {lanes}", self.in_inner)
+            yield
+
+    # Passes
+
+    def _total(self, owner: Expr | Contraction) -> str:
+        return self.values.name(owner, "" if isinstance(owner, Expr) else "mixed")
+
+    def _contractions(self, sweep: Pass) -> list[Contraction]:
+        return [each for each in self.tiled.contractions if each.store in sweep.stores]
+
+    def _begin(self, sweep: Pass, needs: list[Expr], outside: Scope) -> None:
+        def is_outside(expr: Expr) -> bool:
+            return not expr.axes & self.inner_axes
+
+        self.values.define([e for e in reachable(needs, is_outside) if is_outside(e)], outside)
+        for r in sweep.reductions:
+            start = scalar.constant(
+                P.identity(r.op, r.dtype), r.dtype, self.size, f"({self.held}, 1)"
+            )
+            self.assign(self._total(r), start)
+        for each in self._contractions(sweep):
+            shape = self.held, _features(each.width)
+            self.assign(self._total(each), f"tl.zeros({shape}, tl.float32)")
+
+    def _products(self, needs: list[Expr], scope: Scope) -> None:
+        needed, swept = reachable(needs, scope.__contains__), Side(self.inner, self.in_inner)
+        for number, product in enumerate(self.tiled.products):
+            if product.load in needed:
+                features = self._feature_side(product.depth, is_last=False)
+                operands = f"queries{number}", f"keys{number}"
+                if self.down:
+                    self.load(operands[0], product.left, swept, features)
+                else:
+                    self.load(operands[1], product.right, features, swept)
+                dtype = product.load.dtype
+                total = self.dot(dtype, *operands[:: -1 if self.down else 1])
+                scope[product.load] = self.assign(f"scores{number}", total)
+
+    def _inside(self, term: Expr, op: P.Primitive, scope: Scope) -> str:
+        """A term, with what changes nothing in the lanes that are past the end."""
+        neutral = P.identity(op, term.dtype)
+        other = scalar.literal(neutral, term.dtype) or scalar.constant(
+            neutral, term.dtype, self.size
+        )
+        if self.in_inner:
+            return f"tl.where({self.in_inner}, {scope[term]}, {other})"
+        return scope[term]
+
+    def _combined(self, reduction: Expr, scope: Scope) -> str:
+        op, dtype = reduction.op, reduction.dtype
+        step = scalar.reduce(op, dtype.wide, self._inside(reduction.args[0], op, scope), 1)
+        terms = [self._total(reduction), f"({step})[:, None]"]
+        return scalar.apply(P.COMBINE[op], dtype.wide, terms, dtype)
+
+    def _gather(self, sweep: Pass, scope: Scope) -> None:
+        self.values.define(sweep.needs(), scope)
+        for r in sweep.reductions:
+            self.assign(self._total(r), self._combined(r, scope))
+        for each in self._contractions(sweep):
+            dtype, number = each.store.buffer.dtype, self.tiled.contractions.index(each)
+            swept = self.side(
+                f"(start + tl.arange(0, {self.swept})[:, None]{self.widen})",
+                self.inner_count,
+                self.swept,
+            )
+            values = self.load(
+                f"values{number}", each.operand, swept, self._feature_side(each.width, True)
+            )
+            term = scalar.to_store(f"({self._inside(each.store.value, P.Sum, scope)})", dtype)
+            self.assign(self._total(each), self.dot(dtype, term, values, self._total(each)))
+        for store in sweep.stores:
+            if store in self.matrices:
+                value = scope[store.value]
+                if store.reduction is not None:
+                    pointer = self.values.pointer(store.buffer, store.address, scope)
+                    value = f"(tl.load({pointer}, {self.in_tile}) + {value})"
+                self.store(store, value, scope, self.in_tile)
+
+    def _end(self, reductions: list[Expr], outside: Scope) -> None:
+        for r in reductions:
+            outside[r] = self._total(r)
+            if r.dtype.is_half:
+                self.assign(outside[r], self.rounded(outside[r], r.dtype))
+
+    def _pass(self, sweep: Pass, outside: Scope) -> None:
+        self._begin(sweep, sweep.needs(), outside)
+        with self._loop(*self.bounds):
+            scope = dict(outside)
+            self._products(sweep.needs(), scope)
+            self._gather(sweep, scope)
+        self._end(sweep.reductions, outside)
+
+    def _online_pass(self, peak: Expr, weights: Expr, sweep: Pass, outside: Scope) -> None:
+        shift, largest = weights.args[0].args[1], self._total(peak)
+        early = [e for e in reachable(sweep.needs(), lambda e: e is shift) if not e.depth]
+        self._begin(Pass([peak, *sweep.reductions], sweep.stores), early, outside)
+        totals = [*map(self._total, sweep.reductions), *map(self._total, self._contractions(sweep))]
+        safe = 'tl.where({0} == float("-inf"), 0.0, {0})'
+        with self._loop(*self.bounds):
+            scope = dict(outside)
+            self._products(early, scope)
+            self.values.define(list(peak.args), scope)
+            self.assign("higher", self._combined(peak, scope))
+            scope[shift] = self.assign("shift", safe.format("higher"))
+            self.assign("rescale", f"libdevice.exp({largest} - shift)")
+            self.assign(largest, "higher")
+            for total in totals:
+                self.out(f"{total} *= rescale")
+            self._gather(sweep, scope)
+        self._end([peak], outside)
+        self.values.define([shift], outside)
+        self.assign("correction", f"libdevice.exp({safe.format(largest)} - {outside[shift]})")
+        for total in totals:
+            self.out(f"{total} *= correction")
+        self._end(sweep.reductions, outside)

@@ -1,0 +1,114 @@
+"""What the Triton kernels on tiles share: operands of `tl.dot`, masks, and the function's head."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..ir import primitives as P
+from ..ir.dtypes import DType
+from ..ir.layout import CPU, Meta
+from ..ir.sym import divide, same
+from ..runtime.plan import Launch
+from ..runtime.precision import input_precision
+from . import triton_scalar as scalar
+from .index import Axis
+from .kernel import Store
+from .target import Scalars
+from .tiled import Matrix, Tiled
+from .triton_tiles import needs_wide_offsets, power_of_two
+from .triton_values import Scope, Values
+
+SMALLEST_SIDE = 16  # of a `tl.dot`
+
+
+class Side(NamedTuple):
+    """One side of a block: the text of its positions, and of a mask if some may be outside."""
+
+    positions: str
+    mask: str | None
+
+
+def has_tensor_cores(dtype: DType) -> bool:
+    return dtype.is_half or input_precision() != "ieee"
+
+
+def fitted(size: int, most: int) -> int:
+    """The side of a block for this many elements."""
+    return min(max(power_of_two(size), SMALLEST_SIDE), most) if isinstance(size, int) else most
+
+
+def is_wide(tiled: Tiled) -> bool:
+    """Whether some offset needs 64 bits. The products have none: they are not in memory."""
+    spans = [Meta(b.shape, b.strides, b.dtype, CPU).span() for b in tiled.buffers]
+    numbered = [expr.params[0] for expr in tiled.kernel.exprs if expr.op is P.Iota]
+    return needs_wide_offsets([*spans, *numbered, tiled.kernel.row_count])
+
+
+class TilePrinter:
+    def __init__(self, tiled: Tiled, size: Scalars, long: bool, tall: int, wide: int) -> None:
+        self.tiled, self.kernel, self.size = tiled, tiled.kernel, size
+        self.widen = ".to(tl.int64)" if long else ""
+        self.in_rows = None if divide(tiled.height, tall) else "in_rows"
+        self.in_columns = None if divide(tiled.column.extent, wide) else "in_columns"
+        self.row_axes = sum(axis.axes for axis in self.kernel.rows if axis not in tiled.batch)
+        masks = {self.in_rows: self.row_axes, self.in_columns: tiled.column.axes}
+        self.values = Values(self.kernel, size, {k: v for k, v in masks.items() if k}, False)
+        self.values.buffers = tiled.names()
+        self.values._block_axes = self.row_axes | tiled.column.axes
+        self.in_tile = " & ".join(self.values.masks) or None
+        self.out, self.assign = self.values.out, self.values.assign
+
+    def name_axes(self, axes: Sequence[Axis], whole: str) -> None:
+        for place, axis in enumerate(axes):
+            stride = math.prod(a.extent for a in axes[place + 1 :])
+            text = whole if same(stride, 1) else f"{whole} // {self.size(stride)}"
+            self.assign(axis.name, f"{text} % {self.size(axis.extent)}" if place else text)
+
+    def end(self, count: Any) -> str:
+        """Of a loop. Triton would take 2**31 for unsigned, and then compare it as signed."""
+        return f"tl.cast({self.size(count)}, tl.int64)" if self.widen else self.size(count)
+
+    def side(self, positions: str, extent: Any, block: int) -> Side:
+        whole = divide(extent, block) is not None
+        return Side(positions, None if whole else f"({positions} < {self.size(extent)})")
+
+    def place(self, matrix: Matrix, sides: Sequence[Side]) -> tuple[str, str | None]:
+        """The pointers to a block, and their mask."""
+        start = self.values.pointer(matrix.buffer, matrix.start, {})
+        steps = [
+            side.positions if same(stride, 1) else f"{side.positions} * {self.size(stride)}"
+            for side, stride in zip(sides, matrix.strides)
+        ]
+        return " + ".join([start, *steps]), " & ".join(s.mask for s in sides if s.mask) or None
+
+    def load(self, name: str, matrix: Matrix, *sides: Side) -> str:
+        pointers, mask = self.place(matrix, sides)
+        return self.assign(name, f"tl.load({pointers}{f', {mask}, other=0' if mask else ''})")
+
+    def dot(self, dtype: DType, *operands: str) -> str:
+        precision = "" if dtype.is_half else f', input_precision="{input_precision()}"'
+        return f"tl.dot({', '.join(operands)}{precision})"
+
+    def rounded(self, total: str, dtype: DType) -> str:
+        """A product as the graph has it."""
+        return f"{dtype.short}({total})" if dtype.is_half else total
+
+    def store(self, store: Store, value: str, scope: Scope, mask: str | None) -> None:
+        pointer = self.values.pointer(store.buffer, store.address, scope)
+        self.values.call("tl.store", pointer, scalar.to_store(value, store.buffer.dtype), mask)
+
+
+def launch(
+    tiled: Tiled, size: Scalars, long: bool, programs: Any, choices: list[tuple[str, int, int]]
+) -> Launch:
+    """`choices` are bodies, with their warps and stages, that need ever less room."""
+    pointers = {name: buffer.dtype for buffer, name in tiled.names().items()}
+    first, *rest = (
+        scalar.function(tiled.name, pointers, size, long, body, warps=warps, stages=stages)
+        for body, warps, stages in dict.fromkeys(choices)
+    )
+    code = replace(first, alternatives=tuple(rest))
+    return tiled.launch("triton", code, (programs, *size.values))

@@ -1,0 +1,34 @@
+/* What matmul.c offers to generated kernels that multiply a block at a time. Strides count elements. */
+#ifndef TCOMPILE_BLOCKS_H
+#define TCOMPILE_BLOCKS_H
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+
+/* A packed matrix is in panels of two vectors of columns, and is entered only where one begins.
+ * The distance between panels is padded, or they would all fall into the same cache sets. */
+#define PANEL(packed, column, depth) ((packed) + (column) * ((depth) + 1))
+#define PANEL_COLUMNS(packed) (2 * VECTOR_BYTES / (long long)sizeof *(packed))
+
+typedef struct {
+    void (*pack)(void *packed, const void *b, long long row, long long column, long long depth,
+                 long long columns);
+    /* C = A B, or with `add` C += A B. B is `depth` rows of a matrix that was packed `packed_depth` deep. */
+    void (*multiply)(void *c, long long c_row, const void *a, long long a_row, long long a_column,
+                     const void *packed, long long packed_depth, long long m, long long n,
+                     long long depth, int add);
+} Blocks;
+
+/* Called without buffers, the matmul's kernel gives its functions. */
+static inline Blocks blocks_of(long long kernel) {
+    Blocks blocks;
+    ((int (*)(void *const *, const long long *, long long, long long, char *))kernel)(0, 0, 0, 0, (char *)&blocks);
+    return blocks;
+}
+
+#endif
