@@ -93,7 +93,8 @@ def _kernel(launch: Launch, binary: Any, values: list[Value], target: str) -> Da
     code = binary.function if binary else None if launch.kind == "library" else launch.code
     source = "" if code is None else code.source
     traffic = launch.bytes_read + launch.bytes_written
-    seconds, bound = MACHINES[target].estimate(traffic, launch.flops, source)
+    types = {kind for _, kind in getattr(code, "signature", ())}
+    seconds, bound = MACHINES[target].estimate(traffic, launch.flops, source, types)
     return {
         "name": launch.name,
         "kind": launch.kind,

@@ -32,7 +32,9 @@ MOST_IN_FAMILY = 6  # Functions, each for a range of sizes
 LARGEST_COVERED = 1 << 16  # beyond this size, no Function is added
 _RUNTIME = Path(__file__).with_name("export_runtime.txt")
 _MODULES = {"torch", "triton", "tl", "libdevice", "math", "os"}
-_LOCALS = re.compile(r"_.*|ctx|device|errors|sizes|weights|(t|y|dy|saved|given|in)\d+|.*_\d+")
+_LOCALS = re.compile(
+    r"_.*|ctx|device|errors|sizes|weights|inf|nan|(s|f|t|y|dy|saved|given|in)\d+|.*_\d+"
+)
 
 
 class _Code(str):
@@ -64,6 +66,7 @@ class _Case(NamedTuple):
     given: list[str]
     returned: list[int]  # the ids of the probe's tensors that it returns
     conditions: list[str]
+    limits: list[str]  # those for 32-bit offsets; no case is added for sizes beyond them
 
 
 class Export:
@@ -123,8 +126,9 @@ class Export:
         candidates = family.probes[:1]
 
         def left_by(case: _Case) -> list[Probe]:
-            test = " and ".join(case.conditions) or "True"
-            return [p for p in waiting if not formulas.evaluate(test, self._point(p))]
+            tests = [" and ".join(each) or "True" for each in (case.limits, case.conditions)]
+            missed = f"({tests[0]}) and not ({tests[1]})"
+            return [p for p in waiting if formulas.evaluate(missed, self._point(p))]
 
         for _ in range(MOST_IN_FAMILY):
             case = min((self._case(family, p) for p in candidates), key=lambda c: len(left_by(c)))
@@ -144,7 +148,7 @@ class Export:
             raise UsageError(f"{name} uses an operator that no graph can express")
         if program.rebased or program.leaves:
             raise UsageError(f"{name} changes the autograd history of a tensor from outside")
-        symbols = self._derive(program, family)
+        symbols, assumed = self._derive(program, family)
 
         def spell(value: Any) -> str:
             def meaning(match: re.Match[str]) -> str:
@@ -169,10 +173,12 @@ class Export:
         for own, special in family.excluded.items():
             conditions.append(f"{self._sizes[own]} >= {SMALLEST}")
             conditions += [f"{self._sizes[own]} != {n}" for n in special if n >= SMALLEST]
-        conditions += [spell(f"{s} >= {SMALLEST}") for s in symbols if s.startswith("s")]
-        conditions += map(spell, [*program.context.sizes.guards, *guards])
+        conditions += map(spell, [*assumed, *program.context.sizes.guards, *guards])
         function = Function(program, joint, variant, list(returned.values()), spell)
-        return _Case(probe, function, given, list(returned), formulas.simplified(conditions))
+        limits = [each for each in conditions if re.search(r"< 21474\d{5}$", each)]
+        return _Case(
+            probe, function, given, list(returned), formulas.simplified(conditions), limits
+        )
 
     def _add_function(self, case: _Case) -> None:
         name, probe = f"_Function{len(self._functions)}", case.probe
@@ -197,23 +203,27 @@ class Export:
         test = test if "\n" in test else test[1:-1]
         self._cases.append(f"if {test}:\n{indented([text], 1)}" if test else text)
 
-    def _derive(self, program: Program, family: Family) -> dict[str, str]:
-        """A formula in the free sizes for each of the program's symbols."""
+    def _derive(self, program: Program, family: Family) -> tuple[dict[str, str], list[str]]:
+        """A formula in the free sizes for each of the program's symbols, and what those assume."""
         free = [self._sizes[name] for name in family.excluded]
         points = [{name: self._point(p)[name] for name in free} for p in family.probes]
         rows = [probe.recording.numbers for probe in family.probes]
-        found: dict[str, str] = {}
-        for symbol, (place, sign) in program.symbols._sources.items():
+        found, conditions = dict[str, str](), []
+        for symbol, (place, scale) in program.symbols._sources.items():
             whole = [text for name, text in found.items() if name.startswith("s")]
-            text = formulas.formula([sign * row[place] for row in rows], points, whole)
+            text = formulas.formula([row[place] for row in rows], points, whole)
             if text is None:
                 raise self._underived(family, place)
-            found[symbol] = text
+            found[symbol] = text if scale == 1 else f"({text}) // {scale}"
+            conditions += formulas.exactness(text, points) + [f"({text}) % {scale} == 0"] * (
+                scale > 1
+            )
+            conditions += [f"{symbol} >= {SMALLEST}"] * symbol.startswith("s")
         if len(set(rows)) > 1 and not found:
             raise UsageError(
                 f"an operator in {self._subject.name} needs its sizes as numbers; add --fixed"
             )
-        return found
+        return found, conditions
 
     def _underived(self, family: Family, place: int) -> UsageError:
         first = family.probes[0]

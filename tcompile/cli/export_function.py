@@ -43,7 +43,7 @@ class Kernels:
             raise UsageError(f"{launch.name} has no Triton kernel, so it cannot be exported")
         code = launch.code
         code = triton_toolchain.build(code, self._target).function if has_triton() else code
-        lines, renamed = code.source.splitlines(), dict[str, str]()
+        lines, renamed = code.source.split("\n"), dict[str, str]()
         for statement in ast.parse(code.source).body:
             first = min(s.lineno for s in [statement, *getattr(statement, "decorator_list", ())])
             text = "\n".join(lines[first - 1 : statement.end_lineno])

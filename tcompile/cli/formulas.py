@@ -39,6 +39,13 @@ def formula(
     return None
 
 
+def exactness(text: str, points: Sequence[dict[str, int]]) -> list[str]:
+    """A division that never had a remainder is known to be right only where it has none."""
+    condition = " % ".join(text.rsplit(" // ", 1)) + " == 0"
+    is_division = re.fullmatch(r"\(.*\) // \d+", text)
+    return [condition] if is_division and all(evaluate(condition, p) for p in points) else []
+
+
 def evaluate(text: str, sizes: dict[str, int]) -> Any:
     return eval(text, {"math": math}, sizes)
 
@@ -69,8 +76,8 @@ def _whole_fits(term: str, at: list[Any], values: Sequence[int]) -> Iterator[str
         b = max(y * k - a * x for x, y in zip(at, values))  # the least that can do
         if k == 1:
             yield _line(a, term, b)
-        # Only if the points leave no other choice: a rounding is never guessed.
-        elif b == min(y * k + k - 1 - a * x for x, y in zip(at, values)):
+        # A rounding is never guessed: the points leave no other choice, or none of them has one.
+        elif b - min(y * k - a * x for x, y in zip(at, values)) in (0, k - 1):
             yield f"({_line(a, term, b)}) // {k}"
 
 
@@ -95,6 +102,8 @@ def simplified(conditions: Sequence[str]) -> list[str]:
     bounds: dict[str, int] = {}
     others = []
     for condition in dict.fromkeys(conditions):
+        if re.fullmatch(r"[\w *+]+ (> -|< )math\.inf", condition):
+            continue
         if match := _MULTIPLE.fullmatch(condition):
             most = (int(match[4]) - (match[3] == "<")) // int(match[1] or 1)
             bounds[match[2]] = min(most, bounds.get(match[2], most))

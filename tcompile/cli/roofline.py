@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 
@@ -12,10 +11,13 @@ class Machine(NamedTuple):
     flops_per_second: float  # float32, without tensor cores
     half_matmul_flops_per_second: float
 
-    def estimate(self, nbytes: int, flops: int, source: str) -> tuple[float, str]:
+    def estimate(self, nbytes: int, flops: int, source: str, types: set[str]) -> tuple[float, str]:
         """Seconds, and which of "memory" and "compute" sets them."""
-        on_tensor_cores = "tl.dot(" in source and not re.search(r"precision=.(ieee|tf32)", source)
-        rate = self.half_matmul_flops_per_second if on_tensor_cores else self.flops_per_second
+        rate = self.flops_per_second
+        if "tl.dot(" in source and {"*fp16", "*bf16"} & types:
+            rate = self.half_matmul_flops_per_second
+        elif 'precision="tf32"' in source:
+            rate = self.half_matmul_flops_per_second / 2
         return max((nbytes / self.bytes_per_second, "memory"), (flops / rate, "compute"))
 
 

@@ -5,6 +5,7 @@ import importlib
 import json
 import sys
 import traceback
+from types import SimpleNamespace
 
 sys.modules["tcompile"] = None
 
@@ -104,6 +105,13 @@ def wide(f):
     agree(f, normal(7, 4, dtype=torch.float64), tolerance=1e-13)
 
 
+def halves(f):
+    for batch in (2, 4, 16, 38):
+        agree(f, normal(batch, 4))
+    with pytest.raises(ValueError, match="no kernels"):
+        f(normal(39, 4))
+
+
 def dropout(f):
     x = normal(40, 50)
     first, second = f(x), f(x)
@@ -119,9 +127,34 @@ def Net(f):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def compile_only(module):
+    """As on a GPU, through Triton's own binding of arguments, up to the launch."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        )
+    )
+    built = []
+
+    def launch(kernel, programs, *arguments, **options):
+        built.append(kernel.warmup(*arguments, grid=(programs,), **options, **module._OPTIONS))
+
+    module._launch, module._INTERPRETED = launch, True
+    module.by_size(normal(3, 16)).sum().backward()
+    assert built and all(".target sm_90" in kernel.asm["ptx"] for kernel in built)
+    assert any(".param .f64" in kernel.asm["ptx"] for kernel in built)
+
+
 if __name__ == "__main__":
     folder, *names = sys.argv[1:]
     sys.path.append(folder)
+    if not names:
+        sys.exit(compile_only(importlib.import_module("exported_by_size")))
     failures = {}
     for name in names:
         torch.manual_seed(0)

@@ -47,6 +47,11 @@ def wide(x):
     return x.exp().sum(0) / x.shape[0]
 
 
+def halves(x):
+    a, b = x.view(2, -1, 4).unbind(0)
+    return a * b + x[: len(x) // 2]
+
+
 def dropout(x):
     return F.dropout(x, 0.5)
 

@@ -24,6 +24,7 @@ LONG = {
     "tied_loss": "f32[8,16]:grad f32[300,16]:grad i64[8]",
     "half": "bf16[16,16]:grad bf16[16,16]:grad",
     "product": "f32[8,5]:grad f32[4]:grad",
+    "halves": "f32[16,4]:grad",
     "wide": "f64[8,4]:grad",
     "dropout": "f32[8,50]:grad",
     "Net": "f32[8,6]:grad",
@@ -39,6 +40,9 @@ def test_exported_files_stand_alone_and_equal_pytorch(cases, tmp_path):
     done = run_python(HERE / "check_exported.py", tmp_path, *cases, env=env)
     failures = json.loads(done.stdout)
     assert not failures, "\n".join(failures.values())
+    if cases is QUICK:
+        env = environment({"TRITON_CACHE_DIR": str(tmp_path / "triton")})
+        run_python(HERE / "check_exported.py", tmp_path, env=env)
 
 
 @pytest.mark.parametrize(
