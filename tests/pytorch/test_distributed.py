@@ -1,0 +1,73 @@
+"""Two processes over gloo, on the loopback interface."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+import tcompile
+
+HERE = Path(__file__).parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(installed, tmp_path_factory):
+    """All that the processes printed."""
+    folder = tmp_path_factory.mktemp("ranks")
+    env = installed | LOOPBACK
+    env["PYTHONPATH"] += os.pathsep + str(HERE.parent)
+    with open(folder / "log", "a") as log:
+        commands = [[sys.executable, HERE / "two_ranks.py", rank, folder / "meet"] for rank in "01"]
+        ranks = [subprocess.Popen(each, stdout=log, stderr=log, env=env) for each in commands]
+        try:
+            for rank in ranks:
+                rank.wait(600)
+        finally:
+            for rank in ranks:
+                rank.kill()
+    return (folder / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    ["pytorch_ddp", "pytorch_fsdp", "own_ddp", "own_ddp_with_unused_and_shared_parameters"],
+)
+def test_gradients_are_those_of_one_process(two_ranks, scenario):
+    assert len(re.findall(rf"{scenario}\b", two_ranks.partition("Traceback")[0])) == 2, two_ranks
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["ddp", "fsdp"])
+def test_the_torchrun_example_learns(installed, flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = subprocess.run(
+        [*torchrun, ROOT / "examples/torchrun_gpt2.py", *flags],
+        env=installed | LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    losses = list(map(float, re.findall(r"loss +(\d\.\d+)", done.stdout)))
+    assert losses[-1] < losses[0] * 0.75
+
+
+def test_bad_uses_of_the_wrapper_are_named():
+    wrap, layer = tcompile.nn.parallel.DistributedDataParallel, tcompile.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="init_process_group"):
+        wrap(layer)
+    with pytest.raises(ValueError, match="device that the module is on"):
+        wrap(layer, device_ids=[0])
+    with pytest.raises(RuntimeError, match="requires grad"):
+        wrap(tcompile.nn.ReLU())
+    with pytest.raises(TypeError, match="PyTorch's"):
+        wrap(object())
