@@ -56,7 +56,11 @@ def our_function(target: Any) -> Callable[..., Any] | None:
             ours = getattr(import_module(home), short, None)
             if inspect.isfunction(ours) and ours.__module__ != "tcompile.capture.compile":
                 return ours
-    return our_method(name) if getattr(torch.Tensor, name, None) is target else None
+    is_in_place = name.endswith("_") and vars(torch).get(name) is target  # as in `torch.abs_(x)`
+    is_method = hasattr(torch.Tensor, name) and (
+        is_in_place or getattr(torch.Tensor, name) is target
+    )
+    return our_method(name) if is_method else None
 
 
 def our_method(name: str) -> Callable[..., Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from ..core.tensor import Tensor
 from ..ir.layout import Size
 from ..nn import functional as F
+from . import layers
 
 aten, _nn = torch.ops.aten, torch._C._nn
 
@@ -58,6 +60,39 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / (v.norm(2, others, keepdim=True) if others else v.abs()))
 
 
+def _convolution(
+    input: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
+) -> Tensor:
+    (transposed, output_padding, groups), rank = rest, weight.ndim - 2
+    if transposed:
+        convolve = getattr(F, f"conv_transpose{rank}d")
+        return convolve(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return getattr(F, f"conv{rank}d")(input, weight, bias, stride, padding, dilation, groups)
+
+
+def _upsample(mode: str, antialias: bool = False) -> Callable[..., Tensor]:
+    def upsample(input: Tensor, output_size: Any, *rest: Any) -> Tensor:
+        align_corners, *scales = (None, *rest) if mode.startswith("nearest") else rest
+        if output_size is not None and any(scale is not None for scale in scales):
+            raise NotImplementedError("it has both a size and scales")
+        scale = scales[0] if output_size is None else None
+        return F.interpolate(input, output_size, scale, mode, align_corners, None, antialias)
+
+    return upsample
+
+
+def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
+    return lambda *args, **kwargs: pool(*args[:count], **kwargs | {"return_indices": True})
+
+
+def _copy_of_view(name: str) -> Callable[..., Any]:
+    def copied(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        view = getattr(input, name)(*args, **kwargs)
+        return view.clone() if isinstance(view, Tensor) else tuple([x.clone() for x in view])
+
+    return copied
+
+
 def _of_each(name: str) -> Callable[..., Any]:
     """A `_foreach` function. A list has an item for each tensor, and anything else serves all."""
 
@@ -74,6 +109,14 @@ _SAME_FOR_EACH = """
     abs add ceil clamp_max clamp_min copy cos div erf exp expm1 floor lerp log log1p maximum minimum
     mul neg reciprocal round rsqrt sigmoid sign sin sqrt sub tanh trunc zero addcdiv addcmul
 """.split()  # noqa: SIM905
+
+_SAME_AS_FUNCTIONAL = """
+    adaptive_avg_pool2d adaptive_avg_pool3d glu hardsigmoid hardswish hardtanh leaky_relu mish relu6
+    pad silu
+""".split()  # noqa: SIM905
+_COPIED = "diagonal expand narrow permute select split squeeze t transpose unbind unsqueeze view"
+_SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_RECURRENT = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN_TANH", "rnn_relu": "RNN_RELU"}
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.Size: Size,
@@ -103,13 +146,18 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.alpha_dropout: _dropout(F.alpha_dropout, False),
     torch._weight_norm: _weight_norm,
     torch.constant_pad_nd: lambda input, pad, value=0: F.pad(input, pad, value=value),
-    torch.max_pool1d: F.max_pool1d,
-    torch.max_pool2d: F.max_pool2d,
-    torch.max_pool3d: F.max_pool3d,
-    _nn.pad: F.pad,
-    _nn.silu: F.silu,
-    _nn.silu_: lambda input: F.silu(input, True),
-    _nn.mish: F.mish,
+    torch._C._autograd._get_data_attr: operator.attrgetter("data"),
+    torch.convolution: _convolution,
+    torch.fill: lambda input, value: input.clone().fill_(value),
+    torch.unsafe_chunk: Tensor.chunk,
+    torch.unsafe_split: Tensor.split,
+    torch.linalg.diagonal: lambda A, offset=0, dim1=-2, dim2=-1: A.diagonal(offset, dim1, dim2),
+    torch.linalg.multi_dot: lambda tensors: functools.reduce(operator.matmul, tensors),
+    torch._native_multi_head_attention: layers.attention,
+    torch._transformer_encoder_layer_fwd: layers.encoder_layer,
+    torch.adaptive_max_pool1d: _with_indices(F.adaptive_max_pool1d, 2),
+    _nn._upsample_bilinear2d_aa: _upsample("bilinear", antialias=True),
+    _nn._upsample_bicubic2d_aa: _upsample("bicubic", antialias=True),
     _nn.log_sigmoid: F.logsigmoid,
     **{
         getattr(torch, f"_foreach_{name}"): _of_each(name)
@@ -118,3 +166,21 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
         if hasattr(torch, f"_foreach_{name}") and hasattr(Tensor, name)
     },
 }
+for _name in _SAME_AS_FUNCTIONAL:
+    FUNCTIONS[getattr(_nn, _name)] = getattr(F, _name)
+    if hasattr(_nn, f"{_name}_"):
+        FUNCTIONS[getattr(_nn, f"{_name}_")] = functools.partial(getattr(F, _name), inplace=True)
+for _name in _COPIED.split():
+    FUNCTIONS[getattr(torch, f"{_name}_copy")] = _copy_of_view(_name)
+for _name, _mode in _RECURRENT.items():
+    FUNCTIONS[getattr(torch, _name)] = layers.network(_mode)
+    FUNCTIONS[getattr(torch, f"{_name}_cell")] = layers.cell(_mode)
+for _mode, _rank in _SMOOTH.items():
+    FUNCTIONS[getattr(_nn, f"upsample_{_mode}{_rank}d")] = _upsample(_mode)
+for _rank in (1, 2, 3):
+    FUNCTIONS[getattr(_nn, f"upsample_nearest{_rank}d")] = _upsample("nearest")
+    FUNCTIONS[getattr(_nn, f"_upsample_nearest_exact{_rank}d")] = _upsample("nearest-exact")
+    FUNCTIONS[getattr(torch, f"max_pool{_rank}d")] = getattr(F, f"max_pool{_rank}d")
+    for _name, _count in ((f"max_pool{_rank}d", 6), (f"adaptive_max_pool{_rank}d", 2)):
+        _theirs = getattr(torch.nn.functional, f"{_name}_with_indices")
+        FUNCTIONS[_theirs] = _with_indices(getattr(F, _name), _count)
