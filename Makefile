@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long lint gpu-check
+.PHONY: demo test test-long test-oldest-triton lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/tcompile demo
@@ -12,6 +12,14 @@ test: lint
 # The wide sweeps whole, where `make test` samples them.
 test-long: lint
 	$(BIN)/pytest -n auto --long
+
+# The venv has the newest Triton that is supported.
+test-oldest-triton: .venv/triton-3.6
+	PYTHONPATH=$< $(BIN)/pytest -n auto tests/triton/test_bundles.py tests/triton/test_cuda_runtime.py \
+		tests/triton/test_kernels.py -k "not interpreter or bundles"
+
+.venv/triton-3.6: | .venv/installed-for-tests
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
 # On a machine with an NVIDIA GPU. It needs no network, and leaves its results in $(OUT).
 OUT ?= gpu-results

@@ -20,12 +20,15 @@ from .primitives import Attention
 from .roots import Role, Root, own_buffers
 from .stages import Planned, plan_stages
 from .target import Target
+from .triton_bundle import bundled
 
 
 def plan_kernels(graph: Graph, target: Target) -> Plan:
     """The plan has no executor yet: its kernels are source, and nothing has been built."""
     notes: list[Note] = list(graph.notes)
     steps, outputs = plan_stages(graph, lambda stage: _plan_stage(stage, target, notes))
+    if all(step.launch.kind == "triton" for step in steps):
+        steps = bundled(steps)
     plan = lay_out(graph.inputs, outputs, steps)
     plan.notes = notes
     return plan

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import Any
 
 from ..capture.capture import Capture
@@ -20,6 +21,7 @@ from ..ir.layout import make_meta
 
 Row = Sequence[Tensor]  # a parameter's gradient, the parameter, and its state
 _REMEMBERED_LAYOUTS = 4096
+_TOGETHER = 8  # parameters in one graph on a GPU, where a launch costs more than a small update
 
 
 def _flattened(row: Row) -> list[Tensor]:
@@ -42,30 +44,32 @@ class _Kernels:
         self._programs = Programs("an optimizer's step", None, compiler_for(backend))
         self._known: dict[tuple[Any, ...], tuple[Any, Any, list[int]]] = {}
 
-    def run(self, row: Row, numbers: Tensor) -> None:
-        tensors = (*row, numbers)
+    def run(self, rows: Sequence[Row], numbers: Tensor) -> None:
+        tensors = (*chain(*rows), numbers)
         key = tuple([x._meta for x in tensors])
         known = self._known.get(key)
         if len({x._storage for x in tensors}) < len(tensors):  # a graph takes them to be separate
-            self._update(row, numbers)
+            for row in rows:
+                self._update(row, numbers)
         elif known is not None:
             program, bound, places = known
             program.run(bound, [tensors[place] for place in places], [])
         else:
-            self._record(key, _flattened(row), numbers)
+            self._record(key, list(map(_flattened, rows)), numbers)
 
-    def _record(self, key: tuple[Any, ...], row: Row, numbers: Tensor) -> None:
+    def _record(self, key: tuple[Any, ...], rows: Sequence[Row], numbers: Tensor) -> None:
         capture = state.tape = Capture("an optimizer's step", self._programs, fullgraph=False)
         capture.fears_numpy = False  # nothing else runs before the flush
         try:
-            self._update(row, numbers)
+            for row in rows:
+                self._update(row, numbers)
         finally:
             state.tape = None
         segment = capture.flush()
         if segment.program is not None and capture.obstacle is None:
             if len(self._known) >= _REMEMBERED_LAYOUTS:
                 self._known.clear()
-            places = {x: place for place, x in enumerate((*row, numbers))}
+            places = {x: place for place, x in enumerate((*chain(*rows), numbers))}
             self._known[key] = segment.program, segment.bound, [places[x] for x in segment.inputs]
 
 
@@ -77,5 +81,15 @@ def run_compiled(
 ) -> None:
     """`update(recipe, row, numbers)` for each row. It must work element by element, in place."""
     kernels = _kernels(update, recipe, resolve_backend("auto", numbers.device))
+    waiting: dict[
+        Any, list[Row]
+    ] = {}  # only full groups of like rows, so that few graphs serve all
     for row in rows:
-        kernels.run(row, numbers)
+        if not (numbers.is_cuda and row[1].numel() > 1 and row[1].is_contiguous()):
+            kernels.run([row], numbers)
+        elif len(group := waiting.setdefault(row[1].dtype, [])) < _TOGETHER - 1:
+            group.append(row)
+        else:
+            kernels.run([*waiting.pop(row[1].dtype), row], numbers)
+    for row in chain(*waiting.values()):
+        kernels.run([row], numbers)

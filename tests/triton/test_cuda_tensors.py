@@ -80,6 +80,16 @@ def test_an_operator_is_one_kernel_that_serves_other_sizes():
     assert rise["triton"] == 1
 
 
+@pytest.mark.parametrize("shape", sampled([(20_001,), (2, 20_480), (20_481,), (17_000, 3)], 4))
+def test_a_long_reduction_is_shared_out(shape):
+    x, dim = normal(tc, *shape), shape.index(max(shape))
+    there = x.cuda()
+    with counted() as rise:
+        total = there.sum(dim)
+    assert rise["triton"] > 1
+    assert_same((total, there.amax()), (x.sum(dim), x.amax()), 1e-4)
+
+
 def test_writes_whose_source_overlaps_read_the_old_values():
     results = []
     for device in ("cpu", "cuda"):
