@@ -14,7 +14,7 @@ from ..ir.dtypes import FLOAT, DType, int64
 from ..ir.graph import Builder, Graph, Node, ancestors
 from ..ir.layout import Shape, inverse
 from ..ir.primitives import Kind
-from ..ir.sym import same
+from ..ir.sym import same, same_shape
 from ..runtime.plan import Note
 from .logits import (
     Logits,
@@ -310,8 +310,15 @@ class _Chunk:
             values, index = (build(P.Expand, [x], shape) for x in operands[1:])
             return build(P.Scatter, [base, values, index], (0, None), reduction)
         row, column, here = self._looked_up(node, place)
-        values, zero = self.rewrite.whole(node.inputs[1]), build.constant(0, node.dtype)
-        values = build(P.Where, [here, values, zero])
+        values = self.rewrite.whole(node.inputs[1])
+        along = node.params[0][place.column]
+        if along is not None and same_shape((values.numel, values.shape[along]), base.shape[1:] * 2):
+            # One value for each column: a comparison, which fuses.
+            row, here, values = (build(P.Reshape, [x], base.shape[1:]) for x in (row, here, values))
+            row = build(P.Where, [here, row, self._number(-1)])
+            chosen = build(P.Equal, [build(P.Iota, (), (self.length, 1)), row])
+            return build(P.Where, [chosen, build(P.Add, [base, values]), base])
+        values = build(P.Where, [here, values, build.constant(0, node.dtype)])
         return build(P.Scatter, [base, values, row, column], (None, None), reduction)
 
     def piece(self, node: Node, before: Node | None = None) -> Node:

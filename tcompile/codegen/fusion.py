@@ -72,6 +72,12 @@ def _in_step(kernel: Kernel, buffer: Node, index: Index) -> bool:
     return source(runs) == source([] if same(buffer.numel, 1) else [(buffer.numel, 1)])
 
 
+def _drags_too_much(ahead: list[Group], merged: Group) -> bool:
+    """A small kernel is not worth running large ones early, whose results may then pile up."""
+    most = max((hint(group.count) for group in ahead), default=0)
+    return most > 256 * max(hint(merged.count), 4096)
+
+
 class Scheduler:
     def __init__(self, outputs: list[Node], writes: dict[Node, Node], target: Target) -> None:
         self.target = target
@@ -186,6 +192,8 @@ class Scheduler:
             [g for g in between if g in earlier],
             [g for g in between if g not in earlier],
         )
+        if after and _drags_too_much(before, merged):
+            return
         self.groups[first.place : second.place + 1] = [*before, merged, *after]
         for place in range(first.place, len(self.groups)):
             self.groups[place].place = place

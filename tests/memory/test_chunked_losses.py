@@ -254,7 +254,7 @@ def test_no_spelling_has_its_logits_whole(spelling, target, length):
     (part,) = dry.DryRun(spelling, (tc, h, w, b, tc.zeros(2, length, dtype=tc.int64))).parts
     region = dry.Options("cpu" if target == "c" else "sm_90").compile(part).region
     columns = 2 * length if spelling is contrastive else len(w)
-    assert region.peak_bytes(dry.backward_of(region), {}) < 0.7 * 2 * length * columns * 4
+    assert region.peak_bytes(dry.backward_of(region)[0], {}) < 0.7 * 2 * length * columns * 4
 
 
 def test_the_real_peak():
