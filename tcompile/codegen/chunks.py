@@ -152,6 +152,21 @@ def _cast(build: Builder, x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else build(P.Cast, [x], dtype)
 
 
+def _exp(build: Builder, x: Node) -> Node:
+    """The exp of a log-softmax is the softmax, whose own exps the same kernel has just added up."""
+    if x.op is P.Sub and x.inputs[1].op is P.Log:
+        shifted, total = x.inputs[0], x.inputs[1].inputs[0]
+        exps = total.inputs[0] if total.op is P.Sum else None
+        if exps and exps.op is P.Exp and exps.inputs[0] is shifted and _is_below_its_peak(shifted):
+            return build(P.Mul, [exps, build(P.Div, [build.constant(1, x.dtype), total])])
+    return build(P.Exp, [x])
+
+
+def _is_below_its_peak(x: Node) -> bool:
+    """Then its exps neither overflow nor all vanish."""
+    return x.op is P.Sub and x.inputs[1].op is P.Max and x.inputs[1].inputs[0] is x.inputs[0]
+
+
 def _column_last(shape: Shape, column: int) -> tuple[int, ...]:
     return (*(dim for dim in range(len(shape)) if dim != column), column)
 
@@ -193,7 +208,9 @@ class _Chunk:
         if op is P.Matmul:
             return self._product(node, place)
         operands = list(self._operands(node, place))
-        if op.kind is Kind.POINTWISE:
+        if op is P.Exp:
+            value = _exp(build, operands[0])
+        elif op.kind is Kind.POINTWISE:
             value = build(op, operands, *node.params)
         elif op is P.Scatter:
             value = self._scatter(node, place, operands)
@@ -312,7 +329,9 @@ class _Chunk:
         row, column, here = self._looked_up(node, place)
         values = self.rewrite.whole(node.inputs[1])
         along = node.params[0][place.column]
-        if along is not None and same_shape((values.numel, values.shape[along]), base.shape[1:] * 2):
+        if along is not None and same_shape(
+            (values.numel, values.shape[along]), base.shape[1:] * 2
+        ):
             # One value for each column: a comparison, which fuses.
             row, here, values = (build(P.Reshape, [x], base.shape[1:]) for x in (row, here, values))
             row = build(P.Where, [here, row, self._number(-1)])
