@@ -48,6 +48,7 @@ class Rewriter(Builder):
         self.options = options
         self.uses: Counter[Node] = Counter()  # in the graph being rewritten
         self.replaced: dict[Node, Node] = {}  # what a rule made each of its results from
+        self.depths: Counter[Node] = Counter()  # for a rule that limits how deep something nests
         self._table = rules.table
         self._settled: dict[Node, Node] = {}
 

@@ -191,9 +191,10 @@ def test_clearing_spares_the_users_own_files(folder):
 
 COMPILERS = {
     "missing": None,
-    "failing": "#!/bin/sh\necho broken >&2; exit 1",
+    "failing": "#!/bin/sh\necho broken $$ >&2; exit 1",
     "no program": "\0\0",
     "writing nothing": "#!/bin/sh\nexit 0",
+    "writing rubbish": "#!/bin/sh\nfor n in 0 1 2 3 4; do echo rubbish > $n.so; done",
     "failing on kernels": '#!/bin/sh\ncase "$*" in *pthread*) exec cc "$@";; esac; kill -9 $$',
 }
 

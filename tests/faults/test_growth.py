@@ -80,6 +80,8 @@ LINKS = {
     "pointwise": lambda x, w: (x * w).sin() + x,
     "layers": lambda x, w: (x @ w).softmax(1) + x,
     "views": lambda x, w: x.t().flip(0),
+    "copies": lambda x, w: x.t().reshape(4, 9).t().reshape(6, 6),
+    "copies and sums": lambda x, w: (x.t().reshape(4, 9) + 1).t().reshape(6, 6),
     "writes": lambda x, w: x.clone().mul_(w).index_fill_(0, tc.arange(1), 1),
     "cats": lambda x, w: tc.cat([x[1:], x[:1] * w[0]]),
 }

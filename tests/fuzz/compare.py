@@ -15,7 +15,7 @@ from tcompile.runtime import c_toolchain, cpu
 
 from .generate import is_valid
 from .program import FLOATS
-from .run import ours, runner  # noqa: F401 - for the tests on the simulated GPU
+from .run import runner
 
 WAYS = ("eager", "c", "triton")
 # Relative to a tensor's largest entry, or to 1, by the least precise type in the program.
