@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from functools import cache
 from typing import Any
 
 from ..ir import primitives as P
@@ -119,8 +118,13 @@ def compile_graph(graph: Graph, backend: str, mode: str | None = None) -> Any:
     return plan
 
 
-@cache
+_reasons: list[str] = []
+
+
 def _warn_once(reason: str) -> None:
+    if _reasons:
+        return
+    _reasons.append(reason)
     warnings.warn(
         f"tcompile has no working C compiler ({reason}), so compiled functions run slowly, in "
         "NumPy. Install GCC or Clang (`apt install gcc`, `xcode-select --install`), or set CC.",

@@ -20,7 +20,7 @@ from .index import Axis, Index
 from .kernel import Kernel
 from .lower import lower
 from .primitives import Realize, Result
-from .roots import Role, Root, choose_realized, overwrite, roots_of
+from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of
 from .target import Target
 
 MAX_EXPRS = 320
@@ -79,12 +79,11 @@ def _drags_too_much(ahead: list[Group], merged: Group) -> bool:
 
 
 class Scheduler:
-    def __init__(self, outputs: list[Node], writes: dict[Node, Node], target: Target) -> None:
+    def __init__(self, outputs: list[Node], writes: Writes, target: Target) -> None:
         self.target = target
-        nodes = ancestors([*outputs, *writes.values()])
-        self.realized = choose_realized(
-            nodes, {*outputs, *(v.viewed() for v in writes.values())}, target
-        )
+        parts = [part for each in writes.values() for part, _ in each]
+        nodes = ancestors([*outputs, *parts])
+        self.realized = choose_realized(nodes, {*outputs, *(v.viewed() for v in parts)}, target)
         self.groups: list[Group] = []
         self.group_of: dict[Root, Group] = {}
         self._writers: dict[Node, list[Root]] = defaultdict(list)
@@ -133,7 +132,7 @@ class Scheduler:
             self._writers[root.buffer].append(root)
         return group
 
-    def _overwrites(self, roots: list[Root], writes: dict[Node, Node]) -> dict[int, list[Group]]:
+    def _overwrites(self, roots: list[Root], writes: Writes) -> dict[int, list[Group]]:
         """An input is overwritten after its last reader, or with readers of the same elements."""
         numbers = {root: number for number, root in enumerate(roots)}
         readers = defaultdict(list)
@@ -141,10 +140,11 @@ class Scheduler:
             for buffer in root.reads:
                 readers[buffer].append(root)
         after = defaultdict(list)
-        for destination, value in writes.items():
-            if same(destination.numel, 0):
+        parts = [(destination, *part) for destination, each in writes.items() for part in each]
+        for destination, value, offset in parts:
+            if same(value.numel, 0):
                 continue
-            root = overwrite(destination, value)
+            root = overwrite(destination, value, offset)
             group = self._examine(root)
             for reader in readers[destination]:
                 patterns = {p for p in self._patterns[reader] if p[0] is destination}

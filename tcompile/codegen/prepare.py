@@ -18,6 +18,7 @@ from .primitives import Attention, Partial, Realize
 from .target import strided
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
+MAX_RESHAPES = 6
 LONG_ROW = 1 << 14
 SHORT_COLUMN = 32
 
@@ -144,6 +145,20 @@ def add_zero_once(build: Rewriter, node: Node) -> Node | None:
         ):
             return x
     return None
+
+
+@prepare.rule(Kind.VIEW, Kind.POINTWISE, P.Gather)
+def cut_chains_of_reshapes(build: Rewriter, node: Node) -> Node | None:
+    """Each reshape of a view may use the index so far twice, so a long chain goes through memory."""
+    depth = 0 if node.op is Realize else max(build.depths[x] for x in node.inputs)
+    if node.op is P.Reshape and node.inputs[0].op.kind is Kind.VIEW:
+        depth += not same_shape(*[_wide_sizes(x) for x in (node, node.inputs[0])])
+    build.depths[node] = depth
+    return build(Realize, [node]) if depth > MAX_RESHAPES else None
+
+
+def _wide_sizes(node: Node) -> tuple[int, ...]:
+    return tuple([size for size in node.shape if not same(size, 1)])
 
 
 # Reductions

@@ -16,10 +16,11 @@ from ..ir.primitives import Kind
 from ..ir.sym import hint, same
 from .prepare import reduced_dims
 from .primitives import Attention, Partial, Realize, Result
-from .target import Target
+from .target import Target, strided
 
 CHEAP = 8  # instructions that cost less to repeat than a value costs to store and load
 MAX_DEPTH = 48
+Writes = dict[Node, list[tuple[Node, int]]]  # for an input, its new parts and their offsets
 
 
 class Role(enum.Enum):
@@ -41,7 +42,7 @@ class Root:
     value: Node
     order: tuple[int, ...]
     columns: Any = None  # for reductions, the elements in a row
-    offset: int = 0  # where in `buffer` a FILL starts
+    offset: int = 0  # where in `buffer` a FILL or an OVERWRITE starts
     needs: dict[Root, bool] = field(default_factory=dict)  # what comes first, and if it can fuse
     reads: set[Node] = field(default_factory=set)
     products: list[Root] = field(default_factory=list)  # the matmuls that it reads in step
@@ -60,8 +61,8 @@ def is_template(node: Node, target: Target) -> bool:
     return node.op in (P.Matmul, Attention, Result) or node.op in target.templates
 
 
-def own_buffers(graph: Graph) -> tuple[list[Node], dict[Node, Node]]:
-    """The graph's outputs and new input values, as nodes that each can own a buffer."""
+def own_buffers(graph: Graph) -> tuple[list[Node], Writes]:
+    """The graph's outputs and the new parts of its inputs, as nodes that each can own a buffer."""
     taken: set[Node] = set()
 
     def owner(node: Node, shareable: bool) -> Node:
@@ -72,12 +73,32 @@ def own_buffers(graph: Graph) -> tuple[list[Node], dict[Node, Node]]:
         return base
 
     outputs = [owner(node, False) for node in graph.outputs]
-    writes = {}
+    writes: Writes = {}
     for position, value in graph.writes.items():
-        # A computed value is read where it lies. Another input's may be overwritten first.
-        direct = value.viewed().op.kind is not Kind.SOURCE
-        writes[graph.inputs[position]] = value if direct else owner(value, True)
+        parts = _changed_parts(graph.inputs[position], value, 0)
+        # A computed value is read where it lies. An input's may be overwritten first.
+        writes[graph.inputs[position]] = [
+            (owner(part, True) if part.viewed().op.kind is Kind.SOURCE else part, offset)
+            for part, offset in parts
+        ]
     return outputs, writes
+
+
+def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[Node, int]]:
+    """A write to a slice is a cat, whose other pieces are in place already."""
+    if value.viewed() is destination and (layout := strided(value)) is not None:
+        moves = zip(value.shape, layout[0], destination.strides)
+        alike = all(same(size, 1) or same(a, b) for size, a, b in moves)
+        if alike and same(layout[1], offset):
+            return []
+    if value.op is P.Cat:
+        dim, start, parts = value.params[0], offset, []
+        for piece in value.inputs:
+            parts += _changed_parts(destination, piece, start)
+            start = start + piece.shape[dim] * destination.strides[dim]
+        if sum(hint(part.numel) for part, _ in parts) < hint(value.numel):
+            return parts
+    return [(value, offset)]
 
 
 def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set[Node]:
@@ -140,7 +161,7 @@ def roots_of(node: Node, target: Target) -> Iterator[Root]:
         yield root(Role.DEFINE, node)
 
 
-def overwrite(destination: Node, value: Node) -> Root:
+def overwrite(destination: Node, value: Node, offset: int) -> Root:
     shape: Shape = destination.shape
     order = memory_order(shape, [Meta(shape, destination.strides, destination.dtype, CPU)])
-    return Root(Role.OVERWRITE, destination, value, order)
+    return Root(Role.OVERWRITE, destination, value, order, offset=offset)

@@ -5,8 +5,9 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from fuzz.compare import Oracle, ours
+from fuzz.compare import Oracle
 from fuzz.generate import generate
+from fuzz.run import runner
 from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
@@ -283,5 +284,5 @@ def test_64_bit_offsets(name, anywhere):
 def test_random_programs(seed, cuda):
     program = generate(seed)
     with tc.device("cuda"):
-        seen = program.run(tc, ours(program, "triton"))
+        seen = runner(program, "triton")(program)
     assert Oracle(program).judge("triton", seen) is None, program
