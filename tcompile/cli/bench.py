@@ -6,6 +6,8 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from io import StringIO
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..aot.recording import tensors_in
-from ..autograd import grad
+from ..autograd import backward, grad
+from ..autograd._node import FREED
 from ..capture.compile import compile
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, Device, Meta
@@ -29,7 +32,7 @@ from .joint import Half, Joint
 from .loading import Subject
 from .specs import Inputs, TensorSpec
 from .stages import printable, short_lines
-from .summary import alike, count, duration, ops, plural, size, table, title
+from .summary import Rows, alike, count, duration, identity, ops, plural, size, table, title
 
 FEWEST_RUNS, MOST_RUNS = 3, 1000
 
@@ -61,22 +64,36 @@ class _Step:
         weights = list(module.to(device).parameters()) if module is not None else []
         self._trained = [x for x in self._args + weights if getattr(x, "requires_grad", False)]
         self._seeds: list[Tensor] = []
+        self._has_backward = False  # whether the function is a whole training step
+
+    def is_repeatable(self) -> bool:
+        """Whether the calls so far have left its inputs and weights as they were."""
+        changed = any(x._version for x in self._args if isinstance(x, Tensor))
+        return not (self._has_backward or changed)
 
     def __call__(self, function: Callable[..., Any]) -> list[Tensor]:
         result = function(*self._args)
         outputs = tensors_in(list(result.values()) if isinstance(result, dict) else result)
-        roots = [output for output in outputs if output.requires_grad]
+        roots = [output for output in outputs if output.requires_grad and not self._has_backward]
         if roots and not self._seeds:
             specs = [TensorSpec(root.dtype, tuple(root.shape)) for root in roots]
             self._seeds = random_arguments(Inputs(specs, {}), self._device)
-        if roots and self._trained:
-            found = grad(roots, self._trained, self._seeds, allow_unused=True)
-            outputs += [gradient for gradient in found if gradient is not None]
-        elif roots:  # it trains tensors from outside
-            sum((root * seed).sum() for root, seed in zip(roots, self._seeds)).backward()  # type: ignore[union-attr]
+        try:
+            outputs += self._gradients(roots) if roots else []
+        except RuntimeError as error:
+            if str(error) != FREED:
+                raise
+            self._has_backward = True
         if self._device is not CPU:
             devices.gpu_of(self._device).synchronize()
         return outputs
+
+    def _gradients(self, roots: list[Tensor]) -> list[Tensor]:
+        if not self._trained:  # it trains tensors from outside
+            backward(roots, self._seeds)
+            return []
+        found = grad(roots, self._trained, self._seeds, allow_unused=True)
+        return [gradient for gradient in found if gradient is not None]
 
 
 def _runs(work: Callable[[], Any], seconds: float) -> list[tuple[float, float]]:
@@ -167,14 +184,14 @@ def bench(
         if region is not None and getattr(region.plan, "executor", None) is not None:
             watches.append((event, _Stopwatch(region, device)))
 
-    with users_code():
+    with users_code(), redirect_stdout(StringIO()):  # it would print in every run
         manual_seed(0)
         wanted = [x.detach().clone() for x in step(function)]
         manual_seed(0)
         start = time.perf_counter()
         got = step(compiled)
         first_call = time.perf_counter() - start
-        difference = _difference(got, wanted)
+        difference = _difference(got, wanted) if step.is_repeatable() else None
         eager = _runs(lambda: step(function), seconds)
         whole = _runs(lambda: step(compiled), seconds)
         # A copy is timed launch by launch, which a CUDA graph would hide.
@@ -256,28 +273,25 @@ def report(content: Data) -> Iterator[RenderableType]:
     yield Text.assemble(
         (printable(content["function"]), "bold"), f" on {content['device']}{threads}"
     )
-    whole = table("", ">median", "")
-    whole.show_header = False
+    whole = table("", ">", "")
     whole.add_row("eager", duration(eager), f"median of {content['runs']['eager']}")
     whole.add_row("compiled", duration(compiled), Text(f"{eager / compiled:.2f}x as fast", "bold"))
     whole.add_row("first call", duration(content["first_call_seconds"]), "compilation included")
-    difference = f"{content['largest_difference']:.1e}"
-    whole.add_row("difference", difference, "from eager, relative to the largest entry")
+    if (difference := content["largest_difference"]) is not None:
+        whole.add_row(
+            "difference", f"{difference:.1e}", "from eager, relative to the largest entry"
+        )
     yield whole
     total = sum(kernel["seconds"] for kernel in content["kernels"]) or 1.0
-    rows = table(
-        "id", "kernel", "ops", "lines", ">eager", ">compiled", ">share", ">bytes/s", ">FLOPs/s"
-    )
+    names = "id", "kernel", "ops", "lines", ">eager", ">compiled", ">share", ">bytes/s", ">FLOPs/s"
+    rows = Rows(*names)
     groups = alike(content["kernels"], lambda k: (k["name"], k["bytes"], ops(k), repr(k["lines"])))
     for group in groups:
         first, seconds = group[0], sum(kernel["seconds"] for kernel in group)
         rate = len(group) / (seconds or 1.0)
         unfused = sum(kernel["eager_seconds"] or 0 for kernel in group)
         rows.add_row(
-            Text(first["id"] + f" x{len(group)}" * (len(group) > 1), "dim"),
-            Text(first["name"], "cyan"),
-            Text(ops(first)),
-            Text(short_lines(first["lines"]), "green"),
+            *identity(group),
             duration(unfused) if unfused else "",
             duration(seconds),
             f"{seconds / total:.0%}",

@@ -137,7 +137,6 @@ def examine() -> Iterator[Finding]:
 
 def report(findings: list[Finding]) -> Iterator[RenderableType]:
     rows = table("", "", "")
-    rows.show_header = False
     for part, status, detail, remedy in findings:
         said = Text.assemble(printable(detail), (f"\n{remedy}" if remedy else "", "bold"))
         rows.add_row(part, Text(status, _COLOURS[status]), said)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ..core.state import PACKAGE
@@ -21,7 +21,7 @@ class UserCodeError(Exception):
     """The user's code raised `__cause__`. Shown as its traceback, with exit status 1."""
 
 
-@contextmanager
+@contextlib.contextmanager
 def users_code() -> Iterator[None]:
     try:
         yield
@@ -32,14 +32,16 @@ def users_code() -> Iterator[None]:
 
 
 def print_traceback(error: BaseException) -> None:
-    """Without tcompile's own frames."""
+    """Without tcompile's own frames, unless the fault may be in one."""
     shown = traceback.TracebackException.from_exception(error)
-    ours = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
-    skipped = traceback.__file__.replace("traceback.py", "contextlib.py")
+    ours: tuple[str, ...] = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
+    is_refusal = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
+    if shown.stack and shown.stack[-1].filename.startswith(PACKAGE) and not is_refusal:
+        ours = ours[1:]
     shown.stack[:] = [
         frame
         for frame in shown.stack
-        if not frame.filename.startswith(ours) and frame.filename != skipped
+        if not frame.filename.startswith(ours) and frame.filename != contextlib.__file__
     ]
     sys.stderr.writelines(shown.format())
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from rich import box
 from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -18,7 +19,7 @@ from .describe import Data
 from .stages import printable, short_lines, short_place
 
 PIPE_WIDTH = 160
-NARROW = 100  # below this, a kernel takes two lines
+NARROW = 100
 MOST_OPS = 8
 
 
@@ -79,6 +80,7 @@ def plural(number: int, noun: str) -> str:
 def table(*columns: str) -> Table:
     """A column whose name starts with ">" holds figures, and is never wrapped."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    made.show_header = any(name.strip(">") for name in columns)
     for name in columns:
         is_figure = name.startswith(">")
         made.add_column(
@@ -113,43 +115,61 @@ def ops(kernel: Data) -> str:
     return printable(" ".join(names[:MOST_OPS] + more))
 
 
-class _Kernels:
-    """One half's table, in the form that fits the terminal."""
+class Rows:
+    """A table without its empty columns. In a narrow terminal, a row's figures go on a second line."""
 
-    def __init__(self, kernels: list[Data]) -> None:
-        self._groups = alike(
-            kernels, lambda k: (k["source"], k["bytes_read"], k["flops"], repr(k["lines"]), ops(k))
-        )
+    def __init__(self, *columns: str) -> None:
+        self._columns, self._rows = columns, list[Sequence[Text]]()
+
+    def add_row(self, *cells: Text | str) -> None:
+        self._rows.append([Text(cell) if isinstance(cell, str) else cell for cell in cells])
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
-        rows = [(group, _figures(group[0])) for group in self._groups]
-        names = list(dict.fromkeys(name for _, figures in rows for name in figures))
-        wide = table("id", "kernel", "ops", "lines", *(f">{name}" for name in names))
-        wide.columns[0].no_wrap = True
-        for group, figures in rows:
-            first = group[0]
-            label, name = Text(first["id"] + _times(group), "dim"), Text(first["name"], "cyan")
-            lines = Text(short_lines(first["lines"]), "green")
-            if options.max_width >= NARROW:
-                wide.add_row(label, name, Text(ops(first)), lines, *map(figures.get, names))
-                continue
-            yield Text(" ").join([label, name, lines, Text(ops(first))])
-            yield Text("    ") + Text(", ").join(Text(f"{n} ") + x for n, x in figures.items())
+        used = [n for n in range(len(self._columns)) if any(row[n] for row in self._rows)]
+        names, rows = [self._columns[n] for n in used], [[r[n] for n in used] for r in self._rows]
         if options.max_width >= NARROW:
+            wide = table(*names)
+            wide.columns[0].no_wrap = names[0] == "id"
+            for row in rows:
+                wide.add_row(*row)
             yield wide
+            return
+        for cells in ([pair for pair in zip(names, row) if pair[1]] for row in rows):
+            yield Text(" ").join(cell for name, cell in cells if name[0] != ">")
+            figures = [Text(f"{name[1:]} ") + cell for name, cell in cells if name[0] == ">"]
+            yield Padding(Text(", ").join(figures), (0, 0, 0, 4), expand=False)
 
 
-def _figures(kernel: Data) -> dict[str, Text]:
-    figures = {
-        "read": Text(size(kernel["bytes_read"])),
-        "written": Text(size(kernel["bytes_written"])),
-        "FLOPs": Text(count(kernel["flops"])),
-    }
-    if kernel["registers"] is not None:
-        figures["regs"] = Text(str(kernel["registers"]))
-        figures["spills"] = Text(size(kernel["spill_bytes"]), "red" * bool(kernel["spill_bytes"]))
-        figures["shared"] = Text(size(kernel["shared_bytes"]))
-    return figures | {"estimate": Text(duration(kernel["estimated_seconds"]))}
+def _kernels(kernels: list[Data]) -> Rows:
+    figures = "read", "written", "FLOPs", "regs", "spills", "shared", "estimate"
+    rows = Rows("id", "kernel", "ops", "lines", *(f">{name}" for name in figures))
+    for group in alike(
+        kernels, lambda k: (k["source"], k["bytes_read"], k["flops"], repr(k["lines"]), ops(k))
+    ):
+        first = group[0]
+        spills = first["spill_bytes"]
+        rows.add_row(
+            *identity(group),
+            size(first["bytes_read"]),
+            size(first["bytes_written"]),
+            count(first["flops"]),
+            str(first["registers"] or ""),
+            "" if spills is None else Text(size(spills), "red" * bool(spills)),
+            "" if spills is None else size(first["shared_bytes"]),
+            duration(first["estimated_seconds"]),
+        )
+    return rows
+
+
+def identity(group: list[Data]) -> list[Text]:
+    """The id, name, ops and lines of some equal kernels."""
+    first = group[0]
+    return [
+        Text(first["id"] + _times(group), "dim"),
+        Text(first["name"], "cyan"),
+        Text(ops(first)),
+        Text(short_lines(first["lines"]), "green"),
+    ]
 
 
 def summary(content: Data) -> Iterator[RenderableType]:
@@ -185,7 +205,7 @@ def _graph(graph: Data) -> Iterator[RenderableType]:
                 f": {plural(len(kernels), 'launch')}, {size(moved)} moved, "
                 f"{duration(seconds)} estimated",
             )
-            yield _Kernels(kernels)
+            yield _kernels(kernels)
     inputs = sum(entry["is_input"] for entry in graph["saved"])
     also = f", and {plural(inputs, 'input')}" if inputs else ""
     yield title(
@@ -194,7 +214,7 @@ def _graph(graph: Data) -> Iterator[RenderableType]:
         f"Peak memory, inputs aside: {size(graph['peak_bytes'])}",
     )
     made = [entry for entry in graph["saved"] if not entry["is_input"]]
-    saved = table("result of", "line", "type", ">size", "why")
+    saved = Rows("result of", "line", "type", ">size", "why")
     groups = alike(made, lambda e: (e["op"], e["file"], e["line"], e["type"], e["reason"]))
     for group in sorted(groups, key=lambda group: -len(group) * group[0]["bytes"]):
         first = group[0]

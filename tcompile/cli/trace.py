@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import runpy
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +20,7 @@ from .describe import Data, describe, heading
 from .errors import print_traceback
 from .joint import Joint, place
 from .stages import printable, short_place
-from .summary import duration, plural, table, title
+from .summary import Rows, duration, plural, title
 
 
 class Trace:
@@ -29,12 +31,15 @@ class Trace:
         self._compiles: list[events.Event] = []
         self._breaks: dict[tuple[Any, ...], Data] = {}
         self._functions: dict[str, Data] = {}
+        self._failures: Counter[Any] = Counter()  # of Dynamo's guards, that have been reported
         self._thread = threading.local()  # has what happened since the present call began
 
     def __call__(self, event: events.Event) -> None:
         facts, since = event.facts, vars(self._thread)
         with self._lock:
             if event.kind in ("compile", "backward") and "region" in facts:
+                if event.kind == "compile" and facts["cause"] is None:
+                    facts["cause"] = self._dynamo_cause(facts["function"])
                 self._compiles.append(event)
             elif event.kind == "break":
                 key = facts["function"], facts["reason"], facts["file"], facts["line"]
@@ -51,6 +56,16 @@ class Trace:
                 # Why the Python cannot be skipped may be found out only after it has run.
                 function["captures"] = [*filter(_has_obstacle, function["captures"])][:1]
                 function["captures"].append(facts["capture"])
+
+    def _dynamo_cause(self, function: str) -> str | None:
+        """When a guard of Dynamo's fails, the back end is given what looks like a new function."""
+        failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
+        for code, failed in list(failures.items()):
+            if code.co_name == function and len(failed) > self._failures[code]:
+                self._failures[code] = len(failed)
+                reason = str(getattr(failed[-1], "reason", failed[-1])).partition("\n")[0]
+                return "Dynamo: " + re.sub(r"^[\d/]+: ", "", reason)
+        return None
 
     def _function(self, name: str) -> Data:
         blank: Data = {"python_runs": 0, "python_seconds": 0.0, "eager": None, "captures": []}
@@ -96,7 +111,7 @@ class Trace:
         functions = [self._described(function) for function in self._functions.values()]
         return heading(os.path.basename(self._script), target) | {
             "compiles": compiles,
-            "breaks": [*self._breaks.values(), *_dynamo_breaks()],
+            "breaks": [*self._breaks.values(), *{repr(b): b for b in _dynamo_breaks()}.values()],
             "functions": functions,
             "stats": stats(),
             "replayed": next(filter(None, (f["replayed"] for f in functions)), None),
@@ -130,9 +145,10 @@ def _dynamo_breaks() -> Iterator[Data]:
     """Under `torch.compile`, PyTorch splits a function before the back end sees it."""
     for found in getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", ()):
         frame = found.user_stack[-1] if found.user_stack else None
+        explained = re.search(r"Explanation: (.*)", found.reason)
         yield {
             "function": frame.name if frame else "a function",
-            "reason": "Dynamo: " + found.reason.strip().partition("\n")[0],
+            "reason": "Dynamo: " + (explained[1] if explained else found.reason.partition("\n")[0]),
             **place((frame.filename, frame.lineno) if frame else None),
             "count": None,
         }
@@ -147,7 +163,7 @@ def report(content: Data) -> Iterator[RenderableType]:
         f": {plural(len(compiles), 'graph')} compiled in {seconds}, {plural(again, 'recompile')}, "
         f"{plural(len(breaks), 'break')}, {plural(content['stats']['fallbacks'], 'fallback')}",
     )
-    rows = table("function", "event", "starts at", ">launches", ">time", "cause")
+    rows = Rows("function", "event", "starts at", ">launches", ">time", "cause")
     usual = {"compile": "first call", "backward": "first need of these gradients"}
     for entry in compiles:
         rows.add_row(
@@ -160,7 +176,7 @@ def report(content: Data) -> Iterator[RenderableType]:
         )
     if compiles:
         yield from (title("Compiles"), rows)
-    rows = table("function", "line", ">times", "reason")
+    rows = Rows("function", "line", ">times", "reason")
     for entry in breaks:
         rows.add_row(
             Text(printable(entry["function"]), "cyan"),
@@ -170,7 +186,7 @@ def report(content: Data) -> Iterator[RenderableType]:
         )
     if breaks:
         yield from (title("Breaks"), rows)
-    rows = table("function", ">runs", ">time", "why it runs on every call")
+    rows = Rows("function", ">runs", ">time", "why it can never be skipped")
     for entry in content["functions"]:
         eager = entry["eager"] and f"operators run one by one, since {entry['eager']}"
         rows.add_row(

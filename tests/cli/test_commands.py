@@ -4,6 +4,11 @@ import re
 import pytest
 from command import GPT, refused, tcompile
 
+from tcompile import device
+from tcompile.cli.bench import bench
+from tcompile.cli.loading import Subject
+from tcompile.cli.specs import parse_inputs
+
 COMMANDS = ("inspect", "trace", "export", "bench", "doctor", "cache", "demo")
 SCRIPT = """\
 import sys
@@ -26,6 +31,30 @@ if __name__ == "__main__":
         g(torch.ones(2))
     print(sys.argv[1:])
     sys.exit(3)
+"""
+STEP = """\
+import tcompile as torch
+model = torch.nn.Linear(8, 1)
+optimizer = torch.optim.Adam(model.parameters())
+def step(x):
+    loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print("a step")
+    return loss
+"""
+TORCH_SCRIPT = """\
+import torch
+from tcompile.torch_backend import backend
+
+@torch.compile(backend=backend)
+def f(x):
+    y = x.sin()
+    print("a break")
+    return y
+
+f(torch.ones(3)), f(torch.ones(5))
 """
 
 
@@ -102,6 +131,33 @@ def test_bench_takes_a_whole_model():
     ids = "i64[2,64]:below=500"
     done = tcompile("bench", f"{GPT}:GPT(1, 32, 2, 500)", "-i", ids, ids, "--seconds", "0")
     assert "x as fast" in done.stdout and "cross_entropy" in done.stdout
+
+
+def test_bench_takes_a_whole_training_step(tmp_path):
+    (tmp_path / "step.py").write_text(STEP)
+    arguments = "bench", "step.py:step", "-i", "f32[4,8]", "--seconds", "0", "--json"
+    content = json.loads(tcompile(*arguments, cwd=tmp_path).stdout)
+    assert content["largest_difference"] is None
+    assert any(at["line"] == 7 for kernel in content["kernels"] for at in kernel["lines"])
+
+
+def test_bench_on_a_gpu(cuda):
+    subject, inputs = Subject(lambda x: x.tanh().sum(1), "f", None), parse_inputs(["f32[4,8]:grad"])
+    content, _ = bench(subject, inputs, device("cuda:0"), 0, {"mode": "reduce-overhead"})
+    assert [kernel["ops"][-1] for kernel in content["kernels"]] == ["sum", "tanh backward"]
+    assert content["largest_difference"] < 1e-5
+
+
+def test_trace_gives_dynamos_causes_too(tmp_path):
+    (tmp_path / "train.py").write_text(TORCH_SCRIPT)
+    tcompile("trace", "--json", "out.json", "train.py", cwd=tmp_path)
+    content = json.loads((tmp_path / "out.json").read_text())
+    first, again = (entry for entry in content["compiles"] if entry["function"] == "f")
+    assert (first["kind"], first["line"], again["kind"]) == ("compile", 6, "recompile")
+    assert "expected 3, actual 5" in again["cause"]
+    assert [(found["line"], "print" in found["reason"]) for found in content["breaks"]] == [
+        (7, True)
+    ]
 
 
 def test_doctor_says_what_works_and_how_to_mend_the_rest():

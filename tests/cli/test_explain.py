@@ -62,3 +62,39 @@ def test_it_changes_no_tensor_and_draws_no_random_number():
 def test_an_unknown_target_is_refused():
     with pytest.raises(ValueError, match="sm_90"):
         tcompile.explain(block, target="h100")
+
+
+def test_what_is_saved_and_recomputed_has_its_line():
+    def layer(x, weight):
+        h = x @ weight
+        return h.sin().cos()
+
+    line = layer.__code__.co_firstlineno
+    report = tcompile.explain(layer, meta(256, 64), meta(64, 64), target="cpu")
+    (graph,) = report.to_dict()["graphs"]
+    (saved,) = (entry for entry in graph["saved"] if not entry["is_input"])
+    assert (saved["line"], saved["bytes"]) == (line + 1, 256 * 64 * 4) and "matmul" in saved[
+        "reason"
+    ]
+    assert [(entry["op"], entry["line"]) for entry in graph["recomputed"]] == [("sin", line + 2)]
+    assert graph["peak_bytes"] == max(k["live_bytes"] for k in graph["forward"] + graph["backward"])
+    assert "# recomputed" in report.stage("partition") and "cos backward" in report.stage("joint")
+
+
+def test_a_rewrite_is_reported_with_the_lines_that_it_swallowed():
+    def attend(q, k, v, keep=False):
+        scores = q @ k.mT
+        weights = scores.softmax(-1)
+        return weights @ v, weights if keep else None
+
+    line, args = attend.__code__.co_firstlineno, [meta(2, 128, 32) for _ in range(3)]
+    report = tcompile.explain(attend, *args, target="cpu")
+    (graph,) = report.to_dict()["graphs"]
+    assert any(note["fired"] and note["line"] == line + 2 for note in graph["rewrites"])
+    assert [at["line"] - line for at in graph["forward"][0]["lines"]] == [1, 2, 3]
+    assert "fired" in str(report)
+    assert "missed: " in str(tcompile.explain(attend, *args, True, target="cpu"))
+
+
+def test_dropout_is_no_reason_to_replay():
+    assert tcompile.explain(F.dropout, meta(4), target="cpu").to_dict()["replayed"] is None
