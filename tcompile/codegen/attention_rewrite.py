@@ -136,7 +136,10 @@ class _Launch:
         exp = self._inside.get((self.scores.exp, self.scores.layout(self.scores.exp)))
         live = [] if exp is None else live_columns(build, exp, outputs, self.own, self.shape)
         launch = launch_of(build, self.own.__contains__, self.shape, self.parts, outputs, live)
-        made = [build(Result, [launch], o.shape, o.dtype, n) for n, o in enumerate(outputs)]
+        made = []
+        for number, (node, output) in enumerate(zip(exports, outputs)):
+            build.origin = node.origin
+            made.append(build(Result, [launch], output.shape, output.dtype, number))
         self._stored = {o.term: x for o, x in zip(outputs, made) if o.sink is Sink.ROWS}
         return {each[0]: self._finished(*each) for each in zip(exports, outputs, made)}
 
