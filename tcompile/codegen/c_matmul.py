@@ -13,7 +13,7 @@ from ..runtime.plan import Launch
 from .target import matmul_launch, strided
 
 SHARE_ROWS, SHARE_COLUMNS = 6, 32
-SCRATCH_BYTES = 48 * 256 * 8 + 257 * 1024
+SCRATCH_BYTES = 257 * 1024
 PARALLEL_PRODUCTS = 1 << 18  # fewer multiplications than this are not worth a second thread
 
 

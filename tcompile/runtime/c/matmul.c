@@ -13,10 +13,12 @@ typedef long long i64;
 
 /* SHARE_ROWS, SHARE_COLUMNS and the scratch size are mirrored in codegen/c_matmul.py. */
 enum { V = VECTOR_BYTES / sizeof(T), MR = 6, NR = 2 * V, MC = 48, KC = 256, NC = 1024 / sizeof(T) };
+enum { LINE = 64 / sizeof(T), STRIP = MR * (KC + 2) };
 enum { SHARE_ROWS = MR, SHARE_COLUMNS = 32 };
 typedef T vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
 typedef T quad __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
 typedef struct { const T *at; i64 row, column; } Matrix;
+typedef struct { const T *at; i64 depth; } Panels; /* and how deep they were packed */
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
@@ -103,41 +105,67 @@ static void pack_b(Matrix b, i64 depth, i64 columns, T *packed) {
     }
 }
 
-static Matrix pack_a(Matrix a, i64 rows, i64 depth, T *packed) {
-    for (i64 k = 0; k < depth; k++) {
-        const T *from = a.at + k * a.column;
-        if (a.row == 1 && rows == MC) {
-            UNROLL for (int i = 0; i < MC; i += 64 / sizeof(T)) __builtin_prefetch(from + 8 * a.column + i);
-            UNROLL for (int i = 0; i < MC; i += V) *(vec *)(packed + k * MC + i) = *(vec *)(from + i);
-        } else {
-            for (i64 i = 0; i < rows; i++) packed[k * MC + i] = from[i * a.row];
+/* Into strips of MR rows, STRIP apart. */
+static void pack_a(Matrix a, i64 rows, i64 depth, T *packed) {
+    i64 whole = a.row == 1 ? rows / MR * MR : 0;
+    for (i64 k = 0; k < depth; k++, packed += MR, a.at += a.column) {
+        if (whole == MC) {
+            UNROLL for (int i = 0; i < MC; i += LINE) __builtin_prefetch(a.at + 4 * a.column + i);
+            _Pragma("GCC unroll 8") for (int i = 0; i < MC; i += MR)
+                __builtin_memcpy(packed + i / MR * STRIP, a.at + i, MR * sizeof(T));
+            continue;
         }
+        for (i64 i = 0; i < whole; i += MR) __builtin_memcpy(packed + i / MR * STRIP, a.at + i, MR * sizeof(T));
+        for (i64 i = whole; i < rows; i++) packed[i / MR * STRIP + i % MR] = a.at[i * a.row];
     }
-    return (Matrix){packed, 1, MC};
 }
 
-static void multiply(Matrix a, Matrix b, T *c, i64 c_row, i64 m, i64 n, i64 depth, int few_rows, T *scratch) {
-    T *packed_a = scratch, *packed_b = scratch + MC * KC;
-    /* With few rows, a pass that only packs B would cost as much as the products. Panels are then
-     * shallow, so that the rows of B that they read in place stay in the cache for the next. */
-    i64 deepest = few_rows ? KC / 2 : KC, blocks = (depth + deepest - 1) / deepest;
-    i64 step = (depth + blocks - 1) / blocks;
+/* `depth` is at most KC. Each tile fetches a little of what will be read of A next. */
+static void multiply_panels(i64 depth, Matrix a, Panels b, Tile c) {
+    T packed[MC / MR * STRIP];
+    i64 tiles = (c.columns + NR - 1) / NR, is_packed = a.column != 1;
+    i64 runs = is_packed ? depth * MR / MC : depth / LINE, each = runs / tiles + 1;
+    i64 along = is_packed ? a.column : LINE, across = is_packed ? MC / (MR - 1) : a.row;
+    for (i64 top = 0; top < c.rows; top += MC, a.at += MC * a.row) {
+        i64 rows = least(MC, c.rows - top);
+        if (is_packed) pack_a(a, rows, depth, packed);
+        for (i64 i = 0; i < rows; i += MR) {
+            Matrix strip = is_packed ? (Matrix){packed + i / MR * STRIP, 1, MR} : (Matrix){a.at + i * a.row, a.row, 1};
+            const T *ahead = is_packed ? a.at + MC * a.row + i / MR * runs * along : strip.at + MR * a.row;
+            for (i64 j = 0, left = runs; j < c.columns; j += NR) {
+                for (i64 n = least(each, left); n > 0; n--, left--, ahead += along)
+                    UNROLL for (int x = 0; x < MR; x++) __builtin_prefetch(ahead + x * across, 0, 2);
+                Tile out = {c.at + (top + i) * c.row + j, c.row, least(MR, rows - i), least(NR, c.columns - j), c.add};
+                tile(depth, &strip, PANEL(b.at, j, b.depth), &out);
+            }
+        }
+    }
+}
+
+/* Equal steps through `depth`, of at most `most`. */
+INLINE i64 step_through(i64 depth, i64 most) {
+    i64 steps = (depth + most - 1) / most;
+    return (depth + steps - 1) / steps;
+}
+
+static void multiply(Matrix a, Matrix b, T *c, i64 c_row, i64 m, i64 n, i64 depth, int few_rows, T *packed) {
+    /* With few rows, a pass that only packs B would cost as much as the products, so the first
+     * rows pack it on their way. Panels are then shallow, to keep those rows of B in the cache. */
+    i64 step = step_through(depth, few_rows ? KC / 2 : KC);
     for (i64 j0 = 0; j0 < n; j0 += NC)
         for (i64 k0 = 0; k0 < depth; k0 += step) {
-            i64 nc = least(NC, n - j0), kc = least(step, depth - k0), in_place = few_rows ? nc / NR * NR : 0;
+            i64 nc = least(NC, n - j0), kc = least(step, depth - k0), whole = few_rows ? nc / NR * NR : 0;
             const T *from = b.at + k0 * b.row + j0 * b.column;
-            pack_b((Matrix){from + in_place, b.row, b.column}, kc, nc - in_place, PANEL(packed_b, in_place, kc));
-            for (i64 i0 = 0; i0 < m; i0 += MC) {
-                i64 mc = least(MC, m - i0);
-                Matrix block = {a.at + i0 * a.row + k0 * a.column, a.row, a.column};
-                if (a.column != 1) block = pack_a(block, mc, kc, packed_a);
-                for (i64 i = 0; i < mc; i += MR, block.at += MR * block.row)
-                    for (i64 j = 0; j < nc; j += NR) {
-                        Tile out = {c + (i0 + i) * c_row + j0 + j, c_row, least(MR, mc - i), least(NR, nc - j), k0 > 0};
-                        if (i == 0 && j < in_place) tile_and_pack(kc, &block, from + j, b.row, PANEL(packed_b, j, kc), &out);
-                        else tile(kc, &block, PANEL(packed_b, j, kc), &out);
-                    }
+            Matrix left = {a.at + k0 * a.column, a.row, a.column};
+            pack_b((Matrix){from + whole, b.row, b.column}, kc, nc - whole, PANEL(packed, whole, kc));
+            i64 done = few_rows ? least(MR, m) : 0;
+            for (i64 j = 0; few_rows && j < nc; j += NR) {
+                Tile out = {c + j0 + j, c_row, done, least(NR, nc - j), k0 > 0};
+                if (j < whole) tile_and_pack(kc, &left, from + j, b.row, PANEL(packed, j, kc), &out);
+                else tile(kc, &left, PANEL(packed, j, kc), &out);
             }
+            left.at += done * a.row;
+            multiply_panels(kc, left, (Panels){packed, kc}, (Tile){c + done * c_row + j0, c_row, m - done, nc, k0 > 0});
         }
 }
 
@@ -147,21 +175,13 @@ static void pack_block(void *packed, const void *b, i64 row, i64 column, i64 dep
 
 static void multiply_block(void *c, i64 c_row, const void *a, i64 a_row, i64 a_column, const void *packed,
                            i64 packed_depth, i64 m, i64 n, i64 depth, int add) {
-    T packed_a[MC * KC];
-    i64 blocks = (depth + KC - 1) / KC, step = (depth + blocks - 1) / blocks;
-    i64 widest = KC * NC / step / NR * NR, is_shallow = depth <= MC && a_row == 1;
+    i64 step = step_through(depth, KC), widest = KC * NC / step / NR * NR;
     for (i64 j0 = 0; j0 < n; j0 += widest)
-        for (i64 k0 = 0; k0 < depth; k0 += step)
-            for (i64 i0 = 0; i0 < m; i0 += MC) {
-                i64 kc = least(step, depth - k0), mc = least(MC, m - i0);
-                Matrix block = {(const T *)a + i0 * a_row + k0 * a_column, a_row, a_column};
-                if (a_column != 1 && !is_shallow) block = pack_a(block, mc, kc, packed_a);
-                for (i64 i = 0; i < mc; i += MR, block.at += MR * block.row)
-                    for (i64 j = j0; j < least(j0 + widest, n); j += NR) {
-                        Tile out = {(T *)c + (i0 + i) * c_row + j, c_row, least(MR, mc - i), least(NR, n - j), add || k0};
-                        tile(kc, &block, PANEL((const T *)packed, j, packed_depth) + k0 * NR, &out);
-                    }
-            }
+        for (i64 k0 = 0; k0 < depth; k0 += step) {
+            Matrix left = {(const T *)a + k0 * a_column, a_row, a_column};
+            Panels right = {PANEL((const T *)packed, j0, packed_depth) + k0 * NR, packed_depth};
+            multiply_panels(least(step, depth - k0), left, right, (Tile){(T *)c + j0, c_row, m, least(widest, n - j0), add || k0});
+        }
 }
 
 /* Scalars: m, n, depth; whether a unit is a strip of columns (or of rows); each operand's offset
