@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, float32, int32, uint8
+from ..ir.dtypes import BOOL, FLOAT, float32, int32, uint8
 from ..ir.graph import Node
 from ..ir.layout import is_contiguous
 from ..ir.primitives import Kind
@@ -20,7 +20,9 @@ from .target import strided
 MAX_PIECES = 16  # beyond this, a cat stays where it is
 MAX_RESHAPES = 6
 LONG_ROW = 1 << 14
+PIECE = 4096  # of a long row
 SHORT_COLUMN = 32
+OFTEN = 256  # uses of each element
 
 prepare = Rules()
 
@@ -233,17 +235,49 @@ def split_long_rows(build: Rewriter, node: Node) -> Node | None:
             inner = build(node.op, [x], tuple(reduced[first:]))
             return build(node.op, [inner], tuple(reduced[:first]))
     dim, size = reduced[0], x.shape[reduced[0]]
-    if not isinstance(size, int):
+
+    def in_pieces(count: int, piece: int) -> Node:
+        shape = (*x.shape[:dim], count, piece, *x.shape[dim + 1 :])
+        split = build(P.Reshape, [build.narrow(x, dim, 0, count * piece)], shape)
+        inner = build(node.op, [split], tuple(d + 1 for d in reduced))
+        return build(P.Reshape, [build(node.op, [inner], (dim,))], node.shape)
+
+    tried = range(min(size // 2, PIECE), 63, -1) if isinstance(size, int) else ()
+    if piece := next((n for n in tried if size % n == 0), 0):
+        return in_pieces(size // piece, piece)
+    if length <= 4 * LONG_ROW:  # a rest costs two more launches
         return None
-    piece = max(n for n in range(1, min(size // 2, 4096) + 1) if size % n == 0)
-    if piece < 64:
-        return None
-    split = build(P.Reshape, [x], (*x.shape[:dim], size // piece, piece, *x.shape[dim + 1 :]))
-    inner = build(node.op, [split], tuple(d + 1 for d in reduced))
-    return build(P.Reshape, [build(node.op, [inner], (dim,))], node.shape)
+    piece = PIECE // (length // hint(size))
+    count = (size - 1) // piece  # so that the rest is never empty
+    rest = build.narrow(x, dim, count * piece, size - count * piece)
+    return build(
+        P.COMBINE[node.op], [in_pieces(count, piece), build(node.op, [rest], *node.params)]
+    )
 
 
 # Scatter, and the templates
+
+
+@prepare.rule(P.Gather, P.Scatter)
+def tabulate_indices(build: Rewriter, node: Node) -> Node | None:
+    """Indices that come from floats, as in resampling, are slow to compute for each use."""
+    first = 1 if node.op is P.Gather else 2
+    uses = hint((node if node.op is P.Gather else node.inputs[1]).numel)
+    indices = tuple(
+        build(Realize, [x]) if uses >= OFTEN * hint(x.numel) and _comes_from_floats(x) else x
+        for x in node.inputs[first:]
+    )
+    if indices == node.inputs[first:]:
+        return None
+    return build(node.op, node.inputs[:first] + indices, *node.params)
+
+
+def _comes_from_floats(index: Node, depth: int = 8) -> bool:
+    if index.op is Realize or index.op.kind not in (Kind.POINTWISE, Kind.VIEW) or not depth:
+        return False
+    if index.op is P.Cast and index.inputs[0].dtype.kind == FLOAT:
+        return True
+    return any(_comes_from_floats(x, depth - 1) for x in index.inputs)
 
 
 @prepare.rule(P.Scan, P.Argsort)

@@ -125,7 +125,7 @@ def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set
         size = hint(node.numel)
         cheap = cost <= CHEAP and sum(4 * hint(x.numel) > size for x in read) <= 1
         if node.shape[-1:] and same(node.shape[-1], 1) and demand[node] >= 256 * size:
-            cheap = cost <= 5 * CHEAP  # kernels compute it once for each long row
+            cheap, cost = cost <= 5 * CHEAP, 0  # kernels compute it once for each long row
         if depth > MAX_DEPTH or len(read) > 16 or (demand[node] > size and not cheap):
             realized.add(node)
         else:

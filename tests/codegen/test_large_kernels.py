@@ -89,3 +89,32 @@ def test_a_bad_index_is_reported_when_threads_share_the_destination(as_if_large)
     add = tcompile.compile(lambda rows, x: tcompile.zeros(5, 32).index_add(0, rows, x), backend="c")
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         add(tcompile.tensor([4, 5, 0]), tcompile.ones(3, 32))
+
+
+def forward_kernels(fn, *args, **options):
+    return tcompile.explain(fn, *args, target="cpu", **options).to_dict()["graphs"][0]["forward"]
+
+
+@pytest.mark.parametrize("backend", ["c", pytest.param("triton", marks=pytest.mark.long)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_long_reduction_without_a_divisor_goes_in_pieces(dynamic, backend):
+    def fn(x):
+        return x.exp().sum(), x.amax(), (x > 4).any(), x.argmin()
+
+    compiled = tcompile.compile(fn, backend=backend, dynamic=dynamic)
+    for size in (70_001, 20 * 4096, 20 * 4096 + 1, 4097, 5)[: 5 if dynamic else 1]:
+        x = normal(tcompile, size)
+        x[-1] = 9
+        assert_same(compiled(x), fn(x))
+    first = forward_kernels(tcompile.sum, tcompile.ones(70_001), dynamic=dynamic)[0]
+    assert first["bytes_written"] == 4 * (70_001 // 4096)
+
+
+def test_resampling_computes_its_indices_once():
+    def fn(x):
+        return tcompile.nn.functional.interpolate(x, scale_factor=1.5)
+
+    x = normal(tcompile, 4, 8, 12, 12, grad=True)
+    assert not any(k["bytes_read"] and "minimum" in k["source"] for k in forward_kernels(fn, x))
+    got, expected = tcompile.compile(fn, backend="c")(x), fn(x)
+    assert_same(*([y, tcompile.autograd.grad(y, x, y)] for y in (got, expected)))
