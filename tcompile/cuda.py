@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from types import SimpleNamespace
 from typing import Any
 
 from .amp import _cuda as amp
@@ -12,10 +11,24 @@ from .core.state import graph_break, note_effect, state
 from .core.tensor import Tensor
 from .ir.layout import Device
 from .ops import random as _random
+from .ops.gpus import (
+    current_device,
+    device,
+    device_count,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from .ops.gpus import named_gpu as _gpu
 from .runtime import cuda_device as _runtime
 from .runtime import cuda_driver as _cu
 from .runtime.cuda_driver import CudaError, OutOfMemoryError
-from .runtime.devices import gpu_count as _gpu_count
 from .runtime.devices import opened_gpus as _opened_gpus
 
 sys.modules[f"{__name__}.amp"] = amp  # for `from tcompile.cuda.amp import autocast`
@@ -30,102 +43,6 @@ __all__ = [
     "reset_peak_memory_stats", "set_device", "set_rng_state", "set_rng_state_all", "set_stream",
     "stream", "synchronize",
 ]  # fmt: skip
-
-
-def _index(device: Any) -> int:
-    if device is None or isinstance(device, int):
-        return state.gpu if device is None else device
-    device = Device(device)
-    if device.type != "cuda":
-        raise ValueError(f"expected a CUDA device, not {device}")
-    return state.gpu if device.index is None else device.index
-
-
-def _gpu(device: Any, why: str | None = None) -> _runtime.Gpu:
-    """With `why`, the caller depends on the order of work, so what `compile` holds is run first."""
-    if why:
-        graph_break(f"cuda.{why} depends on the work that was submitted before it")
-    return _runtime.open_gpu(_index(device))
-
-
-# Devices
-
-
-def device_count() -> int:
-    return _gpu_count()
-
-
-def is_available() -> bool:
-    """Whether the driver works, and sees a GPU. If not, `init()` raises with the reason."""
-    return _gpu_count() > 0
-
-
-def init() -> None:
-    _gpu(None)
-
-
-def is_initialized() -> bool:
-    note_effect("it asks whether CUDA is initialized")
-    return bool(_opened_gpus())
-
-
-def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return is_available()
-
-
-def current_device() -> int:
-    init()
-    return state.gpu
-
-
-def set_device(device: Any) -> None:
-    """For this thread. A negative index changes nothing."""
-    index = _index(device)
-    if index >= 0 and _gpu(index) and index != state.gpu:
-        graph_break("the current GPU changes")
-        state.gpu = index
-
-
-class device:
-    """In this block, "cuda" means the given GPU."""
-
-    def __init__(self, device: Any) -> None:
-        self.idx = -1 if device is None else _index(device)
-
-    def __enter__(self) -> None:
-        self._before = state.gpu
-        set_device(self.idx)
-
-    def __exit__(self, *error: object) -> None:
-        if self.idx >= 0:
-            set_device(self._before)
-
-
-def get_device_name(device: Any = None) -> str:
-    return _gpu(device).name
-
-
-def get_device_capability(device: Any = None) -> tuple[int, int]:
-    return _gpu(device).capability
-
-
-def get_device_properties(device: Any = None) -> Any:
-    gpu = _gpu(device)
-    return SimpleNamespace(
-        name=gpu.name,
-        major=gpu.capability[0],
-        minor=gpu.capability[1],
-        total_memory=gpu.total_bytes,
-        multi_processor_count=gpu.multiprocessors,
-        L2_cache_size=gpu.l2_bytes,
-        shared_memory_per_block_optin=gpu.chip.shared_bytes,
-        warp_size=gpu.chip.warp_size,
-    )
-
-
-def synchronize(device: Any = None) -> None:
-    """Wait for all the work on all of a GPU's streams."""
-    _gpu(device, "synchronize()").synchronize()
 
 
 # Streams and events

@@ -16,7 +16,6 @@ from . import cuda_driver as cu
 if TYPE_CHECKING:
     from .cuda_device import Event, Gpu
 
-_SLACK = 256 << 20
 # One stream's free addresses, by size. The lowest goes out first, so that a loop's steps get the
 # same addresses, and a CUDA graph seldom needs new ones.
 Pools = defaultdict[int, list[int]]
@@ -66,7 +65,6 @@ class Allocator:
         self._waiting: list[tuple[list[Event], list[int], int]] = []
         self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
         self.retries = self.failures = 0
-        self._busiest = 0  # the most that was allocated since the cache was last emptied
         self.before_freeing: Callable[[], None] | None = None  # submits launches that are held back
 
     def allocate(self, nbytes: int, stream: int) -> DeviceBlock:
@@ -94,9 +92,7 @@ class Allocator:
                 self._waiting.append((events, pool, address))
 
     def _reserve(self, nbytes: int) -> int:
-        gpu, self._busiest = self._gpu, max(self._busiest, self.allocated + nbytes)
-        if self.reserved + nbytes > 2 * self._busiest + _SLACK:  # sizes keep changing
-            self._release()
+        gpu = self._gpu
         for is_last in (False, True):
             try:
                 address = gpu.get("cuMemAlloc_v2", nbytes) if nbytes < 2**63 else None
@@ -122,7 +118,6 @@ class Allocator:
     def empty_cache(self) -> None:
         with self._gpu.lock:
             self._release()
-            self._busiest = 0
 
     def _release(self) -> None:
         if self.before_freeing is not None:

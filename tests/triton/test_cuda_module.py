@@ -35,6 +35,17 @@ def test_the_older_spelling_of_amp_imports():
     assert GradScaler is tc.cuda.amp.GradScaler and not GradScaler(enabled=False).is_enabled()
 
 
+def test_questions_do_not_break_a_graph(library):
+    @tc.compile(fullgraph=True, backend="numpy")
+    def function(x):
+        is_new = tc.cuda.is_available() and tc.cuda.get_device_capability() >= (8, 0)
+        return x + is_new + tc.cuda.current_device() + tc.backends.cuda.matmul.allow_tf32
+
+    assert function(tc.zeros(())) == function(tc.zeros(())) == 1
+    with tc.cuda.device(1):
+        assert function(tc.zeros(())) == 2
+
+
 def test_several_devices(library):
     assert tc.cuda.is_available() and tc.cuda.device_count() == 2
     assert tc.cuda.get_device_capability(1) == (8, 0)

@@ -1,0 +1,106 @@
+"""Asking about GPUs, and choosing one. It is in this room so that `compile` follows it without a break."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from ..core.state import graph_break, note_effect, state
+from ..ir.layout import Device
+from ..runtime.devices import gpu_count, gpu_of, opened_gpus
+
+if TYPE_CHECKING:
+    from ..runtime.cuda_device import Gpu
+
+
+def _index(device: Any) -> int:
+    if device is None or isinstance(device, int):
+        return state.gpu if device is None else device
+    device = Device(device)
+    if device.type != "cuda":
+        raise ValueError(f"expected a CUDA device, not {device}")
+    return state.gpu if device.index is None else device.index
+
+
+def named_gpu(device: Any, why: str | None = None) -> Gpu:
+    """With `why`, the caller depends on the order of work, so what `compile` holds is run first."""
+    if why:
+        graph_break(f"cuda.{why} depends on the work that was submitted before it")
+    return gpu_of(Device("cuda", _index(device)))
+
+
+def device_count() -> int:
+    return gpu_count()
+
+
+def is_available() -> bool:
+    """Whether the driver works, and sees a GPU. If not, `init()` raises with the reason."""
+    return gpu_count() > 0
+
+
+def init() -> None:
+    named_gpu(None)
+
+
+def is_initialized() -> bool:
+    note_effect("it asks whether CUDA is initialized")
+    return bool(opened_gpus())
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available()
+
+
+def current_device() -> int:
+    init()
+    return state.gpu
+
+
+def set_device(device: Any) -> None:
+    """For this thread. A negative index changes nothing."""
+    index = _index(device)
+    if index >= 0 and named_gpu(index) and index != state.gpu:
+        graph_break("the current GPU changes")
+        state.gpu = index
+
+
+class device:
+    """In this block, "cuda" means the given GPU."""
+
+    def __init__(self, device: Any) -> None:
+        self.idx = -1 if device is None else _index(device)
+
+    def __enter__(self) -> None:
+        self._before = state.gpu
+        set_device(self.idx)
+
+    def __exit__(self, *error: object) -> None:
+        if self.idx >= 0:
+            set_device(self._before)
+
+
+def get_device_name(device: Any = None) -> str:
+    return named_gpu(device).name
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    return named_gpu(device).capability
+
+
+def get_device_properties(device: Any = None) -> Any:
+    gpu = named_gpu(device)
+    return SimpleNamespace(
+        name=gpu.name,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        total_memory=gpu.total_bytes,
+        multi_processor_count=gpu.multiprocessors,
+        L2_cache_size=gpu.l2_bytes,
+        shared_memory_per_block_optin=gpu.chip.shared_bytes,
+        warp_size=gpu.chip.warp_size,
+    )
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for all the work on all of a GPU's streams."""
+    named_gpu(device, "synchronize()").synchronize()
