@@ -82,10 +82,10 @@ def test_what_is_saved_and_recomputed_has_its_line():
 
 
 def test_a_rewrite_is_reported_with_the_lines_that_it_swallowed():
-    def attend(q, k, v, keep=False):
+    def attend(q, k, v):
         scores = q @ k.mT
         weights = scores.softmax(-1)
-        return weights @ v, weights if keep else None
+        return weights @ v
 
     line, args = attend.__code__.co_firstlineno, [meta(2, 128, 32) for _ in range(3)]
     report = tcompile.explain(attend, *args, target="cpu")
@@ -93,7 +93,8 @@ def test_a_rewrite_is_reported_with_the_lines_that_it_swallowed():
     assert any(note["fired"] and note["line"] == line + 2 for note in graph["rewrites"])
     assert [at["line"] - line for at in graph["forward"][0]["lines"]] == [1, 2, 3]
     assert "fired" in str(report)
-    assert "missed: " in str(tcompile.explain(attend, *args, True, target="cpu"))
+    deep = [meta(2, 1024, 2048) for _ in range(3)]
+    assert "missed: a head has 2048" in str(tcompile.explain(attend, *deep, target="cpu"))
 
 
 def test_dropout_is_no_reason_to_replay():
