@@ -20,6 +20,13 @@ from .segment import Segment
 _threads_of_pytorch = (
     0 if threads.get_num_threads() == threads._default_threads() else torch.get_num_threads()
 )
+_WATCHERS = (
+    "register_hook",
+    "retain_grad",
+    "backward",
+    torch.autograd.grad,
+    torch.autograd.backward,
+)
 
 
 class _Checkpoint:
@@ -58,6 +65,10 @@ class CompiledGraph:
         }
         self._result = output.args[0]
         body = [node for node in nodes if node.op.startswith("call_")]
+        # PyTorch sees a tensor's whole gradient only if its segment ends before any use of it.
+        self._watched = {
+            x for node in body if _watches_gradients(node) for x in node.all_input_nodes
+        }
         floats = list(filter(_is_float_argument, body))
         self._steps: list[Step] = [InPyTorch(function, n, Obstacle(Kind.MODE)) for n in floats]
         body = [node for node in body if node not in floats]
@@ -65,13 +76,15 @@ class CompiledGraph:
 
     def _split(self, nodes: Sequence[Node], obstacles: dict[Node, Obstacle]) -> list[Step]:
         steps: list[Step] = []
-        start = 0
-        for end in [*[n for n, node in enumerate(nodes) if node in obstacles], len(nodes)]:
-            if start < end:
-                steps.append(Segment(self._function, nodes[start:end], self._programs()))
-            if end < len(nodes):
-                steps.append(self._step_in_pytorch(nodes[end], obstacles[nodes[end]]))
-            start = end + 1
+        run: list[Node] = []
+        for node in nodes:
+            if node not in obstacles:
+                run.append(node)
+            if run and (node in obstacles or node in self._watched or node is nodes[-1]):
+                steps.append(Segment(self._function, run, self._programs()))
+                run = []
+            if node in obstacles:
+                steps.append(self._step_in_pytorch(node, obstacles[node]))
         for step in steps:
             last = self._places[step.nodes[-1]]
             used = {each for node in step.nodes for each in node.all_input_nodes}
@@ -121,3 +134,7 @@ def _is_float_argument(node: Node) -> bool:
         return False
     number = node.meta.get("example_value")
     return isinstance(number, float | torch.SymFloat) and hint(number) is not None
+
+
+def _watches_gradients(node: Node) -> bool:
+    return (subgraph_kind(node) or node.target) in _WATCHERS

@@ -44,7 +44,7 @@ class SavedValues:
             owner, address = held[place][:2]
             is_seen = not kept.is_source and kept.place < len(seen)
             tensor = seen[kept.place] if is_seen else tensor_behind(owner)
-            if tensor is None:
+            if tensor is None or tensor.is_inference():  # which has no version
                 continue
             if type(tensor) is not torch.nn.Parameter:
                 tensor = tensor.detach()  # with its history, it could come to hold this node

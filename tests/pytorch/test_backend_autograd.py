@@ -7,8 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, counted
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from twins import check, compiled, leaf, trained
+
+from tcompile.torch_backend import backend
 
 
 def two_heads(x, a, b):
@@ -148,7 +151,7 @@ def test_saved_values_pass_through_hooks():
 
     def scenario(f):
         packed.clear()
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda a: torch.tensor(a.T).float()):
+        with saved_tensors_hooks(pack, lambda a: torch.tensor(a.T).float()):
             return trained((3, 4), (4, 2), (4, 2))(f)
 
     check(two_heads, scenario)
@@ -267,10 +270,46 @@ def test_a_checkpoint_saves_less():
 
     def saved_by(function):
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda x: (sizes.append(x.nbytes), x)[1], lambda x: x
-        ):
+        with saved_tensors_hooks(lambda x: (sizes.append(x.nbytes), x)[1], lambda x: x):
             check(function, lambda f: (sizes.clear(), trained((32, 4), (4, 4))(f))[1])
         return sum(sizes)
 
     assert saved_by(lambda x, w: checkpoint(block, x, w, use_reentrant=False)) < saved_by(block) / 2
+
+
+def test_a_budget_saves_less():
+    def block(x, w):
+        for _ in range(4):
+            x = (x @ w).tanh()
+        return x.sum()
+
+    def saved_with(**options):
+        f, sizes = torch.compile(block, backend=backend, options=options), []
+        with saved_tensors_hooks(lambda x: (sizes.append(x.nbytes), x)[1], lambda x: x):
+            assert_same(trained((32, 4), (4, 4))(f), expected)
+        return sum(sizes)
+
+    expected = trained((32, 4), (4, 4))(block)
+    assert saved_with(backend="numpy", memory_budget=0.3) < saved_with(backend="numpy") * 0.6
+
+
+@pytest.mark.filterwarnings("ignore:tcompile")
+def test_a_hook_on_an_intermediate():
+    def function(x):
+        hidden = x.sin()
+        early = hidden.exp()
+        hidden.register_hook(lambda grad: grad * 3)
+        return early + hidden.cos()
+
+    assert_same(trained((4,))(compiled(function)), trained((4,))(function))
+
+
+@pytest.mark.filterwarnings("ignore:tcompile")
+def test_grad_of_an_intermediate_inside_the_graph():
+    def function(x):
+        hidden = x.sin()
+        (slope,) = torch.autograd.grad(hidden.exp().sum() + x.sum(), hidden, create_graph=True)
+        return slope * hidden
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        check(function, trained((4,)), fallbacks=1, fullgraph=True)

@@ -1,6 +1,7 @@
 """What Dynamo's graphs hold: sizes, writes, views, modes, draws, and operators that we lack."""
 
 import copy
+import json
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_same, counted, normal, run_python
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from twins import check, compiled, leaf, trained
 
@@ -311,3 +313,36 @@ def test_a_shape_that_depends_on_values_is_a_break():
 def test_a_bad_index_is_an_error():
     with pytest.raises(IndexError):
         compiled(F.embedding, "c")(torch.tensor([0, 5]), torch.ones(3, 2))
+
+
+def test_trace_reports_on_a_script(installed, tmp_path):
+    script, report = tmp_path / "train.py", tmp_path / "report.json"
+    script.write_text(
+        "import torch\n"
+        "def step(x):\n"
+        "    return torch.special.i0(x.sin()).sum()\n"
+        "torch.compile(step, backend='tcompile')(torch.ones(3, requires_grad=True)).backward()\n"
+    )
+    command = "import sys; from tcompile.cli.main import main; sys.exit(main())"
+    run_python(command, "trace", "--json", report, script, env=installed)
+    found = json.loads(report.read_text())
+    assert [(each["file"], each["line"]) for each in found["breaks"]] == [(str(script), 3)]
+    assert [each["function"] for each in found["graphs"]] == ["step", "step"]
+    assert "cos" in found["graphs"][0]["backward"][0]["name"]
+
+
+def test_a_tensor_from_inference_mode_may_be_used_where_eager_saves_none():
+    with torch.inference_mode():
+        target = torch.arange(4.0)
+    check(lambda x: (x - target).sin(), trained((4,)))
+
+
+@pytest.mark.filterwarnings("ignore:tcompile")
+def test_under_transforms():
+    f, x = compiled(lambda x: x.sin() * 2), leaf(3).detach()
+    f(x)
+    with forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(f(forward_ad.make_dual(x, torch.ones(3)))).tangent
+    assert_same(slope, x.cos() * 2)
+    mapped = compiled(lambda x: torch.vmap(torch.func.grad(torch.sin))(x * 2) + 1)
+    assert_same(mapped(x), (x * 2).cos() + 1)
