@@ -13,14 +13,13 @@ from ..ir.graph import Node
 from ..ir.layout import is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
-from ..ir.sym import at_most, ceil_div, hint, same, same_shape
+from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
 from .primitives import Attention, Partial, Realize
 from .target import strided
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
 MAX_RESHAPES = 6
 LONG_ROW = 1 << 14
-PIECE = 4096  # of a long row
 SHORT_COLUMN = 32
 OFTEN = 256  # uses of each element
 
@@ -242,13 +241,13 @@ def split_long_rows(build: Rewriter, node: Node) -> Node | None:
         inner = build(node.op, [split], tuple(d + 1 for d in reduced))
         return build(P.Reshape, [build(node.op, [inner], (dim,))], node.shape)
 
-    tried = range(min(size // 2, PIECE), 63, -1) if isinstance(size, int) else ()
+    tried = range(min(size // 2, 4096), 63, -1) if isinstance(size, int) else ()
     if piece := next((n for n in tried if size % n == 0), 0):
         return in_pieces(size // piece, piece)
     if length <= 4 * LONG_ROW:  # a rest costs two more launches
         return None
-    piece = PIECE // (length // hint(size))
-    count = (size - 1) // piece  # so that the rest is never empty
+    count = 4 * build.options.parallel_rows
+    piece = (size - SMALLEST) // count  # a shorter rest would need a graph of its own
     rest = build.narrow(x, dim, count * piece, size - count * piece)
     return build(
         P.COMBINE[node.op], [in_pieces(count, piece), build(node.op, [rest], *node.params)]

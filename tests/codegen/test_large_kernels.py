@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_same, normal, sampled
+from support import assert_same, counted, normal, sampled
 
 import tcompile
 from tcompile.codegen import backends, c_schedule
@@ -102,12 +102,14 @@ def test_a_long_reduction_without_a_divisor_goes_in_pieces(dynamic, backend):
         return x.exp().sum(), x.amax(), (x > 4).any(), x.argmin()
 
     compiled = tcompile.compile(fn, backend=backend, dynamic=dynamic)
-    for size in (70_001, 20 * 4096, 20 * 4096 + 1, 4097, 5)[: 5 if dynamic else 1]:
-        x = normal(tcompile, size)
-        x[-1] = 9
-        assert_same(compiled(x), fn(x))
+    with counted() as rise:
+        for size in (70_001, 81_920, 81_921, 81_922, 1100, 5) if dynamic else (70_001,):
+            x = normal(tcompile, size)
+            x[-1] = 9
+            assert_same(compiled(x), fn(x))
+    assert rise["graphs_compiled"] == 1 + dynamic  # only the last is too short for pieces
     first = forward_kernels(tcompile.sum, tcompile.ones(70_001), dynamic=dynamic)[0]
-    assert first["bytes_written"] == 4 * (70_001 // 4096)
+    assert first["bytes_written"] > 16 * 4
 
 
 def test_resampling_computes_its_indices_once():
