@@ -4,16 +4,17 @@ const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
 const baseName = (file) => file.split(/[\\/]/).pop();
 const where = (entry) => (entry.file ? `${baseName(entry.file)}:${entry.line}` : "");
-const TOKENS = new RegExp(
-  /((?:#(?!include|define|pragma|if|endif)|\/\/ (?=[a-zA-Z]+ )).*)|("[^"\n]*"|'[^'\n]*'|\b\d[\d._]*(?:e-?\d+)?)|/.source +
+const tokens = (comment) => new RegExp(
+  `(${comment}.*)|` + /("[^"\n]*"|'[^'\n]*'|\b\d[\d._]*(?:e-?\d+)?)|/.source +
   /\b(def|class|return|import|from|as|for|in|if|elif|else|while|with|and|or|not|lambda|int|float|double|const|void|static)\b/.source,
   "g");
+const PYTHON = tokens("#"), C = tokens("//");
 let graph, kernels, links, picked = null;
 
-function highlighted(code) {
+function highlighted(code, language = PYTHON) {
   const parts = [];
   let end = 0;
-  for (const match of code.matchAll(TOKENS)) {
+  for (const match of code.matchAll(language)) {
     const kind = match[1] ? "comment" : match[2] ? "literal" : "keyword";
     parts.push(code.slice(end, match.index), make("span", { class: kind }, match[0]));
     end = match.index + match[0].length;
@@ -103,7 +104,7 @@ function aboutKernel(kernel) {
     paragraph(kernel.ops.join(", ")),
     make("p", { class: "faint" }, `Reads ${size(kernel.bytes_read)}, writes ${size(kernel.bytes_written)}, ${count(kernel.flops)} FLOPs. ` +
       `Estimate: ${duration(kernel.estimated_seconds)}, bound by ${kernel.bound_by}.${built}`),
-    make("pre", {}, highlighted(kernelFirst(report.sources[kernel.source]) || "# A library call: no source is generated for it.")),
+    make("pre", {}, highlighted(kernelFirst(report.sources[kernel.source]) || "A library call: no source is generated.", kernel.kind === "c" ? C : PYTHON)),
   ];
 }
 
@@ -149,7 +150,7 @@ function drawKernels() {
   for (const kernel of kernels) {
     const ops = kernel.ops.map((op) => op.replaceAll(" backward", "′")).join(" ");
     kernel.row = linkKernel(make("tr", { class: kernel.half },
-      cell(kernel.id), make("td", { title: `${kernel.name}: ${ops}` }, ops, make("span", { class: "faint" }, ` · ${kernel.name}`)),
+      cell(kernel.id), make("td", { title: `${kernel.name}: ${ops}` }, ops, make("span", { class: "faint" }, `${ops && " · "}${kernel.name}`)),
       cell(size(traffic(kernel))), cell(count(kernel.flops)),
       built ? cell(`${kernel.registers ?? ""}`, kernel.spill_bytes ? { class: "spills", title: "It spills" } : {}) : [],
       cell(duration(kernel.estimated_seconds), { class: "time", style: `--share:${100 * kernel.estimated_seconds / slowest}%` })), kernel);
