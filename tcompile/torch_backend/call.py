@@ -47,7 +47,7 @@ class Outputs:
 
 def _follows_its_base(x: Tensor) -> bool:
     """Whether its gradient is that of a plain view. A Function's output has a backward of its own."""
-    view = x._view if x.requires_grad else None
+    view = x._view
     return view is not None and view.tracked and not (view.locked or "").startswith("the Function")
 
 
@@ -83,12 +83,10 @@ class Call:
         program, self._bound = found
         inputs, places = tape.inputs, {id(x): place for place, x in enumerate(stand_ins)}
         # The program's sources are picked from the tensors given, then its keys, then constants.
-        made = (
-            [x for x in inputs if id(x) in tape.keys],
-            [x for x in inputs if id(x) in tape.constants],
-        )
-        self._key_count, self._constants = len(made[0]), list(map(hold, made[1]))
-        places |= {id(x): place for place, x in enumerate(made[0] + made[1], len(stand_ins))}
+        keys = [x for x in inputs if id(x) in tape.keys]
+        constants = [x for x in inputs if id(x) in tape.constants]
+        self._key_count, self._constants = len(keys), list(map(hold, constants))
+        places |= {id(x): place for place, x in enumerate(keys + constants, len(stand_ins))}
         self._sources = [places[id(x)] for x in inputs]
         self._written = [self._sources[n] for n in program.written]
         self._rebased = [self._sources[n] for n in program.rebased]
@@ -113,10 +111,9 @@ class Call:
         ]
         self._owners = [len(stand_ins) + n - len(inputs) for n in program.owners]
         self._on_gpus = [(n, x.device) for n, x in enumerate(inputs) if x.device is not CPU]
-        placement = program.region.graph.placement
-        devices = {x.device for x in inputs + outputs.roots} | {
-            placement.device if placement else CPU
-        }
+        placement, devices = program.region.graph.placement, {x.device for x in inputs}
+        if placement is not None:
+            devices |= {placement.device, *placement.outputs}
         self._gpus = list(devices - {CPU})
         self._watch = watches.setdefault(program, Watch())
 

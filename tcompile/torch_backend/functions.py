@@ -11,6 +11,15 @@ from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
+from ..ops.creation import full
+
+
+class _BackwardTape(_StrictTape):
+    def constant(self, tensor: Tensor) -> Tensor:
+        """One number needs no memory that would have to be saved."""
+        if tensor.numel() != 1:
+            return super().constant(tensor)
+        return full(tensor.shape, tensor._numpy().item(), dtype=tensor.dtype, device=tensor.device)
 
 
 def apply_function(
@@ -38,7 +47,7 @@ def apply_function(
         return backward(*grads, *saved)
 
     methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
-    function: Any = type("Function", (Function,), methods)
+    function: Any = type("in Dynamo's graph", (Function,), methods)
     return function.apply(*args)
 
 
@@ -50,7 +59,7 @@ def trace_backward(
     outputs: Sequence[Any],
 ) -> dict[tuple[bool, ...], _Trace]:
     """The backward as a recording, for when every output has a gradient."""
-    tape, stand_in = _StrictTape(), FunctionCtx(ctx.needs_input_grad)
+    tape, stand_in = _BackwardTape(), FunctionCtx(ctx.needs_input_grad)
 
     def placeholder(meta: Meta) -> Tensor:
         tensor = make_tensor(meta, Storage(None))

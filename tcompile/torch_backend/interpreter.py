@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -39,6 +40,7 @@ class GraphTape(Tape):
         super().__init__()
         self.constants: dict[int, Tensor] = {}
         self.keys: dict[int, Tensor] = {}
+        self.functions: list[Any] = []  # never checked again: Dynamo guards what they read
 
     def interrupt(self, reason: str) -> None:
         raise Obstacle(Kind.BREAK, reason)
@@ -56,7 +58,6 @@ class GraphTape(Tape):
     def attach_function(
         self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
     ) -> tuple[Any, ...] | None:
-        self.functions: list[Any] = []  # Dynamo guards what they read
         return attach_function(self, cls, ctx, args, outputs, trace_backward)  # type: ignore[arg-type]
 
 
@@ -99,17 +100,20 @@ def subgraph_kind(node: Node) -> str | None:
 
 def obstacle_of(node: Node) -> Obstacle | None:
     """What can be told without running the node."""
-    examples = leaves([example_of(each) for each in (node, *node.all_input_nodes)])
-    odd = [example.what for example in examples if isinstance(example, Odd)]
-    is_known = _function_of(node) is not None
-    if is_known and not odd:
+    kinds = leaves([example_of(each) for each in (node, *node.all_input_nodes)])
+    odd = [kind.what for kind in kinds if isinstance(kind, Odd)]
+    if not odd and _function_of(node) is not None:
         return None
-    has_tensors = odd or Example in map(type, examples)
-    if not has_tensors or (
-        is_known and not {Example, Odd} & {*map(type, leaves(example_of(node)))}
-    ):
+    if not (odd or Example in map(type, kinds)) or (odd and _only_looks(node)):
         return Obstacle(Kind.MODE)
     return Obstacle(Kind.FALLBACK, f"it involves {odd[0]}" if odd else "tcompile lacks it")
+
+
+def _only_looks(node: Node) -> bool:
+    """Whether it picks one of several results, or reads a tensor's size."""
+    if node.target is operator.getitem:
+        return type(example_of(node.args[0])) is tuple
+    return node.target in ("size", "stride", "numel", "dim")
 
 
 def _function_of(node: Node) -> Callable[..., Any] | None:
@@ -162,14 +166,13 @@ class Interpreter:
             if function in _SPECIAL.values():
                 return function(self, *args, **kwargs)
             if node.target in RESHAPE_IN_PLACE and _is_computed_here(args[0]):
-                return _replace(
-                    values, args[0], getattr(args[0], node.target[:-1])(*args[1:], **kwargs)
-                )
+                view = getattr(args[0], node.target[:-1])(*args[1:], **kwargs)
+                values.update({each: view for each, x in values.items() if x is args[0]})
+                return view
             return self._checked(function, args, kwargs, example_of(node), given)
         except Exception as error:  # if it is the user's fault, PyTorch will say so in its words
-            raise Obstacle(
-                Kind.FALLBACK, f"tcompile cannot take these arguments ({error})"
-            ) from error
+            reason = f"tcompile cannot take these arguments ({error})"
+            raise Obstacle(Kind.FALLBACK, reason) from error
 
     def _checked(
         self, function: Any, args: Any, kwargs: Any, example: Any, given: list[Tensor]
@@ -188,10 +191,8 @@ class Interpreter:
         if not examples:
             return result
         if len(made) != len(examples) or not all(map(_agrees, made, examples)):
-            raise Obstacle(
-                Kind.FALLBACK,
-                f"tcompile's result ({made[0]._meta if made else result}) is not like PyTorch's",
-            )
+            ours = ", ".join([repr(x._meta) for x in made]) or "no tensor"
+            raise Obstacle(Kind.FALLBACK, f"tcompile's result ({ours}) is not like PyTorch's")
         storages, orders = [x._storage for x in given], iter([each.order for each in examples])
 
         def laid_out(x: Any) -> Any:
@@ -210,10 +211,7 @@ class Interpreter:
         values = dict(zip([node for node in nodes if node.op == "placeholder"], args, strict=True))
         for node in nodes:
             if node.op == "get_attr":
-                inner = (
-                    module.get_submodule(node.target) if node.target in module._modules else None
-                )
-                values[node] = Odd("a constant inside a subgraph") if inner is None else inner
+                values[node] = module._modules.get(node.target, Odd("a constant in a subgraph"))
         body = [node for node in nodes[:-1] if node not in values]
         self.run([n for n in body if sets_grad_mode or n.target is not _set_grad_enabled], values)
         return _mapped(nodes[-1].args[0], lambda x: values[x] if isinstance(x, Node) else x)
@@ -276,11 +274,9 @@ def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def _agrees(x: Tensor, example: Example) -> bool:
-    return (x.dtype, x.device, x.ndim) == (
-        example.dtype,
-        example.device,
-        len(example.shape),
-    ) and all(size == wanted for size, wanted in zip(x.shape, example.shape) if type(wanted) is int)
+    if (x.dtype, x.device, x.ndim) != (example.dtype, example.device, len(example.shape)):
+        return False
+    return all(a == b for a, b in zip(x.shape, example.shape) if type(b) is int)
 
 
 def _is_castable(x: Any) -> bool:
@@ -289,11 +285,6 @@ def _is_castable(x: Any) -> bool:
 
 def _is_computed_here(x: Any) -> bool:
     return isinstance(x, Tensor) and x._place is not None
-
-
-def _replace(values: Values, old: Tensor, new: Tensor) -> Tensor:
-    values.update({node: new for node, value in values.items() if value is old})
-    return new
 
 
 def _set_origins(origins: list[Origin | None], start: int, origin: Origin | None) -> None:

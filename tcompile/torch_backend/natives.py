@@ -13,6 +13,7 @@ import torch
 from ..core.tensor import Tensor
 from ..ir.layout import Size
 from ..nn import functional as F
+from ..ops import legacy
 from . import layers
 
 aten, _nn = torch.ops.aten, torch._C._nn
@@ -81,6 +82,10 @@ def _upsample(mode: str, antialias: bool = False) -> Callable[..., Tensor]:
     return upsample
 
 
+def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]
+
+
 def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
     return lambda *args, **kwargs: pool(*args[:count], **kwargs | {"return_indices": True})
 
@@ -120,6 +125,7 @@ _RECURRENT = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN_TANH", "rnn_relu": 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.Size: Size,
+    torch.Tensor: Tensor,
     torch.sym_int: math.trunc,
     torch.sym_float: float,
     torch.sym_max: torch.sym_max,
@@ -132,6 +138,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch._assert: _check,
     torch._assert_scalar: _check,
     torch._assert_async: _check,
+    aten.slice: _slice,
     aten.sym_size: Tensor.size,
     aten.sym_stride: Tensor.stride,
     aten.sym_numel: Tensor.numel,
@@ -184,3 +191,6 @@ for _rank in (1, 2, 3):
     for _name, _count in ((f"max_pool{_rank}d", 6), (f"adaptive_max_pool{_rank}d", 2)):
         _theirs = getattr(torch.nn.functional, f"{_name}_with_indices")
         FUNCTIONS[_theirs] = _with_indices(getattr(F, _name), _count)
+for _name in legacy.__all__:
+    if _name.endswith("Tensor"):  # as in `torch.LongTensor([1, 2])`
+        FUNCTIONS[getattr(torch, _name)] = getattr(legacy, _name)

@@ -235,7 +235,7 @@ class Cube(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * 3 * ctx.saved_tensors[0] ** 2
+        return grad * torch.tensor(3.0) * ctx.saved_tensors[0] ** 2
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -346,3 +346,14 @@ def test_under_transforms():
     assert_same(slope, x.cos() * 2)
     mapped = compiled(lambda x: torch.vmap(torch.func.grad(torch.sin))(x * 2) + 1)
     assert_same(mapped(x), (x * 2).cos() + 1)
+
+
+def test_a_view_that_needs_no_gradient_yet_passes_one_to_its_base():
+    def scenario(f):
+        w = leaf(3)
+        whole, row = f(torch.ones(2, 3))
+        row.mul_(w)
+        whole.square().sum().backward()
+        return whole, w.grad
+
+    check(lambda x: (y := x + 1, y[1]), scenario)
