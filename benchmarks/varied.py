@@ -2,6 +2,8 @@
 
 from .workloads import WORKLOADS, register
 
+RANDOM = {"dropout_residual"}  # each library draws its own values
+
 
 def varied(tiny, cpu):
     return register(WORKLOADS, "varied", tiny=tiny, cpu=cpu, gpu=(8 * cpu[0], *cpu[1:]))

@@ -2,24 +2,31 @@
 
 import pytest
 import torch
-from support import assert_same, counted, sampled
+from support import assert_same, counted, dtype_name, sampled
 
 import tcompile
+from benchmarks.varied import RANDOM
 from benchmarks.workloads import WORKLOADS, make_cotangent, step
+
+MAIN = [name for name, workload in WORKLOADS.items() if workload.group != "varied"]
+VARIED = [name for name in WORKLOADS if name not in MAIN and name not in RANDOM]
 
 
 def check(name, size, backend, **options):
     fn, args = WORKLOADS[name].make(torch, size)
+    dtype = next(a.dtype for a in args if a.requires_grad)
     args = [
         a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a
         for a in args
     ]
-    out, grads = step(torch, fn, args, make_cotangent(torch, fn(*args)).double())
-    expected = out.float(), [grad.float() for grad in grads]
+    out, grads = step(torch, fn, args, make_cotangent(torch, fn(*args).to(dtype)).double())
+    expected = out.to(dtype), [grad.to(dtype) for grad in grads]
 
     fn, args = WORKLOADS[name].make(tcompile, size)
     compiled = tcompile.compile(fn, fullgraph=True, backend=backend, **options)
-    cotangent = make_cotangent(tcompile, tcompile.zeros(out.shape))
+    cotangent = make_cotangent(
+        tcompile, tcompile.zeros(out.shape, dtype=getattr(tcompile, dtype_name(expected[0])))
+    )
     with counted() as rise:
         for _ in range(2):  # the second call is guarded
             assert_same(step(tcompile, compiled, args, cotangent), expected)
@@ -28,19 +35,27 @@ def check(name, size, backend, **options):
 
 
 @pytest.mark.parametrize("backend", ["c", "triton", "numpy"])
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", MAIN)
 def test_at_awkward_sizes(name, backend):
     check(name, "tiny", backend)
 
 
-@pytest.mark.parametrize("name", sampled(WORKLOADS, every=3))
+@pytest.mark.parametrize("name", sampled(MAIN, every=3))
 def test_with_symbolic_sizes(name):
     check(name, "tiny", "c", dynamic=True)
 
 
-@pytest.mark.parametrize("name", sampled(WORKLOADS, every=2))
+@pytest.mark.parametrize("name", sampled(MAIN, every=2))
 def test_at_sizes_that_use_threads_and_streaming_stores(name):
     check(name, "cpu", "c")
+
+
+@pytest.mark.parametrize(
+    "case", sampled([(n, s) for n in VARIED for s in ("tiny", "symbolic", "cpu")], every=18)
+)
+def test_programs_of_other_kinds(case):
+    name, size = case
+    check(name, "cpu" if size == "cpu" else "tiny", "c", dynamic=size == "symbolic")
 
 
 FUSED = {  # launches forward and backward

@@ -12,6 +12,7 @@ from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
 from benchmarks.entrants import Contest, Setting
+from benchmarks.varied import RANDOM
 from benchmarks.workloads import WORKLOADS, make_cotangent, step
 from tcompile.codegen import triton_kernel, triton_matmul, triton_tiled, triton_tiles
 from tcompile.codegen.backends import TARGETS
@@ -45,7 +46,10 @@ def places(*shape, end):
     return tc.tensor(np.random.default_rng(0).integers(end, size=shape))
 
 
-@pytest.mark.parametrize("name", sampled(WORKLOADS, every=9))
+COMPARABLE = [name for name in WORKLOADS if name not in RANDOM]
+
+
+@pytest.mark.parametrize("name", sampled(COMPARABLE, every=9))
 def test_workloads_on_cuda(name, cuda, compile=tc.compile):
     contest = Contest(name, Setting("cuda", "tiny", torch_device="cpu"))
     compiled = compile(contest.ours, fullgraph=True)
@@ -56,7 +60,7 @@ def test_workloads_on_cuda(name, cuda, compile=tc.compile):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", COMPARABLE)
 def test_eager_workloads_on_cuda(name, cuda):
     test_workloads_on_cuda(name, cuda, lambda function, **options: function)
 
