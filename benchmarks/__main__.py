@@ -29,7 +29,7 @@ from tcompile.runtime import events
 
 from .chart import bar_chart
 from .contestants import add_choice_of_workloads, chosen_workloads
-from .entrants import OURS, PEERS, Contest, Setting
+from .entrants import OURS, PEERS, Contest, Entrant, Setting
 from .meters import CpuMeter, GpuMeter
 
 Row = dict[str, Any]
@@ -61,7 +61,17 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
     peers = [peer for peer in peers if contest.has(peer)]
     expected, entrants, results, plans = contest.reference(), {}, {}, []
     is_half = contest.their_seed.element_size() == 2 or contest.their_args[0].element_size() == 2
-    eager_error = relative_error(contest.entrant("eager").step(), expected)
+
+    def checked_step(entrant: Entrant) -> tuple[float, float | None]:
+        """Its seconds, and its error if that can be known."""
+        tcompile.manual_seed(0)
+        start, result = time.perf_counter(), entrant.step()
+        meter.synchronize()
+        seconds = time.perf_counter() - start
+        draws_others = contest.is_random and entrant.library != "tcompile"
+        return seconds, None if draws_others else relative_error(result, expected)
+
+    eager_error = checked_step(contest.entrant("eager"))[1] or 0
     tolerance = max(3e-2 if is_half else 1e-4, 2 * eager_error)
 
     def note_plan(event: events.Event) -> None:
@@ -70,18 +80,13 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
 
     for who in dict.fromkeys(["tcompile", *(PEERS[peer] for peer in peers), *peers]):
         try:
-            entrant, start = contest.entrant(who), time.perf_counter()
-            with events.listening(note_plan):
-                result = entrant.step()
-            meter.synchronize()
-            found = {"first_call_s": time.perf_counter() - start}
-            errors = [relative_error(result, expected)]
-            del result
-            for _ in range(3 * ("graphs" in who)):  # CUDA graphs take over from the second call
-                errors.append(relative_error(entrant.step(), expected))
-            found["error"] = float(np.max(errors))
-            if not found["error"] <= tolerance:
-                raise AssertionError(f"{who}'s values are off by {found['error']:.1e}")
+            entrant = contest.entrant(who)
+            with events.listening(note_plan):  # CUDA graphs take over after the first calls
+                steps = [checked_step(entrant) for _ in range(4 if "graphs" in who else 1)]
+            for _, off in steps:
+                if off is not None and not off <= tolerance:
+                    raise AssertionError(f"{who}'s values are off by {off:.1e}")
+            found = {"first_call_s": steps[0][0], "error": steps[-1][1]}
             # A replay's memory is in a pool of its own, which PyTorch's counters do not show.
             found["peak_bytes"] = None if who == "inductor_graphs" else meter.peak_bytes(entrant)
         except Exception as error:
@@ -90,7 +95,7 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
             results[who] = {"failed": f"{type(error).__name__}: {error}"[:500]}
         else:
             entrants[who], results[who] = entrant, found
-    del expected
+    expected = None  # its memory
     for who, times in meter.times(entrants).items():
         results[who] |= times
     ms, launches = results["tcompile"]["ms"], [x for plan in plans for x in plan.launches]

@@ -66,15 +66,29 @@ class Contest:
         self.their_args = [_placed(torch, x, self.torch_device, setting.dtype) for x in args]
         self.ours, args = WORKLOADS[name].make(tcompile, setting.size)
         self.our_args = [_placed(tcompile, x, setting.device, setting.dtype) for x in args]
+        rng_state = (torch.cuda if self.torch_device == "cuda" else torch).get_rng_state
         with torch.no_grad():
+            before = rng_state()
             self.their_seed = make_cotangent(torch, self.theirs(*self.their_args))
+        self.is_random = not torch.equal(before, rng_state())
         dtype = getattr(tcompile, _dtype_name(self.their_seed))
         seed = tcompile.from_numpy(self.their_seed.float().numpy())
         self.our_seed = seed.to(setting.device).to(dtype)
         self.their_seed = self.their_seed.to(self.torch_device)
 
     def reference(self) -> tuple:
-        """Eager PyTorch's result, from the same inputs in float32."""
+        """Eager PyTorch's result, from the same inputs in float32.
+
+        Libraries draw different random numbers, so where those count it is our own eager result.
+        """
+        if self.is_random:
+            args = [_placed(tcompile, x, self.setting.device, "float32") for x in self.our_args]
+            tcompile.manual_seed(0)
+            out, grads = step(tcompile, self.ours, args, self.our_seed.float())
+            out, *grads = (
+                torch.from_dlpack(x.detach().to(self.torch_device)) for x in (out, *grads)
+            )
+            return out, grads
         args = [_placed(torch, x, self.torch_device, "float32") for x in self.their_args]
         out, grads = step(torch, self.theirs, args, self.their_seed.float())
         return out.detach(), grads

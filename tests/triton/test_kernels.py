@@ -53,9 +53,11 @@ COMPARABLE = [name for name in WORKLOADS if name not in RANDOM]
 def test_workloads_on_cuda(name, cuda, compile=tc.compile):
     contest = Contest(name, Setting("cuda", "tiny", torch_device="cpu"))
     compiled = compile(contest.ours, fullgraph=True)
+    expected = contest.reference() if contest.is_random else contest.entrant("eager").step()
+    tc.manual_seed(0)
     with counted() as rise:
         got = step(tc, compiled, contest.our_args, contest.our_seed)
-    assert_same(got, contest.entrant("eager").step(), 3e-2 if got[0].itemsize == 2 else 1e-4)
+    assert_same(got, expected, 3e-2 if got[0].itemsize == 2 else 1e-4)
     assert rise["triton"] > 0 and rise["fallbacks"] == rise["c"] == 0
 
 
