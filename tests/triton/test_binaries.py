@@ -59,7 +59,9 @@ def loads_128_bits(binary):
     return re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)|cp\.async\.cg", binary.assembly)
 
 
-CASES = [(name, dtype) for name in workloads.WORKLOADS for dtype in ("bfloat16", "float32")]
+# The varied ones have odd widths, and join the table when any test imports the benchmarks.
+ALIGNED = [name for name, each in workloads.WORKLOADS.items() if each.group != "varied"]
+CASES = [(name, dtype) for name in ALIGNED for dtype in ("bfloat16", "float32")]
 
 
 @pytest.mark.parametrize("case", sampled(CASES, every=18))
