@@ -315,6 +315,7 @@ def test_a_bad_index_is_an_error():
         compiled(F.embedding, "c")(torch.tensor([0, 5]), torch.ones(3, 2))
 
 
+@pytest.mark.long
 def test_trace_reports_on_a_script(installed, tmp_path):
     script, report = tmp_path / "train.py", tmp_path / "report.json"
     script.write_text(

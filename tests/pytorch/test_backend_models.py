@@ -49,11 +49,8 @@ def test_outputs_gradients_and_buffers(name, target):
     assert_same_steps(model, [arguments], target)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["GPT2LMHeadModel"]
-    + [pytest.param(name, marks=pytest.mark.long) for name in list(ARCHITECTURES)[1:5]],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", list(ARCHITECTURES)[:5])
 def test_one_graph_serves_all_sizes(name):
     model, _ = build(name)
     batches = [text(3, 7), text(5, 9), text(4, 11)]

@@ -14,6 +14,12 @@ SPELLINGS = {
     "aten": lambda x, w: aten.sum.dim_IntList(aten.add.Tensor(x, x.sin(), alpha=2), [2, 3]) * w,
     "aten.slice": lambda x, w: aten.slice.Tensor(x, -1, 1, 2**63 - 1, 2) + aten.slice(w, 0, 1),
     "constructors": lambda x, w: (w * torch.Tensor([1, 2, 3, 4]))[torch.LongTensor([3, 1])],
+    "aten transposes": lambda x, w: (
+        aten.mT(x),
+        aten.mH(x),
+        aten.numpy_T(x[0, 0]),
+        aten.matrix_H(x[1, 1]),
+    ),
     "aten packets": lambda x, w: aten.gelu(aten.mul(aten.permute(x, [0, 2, 3, 1]), w)),
     "unbound methods": lambda x, w: torch.Tensor.mul(x.mT, torch.Tensor.sum(w)),
     "named results": lambda x, w: x.max(1).values + x.topk(2, 1)[0][:, 1] + w.sort().values[0],
