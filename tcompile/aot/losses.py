@@ -33,7 +33,7 @@ def spare_logits(
     moved: list[Node] = []
     for loss in find_losses(ancestors(ends, joint.sources), ends):
         exits = [node for node in loss.exits if node not in in_forward]
-        if not exits or loss.seed not in in_forward:
+        if not (exits or loss.obstacle) or loss.seed not in in_forward:
             continue
         obstacle = loss.obstacle
         if obstacle is None:
@@ -118,6 +118,10 @@ def _for_unit_tangent(
         if not unit.keys().isdisjoint(node.inputs):
             build.origin = node.origin
             unit[node] = build(node.op, [unit.get(x, x) for x in node.inputs], *node.params)
+
+    for node in exits:
+        if node in unit and node.op.kind is Kind.VIEW:  # saving a view would save all that it shows
+            unit[node] = build(P.Mul, [unit[node], build.constant(1.0, node.dtype.wide)])
 
     def scaled(node: Node) -> Node:
         build.origin, wide = node.origin, node.dtype.wide

@@ -69,20 +69,18 @@ class Saving:
         budget = self._budget
         if budget is None:
             return Choice(default, [])
-        ends = [*joint.results, *joint.gradients]
-        nodes = ancestors([*ends, *joint.forward, *joint.sources])
-        numbers = {node: number for number, node in enumerate(nodes)}
+        nodes = ancestors([*joint.results, *joint.gradients, *joint.forward, *joint.sources])
+        roles = joint.results, joint.gradients, [x for x in nodes if x in free]
 
         def nbytes(saved: Saved) -> Any:
             return sum(x.nbytes for x in saved if x not in free)
 
-        def run() -> list[list[int]]:
-            choice = fit_budget(budget, default, {*joint.sources, *free}, completed, nbytes, peak)
-            return [[numbers[x] for x in group] for group in choice]
+        def known_peak(choice: Choice) -> int:
+            """Every budget goes through the same choices."""
+            options = "peak", self._backend()
+            return remembered("partitions", nodes, [*roles, *choice], lambda: peak(choice), options)
 
-        roles = ends, joint.forward, default, completed([]), [x for x in nodes if x in free]
-        groups = remembered("partitions", nodes, roles, run, (budget, self._backend()))
-        return Choice(*([nodes[number] for number in group] for group in groups))
+        return fit_budget(budget, default, {*joint.sources, *free}, completed, nbytes, known_peak)
 
     def between_calls(
         self,

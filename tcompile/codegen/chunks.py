@@ -6,7 +6,7 @@ The result is made of ordinary nodes, so every target can compile it.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..ir import primitives as P
@@ -105,7 +105,7 @@ class _Rewrite:
         nodes, stack = set(exits), list(exits)
         while stack:
             node = stack.pop()
-            fed = {x for x in node.inputs if x in inside and loss.feeds(x, node)} - nodes
+            fed = {x for x in loss.operands(node) if x in inside and loss.feeds(x, node)} - nodes
             nodes |= fed
             stack += fed
         pieces: dict[Node, list[Node]] = {node: [] for node in exits}
@@ -145,6 +145,8 @@ def _adds_up(node: Node, x: Node, column: int) -> bool:
         return column != len(x.shape) - 1 - node.inputs.index(x)
     if node.op is P.Gather:
         return not is_by_rows(node, column)
+    if node.op is P.Slice:
+        return node.inputs[0] is not x
     return node.op.kind is Kind.REDUCE and column not in node.params[0]
 
 
@@ -301,8 +303,24 @@ class _Chunk:
         return value
 
     def _looked_up(self, node: Node, place: Place) -> tuple[Node, Node, Node]:
-        """For each place that a gather or a scatter looks up: its row in this chunk, its column, and
+        """For each place that the node looks up: its row in this chunk, its column, and
         whether it is in this chunk at all."""
+        build = self.build
+        row, column = (self._stepped if node.op is P.Slice else self._indexed)(node, place)
+        row = build(P.Sub, [row, self._number(self.start)])
+        nearest = build(P.Maximum, [row, self._number(0)])
+        nearest = build(P.Minimum, [nearest, self._number(self.length - 1)])
+        return nearest, column, build(P.Equal, [row, nearest])
+
+    def _stepped(self, node: Node, place: Place) -> Sequence[Node]:
+        build, (_, start, _, step) = self.build, node.params
+        flat = build(P.Mul, [build(P.Iota, (), node.shape), self._number(step)])
+        flat = build(P.Add, [flat, self._number(start)])
+        width = self._number(self.loss.exits[node].shape[1])
+        major, minor = (build(op, [flat, width]) for op in (P.Quotient, P.Fmod))
+        return (major, minor) if place.column else (minor, major)
+
+    def _indexed(self, node: Node, place: Place) -> Sequence[Node]:
         build, shape = self.build, node.inputs[0].shape
         first, found = (1, node.shape) if node.op is P.Gather else (2, node.inputs[1].shape)
         rows = build(P.Iota, (), (self.loss.rows,))
@@ -310,14 +328,10 @@ class _Chunk:
         rows = build(P.Reshape, [rows], with_size(shape, place.column, 1))
         columns = build(P.Iota, (), with_size((1,) * len(shape), place.column, shape[place.column]))
         indices = list(map(self.rewrite.whole, node.inputs[first:]))
-        row, column = (
+        return [
             build(P.Gather, [build(P.Expand, [table], shape), *indices], node.params[0], found)
             for table in (rows, columns)
-        )
-        row = build(P.Sub, [row, self._number(self.start)])
-        nearest = build(P.Maximum, [row, self._number(0)])
-        nearest = build(P.Minimum, [nearest, self._number(self.length - 1)])
-        return nearest, column, build(P.Equal, [row, nearest])
+        ]
 
     def _scatter(self, node: Node, place: Place, operands: list[Node]) -> Node:
         build, reduction = self.build, node.params[1]
@@ -357,7 +371,7 @@ class _Chunk:
             return value
         if node.op.kind is Kind.REDUCE:
             value = self._reduced(node, x, place, before if adds_up else None)
-        elif node.op is P.Slice:
+        elif node.op is P.Slice and not adds_up:
             value = build(Realize, [build(P.Slice, [x], 1, *node.params[1:])])
         elif adds_up:
             row, column, here = self._looked_up(node, place)

@@ -145,6 +145,7 @@ class Logits:
         self.passes = 1
         self.pass_of: dict[Node, int] = {}  # the first in which a chunk of the value can be had
         self.per_row: dict[Node, Part | None] = {}  # values that have one element for each row
+        self.diagonals: set[Node] = set()  # exits that step through a flattened matrix
         self._escapes: list[Node] = []  # the users that need a value whole
         derived = self._spread(Place(column), users)
         self.products = [node for node in self.places if node.op is P.Matmul]
@@ -162,6 +163,10 @@ class Logits:
                     fits = self.feeds(x, user) and not (
                         user.op is P.Scatter and x in user.inputs[1:]
                     )
+                elif fits := _is_flat_for_diagonals(user, place, users[user]):
+                    self.diagonals.update(users[user])
+                    self.exits |= dict.fromkeys(users[user], x)
+                    self.made_from |= {user: self.made_from[x]} if x in derived else {}
                 else:
                     fits = not is_layer and _ends(user, x, place)
                     fits = fits and self.exits.setdefault(user, x) is x
@@ -203,11 +208,16 @@ class Logits:
 
     def is_loss(self) -> bool:
         """Not a layer of a network, whose rows go on into another matmul, nor attention's backward,
-        in which a product meets the softmax only afterwards."""
+        in which the softmax is multiplied by another product."""
         if any(user.op is P.Matmul for user in self._escapes):
             return False
         if softmaxes := self._softmaxes():
-            return set(self.products) == set().union(*map(self.made_from.__getitem__, softmaxes))
+            scores = frozenset[Node]().union(*map(self.made_from.__getitem__, softmaxes))
+            weighted = (node.inputs for node in self.made_from if node.op is P.Mul)
+            meetings = ([self.made_from.get(x) for x in pair] for pair in weighted)
+            return not any(
+                a and b and scores.isdisjoint(a) != scores.isdisjoint(b) for a, b in meetings
+            )
         return any(
             user.op.kind is Kind.REDUCE and self.places[x].column in user.params[0]
             for user, x in self.exits.items()
@@ -229,7 +239,10 @@ class Logits:
             whole_from[node] = max(map(whole_from.__getitem__, node.inputs), default=0)
             if node not in self.places and node not in self.exits and not self._adds_per_row(node):
                 continue
-            waits = [self.pass_of[x] if self.feeds(x, node) else whole_from[x] for x in node.inputs]
+            waits = [
+                self.pass_of[x] if self.feeds(x, node) else whole_from[x]
+                for x in self.operands(node)
+            ]
             self.pass_of[node] = max(waits)
             if node in self.exits:
                 whole_from[node] = self.pass_of[node] + 1
@@ -252,6 +265,9 @@ class Logits:
                     self.per_row[node] = self.per_row[x]
                     return True
         return False
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        return [self.exits[node]] if node in self.diagonals else node.inputs
 
     def lies_at(self, node: Node, place: Place) -> bool:
         return _equal(self.places.get(node), place)
@@ -289,6 +305,13 @@ class Logits:
         rows = max(sizes.rows, sizes.rows_per_depth * hint(self.seed.inputs[0].shape[-1]))
         most = min(hint(self.seed.nbytes) // sizes.nbytes, int(hint(self.rows) / rows))
         return min(max(most, 2), MOST_CHUNKS)
+
+
+def _is_flat_for_diagonals(node: Node, place: Place, users: Sequence[Node]) -> bool:
+    if node.op is not P.Reshape or (len(node.inputs[0].shape), len(node.shape)) != (2, 1):
+        return False
+    longest = max(map(hint, node.inputs[0].shape))
+    return place.part is None and all(x.op is P.Slice and hint(x.numel) <= longest for x in users)
 
 
 def _ends(user: Node, x: Node, place: Place) -> bool:

@@ -83,6 +83,23 @@ def contrastive(xp, h, w, b, y):
     return (entropy(logits, labels) + entropy(logits.T, labels)) / 2
 
 
+def diagonal(xp, h, w, b, y):
+    logits = h.flatten(0, 1) @ w[: y.numel()].T
+    return (logits.logsumexp(1) - logits.diagonal()).mean() + logits.T.diagonal().square().mean()
+
+
+def matched_logits(xp, h, w, b, y):
+    student, teacher = h @ w.T, (h.cos() @ w.sin().T).detach()
+    entropy = xp.nn.functional.cross_entropy(student.flatten(0, 1), y.flatten())
+    return entropy + xp.nn.functional.mse_loss(student, teacher)
+
+
+def against_a_queue(xp, h, w, b, y):
+    queries = h.flatten(0, 1)
+    logits = xp.cat([(queries * b[: w.shape[1]]).sum(1, keepdim=True), queries @ w.T], 1)
+    return xp.nn.functional.cross_entropy(logits / 2, y.flatten() * 0)
+
+
 def each_token(xp, h, w, b, y):
     logits = xp.nn.functional.linear(h, w, b).flatten(0, 1)
     return xp.nn.functional.cross_entropy(logits, y.flatten(), reduction="none")
@@ -113,6 +130,7 @@ def two_offsets(xp, h, w, b, y):
 SPELLINGS = [
     *(shifted, weighted, z_loss, flat, contrastive, soft_capped, distilled, by_hand),
     *(each_token, indexed, preferences, with_accuracy, sigmoids, two_offsets),
+    *(matched_logits, diagonal, against_a_queue),
 ]
 
 
@@ -249,11 +267,11 @@ def test_no_matmul_is_added_and_the_logits_are_never_whole():
 @pytest.mark.parametrize(("target", "length"), [("c", 301), ("triton", 3001)])
 def test_no_spelling_has_its_logits_whole(spelling, target, length):
     """Planned for a target, and neither built nor run."""
-    length *= 1 + 9 * (spelling is contrastive and target == "c")
+    length *= 1 + 9 * (spelling in (contrastive, diagonal) and target == "c")
     h, w, b = (tc.empty(s, requires_grad=True) for s in [(2, length, 8), (20011, 8), (20011,)])
     (part,) = dry.DryRun(spelling, (tc, h, w, b, tc.zeros(2, length, dtype=tc.int64))).parts
     region = dry.Options("cpu" if target == "c" else "sm_90").compile(part).region
-    columns = 2 * length if spelling is contrastive else len(w)
+    columns = 2 * length if spelling in (contrastive, diagonal) else len(w)
     assert region.peak_bytes(dry.backward_of(region)[0], {}) < 0.7 * 2 * length * columns * 4
 
 

@@ -58,6 +58,7 @@ LOSSES = [
     lambda x: x.log_softmax(-1)[..., 0].mean(),
     lambda x: x.log_softmax(-1).flatten(0, -2)[tc.tensor([0, -1, 0]), tc.tensor([1, 2, 1])].sum(),
     lambda x: (x.max(-1).values - x.amin(-1)).sum(-1),
+    lambda x: (x.flatten(0, -2)[:, : x[..., 0].numel()].log_softmax(1)).diagonal().mean(),
     lambda x: F.mse_loss(x, x.detach().sin()),
     lambda x: x.flatten(0, -2).log_softmax(0).amax(1).sum(),
 ]
