@@ -15,7 +15,7 @@ SPELLINGS = {
     "aten.slice": lambda x, w: aten.slice.Tensor(x, -1, 1, 2**63 - 1, 2) + aten.slice(w, 0, 1),
     "constructors": lambda x, w: (w * torch.Tensor([1, 2, 3, 4]))[torch.LongTensor([3, 1])],
     "aten transposes": lambda x, w: (
-        aten.mT(x),
+        aten.mT(x).sin(),
         aten.mH(x),
         aten.numpy_T(x[0, 0]),
         aten.matrix_H(x[1, 1]),
