@@ -12,7 +12,7 @@ from .attention_body import Body
 from .attention_find import Sink
 from .index import ZERO, Axis, Index, combine
 from .kernel import Expr, Kernel, Store, Write, reachable
-from .lower import Coordinates, Lowering
+from .lower import Coordinates, Lowering, moderate_constant
 from .primitives import Realize
 from .tiled import Contraction, Tiled, matrix, product
 
@@ -33,6 +33,21 @@ class _Lowering(Lowering):
 
     def value(self, node: Node) -> Expr:
         return self._broadcast(node, self.point)
+
+    def _reciprocal(self, node: Node, dividend: Expr, divisor: Expr) -> Expr | None:
+        """A division for each score would cost a GPU more than the score's products.
+
+        So this rounds twice, for a scale and for a softmax's total, which is at least 1.
+        """
+        if divisor.dtype.is_half:
+            return super()._reciprocal(node, dividend, divisor)
+        if number := moderate_constant(divisor):
+            return self._expr(P.Full, divisor.dtype, params=(1 / number,))
+        is_weight = dividend.op is P.Exp and dividend.args[0].op is P.Sub
+        if not is_weight or divisor.axes & self.columns[0].axes:
+            return None
+        one = self._expr(P.Full, divisor.dtype, params=(1.0,))
+        return self._expr(P.Div, divisor.dtype, (one, divisor))
 
     def _compute(self, node: Node, at: Coordinates) -> Expr:
         if node.op.kind is not Kind.REDUCE:

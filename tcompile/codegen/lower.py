@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -145,9 +146,18 @@ class Lowering:
         args = tuple([self._broadcast(x, at) for x in node.inputs])
         if node.op in _COMPARISONS and all(map(_is_small_index, args)):
             args = tuple(map(self._as_int32, args))
+        if node.op is P.Div and (reciprocal := self._reciprocal(node, *args)):
+            return self._expr(P.Mul, node.dtype, (args[0], reciprocal))
         if node.op is P.Cast and node.dtype is int32 and _is_small_index(args[0]):
             return self._as_int32(args[0])
         return args[0] if node.op is Realize else self._expr(node.op, node.dtype, args, node.params)
+
+    def _reciprocal(self, node: Node, dividend: Expr, divisor: Expr) -> Expr | None:
+        """What to multiply by instead of dividing. For a power of two, the result is the same."""
+        number = moderate_constant(divisor)
+        if number is None or abs(math.frexp(number)[0]) != 0.5:
+            return None
+        return self._expr(P.Full, divisor.dtype, params=(1 / number,))
 
     def _as_int32(self, index: Expr) -> Expr:
         if index.op is P.Iota:
@@ -168,6 +178,12 @@ class Lowering:
         return tuple(
             [lookup(n) if axis is None else at[axis] for axis, n in zip(axes, table.shape)]
         )
+
+
+def moderate_constant(expr: Expr) -> float | None:
+    """Its value, if that and its reciprocal are normal numbers in every floating dtype."""
+    value = expr.params[0] if expr.op is P.Full else None
+    return value if isinstance(value, int | float) and 2**-14 <= abs(value) <= 2**14 else None
 
 
 def _is_small_index(expr: Expr) -> bool:

@@ -36,7 +36,7 @@ def generate(tiled: Tiled) -> Launch:
     down = any(contraction.down for contraction in tiled.contractions)
     sizes = [p.depth for p in tiled.products] + [c.width for c in tiled.contractions]
     deepest = max(map(_features, sizes))
-    held, swept, warps = (32, 32, 4) if deepest <= 64 else (16, 16, 4)
+    held, swept, warps = (64, 32, 4) if deepest <= 64 else (32, 16, 4)
     if has_tensor_cores(tiled.products[0].load.dtype):
         is_light = len(sizes) <= 2 and deepest <= 128
         held, swept, warps = (128, 64, 8) if is_light else (64, 64, 4 if deepest <= 64 else 8)
@@ -130,15 +130,20 @@ class _Printer(TilePrinter):
         lanes = f"tl.arange(0, {side}){'[None, :]' if is_last else '[:, None]'}{self.widen}"
         return self.side(lanes, count, side)
 
+    def _operands(self, number: int) -> tuple[str, str]:
+        if len(self.tiled.products) == 1:
+            return "queries", "keys"
+        return f"of_rows{number}", f"of_columns{number}"
+
     def _matrix(self) -> None:
         tiled, scope = self.tiled, Scope()
         held = Side(self.outer, self.in_outer)
         for number, product in enumerate(tiled.products):
             features = self._feature_side(product.depth, is_last=True)
             if self.down:
-                self.load(f"keys{number}", product.right, features, held)
+                self.load(self._operands(number)[1], product.right, features, held)
             else:
-                self.load(f"queries{number}", product.left, held, features)
+                self.load(self._operands(number)[0], product.left, held, features)
         self._clear_matrices()
         self._live_range()
         passes = self.kernel.passes()
@@ -240,7 +245,7 @@ class _Printer(TilePrinter):
         for number, product in enumerate(self.tiled.products):
             if product.load in needed:
                 features = self._feature_side(product.depth, is_last=False)
-                operands = f"queries{number}", f"keys{number}"
+                operands = self._operands(number)
                 if self.down:
                     self.load(operands[0], product.left, swept, features)
                 else:
@@ -277,7 +282,10 @@ class _Printer(TilePrinter):
                 self.swept,
             )
             values = self.load(
-                f"values{number}", each.operand, swept, self._feature_side(each.width, True)
+                "values" if len(self.tiled.products) == 1 else f"mixed_in{number}",
+                each.operand,
+                swept,
+                self._feature_side(each.width, True),
             )
             term = scalar.to_store(f"({self._inside(each.store.value, P.Sum, scope)})", dtype)
             self.assign(self._total(each), self.dot(dtype, term, values, self._total(each)))

@@ -42,17 +42,19 @@ def workload(name, dtype):
 
 def binaries(fn, *args, target="sm_90", **options):
     """Each distinct kernel's binary, and the most bytes that a launch of it reads."""
-    built, build = [], triton_toolchain.build
+    built, build = {}, triton_toolchain.build
 
-    def recording(*arguments):
-        built.append(build(*arguments))
-        return built[-1]
+    def recording(function, target):
+        binary = build(function, target)
+        built[function.source] = built[binary.function.source] = binary
+        return binary
 
     with patch.object(triton_toolchain, "build", recording):
         (graph,) = tc.explain(fn, *args, target=target, **options).to_dict()["graphs"]
     launches = graph["forward"] + graph["backward"]
     assert {launch["kind"] for launch in launches} == {"triton"}
-    return {binary: launch["bytes_read"] for binary, launch in zip(built, launches, strict=True)}
+    launches.sort(key=lambda launch: launch["bytes_read"])
+    return {built[launch["source"]]: launch["bytes_read"] for launch in launches}
 
 
 def loads_128_bits(binary):
@@ -72,7 +74,8 @@ def test_on_sm_90(case):
         ragged = "50257" in source and binary.function.name.startswith(("matmul", "columns"))
         if bytes_read > 1 << 24 and not ragged:
             assert loads_128_bits(binary), source
-        if binary.function.name == "matmul" and case[1] == "bfloat16" and bytes_read > 1 << 20:
+        multiplies = binary.function.name.startswith(("matmul", "attention"))
+        if multiplies and case[1] == "bfloat16" and bytes_read > 1 << 20:
             assert "wgmma.mma_async" in binary.assembly, source
 
 
