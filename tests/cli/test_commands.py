@@ -148,6 +148,7 @@ def test_bench_on_a_gpu(cuda):
     assert content["largest_difference"] < 1e-5
 
 
+@pytest.mark.long
 def test_trace_gives_dynamos_causes_too(tmp_path):
     (tmp_path / "train.py").write_text(TORCH_SCRIPT)
     tcompile("trace", "--json", "out.json", "train.py", cwd=tmp_path)

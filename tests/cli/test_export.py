@@ -16,9 +16,9 @@ PROGRAMS = HERE / "exported_programs.py"
 QUICK = {
     "norm_mlp": "f32[8,16]:grad f32[16]:grad f32[24,16]:grad",
     "by_size": "f32[8,16]:grad",
-    "loss": "f32[8,10]:grad i64[8] 0.1",
 }
 LONG = {
+    "loss": "f32[8,10]:grad i64[8] 0.1",
     "many": "f32[8,4]:grad f32[8,4]",
     "attention": " ".join(["f32[2,2,length=32,16]:grad"] * 3),
     "tied_loss": "f32[8,16]:grad f32[300,16]:grad i64[8]",

@@ -152,10 +152,12 @@ function drawGraph(pane, graph, link) {
       if (!nodes.length) continue;
       const name = side === "forward" ? row.op : (again ? "↻ " : "") + row.op + (row.backward.length ? "′" : "");
       const room = Math.floor((wide - 8) / 6.4), isView = nodes.every((n) => VIEWS.has(graph.nodes[n].primitive));
+      // A chunked loss computes its derivative during the forward.
+      const isEarly = side === "backward" && row.backward.some((n) => graph.nodes[n].halves.includes("forward"));
       boxes.push(link(make("g", { class: `op ${side}${isView ? " is-view" : ""}` },
         make("rect", { x: lefts[side], y: row.y - tall / 2, width: wide, height: tall, rx: 4 }),
         label(lefts[side] + wide / 2, row.y + 4, name.length > room ? `${name.slice(0, room - 1)}…` : name, "middle", ""),
-        make("title", {}, `${name}: ${graph.nodes[nodes.at(-1)].type}`)), nodes, side));
+        make("title", {}, `${name}: ${graph.nodes[nodes.at(-1)].type}`)), nodes, isEarly ? null : side));
     }
     if (!row.saved.length) continue;
     edges.set(`M${margin + wide},${row.y} H${middle}`, "crossing");
