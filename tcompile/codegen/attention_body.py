@@ -40,6 +40,7 @@ class Body:
     graph: Graph  # its inputs are the launch's, and its matmuls are the products
     shape: Shape
     parts: int
+    same_bits: bool  # whether every launch must get the very same scores, to find a maximum again
     outputs: list[Output]
     live: list[Node]  # if any, each row's first column that matters, and the one past its last
 
@@ -53,6 +54,7 @@ def launch_of(
     own: Callable[[Node], bool],
     shape: Shape,
     parts: int,
+    same_bits: bool,
     outputs: list[Output],
     live: list[Node],
 ) -> Node:
@@ -63,7 +65,8 @@ def launch_of(
     graph = extract({node: node.strides for node in buffers}, values + operands)
     new = dict(zip(values + operands, graph.outputs))
     moved = [o._replace(term=new[o.term], operand=o.operand and new[o.operand]) for o in outputs]
-    return build(Attention, buffers, Body(graph, shape, parts, moved, [new[x] for x in live]))
+    body = Body(graph, shape, parts, same_bits, moved, [new[x] for x in live])
+    return build(Attention, buffers, body)
 
 
 def _buffers(

@@ -41,6 +41,11 @@ def _same_size(node: Node) -> list[Node]:
     return [x for x in operands if x.numel is node.numel or hint(x.numel) == hint(node.numel)]
 
 
+def _compares(node: Node) -> bool:
+    is_comparison = node.op in (P.Equal, P.NotEqual, P.Less, P.LessEqual)
+    return is_comparison and all(x.op is not P.Full for x in node.inputs)
+
+
 def _unexpanded(node: Node) -> Node:
     return node.inputs[0] if node.op is P.Expand else node
 
@@ -74,6 +79,7 @@ class Scores:
         self._lay_out(set(members), users)
         self.row = self._check_products()
         self.row.may_split = False
+        self.are_compared = any(map(_compares, members))
         self.sinks: dict[Node, Sink] = {}
         for node in members:
             for user in users[node]:
@@ -222,6 +228,6 @@ def never_stored(forward: Sequence[Node], results: Container[Node]) -> set[Node]
 
 def compared_peaks(backward: Sequence[Node], scores: Container[Node]) -> set[Node]:
     """Maxima that a backward looks for among the scores. Another kernel's might differ by a bit."""
-    pairs = [n for n in backward if n.op is P.Equal and any(x in scores for x in n.inputs)]
+    pairs = [n for n in backward if _compares(n) and any(x in scores for x in n.inputs)]
     sides = [x.viewed() for pair in pairs for x in pair.inputs]
-    return {x for x in sides if x.op is P.Max and x.inputs[0] in scores}
+    return {x for x in sides if x.op in (P.Max, P.Min) and x.inputs[0] in scores}

@@ -89,6 +89,8 @@ def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, lis
     downward = [contraction.down for contraction in contractions]
     name = "attention_backward" if any(downward) or len(products) > 1 else "attention"
     name += "_columns" if downward and all(downward) else ""
-    tiled = Tiled(name, kernel, batch, row.extent, products, contractions, part, live)
+    tiled = Tiled(
+        name, kernel, batch, row.extent, products, contractions, part, live, body.same_bits
+    )
     outer = {inner: x.viewed() for inner, x in zip(body.graph.inputs, node.inputs)}
     return tiled, [outer.get(buffer, buffer) for buffer in tiled.buffers]

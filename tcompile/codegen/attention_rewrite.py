@@ -135,7 +135,15 @@ class _Launch:
         build.origin = self.scores.exp.origin
         exp = self._inside.get((self.scores.exp, self.scores.layout(self.scores.exp)))
         live = [] if exp is None else live_columns(build, exp, outputs, self.own, self.shape)
-        launch = launch_of(build, self.own.__contains__, self.shape, self.parts, outputs, live)
+        launch = launch_of(
+            build,
+            self.own.__contains__,
+            self.shape,
+            self.parts,
+            self.scores.are_compared,
+            outputs,
+            live,
+        )
         made = []
         for number, (node, output) in enumerate(zip(exports, outputs)):
             build.origin = node.origin

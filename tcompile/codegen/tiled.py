@@ -69,6 +69,7 @@ class Tiled:
     contractions: list[Contraction] = field(default_factory=list)
     part: Axis | None = None  # if the blocks of rows are dealt out in turn, the hand
     live: list[Expr] = field(default_factory=list)  # a row's first live column, and its end
+    same_bits: bool = False  # whether other launches must get the very same products
 
     @property
     def column(self) -> Axis:

@@ -37,13 +37,17 @@ def generate(tiled: Tiled) -> Launch:
     sizes = [p.depth for p in tiled.products] + [c.width for c in tiled.contractions]
     deepest = max(map(_features, sizes))
     held, swept, warps = (64, 32, 4) if deepest <= 64 else (32, 16, 4)
-    if has_tensor_cores(tiled.products[0].load.dtype):
+    if is_quick := has_tensor_cores(tiled.products[0].load.dtype):
         is_light = len(sizes) <= 2 and deepest <= 128
         held, swept, warps = (128, 64, 8) if is_light else (64, 64, 4 if deepest <= 64 else 8)
+    if tiled.same_bits:  # then every launch takes the same tiles, the same way round
+        held = swept = 64 if is_quick and deepest <= 64 else 32
     extents = (tiled.column.extent, tiled.height) if down else (tiled.height, tiled.column.extent)
     held, swept = fitted(extents[0], held), fitted(extents[1], swept)
     size, long = Scalars(), is_wide(tiled)
     steps = [(swept, warps, 2), (max(swept // 2, SMALLEST_SIDE), warps, 2), (SMALLEST_SIDE, 8, 1)]
+    if tiled.same_bits:
+        steps = [(swept, warps, 2), (swept, 8, 1)]
     printers = {step: _Printer(tiled, size, long, down, held, step) for step, _, _ in steps}
     bodies = {step: printer.program() for step, printer in printers.items()}
     choices = [(bodies[step], warps, stages) for step, warps, stages in steps]
@@ -252,6 +256,8 @@ class _Printer(TilePrinter):
                     self.load(operands[1], product.right, features, swept)
                 dtype = product.load.dtype
                 total = self.dot(dtype, *operands[:: -1 if self.down else 1])
+                if self.down and self.tiled.same_bits:
+                    total = f"tl.trans({self.dot(dtype, *(f'tl.trans({x})' for x in operands))})"
                 scope[product.load] = self.assign(f"scores{number}", total)
 
     def _inside(self, term: Expr, op: P.Primitive, scope: Scope) -> str:

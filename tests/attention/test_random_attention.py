@@ -90,6 +90,6 @@ def test_in_c(seed):
     check(seed, backend="c", dynamic=seed % 4 == 2 or None)
 
 
-@pytest.mark.parametrize("seed", sampled(range(300, 400), every=50))
+@pytest.mark.parametrize("seed", sampled(range(330, 430), every=50))
 def test_in_triton(seed):
     check(seed, backend="triton", dynamic=seed % 4 == 2 or None)
