@@ -126,6 +126,8 @@ def _user_place(user: Node, x: Node, place: Place) -> Place | None:
         return _reshaped(place, x.shape, user.shape)
     if op is P.Permute:
         return place._replace(column=user.params[0].index(column))
+    if op is P.Scatter and user.inputs[0] is not x:
+        return None  # what is scattered may have another rank
     if op is P.Scatter or (op in (P.Slice, P.Cat) and user.params[0] == column):
         return None if same(user.shape[column], 1) else place
     if op is P.Slice:

@@ -9,7 +9,7 @@ from support import assert_same, counted
 from twins import compiled
 
 ALWAYS = 7  # the first of the architectures; the rest are long
-IN_C = ("GPT2LMHeadModel", "ResNetForImageClassification")
+IN_C = ("GPT2LMHeadModel", "LlamaForCausalLM", "ResNetForImageClassification")
 
 
 def step(model, forward, arguments):
