@@ -28,6 +28,7 @@ from .saved import Watch
 from .tensors import meta_of, oddity
 
 _is_transformed = torch._C._are_functorch_transforms_active
+_UNSEEN = object()
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
 
 
@@ -50,9 +51,8 @@ class Segment:
         given = [values[node] for node in self._inputs]
         modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast_of_pytorch()
         key = *modes, *_describe(given, tensors)
-        try:
-            call = self._calls[key]
-        except KeyError:
+        call: Any = self._calls.get(key, _UNSEEN)
+        if call is _UNSEEN:
             with LOCK, modes_of_pytorch():
                 call = self._compile(given)
                 if len(self._calls) >= REMEMBERED_ROWS:
