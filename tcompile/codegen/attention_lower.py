@@ -89,6 +89,7 @@ def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, lis
     downward = [contraction.down for contraction in contractions]
     name = "attention_backward" if any(downward) or len(products) > 1 else "attention"
     name += "_columns" if downward and all(downward) else ""
+    name = name if products else "matmul_with_prologue"
     tiled = Tiled(
         name, kernel, batch, row.extent, products, contractions, part, live, body.same_bits
     )

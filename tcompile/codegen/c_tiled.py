@@ -61,7 +61,7 @@ class TilePrinter(Printer):
             f"{head.text()}\n{self._scratch.text()}\n    int errors = 0;\n{self.out.text()}\n"
             "    return errors;\n}"
         )
-        work = tiled.kernel.row_count * tiled.kernel.column_count * tiled.products[0].depth
+        work = tiled.kernel.row_count * tiled.kernel.column_count * sum(tiled.depths)
         grain = units if isinstance(work, int) and work < PARALLEL_PRODUCTS else grain
         scalars = units, grain, self._scratch_bytes, *self.size.values
         return tiled.launch("c", CFunction(source), (*scalars, *map(library, self._libraries)))

@@ -17,6 +17,7 @@ from .lower import lower
 from .order import low_peak_order
 from .prepare import prepare
 from .primitives import Attention
+from .prologue import fuse_prologues
 from .roots import Role, Root, own_buffers
 from .stages import Planned, plan_stages
 from .target import Target
@@ -37,7 +38,8 @@ def plan_kernels(graph: Graph, target: Target) -> Plan:
 def _plan_stage(graph: Graph, target: Target, notes: list[Note]) -> Planned:
     graph, logits = chunk_losses(graph, target.logits, notes)
     lasting = set(graph.inputs).difference(graph.spare)
-    graph = prepare.apply(fuse_attention(graph, logits, target, notes), target)
+    graph = fuse_prologues(fuse_attention(graph, logits, target, notes), target)
+    graph = prepare.apply(graph, target)
     outputs, writes = own_buffers(graph)
     scheduler = Scheduler(outputs, writes, target)
     join_matmuls(scheduler)

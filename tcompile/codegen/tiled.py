@@ -76,6 +76,11 @@ class Tiled:
         return self.kernel.columns[0]
 
     @property
+    def depths(self) -> list[int]:
+        """For each matmul, the multiplications that an element of a tile takes part in."""
+        return [p.depth for p in self.products] + [c.width for c in self.contractions]
+
+    @property
     def stores(self) -> list[Store]:
         """Those that reach memory."""
         held = [contraction.store for contraction in self.contractions]
@@ -123,8 +128,7 @@ class Tiled:
         for store in self.stores:
             written[store.buffer] += kernel.bytes_at(store.buffer, store.address)
         written |= {c.result.buffer: hint(c.result.buffer.nbytes) for c in self.contractions}
-        depth = sum(p.depth for p in self.products) + sum(c.width for c in self.contractions)
-        flops = kernel.flops() + 2 * hint(kernel.row_count * kernel.column_count * depth)
+        flops = kernel.flops() + 2 * hint(kernel.row_count * kernel.column_count * sum(self.depths))
         bytes_read, bytes_written = (
             sum(min(n, hint(b.nbytes)) for b, n in side.items()) for side in (read, written)
         )

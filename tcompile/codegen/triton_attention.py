@@ -34,11 +34,11 @@ SEARCH = 1024  # rows at a time, in looking for those that reach a block of colu
 
 def generate(tiled: Tiled) -> Launch:
     down = any(contraction.down for contraction in tiled.contractions)
-    sizes = [p.depth for p in tiled.products] + [c.width for c in tiled.contractions]
-    deepest = max(map(_features, sizes))
+    deepest = max(map(_features, tiled.depths))
+    operands = [p.left for p in tiled.products] + [c.operand for c in tiled.contractions]
     held, swept, warps = (64, 32, 4) if deepest <= 64 else (32, 16, 4)
-    if is_quick := has_tensor_cores(tiled.products[0].load.dtype):
-        is_light = len(sizes) <= 2 and deepest <= 128
+    if is_quick := has_tensor_cores(operands[0].buffer.dtype):
+        is_light = len(operands) <= 2 and deepest <= 128
         held, swept, warps = (128, 64, 8) if is_light else (64, 64, 4 if deepest <= 64 else 8)
     if tiled.same_bits:  # then every launch takes the same tiles, the same way round
         held = swept = 64 if is_quick and deepest <= 64 else 32
@@ -288,7 +288,7 @@ class _Printer(TilePrinter):
                 self.swept,
             )
             values = self.load(
-                "values" if len(self.tiled.products) == 1 else f"mixed_in{number}",
+                "values" if len(self.tiled.products) <= 1 else f"mixed_in{number}",
                 each.operand,
                 swept,
                 self._feature_side(each.width, True),

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import assert_same, normal
+from support import assert_same, counted, normal
 
 import tcompile as tc
 
@@ -106,3 +106,16 @@ def test_gradients_accumulate_in_place(backend):
     tc.compile(fn, backend=backend)(*args[0])
     fn(*args[1])
     assert_same(*args)
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_a_narrow_matmul_computes_its_left_operand(backend):
+    def route(xp, x, gain, weight):
+        return (x.float() * gain).tanh() @ weight.T
+
+    shapes = [(3, 101, 450), (450,), (7, 450)]
+    args = [[normal(xp, *shape) for shape in shapes] for xp in (tc, torch)]
+    with counted() as rise:
+        got = tc.compile(partial(route, tc), backend=backend)(args[0][0].half(), *args[0][1:])
+    assert_same(got, route(torch, args[1][0].half(), *args[1][1:]))
+    assert rise[backend] == 1
