@@ -24,8 +24,14 @@ INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
 typedef struct { T *at; i64 row, rows, columns; int add; } Tile; /* of C */
 
-/* `height` is a constant. With `pack`, a panel of B is read where it lies, and packed on the way. */
-INLINE void multiply_tile(int height, i64 depth, Matrix a, const T *b, i64 b_row, T *pack, Tile c) {
+INLINE void store_columns(T *out, vec sum, i64 columns, int add) {
+    if (columns >= V) *(vec *)out = add ? sum + *(vec *)out : sum;
+    else for (i64 j = 0; j < columns; j++) out[j] = add ? sum[j] + out[j] : sum[j];
+}
+
+/* `height` and `vectors` are constants. With `pack`, a panel of B is read where it lies, and packed
+ * on the way. */
+INLINE void multiply_tile(int height, int vectors, i64 depth, Matrix a, const T *b, i64 b_row, T *pack, Tile c) {
     vec sum[MR][2];
     const T *row[MR];
     UNROLL for (int i = 0; i < height; i++) {
@@ -39,26 +45,31 @@ INLINE void multiply_tile(int height, i64 depth, Matrix a, const T *b, i64 b_row
             __builtin_prefetch(b + 2 * NR, 0, 2);
             *(vec *)(pack + k * NR) = left, *(vec *)(pack + k * NR + V) = right;
         }
-        UNROLL for (int i = 0; i < height; i++) sum[i][0] += row[i][at] * left, sum[i][1] += row[i][at] * right;
+        UNROLL for (int i = 0; i < height; i++) {
+            sum[i][0] += row[i][at] * left;
+            if (vectors == 2) sum[i][1] += row[i][at] * right;
+        }
     }
-    T edge[MR][NR];
-    UNROLL for (int i = 0; i < height; i++) {
-        int whole = i < c.rows && c.columns == NR;
-        vec *out = (vec *)(whole ? c.at + i * c.row : edge[i]);
-        if (whole && c.add) sum[i][0] += out[0], sum[i][1] += out[1];
-        out[0] = sum[i][0], out[1] = sum[i][1];
+    if (c.rows == height && c.columns == NR) {
+        UNROLL for (int i = 0; i < height; i++)
+            store_columns(c.at + i * c.row, sum[i][0], V, c.add), store_columns(c.at + i * c.row + V, sum[i][1], V, c.add);
+        return;
     }
-    for (i64 i = 0; c.columns < NR && i < c.rows; i++, c.at += c.row)
-        for (i64 j = 0; j < c.columns; j++) c.at[j] = c.add ? c.at[j] + edge[i][j] : edge[i][j];
+    vec edge[MR][2]; /* the sums stay in registers only if no loop indexes them */
+    UNROLL for (int i = 0; i < height; i++) edge[i][0] = sum[i][0], edge[i][1] = sum[i][1];
+    for (i64 i = 0; i < c.rows; i++)
+        for (int half = 0; half < vectors; half++)
+            store_columns(c.at + i * c.row + half * V, edge[i][half], c.columns - half * V, c.add);
 }
 
 static __attribute__((noinline)) void tile(i64 depth, const Matrix *a, const T *panel, const Tile *c) {
-    if (c->rows > 4) multiply_tile(MR, depth, *a, panel, NR, 0, *c);
-    else multiply_tile(4, depth, *a, panel, NR, 0, *c);
+    if (c->columns <= V) multiply_tile(MR, 1, depth, *a, panel, NR, 0, *c);
+    else if (c->rows > 4) multiply_tile(MR, 2, depth, *a, panel, NR, 0, *c);
+    else multiply_tile(4, 2, depth, *a, panel, NR, 0, *c);
 }
 
 static __attribute__((noinline, nonnull)) void tile_and_pack(i64 depth, const Matrix *a, const T *b, i64 b_row, T *panel, const Tile *c) {
-    multiply_tile(MR, depth, *a, b, b_row, panel, *c);
+    multiply_tile(MR, 2, depth, *a, b, b_row, panel, *c);
 }
 
 #ifdef __clang__
@@ -79,8 +90,13 @@ INLINE void transpose_4x4(const T *from, i64 stride, T *to) {
 
 static void pack_b(Matrix b, i64 depth, i64 columns, T *packed) {
     i64 whole = columns / NR * NR, done_columns = 0, done_depth = depth;
+    for (i64 k = 0; k < depth && whole < columns; k++) { /* the last panel is padded with zeros */
+        vec *to = (vec *)(PANEL(packed, whole, depth) + k * NR);
+        to[0] = b.column == 1 && whole + V <= columns ? *(vec *)(b.at + k * b.row + whole) : (vec){0};
+        to[1] = (vec){0};
+    }
     if (b.column == 1) {
-        done_columns = whole;
+        done_columns = columns / V * V;
         for (i64 k = 0; k < depth; k++)
             for (i64 j = 0; j < whole; j += NR) {
                 const T *from = b.at + k * b.row + j;
@@ -98,10 +114,10 @@ static void pack_b(Matrix b, i64 depth, i64 columns, T *packed) {
             }
         }
     }
-    for (i64 j = 0; j < (columns + NR - 1) / NR * NR; j++) {
+    for (i64 j = done_depth == depth ? done_columns : 0; j < columns; j++) {
         T *to = PANEL(packed, j / NR * NR, depth) + j % NR;
         for (i64 k = j < done_columns ? done_depth : 0; k < depth; k++)
-            to[k * NR] = j < columns ? b.at[k * b.row + j * b.column] : 0;
+            to[k * NR] = b.at[k * b.row + j * b.column];
     }
 }
 
@@ -123,14 +139,14 @@ static void pack_a(Matrix a, i64 rows, i64 depth, T *packed) {
 /* `depth` is at most KC. Each tile fetches a little of what will be read of A next. */
 static void multiply_panels(i64 depth, Matrix a, Panels b, Tile c) {
     T packed[MC / MR * STRIP];
-    i64 tiles = (c.columns + NR - 1) / NR, is_packed = a.column != 1;
-    i64 runs = is_packed ? depth * MR / MC : depth / LINE, each = runs / tiles + 1;
+    i64 tiles = (c.columns + NR - 1) / NR, is_packed = a.column > 2 * LINE;
+    i64 runs = is_packed ? depth * MR / MC : a.column == 1 ? depth / LINE : 0, each = runs / tiles + 1;
     i64 along = is_packed ? a.column : LINE, across = is_packed ? MC / (MR - 1) : a.row;
     for (i64 top = 0; top < c.rows; top += MC, a.at += MC * a.row) {
         i64 rows = least(MC, c.rows - top);
         if (is_packed) pack_a(a, rows, depth, packed);
         for (i64 i = 0; i < rows; i += MR) {
-            Matrix strip = is_packed ? (Matrix){packed + i / MR * STRIP, 1, MR} : (Matrix){a.at + i * a.row, a.row, 1};
+            Matrix strip = is_packed ? (Matrix){packed + i / MR * STRIP, 1, MR} : (Matrix){a.at + i * a.row, a.row, a.column};
             const T *ahead = is_packed ? a.at + MC * a.row + i / MR * runs * along : strip.at + MR * a.row;
             for (i64 j = 0, left = runs; j < c.columns; j += NR) {
                 for (i64 n = least(each, left); n > 0; n--, left--, ahead += along)
