@@ -310,6 +310,10 @@ def parameter(operand, offset):
 def load(machine, now):
     kind, registers = types(now)[0], listed(now.operands[0])
     if any(word.startswith("param") for word in now.words):
+        if "%" in now.operands[1]:  # one of the entry's, chosen at run time
+            places = np.where(machine.active, machine.address(now.operands[1]).astype(np.int32), 0)
+            assert len(registers) == 1 and not (places % 8).any()
+            return put(machine, now, decode(machine.arguments[places // 8], kind))
         for place, register in enumerate(registers):
             bits = machine.frame[parameter(now.operands[1], place * kind.itemsize)]
             machine.write(register, encode(decode(bits, kind)))

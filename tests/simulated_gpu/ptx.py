@@ -103,7 +103,10 @@ class Machine:
             "%ntid.x": module.threads,
             "%nctaid.x": programs,
             **module.symbols,
+            # A parameter's address, which code takes to choose among them.
+            **{name: 8 * n for n, name in enumerate(module.signatures[module.entry][1])},
         }
+        self.arguments = np.array(arguments, np.uint64)
         self.registers = defaultdict(dict)  # for each function; a parameter's key has its offset
         self.frame = self.registers[module.entry]
         self.active = self.everyone = np.ones(self.lanes, bool)
