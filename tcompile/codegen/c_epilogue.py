@@ -9,26 +9,49 @@ from ..ir.sym import ceil_div, hint
 from ..runtime.plan import Launch
 from .c_matmul import SHARE_COLUMNS, SHARE_ROWS
 from .c_tiled import TilePrinter, padded
-from .tiled import Tiled
+from .kernel import Store, Write
+from .tiled import Product, Tiled
 
 HEIGHT, WIDTH = 96, 256
+PACKED = 48 << 10  # elements of the right operands that stay in the second cache beside the rest
+DEEPEST = 768
 
 
 def is_worthwhile(matmul: Node) -> bool:
     """With few rows the plain kernel is quicker, and a deep product dwarfs its epilogue."""
     rows, depth = map(hint, matmul.inputs[0].shape[-2:])
-    return rows >= 64 and depth <= 4096 and hint(matmul.shape[-1]) >= 32
+    return rows >= 64 and depth <= DEEPEST and hint(matmul.shape[-1]) >= 32
 
 
 def generate(tiled: Tiled) -> Launch:
     return _Printer(tiled).launch()
 
 
+def _homes(tiled: Tiled) -> dict[Product, Store]:
+    """Results that a product can wait in. The matmul's arithmetic then hides their cache misses."""
+    homes: dict[Product, Store] = {}
+    for own in (True, False):
+        for each in tiled.products:
+            for store in tiled.stores:
+                fits = store.address == each.load.index and store.buffer.dtype is each.load.dtype
+                is_free = store.write is Write.PLAIN and store not in homes.values()
+                if fits and is_free and (store.value is each.load) is own:
+                    homes.setdefault(each, store)
+    return homes
+
+
 class _Printer(TilePrinter):
+    def __init__(self, tiled: Tiled) -> None:
+        self.homes = _homes(tiled)
+        super().__init__(tiled)
+        there = [store for each, store in self.homes.items() if store.value is each.load]
+        for sweep in self.schedule.passes:
+            sweep.stores = [store for store in sweep.stores if store not in there]
+
     def launch(self) -> Launch:
         tiled, out, size, chunk = self.tiled, self.out, self.size, self.kernel.chunk
         rows, columns = tiled.height, tiled.column.extent
-        self.width = min(padded(WIDTH // len(tiled.products)), padded(hint(columns)))
+        self.width = padded(min(PACKED // hint(sum(tiled.depths)), WIDTH, hint(columns)) or 1)
         by_columns = 4 * hint(columns) >= hint(rows) and hint(columns) > SHARE_COLUMNS
         strip = SHARE_COLUMNS if by_columns else chunk.extent if chunk else SHARE_ROWS
         length = columns if by_columns else rows
@@ -60,19 +83,27 @@ class _Printer(TilePrinter):
 
     def _block(self, rows_before: str | None) -> None:
         out, products, chunk = self.out, self.tiled.products, self.kernel.chunk
-        pitch = self.width + 16  # or the rows would share their cache sets
+        out(f"const i64 top_row = {f'{rows_before} + ' if rows_before else ''}top;")
+        lines = []
         for number, each in enumerate(products):
-            tile = self.reserve(f"tile{number}", each.load.dtype, HEIGHT * pitch)
+            tile, pitch = f"tile{number}", self.width + 16  # or the rows would share cache sets
+            if each in self.homes:
+                pitch, home = self.tiled.column.extent, self.names[self.homes[each].buffer]
+                out(
+                    f"{each.load.dtype.short} *{tile} = {home} + top_row * {self.size(pitch)} + {self.first};"
+                )
+            else:
+                self.reserve(tile, each.load.dtype, HEIGHT * pitch)
+            lines.append(f"{tile} + line * {self.size(pitch)} - {self.first}")
             left = self.at(each.left, "top"), *each.left.strides
             sizes = each.depth, "height", "width", each.depth
             self.call(each.load.dtype, "multiply", tile, pitch, *left, f"packed{number}", *sizes, 0)
         with out.block("for (i64 line = 0; line < height; line++)"):
-            out(f"const i64 row = {f'{rows_before} + ' if rows_before else ''}top + line;")
+            out("const i64 row = top_row + line;")
             self.name_axes(self.kernel.rows, "row")
             for number, each in enumerate(products):
                 name = self.body.buffers[each.load.params[0]] = f"product{number}"
-                start = f"tile{number} + line * {pitch} - {self.first}"
-                out(f"const {each.load.dtype.short} *{name} = {start};")
+                out(f"const {each.load.dtype.short} *{name} = {lines[number]};")
             if chunk:
                 out(f"const i64 chunk = row / {chunk.extent};")
                 with out.block(f"if (row % {chunk.extent} == 0)"):
