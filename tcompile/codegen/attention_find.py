@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT
 from ..ir.graph import Node
 from ..ir.primitives import Kind
-from ..ir.sym import hint, same
+from ..ir.sym import hint, same, same_shape
 from ..runtime.plan import Note
 from .attention_axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_user, refined
 
@@ -23,6 +23,7 @@ FEWEST_ROWS, FEWEST_COLUMNS = 16, 32
 MOST_PRODUCTS = 6
 
 Users = dict[Node, list[Node]]
+Operands = Callable[[Node], Sequence[Node]]  # those through which scores pass to a node
 
 
 class Sink(enum.Enum):
@@ -36,7 +37,7 @@ def keeps_elements(node: Node) -> bool:
     return node.op.kind is Kind.POINTWISE or node.op in (P.Reshape, P.Permute)
 
 
-def _same_size(node: Node) -> list[Node]:
+def same_size(node: Node) -> list[Node]:
     operands = node.inputs if keeps_elements(node) else ()
     return [x for x in operands if x.numel is node.numel or hint(x.numel) == hint(node.numel)]
 
@@ -53,19 +54,21 @@ def _unexpanded(node: Node) -> Node:
 def _softmax_dim(exp: Node, users: Users) -> int | None:
     """The dimension along which an exp is shifted by one number, or divided by one, or summed."""
     wide = [dim for dim, size in enumerate(exp.shape) if not same(size, 1)]
+    masked = [u for u in users[exp] if u.op in (P.Mul, P.Where) and same_shape(u.shape, exp.shape)]
+    uses = [(x, user) for x in (exp, *masked) for user in users[x]]
     pairs = [x for x in exp.inputs if x.op is P.Sub]
-    pairs += [user for user in users[exp] if user.op is P.Div and user.inputs[0] is exp]
+    pairs += [user for x, user in uses if user.op is P.Div and user.inputs[0] is x]
     for pair in pairs:
         shape = _unexpanded(pair.inputs[1]).shape
         missing = [d for d in wide if len(shape) == len(pair.shape) and same(shape[d], 1)]
         if len(missing) == 1 and len(shape) == len(exp.shape):
             return missing[0]
-    sums = [user.params[0] for user in users[exp] if user.op is P.Sum]
+    sums = [user.params[0] for _, user in uses if user.op is P.Sum]
     if sums and len(sums[0]) == 1 and sums[0][0] in wide:
         return sums[0][0]
     # The backward of one that is divided only after the matmul has none of these.
-    readers = [reader for user in users[exp] if user.op is P.Permute for reader in users[user]]
-    return wide[-1] if wide and any(x.op is P.Matmul for x in users[exp] + readers) else None
+    readers = [x for _, user in uses for x in (users[user] if user.op is P.Permute else [user])]
+    return wide[-1] if wide and any(x.op is P.Matmul for x in readers) else None
 
 
 class Scores:
@@ -99,7 +102,7 @@ class Scores:
         while stack:
             node = stack.pop()
             own = self.layouts[node]
-            found = [(x, of_operand(node, own, x)) for x in _same_size(node) if x in members]
+            found = [(x, of_operand(node, own, x)) for x in same_size(node) if x in members]
             found += [(u, of_user(u, own)) for u in users[node] if u in members]
             for other, layout in found:
                 if other not in self.layouts:
@@ -115,7 +118,7 @@ class Scores:
             other = left if right == (self.column,) else right if left == (self.column,) else ()
             if not other:
                 raise Obstacle("the softmax does not run along a side of a matrix of scores")
-            rows.add(other[-1])
+            rows.add(max(reversed(other), key=lambda dim: hint(dim.size)))  # not folded heads
             depth = hint(product.inputs[0].shape[-1])
             if depth > DEEPEST:
                 raise Obstacle(f"a head has {depth} features, and at most {DEEPEST} are fused")
@@ -158,25 +161,18 @@ def find_attention(
     nodes: Sequence[Node], results: Container[Node], ignored: Container[Node] = ()
 ) -> tuple[list[Scores], list[Note]]:
     """Among `nodes`, which are oldest first."""
-    multiplied: set[Node] = set()
-    for node in nodes:
-        is_product = node.op is P.Matmul and node not in ignored
-        if is_product or not multiplied.isdisjoint(_same_size(node)):
-            multiplied.add(node)
+    multiplied = from_matmuls(nodes, ignored)
     exps = [node for node in nodes if node.op is P.Exp and node in multiplied and hint(node.numel)]
-    users: Users = defaultdict(list)
-    for node in nodes if exps else ():
-        for x in dict.fromkeys(node.inputs):
-            users[x].append(node)
+    users = users_of(nodes if exps else ())
     found, notes = [], []
     seen: set[Node] = set()
     for exp in reversed(exps):  # of several, the last gives the weights
         dim = None if exp in seen else _softmax_dim(exp, users)
         if dim is None:
             continue
-        members = _joined(exp, multiplied, users)
+        members = joined(exp, multiplied, users)
         seen.update(members)
-        weights = _after_exps(members)
+        weights = after_exps(members)
         if not any(user.op is P.Matmul for node in weights for user in users[node]):
             continue
         try:
@@ -189,18 +185,38 @@ def find_attention(
     return found[::-1], notes[::-1]
 
 
-def _joined(start: Node, multiplied: set[Node], users: Users) -> list[Node]:
+def users_of(nodes: Sequence[Node]) -> Users:
+    users: Users = defaultdict(list)
+    for node in nodes:
+        for x in dict.fromkeys(node.inputs):
+            users[x].append(node)
+    return users
+
+
+def from_matmuls(
+    nodes: Sequence[Node], ignored: Container[Node], operands: Operands = same_size
+) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes:
+        if (node.op is P.Matmul and node not in ignored) or not found.isdisjoint(operands(node)):
+            found.add(node)
+    return found
+
+
+def joined(
+    start: Node, multiplied: set[Node], users: Users, operands: Operands = same_size
+) -> list[Node]:
     members, stack = {start}, [start]
     while stack:
         node = stack.pop()
-        for other in _same_size(node) + [u for u in users[node] if node in _same_size(u)]:
+        for other in [*operands(node), *(u for u in users[node] if node in operands(u))]:
             if other in multiplied and other not in members:
                 members.add(other)
                 stack.append(other)
     return sorted(members, key=lambda node: node.age)
 
 
-def _after_exps(members: list[Node]) -> set[Node]:
+def after_exps(members: list[Node]) -> set[Node]:
     found: set[Node] = set()
     for node in members:
         if node.op is P.Exp or not found.isdisjoint(node.inputs):
@@ -219,11 +235,6 @@ def _check_uses(scores: Scores, raw: list[Node], users: Users, results: Containe
             raise Obstacle(f"the scores are needed whole, {use}")
     if any(x in scores.layouts for product in scores.products for x in product.inputs):
         raise Obstacle("the scores are multiplied into more scores")
-
-
-def never_stored(forward: Sequence[Node], results: Container[Node]) -> set[Node]:
-    """What a backward should compute again, a tile at a time, and not be given."""
-    return {node for scores in find_attention(forward, results)[0] for node in scores.layouts}
 
 
 def compared_peaks(backward: Sequence[Node], scores: Container[Node]) -> set[Node]:

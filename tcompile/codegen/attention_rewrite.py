@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType
@@ -20,6 +20,7 @@ from . import attention_axes as axes
 from .attention_axes import Dim, Layout, Obstacle
 from .attention_body import Output, addressable, launch_of
 from .attention_find import Scores, Sink, find_attention, keeps_elements
+from .attention_forms import restated
 from .attention_skip import live_columns
 from .primitives import Result
 from .target import Target
@@ -28,9 +29,10 @@ Stage = tuple[Scores, int]
 
 
 def fuse_attention(
-    graph: Graph, logits: Container[Node], target: Target, notes: list[Note]
+    graph: Graph, logits: Collection[Node], target: Target, notes: list[Note]
 ) -> Graph:
     """`logits` are the matmuls of losses, whose gradients can look like attention."""
+    graph, logits = restated(graph, logits)
     nodes = graph.nodes()
     found, missed = find_attention(nodes, set(graph.results()), logits)
     notes += missed

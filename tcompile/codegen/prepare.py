@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, float32, int32, uint8
-from ..ir.graph import Node
+from ..ir.graph import Builder, Node
 from ..ir.layout import is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
@@ -295,8 +295,7 @@ def lower_rows(build: Rewriter, node: Node) -> Node | None:
     return build(node.op, [build(Realize, [x])], *node.params)
 
 
-@prepare.rule(P.Scatter)
-def scatter_one_per_row(build: Rewriter, node: Node) -> Node | None:
+def scatter_one_per_row(build: Builder, node: Node) -> Node | None:
     """With one index for each row, as in a loss's backward, a scatter is a comparison."""
     (base, values, *indices), (axes, reduction) = node.inputs, node.params
     dim = axes.index(None)
@@ -308,6 +307,9 @@ def scatter_one_per_row(build: Rewriter, node: Node) -> Node | None:
     places = build(P.Iota, (), (base.shape[dim], *[1] * (len(axes) - dim - 1)))
     updated = values if reduction is None else build(P.COMBINE[reduction], [base, values])
     return build(P.Where, [build(P.Equal, [places, indices[0]]), updated, base])
+
+
+prepare.rule(P.Scatter)(scatter_one_per_row)
 
 
 @prepare.rule(P.Scatter)

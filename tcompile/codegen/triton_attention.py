@@ -322,13 +322,12 @@ class _Printer(TilePrinter):
         early = [e for e in reachable(sweep.needs(), lambda e: e is shift) if not e.depth]
         self._begin(Pass([peak, *sweep.reductions], sweep.stores), early, outside)
         totals = [*map(self._total, sweep.reductions), *map(self._total, self._contractions(sweep))]
-        safe = 'tl.where({0} == float("-inf"), 0.0, {0})'
         with self._loop(*self.bounds):
             scope = dict(outside)
             self._products(early, scope)
             self.values.define(list(peak.args), scope)
             self.assign("higher", self._combined(peak, scope))
-            scope[shift] = self.assign("shift", safe.format("higher"))
+            scope[shift] = self.assign("shift", 'tl.where(higher == float("-inf"), 0.0, higher)')
             self.assign("rescale", f"libdevice.exp({largest} - shift)")
             self.assign(largest, "higher")
             for total in totals:
@@ -336,7 +335,7 @@ class _Printer(TilePrinter):
             self._gather(sweep, scope)
         self._end([peak], outside)
         self.values.define([shift], outside)
-        self.assign("correction", f"libdevice.exp({safe.format(largest)} - {outside[shift]})")
+        self.assign("correction", f"libdevice.exp({largest} - {outside[shift]})")
         for total in totals:
             self.out(f"{total} *= correction")
         self._end(sweep.reductions, outside)

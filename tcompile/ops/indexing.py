@@ -177,6 +177,10 @@ def _is_part(item: Any) -> bool:
     return item is None or item is ... or isinstance(item, slice | list | tuple | Tensor)
 
 
+def _is_whole(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is part.stop is part.step is None
+
+
 def _is_mask(part: Any) -> bool:
     return isinstance(part, Tensor) and part.dtype.kind == BOOL
 
@@ -219,8 +223,7 @@ def _locate(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, Selection | None]:
         elif part is None or isinstance(part, bool):
             x, dim = x.unsqueeze(dim).narrow(dim, 0, int(part is not False)), dim + 1
         elif isinstance(part, slice):
-            whole = part.start is None and part.stop is None and part.step is None
-            x, dim = x if whole else _slice(x, dim, part), dim + 1
+            x, dim = x if _is_whole(part) else _slice(x, dim, part), dim + 1
         elif _is_mask(part):
             if part.shape != x.shape[dim : dim + part.ndim]:
                 raise IndexError(
@@ -264,17 +267,24 @@ def put_by_key(
     return _put(x, selection, source, reduction)
 
 
+def _lone_mask(x: Tensor, key: tuple[Any, ...]) -> Tensor | None:
+    """The mask of a key such as `[:, mask]`, in which nothing else selects, shaped to broadcast."""
+    places = [n for n, part in enumerate(key) if part is not ... and not _is_whole(part)]
+    if len(places) != 1 or not _is_mask(mask := key[places[0]]):
+        return None
+    dots = [n for n, part in enumerate(key) if part is ...]
+    skipped = x.ndim - mask.ndim - (len(key) - len(dots) - 1)
+    dim = places[0] + (skipped - 1 if dots and dots[0] < places[0] else 0)
+    if skipped < 0 or len(dots) > 1 or mask.shape != x.shape[dim : dim + mask.ndim]:
+        return None
+    return mask.reshape([*mask.shape] + [1] * (x.ndim - dim - mask.ndim)).to(x.device)
+
+
 @op
 def _set(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
     source = value if isinstance(value, Tensor) else constant(value, x.dtype, x.device)
-    if (
-        len(key) == 1
-        and _is_mask(key[0])
-        and source.ndim == 0
-        and key[0].shape == x.shape[: key[0].ndim]
-    ):
+    if source.ndim == 0 and (mask := _lone_mask(x, key)) is not None:
         # One value for all: no count is needed, so the graph stays whole.
-        mask = key[0].reshape([*key[0].shape] + [1] * (x.ndim - key[0].ndim))
         assign(x, x.masked_fill(mask, source))
         return
     view, selection = _locate(x, key)

@@ -153,6 +153,42 @@ def builtin_with_blind_rows(xp, q, k, v):
     return attend(q, k[:, :2], v[:, :2], seen, enable_gqa=True)
 
 
+@spelling()
+def shifted_by_the_values_of_max(xp, q, k, v):
+    scores = scaled(q, k)
+    scores[..., distance(xp, q, k) < 0] = -math.inf
+    weights = (scores - scores.max(-1)[0][..., None]).exp()
+    return weights @ v / (weights.sum(-1, keepdim=True) + 1)
+
+
+@spelling(lambda b, h, m, n: [(h, 1, 1)])
+def sinks(xp, q, k, v, logits):
+    scores = scaled(q, k).masked_fill(distance(xp, q, k) < 3, -math.inf)
+    scores = xp.cat([scores, logits.expand(*q.shape[:3], 1)], -1)
+    return (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+
+@spelling()
+def one_softmax_for_two_sets_of_keys(xp, q, k, v):
+    weights = xp.cat([scaled(q, k), scaled(q.sin(), k.cos())], -1).softmax(-1)
+    first, second = weights.chunk(2, -1)
+    return first @ v + second @ v.cos()
+
+
+@spelling()
+def masked_after_the_exp(xp, q, k, v):
+    weights = scaled(q, k).exp() * (distance(xp, q, k) >= 0)
+    return weights / (weights.sum(-1, keepdim=True) + 1e-3) @ v
+
+
+@spelling()
+def heads_folded_into_each_row(xp, q, k, v):
+    batch, heads, rows, _ = q.shape
+    scores = scaled(q.transpose(1, 2).flatten(1, 2), k[:, 0]).view(batch, rows, heads, -1)
+    weights = scores.masked_fill(distance(xp, q, k)[:, None] < 0, -math.inf).softmax(-1)
+    return weights.flatten(1, 2) @ v[:, 0]
+
+
 def masked_softmax(xp):
     class MaskedSoftmax(xp.autograd.Function):
         @staticmethod

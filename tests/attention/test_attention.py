@@ -128,6 +128,18 @@ def test_fully_masked_rows(backend):
     assert_same(got, step(torch, partial(fn, torch), inputs(torch, shapes)), 1e-5)
 
 
+@pytest.mark.parametrize("backend", [pytest.param("c", marks=pytest.mark.long), "triton"])
+def test_blind_rows_with_a_clamped_shift(backend):
+    def fn(xp, q, k, v):
+        scores = scaled(q, k).masked_fill(distance(xp, q, k) < 3, -math.inf)
+        weights = (scores - scores.detach().amax(-1, keepdim=True).clamp(min=-1e30)).exp()
+        return weights @ v / weights.sum(-1, keepdim=True).clamp(min=1e-9)
+
+    shapes = shapes_of("plain", 1, 1, 20, 40)
+    got = step(tc, tc.compile(partial(fn, tc), backend=backend), inputs(tc, shapes))
+    assert_same(got, step(torch, partial(fn, torch), inputs(torch, shapes, "float64")), 1e-5)
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1e30])
 @pytest.mark.parametrize("backend", ["c", pytest.param("triton", marks=pytest.mark.long)])
 def test_a_mask_does_not_hide_what_eager_would_spread(value, backend):
@@ -230,3 +242,26 @@ def test_one_matrix_is_not_taken_for_a_loss(target):
 def test_a_near_miss_is_explained(fn, size, reason):
     args = [tc.empty(2, 64, size, device="meta") for _ in range(3)]
     assert reason in str(tc.explain(fn, *args, target="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("key", "shape"),
+    [
+        (lambda mask: (slice(None), mask), (3,)),
+        (lambda mask: (..., mask), (3, 4)),
+        (lambda mask: (mask, ...), (2, 3)),
+        (lambda mask: (..., mask, slice(None)), (3,)),
+        (lambda mask: (slice(None), ..., mask), (3, 4)),
+    ],
+)
+def test_setting_masked_scores_needs_no_break(key, shape):
+    def fn(x, mask):
+        scores = x * 2
+        scores[key(mask)] = -1.0
+        return scores
+
+    got, expected = (
+        step(xp, partial(f, mask=normal(xp, *shape) > 0), inputs(xp, [(2, 3, 4)]))
+        for xp, f in [(tc, tc.compile(fn, fullgraph=True, backend="numpy")), (torch, fn)]
+    )
+    assert_same(got, expected)
