@@ -21,6 +21,7 @@ from .attention_axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_u
 DEEPEST = 256  # the size of a head; beyond it, computing scores again costs more than it saves
 FEWEST_ROWS, FEWEST_COLUMNS = 16, 32
 MOST_PRODUCTS = 6
+LONG = 1024
 
 Users = dict[Node, list[Node]]
 Operands = Callable[[Node], Sequence[Node]]  # those through which scores pass to a node
@@ -31,6 +32,11 @@ class Sink(enum.Enum):
     ACROSS = "a matmul that sums along the rows"
     DOWN = "a matmul or a sum that adds the rows up"
     TILES = "the scores themselves, or their sum over some of the batch"
+
+
+def is_short(length: int, least: int) -> bool:
+    """For a symbolic length this adds a guard, or the graph would also serve very long ones."""
+    return hint(length) < least and length < LONG
 
 
 def keeps_elements(node: Node) -> bool:
@@ -127,7 +133,9 @@ class Scores:
         if len(rows) > 1 or len(self.products) > MOST_PRODUCTS:
             raise Obstacle("the scores of several attentions are combined")
         (row,) = rows
-        if hint(row.size) < FEWEST_ROWS or hint(self.column.size) < FEWEST_COLUMNS:
+        sides = [(row.size, FEWEST_ROWS), (self.column.size, FEWEST_COLUMNS)]
+        sides.sort(key=lambda side: not isinstance(side[0], int))  # a fixed one needs no guard
+        if any(is_short(*side) for side in sides):
             raise Obstacle(f"the scores are smaller than {FEWEST_ROWS} by {FEWEST_COLUMNS}")
         return row
 

@@ -15,9 +15,9 @@ from ..ir.dtypes import FLOAT, DType, bool_, float32, int32
 from ..ir.graph import Builder, Node
 from ..ir.layout import Shape
 from ..ir.primitives import Kind
-from ..ir.sym import hint, same, source
+from ..ir.sym import same, source
 from .attention_body import Output
-from .attention_find import Sink
+from .attention_find import Sink, is_short
 
 SHORTEST = 128  # columns; with fewer, finding out costs more than it saves
 MARGIN = 4000.0  # how far a dead score is below what the products alone can reach
@@ -37,12 +37,13 @@ def live_columns(
     build: Builder, exp: Node, outputs: list[Output], own: set[Node], shape: Shape
 ) -> list[Node]:
     """For each row, the first live column and the one past the last; or nothing, if all may be."""
-    if hint(shape[-1]) < SHORTEST:
+    if isinstance(shape[-1], int) and shape[-1] < SHORTEST:
         return []
     try:
-        return _Skipping(build, exp, outputs, own).live(shape)
+        live = _Skipping(build, exp, outputs, own).live(shape)
     except _Unknown:
         return []
+    return [] if is_short(shape[-1], SHORTEST) else live
 
 
 def _of_rows(node: Node) -> bool:

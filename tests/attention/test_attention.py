@@ -100,6 +100,17 @@ def test_memory_grows_linearly():
     assert long < 10.5 * short
 
 
+@pytest.mark.parametrize("first", [10, pytest.param(40, marks=pytest.mark.long)])
+def test_a_graph_for_short_lengths_does_not_serve_long_ones(first):
+    compiled = tc.compile(partial(causal, tc), dynamic=True)
+    for length, graphs in [(first, 1), (200, 0), (1500, 1), (1100, 0)]:
+        args = [x.detach() for x in inputs(tc, [(length, 8)] * 3)]
+        with counted() as rise:
+            got = compiled(*args)
+        assert rise["graphs_compiled"] == graphs
+        assert_same(got, causal(tc, *args))
+
+
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_dropout_draws_what_eager_draws(backend):
     def fn(q, k, v):
