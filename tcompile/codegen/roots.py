@@ -20,6 +20,7 @@ from .target import Target, strided
 
 CHEAP = 8  # instructions that cost less to repeat than a value costs to store and load
 MAX_DEPTH = 48
+LARGE_MASK = 1 << 20  # elements
 Writes = dict[Node, list[tuple[Node, int]]]  # for an input, its new parts and their offsets
 
 
@@ -103,7 +104,7 @@ def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[No
 
 def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set[Node]:
     """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
-    realized, demand = set(forced), Counter[Node]()
+    realized, demand, users = set(forced), Counter[Node](), Counter[Node]()
     for node in nodes:
         if is_template(node, target):
             realized.update(x.viewed() for x in node.inputs)
@@ -111,6 +112,8 @@ def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set
             each = node.op.kind is Kind.POINTWISE or node.op is P.Gather
             for x in set(node.inputs):
                 demand[x.viewed()] += hint(node.numel if each else x.numel)
+                users[x.viewed()] += 1
+    masks: set[Node] = set()  # inlined, and made by simple ops from far smaller values
     inlined: dict[Node, tuple[int, int, frozenset[Node]]] = {}  # cost, depth, buffers read
     for node in nodes:
         if node.op is Realize or not can_fuse(node):
@@ -126,10 +129,14 @@ def choose_realized(nodes: list[Node], forced: set[Node], target: Target) -> set
         cheap = cost <= CHEAP and sum(4 * hint(x.numel) > size for x in read) <= 1
         if node.shape[-1:] and same(node.shape[-1], 1) and demand[node] >= 256 * size:
             cheap, cost = cost <= 5 * CHEAP, 0  # kernels compute it once for each long row
+        is_mask = node.op.cost <= 1 and all(x in masks or 64 * hint(x.numel) <= size for x in bases)
+        if is_mask and size >= LARGE_MASK and demand[node] <= users[node] * size:
+            cheap = cost <= 6 * CHEAP
         if depth > MAX_DEPTH or len(read) > 16 or (demand[node] > size and not cheap):
             realized.add(node)
         else:
             inlined[node] = cost, depth, read
+            masks.update([node] * is_mask)
     return realized
 
 

@@ -92,6 +92,20 @@ def test_the_scores_are_never_stored(name):
     assert graph["peak_bytes"] < (8 if has_bias else 0.5) * 4 * length * length
 
 
+@pytest.mark.parametrize("target", sampled(["cpu", "sm_90"], every=2))
+def test_a_mask_that_layers_share_is_not_stored(target):
+    def layers(q, k, v):
+        gap, real = distance(tc, q, k), k.detach()[:, None, :, 0] > 0
+        seen = (gap >= 0) & ((gap < 100) | (gap[:1] > -4) | (gap == 500)) & real
+        mask = (1 - seen.float()) * -1e9
+        for _ in range(2):
+            q = (scaled(q, k) + mask).softmax(-1) @ v
+        return q
+
+    (graph,) = report(layers, [(2, 4096, 8)] * 3, target)["graphs"]
+    assert graph["peak_bytes"] < 4096 * 4096 / 2
+
+
 def test_memory_grows_linearly():
     short, long = (
         report(partial(causal, tc), [(1, 2, length, 64)] * 3)["graphs"][0]["peak_bytes"]
