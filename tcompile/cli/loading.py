@@ -12,8 +12,10 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from importlib.machinery import PathFinder
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -147,52 +149,58 @@ def _run_file(where: str) -> types.ModuleType:
     name = path.stem if path.stem not in sys.modules else f"_{path.stem}_"
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
-    sys.path.insert(0, str(path.parent))
-    with _reading_torch_as_tcompile(source), users_code():
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    module.__package__ = ".".join(folder.name for folder in reversed(packages))
+    sys.path[:0] = map(str, [path.parent, *(folder.parent for folder in packages[-1:])])
+    _read_torch_as_tcompile(source)
+    with users_code():
         exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     return module
 
 
 def _import(name: str) -> types.ModuleType:
     sys.path.insert(0, os.getcwd())
+    _read_torch_as_tcompile(b"" if _is_torch(name) else _source_of(name))
+    with users_code():
+        try:
+            if all(part.isidentifier() for part in name.split(".")):
+                return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+    raise UsageError(f"there is no module {name!r}; a file's name ends in .py")
+
+
+def _source_of(name: str) -> bytes:
+    """Found without running the packages around the module, since they may import torch."""
     found = None
-    with users_code(), suppress(ModuleNotFoundError, ValueError):
-        if all(part.isidentifier() for part in name.split(".")):
-            found = importlib.util.find_spec(name)
-    if found is None:
-        raise UsageError(f"there is no module {name!r}; a file's name ends in .py")
-    source = read_source(found.origin) if found.origin and os.path.isfile(found.origin) else b""
-    with _reading_torch_as_tcompile(source), users_code():
-        return importlib.import_module(name)
+    for part in name.split("."):
+        folders = found and list(found.submodule_search_locations or ())
+        if (found := PathFinder.find_spec(part, folders)) is None:
+            return b""
+    return read_source(found.origin) if found and found.origin else b""
+
+
+def _is_torch(name: str) -> bool:
+    return name.partition(".")[0] == "torch"
 
 
 class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        is_torch = name.partition(".")[0] == "torch"
-        return importlib.util.spec_from_loader(name, self) if is_torch else None
+        return importlib.util.spec_from_loader(name, self) if _is_torch(name) else None
 
     def exec_module(self, module: types.ModuleType) -> None:
         name = module.__name__
+        if name == "torch":
+            note("`import torch` is read as `import tcompile as torch`")
         sys.modules[name] = importlib.import_module(name.replace("torch", "tcompile", 1))
 
 
-@contextmanager
-def _reading_torch_as_tcompile(source: bytes) -> Iterator[None]:
-    """A file that is written for PyTorch alone gets tcompile, which is spelled alike."""
-    imported = set(
-        re.findall(rb"^\W*(?:import|from) +(?:[\w. ]+, *)*(torch|tcompile)\b", source, re.M)
-    )
-    with ExitStack() as stack:
-        if imported == {b"torch"} and "torch" not in sys.modules:
-            note("`import torch` is read as `import tcompile as torch`")
-            stack.enter_context(patch.object(sys, "meta_path", [_Alias(), *sys.meta_path]))
-            stack.callback(_forget_torch)
-        yield
-
-
-def _forget_torch() -> None:
-    for name in [name for name in sys.modules if name.partition(".")[0] == "torch"]:
-        del sys.modules[name]
+def _read_torch_as_tcompile(source: bytes) -> None:
+    """Unless the file knows of tcompile. It lasts, since a function may import when it is called."""
+    knows = re.search(rb"^\W*(?:import|from) +(?:[\w. ]+, *)*tcompile\b", source, re.M)
+    if not knows and "torch" not in sys.modules:
+        sys.meta_path.insert(0, _Alias())
 
 
 def _check_arguments(subject: Subject, count: int) -> None:

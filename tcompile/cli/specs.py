@@ -89,8 +89,12 @@ def _parse(text: str, stated: dict[str, int]) -> Any:
         ):
             if not text.startswith("["):  # which is more likely a shape without its dtype
                 return ast.literal_eval(text)
+        advice = ""
+        if re.match(r"\w+ *=|[\[({]+ *[a-zA-Z'\"]", text):
+            advice = "; for a keyword or a list, name a lambda: 'FILE.py:lambda x, y: f([x], k=y)'"
         raise UsageError(
             f"the input {text!r} is neither a tensor, as in f32[8,1024]:grad, nor a Python value"
+            + advice
         )
     name, square, round_, flags = match.groups()
     if name.lower() not in _DTYPES:

@@ -48,6 +48,7 @@ class _Shared:
     dtype: DType = float32
     anomaly = False
     check_nan = True
+    imagines_gpu = False  # while a command only plans for a GPU: then all devices are that one
 
 
 state = _State()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..ir.dtypes import DType
 from ..ir.layout import Device, Meta, Size
 from ..ir.primitives import Primitive
-from .state import graph_break, state
+from .state import graph_break, shared, state
 from .storage import Storage
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Tensor(TensorMethods):
 
     @property
     def is_cuda(self) -> bool:
-        return self._meta.device.type == "cuda"
+        return self._meta.device.type == "cuda" or shared.imagines_gpu
 
     @property
     def is_meta(self) -> bool:

@@ -176,6 +176,8 @@ def device_of(device: DeviceLike) -> Device:
         return state.device
     device = Device("cuda", device) if isinstance(device, int) else Device(device)
     if device.type == "cuda":
+        if shared.imagines_gpu:
+            return state.device
         device = Device("cuda", state.gpu) if device.index is None else device
         gpu_of(device)
     return device

@@ -428,8 +428,8 @@ def to(
 
 
 def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
-    device = device_of("cuda" if device is None else device)
-    if device.type != "cuda":
+    device = "cuda" if device is None else device
+    if not isinstance(device, int) and Device(device).type != "cuda":
         raise RuntimeError(f"cuda() takes a CUDA device, not {device}")
     return to(self, device)
 

@@ -140,6 +140,57 @@ def test_a_file_as_an_editor_saves_it(tmp_path, content):
     assert '"    h = x @ w"' in (tmp_path / "out.html").read_text("utf-8")
 
 
+FOR_A_GPU = """\
+import torch
+
+net = torch.nn.Linear({width}, {width}, bias=False).cuda()
+
+def f(x):
+    assert x.is_cuda
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        y = net(x.to("cuda:1"))
+        with torch.autocast(x.device.type, enabled=False):
+            z = net(x)
+        types = y.dtype, y.softmax(-1).dtype, z.dtype
+    assert types == (torch.bfloat16, torch.float32, torch.float32), types
+    return y * torch.arange({width}, device="cuda")
+"""
+
+
+@pytest.mark.parametrize("width", [16, 10**5])
+def test_code_for_a_gpu_needs_none(tmp_path, width):
+    (tmp_path / "gpu.py").write_text(FOR_A_GPU.format(width=width))
+    arguments = "inspect", "gpu.py:f", "-i", f"f32[4,{width}]", "--show", "graph"
+    assert f"bf16[4, {width}]" in tcompile(*arguments, cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    "function",
+    sampled(
+        [
+            "outer.py:f",
+            "kit/net.py:f",
+            "kit.net:lambda x: f(x, late=True)",
+            "torch.nn.functional:tanh",
+        ],
+        2,
+        ids=str,
+    ),
+)
+def test_torch_is_read_as_tcompile_wherever_it_is_imported(tmp_path, function):
+    (tmp_path / "kit").mkdir()
+    files = {
+        "outer.py": "from kit.net import f",
+        "kit/__init__.py": "import torch",
+        "kit/net.py": "from .parts import tanh\ndef f(x, *, late=False): return tanh(x)",
+        "kit/parts.py": "def tanh(x):\n    import torch\n    return torch.tanh(x)",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    done = tcompile("inspect", function, "-i", "f32[4]", "--target", "cpu", cwd=tmp_path)
+    assert "pointwise_tanh" in done.stdout and done.stderr.count("is read as") == 1
+
+
 def test_an_error_in_the_users_code_shows_their_traceback(model):
     said = tcompile("inspect", f"{model}:wrong", "-i", "f32[2,3]", status=1).stderr
     assert "line 12, in wrong" in said and "return x @ x" in said and "RuntimeError" in said
@@ -152,6 +203,7 @@ BAD = [
     (("nowhere.py:f",), "cannot read nowhere.py"),
     (("{}:f", "-i", "f32[2]"), "missing a required argument: 'w'"),
     (("{}:f", *INPUTS, "--target", "h100"), "h100"),
+    (("{}:f", *INPUTS, "scale=3"), "name a lambda"),
     (("{}",), "write FILE.py:NAME"),
     (("no.such:f",), "no module"),
     (("{}:three",), "cannot be called"),
