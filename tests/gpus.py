@@ -37,6 +37,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
 
 
+def pytest_runtest_logreport(report):
+    """`make gpu-check` may stop pytest before its summary, so there a failure is shown at once."""
+    if report.failed and os.environ.get("TESTS_NEED_GPU"):
+        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
+
+
 @contextmanager
 def simulating(library, opened):
     """The library stands in for the driver. It is told the PTX of each cubin that is built."""

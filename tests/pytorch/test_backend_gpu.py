@@ -1,4 +1,6 @@
-"""The GPU's side of the bridge. PyTorch has no CUDA here, so its CPU tensors pose as the GPU's."""
+"""The GPU's side of the bridge. Where PyTorch has no CUDA, its CPU tensors pose as the GPU's."""
+
+from contextlib import nullcontext
 
 import gpus
 import numpy as np
@@ -89,3 +91,33 @@ def test_keys_come_from_the_host(lent):
     y.sum().backward()
     assert_same(x.grad, (y != 0) * 2.0)
     assert 16 < x.grad.count_nonzero() < 48
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu]),
+        pytest.param("cpu", marks=pytest.mark.long),
+    ],
+)
+@pytest.mark.parametrize("half", [False, True])
+def test_a_block_trains_on_a_side_stream(device, half):
+    def block(ids, table, weight):
+        x = F.layer_norm(F.embedding(ids, table), (32,))
+        mixed = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return F.cross_entropy(F.gelu(F.linear(mixed, weight)).flatten(0, 2), ids.flatten())
+
+    def scenario(f):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            ids = torch.arange(96, device=device).view(2, 2, 24) % 40
+            leaves = [leaf(40, 32, seed=n).detach().to(device).requires_grad_() for n in range(2)]
+            for _ in range(3):
+                with torch.autocast(device, torch.bfloat16, enabled=half):
+                    loss = f(ids, *leaves)
+                loss.backward()
+            return loss.cpu(), [x.grad.cpu() for x in leaves]
+
+    check(block, scenario, "triton" if device == "cuda" else "c", 5e-2 if half else 1e-4)
