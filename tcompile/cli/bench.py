@@ -162,11 +162,12 @@ class _Stopwatch:
 
 def _difference(got: list[Tensor], wanted: list[Tensor]) -> float:
     """The largest, relative to each tensor's largest entry. NaNs must match."""
-    worst = 0.0
-    for pair in zip(got, wanted, strict=True):
-        a, b = (x.detach().cpu().double().numpy() for x in pair)
-        unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0) or 1.0
+    arrays, others = ([x.detach().cpu().double().numpy() for x in each] for each in (got, wanted))
+    scales = [np.abs(b[np.isfinite(b)]).max(initial=0) for b in others]
+    # A gradient that should be zero, as a bias's before a norm, is all rounding error.
+    worst, least = 0.0, max(scales, default=0) / 100 or 1.0
+    for a, b, own in zip(arrays, others, scales, strict=True):
+        unequal, scale = (a != b) & ~(np.isnan(a) & np.isnan(b)), max(own, least)
         gaps = np.nan_to_num(np.abs(a[unequal] - b[unequal]) / scale, nan=1.0, posinf=1.0)
         worst = max(worst, float(gaps.max(initial=0)))
     return worst

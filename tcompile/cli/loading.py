@@ -48,8 +48,14 @@ def load(text: str, inputs: Inputs, needs_values: bool = False) -> Subject:
         tree = ast.parse(expression, mode="eval")
     except (SyntaxError, ValueError):
         raise UsageError(f"{expression!r} is neither a name nor a call") from None
-    subject = None if needs_values else _load_lightly(where, tree)
-    subject = subject or _load(where, tree)
+    try:
+        subject = None if needs_values else _load_lightly(where, tree)
+        subject = subject or _load(where, tree)
+    except UserCodeError as error:
+        is_aliased = sys.modules.get("torch") is sys.modules["tcompile"]
+        if is_aliased and isinstance(error.__cause__, ImportError | AttributeError):
+            error.__cause__.add_note("Code that needs PyTorch itself is for `tcompile trace`.")
+        raise
     _check_arguments(subject, len(inputs.specs))
     return subject
 

@@ -7,7 +7,6 @@ import re
 import runpy
 import sys
 import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,7 +30,6 @@ class Trace:
         self._compiles: list[events.Event] = []
         self._breaks: dict[tuple[Any, ...], Data] = {}
         self._functions: dict[str, Data] = {}
-        self._failures: Counter[Any] = Counter()  # of Dynamo's guards, that have been reported
         self._thread = threading.local()  # has what happened since the present call began
 
     def __call__(self, event: events.Event) -> None:
@@ -39,7 +37,7 @@ class Trace:
         with self._lock:
             if event.kind in ("compile", "backward") and "region" in facts:
                 if event.kind == "compile" and facts["cause"] is None:
-                    facts["cause"] = self._dynamo_cause(facts["function"])
+                    facts["cause"] = _dynamo_cause(facts["function"])
                 self._compiles.append(event)
             elif event.kind == "break":
                 key = facts["function"], facts["reason"], facts["file"], facts["line"]
@@ -56,16 +54,6 @@ class Trace:
                 # Why the Python cannot be skipped may be found out only after it has run.
                 function["captures"] = [*filter(_has_obstacle, function["captures"])][:1]
                 function["captures"].append(facts["capture"])
-
-    def _dynamo_cause(self, function: str) -> str | None:
-        """When a guard of Dynamo's fails, the back end is given what looks like a new function."""
-        failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
-        for code, failed in list(failures.items()):
-            if code.co_name == function and len(failed) > self._failures[code]:
-                self._failures[code] = len(failed)
-                reason = str(getattr(failed[-1], "reason", failed[-1])).partition("\n")[0]
-                return "Dynamo: " + re.sub(r"^[\d/]+: ", "", reason)
-        return None
 
     def _function(self, name: str) -> Data:
         blank: Data = {"python_runs": 0, "python_seconds": 0.0, "eager": None, "captures": []}
@@ -139,6 +127,16 @@ def _has_obstacle(capture: Any) -> bool:
 
 def _backend(event: events.Event) -> str | None:
     return getattr(getattr(event.facts["region"].plan, "executor", None), "backend", None)
+
+
+def _dynamo_cause(function: str) -> str | None:
+    """When a guard of Dynamo's fails, the back end is given what looks like a new function."""
+    failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
+    for code, failed in list(failures.items()):
+        if code.co_qualname == function and failed:
+            reason = str(getattr(failed[-1], "reason", failed[-1])).partition("\n")[0]
+            return "Dynamo: " + re.sub(r"^[\d/]+: ", "", reason)
+    return None
 
 
 def _dynamo_breaks() -> Iterator[Data]:

@@ -141,6 +141,15 @@ def test_bench_takes_a_whole_training_step(tmp_path):
     assert any(at["line"] == 7 for kernel in content["kernels"] for at in kernel["lines"])
 
 
+def test_bench_does_not_take_rounding_noise_for_a_difference():
+    def centred(x, bias):
+        return (x + bias).log_softmax(0)
+
+    inputs = parse_inputs(["f32[50,8]:grad", "f32[8]:grad"])
+    content, _ = bench(Subject(centred, "f", None), inputs, device("cpu"), 0, {"mode": None})
+    assert 0 < content["largest_difference"] < 1e-3
+
+
 def test_bench_on_a_gpu(cuda):
     subject, inputs = Subject(lambda x: x.tanh().sum(1), "f", None), parse_inputs(["f32[4,8]:grad"])
     content, _ = bench(subject, inputs, device("cuda:0"), 0, {"mode": "reduce-overhead"})

@@ -191,6 +191,11 @@ def test_torch_is_read_as_tcompile_wherever_it_is_imported(tmp_path, function):
     assert "pointwise_tanh" in done.stdout and done.stderr.count("is read as") == 1
 
 
+def test_a_file_that_needs_pytorch_itself_is_sent_to_trace(tmp_path):
+    (tmp_path / "deep.py").write_text("import torch._dynamo")
+    assert "tcompile trace" in tcompile("inspect", "deep.py:f", cwd=tmp_path, status=1).stderr
+
+
 def test_an_error_in_the_users_code_shows_their_traceback(model):
     said = tcompile("inspect", f"{model}:wrong", "-i", "f32[2,3]", status=1).stderr
     assert "line 12, in wrong" in said and "return x @ x" in said and "RuntimeError" in said

@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from twins import check, compiled, leaf, trained
 
+from tcompile.cli.trace import Trace
+from tcompile.runtime import events
 from tcompile.torch_backend import backend
 
 
@@ -330,6 +332,20 @@ def test_trace_reports_on_a_script(installed, tmp_path):
     assert [(each["file"], each["line"]) for each in found["breaks"]] == [(str(script), 3)]
     assert [each["function"] for each in found["graphs"]] == ["step", "step"]
     assert "cos" in found["graphs"][0]["backward"][0]["name"]
+
+
+def test_trace_gives_dynamos_reason_for_each_segment_of_a_module_compiled_again():
+    class Net(nn.Module):
+        def forward(self, x):
+            return x.sin().masked_select(x > 0).cos()
+
+    fast, trace = compiled(Net(), fullgraph=True), Trace("train.py")
+    with events.listening(trace):
+        for size in (2, 3):
+            fast(torch.ones(size))
+    compiles = trace.content(None, with_kernels=False)["compiles"]
+    assert [each["kind"] for each in compiles] == ["compile"] * 2 + ["recompile"] * 2
+    assert all("size mismatch" in each["cause"] for each in compiles[2:])
 
 
 def test_a_tensor_from_inference_mode_may_be_used_where_eager_saves_none():
