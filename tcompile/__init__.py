@@ -37,6 +37,7 @@ from .ops.distributions import *
 from .ops.einsum import *
 from .ops.exchange import *
 from .ops.formats import *
+from .ops.history import *
 from .ops.indexing import *
 from .ops.layers import bilinear
 from .ops.legacy import *

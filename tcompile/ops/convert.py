@@ -1,4 +1,4 @@
-"""Between tensors and Python or NumPy values, and between dtypes, devices and histories."""
+"""Between tensors and Python or NumPy values, and between dtypes and devices."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from ..core.dispatch import apply, op, seams
 from ..core.state import graph_break, note_effect, shared, state
 from ..core.storage import Storage
-from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias, make_tensor
+from ..core.tensor import INFERENCE, Tensor, alias, make_tensor
 from ..core.transfer import moved, on_host
 from ..ir import dtypes
 from ..ir import primitives as P
@@ -36,7 +36,6 @@ from .creation import zeros
 __all__ = [
     "as_tensor",
     "clone",
-    "detach",
     "from_numpy",
     "get_default_device",
     "get_default_dtype",
@@ -459,71 +458,3 @@ def record_stream(self: Tensor, stream: Any) -> None:
     if not self.is_cuda:
         raise NotImplementedError(f"record_stream() is for CUDA tensors, not for {self.device}")
     self._storage.owner.use_on(stream.cuda_stream)
-
-
-# Histories
-
-
-@op
-def detach(input: Tensor) -> Tensor:
-    return alias(input)
-
-
-@op
-def get_data(self: Tensor) -> Tensor:
-    result = alias(self)
-    result._flags |= UNVERSIONED
-    return result
-
-
-def set_data(self: Tensor, new: Tensor) -> None:
-    if (
-        checked_tensor(new)._place is not None
-        and new._storage is self._storage
-        and new._meta is self._meta
-    ):
-        return  # the second half of `x.data += y`
-    graph_break("assigning to .data gives a tensor other memory")
-    if self.requires_grad and new.dtype.kind != FLOAT:
-        raise RuntimeError(f"a tensor that requires grad cannot take {new.dtype} data")
-    if new._meta is not self._meta:
-        self._accumulator = None
-    self._meta, self._storage, self._offset, self._array = (
-        new._meta,
-        new._storage,
-        new._offset,
-        new._array,
-    )
-    self._view = None
-
-
-def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
-    if self.requires_grad == bool(requires_grad):
-        return self
-    if self._grad_fn is not None:
-        raise RuntimeError(
-            "only a leaf can stop requiring grad; use detach() for a computed tensor"
-        )
-    if self.dtype.kind != FLOAT:
-        raise RuntimeError(
-            f"only a floating-point tensor can require grad, not one of {self.dtype}"
-        )
-    if self._flags & INFERENCE and not state.inference:
-        raise RuntimeError("a tensor made in inference mode cannot require grad; clone() it")
-    if self._place is None:
-        graph_break("requires_grad changes on a tensor from outside")
-    return _set_requires_grad(self, bool(requires_grad))
-
-
-@op
-def _set_requires_grad(x: Tensor, requires_grad: bool) -> Tensor:
-    x._requires_grad, x._view = requires_grad, None
-    return x
-
-
-def detach_(self: Tensor) -> Tensor:
-    graph_break("detach_() changes a tensor's history")
-    if self._view is not None:
-        raise RuntimeError("a view cannot be detached in place; use detach()")
-    self._grad_fn, self._output_nr, self._requires_grad = None, 0, False
-    return self

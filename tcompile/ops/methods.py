@@ -18,6 +18,7 @@ from . import (
     convert,
     exchange,
     formats,
+    history,
     indexing,
     legacy,
     linalg,
@@ -83,15 +84,15 @@ class TensorMethods(OperatorMethods):
 
     clone = convert.clone
     cuda = convert.cuda
-    detach = convert.detach
-    detach_ = convert.detach_
+    detach = history.detach
+    detach_ = history.detach_
     record_stream = convert.record_stream
     __cuda_array_interface__ = property(exchange.cuda_array_interface)
     is_pinned = convert.is_pinned
     item = convert.item
     pin_memory = convert.pin_memory
     numpy = convert.numpy
-    requires_grad_ = convert.requires_grad_
+    requires_grad_ = history.requires_grad_
     to = convert.to
     tolist = convert.tolist
     untyped_storage = exchange.untyped_storage
@@ -164,7 +165,7 @@ class TensorMethods(OperatorMethods):
     register_post_accumulate_grad_hook = _api.register_post_accumulate_grad_hook
     retain_grad = _api.retain_grad
     retains_grad = property(_api.retains_grad)
-    data = property(convert.get_data, convert.set_data)
+    data = property(history.get_data, history.set_data)
 
     def __new__(cls, *args: Any) -> Any:
         return convert.construct(cls, *args)  # type: ignore[arg-type]

@@ -1,0 +1,76 @@
+"""Cutting a tensor off from its history, and making it a leaf that is trained."""
+
+from __future__ import annotations
+
+from ..core.dispatch import op
+from ..core.state import graph_break, state
+from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias
+from ..ir.dtypes import FLOAT
+from .arguments import checked_tensor
+
+__all__ = ["detach"]
+
+
+@op
+def detach(input: Tensor) -> Tensor:
+    return alias(input)
+
+
+@op
+def get_data(self: Tensor) -> Tensor:
+    result = alias(self)
+    result._flags |= UNVERSIONED
+    return result
+
+
+def set_data(self: Tensor, new: Tensor) -> None:
+    if (
+        checked_tensor(new)._place is not None
+        and new._storage is self._storage
+        and new._meta is self._meta
+    ):
+        return  # the second half of `x.data += y`
+    graph_break("assigning to .data gives a tensor other memory")
+    if self.requires_grad and new.dtype.kind != FLOAT:
+        raise RuntimeError(f"a tensor that requires grad cannot take {new.dtype} data")
+    if new._meta is not self._meta:
+        self._accumulator = None
+    self._meta, self._storage, self._offset, self._array = (
+        new._meta,
+        new._storage,
+        new._offset,
+        new._array,
+    )
+    self._view = None
+
+
+def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+    if self.requires_grad == bool(requires_grad):
+        return self
+    if self._grad_fn is not None:
+        raise RuntimeError(
+            "only a leaf can stop requiring grad; use detach() for a computed tensor"
+        )
+    if self.dtype.kind != FLOAT:
+        raise RuntimeError(
+            f"only a floating-point tensor can require grad, not one of {self.dtype}"
+        )
+    if self._flags & INFERENCE and not state.inference:
+        raise RuntimeError("a tensor made in inference mode cannot require grad; clone() it")
+    if self._place is None:
+        graph_break("requires_grad changes on a tensor from outside")
+    return _set_requires_grad(self, bool(requires_grad))
+
+
+@op
+def _set_requires_grad(x: Tensor, requires_grad: bool) -> Tensor:
+    x._requires_grad, x._view = requires_grad, None
+    return x
+
+
+def detach_(self: Tensor) -> Tensor:
+    graph_break("detach_() changes a tensor's history")
+    if self._view is not None:
+        raise RuntimeError("a view cannot be detached in place; use detach()")
+    self._grad_fn, self._output_nr, self._requires_grad = None, 0, False
+    return self
