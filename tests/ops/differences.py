@@ -51,7 +51,6 @@ DIFFERENCES = [
     Difference(
         "`addbmm_` does not resize its tensor.", "addbmm", "addbmm_ .* does not fit in place"
     ),
-    Difference("`autocast` follows the policy of PyTorch's CPU on every device."),
     Difference(
         "Losses, average pooling and `local_response_norm` refuse integer inputs.",
         """

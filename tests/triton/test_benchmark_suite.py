@@ -40,3 +40,14 @@ def test_wrong_values_fail_a_workload_and_the_others_go_on(tmp_path, monkeypatch
     passed, rows = report_of(Setting("cpu", "tiny"), CpuMeter(1), tmp_path, *arguments)
     assert not passed and "values are off" in rows["swiglu"]["failed"]
     assert rows["rmsnorm"]["ratios"]["eager"] > 0
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_workload_that_draws_is_checked_too(factor, tmp_path, monkeypatch):
+    compile = tcompile.compile
+    monkeypatch.setattr(
+        tcompile, "compile", lambda f, **options: compile(lambda *x: f(*x) * factor, **options)
+    )
+    arguments = "--only=dropout_residual", "--peers=eager"
+    passed, rows = report_of(Setting("cpu", "tiny"), CpuMeter(1), tmp_path, *arguments)
+    assert passed == (factor == 1) != ("values are off" in str(rows))
