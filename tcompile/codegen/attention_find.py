@@ -57,10 +57,11 @@ def _unexpanded(node: Node) -> Node:
     return node.inputs[0] if node.op is P.Expand else node
 
 
-def _softmax_dim(exp: Node, users: Users) -> int | None:
+def _softmax_dim(exp: Node, users: Users, multiplied: Container[Node]) -> int | None:
     """The dimension along which an exp is shifted by one number, or divided by one, or summed."""
     wide = [dim for dim, size in enumerate(exp.shape) if not same(size, 1)]
     masked = [u for u in users[exp] if u.op in (P.Mul, P.Where) and same_shape(u.shape, exp.shape)]
+    masked = [u for u in masked if sum(x in multiplied for x in u.inputs) == 1]
     uses = [(x, user) for x in (exp, *masked) for user in users[x]]
     pairs = [x for x in exp.inputs if x.op is P.Sub]
     pairs += [user for x, user in uses if user.op is P.Div and user.inputs[0] is x]
@@ -175,7 +176,7 @@ def find_attention(
     found, notes = [], []
     seen: set[Node] = set()
     for exp in reversed(exps):  # of several, the last gives the weights
-        dim = None if exp in seen else _softmax_dim(exp, users)
+        dim = None if exp in seen else _softmax_dim(exp, users, multiplied)
         if dim is None:
             continue
         members = joined(exp, multiplied, users)
@@ -191,6 +192,35 @@ def find_attention(
         else:
             found.append(scores)
     return found[::-1], notes[::-1]
+
+
+def _passed_on(node: Node) -> Sequence[Node]:
+    return node.inputs if node.op.kind in (Kind.POINTWISE, Kind.VIEW) or node.op is P.Cat else ()
+
+
+def interrupted(nodes: Sequence[Node], ignored: Container[Node]) -> list[Note]:
+    """Softmaxes between matmuls that `find_attention` does not see, as something else is between."""
+    loosely = from_matmuls(nodes, ignored, _passed_on)
+    exps = [x for x in nodes if x.op is P.Exp and x in loosely and _is_large_softmax(x)]
+    multiplied = from_matmuls(nodes if exps else (), ignored)
+    exp_of = {exp: exp for exp in exps}  # for each of the weights
+    direct = multiplied.intersection(exps)
+    is_seen: dict[Node, bool] = {}  # for each exp that reaches a matmul
+    for node in nodes if exps else ():
+        for x in filter(exp_of.__contains__, node.inputs):
+            if node.op is P.Matmul:
+                is_seen[exp_of[x]] = is_seen.get(exp_of[x]) or x in direct
+            elif _passed_on(node):
+                exp_of.setdefault(node, exp_of[x])
+                direct.update([node] * (x in direct and x in same_size(node)))
+    reason = "the scores are sliced, joined or broadcast between the matmuls"
+    return [Note("attention", reason, exp.origin) for exp, seen in is_seen.items() if not seen]
+
+
+def _is_large_softmax(exp: Node) -> bool:
+    rows, columns = map(hint, (1, 1, *exp.shape)[-2:])
+    is_large = len(exp.shape) > 2 and rows >= FEWEST_ROWS and columns >= FEWEST_COLUMNS
+    return is_large and exp.inputs[0].op is P.Sub
 
 
 def users_of(nodes: Sequence[Node]) -> Users:

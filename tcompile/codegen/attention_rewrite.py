@@ -19,7 +19,7 @@ from ..runtime.plan import Note
 from . import attention_axes as axes
 from .attention_axes import Dim, Layout, Obstacle
 from .attention_body import Output, addressable, launch_of
-from .attention_find import Scores, Sink, find_attention, keeps_elements
+from .attention_find import Scores, Sink, find_attention, interrupted, keeps_elements
 from .attention_forms import restated
 from .attention_skip import live_columns
 from .primitives import Result
@@ -35,7 +35,8 @@ def fuse_attention(
     graph, logits = restated(graph, logits)
     nodes = graph.nodes()
     found, missed = find_attention(nodes, set(graph.results()), logits)
-    notes += missed
+    told = {note.origin for note in missed} | {scores.exp.origin for scores in found}
+    notes += missed + [note for note in interrupted(nodes, logits) if note.origin not in told]
     while found:
         rewrite = _Rewrite(graph, nodes, found, target)
         try:

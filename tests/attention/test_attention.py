@@ -262,6 +262,8 @@ def test_one_matrix_is_not_taken_for_a_loss(target):
         (partial(plain, tc), 300, "a head has 300 features"),
         (lambda q, k, v: (plain(tc, q, k, v), q @ k.mT), 8, "needed whole, after the call"),
         (lambda q, k, v: plain(tc, q[:, :4], k, v), 8, "smaller than 16 by 32"),
+        (lambda q, k, v: (q @ k.mT)[..., 1:].softmax(-1) @ v[:, 1:], 8, "scores are sliced"),
+        (lambda q, k, v: (q @ k.mT).softmax(-1) @ tc.stack([v, k]), 8, "or broadcast"),
     ],
 )
 def test_a_near_miss_is_explained(fn, size, reason):
