@@ -156,7 +156,8 @@ def test_scaler(compiled):
         got = run(tc, tc.compile(fullgraph=True, disable=not compiled))
     assert_same(got, run(torch, lambda step: step), 2e-3)
     assert 2 < got[1]["step"] < 11  # some steps overflowed, and some did not
-    assert rise["graphs_compiled"] <= 2 and rise["graph_breaks"] == 0
+    # In eager, the norm, the clipping and the update are a graph each, unless earlier tests had them.
+    assert rise["graphs_compiled"] <= (2 if compiled else 3) and rise["graph_breaks"] == 0
 
 
 def test_scaler_misuse_and_state():
