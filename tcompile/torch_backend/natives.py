@@ -101,18 +101,25 @@ def _copy_of_view(name: str) -> Callable[..., Any]:
 def _of_each(name: str) -> Callable[..., Any]:
     """A `_foreach` function. A list has an item for each tensor, and anything else serves all."""
 
-    def each(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        return [
-            getattr(x, name)(*[a[n] if isinstance(a, tuple | list) else a for a in args], **kwargs)
-            for n, x in enumerate(tensors)
-        ]
+    def one(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if name.startswith("addc") and len(args) == 3:
+            *args, kwargs["value"] = args  # type: ignore[assignment]
+        return x ** args[0] if name == "pow" else getattr(x, name)(*args, **kwargs)
+
+    def each(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(a, Tensor) and a.ndim for a in args):
+            raise NotImplementedError("its scalars are in one tensor")
+        count = max(len(a) for a in args if isinstance(a, tuple | list))
+        columns = [a if isinstance(a, tuple | list) else [a] * count for a in args]
+        return [one(*row, **kwargs) for row in zip(*columns, strict=True)]
 
     return each
 
 
 _SAME_FOR_EACH = """
     abs add ceil clamp_max clamp_min copy cos div erf exp expm1 floor lerp log log1p maximum minimum
-    mul neg reciprocal round rsqrt sigmoid sign sin sqrt sub tanh trunc zero addcdiv addcmul
+    mul neg reciprocal round rsqrt sigmoid sign sin sqrt sub tanh trunc zero addcdiv addcmul pow
+    norm
 """.split()  # noqa: SIM905
 
 _SAME_AS_FUNCTIONAL = """

@@ -24,6 +24,12 @@ SPELLINGS = {
     "unbound methods": lambda x, w: torch.Tensor.mul(x.mT, torch.Tensor.sum(w)),
     "named results": lambda x, w: x.max(1).values + x.topk(2, 1)[0][:, 1] + w.sort().values[0],
     "in place": lambda x, w: torch.sqrt_(torch.abs_(x + 9)) + torch.fill_(w * 1, 2.0).sum(),
+    "addcmul_": lambda x, w: (x * 2).addcmul_(x, w[0], value=0.3).add_(x, alpha=w.detach()[1]),
+    "foreach with scalars": lambda x, w: (
+        *torch._foreach_pow(0.9, [x, w]),
+        *torch._foreach_norm([x, w], 3),
+        *torch._foreach_addcdiv([x, w], [x, w], [x.exp(), w.exp()], [0.5, 2]),
+    ),
     "attributes": lambda x, w: x.data * x.mT.type(x.dtype).to(x.device) + w.T.real[0],
     "formats": lambda x, w: x.to(memory_format=torch.channels_last).clone() * w[:, None, None],
     "masked write": lambda x, w: (x * w[0]).index_put_((x > 0,), torch.tensor(1.0)),
