@@ -183,7 +183,7 @@ def test_masked_tiles_are_skipped():
     from triton.runtime.interpreter import interpreter_builder
 
     def dots(fn):
-        compiled, args = tc.compile(partial(fn, tc), backend="triton"), inputs(tc, [(192, 8)] * 3)
+        compiled, args = tc.compile(partial(fn, tc), backend="triton"), inputs(tc, [(256, 8)] * 3)
         step(tc, compiled, args)
         with patch.object(
             type(interpreter_builder), "create_dot", autospec=True, side_effect=real
