@@ -2,7 +2,11 @@
 
 import itertools
 import math
+import os
 from functools import partial
+
+# Or its idle threads spin on through our turn.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "22")
 
 import numpy as np
 

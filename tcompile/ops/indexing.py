@@ -82,10 +82,16 @@ def pick(x: Tensor, index: Tensor) -> Tensor:
     return _take(x, select_by(x, {0: checked_index(index, x.shape[0], wrap=True)}))
 
 
+def _fits(x: Tensor, dim: int, index: Tensor) -> bool:
+    """An index without elements need not."""
+    others = [d for d in range(x.ndim) if d != wrap_dim(dim, x.ndim)]
+    return index.ndim == x.ndim and all(index.shape[d] <= x.shape[d] for d in others)
+
+
 def _along(x: Tensor, dim: int, index: Tensor, name: str) -> tuple[Tensor, Selection]:
     """The part of `x` that `index` covers, and the selection within it."""
     dim = wrap_dim(dim, x.ndim)
-    if index.ndim != x.ndim or any(index.shape[d] > x.shape[d] for d in range(x.ndim) if d != dim):
+    if not _fits(x, dim, index):
         raise RuntimeError(
             f"{name}: an index of shape {list(index.shape)} does not fit {list(x.shape)} outside dimension {dim}"
         )
@@ -99,7 +105,7 @@ def _along(x: Tensor, dim: int, index: Tensor, name: str) -> tuple[Tensor, Selec
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if sparse_grad:
         raise NotImplementedError("tcompile has no sparse gradients")
-    if index.numel() == 0 and index.ndim != input.ndim:
+    if index.numel() == 0 and not _fits(input, dim, index):
         return covered(input, index).clone()
     if (input.ndim == 0 or index.ndim == 0) and max(input.ndim, index.ndim) <= 1:
         return gather(input.reshape(-1), dim, index.reshape(-1)).view(index.shape)
@@ -125,7 +131,7 @@ def scatter_with(
 ) -> Tensor:
     if isinstance(source, Tensor):
         source = covered(source, index)
-    if index.numel() == 0 and index.ndim != x.ndim:
+    if index.numel() == 0 and not _fits(x, dim, index):
         return x.clone()
     if (x.ndim == 0 or index.ndim == 0) and max(x.ndim, index.ndim) <= 1:
         flat = source.reshape(-1) if isinstance(source, Tensor) else source

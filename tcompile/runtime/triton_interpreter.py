@@ -122,7 +122,7 @@ def _corrected_interpreter() -> Iterator[None]:
 
     builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
     patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
-    plain_cast, plain_dot, plain_binary = builder.cast_impl, builder.create_dot, builder.binary_op
+    plain_cast, plain_binary = builder.cast_impl, builder.binary_op
     patched: dict[int, Any] = {}
 
     def patch_once(function: Any) -> Any:  # it would patch again in nested calls, and never undo it
@@ -142,8 +142,10 @@ def _corrected_interpreter() -> Iterator[None]:
             return handle(source.data.astype(dtypes.bfloat16.numpy).view(np.uint16), tl.bfloat16)
         return plain_cast(source, target)
 
-    def dot(a: Any, b: Any, *rest: Any) -> Any:  # it multiplies bfloat16's raw bits
-        return plain_dot(cast(a, tl.float32), cast(b, tl.float32), *rest)
+    def dot(a: Any, b: Any, total: Any, *rest: Any) -> Any:
+        """It multiplies bfloat16's raw bits, and its last bits depend on the tiles' shapes."""
+        left, right = (cast(x, tl.float32).data.astype(np.float64) for x in (a, b))
+        return handle((left @ right + total.data).astype(total.data.dtype), total.dtype.scalar)
 
     def binary(*operands: Any) -> Any:  # it labels a comparison with its operands' type
         result = plain_binary(*operands)

@@ -180,18 +180,16 @@ def test_a_mask_does_not_hide_what_eager_would_spread(value, backend):
 
 
 def test_masked_tiles_are_skipped():
-    from triton.runtime.interpreter import interpreter_builder
+    from triton.language.semantic import TritonSemantic
 
     def dots(fn):
         compiled, args = tc.compile(partial(fn, tc), backend="triton"), inputs(tc, [(256, 8)] * 3)
         step(tc, compiled, args)
-        with patch.object(
-            type(interpreter_builder), "create_dot", autospec=True, side_effect=real
-        ) as dot:
+        with patch.object(TritonSemantic, "dot", autospec=True, side_effect=real) as dot:
             step(tc, compiled, args)
         return dot.call_count
 
-    real = type(interpreter_builder).create_dot
+    real = TritonSemantic.dot
     assert 0 < dots(builtin) < 0.65 * dots(plain)
 
 
@@ -268,7 +266,7 @@ def test_one_matrix_is_not_taken_for_a_loss(target):
 )
 def test_a_near_miss_is_explained(fn, size, reason):
     args = [tc.empty(2, 64, size, device="meta") for _ in range(3)]
-    assert reason in str(tc.explain(fn, *args, target="cpu"))
+    assert reason in " ".join(str(tc.explain(fn, *args, target="cpu")).split())
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,11 @@ FOUND = {
         ("v0 = xp.cat([a1, a0], 1)",),
         ("v0",),
     ),
+    "an empty index need not fit": Program(
+        {"a0": Input((1, 1, 0), "int32"), "a1": Input((1, 2, 0), "int64")},
+        ("v0 = a0.scatter(0, a1, a0 + 1)", "v1 = a0.gather(0, a1)"),
+        ("v0", "v1"),
+    ),
     "a padded empty tensor gets its gradient": Program(
         {"a0": Input((1, 0), grad="leaf")}, ("v0 = F.pad(a0, (0, 1))",), ("v0",)
     ),

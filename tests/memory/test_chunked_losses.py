@@ -290,4 +290,6 @@ def test_the_real_peak():
     ],
 )
 def test_a_near_miss_is_explained(function, rows, reason):
-    assert reason in str(tc.explain(function, *on_meta(rows, 64, 32000), target="cpu"))
+    assert reason in " ".join(
+        str(tc.explain(function, *on_meta(rows, 64, 32000), target="cpu")).split()
+    )
