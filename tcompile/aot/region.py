@@ -22,6 +22,7 @@ from ..ir.graph import Graph, Node, ancestors
 from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete
 from ..runtime import events
+from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
 from .joint import Joint
@@ -276,6 +277,7 @@ class Region:
                 facts["region"] = known[-1].region
             return known[-1]
 
+    @collector_paused()
     def _compile_variant(self, request: Request) -> Variant:
         stock = request.stock
         grads, ran = self._trace(*request[1:])

@@ -15,6 +15,7 @@ from ..aot.region import LOCK, Compiler
 from ..aot.symbols import BetterSymbols, Row
 from ..core.state import PACKAGE, NeedsValue
 from ..runtime import events
+from ..runtime.collector import collector_paused
 from ..runtime.counters import log
 from .config import config
 
@@ -62,6 +63,7 @@ class Programs:
                 family.bound[row] = found
             return found
 
+    @collector_paused()
     def _compile(
         self, family: _Family, recording: Recording, has_functions: bool
     ) -> tuple[Program, BoundRegion] | None:
