@@ -26,7 +26,7 @@ def measure(name):
         rows[budget] = {key: graph[f"{key}_bytes"] / 2**20 for key in CURVES}
         compiled = tcompile.compile(function, memory_budget=budget)
         steps[budget] = partial(workloads.step, tcompile, compiled, args, cotangent)
-    seconds = race(steps, rounds=3)
+    seconds = race(steps, rounds=12)
     return {budget: row | {"time": seconds[budget] / seconds[1.0]} for budget, row in rows.items()}
 
 

@@ -271,13 +271,13 @@ class Region:
                     return variant
             with (
                 events.span("backward", forward=self) as facts,
+                collector_paused(),
                 self.context.sizes.resumed(list(symbols.values())),
             ):
                 known.append(self._compile_variant(request))
                 facts["region"] = known[-1].region
             return known[-1]
 
-    @collector_paused()
     def _compile_variant(self, request: Request) -> Variant:
         stock = request.stock
         grads, ran = self._trace(*request[1:])

@@ -56,14 +56,15 @@ class Programs:
             if found is not None or not family.is_traceable:
                 return found
             fitting = ((p, bound) for p in reversed(family.programs) if (bound := p.bind(row)))
-            found = next(fitting, None) or self._compile(family, recording, has_functions)
+            if (found := next(fitting, None)) is None:
+                with collector_paused():
+                    found = self._compile(family, recording, has_functions)
             if found is not None:
                 if len(family.bound) >= REMEMBERED_ROWS:
                     del family.bound[next(iter(family.bound))]
                 family.bound[row] = found
             return found
 
-    @collector_paused()
     def _compile(
         self, family: _Family, recording: Recording, has_functions: bool
     ) -> tuple[Program, BoundRegion] | None:

@@ -10,9 +10,10 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -156,6 +157,23 @@ def _build(files: list[list[CFunction]]) -> list[bytes]:
         raise ToolchainError(f"it cannot be run: {error}") from error
 
 
+@contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """Or one that came while a compiler was being started would leave it running."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    held: list[Any] = []
+    handler: Any = signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
 def _build_in(scratch: str, files: list[list[CFunction]]) -> list[bytes]:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     command = [*_compiler(os.environ.get("CC")), *_FLAGS.split(), native, f"-I{_INCLUDE}"]
@@ -167,7 +185,7 @@ def _build_in(scratch: str, files: list[list[CFunction]]) -> list[bytes]:
             ]
             Path(scratch, f"{number}.c").write_text("".join(parts), "utf-8")
             job = [*command, *functions[0].flags, f"{number}.c", "-o", f"{number}.so", "-lm"]
-            with open(Path(scratch, f"{number}.said"), "wb") as said:
+            with open(Path(scratch, f"{number}.said"), "wb") as said, _ctrl_c_held():
                 # In a group of its own: a Ctrl-C that the program handles must not end the build.
                 streams: Any = {"stdin": subprocess.DEVNULL, "stdout": said, "stderr": said}
                 running.append(subprocess.Popen(job, cwd=scratch, process_group=0, **streams))
