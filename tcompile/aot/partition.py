@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from ..codegen.attention_find import compared_peaks
-from ..codegen.attention_forms import never_stored
+from ..codegen.attention.find import compared_peaks
+from ..codegen.attention.forms import never_stored
 from ..codegen.roots import can_fuse
 from ..ir import primitives as P
 from ..ir.graph import Node, ancestors, size_hint

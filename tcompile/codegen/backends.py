@@ -17,21 +17,19 @@ from ..runtime.memo import remembered
 from ..runtime.plan import Executor, Launch, Plan
 from ..runtime.precision import compiling_for
 from ..runtime.threads import cores
-from . import (
-    c_attention,
-    c_epilogue,
-    c_kernel,
-    c_matmul,
-    c_rows,
-    triton_attention,
-    triton_kernel,
-    triton_matmul,
-    triton_rows,
-    triton_tiles,
-)
+from .c import attention as c_attention
+from .c import epilogue as c_epilogue
+from .c import kernel as c_kernel
+from .c import matmul as c_matmul
+from .c import rows as c_rows
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
 from .target import ChunkSizes, Target
+from .triton import attention as triton_attention
+from .triton import kernel as triton_kernel
+from .triton import matmul as triton_matmul
+from .triton import rows as triton_rows
+from .triton import tiles as triton_tiles
 
 
 def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:

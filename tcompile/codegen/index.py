@@ -127,6 +127,15 @@ def position(axes: Sequence[Axis]) -> Index:
     return Index(dict(zip(axes, contiguous_strides([axis.extent for axis in axes]))))
 
 
+def coordinates(
+    axes: Sequence[Axis], number: str, divided_by: str, size_text: Callable[[Any], str]
+) -> Iterator[tuple[str, str]]:
+    """The inverse of `position`, in C or Python: each axis's name, and the text of its value."""
+    for place, (axis, stride) in enumerate(position(axes).terms.items()):
+        text = number if same(stride, 1) else f"{number} {divided_by} {size_text(stride)}"
+        yield axis.name, f"{text} % {size_text(axis.extent)}" if place else text
+
+
 def unflatten(flat: Index, shape: Shape) -> tuple[Index, ...]:
     """The coordinates of the element at a row-major position. May raise `SplitAxis`."""
     result = [ZERO] * len(shape)

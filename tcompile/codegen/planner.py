@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from ..ir import primitives as P
 from ..ir.graph import Graph, Node, ancestors
 from ..runtime.plan import Note, Plan
-from .attention_lower import lower_attention
-from .attention_rewrite import fuse_attention
+from .attention.lower import lower_attention
+from .attention.rewrite import fuse_attention
 from .buffers import Step, lay_out, store_in_place
 from .chunks import chunk_losses
 from .epilogue import join_matmuls, lower_joined, matmuls_of
@@ -21,7 +21,7 @@ from .prologue import fuse_prologues
 from .roots import Role, Root, own_buffers
 from .stages import Planned, plan_stages
 from .target import Target
-from .triton_bundle import bundled
+from .triton.bundle import bundled
 
 
 def plan_kernels(graph: Graph, target: Target) -> Plan:

@@ -15,7 +15,7 @@ from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
 from .primitives import Attention, Partial, Realize
-from .target import strided
+from .target import addressable, strided
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
 MAX_RESHAPES = 6
@@ -321,13 +321,6 @@ def widen_scatter(build: Rewriter, node: Node) -> Node | None:
     return build(P.Cast, [build(P.Scatter, [*wide, *node.inputs[2:]], *node.params)], node.dtype)
 
 
-def _addressable(build: Rewriter, x: Node) -> Node:
-    if x.op.kind is not Kind.VIEW:
-        return x
-    view = build(x.op, [_addressable(build, x.inputs[0])], *x.params)
-    return view if strided(view) is not None else build(Realize, [view])
-
-
 @prepare.rule(Attention)
 def keep_layouts(build: Rewriter, node: Node) -> Node | None:
     """Its body was written for its operands' strides, which other rules may have changed."""
@@ -356,5 +349,5 @@ def lower_matmul(build: Rewriter, node: Node) -> Node | None:
         right = build(P.Reshape, [b], (*b.shape[:-2], 1, *b.shape[-2:]))
         total = build(P.Sum, [build(P.Mul, [left, right])], (len(a.shape) - 1,))
         return build(P.Reshape, [total], node.shape)
-    operands = tuple(_addressable(build, x) for x in (a, b))
+    operands = tuple(addressable(build, x) for x in (a, b))
     return None if operands == node.inputs else build(P.Matmul, operands)

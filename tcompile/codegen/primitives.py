@@ -28,7 +28,7 @@ def only_in_kernels(*args: Any) -> Any:
 Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, only_in_kernels, cost=0)
 # Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
 Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
-# A launch that has several outputs, and no value itself. Its parameter is an `attention_body.Body`.
+# A launch that has several outputs, and no value itself. Its parameter is an `attention.body.Body`.
 Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
 # One of those outputs. Parameters: its shape, its dtype and its number.
 Result = Primitive("result", Kind.OTHER, P.Input.infer, only_in_kernels)

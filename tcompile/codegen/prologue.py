@@ -14,10 +14,10 @@ from ..ir.graph import Graph, Node
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import ceil_div, hint
-from .attention_body import Output, addressable, launch_of
-from .attention_find import Sink
+from .attention.body import Output, launch_of
+from .attention.find import Sink
 from .primitives import Realize, Result
-from .target import Target
+from .target import Target, addressable
 
 WIDEST = 64
 SMALLEST_OPERAND = 1 << 17  # elements; a smaller one stays in the cache

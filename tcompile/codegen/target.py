@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType
-from ..ir.graph import Node
+from ..ir.graph import Builder, Node
 from ..ir.layout import Shape
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import Symbolic, hint, source
 from ..runtime.plan import Executor, Launch
 from .kernel import Kernel
+from .primitives import Realize
 
 if TYPE_CHECKING:
     from .tiled import Tiled
@@ -61,12 +62,12 @@ def strided(node: Node) -> tuple[Shape, int] | None:
     return strides, inner[1] + offset
 
 
-def matmul_launch(node: Node, kind: str, code: Any, scalars: tuple[Any, ...]) -> Launch:
-    read = sum(min(hint(x.nbytes), hint(x.viewed().nbytes)) for x in node.inputs)
-    flops = 2 * hint(node.numel) * hint(node.inputs[0].shape[-1])
-    return Launch(
-        "matmul", kind, code, scalars, bytes_read=read, bytes_written=hint(node.nbytes), flops=flops
-    )
+def addressable(build: Builder, x: Node) -> Node:
+    """`x` with strides: a view that has none is copied, and the views of it then have some."""
+    if x.op.kind is not Kind.VIEW:
+        return x
+    view = build(x.op, [addressable(build, x.inputs[0])], *x.params)
+    return view if strided(view) is not None else build(Realize, [view])
 
 
 def rows_launch(node: Node, kind: str, code: Any, scalars: tuple[Any, ...]) -> Launch:
@@ -90,6 +91,6 @@ class Scalars:
         return self._names[source(value)]
 
 
-def buffer_names(kernel: Kernel) -> dict[Node, str]:
+def buffer_names(kernel: Kernel | Tiled) -> dict[Node, str]:
     read = len(kernel.buffers) - len(kernel.written)
     return {b: f"in{i}" if i < read else f"out{i - read}" for i, b in enumerate(kernel.buffers)}

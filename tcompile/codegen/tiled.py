@@ -110,10 +110,6 @@ class Tiled:
         written = self.written
         return [buffer for buffer in dict.fromkeys(read) if buffer not in written] + written
 
-    def names(self) -> dict[Node, str]:
-        read = len(self.buffers) - len(self.written)
-        return {b: f"in{i}" if i < read else f"out{i - read}" for i, b in enumerate(self.buffers)}
-
     def launch(self, kind: str, code: Any, scalars: tuple[Any, ...]) -> Launch:
         """Its FLOPs count each matmul once, and every tile, though a mask may remove some."""
         kernel, read = self.kernel, dict.fromkeys(self.buffers, 0)

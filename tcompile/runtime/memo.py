@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,12 +16,21 @@ from . import cache as disk
 Result = TypeVar("Result")
 
 
+def _files(folder: os.PathLike[str]) -> Iterator[os.DirEntry[str]]:
+    for entry in os.scandir(folder):
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and entry.name != "__pycache__":
+            yield from _files(entry)
+
+
 @cache
 def _compiler_version() -> str:
     """Changes with any file that a pass's result can depend on."""
     package = Path(__file__).parent.parent
-    rooms = [package / room for room in ("ir", "runtime", "runtime/c", "codegen", "aot")]
-    files = [entry for room in rooms for entry in os.scandir(room) if entry.is_file()]
+    files = [
+        file for room in ("ir", "runtime", "codegen", "aot") for file in _files(package / room)
+    ]
     return disk.key(*sorted(f"{f.path} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in files))
 
 

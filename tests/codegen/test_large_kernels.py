@@ -6,7 +6,8 @@ import torch
 from support import assert_same, counted, normal, sampled
 
 import tcompile
-from tcompile.codegen import backends, c_schedule
+from tcompile.codegen import backends
+from tcompile.codegen.c import schedule as c_schedule
 
 
 def places(xp, count, below):

@@ -13,13 +13,13 @@ from tcompile.codegen.target import ChunkSizes
 MINIATURE = {
     "codegen.buffers": {"SMALL": 0, "LARGE": 1},
     "codegen.prepare": {"LONG_ROW": 128, "SHORT_COLUMN": 4},
-    "codegen.c_schedule": {
+    "codegen.c.schedule": {
         "TASK_COST": 256, "STREAMING_BYTES": 0, "LONG_STREAM": 16, "LONG_BLOCK": 32,
         "LONGEST_KEPT_ROW": 32, "WORTH_OVERLAPPING": 0,
     },
-    "codegen.attention_skip": {"SHORTEST": 8},
-    "codegen.triton_tiles": {"WIDEST_ROW": 32},
-    "codegen.triton_rows": {"BLOCK": 32},
+    "codegen.attention.skip": {"SHORTEST": 8},
+    "codegen.triton.tiles": {"WIDEST_ROW": 32},
+    "codegen.triton.rows": {"BLOCK": 32},
     "runtime.memo": {"_compiler_version": lambda: "miniature"},  # so that no other plan is taken
 }  # fmt: skip
 

@@ -14,8 +14,11 @@ import tcompile as tc
 from benchmarks.entrants import Contest, Setting
 from benchmarks.varied import RANDOM
 from benchmarks.workloads import WORKLOADS, make_cotangent, step
-from tcompile.codegen import triton_kernel, triton_matmul, triton_tiled, triton_tiles
 from tcompile.codegen.backends import TARGETS
+from tcompile.codegen.triton import kernel as triton_kernel
+from tcompile.codegen.triton import matmul as triton_matmul
+from tcompile.codegen.triton import tiled as triton_tiled
+from tcompile.codegen.triton import tiles as triton_tiles
 
 FLOATS = ["float32", "bfloat16", "float64", "float16"]
 INTEGERS = ["int64", "uint8", "int32", "int8", "int16"]

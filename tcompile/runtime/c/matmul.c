@@ -11,7 +11,7 @@ typedef long long i64;
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 6")
 
-/* SHARE_ROWS, SHARE_COLUMNS and the scratch size are mirrored in codegen/c_matmul.py. */
+/* SHARE_ROWS, SHARE_COLUMNS and the scratch size are mirrored in codegen/c/matmul.py. */
 enum { V = VECTOR_BYTES / sizeof(T), MR = 6, NR = 2 * V, MC = 48, KC = 256, NC = 1024 / sizeof(T) };
 enum { LINE = 64 / sizeof(T), STRIP = MR * (KC + 2) };
 enum { SHARE_ROWS = MR, SHARE_COLUMNS = 32 };

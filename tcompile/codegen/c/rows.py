@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT
-from ..ir.graph import Node
-from ..ir.sym import hint
-from ..runtime.c_toolchain import SYMBOL, CFunction
-from ..runtime.plan import Launch
-from .target import rows_launch
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT
+from ...ir.graph import Node
+from ...ir.sym import hint
+from ...runtime.c_toolchain import SYMBOL, CFunction
+from ...runtime.plan import Launch
+from ..target import rows_launch
 
 ELEMENTS_A_TASK = 1 << 14
 

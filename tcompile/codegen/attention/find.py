@@ -10,13 +10,13 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT
-from ..ir.graph import Node
-from ..ir.primitives import Kind
-from ..ir.sym import hint, same, same_shape
-from ..runtime.plan import Note
-from .attention_axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_user, refined
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT
+from ...ir.graph import Node
+from ...ir.primitives import Kind
+from ...ir.sym import hint, same, same_shape
+from ...runtime.plan import Note
+from .axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_user, refined
 
 DEEPEST = 256  # the size of a head; beyond it, computing scores again costs more than it saves
 FEWEST_ROWS, FEWEST_COLUMNS = 16, 32

@@ -12,14 +12,14 @@ from collections.abc import Collection, Container, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT
-from ..ir.graph import Builder, Graph, Node, ancestors
-from ..ir.primitives import Kind
-from ..ir.sym import same, same_shape
-from .attention_find import after_exps, find_attention, from_matmuls, joined, same_size, users_of
-from .logits import is_by_rows, with_size
-from .prepare import scatter_one_per_row
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT
+from ...ir.graph import Builder, Graph, Node, ancestors
+from ...ir.primitives import Kind
+from ...ir.sym import same, same_shape
+from ..logits import is_by_rows, with_size
+from ..prepare import scatter_one_per_row
+from .find import after_exps, find_attention, from_matmuls, joined, same_size, users_of
 
 MOST_PIECES = 4
 

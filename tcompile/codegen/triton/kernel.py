@@ -7,20 +7,19 @@ once for each pass.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, DType
-from ..ir.sym import ceil_div, divide, same
-from ..runtime.plan import Launch
-from . import triton_scalar as scalar
-from .index import Axis
-from .kernel import Expr, Kernel, Pass, Store, Write, reachable
-from .target import Scalars, buffer_names
-from .triton_tiles import Tile, is_long, ragged_rows, tiles
-from .triton_values import Scope, Values
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT, DType
+from ...ir.sym import ceil_div, divide, same
+from ...runtime.plan import Launch
+from ..index import Axis
+from ..kernel import Expr, Kernel, Pass, Store, Write, reachable
+from ..target import Scalars, buffer_names
+from . import scalar
+from .tiles import Tile, is_long, ragged_rows, tiles
+from .values import Scope, Values
 
 
 def generate(kernel: Kernel) -> Launch:
@@ -69,7 +68,8 @@ class _Printer:
         self.in_columns = "in_columns" if "in_columns" in masks else None
         self.in_tile = " & ".join(masks) or None
         self.ragged = ragged_rows(kernel) if self.flat and tile.wide >= 32 else []
-        self.values = Values(kernel, scalars, masks, self.flat)
+        block_axes = kernel.column_axes if self.flat else -1
+        self.values = Values(kernel, buffer_names(kernel), scalars, masks, block_axes)
         self.out, self.assign = self.values.out, self.values.assign
 
     # Loops
@@ -133,10 +133,8 @@ class _Printer:
         self._name_axes(self.kernel.columns, "column")
 
     def _name_axes(self, axes: list[Axis], whole: str) -> None:
-        for place, axis in enumerate(axes if len(axes) > 1 else []):
-            stride = math.prod(a.extent for a in axes[place + 1 :])
-            text = whole if same(stride, 1) else f"{whole} // {self.size(stride)}"
-            self.assign(axis.name, f"{text} % {self.size(axis.extent)}" if place else text)
+        if len(axes) > 1:  # a single axis goes by the name of the whole
+            self.values.name_axes(axes, whole)
 
     def _passes(self) -> None:
         scope: Scope = {}

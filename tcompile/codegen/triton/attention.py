@@ -10,14 +10,14 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..ir import primitives as P
-from ..ir.sym import ceil_div, hint
-from ..runtime.plan import Launch
-from . import triton_scalar as scalar
-from .kernel import Expr, Pass, Store, reachable
-from .target import Scalars
-from .tiled import Contraction, Tiled
-from .triton_tiled import (
+from ...ir import primitives as P
+from ...ir.sym import ceil_div, hint
+from ...runtime.plan import Launch
+from ..kernel import Expr, Pass, Store, reachable
+from ..target import Scalars
+from ..tiled import Contraction, Tiled
+from . import scalar
+from .tiled import (
     SMALLEST_SIDE,
     Side,
     TilePrinter,
@@ -26,8 +26,8 @@ from .triton_tiled import (
     is_wide,
     launch,
 )
-from .triton_tiles import power_of_two
-from .triton_values import Scope
+from .tiles import power_of_two
+from .values import Scope
 
 SEARCH = 1024  # rows at a time, in looking for those that reach a block of columns
 
@@ -111,7 +111,7 @@ class _Printer(TilePrinter):
     def program(self) -> str:
         task = self.assign("program", f"tl.program_id(0){self.widen}")
         if self.shared_out:
-            self.name_axes(self.shared_out, f"program // {self.size(self.blocks)}")
+            self.values.name_axes(self.shared_out, f"program // {self.size(self.blocks)}")
             task = f"program % {self.size(self.blocks)}"
         self.assign("corner", f"{task} * {self.held}")
         self._positions(self.outer, f"corner + tl.arange(0, {self.held})[:, None]", self.in_outer)

@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 
-from ..runtime.plan import Launch
-from .c_body import Names
-from .c_tiled import WIDEST_PANEL, TilePrinter, padded
-from .kernel import Store, Write
-from .tiled import Contraction, Tiled
+from ...runtime.plan import Launch
+from ..kernel import Store, Write
+from ..tiled import Contraction, Tiled
+from .body import Names
+from .tiled import WIDEST_PANEL, TilePrinter, padded
 
 HEIGHT = 48
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..ir import primitives as P
-from ..ir.layout import CPU, Meta
-from ..ir.sym import hint, same
-from .index import Index
-from .kernel import Kernel, Write
+from ...ir import primitives as P
+from ...ir.layout import CPU, Meta
+from ...ir.sym import hint, same
+from ..index import Index
+from ..kernel import Kernel, Write
 
 TILE = 1024  # elements: 128-bit accesses for each thread of four warps, even in half precision
 WIDEST_ROW = 8192  # that is held in registers

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..ir import primitives as P
-from ..ir.graph import Node
-from ..ir.primitives import Kind
-from ..ir.sym import same
-from .attention_body import Body
-from .attention_find import Sink
-from .index import ZERO, Axis, Index, combine
-from .kernel import Expr, Kernel, Store, Write, reachable
-from .lower import Coordinates, Lowering, moderate_constant
-from .primitives import Realize
-from .tiled import Contraction, Tiled, matrix, product
+from ...ir import primitives as P
+from ...ir.graph import Node
+from ...ir.primitives import Kind
+from ...ir.sym import same
+from ..index import ZERO, Axis, Index, combine
+from ..kernel import Expr, Kernel, Store, Write, reachable
+from ..lower import Coordinates, Lowering, moderate_constant
+from ..primitives import Realize
+from ..tiled import Contraction, Tiled, matrix, product
+from .body import Body
+from .find import Sink
 
 
 class _Kernel(Kernel):

@@ -7,16 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ir import primitives as P
-from ..ir.dtypes import DType
-from ..ir.graph import Builder, Graph, Node, ancestors, extract
-from ..ir.layout import Shape
-from ..ir.primitives import Kind
-from ..ir.sym import same
-from .attention_find import Sink
-from .primitives import Attention, Realize
-from .roots import can_fuse
-from .target import strided
+from ...ir import primitives as P
+from ...ir.dtypes import DType
+from ...ir.graph import Builder, Graph, Node, ancestors, extract
+from ...ir.layout import Shape
+from ...ir.primitives import Kind
+from ...ir.sym import same
+from ..primitives import Attention, Realize
+from ..roots import can_fuse
+from .find import Sink
 
 COSTLIEST_MASK = 24  # instructions; a mask or a bias that takes more is computed once, and read
 
@@ -43,10 +42,6 @@ class Body:
     same_bits: bool  # whether every launch must get the very same scores, to find a maximum again
     outputs: list[Output]
     live: list[Node]  # if any, each row's first column that matters, and the one past its last
-
-
-def addressable(build: Builder, operand: Node) -> Node:
-    return operand if strided(operand) is not None else build(Realize, [operand])
 
 
 def launch_of(

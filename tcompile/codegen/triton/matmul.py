@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from ..ir import primitives as P
-from ..ir.sym import ceil_div, divide, same
-from ..runtime.plan import Launch
-from . import triton_scalar as scalar
-from .kernel import Store, Write
-from .target import Scalars
-from .tiled import Tiled
-from .triton_tiled import (
+from ...ir import primitives as P
+from ...ir.sym import ceil_div, divide, same
+from ...runtime.plan import Launch
+from ..kernel import Store, Write
+from ..target import Scalars
+from ..tiled import Tiled
+from . import scalar
+from .tiled import (
     SMALLEST_SIDE,
     Side,
     TilePrinter,
@@ -20,7 +20,7 @@ from .triton_tiled import (
     is_wide,
     launch,
 )
-from .triton_values import Scope
+from .values import Scope
 
 GROUP = 8  # tiles of rows that run together, so that they meet the same columns in the L2 cache
 
@@ -57,7 +57,7 @@ class _Printer(TilePrinter):
         if self.is_batched:
             self.out(f"row += batch * {self.size(self.tiled.height)}")
         if len(self.kernel.rows) > 1:
-            self.name_axes(self.kernel.rows, "row")
+            self.values.name_axes(self.kernel.rows, "row")
         stores = self.tiled.stores
         self.values.define([expr for store in stores for expr in store.needs()], scope)
         if any(store.write is Write.IN_PLACE for store in stores):
@@ -75,7 +75,7 @@ class _Printer(TilePrinter):
         out(f"tile = tl.program_id(0){self.widen}")
         if self.is_batched:
             out(f"batch, tile = tile // {size(down * across)}, tile % {size(down * across)}")
-            self.name_axes(tiled.batch, "batch")
+            self.values.name_axes(tiled.batch, "batch")
         out(
             f"top = tile // {size(GROUP * across)} * {GROUP}  # of a group that shares the L2 cache"
         )

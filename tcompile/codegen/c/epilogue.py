@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from ..ir.graph import Node
-from ..ir.sym import ceil_div, hint
-from ..runtime.plan import Launch
-from .c_matmul import SHARE_COLUMNS, SHARE_ROWS
-from .c_tiled import TilePrinter, padded
-from .kernel import Store, Write
-from .tiled import Product, Tiled
+from ...ir.graph import Node
+from ...ir.sym import ceil_div, hint
+from ...runtime.plan import Launch
+from ..kernel import Store, Write
+from ..tiled import Product, Tiled
+from .matmul import SHARE_COLUMNS, SHARE_ROWS
+from .tiled import TilePrinter, padded
 
 HEIGHT, WIDTH = 96, 256
 PACKED = 48 << 10  # elements of the right operands that stay in the second cache beside the rest

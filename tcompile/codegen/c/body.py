@@ -9,18 +9,18 @@ from __future__ import annotations
 
 import math
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, bool_, float32
-from ..ir.graph import Node
-from ..ir.primitives import Kind
-from ..ir.sym import Symbolic, same
-from ..runtime.plan import BAD_DIVISOR, BAD_INDEX
-from .c_scalar import apply, constant, register
-from .c_schedule import Schedule, index_load
-from .index import Axis, Digit, Index, Lookup
-from .kernel import Expr, Store, reachable
-from .target import Scalars, buffer_names
-from .writer import Writer
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT, bool_, float32
+from ...ir.graph import Node
+from ...ir.primitives import Kind
+from ...ir.sym import Symbolic, same
+from ...runtime.plan import BAD_DIVISOR, BAD_INDEX
+from ..index import Axis, Digit, Index, Lookup
+from ..kernel import Expr, Store, reachable
+from ..target import Scalars, buffer_names
+from ..writer import Writer
+from .scalar import apply, constant, register
+from .schedule import Schedule, index_load
 
 Names = dict[Expr, str]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, bfloat16, bool_, converted
-from ..ir.primitives import Primitive
-from ..ir.sym import Symbolic
-from .target import Scalars
+from ...ir import primitives as P
+from ...ir.dtypes import BOOL, FLOAT, INTEGER, DType, bfloat16, bool_, converted
+from ...ir.primitives import Primitive
+from ...ir.sym import Symbolic
+from ..target import Scalars
 
 _INFIX = {P.Add: "+", P.Sub: "-", P.Mul: "*", P.Div: "/", P.And: "&", P.Or: "|", P.Xor: "^"}
 _ON_MASKS = {

@@ -7,15 +7,16 @@ import os
 from collections import Counter
 from typing import Any
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, float32, int64
-from ..ir.sym import same
-from ..runtime.plan import BAD_DIVISOR, BAD_INDEX
-from . import triton_scalar as scalar
-from .index import Axis, Digit, Index, Lookup
-from .kernel import Expr, Kernel, lookups, reachable
-from .target import Scalars, buffer_names
-from .writer import Writer
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT, float32, int64
+from ...ir.graph import Node
+from ...ir.sym import same
+from ...runtime.plan import BAD_DIVISOR, BAD_INDEX
+from ..index import Axis, Digit, Index, Lookup, coordinates
+from ..kernel import Expr, Kernel, lookups, reachable
+from ..target import Scalars
+from ..writer import Writer
+from . import scalar
 
 LONGEST_UNNAMED = 44  # characters
 LONGEST_QUOTE = 96
@@ -38,12 +39,21 @@ _STEMS = {
 
 
 class Values:
-    """`masks` has the name of each mask that is not always true, and the axes that it covers."""
+    """`masks` has the name of each mask that is not always true, and the axes that it covers.
 
-    def __init__(self, kernel: Kernel, scalars: Scalars, masks: dict[str, int], flat: bool) -> None:
-        self.kernel, self.scalars, self.masks = kernel, scalars, masks
-        self.out, self.buffers = Writer(braces=False), buffer_names(kernel)
-        self._block_axes = kernel.column_axes if flat else -1  # other values are scalars
+    A value that varies along none of `block_axes` is a scalar.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        buffers: dict[Node, str],
+        scalars: Scalars,
+        masks: dict[str, int],
+        block_axes: int,
+    ) -> None:
+        self.kernel, self.buffers, self.scalars, self.masks = kernel, buffers, scalars, masks
+        self.out, self._block_axes = Writer(braces=False), block_axes
         self._uses = Counter[Any](arg for expr in kernel.exprs for arg in expr.args)
         self._uses.update(expr for store in kernel.stores for expr in store.needs())
         self._uses.update(index for _, index in kernel.accesses())
@@ -84,6 +94,10 @@ class Values:
         self.out(f"{name} = {scalar.tidy(text)}")
         return name
 
+    def name_axes(self, axes: list[Axis], whole: str) -> None:
+        for name, text in coordinates(axes, whole, "//", self.scalars):
+            self.assign(name, text)
+
     def call(self, function: str, *arguments: str | None) -> None:
         self.out(scalar.tidy(_call(function, *arguments)))
 
@@ -99,7 +113,7 @@ class Values:
         scope[index] = self.assign(self.name(index, "at"), text)
         return scope[index]
 
-    def pointer(self, buffer: Any, index: Index, scope: Scope) -> str:
+    def pointer(self, buffer: Node, index: Index, scope: Scope) -> str:
         """The offset is summed first: its terms may be 32 bits wide, and negative."""
         offset = self.offset(index, scope)
         return self.buffers[buffer] + ("" if offset == "0" else f" + ({offset})")

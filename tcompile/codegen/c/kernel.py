@@ -1,23 +1,22 @@
-"""A fused kernel as C: the loops that `c_schedule.py` chose, around the statements of `c_body.py`."""
+"""A fused kernel as C: the loops that `schedule.py` chose, around the statements of `body.py`."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from ..ir import primitives as P
-from ..ir.dtypes import INTEGER, DType, float32
-from ..ir.sym import at_most, ceil_div, hint, same
-from ..runtime.c_toolchain import SYMBOL, CFunction
-from ..runtime.plan import Launch
-from .c_body import Body, Names
-from .c_scalar import combiner, constant, register
-from .c_schedule import NARROWEST_VECTOR, SHORT_SUM, WIDEST_VECTOR, Schedule
-from .index import Axis
-from .kernel import Expr, Kernel, Pass, Store, Write, reachable
-from .writer import Writer
+from ...ir import primitives as P
+from ...ir.dtypes import INTEGER, DType, float32
+from ...ir.sym import at_most, ceil_div, hint
+from ...runtime.c_toolchain import SYMBOL, CFunction
+from ...runtime.plan import Launch
+from ..index import Axis, coordinates
+from ..kernel import Expr, Kernel, Pass, Store, Write, reachable
+from ..writer import Writer
+from .body import Body, Names
+from .scalar import combiner, constant, register
+from .schedule import NARROWEST_VECTOR, SHORT_SUM, WIDEST_VECTOR, Schedule
 
 
 class _Total(NamedTuple):
@@ -60,10 +59,13 @@ class Printer:
             restrict = "" if buffer in shared else "restrict "
             head(f"{kind}{restrict}{name} = ({kind})buffers[{number}]{start};")
         self._declare(head)
+        return self._function(self.kernel.name(), head.text())
+
+    def _function(self, name: str, head: str) -> str:
         return (
-            f'#include "functions.h"\n\n/* {self.kernel.name()} */\n'
+            f'#include "functions.h"\n\n/* {name} */\n'
             f"int {SYMBOL}(void *const *buffers, const i64 *scalars, i64 begin, i64 end, char *scratch) {{\n"
-            f"{head.text()}\n    int errors = 0;\n{self.out.text()}\n    return errors;\n}}"
+            f"{head}\n    int errors = 0;\n{self.out.text()}\n    return errors;\n}}"
         )
 
     def _declare(self, head: Writer) -> None:
@@ -99,10 +101,7 @@ class Printer:
                 loops.enter_context(
                     out.block(f"for (i64 row = chunk * {rows}; row < {end}; row++)")
                 )
-            for place, axis in enumerate(schedule.outer):
-                stride = math.prod(a.extent for a in schedule.outer[place + 1 :])
-                text = task if same(stride, 1) else f"{task} / {size(stride)}"
-                out(f"const i64 {axis.name} = {text}{f' % {size(axis.extent)}' if place else ''};")
+            self.name_axes(schedule.outer, task)
             if schedule.tile_axis is not None:
                 self._transpose_tiles(schedule.tile_axis)
                 loops.enter_context(out.block(self._loop(schedule.tile_axis)))
@@ -110,6 +109,10 @@ class Printer:
                 self._vector_loop(self._row, copies=schedule.row_copies)
             else:
                 self._row()
+
+    def name_axes(self, axes: list[Axis], number: str) -> None:
+        for name, text in coordinates(axes, number, "/", self.size):
+            self.out(f"const i64 {name} = {text};")
 
     def _bounds(self, axis: Axis) -> tuple[str, str]:
         if axis in self.schedule.blocks:

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, DType, bool_, converted, float32, uint8
-from ..ir.primitives import Primitive
-from ..ir.sym import Symbolic, hint
-from ..runtime.triton_toolchain import TritonFunction, without_comments
-from .target import Scalars
-from .triton_helpers import module
+from ...ir import primitives as P
+from ...ir.dtypes import BOOL, FLOAT, DType, bool_, converted, float32, uint8
+from ...ir.primitives import Primitive
+from ...ir.sym import Symbolic, hint
+from ...runtime.triton_toolchain import TritonFunction, without_comments
+from ..target import Scalars
+from .helpers import module
 
 _ANY = {
     P.Add: "{0} + {1}",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..ir import primitives as P
-from ..ir.graph import Builder, Node
-from ..ir.layout import Shape, inverse, permuted
-from ..ir.sym import hint, same
+from ...ir import primitives as P
+from ...ir.graph import Builder, Node
+from ...ir.layout import Shape, inverse, permuted
+from ...ir.sym import hint, same
 
 
 class Obstacle(Exception):

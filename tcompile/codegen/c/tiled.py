@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from ..ir.dtypes import DType
-from ..ir.sym import ceil_div, same
-from ..runtime.c_toolchain import SYMBOL, CFunction
-from ..runtime.plan import Launch
-from .c_kernel import Printer
-from .c_matmul import PARALLEL_PRODUCTS, library
-from .c_schedule import Schedule
-from .index import Axis, Index
-from .kernel import Expr, Kernel
-from .tiled import Matrix, Tiled
-from .writer import Writer
+from ...ir.dtypes import DType
+from ...ir.sym import ceil_div, same
+from ...runtime.c_toolchain import CFunction
+from ...runtime.plan import Launch
+from ..index import Index
+from ..kernel import Expr, Kernel
+from ..target import buffer_names
+from ..tiled import Matrix, Tiled
+from ..writer import Writer
+from .kernel import Printer
+from .matmul import PARALLEL_PRODUCTS, library
+from .schedule import Schedule
 
 WIDEST_PANEL = 32  # columns; a range of them begins and ends at a multiple
 
@@ -39,7 +39,7 @@ class TilePrinter(Printer):
         for each in tiled.products:  # each row has a pointer to its part of a tile
             each.load.index = Index({tiled.column: 1})
         super().__init__(_TileSchedule(tiled.kernel))
-        self.tiled, self.names = tiled, tiled.names()
+        self.tiled, self.names = tiled, buffer_names(tiled)
         self.body.buffers |= self.names
         self.body.starts = dict.fromkeys([*self.body.starts, *self.names], 0)
         self.first, self.last = self._bounds(tiled.column)
@@ -55,12 +55,8 @@ class TilePrinter(Printer):
         self._declare(head)
         for number, dtype in enumerate(self._libraries, len(self.size.values)):
             head(f"const Blocks {dtype.short}_blocks = blocks_of(scalars[{number}]);")
-        source = (
-            f'#include "blocks.h"\n#include "functions.h"\n\n/* {tiled.name} */\n'
-            f"int {SYMBOL}(void *const *buffers, const i64 *scalars, i64 begin, i64 end, char *scratch) {{\n"
-            f"{head.text()}\n{self._scratch.text()}\n    int errors = 0;\n{self.out.text()}\n"
-            "    return errors;\n}"
-        )
+        function = self._function(tiled.name, f"{head.text()}\n{self._scratch.text()}")
+        source = f'#include "blocks.h"\n{function}'
         work = tiled.kernel.row_count * tiled.kernel.column_count * sum(tiled.depths)
         grain = units if isinstance(work, int) and work < PARALLEL_PRODUCTS else grain
         scalars = units, grain, self._scratch_bytes, *self.size.values
@@ -75,14 +71,6 @@ class TilePrinter(Printer):
 
     def reserve_packed(self, name: str, dtype: DType, depth: Any, columns: Any) -> str:
         return self.reserve(name, dtype, (depth + 1) * padded(columns))
-
-    def name_axes(self, axes: list[Axis], number: str) -> None:
-        for place, axis in enumerate(axes):
-            stride = math.prod(a.extent for a in axes[place + 1 :])
-            text = number if same(stride, 1) else f"{number} / {self.size(stride)}"
-            self.out(
-                f"const i64 {axis.name} = {text}{f' % {self.size(axis.extent)}' if place else ''};"
-            )
 
     def at(self, matrix: Matrix, row: str | None = None, column: str | None = None) -> str:
         """A pointer to an element."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..ir import primitives as P
-from ..ir.dtypes import INTEGER, float32
-from ..ir.sym import at_most, ceil_div, divide, hint, same
-from .index import Axis, Index, Lookup
-from .kernel import Expr, Kernel, Pass, Store, Write, reachable
+from ...ir import primitives as P
+from ...ir.dtypes import INTEGER, float32
+from ...ir.sym import at_most, ceil_div, divide, hint, same
+from ..index import Axis, Index, Lookup
+from ..kernel import Expr, Kernel, Pass, Store, Write, reachable
 
 NARROWEST_VECTOR, WIDEST_VECTOR = 4, 8  # lanes
 TASK_COST = 1 << 18  # rough instructions that are worth handing to another thread

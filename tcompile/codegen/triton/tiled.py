@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..ir import primitives as P
-from ..ir.dtypes import DType
-from ..ir.layout import CPU, Meta
-from ..ir.sym import divide, same
-from ..runtime.plan import Launch
-from ..runtime.precision import input_precision
-from . import triton_scalar as scalar
-from .index import Axis
-from .kernel import Store
-from .target import Scalars
-from .tiled import Matrix, Tiled
-from .triton_tiles import needs_wide_offsets, power_of_two
-from .triton_values import Scope, Values
+from ...ir import primitives as P
+from ...ir.dtypes import DType
+from ...ir.layout import CPU, Meta
+from ...ir.sym import divide, same
+from ...runtime.plan import Launch
+from ...runtime.precision import input_precision
+from ..kernel import Store
+from ..target import Scalars, buffer_names
+from ..tiled import Matrix, Tiled
+from . import scalar
+from .tiles import needs_wide_offsets, power_of_two
+from .values import Scope, Values
 
 SMALLEST_SIDE = 16  # of a `tl.dot`
 
@@ -55,17 +53,10 @@ class TilePrinter:
         self.in_columns = None if divide(tiled.column.extent, wide) else "in_columns"
         self.row_axes = sum(axis.axes for axis in self.kernel.rows if axis not in tiled.batch)
         masks = {self.in_rows: self.row_axes, self.in_columns: tiled.column.axes}
-        self.values = Values(self.kernel, size, {k: v for k, v in masks.items() if k}, False)
-        self.values.buffers = tiled.names()
-        self.values._block_axes = self.row_axes | tiled.column.axes
+        used, block_axes = {k: v for k, v in masks.items() if k}, self.row_axes | tiled.column.axes
+        self.values = Values(self.kernel, buffer_names(tiled), size, used, block_axes)
         self.in_tile = " & ".join(self.values.masks) or None
         self.out, self.assign = self.values.out, self.values.assign
-
-    def name_axes(self, axes: Sequence[Axis], whole: str) -> None:
-        for place, axis in enumerate(axes):
-            stride = math.prod(a.extent for a in axes[place + 1 :])
-            text = whole if same(stride, 1) else f"{whole} // {self.size(stride)}"
-            self.assign(axis.name, f"{text} % {self.size(axis.extent)}" if place else text)
 
     def end(self, count: Any) -> str:
         """Of a loop. Triton would take 2**31 for unsigned, and then compare it as signed."""
@@ -105,7 +96,7 @@ def launch(
     tiled: Tiled, size: Scalars, long: bool, programs: Any, choices: list[tuple[str, int, int]]
 ) -> Launch:
     """`choices` are bodies, with their warps and stages, that need ever less room."""
-    pointers = {name: buffer.dtype for buffer, name in tiled.names().items()}
+    pointers = {name: buffer.dtype for buffer, name in buffer_names(tiled).items()}
     first, *rest = (
         scalar.function(tiled.name, pointers, size, long, body, warps=warps, stages=stages)
         for body, warps, stages in dict.fromkeys(choices)

@@ -9,12 +9,12 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..ir.graph import Node
-from ..ir.sym import hint
-from ..runtime.plan import Launch
-from ..runtime.triton_toolchain import TritonFunction, without_comments
-from .buffers import Step
-from .triton_helpers import module
+from ...ir.graph import Node
+from ...ir.sym import hint
+from ...runtime.plan import Launch
+from ...runtime.triton_toolchain import TritonFunction, without_comments
+from ..buffers import Step
+from .helpers import module
 
 SMALL = 4 << 20  # bytes of traffic, which take a GPU about as long as a launch does
 MOST_PARTS = 16

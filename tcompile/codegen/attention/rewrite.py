@@ -10,20 +10,20 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from ..ir import primitives as P
-from ..ir.dtypes import DType
-from ..ir.graph import Builder, Graph, Node, ancestors
-from ..ir.primitives import Kind
-from ..ir.sym import ceil_div, hint, same
-from ..runtime.plan import Note
-from . import attention_axes as axes
-from .attention_axes import Dim, Layout, Obstacle
-from .attention_body import Output, addressable, launch_of
-from .attention_find import Scores, Sink, find_attention, interrupted, keeps_elements
-from .attention_forms import restated
-from .attention_skip import live_columns
-from .primitives import Result
-from .target import Target
+from ...ir import primitives as P
+from ...ir.dtypes import DType
+from ...ir.graph import Builder, Graph, Node, ancestors
+from ...ir.primitives import Kind
+from ...ir.sym import ceil_div, hint, same
+from ...runtime.plan import Note
+from ..primitives import Result
+from ..target import Target, addressable
+from . import axes
+from .axes import Dim, Layout, Obstacle
+from .body import Output, launch_of
+from .find import Scores, Sink, find_attention, interrupted, keeps_elements
+from .forms import restated
+from .skip import live_columns
 
 Stage = tuple[Scores, int]
 

@@ -10,14 +10,14 @@ from __future__ import annotations
 import math
 from functools import cache, reduce
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT, DType, bool_, float32, int32
-from ..ir.graph import Builder, Node
-from ..ir.layout import Shape
-from ..ir.primitives import Kind
-from ..ir.sym import same, source
-from .attention_body import Output
-from .attention_find import Sink, is_short
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT, DType, bool_, float32, int32
+from ...ir.graph import Builder, Node
+from ...ir.layout import Shape
+from ...ir.primitives import Kind
+from ...ir.sym import same, source
+from .body import Output
+from .find import Sink, is_short
 
 SHORTEST = 128  # columns; with fewer, finding out costs more than it saves
 MARGIN = 4000.0  # how far a dead score is below what the products alone can reach

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..ir import primitives as P
-from ..ir.dtypes import FLOAT
-from ..ir.graph import Node
-from ..ir.sym import hint
-from ..runtime.plan import Launch
-from ..runtime.triton_toolchain import TritonFunction
-from .target import rows_launch
-from .triton_scalar import pointer_type
-from .triton_tiles import power_of_two
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT
+from ...ir.graph import Node
+from ...ir.sym import hint
+from ...runtime.plan import Launch
+from ...runtime.triton_toolchain import TritonFunction
+from ..target import rows_launch
+from .scalar import pointer_type
+from .tiles import power_of_two
 
 BLOCK = 1024
 

@@ -1,0 +1,1 @@
+"""Finds attention in a graph, and rewrites it into launches that never store its scores."""
