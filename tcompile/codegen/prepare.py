@@ -244,9 +244,9 @@ def split_long_rows(build: Rewriter, node: Node) -> Node | None:
     tried = range(min(size // 2, 4096), 63, -1) if isinstance(size, int) else ()
     if piece := next((n for n in tried if size % n == 0), 0):
         return in_pieces(size // piece, piece)
-    if length <= 4 * LONG_ROW:  # a rest costs two more launches
-        return None
     count = 4 * build.options.parallel_rows
+    if length <= 4 * LONG_ROW or hint(size) < count + SMALLEST:  # a rest costs two more launches
+        return None
     piece = (size - SMALLEST) // count  # a shorter rest would need a graph of its own
     rest = build.narrow(x, dim, count * piece, size - count * piece)
     return build(

@@ -1,9 +1,10 @@
 """The long mode: `python -m tests.fuzz FIRST LAST` tries those seeds, and shrinks what fails.
 
-Each block of seeds runs in a process of its own, so a crash is reported like any other failure.
+Each block of seeds runs in a process of its own, so a crash or a hang is reported like any other failure.
 """
 
 import argparse
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -19,7 +20,7 @@ from .generate import generate
 from .shrink import shrink
 
 BLOCK = 50
-PATIENCE = 3600  # seconds, after which a block is taken to hang
+PATIENCE = 180  # seconds, after which a program is taken to hang
 
 
 def report(seed, program, found):
@@ -34,9 +35,12 @@ def report(seed, program, found):
 def run_block(seeds, ways, verdicts):
     programs = [generate(seed) for seed in seeds]
     if "c" in ways:
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
         build_together(programs)
     for seed, program in zip(seeds, programs):
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
         found = compare(program, ways)
+        faulthandler.cancel_dump_traceback_later()
         verdict = "clean" if found is None else UNSTABLE if found.kind == UNSTABLE else "failed"
         if verdict == "failed":
             report(seed, program, found)
@@ -49,11 +53,11 @@ def run_apart(seeds, ways):
     queue, verdicts = context.SimpleQueue(), []
     child = context.Process(target=run_block, args=(seeds, ways, queue), daemon=True)
     child.start()
-    child.join(PATIENCE)
-    child.kill()
     child.join()
     while not queue.empty():
         verdicts.append(queue.get())
+    if not verdicts and len(seeds) > 1:  # it may have ended while all were being built together
+        return [verdict for seed in seeds for verdict in run_apart([seed], ways)]
     if len(verdicts) < len(seeds):
         seed = seeds[len(verdicts)]
         print(f"FAILED seed {seed}, exit code {child.exitcode}\n{generate(seed)}", flush=True)
