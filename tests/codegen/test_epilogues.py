@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from support import assert_same, counted, normal
+from fuzz.run import last_alternatives
+from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
 
@@ -77,6 +78,19 @@ def test_symbolic_sizes(fn):
 @pytest.mark.parametrize("fn", [mlp, pytest.param(gated, marks=pytest.mark.long)])
 def test_on_a_gpu(fn, cuda):
     check(fn, tc.compile(partial(fn, tc)), 101, "bfloat16", "cuda", 3e-2)
+
+
+@pytest.mark.parametrize("fn", sampled(CASES, 3, ids=lambda fn: fn.__name__))
+def test_half_a_tile_at_a_time(fn):
+    with last_alternatives():
+        check(fn, tc.compile(partial(fn, tc), backend="triton"), 101)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fn", [mlp, gated])
+def test_half_a_tile_at_a_time_on_a_gpu(fn, cuda):
+    with last_alternatives():
+        check(fn, tc.compile(partial(fn, tc)), 101, "bfloat16", "cuda", 3e-2)
 
 
 def launches(fn, shapes, target):

@@ -51,10 +51,25 @@ def runner(program, way):
     return run
 
 
+def last_alternatives():
+    """Each Triton kernel takes the form that it has for a chip with the least room."""
+
+    def last(generate):
+        def chosen(source):
+            launch = generate(source)
+            return replace(launch, code=(launch.code, *launch.code.alternatives)[-1])
+
+        return chosen
+
+    target = TARGETS["triton"]
+    generators = {name: last(getattr(target, name)) for name in ("kernel", "matmul", "attention")}
+    return patch.dict(TARGETS, triton=replace(target, **generators))
+
+
 @contextmanager
 def miniature():
     targets = {name: replace(x, logits=ChunkSizes(64, 6, 0)) for name, x in TARGETS.items()}
-    with patch.dict(TARGETS, targets), ExitStack() as patches:
+    with patch.dict(TARGETS, targets), last_alternatives(), ExitStack() as patches:
         for module, values in MINIATURE.items():
             patches.enter_context(patch.multiple(f"tcompile.{module}", **values))
         yield

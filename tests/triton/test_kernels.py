@@ -1,22 +1,18 @@
 """Generated Triton against eager NumPy: interpreted, and compiled and run on a GPU."""
 
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 from fuzz.compare import Oracle
 from fuzz.generate import generate
-from fuzz.run import runner
+from fuzz.run import last_alternatives, runner
 from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
 from benchmarks.entrants import Contest, Setting
 from benchmarks.varied import RANDOM
 from benchmarks.workloads import WORKLOADS, make_cotangent, step
-from tcompile.codegen.backends import TARGETS
-from tcompile.codegen.triton import kernel as triton_kernel
-from tcompile.codegen.triton import matmul as triton_matmul
 from tcompile.codegen.triton import tiled as triton_tiled
 from tcompile.codegen.triton import tiles as triton_tiles
 
@@ -242,18 +238,7 @@ def norm_and_column_sums(x):
 
 @pytest.mark.parametrize("shape", sampled([(35, 3000), (64, 4096), (40, 100)], every=3))
 def test_the_last_alternative_computes_the_same(shape, anywhere):
-    def last(generate):
-        def chosen(source):
-            launch = generate(source)
-            return replace(launch, code=(launch.code, *launch.code.alternatives)[-1])
-
-        return chosen
-
-    target = TARGETS["triton"]
-    frugal = replace(
-        target, kernel=last(triton_kernel.generate), matmul=last(triton_matmul.generate)
-    )
-    with patch.dict(TARGETS, triton=frugal):
+    with last_alternatives():
         check(norm_and_column_sums, normal(tc, *shape))
         check(lambda x: x[:, :80].half() @ x[:, :80].half().t(), normal(tc, *shape))
 

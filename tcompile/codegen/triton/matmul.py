@@ -39,10 +39,17 @@ def generate(tiled: Tiled) -> Launch:
     warps = 8 if tall * wide * len(tiled.products) > 64 * 128 else 4
     # Operands that cannot be copied 16 bytes at a time pass through registers, and may not fit.
     steps = [(deep, warps), (max(deep // 2, SMALLEST_SIDE), warps), (SMALLEST_SIDE, 8)]
-    bodies = {step: _Printer(tiled, size, long, tall, wide).program(step) for step, _ in steps}
+    # So may an epilogue with many operands, unless it takes half of the tile at a time.
+    halvings = (False, True) if len(tiled.kernel.loads) > 1 else (False,)
+    bodies = {
+        (step, halved): _Printer(tiled, size, long, tall, wide).program(step, halved)
+        for step in dict(steps)
+        for halved in halvings
+    }
+    choices = [(bodies[step, halved], n, 3) for step, n in steps for halved in halvings]
     tiles = ceil_div(tiled.height, tall) * ceil_div(tiled.column.extent, wide)
     programs = math.prod(axis.extent for axis in tiled.batch) * tiles
-    return launch(tiled, size, long, programs, [(bodies[step], n, 3) for step, n in steps])
+    return launch(tiled, size, long, programs, choices)
 
 
 class _Printer(TilePrinter):
@@ -51,14 +58,31 @@ class _Printer(TilePrinter):
         self.tall, self.wide = tall, wide
         self.is_batched = not same(math.prod(axis.extent for axis in tiled.batch), 1)
 
-    def program(self, deep: int) -> str:
+    def program(self, deep: int, halved: bool) -> str:
         self._choose_tile()
-        scope = self._multiply(deep)
+        totals = self._multiply(deep)
         if self.is_batched:
             self.out(f"row += batch * {self.size(self.tiled.height)}")
         if len(self.kernel.rows) > 1:
             self.values.name_axes(self.kernel.rows, "row")
-        stores = self.tiled.stores
+        if halved:
+            self._in_halves(totals)
+        else:
+            self._epilogue(totals)
+        return self.out.text()
+
+    def _in_halves(self, totals: list[str]) -> None:
+        whole, self.wide = self.wide, self.wide // 2
+        for total in totals:
+            pairs = f"tl.reshape({total}, ({self.tall}, 2, {self.wide}))"
+            self.assign(f"{total}_halves", f"tl.split(tl.permute({pairs}, (0, 2, 1)))")
+        with self.out.block("for half in tl.static_range(2)"):
+            self._columns(f"tile // height * {whole} + half * {self.wide}")
+            self._epilogue([f"{total}_halves[half]" for total in totals])
+
+    def _epilogue(self, totals: list[str]) -> None:
+        products, stores = self.tiled.products, self.tiled.stores
+        scope = {p.load: self.rounded(total, p.load.dtype) for p, total in zip(products, totals)}
         self.values.define([expr for store in stores for expr in store.needs()], scope)
         if any(store.write is Write.IN_PLACE for store in stores):
             self.out("tl.debug_barrier()  # another thread may be the one that reads an element")
@@ -67,7 +91,6 @@ class _Printer(TilePrinter):
                 self._store_partial(store, scope)
             else:
                 self.store(store, scope[store.value], scope, self.in_tile)
-        return self.out.text()
 
     def _choose_tile(self) -> None:
         out, size, tiled = self.out, self.size, self.tiled
@@ -83,13 +106,16 @@ class _Printer(TilePrinter):
         out(f"tile %= {size(GROUP * across)}")
         out(f"top = (top + tile % height) * {self.tall}")
         out(f"row = top + tl.arange(0, {self.tall})[:, None]")
-        out(f"column = tile // height * {self.wide} + tl.arange(0, {self.wide})[None, :]")
         if self.in_rows:
             self.assign(self.in_rows, f"row < {size(tiled.height)}")
-        if self.in_columns:
-            self.assign(self.in_columns, f"column < {size(tiled.column.extent)}")
+        self._columns(f"tile // height * {self.wide}")
 
-    def _multiply(self, deep: int) -> Scope:
+    def _columns(self, first: str) -> None:
+        self.out(f"column = {first} + tl.arange(0, {self.wide})[None, :]")
+        if self.in_columns:
+            self.assign(self.in_columns, f"column < {self.size(self.tiled.column.extent)}")
+
+    def _multiply(self, deep: int) -> list[str]:
         products = self.tiled.products
         first, totals = products[0], [f"product{number}" for number in range(len(products))]
         for total in totals:
@@ -101,7 +127,7 @@ class _Printer(TilePrinter):
             for each, total in zip(products, totals):
                 self.load("right", each.right, down, Side("column", self.in_columns))
                 self.assign(total, self.dot(each.load.dtype, "left", "right", total))
-        return {p.load: self.rounded(total, p.load.dtype) for p, total in zip(products, totals)}
+        return totals
 
     def _store_partial(self, store: Store, scope: Scope) -> None:
         """The tile has a whole number of chunks of rows."""
