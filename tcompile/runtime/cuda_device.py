@@ -18,11 +18,16 @@ from typing import Any
 from ..ir.layout import Device
 from . import cuda_driver as cu
 from .cuda_memory import Allocator, DeviceBlock, ForeignBlock
+from .locks import brief_lock
 from .memory import bytes_at
 from .triton_toolchain import Binary, Chip, TritonFunction, build
 
 _SHARED_WITHOUT_ASKING = 48 << 10
-_SMALL_UPLOAD = 64 << 10
+_UNKNOWN_IMAGE = (
+    cu.CUDA_ERROR_INVALID_IMAGE,
+    cu.CUDA_ERROR_NO_BINARY_FOR_GPU,
+    cu.CUDA_ERROR_INVALID_SOURCE,
+)
 _STREAMS = 32  # for each priority; later ones are these again, so that their pools stay in use
 _SLOTS = {"i32": "i4x", "i64": "q", "fp64": "d"}  # eight bytes each; pointers are "Q"
 
@@ -75,7 +80,7 @@ class Gpu:
             raise cu.CudaError(f"{self.name} has compute capability {major}.{minor}; 8.0 is needed")
         self.device, self.capability = Device("cuda", index), (major, minor)
         self.total_bytes = driver.get("cuDeviceTotalMem_v2", device)
-        self.driver, self.lock, self.current = driver, threading.RLock(), _OfThread()
+        self.driver, self.lock, self.current = driver, brief_lock(), _OfThread()
         self.memory = Allocator(self)
         self.plans: dict[Any, Any] = {}  # of eager operators
         self._context = driver.get("cuDevicePrimaryCtxRetain", device)
@@ -171,7 +176,7 @@ class Gpu:
     def error_word(self) -> int:
         """Where kernels report errors. Whoever holds the lock may use it."""
         if self._error_word is None:
-            self._error_word = self.get("cuMemAlloc_v2", 4)
+            self._error_word = self.memory.with_room("cuMemAlloc_v2", 4)
         return self._error_word
 
     def free_and_total(self) -> tuple[int, int]:
@@ -187,14 +192,22 @@ class Gpu:
         return bytes_at(address, nbytes, owner)
 
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
-        """The host's memory is the caller's again on return."""
-        stream = self.current.stream
-        if nbytes > _SMALL_UPLOAD:
-            self.call("cuMemcpyHtoDAsync_v2", address, host_address, nbytes, stream)
-            self.call("cuStreamSynchronize", stream)  # page-locked memory is read later
-        elif nbytes:  # the driver has read pageable memory, such as this copy, when it returns
-            copy = ctypes.string_at(host_address, nbytes)
-            self.call("cuMemcpyHtoDAsync_v2", address, copy, nbytes, stream)
+        """It has arrived on return, as in PyTorch, so any stream may read it."""
+        if nbytes:
+            self.start_upload(address, host_address, nbytes)
+            self.call("cuStreamSynchronize", self.current.stream)
+
+    def start_upload(self, address: int, host_address: int, nbytes: int) -> None:
+        """The driver has read pageable memory on return, but reads page-locked memory later."""
+        stream, is_capturing = self.current.stream, ctypes.c_int()
+        if stream:
+            self.call("cuStreamIsCapturing", stream, ctypes.byref(is_capturing))
+        if is_capturing.value:  # each replay would read the host's address again
+            raise RuntimeError(
+                "a CUDA graph is being captured, and cannot hold a copy from the CPU: "
+                "tcompile makes one for each CPU tensor, and for the keys of random numbers"
+            )
+        self.call("cuMemcpyHtoDAsync_v2", address, host_address, nbytes, stream)
 
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         if nbytes:
@@ -257,11 +270,12 @@ class Kernel:
     """Its methods need `with gpu:`. The driver copies the arguments before it returns."""
 
     def __init__(self, gpu: Gpu, binary: Binary) -> None:
-        function, self._call = binary.function, gpu.driver.call
-        try:
-            module = gpu.get("cuModuleLoadData", binary.image)
+        function, self._call, self._name = binary.function, gpu.driver.call, binary.function.name
+        try:  # a driver that loads lazily does the work in the second call
+            module = gpu.memory.with_room("cuModuleLoadData", binary.image)
+            self._handle = gpu.memory.with_room("cuModuleGetFunction", module, self._name.encode())
         except cu.CudaError as error:
-            if error.code not in (cu.CUDA_ERROR_INVALID_IMAGE, cu.CUDA_ERROR_NO_BINARY_FOR_GPU):
+            if error.code not in _UNKNOWN_IMAGE:
                 raise
             version = gpu.driver.get("cuDriverGetVersion")
             raise cu.CudaError(
@@ -269,7 +283,6 @@ class Kernel:
                 "may be too old for this Triton's binaries: update it, or install triton==3.6.*",
                 error.code,
             ) from None
-        self._handle = gpu.get("cuModuleGetFunction", module, function.name.encode())
         self._block = 32 * function.warps, 1, 1, binary.shared_bytes
         if binary.shared_bytes > _SHARED_WITHOUT_ASKING:
             attribute = cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -291,7 +304,11 @@ class Kernel:
     def launch(self, stream: int, programs: int, arguments: Sequence[Any]) -> None:
         self._take(programs, arguments)
         sizes = programs, 1, 1, *self._block
-        self._call("cuLaunchKernel", self._handle, *sizes, stream, self._pointers, None)
+        try:
+            self._call("cuLaunchKernel", self._handle, *sizes, stream, self._pointers, None)
+        except cu.CudaError as error:  # with CUDA_LAUNCH_BLOCKING=1, this is the one at fault
+            error.add_note(f"The kernel was {self._name}, with {programs:,} programs.")
+            raise
 
     def node(self, programs: int, arguments: Sequence[Any]) -> cu.KernelNode:
         """The same launch, for a CUDA graph. It holds until this kernel's next use."""

@@ -50,6 +50,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemsetD8Async": (_Address, c_ubyte, c_size_t, _Handle),
     "cuStreamCreateWithPriority": (POINTER(_Handle), c_uint, c_int),
     "cuStreamQuery": (_Handle,),
+    "cuStreamIsCapturing": (_Handle, POINTER(c_int)),
     "cuStreamWaitEvent": (_Handle, _Handle, c_uint),
     "cuStreamSynchronize": (_Handle,),
     "cuEventCreate": (POINTER(_Handle), c_uint),
@@ -75,8 +76,10 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 }
 
 CUDA_ERROR_OUT_OF_MEMORY = 2
+CUDA_ERROR_NOT_INITIALIZED = 3
 CUDA_ERROR_INVALID_IMAGE = 200
 CUDA_ERROR_NO_BINARY_FOR_GPU = 209
+CUDA_ERROR_INVALID_SOURCE = 300
 CUDA_ERROR_NOT_READY = 600
 CU_STREAM_NON_BLOCKING = 1
 CU_EVENT_BLOCKING_SYNC = 1
@@ -120,9 +123,7 @@ class Driver:
             self.call("cuInit", 0)
         except CudaError as error:
             raise CudaError(
-                f"{error}. Check the GPU with nvidia-smi, and CUDA_VISIBLE_DEVICES. A forked "
-                'process cannot use CUDA after its parent has: start it with "spawn".',
-                error.code,
+                f"{error}. Check the GPU with nvidia-smi, and CUDA_VISIBLE_DEVICES.", error.code
             ) from None
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -131,6 +132,8 @@ class Driver:
             text = c_char_p()
             unknown = self._functions["cuGetErrorString"](code, ctypes.byref(text))
             reason = "unknown error" if unknown or not text.value else text.value.decode()
+            if code == CUDA_ERROR_NOT_INITIALIZED:
+                reason += '. A forked process cannot use CUDA after its parent has: use "spawn"'
             raise CudaError(f"{name} failed with CUDA error {code}: {reason}", code)
 
     def get(self, name: str, *arguments: Any) -> Any:

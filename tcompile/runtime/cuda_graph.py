@@ -30,7 +30,7 @@ class CudaGraph:
             self._nodes.append(
                 gpu.driver.get("cuGraphAddKernelNode_v2", graph, before, bool(self._nodes), node)
             )
-        self._executable = gpu.get("cuGraphInstantiateWithFlags", graph, 0)
+        self._executable = gpu.memory.with_room("cuGraphInstantiateWithFlags", graph, 0)
         gpu.destroy_with(self, "cuGraphExecDestroy", self._executable)
 
     def update(self, calls: list[Call], pointers: list[int]) -> None:

@@ -7,7 +7,7 @@ Python lets go of it. Memory that other streams have used waits until they have 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +35,8 @@ class DeviceBlock:
         if self.pools is not self.gpu.memory.pools[stream]:
             self.streams = (self.streams or frozenset()) | {stream}
 
-    def __del__(self) -> None:  # it can run anywhere, so it takes no lock and calls no driver
+    def __del__(self, heappush: Any = heappush) -> None:
+        """It can run anywhere, even at exit, so it needs no lock, no driver and no global."""
         memory = self.gpu.memory
         memory.allocated -= self.nbytes
         if self.streams is None:
@@ -66,6 +67,7 @@ class Allocator:
         self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
         self.retries = self.failures = 0
         self.before_freeing: Callable[[], None] | None = None  # submits launches that are held back
+        self.spared: Sequence[int] = ()  # the addresses of those launches, while they are submitted
 
     def allocate(self, nbytes: int, stream: int) -> DeviceBlock:
         """Only blocks of equal size are shared, so round with `memory.size_class` first."""
@@ -92,25 +94,28 @@ class Allocator:
                 self._waiting.append((events, pool, address))
 
     def _reserve(self, nbytes: int) -> int:
+        asked = f"{nbytes:,} bytes were asked for"
+        address = self.with_room("cuMemAlloc_v2", min(nbytes, 2**62), asked=asked)
+        self.reserved += nbytes
+        self.most_reserved = max(self.most_reserved, self.reserved)
+        return address
+
+    def with_room(self, name: str, *arguments: Any, asked: str | None = None) -> Any:
+        """The result of a call that takes GPU memory, of which the cache may hold the last."""
         gpu = self._gpu
         for is_last in (False, True):
             try:
-                address = gpu.get("cuMemAlloc_v2", nbytes) if nbytes < 2**63 else None
+                return gpu.get(name, *arguments)
             except cu.CudaError as error:
                 if error.code != cu.CUDA_ERROR_OUT_OF_MEMORY:
                     raise
-                address = None
-            if address is not None:
-                self.reserved += nbytes
-                self.most_reserved = max(self.most_reserved, self.reserved)
-                return address
             if not is_last:
                 self.retries += 1
                 self.empty_cache()
         self.failures += 1
         free, total = gpu.free_and_total()
         raise cu.OutOfMemoryError(
-            f"CUDA out of memory: {nbytes:,} bytes were asked for. {gpu.name} has {free:,} "
+            f"CUDA out of memory: {asked or f'{name} has no room'}. {gpu.name} has {free:,} "
             f"free of {total:,}, and tcompile is using {self.allocated:,}.",
             cu.CUDA_ERROR_OUT_OF_MEMORY,
         )
@@ -127,6 +132,9 @@ class Allocator:
         self._collect()
         for pools in list(self.pools.values()):
             for nbytes, pool in list(pools.items()):
-                while pool:
-                    self._gpu.call("cuMemFree_v2", pool.pop())
-                    self.reserved -= nbytes
+                for address in [pool.pop() for _ in range(len(pool))]:
+                    if any(0 <= used - address < nbytes for used in self.spared):
+                        heappush(pool, address)
+                    else:
+                        self._gpu.call("cuMemFree_v2", address)
+                        self.reserved -= nbytes

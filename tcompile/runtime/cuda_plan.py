@@ -61,8 +61,12 @@ class CudaExecutor:
         # Launches are held back until the last phase, when all their addresses are known.
         def submit() -> None:
             first, prepared.submitted = prepared.submitted, prepared.due
-            if not prepared.errors:
-                prepared.errors = self._submit(prepared, pointers, first, prepared.due)
+            if first < prepared.due and not prepared.errors:
+                self._gpu.memory.spared = pointers  # loading a kernel may empty the cache
+                try:
+                    prepared.errors = self._submit(prepared, pointers, first, prepared.due)
+                finally:
+                    self._gpu.memory.spared = ()
 
         if begin == 0:
             prepared.submitted = prepared.errors = 0
@@ -200,7 +204,8 @@ class _Placed:
         start = ctypes.addressof(packed)
         for place, slot in enumerate(slots):
             ctypes.memmove(start + place * _PACKED, pointers[slot], self._input_bytes[slot])
-        block = devices.copied(self._placed.device, CPU, start, len(packed))
+        block = devices.allocate(self._placed.device, len(packed))
+        block.gpu.start_upload(block.address, start, len(packed))
         for place, slot in enumerate(slots):
             pointers[slot], owners[slot] = block.address + place * _PACKED, block
 

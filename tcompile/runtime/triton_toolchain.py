@@ -31,6 +31,7 @@ TARGETS = {
     "sm_100": Chip("cuda", 100, 32, 227 << 10),
     "gfx942": Chip("hip", "gfx942", 64, 64 << 10),
 }
+_TENSOR_COLUMNS = 512  # Triton compiles a kernel that wants more, and only its launcher refuses
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,11 @@ class Binary:
     registers: int
     spill_bytes: int
     shared_bytes: int
+    tensor_columns: int = 0  # of tensor memory, where Blackwell keeps a matmul's sums
 
 
 class DoesNotFit(RuntimeError):
-    """A kernel needs more shared memory than the chip has."""
+    """A kernel needs more shared or tensor memory than the chip has."""
 
 
 def without_comments(source: str) -> str:
@@ -115,14 +117,18 @@ def build(function: TritonFunction, target: str | Chip) -> Binary:
         choice = replace(choice, aligned=function.aligned, alternatives=())
         binary = _compile(replace(choice, source=without_comments(choice.source)), chip)
         binary = replace(binary, function=choice)
-        if binary.shared_bytes <= chip.shared_bytes:
+        if binary.shared_bytes <= chip.shared_bytes and binary.tensor_columns <= _TENSOR_COLUMNS:
             if not binary.spill_bytes:
                 return binary
             fitting.append(binary)
     if not fitting:
+        needs, has, what = (
+            (binary.shared_bytes, chip.shared_bytes, "bytes of shared")
+            if binary.shared_bytes > chip.shared_bytes
+            else (binary.tensor_columns, _TENSOR_COLUMNS, "columns of tensor")
+        )
         raise DoesNotFit(
-            f"the kernel {function.name} needs {binary.shared_bytes:,} bytes of shared memory, "
-            f"and the GPU has {chip.shared_bytes:,}"
+            f"the kernel {function.name} needs {needs:,} {what} memory, and the GPU has {has:,}"
         )
     return min(fitting, key=lambda binary: binary.spill_bytes)
 
@@ -174,7 +180,15 @@ def _compile_in(scratch: str, function: TritonFunction, chip: Chip) -> Binary:
         arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", assembly)))
         registers = _figure(r"REG:(\d+)", usage)
         spilled = max(_figure(r"STACK:(\d+)", usage) - -(-arrays // 8) * 8, 0)
-    return Binary(function, image, assembly, registers, spilled, built.metadata.shared)
+    about = built.metadata._asdict()
+    # Triton's own launcher would supply these, and ours does not.
+    wants_scratch = about.get("global_scratch_size") or about.get("profile_scratch_size")
+    if wants_scratch or about["num_warps"] != function.warps:
+        raise NotImplementedError(
+            f"Triton {triton.__version__} gave {function.name} scratch memory or more warps"
+        )
+    columns = about.get("tmem_size") or 0
+    return Binary(function, image, assembly, registers, spilled, about["shared"], columns)
 
 
 def _figure(pattern: str, text: str) -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import threading
 import time
 from collections import Counter, deque
@@ -16,6 +17,7 @@ from .ptx import Module
 INVALID_VALUE, INVALID_CONTEXT, ILLEGAL_ADDRESS = 1, 201, 700
 CONTEXT = 0xC0  # of the first device
 _WITHOUT_CONTEXT = ("cuInit", "cuGetError", "cuDriver", "cuDevice", "cuCtxPush")
+_WITH_OVERHEAD = ("cuModule", "cuGraphInstantiate")
 _MESSAGE = b"refused by the simulated GPU"
 
 
@@ -24,6 +26,7 @@ class Stream:
     device: int
     backlog: deque = field(default_factory=deque)
     done: int = 0
+    is_capturing: bool = False  # for another library's CUDA graph
 
     def run_until(self, count=None):
         while self.backlog and (count is None or self.done < count):
@@ -44,6 +47,7 @@ class Library:
     """A100s, in effect. `faults` collects the exceptions behind the error codes that it gave.
 
     With `lazy`, a stream does nothing until something waits for it, so that a missing wait shows.
+    Kernels and graphs need `overhead` bytes to be free when they are loaded.
     """
 
     def __init__(self, capacity=1 << 30, capability=(8, 0), devices=2):
@@ -54,7 +58,8 @@ class Library:
         self._objects, self._handles = {}, itertools.count(0x1000)
         self._null_streams = [Stream(device) for device in range(devices)]
         self._shared_limits, self._thread = {}, threading.local()
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._pinned, self.overhead = {}, 0
         for name, parameters in cu.PROTOTYPES.items():
             if name == "cuModuleLoadData":  # a cubin has zeros in it
                 parameters = parameters[0], ctypes.c_void_p
@@ -65,6 +70,10 @@ class Library:
         function = getattr(self, "_" + name.removesuffix("_v2"))
 
         def call(*arguments):
+            if os.getpid() != self._process and name != "cuGetErrorString":
+                return cu.CUDA_ERROR_NOT_INITIALIZED
+            if name.startswith(_WITH_OVERHEAD) and not self._has_room(self.overhead):
+                return cu.CUDA_ERROR_OUT_OF_MEMORY
             if not name.startswith(_WITHOUT_CONTEXT) and not self.contexts:
                 return INVALID_CONTEXT
             try:
@@ -97,7 +106,7 @@ class Library:
     def _destroy(self, handle):
         del self._objects[handle]
 
-    _cuEventDestroy = _cuGraphDestroy = _cuGraphExecDestroy = _cuMemFreeHost = _destroy
+    _cuEventDestroy = _cuGraphDestroy = _cuGraphExecDestroy = _destroy
 
     # Devices
 
@@ -144,12 +153,15 @@ class Library:
 
     # Memory
 
+    def _has_room(self, nbytes):
+        return self._memory.used + nbytes <= self.capacity
+
     def _cuMemGetInfo(self, free, total):
         free[0], total[0] = self.capacity - self._memory.used, self.capacity
 
     def _cuMemAlloc(self, address, nbytes):
         assert nbytes > 0
-        if self._memory.used + nbytes > self.capacity:
+        if not self._has_room(nbytes):
             return cu.CUDA_ERROR_OUT_OF_MEMORY
         address[0] = self._memory.allocate(nbytes)
 
@@ -159,16 +171,22 @@ class Library:
     def _cuMemHostAlloc(self, address, nbytes, flags):
         buffer = (ctypes.c_uint64 * -(-nbytes // 8))()
         address[0] = ctypes.addressof(buffer)
-        self._objects[address[0]] = buffer
+        self._pinned[address[0]] = buffer
+
+    def _cuMemFreeHost(self, address):
+        del self._pinned[address]
 
     def _cuPointerGetAttribute(self, value, attribute, address):
         assert attribute == 9
         (value[0],) = (n for n, memory in enumerate(self.memories) if memory.has(address))
 
     def _cuMemcpyHtoDAsync(self, address, host, nbytes, stream):
-        """Pageable memory is read at once."""
-        memory, data = self._memory, memoryview(ctypes.string_at(host, nbytes))
-        self._submit(stream, lambda: memory.view(address, nbytes).__setitem__(..., data))
+        """Pageable memory is read at once, and page-locked memory in the stream's order."""
+        assert not self._stream(stream).is_capturing, "replays would read this address again"
+        is_pinned = any(0 <= host - at < ctypes.sizeof(x) for at, x in self._pinned.items())
+        source = host if is_pinned else ctypes.string_at(host, nbytes)
+        view = partial(self._memory.view, address, nbytes)
+        self._submit(stream, lambda: ctypes.memmove(view().ctypes.data, source, nbytes))
 
     def _cuMemcpyDtoHAsync(self, host, address, nbytes, stream):
         view = partial(self._memory.view, address, nbytes)
@@ -212,6 +230,9 @@ class Library:
     def _cuStreamQuery(self, stream):
         return cu.CUDA_ERROR_NOT_READY if self._stream(stream).backlog else 0
 
+    def _cuStreamIsCapturing(self, stream, status):
+        status[0] = self._stream(stream).is_capturing
+
     def _cuStreamWaitEvent(self, stream, event, flags):
         event = self._objects[event]
         if event.stream is not None:
@@ -249,7 +270,7 @@ class Library:
             if header == cubin[:64] and ctypes.string_at(image, len(cubin)) == cubin:
                 module[0] = self._keep((Module(self.ptx[cubin], self._memory), self._device))
                 return 0
-        return cu.CUDA_ERROR_INVALID_IMAGE
+        return cu.CUDA_ERROR_INVALID_SOURCE
 
     def _cuModuleGetFunction(self, function, module, name):
         assert self._objects[module][0].entry == name.decode()

@@ -1,5 +1,7 @@
 """`tcompile.cuda` and the modes of `compile`, on simulated GPUs whose streams run late."""
 
+import os
+
 import pytest
 from gpus import has_real_gpu
 from support import assert_same, normal
@@ -81,6 +83,41 @@ def test_a_stream_sees_anothers_work_only_after_waiting(library, waits):
     assert x.tolist() == [waits] * 4
     tc.cuda.synchronize()
     assert side.query() and x.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_any_stream_can_read_a_copy_from_the_host(library, is_pinned):
+    library.lazy, host = True, tc.ones(4).pin_memory() if is_pinned else tc.ones(4)
+    x = host.cuda()
+    host.zero_()
+    with tc.cuda.Stream():
+        assert x.tolist() == [1] * 4
+
+
+def test_a_random_key_makes_the_host_wait_for_nothing(library):
+    library.lazy = True
+    x = tc.rand(4, device="cuda")
+    assert not tc.cuda.current_stream().query() and all(0 <= each < 1 for each in x.tolist())
+
+
+def test_another_librarys_capture_gets_no_copy_from_the_host(library):
+    with tc.cuda.Stream() as side:
+        library._objects[side.cuda_stream].is_capturing = True
+        with pytest.raises(RuntimeError, match=r"being captured.*random numbers"):
+            tc.rand(4, device="cuda")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_is_told_why_it_has_no_gpu(library):
+    x = tc.ones(4).cuda()
+    if (child := os.fork()) == 0:
+        try:
+            x.tolist()
+        except RuntimeError as error:
+            os._exit("spawn" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_memory_that_another_stream_reads_is_not_handed_out_early(library):
@@ -183,7 +220,8 @@ def test_a_cuda_graph_stops_at_a_bad_index(library, weight):
     assert_same(total, 3 * layers(weight.cpu(), weight.cpu()), 1e-4)
 
 
-def test_held_back_launches_run_before_their_memory_is_freed(library):
+@pytest.mark.parametrize("who_is_short", ["a buffer", "a kernel"])
+def test_held_back_launches_run_before_their_memory_is_freed(library, who_is_short):
     def function(x):
         for width in (64, 32, 16):
             x = (x.t() + 1).contiguous().flip(0).cumsum(1)[:, : 16 * width].reshape(-1, 256)
@@ -191,7 +229,11 @@ def test_held_back_launches_run_before_their_memory_is_freed(library):
 
     x = normal(tc, 1024, 256)
     there, compiled = x.cuda(), tc.compile(function, mode="reduce-overhead")
-    library.capacity = library.memories[0].used + 9 * x.nbytes // 4
+    if who_is_short == "a buffer":
+        library.capacity = library.memories[0].used + 9 * x.nbytes // 4
+    else:
+        tc.zeros(16, *x.shape).cuda()  # it stays in the cache
+        library.overhead = library.capacity - library.memories[0].used
     assert_same(compiled(there), function(x), 1e-4)
     assert tc.cuda.memory_stats()["num_alloc_retries"] > 0
 
