@@ -6,7 +6,7 @@ from . import (
     functional,
     graph,
 )
-from ._api import backward, grad
+from ._api import Variable, backward, grad
 from ._modes import (
     detect_anomaly,
     enable_grad,
@@ -20,6 +20,7 @@ from .gradcheck import gradcheck, gradgradcheck
 
 __all__ = [
     "Function",
+    "Variable",
     "backward",
     "detect_anomaly",
     "enable_grad",

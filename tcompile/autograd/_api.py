@@ -234,6 +234,20 @@ def grad(
     return dict(zip(inputs, grads))
 
 
+class _VariableType(type):
+    def __call__(cls, data: Tensor, requires_grad: bool = False) -> Tensor:
+        if not isinstance(data, Tensor):
+            raise TypeError(f"a Variable is made from a tensor, not {type(data).__name__}")
+        return data.detach().requires_grad_(requires_grad)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Tensor)
+
+
+class Variable(metaclass=_VariableType):
+    """Early PyTorch's name for a tensor in a graph. `Variable(x)` is a new leaf over `x`'s memory."""
+
+
 # Tensor's methods
 
 

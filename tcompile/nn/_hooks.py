@@ -44,7 +44,7 @@ class Hooked:
     def _hooks_in(self, name: str) -> list[Hook]:
         return list(vars(self).get(name, {}).values())
 
-    def _add_hook(
+    def __add_hook(
         self, name: str, hook: Hook, prepend: bool = False, options: tuple[bool, bool] | None = None
     ) -> RemovableHandle:
         table = self._hook_table(name)
@@ -58,7 +58,7 @@ class Hooked:
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """`hook(module, args)` may return other arguments."""
-        return self._add_hook("_forward_pre_hooks", hook, prepend, (with_kwargs, False))
+        return self.__add_hook("_forward_pre_hooks", hook, prepend, (with_kwargs, False))
 
     def register_forward_hook(
         self,
@@ -69,15 +69,15 @@ class Hooked:
         always_call: bool = False,
     ) -> RemovableHandle:
         """`hook(module, args, output)` may return another output."""
-        return self._add_hook("_forward_hooks", hook, prepend, (with_kwargs, always_call))
+        return self.__add_hook("_forward_hooks", hook, prepend, (with_kwargs, always_call))
 
     def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """`hook(module, grad_output)` may return other gradients."""
-        return self._add_hook("_backward_pre_hooks", hook, prepend)
+        return self.__add_hook("_backward_pre_hooks", hook, prepend)
 
     def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """`hook(module, grad_input, grad_output)` may return another `grad_input`."""
-        return self._add_hook("_backward_hooks", hook, prepend)
+        return self.__add_hook("_backward_hooks", hook, prepend)
 
     def register_backward_hook(self, hook: Hook) -> RemovableHandle:
         raise NotImplementedError(
@@ -87,19 +87,19 @@ class Hooked:
 
     def register_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
         """`hook(module, prefix, keep_vars)`."""
-        return self._add_hook("_state_dict_pre_hooks", hook)
+        return self.__add_hook("_state_dict_pre_hooks", hook)
 
     def register_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
         """`hook(module, state_dict, prefix, local_metadata)` may change the dict in place."""
-        return self._add_hook("_state_dict_hooks", hook)
+        return self.__add_hook("_state_dict_hooks", hook)
 
     def register_load_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
         """`hook(module, ...)`, with the arguments of `_load_from_state_dict`."""
-        return self._add_hook("_load_state_dict_pre_hooks", hook)
+        return self.__add_hook("_load_state_dict_pre_hooks", hook)
 
     def register_load_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
         """`hook(module, incompatible_keys)` may change those lists in place."""
-        return self._add_hook("_load_state_dict_post_hooks", hook)
+        return self.__add_hook("_load_state_dict_post_hooks", hook)
 
     def _call_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
         options, usual, result = self._hook_options, (False, False), None

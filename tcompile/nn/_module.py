@@ -1,7 +1,8 @@
 """Module.
 
 This is ordinary code to `compile`, which guards whatever it reads. The path of a call avoids
-`getattr` and `__dict__`, since those would have it guard every attribute.
+`getattr` and `__dict__`, since those would have it guard every attribute. Helpers with common names,
+such as `_load`, have two underscores, so that a subclass's own cannot replace them.
 """
 
 from __future__ import annotations
@@ -87,13 +88,13 @@ class Module(Stateful):
         if name in self._derived:
             self._derived[name].assign(self, value)
         elif isinstance(value, Parameter) or name in own.get("_parameters", ()):
-            self._register(self._parameters, name, value, Parameter, replace=True)
+            _register(self, self._parameters, name, value, Parameter, replace=True)
         elif isinstance(value, Module) or name in own.get("_modules", ()):
-            self._register(self._modules, name, value, Module, replace=True)
+            _register(self, self._modules, name, value, Module, replace=True)
         elif isinstance(value, Buffer):
             self.register_buffer(name, value, value.persistent)
         elif name in own.get("_buffers", ()):
-            self._register(self._buffers, name, value, Tensor)
+            _register(self, self._buffers, name, value, Tensor)
         else:
             object.__setattr__(self, name, value)
 
@@ -108,55 +109,23 @@ class Module(Stateful):
         names = {*object.__dir__(self), *self._parameters, *self._buffers, *self._modules}
         return sorted(name for name in names if not name[0].isdigit())
 
-    def _register(
-        self,
-        table: dict[str, Any],
-        name: str,
-        value: Any,
-        kind: builtins.type,
-        replace: bool = False,
-    ) -> None:
-        if value is not None and not isinstance(value, kind):
-            raise TypeError(
-                f"{name!r} must be a {kind.__name__} or None, not {type(value).__name__}"
-            )
-        if not isinstance(name, str):
-            raise TypeError(f"a {kind.__name__}'s name must be text, not {type(name).__name__}")
-        if (
-            name not in table
-            and hasattr(type(self), name)
-            and (not replace or kind is Parameter)
-            and hasattr(self, name)
-        ):
-            raise KeyError(f"the attribute {name!r} already exists")
-        if not name or "." in name:
-            raise KeyError(
-                f"{name!r} is no name for a {kind.__name__}: it must be text without a dot"
-            )
-        for other in (vars(self), self._parameters, self._buffers, self._modules):
-            if other is not table and name in other:
-                if not replace:
-                    raise KeyError(f"the attribute {name!r} already exists")
-                del other[name]
-        table[name] = value
-
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._register(self._parameters, name, param, Parameter)
+        _register(self, self._parameters, name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that is not trained. One that is not persistent stays out of `state_dict`."""
-        self._register(self._buffers, name, tensor, Tensor)
+        _register(self, self._buffers, name, tensor, Tensor)
         transient = self._non_persistent_buffers_set
         (transient.discard if persistent else transient.add)(name)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        self._register(self._modules, name, module, Module)
+        _register(self, self._modules, name, module, Module)
 
     register_module = add_module
 
     # The tree
 
-    def _find(self, target: str, kind: builtins.type) -> Any:
+    def __find(self, target: str, kind: builtins.type) -> Any:
         path, _, name = target.rpartition(".")
         owner = self.get_submodule(path)
         found = getattr(owner, name)
@@ -165,13 +134,13 @@ class Module(Stateful):
         return found
 
     def get_submodule(self, target: str) -> Module:
-        return self._find(target, Module) if target else self
+        return self.__find(target, Module) if target else self
 
     def get_parameter(self, target: str) -> Parameter:
-        return self._find(target, Parameter)
+        return self.__find(target, Parameter)
 
     def get_buffer(self, target: str) -> Tensor:
-        return self._find(target, Buffer)
+        return self.__find(target, Buffer)
 
     def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
         """With `strict`, it only replaces one that is there."""
@@ -206,10 +175,10 @@ class Module(Stateful):
             if module is not None:
                 yield from module.named_modules(memo, _joined(prefix, name), remove_duplicate)
 
-    def modules(self) -> Iterator[Module]:
-        return (module for _, module in self.named_modules())
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
-    def _named(
+    def __named(
         self,
         table: Callable[[Module], Mapping[str, Any]],
         prefix: str,
@@ -229,7 +198,7 @@ class Module(Stateful):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        return self._named(lambda module: module._parameters, prefix, recurse, remove_duplicate)
+        return self.__named(lambda module: module._parameters, prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
@@ -237,7 +206,7 @@ class Module(Stateful):
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        return self._named(lambda module: module._buffers, prefix, recurse, remove_duplicate)
+        return self.__named(lambda module: module._buffers, prefix, recurse, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
@@ -342,15 +311,40 @@ class Module(Stateful):
         return "\n".join([f"{self._get_name()}(", *lines]).replace("\n", "\n  ") + "\n)"
 
 
+def _register(
+    module: Module,
+    table: dict[str, Any],
+    name: str,
+    value: Any,
+    kind: type,
+    replace: bool = False,
+) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{name!r} must be a {kind.__name__} or None, not {type(value).__name__}")
+    if not isinstance(name, str):
+        raise TypeError(f"a {kind.__name__}'s name must be text, not {type(name).__name__}")
+    if (
+        name not in table
+        and hasattr(type(module), name)
+        and (not replace or kind is Parameter)
+        and hasattr(module, name)
+    ):
+        raise KeyError(f"the attribute {name!r} already exists")
+    if not name or "." in name:
+        raise KeyError(f"{name!r} is no name for a {kind.__name__}: it must be text without a dot")
+    for other in (vars(module), module._parameters, module._buffers, module._modules):
+        if other is not table and name in other:
+            if not replace:
+                raise KeyError(f"the attribute {name!r} already exists")
+            del other[name]
+    table[name] = value
+
+
 def clear_grad(parameter: Tensor, set_to_none: bool) -> None:
-    if set_to_none or parameter.grad is None:
-        parameter.grad = None
-    else:
-        parameter.grad = (
-            parameter.grad.detach().zero_()
-            if parameter.grad.requires_grad
-            else parameter.grad.zero_()
-        )
+    grad = None if set_to_none else parameter.grad
+    if grad is not None:
+        grad = (grad.detach() if grad.requires_grad else grad).zero_()
+    parameter.grad = grad
 
 
 class CompiledModule(Module):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, dataclass_transform
 
 from ._module import Module
@@ -52,4 +53,4 @@ class Settings(Module):
 
 def repeated(value: Any, count: int) -> tuple[Any, ...]:
     """One value for each dimension, from a sequence or from one for all."""
-    return tuple(value) if isinstance(value, tuple | list) else (value,) * count
+    return tuple(value) if isinstance(value, Iterable) else (value,) * count

@@ -38,7 +38,7 @@ class Stateful(Hooked):
     def set_extra_state(self, state: Any) -> None:
         raise RuntimeError("define set_extra_state to take what get_extra_state gave")
 
-    def _overrides(self, method: str) -> bool:
+    def __overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Stateful, method)
 
     def _own_state(self) -> Iterator[tuple[str, Tensor]]:
@@ -51,7 +51,7 @@ class Stateful(Hooked):
     ) -> None:
         for name, tensor in self._own_state():
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
-        if self._overrides("get_extra_state"):
+        if self.__overrides("get_extra_state"):
             destination[prefix + _EXTRA] = self.get_extra_state()
 
     def state_dict(
@@ -87,7 +87,7 @@ class Stateful(Hooked):
         for hook in self._hooks_in("_load_state_dict_pre_hooks"):
             hook(self, state_dict, prefix, local_metadata, strict, *found)
         own: dict[str, Any] = dict(self._own_state())
-        if self._overrides("set_extra_state"):
+        if self.__overrides("set_extra_state"):
             own[_EXTRA] = None
         for name, tensor in own.items():
             key, given = prefix + name, state_dict.get(prefix + name)
@@ -102,7 +102,7 @@ class Stateful(Hooked):
                     f"and the model {list(tensor.shape)}"
                 )
             elif not local_metadata.get("check_only"):
-                self._take(
+                self.__take(
                     name, tensor, given, local_metadata.get("assign_to_params_buffers", False)
                 )
         for key in state_dict:
@@ -111,7 +111,7 @@ class Stateful(Hooked):
                 if not dot or self._modules.get(child) is None:
                     unexpected_keys.append(key)
 
-    def _take(self, name: str, tensor: Tensor, given: Any, assign: bool) -> None:
+    def __take(self, name: str, tensor: Tensor, given: Any, assign: bool) -> None:
         if name == _EXTRA:
             self.set_extra_state(given)
         elif assign and name in self._parameters:
@@ -133,18 +133,18 @@ class Stateful(Hooked):
         """Nothing is loaded unless everything can be, where no module has its own way to load."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"a state dict must be a mapping, not {type(state_dict).__name__}")
-        if self._loads_plainly():
-            self._load(state_dict, strict, check_only=True)
-        return self._load(state_dict, strict, assign_to_params_buffers=assign)
+        if self.__loads_plainly():
+            self.__load(state_dict, strict, check_only=True)
+        return self.__load(state_dict, strict, assign_to_params_buffers=assign)
 
-    def _loads_plainly(self) -> bool:
+    def __loads_plainly(self) -> bool:
         return not (
-            self._overrides("_load_from_state_dict")
+            self.__overrides("_load_from_state_dict")
             or self._hooks_in("_load_state_dict_pre_hooks")
             or self._hooks_in("_load_state_dict_post_hooks")
-        ) and all(child is None or child._loads_plainly() for child in self._modules.values())
+        ) and all(child is None or child.__loads_plainly() for child in self._modules.values())
 
-    def _load(self, state_dict: Mapping[str, Any], strict: bool, **how: bool) -> IncompatibleKeys:
+    def __load(self, state_dict: Mapping[str, Any], strict: bool, **how: bool) -> IncompatibleKeys:
         keys, metadata = IncompatibleKeys([], []), getattr(state_dict, "_metadata", {})
         problems: list[str] = []
 

@@ -16,8 +16,8 @@ class Parameter(Tensor):
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         return Tensor._make_subclass(cls, empty(0) if data is None else data, requires_grad)
 
-    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        pass
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """A subclass's `__new__` may take arguments of its own."""
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

@@ -72,6 +72,8 @@ def result_type(*operands: Any) -> DType:
 
 def as_number(value: Any, dtype: DType) -> Any:
     """A Python number of the dtype's kind. An integer wraps into its range."""
+    if isinstance(value, Tensor):
+        value = value.item()
     if isinstance(value, Symbolic):
         return value * 1.0 if dtype.kind == FLOAT and isinstance(value, SymInt) else value
     if dtype.kind != INTEGER:

@@ -210,15 +210,6 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
     return tensor(data, dtype, device=device)
 
 
-def construct(cls: type[Tensor], *args: Any) -> Tensor:
-    """`Tensor(data)` and `Tensor(*sizes)`, in the default dtype."""
-    if len(args) == 1 and not isinstance(args[0], int):
-        made = args[0].detach() if isinstance(args[0], Tensor) else tensor(args[0], shared.dtype)
-    else:
-        made = zeros(*(args or (0,)))
-    return made if cls is Tensor else make_subclass(cls, made)
-
-
 def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool = False) -> Tensor:
     graph_break(f"a {cls.__name__} is made")
     return alias(checked_tensor(data), cls).requires_grad_(requires_grad)

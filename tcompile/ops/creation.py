@@ -30,7 +30,7 @@ from .arguments import (
 
 __all__ = [
     "arange", "empty", "empty_like", "eye", "full", "full_like", "hamming_window", "hann_window",
-    "linspace", "logspace", "ones", "ones_like", "scalar_tensor", "tril_indices", "triu_indices",
+    "linspace", "logspace", "ones", "ones_like", "scalar_tensor",
     "zeros", "zeros_like",
 ]  # fmt: skip
 
@@ -248,22 +248,6 @@ def hamming_window(
 
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
     return hamming_window(window_length, periodic, 0.5, 0.5, **options)
-
-
-def _places_of(mask: Tensor, dtype: DType | None) -> Tensor:
-    return mask.nonzero().t().contiguous().to(dtype or dtypes.int64)
-
-
-def tril_indices(
-    row: int, col: int, offset: int = 0, *, dtype: DType | None = None, device: DeviceLike = None
-) -> Tensor:
-    return _places_of(full((row, col), True, device=device).tril(offset), dtype)
-
-
-def triu_indices(
-    row: int, col: int, offset: int = 0, *, dtype: DType | None = None, device: DeviceLike = None
-) -> Tensor:
-    return _places_of(full((row, col), True, device=device).triu(offset), dtype)
 
 
 @op

@@ -52,9 +52,9 @@ def normal(
     parameters = mean, std
     mean, std = (x.detach() if isinstance(x, Tensor) else x for x in parameters)
     tensors, message = [x for x in (mean, std) if isinstance(x, Tensor)], "std cannot be negative"
-    if (size is None) != bool(tensors):
+    if (size is None and not tensors) or (size is not None and any(x.ndim for x in tensors)):
         raise TypeError("normal takes a size with two numbers, and none with a tensor")
-    if tensors:
+    if size is None:
         size = broadcast_shapes(*[x.shape for x in tensors])
         options = {"dtype": tensors[0].dtype, "device": tensors[0].device} | options
     trained = bool(options.pop("requires_grad", False))

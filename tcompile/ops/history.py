@@ -24,11 +24,8 @@ def get_data(self: Tensor) -> Tensor:
 
 
 def set_data(self: Tensor, new: Tensor) -> None:
-    if (
-        checked_tensor(new)._place is not None
-        and new._storage is self._storage
-        and new._meta is self._meta
-    ):
+    is_same_view = checked_tensor(new)._meta is self._meta and new._offset == self._offset
+    if new._place is not None and new._storage is self._storage and is_same_view:
         return  # the second half of `x.data += y`
     graph_break("assigning to .data gives a tensor other memory")
     if self.requires_grad and new.dtype.kind != FLOAT:

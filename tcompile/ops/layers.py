@@ -9,7 +9,7 @@ from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
-from .arguments import cast
+from .arguments import cast, integer
 from .autocast import full_precision, lower_precision
 from .creation import arange
 from .indexing import checked_index, select_by
@@ -156,6 +156,6 @@ def _into_bags(
 
 @op
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    classes = int(tensor.max()) + 1 if num_classes == -1 else num_classes
+    classes = int(tensor.max()) + 1 if num_classes == -1 else integer(num_classes)
     labels = checked_index(tensor, classes, error=RuntimeError)
     return cast(labels.unsqueeze(-1) == arange(classes, device=tensor.device), dtypes.int64)

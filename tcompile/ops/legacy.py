@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
+from ..core.state import shared
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.dtypes import DType
-from ..ir.layout import CPU, Size
-from .convert import tensor
+from ..ir.layout import CPU, Device, Size
+from .convert import make_subclass, tensor
 from .creation import zeros
 
 __all__ = [
@@ -17,11 +21,24 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _constructed(args: tuple[Any, ...], dtype: DType, device: Any) -> Tensor:
-    """From data, or from sizes."""
-    if len(args) == 1 and not isinstance(args[0], int | Size):
-        return tensor(args[0], dtype, device=device)
-    return zeros(*(args or (0,)), dtype=dtype, device=device)
+def _constructed(
+    args: tuple[Any, ...], dtype: DType, device: Any, size: Sequence[int] | None = None
+) -> Tensor:
+    """From sizes, from data, or as another name for a tensor."""
+    if size is not None or len(args) != 1 or isinstance(args[0], int | np.integer | Size):
+        return zeros(*(args or (0,)), size=size, dtype=dtype, device=device)
+    if isinstance(args[0], Tensor):
+        return args[0].view_as(args[0]).to(device, dtype)
+    return tensor(args[0], dtype, device=device)
+
+
+def construct(
+    cls: type[Tensor], *args: Any, size: Sequence[int] | None = None, device: Any = None
+) -> Tensor:
+    """`Tensor(...)`, which has the default dtype unless it is given a tensor."""
+    dtype = args[0].dtype if len(args) == 1 and isinstance(args[0], Tensor) else shared.dtype
+    made = _constructed(args, dtype, device, size)
+    return made if cls is Tensor else make_subclass(cls, made)
 
 
 class _TensorType(type):
@@ -30,8 +47,10 @@ class _TensorType(type):
     dtype: DType
     by_dtype: ClassVar[dict[DType, _TensorType]] = {}
 
-    def __call__(cls, *args: Any) -> Tensor:
-        return _constructed(args, cls.dtype, CPU)
+    def __call__(cls, *args: Any, size: Sequence[int] | None = None, device: Any = None) -> Tensor:
+        if device is not None and Device(device) is not CPU:
+            raise RuntimeError(f"{cls.__name__} makes CPU tensors, not ones on {device}")
+        return _constructed(args, cls.dtype, CPU, size)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return (

@@ -7,7 +7,7 @@ import numpy as np
 from ..core.state import shared
 from ..core.tensor import Tensor
 from ..ir.dtypes import FLOAT, INTEGER, DType
-from .arguments import result_type
+from .arguments import checked_dtype, result_type
 
 __all__ = ["can_cast", "finfo", "iinfo", "is_complex", "result_type"]
 
@@ -24,7 +24,7 @@ def is_complex(input: Tensor) -> bool:
 
 class finfo:
     def __init__(self, type: DType | None = None) -> None:
-        dtype = type or shared.dtype
+        dtype = checked_dtype(type, shared.dtype)
         if dtype.kind != FLOAT:
             raise TypeError(f"finfo needs a floating-point dtype; use iinfo for {dtype}")
         exponent, fraction = _BITS[dtype.name]
@@ -38,6 +38,7 @@ class finfo:
 
 class iinfo:
     def __init__(self, type: DType) -> None:
+        type = checked_dtype(type, type)
         if type.kind != INTEGER:
             raise TypeError(f"iinfo needs an integer dtype, not {type}")
         limits = np.iinfo(type.numpy)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.layout import broadcast_shapes
 from .activation import logsigmoid
 from .arguments import cast
-from .convert import tensor
 from .creation import iota
 from .losses import Legacy, loss, reduced, reduction_of
+from .rearrange import triu_indices
 
 __all__ = [
     "cosine_embedding_loss",
@@ -52,7 +50,7 @@ def pairwise_distance(
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"pdist takes a matrix, not {list(input.shape)}")
-    first, second = (tensor(rows, device=input.device) for rows in np.triu_indices(len(input), 1))
+    first, second = triu_indices(len(input), len(input), 1, device=input.device)
     return (input[first] - input[second]).norm(p, 1)
 
 

@@ -63,16 +63,7 @@ def _arithmetic(function: Callable[..., Tensor], primitive: P.Primitive) -> Oper
 
 
 def _reflected(function: Callable[..., Tensor]) -> Operator:
-    def reflected(self: Tensor, other: Any) -> Any:
-        if isinstance(other, Tensor) or is_number(other):
-            return function(other, self)
-        return (
-            function(convert.tensor(other), self)
-            if isinstance(other, np.ndarray)
-            else NotImplemented
-        )
-
-    return reflected
+    return _method(lambda self, other: function(other, self))
 
 
 def _caster(dtype: dtypes.DType) -> Callable[[Any], Tensor]:
@@ -167,8 +158,8 @@ class TensorMethods(OperatorMethods):
     retains_grad = property(_api.retains_grad)
     data = property(history.get_data, history.set_data)
 
-    def __new__(cls, *args: Any) -> Any:
-        return convert.construct(cls, *args)  # type: ignore[arg-type]
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        return legacy.construct(cls, *args, **options)  # type: ignore[arg-type]
 
     def __pos__(self: Any) -> Tensor:
         return self
@@ -207,9 +198,7 @@ class TensorMethods(OperatorMethods):
     def layout(self) -> formats.layout:
         return formats.strided
 
-    @property
-    def is_sparse(self) -> builtins.bool:
-        return False
+    is_sparse = is_nested = is_quantized = is_mps = is_xpu = property(lambda self: False)
 
     @property
     def is_cpu(self: Any) -> builtins.bool:

@@ -14,14 +14,12 @@ from ..ir.dtypes import BOOL, FLOAT
 from ..ir.layout import broadcast_shapes
 from ..ir.primitives import Primitive
 from .arguments import (
-    Number,
     Operand,
     cast,
     checked_tensor,
     constant,
     fitting,
     floating,
-    kind_of,
     promoted,
     result_type,
 )
@@ -99,26 +97,37 @@ bitwise_xor = _bitwise("bitwise_xor", P.Xor)
 # Arithmetic
 
 
-def _scaled(input: Operand, other: Operand, alpha: Number) -> tuple[Any, Any]:
+def _scaled(
+    input: Operand, other: Operand, alpha: Operand, older: Tensor | None
+) -> tuple[Any, Any]:
+    """`older` is for PyTorch's first order of arguments, as in `p.add_(-lr, grad)`."""
+    if older is not None:
+        other, alpha = checked_tensor(older), other
     a, b = promoted(input, other)
     if type(alpha) is int and alpha == 1:
         return a, b
-    if kind_of(alpha) == FLOAT and result_type(a, b).kind != FLOAT:
+    if isinstance(alpha, Tensor) and alpha.ndim:
+        raise TypeError("alpha must be a number, or a tensor with no dimensions")
+    if result_type(alpha).kind == FLOAT and result_type(a, b).kind != FLOAT:
         raise RuntimeError("with integer operands, alpha must be an integer")
     return promoted(a, b * alpha)
 
 
 @op
-def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
-    return apply(P.Add, _scaled(input, other, alpha))
+def add(
+    input: Operand, other: Operand, _older: Tensor | None = None, *, alpha: Operand = 1
+) -> Tensor:
+    return apply(P.Add, _scaled(input, other, alpha, _older))
 
 
 @op
-def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+def sub(
+    input: Operand, other: Operand, _older: Tensor | None = None, *, alpha: Operand = 1
+) -> Tensor:
     for x in (input, other):
         if isinstance(x, Tensor):
             _not_bool(x, "subtraction")
-    return apply(P.Sub, _scaled(input, other, alpha))
+    return apply(P.Sub, _scaled(input, other, alpha, _older))
 
 
 @op
@@ -231,14 +240,18 @@ def rsqrt(input: Tensor) -> Tensor:
     return _rsqrt(floating(input))
 
 
-@op
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return input + value * tensor1 * tensor2
+def _adding(name: str, combine: Callable[[Any, Any], Any]) -> Callable[..., Tensor]:
+    def operator(
+        input: Tensor, tensor1: Any, tensor2: Any, _older: Any = None, *, value: Operand = 1
+    ) -> Tensor:
+        if _older is not None:  # as for `add`
+            value, tensor1, tensor2 = tensor1, tensor2, _older
+        return input + combine(value * tensor1, tensor2)
+
+    return _named(name, operator)
 
 
-@op
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return input + value * tensor1 / tensor2
+addcmul, addcdiv = _adding("addcmul", mul), _adding("addcdiv", div)
 
 
 @op

@@ -219,7 +219,8 @@ def randint(
     low, high = operator.index(low), operator.index(high)
     if not 0 < high - low <= 2**63:
         raise RuntimeError(f"randint needs low < high, at most 2^63 apart; got {low} and {high}")
-    if dtype is not None and dtype.kind == INTEGER:
+    dtype = checked_dtype(dtype, dtypes.int64)
+    if dtype.kind == INTEGER:
         low, high = fitting(low, dtype), fitting(high - 1, dtype) + 1
     key, shape, device = draw_key(generator), new_shape([size]), device_of(device)
     if high - low <= 2**32:
@@ -230,7 +231,7 @@ def randint(
             if high - low < 2**63
             else _bits(key, shape, device)
         )
-    return (drawn + low).to(dtype or dtypes.int64).requires_grad_(requires_grad)
+    return (drawn + low).to(dtype).requires_grad_(requires_grad)
 
 
 @op

@@ -6,13 +6,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import layout
 from ..ir import primitives as P
-from ..ir.dtypes import INTEGER, int64
+from ..ir.dtypes import INTEGER, DType, int64
 from ..ir.layout import Size
-from .arguments import Dims, Operand, checked_tensor, integer, integers, new_shape
+from .arguments import DeviceLike, Dims, Operand, checked_tensor, integer, integers, new_shape
+from .convert import tensor
 from .creation import arange, places_along
 from .shape import cat, movedim, stack, transpose
 
@@ -21,7 +24,8 @@ __all__ = [
     "broadcast_tensors", "broadcast_to", "cartesian_prod", "column_stack", "concatenate", "diag",
     "diag_embed", "diagflat", "diagonal", "diff", "dsplit", "dstack", "fliplr", "flipud", "hsplit",
     "hstack", "meshgrid", "moveaxis", "ravel", "repeat_interleave", "roll", "rot90", "row_stack",
-    "split_with_sizes", "swapaxes", "swapdims", "tensor_split", "tile", "vsplit", "vstack",
+    "split_with_sizes", "swapaxes", "swapdims", "tensor_split", "tile", "tril_indices",
+    "triu_indices", "vsplit", "vstack",
 ]  # fmt: skip
 
 concatenate, moveaxis, swapdims = cat, movedim, transpose
@@ -315,6 +319,20 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     return diag_embed(input.reshape(-1), offset)
+
+
+def _triangle(places: Any) -> Callable[..., Tensor]:
+    def indices(
+        row: int, col: int, offset: int = 0, *, dtype: DType = int64, device: DeviceLike = None
+    ) -> Tensor:
+        row, col = new_shape([row, col])
+        return tensor(np.stack(places(row, integer(offset), col)), dtype or int64, device=device)
+
+    indices.__name__ = indices.__qualname__ = places.__name__
+    return indices
+
+
+tril_indices, triu_indices = _triangle(np.tril_indices), _triangle(np.triu_indices)
 
 
 @op

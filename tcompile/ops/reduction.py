@@ -125,7 +125,11 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return _first_place(P.Min, input, dim, keepdim)
 
 
-def _extreme(primitive: Primitive, x: Tensor, dim: int | None, keepdim: bool) -> Any:
+def _extreme(primitive: Primitive, x: Tensor, other: Any, keepdim: bool, dim: int | None) -> Any:
+    """The second argument is another tensor to compare with, or else the dimension."""
+    if isinstance(other, Tensor):
+        return (maximum if primitive is P.Max else minimum)(x, other)
+    dim = other if dim is None else dim
     if dim is None:
         return _reduce(primitive, x, None, keepdim)
     places, dims = _first_place(primitive, x, dim, True), dims_of(x, dim)
@@ -135,19 +139,13 @@ def _extreme(primitive: Primitive, x: Tensor, dim: int | None, keepdim: bool) ->
 
 
 @op
-def max(
-    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
-) -> Any:
-    dim = dim if other is None else other
-    return maximum(input, dim) if isinstance(dim, Tensor) else _extreme(P.Max, input, dim, keepdim)
+def max(input: Tensor, other: Any = None, keepdim: bool = False, *, dim: int | None = None) -> Any:
+    return _extreme(P.Max, input, other, keepdim, dim)
 
 
 @op
-def min(
-    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
-) -> Any:
-    dim = dim if other is None else other
-    return minimum(input, dim) if isinstance(dim, Tensor) else _extreme(P.Min, input, dim, keepdim)
+def min(input: Tensor, other: Any = None, keepdim: bool = False, *, dim: int | None = None) -> Any:
+    return _extreme(P.Min, input, other, keepdim, dim)
 
 
 def _logical(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:

@@ -104,6 +104,8 @@ def scatter(
     source = value if src is None else src
     if source is None:
         raise TypeError("scatter needs src or value")
+    if isinstance(value, Tensor) and value.ndim == 0:
+        source = cast(value, input.dtype).expand(index.shape)
     if reduce is None:
         return scatter_with(input, dim, index, source, None)
     if reduce not in ("add", "multiply"):

@@ -230,7 +230,7 @@ def split_method(self: Tensor, split_size: int | Sequence[int], dim: int = 0) ->
 
 @op
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    if chunks <= 0:
+    if (chunks := integer(chunks)) <= 0:
         raise RuntimeError(f"chunk needs a positive number of chunks, not {chunks}")
     size = input.size(dim)
     return split(input, ceil_div(size, chunks) if size != 0 else [0] * chunks, dim)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..autograd._node import RemovableHandle
 from ..core.tensor import Tensor
+from ..nn._module import clear_grad
 
 Group = dict[str, Any]
 Hook = Callable[..., Any]
@@ -121,10 +122,7 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self._all_parameters():
-            grad = None if set_to_none else parameter.grad
-            if grad is not None:
-                grad = (grad.detach() if grad.requires_grad else grad).zero_()
-            parameter.grad = grad
+            clear_grad(parameter, set_to_none)
 
     # State
 

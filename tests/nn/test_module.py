@@ -101,6 +101,27 @@ def a_lazy_subclass(xp):
 
 
 @scenario
+def a_subclass_with_private_methods_of_its_own(xp):
+    names = ("_add_hook", "_find", "_load", "_named", "_overrides", "_register", "_take")
+    net = type("Net", (xp.nn.Module,), dict.fromkeys(names, lambda self: 0))()
+    net.inner = small(xp)
+    net.register_forward_hook(print)
+    net.load_state_dict(net.state_dict())
+    return [*net.parameters(), net.get_parameter("inner.0.bias")]
+
+
+@scenario
+def a_parameter_with_arguments_of_its_own(xp):
+    class Tagged(xp.nn.Parameter):
+        def __new__(cls, data, tag):
+            made = super().__new__(cls, data)
+            made.tag = tag
+            return made
+
+    return Tagged(xp.ones(2), tag="frozen").tag
+
+
+@scenario
 def hooks_after_an_error(xp):
     layer, seen = xp.nn.Linear(2, 2), []
     layer.register_forward_hook(lambda *args: seen.append("usual"))

@@ -15,7 +15,7 @@ row(
     real(N),
 )
 row("torch.full((2,), a.detach()[0])", real(N))
-row("torch.tril_indices(3, 4, -1), torch.triu_indices(3, 3)", breaks=True)
+row("torch.tril_indices(3, 4, -1), torch.triu_indices(3, 3)")
 row(
     "torch.LongTensor([1, 2]), torch.FloatTensor(2, 3).zero_(), a.type(torch.IntTensor), a.type()",
     real(N),
@@ -54,3 +54,20 @@ error("a.half().masked_fill(a > 0, -1e9)", real(2))
 error("a.int().fill_(nan)", real(2))
 error("torch.randint(300, (2,), dtype=torch.uint8)")
 row("torch.normal(a, 0.0), torch.bernoulli(a * 0 + 1)", real(N))
+
+# Early PyTorch's spellings
+row("torch.Tensor(a.size()).zero_()", real(N, 3))
+row("torch.Tensor(a) * 2, a.new(a) * 3, torch.FloatTensor(size=(2, 1)).zero_()", real(N))
+row("torch.Tensor([1, 2], device='cpu'), torch.Tensor(np.int64(2)).zero_()")
+row("V = torch.autograd.Variable; V(a), V(a, requires_grad=True) * 2, isinstance(a, V)", real(N))
+row("torch.add(a, -0.5, b), a.clone().sub_(2, b)", real(N), real(N))
+row("a.clone().addcmul_(0.1, b, c), a.clone().addcdiv_(-2, b, c.exp())", real(N), real(N), real(N))
+
+# NumPy's numbers, tensors and Python's types, where PyTorch takes them for numbers and dtypes
+row("a.chunk(np.int64(2)), a.chunk(torch.tensor(2))", real(6), breaks=True)
+row("a.add(a * a, alpha=a.detach().sum()), a.sub(a * a, alpha=torch.tensor(2))", real(N))
+row("F.one_hot(a, a.max() + 1), F.pad(a, (1, 0), value=a.max())", ints(4, N), breaks=True)
+row("a.max(dim=torch.tensor(1)), a.min(dim=torch.tensor(0))", real(N, 3), breaks=True)
+row("a.scatter(1, i, value=torch.tensor(2.0))", a=real(N, 3), i=ints(3, N, 1))
+row("a.clone().normal_(torch.tensor(3.0), torch.tensor(0.0))", real(N).fixed)
+row("torch.randint(1, (2,), dtype=bool), torch.finfo(float).eps, torch.iinfo(int).max")

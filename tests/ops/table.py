@@ -81,7 +81,7 @@ class Row:
         *statements, result = map(ast.unparse, ast.parse(self.code).body)
         body = "".join(f"    {line}\n" for line in (*statements, f"return {result}"))
         scope = {"torch": library, "nn": library.nn, "F": library.nn.functional}
-        scope |= {"inf": math.inf, "nan": math.nan}
+        scope |= {"np": np, "inf": math.inf, "nan": math.nan}
         exec(f"def case({', '.join(self.inputs)}):\n{body}", scope)
         return scope["case"]
 

@@ -83,3 +83,15 @@ def test_dtypes_under_autocast(code):
             return dtype_name(eval(code, {"torch": library, "x": x, "h": x.bfloat16()}))
 
     assert dtype(tcompile) == dtype(torch)
+
+
+def test_data_may_move_along_its_own_memory_under_compile():
+    ring = tcompile.arange(4.0)
+    window = ring[:2]
+
+    @tcompile.compile(backend="numpy")
+    def advance():
+        window.data = ring[2:]
+        return window * 1
+
+    assert advance().tolist() == window.tolist() == [2, 3]

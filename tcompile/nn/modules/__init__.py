@@ -1,7 +1,6 @@
 """The paths under `torch.nn.modules` by which scripts import layers and their base classes."""
 
 import sys
-from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -34,7 +33,7 @@ _BASES = (
 
 
 def _ntuple(count: int) -> Any:
-    return lambda value: repeated(tuple(value) if isinstance(value, Iterable) else value, count)
+    return lambda value: repeated(value, count)
 
 
 def _publish(name: str, members: dict[str, Any]) -> None:
