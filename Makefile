@@ -24,7 +24,7 @@ test-oldest-triton: .venv/triton-3.6
 # On a machine with an NVIDIA GPU. It needs no network, and leaves its results in $(OUT).
 OUT ?= gpu-results
 gpu-check:
-	PYTHON=$(PYTHON) OUT=$(OUT) sh benchmarks/gpu-check.sh
+	$(PYTHON) -m benchmarks.gpu_check --out "$(OUT)"
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check

@@ -74,6 +74,8 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
     eager_error = checked_step(contest.entrant("eager"))[1] or 0
     tolerance = max(3e-2 if is_half else 1e-4, 2 * eager_error)
 
+    torch.cuda.empty_cache()  # the reference's memory, which tcompile's allocator cannot take
+
     def note_plan(event: events.Event) -> None:
         if who == "tcompile" and "region" in event.facts:
             plans.append(event.facts["region"].plan)

@@ -1,8 +1,11 @@
 """Fixtures that give `device="cuda"` a GPU: the machine's own if it has one, and else a simulated one."""
 
+import hashlib
 import os
+import signal
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -37,10 +40,41 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
 
 
+# `make gpu-check` runs several processes, and may stop them at any time. They share the tests out
+# through a folder, in which a test's file has its name, and then the outcome of each phase.
+_TAKEN = os.environ.pop("TESTS_TAKEN", None)
+
+
+def _record_of(nodeid):
+    return Path(_TAKEN, hashlib.sha256(nodeid.encode()).hexdigest())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    if not _TAKEN:
+        return None
+    for item in session.items:
+        try:
+            with _record_of(item.nodeid).open("x") as record:
+                print(item.nodeid, file=record)
+        except FileExistsError:
+            continue
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        try:
+            for gpu in cuda_device.opened.values():
+                gpu.synchronize()
+        except cuda_driver.CudaError as error:  # every later call would fail, so start afresh
+            print(f"\n{item.nodeid} left the GPU unusable: {error}", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+    return True
+
+
 def pytest_runtest_logreport(report):
-    """`make gpu-check` may stop pytest before its summary, so there a failure is shown at once."""
-    if report.failed and os.environ.get("TESTS_NEED_GPU"):
-        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
+    if _TAKEN:
+        with _record_of(report.nodeid).open("a") as record:
+            print(report.outcome, file=record)
+        if report.failed:
+            print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
 
 
 @contextmanager

@@ -32,6 +32,35 @@ def test_copies_keep_values_dtypes_and_strides():
     assert tc.zeros(2).copy_(tc.tensor([1.0, 2.0]).cuda()).tolist() == [1, 2]
 
 
+def test_streams_events_and_the_allocator():
+    """In brief, so that a real driver sees these calls too: test_cuda_module.py simulates its own."""
+    side, (start, end) = tc.cuda.Stream(priority=-1), (tc.cuda.Event(True) for _ in range(2))
+    x = tc.arange(4.0).cuda()
+    start.record()
+    side.wait_event(start)
+    with side:
+        y = x + x
+        end.record()
+    del x
+    tc.cuda.current_stream().wait_stream(side)
+    assert (y + y).tolist() == [0, 4, 8, 12] and side.query() and start.elapsed_time(end) > 0
+    free, total = tc.cuda.mem_get_info()
+    assert 0 < free <= total == tc.cuda.get_device_properties().total_memory
+    with pytest.raises(tc.cuda.OutOfMemoryError, match=f"free of {total:,}"):
+        tc.zeros(2 * total, dtype=tc.uint8, device="cuda")
+    assert y.tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize("mode", sampled(["reduce-overhead", "max-autotune"], every=2))
+def test_a_mode_overwrites_no_result(mode):
+    def function(x):
+        return ((x @ x).tanh() @ x).float()
+
+    compiled = tc.compile(function, mode=mode)
+    inputs = [normal(tc, 16, 16, seed=seed, dtype="float16") for seed in range(4)]
+    assert_same([compiled(x.cuda()) for x in inputs], [function(x) for x in inputs], 1e-2)
+
+
 def test_gradients_go_back_through_copies():
     x, scale = normal(tc, 5, grad=True), tc.tensor(3.0, requires_grad=True)
     there = x.cuda()
