@@ -34,7 +34,7 @@ class Kernels:
         self._target, self._taken = target, set(reserved)
         self.imports = dict.fromkeys(["import torch", "import triton"])
         self.definitions: list[str] = []
-        self._names: dict[str, str] = {}  # by a definition's text
+        self._names: dict[str, str] = {}  # by a definition's code
         self.count = 0
 
     def add(self, launch: Launch) -> tuple[str, Any]:
@@ -60,15 +60,16 @@ class Kernels:
         return renamed[code.name], code
 
     def _define(self, text: str, own: str, is_kernel: bool) -> str:
-        if text not in self._names:
+        code = triton_toolchain.without_comments(text)
+        if code not in self._names:
             name = f"{own}_{self.count}" if is_kernel else own
             while name in self._taken:
                 name += "_"
             self.count += is_kernel
             self._taken.add(name)
-            self._names[text] = name
+            self._names[code] = name
             self.definitions.append(text.replace(f"def {own}(", f"def {name}(", 1))
-        return self._names[text]
+        return self._names[code]
 
 
 def _plan_lines(half: Half, inputs: Sequence[str], kernels: Kernels, spell: Spell) -> Iterator[str]:

@@ -179,7 +179,10 @@ def reduce_nothing(build: Rewriter, node: Node) -> Node | None:
 @prepare.rule(P.Sum)
 def sum_of_scatter(build: Rewriter, node: Node) -> Node | None:
     """Values that were added to zeros along a dimension have the same sum along it."""
-    scatter = build.replaced.get(node.inputs[0], node.inputs[0])
+    (x,), casts = node.inputs, list[Node]()
+    while x.op is P.Cast and x.dtype.kind == x.inputs[0].dtype.kind == FLOAT:
+        x, casts = x.inputs[0], [x, *casts]
+    scatter = build.replaced.get(x, x)
     if (
         scatter.op is not P.Scatter
         or scatter.params[1] is not P.Sum
@@ -190,9 +193,13 @@ def sum_of_scatter(build: Rewriter, node: Node) -> Node | None:
     aligned = all(
         axis == dim or (axis is None and dim in node.params[0]) for dim, axis in enumerate(axes)
     )
-    return (
-        build(P.Sum, [values], *node.params) if aligned and len(values.shape) == len(axes) else None
-    )
+    if not aligned or len(values.shape) != len(axes):
+        return None
+    if casts and not all(same(values.shape[dim], 1) for dim in node.params[0]):
+        return None  # values that meet are rounded together
+    for cast in casts:
+        values = build(P.Cast, [values], cast.dtype)
+    return build(P.Sum, [values], *node.params)
 
 
 @prepare.rule(Kind.REDUCE)

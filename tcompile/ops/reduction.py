@@ -205,7 +205,9 @@ def softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
 @with_derivative(softmax_backward)
 def _softmax(x: Tensor, dim: int) -> Tensor:
     weights = _shifted(widened(x, "softmax"), dim).exp()
-    return cast(weights / sum(weights, dim, keepdim=True), x.dtype)
+    total = sum(weights, dim, keepdim=True)
+    # A half type rounds away the difference, and a GPU divides in ten instructions.
+    return cast(weights * (1 / total) if x.dtype.is_half else weights / total, x.dtype)
 
 
 @op

@@ -123,6 +123,13 @@ def written_out(xp, q, k, v):
 
 
 @spelling()
+def times_a_reciprocal(xp, q, k, v):
+    scores = scaled(q, k).masked_fill(distance(xp, q, k) < 0, -math.inf)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return weights.sum(-1, keepdim=True).reciprocal() * weights @ v
+
+
+@spelling()
 def divided_afterwards(xp, q, k, v):
     weights = scaled(q, k).exp()
     return weights @ v / weights.sum(-1)[..., None]

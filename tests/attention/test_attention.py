@@ -106,6 +106,14 @@ def test_a_mask_that_layers_share_is_not_stored(target):
     assert graph["peak_bytes"] < 4096 * 4096 / 2
 
 
+@pytest.mark.parametrize("name, dtype", [("causal", "bfloat16"), ("times_a_reciprocal", "float32")])
+def test_a_forward_on_a_gpu_sweeps_the_keys_once(name, dtype):
+    args = inputs(tc, shapes_of(name, 1, 1, 16, 32), dtype)
+    (graph,) = tc.explain(partial(SPELLINGS[name][0], tc), *args).to_dict()["graphs"]
+    (source,) = (x["source"] for x in graph["forward"] if x["name"] == "attention")
+    assert source.count("for start in") == 1
+
+
 def test_memory_grows_linearly():
     short, long = (
         report(partial(causal, tc), [(1, 2, length, 64)] * 3)["graphs"][0]["peak_bytes"]

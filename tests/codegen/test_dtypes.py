@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, counted, sampled
+from support import assert_same, counted, normal, sampled
 
 import tcompile
 from tcompile.ir.dtypes import ALL
@@ -96,3 +96,21 @@ def test_transposes_by_tiles(name):
         for s in [(2, 131, 70), (70, 131)]
     )
     assert_same(tcompile.compile(fn, backend="c")(x, y), fn(x, y))
+
+
+@pytest.mark.parametrize("picks", [1, 3])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_label_gradient_needs_no_sum_over_the_classes(dtype, picks):
+    """Unless several picks may meet, and be rounded together."""
+
+    def loss(x, labels):
+        return x.log_softmax(1).gather(1, labels).sum()
+
+    x = normal(tcompile, 5, 70).to(getattr(tcompile, dtype)).requires_grad_()
+    labels = tcompile.arange(5 * picks).view(5, picks) // 2
+    got, expected = (
+        tcompile.autograd.grad(f(x, labels), x) for f in (tcompile.compile(loss), loss)
+    )
+    assert_same(got, expected)
+    (graph,) = tcompile.explain(loss, x, labels, target="cpu").to_dict()["graphs"]
+    assert picks > 1 or not [k for k in graph["backward"] if k["name"].startswith("rows")]

@@ -328,8 +328,8 @@ class _Launch:
         """Dividing by a row's total can wait until after the matmul, which saves a pass."""
         if term not in self.own:
             return None
-        if term.op is P.Div and term.inputs[0].op is P.Exp and term.inputs[1] in self.own:
-            weights, total = term.inputs
+        weights, total = _quotient(term) or (term, None)
+        if weights.op is P.Exp and total is not None and total in self.own:
             is_bounded = weights.inputs[0].op is P.Sub and weights.inputs[0].inputs[1] in self.own
             of_rows = same(total.shape[-1], 1) and not term.dtype.is_half
             return (weights, total) if is_bounded and of_rows else None
@@ -379,6 +379,14 @@ class _Launch:
         if result.dtype is not node.dtype:
             result = build(P.Cast, [result], node.dtype)
         return axes.restored(build, result, order, layout, node.shape)
+
+
+def _quotient(node: Node) -> tuple[Node, ...] | None:
+    """`a` and `b`, for `a / b` or `a * (1 / b)`."""
+    for a, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
+        if factor.op is P.Div and (one := factor.inputs[0]).op is P.Full and same(one.params[2], 1):
+            return a, factor.inputs[1]
+    return node.inputs if node.op is P.Div else None
 
 
 class _Split(Exception):

@@ -93,6 +93,9 @@ class _Printer(TilePrinter):
         super().__init__(tiled, size, long, *((swept, held) if down else (held, swept)))
         self.down, self.held, self.swept = down, held, swept
         self.kernel.rows[-1].name = "row"
+        # Tensor cores leave the scalar work as the bottleneck, and their weights are rounded.
+        in_half = {each.store.buffer.dtype.is_half for each in tiled.contractions} == {True}
+        self.values.quick_exp = in_half and bool(tiled.products) and not tiled.same_bits
         rows, columns = ("row", tiled.height), ("column", tiled.column.extent)
         (self.outer, self.outer_count), (self.inner, self.inner_count) = (
             (columns, rows) if down else (rows, columns)

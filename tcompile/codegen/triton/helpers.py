@@ -37,8 +37,9 @@ def product(x, axis: tl.constexpr):
 
 def add_exp(peak, total, x):
     """A step of an online softmax: `total` is the sum of exp(x - peak) so far."""
-    ratio = tl.where(x == peak, 1.0, libdevice.exp(tl.abs(x - peak) * -1.0))
-    return larger(peak, x), tl.where(x > peak, total * ratio + 1.0, total + ratio)
+    # The quick exp errs only in terms that are small beside the peak's own 1.
+    ratio = tl.where(x == peak, 1.0, tl.exp2(tl.abs(x - peak) * -1.4426950408889634))
+    return larger(peak, x), tl.where(x > peak, tl.fma(total, ratio, 1.0), total + ratio)
 
 def nonzero(divisor):
     return tl.where(divisor == 0, divisor + 1, divisor)

@@ -29,9 +29,9 @@ def generate(kernel: Kernel) -> Launch:
         if tile.wide not in bodies:
             printer = _Printer(kernel, tile, scalars, long)
             bodies[tile.wide] = printer.program()
-    name, pointers = kernel.name(), {n: b.dtype for b, n in buffer_names(kernel).items()}
+    name, buffers = kernel.name(), buffer_names(kernel)
     first, *rest = (
-        scalar.function(name, pointers, scalars, long, bodies[tile.wide], warps=tile.warps)
+        scalar.function(name, buffers, scalars, long, bodies[tile.wide], warps=tile.warps)
         for tile in choices
     )
     code = replace(first, alternatives=tuple(rest))

@@ -14,6 +14,7 @@ import numpy as np
 
 from ...ir import primitives as P
 from ...ir.dtypes import BOOL, FLOAT, DType, bool_, converted, float32, uint8
+from ...ir.graph import Node
 from ...ir.primitives import Primitive
 from ...ir.sym import Symbolic, hint
 from ...runtime.triton_toolchain import TritonFunction, without_comments
@@ -179,12 +180,16 @@ def reduce(op: Primitive, dtype: DType, x: str, axis: int) -> str:
     return fit(f"{name}({x}, {axis})", dtype)
 
 
+def _described(buffer: Node) -> str:
+    return f"{buffer.dtype.short}{list(buffer.shape)}"
+
+
 def function(
-    name: str, pointers: dict[str, DType], scalars: Scalars, wide: bool, body: str, **options: int
+    name: str, buffers: dict[Node, str], scalars: Scalars, wide: bool, body: str, **options: int
 ) -> TritonFunction:
     """It is promised what holds in the call being compiled. A launch corrects the promises."""
-    signature = [(n, pointer_type(dtype)) for n, dtype in pointers.items()]
-    aligned = list(pointers)
+    signature = [(n, pointer_type(buffer.dtype)) for buffer, n in buffers.items()]
+    aligned = list(buffers.values())
     if "(errors, " in without_comments(body):
         signature.append(("errors", "*i32"))
     for number, value in enumerate(scalars.values):
@@ -194,5 +199,6 @@ def function(
         )
         if not real and hint(value) % 16 == 0:
             aligned.append(f"n{number}")
-    source = module(f"def {name}({', '.join(n for n, _ in signature)}):\n{body}")
+    legend = "".join(f"    # {n}: {_described(buffer)}\n" for buffer, n in buffers.items())
+    source = module(f"def {name}({', '.join(n for n, _ in signature)}):\n{legend}{body}")
     return TritonFunction(name, source, tuple(signature), tuple(aligned), **options)  # type: ignore[arg-type]

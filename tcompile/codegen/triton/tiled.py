@@ -96,9 +96,9 @@ def launch(
     tiled: Tiled, size: Scalars, long: bool, programs: Any, choices: list[tuple[str, int, int]]
 ) -> Launch:
     """`choices` are bodies, with their warps and stages, that need ever less room."""
-    pointers = {name: buffer.dtype for buffer, name in buffer_names(tiled).items()}
+    buffers = buffer_names(tiled)
     first, *rest = (
-        scalar.function(tiled.name, pointers, size, long, body, warps=warps, stages=stages)
+        scalar.function(tiled.name, buffers, size, long, body, warps=warps, stages=stages)
         for body, warps, stages in dict.fromkeys(choices)
     )
     code = replace(first, alternatives=tuple(rest))

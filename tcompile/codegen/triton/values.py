@@ -54,6 +54,7 @@ class Values:
     ) -> None:
         self.kernel, self.buffers, self.scalars, self.masks = kernel, buffers, scalars, masks
         self.out, self._block_axes = Writer(braces=False), block_axes
+        self.quick_exp = False  # whether exp may err by about its argument's last bit
         self._uses = Counter[Any](arg for expr in kernel.exprs for arg in expr.args)
         self._uses.update(expr for store in kernel.stores for expr in store.needs())
         self._uses.update(index for _, index in kernel.accesses())
@@ -165,6 +166,8 @@ class Values:
             known = divisor.op is P.Full and scalar.literal(divisor.params[0], divisor.dtype)
             if not known or known == "0":
                 self._report(f"{args[1]} == 0", divisor.axes, BAD_DIVISOR)
+        if expr.op is P.Exp and self.quick_exp:
+            return scalar.fit(f"tl.exp({args[0]})", expr.dtype)
         exact = expr.op in scalar.EXACT and all(a.dtype is expr.dtype for a in expr.args[-2:])
         dtype = expr.dtype.wide if exact else expr.dtype
         return scalar.apply(expr.op, dtype, args, expr.args[-1].dtype)
