@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from gpus import has_real_gpu
 from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
@@ -117,6 +118,22 @@ def test_a_long_reduction_is_shared_out(shape):
         total = there.sum(dim)
     assert rise["triton"] > 1
     assert_same((total, there.amax()), (x.sum(dim), x.amax()), 1e-4)
+
+
+too_large = pytest.mark.skipif(not has_real_gpu(), reason="the simulated GPU is too small")
+
+
+@pytest.mark.parametrize("rows", [3, pytest.param(2**21 + 3, marks=too_large)])
+def test_the_last_row_is_reached_even_beyond_32_bits(rows):
+    def function(x):
+        y = x + 1
+        return y, y.amax(1)
+
+    x = tc.zeros(rows, 1024, dtype=tc.uint8, device="cuda")
+    x[-1, -1] = 7
+    for each in (function, tc.compile(function)):
+        y, largest = each(x)
+        assert y[-1, -2:].tolist() == largest.tolist()[-2:] == [1, 8]
 
 
 def test_writes_whose_source_overlaps_read_the_old_values():
