@@ -19,14 +19,16 @@ import sys
 import threading
 import types
 import typing
+import warnings
 import weakref
 from typing import Any
 
 import numpy as np
 
+from ..autograd.function import Function
 from ..core.state import PACKAGE, shared, state
 from ..ir.dtypes import DType
-from ..ir.layout import Device
+from ..ir.layout import Device, Size
 
 # These rooms read no state but the modes, and tell the tape of their effects. `nn` and `optim` are
 # observed like anyone's code.
@@ -39,15 +41,20 @@ _STABLE = (
     os.path.dirname(re.__file__) + os.sep,
     "<frozen abc>",
 )
+_MACHINERY = PACKAGE + "runtime" + os.sep, "<frozen importlib"
+_WARNINGS = warnings.catch_warnings.__enter__.__code__.co_filename
 _UNOBSERVED = (
     *_TRUSTED,
     *_STABLE,
-    PACKAGE + "runtime" + os.sep,
+    *_MACHINERY,
     os.path.dirname(np.__file__) + os.sep,
     weakref.__file__,
     weakref.WeakSet.add.__code__.co_filename,
-    "<frozen importlib",
 )
+# `typing_extensions` puts functions of its own into `typing`.
+_OUR_LIBRARIES = sys.stdlib_module_names | {"tcompile", "ml_dtypes", "typing_extensions"}
+# Their objects are how threads talk, so they change unseen, and no change may be undone.
+_CONCURRENT = ("threading", "queue", "multiprocessing", "concurrent", "asyncio")
 
 # Using one of these attributes can read any other, whatever names the code mentions.
 WIDENING = frozenset(
@@ -135,6 +142,31 @@ def is_unobserved(code: types.CodeType) -> bool:
     return code.co_filename.startswith(_UNOBSERVED)
 
 
+def is_machinery(code: types.CodeType) -> bool:
+    """Whether what it calls, such as an import hook or a notebook's printer, is not the user's."""
+    return code.co_filename.startswith((*_MACHINERY, _WARNINGS))
+
+
+def is_our_library(frame: types.FrameType) -> bool:
+    """Whether trusted code may be running this for its own ends."""
+    module = frame.f_globals.get("__name__")
+    if not isinstance(module, str):  # as when a symbolic size is evaluated
+        return frame.f_code.co_filename.startswith("<")
+    return module.partition(".")[0] in _OUR_LIBRARIES or module.startswith("namedtuple_")
+
+
+def called_unobserved(cls: type) -> tuple[str, ...]:
+    """The methods of a user's class that unobserved code calls by name."""
+    if issubclass(cls, Function):
+        return "forward", "setup_context"
+    return ("_missing_",) if issubclass(cls, enum.Enum) else ()
+
+
+def runs_code(member: Any) -> bool:
+    """Whether a class's member is a method, or a descriptor that may stand for one."""
+    return callable(member) or (hasattr(type(member), "__get__") and not is_pure(member))
+
+
 def passes_names_on(code: types.CodeType) -> bool:
     """Whether it is Module's handling of attributes, which reads only the one that its caller named."""
     names = ("__getattr__", "__setattr__", "__delattr__", "_register")
@@ -165,6 +197,28 @@ def is_pure(value: Any) -> bool:
     return kind.__module__.startswith(("builtins", "numpy")) and _is_pure_numpy(value)
 
 
+def held_by(pure: Any) -> tuple[Any, ...]:
+    """The objects that a pure one acts through. They may change, though it does not."""
+    if type(pure) is operator.itemgetter:
+        return tuple(item for item in pure.__reduce__()[1] if not is_plain(item))
+    origin = typing.get_origin(pure)  # `Box[int]` passes calls and attributes on to `Box`
+    return (origin,) if isinstance(origin, type) and not is_pure(origin) else ()
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a value that no one can change, or tell from a copy."""
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if type(value) in (tuple, Size):
+            waiting += value
+        elif type(value) is slice:
+            waiting += value.start, value.stop, value.step
+        elif not isinstance(value, (*SINGLETONS, *VALUES, enum.Enum)):
+            return False
+    return True
+
+
 def _is_pure_numpy(value: Any) -> bool:
     """NumPy's own functions can only touch the arrays that they are given."""
     name = getattr(value, "__name__", None)
@@ -193,9 +247,9 @@ def is_harmless_class(cls: type) -> bool:
 
 def is_transparent(cls: type) -> bool:
     """Whether all of an instance's state is in attributes and items that a snapshot can see."""
-    return all(
-        base in _OPEN_BASES or base is typing.Generic or not _is_native(base)
-        for base in cls.__mro__
+    own = [base for base in cls.__mro__ if base not in (*_OPEN_BASES, typing.Generic)]
+    return not any(
+        _is_native(base) or base.__module__.partition(".")[0] in _CONCURRENT for base in own
     )
 
 

@@ -19,7 +19,7 @@ from ..runtime.counters import counts, log
 from .differentiate import Condition, differentiate
 from .effects import Blank, unobserved
 from .errors import Obstacle, Unguardable, refusal
-from .functions import TracedBackward, attach_function
+from .functions import FunctionCall, attach_function
 from .observer import Observer
 from .programs import Programs
 from .tape import Tape, put_back
@@ -34,7 +34,7 @@ class Segment(NamedTuple):
     inputs: list[Tensor]
     outputs: list[Tensor]
     blanks: list[Blank]
-    functions: list[TracedBackward]
+    functions: list[FunctionCall]
 
 
 class Capture(Tape):
@@ -46,16 +46,16 @@ class Capture(Tape):
         self.obstacle: Obstacle | None = None  # the first reason why the Python cannot be skipped
         self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
-        self.functions: list[TracedBackward] = []
+        self.functions: list[FunctionCall] = []
         self.conditions: list[Condition] = []  # on the inputs' histories, for a recorded backward
         self.reads_grads = False
         self.ran_eagerly = False
         self.is_given_up = False  # then what is recorded still has to run, but is not compiled
 
-    def observer(self, function: Any, args: Any, kwargs: Any) -> Observer:
+    def observer(self, function: Any, args: Any, kwargs: Any, goes_on: bool = False) -> Observer:
         """To watch this run with. It stops at NumPy code that could reach a tensor's memory."""
         self.notes_origins, self.fears_numpy = True, False
-        observer = Observer(self.cannot_be_skipped)
+        observer = Observer(self.cannot_be_skipped, goes_on=goes_on)
         observer.snapshot.origin = user_line()
         try:
             observer.snapshot.add_roots(function=function, args=args, kwargs=kwargs)
@@ -154,7 +154,7 @@ class Capture(Tape):
         recording: Recording,
         inputs: list[Tensor],
         outputs: list[Tensor],
-        functions: list[TracedBackward],
+        functions: list[FunctionCall],
         snapshots: dict[int, Held],
     ) -> tuple[Any, Any, Any]:
         on_meta = any(tensor.device is META for tensor in inputs + outputs)

@@ -7,6 +7,7 @@ it does anything that a graph could not do again, and undoes what it changed.
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,7 @@ from ..ir.layout import Meta, make_meta
 from .config import config
 from .effects import unobserved
 from .errors import Obstacle, Unguardable
+from .guard import Guard
 from .observer import Observer
 from .tape import Tape
 
@@ -41,7 +43,21 @@ class Unsound(BaseException):
         super().__init__(f"{reason} ({file}:{line})" if file else reason)
 
 
-class _StrictTape(Tape):
+class StrictTape(Tape):
+    """Records a backward, and refuses what a graph could not do again."""
+
+    def placeholder(self, meta: Meta) -> Tensor:
+        """A new input."""
+        tensor = make_tensor(meta, Storage(None))
+        self.slot(tensor)
+        return tensor
+
+    def trace(self, results: Sequence[Any], guard: Guard) -> Trace:
+        if self.written:
+            raise Unsound("it changes a gradient or a saved tensor in place")
+        structure, numbers, _ = self.recording([self.slot(x) for x in results if x is not None])
+        return Trace(structure, list(numbers), tuple([x is not None for x in results]), guard)
+
     def interrupt(self, reason: str) -> None:
         raise Unsound(reason, *user_line())
 
@@ -63,30 +79,43 @@ class _StrictTape(Tape):
         raise Unsound("it differentiates another Function")
 
 
-class _Trace(NamedTuple):
+class Trace(NamedTuple):
     """A backward as a recording. Its inputs are the saved tensors, those on ctx, and the gradients."""
 
     structure: Structure
     numbers: list[Any]
     returned: tuple[bool, ...]  # for each of its results, whether that is a tensor
-    guard: Callable[..., Any]
+    guard: Guard
+
+
+class FunctionCall:
+    """One call of a Function: the user's own objects, which a recording must not keep alive."""
+
+    def __init__(
+        self, cls: type[Function], values: dict[str, Any], traces: dict[Arrived, Trace]
+    ) -> None:
+        """`values` are the attributes of ctx that are no tensors."""
+        self.cls, self.values, self._traces, self._settings = cls, values, traces, _settings()
+
+    def still_holds(self) -> bool:
+        """Whether the outside state that the backward read is as it was."""
+        backward = backward_of(self.cls)
+        return self._settings == _settings() and all(
+            type(trace.guard(backward, self.values)) is tuple for trace in self._traces.values()
+        )
 
 
 class TracedBackward(Opaque):
-    """One call's backward. Those with equal recordings are equal, and so share a program."""
+    """What a tape holds of that call. Those with equal recordings are equal, and share a program."""
 
     def __init__(
-        self,
-        cls: type[Function],
-        ctx: FunctionCtx,
-        values: dict[str, Any],
-        names: list[str],
-        traces: dict[Arrived, _Trace],
+        self, call: FunctionCall, ctx: FunctionCtx, names: list[str], traces: dict[Arrived, Trace]
     ) -> None:
-        self.cls, self.values, self.names, self.traces = cls, values, names, traces
+        """`names` are those of the tensors on ctx."""
+        self.call, self.function = weakref.ref(call), call.cls.__name__
+        self.names, self.traces = names, traces
         self.needs_input_grad, self.materialize = ctx.needs_input_grad, ctx._materialize
-        self.once = getattr(backward_of(cls), "_once_differentiable", False)
-        self._settings = _settings()
+        self.once = getattr(backward_of(call.cls), "_once_differentiable", False)
         recorded = [(arrived, t.structure, t.returned) for arrived, t in traces.items()]
         self._key = *recorded, self.materialize, self.once
         self._hash = hash(self._key)
@@ -96,13 +125,6 @@ class TracedBackward(Opaque):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TracedBackward) and self._key == other._key
-
-    def still_holds(self) -> bool:
-        """Whether the outside state that the backward read is as it was."""
-        backward = backward_of(self.cls)
-        return self._settings == _settings() and all(
-            type(trace.guard(backward, self.values)) is tuple for trace in self.traces.values()
-        )
 
     def on_fakes(self, numbers: list[list[Any]], ctx: FunctionCtx, *grads: Any) -> tuple[Any, ...]:
         arrived = tuple([g is not None for g in grads])
@@ -135,15 +157,17 @@ def _attach(
     ctx = FunctionCtx(traced.needs_input_grad)
     ctx._materialize, ctx._to_save = traced.materialize, tuple(saved)
     ctx._constant, ctx._dirty = tuple(constant), tuple(dirty)
-    vars(ctx).update(traced.values, **dict(zip(traced.names, on_ctx)))
-    if state.tracer is None:
-        return attach(traced.cls.__name__, backward_of(traced.cls), ctx, args, outputs)
+    vars(ctx).update(zip(traced.names, on_ctx))
+    # The call may be gone when its forward is run again, to find an error's details.
+    if state.tracer is None and (call := traced.call()) is not None:
+        vars(ctx).update(call.values)
+        return attach(traced.function, backward_of(call.cls), ctx, args, outputs)
 
     def backward(*given: Any) -> tuple[Any, ...]:
         return traced.on_fakes(numbers, *given)
 
     backward._once_differentiable = traced.once  # type: ignore[attr-defined]
-    results = attach(traced.cls.__name__, backward, ctx, args, outputs)
+    results = attach(traced.function, backward, ctx, args, outputs)
     node = None if ctx._node is None else ctx._node()
     if node is not None:  # tensors on ctx are saved too, so that the partitioner knows of them
         numbered = zip(on_ctx, map(node.outputs_on_ctx.get, traced.names))
@@ -158,7 +182,7 @@ def attach_function(
     ctx: FunctionCtx,
     args: Sequence[Any],
     outputs: Sequence[Any],
-    find_traces: Callable[..., dict[Arrived, _Trace]] | None = None,
+    find_traces: Callable[..., dict[Arrived, Trace]] | None = None,
 ) -> tuple[Any, ...] | None:
     """The outputs with their history, or None after a graph break."""
     on_ctx = {name: value for name, value in vars(ctx).items() if isinstance(value, Tensor)}
@@ -172,10 +196,10 @@ def attach_function(
     def only_tensors(items: Sequence[Any]) -> list[Any]:
         return [item if isinstance(item, Tensor) else None for item in items]
 
-    traced = TracedBackward(cls, ctx, values, list(on_ctx), traces)
-    tape.functions.append(traced)
+    call = FunctionCall(cls, values, traces)
+    tape.functions.append(call)
     results = _attach(
-        traced,
+        TracedBackward(call, ctx, list(on_ctx), traces),
         [trace.numbers for trace in traces.values()],
         only_tensors(args),
         only_tensors(outputs),
@@ -194,7 +218,7 @@ def attach_function(
     return tuple([output if result is None else result for result, output in zip(results, outputs)])
 
 
-_traces: dict[Any, list[_Trace]] = {}
+_traces: dict[Any, list[Trace]] = {}
 
 
 def _find_traces(
@@ -203,7 +227,7 @@ def _find_traces(
     values: dict[str, Any],
     on_ctx: dict[str, Tensor],
     outputs: Sequence[Any],
-) -> dict[Arrived, _Trace]:
+) -> dict[Arrived, Trace]:
     if not config.capture_autograd_function:
         raise Unsound("config.capture_autograd_function is off")
     if cls.vjp is not Function.vjp or hasattr(cls, "jvp"):
@@ -212,7 +236,7 @@ def _find_traces(
     named = tuple([(name, x._meta) for name, x in on_ctx.items()])
     backward = backward_of(cls)
 
-    def trace(arrived: Arrived) -> _Trace:
+    def trace(arrived: Arrived) -> Trace:
         metas = [x._meta if here else None for x, here in zip(outputs, arrived)]
         grads = tuple([m and make_meta(m.shape, None, m.dtype, m.device) for m in metas])
         return _find_trace(backward, ctx.needs_input_grad, values, saved, named, grads)
@@ -234,7 +258,7 @@ def _gets_gradient(output: Any, ctx: FunctionCtx) -> bool:
     return floating and not any(output is x for x in ctx._constant)
 
 
-def _find_trace(backward: Any, needs: Any, values: dict[str, Any], *metas: Any) -> _Trace:
+def _find_trace(backward: Any, needs: Any, values: dict[str, Any], *metas: Any) -> Trace:
     inner = getattr(backward, "__wrapped__", backward)
     key = getattr(inner, "__code__", None), needs, *metas, _settings(), modes()[3:]
     for trace in _traces.get(key, ()):
@@ -255,14 +279,11 @@ def _trace(
     saved: Sequence[Meta | None],
     named: Sequence[tuple[str, Meta]],
     grads: Sequence[Meta | None],
-) -> _Trace:
-    tape, ctx = _StrictTape(), FunctionCtx(needs_input_grad)
+) -> Trace:
+    tape, ctx = StrictTape(), FunctionCtx(needs_input_grad)
 
     def placeholder(meta: Meta | None) -> Tensor | None:
-        tensor = None if meta is None else make_tensor(meta, Storage(None))
-        if tensor is not None:
-            tape.slot(tensor)
-        return tensor
+        return None if meta is None else tape.placeholder(meta)
 
     def stop(obstacle: Obstacle) -> None:
         raise Unsound(obstacle.reason, obstacle.file, obstacle.line)
@@ -288,7 +309,7 @@ def _trace(
         ):
             raise Unsound("it has side effects")
     except BaseException as error:
-        observer.snapshot.undo_changes()
+        observer.snapshot.undo.run()
         if isinstance(error, Unguardable):
             raise Unsound(str(error)) from None
         if isinstance(error, Exception):  # the real backward will raise it, if it is ever run
@@ -299,11 +320,7 @@ def _trace(
     results = result if isinstance(result, tuple) else (result,)
     if not all(x is None or isinstance(x, Tensor) for x in results):
         raise Unsound("it returns something that is no tensor")
-    recording = tape.recording([tape.slot(x) for x in results if x is not None])
+    trace = tape.trace(results, guard)
     if len(tape.inputs) > count:
         raise Unsound("it uses a tensor that was not saved for it")
-    if tape.written:
-        raise Unsound("it changes a gradient or a saved tensor in place")
-    return _Trace(
-        recording.structure, list(recording.numbers), tuple(x is not None for x in results), guard
-    )
+    return trace

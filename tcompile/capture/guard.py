@@ -1,18 +1,23 @@
-"""The source of a guard: one generated function that walks the outside state, and checks it."""
+"""A guard: one generated function that walks the outside state and checks it, and what that calls."""
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..ir.graph import Origin
+from ..ir.layout import CPU
+from ..ops.deferred import DEFERRED
 from .errors import Obstacle
 
 ABSENT = object()
-Guard = Callable[
-    ..., Any
-]  # of the roots; gives the wanted objects, or the number of a failed check
+MAX_ARRAY_BYTES = 1 << 16
+# A function of the roots. It gives the wanted objects, or the number of a failed check.
+Guard = Callable[..., Any]
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -27,6 +32,52 @@ def cell_value(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return ABSENT
+
+
+def slot_value(member: Any, owner: Any) -> Any:
+    try:
+        return member.__get__(owner)
+    except AttributeError:
+        return ABSENT
+
+
+def slots_of(value: Any) -> list[tuple[Any, Any]]:
+    """Each slot's descriptor, and what it holds."""
+    return [
+        (member, slot_value(member, value))
+        for base in type(value).__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+    ]
+
+
+def array_contents(array: Any) -> tuple[Any, ...]:
+    elements = array.nbytes <= MAX_ARRAY_BYTES and array.tobytes()
+    return array.shape, array.strides, array.dtype, array.flags.writeable, elements
+
+
+def are_apart(arrays: Any, tensors: Any) -> bool:
+    """Whether none of the arrays shares memory with one of the tensors."""
+    shared = [x._numpy() for x in tensors if x._storage.is_shared and x.device is CPU]
+    return not any(np.may_share_memory(array, other) for array in arrays for other in shared)
+
+
+class LibraryNames:
+    """A library's attributes. Those that it imports on first use are no change to it."""
+
+    __slots__ = ("count", "module", "names")
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self.module, self.count, self.names = module, len(vars(module)), set(vars(module))
+
+    def only_loaded_more(self) -> bool:
+        scope, package = vars(self.module), self.module.__name__
+        added = scope.keys() - self.names - DEFERRED.get(package, {}).keys()
+        are_submodules = all(f"{package}.{name}" in sys.modules for name in added)
+        if not (are_submodules and self.names <= scope.keys()):
+            return False
+        self.count = len(scope)
+        return True
 
 
 class Variable(NamedTuple):
@@ -82,6 +133,10 @@ class GuardSource:
         name = f"c{id(value):x}"
         self._constants[name] = value
         return name
+
+    def _key(self, key: Any) -> str:
+        """An attribute's name need not be a plain string: `setattr` takes a StrEnum."""
+        return repr(key) if type(key) is str else self._constant(key)
 
     def _check(self, condition: str, description: str) -> None:
         self._lines.append(f"if not ({condition}): return {len(self.descriptions)}")

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import collections
-import enum
 import functools
-import gc
 import operator
 import types
 from collections.abc import Callable
 from typing import Any
 
 from ..core.tensor import Tensor
-from ..ir.layout import Size
 from . import allowlist
 from .capture import Capture, Segment
 from .errors import Unguardable
-from .guard import ABSENT
-from .snapshot import Snapshot, slots_of
+from .guard import ABSENT, slots_of
+from .snapshot import Snapshot
 from .tape import allocation, overlap
 
 MISS = object()
@@ -58,10 +55,9 @@ class GuardedEntry:
         self._grads = [
             (self._builder(x), self._builder(x._grad)) for x, _ in capture.old_grads.values()
         ]
-        if _is_nested_too_deep(result):
-            raise Unguardable(f"its result is nested more than {MAX_NESTING} deep")
         self._result = self._builder(result)
-        if not all(_is_plain(x) for traced in segment.functions for x in traced.values.values()):
+        on_ctx = [x for function in segment.functions for x in function.values.values()]
+        if not all(map(allowlist.is_plain, on_ctx)):
             snapshot.pin(False, "a Function's ctx holds an object")
         self.guard, self.descriptions = snapshot.guard(self._wanted), snapshot.descriptions
         del self._snapshot, self._outputs, self._built
@@ -72,7 +68,8 @@ class GuardedEntry:
             raise Unguardable("it uses a tensor that cannot be found again from its arguments")
         return variable
 
-    def _builder(self, value: Any) -> Builder:
+    def _builder(self, value: Any, depth: int = 0) -> Builder:
+        """What gives a later call its own of this value, which lies inside `depth` others."""
         kind, variable = type(value), self._snapshot.variable(value)
         if id(value) in self._outputs:
             number = self._outputs[id(value)]
@@ -81,16 +78,28 @@ class GuardedEntry:
             place = len(self._wanted)
             self._wanted.append(variable)
             return lambda found, outputs: found[place]
-        if _is_plain(value) or allowlist.is_pure(value):
+        if allowlist.is_plain(value) or (allowlist.is_pure(value) and not allowlist.held_by(value)):
             return lambda found, outputs: value
+        if depth >= MAX_NESTING:
+            raise Unguardable(f"its result is nested more than {MAX_NESTING} deep")
+        is_ours = kind.__module__.partition(".")[0] == "tcompile"
+        if not (is_ours or allowlist.is_pure(kind) or self._snapshot.has_reached(kind)):
+            # A class that the call has defined may hold that call's tensors.
+            raise Unguardable(f"it returns a {kind.__name__} that cannot be made again")
         if isinstance(value, tuple) and not getattr(value, "__dict__", None):
-            if kind is tuple and len(value) > 1 and all(id(x) in self._outputs for x in value):
-                pick = operator.itemgetter(*[self._outputs[id(x)] for x in value])
-                return lambda found, outputs: pick(outputs)
-            parts = [self._builder(item) for item in value]
-            return lambda found, outputs: tuple.__new__(
-                kind, [part(found, outputs) for part in parts]
-            )
+            return self._tuple_builder(value, depth + 1)
+        return self._object_builder(value, depth + 1)
+
+    def _tuple_builder(self, value: tuple[Any, ...], depth: int) -> Builder:
+        kind = type(value)
+        if kind is tuple and len(value) > 1 and all(id(x) in self._outputs for x in value):
+            pick = operator.itemgetter(*[self._outputs[id(x)] for x in value])
+            return lambda found, outputs: pick(outputs)
+        parts = [self._builder(item, depth) for item in value]
+        return lambda found, outputs: tuple.__new__(kind, [part(found, outputs) for part in parts])
+
+    def _object_builder(self, value: Any, depth: int) -> Builder:
+        kind = type(value)
         base: Any = next((b for b in _MUTABLE if isinstance(value, b)), object)
         if (
             id(value) in self._built
@@ -105,10 +114,10 @@ class GuardedEntry:
         else:
             items = tuple(zip(base.__iter__(value))) if base in (list, set) else ()
             add = set.add if base is set else list.append
-        contents = [[self._builder(part) for part in item] for item in items]
+        contents = [[self._builder(part, depth) for part in item] for item in items]
         own = vars(value) if kind.__dictoffset__ else {}
-        attributes = [(name, self._builder(item)) for name, item in own.items()]
-        slots = [(slot, self._builder(x)) for slot, x in slots_of(value) if x is not ABSENT]
+        attributes = [(name, self._builder(item, depth)) for name, item in own.items()]
+        slots = [(slot, self._builder(x, depth)) for slot, x in slots_of(value) if x is not ABSENT]
 
         def build(found: Found, outputs: list[Tensor]) -> Any:
             made = base.__new__(kind)
@@ -145,28 +154,6 @@ class GuardedEntry:
         for tensor, grad in self._grads:
             tensor(found, outputs)._grad = grad(found, outputs)
         return self._result(found, outputs)
-
-
-def _is_nested_too_deep(value: Any) -> bool:
-    level, seen = [value], set[int]()
-    for _ in range(MAX_NESTING + 1):
-        fresh = {
-            id(x): x for x in level if isinstance(x, tuple | list | dict) and id(x) not in seen
-        }
-        if not fresh:
-            return False
-        seen.update(fresh)
-        level = gc.get_referents(*fresh.values())  # the items, without running the user's code
-    return True
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether it is a value that no one can change, or tell from a copy."""
-    if type(value) in (tuple, Size):
-        return all(map(_is_plain, value))
-    if type(value) is slice:
-        return _is_plain((value.start, value.stop, value.step))
-    return isinstance(value, (*allowlist.SINGLETONS, *allowlist.VALUES, enum.Enum))
 
 
 def _overlap(inputs: list[Any], written: list[int]) -> bool:

@@ -18,19 +18,26 @@ from .snapshot import Snapshot
 
 
 class Observer:
-    """A context manager. `refuse` is called, once, before the first line that cannot be vouched for."""
+    """A context manager. `refuse` is called before the first line that cannot be vouched for.
+
+    That ends the watch, unless it `goes_on`: then the snapshot can undo later changes too.
+    """
 
     is_observer = True
 
-    def __init__(self, refuse: Callable[[Obstacle], None], banned: Sequence[str] = ()) -> None:
-        self.snapshot = Snapshot()
-        self._refuse, self._banned = refuse, banned
+    def __init__(
+        self, refuse: Callable[[Obstacle], None], banned: Sequence[str] = (), goes_on: bool = False
+    ) -> None:
+        self.snapshot = Snapshot(goes_on)
+        self._refuse, self._banned, self._goes_on = refuse, banned, goes_on
         self._unseen: dict[tuple[types.CodeType, int], Mentions] = {}
         self._refused = False
 
     def __enter__(self) -> None:
         self._collecting, self._before = gc.isenabled(), sys.gettrace()
-        gc.disable()  # a finaliser would look like part of the call
+        self._outermost = id(sys._getframe(1))
+        if self._collecting:
+            gc.disable()  # a finaliser would look like part of the call
         sys.settrace(self)
 
     def __exit__(self, *error: object) -> None:
@@ -43,22 +50,38 @@ class Observer:
             sys.settrace(self._before)
         if self._collecting:
             gc.enable()
+            self._collecting = False  # the rest of the call may turn it off for itself
 
     def __call__(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
         if self._refused or allowlist.is_unobserved(code):
             return None
         if code not in self.snapshot.codes:
-            caller = frame.f_back
-            if caller is not None and caller.f_code in self.snapshot.codes:
-                self._stop(f"it calls {code.co_qualname} by a way that cannot be guarded", caller)
-            return None  # else it is a library that trusted code uses
+            if (culprit := self._culprit(frame)) is not None:
+                self._stop(f"it calls {code.co_qualname} by a way that cannot be guarded", culprit)
+            return None
         key = code, id(frame.f_globals)
         if key not in self._unseen:
             certain, conditional, offsets = mentions_of(code, code.co_filename)
             self._unseen[key] = Mentions(dict(certain), dict(conditional), offsets)
             self._report(frame, [("call", ""), *self._unseen[key].certain.pop(None, ())])
         return self._on_event if any(self._unseen[key][:2]) else None
+
+    def _culprit(self, frame: types.FrameType) -> types.FrameType | None:
+        """For code that the snapshot has not reached, the line to blame. None if it is harmless."""
+        caller = frame.f_back
+        if caller is not None and caller.f_code in self.snapshot.codes:
+            return caller
+        if allowlist.is_our_library(frame):
+            return None
+        # Unobserved code has called back into the user's.
+        while caller is not None and id(caller) != self._outermost:
+            if caller.f_code in self.snapshot.codes:
+                return caller
+            if allowlist.is_machinery(caller.f_code):
+                return None
+            caller = caller.f_back
+        return frame
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if self._refused:
@@ -76,13 +99,15 @@ class Observer:
 
     def _report(self, frame: types.FrameType, mentions: Sequence[Mention]) -> None:
         self.snapshot.origin = frame.f_code.co_filename, frame.f_lineno
-        try:
-            for use, name in mentions:
+        for use, name in mentions:
+            try:
                 self._mention(frame, use, name)
                 if self._banned:
                     self._check_ban(frame, use, name)
-        except Unguardable as reason:
-            self._stop(str(reason), frame)
+            except Unguardable as reason:
+                self._stop(str(reason), frame)
+                if self._refused:
+                    return
 
     def _mention(self, frame: types.FrameType, use: str, name: str) -> None:
         snapshot, is_named = self.snapshot, allowlist.passes_names_on(frame.f_code)
@@ -118,6 +143,7 @@ class Observer:
             raise Unguardable(f"it reads {name}, which may differ when the backward really runs")
 
     def _stop(self, reason: str, frame: types.FrameType) -> None:
-        self._refused = True
-        self._stand_down()
+        if not self._goes_on:
+            self._refused = True
+            self._stand_down()
         self._refuse(Obstacle(reason, frame.f_code.co_filename, frame.f_lineno))

@@ -10,26 +10,35 @@ from __future__ import annotations
 import abc
 import collections
 import enum
-import functools
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..autograd._node import Node
-from ..autograd.function import Function
 from ..core.tensor import Tensor
-from ..ir.layout import CPU
 from ..ops.deferred import DEFERRED
 from . import allowlist
 from .errors import Unguardable
-from .guard import ABSENT, Guard, GuardSource, cell_value
+from .guard import (
+    ABSENT,
+    MAX_ARRAY_BYTES,
+    Guard,
+    GuardSource,
+    LibraryNames,
+    are_apart,
+    array_contents,
+    cell_value,
+    slot_value,
+    slots_of,
+)
+from .undo import Undo
 
 MAX_VALUES = 100_000
-MAX_ARRAY_BYTES = 1 << 16
+_LONGEST_PATH = 200  # or a long chain of objects would take quadratic memory
 _ONE_BY_ONE = 16  # more ints and strings than this, as in a vocabulary, are compared at one go
 Visit = tuple[str, Any, str]  # an expression in the guard, its value now, and its path for people
 
@@ -39,8 +48,10 @@ _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
+    enum.property: ("fget", "fset", "fdel"),
     slice: ("start", "stop", "step"),
 }
+_FUNCTION_LABELS = ("__name__", "__qualname__", "__module__", "__doc__")
 
 
 class _Unloaded(NamedTuple):
@@ -50,28 +61,12 @@ class _Unloaded(NamedTuple):
     name: str
 
 
-class _Names:
-    """A library's attributes. Those that it imports on first use are no change to it."""
-
-    __slots__ = ("count", "module", "names")
-
-    def __init__(self, module: types.ModuleType) -> None:
-        self.module, self.count, self.names = module, len(vars(module)), set(vars(module))
-
-    def only_loaded_more(self) -> bool:
-        scope, package = vars(self.module), self.module.__name__
-        added = scope.keys() - self.names - DEFERRED.get(package, {}).keys()
-        if not self.names <= scope.keys() or any(
-            f"{package}.{n}" not in sys.modules for n in added
-        ):
-            return False
-        self.count = len(scope)
-        return True
-
-
 class Snapshot(GuardSource):
-    def __init__(self) -> None:
+    def __init__(self, goes_on: bool = False) -> None:
+        """With `goes_on`, what cannot be guarded raises only once all the rest has been taken."""
         super().__init__()
+        self.undo = Undo()  # of changes to what has been reached
+        self._goes_on = goes_on
         self.codes: set[types.CodeType] = set()  # of the functions that have been reached
         self.is_wide = False  # whether any attribute may be read
         self._uses_addresses = False
@@ -80,7 +75,7 @@ class Snapshot(GuardSource):
         self._waiting_for_any: list[tuple[str, Visit]] = []
         self._strings: list[tuple[str, str]] = []
         self._queue: collections.deque[Visit] = collections.deque()
-        self._undo: list[Callable[[], Any]] = []
+        self._classes: dict[int, type] = {}
         self._tensors: dict[str, Tensor] = {}
         self._arrays: dict[str, Any] = {}
 
@@ -113,7 +108,8 @@ class Snapshot(GuardSource):
 
     def mention_module(self, name: str) -> None:
         for each in {name, name.partition(".")[0]}:
-            self._queue.append(self._entry(sys.modules, each, f"sys.modules[{each!r}]"))
+            found = f"{self._constant(sys.modules)}.get({each!r}, ABSENT)"  # no import is undone
+            self._queue.append((found, sys.modules.get(each, ABSENT), f"sys.modules[{each!r}]"))
         self._drain()
 
     def widen(self) -> None:
@@ -142,19 +138,20 @@ class Snapshot(GuardSource):
             self.pin(True, "id() or hash() is used")
         if self._arrays and self._tensors:
             lists = ", ".join(f"[{', '.join(names)}]" for names in (self._arrays, self._tensors))
-            self._check(f"{self._constant(_apart)}({lists})", "no array shares a tensor's memory")
+            self._check(
+                f"{self._constant(are_apart)}({lists})", "no array shares a tensor's memory"
+            )
         return super().guard(wanted)
 
-    def undo_changes(self) -> None:
-        for undo in reversed(self._undo):
-            undo()
+    def has_reached(self, cls: type) -> bool:
+        return id(cls) in self._classes
 
     # Taking it
 
     def _entry(self, scope: Any, name: str, path: str) -> Visit:
-        value = scope.get(name, ABSENT)
-        self._undo.append(functools.partial(_restore_entry, scope, name, value))
-        return f"{self._constant(scope)}.get({name!r}, ABSENT)", value, path
+        self.undo.entry(scope, name)
+        expression = f"{self._constant(scope)}.get({self._key(name)}, ABSENT)"
+        return expression, scope.get(name, ABSENT), path
 
     def _when(self, key: Any, visit: Visit, or_any: bool = False) -> None:
         if key in self._mentioned or (or_any and self.is_wide):
@@ -176,10 +173,22 @@ class Snapshot(GuardSource):
         self._queue += self._waiting.pop(key, ())
 
     def _drain(self) -> None:
+        refusal = None
         while self._queue:
-            if len(self._lines) > MAX_VALUES:
-                raise Unguardable(f"it can reach more than {MAX_VALUES:,} values")
-            self._visit(*self._queue.popleft())
+            expression, value, path = self._queue.popleft()
+            try:
+                self._make_room(1)
+                self._visit(expression, value, path[-_LONGEST_PATH:])
+            except Unguardable as reason:
+                if not self._goes_on:
+                    raise
+                refusal = refusal or str(reason)
+        if refusal:
+            raise Unguardable(refusal)
+
+    def _make_room(self, count: int) -> None:
+        if len(self._lines) + len(self._queue) + count > MAX_VALUES:
+            raise Unguardable(f"it can reach more than {MAX_VALUES:,} values")
 
     def _visit(self, expression: str, value: Any, path: str) -> None:
         kind = type(value)
@@ -194,13 +203,8 @@ class Snapshot(GuardSource):
             self._identical(expression, value, path)
         elif issubclass(kind, allowlist.VALUES) and kind.__module__ in ("builtins", "numpy"):
             self._value(expression, value, path)
-        elif allowlist.is_pure(value):
-            self._identical(expression, value, path)
-            self._uses_addresses |= value is id or value is hash
-            if value is sys.exc_info or value is sys.exception:
-                self._check(f"{self._constant(sys.exception)}() is None", "no error is in hand")
-            if allowlist.reads_any_attribute(value):
-                self.widen()
+        elif kind is not enum.property and allowlist.is_pure(value):
+            self._pure(expression, value, path)
         elif kind is types.FunctionType:
             self._function(expression, value, path)
         elif issubclass(kind, types.ModuleType):
@@ -231,6 +235,15 @@ class Snapshot(GuardSource):
             f"{path} is {'absent' if value is ABSENT else shown}",
         )
 
+    def _pure(self, expression: str, value: Any, path: str) -> None:
+        self._identical(expression, value, path)
+        self._queue += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
+        self._uses_addresses |= value is id or value is hash
+        if value is sys.exc_info or value is sys.exception:
+            self._check(f"{self._constant(sys.exception)}() is None", "no error is in hand")
+        if allowlist.reads_any_attribute(value):
+            self.widen()
+
     def _typed(self, expression: str, value: Any, path: str, distinct: bool = False) -> str:
         name, kind = self._bind(expression, value, path, distinct), type(value)
         self._check(f"type({name}) is {self._constant(kind)}", f"{path} is a {kind.__name__}")
@@ -239,7 +252,8 @@ class Snapshot(GuardSource):
     def _value(self, expression: str, value: Any, path: str) -> None:
         constant = self._constant(value)
         self._check(
-            f"(x := {expression}) is {constant} or same(x, {constant})", f"{path} == {value!r:.60}"
+            f"(x := {expression}) is {constant} or same(x, {constant})",
+            f"{path} == {_shown(value)}",
         )
         self._strings_seen([value])
 
@@ -259,20 +273,20 @@ class Snapshot(GuardSource):
         self._attributes(name, vars(tensor), path)
         self._class(type(tensor), path)
         self._tensors[name] = tensor
-        if self._arrays and not _apart(self._arrays.values(), [tensor]):
+        if self._arrays and not are_apart(self._arrays.values(), [tensor]):
             raise Unguardable(f"it uses a NumPy array that shares memory with {path}")
 
     def _array(self, expression: str, array: Any, path: str) -> None:
-        if not _apart([array], self._tensors.values()):
+        if not are_apart([array], self._tensors.values()):
             raise Unguardable(f"it uses {path}, a NumPy array that shares memory with a tensor")
         name = self._typed(expression, array, path, distinct=True)
         self._check(
-            f"{self._constant(_contents)}({name}) == {self._constant(_contents(array))}",
+            f"{self._constant(array_contents)}({name}) == {self._constant(array_contents(array))}",
             f"{path} has the same elements",
         )
         self._arrays[name] = array
-        if array.flags.writeable:
-            self._undo.append(functools.partial(np.copyto, array, array.copy()))
+        self._when("base", (f"{name}.base", array.base, f"{path}.base"))
+        self.undo.array(array)
 
     def _function(self, expression: str, function: types.FunctionType, path: str) -> None:
         code = function.__code__
@@ -291,16 +305,15 @@ class Snapshot(GuardSource):
         while nested:
             self.codes.add(nested[-1])
             nested += [c for c in nested.pop().co_consts if isinstance(c, types.CodeType)]
-        for part in ("__defaults__", "__kwdefaults__", "__name__"):
+        for part in ("__defaults__", "__kwdefaults__", *_FUNCTION_LABELS):
             visit = f"{name}.{part}", getattr(function, part), f"{path}.{part}"
             self._when(part, visit)
-            if part != "__name__":
+            if part not in _FUNCTION_LABELS:
                 self._when(code, visit)
         for number, (free, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
-            value = cell_value(cell)
-            self._when(("cell", free), (f"cell_value({name}.__closure__[{number}])", value, free))
-            if value is not ABSENT:
-                self._undo.append(functools.partial(setattr, cell, "cell_contents", value))
+            visit = f"cell_value({name}.__closure__[{number}])", cell_value(cell), free
+            self._when(("cell", free), visit)
+            self.undo.cell(cell)
         self._attributes(name, vars(function), path)
 
     def _trusted_function(self, expression: str, function: Any, path: str) -> None:
@@ -318,7 +331,7 @@ class Snapshot(GuardSource):
         self._identical(self._bind(expression, module, path), module, path)
         scope, library = vars(module), allowlist.is_library(module)
         if module.__name__ in DEFERRED:
-            names = self._constant(_Names(module))
+            names = self._constant(LibraryNames(module))
             same = f"len({self._constant(scope)}) == {names}.count or {names}.only_loaded_more()"
             for name in DEFERRED[module.__name__].keys() - scope.keys():
                 self._when_named(name, ("", _Unloaded(module, name), f"{path}.{name}"))
@@ -336,9 +349,9 @@ class Snapshot(GuardSource):
                 self._when(name, visit, or_any=True)
 
     def _class(self, cls: type, path: str) -> None:
-        if (id(cls), "class") in self._mentioned:
+        if self.has_reached(cls):
             return
-        self._mentioned.add((id(cls), "class"))
+        self._classes[id(cls)] = cls
         if not allowlist.is_harmless_class(cls):
             raise Unguardable(f"it uses {path}, a class that may have effects or change unseen")
         if isinstance(cls, abc.ABCMeta) and (abc, "token") not in self._mentioned:
@@ -352,22 +365,41 @@ class Snapshot(GuardSource):
                 self._class(other, path)
         if allowlist.is_pure(cls) or allowlist.is_trusted_class(cls):
             return
-        members = self._constant(vars(cls))
+        members, own = self._constant(vars(cls)), self._constant(cls)
         self._check(
-            f"(*{members},) == {self._constant(tuple(vars(cls)))}",
+            f"(*{members},) == {self._constant(tuple(vars(cls)))}"
+            f" and {own}.__bases__ is {self._constant(cls.__bases__)}",
             f"{cls.__name__} has the same attributes",
         )
+        self.undo.members(cls)
+        for label in ("__name__", "__qualname__"):
+            self._when(label, (f"{own}.{label}", getattr(cls, label), f"{cls.__name__}.{label}"))
         for name, member in vars(cls).items():
-            visit = f"{members}[{name!r}]", member, f"{cls.__name__}.{name}"
-            self._undo.append(functools.partial(_restore_member, cls, name, member))
-            if issubclass(cls, Function) and name in ("forward", "setup_context"):
-                self._queue.append(visit)
-            elif not name.startswith("__"):
+            visit = self._member(cls, name)
+            if not name.startswith("__"):
                 self._when(name, visit, or_any=name != "_abc_impl")
-            elif callable(member) or isinstance(member, classmethod | property):
+            elif allowlist.runs_code(member):
                 self._queue.append(visit)  # the interpreter calls it without naming it
             else:
                 self._when(name, visit)
+        for name in allowlist.called_unobserved(cls):
+            self._queue += [self._member(base, name) for base in cls.__mro__ if name in vars(base)]
+        if issubclass(cls, enum.Enum):
+            self._enum_members(cls)
+
+    def _member(self, cls: type, name: str) -> Visit:
+        expression = f"{self._constant(vars(cls))}[{self._key(name)}]"
+        return expression, vars(cls)[name], f"{cls.__name__}.{name}"
+
+    def _enum_members(self, cls: type[enum.Enum]) -> None:
+        """Unobserved code finds them, as in `Mode("sum")`, and reads their values."""
+        for label, member in cls.__members__.items():
+            for name, value in vars(member).items():
+                visit = self._entry(vars(member), name, f"{cls.__name__}.{label}.{name}")
+                if name == "_value_" and not allowlist.is_plain(value):
+                    self._queue.append(visit)
+                elif not (name.startswith("_") and name.endswith("_")):
+                    self._when(name, visit, or_any=True)
 
     def _instance(self, expression: str, value: Any, path: str) -> None:
         kind = type(value)
@@ -383,12 +415,11 @@ class Snapshot(GuardSource):
             self._attributes(name, object.__getattribute__(value, "__dict__"), path)
 
     def _slot(self, name: str, owner: Any, member: Any, value: Any, path: str) -> None:
-        visit = f"{self._constant(_slot_value)}({self._constant(member)}, {name})", value, path
+        visit = f"{self._constant(slot_value)}({self._constant(member)}, {name})", value, path
         if allowlist.is_pure(member.__objclass__):  # a partial's parts, or a defaultdict's factory
             return self._queue.append(visit)
         self._when(member.__name__, visit, or_any=True)
-        if value is not ABSENT:
-            self._undo.append(functools.partial(member.__set__, owner, value))
+        self.undo.slot(member, owner)
 
     def _items(self, name: str, value: Any, path: str) -> None:
         if isinstance(value, types.SimpleNamespace):  # its `==` and repr read every attribute
@@ -399,8 +430,7 @@ class Snapshot(GuardSource):
             return
         mapping, items = issubclass(base, dict), list(base.__iter__(value))
         if base not in (tuple, frozenset):
-            content = list(base.items(value)) if mapping else items
-            self._undo.append(functools.partial(_refill, base, value, content))
+            self.undo.container(base, value)
         if base is collections.deque:
             self._queue.append((f"{name}.maxlen", value.maxlen, f"{path}.maxlen"))
         exact, of_base = type(value) is base, self._constant(base)  # a subclass may override
@@ -416,7 +446,7 @@ class Snapshot(GuardSource):
             self._each(f"{name}_items", listed, items, path, range(len(items)))
         if mapping:
             labels = (
-                repr(k) if type(k) in (str, int) else f"<key {i}>" for i, k in enumerate(items)
+                _shown(k) if type(k) in (str, int) else f"<key {i}>" for i, k in enumerate(items)
             )
             values = list(base.values(value))
             self._each(f"{name}_values", f"(*{of_base}.values({name}),)", values, path, labels)
@@ -425,6 +455,7 @@ class Snapshot(GuardSource):
         self._lines.append(f"{name} = {listed}")
         kinds = tuple(map(type, items))
         if len(items) <= _ONE_BY_ONE or not {*kinds} <= {int, str}:
+            self._make_room(len(items))
             numbered = enumerate(zip(items, labels))
             self._queue += [(f"{name}[{i}]", x, f"{path}[{label}]") for i, (x, label) in numbered]
             return
@@ -441,7 +472,7 @@ class Snapshot(GuardSource):
                 self._release(("string", value))
 
     def _attributes(self, name: str, attributes: dict[str, Any], path: str) -> None:
-        self._undo.append(functools.partial(_refill, dict, attributes, list(attributes.items())))
+        self.undo.container(dict, attributes)
         if not attributes:
             return self._check(f"not {name}.__dict__", f"{path} has no attributes of its own")
         self._check(
@@ -449,56 +480,9 @@ class Snapshot(GuardSource):
             f"{path} has the same attributes",
         )
         for key, value in attributes.items():
-            self._when(key, (f"{name}_own[{key!r}]", value, f"{path}.{key}"), or_any=True)
+            self._when(key, (f"{name}_own[{self._key(key)}]", value, f"{path}.{key}"), or_any=True)
 
 
-def _contents(array: Any) -> tuple[Any, ...]:
-    small = array.nbytes <= MAX_ARRAY_BYTES
-    return array.shape, array.strides, array.dtype, small and array.tobytes()
-
-
-def _apart(arrays: Any, tensors: Any) -> bool:
-    shared = [x._numpy() for x in tensors if x._storage.is_shared and x.device is CPU]
-    return not any(np.may_share_memory(array, other) for array in arrays for other in shared)
-
-
-def slots_of(value: Any) -> list[tuple[Any, Any]]:
-    """Each slot's descriptor, and what it holds."""
-    return [
-        (member, _slot_value(member, value))
-        for base in type(value).__mro__
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
-    ]
-
-
-def _slot_value(member: Any, owner: Any) -> Any:
-    try:
-        return member.__get__(owner)
-    except AttributeError:
-        return ABSENT
-
-
-def _restore_entry(scope: dict[str, Any], name: str, value: Any) -> None:
-    if value is ABSENT:
-        scope.pop(name, None)
-    else:
-        scope[name] = value
-
-
-def _restore_member(cls: type, name: str, member: Any) -> None:
-    if vars(cls).get(name) is not member:
-        setattr(cls, name, member)
-
-
-def _refill(base: Any, container: Any, items: list[Any]) -> None:
-    """Leaves an unchanged container alone, since someone may be iterating over it."""
-    mapping = issubclass(base, dict)
-    now = base.items(container) if mapping else base.__iter__(container)
-    if _ids(now, mapping) != _ids(items, mapping):
-        base.clear(container)
-        (base.update if hasattr(base, "update") else base.extend)(container, items)
-
-
-def _ids(items: Any, paired: bool) -> list[Any]:
-    return [(id(key), id(value)) for key, value in items] if paired else list(map(id, items))
+def _shown(value: Any) -> str:
+    is_huge = isinstance(value, int) and value.bit_length() > 200  # `repr` may refuse it
+    return "a huge number" if is_huge else f"{value!r:.60}"

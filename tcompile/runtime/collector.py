@@ -12,7 +12,8 @@ def collector_paused() -> Iterator[None]:
     """A compilation makes many objects that last, and each full collection would visit them all."""
     was_collecting = gc.isenabled()
     try:
-        gc.disable()
+        if was_collecting:  # else another thread's pause may end first, and ours would stay
+            gc.disable()
         yield
     finally:
         if was_collecting:

@@ -6,15 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ..autograd.function import Function, FunctionCtx
-from ..capture.functions import Unsound, _StrictTape, _Trace
+from ..capture.functions import StrictTape, Trace
 from ..core.state import state
-from ..core.storage import Storage
-from ..core.tensor import Tensor, make_tensor
-from ..ir.layout import Meta, make_meta
+from ..core.tensor import Tensor
+from ..ir.layout import make_meta
 from ..ops.creation import full
 
 
-class _BackwardTape(_StrictTape):
+class _BackwardTape(StrictTape):
     def constant(self, tensor: Tensor) -> Tensor:
         """One number needs no memory that would have to be saved."""
         if tensor.numel() != 1:
@@ -57,19 +56,15 @@ def trace_backward(
     values: dict[str, Any],
     on_ctx: dict[str, Tensor],
     outputs: Sequence[Any],
-) -> dict[tuple[bool, ...], _Trace]:
+) -> dict[tuple[bool, ...], Trace]:
     """The backward as a recording, for when every output has a gradient."""
     tape, stand_in = _BackwardTape(), FunctionCtx(ctx.needs_input_grad)
-
-    def placeholder(meta: Meta) -> Tensor:
-        tensor = make_tensor(meta, Storage(None))
-        tape.slot(tensor)
-        return tensor
-
     vars(stand_in).update(values)
-    stand_in.save_for_backward(*[placeholder(x._meta) for x in ctx.saved_tensors])
+    stand_in.save_for_backward(*[tape.placeholder(x._meta) for x in ctx.saved_tensors])
     grads = [
-        placeholder(make_meta(x.shape, None, x.dtype, x.device)) if isinstance(x, Tensor) else None
+        tape.placeholder(make_meta(x.shape, None, x.dtype, x.device))
+        if isinstance(x, Tensor)
+        else None
         for x in outputs
     ]
     outer, state.tape = state.tape, tape
@@ -77,10 +72,5 @@ def trace_backward(
         result = cls.backward(stand_in, *grads)
     finally:
         state.tape = outer
-    if tape.written:
-        raise Unsound("it changes a gradient or a saved tensor in place")
     results = result if isinstance(result, tuple | list) else (result,)
-    recording = tape.recording([tape.slot(x) for x in results if x is not None])
-    returned = tuple([x is not None for x in results])
-    trace = _Trace(recording.structure, list(recording.numbers), returned, lambda *state: ())
-    return {tuple([grad is not None for grad in grads]): trace}
+    return {tuple([grad is not None for grad in grads]): tape.trace(results, lambda *state: ())}

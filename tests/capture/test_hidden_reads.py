@@ -1,0 +1,157 @@
+"""State that a call reads by a way that none of its lines names. Each case changes it after a guard."""
+
+import enum
+import functools
+import gc
+import operator
+import queue
+import typing
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+from support import assert_same
+from tiers import assert_guarded, quick
+
+import tcompile as tc
+
+
+def changing(holder, name, value):
+    return functools.partial(setattr, holder, name, value)
+
+
+def cases():
+    """Each is a function, a change to what it reads, and whether its Python can be skipped."""
+
+    class Setting:
+        k = 1
+
+    class Mixin:
+        @staticmethod
+        def forward(ctx, x):
+            return x * Setting.k
+
+    class Scale(Mixin, tc.autograd.Function):
+        pass
+
+    class Level(enum.Enum):
+        LOW, HIGH, LISTED = 1, 2, [1]
+
+        def __init__(self, value):
+            self.weight = 1
+
+        @classmethod
+        def _missing_(cls, value):
+            return cls(Setting.k)
+
+        @enum.property
+        def scale(self):
+            return Setting.k
+
+    class Callable:
+        def scaled(self, x, shift):
+            return x * Setting.k + shift
+
+        __call__ = functools.partialmethod(scaled, shift=1)
+
+    class Box(typing.Generic[typing.AnyStr]):
+        size = 1
+
+        def __init__(self):
+            self.k = Setting.k
+
+    class Child(Setting):
+        pass
+
+    class Duck:
+        def sum(self, **options):
+            return Setting.k
+
+    class Name(enum.StrEnum):
+        GAIN = "gain"
+
+    alias, places, whole, duck, child = Box[str], [0], np.ones(4), Duck(), Child()
+    pick, part, add_up = operator.itemgetter(places), whole[:2], np.sum
+    setattr(child, Name.GAIN, 1)
+    setting, other = changing(Setting, "k", 2), type("Other", (), {"k": 3})
+    return {
+        "a mixin's forward": (Scale.apply, setting, True),
+        "an enum's _missing_": (lambda x: x * Level("?").value, setting, True),
+        "an enum's property": (lambda x: x * Level.LOW.scale, setting, True),
+        "an enum's list": (lambda x: x * len(Level.LISTED.value), Level.LISTED.value.clear, True),
+        "a member by value": (lambda x: x * Level(2).weight, changing(Level.HIGH, "weight", 2), True),
+        "a partial method": (Callable(), setting, False),
+        "a generic's attribute": (lambda x: x * alias.size, changing(Box, "size", 2), True),
+        "a generic's __init__": (lambda x: x * alias().k, setting, True),
+        "a class's bases": (lambda x: x * child.k, changing(Child, "__bases__", (other,)), True),
+        "a class's name": (lambda x: x * len(Box.__name__), changing(Box, "__name__", "B"), True),
+        "a function's name": (lambda x: x * len(Duck.sum.__qualname__), changing(Duck.sum, "__qualname__", "s"), True),
+        "a StrEnum as a name": (lambda x: x * child.gain, changing(child, "gain", 2), True),
+        "an itemgetter's list": (lambda x: x * len(pick(whole)), lambda: places.append(1), True),
+        "an array's base": (lambda x: x * float(part.base[3]), lambda: whole[2:].fill(2), True),
+        "an array's flags": (lambda x: x * part.flags.writeable, lambda: part.setflags(False), True),
+        "a method that NumPy calls": (lambda x: x * add_up(duck), setting, False),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("name", cases())
+def test_a_change_is_seen(name):
+    (function, change, is_guarded), x = cases()[name], tc.ones(1)
+    compiled = assert_guarded(function, x) if is_guarded else quick(function)
+    before = [compiled(x).item() for _ in range(2)]
+    change()
+    assert compiled(x).item() == function(x).item() != before[1]
+
+
+def test_a_result_whose_class_the_call_defines():
+    def function(x):
+        class Result:
+            value = x + 1
+
+        return Result()
+
+    compiled = quick(function)
+    assert [compiled(tc.tensor(n)).value.item() for n in range(3)] == [1, 2, 3]
+
+
+def test_a_queue_is_never_taken_to_be_unchanged():
+    waiting = queue.Queue()
+    with pytest.raises(tc.CaptureError, match="waiting, a Queue"):
+        quick(lambda x: x * waiting.maxsize, fullgraph=True)(tc.ones(1))
+
+
+def test_whatever_shows_a_warning_is_no_part_of_the_call():
+    shown = []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *rest: shown.append(message)  # as notebooks do
+        quick(lambda x: x * float(np.mean([])), fullgraph=True)(tc.ones(1))
+    assert "empty slice" in str(shown)
+
+
+def test_a_number_too_long_to_print():
+    huge = 10**5000
+    assert_guarded(lambda x: x * (huge % 7), tc.ones(1))
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_what_a_function_puts_on_ctx_goes_with_the_compiled_function(runs_backward):
+    class Triple(tc.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            return x * 3
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 3, None
+
+    def function(x, layer):
+        y = Triple.apply(x, layer).sum()
+        return tc.autograd.grad(y, x)[0] if runs_backward else y
+
+    layer, x = tc.nn.Linear(1, 1), tc.ones(7, 1 + runs_backward, requires_grad=True)
+    assert_same(quick(function, fullgraph=True)(x, layer), function(x, layer))
+    layer = weakref.ref(layer)
+    gc.collect()
+    assert layer() is None
