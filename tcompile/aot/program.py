@@ -81,11 +81,9 @@ class Program:
 
     def bind(self, row: Row) -> BoundRegion | None:
         symbols = self.symbols.bind(row)
-        return (
-            BoundRegion(self.region, symbols)
-            if symbols is not None and self._holds(**symbols)
-            else None
-        )
+        if symbols is None or not self._holds(**symbols):
+            return None
+        return BoundRegion(self.region, symbols)
 
     def run(
         self,
@@ -155,12 +153,9 @@ class Program:
         places = {kept.node: place for place, kept in enumerate(self.region.kept)}
         inputs = [node.tensor(places[source]) for source in self.region.sources]
         for place, edge in enumerate(node.edges[: len(inputs)]):
-            inputs[place] = inputs[place].clone() if place in self.written else inputs[place]
+            x = inputs[place] = inputs[place].clone() if place in self.written else inputs[place]
             if edge is not None:
-                (inputs[place]._grad_fn, inputs[place]._output_nr), inputs[place]._requires_grad = (
-                    edge,
-                    True,
-                )
+                (x._grad_fn, x._output_nr), x._requires_grad = edge, True
         in_slot = replay_on(recording, inputs)
         tensors = inputs + [in_slot(slot) for slot in structure.outputs]
         roots: list[Any] = [edge_of(tensors[place]) for place in self.computed + self.rebased]

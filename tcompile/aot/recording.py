@@ -114,6 +114,12 @@ def decode(template: Template, tensors: Iterator[Any], numbers: Iterator[Any]) -
     return kind(items) if kind is tuple or kind is list else kind(*items)
 
 
+def count_numbers(template: Template) -> int:
+    if type(template) is tuple:
+        return sum(map(count_numbers, template))
+    return template is _INT or template is _FLOAT
+
+
 def tensors_in(result: Any) -> list[Tensor]:
     if isinstance(result, tuple | list):
         return [tensor for item in result for tensor in tensors_in(item)]

@@ -73,7 +73,8 @@ class Variant:
     uses: list[int]
     only_checked: list[int]  # other saved values that must not have been changed in place
     afterwards: Stock
-    holds: Callable[..., bool]  # the guards on sizes that compiling it added
+    guards: list[str]  # on sizes, that compiling it added
+    holds: Callable[..., bool]  # tests those
 
 
 def _dense(meta: Meta) -> Meta:
@@ -100,7 +101,13 @@ class Region:
         instead: Mapping[Node, Node] | None = None,
         rebuilt: Sequence[Node] = (),
     ) -> None:
-        """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`."""
+        """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`.
+
+        `sources` are the inputs with their strides, and `writes` the new values of some, by place.
+        `keep_sources` saves them all, so that the forward can be done again eagerly. The rest is
+        for a backward: its nodes are those from the age `since` on, it may write over the `spare`
+        sources, and `instead` and `rebuilt` are the forward's `Saving`'s.
+        """
         self.context, self.compiler, self._saving = context, compiler, Saving(context, policy)
         self.sources, self.source_storages, self.storages = sources, source_storages, storages
         self.edges, self.outputs = edges, outputs
@@ -116,6 +123,7 @@ class Region:
         fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
         nodes = reachable(self.roots, self._stops)
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
+        self._saved_by_eager = {x for saves in self._eager_saves.values() for _, x in saves}
         reached = {edge for node in nodes for edge in node.edges}
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
@@ -188,8 +196,7 @@ class Region:
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
         )
         # Changing an output that eager saves must stay an error.
-        by_eager = {storage for saves in self._eager_saves.values() for _, storage in saves}
-        watched = [storage.owner for storage in self.storages if storage in by_eager]
+        watched = [storage.owner for storage in self.storages if storage in self._saved_by_eager]
         return self._saving.between_calls(joint, values, writes, eager, watched)
 
     def _joint_gradients(self) -> list[Node] | None:
@@ -213,7 +220,6 @@ class Region:
 
     def _locate(self, saved: list[Node], values: list[Node], overwritten: set[Node]) -> list[Kept]:
         """Saved values that are neither sources nor outputs are added to `values`."""
-        by_eager = {storage for saves in self._eager_saves.values() for _, storage in saves}
         sources = {
             node: place for place, node in enumerate(self.sources) if node not in overwritten
         }
@@ -221,11 +227,17 @@ class Region:
         kept = []
         for node in saved:
             if node in sources:
-                watched = self.source_storages[sources[node]] in by_eager
+                watched = self.source_storages[sources[node]] in self._saved_by_eager
                 kept.append(Kept(node, self.sources[node], True, sources[node], watched))
             elif node in outputs:
                 kept.append(
-                    Kept(node, None, False, outputs[node], self.storages[outputs[node]] in by_eager)
+                    Kept(
+                        node,
+                        None,
+                        False,
+                        outputs[node],
+                        self.storages[outputs[node]] in self._saved_by_eager,
+                    )
                 )
             else:
                 kept.append(Kept(node, None, False, len(values), True))
@@ -269,14 +281,14 @@ class Region:
             for variant in known:
                 if variant.holds(**symbols):
                     return variant
-            with (
-                events.span("backward", forward=self) as facts,
-                collector_paused(),
-                self.context.sizes.resumed(list(symbols.values())),
-            ):
-                known.append(self._compile_variant(request))
+            with events.span("backward", forward=self) as facts:
+                known.append(self.new_variant(request, symbols))
                 facts["region"] = known[-1].region
             return known[-1]
+
+    def new_variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
+        with LOCK, collector_paused(), self.context.sizes.resumed(list(symbols.values())):
+            return self._compile_variant(request)
 
     def _compile_variant(self, request: Request) -> Variant:
         stock = request.stock
@@ -318,9 +330,8 @@ class Region:
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
         checks = sorted({at_hand[node] for node in unpacked if node in at_hand}.difference(uses))
-        return Variant(
-            region, grads, uses, checks, self._after(stock, ran), self.context.sizes.checker()
-        )
+        sizes, afterwards = self.context.sizes, self._after(stock, ran)
+        return Variant(region, grads, uses, checks, afterwards, list(sizes.guards), sizes.checker())
 
     def _is_freed_by_backward(self, node: AutogradNode) -> bool:
         return node in self._eager_saves or (

@@ -46,7 +46,7 @@ class Symbols:
         factors: Factors | None = None,
     ) -> None:
         self._sizes, self._factors = sizes, factors or {}
-        self._sources: dict[str, tuple[int, int]] = {}  # where in a row a symbol is, times what
+        self.sources: dict[str, tuple[int, int]] = {}  # where in a row a symbol is, times what
         self._rows, self._columns = rows, list(zip(*rows))
         self._known: dict[Row, Any] = {}
         self._ints: list[tuple[Row, Any]] = []  # the symbols, with their values in each row
@@ -111,14 +111,14 @@ class Symbols:
         column = self._columns[place]
         if isinstance(column[-1], float):
             symbol = self._sizes.symbol(column[-1])
-            self._sources[repr(symbol)] = place, 1
+            self.sources[repr(symbol)] = place, 1
             return symbol
         scale = -1 if column[-1] < 0 else self._factors.get(column, 1)
         values = tuple(value // scale for value in column)
         symbol = self._known.get((int, *values)) if scale > 1 else None
         if symbol is None:
             symbol = self._sizes.symbol(values[-1])
-            self._sources[repr(symbol)] = place, scale
+            self.sources[repr(symbol)] = place, scale
             if scale < 2 or not self._guessing:  # small factors explain too much by chance
                 self._ints.append((values, symbol))
         if scale > 1:
@@ -138,7 +138,7 @@ class Symbols:
         return factors
 
     def _is_symbol(self, size: Any) -> bool:
-        return isinstance(size, SymInt) and repr(size) in self._sources
+        return isinstance(size, SymInt) and repr(size) in self.sources
 
     def _cuts(self, node: Node) -> Iterator[tuple[Any, int]]:
         if node.op is P.Slice and self._is_symbol(size := node.inputs[0].shape[node.params[0]]):
@@ -173,7 +173,7 @@ class Symbols:
     def _symbols(self, row: Row) -> dict[str, Any]:
         return {
             name: row[place] if scale == 1 else row[place] // scale
-            for name, (place, scale) in self._sources.items()
+            for name, (place, scale) in self.sources.items()
         }
 
     def bind(self, row: Row) -> dict[str, Any] | None:

@@ -169,7 +169,7 @@ class Capture(Tape):
             counts["fallbacks"] += 0 if on_meta else len(recording.structure.calls)
             self.ran_eagerly = True
             with _as_recorded(inputs, snapshots):
-                _run_eagerly(recording, inputs, outputs)
+                run_eagerly(recording, inputs, outputs)
             return None, None, None
         program, bound = found
         general = None
@@ -198,7 +198,8 @@ def _as_recorded(inputs: list[Tensor], snapshots: dict[int, Held]) -> Iterator[N
         restore(latest)
 
 
-def _run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+def run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    """Give the outputs their values and histories, operator by operator."""
     in_slot = replay_on(recording, inputs)
     for tensor, real in zip(outputs, map(in_slot, recording.structure.outputs)):
         tensor._storage, tensor._grad_fn, tensor._output_nr = (

@@ -50,6 +50,10 @@ def _never_settles(unsettled: list[frozenset[int]]) -> bool:
     return unsettled[-1] in unsettled[:-1] or len(unsettled) > 3
 
 
+def name_of(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
 class Compiled:
     def __init__(
         self,
@@ -60,7 +64,7 @@ class Compiled:
         policy: Policy | None = None,
     ) -> None:
         self.function, self.fullgraph = function, fullgraph
-        self.name = getattr(function, "__qualname__", type(function).__name__)
+        self.name = name_of(function)
         self._options = dynamic, compiler, policy
         self.reset()
         _ALL.add(self)
@@ -244,7 +248,7 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
     again = functools.partial(disable, reason=reason)
     if fn is None:
         return again
-    why = f"{getattr(fn, '__qualname__', type(fn).__name__)} is marked with compiler.disable"
+    why = f"{name_of(fn)} is marked with compiler.disable"
 
     @functools.wraps(fn, updated=())
     def eagerly(*args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from ..aot.node import BoundRegion
 from ..aot.policy import Policy
 from ..aot.program import Program
-from ..aot.recording import Call, Given, Hole, Recording, Structure
+from ..aot.recording import Call, Given, Recording, Structure, count_numbers
 from ..aot.region import LOCK, Compiler
 from ..aot.symbols import BetterSymbols, Row
 from ..core.state import PACKAGE, NeedsValue
@@ -105,19 +105,12 @@ class Programs:
         if self._dynamic is False:  # sizes stay fixed, but floats may still become arguments
             rows = [r for r in rows if all(a == b or isinstance(a, float) for a, b in zip(r, row))]
         if len(rows) > 1 or self._dynamic:
-            given = (
-                recording,
-                rows,
-                bool(self._dynamic),
-                self._compiler,
-                has_functions,
-                self._policy,
-            )
+            options = bool(self._dynamic), self._compiler, has_functions, self._policy
             try:
                 try:
-                    return Program(*given)
+                    return Program(recording, rows, *options)
                 except BetterSymbols as better:
-                    return Program(*given, better.factors)
+                    return Program(recording, rows, *options, better.factors)
             except (TypeError, ValueError, AttributeError) as error:
                 why = f"its sizes stay fixed, since an operator needs them ({error})"
                 log("recompiles", lambda: f"{self._name}: {why}")
@@ -158,13 +151,7 @@ def _owners(structure: Structure) -> list[str]:
     """What each number in a row is."""
     parts = [(f"a size or stride of input {n}", x.layout) for n, x in enumerate(structure.inputs)]
     parts += [(f"an argument of {_name(call)}", call.arguments) for call in structure.calls]
-    return [what for what, template in parts for _ in range(_count_numbers(template))]
-
-
-def _count_numbers(template: Any) -> int:
-    if type(template) is tuple:
-        return sum(map(_count_numbers, template))
-    return template is Hole.INT or template is Hole.FLOAT
+    return [what for what, template in parts for _ in range(count_numbers(template))]
 
 
 def _warn(message: str) -> None:

@@ -66,6 +66,10 @@ class Tape:
         structure = Structure(tuple(self._givens), tuple(self.calls), tuple(outputs), defaults())
         return Recording(structure, (*self._input_numbers, *self._numbers), self._origins)
 
+    def set_origins(self, start: int, origin: Origin | None) -> None:
+        """For the calls from number `start` on that have none."""
+        self._origins[start:] = [known or origin for known in self._origins[start:]]
+
     def alive(self) -> list[Tensor]:
         """The pending tensors that anything still refers to, oldest first."""
         return [tensor for ref in self._made if ref is not None and (tensor := ref()) is not None]
@@ -111,9 +115,8 @@ class Tape:
             return self._run_now(operator, args, kwargs)
         if effect.switched and tensors[effect.switched[0]]._place is None:
             return self._run_now(operator, args, kwargs)  # `requires_grad_` has made its break
-        if (effect.written or self.written or self.snapshots) and self.avoid(
-            tensors, effect.written
-        ):
+        involves_writes = effect.written or self.written or self.snapshots
+        if involves_writes and self.avoid(tensors, effect.written):
             return self._run_now(operator, args, kwargs)
         for place in {*effect.written, *effect.rebased} if state.grad_enabled else ():
             if place in effect.rebased or is_recorded(tensors[place]):
@@ -170,10 +173,8 @@ class Tape:
             root for place in effect.written if (root := self.root(tensors[place])) is not None
         )
         for place in effect.switched:
-            tensors[place]._requires_grad, tensors[place]._view = (
-                not tensors[place]._requires_grad,
-                None,
-            )
+            leaf = tensors[place]
+            leaf._requires_grad, leaf._view = not leaf._requires_grad, None
         for place in effect.rebased:
             tensor, history = tensors[place], Pending()
             view = tensor._view

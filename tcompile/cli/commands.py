@@ -15,7 +15,7 @@ from rich.progress import track
 from rich.syntax import Syntax
 
 from ..capture.compile import check_options
-from ..core.state import shared
+from ..core.state import state
 from ..ir.layout import CPU, Device
 from ..runtime import cache as disk
 from ..runtime import devices
@@ -74,7 +74,8 @@ def inspect(options: Namespace) -> int:
         if stage in ("ptx", "sass"):
             raise UsageError(f"{stage} needs Triton, which is not installed")
         note("Triton is not installed, so registers, spills and shared memory are left out")
-    inputs, shared.imagines_gpu = parse_inputs(options.inputs), checked.target != "cpu"
+    inputs = parse_inputs(options.inputs)
+    state.imagined_gpu = None if checked.target == "cpu" else CPU
     subject = load(options.function, inputs)
     check_output(options.html, subject.file)
     prober = Prober(subject, inputs)
@@ -137,7 +138,7 @@ def export(options: Namespace) -> int:
     if options.target == "cpu":
         raise UsageError("export writes Triton kernels, so its target cannot be cpu")
     checked, inputs = _checked_options(options, options.target), parse_inputs(options.inputs)
-    shared.imagines_gpu = True
+    state.imagined_gpu = CPU
     subject = load(options.function, inputs)
     check_output(options.output, subject.file)
     if not options.fixed:

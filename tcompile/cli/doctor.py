@@ -62,7 +62,7 @@ def _cache() -> str:
 
 
 def _c() -> str:
-    command = c_toolchain._compiler(os.environ.get("CC"))
+    command = c_toolchain.compiler_command(os.environ.get("CC"))
     _train("c")
     return f"{' '.join(command)} builds kernels, and they give the right values"
 

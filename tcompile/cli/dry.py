@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import gc
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
@@ -13,16 +14,20 @@ import numpy as np
 from ..aot.policy import Policy
 from ..aot.program import Program
 from ..aot.recording import Recording
-from ..aot.region import LOCK, NeedsRealBackward, Region, Request, Variant
-from ..capture.capture import Capture
-from ..capture.compile import check_options
+from ..aot.region import NeedsRealBackward, Region, Request, Variant
+from ..autograd import enable_grad
+from ..capture.capture import Capture, run_eagerly
+from ..capture.compile import check_options, name_of
 from ..capture.errors import Obstacle
+from ..capture.functions import FunctionCall
 from ..capture.programs import Programs
+from ..capture.undo import Undo
 from ..codegen.backends import TARGETS
 from ..codegen.planner import plan_kernels
 from ..core.state import state, user_line
 from ..core.tensor import Tensor
 from ..ir.graph import Graph
+from ..ir.layout import META
 from ..ops.convert import wrap
 from ..runtime import triton_toolchain
 from ..runtime.plan import Plan
@@ -38,39 +43,63 @@ class Part(NamedTuple):
     recording: Recording
     inputs: list[Tensor]
     outputs: list[Tensor]
-    has_functions: bool
+    functions: list[FunctionCall]
 
 
 class DryRun(Capture):
     """Calls the function, up to the first place where it needs a tensor's values."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        fullgraph: bool = False,
-        observe: bool = True,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], fullgraph: bool = False) -> None:
         super().__init__(name_of(function), None, fullgraph)  # type: ignore[arg-type]
         self.breaks: list[Obstacle] = []
         self.parts: list[Part] = []
+        self.guards: list[str] = []
         self.keys: set[int] = set()  # the ids of the inputs that are random keys
-        self._changed: set[int] = set()
         self.result: Any = None  # held, so that its tensors count as outputs
         self.notes_origins, self.fears_numpy = True, False
-        observer = self.observer(function, tuple(args), {}) if observe else None
-        may_watch = sys.gettrace() is None and self.obstacle is None
+        self._function, self._undo = function, Undo()
+        self._changed: set[int] = set()
+        self._checks_before_obstacle: int | None = None
+
+    def call(self, args: Sequence[Any], observe: bool = True) -> None:
+        watch: Any = nullcontext()
+        if observe:
+            watch = self.observer(self._function, tuple(args), {}, goes_on=True)
+            self.guards, self._undo = watch.snapshot.descriptions, watch.snapshot.undo
         outer, state.tape = state.tape, self
         try:
-            with suppress(_Stopped):
-                with observer if observer is not None and may_watch else nullcontext():
-                    self.result = function(*args)
-                self.flush()
+            with suppress(_Stopped), watch:
+                self.result = self._function(*args)
         finally:
+            self.flush()
             state.tape = outer
             for tensor, old in self.old_grads.values():
                 tensor._grad = old
-        self.guards: list[str] = observer.snapshot.descriptions if observer else []
+        self.guards = self.guards[: self._checks_before_obstacle]
+
+    def take_back(self) -> None:
+        """Undo what the call's Python changed, and let go of its tensors.
+
+        One that is kept where no observer sees, as in an `lru_cache`, is computed after all.
+        """
+        self._undo.run()
+        self.result = None
+        made = [[weakref.ref(x) for x in part.outputs] for part in self.parts]
+        self.old_grads.clear()
+        for part in self.parts:
+            part.outputs.clear()
+        if any(_is_owed_values(ref()) for refs in made for ref in refs):
+            gc.collect()
+        for part, refs in zip(self.parts, made):
+            slots = zip(part.recording.structure.outputs, (ref() for ref in refs))
+            if kept := {slot: x for slot, x in slots if x is not None and _is_owed_values(x)}:
+                self._compute(part, kept)
+
+    def _compute(self, part: Part, kept: dict[int, Tensor]) -> None:
+        structure = part.recording.structure._replace(outputs=tuple(kept))
+        with suppress(Exception), enable_grad():  # then using one of them is the error
+            inputs = [x.clone() if self.changes(x) else x for x in part.inputs]
+            run_eagerly(part.recording._replace(structure=structure), inputs, [*kept.values()])
 
     def changes(self, tensor: Tensor) -> bool:
         """Whether the call writes to a tensor from outside."""
@@ -81,7 +110,8 @@ class DryRun(Capture):
         return super().flush(describe)
 
     def cannot_be_skipped(self, obstacle: Obstacle) -> None:
-        self.obstacle = self.obstacle or obstacle
+        if self.obstacle is None:
+            self.obstacle, self._checks_before_obstacle = obstacle, len(self.guards)
 
     def interrupt(self, reason: str) -> None:
         if self.fullgraph:
@@ -98,12 +128,12 @@ class DryRun(Capture):
     def _run(
         self, recording: Recording, inputs: Any, outputs: Any, functions: Any, snapshots: Any
     ) -> tuple[Any, Any, Any]:
-        self.parts.append(Part(recording, inputs, outputs, bool(functions)))
+        self.parts.append(Part(recording, inputs, outputs, functions))
         return None, None, None
 
 
-def name_of(function: Any) -> str:
-    return getattr(function, "__qualname__", type(function).__name__)
+def _is_owed_values(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.device is not META
 
 
 def plan_for(graph: Graph, target: str) -> Plan:
@@ -159,7 +189,7 @@ class Options:
         programs = Programs("the function", self.dynamic, compiler, self.policy)
         for recording in like:
             programs.expect(recording)
-        found = programs.find(part.recording, part.has_functions)
+        found = programs.find(part.recording, bool(part.functions))
         return None if found is None else found[0]
 
 
@@ -169,14 +199,10 @@ def backward_of(
     """The backward that gives every gradient, if there is one, and the guards that it adds."""
     arrived = (True,) * len(region.outputs) if arrived is None else arrived
     targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
-    sizes = region.context.sizes
     if any(arrived):
         # There is none if the function has itself run backward, which freed the graph.
-        with (
-            suppress(RuntimeError, NeedsRealBackward),
-            LOCK,
-            sizes.resumed([*sizes.values.values()]),
-        ):
-            variant = region._compile_variant(Request(region.stock, arrived, targets))
-            return variant, list(sizes.guards)
+        with suppress(RuntimeError, NeedsRealBackward):
+            request = Request(region.stock, arrived, targets)
+            variant = region.new_variant(request, region.context.sizes.values)
+            return variant, variant.guards
     return None, []

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.state import PACKAGE
+from ..runtime.atomic import replacing
 
 
 class UsageError(Exception):
@@ -65,14 +65,11 @@ def check_output(path: str | None, *inputs: str | None) -> None:
 
 def write_output(path: str, text: str) -> None:
     """Whole or not at all. A device or a pipe, such as /dev/stdout, is written as it is."""
-    file, content = Path(path), text.encode("utf-8", "backslashreplace")
     try:
-        if file.is_symlink() or (file.exists() and not file.is_file()):
-            file.write_bytes(content)
-            return
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".tcompile-") as scratch:
-            partial = Path(scratch, "partial")
-            partial.write_bytes(content)
-            partial.replace(file)
+        # /dev/stdout is a link, which may lead to a file that the shell has open.
+        with contextlib.nullcontext(path) if os.path.islink(path) else replacing(path) as partial:
+            Path(partial).write_bytes(text.encode("utf-8", "backslashreplace"))
+    except RuntimeError as error:  # its folder has gone
+        raise UsageError(str(error)) from None
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

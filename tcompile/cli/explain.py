@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..aot.recording import Recording
+from ..aot.recording import Recording, tensors_in
+from ..core.state import state
 from ..core.tensor import Tensor
+from ..ir.layout import CPU, META
+from ..ops.random import fork_rng
+from ..runtime.devices import gpu_count
 from . import stages
 from .describe import Data, Tracker, describe, heading
 from .dry import DryRun, Options, backward_of
@@ -72,11 +76,31 @@ def explain(
     """Compile `fn(*args)` and its backward for a target, and run neither. It needs no GPU.
 
     Where the function needs a tensor's value, the report has that break and goes no further.
+    What its Python changes, such as an optimizer's state, is put back.
     """
     options = Options(target, **compile_options)
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
-    return report_on(DryRun(fn, args, options.fullgraph), tensor_names(fn, args), options)
+    run, names = DryRun(fn, options.fullgraph), tensor_names(fn, args)
+    with _modes_kept(), fork_rng():
+        if target != "cpu" and not gpu_count():
+            given = tensors_in([list(x.values()) if isinstance(x, dict) else x for x in args])
+            state.imagined_gpu = META if any(x.is_meta for x in given) else CPU
+        try:
+            with _modes_kept():
+                run.call(args)
+        finally:
+            run.take_back()
+        return report_on(run, names, options)
+
+
+@contextmanager
+def _modes_kept() -> Iterator[None]:
+    before = dict(vars(state))
+    try:
+        yield
+    finally:
+        vars(state).update(before)
 
 
 def report_on(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..aot.program import Program
-from ..aot.recording import Hole, Recording, decode
+from ..aot.recording import Recording, count_numbers, decode
 from ..core.tensor import Tensor
 from ..ir.sym import SMALLEST
 from ..version import __version__
@@ -209,7 +209,7 @@ class Export:
         points = [{name: self._point(p)[name] for name in free} for p in family.probes]
         rows = [probe.recording.numbers for probe in family.probes]
         found, conditions = dict[str, str](), []
-        for symbol, (place, scale) in program.symbols._sources.items():
+        for symbol, (place, scale) in program.symbols.sources.items():
             whole = [text for name, text in found.items() if name.startswith("s")]
             text = formulas.formula([row[place] for row in rows], points, whole)
             if text is None:
@@ -321,15 +321,9 @@ def _bracketed(items: list[str], between: str) -> str:
 
 def _user_of(recording: Recording, place: int) -> str:
     """Says which call has the number at this place."""
-
-    def count(template: Any) -> int:
-        if type(template) is tuple:
-            return sum(map(count, template))
-        return template is Hole.INT or template is Hole.FLOAT
-
-    place -= sum(count(given.layout) for given in recording.structure.inputs)
+    place -= sum(count_numbers(given.layout) for given in recording.structure.inputs)
     for call, origin in zip(recording.structure.calls, recording.origins) if place >= 0 else ():
-        place -= count(call.arguments)
+        place -= count_numbers(call.arguments)
         if place < 0 and origin is not None:
             where = short_place({"file": origin[0], "line": origin[1]})
             return f"a number given to {call.operator.__name__.strip('_')} at {where}"

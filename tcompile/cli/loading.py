@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from ..core import dispatch
+from ..core.dispatch import seams
 from ..core.state import PACKAGE, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
-from ..ir.layout import CPU, META, contiguous_strides, make_meta
+from ..ir.layout import CPU, META, Meta, contiguous_strides, make_meta
 from .errors import UsageError, UserCodeError, note, users_code
 from .explain import module_of
 from .specs import Inputs, TensorSpec
@@ -66,26 +66,26 @@ class _TooLarge(BaseException):
 
 def _load_lightly(where: str, tree: ast.Expression) -> Subject | None:
     """None for a file that is large, and needs its values all the same."""
-    compute, made = dispatch._compute, 0
+    made = 0
 
-    def counting(primitive: Any, operands: Any, arrays: Any, params: Any, outcome: Any) -> Tensor:
+    def count(meta: Meta) -> None:
         nonlocal made
-        made += 0 if operands else outcome.meta.numel * outcome.meta.dtype.itemsize
+        made += meta.numel * meta.dtype.itemsize
         if made > MOST_REAL_BYTES:
             raise _TooLarge
-        return compute(primitive, operands, arrays, params, outcome)
 
-    with suppress(_TooLarge), patch.object(dispatch, "_compute", counting):
+    with suppress(_TooLarge), patch.object(seams, "creating", count):
         return _load(where, tree)
     note(f"{where} makes large tensors, so it is loaded again on the meta device, without values")
-    before, state.device = state.device, META
+    before = state.device, state.imagined_gpu
+    state.device, state.imagined_gpu = META, state.imagined_gpu and META
     try:
         subject = _load(where, tree)
     except UserCodeError as error:
         note(f"that failed ({error.__cause__}), so it is loaded with its values")
         return None
     finally:
-        state.device = before
+        state.device, state.imagined_gpu = before
     for x in gc.get_objects():  # so that they meet the function's own tensors on one device
         if isinstance(x, Tensor) and x._meta.device is META:
             x._meta = make_meta(x._meta.shape, x._meta.strides, x.dtype, CPU)

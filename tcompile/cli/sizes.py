@@ -50,10 +50,11 @@ class Prober:
         self.subject, self.inputs = subject, inputs
         self._probes: dict[tuple[int, ...], Probe | None] = {}
 
-    def run(self, sizes: Sizes, **options: bool) -> Probe:
+    def run(self, sizes: Sizes, fullgraph: bool = False, observe: bool = True) -> Probe:
         args = hollow_arguments(self.inputs.specs, sizes)
+        run = DryRun(self.subject.function, fullgraph)
         with users_code(), redirect_stdout(StringIO()):
-            run = DryRun(self.subject.function, args, **options)
+            run.call(args, observe)
         return Probe(sizes, run, args, _form(run))
 
     def at(self, sizes: Sizes) -> Probe | None:

@@ -75,6 +75,8 @@ class seams:
     record: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...]], None]
     autocast: Callable[[str, Any, Any], tuple[Any, Any]]
     gpu: Callable[[], Any]  # gives the module with `compute` and `write`, which is imported late
+    # Told before a tensor is made on the CPU from no other. The command line may refuse its size.
+    creating: Callable[[Meta], None] | None = None
 
 
 @dataclass(slots=True)
@@ -167,6 +169,8 @@ def apply(
         if tracer:
             result = tracer.compute(primitive, operands, params, outcome)
         elif outcome.meta.device is CPU:
+            if not operands and seams.creating is not None:
+                seams.creating(outcome.meta)
             result = _compute(primitive, operands, arrays, params, outcome)
         elif outcome.meta.device is META:
             result = make_tensor(outcome.meta, Storage(None))

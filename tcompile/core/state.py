@@ -36,6 +36,8 @@ class _State(threading.local):
         self.backward_pass: Any = None  # the innermost one that is running
         self.device: Device = CPU
         self.gpu = 0  # what "cuda" means
+        # While a report only plans for a GPU, all tensors pass for its own, and "cuda" means this.
+        self.imagined_gpu: Device | None = None
         self.batch: Any = (
             None  # what the running operator has asked of a GPU, and not yet submitted
         )
@@ -48,7 +50,6 @@ class _Shared:
     dtype: DType = float32
     anomaly = False
     check_nan = True
-    imagines_gpu = False  # while a command only plans for a GPU: then all devices are that one
 
 
 state = _State()
@@ -63,7 +64,7 @@ def modes() -> tuple[Any, ...]:
         own["inference"],
         own["autocast"],
         own["device"],
-        own["gpu"],
+        own["imagined_gpu"] or own["gpu"],
         shared.dtype,
         matmul.precision,
     )

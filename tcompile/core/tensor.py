@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..ir.dtypes import DType
 from ..ir.layout import Device, Meta, Size
 from ..ir.primitives import Primitive
-from .state import graph_break, shared, state
+from .state import graph_break, state
 from .storage import Storage
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Tensor(TensorMethods):
 
     @property
     def is_cuda(self) -> bool:
-        return self._meta.device.type == "cuda" or shared.imagines_gpu
+        return self._meta.device.type == "cuda" or state.imagined_gpu is not None
 
     @property
     def is_meta(self) -> bool:

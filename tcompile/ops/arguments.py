@@ -178,8 +178,8 @@ def device_of(device: DeviceLike) -> Device:
         return state.device
     device = Device("cuda", device) if isinstance(device, int) else Device(device)
     if device.type == "cuda":
-        if shared.imagines_gpu:
-            return state.device
+        if state.imagined_gpu is not None:
+            return state.imagined_gpu
         device = Device("cuda", state.gpu) if device.index is None else device
         gpu_of(device)
     return device

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..core.state import Autocast, shared, state
+from ..core.state import Autocast, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType, bfloat16, float16, float32
 from ..runtime.devices import gpu_count
@@ -23,7 +23,7 @@ def _kind(device_type: str) -> str:
     if not is_autocast_available(device_type):
         raise RuntimeError(f"autocast does not know the device type {device_type!r}")
     kind = device_type.partition(":")[0]
-    return "cuda" if kind == "cpu" and shared.imagines_gpu else kind  # as from `x.device.type`
+    return "cuda" if kind == "cpu" and state.imagined_gpu else kind  # as from `x.device.type`
 
 
 def _dtype_for(kind: str, mode: Autocast | None) -> DType | None:
@@ -68,7 +68,7 @@ class autocast:
         self.device, self.fast_dtype = device_type, dtype or get_autocast_dtype(device_type)
         self._kind = _kind(device_type)
         applies = self._kind == "cpu" or (
-            self._kind == "cuda" and (shared.imagines_gpu or gpu_count() > 0)
+            self._kind == "cuda" and (state.imagined_gpu is not None or gpu_count() > 0)
         )
         if not isinstance(self.fast_dtype, DType):
             raise TypeError(f"dtype must be one of tcompile's, not {dtype!r}")

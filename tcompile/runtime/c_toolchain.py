@@ -63,7 +63,7 @@ class _Library:
                     copy.flush()
                     self._handle = _ctypes.dlopen(copy.name, os.RTLD_NOW)
                 break
-            except OSError as error:
+            except (OSError, UnicodeError) as error:  # the latter in reading dlopen's message
                 reason = error
         else:
             raise ToolchainError(f"what it built cannot be loaded: {reason}")
@@ -89,7 +89,8 @@ def bundled(name: str) -> str:
     return (_INCLUDE / name).read_text()
 
 
-def _compiler(chosen: str | None) -> list[str]:
+def compiler_command(chosen: str | None) -> list[str]:
+    """`chosen` is the value of CC."""
     for candidate in [chosen] if chosen else ["cc", "gcc", "clang"]:
         with suppress(ValueError):  # no words, or an open quote
             name, *flags = [candidate] if os.path.isfile(candidate) else shlex.split(candidate)
@@ -109,7 +110,7 @@ def _cpu_features() -> str:
 @cache
 def _identity(chosen: str | None) -> str:
     """Everything but a function's source that its machine code depends on."""
-    command = _compiler(chosen)
+    command = compiler_command(chosen)
     binary = os.stat(command[0])
     headers = [path.read_text() for path in sorted(_INCLUDE.glob("*.h"))]
     machine = platform.machine(), _cpu_features()
@@ -176,7 +177,7 @@ def _ctrl_c_held() -> Iterator[None]:
 
 def _build_in(scratch: str, files: list[list[CFunction]]) -> list[bytes]:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-    command = [*_compiler(os.environ.get("CC")), *_FLAGS.split(), native, f"-I{_INCLUDE}"]
+    command = [*compiler_command(os.environ.get("CC")), *_FLAGS.split(), native, f"-I{_INCLUDE}"]
     running: list[subprocess.Popen[bytes]] = []
     try:
         for number, functions in enumerate(files):

@@ -11,9 +11,8 @@ from ..ir.layout import Meta
 from . import arena
 
 ALIGNMENT = 64
-LARGE = (
-    1 << 18
-)  # from here on a block comes from an arena; smaller ones wait in a pool for each size
+# From here on a block comes from an arena; smaller ones wait in a pool for each size.
+LARGE = 1 << 18
 
 Region = tuple[Any, ...]  # an address, and then whatever owns the memory there
 _free: defaultdict[int, list[Region]] = defaultdict(list)

@@ -12,12 +12,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _default_threads() -> int:
+def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(int(asked) if asked.isdigit() and int(asked) else cores(), MAX_THREADS)
+    return min(int(asked) if asked.isdecimal() and int(asked) else cores(), MAX_THREADS)
 
 
-_threads = _default_threads()
+_threads = default_threads()
 
 
 def get_num_threads() -> int:
@@ -27,6 +27,7 @@ def get_num_threads() -> int:
 def set_num_threads(count: int) -> None:
     """Set how many threads compiled CPU kernels use."""
     global _threads
-    if not 1 <= operator.index(count) <= MAX_THREADS:
+    count = operator.index(count)
+    if not 1 <= count <= MAX_THREADS:
         raise RuntimeError(f"set_num_threads wants 1 to {MAX_THREADS} threads, not {count}")
     _threads = count

@@ -12,7 +12,7 @@ import numpy as np
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ops.convert import values, wrap
-from ._atomic import replacing
+from ..runtime.atomic import replacing
 from ._names import Unreadable
 
 _DTYPES = {"BOOL" if d is dtypes.bool_ else d.short.upper(): d for d in dtypes.ALL}

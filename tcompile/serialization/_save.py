@@ -19,8 +19,8 @@ from ..core.tensor import Tensor, make_tensor
 from ..ir.dtypes import DType
 from ..ir.layout import META, Device, Size, make_meta
 from ..nn import Parameter
+from ..runtime.atomic import replacing
 from . import _safetensors
-from ._atomic import replacing
 from ._names import STORAGE_CLASSES
 
 ALIGNMENT = 64  # of each record in the file, so that it can be mapped into memory

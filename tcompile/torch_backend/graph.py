@@ -18,7 +18,7 @@ from .segment import Segment
 
 # The count that we last took from PyTorch. Until that changes, `set_num_threads` of ours holds.
 _threads_of_pytorch = (
-    0 if threads.get_num_threads() == threads._default_threads() else torch.get_num_threads()
+    0 if threads.get_num_threads() == threads.default_threads() else torch.get_num_threads()
 )
 _WATCHERS = (
     "register_hook",

@@ -18,7 +18,6 @@ from ..capture.tape import Tape
 from ..core.state import Autocast, shared, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType, float32
-from ..ir.graph import Origin
 from ..ir.layout import CPU, is_contiguous, permuted
 from ..ops.convert import wrap
 from ..runtime import events
@@ -145,7 +144,7 @@ class Interpreter:
                 obstacle.culprit, obstacle.node = obstacle.culprit or node, node
                 raise
             if events.listeners:
-                _set_origins(state.tape._origins, recorded, origin_of(node))
+                state.tape.set_origins(recorded, origin_of(node))
 
     def _value(self, node: Node, values: Values) -> Any:
         function: Any = _function_of(node)
@@ -285,7 +284,3 @@ def _is_castable(x: Any) -> bool:
 
 def _is_computed_here(x: Any) -> bool:
     return isinstance(x, Tensor) and x._place is not None
-
-
-def _set_origins(origins: list[Origin | None], start: int, origin: Origin | None) -> None:
-    origins[start:] = [known or origin for known in origins[start:]]

@@ -1,7 +1,9 @@
+import contextlib
+import functools
 import json
 
 import pytest
-from support import counted
+from support import assert_same, counted, normal
 
 import tcompile
 import tcompile.nn.functional as F
@@ -99,3 +101,67 @@ def test_a_rewrite_is_reported_with_the_lines_that_it_swallowed():
 
 def test_dropout_is_no_reason_to_replay():
     assert tcompile.explain(F.dropout, meta(4), target="cpu").to_dict()["replayed"] is None
+
+
+def training(noisy):
+    tcompile.manual_seed(0)
+    model, losses = tcompile.nn.Sequential(tcompile.nn.Linear(3, 3), tcompile.nn.BatchNorm1d(3)), []
+    optimizer = tcompile.optim.Adam(model.parameters(), lr=0.1)
+    schedule = tcompile.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def step(x):
+        if noisy:
+            print("a step")  # no guard can be written from here on
+        optimizer.zero_grad()
+        losses.append(model(x).sin().sum())
+        losses[-1].backward()
+        optimizer.step()
+        schedule.step()
+
+    return step, lambda: (model.state_dict(), optimizer.state_dict(), losses)
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_a_whole_step_leaves_no_trace(noisy, monkeypatch):
+    monkeypatch.setenv("TCOMPILE_BACKEND", "numpy")
+    x = normal(tcompile, 4, 3)
+    (step, state), (twin, expected) = training(noisy), training(noisy)
+    for _ in range(2):  # the optimizer has no state at first
+        assert tcompile.explain(step, x, target="cpu").to_dict()["graphs"]
+        assert_same(state(), expected())
+        step(x), twin(x)
+    assert_same(state(), expected())
+
+
+@pytest.mark.parametrize("ending", ["a result", "a break", "an error"])
+def test_a_cache_that_cannot_be_undone_gets_its_values(ending):
+    mask = functools.lru_cache(lambda n: tcompile.ones(n, n).tril())
+    buffer, draws = tcompile.zeros(2, 2), tcompile.get_rng_state()
+
+    def function(x):
+        tcompile.manual_seed(5)
+        tcompile.set_grad_enabled(True)
+        y = buffer.add_(x * mask(2))
+        tcompile.set_grad_enabled(False)
+        return y.sum().item() if ending == "a break" else y.view(-1 if ending == "a result" else 3)
+
+    with pytest.raises(RuntimeError) if ending == "an error" else contextlib.nullcontext():
+        tcompile.explain(function, tcompile.ones(2, 2, requires_grad=True), target="cpu")
+    assert mask(2).tolist() == [[1, 0], [1, 1]] and tcompile.is_grad_enabled()
+    assert not buffer.any() and not buffer.requires_grad
+    assert_same(tcompile.get_rng_state(), draws)
+
+
+@pytest.mark.skipif(tcompile.cuda.is_available(), reason='"cuda" is then the real GPU')
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_code_for_a_gpu_is_explained_without_one(device):
+    def function(x):
+        assert x.is_cuda
+        with tcompile.autocast("cuda", dtype=tcompile.bfloat16):
+            return (x.cuda() @ x) * tcompile.arange(2, device="cuda")
+
+    x = tcompile.ones(2, 2, device=device)
+    assert "bf16[2, 2]" in tcompile.explain(function, x).stage("graph")
+    assert not x.is_cuda
+    with pytest.raises((RuntimeError, AssertionError), match=r"CUDA|GPU"):
+        tcompile.compile(lambda: tcompile.arange(2, device="cuda"))()

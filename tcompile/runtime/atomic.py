@@ -32,6 +32,8 @@ def replacing(path: Any) -> Iterator[str]:
     open(temporary, "xb").close()
     try:
         mode = os.stat(target if os.path.exists(target) else temporary).st_mode
+        with suppress(OSError):  # a private file stays so while it is written
+            os.chmod(temporary, stat.S_IMODE(mode) | stat.S_IRUSR | stat.S_IWUSR)
         yield temporary
         _sync(temporary)
         with suppress(OSError):  # not every file system has modes
