@@ -11,7 +11,7 @@ import sys
 import warnings
 
 import pytest
-from support import ROOT, counted, run_python
+from support import ROOT, counted, run_python, sampled
 
 import tcompile
 from tcompile.runtime import cache
@@ -94,6 +94,20 @@ def test_damage_while_running_harms_nothing_and_is_mended(folder, damage):
     assert running(tcompile.ones(3)).tolist() == [1234.5 + number] * 3
     del running
     assert [fresh_call(number), fresh_call(number)] == [1, 0]
+
+
+@pytest.mark.parametrize("damage", sampled(["truncated", "zeroed", "deleted"], every=3))
+def test_a_damaged_gpu_binary_is_built_again(folder, damage):
+    script = """
+        import tcompile
+        report = tcompile.explain(lambda x: x + 1, tcompile.ones(3), target="sm_80")
+        assert report.to_dict()["graphs"][0]["forward"][0]["registers"] > 0
+        print(tcompile.stats()["kernels_built"])
+    """
+    assert run_python(script).stdout.strip() == "1"
+    for path in entries(folder):
+        DAMAGE[damage](path)
+    assert run_python(script).stdout.strip() == "1"
 
 
 def test_an_entry_under_another_entrys_name_is_not_believed(folder):

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from support import assert_same, counted, normal
 
 import tcompile as tc
-from tcompile.capture import tape
+from tcompile.capture import snapshot, tape
 
 BACKENDS = ("c", "triton", "numpy")
 INDEXING = {
@@ -24,6 +26,8 @@ INDEXING = {
     "written": lambda xp, x, i: x.index_put((i,), x[:2]),
     "added and summed": lambda xp, x, i: xp.zeros(4).scatter_add(0, i, x[:2]).sum(),
     "embedded": lambda xp, x, i: xp.nn.functional.embedding(i, x.view(2, 2)),
+    "in a row's neighbour": lambda xp, x, i: x.view(2, 2)[i * 0, i],
+    "reduced into": lambda xp, x, i: x.scatter_reduce(0, i, x[:2], "amax"),
     "a label": lambda xp, x, i: xp.nn.functional.cross_entropy(x.view(2, 2), i),
 }
 
@@ -96,6 +100,54 @@ def test_awkward_numpy_arrays(name):
         assert array.tolist() == list(range(24))
 
 
+@pytest.mark.parametrize("name", awkward_arrays())
+def test_awkward_arrays_as_operands_and_by_every_way_in(name):
+    array, why_not_shared = awkward_arrays()[name]
+
+    def copied(x):
+        y = x.clone()
+        y[:] = array
+        return x + array, y, x.new_tensor(array), tc.as_tensor(array, dtype=tc.float64)
+
+    for function in (copied, tc.compile(copied)):
+        assert [x.tolist() for x in function(tc.zeros(24))] == [list(range(24))] * 4
+    for share in (tc.as_tensor, tc.asarray) if why_not_shared else ():
+        with pytest.raises(ValueError, match=why_not_shared):
+            share(array)
+
+
+HOLDERS = {
+    "itself": lambda y: y,
+    "a view": lambda y: y[1:],
+    "an array": lambda y: y.detach().numpy()[1:],
+    "a buffer": lambda y: memoryview(y.detach().numpy()),
+    "PyTorch's tensor": lambda y: torch.from_dlpack(y.detach()),
+}
+
+
+@pytest.mark.parametrize("size", [5, 70_000])  # from the pools, and from an arena
+def test_a_result_is_never_overwritten_by_a_later_call(size):
+    """Not even if only another library holds it, or it is a constant that the user changes."""
+    compiled = tc.compile(
+        lambda x: (x.square() + 1, tc.tensor([1.0, 2.0]), tc.ones(2)), dynamic=True
+    )
+
+    def results(value):
+        x = tc.full((size,), float(value), requires_grad=True)
+        y, *constants = compiled(x)
+        assert [c.tolist() for c in constants] == [[1, 2], [1, 1]]
+        for constant in constants:
+            constant.zero_()
+        return y, *tc.autograd.grad(y, x, tc.ones(size))
+
+    kept = [[hold(y) for y in results(n)] for n, hold in enumerate(HOLDERS.values())]
+    for n in range(4):
+        results(100 + n)
+        tc.empty_cache()
+    for n, pair in enumerate(kept):
+        assert [set(held.tolist()) for held in pair] == [{n * n + 1}, {2 * n}]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_numbers_that_compare_equal_are_not_confused(backend):
     def function(xp, x, n):
@@ -104,6 +156,28 @@ def test_numbers_that_compare_equal_are_not_confused(backend):
     compiled = tc.compile(functools.partial(function, tc), backend=backend)
     for n in (1, 1.0, True, 0.0, -0.0, 0, False, 2, 2.0, -2.0, math.nan) * 2:
         assert_same(compiled(tc.tensor([True]), n), function(torch, torch.tensor([True]), n))
+
+
+PACKINGS = {
+    "a keyword": (lambda n: {"n": n}, lambda n: n),
+    "a long list": (lambda n: {"n": [*range(20), n]}, lambda n: n[-1]),
+    "a key": (lambda n: {"n": {n: None}}, lambda n: next(iter(n))),
+    "a set": (lambda n: {"n": frozenset([n])}, lambda n: next(iter(n))),
+    "NumPy's scalar": (lambda n: {"n": np.array(n)[()]}, lambda n: n.item()),
+    "NumPy's array": (lambda n: {"n": np.array([n])}, lambda n: n.item()),
+}
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+def test_nor_are_they_confused_inside_other_values(name):
+    pack, unpack = PACKINGS[name]
+
+    def function(n):
+        return tc.full((1,), unpack(n)), 1 / tc.tensor([unpack(n)])
+
+    compiled = tc.compile(function, backend="numpy")
+    for n in (1, 1.0, True, 0.0, -0.0, 0, False) * 2:
+        assert_same(compiled(**pack(n)), function(**pack(n)))
 
 
 def test_places_past_32_bits():
@@ -148,6 +222,31 @@ def test_the_limit_of_nesting():
     assert tc.compile(lambda x: nested(100, x + 1), fullgraph=True)(tc.tensor(1)) is not None
     with pytest.raises(tc.CaptureError, match="nested more than 100 deep"):
         tc.compile(lambda x: nested(101, x + 1), fullgraph=True)(tc.tensor(1))
+
+
+def test_the_limit_of_nesting_holds_for_objects_too():
+    def linked(x):
+        chain = None
+        for _ in range(2000):
+            chain = types.SimpleNamespace(value=x, rest=chain)
+        return chain
+
+    compiled = tc.compile(linked)
+    assert [compiled(tc.tensor(n)).rest.value.item() for n in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("shape", ["wide", "deep"])
+def test_the_limit_of_guarded_values_is_met_in_little_memory(shape, monkeypatch):
+    monkeypatch.setattr(snapshot, "MAX_VALUES", 10_000)
+    table = [0.5] * 200_000 if shape == "wide" else nested(20_000, 0.5)
+    strict = tc.compile(lambda x: x * len(table), fullgraph=True, backend="numpy")
+    tracemalloc.start()
+    try:
+        with pytest.raises(tc.CaptureError, match="more than 10,000 values"):
+            strict(tc.ones(1))
+        assert tracemalloc.get_traced_memory()[1] < 12 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_limit_of_graph_size(monkeypatch):

@@ -1,9 +1,10 @@
 """Users' names stay text in generated code, guards and reports."""
 
+import tempfile
 import types
 
 import pytest
-from support import assert_same, normal
+from support import assert_same, counted, normal
 
 import tcompile as tc
 
@@ -35,3 +36,14 @@ def test_names_of_functions_files_keys_and_attributes(name, backend):
         got, expected = (f({name: x}, holder, **{name: scale}) for f in (compiled, function))
         assert_same(got, expected)
         assert_same(*(tc.autograd.grad(result[name].sum(), x) for result in (got, expected)))
+
+
+def test_the_name_of_the_temporary_folder(tmp_path, monkeypatch):
+    """Kernels are built there, and loaded from there."""
+    folder = tmp_path / '-o it\'s "a" *\n$(x) $ORIGIN 名前 \udc80'
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setenv("TCOMPILE_CACHE_DIR", str(tmp_path / "cache"))
+    with counted() as rise:
+        assert tc.compile(lambda x: x * 4321.5 + 7)(tc.ones(2)).tolist() == [4328.5] * 2
+    assert rise["c"] == 1 and not list(folder.iterdir())
