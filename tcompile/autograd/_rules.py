@@ -95,7 +95,7 @@ def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
 
 def _unwindow(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     dim, size, step = params
-    if size > 16:  # one scatter, where a sum of shifted parts would be long
+    if not 0 < size <= 16:  # one scatter, where a sum of shifted parts would be long
         starts = apply(P.Iota, (), (g.shape[dim], 1), device=g.device) * step
         places = starts + apply(P.Iota, (), (size,), device=g.device)
         flat = g.movedim(-1, dim + 1).flatten(dim, dim + 1)

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..ir import primitives as P
 from ..ir.dtypes import int64
 from ..ir.graph import Builder, Graph, Node, Placement, now
-from ..ir.layout import CPU, Device, Meta, Shape, inverse, memory_order
+from ..ir.layout import CPU, Device, Meta, Shape, inverse, may_overlap, memory_order
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import SizeEnv, same_shape
 from ..runtime.precision import matmul
@@ -22,6 +23,10 @@ from .dispatch import Outcome, number_dtype
 from .state import NeedsValue, state
 from .storage import Storage
 from .tensor import Step, Tensor, make_tensor
+
+
+def _may_repeat(primitive: Primitive, whole: Node, view: Node) -> bool:
+    return primitive is P.Window or (primitive is P.Expand and view.numel != whole.numel)
 
 
 class TracingContext:
@@ -106,20 +111,31 @@ class TracingContext:
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         value = self.build(P.Expand, [self.value(source)], destination._meta.shape)
-        for old, step in reversed(list(zip(self._values_along(destination), destination._place))):
-            value = self._put_back(old, step, value)
+        along, steps = self._values_along(destination), destination._place
+        if any(_may_repeat(step[0], *pair) for step, pair in zip(steps, pairwise(along))):
+            value = self._scattered(along[0], destination, value)
+        else:
+            for old, step in reversed(list(zip(along, steps))):
+                value = self._put_back(old, step, value)
         destination._storage.owner = value
+
+    def _scattered(self, old: Node, view: Tensor, part: Node) -> Node:
+        """Views that repeat elements have no inverse, but they can show each element's place."""
+        if may_overlap(view._meta.shape, view._meta.strides):
+            raise NeedsValue("a write through overlapping windows may reach an element twice")
+        build = self.build
+        places = build(P.Reshape, [build(P.Iota, (), (old.numel,))], old.shape)
+        for primitive, params in view._place:
+            places = build(primitive, [places], *params)
+        flat = [build(P.Reshape, [x], (x.numel,)) for x in (old, part, places)]
+        return build(P.Reshape, [build(P.Scatter, flat, (None,), None)], old.shape)
 
     def _put_back(self, old: Node, step: Step, part: Node) -> Node:
         """`old`, with what the view shows of it replaced by `part`."""
         build, (primitive, params) = self.build, step
         if primitive is P.Permute:
             return build(P.Permute, [part], inverse(params[0]))
-        if primitive is P.Window:
-            raise NeedsValue("a write through unfold() may reach an element twice")
         if primitive is not P.Slice or same_shape(part.shape, old.shape):
-            if part.numel != old.numel:
-                raise NeedsValue("a write through expand() reaches only some copies of an element")
             return build(P.Reshape, [part], old.shape)
         dim, start, length, stride = params
         if length == 0:

@@ -123,6 +123,16 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     return tuple(reversed(strides))
 
 
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """False if each dimension steps over all that those with smaller strides reach."""
+    reach = 0
+    for stride, size in sorted(pair for pair in zip(strides, shape) if pair[1] > 1):
+        if stride <= reach:
+            return 0 not in shape
+        reach += stride * (size - 1)
+    return False
+
+
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
     return 0 in shape or all(
         size == 1 or stride == wanted

@@ -144,7 +144,7 @@ def test_inputs_that_come_to_overlap(name):
 def test_a_write_that_no_graph_can_hold_runs_eagerly():
     def function(x):
         y = x * 1
-        y.unfold(0, 2, 2)[1].zero_()
+        y.unfold(0, 2, 1)[1:].zero_()
         return y
 
     assert_same(quick(function)(tc.ones(4)), function(tc.ones(4)))

@@ -16,6 +16,20 @@ FOUND = {
     "a long sum whose first axis is too short to split": Program(
         {"a0": Input((19, 5, 7))}, ("v0 = a0.sum()",), ("v0",), {"dynamic": True}, miniature=True
     ),
+    "a write through windows that do not overlap is compiled": Program(
+        {"a0": Input((3, 11, 2), grad="computed"), "a1": Input((1,), "uint8")},
+        ("v0 = a0.unfold(1, 2, 4); v0.mul_(3)", "v1 = a1.unfold(0, 1, 2); v1.neg_()"),
+        ("v0", "v1"),
+        {"dynamic": True},
+    ),
+    "a write through a part of what repeats is compiled": Program(
+        {"a0": Input((6, 3), layout="transposed", grad="computed"), "a1": Input((3,))},
+        ("v0 = a0.unfold(0, 3, 1)[::3]; v0 += 1", "v1 = a1.expand(2, 3)[1, 1:]; v1.neg_()"),
+        ("v0", "v1"),
+    ),
+    "empty windows get their gradient": Program(
+        {"a0": Input((5, 3), grad="leaf")}, ("v0 = a0.unfold(0, 0, 2)",), ("v0",)
+    ),
     "a padded empty tensor gets its gradient": Program(
         {"a0": Input((1, 0), grad="leaf")}, ("v0 = F.pad(a0, (0, 1))",), ("v0",)
     ),
