@@ -56,7 +56,17 @@ def uncompiled(function, **options):
     return function
 
 
+# The PyTorch on a machine that has a GPU may be older than the one that the tests install.
+SINCE_2_13 = (
+    "backward_inputs.empty_inputs",
+    "derivatives.inputs_as_a_dict",
+    "function_outputs.keywords_and_defaults",
+)
+
+
 def check(case, compile):
+    if case in SINCE_2_13 and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch predates the behaviour")
     assert_same(observe(case, tcompile, compile), observe(case, torch, uncompiled))
 
 
