@@ -15,8 +15,6 @@ from ..runtime.memory import LARGE
 from .fusion import Group, Scheduler
 from .roots import Role
 
-_MAY_FAIL = (P.CheckIndex, P.Quotient, P.Fmod)
-
 
 def low_peak_order(
     scheduler: Scheduler,
@@ -55,7 +53,7 @@ def _keep_errors_in_order(
     last_check: list[int] = []
     since: list[int] = []  # the overwrites after it
     for number, group in enumerate(groups if any(overwrites) else ()):
-        checks = {node for node in computed_by(group) if node.op in _MAY_FAIL} - checked
+        checks = {node for node in computed_by(group) if node.op in P.FALLIBLE} - checked
         checked |= checks
         if checks:
             needs[number].update(last_check + since)
