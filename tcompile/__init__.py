@@ -8,7 +8,12 @@ from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 from . import autograd, backends, linalg, random, special
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
-from .backends import get_float32_matmul_precision, set_float32_matmul_precision
+from .backends import (
+    are_deterministic_algorithms_enabled,
+    get_float32_matmul_precision,
+    set_float32_matmul_precision,
+    use_deterministic_algorithms,
+)
 from .core.tensor import Tensor
 from .ir.dtypes import DType as dtype
 from .ir.dtypes import (
@@ -27,6 +32,7 @@ from .ir.dtypes import bool_ as bool
 from .ir.layout import Device as device
 from .ir.layout import Size
 from .ops import deferred as _deferred
+from .ops import foreach as _foreach
 from .ops import spellings as _spellings
 from .ops.activation import celu, hardshrink, prelu, selu, threshold
 from .ops.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
@@ -49,7 +55,7 @@ from .ops.normalization import group_norm, layer_norm, rms_norm
 from .ops.norms import *
 from .ops.order import *
 from .ops.pointwise import *
-from .ops.pooling import adaptive_avg_pool1d, avg_pool1d
+from .ops.pooling import adaptive_avg_pool1d, avg_pool1d, max_pool1d, max_pool2d, max_pool3d
 from .ops.printing import *
 from .ops.random import *
 from .ops.rearrange import *
@@ -57,6 +63,7 @@ from .ops.reduction import *
 from .ops.resample import channel_shuffle, pixel_shuffle, pixel_unshuffle
 from .ops.scatter import *
 from .ops.shape import *
+from .ops.solvers import *
 from .ops.special import *
 from .ops.statistics import *
 from .runtime.counters import stats
@@ -70,11 +77,24 @@ newaxis = None
 clamp_, relu_, sigmoid_, tanh_ = Tensor.clamp_, Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_
 exp_, index_put_, nan_to_num_ = Tensor.exp_, Tensor.index_put_, Tensor.nan_to_num_
 
+globals().update(_foreach.functions())
 _spellings.publish(globals())
 
 # The rest is imported on first use. Add a name to both branches.
 if _TYPE_CHECKING:
-    from . import amp, compiler, cuda, nn, optim, safetensors, serialization, utils
+    from . import (
+        amp,
+        compiler,
+        cuda,
+        distributions,
+        func,
+        nn,
+        optim,
+        safetensors,
+        serialization,
+        testing,
+        utils,
+    )
     from .amp import GradScaler
     from .capture.compile import compile
     from .capture.config import config
@@ -88,10 +108,13 @@ else:
             "amp": ".",
             "compiler": ".",
             "cuda": ".",
+            "distributions": ".",
+            "func": ".",
             "nn": ".",
             "optim": ".",
             "safetensors": ".",
             "serialization": ".",
+            "testing": ".",
             "utils": ".",
             "GradScaler": ".amp",
             "compile": ".capture.compile",

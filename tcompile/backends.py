@@ -3,12 +3,16 @@
 tcompile uses neither cuDNN nor MPS. Its convolutions are matmuls, and follow their precision.
 """
 
+import warnings
 from types import SimpleNamespace
 
 from .core.state import graph_break
+from .runtime.devices import gpu_count
 from .runtime.precision import matmul as _matmul
 
 __all__ = ["cuda", "cudnn", "get_float32_matmul_precision", "mps", "set_float32_matmul_precision"]
+
+_asked = SimpleNamespace(deterministic=False)
 
 
 def set_float32_matmul_precision(precision: str) -> None:
@@ -22,6 +26,20 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 def get_float32_matmul_precision() -> str:
     return _matmul.precision
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """The CPU's kernels always are. A GPU's scatters cannot be made so."""
+    if mode and gpu_count():
+        message = "on a GPU, the colliding updates of a scatter are added in no fixed order"
+        if not warn_only:
+            raise NotImplementedError(f"{message}; pass warn_only=True to accept that")
+        warnings.warn(message, stacklevel=2)
+    _asked.deterministic = bool(mode)
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    return _asked.deterministic
 
 
 class _Matmul:

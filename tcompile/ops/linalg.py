@@ -178,7 +178,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
     if input.ndim < 2 or input.shape[-1] != input.shape[-2]:
         raise RuntimeError(f"matrix_power needs square matrices, not {list(input.shape)}")
     if n < 0:
-        raise NotImplementedError("a negative matrix power needs an inverse, which tcompile lacks")
+        return matrix_power(input.inverse(), -n)
     if n < 2:
         return input.clone() if n else input.new_ones(input.shape[:-1]).diag_embed()
     half = matrix_power(input, int(n) // 2)

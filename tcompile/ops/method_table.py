@@ -16,6 +16,7 @@ from . import (
     random,
     rearrange,
     reduction,
+    solvers,
     special,
     statistics,
 )
@@ -290,6 +291,10 @@ class OperatorMethods:
     vdot = linalg.vdot
 
     inner = einsum.inner
+    det = solvers.det
+    inverse = solvers.inverse
+    logdet = solvers.logdet
+    slogdet = solvers.slogdet
 
     new_full = creation.new_full
     new_ones = creation.new_ones

@@ -32,9 +32,8 @@ class Missing:
 
 MISSING_METHODS = """
     align_as align_to angle apply_ as_strided_ as_strided_scatter as_subclass cholesky
-    cholesky_inverse cholesky_solve coalesce conj_physical det frexp gcd geqrf histogram i0
-    igamma igammac imag indices inverse isreal istft lcm logdet lu lu_solve map_ matrix_exp mvlgamma
-    names narrow_copy nextafter nonzero_static pinverse qr refine_names
-    rename set_ share_memory_ slogdet sparse_mask stft storage svd to_dense to_sparse to_sparse_csr
-    triangular_solve values
+    cholesky_inverse cholesky_solve coalesce conj_physical frexp gcd geqrf histogram i0 igamma
+    igammac imag indices isreal istft lcm lu lu_solve map_ matrix_exp mvlgamma names narrow_copy
+    nextafter nonzero_static pinverse qr refine_names rename set_ share_memory_ sparse_mask stft
+    storage svd to_dense to_sparse to_sparse_csr triangular_solve values
 """.split()  # noqa: SIM905

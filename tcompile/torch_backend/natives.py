@@ -98,30 +98,6 @@ def _copy_of_view(name: str) -> Callable[..., Any]:
     return copied
 
 
-def _of_each(name: str) -> Callable[..., Any]:
-    """A `_foreach` function. A list has an item for each tensor, and anything else serves all."""
-
-    def one(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if name.startswith("addc") and len(args) == 3:
-            *args, kwargs["value"] = args  # type: ignore[assignment]
-        return x ** args[0] if name == "pow" else getattr(x, name)(*args, **kwargs)
-
-    def each(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(a, Tensor) and a.ndim for a in args):
-            raise NotImplementedError("its scalars are in one tensor")
-        count = max(len(a) for a in args if isinstance(a, tuple | list))
-        columns = [a if isinstance(a, tuple | list) else [a] * count for a in args]
-        return [one(*row, **kwargs) for row in zip(*columns, strict=True)]
-
-    return each
-
-
-_SAME_FOR_EACH = """
-    abs add ceil clamp_max clamp_min copy cos div erf exp expm1 floor lerp log log1p maximum minimum
-    mul neg reciprocal round rsqrt sigmoid sign sin sqrt sub tanh trunc zero addcdiv addcmul pow
-    norm
-""".split()  # noqa: SIM905
-
 _SAME_AS_FUNCTIONAL = """
     adaptive_avg_pool2d adaptive_avg_pool3d glu hardsigmoid hardswish hardtanh leaky_relu mish relu6
     pad silu
@@ -177,12 +153,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     _nn._upsample_bilinear2d_aa: _upsample("bilinear", antialias=True),
     _nn._upsample_bicubic2d_aa: _upsample("bicubic", antialias=True),
     _nn.log_sigmoid: F.logsigmoid,
-    **{
-        getattr(torch, f"_foreach_{name}"): _of_each(name)
-        for base in _SAME_FOR_EACH
-        for name in (base, base + "_")
-        if hasattr(torch, f"_foreach_{name}") and hasattr(Tensor, name)
-    },
 }
 for _name in _SAME_AS_FUNCTIONAL:
     FUNCTIONS[getattr(_nn, _name)] = getattr(F, _name)
@@ -198,7 +168,6 @@ for _mode, _rank in _SMOOTH.items():
 for _rank in (1, 2, 3):
     FUNCTIONS[getattr(_nn, f"upsample_nearest{_rank}d")] = _upsample("nearest")
     FUNCTIONS[getattr(_nn, f"_upsample_nearest_exact{_rank}d")] = _upsample("nearest-exact")
-    FUNCTIONS[getattr(torch, f"max_pool{_rank}d")] = getattr(F, f"max_pool{_rank}d")
     for _name, _count in ((f"max_pool{_rank}d", 6), (f"adaptive_max_pool{_rank}d", 2)):
         _theirs = getattr(torch.nn.functional, f"{_name}_with_indices")
         FUNCTIONS[_theirs] = _with_indices(getattr(F, _name), _count)

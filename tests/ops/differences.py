@@ -33,8 +33,8 @@ DIFFERENCES = [
         r"(bfloat16|int64|bool) AssertionError: Arrays are not equal result\['values'\](\[1\])? ",
     ),
     Difference(
-        "There are no decompositions, so no spectral or nuclear norm and no negative matrix power.",
-        "linalg.matrix_norm linalg.matrix_power linalg.norm linalg.norm/subgradients_at_zero norm/nuc",
+        "There is no singular value decomposition, so no spectral or nuclear norm.",
+        "linalg.matrix_norm linalg.norm linalg.norm/subgradients_at_zero norm/nuc",
         "NotImplementedError.* which tcompile lacks",
     ),
     Difference(
@@ -68,7 +68,9 @@ DIFFERENCES = [
     ),
     Difference(
         "The switches of `backends.cudnn` can be set, and change nothing. "
-        "`set_float32_matmul_precision` applies to GPUs only, and to their convolutions too."
+        "`set_float32_matmul_precision` applies to GPUs only, and to their convolutions too. "
+        "`nn.attention.sdpa_kernel` changes nothing. The CPU is always deterministic; where there "
+        "is a GPU, `use_deterministic_algorithms(True)` is refused, or with `warn_only` warns."
     ),
     Difference(
         "Some bad arguments raise `RuntimeError` where PyTorch raises `ValueError`.",

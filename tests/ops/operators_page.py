@@ -30,6 +30,9 @@ MODULES = [
     "optim",
     "optim.lr_scheduler",
     "utils.data",
+    "distributions",
+    "func",
+    "testing",
 ]
 
 INTRODUCTION = """\
@@ -42,10 +45,12 @@ An operator is composed from a few primitives, so it runs eagerly, has second de
 compiles on every back end. Those whose result's shape depends on values (`nonzero`, indexing by a
 mask, `masked_select`, `unique`, `bincount`, `repeat_interleave` without `output_size`) break the
 graph. So do `view(dtype)`, the methods that change a shape in place, and reading `x[i]` for a tensor
-`i` with no dimensions, which gives a view.
+`i` with no dimensions, which gives a view. Inverses, solves, determinants and `cholesky` are computed
+by NumPy on the host, and break it too.
 
 The functions take `out=`, `axis=` for `dim=`, `keepdims=`, `memory_format=`, `layout=` and
-`pin_memory=` where PyTorch's do.
+`pin_memory=` where PyTorch's do. The common pointwise operators have `_foreach_` forms. Older scripts'
+`autograd.Variable`, `Tensor(sizes)` and `p.add_(-lr, grad)` work.
 
 ## Against PyTorch's own samples
 

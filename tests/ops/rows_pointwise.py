@@ -116,3 +116,12 @@ error("a.add_(0.5)", ints(3, 2))
 error("a.add_(1)", real(2))
 error("a << 1", real(2))
 error("a // (a * 0)", ints(3, 2))
+
+row(
+    "xs = [a * 1, b * 1]; torch._foreach_mul_(xs, 0.5); torch._foreach_lerp_(xs, [b, a], 0.1); "
+    "torch._foreach_addcdiv(xs, [a, b], torch._foreach_exp(xs), [2, 3]), torch._foreach_norm(xs, ord=1)",
+    real(N),
+    real(N),
+)
+row("xs = [a.clone()]; torch._foreach_maximum_(xs, [b]); xs", real(N).fixed, real(N).fixed)
+error("torch._foreach_add([a, a], [a])", real(2))
