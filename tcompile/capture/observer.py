@@ -31,7 +31,7 @@ class Observer:
         self.snapshot = Snapshot(goes_on)
         self._refuse, self._banned, self._goes_on = refuse, banned, goes_on
         self._unseen: dict[tuple[types.CodeType, int], Mentions] = {}
-        self._refused = False
+        self._refused = self._is_importing = False
 
     def __enter__(self) -> None:
         self._collecting, self._before = gc.isenabled(), sys.gettrace()
@@ -59,13 +59,28 @@ class Observer:
         if code not in self.snapshot.codes:
             if (culprit := self._culprit(frame)) is not None:
                 self._stop(f"it calls {code.co_qualname} by a way that cannot be guarded", culprit)
-            return None
+            is_import = code.co_name == "<module>" and "__spec__" in frame.f_globals
+            return self._watch_import() if is_import and self._goes_on else None
         key = code, id(frame.f_globals)
         if key not in self._unseen:
             certain, conditional, offsets = mentions_of(code, code.co_filename)
             self._unseen[key] = Mentions(dict(certain), dict(conditional), offsets)
             self._report(frame, [("call", ""), *self._unseen[key].certain.pop(None, ())])
         return self._on_event if any(self._unseen[key][:2]) else None
+
+    def _watch_import(self) -> Any:
+        """A module runs only once, so what it changes, such as a registry, must not be undone."""
+        if self._is_importing:
+            return None
+        self._is_importing, earlier = True, self.snapshot.undo.present()
+
+        def on_event(frame: types.FrameType, event: str, argument: Any) -> Any:
+            if event == "return":
+                self._is_importing = False
+                self.snapshot.undo.keep_changes_since(earlier)
+            return on_event
+
+        return on_event
 
     def _culprit(self, frame: types.FrameType) -> types.FrameType | None:
         """For code that the snapshot has not reached, the line to blame. None if it is harmless."""

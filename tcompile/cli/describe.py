@@ -21,7 +21,8 @@ FORMAT = 1  # keys may be added; a change of meaning raises this
 
 
 def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    found = importlib.util.find_spec("triton")
+    return found is not None and found.origin is not None  # else it is only a folder of that name
 
 
 def heading(function: str, target: str) -> Data:

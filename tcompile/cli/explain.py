@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..aot.recording import Recording, tensors_in
+from ..capture.errors import CaptureError
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, META
@@ -89,6 +91,9 @@ def explain(
         try:
             with _modes_kept():
                 run.call(args)
+        except (CaptureError, KeyboardInterrupt) as error:
+            traceback.clear_frames(error.__traceback__)  # or their tensors would be computed
+            raise
         finally:
             run.take_back()
         return report_on(run, names, options)

@@ -1,7 +1,14 @@
+import collections
 import contextlib
 import functools
+import importlib.machinery
+import importlib.util
 import json
+import sys
+import tracemalloc
+import types
 
+import numpy as np
 import pytest
 from support import assert_same, counted, normal
 
@@ -150,6 +157,54 @@ def test_a_cache_that_cannot_be_undone_gets_its_values(ending):
     assert mask(2).tolist() == [[1, 0], [1, 1]] and tcompile.is_grad_enabled()
     assert not buffer.any() and not buffer.requires_grad
     assert_same(tcompile.get_rng_state(), draws)
+
+
+def test_every_kind_of_place_is_put_back_but_for_what_an_import_changed(tmp_path, monkeypatch):
+    home = types.ModuleType("home_of_a_registry")
+    home.registry, home.calls = {}, 0
+    monkeypatch.setitem(sys.modules, home.__name__, home)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "a_plugin.py").write_text(f"import {home.__name__} as home\nhome.registry['k'] = 3")
+
+    class Slots:
+        __slots__ = ("empty", "full")
+
+    slots, array, count = Slots(), np.zeros((2, 2)).T, 0
+    slots.full, ring, ordered = 1, collections.deque([1], 1), collections.OrderedDict(a=1, b=2)
+
+    def function(x):
+        nonlocal count
+        count, home.calls, array[0, 1], Slots.shared, slots.empty, slots.full = 1, 1, 1, x, x, x
+        ring.append(x), ordered.move_to_end("a")
+        if "k" not in home.registry:
+            import a_plugin  # noqa: F401
+        return x * home.registry["k"]
+
+    tcompile.explain(function, tcompile.ones(2), target="cpu")
+    assert sys.modules.pop("a_plugin") and home.registry == {"k": 3}
+    assert (count, home.calls, slots.full, list(ring), list(ordered)) == (0, 0, 1, [1], ["a", "b"])
+    assert not (array.any() or hasattr(Slots, "shared") or hasattr(slots, "empty"))
+
+
+def test_a_folder_named_triton_is_not_taken_for_the_package(monkeypatch):
+    folder = importlib.machinery.ModuleSpec("triton", None, is_package=True)
+    monkeypatch.setitem(sys.modules, "triton", importlib.util.module_from_spec(folder))
+    (graph,) = tcompile.explain(tcompile.sin, meta(3)).to_dict()["graphs"]
+    assert graph["forward"][0]["registers"] is None and graph["forward"][0]["source"]
+
+
+def test_a_refusal_computes_nothing():
+    def function(x):
+        huge = x.expand(2**24) + 1
+        return huge.sum().item()
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(tcompile.CaptureError, match="item"):
+            tcompile.explain(function, tcompile.ones(1), target="cpu", fullgraph=True)
+        assert tracemalloc.get_traced_memory()[1] < 4 * 2**24
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.skipif(tcompile.cuda.is_available(), reason='"cuda" is then the real GPU')
