@@ -3,6 +3,7 @@
 import gc
 import sys
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ def growth(action, warm, count):
 
     def held():
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4,096 names that NumPy has looked up
         maps = Path("/proc/self/maps")
         return tracemalloc.get_traced_memory()[0], maps.exists() and maps.read_text().count("\n")
 
@@ -46,6 +48,27 @@ def test_memory_is_flat_over_3000_steps(whole_step):
     compiled = tc.compile(train)
     nbytes, mappings = growth((lambda _: compiled()) if whole_step else train, 10, 3000)
     assert nbytes < 3000 * 8 and mappings < 10  # less than a pointer a step
+
+
+@pytest.mark.parametrize("call", sampled(["a schedule", "a break", "an error"], every=3))
+def test_memory_is_flat_where_the_python_runs_each_time(call):
+    weight, x = normal(tc, 4, 4, grad=True), normal(tc, 3, 4)
+    optimizer = tc.optim.SGD([weight], lr=1e-3)
+
+    @tc.compile
+    def train(rows):
+        loss = (x[rows] @ weight).tanh().sum()
+        (loss * (loss.item() < 99) if call == "a break" else loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] *= 0.999
+
+    def step(number):
+        with pytest.raises(IndexError) if call == "an error" else nullcontext():
+            train(tc.tensor([9 if call == "an error" else 0]))
+
+    nbytes, mappings = growth(step, 40, 300)
+    assert nbytes < 300 * 32 and mappings < 10
 
 
 def test_discarded_functions_leave_nothing():

@@ -43,6 +43,18 @@ def test_threads_compile_and_call_at_once():
     assert rise["fallbacks"] == 0
 
 
+def test_threads_share_tritons_interpreter():
+    """It patches Triton's language for the whole process while a kernel runs."""
+
+    def function(x):
+        return (x * 1.25).sin().sum()
+
+    compiled = tc.compile(function, backend="triton")
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda n: step(compiled, 2 + n % 2, n), range(9)))
+    assert_same(results, [step(function, 2 + n % 2, n) for n in range(9)], 1e-4, floor=1.0)
+
+
 def test_a_child_forked_while_other_threads_work():
     run_python("""
         import os, signal, threading, tcompile as tc
