@@ -202,11 +202,8 @@ def run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor
     """Give the outputs their values and histories, operator by operator."""
     in_slot = replay_on(recording, inputs)
     for tensor, real in zip(outputs, map(in_slot, recording.structure.outputs)):
-        tensor._storage, tensor._grad_fn, tensor._output_nr = (
-            real._storage,
-            real.grad_fn,
-            real._output_nr,
-        )
+        tensor._storage = real._storage
+        tensor._grad_fn, tensor._output_nr = real.grad_fn, real._output_nr
         if real._accumulator is not None and (node := real._accumulator()) is not None:
             tensor._accumulator, node.variable = real._accumulator, tensor
         if tensor._view is not None:

@@ -46,7 +46,10 @@ def _is_due(count: int) -> bool:
 
 
 def _never_settles(unsettled: list[frozenset[int]]) -> bool:
-    """Given the objects of each call in a row that changed state. Each may have its first step."""
+    """Given the objects that each of the latest calls reached, all of which changed state.
+
+    An object may change in its first call, as an optimizer does. If it does so again, it always will.
+    """
     return unsettled[-1] in unsettled[:-1] or len(unsettled) > 3
 
 
@@ -72,8 +75,9 @@ class Compiled:
     def reset(self) -> None:
         self.programs = Programs(self.name, *self._options)
         self.signatures: dict[tuple[Any, ...], _Signature] = {}
-        self.replays = 0  # calls since one was observed whose Python could be skipped
-        self.written: list[weakref.ref[Tensor]] = []  # by that call
+        # Calls since an observation found that the Python cannot be skipped; else 0.
+        self.replays = 0
+        self.written: list[weakref.ref[Tensor]] = []  # inputs that the last observed call wrote to
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if state.tape is not None or state.tracer is not None or shared.anomaly:
@@ -107,9 +111,10 @@ class Compiled:
         signature.hits = 0
         if signature.debt == 2 * MAX_ENTRIES:  # something changes on every call, such as a float
             signature.entries = [entry for entry in signature.entries if entry.was_used]
-        may_not_recur = signature.debt == 1 and not signature.entries
-        if may_not_recur and len(self.signatures) > MAX_ENTRIES:
-            return False
+        is_first_call = signature.debt == 1 and not signature.entries
+        if is_first_call and len(self.signatures) > MAX_ENTRIES:
+            return False  # one shape of many, which may never come again
+        # An obstacle seldom goes away, so its count backs off four times as soon.
         return _is_due(signature.debt) and _is_due(self.replays * 4)
 
     def _run(
@@ -138,7 +143,8 @@ class Compiled:
             state.tape = None
             segment = capture.flush(describe=observe)
         if observer is None or not observe:
-            self.replays += bool(self.replays)
+            if self.replays:
+                self.replays += 1
             return result
         if capture.obstacle is None and not capture.ran_eagerly:
             self._add_entry(signature, observer.snapshot, capture, segment, (args, kwargs), result)

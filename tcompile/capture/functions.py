@@ -17,7 +17,7 @@ from ..aot.region import NeedsRealBackward
 from ..autograd._node import Saved
 from ..autograd.function import Function, FunctionCtx, _locked_view, attach, backward_of
 from ..core.dispatch import op
-from ..core.state import modes, state, user_line
+from ..core.state import defaults, state, user_line
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
@@ -247,7 +247,8 @@ def _find_traces(
     everything = tuple([_gets_gradient(x, ctx) for x in outputs])
     traces = {everything: trace(everything)}
     if sum(everything) <= _MOST_OUTPUTS:
-        for arrived in itertools.product(*[(True, False)[not here :] for here in everything]):
+        choices = [(True, False) if here else (False,) for here in everything]
+        for arrived in itertools.product(*choices):
             with suppress(Unsound):  # the real backward runs if this case ever comes
                 traces[arrived] = trace(arrived)
     return traces
@@ -260,7 +261,7 @@ def _gets_gradient(output: Any, ctx: FunctionCtx) -> bool:
 
 def _find_trace(backward: Any, needs: Any, values: dict[str, Any], *metas: Any) -> Trace:
     inner = getattr(backward, "__wrapped__", backward)
-    key = getattr(inner, "__code__", None), needs, *metas, _settings(), modes()[3:]
+    key = getattr(inner, "__code__", None), needs, *metas, _settings(), defaults()
     for trace in _traces.get(key, ()):
         if type(trace.guard(backward, values)) is tuple:
             return trace

@@ -25,6 +25,7 @@ from ..ops.convert import tensor
 from ..ops.creation import arange, zeros
 from ..ops.random import manual_seed
 from ..runtime.counters import launches
+from .describe import has_triton
 from .explain import explain
 
 BATCH, CONTEXT, WIDTH, HEADS, LAYERS, SYMBOLS = 16, 64, 96, 4, 2, 128
@@ -34,11 +35,8 @@ TIMED_STEPS = 7
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.qkv, self.out = (
-            nn.LayerNorm(WIDTH),
-            nn.Linear(WIDTH, 3 * WIDTH),
-            nn.Linear(WIDTH, WIDTH),
-        )
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH),
             nn.Linear(WIDTH, 4 * WIDTH),
@@ -75,15 +73,11 @@ class Transformer(nn.Module):
 def _corpus() -> tuple[str, Any]:
     """Text that is already on this machine: what `help()` shows, or else NumPy's docstrings."""
     if importlib.util.find_spec("pydoc_data"):
-        name, parts = (
-            "the Python language reference",
-            importlib.import_module("pydoc_data.topics").topics.values(),
-        )
+        name = "the Python language reference"
+        parts = importlib.import_module("pydoc_data.topics").topics.values()
     else:
-        name, parts = (
-            "NumPy's docstrings",
-            [inspect.getdoc(member) or "" for member in vars(np).values()],
-        )
+        name = "NumPy's docstrings"
+        parts = [inspect.getdoc(member) or "" for member in vars(np).values()]
     text = " ".join(" ".join(parts).split()).encode("ascii", "ignore")
     return name, np.frombuffer(text, np.uint8).astype(np.int64)
 
@@ -105,35 +99,26 @@ def _sample(model: Transformer, prompt: str, length: int) -> str:
 
 
 def _show_kernel(console: Console) -> None:
-    if importlib.util.find_spec("triton") is None:
+    if not has_triton():
         console.print("Triton is not published for this platform, so no GPU kernel is shown.")
         return
     x, y = (zeros(8192, 1024, device="meta") for _ in range(2))
-    (kernel,) = explain(lambda x, y: F.rms_norm(x + y, (1024,)), x, y).to_dict()["graphs"][0][
-        "forward"
-    ]
+    report = explain(lambda x, y: F.rms_norm(x + y, (1024,)), x, y)
+    (kernel,) = report.to_dict()["graphs"][0]["forward"]
     console.print(
-        f"\nrms_norm(x + y) as one Triton kernel, compiled for an H100 and not run ({kernel['registers']} registers):"
+        "\nrms_norm(x + y) as one Triton kernel, compiled for an H100 and not run "
+        f"({kernel['registers']} registers):"
     )
-    source = kernel["source"]
-    console.print(
-        Syntax(
-            source[source.index("@triton.jit") :].rstrip(),
-            "python",
-            background_color="default",
-            word_wrap=True,
-        )
-    )
+    source = kernel["source"][kernel["source"].index("@triton.jit") :].rstrip()
+    console.print(Syntax(source, "python", background_color="default", word_wrap=True))
 
 
 def run(steps: int) -> None:
     console, (name, corpus), rng = Console(highlight=False), _corpus(), np.random.default_rng(0)
     manual_seed(0)
     model = Transformer()
-    compiled, optimizer = (
-        compile(model.loss, fullgraph=True),
-        optim.AdamW(model.parameters(), lr=5e-3),
-    )
+    compiled = compile(model.loss, fullgraph=True)
+    optimizer = optim.AdamW(model.parameters(), lr=5e-3)
     count = sum(parameter.numel() for parameter in model.parameters())
     console.print(
         f"Training a transformer of {count:,} parameters on {name} ({len(corpus):,} bytes)."

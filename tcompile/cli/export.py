@@ -215,10 +215,11 @@ class Export:
             if text is None:
                 raise self._underived(family, place)
             found[symbol] = text if scale == 1 else f"({text}) // {scale}"
-            conditions += formulas.exactness(text, points) + [f"({text}) % {scale} == 0"] * (
-                scale > 1
-            )
-            conditions += [f"{symbol} >= {SMALLEST}"] * symbol.startswith("s")
+            conditions += formulas.exactness(text, points)
+            if scale > 1:
+                conditions.append(f"({text}) % {scale} == 0")
+            if symbol.startswith("s"):  # a size; floats are f0, f1 and so on
+                conditions.append(f"{symbol} >= {SMALLEST}")
         if len(set(rows)) > 1 and not found:
             raise UsageError(
                 f"an operator in {self._subject.name} needs its sizes as numbers; add --fixed"

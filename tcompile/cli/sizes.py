@@ -184,7 +184,9 @@ def with_leading_size_free(subject: Subject, inputs: Inputs) -> Inputs | None:
         return inputs
     name = next(n for n in ("batch", "leading", "leading_size") if n not in inputs.sizes)
     for size, places in leading.items():
-        counts = sorted(range(1, len(places) + 1), key=lambda n: 1 < n < len(places) > 7)
+        counts = list(range(1, len(places) + 1))
+        if len(places) > 7:  # not every group can be tried, so all together come second
+            counts.insert(1, counts.pop())
         groups = (group for n in counts for group in itertools.combinations(places, n))
         for group in itertools.islice(groups, 128 if size else 0):
             specs = [
