@@ -39,6 +39,7 @@ from .ops.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
 from .ops.convert import *
 from .ops.convolution import *
 from .ops.creation import *
+from .ops.defaults import *
 from .ops.distributions import *
 from .ops.einsum import *
 from .ops.exchange import *

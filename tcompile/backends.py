@@ -7,6 +7,7 @@ import warnings
 from types import SimpleNamespace
 
 from .core.state import graph_break
+from .ops.deferred import importable
 from .runtime.devices import gpu_count
 from .runtime.precision import matmul as _matmul
 
@@ -62,8 +63,14 @@ class _Matmul:
         self.allow_tf32 = name == "tf32"
 
 
-cuda = SimpleNamespace(matmul=_Matmul())
-cudnn = SimpleNamespace(
-    allow_tf32=True, benchmark=False, deterministic=False, enabled=True, is_available=lambda: False
+cuda = importable(f"{__name__}.cuda", matmul=_Matmul())
+cudnn = importable(
+    f"{__name__}.cudnn",
+    allow_tf32=True,
+    benchmark=False,
+    deterministic=False,
+    enabled=True,
+    is_available=lambda: False,
+    version=lambda: None,
 )
-mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)
+mps = importable(f"{__name__}.mps", is_available=lambda: False, is_built=lambda: False)

@@ -157,6 +157,8 @@ def apply(
     if outcome is None:
         outcome = infer(primitive, key[3:], params, device)  # type: ignore[arg-type]
         if not tracer:
+            if primitive.strides is None and outcome.meta.numel * outcome.meta.dtype.itemsize >> 63:
+                raise RuntimeError(f"a {outcome.meta} tensor would take 2^63 bytes or more")
             if len(_outcomes) > 20_000:
                 _outcomes.clear()
                 _plain.clear()

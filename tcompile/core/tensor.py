@@ -66,6 +66,13 @@ class Tensor(TensorMethods):
 
     __array_priority__ = 1000
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in vars(cls).keys() & {"__torch_function__", "__torch_dispatch__"}:
+            raise NotImplementedError(
+                f"{cls.__name__}.{name} is not supported: nothing would call it"
+            )
+
     @property
     def shape(self) -> Size:
         return self._meta.size

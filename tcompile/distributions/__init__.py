@@ -1,9 +1,8 @@
 """Probability distributions, spelled as in `torch.distributions`."""
 
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ..ops.deferred import importable
 from ..ops.missing import missing_names
 from ._base import Distribution
 from ._composed import Independent, LogNormal, MixtureSameFamily, TransformedDistribution
@@ -25,11 +24,8 @@ _FILES = """
     mixture_same_family multivariate_normal normal one_hot_categorical transformed_distribution
     transforms uniform
 """
-for _name in _FILES.split():
-    _file = globals()[_name] = sys.modules[f"{__name__}.{_name}"] = ModuleType(
-        f"{__name__}.{_name}"
-    )
-    vars(_file).update({name: globals()[name] for name in __all__})
+_members = {name: globals()[name] for name in __all__}
+globals().update({name: importable(f"{__name__}.{name}", **_members) for name in _FILES.split()})
 
 if not TYPE_CHECKING:
     __getattr__ = missing_names(__name__)

@@ -244,8 +244,8 @@ class Module(Stateful):
         for child in self.children() if recurse else ():
             child._apply(fn)
         with no_grad():
-            for parameter in self.parameters(recurse=False):
-                for tensor in (parameter, parameter.grad):
+            for parameter in self._parameters.values():
+                for tensor in () if parameter is None else (parameter, parameter.grad):
                     if tensor is not None and (converted := fn(tensor)) is not tensor:
                         tensor.data = converted
         for name, buffer in self._buffers.items():
@@ -275,23 +275,25 @@ class Module(Stateful):
     def type(self, dst_type: Any) -> Self:
         return self._apply(lambda tensor: tensor.type(dst_type))
 
+    # These pass over a subclass's own `to`, which often takes its argument for a device.
+
     def cuda(self, device: Any = None) -> Self:
-        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+        return Module.to(self, f"cuda:{device}" if isinstance(device, int) else device or "cuda")
 
     def cpu(self) -> Self:
-        return self.to("cpu")
+        return Module.to(self, "cpu")
 
     def half(self) -> Self:
-        return self.to(dtypes.float16)
+        return Module.to(self, dtypes.float16)
 
     def bfloat16(self) -> Self:
-        return self.to(dtypes.bfloat16)
+        return Module.to(self, dtypes.bfloat16)
 
     def double(self) -> Self:
-        return self.to(dtypes.float64)
+        return Module.to(self, dtypes.float64)
 
     def float(self) -> Self:
-        return self.to(dtypes.float32)
+        return Module.to(self, dtypes.float32)
 
     # Printing
 

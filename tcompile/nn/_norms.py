@@ -65,11 +65,9 @@ class LayerNorm(_Affine):
         super().__init__(
             _shape(normalized_shape), elementwise_affine, bias, device=device, dtype=dtype
         )
-        self.normalized_shape, self.eps, self.elementwise_affine = (
-            _shape(normalized_shape),
-            eps,
-            elementwise_affine,
-        )
+        self.normalized_shape = _shape(normalized_shape)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -90,11 +88,9 @@ class RMSNorm(_Affine):
         super().__init__(
             _shape(normalized_shape), elementwise_affine, False, device=device, dtype=dtype
         )
-        self.normalized_shape, self.eps, self.elementwise_affine = (
-            _shape(normalized_shape),
-            eps,
-            elementwise_affine,
-        )
+        self.normalized_shape = _shape(normalized_shape)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
@@ -120,6 +116,7 @@ class GroupNorm(_Affine):
         super().__init__((num_channels,), affine, bias, device=device, dtype=dtype)
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -163,6 +160,7 @@ class _NormBase(_Affine):
             ("num_batches_tracked", zeros((), device=device, dtype=int64)),
         ):
             self.register_buffer(name, start if track_running_stats else None)
+        self.reset_parameters()
 
     def reset_running_stats(self) -> None:
         if self.track_running_stats:

@@ -67,7 +67,11 @@ def stored(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
 
 
 def _in_place(function: Any) -> Callable[..., Tensor]:
-    return lambda input, *args, **kwargs: function(input, *args, **kwargs, inplace=True)
+    def changed(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return function(input, *args, **kwargs, inplace=True)
+
+    changed.__name__ = changed.__qualname__ = f"{function.__name__}_"  # by which it pickles
+    return changed
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:

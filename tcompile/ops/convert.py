@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import importlib
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -29,7 +27,6 @@ from ..ir.layout import (
     strides_in_order,
 )
 from ..runtime import devices
-from ..runtime.memory import bytes_at
 from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, constant, device_of
 from .creation import zeros
 
@@ -37,13 +34,9 @@ __all__ = [
     "as_tensor",
     "clone",
     "from_numpy",
-    "get_default_device",
-    "get_default_dtype",
     "is_floating_point",
     "is_tensor",
     "numel",
-    "set_default_device",
-    "set_default_dtype",
     "tensor",
 ]
 
@@ -54,46 +47,6 @@ def _eager_on_gpus() -> Any:
 
 
 seams.gpu = _eager_on_gpus
-
-
-def set_default_dtype(d: DType) -> None:
-    if not isinstance(d, DType) or d.kind != FLOAT:
-        raise TypeError(f"the default dtype must be a floating-point one, not {d!r}")
-    graph_break("the default dtype changes")
-    shared.dtype = d
-
-
-def get_default_dtype() -> DType:
-    return shared.dtype
-
-
-def set_default_device(device: DeviceLike) -> None:
-    graph_break("the default device changes")
-    state.device = CPU if device is None else device_of(device)
-
-
-def get_default_device() -> Device:
-    return state.device
-
-
-_outer_devices: ContextVar[tuple[Device, ...]] = ContextVar("outer devices", default=())
-
-
-def _enter_device(self: Device) -> Device:
-    outer = state.device
-    set_default_device(self)
-    _outer_devices.set((*_outer_devices.get(), outer))
-    return self
-
-
-def _leave_device(self: Device, *error: object) -> None:
-    *rest, outer = _outer_devices.get()
-    _outer_devices.set(tuple(rest))
-    set_default_device(outer)
-
-
-# `with device(...)` sets the default. Device's own room cannot reach the modes.
-Device.__enter__, Device.__exit__ = _enter_device, _leave_device  # type: ignore[attr-defined]
 
 
 def is_tensor(obj: Any) -> bool:
@@ -283,48 +236,6 @@ def from_array_result(
 ) -> Tensor:
     """`np.exp(tensor)` is a tensor, as in PyTorch."""
     return from_numpy(np.asarray(array, np.uint8 if array.dtype == bool else None))
-
-
-def _copy_of_storage(storage: Storage, memo: dict[int, Any]) -> Storage:
-    """One copy for all the tensors that share the storage."""
-    if id(storage) not in memo:
-        owner, copied = storage.owner, Storage(None)
-        if (device := devices.home_of(owner)) is not CPU:
-            block = devices.copied(device, device, owner.address, owner.nbytes, owner)
-            copied = Storage(block, block.address + storage.address() - owner.address)
-        elif owner is not None:
-            is_array = isinstance(owner, np.ndarray)
-            end = (
-                np.lib.array_utils.byte_bounds(owner)[1]
-                if is_array
-                else owner.address + owner.nbytes
-            )
-            copied = Storage(bytes_at(storage.address(), max(end - storage.address(), 0)).copy())
-        memo[id(storage)] = copied
-        memo.setdefault(id(memo), []).append(storage)  # as `copy` does, so that its id stays taken
-    return memo[id(storage)]
-
-
-def deepcopy(self: Tensor, memo: dict[int, Any]) -> Tensor:
-    """Tensors that share memory have copies that do. A subclass's copy, as a Parameter's, is its own."""
-    if not self.is_leaf:
-        raise RuntimeError("only a leaf tensor can be deep-copied; detach() it first")
-    graph_break("deepcopy needs the values of a tensor")
-    is_plain = type(self) is Tensor
-    if is_plain:
-        data = make_tensor(self._meta, _copy_of_storage(self._storage, memo), self._offset)
-    else:
-        data = self.detach().clone()
-    result = memo[id(self)] = make_subclass(type(self), data, self.requires_grad)
-    result._grad = copy.deepcopy(self._grad, memo) if is_plain else None
-    vars(result).update(copy.deepcopy(vars(self), memo))
-    return result
-
-
-def shallow_copy(self: Tensor) -> Tensor:
-    result = make_subclass(type(self), self, self.requires_grad)
-    vars(result).update(vars(self))
-    return result
 
 
 def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:

@@ -1,11 +1,15 @@
-"""Public names that are imported on first use, which keeps `import tcompile` quick."""
+"""Public names that no import statement of ours makes: those that load on first use, and modules
+that stand for PyTorch's files.
+"""
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-from .missing import lacking
+from .missing import lacking, missing_names
 
 DEFERRED: dict[str, dict[str, str]] = {}  # by the name of the package that offers them
 
@@ -33,3 +37,10 @@ def defer(namespace: dict[str, Any], homes: dict[str, str]) -> None:
         return sorted({*namespace, *homes})
 
     namespace.update(__getattr__=__getattr__, __dir__=__dir__)
+
+
+def importable(name: str, /, **members: Any) -> Any:
+    """A module without a file, for scripts that import by a path such as `optim.adamw`."""
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(members, __getattr__=missing_names(name))
+    return module

@@ -11,7 +11,7 @@ from ..ir.layout import broadcast_shapes
 from .activation import logsigmoid
 from .arguments import cast
 from .creation import iota
-from .losses import Legacy, loss, reduced, reduction_of
+from .losses import Legacy, loss, reduced, reduction_of, require
 from .rearrange import triu_indices
 
 __all__ = [
@@ -169,6 +169,7 @@ def multilabel_margin_loss(
         raise RuntimeError(
             f"labels of {list(target.shape)} do not fit scores of {list(input.shape)}"
         )
+    target = require(target >= -1, target, RuntimeError, "a label cannot be below -1")
     listed = (target < 0).cumsum(-1) == 0  # the labels end at the first negative one
     labels = target.where(listed, 0)
     wrong = target.new_zeros(target.shape).scatter_add(-1, labels, cast(listed, dtypes.int64)) == 0

@@ -16,6 +16,7 @@ from ..ir import dtypes
 from ..ir import primitives as P
 from . import (
     convert,
+    copies,
     exchange,
     formats,
     history,
@@ -66,6 +67,13 @@ def _reflected(function: Callable[..., Tensor]) -> Operator:
     return _method(lambda self, other: function(other, self))
 
 
+def _in_place(function: Callable[..., Tensor]) -> Operator:
+    """As in PyTorch, `x += array` is `x = x + array`."""
+    return lambda self, other: (
+        NotImplemented if type(other) is np.ndarray else function(self, other)
+    )
+
+
 def _caster(dtype: dtypes.DType) -> Callable[[Any], Tensor]:
     return spelled(lambda self: convert.to(self, dtype=dtype))
 
@@ -90,16 +98,16 @@ class TensorMethods(OperatorMethods):
 
     __add__: ClassVar[Operator] = _arithmetic(pointwise.add, P.Add)
     __radd__: ClassVar[Operator] = __add__
-    __iadd__ = OperatorMethods.add_
+    __iadd__: ClassVar[Operator] = _in_place(OperatorMethods.add_)
     __sub__: ClassVar[Operator] = _arithmetic(pointwise.sub, P.Sub)
     __rsub__: ClassVar[Operator] = _reflected(pointwise.sub)
-    __isub__ = OperatorMethods.sub_
+    __isub__: ClassVar[Operator] = _in_place(OperatorMethods.sub_)
     __mul__: ClassVar[Operator] = _arithmetic(pointwise.mul, P.Mul)
     __rmul__: ClassVar[Operator] = __mul__
-    __imul__ = OperatorMethods.mul_
+    __imul__: ClassVar[Operator] = _in_place(OperatorMethods.mul_)
     __truediv__: ClassVar[Operator] = _arithmetic(pointwise.div, P.Div)
     __rtruediv__: ClassVar[Operator] = _reflected(pointwise.div)
-    __itruediv__ = OperatorMethods.div_
+    __itruediv__: ClassVar[Operator] = _in_place(OperatorMethods.div_)
     __floordiv__: ClassVar[Operator] = _method(pointwise.floor_divide)
     __rfloordiv__: ClassVar[Operator] = _reflected(pointwise.floor_divide)
     __ifloordiv__ = OperatorMethods.floor_divide_
@@ -145,8 +153,8 @@ class TensorMethods(OperatorMethods):
     __array_wrap__ = convert.from_array_result
     __dlpack__ = exchange.dlpack
     __dlpack_device__ = exchange.dlpack_device
-    __copy__ = convert.shallow_copy
-    __deepcopy__ = convert.deepcopy
+    __copy__ = copies.shallow_copy
+    __deepcopy__ = copies.deepcopy
     __reduce_ex__ = convert.reduce
     _copy_in_order = convert.copy_in_order
     _make_subclass = staticmethod(convert.make_subclass)

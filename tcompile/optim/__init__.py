@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..ops.deferred import importable
 from ..ops.missing import missing_names
 from . import lr_scheduler, optimizer, swa_utils
 from ._adam import Adam, Adamax, AdamW, NAdam, RAdam
@@ -26,6 +27,9 @@ __all__ = [
     "optimizer",
     "swa_utils",
 ]
+
+for _class in (SGD, Adam, AdamW, RMSprop):
+    importable(f"{__name__}.{_class.__name__.lower()}", **{_class.__name__: _class})
 
 if not TYPE_CHECKING:
     __getattr__ = missing_names(__name__)

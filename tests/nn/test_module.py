@@ -122,6 +122,36 @@ def a_parameter_with_arguments_of_its_own(xp):
 
 
 @scenario
+def a_subclass_with_its_own_to_and_parameters(xp):
+    class Net(xp.nn.Linear):
+        def to(self, device):
+            self.device = device
+            return super().to(device)
+
+        def parameters(self):
+            return [self.bias]
+
+    net = Net(2, 2).to("cpu").double().cpu()
+    return net.device, dtype_name(net.weight)
+
+
+@scenario
+def norms_that_start_at_zero(xp):
+    def reset_parameters(self):
+        xp.nn.init.zeros_(self.weight)
+
+    nn, made = xp.nn, []
+    for layer, *sizes in (
+        (nn.LayerNorm, 2),
+        (nn.RMSNorm, 2),
+        (nn.GroupNorm, 1, 2),
+        (nn.BatchNorm1d, 2),
+    ):
+        made.append(type("Zeroed", (layer,), {"reset_parameters": reset_parameters})(*sizes).weight)
+    return made
+
+
+@scenario
 def hooks_after_an_error(xp):
     layer, seen = xp.nn.Linear(2, 2), []
     layer.register_forward_hook(lambda *args: seen.append("usual"))

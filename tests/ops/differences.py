@@ -93,6 +93,9 @@ DIFFERENCES = [
         "bfloat16 AssertionError: Not equal",
     ),
     Difference("A seed gives other random numbers than in PyTorch, from the same distributions."),
+    Difference(
+        "An operator on a subclass of `Tensor` gives a plain tensor, and `__torch_function__` is refused."
+    ),
     Difference("`empty` and its kin give zeros."),
     Difference("There are no complex, sparse or quantized tensors, and at most 32 dimensions."),
     Difference("A `uint8` index is refused. PyTorch reads it as a mask, with a warning."),

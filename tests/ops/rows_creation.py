@@ -71,3 +71,9 @@ row("a.max(dim=torch.tensor(1)), a.min(dim=torch.tensor(0))", real(N, 3), breaks
 row("a.scatter(1, i, value=torch.tensor(2.0))", a=real(N, 3), i=ints(3, N, 1))
 row("a.clone().normal_(torch.tensor(3.0), torch.tensor(0.0))", real(N).fixed)
 row("torch.randint(1, (2,), dtype=bool), torch.finfo(float).eps, torch.iinfo(int).max")
+row(
+    "b = a.clone(); b += np.ones(3); b /= np.full(3, 2.0); b",
+    real(3).fixed,
+    breaks=True,
+    half=False,
+)

@@ -37,7 +37,9 @@ def test_a_tensor_can_still_be_given_an_attribute_of_a_missing_name():
 
 
 def test_functions_pickle_by_their_public_names():
-    for function in (tcompile.relu, tcompile.arcsin, tcompile.linalg.norm, tcompile.FloatTensor):
+    layers = [value for value in vars(tcompile.nn.functional).values() if callable(value)]
+    layers.remove(tcompile.nn.functional.__getattr__)
+    for function in (tcompile.arcsin, tcompile.linalg.norm, tcompile.FloatTensor, *layers):
         assert pickle.loads(pickle.dumps(function)) is function
 
 
@@ -95,3 +97,30 @@ def test_data_may_move_along_its_own_memory_under_compile():
         return window * 1
 
     assert advance().tolist() == window.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import {}.backends.cudnn as cudnn; cudnn.benchmark",
+        "from {}.distributions.categorical import Categorical",
+        "from {}.nn.utils.clip_grad import clip_grad_norm_",
+        "from {}.nn.utils.weight_norm import weight_norm",
+        "from {}.optim.adamw import AdamW",
+        "from {}.utils.hooks import RemovableHandle",
+    ],
+)
+def test_imports_by_pytorchs_paths(statement):
+    for library in ("torch", "tcompile"):
+        exec(statement.format(library), {})
+    assert callable(tcompile.nn.utils.weight_norm)
+
+
+def test_a_subclass_that_would_intercept_operators_is_refused():
+    with pytest.raises(NotImplementedError, match="__torch_function__"):
+        type("Logged", (tcompile.Tensor,), {"__torch_function__": print})
+
+
+def test_more_bytes_than_an_address_can_count_are_refused():
+    with pytest.raises(RuntimeError, match="bytes"):
+        tcompile.empty(2**62)

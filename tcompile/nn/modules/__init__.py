@@ -1,10 +1,8 @@
 """The paths under `torch.nn.modules` by which scripts import layers and their base classes."""
 
-import sys
-from types import ModuleType
 from typing import Any
 
-from ...ops.missing import missing_names
+from ...ops.deferred import importable
 from .. import (
     _activations,
     _containers,
@@ -37,8 +35,7 @@ def _ntuple(count: int) -> Any:
 
 
 def _publish(name: str, members: dict[str, Any]) -> None:
-    module = globals()[name] = sys.modules[f"{__name__}.{name}"] = ModuleType(f"{__name__}.{name}")
-    vars(module).update(members, __getattr__=missing_names(module.__name__))
+    globals()[name] = importable(f"{__name__}.{name}", **members)
     globals().update({key: value for key, value in members.items() if key[0] != "_"})
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ...ops.deferred import importable
 from ...ops.missing import missing_names
 from . import parametrizations, parametrize, rnn
 from ._gradients import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
@@ -24,6 +25,14 @@ __all__ = [
     "vector_to_parameters",
     "weight_norm",
 ]
+
+clip_grad = importable(
+    f"{__name__}.clip_grad", clip_grad_norm_=clip_grad_norm_, clip_grad_value_=clip_grad_value_
+)
+importable(
+    f"{__name__}.weight_norm", weight_norm=weight_norm, remove_weight_norm=remove_weight_norm
+)
+importable(f"{__name__}.spectral_norm", spectral_norm=spectral_norm)
 
 if not TYPE_CHECKING:
     __getattr__ = missing_names(__name__)
