@@ -95,12 +95,12 @@ class autocast:
 
         @functools.wraps(function)
         def casting(*args: Any, **kwargs: Any) -> Any:
-            return _call(_with(self._kind, self._dtype), function, args, kwargs)
+            return call_under(_with(self._kind, self._dtype), function, args, kwargs)
 
         return casting
 
 
-def _call(mode: Autocast | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_under(mode: Autocast | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     before, state.autocast = state.autocast, mode
     try:
         return function(*args, **kwargs)
@@ -131,7 +131,7 @@ def custom_fwd(fwd: Any = None, *, device_type: str, cast_inputs: DType | None =
         if cast_inputs is not None and ctx._autocast is not None:
             ctx._autocast = None
             args, kwargs = _cast_all((args, kwargs), cast_inputs, kind)
-        return _call(_with(kind, ctx._autocast), fwd, (ctx, *args), kwargs)
+        return call_under(_with(kind, ctx._autocast), fwd, (ctx, *args), kwargs)
 
     return forward
 
@@ -144,6 +144,6 @@ def custom_bwd(bwd: Any = None, *, device_type: str) -> Any:
 
     @functools.wraps(bwd)
     def backward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        return _call(_with(kind, ctx._autocast), bwd, (ctx, *args), kwargs)
+        return call_under(_with(kind, ctx._autocast), bwd, (ctx, *args), kwargs)
 
     return backward

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.tensor import Tensor
+from .autocast_mode import call_under
 
 _METHODS = """
     abs add addcdiv addcmul ceil clamp_max clamp_min copy cos div erf exp expm1 floor lerp log log1p
@@ -15,7 +16,7 @@ _RENAMED = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
 
 
 def _of_each(name: str) -> Callable[..., Any]:
-    """A list has an item for each tensor, and anything else serves all."""
+    """A list has an item for each tensor, and anything else serves all. Autocast leaves these alone."""
     takes_value = name.startswith("addc")
 
     def one(x: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -32,7 +33,7 @@ def _of_each(name: str) -> Callable[..., Any]:
         if len(lengths) != 1 or 0 in lengths:
             raise RuntimeError(f"_foreach_{name} needs lists of one length, which are not empty")
         columns = [a if isinstance(a, tuple | list) else [a] * max(lengths) for a in args]
-        return tuple([one(*row, **kwargs) for row in zip(*columns)])
+        return tuple([call_under(None, one, row, kwargs) for row in zip(*columns)])
 
     return each
 

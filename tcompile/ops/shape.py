@@ -272,6 +272,8 @@ concat = cat
 
 @op
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if isinstance(tensors, Tensor):
+        raise TypeError("stack takes a list or tuple of tensors, not one tensor")
     if not tensors or any(checked_tensor(x).shape != tensors[0].shape for x in tensors):
         raise RuntimeError("stack needs at least one tensor, and all of one shape")
     return cat([unsqueeze(x, dim) for x in tensors], dim)

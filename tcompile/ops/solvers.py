@@ -11,8 +11,7 @@ from ..autograd._derivative import with_derivative
 from ..core.dispatch import op
 from ..core.state import state
 from ..core.tensor import Tensor
-from ..ir.dtypes import float32, float64
-from .arguments import checked_tensor
+from .arguments import cast, checked_tensor
 from .autocast import full_precision
 from .convert import values, wrap
 
@@ -31,19 +30,19 @@ class SignAndLogarithm(NamedTuple):
 def _square(x: Tensor, name: str) -> Tensor:
     if checked_tensor(x).ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise RuntimeError(f"{name} needs square matrices, not {list(x.shape)}")
-    if x.dtype not in (float32, float64):
-        raise RuntimeError(f"{name} needs float32 or float64, not {x.dtype}")
+    if not x.is_floating_point():
+        raise RuntimeError(f"{name} needs a floating-point tensor, not {x.dtype}")
     return x
 
 
 def _by_numpy(function: Callable[..., Any], *operands: Tensor) -> Tensor:
     why = "inverses, determinants and factors are computed by NumPy"
-    arrays, like = [values(x, why) for x in operands], operands[0]
+    arrays, like = [values(cast(x.detach(), x.dtype.wide), why) for x in operands], operands[0]
     try:
         result = state.quiet.run(function, *arrays)
     except np.linalg.LinAlgError as error:
         raise LinAlgError(f"linalg.{function.__name__}: {str(error).lower()}") from None
-    return wrap(np.array(result, like.dtype.numpy, order="C")).to(like.device)
+    return wrap(np.array(result, order="C")).to(like)
 
 
 @with_derivative(lambda g, out: -out.mT @ g @ out.mT)

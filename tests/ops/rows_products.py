@@ -57,7 +57,7 @@ row("a.det(), torch.linalg.slogdet(a), (a @ a.mT).logdet()", real(2, 3, 3), **SO
 row("torch.linalg.solve(a, b), torch.linalg.solve(a, b[:, 0])", real(2, 3, 3), real(3, N), **SOLVER)
 row("torch.linalg.solve(a, b, left=False)", real(3, 3), real(2, N, 3), **SOLVER)
 for options in ("upper=True", "upper=False, unitriangular=True"):
-    row(f"torch.linalg.solve_triangular(a.exp(), b, {options})", real(3, 3), real(3, N), **SOLVER)
+    row(f"torch.linalg.solve_triangular(a * a + 1, b, {options})", real(3, 3), real(3, N), **SOLVER)
 row("[torch.linalg.cholesky(a @ a.mT, upper=u) for u in (False, True)]", real(2, 3, N), **SOLVER)
 error("torch.linalg.inv(a * 0)", real(2, 2))
 error("torch.linalg.cholesky(-a @ a.T)", real(2, 2))
