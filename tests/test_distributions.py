@@ -114,6 +114,18 @@ def test_samples_have_pytorchs_moments(code):
         assert (abs(mean - wanted) <= 4 * (error + other_error)).all()
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "D.Normal(a, s).cdf(b), D.Normal(a, s).icdf(s - 0.5)",
+        "D.Categorical(s).mode, D.OneHotCategorical(s).mode, D.Bernoulli(logits=a.round()).mode",
+        "D.MultivariateNormal(a, precision_matrix=s.diag_embed()).covariance_matrix",
+    ],
+)
+def test_what_only_some_have(code):
+    assert_same(*[maker(xp, f"({code})")(*parameters(xp)) for xp in (tcompile, torch)])
+
+
 def test_a_beta_of_small_concentrations_stays_inside_its_support():
     p = tcompile.distributions.Beta(0.01, 0.03)
     with tcompile.random.fork_rng():

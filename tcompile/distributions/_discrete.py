@@ -126,7 +126,7 @@ class OneHotCategorical(_OverClasses):
 
     @property
     def mode(self) -> Tensor:
-        return one_hot(self.probs.argmax(-1), self.event_shape[0])
+        return one_hot(self.probs.argmax(-1), self.event_shape[0]).to(self.probs)
 
     @property
     def variance(self) -> Tensor:

@@ -96,6 +96,7 @@ DIFFERENCES = [
     Difference(
         "An operator on a subclass of `Tensor` gives a plain tensor, and `__torch_function__` is refused."
     ),
+    Difference("The gradient of an exactly singular matrix's determinant is a `LinAlgError`."),
     Difference("`empty` and its kin give zeros."),
     Difference("There are no complex, sparse or quantized tensors, and at most 32 dimensions."),
     Difference("A `uint8` index is refused. PyTorch reads it as a mask, with a warning."),
