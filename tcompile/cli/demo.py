@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -110,6 +111,8 @@ def _show_kernel(console: Console) -> None:
         f"({kernel['registers']} registers):"
     )
     source = kernel["source"][kernel["source"].index("@triton.jit") :].rstrip()
+    # The nearest line outside this package is the command's launcher, which explains nothing.
+    source = re.sub(r"\n *# \S+:\d+\b.*", "", source)
     console.print(Syntax(source, "python", background_color="default", word_wrap=True))
 
 

@@ -269,7 +269,9 @@ def test_no_spelling_has_its_logits_whole(spelling, target, length):
     """Planned for a target, and neither built nor run."""
     length *= 1 + 9 * (spelling in (contrastive, diagonal) and target == "c")
     h, w, b = (tc.empty(s, requires_grad=True) for s in [(2, length, 8), (20011, 8), (20011,)])
-    (part,) = dry.DryRun(spelling, (tc, h, w, b, tc.zeros(2, length, dtype=tc.int64))).parts
+    run = dry.DryRun(spelling)
+    run.call((tc, h, w, b, tc.zeros(2, length, dtype=tc.int64)))
+    (part,) = run.parts
     region = dry.Options("cpu" if target == "c" else "sm_90").compile(part).region
     columns = 2 * length if spelling in (contrastive, diagonal) else len(w)
     assert region.peak_bytes(dry.backward_of(region)[0], {}) < 0.7 * 2 * length * columns * 4
