@@ -53,7 +53,6 @@ _UNOBSERVED = (
 )
 # `typing_extensions` puts functions of its own into `typing`.
 _OUR_LIBRARIES = sys.stdlib_module_names | {"tcompile", "ml_dtypes", "typing_extensions"}
-# Their objects are how threads talk, so they change unseen, and no change may be undone.
 _CONCURRENT = ("threading", "queue", "multiprocessing", "concurrent", "asyncio")
 
 # Using one of these attributes can read any other, whatever names the code mentions.
@@ -247,10 +246,12 @@ def is_harmless_class(cls: type) -> bool:
 
 def is_transparent(cls: type) -> bool:
     """Whether all of an instance's state is in attributes and items that a snapshot can see."""
-    own = [base for base in cls.__mro__ if base not in (*_OPEN_BASES, typing.Generic)]
-    return not any(
-        _is_native(base) or base.__module__.partition(".")[0] in _CONCURRENT for base in own
-    )
+    return not any(_is_native(b) for b in cls.__mro__ if b not in (*_OPEN_BASES, typing.Generic))
+
+
+def is_concurrent(cls: type) -> bool:
+    """Whether its objects are how threads talk, so that no change to one may be undone."""
+    return cls.__module__.partition(".")[0] in _CONCURRENT
 
 
 def is_library(module: types.ModuleType) -> bool:

@@ -60,8 +60,11 @@ class Capture(Tape):
         try:
             observer.snapshot.add_roots(function=function, args=args, kwargs=kwargs)
         except Unguardable as reason:
-            self.effect(str(reason))
+            self.cannot_guard(reason)
         return observer
+
+    def cannot_guard(self, reason: Unguardable) -> None:
+        self.cannot_be_skipped(reason.obstacle(str(reason), *user_line()))
 
     def effect(self, reason: str) -> None:
         self.cannot_be_skipped(Obstacle(reason, *user_line()))

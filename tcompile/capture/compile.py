@@ -18,7 +18,7 @@ from ..core.tensor import Tensor
 from ..runtime import events
 from ..runtime.counters import log
 from .capture import Capture, Segment
-from .errors import CaptureError, Obstacle, Unguardable, refusal
+from .errors import CaptureError, Doubt, Obstacle, Unguardable, refusal, warn
 from .guarded import MISS, GuardedEntry
 from .programs import Programs
 from .snapshot import Snapshot
@@ -152,8 +152,11 @@ class Compiled:
         self.written = [weakref.ref(segment.inputs[place]) for place in written]
         self.replays = self.replays + 1 if capture.obstacle or capture.ran_eagerly else 0
         if capture.obstacle is not None:
-            log("guards", lambda: f"{self.name} runs its Python on every call: {capture.obstacle}")
-            if self.fullgraph:
+            message = f"{self.name} runs its Python on every call: {capture.obstacle}"
+            log("guards", lambda: message)
+            if self.fullgraph and isinstance(capture.obstacle, Doubt):
+                warn(message)
+            elif self.fullgraph:
                 self.replays = signature.debt = 0
                 raise refusal(self.name, capture.obstacle)
         return result
@@ -175,7 +178,7 @@ class Compiled:
         try:
             entry = GuardedEntry(snapshot, capture, segment, result)
         except Unguardable as reason:
-            return capture.effect(str(reason))
+            return capture.cannot_guard(reason)
         # Changes to `.grad` are ones that the entry repeats, so they are set aside for this check.
         new_grads = [(tensor, tensor._grad) for tensor, _ in capture.old_grads.values()]
         for tensor, old in capture.old_grads.values():

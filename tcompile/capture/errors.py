@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import linecache
-from typing import NamedTuple
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+from ..core.state import PACKAGE
 
 
 class Obstacle(NamedTuple):
@@ -15,8 +19,18 @@ class Obstacle(NamedTuple):
         return f"{self.file}:{self.line}: {self.reason}"
 
 
+class Doubt(Obstacle):
+    """State that the call may read unseen. That seldom matters, so `fullgraph=True` only warns."""
+
+
 class Unguardable(Exception):
     """The call reaches something that a snapshot cannot vouch for."""
+
+    obstacle = Obstacle
+
+
+class Doubtful(Unguardable):
+    obstacle = Doubt
 
 
 class CaptureError(RuntimeError):
@@ -31,3 +45,12 @@ def refusal(function: str, obstacle: Obstacle) -> CaptureError:
         f"The reason: {obstacle.reason}.\n"
         "Move that out of the compiled function, or drop fullgraph=True."
     )
+
+
+def warn(message: str) -> None:
+    """At the user's line."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -12,7 +12,7 @@ from typing import Any
 from ..core.tensor import Tensor
 from . import allowlist
 from .capture import Capture, Segment
-from .errors import Unguardable
+from .errors import Doubtful, Unguardable
 from .guard import ABSENT, slots_of
 from .snapshot import Snapshot
 from .tape import allocation, overlap
@@ -82,13 +82,13 @@ class GuardedEntry:
             return lambda found, outputs: value
         if depth >= MAX_NESTING:
             raise Unguardable(f"its result is nested more than {MAX_NESTING} deep")
+        is_tuple = isinstance(value, tuple) and not getattr(value, "__dict__", None)
+        builder = (self._tuple_builder if is_tuple else self._object_builder)(value, depth + 1)
         is_ours = kind.__module__.partition(".")[0] == "tcompile"
         if not (is_ours or allowlist.is_pure(kind) or self._snapshot.has_reached(kind)):
             # A class that the call has defined may hold that call's tensors.
-            raise Unguardable(f"it returns a {kind.__name__} that cannot be made again")
-        if isinstance(value, tuple) and not getattr(value, "__dict__", None):
-            return self._tuple_builder(value, depth + 1)
-        return self._object_builder(value, depth + 1)
+            raise Doubtful(f"it returns a {kind.__name__}, whose class the call defines")
+        return builder
 
     def _tuple_builder(self, value: tuple[Any, ...], depth: int) -> Builder:
         kind = type(value)

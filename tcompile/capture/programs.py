@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..aot.node import BoundRegion
 from ..aot.policy import Policy
@@ -13,11 +10,12 @@ from ..aot.program import Program
 from ..aot.recording import Call, Given, Recording, Structure, count_numbers
 from ..aot.region import LOCK, Compiler
 from ..aot.symbols import BetterSymbols, Row
-from ..core.state import PACKAGE, NeedsValue
+from ..core.state import NeedsValue
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.counters import log
 from .config import config
+from .errors import warn
 
 REMEMBERED_ROWS = 512
 
@@ -73,7 +71,7 @@ class Programs:
             events.emit("eager", function=self._name, reason="it has reached the recompile limit")
             if not self._warned:
                 self._warned = True
-                _warn(
+                warn(
                     f"{self._name} has reached tcompile.config.recompile_limit ({config.recompile_limit} "
                     "graphs), so calls that fit none of them run eagerly. The last guard to fail: "
                     + self._why(family, recording)
@@ -152,12 +150,3 @@ def _owners(structure: Structure) -> list[str]:
     parts = [(f"a size or stride of input {n}", x.layout) for n, x in enumerate(structure.inputs)]
     parts += [(f"an argument of {_name(call)}", call.arguments) for call in structure.calls]
     return [what for what, template in parts for _ in range(count_numbers(template))]
-
-
-def _warn(message: str) -> None:
-    """At the user's line."""
-    frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

@@ -22,7 +22,7 @@ from ..autograd._node import Node
 from ..core.tensor import Tensor
 from ..ops.deferred import DEFERRED
 from . import allowlist
-from .errors import Unguardable
+from .errors import Doubtful, Unguardable
 from .guard import (
     ABSENT,
     MAX_ARRAY_BYTES,
@@ -61,6 +61,12 @@ class _Unloaded(NamedTuple):
     name: str
 
 
+class _InCase(NamedTuple):
+    """A value that unobserved code could read, and seldom does."""
+
+    value: Any
+
+
 class Snapshot(GuardSource):
     def __init__(self, goes_on: bool = False) -> None:
         """With `goes_on`, what cannot be guarded raises only once all the rest has been taken."""
@@ -75,6 +81,7 @@ class Snapshot(GuardSource):
         self._waiting_for_any: list[tuple[str, Visit]] = []
         self._strings: list[tuple[str, str]] = []
         self._queue: collections.deque[Visit] = collections.deque()
+        self._in_case: list[Visit] = []
         self._classes: dict[int, type] = {}
         self._tensors: dict[str, Tensor] = {}
         self._arrays: dict[str, Any] = {}
@@ -173,18 +180,22 @@ class Snapshot(GuardSource):
         self._queue += self._waiting.pop(key, ())
 
     def _drain(self) -> None:
-        refusal = None
-        while self._queue:
+        refusal: Unguardable | None = None
+        kind = Unguardable
+        while self._queue or self._in_case:
+            if not self._queue:
+                self._queue += self._in_case
+                self._in_case, kind = [], Doubtful
             expression, value, path = self._queue.popleft()
             try:
                 self._make_room(1)
                 self._visit(expression, value, path[-_LONGEST_PATH:])
             except Unguardable as reason:
+                refusal = refusal or kind(str(reason))
                 if not self._goes_on:
-                    raise
-                refusal = refusal or str(reason)
+                    break
         if refusal:
-            raise Unguardable(refusal)
+            raise refusal
 
     def _make_room(self, count: int) -> None:
         if len(self._lines) + len(self._queue) + count > MAX_VALUES:
@@ -195,6 +206,8 @@ class Snapshot(GuardSource):
         if kind is _Unloaded:
             getattr(value.module, value.name)
             self._visit(*self._entry(vars(value.module), value.name, path))
+        elif kind is _InCase:
+            self._in_case.append((expression, value.value, path))
         elif id(value) in self._variables:
             self._check(f"{expression} is {self.variable(value)}", f"{path} is shared as before")
         elif issubclass(kind, Tensor):
@@ -221,6 +234,8 @@ class Snapshot(GuardSource):
             self._array(expression, value, path)
         elif issubclass(kind, Node):
             raise Unguardable(f"it uses {path}, a node of the real autograd graph")
+        elif self._goes_on and allowlist.is_concurrent(kind):
+            raise Unguardable(f"it uses {path}, a {kind.__name__} that other threads may change")
         elif allowlist.is_transparent(kind) or issubclass(kind, enum.Enum):
             self._instance(expression, value, path)
         else:
@@ -237,7 +252,7 @@ class Snapshot(GuardSource):
 
     def _pure(self, expression: str, value: Any, path: str) -> None:
         self._identical(expression, value, path)
-        self._queue += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
+        self._in_case += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
         self._uses_addresses |= value is id or value is hash
         if value is sys.exc_info or value is sys.exception:
             self._check(f"{self._constant(sys.exception)}() is None", "no error is in hand")
@@ -285,7 +300,7 @@ class Snapshot(GuardSource):
             f"{path} has the same elements",
         )
         self._arrays[name] = array
-        self._when("base", (f"{name}.base", array.base, f"{path}.base"))
+        self._when("base", (f"{name}.base", _InCase(array.base), f"{path}.base"))
         self.undo.array(array)
 
     def _function(self, expression: str, function: types.FunctionType, path: str) -> None:
@@ -395,7 +410,8 @@ class Snapshot(GuardSource):
         """Unobserved code finds them, as in `Mode("sum")`, and reads their values."""
         for label, member in cls.__members__.items():
             for name, value in vars(member).items():
-                visit = self._entry(vars(member), name, f"{cls.__name__}.{label}.{name}")
+                found, _, path = self._entry(vars(member), name, f"{cls.__name__}.{label}.{name}")
+                visit = found, _InCase(value), path
                 if name == "_value_" and not allowlist.is_plain(value):
                     self._queue.append(visit)
                 elif not (name.startswith("_") and name.endswith("_")):

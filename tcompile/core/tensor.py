@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..ir.dtypes import DType
@@ -69,9 +70,7 @@ class Tensor(TensorMethods):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in vars(cls).keys() & {"__torch_function__", "__torch_dispatch__"}:
-            raise NotImplementedError(
-                f"{cls.__name__}.{name} is not supported: nothing would call it"
-            )
+            warnings.warn(f"{cls.__name__}.{name} is not supported: nothing calls it", stacklevel=2)
 
     @property
     def shape(self) -> Size:

@@ -1,10 +1,13 @@
 """State that a call reads by a way that none of its lines names. Each case changes it after a guard."""
 
+import decimal
 import enum
 import functools
 import gc
 import operator
 import queue
+import threading
+import types
 import typing
 import warnings
 import weakref
@@ -115,10 +118,61 @@ def test_a_result_whose_class_the_call_defines():
     assert [compiled(tc.tensor(n)).value.item() for n in range(3)] == [1, 2, 3]
 
 
-def test_a_queue_is_never_taken_to_be_unchanged():
+def doubtful():
+    """Functions that may read what no guard can check, and here do not."""
+
+    class Duck:
+        def max(self, **options):
+            return 2
+
+    class Rate(enum.Enum):
+        LOW = decimal.Decimal(1)
+
+    def with_a_class(x):
+        return type("Result", (), {})(), x * 2
+
+    duck, part, rope = Duck(), np.ones(1 << 14)[:2], types.SimpleNamespace(base=2)
+    return {
+        "a method that NumPy calls": lambda x: x * np.amax(duck),
+        "an enum's native value": lambda x: x * len(Rate),
+        "a large array's part": lambda x: x * len(part) * rope.base,
+        "a class that the call defines": with_a_class,
+    }
+
+
+@pytest.mark.parametrize("name", doubtful())
+def test_a_doubt_is_no_error_with_fullgraph(name):
+    function = doubtful()[name]
+    compiled = quick(function, fullgraph=True)
+    with pytest.warns(UserWarning, match="runs its Python on every call"):
+        results = [compiled(tc.ones(1) * n) for n in range(3)]
+    for n, result in enumerate(results):
+        assert_same(result[-1], function(tc.ones(1) * n)[-1])
+
+
+def test_a_thread_compiles_its_own_method():
+    class Trainer(threading.Thread):
+        stop = threading.Event()
+
+        def step(self, x):
+            return x * self.stop.is_set()
+
+    compiled = assert_guarded(Trainer().step, tc.ones(1))
+    Trainer.stop.set()
+    assert compiled(tc.ones(1)).item() == 1
+
+
+def test_a_queue_is_an_effect_that_explain_does_not_take_back():
     waiting = queue.Queue()
-    with pytest.raises(tc.CaptureError, match="waiting, a Queue"):
-        quick(lambda x: x * waiting.maxsize, fullgraph=True)(tc.ones(1))
+
+    def function(x):
+        waiting.put(1)
+        return x + 1
+
+    with pytest.raises(tc.CaptureError):
+        quick(function, fullgraph=True)(tc.ones(1))
+    tc.explain(function, tc.ones(1), target="cpu")
+    assert waiting.qsize() == waiting.unfinished_tasks == 2
 
 
 def test_whatever_shows_a_warning_is_no_part_of_the_call():
