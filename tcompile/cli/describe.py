@@ -13,6 +13,7 @@ from ..ir.primitives import Kind
 from ..runtime import triton_toolchain
 from ..runtime.plan import Launch, Plan
 from .joint import Joint, Value, place
+from .pointers import pointer_names, renamed
 from .roofline import MACHINES
 
 Data = dict[str, Any]
@@ -43,7 +44,7 @@ def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
         code: triton_toolchain.build(code, target)
         for code in (track(codes) if track and has_triton() else ())
     }
-    saved = _saved(joint)
+    saved, pointers = _saved(joint), pointer_names(joint)
     live = {"forward": _live_bytes(joint.forward.plan, symbols, {})}
     if joint.backward is not None:
         # Backward holds the forward's results, and lets a saved value go after its last use.
@@ -66,6 +67,8 @@ def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
         for number, (launch, values) in enumerate(zip(half.plan.launches, half.computed)):
             binary = binaries.get(launch.code) if launch.kind == "triton" else None
             kernel = {"id": f"{name[0]}{number}", **_kernel(launch, binary, values, target)}
+            if launch.kind == "triton":
+                kernel["source"] = renamed(kernel["source"], pointers[launch.code])
             data[name].append(kernel | {"live_bytes": live[name][number]})
         data["rewrites"] += [
             {

@@ -126,6 +126,8 @@ def report_on(
             ]
             backward = variant.region if variant else None
             joints.append(Joint(program.region, backward, options.target, named))
+            if variant is not None:
+                joints[-1].name_gradients(variant)
             size_guards += dict.fromkeys([*program.context.sizes.guards, *added])
     content = heading(run.name, options.target) | {
         "breaks": [obstacle._asdict() for obstacle in run.breaks],

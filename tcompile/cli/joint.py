@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..aot.region import Region
+from ..aot.region import Region, Variant
 from ..ir.dtypes import DType
 from ..ir.graph import Graph, Node, Origin, Site
 from ..ir.primitives import Full
@@ -71,6 +71,7 @@ class Half:
     values: list[Value]
     plan: Plan
     computed: list[list[Value]]  # by each launch
+    output_names: list[str]
 
 
 class Joint:
@@ -84,6 +85,7 @@ class Joint:
         names = names or [f"in{n}" for n in range(len(region.graph.inputs))]
         inputs = [self._new(node, [], name) for node, name in zip(region.graph.inputs, names)]
         self.forward = self._half("forward", region.graph, inputs)
+        self.forward.output_names[: len(region.storages)] = ["result"] * len(region.storages)
         self.kept = [
             (inputs if kept.is_source else self.forward.outputs)[kept.place] for kept in region.kept
         ]
@@ -96,6 +98,15 @@ class Joint:
                 for source, node in zip(backward.sources, backward.graph.inputs)
             ]
             self.backward = self._half("backward", backward.graph, inputs)
+
+    def name_gradients(self, variant: Variant) -> None:
+        """After their inputs, given the variant that has them all."""
+        assert self.backward is not None
+        trained = [x for x, edge in zip(self.forward.inputs, self.region.edges) if edge is not None]
+        given = zip(trained, variant.gradients)
+        names = {grad._storage: f"{x.name}.grad" for x, grad in given if grad is not None}
+        for number, storage in enumerate(variant.region.storages):
+            self.backward.output_names[number] = names[storage]
 
     @property
     def halves(self) -> dict[str, Half]:
@@ -136,6 +147,7 @@ class Joint:
             values,
             plan,
             _computed(plan.launches, set(values)),
+            [value_of[node].operator for node in graph.outputs],
         )
 
 

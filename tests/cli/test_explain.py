@@ -40,6 +40,43 @@ def test_a_gpu_plan_is_compiled_and_nothing_runs():
     assert rows["name"] in str(report)
 
 
+def pointers(kernel):
+    compile(kernel["source"], "kernel", "exec")
+    return set(
+        kernel["source"].rpartition("\ndef ")[2].partition("(")[2].partition(")")[0].split(", ")
+    )
+
+
+def test_pointers_are_named_after_the_tensors():
+    def scaled(mask, x, gain):
+        in0 = x * gain * mask
+        return in0.sin()
+
+    (graph,) = tcompile.explain(scaled, meta(64, 64).detach(), meta(64, 64), meta(64)).to_dict()[
+        "graphs"
+    ]
+    (forward,), (first, second) = graph["forward"], graph["backward"]
+    assert pointers(forward) == {"mask_ptr", "x_ptr", "gain_ptr", "result_ptr"}
+    assert (
+        "in0 = x * gain * mask" in forward["source"] and "# gain_ptr: f32[64]" in forward["source"]
+    )
+    assert pointers(first) > {"grad0_ptr", "x_grad_ptr", "temp_ptr"}
+    assert pointers(second) == {"temp_ptr", "gain_grad_ptr"}
+
+
+def test_a_kernel_of_several_layers_has_the_names_that_they_share():
+    layers = [tcompile.nn.Linear(64, 64, bias=False, device="meta") for _ in range(3)]
+    (graph,) = tcompile.explain(tcompile.nn.Sequential(*layers), meta(128, 64)).to_dict()["graphs"]
+    assert [pointers(k) for k in graph["forward"]] == [{"in0", "weight_ptr", "out0"}] * 3
+
+
+def test_any_name_gives_a_pointer_of_its_own():
+    model = tcompile.nn.ParameterDict({k: meta(64) for k in ("a b", "a\n#b", "重み", "in0", "x")})
+    report = tcompile.explain(lambda x, m: sum(m.values(), x), meta(64), model)
+    (kernel,) = report.to_dict()["graphs"][0]["forward"]
+    assert len(pointers(kernel)) == 7 and all(map(str.isidentifier, pointers(kernel)))
+
+
 def test_the_cpu_plan_has_no_gpu_figures():
     (graph,) = tcompile.explain(block, meta(64, 32), meta(16, 32), target="cpu").to_dict()["graphs"]
     assert [(k["kind"], k["registers"]) for k in graph["forward"]] == [

@@ -9,6 +9,7 @@ from support import sampled
 import tcompile as tc
 from benchmarks import workloads
 from tcompile.ir import dtypes
+from tcompile.ir.sym import hint
 from tcompile.runtime import triton_toolchain
 
 
@@ -42,19 +43,11 @@ def workload(name, dtype):
 
 def binaries(fn, *args, target="sm_90", **options):
     """Each distinct kernel's binary, and the most bytes that a launch of it reads."""
-    built, build = {}, triton_toolchain.build
-
-    def recording(function, target):
-        binary = build(function, target)
-        built[function.source] = built[binary.function.source] = binary
-        return binary
-
-    with patch.object(triton_toolchain, "build", recording):
-        (graph,) = tc.explain(fn, *args, target=target, **options).to_dict()["graphs"]
-    launches = graph["forward"] + graph["backward"]
-    assert {launch["kind"] for launch in launches} == {"triton"}
-    launches.sort(key=lambda launch: launch["bytes_read"])
-    return {built[launch["source"]]: launch["bytes_read"] for launch in launches}
+    (joint,) = tc.explain(fn, *args, target=target, **options)._joints
+    launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
+    assert {launch.kind for launch in launches} == {"triton"}
+    launches.sort(key=lambda launch: hint(launch.bytes_read))
+    return {triton_toolchain.build(x.code, target): hint(x.bytes_read) for x in launches}
 
 
 def loads_128_bits(binary):
