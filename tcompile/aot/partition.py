@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from ..codegen.attention.find import compared_peaks
+from ..codegen.attention.find import compared_peaks, from_matmuls
 from ..codegen.attention.forms import never_stored
 from ..codegen.roots import can_fuse
 from ..ir import primitives as P
@@ -38,6 +38,11 @@ def choose_saved(joint: Joint) -> list[Node]:
     roles = [[node for node in nodes if node in group] for group in groups]
     roles += [list(joint.results), list(forward), list(gradients)]
     return [nodes[place] for place in remembered("partitions", nodes, roles, run)]
+
+
+def peaks_of_repeated_products(computed: Sequence[Node]) -> set[Node]:
+    """What a backward must compute again even if it is at hand, as an output is."""
+    return compared_peaks(computed, from_matmuls(computed, ()))
 
 
 def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:

@@ -27,6 +27,7 @@ from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
 from .joint import Joint
 from .losses import substituted
+from .partition import peaks_of_repeated_products
 from .policy import Policy
 from .saving import Saving, backward_graph
 
@@ -310,6 +311,8 @@ class Region:
         since = min(tangent._storage.owner.age for tangent in self.tangents)
         needed = ancestors(substituted([s.owner for s in storages], instead, since), at_hand)
         uses = list(stock.available) if outputs else [at_hand[n] for n in needed if n in at_hand]
+        peaks = peaks_of_repeated_products([node for node in needed if node not in at_hand])
+        uses = [place for place in uses if self.kept[place].node not in peaks]
         sources = {self.kept[place].node: self.kept[place].strides for place in uses}
         sources |= {tangent._storage.owner: tangent._meta.strides for tangent in tangents}
         # Like eager's, the graph of a gradient leads back to this region's outputs and inputs.

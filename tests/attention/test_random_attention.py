@@ -93,3 +93,8 @@ def test_in_c(seed):
 @pytest.mark.parametrize("seed", sampled(range(330, 430), every=50))
 def test_in_triton(seed):
     check(seed, backend="triton", dynamic=seed % 4 == 2 or None)
+
+
+@pytest.mark.parametrize(("seed", "backend"), [(184, "c"), (294, "c"), (356, "triton")])
+def test_a_returned_maximum_is_found_again_among_scores_that_differ_by_a_bit(seed, backend):
+    check(seed, backend=backend)
