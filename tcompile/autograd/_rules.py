@@ -38,7 +38,7 @@ def _pow_exponent(g: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
 
 
 def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
-    return (g / 2).where(ties, g).masked_fill(loses, 0)
+    return (g / 2).where(ties, g)._masked(loses, 0)
 
 
 derivative(P.Copy, lambda g: g)
@@ -71,7 +71,7 @@ derivative(
 derivative(
     P.Minimum, lambda g, a, b: _share(g, a > b, a == b), lambda g, a, b: _share(g, a < b, a == b)
 )
-derivative(P.Where, None, lambda g, a: g.where(a, 0), lambda g, a: g.masked_fill(a, 0))
+derivative(P.Where, None, lambda g, a: g.where(a, 0), lambda g, a: g._masked(a, 0))
 
 
 # Views

@@ -13,6 +13,7 @@ from .arguments import cast, integer
 from .autocast import full_precision, lower_precision
 from .creation import arange
 from .indexing import checked_index, select_by
+from .layouts import gives_contiguous
 
 __all__ = ["bilinear", "embedding", "embedding_bag", "linear", "one_hot"]
 
@@ -78,6 +79,7 @@ def embedding(
 
 
 @op
+@gives_contiguous
 def _look_up(
     input: Tensor, weight: Tensor, padding_idx: int | None, scale_grad_by_freq: bool
 ) -> Tensor:
@@ -155,6 +157,7 @@ def _into_bags(
 
 
 @op
+@gives_contiguous
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     classes = int(tensor.max()) + 1 if num_classes == -1 else integer(num_classes)
     labels = checked_index(tensor, classes, error=RuntimeError)

@@ -9,6 +9,7 @@ from ..ir.dtypes import BOOL, bool_
 from ..ir.layout import broadcast_shapes
 from .arguments import Number, as_number, checked_tensor
 from .autocast import common_precision, full_precision, lower_precision
+from .layouts import gives_contiguous
 
 __all__ = [
     "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "kron", "matmul",
@@ -97,6 +98,7 @@ def _plus(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor
 
 
 @op
+@gives_contiguous
 @lower_precision
 def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
@@ -120,6 +122,7 @@ def addr(
 
 
 @op
+@gives_contiguous
 @lower_precision
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
@@ -128,6 +131,7 @@ def baddbmm(
 
 
 @op
+@gives_contiguous
 @lower_precision
 def addbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1

@@ -17,6 +17,7 @@ from .activation import logsigmoid
 from .arguments import cast, checked_tensor, result_type
 from .autocast import Operator, full_precision
 from .indexing import checked_index
+from .layouts import gives_contiguous
 
 __all__ = [
     "binary_cross_entropy",
@@ -321,6 +322,7 @@ def _labelled(
 
 
 @loss
+@gives_contiguous
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -336,6 +338,7 @@ def nll_loss(
 
 
 @loss
+@gives_contiguous
 def cross_entropy(
     input: Tensor,
     target: Tensor,

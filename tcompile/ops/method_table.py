@@ -63,6 +63,7 @@ class OperatorMethods:
     logical_or = pointwise.logical_or
     lt = pointwise.lt
     masked_fill = pointwise.masked_fill
+    _masked = pointwise.masked
     maximum = pointwise.maximum
     minimum = pointwise.minimum
     mul = pointwise.mul

@@ -11,6 +11,7 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.layout import Shape
 from .arguments import Dims, cast, integers, widened
+from .layouts import gives_contiguous, gives_contiguous_or_channels_last
 from .limits import finfo
 from .windows import Slide, trailing, windows
 
@@ -66,6 +67,7 @@ def _normalized_dims(x: Tensor, normalized_shape: Sequence[int], *affine: Tensor
 
 
 @op
+@gives_contiguous
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -78,6 +80,7 @@ def layer_norm(
 
 
 @op
+@gives_contiguous_or_channels_last
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -137,6 +140,7 @@ def _tracked(
 
 
 @op
+@gives_contiguous_or_channels_last
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -153,6 +157,7 @@ def batch_norm(
 
 
 @op
+@gives_contiguous
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -169,6 +174,7 @@ def instance_norm(
 
 
 @op
+@gives_contiguous_or_channels_last
 def group_norm(
     input: Tensor,
     num_groups: int,

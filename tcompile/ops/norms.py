@@ -12,6 +12,7 @@ from ..ir.dtypes import FLOAT, DType, promote_types
 from ..ir.layout import Shape
 from .arguments import Dims, cast, dims_of, widened
 from .autocast import full_precision
+from .layouts import gives_contiguous
 from .pointwise import where
 from .reduction import dropped, root
 
@@ -157,6 +158,7 @@ def cdist(
 
 
 @op
+@gives_contiguous
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
         raise RuntimeError("renorm needs at least 2 dimensions, p > 0 and maxnorm >= 0")

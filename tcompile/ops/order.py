@@ -16,6 +16,7 @@ from ..ir.primitives import Primitive
 from .arguments import Operand, cast, widened
 from .creation import places_along
 from .indexing import pick
+from .layouts import gives_contiguous
 from .maths import logaddexp, tensor_pair
 from .pointwise import where
 from .reduction import ValuesAndIndices, accumulated
@@ -164,6 +165,7 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Val
 
 
 @op
+@gives_contiguous
 def searchsorted(
     sorted_sequence: Tensor,
     input: Operand,

@@ -9,6 +9,7 @@ from ..core.tensor import Tensor
 from ..ir import primitives as P
 from .arguments import checked_tensor, constant, integers
 from .autocast import full_precision
+from .layouts import gives_contiguous_or_channels_last
 
 __all__ = ["pad"]
 
@@ -64,6 +65,7 @@ def _continued(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tenso
 
 
 @op
+@gives_contiguous_or_channels_last
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:

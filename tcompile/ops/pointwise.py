@@ -23,6 +23,7 @@ from .arguments import (
     promoted,
     result_type,
 )
+from .layouts import gives_contiguous
 
 __all__ = [
     "abs", "add", "addcdiv", "addcmul", "atan2", "bitwise_and", "bitwise_not", "bitwise_or",
@@ -349,6 +350,7 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
 
 
 @op
+@gives_contiguous
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     if isinstance(value, Tensor) and value.ndim:
         raise RuntimeError("masked_fill takes a number, or a tensor with no dimensions")
@@ -359,6 +361,12 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     )
     broadcast_shapes(input.shape, checked_tensor(mask).shape)
     return where(mask, fill, input)
+
+
+@op
+def masked(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """`masked_fill` that keeps its input's layout, for derivatives."""
+    return masked_fill(input, mask, value)
 
 
 @with_derivative(

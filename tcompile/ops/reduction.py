@@ -18,6 +18,7 @@ from ..ir.primitives import Primitive
 from .arguments import Dims, cast, checked_dtype, dims_of, floating, integers, widened
 from .autocast import full_precision
 from .creation import places_along
+from .layouts import gives_contiguous
 from .pointwise import maximum, minimum, where
 
 __all__ = [
@@ -211,6 +212,7 @@ def _softmax(x: Tensor, dim: int) -> Tensor:
 
 
 @op
+@gives_contiguous
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _softmax(cast(input, checked_dtype(dtype, input.dtype)), wrap_dim(dim, input.ndim))
 
@@ -227,6 +229,7 @@ def _log_softmax(x: Tensor, dim: int) -> Tensor:
 
 
 @op
+@gives_contiguous
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _log_softmax(cast(input, checked_dtype(dtype, input.dtype)), wrap_dim(dim, input.ndim))
 

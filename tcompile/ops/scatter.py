@@ -16,6 +16,7 @@ from ..ir.primitives import Primitive
 from .arguments import Operand, cast, checked_tensor, constant
 from .autocast import common_precision
 from .indexing import checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
+from .layouts import gives_contiguous
 from .pointwise import where as select_where
 from .shape import cat
 
@@ -70,6 +71,7 @@ def _scatter_product(x: Tensor, source: Tensor, index: Tensor, dim: int) -> Tens
 
 
 @op
+@gives_contiguous
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -92,6 +94,7 @@ def scatter_reduce(
 
 
 @op
+@gives_contiguous
 def scatter(
     input: Tensor,
     dim: int,
@@ -116,6 +119,7 @@ def scatter(
 
 
 @op
+@gives_contiguous
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter_with(input, dim, index, src, P.Sum)
 
@@ -171,6 +175,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 
 
 @op
+@gives_contiguous
 def index_reduce(
     input: Tensor,
     dim: int,
@@ -246,6 +251,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 
 @op
+@gives_contiguous
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """A running count gives each marked element its place in the source, so the graph stays whole."""
     if source.dtype is not input.dtype:

@@ -18,6 +18,7 @@ from ..ir.sym import ceil_div
 from .arguments import Dims, cast, checked_tensor, dims_of, integer, integers, new_shape
 from .convert import contiguous
 from .creation import places_along
+from .layouts import gives_contiguous
 
 __all__ = [
     "cat", "chunk", "concat", "flatten", "flip", "movedim", "narrow", "permute", "reshape",
@@ -301,10 +302,12 @@ def _distance_above_diagonal(x: Tensor) -> Tensor:
 
 
 @op
+@gives_contiguous
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     return input.masked_fill(_distance_above_diagonal(input) > diagonal, 0)
 
 
 @op
+@gives_contiguous
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return input.masked_fill(_distance_above_diagonal(input) < diagonal, 0)

@@ -27,6 +27,17 @@ FOUND = {
         ("v0 = a0.unfold(0, 3, 1)[::3]; v0 += 1", "v1 = a1.expand(2, 3)[1, 1:]; v1.neg_()"),
         ("v0", "v1"),
     ),
+    "a masked fill of a transposed tensor can be viewed": Program(
+        {"a0": Input((3, 2), layout="transposed", grad="leaf")},
+        ("v0 = a0.masked_fill(a0 < 0, 2)", "v1 = v0; v0.view(-1)[1::3].neg_()"),
+        ("v1",),
+    ),
+    "a softmax and a norm of a transposed tensor can be viewed": Program(
+        {"a0": Input((3, 5), layout="transposed", grad="leaf")},
+        ("v0 = a0.softmax(1).view(-1)", "v1 = F.layer_norm(a0, (5,)).view(-1)"),
+        ("v0", "v1"),
+        {"dynamic": True},
+    ),
     "empty windows get their gradient": Program(
         {"a0": Input((5, 3), grad="leaf")}, ("v0 = a0.unfold(0, 0, 2)",), ("v0",)
     ),

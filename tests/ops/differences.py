@@ -10,6 +10,8 @@ class Difference(NamedTuple):
     symptom: str = ""  # a pattern in the description of a sample that differs
 
 
+STRIDED = ("ldexp", "nonzero", "rot90")
+
 DIFFERENCES = [
     Difference(
         "Pointwise operators accept a number in places where PyTorch insists on a tensor.",
@@ -106,7 +108,8 @@ DIFFERENCES = [
         "`resize_` gives a growing tensor new memory, which its earlier views do not follow."
     ),
     Difference(
-        "`cat`, `rand_like` and their kin give contiguous results, whatever their inputs' strides."
+        "`cat`, `rand_like` and their kin give contiguous results, whatever their inputs' strides. "
+        f"Those of {', '.join(f'`{name}`' for name in STRIDED)} can be strided where PyTorch's are not."
     ),
 ]
 

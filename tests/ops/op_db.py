@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import warnings
 
@@ -74,6 +75,8 @@ def _converted(library, value):
             )
             made = flat.as_strided(made.shape, made.stride(), made.storage_offset()).detach()
         return made.requires_grad_(value.requires_grad)
+    if isinstance(value, torch.nn.PairwiseDistance):
+        return library.nn.PairwiseDistance(value.norm, value.eps, value.keepdim)
     if isinstance(value, complex | torch.nn.Module):
         raise Foreign
     if isinstance(value, dict):
@@ -166,9 +169,8 @@ def _other_names(entry):
 def _checks(entry, most, backend):
     name = _name(entry)
     for dtype in _dtypes(entry)[: 1 if backend else None]:
-        differentiate = (
-            dtype is torch.float64 and entry.supports_autograd and title(entry) not in _FILLS
-        )
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        differentiate = dtype is torch.float64 and entry.supports_autograd and not is_in_place
         samples = list(entry.sample_inputs("cpu", dtype, requires_grad=differentiate))
         for sample in samples[:: math.ceil(len(samples) / most) or 1] if most else samples:
             for each in [name, *_other_names(entry)] if dtype is torch.float32 else [name]:
@@ -201,3 +203,27 @@ def run(entry, most=None, backend=None):
                 )
             compared += 1
     return compared, faults
+
+
+def _stored_in(order, x):
+    if not isinstance(x, torch.Tensor) or x.ndim < 2 or x.layout is not torch.strided:
+        return x
+    dims = order(list(range(x.ndim)))
+    return x.permute(dims).contiguous().permute(sorted(range(x.ndim), key=dims.__getitem__))
+
+
+def needlessly_strided(entry):
+    """The results, from permuted operands, that only PyTorch's scripts could `view`."""
+    orders = lambda d: d[::-1], lambda d: [*d[:-2], d[-1], d[-2]], lambda d: [d[0], *d[2:], d[1]]
+    dtype = torch.float32 if torch.float32 in _dtypes(entry) else _dtypes(entry)[0]
+    samples, found = list(entry.sample_inputs("cpu", dtype)), []
+    for sample, order in itertools.product(samples[:: len(samples) // 12 + 1], orders):
+        permuted = sample.transform(functools.partial(_stored_in, order))
+        try:
+            theirs = tensors_in(_outcome(torch, _name(entry), permuted)["values"])
+            ours = tensors_in(_outcome(tcompile, _name(entry), permuted)["values"])
+        except (Foreign, IndexError, RuntimeError, TypeError):
+            continue  # `run` compares the errors
+        pairs = zip(theirs, ours)
+        found += [(y.shape, y.stride()) for x, y in pairs if x.is_contiguous() > y.is_contiguous()]
+    return found

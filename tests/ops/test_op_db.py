@@ -1,8 +1,8 @@
 """PyTorch's own operator samples, against every operator that we offer."""
 
 import pytest
-from differences import DIFFERENCES, explained
-from op_db import OFFERED, run, title
+from differences import DIFFERENCES, STRIDED, explained
+from op_db import OFFERED, needlessly_strided, run, title
 from support import sampled
 
 
@@ -30,3 +30,9 @@ def test_all_samples(entry):
 @pytest.mark.parametrize("entry", OFFERED, ids=title)
 def test_compiled_with_symbolic_sizes(entry, backend):
     check(entry, most=8 if backend == "numpy" else 2, backend=backend)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("entry", sampled(OFFERED, 5, title))
+def test_a_result_is_contiguous_where_pytorchs_is(entry):
+    assert not needlessly_strided(entry) or title(entry) in STRIDED
