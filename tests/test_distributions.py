@@ -173,7 +173,9 @@ def test_a_squashed_policy_samples_in_one_graph_as_it_does_eagerly():
         "D.Independent(D.Normal(a, s), 3)",
     ],
 )
-def test_bad_values_are_refused(code):
+def test_bad_values_are_refused(code, monkeypatch):
+    # Any earlier use of torch.compile turns PyTorch's checks off.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     for library in (torch, tcompile):
         with pytest.raises(ValueError):
             maker(library, code)(*parameters(library))

@@ -13,6 +13,7 @@ from collections import Counter
 
 os.environ.setdefault("TCOMPILE_VERIFY", "1")
 
+import torch
 import triton.language  # noqa: F401 - once, and not in each block
 
 from .compare import UNSTABLE, WAYS, build_together, compare
@@ -33,9 +34,9 @@ def report(seed, program, found):
 
 
 def run_block(seeds, ways, verdicts):
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     programs = [generate(seed) for seed in seeds]
     if "c" in ways:
-        faulthandler.dump_traceback_later(PATIENCE, exit=True)
         build_together(programs)
     for seed, program in zip(seeds, programs):
         faulthandler.dump_traceback_later(PATIENCE, exit=True)
@@ -72,6 +73,7 @@ def main():
     parser.add_argument("--ways", nargs="+", default=WAYS, help="eager, or back ends")
     asked, counts = parser.parse_args(), Counter(clean=0, unstable=0, failed=0)
     seed = asked.first
+    torch.set_num_threads(1)  # its OpenMP pool hangs in a forked child
     with tempfile.TemporaryDirectory(prefix="tcompile-fuzz-") as folder:
         os.environ["TCOMPILE_CACHE_DIR"] = folder
         compare(generate(0), asked.ways)  # each block inherits the imports and the thread pool
