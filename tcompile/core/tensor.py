@@ -150,7 +150,10 @@ class Tensor(TensorMethods):
 
     @property
     def requires_grad(self) -> bool:
-        if self._view is not None:
+        view = self._view
+        if view is not None and view.locked and view.tracked:  # only using it can be an error
+            return self._requires_grad or view.base._requires_grad
+        if view is not None:
             self._follow_base()
         return self._requires_grad
 

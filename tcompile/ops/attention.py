@@ -7,6 +7,7 @@ from typing import Any
 
 from ..autograd._derivative import with_derivative
 from ..core.dispatch import op
+from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.dtypes import BOOL, INTEGER
 from .arguments import cast, widened
@@ -45,6 +46,9 @@ def _attention_weights(
 ) -> Tensor:
     if mask is not None and mask.dtype.kind == INTEGER:
         raise RuntimeError(f"an attention mask must be boolean or floating-point, not {mask.dtype}")
+    if query.ndim != 4 and state.grad_enabled and (query.requires_grad or key.requires_grad):
+        # PyTorch does not fuse these ranks, and saves copies, so changing the two later is legal.
+        query, key = query.clone(), key.clone()
     scores = _wide_product(query, key.mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])

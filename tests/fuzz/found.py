@@ -38,6 +38,21 @@ FOUND = {
         ("v0", "v1"),
         {"dynamic": True},
     ),
+    "keys may change after an attention that PyTorch does not fuse": Program(
+        {
+            "a0": Input((17, 4), grad="computed"),
+            "a1": Input((33, 4), grad="computed"),
+            "a2": Input((33, 2)),
+        },
+        ("v0 = F.scaled_dot_product_attention(a0, a1, a2)", "v1 = a1.neg_()", "v2 = a0.mul_(2)"),
+        ("v0", "v1", "v2"),
+    ),
+    "a chunk whose base has changed still says whether it requires grad": Program(
+        {"a0": Input((4, 3), grad="computed")},
+        ("v0 = a0.chunk(2, 0)[-1]", "v1 = a0.mul_(3)"),
+        ("v0",),
+        backward="inside",
+    ),
     "empty windows get their gradient": Program(
         {"a0": Input((5, 3), grad="leaf")}, ("v0 = a0.unfold(0, 0, 2)",), ("v0",)
     ),
