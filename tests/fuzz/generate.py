@@ -156,7 +156,10 @@ class Grower:
         if self.dtype(x) == "bool":
             raise TypeError("PyTorch multiplies bools only if there are none")
         if self.rng.random() < 0.5:
-            return self.rng.choice((f"{x} @ {self.pick()}.mT", f"{x}.mT @ {self.pick()}")) + " / 4"
+            form, y = self.rng.choice([(f, self.pick()) for f in ("{} @ {}.mT", "{}.mT @ {}")])
+            if self.dtype(y) != self.dtype(x):
+                raise ValueError("PyTorch refuses this too, unless an operand is empty")
+            return form.format(x, y) + " / 4"
         return f"{x} @ {self.input([self.shape(x)[-1], self.rng.choice(SIZES)], self.dtype(x))} / 4"
 
     def line_layer(self, x):
