@@ -301,7 +301,8 @@ def check_writable(tensor: Tensor) -> None:
         raise RuntimeError(
             "a tensor made in inference mode cannot be changed in place outside it; clone() it"
         )
-    if 0 in meta.strides and any(s == 0 and n > 1 for n, s in zip(meta.shape, meta.strides)):
+    repeats = 0 in meta.strides and any(s == 0 and n > 1 for n, s in zip(meta.shape, meta.strides))
+    if repeats and 0 not in meta.shape:  # a symbolic size of 0 makes strides of 0 too
         raise RuntimeError(
             "this tensor's elements share memory, as after expand(), so it cannot be written to; clone() it"
         )

@@ -53,6 +53,12 @@ FOUND = {
         ("v0",),
         backward="inside",
     ),
+    "a tensor whose symbolic size is 0 can be written to": Program(
+        {"a0": Input((2, 2, 2)), "a1": Input((2,))},
+        ("v0 = xp.where(a0[:, 1:-1] > 0, a1, a0[:, 1:-1])", "v1 = v0; v0[:, :, ::2] = 2"),
+        ("v1",),
+        {"dynamic": True},
+    ),
     "empty windows get their gradient": Program(
         {"a0": Input((5, 3), grad="leaf")}, ("v0 = a0.unfold(0, 0, 2)",), ("v0",)
     ),
