@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, run_python, sampled
 
 from .generate import generate
+from .program import Input, Program
 
 # Each buffer is allocated by itself and to the byte, so that the sanitizer sees its end.
 SCRIPT = """
@@ -57,6 +58,17 @@ def cache(tmp_path_factory):
 def test_random_programs(block, cache):
     done = sanitized([generate(seed) for seed in range(4 * block, 4 * block + 4)], cache)
     assert done.returncode == 0, done.stdout[-1500:] + done.stderr
+
+
+def test_scratch_memory_holds_all_the_rows_that_go_side_by_side(cache):
+    inputs = {
+        "a0": Input((33, 1), grad="computed"),
+        "a1": Input((8, 1), layout="stepped"),
+        "a2": Input((8, 32), layout="stepped"),
+    }
+    lines = "v0 = a0 @ a1.mT / 8", "v1 = v0.softmax(-1) @ a2"
+    done = sanitized([Program(inputs, lines, ("v1", "v0"), miniature=True)], cache)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_buffer_that_is_too_short_is_noticed(cache):

@@ -245,15 +245,16 @@ class Schedule:
         each = sum(self._own_cost(sweep) + 4 * len(sweep.stores) + 2 for sweep in self.passes)
         total = hint(kernel.row_count) * hint(kernel.column_count) * (each + 3 * len(kernel.loads))
         grain = max(TASK_COST * hint(units) // max(total, 1), hint(units) // 32, 1)
+        scratch = self.steps_in_a_row() * self.row_copies * len(self.kept) * WIDEST_VECTOR * 8
         if self.owned is not None:
-            return self.owned.extent, 0 if total > 2 * TASK_COST else self.owned.extent, 0
+            return self.owned.extent, 0 if total > 2 * TASK_COST else self.owned.extent, scratch
         for store in kernel.stores:
             if store.write is Write.SCATTER:  # places may repeat, and sums must keep their order
                 together = (
                     units // self.outer[0].extent if self._keeps_apart(store.address) else units
                 )
                 grain = together * -(-grain // hint(together))
-        return units, grain, self.steps_in_a_row() * len(self.kept) * WIDEST_VECTOR * 8
+        return units, grain, scratch
 
     def _keeps_apart(self, address: Index) -> bool:
         """Whether each step of the outermost loop writes to a range of its own."""

@@ -50,6 +50,9 @@ static pthread_key_t scratch_key;
 
 static char *scratch_memory(int64_t size) {
     Scratch *own = pthread_getspecific(scratch_key);
+#ifdef __SANITIZE_ADDRESS__ /* room left by an earlier kernel would hide an overflow */
+    if (own) own->size = -1;
+#endif
     if (!own || own->size < size) {
         free(own);
         if ((own = malloc(size + 128)))
