@@ -62,9 +62,9 @@ def test_random_programs(block, cache):
 
 def test_scratch_memory_holds_all_the_rows_that_go_side_by_side(cache):
     inputs = {
-        "a0": Input((33, 1), grad="computed"),
-        "a1": Input((8, 1), layout="stepped"),
-        "a2": Input((8, 32), layout="stepped"),
+        "a0": Input((33, 1), "float32", grad="computed"),
+        "a1": Input((8, 1), "float32", layout="stepped"),
+        "a2": Input((8, 32), "float32", layout="stepped"),
     }
     lines = "v0 = a0 @ a1.mT / 8", "v1 = v0.softmax(-1) @ a2"
     done = sanitized([Program(inputs, lines, ("v1", "v0"), miniature=True)], cache)
