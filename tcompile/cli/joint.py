@@ -45,7 +45,7 @@ class Value:
 
     @property
     def type(self) -> str:
-        return f"{self.node.dtype.short}{list(self.node.shape)}"
+        return self.node.type
 
     @property
     def arguments(self) -> list[str]:

@@ -42,9 +42,8 @@ def _launches(half: Half) -> Iterator[tuple[Launch, dict[str, str]]]:
         slots = {name: slot for (name, _), (slot, _) in zip(launch.code.signature, launch.buffers)}
         held = outputs | inputs
         yield launch, {name: held.get(slot, "temp") for name, slot in slots.items()}
-        for name, slot in slots.items():
-            if not re.fullmatch(r"in\d+", name):
-                outputs.pop(slot, None)
+        for slot, _ in launch.code.written(launch.buffers):
+            outputs.pop(slot, None)
 
 
 def renamed(source: str, names: dict[str, str]) -> str:

@@ -77,12 +77,16 @@ class Node:
         """In memory, a computed value is contiguous, and an input is as it was given."""
         return self.params[2] if self.op is P.Input else contiguous_strides(self.shape)
 
+    @property
+    def type(self) -> str:
+        return f"{self.dtype.short}{list(self.shape)}"
+
     def viewed(self) -> Node:
         """The node whose elements this one shows."""
         return self._base or self
 
     def __repr__(self) -> str:
-        return f"{self.op}:{self.dtype.short}{list(self.shape)}"
+        return f"{self.op}:{self.type}"
 
 
 def _key(value: Any) -> Any:
@@ -192,19 +196,15 @@ class Graph:
 
     def __str__(self) -> str:
         names = {node: f"in{i}" for i, node in enumerate(self.inputs)}
-        lines = [f"def graph({', '.join(f'{names[n]}: {_type(n)}' for n in self.inputs)}):"]
+        lines = [f"def graph({', '.join(f'{names[n]}: {n.type}' for n in self.inputs)}):"]
         for i, node in enumerate(self.nodes()):
             names[node] = f"v{i}"
             shown = [names[x] for x in node.inputs] + [_param(p) for p in node.params]
             where = f"  # line {node.origin[1]}" if node.origin else ""
-            lines.append(f"    v{i}: {_type(node)} = {node.op}({', '.join(shown)}){where}")
+            lines.append(f"    v{i}: {node.type} = {node.op}({', '.join(shown)}){where}")
         lines += [f"    in{i}[...] = {names[value]}" for i, value in self.writes.items()]
         lines.append(f"    return {', '.join(names[node] for node in self.outputs)}".rstrip())
         return "\n".join(lines)
-
-
-def _type(node: Node) -> str:
-    return f"{node.dtype.short}{list(node.shape)}"
 
 
 def _param(value: Any) -> str:

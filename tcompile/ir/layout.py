@@ -86,10 +86,13 @@ class Meta:
     def is_contiguous(self) -> bool:
         return is_contiguous(self.shape, self.strides)
 
+    def lies_in_order(self, order: Sequence[int]) -> bool:
+        """Whether it is contiguous once its dimensions are permuted so."""
+        return is_contiguous(permuted(self.shape, order), permuted(self.strides, order))
+
     def is_dense(self) -> bool:
         """Whether the elements fill one range of memory, each in a place of its own."""
-        order = memory_order(self.shape, [self])
-        return is_contiguous(permuted(self.shape, order), permuted(self.strides, order))
+        return self.lies_in_order(memory_order(self.shape, [self]))
 
     def span(self) -> int:
         """The number of elements from the first in memory to the last."""

@@ -14,8 +14,7 @@ from ..core.dispatch import op
 from ..core.state import graph_break, state
 from ..core.tensor import Tensor, alias, make_tensor
 from ..ir.dtypes import DType
-from ..ir.layout import Shape, make_meta, memory_order, permuted
-from ..ir.layout import is_contiguous as lies_in_order
+from ..ir.layout import Shape, make_meta, memory_order
 from . import convert, shape
 from .arguments import new_shape
 
@@ -57,10 +56,8 @@ def _order(x: Tensor, format: memory_format) -> Shape:
 def is_contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> bool:
     if memory_format is contiguous_format:
         return self._meta.is_contiguous()
-    order, meta = _order(self, memory_format), self._meta
-    return len(order) == self.ndim and lies_in_order(
-        permuted(meta.shape, order), permuted(meta.strides, order)
-    )
+    order = _order(self, memory_format)
+    return len(order) == self.ndim and self._meta.lies_in_order(order)
 
 
 def in_format(x: Tensor, format: memory_format) -> Tensor:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from ..core.state import state
 from ..core.tensor import Tensor
-from ..ir.layout import is_contiguous, permuted
 from .convert import contiguous
 
 Operator = TypeVar("Operator", bound=Callable[..., Tensor])
@@ -26,10 +25,7 @@ def gives_contiguous_or_channels_last(function: Operator) -> Operator:
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    order, meta = (0, *range(2, x.ndim), 1), x._meta
-    return x.ndim in (4, 5) and is_contiguous(
-        permuted(meta.shape, order), permuted(meta.strides, order)
-    )
+    return x.ndim in (4, 5) and x._meta.lies_in_order((0, *range(2, x.ndim), 1))
 
 
 def _laid_out(function: Operator, lay_out: Callable[[Tensor], Tensor]) -> Operator:

@@ -11,11 +11,13 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from . import cache as disk
 from .counters import counts
 from .locks import TRITON
+
+Buffer = TypeVar("Buffer")
 
 
 class Chip(NamedTuple):
@@ -52,6 +54,10 @@ class TritonFunction:
     @property
     def can_fail(self) -> bool:
         return ("errors", "*i32") in self.signature
+
+    def written(self, buffers: Sequence[Buffer]) -> list[Buffer]:
+        """Those that it may write. A template names none `in0`, so it is taken to write all."""
+        return [x for (n, _), x in zip(self.signature, buffers) if not re.fullmatch(r"in\d+", n)]
 
     def arguments(self, buffers: Sequence[int], errors: int, scalars: Sequence[Any]) -> list[Any]:
         return [*buffers, *[errors] * self.can_fail, *scalars]

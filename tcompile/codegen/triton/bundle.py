@@ -5,7 +5,6 @@ Each stays a function of its own, and the number of a program says which of them
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,9 +36,7 @@ def bundled(steps: list[Step]) -> list[Step]:
     bundles: list[_Bundle] = []
     for step in steps:
         signature, is_small = step.launch.code.signature, _is_small(step.launch)
-        # A template names its arguments otherwise, and is taken to write them all.
-        written = {b for (n, _), b in zip(signature, step.buffers) if not re.fullmatch(r"in\d+", n)}
-        written.update(step.reuse.values())
+        written = {*step.launch.code.written(step.buffers), *step.reuse.values()}
         read, home = set(step.buffers), None
         for bundle in bundles[: -REACH - 1 : -1] if is_small else ():
             if not (read.isdisjoint(bundle.written) and written.isdisjoint(bundle.read)):

@@ -180,10 +180,6 @@ def reduce(op: Primitive, dtype: DType, x: str, axis: int) -> str:
     return fit(f"{name}({x}, {axis})", dtype)
 
 
-def _described(buffer: Node) -> str:
-    return f"{buffer.dtype.short}{list(buffer.shape)}"
-
-
 def function(
     name: str, buffers: dict[Node, str], scalars: Scalars, wide: bool, body: str, **options: int
 ) -> TritonFunction:
@@ -199,6 +195,6 @@ def function(
         )
         if not real and hint(value) % 16 == 0:
             aligned.append(f"n{number}")
-    legend = "".join(f"    # {n}: {_described(buffer)}\n" for buffer, n in buffers.items())
+    legend = "".join(f"    # {n}: {buffer.type}\n" for buffer, n in buffers.items())
     source = module(f"def {name}({', '.join(n for n, _ in signature)}):\n{legend}{body}")
     return TritonFunction(name, source, tuple(signature), tuple(aligned), **options)  # type: ignore[arg-type]
