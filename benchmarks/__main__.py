@@ -102,7 +102,7 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
         results[who] |= times
     ms, launches = results["tcompile"]["ms"], [x for plan in plans for x in plan.launches]
     ratios = {p: results[p]["ms"] / results[PEERS[p]]["ms"] for p in peers if p in entrants}
-    moved = sum(launch.bytes_read + launch.bytes_written for launch in launches)
+    moved = sum(launch.work.nbytes for launch in launches)
     return {
         "entrants": results,
         "ratios": ratios | ({"fastest": min(ratios.values())} if ratios else {}),

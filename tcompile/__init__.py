@@ -68,8 +68,8 @@ from .ops.solvers import *
 from .ops.special import *
 from .ops.statistics import *
 from .runtime.counters import stats
+from .runtime.cpu.threads import get_num_threads, set_num_threads
 from .runtime.devices import empty_cache
-from .runtime.threads import get_num_threads, set_num_threads
 from .version import __version__
 
 half, float, double = float16, float32, float64
@@ -100,7 +100,7 @@ if _TYPE_CHECKING:
     from .capture.compile import compile
     from .capture.config import config
     from .capture.errors import CaptureError
-    from .cli.explain import explain
+    from .report.explain import explain
     from .serialization import load, save
 else:
     _deferred.defer(
@@ -121,7 +121,7 @@ else:
             "compile": ".capture.compile",
             "config": ".capture.config",
             "CaptureError": ".capture.errors",
-            "explain": ".cli.explain",
+            "explain": ".report.explain",
             "load": ".serialization",
             "save": ".serialization",
         },

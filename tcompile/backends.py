@@ -4,29 +4,23 @@ tcompile uses neither cuDNN nor MPS. Its convolutions are matmuls, and follow th
 """
 
 import warnings
-from types import SimpleNamespace
 
-from .core.state import graph_break
+from .core.state import change_settings, shared
 from .ops.deferred import importable
 from .runtime.devices import gpu_count
-from .runtime.precision import matmul as _matmul
 
 __all__ = ["cuda", "cudnn", "get_float32_matmul_precision", "mps", "set_float32_matmul_precision"]
-
-_asked = SimpleNamespace(deterministic=False)
 
 
 def set_float32_matmul_precision(precision: str) -> None:
     """With "high" or "medium", a GPU multiplies float32 matrices in TF32, on its tensor cores."""
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f'the precision must be "highest", "high" or "medium", not {precision!r}')
-    if precision != _matmul.precision:
-        graph_break("the precision of matmuls changes")
-        _matmul.precision = precision
+    change_settings(matmul_precision=precision)
 
 
 def get_float32_matmul_precision() -> str:
-    return _matmul.precision
+    return shared.settings.matmul_precision
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
@@ -36,17 +30,17 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
         if not warn_only:
             raise NotImplementedError(f"{message}; pass warn_only=True to accept that")
         warnings.warn(message, stacklevel=2)
-    _asked.deterministic = bool(mode)
+    change_settings(deterministic=bool(mode))
 
 
 def are_deterministic_algorithms_enabled() -> bool:
-    return _asked.deterministic
+    return shared.settings.deterministic
 
 
 class _Matmul:
     @property
     def allow_tf32(self) -> bool:
-        return _matmul.precision != "highest"
+        return shared.settings.matmul_precision != "highest"
 
     @allow_tf32.setter
     def allow_tf32(self, allowed: bool) -> None:

@@ -26,9 +26,9 @@ from .ops.gpus import (
     synchronize,
 )
 from .ops.gpus import named_gpu as _gpu
-from .runtime import cuda_device as _runtime
-from .runtime import cuda_driver as _cu
-from .runtime.cuda_driver import CudaError, OutOfMemoryError
+from .runtime.cuda import device as _runtime
+from .runtime.cuda import driver as _cu
+from .runtime.cuda.driver import CudaError, OutOfMemoryError
 from .runtime.devices import opened_gpus as _opened_gpus
 
 sys.modules[f"{__name__}.amp"] = amp  # for `from tcompile.cuda.amp import autocast`

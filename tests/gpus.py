@@ -12,8 +12,9 @@ import pytest
 from simulated_gpu.library import Library
 
 import tcompile
-from tcompile.runtime import cuda_device, cuda_driver
-from tcompile.runtime.triton_toolchain import build
+from tcompile.runtime.cuda import device as cuda_device
+from tcompile.runtime.cuda import driver as cuda_driver
+from tcompile.runtime.triton.toolchain import build
 
 
 @cache

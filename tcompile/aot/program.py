@@ -11,17 +11,18 @@ from ..autograd._engine import run_backward
 from ..autograd._inplace import check_history_may_change, forbid_watching, rebase
 from ..autograd._modes import enable_grad
 from ..autograd._node import Grads, edge_of
+from ..codegen.backends import resolved
 from ..core.dispatch import count_write
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.graph import ancestors
 from ..ir.sym import concrete
+from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
-from .policy import Policy
 from .recording import Recording, fake_inputs, replay, replay_on
-from .region import Compiler, Region
+from .region import Region
 from .symbols import BetterSymbols, Factors, Row, Symbols
 
 
@@ -31,9 +32,8 @@ class Program:
         recording: Recording,
         rows: Sequence[Row],
         all_sizes: bool,
-        compiler: Compiler,
+        options: CompileOptions,
         has_functions: bool,
-        policy: Policy,
         factors: Factors | None = None,
     ) -> None:
         """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
@@ -67,7 +67,7 @@ class Program:
         self.owners = list(owners.values())
         self.region = Region(
             context,
-            compiler,
+            resolved(options, context.device, state.shared.settings),
             sources,
             [fake._storage for fake in inputs],
             list(owners),
@@ -75,7 +75,6 @@ class Program:
             edges + [now[i] for i in self.leaves],
             [fakes[i] for i in self.computed + self.rebased],
             keep_sources=has_functions,
-            policy=policy,
         )
         self._holds = context.sizes.checker()
 

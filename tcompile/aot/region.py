@@ -8,31 +8,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..autograd._derivative import FormulaNode
 from ..autograd._engine import reachable, run_backward
 from ..autograd._node import FREED, Edge, Grads, edge_of
 from ..autograd._node import Node as AutogradNode
+from ..codegen.backends import compile_graph
 from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.checks import extra_checks
-from ..ir.graph import Graph, Node, ancestors
+from ..ir.graph import Node, ancestors
 from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete
+from ..machine.options import CompileOptions
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
-from .joint import Joint
-from .losses import substituted
-from .partition import peaks_of_repeated_products
-from .policy import Policy
-from .saving import Saving, backward_graph
+from .partition.cut import peaks_of_repeated_products
+from .partition.joint import Joint
+from .partition.losses import substituted
+from .partition.saving import Saving, backward_graph
 
 MOST_WATCHED = 32  # outputs; with more, working out what each needs would take too long
-Compiler = Callable[[Graph], Plan]
 
 
 class NeedsRealBackward(Exception):
@@ -87,7 +88,7 @@ class Region:
     def __init__(
         self,
         context: TracingContext,
-        compiler: Compiler,
+        options: CompileOptions,
         sources: dict[Node, Shape | None],
         source_storages: Sequence[Storage | None],
         storages: Sequence[Storage],
@@ -97,7 +98,6 @@ class Region:
         *,
         since: int = 0,
         keep_sources: bool = False,
-        policy: Policy | None = None,
         spare: Sequence[int] = (),
         instead: Mapping[Node, Node] | None = None,
         rebuilt: Sequence[Node] = (),
@@ -109,7 +109,9 @@ class Region:
         for a backward: its nodes are those from the age `since` on, it may write over the `spare`
         sources, and `instead` and `rebuilt` are the forward's `Saving`'s.
         """
-        self.context, self.compiler, self._saving = context, compiler, Saving(context, policy)
+        self.context, self.options = context, options
+        self._saving = Saving(context, options, is_forward=not since)
+        self._is_partitioned = False
         self.sources, self.source_storages, self.storages = sources, source_storages, storages
         self.edges, self.outputs = edges, outputs
         self.roots = [edge for edge in map(edge_of, outputs) if edge is not None]
@@ -149,7 +151,14 @@ class Region:
         self.graph = context.placed(graph, storages)
         self.graph.notes = self._saving.notes
         self.graph.spare = [self.graph.inputs[place] for place in spare]
-        self.plan = compiler(self.graph)
+        self._is_partitioned = True
+        if options.target is None:  # planning adds guards, which the caller is about to collect
+            _ = self.plan
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Most reports plan the graph in their own way, and never ask for this."""
+        return compile_graph(self.graph, self.options)
 
     def is_private(self, place: int) -> bool:
         """Whether the saved value is no source and no output, so that only the node holds it."""
@@ -272,7 +281,7 @@ class Region:
                 barriers=self._stops | {self.roots[number] for number in barriers},
                 ran=ran,
             )
-        if not hasattr(self, "plan"):  # the forward's guards cover what was assumed here
+        if not self._is_partitioned:  # the forward's guards cover what was assumed here
             self._traced[key] = grads, ran
         return grads, ran
 
@@ -319,7 +328,7 @@ class Region:
         edges = [*self.edges, *self.roots, *map(edge_of, tangents)] if outputs else []
         region = Region(
             self.context,
-            self.compiler,
+            self.options,
             sources,
             [None] * len(uses) + arrivals,
             storages,

@@ -20,7 +20,7 @@ from .differentiate import Condition, differentiate
 from .effects import Blank, unobserved
 from .errors import Obstacle, Unguardable, refusal
 from .functions import FunctionCall, attach_function
-from .observer import Observer
+from .guards.observer import Observer
 from .programs import Programs
 from .tape import Tape, put_back
 

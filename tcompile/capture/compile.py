@@ -10,23 +10,20 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..aot.policy import Policy, check_budget
-from ..aot.region import Compiler
-from ..codegen.names import check_backend, compiler_for
 from ..core.state import graph_break, modes, shared, state
 from ..core.tensor import Tensor
+from ..machine.options import CompileOptions, checked_options
 from ..runtime import events
 from ..runtime.counters import log
 from .capture import Capture, Segment
 from .errors import CaptureError, Doubt, Obstacle, Unguardable, refusal, warn
-from .guarded import MISS, GuardedEntry
+from .guards.entry import MISS, GuardedEntry
+from .guards.snapshot import Snapshot
 from .programs import Programs
-from .snapshot import Snapshot
 
 MAX_SIGNATURES = 256
 MAX_ENTRIES = 8  # for one signature
 _HITS_PER_MISS = 8  # that make an observation worth its time
-_MODES = (None, "default", "reduce-overhead", "max-autotune")
 _ALL: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
 
@@ -63,12 +60,11 @@ class Compiled:
         function: Callable[..., Any],
         fullgraph: bool,
         dynamic: bool | None,
-        compiler: Compiler,
-        policy: Policy | None = None,
+        options: CompileOptions,
     ) -> None:
         self.function, self.fullgraph = function, fullgraph
         self.name = name_of(function)
-        self._options = dynamic, compiler, policy
+        self._options = dynamic, options
         self.reset()
         _ALL.add(self)
 
@@ -197,14 +193,10 @@ class Compiled:
             capture.cannot_be_skipped(Obstacle(reason_text, change.file, change.line))
 
 
-def check_options(dynamic: Any, backend: Any, mode: Any, memory_budget: Any) -> str:
-    """The back end's own name."""
+def check_options(dynamic: Any, backend: Any, mode: Any, memory_budget: Any) -> CompileOptions:
     if dynamic not in (None, True, False):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
-    if mode not in _MODES:
-        raise ValueError(f"mode is {mode!r}; expected one of {', '.join(map(repr, _MODES))}")
-    check_budget(memory_budget)
-    return check_backend(backend)
+    return checked_options(backend, mode, memory_budget)
 
 
 def compile(
@@ -223,7 +215,7 @@ def compile(
     be skipped. `dynamic`: sizes become symbolic once they change (None), at once, or never.
     `backend`: "auto", "c", "triton" or "numpy". `mode` concerns GPUs only.
     """
-    name = check_options(dynamic, backend, mode, memory_budget)
+    options = check_options(dynamic, backend, mode, memory_budget)
     again = functools.partial(
         compile,
         fullgraph=fullgraph,
@@ -239,9 +231,7 @@ def compile(
         raise TypeError(f"compile takes a function or a module, not {type(fn_or_module).__name__}")
     if disable:
         return fn_or_module
-    compiled = Compiled(
-        fn_or_module, fullgraph, dynamic, compiler_for(name, mode), Policy(name, memory_budget)
-    )
+    compiled = Compiled(fn_or_module, fullgraph, dynamic, options)
 
     @functools.wraps(fn_or_module, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ..core.state import change_settings, shared
+
 
 @dataclass(slots=True)
 class Config:
@@ -22,6 +24,15 @@ class Config:
     )
     # Graphs for one compiled function. Past this, calls that fit none of them run eagerly.
     recompile_limit: int = 64
+
+    @property
+    def libraries(self) -> bool:
+        """Whether a GPU's plans may call cuBLAS and cuDNN. If not, every step is generated."""
+        return shared.settings.libraries
+
+    @libraries.setter
+    def libraries(self, allowed: bool) -> None:
+        change_settings(libraries=bool(allowed))
 
 
 config = Config()

@@ -24,8 +24,8 @@ from ..ir.layout import Meta, make_meta
 from .config import config
 from .effects import unobserved
 from .errors import Obstacle, Unguardable
-from .guard import Guard
-from .observer import Observer
+from .guards.observer import Observer
+from .guards.source import Guard
 from .tape import Tape
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..aot.node import BoundRegion
-from ..aot.policy import Policy
 from ..aot.program import Program
 from ..aot.recording import Call, Given, Recording, Structure, count_numbers
-from ..aot.region import LOCK, Compiler
+from ..aot.region import LOCK
 from ..aot.symbols import BetterSymbols, Row
 from ..core.state import NeedsValue
+from ..machine.options import CompileOptions
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.counters import log
@@ -31,11 +31,8 @@ class _Family:
 
 
 class Programs:
-    def __init__(
-        self, name: str, dynamic: bool | None, compiler: Compiler, policy: Policy | None = None
-    ) -> None:
-        self._policy = policy or Policy()
-        self._name, self._dynamic, self._compiler = name, dynamic, compiler
+    def __init__(self, name: str, dynamic: bool | None, options: CompileOptions) -> None:
+        self._name, self._dynamic, self._options = name, dynamic, options
         self._families: dict[Structure, _Family] = {}
         self._count = 0
         self._warned = False
@@ -103,16 +100,16 @@ class Programs:
         if self._dynamic is False:  # sizes stay fixed, but floats may still become arguments
             rows = [r for r in rows if all(a == b or isinstance(a, float) for a, b in zip(r, row))]
         if len(rows) > 1 or self._dynamic:
-            options = bool(self._dynamic), self._compiler, has_functions, self._policy
+            arguments = bool(self._dynamic), self._options, has_functions
             try:
                 try:
-                    return Program(recording, rows, *options)
+                    return Program(recording, rows, *arguments)
                 except BetterSymbols as better:
-                    return Program(recording, rows, *options, better.factors)
+                    return Program(recording, rows, *arguments, better.factors)
             except (TypeError, ValueError, AttributeError) as error:
                 why = f"its sizes stay fixed, since an operator needs them ({error})"
                 log("recompiles", lambda: f"{self._name}: {why}")
-        return Program(recording, [row], False, self._compiler, has_functions, self._policy)
+        return Program(recording, [row], False, self._options, has_functions)
 
     def _why(self, family: _Family, recording: Recording) -> str:
         """What tells the recording from the latest one that was compiled."""

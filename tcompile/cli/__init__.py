@@ -1,1 +1,1 @@
-"""Internal. Inspection, the demo and the command line: presentation only."""
+"""Internal. The `tcompile` command."""

@@ -22,17 +22,17 @@ from ..core.tensor import Tensor
 from ..ir.layout import CPU, Device, Meta
 from ..ops.convert import tensor
 from ..ops.random import manual_seed
+from ..report.describe import FORMAT, Data, kernel_provenance
+from ..report.explain import module_of
+from ..report.joint import Half, Joint
+from ..report.stages import printable, short_lines
+from ..report.summary import Rows, alike, count, duration, identity, ops, plural, size, table, title
 from ..runtime import devices, events
+from ..runtime.cpu.threads import get_num_threads
 from ..runtime.memory import array_at
-from ..runtime.threads import get_num_threads
-from .describe import FORMAT, Data, kernel_provenance
 from .errors import UsageError, users_code
-from .explain import module_of
-from .joint import Half, Joint
 from .loading import Subject
 from .specs import Inputs, TensorSpec
-from .stages import printable, short_lines
-from .summary import Rows, alike, count, duration, identity, ops, plural, size, table, title
 
 FEWEST_RUNS, MOST_RUNS = 3, 1000
 
@@ -240,8 +240,7 @@ def _kernels(
         if event.kind != "compile":
             continue
         backward = next((w for e, w in watches if e.facts.get("forward") is forward.region), None)
-        target = "cpu" if forward.region.plan.executor.backend == "c" else "sm_90"
-        joint = Joint(forward.region, backward.region if backward else None, target)
+        joint = Joint(forward.region, backward.region if backward else None, None)
         counted: set[Any] = set()  # eager computes nothing twice
         for (name, half), watch in zip(joint.halves.items(), filter(None, (forward, backward))):
             in_numpy = watch.in_numpy(half) if watch.inputs is not None else None
@@ -252,8 +251,8 @@ def _kernels(
                     "id": f"{name[0]}{numbers[name]}",
                     "name": launch.name,
                     **kernel_provenance(values),
-                    "bytes": launch.bytes_read + launch.bytes_written,
-                    "flops": launch.flops,
+                    "bytes": launch.work.nbytes,
+                    "flops": launch.work.flops,
                     "seconds": statistics.median(s for _, s in times) if times else 0.0,
                     "eager_seconds": in_numpy and sum(in_numpy[value] for value in own),
                 }

@@ -17,18 +17,18 @@ from rich.syntax import Syntax
 from ..capture.compile import check_options
 from ..core.state import state
 from ..ir.layout import CPU, Device
+from ..report import summary
+from ..report.describe import Data, has_triton
+from ..report.dry import Options
+from ..report.explain import Report, check_stage, report_on, tensor_names
+from ..report.page import page
+from ..report.stages import KERNEL_STAGES, printable
 from ..runtime import cache as disk
 from ..runtime import devices
-from . import summary
-from .describe import Data, has_triton
-from .dry import Options
 from .errors import UsageError, check_output, note, write_output
-from .explain import Report, check_stage, report_on, tensor_names
 from .loading import load, read_source
-from .page import page
 from .sizes import Prober, with_leading_size_free
 from .specs import parse_inputs
-from .stages import KERNEL_STAGES, printable
 
 
 @contextmanager

@@ -25,9 +25,9 @@ from ..nn import functional as F
 from ..ops.convert import tensor
 from ..ops.creation import arange, zeros
 from ..ops.random import manual_seed
+from ..report.describe import has_triton
+from ..report.explain import explain
 from ..runtime.counters import launches
-from .describe import has_triton
-from .explain import explain
 
 BATCH, CONTEXT, WIDTH, HEADS, LAYERS, SYMBOLS = 16, 64, 96, 4, 2, 128
 TIMED_STEPS = 7

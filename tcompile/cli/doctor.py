@@ -14,16 +14,18 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..capture.compile import compile
-from ..codegen.names import resolve_backend
 from ..ir.layout import Device
+from ..machine.backends import resolve_backend
 from ..ops.convert import tensor
-from ..runtime import c_toolchain, cache, counters, cuda_device, devices
-from ..runtime.threads import cores, get_num_threads
+from ..report.describe import has_triton
+from ..report.explain import explain
+from ..report.stages import printable
+from ..report.summary import plural, size, table
+from ..runtime import cache, counters, devices
+from ..runtime.cpu import toolchain as c_toolchain
+from ..runtime.cpu.threads import cores, get_num_threads
+from ..runtime.cuda import device as cuda_device
 from ..version import __version__
-from .describe import has_triton
-from .explain import explain
-from .stages import printable
-from .summary import plural, size, table
 
 _COLOURS = {"ok": "green", "absent": "yellow", "broken": "red"}
 

@@ -15,17 +15,17 @@ from ..aot.program import Program
 from ..aot.recording import Recording, count_numbers, decode
 from ..core.tensor import Tensor
 from ..ir.sym import SMALLEST
+from ..report.dry import Options, backward_of
+from ..report.explain import argument_names, module_of, tensor_names, weights_of
+from ..report.joint import Joint
+from ..report.stages import printable, short_place
 from ..version import __version__
 from . import formulas
-from .dry import Options, backward_of
 from .errors import UsageError, note
-from .explain import argument_names, module_of, tensor_names, weights_of
 from .export_function import Function, Kernels, commas, indented
-from .joint import Joint
 from .loading import Subject
 from .sizes import Family, Probe, Prober, result_tensors
 from .specs import Inputs, TensorSpec
-from .stages import printable, short_place
 
 MOST_EMBEDDED = 1 << 14  # elements of a constant
 MOST_IN_FAMILY = 6  # Functions, each for a range of sizes

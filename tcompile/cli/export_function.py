@@ -13,12 +13,13 @@ from ..aot.region import Variant
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.sym import divide, same
-from ..runtime import triton_toolchain
+from ..machine.chips import CHIPS
+from ..report.describe import has_triton, kernel_provenance
+from ..report.joint import Half, Joint
+from ..report.stages import printable, short_lines
 from ..runtime.plan import Launch
-from .describe import has_triton, kernel_provenance
+from ..runtime.triton import toolchain as triton_toolchain
 from .errors import UsageError
-from .joint import Half, Joint
-from .stages import printable, short_lines
 
 Spell = Callable[[Any], str]  # gives Python for a size, or a tuple of sizes
 _POINTED = {f"*{d.short}": d for d in dtypes.ALL} | {
@@ -42,7 +43,7 @@ class Kernels:
         if launch.kind != "triton":
             raise UsageError(f"{launch.name} has no Triton kernel, so it cannot be exported")
         code = launch.code
-        code = triton_toolchain.build(code, self._target).function if has_triton() else code
+        code = triton_toolchain.build(code, CHIPS[self._target]).function if has_triton() else code
         lines, renamed = code.source.split("\n"), dict[str, str]()
         for statement in ast.parse(code.source).body:
             first = min(s.lineno for s in [statement, *getattr(statement, "decorator_list", ())])

@@ -25,8 +25,8 @@ from ..core.state import PACKAGE, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import CPU, META, Meta, contiguous_strides, make_meta
+from ..report.explain import module_of
 from .errors import UsageError, UserCodeError, note, users_code
-from .explain import module_of
 from .specs import Inputs, TensorSpec
 
 MOST_REAL_BYTES = 128 << 20  # a file that makes more than this is loaded without values

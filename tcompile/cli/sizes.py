@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..aot.recording import Recording, Unrecordable, encode
 from ..core.tensor import Tensor
-from .dry import DryRun
+from ..report.dry import DryRun
 from .errors import UsageError, UserCodeError, users_code
 from .loading import Subject, hollow_arguments
 from .specs import Inputs, TensorSpec

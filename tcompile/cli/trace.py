@@ -13,13 +13,13 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
+from ..report.describe import Data, describe, heading
+from ..report.joint import Joint, place
+from ..report.stages import printable, short_place
+from ..report.summary import Rows, duration, plural, title
 from ..runtime import events
 from ..runtime.counters import stats
-from .describe import Data, describe, heading
 from .errors import print_traceback
-from .joint import Joint, place
-from .stages import printable, short_place
-from .summary import Rows, duration, plural, title
 
 
 class Trace:

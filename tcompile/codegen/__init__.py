@@ -1,1 +1,1 @@
-"""Internal. Turns a graph into fusion groups, their Triton or C source, and a launch plan."""
+"""Internal. Prints kernels as Triton or C, and puts them together as a plan."""

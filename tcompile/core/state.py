@@ -1,4 +1,4 @@
-"""The modes that change what an operator does. All are local to a thread, but for the default dtype."""
+"""The modes that change what an operator does. All are local to a thread, but for those in `shared`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import contextvars
 import os
 import sys
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..ir.dtypes import DType, float32
 from ..ir.graph import Origin
 from ..ir.layout import CPU, Device
-from ..runtime.precision import matmul
+from ..machine.settings import Settings
 
 
 class Autocast(NamedTuple):
@@ -23,13 +25,31 @@ class Autocast(NamedTuple):
     cuda: DType | None
 
 
+if TYPE_CHECKING:
+    from .tracing import TracingContext
+
+
+class Shared:
+    """The modes that all threads have in common."""
+
+    dtype: DType = float32
+    settings = Settings()
+    anomaly = False
+    check_nan = True
+
+
+shared = Shared()
+
+
 class _State(threading.local):
     def __init__(self) -> None:
         self.grad_enabled = True
         self.inference = False
         self.autocast: Autocast | None = None
         self.tape: Any = None  # while set, operators are recorded and not run
-        self.tracer: Any = None  # while set, primitives build a graph on fake tensors
+        # While set, primitives build a graph on fake tensors.
+        self.tracer: TracingContext | None = None
+        self.shared = shared  # but for a thread that has PyTorch's modes for a while
         self.operator: str | None = None  # the outermost one that is running, which names nodes
         self.saved_hooks: Any = None  # (pack, unpack)
         self.saved_hooks_refusal: str | None = None  # the error for trying to set them
@@ -46,14 +66,7 @@ class _State(threading.local):
         self.quiet.run(np.seterr, all="ignore")
 
 
-class _Shared:
-    dtype: DType = float32
-    anomaly = False
-    check_nan = True
-
-
 state = _State()
-shared = _Shared()
 
 
 def modes() -> tuple[Any, ...]:
@@ -65,14 +78,33 @@ def modes() -> tuple[Any, ...]:
         own["autocast"],
         own["device"],
         own["imagined_gpu"] or own["gpu"],
-        shared.dtype,
-        matmul.precision,
+        own["shared"].dtype,
+        own["shared"].settings,
     )
 
 
 def defaults() -> tuple[Any, ...]:
     """The modes that do not change in the middle of a graph."""
     return modes()[3:]
+
+
+@contextmanager
+def changed_modes(**changes: Any) -> Iterator[None]:
+    """Sets some of the thread's modes for a block. All of its modes are put back afterwards."""
+    before = dict(vars(state))
+    assert changes.keys() <= before.keys()
+    vars(state).update(changes)
+    try:
+        yield
+    finally:
+        vars(state).update(before)
+
+
+def change_settings(**changes: Any) -> None:
+    settings = shared.settings._replace(**changes)
+    if settings != shared.settings:
+        graph_break("a setting that kernels depend on changes")
+        shared.settings = settings
 
 
 class NeedsValue(Exception):

@@ -13,7 +13,7 @@ from ..runtime.memory import array_at
 
 
 class Promise(NamedTuple):
-    """Stands for GPU memory that the running operator will fill: see `aot/eager.py`."""
+    """Stands for GPU memory that the running operator will fill: see `capture/eager_gpu.py`."""
 
     batch: Any
     slots: dict[tuple[Meta, int], int]  # of each view, by its metadata and offset

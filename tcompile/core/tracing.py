@@ -6,8 +6,8 @@ tensor reads it through its chain of views, and a write puts a new value back th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,9 +18,8 @@ from ..ir.graph import Builder, Graph, Node, Placement, now
 from ..ir.layout import CPU, Device, Meta, Shape, inverse, may_overlap, memory_order
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import SizeEnv, same_shape
-from ..runtime.precision import matmul
 from .dispatch import Outcome, number_dtype
-from .state import NeedsValue, state
+from .state import NeedsValue, changed_modes
 from .storage import Storage
 from .tensor import Step, Tensor, make_tensor
 
@@ -36,7 +35,6 @@ class TracingContext:
         self.sizes = SizeEnv()
         self.build = Builder()
         self.marks: list[tuple[str, bool, int]] = []  # what begins or ends, and at which age
-        self._precision = matmul.precision
         self._gpu: Device | None = None  # where its graphs run, if any tensor is on one
         self._homes: WeakKeyDictionary[Storage, Device] = WeakKeyDictionary()
 
@@ -46,18 +44,15 @@ class TracingContext:
     def placed(self, graph: Graph, storages: Sequence[Storage]) -> Graph:
         """The graph, whose first outputs are the values of these storages, told where it runs."""
         homes = tuple([self._homes.get(storage, CPU) for storage in storages])
-        graph.placement = Placement(self._gpu or CPU, homes, self._precision)
+        graph.placement = Placement(self.device, homes)
         return graph
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        before = dict(vars(state))
-        state.tracer, state.tape, state.saved_hooks, state.operator = self, None, None, None
-        state.batch = None
-        try:
-            yield
-        finally:
-            vars(state).update(before)
+    @property
+    def device(self) -> Device:
+        return self._gpu or CPU
+
+    def active(self) -> AbstractContextManager[None]:
+        return changed_modes(tracer=self, tape=None, saved_hooks=None, operator=None, batch=None)
 
     def input(self, meta: Meta) -> Tensor:
         return self._fake(meta, self.build.input(meta.shape, meta.dtype, meta.strides))

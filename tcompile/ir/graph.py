@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from . import primitives as P
@@ -145,6 +146,14 @@ class Builder:
     def constant(self, value: Any, dtype: DType) -> Node:
         return self(P.Full, (), (), dtype, value)
 
+    def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
+        """The node's operation, and its line, on other operands."""
+        self.origin = node.origin
+        return self(node.op, inputs, *node.params)
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        return x if x.dtype is dtype else self(P.Cast, [x], dtype)
+
     def narrow(self, x: Node, dim: int, start: int, length: int) -> Node:
         return self(P.Slice, [x], dim, start, length, 1)
 
@@ -163,10 +172,48 @@ def ancestors(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     return sorted(seen, key=lambda node: node.age)
 
 
+Users = dict[Node, list[Node]]
+
+
+def users_of(nodes: Iterable[Node]) -> Users:
+    users: Users = defaultdict(list)
+    for node in nodes:
+        for x in dict.fromkeys(node.inputs):
+            users[x].append(node)
+    return users
+
+
+def can_fuse(node: Node) -> bool:
+    """Whether the node can be computed, from its inputs, inside the loops of whatever uses it."""
+    return node.op.kind in (Kind.POINTWISE, Kind.VIEW) or node.op in (P.Full, P.Iota, P.Gather)
+
+
+def strided(node: Node) -> tuple[Shape, int] | None:
+    """The strides and offset of a view in the memory of `node.viewed()`, if it has any."""
+    if node.op.kind is not Kind.VIEW:
+        return node.strides, 0
+    inner = strided(node.inputs[0])
+    if inner is None or node.op is P.Flip:
+        return None
+    assert node.op.strides is not None
+    try:
+        strides, offset = node.op.strides(node.inputs[0].shape, inner[0], *node.params)
+    except RuntimeError:  # a reshape that needs a copy
+        return None
+    return strides, inner[1] + offset
+
+
+class Note(NamedTuple):
+    """A rewrite that fired, or that nearly did."""
+
+    rewrite: str  # such as "attention"
+    obstacle: str | None  # why it did not fire
+    origin: Origin | None
+
+
 class Placement(NamedTuple):
     device: Device  # that runs the graph. Its inputs may be anywhere.
     outputs: tuple[Device, ...]  # where the first outputs go; the rest stay
-    precision: str  # of float32 matmuls on a GPU
 
 
 @dataclass
@@ -180,7 +227,8 @@ class Graph:
     # The values that each stage but the last leaves in memory. Later ones compute the rest again.
     stages: Sequence[Sequence[Node]] = ()
     placement: Placement | None = None
-    notes: Sequence[Any] = ()  # for its plan, on rewrites that were decided before it was cut out
+    notes: Sequence[Note] = ()  # on the rewrites so far, for reports
+    logits: Collection[Node] = ()  # the matmuls of losses, whose gradients can look like attention
 
     def __post_init__(self) -> None:
         if VERIFY:
@@ -193,6 +241,11 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         return [n for n in ancestors(self.results()) if n.op is not P.Input]
+
+    def rebuilt(self, new: Callable[[Node], Node]) -> Graph:
+        """The same graph in all else, with `new(result)` for each of its results."""
+        writes = {position: new(value) for position, value in self.writes.items()}
+        return replace(self, outputs=list(map(new, self.outputs)), writes=writes)
 
     def __str__(self) -> str:
         names = {node: f"in{i}" for i, node in enumerate(self.inputs)}
@@ -230,8 +283,7 @@ def extract(
         for needed in [node] if ready else ancestors([node], new):
             if needed not in new:
                 assert needed.op is not P.Input, f"{needed} is needed, and is not at hand"
-                build.origin = needed.origin
-                new[needed] = build(needed.op, [new[x] for x in needed.inputs], *needed.params)
+                new[needed] = build.copy(needed, [new[x] for x in needed.inputs])
     return Graph(inputs, [new[x] for x in outputs], {i: new[x] for i, x in writes.items()})
 
 

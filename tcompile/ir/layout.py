@@ -143,6 +143,10 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
     )
 
 
+def with_size(shape: Shape, dim: int, size: int) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
 def permuted(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
     return tuple([values[dim] for dim in order])
 

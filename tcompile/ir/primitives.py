@@ -15,7 +15,7 @@ import numpy as np
 
 from . import dtypes, special
 from .dtypes import DType
-from .layout import Shape, broadcast_shapes, inverse, permuted, reshaped_strides
+from .layout import Shape, broadcast_shapes, inverse, permuted, reshaped_strides, with_size
 
 Array = Any
 Type = Any  # anything with a `shape` and a `dtype`: a tensor's metadata, or a node
@@ -71,15 +71,11 @@ def _define(rules: Any, kind: Kind, cost: int = 1) -> Primitive:
     return Primitive(name, kind, rules.infer, rules.numpy, strides=strides, cost=cost)
 
 
-def _replace(shape: Shape, dim: int, size: int) -> Shape:
-    return (*shape[:dim], size, *shape[dim + 1 :])
-
-
 # Sources
 
 
 def _never(*args: Any) -> Array:
-    raise AssertionError("a graph's input has no value of its own")
+    raise AssertionError("this primitive has no value of its own")
 
 
 def _stated(types: list[Type], shape: Shape, dtype: DType, *rest: Any) -> Inferred:
@@ -245,13 +241,13 @@ Expand = _define(_Expand, Kind.VIEW, 0)
 class _Slice:
     @staticmethod
     def infer(types: list[Type], dim: int, start: int, length: int, step: int) -> Inferred:
-        return _replace(types[0].shape, dim, length), types[0].dtype
+        return with_size(types[0].shape, dim, length), types[0].dtype
 
     @staticmethod
     def strides(
         shape: Shape, strides: Shape, dim: int, start: int, length: int, step: int
     ) -> tuple[Shape, int]:
-        return _replace(strides, dim, strides[dim] * step), start * strides[dim]
+        return with_size(strides, dim, strides[dim] * step), start * strides[dim]
 
     @staticmethod
     def numpy(x: Array, dim: int, start: int, length: int, step: int) -> Array:
@@ -267,11 +263,11 @@ class _Window:
     @staticmethod
     def infer(types: list[Type], dim: int, size: int, step: int) -> Inferred:
         shape = types[0].shape
-        return (*_replace(shape, dim, (shape[dim] - size) // step + 1), size), types[0].dtype
+        return (*with_size(shape, dim, (shape[dim] - size) // step + 1), size), types[0].dtype
 
     @staticmethod
     def strides(shape: Shape, strides: Shape, dim: int, size: int, step: int) -> tuple[Shape, int]:
-        return (*_replace(strides, dim, strides[dim] * step), strides[dim]), 0
+        return (*with_size(strides, dim, strides[dim] * step), strides[dim]), 0
 
     @staticmethod
     def numpy(x: Array, dim: int, size: int, step: int) -> Array:
@@ -370,7 +366,7 @@ Matmul = _define(_Matmul, Kind.OTHER)
 class _Cat:
     @staticmethod
     def infer(types: list[Type], dim: int) -> Inferred:
-        return _replace(types[0].shape, dim, sum(t.shape[dim] for t in types)), types[0].dtype
+        return with_size(types[0].shape, dim, sum(t.shape[dim] for t in types)), types[0].dtype
 
     @staticmethod
     def numpy(*args: Any) -> Array:
@@ -470,5 +466,10 @@ class _Argsort:
 
 Argsort = _define(_Argsort, Kind.OTHER)
 
+
+# A launch with several results, and no value itself. Parameters: an `extern.Routine`, and the
+# shape, strides and dtype of each result.
+Extern = Primitive("extern", Kind.OTHER, lambda types, *params: ((), dtypes.uint8), _never)
+Result = Primitive("result", Kind.OTHER, _stated, _never)  # of one: shape, dtype, number
 
 _ARITHMETIC = {Matmul, Scatter, Scan, Argsort}

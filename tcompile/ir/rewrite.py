@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .graph import VERIFY, Builder, Graph, Node
 from .primitives import Kind, Primitive
 from .verify import verify_rewrite
+
+if TYPE_CHECKING:
+    from ..machine.options import CompileOptions
 
 Rule = Callable[["Rewriter", Node], Node | None]
 
@@ -27,23 +30,21 @@ class Rules:
 
         return add
 
-    def apply(self, graph: Graph, options: Any = None) -> Graph:
+    def apply(self, graph: Graph, options: CompileOptions) -> Graph:
         """Rebuild the graph from its inputs on, applying rules until none matches."""
         build, nodes = Rewriter(self, options), graph.nodes()
         uses = Counter([x for node in nodes for x in set(node.inputs)] + graph.results())
         new = {node: node for node in graph.inputs}
         for node in nodes:
-            build.origin = node.origin
-            new[node] = build(node.op, [new[x] for x in node.inputs], *node.params)
+            new[node] = build.copy(node, [new[x] for x in node.inputs])
             build.uses[new[node]] += uses[node]
-        writes = {position: new[value] for position, value in graph.writes.items()}
-        return Graph(graph.inputs, [new[x] for x in graph.outputs], writes)
+        return graph.rebuilt(new.__getitem__)
 
 
 class Rewriter(Builder):
     """A builder whose every node has been through the rules."""
 
-    def __init__(self, rules: Rules, options: Any) -> None:
+    def __init__(self, rules: Rules, options: CompileOptions) -> None:
         super().__init__()
         self.options = options
         self.uses: Counter[Node] = Counter()  # in the graph being rewritten

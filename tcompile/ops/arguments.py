@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core.dispatch import apply
-from ..core.state import shared, state
+from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
@@ -52,7 +52,7 @@ def kind_of(number: Any) -> int:
 
 
 def default_dtype(kind: int) -> DType:
-    return (dtypes.bool_, dtypes.int64, shared.dtype)[kind]
+    return (dtypes.bool_, dtypes.int64, state.shared.dtype)[kind]
 
 
 def result_type(*operands: Any) -> DType:
@@ -121,7 +121,7 @@ def promoted(a: Any, b: Any, floating: bool = False) -> tuple[Any, Any]:
         a = constant(a, default_dtype(kind_of(a)), state.device)
     dtype = result_type(a, b)
     if floating and dtype.kind != FLOAT:
-        dtype = shared.dtype
+        dtype = state.shared.dtype
     a, b = (cast(x, dtype) if isinstance(x, Tensor) else as_number(x, dtype) for x in (a, b))
     return a, b
 
@@ -133,7 +133,7 @@ def checked_tensor(x: Any) -> Tensor:
 
 
 def floating(x: Tensor) -> Tensor:
-    return x if checked_tensor(x)._meta.dtype.kind == FLOAT else cast(x, shared.dtype)
+    return x if checked_tensor(x)._meta.dtype.kind == FLOAT else cast(x, state.shared.dtype)
 
 
 def widened(x: Tensor, name: str) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.dispatch import apply, op, seams
-from ..core.state import graph_break, note_effect, shared, state
+from ..core.state import graph_break, note_effect, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, make_tensor
 from ..core.transfer import moved, on_host
@@ -43,7 +43,7 @@ __all__ = [
 
 @functools.cache
 def _eager_on_gpus() -> Any:
-    return importlib.import_module("..aot.eager", __package__)
+    return importlib.import_module("..capture.eager_gpu", __package__)
 
 
 seams.gpu = _eager_on_gpus
@@ -140,8 +140,8 @@ def tensor(
     if dtype is None:
         floats = [dtypes.by_name(each.name) for each in typed if each.kind in "fV"]
         is_guess = array.dtype.name == "float64" and dtypes.float64 not in floats
-        dtype = shared.dtype if is_guess else dtypes.by_name(array.dtype.name)
-    dtype = checked_dtype(dtype, shared.dtype)
+        dtype = state.shared.dtype if is_guess else dtypes.by_name(array.dtype.name)
+    dtype = checked_dtype(dtype, state.shared.dtype)
     if dtype.kind == INTEGER and not typed and array.dtype != dtype.numpy:
         _check_range(array, dtype)
     result = wrap(state.quiet.run(dtypes.converted, array, dtype, copy=False))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.dispatch import apply, op
-from ..core.state import shared
+from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
@@ -61,7 +61,7 @@ def zeros(
     *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None, **options: Any
 ) -> Tensor:
     return full(
-        new_shape(sizes) if size is None else size, 0, dtype=dtype or shared.dtype, **options
+        new_shape(sizes) if size is None else size, 0, dtype=dtype or state.shared.dtype, **options
     )
 
 
@@ -69,7 +69,7 @@ def ones(
     *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None, **options: Any
 ) -> Tensor:
     return full(
-        new_shape(sizes) if size is None else size, 1, dtype=dtype or shared.dtype, **options
+        new_shape(sizes) if size is None else size, 1, dtype=dtype or state.shared.dtype, **options
     )
 
 
@@ -79,7 +79,7 @@ def empty(*sizes: Any, **options: Any) -> Tensor:
 
 
 def scalar_tensor(s: Number, *, dtype: DType | None = None, **options: Any) -> Tensor:
-    return full((), s, dtype=dtype or shared.dtype, **options)
+    return full((), s, dtype=dtype or state.shared.dtype, **options)
 
 
 def laid_out_as(x: Tensor, like: Tensor) -> Tensor:
@@ -189,7 +189,7 @@ def arange(
     values = values if step == 1 else values * step
     values = values if start == 0 else values + start
     return cast(
-        values, checked_dtype(dtype, shared.dtype if real else dtypes.int64)
+        values, checked_dtype(dtype, state.shared.dtype if real else dtypes.int64)
     ).requires_grad_(requires_grad)
 
 
@@ -210,7 +210,7 @@ def linspace(
     step = (end - start) / (steps - 1) if steps > 1 else 0.0
     # From both ends, so that both are exact.
     values = (start + place * step).where(place * 2 < steps, end - (steps - 1 - place) * step)
-    return cast(values, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
+    return cast(values, checked_dtype(dtype, state.shared.dtype)).requires_grad_(requires_grad)
 
 
 @op
@@ -227,7 +227,7 @@ def logspace(
     if dtype is not None and checked_dtype(dtype, dtype).kind != FLOAT:
         start, end = int(start), int(end)
     powers = base ** linspace(start, end, steps, dtype=dtypes.float64, device=device)
-    return cast(powers, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
+    return cast(powers, checked_dtype(dtype, state.shared.dtype)).requires_grad_(requires_grad)
 
 
 @op
@@ -243,7 +243,7 @@ def hamming_window(
 ) -> Tensor:
     angle = linspace(0, 2 * math.pi, window_length + periodic, dtype=dtypes.float64, device=device)
     window = alpha - beta * angle[:window_length].cos() if window_length != 1 else angle.new_ones(1)
-    return cast(window, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
+    return cast(window, checked_dtype(dtype, state.shared.dtype)).requires_grad_(requires_grad)
 
 
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
@@ -261,4 +261,4 @@ def eye(
 ) -> Tensor:
     n, m = new_shape([n, n if m is None else m])
     diagonal = iota((n, 1), device) == iota((m,), device)
-    return cast(diagonal, checked_dtype(dtype, shared.dtype)).requires_grad_(requires_grad)
+    return cast(diagonal, checked_dtype(dtype, state.shared.dtype)).requires_grad_(requires_grad)

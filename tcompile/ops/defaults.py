@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 
-from ..core.state import graph_break, shared, state
+from ..core.state import graph_break, state
 from ..ir.dtypes import FLOAT, DType
 from ..ir.layout import CPU, Device
 from .arguments import DeviceLike, device_of
@@ -16,11 +16,11 @@ def set_default_dtype(d: DType) -> None:
     if not isinstance(d, DType) or d.kind != FLOAT:
         raise TypeError(f"the default dtype must be a floating-point one, not {d!r}")
     graph_break("the default dtype changes")
-    shared.dtype = d
+    state.shared.dtype = d
 
 
 def get_default_dtype() -> DType:
-    return shared.dtype
+    return state.shared.dtype
 
 
 def set_default_device(device: DeviceLike) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.state import graph_break, note_effect, shared
+from ..core.state import graph_break, note_effect, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir import dtypes
@@ -74,7 +74,7 @@ def _lend(x: Tensor) -> int:
 
 def over_gpu_memory(address: int, meta: Meta, owner: Any) -> Tensor:
     """A tensor over another library's memory on `meta.device`, which `owner` keeps alive."""
-    from ..runtime.cuda_memory import ForeignBlock
+    from ..runtime.cuda.memory import ForeignBlock
 
     nbytes = meta.span() * meta.dtype.itemsize
     block = ForeignBlock(devices.gpu_of(meta.device), address, nbytes, owner)
@@ -115,7 +115,7 @@ def cuda_array_interface(self: Tensor) -> dict[str, Any]:
 
 
 def from_cuda_array(source: Any) -> Tensor:
-    from ..runtime.cuda_driver import CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    from ..runtime.cuda.driver import CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
     about, device = source.__cuda_array_interface__, device_of("cuda")
     address, is_read_only = about["data"]
@@ -269,7 +269,7 @@ def asarray(
     elif hasattr(obj, "__dlpack__") or type(obj).__name__ == "PyCapsule":
         source = from_dlpack(obj)
     elif isinstance(obj, bytes | bytearray | memoryview) or hasattr(obj, "buffer_info"):
-        source = frombuffer(obj, dtype=dtype or shared.dtype)
+        source = frombuffer(obj, dtype=dtype or state.shared.dtype)
     elif copy is False:
         raise ValueError(f"a {type(obj).__name__} cannot become a tensor without a copy")
     else:

@@ -10,7 +10,7 @@ from ..ir.layout import Device
 from ..runtime.devices import gpu_count, gpu_of, opened_gpus
 
 if TYPE_CHECKING:
-    from ..runtime.cuda_device import Gpu
+    from ..runtime.cuda.device import Gpu
 
 
 def _index(device: Any) -> int:
@@ -94,7 +94,7 @@ def get_device_properties(device: Any = None) -> Any:
         major=gpu.capability[0],
         minor=gpu.capability[1],
         total_memory=gpu.total_bytes,
-        multi_processor_count=gpu.multiprocessors,
+        multi_processor_count=gpu.chip.units,
         L2_cache_size=gpu.l2_bytes,
         shared_memory_per_block_optin=gpu.chip.shared_bytes,
         warp_size=gpu.chip.warp_size,

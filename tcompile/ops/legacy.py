@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core.state import shared
+from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.dtypes import DType
@@ -36,7 +36,7 @@ def construct(
     cls: type[Tensor], *args: Any, size: Sequence[int] | None = None, device: Any = None
 ) -> Tensor:
     """`Tensor(...)`, which has the default dtype unless it is given a tensor."""
-    dtype = args[0].dtype if len(args) == 1 and isinstance(args[0], Tensor) else shared.dtype
+    dtype = args[0].dtype if len(args) == 1 and isinstance(args[0], Tensor) else state.shared.dtype
     made = _constructed(args, dtype, device, size)
     return made if cls is Tensor else make_subclass(cls, made)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.state import shared
+from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.dtypes import FLOAT, INTEGER, DType
 from .arguments import checked_dtype, result_type
@@ -24,7 +24,7 @@ def is_complex(input: Tensor) -> bool:
 
 class finfo:
     def __init__(self, type: DType | None = None) -> None:
-        dtype = checked_dtype(type, shared.dtype)
+        dtype = checked_dtype(type, state.shared.dtype)
         if dtype.kind != FLOAT:
             raise TypeError(f"finfo needs a floating-point dtype; use iinfo for {dtype}")
         exponent, fraction = _BITS[dtype.name]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.state import note_effect, shared
+from ..core.state import note_effect, state
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.layout import CPU, META
@@ -84,7 +84,7 @@ def _body(array: Any) -> str:
 
 def text(self: Tensor) -> str:
     notes = [] if self.device is CPU else [f"device='{self.device}'"]
-    plain_dtypes = [shared.dtype]
+    plain_dtypes = [state.shared.dtype]
     if self.device is META or self.numel() == 0:
         body = "..." if self.device is META else "[]"
         notes += [f"size={tuple(self.shape)}"] * (self.device is META or self.ndim != 1)

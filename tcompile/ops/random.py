@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..core.dispatch import apply, op
-from ..core.state import note_effect, shared, state
+from ..core.state import note_effect, state
 from ..core.tensor import Tensor
 from ..core.transfer import finish_batch
 from ..ir import dtypes
@@ -132,7 +132,7 @@ def unit_uniform(key: Tensor, shape: Sequence[int], device: Device, stream: int 
 
 
 def _floating(dtype: DType | None) -> DType:
-    dtype = checked_dtype(dtype, shared.dtype)
+    dtype = checked_dtype(dtype, state.shared.dtype)
     if dtype.kind != FLOAT:
         raise RuntimeError(f"this distribution needs a floating-point dtype, not {dtype}")
     return dtype

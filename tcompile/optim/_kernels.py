@@ -14,10 +14,11 @@ from typing import Any
 
 from ..capture.capture import Capture
 from ..capture.programs import Programs
-from ..codegen.names import compiler_for, resolve_backend
 from ..core.state import state
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import make_meta
+from ..machine.backends import resolve_backend
+from ..machine.options import CompileOptions
 
 Row = Sequence[Tensor]  # a parameter's gradient, the parameter, and its state
 _REMEMBERED_LAYOUTS = 4096
@@ -41,7 +42,7 @@ def _flattened(row: Row) -> list[Tensor]:
 class _Kernels:
     def __init__(self, update: Callable[..., None], recipe: Hashable, backend: str) -> None:
         self._update = functools.partial(update, recipe)
-        self._programs = Programs("an optimizer's step", None, compiler_for(backend))
+        self._programs = Programs("an optimizer's step", None, CompileOptions(backend))
         self._known: dict[tuple[Any, ...], tuple[Any, Any, list[int]]] = {}
 
     def run(self, rows: Sequence[Row], numbers: Tensor) -> None:

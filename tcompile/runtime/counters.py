@@ -17,10 +17,14 @@ def stats() -> dict[str, Any]:
     return {**counts, "launches": dict(launches)}
 
 
-def log(topic: str, message: Callable[[], str]) -> None:
+def is_logged(topic: str) -> bool:
     wanted = {name.strip() for name in os.environ.get("TCOMPILE_LOGS", "").lower().split(",")}
     unknown = wanted - {"", *TOPICS}
     if unknown:
         raise ValueError(f"TCOMPILE_LOGS has no topic {min(unknown)!r}; use {', '.join(TOPICS)}")
-    if topic in wanted:
+    return topic in wanted
+
+
+def log(topic: str, message: Callable[[], str]) -> None:
+    if is_logged(topic):
         print(f"[tcompile:{topic}] {message()}", file=sys.stderr)

@@ -14,12 +14,12 @@ from . import memory
 from .memory import Block, bytes_at, size_class
 
 if TYPE_CHECKING:
-    from .cuda_device import Gpu
+    from .cuda.device import Gpu
 
 
 @cache
 def _cuda() -> Any:
-    from . import cuda_device
+    from .cuda import device as cuda_device
 
     return cuda_device
 
@@ -79,7 +79,7 @@ def gpu_count() -> int:
 
 
 def opened_gpus() -> list[Gpu]:
-    is_loaded = f"{__package__}.cuda_device" in sys.modules
+    is_loaded = f"{__package__}.cuda.device" in sys.modules
     return list(_cuda().opened.values()) if is_loaded else []
 
 

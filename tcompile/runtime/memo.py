@@ -26,11 +26,8 @@ def _files(folder: os.PathLike[str]) -> Iterator[os.DirEntry[str]]:
 
 @cache
 def _compiler_version() -> str:
-    """Changes with any file that a pass's result can depend on."""
-    package = Path(__file__).parent.parent
-    files = [
-        file for room in ("ir", "runtime", "codegen", "aot") for file in _files(package / room)
-    ]
+    """Changes with any file of the package."""
+    files = _files(Path(__file__).parent.parent)
     return disk.key(*sorted(f"{f.path} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in files))
 
 
@@ -45,7 +42,7 @@ def remembered(
     nodes: Sequence[Node],
     roles: Sequence[Sequence[Node]],
     run: Callable[[], Result],
-    options: object = None,
+    options: object,
 ) -> Result:
     """`run()`, which must depend only on `nodes`, which of them are in each role, and `options`.
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from ..ir.graph import Node, Origin
+from ..ir.graph import Node, Note
 from ..ir.primitives import DIVISION_BY_ZERO
 from ..ir.sym import concrete
+from ..machine.costs import Work
 from .counters import launches
 from .memory import Block, size_class
 
@@ -24,18 +25,23 @@ Address = tuple[int, int]  # a slot of the plan, and a byte offset into its memo
 @dataclass
 class Launch:
     name: str
-    kind: str  # "c", "triton", or "library" (the bundled matmul)
+    kind: str  # "c", "triton", or "library": NVIDIA's, or the bundled matmul
     code: Any  # what the executor of that kind runs
     scalars: tuple[Any, ...] = ()  # sizes and numbers, any of them symbolic
+    work: Work = field(default_factory=Work)
     buffers: list[Address] = field(default_factory=list)
-    bytes_read: Any = 0
-    bytes_written: Any = 0
-    flops: Any = 0
-    nodes: Sequence[Node] = ()  # what it computes, for reports; empty in a plan that came from disk
+    # The rest is for reports, and is missing from a plan that came from disk.
+    written: Sequence[int] = ()  # the places in `buffers` of those that it stores to
+    nodes: Sequence[Node] = ()  # what it computes
+    reprint: Callable[[Sequence[str]], Any] | None = None  # `code`, with these names for buffers
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored plan serves any program with this graph, whose lines may be others."""
-        return vars(self) | {"nodes": ()}
+        return vars(self) | {"nodes": (), "reprint": None}
+
+
+def scalars_for(launches: Sequence[Launch], symbols: Symbols) -> list[tuple[Any, ...]]:
+    return [concrete(launch.scalars, symbols) for launch in launches]
 
 
 @dataclass
@@ -48,19 +54,11 @@ class Phase:
     release: list[int]
 
 
-class Note(NamedTuple):
-    """A rewrite that fired, or that nearly did."""
-
-    rewrite: str  # such as "attention"
-    obstacle: str | None  # why it did not fire
-    origin: Origin | None
-
-
 class Executor(Protocol):
     backend: str
 
-    def prepare(self, scalars: list[tuple[Any, ...]]) -> Any:
-        """The launches' scalars, in the form that `run` wants."""
+    def prepare(self, symbols: Symbols) -> Any:
+        """The launches' scalars for these symbols, in the form that `run` wants."""
 
     def run(self, prepared: Any, pointers: list[int], begin: int, end: int) -> int:
         """Run a range of launches, stopping at the first that reports an error."""
@@ -122,8 +120,7 @@ class BoundPlan:
         ]
         self._blank: list[Any] = [0] * len(plan.sizes)
         if plan.executor is not None:
-            scalars = [concrete(launch.scalars, symbols) for launch in plan.launches]
-            self._prepared = plan.executor.prepare(scalars)
+            self._prepared = plan.executor.prepare(symbols)
 
     def run(self, pointers: list[int], owners: list[Any]) -> list[Block]:
         """The outputs. Takes both lists over, and drops each owner after its memory's last use."""

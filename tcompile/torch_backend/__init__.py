@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..aot.policy import Policy
 from ..capture.compile import check_options
 from ..capture.programs import Programs
-from ..codegen.names import compiler_for
 from . import fallbacks
 from .graph import CompiledGraph
 
@@ -34,9 +33,9 @@ def backend(
             raise ValueError(f"tcompile has no option {name!r}; it has {' and '.join(_OPTIONS)}")
     mode = "max-autotune" if mode == "max-autotune-no-cudagraphs" else mode
     budget = options.get("memory_budget")
-    target = check_options(None, options.get("backend", "auto"), mode, budget)
+    checked = check_options(None, options.get("backend", "auto"), mode, budget)
     function = _traced_function()
-    programs = partial(Programs, function, None, compiler_for(target, mode), Policy(target, budget))
+    programs = partial(Programs, function, None, replace(checked, under_pytorch=True))
     return CompiledGraph(module, function, programs)
 
 

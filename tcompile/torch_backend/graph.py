@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ..capture.programs import Programs
-from ..runtime import threads
+from ..runtime.cpu import threads
 from .fallbacks import InPyTorch, Kind, Obstacle, Values
 from .interpreter import obstacle_of, subgraph_kind
 from .nodes import Node, annotate, hint

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,13 @@ from ..aot.recording import tensors_in
 from ..autograd.function import Function, FunctionCtx
 from ..capture.functions import attach_function
 from ..capture.tape import Tape
-from ..core.state import Autocast, shared, state
+from ..core.state import Autocast, Shared, changed_modes, shared, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType, float32
 from ..ir.layout import CPU, is_contiguous, permuted
+from ..machine.settings import Settings
 from ..ops.convert import wrap
 from ..runtime import events
-from ..runtime.precision import matmul
 from ..utils.checkpoint import checkpoint
 from .fallbacks import Kind, Obstacle, Values
 from .functions import apply_function, trace_backward
@@ -60,23 +60,36 @@ class GraphTape(Tape):
         return attach_function(self, cls, ctx, args, outputs, trace_backward)  # type: ignore[arg-type]
 
 
-@contextmanager
-def modes_of_pytorch() -> Iterator[None]:
-    """Our modes are PyTorch's for a while, whatever our own tensors were doing."""
-    before, settings = dict(vars(state)), (shared.dtype, matmul.precision)
-    device = torch.get_default_device()
-    state.tape = state.tracer = state.saved_hooks = None
-    state.grad_enabled, state.inference = torch.is_grad_enabled(), False
-    state.autocast = autocast_of_pytorch()
-    state.gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    state.device = our_device(device) if device.type in DEVICE_TYPES else CPU
-    shared.dtype = OUR_DTYPES[torch.get_default_dtype()]
-    matmul.precision = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
-    try:
-        yield
-    finally:
-        vars(state).update(before)
-        shared.dtype, matmul.precision = settings
+def modes_of_pytorch() -> AbstractContextManager[None]:
+    """This thread's modes are PyTorch's for a while, whatever our own tensors were doing."""
+    device, theirs = torch.get_default_device(), Shared()
+    theirs.dtype, theirs.settings = OUR_DTYPES[torch.get_default_dtype()], settings_of_pytorch()
+    return changed_modes(
+        tape=None,
+        tracer=None,
+        saved_hooks=None,
+        grad_enabled=torch.is_grad_enabled(),
+        inference=False,
+        autocast=autocast_of_pytorch(),
+        gpu=torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
+        device=our_device(device) if device.type in DEVICE_TYPES else CPU,
+        shared=theirs,
+    )
+
+
+def settings_of_pytorch() -> Settings:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    return Settings(
+        matmul_precision="high" if matmul.fp32_precision == "tf32" else "highest",
+        convolution_tf32=cudnn.conv.fp32_precision == "tf32",
+        float16_partial_sums=matmul.allow_fp16_reduced_precision_reduction,
+        bfloat16_partial_sums=matmul.allow_bf16_reduced_precision_reduction,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        deterministic_convolution=cudnn.deterministic,
+        libraries=shared.settings.libraries,
+        cudnn_convolution=cudnn.enabled,
+        cudnn_attention=torch.backends.cuda.cudnn_sdp_enabled(),
+    )
 
 
 def autocast_of_pytorch() -> Autocast | None:

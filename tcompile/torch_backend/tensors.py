@@ -15,7 +15,7 @@ from ..core.tensor import Step, Tensor, make_tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.layout import CPU, Device, Meta, make_meta
-from ..runtime.cuda_memory import ForeignBlock
+from ..runtime.cuda.memory import ForeignBlock
 from ..runtime.devices import gpu_of
 
 OUR_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..aot.checkpoints import mark_checkpoint
+from ..aot.partition.checkpoints import mark_checkpoint
 from ..autograd import Function, backward, enable_grad
 from ..autograd._node import Saved
 from ..autograd.graph import saved_tensors_hooks

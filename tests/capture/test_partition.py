@@ -8,7 +8,7 @@ from support import assert_same, normal
 from tiers import gradients, quick
 
 import tcompile as tc
-from tcompile.aot.mincut import SINK, SOURCE, Network
+from tcompile.aot.partition.mincut import SINK, SOURCE, Network
 from tcompile.autograd.graph import saved_tensors_hooks
 from tcompile.nn import functional as F
 

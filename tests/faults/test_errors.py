@@ -11,7 +11,8 @@ import torch
 from support import assert_same, counted, normal
 
 import tcompile as tc
-from tcompile.capture import snapshot, tape
+from tcompile.capture import tape
+from tcompile.capture.guards import snapshot
 
 BACKENDS = ("c", "triton", "numpy")
 INDEXING = {

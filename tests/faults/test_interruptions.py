@@ -100,7 +100,7 @@ def test_ctrl_c_stops_the_c_compiler_and_keeps_the_first_step(tmp_path, monkeypa
     compiler = tmp_path / "cc"
     compiler.write_text(f"#!/bin/sh\nsleep 999 & echo $! >> {tmp_path}/pids\nkill -INT $PPID\nwait")
     compiler.chmod(0o700)
-    monkeypatch.setattr("tcompile.runtime.cpu.cores", lambda: 1)
+    monkeypatch.setattr("tcompile.runtime.cpu.executor.cores", lambda: 1)
     tc.compile(lambda x: x + 1)(tc.ones(1))
 
     def trainer():

@@ -11,7 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tcompile
-from tcompile.runtime import c_toolchain, cpu
+from tcompile.runtime.cpu import executor as cpu
+from tcompile.runtime.cpu import toolchain as c_toolchain
 
 from .generate import is_valid
 from .program import FLOATS

@@ -6,18 +6,18 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import tcompile
-from tcompile.codegen.backends import TARGETS
-from tcompile.codegen.target import ChunkSizes
+from tcompile.codegen.targets import TARGETS
+from tcompile.machine.backends import TRAITS, ChunkSizes
 
 # The sizes from which kernels are split, streamed, looped or done in place, brought within reach.
 MINIATURE = {
-    "codegen.buffers": {"SMALL": 0, "LARGE": 1},
-    "codegen.prepare": {"LONG_ROW": 128, "SHORT_COLUMN": 4},
+    "schedule.buffers": {"SMALL": 0, "LARGE": 1},
+    "passes.simplify": {"LONG_ROW": 128, "SHORT_COLUMN": 4},
     "codegen.c.schedule": {
         "TASK_COST": 256, "STREAMING_BYTES": 0, "LONG_STREAM": 16, "LONG_BLOCK": 32,
         "LONGEST_KEPT_ROW": 32, "WORTH_OVERLAPPING": 0,
     },
-    "codegen.attention.skip": {"SHORTEST": 8},
+    "passes.attention.skip": {"SHORTEST": 8},
     "codegen.triton.tiles": {"WIDEST_ROW": 32},
     "codegen.triton.rows": {"BLOCK": 32},
     "runtime.memo": {"_compiler_version": lambda: "miniature"},  # so that no other plan is taken
@@ -54,22 +54,19 @@ def runner(program, way):
 def last_alternatives():
     """Each Triton kernel takes the form that it has for a chip with the least room."""
 
-    def last(generate):
-        def chosen(source):
-            launch = generate(source)
-            return replace(launch, code=(launch.code, *launch.code.alternatives)[-1])
-
-        return chosen
-
     target = TARGETS["triton"]
-    generators = {name: last(getattr(target, name)) for name in ("kernel", "matmul", "attention")}
-    return patch.dict(TARGETS, triton=replace(target, **generators))
+
+    def print_last(*arguments):
+        launch = target.print(*arguments)
+        return replace(launch, code=(launch.code, *getattr(launch.code, "alternatives", ()))[-1])
+
+    return patch.dict(TARGETS, triton=replace(target, print=print_last))
 
 
 @contextmanager
 def miniature():
-    targets = {name: replace(x, logits=ChunkSizes(64, 6, 0)) for name, x in TARGETS.items()}
-    with patch.dict(TARGETS, targets), last_alternatives(), ExitStack() as patches:
+    traits = {name: replace(x, logits=ChunkSizes(64, 6, 0)) for name, x in TRAITS.items()}
+    with patch.dict(TRAITS, traits), last_alternatives(), ExitStack() as patches:
         for module, values in MINIATURE.items():
             patches.enter_context(patch.multiple(f"tcompile.{module}", **values))
         yield

@@ -7,14 +7,16 @@ import random
 import numpy as np
 import pytest
 
-from tcompile.aot import saving
-from tcompile.codegen import buffers
-from tcompile.codegen.index import Axis, Digit, Index, SplitAxis, combine, flatten, unflatten
+from tcompile.aot.partition import saving
 from tcompile.ir import primitives as P
 from tcompile.ir.dtypes import float32, int64
 from tcompile.ir.graph import Builder, Graph, ancestors
 from tcompile.ir.rewrite import Rules
+from tcompile.machine.options import CompileOptions
 from tcompile.runtime.plan import Launch
+from tcompile.schedule import buffers
+from tcompile.schedule.index import Axis, Digit, Index, SplitAxis, combine, flatten, unflatten
+from tcompile.schedule.step import Step
 
 from .generate import generate
 from .run import runner
@@ -63,7 +65,7 @@ def test_a_cut_is_enough_and_has_nothing_to_spare(monkeypatch):
     """`tests/capture/test_partition.py` shows that it is also the cheapest."""
     choose, sizes = saving.choose_saved, []
 
-    def checked(joint):
+    def checked(joint, options):
         saved = choose(joint)
         needed = set(ancestors(joint.gradients, set(saved)))
         assert set(saved) <= (needed & {*joint.forward, *joint.sources}) - joint.never_saved
@@ -99,7 +101,7 @@ def random_steps(rng):
             x for x in read if x not in later and x.nbytes == written[0].nbytes > buffers.SMALL
         ]
         reuse = {written[0]: fitting[0]} if fitting and rng.random() < 0.5 else {}
-        steps.append(buffers.Step(Launch("step", "c", None), read + written, reuse))
+        steps.append(Step(written[0], read + written, written, (), reuse))
     return inputs, outputs, steps, uses
 
 
@@ -108,14 +110,14 @@ def test_a_plan_keeps_each_value_until_its_last_use():
     shared = 0
     for seed in range(400):
         inputs, outputs, steps, uses = random_steps(random.Random(seed))
-        plan = buffers.lay_out(inputs, outputs, steps)
+        plan = buffers.lay_out(inputs, outputs, steps, [Launch("step", "c", None) for _ in steps])
         memory = {slot: {x: 0} for slot, x in enumerate(inputs)}  # each slot's values, and offsets
         assert [n for p in plan.phases for n in range(p.begin, p.end)] == list(range(len(steps)))
         for phase in plan.phases:
             assert memory.keys().isdisjoint(phase.allocate)
             memory.update({slot: {} for slot in phase.allocate})
             for step, (read, written) in list(zip(steps, uses))[phase.begin : phase.end]:
-                places = dict(zip(step.buffers, step.launch.buffers))
+                places = dict(zip(step.buffers, plan.launches[steps.index(step)].buffers))
                 assert all(memory[places[x][0]].get(x) == places[x][1] for x in read), seed
                 for new in written:
                     slot, start = places[new]
@@ -161,4 +163,4 @@ def test_the_verifier_names_a_rule_that_changes_a_shape(monkeypatch):
         return node.inputs[0]
 
     with pytest.raises(AssertionError, match="forget_to_sum"):
-        rules.apply(Graph([x], [build(P.Sum, [x], (0,))]))
+        rules.apply(Graph([x], [build(P.Sum, [x], (0,))]), CompileOptions())

@@ -9,9 +9,9 @@ from footprint import peak_of, report, step
 from support import assert_same, normal, sampled
 
 import tcompile as tc
-from tcompile.cli import dry
-from tcompile.codegen import backends, planner
-from tcompile.codegen.target import ChunkSizes
+from tcompile.machine import backends, planner
+from tcompile.machine.backends import ChunkSizes
+from tcompile.report import dry
 
 WIDTH, VOCAB = 5, 83
 
@@ -26,8 +26,8 @@ def notes(monkeypatch):
         found.extend(note.obstacle for note in notes if note.rewrite == "chunked loss")
         return graph, logits
 
-    for name, target in backends.TARGETS.items():
-        monkeypatch.setitem(backends.TARGETS, name, replace(target, logits=ChunkSizes(64, 6, 0)))
+    for name, target in backends.TRAITS.items():
+        monkeypatch.setitem(backends.TRAITS, name, replace(target, logits=ChunkSizes(64, 6, 0)))
     monkeypatch.setattr(backends, "remembered", lambda name, nodes, roles, run: run())
     monkeypatch.setattr(planner, "chunk_losses", recording)
     return found

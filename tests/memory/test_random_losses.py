@@ -7,12 +7,12 @@ import pytest
 from support import assert_same, normal, sampled
 
 import tcompile as tc
-from tcompile.codegen import backends
-from tcompile.codegen.chunks import chunk_losses
 from tcompile.codegen.numpy_plan import NumpyPlan
-from tcompile.codegen.primitives import Realize
-from tcompile.codegen.target import ChunkSizes
+from tcompile.machine import backends
+from tcompile.machine.backends import ChunkSizes
 from tcompile.nn import functional as F
+from tcompile.passes.losses.chunk import chunk_losses
+from tcompile.passes.primitives import Realize
 from tcompile.utils.checkpoint import checkpoint
 
 SIZES = ChunkSizes(64, 6, 0)
@@ -72,7 +72,7 @@ def notes(monkeypatch):
     def chunked(graph, **options):
         return NumpyPlan(chunk_losses(graph, SIZES, found)[0], **options)
 
-    monkeypatch.setitem(backends.TARGETS, "c", replace(backends.TARGETS["c"], logits=SIZES))
+    monkeypatch.setitem(backends.TRAITS, "c", replace(backends.TRAITS["c"], logits=SIZES))
     monkeypatch.setattr(Realize, "numpy", lambda x, *tag: x)
     monkeypatch.setattr(backends, "NumpyPlan", chunked)
     return found

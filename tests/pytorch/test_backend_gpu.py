@@ -13,7 +13,7 @@ from support import assert_same
 from twins import check, compiled, leaf
 
 import tcompile
-from tcompile.runtime import cuda_device
+from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.memory import bytes_at
 from tcompile.torch_backend import gpus as bridge
 from tcompile.torch_backend import tensors

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from tcompile.runtime import cuda_driver as cu
+from tcompile.runtime.cuda import driver as cu
 
 from .memory import Fault, Memory
 from .ptx import Module

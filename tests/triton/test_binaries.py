@@ -1,6 +1,7 @@
 """What the real compiler makes of the kernels, at the sizes that a GPU would be given."""
 
 import re
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +11,8 @@ import tcompile as tc
 from benchmarks import workloads
 from tcompile.ir import dtypes
 from tcompile.ir.sym import hint
-from tcompile.runtime import triton_toolchain
+from tcompile.machine.chips import CHIPS
+from tcompile.runtime.triton import toolchain as triton_toolchain
 
 
 def meta(*shape, dtype="float32", grad=False):
@@ -46,8 +48,10 @@ def binaries(fn, *args, target="sm_90", **options):
     (joint,) = tc.explain(fn, *args, target=target, **options)._joints
     launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
     assert {launch.kind for launch in launches} == {"triton"}
-    launches.sort(key=lambda launch: hint(launch.bytes_read))
-    return {triton_toolchain.build(x.code, target): hint(x.bytes_read) for x in launches}
+    launches.sort(key=lambda launch: hint(launch.work.bytes_read))
+    return {
+        triton_toolchain.build(x.code, CHIPS[target]): hint(x.work.bytes_read) for x in launches
+    }
 
 
 def loads_128_bits(binary):
@@ -80,7 +84,7 @@ def test_on_other_chips(case):
     name, dtype, target = case
     for binary in binaries(*workload(name, dtype), target=target):
         assert binary.image.startswith(b"\x7fELF") and binary.registers > 0
-        assert binary.shared_bytes <= triton_toolchain.TARGETS[target].shared_bytes
+        assert binary.shared_bytes <= CHIPS[target].shared_bytes
 
 
 def everything(x, index):
@@ -130,8 +134,8 @@ def test_a_kernel_that_spills_is_chosen_again():
 
 
 def test_a_matmul_shrinks_to_fit_shared_memory():
-    small = triton_toolchain.Chip("cuda", 80, 32, 40 << 10)
-    with patch.dict(triton_toolchain.TARGETS, sm_80=small):
+    small = replace(CHIPS["sm_80"], shared_bytes=40 << 10)
+    with patch.dict(CHIPS, sm_80=small):
         (binary,) = binaries(tc.matmul, *[meta(512, 512, dtype="float16")] * 2, target="sm_80")
     assert 0 < binary.shared_bytes <= 40 << 10
 

@@ -7,7 +7,7 @@ from gpus import has_real_gpu
 from support import assert_same, normal
 
 import tcompile as tc
-from tcompile.runtime import cuda_device
+from tcompile.runtime.cuda import device as cuda_device
 
 without_gpu = pytest.mark.skipif(has_real_gpu(), reason="this machine has a GPU")
 
@@ -246,7 +246,7 @@ def test_tuning_keeps_the_fastest_and_leaves_the_inputs_alone(library, monkeypat
     work = library._work
     monkeypatch.setattr(library, "_work", lambda *a: blocks.append(a[4]) or work(*a))
     monkeypatch.setattr(gpu, "milliseconds", lambda run: run() or 1 / blocks[-1])
-    monkeypatch.setattr("tcompile.runtime.cuda_tuning.disk.folder", lambda name: tmp_path)
+    monkeypatch.setattr("tcompile.runtime.cuda.tuning.disk.folder", lambda name: tmp_path)
     x = tc.zeros(4096).cuda()
     tc.compile(function, mode="max-autotune")(x)
     assert blocks[0] == 128 and blocks[-1] == max(blocks) > 128

@@ -12,10 +12,11 @@ import triton
 from simulated_gpu.library import Library
 from simulated_gpu.memory import Fault
 
-from tcompile.runtime import cuda_device, cuda_driver
-from tcompile.runtime.cuda_device import Gpu
-from tcompile.runtime.cuda_driver import CudaError, Driver
-from tcompile.runtime.triton_toolchain import TritonFunction
+from tcompile.runtime.cuda import device as cuda_device
+from tcompile.runtime.cuda import driver as cuda_driver
+from tcompile.runtime.cuda.device import Gpu
+from tcompile.runtime.cuda.driver import CudaError, Driver
+from tcompile.runtime.triton.toolchain import TritonFunction
 
 SCALE = TritonFunction(
     "scale",

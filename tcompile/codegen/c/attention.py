@@ -9,8 +9,8 @@ import math
 from contextlib import ExitStack
 
 from ...runtime.plan import Launch
-from ..kernel import Store, Write
-from ..tiled import Contraction, Tiled
+from ...schedule.kernel import Store, Write
+from ...schedule.tiled import Contraction, Tiled
 from .body import Names
 from .tiled import WIDEST_PANEL, TilePrinter, padded
 

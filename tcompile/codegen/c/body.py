@@ -15,9 +15,9 @@ from ...ir.graph import Node
 from ...ir.primitives import Kind
 from ...ir.sym import Symbolic, same
 from ...runtime.plan import BAD_DIVISOR, BAD_INDEX
-from ..index import Axis, Digit, Index, Lookup
-from ..kernel import Expr, Store, reachable
-from ..target import Scalars, buffer_names
+from ...schedule.index import Axis, Digit, Index, Lookup
+from ...schedule.kernel import Expr, Store, reachable
+from ..arguments import Scalars, buffer_names
 from ..writer import Writer
 from .scalar import apply, constant, register
 from .schedule import Schedule, index_load

@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import math
 
-from ...ir.graph import Node
 from ...ir.sym import ceil_div, hint
 from ...runtime.plan import Launch
-from ..kernel import Store, Write
-from ..tiled import Product, Tiled
+from ...schedule.kernel import Store, Write
+from ...schedule.tiled import Product, Tiled
 from .matmul import SHARE_COLUMNS, SHARE_ROWS
 from .tiled import TilePrinter, padded
 
 HEIGHT, WIDTH = 96, 256
 PACKED = 48 << 10  # elements of the right operands that stay in the second cache beside the rest
-DEEPEST = 768
-
-
-def is_worthwhile(matmul: Node) -> bool:
-    """With few rows the plain kernel is quicker, and a deep product dwarfs its epilogue."""
-    rows, depth = map(hint, matmul.inputs[0].shape[-2:])
-    return rows >= 64 and depth <= DEEPEST and hint(matmul.shape[-1]) >= 32
 
 
 def generate(tiled: Tiled) -> Launch:

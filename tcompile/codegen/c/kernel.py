@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ...ir import primitives as P
 from ...ir.dtypes import INTEGER, DType, float32
 from ...ir.sym import at_most, ceil_div, hint
-from ...runtime.c_toolchain import SYMBOL, CFunction
+from ...runtime.cpu.toolchain import SYMBOL, CFunction
 from ...runtime.plan import Launch
-from ..index import Axis, coordinates
-from ..kernel import Expr, Kernel, Pass, Store, Write, reachable
+from ...schedule.index import Axis, coordinates
+from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 from ..writer import Writer
 from .body import Body, Names
 from .scalar import combiner, constant, register
@@ -31,9 +31,8 @@ def generate(kernel: Kernel) -> Launch:
     schedule = Schedule(kernel)
     printer = Printer(schedule)
     code = CFunction(printer.source())
-    return Launch(
-        kernel.name(), "c", code, (*schedule.sharing(), *printer.size.values, *printer.starts)
-    )
+    scalars = *schedule.sharing(), *printer.size.values, *printer.starts
+    return Launch(kernel.name(), "c", code, scalars, kernel.work())
 
 
 class Printer:

@@ -1,4 +1,4 @@
-"""A launch of the packed matmul in `runtime/c/matmul.c`."""
+"""A launch of the packed matmul in `runtime/cpu/c/matmul.c`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import math
 from functools import cache
 
 from ...ir.dtypes import DType, float32
-from ...ir.graph import Node
+from ...ir.graph import Node, strided
 from ...ir.sym import ceil_div, hint, same
-from ...runtime.c_toolchain import CFunction, bundled
+from ...machine.costs import Work
+from ...runtime.cpu.toolchain import CFunction, bundled
 from ...runtime.plan import Launch
-from ..target import strided
 
 SHARE_ROWS, SHARE_COLUMNS = 6, 32
 SCRATCH_BYTES = 257 * 1024
@@ -38,7 +38,6 @@ def generate(node: Node) -> Launch:
     scalars = [units, grain, SCRATCH_BYTES, m, n, depth, int(by_columns)]
     scalars += [a[1], *a[0][-2:], b[1], *b[0][-2:], len(batch)]
     scalars += [number for dim in zip(batch, a[0], b[0]) for number in dim]
-    launch = Launch("matmul", "library", library(node.dtype), tuple(scalars))
-    launch.bytes_read = sum(min(hint(x.nbytes), hint(x.viewed().nbytes)) for x in node.inputs)
-    launch.bytes_written, launch.flops = hint(node.nbytes), 2 * hint(products)
-    return launch
+    read = sum(min(hint(x.nbytes), hint(x.viewed().nbytes)) for x in node.inputs)
+    work = Work(read, hint(node.nbytes), 2 * hint(products), node.dtype)
+    return Launch("matmul", "library", library(node.dtype), tuple(scalars), work)

@@ -6,9 +6,9 @@ from ...ir import primitives as P
 from ...ir.dtypes import FLOAT
 from ...ir.graph import Node
 from ...ir.sym import hint
-from ...runtime.c_toolchain import SYMBOL, CFunction
+from ...runtime.cpu.toolchain import SYMBOL, CFunction
 from ...runtime.plan import Launch
-from ..target import rows_launch
+from ..arguments import rows_launch
 
 ELEMENTS_A_TASK = 1 << 14
 

@@ -1,4 +1,4 @@
-"""One expression of a kernel as C, on the vectors of `runtime/c/vector.h`."""
+"""One expression of a kernel as C, on the vectors of `runtime/cpu/c/vector.h`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...ir import primitives as P
 from ...ir.dtypes import BOOL, FLOAT, INTEGER, DType, bfloat16, bool_, converted
 from ...ir.primitives import Primitive
 from ...ir.sym import Symbolic
-from ..target import Scalars
+from ..arguments import Scalars
 
 _INFIX = {P.Add: "+", P.Sub: "-", P.Mul: "*", P.Div: "/", P.And: "&", P.Or: "|", P.Xor: "^"}
 _ON_MASKS = {

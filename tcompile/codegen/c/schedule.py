@@ -8,8 +8,8 @@ from typing import Any
 from ...ir import primitives as P
 from ...ir.dtypes import INTEGER, float32
 from ...ir.sym import at_most, ceil_div, divide, hint, same
-from ..index import Axis, Index, Lookup
-from ..kernel import Expr, Kernel, Pass, Store, Write, reachable
+from ...schedule.index import Axis, Index, Lookup
+from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 
 NARROWEST_VECTOR, WIDEST_VECTOR = 4, 8  # lanes
 TASK_COST = 1 << 18  # rough instructions that are worth handing to another thread
@@ -26,7 +26,7 @@ LONG_CHAIN = 16  # instructions
 LONGEST_STEP = 256  # statements; more would take long to build
 ROUNDING = 4  # instructions, for a half type
 LOOK_AHEAD = 512  # elements
-TILE = 64  # as in runtime/c/vector.h
+TILE = 64  # as in runtime/cpu/c/vector.h
 
 
 def index_load(index: Expr) -> Expr | None:
@@ -55,7 +55,7 @@ class Schedule:
         self.owned = self._choose_destination()
         self.blocks = {} if self.owned else self._choose_blocks()
         self.has_long_rows = not at_most(self.steps_in_a_row(), SHORT_SUM)
-        self.streams = sum(kernel.traffic()) > STREAMING_BYTES and not self.across
+        self.streams = kernel.work().nbytes > STREAMING_BYTES and not self.across
         self.kept = self._values_to_keep()
         self.longest_pass = max(self.passes, key=self._own_cost, default=None)
         self.row_copies = self._choose_row_copies()

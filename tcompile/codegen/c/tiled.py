@@ -6,12 +6,12 @@ from typing import Any
 
 from ...ir.dtypes import DType
 from ...ir.sym import ceil_div, same
-from ...runtime.c_toolchain import CFunction
+from ...runtime.cpu.toolchain import CFunction
 from ...runtime.plan import Launch
-from ..index import Index
-from ..kernel import Expr, Kernel
-from ..target import buffer_names
-from ..tiled import Matrix, Tiled
+from ...schedule.index import Index
+from ...schedule.kernel import Expr, Kernel
+from ...schedule.tiled import Matrix, Tiled
+from ..arguments import buffer_names
 from ..writer import Writer
 from .kernel import Printer
 from .matmul import PARALLEL_PRODUCTS, library
@@ -60,7 +60,8 @@ class TilePrinter(Printer):
         work = tiled.kernel.row_count * tiled.kernel.column_count * sum(tiled.depths)
         grain = units if isinstance(work, int) and work < PARALLEL_PRODUCTS else grain
         scalars = units, grain, self._scratch_bytes, *self.size.values
-        return tiled.launch("c", CFunction(source), (*scalars, *map(library, self._libraries)))
+        called = map(library, self._libraries)
+        return Launch(tiled.name, "c", CFunction(source), (*scalars, *called), tiled.work())
 
     def reserve(self, name: str, dtype: DType, count: Any) -> str:
         self._scratch(

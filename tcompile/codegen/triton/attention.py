@@ -12,10 +12,11 @@ from contextlib import ExitStack, contextmanager
 
 from ...ir import primitives as P
 from ...ir.sym import ceil_div, hint
+from ...machine.options import CompileOptions
 from ...runtime.plan import Launch
-from ..kernel import Expr, Pass, Store, reachable
-from ..target import Scalars
-from ..tiled import Contraction, Tiled
+from ...schedule.kernel import Expr, Pass, Store, reachable
+from ...schedule.tiled import Contraction, Tiled
+from ..arguments import Names
 from . import scalar
 from .tiled import (
     SMALLEST_SIDE,
@@ -23,7 +24,7 @@ from .tiled import (
     TilePrinter,
     fitted,
     has_tensor_cores,
-    is_wide,
+    head_of,
     launch,
 )
 from .tiles import power_of_two
@@ -32,26 +33,26 @@ from .values import Scope
 SEARCH = 1024  # rows at a time, in looking for those that reach a block of columns
 
 
-def generate(tiled: Tiled) -> Launch:
+def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
     down = any(contraction.down for contraction in tiled.contractions)
     deepest = max(map(_features, tiled.depths))
     operands = [p.left for p in tiled.products] + [c.operand for c in tiled.contractions]
     held, swept, warps = (64, 32, 4) if deepest <= 64 else (32, 16, 4)
-    if is_quick := has_tensor_cores(operands[0].buffer.dtype):
+    if is_quick := has_tensor_cores(operands[0].buffer.dtype, options):
         is_light = len(operands) <= 2 and deepest <= 128
         held, swept, warps = (128, 64, 8) if is_light else (64, 64, 4 if deepest <= 64 else 8)
     if tiled.same_bits:  # then every launch takes the same tiles, the same way round
         held = swept = 64 if is_quick and deepest <= 64 else 32
     extents = (tiled.column.extent, tiled.height) if down else (tiled.height, tiled.column.extent)
     held, swept = fitted(extents[0], held), fitted(extents[1], swept)
-    size, long = Scalars(), is_wide(tiled)
+    head = head_of(tiled, names)
     steps = [(swept, warps, 2), (max(swept // 2, SMALLEST_SIDE), warps, 2), (SMALLEST_SIDE, 8, 1)]
     if tiled.same_bits:
         steps = [(swept, warps, 2), (swept, 8, 1)]
-    printers = {step: _Printer(tiled, size, long, down, held, step) for step, _, _ in steps}
+    printers = {step: _Printer(tiled, head, options, down, held, step) for step, _, _ in steps}
     bodies = {step: printer.program() for step, printer in printers.items()}
     choices = [(bodies[step], warps, stages) for step, warps, stages in steps]
-    return launch(tiled, size, long, printers[swept].programs, choices)
+    return launch(tiled, head, printers[swept].programs, choices)
 
 
 def _features(size: int) -> int:
@@ -88,9 +89,15 @@ def _online_weights(passes: list[Pass], held: list[Store]) -> Expr | None:
 
 class _Printer(TilePrinter):
     def __init__(
-        self, tiled: Tiled, size: Scalars, long: bool, down: bool, held: int, swept: int
+        self,
+        tiled: Tiled,
+        head: scalar.Head,
+        options: CompileOptions,
+        down: bool,
+        held: int,
+        swept: int,
     ) -> None:
-        super().__init__(tiled, size, long, *((swept, held) if down else (held, swept)))
+        super().__init__(tiled, head, options, *((swept, held) if down else (held, swept)))
         self.down, self.held, self.swept = down, held, swept
         self.kernel.rows[-1].name = "row"
         # Tensor cores leave the scalar work as the bottleneck, and their weights are rounded.

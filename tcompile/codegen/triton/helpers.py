@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ...runtime.triton_toolchain import without_comments
+from ...runtime.triton.toolchain import without_comments
 
 _SOURCE = '''
 def bf16(x):

@@ -9,33 +9,51 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, DType
 from ...ir.sym import ceil_div, divide, same
+from ...machine.options import CompileOptions
 from ...runtime.plan import Launch
-from ..index import Axis
-from ..kernel import Expr, Kernel, Pass, Store, Write, reachable
-from ..target import Scalars, buffer_names
+from ...schedule.index import Axis
+from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
+from ..arguments import Names, Scalars, buffer_names
 from . import scalar
 from .tiles import Tile, is_long, ragged_rows, tiles
 from .values import Scope, Values
 
 
-def generate(kernel: Kernel) -> Launch:
-    scalars, long, choices = Scalars(), is_long(kernel), list(tiles(kernel))
+def generate(kernel: Kernel, options: CompileOptions, names: Names = None) -> Launch:
+    head = scalar.Head(
+        kernel.name(), kernel, buffer_names(kernel, names), Scalars(), is_long(kernel)
+    )
+    choices = list(tiles(kernel))
     bodies: dict[int, str] = {}  # tiles of one width differ only in their warps
     for tile in choices:
         if tile.wide not in bodies:
-            printer = _Printer(kernel, tile, scalars, long)
-            bodies[tile.wide] = printer.program()
-    name, buffers = kernel.name(), buffer_names(kernel)
-    first, *rest = (
-        scalar.function(name, buffers, scalars, long, bodies[tile.wide], warps=tile.warps)
-        for tile in choices
-    )
+            printer = _Printer(head, tile)
+            bodies[tile.wide] = printer.program("tl.program_id(0)")
+    first, *rest = (head.function(bodies[tile.wide], tile.warps) for tile in choices)
     code = replace(first, alternatives=tuple(rest))
-    return Launch(name, "triton", code, (printer.programs, *scalars.values))
+    scalars = printer.programs, *head.scalars.values
+    return Launch(head.name, "triton", code, scalars, kernel.work())
+
+
+class Part(NamedTuple):
+    """A kernel as a function that another calls, with the number of its program as `place`."""
+
+    head: scalar.Head
+    body: str
+    programs: Any
+    warps: int
+
+
+def as_part(kernel: Kernel) -> Part:
+    head = scalar.Head(kernel.name(), kernel, buffer_names(kernel), Scalars(), is_long(kernel))
+    tile = next(tiles(kernel))
+    printer = _Printer(head, tile)
+    return Part(head, printer.program("place"), printer.programs, tile.warps)
 
 
 def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
@@ -51,8 +69,9 @@ def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, tile: Tile, scalars: Scalars, long: bool) -> None:
-        self.kernel, self.tile, self.size, self.long = kernel, tile, scalars, long
+    def __init__(self, head: scalar.Head, tile: Tile) -> None:
+        kernel = self.kernel = head.kernel
+        self.tile, self.size, self.long = tile, head.scalars, head.is_long
         self.flat = tile.tall == 1
         self.shape = f"({tile.wide},)" if self.flat else f"({tile.tall}, {tile.wide})"
         whole_rows = kernel.reductions or tile.looped
@@ -69,14 +88,14 @@ class _Printer:
         self.in_tile = " & ".join(masks) or None
         self.ragged = ragged_rows(kernel) if self.flat and tile.wide >= 32 else []
         block_axes = kernel.column_axes if self.flat else -1
-        self.values = Values(kernel, buffer_names(kernel), scalars, masks, block_axes)
+        self.values = Values(kernel, head.buffers, head.scalars, masks, block_axes)
         self.out, self.assign = self.values.out, self.values.assign
 
     # Loops
 
-    def program(self) -> str:
+    def program(self, number: str) -> str:
         kernel = self.kernel
-        task, start = "tl.program_id(0)" + (".to(tl.int64)" if self.long else ""), None
+        task, start = number + (".to(tl.int64)" if self.long else ""), None
         if not same(self.strips, 1) and kernel.rows:
             self.assign("program", task)
             strips = self.size(self.strips)
@@ -244,7 +263,7 @@ class _Printer:
         scope[reduction] = self.assign(self.values.name(reduction), text)
 
     def _gathered(self, store: Store) -> str:
-        return f"{self.values.buffers[store.buffer]}_lanes"
+        return f"{self.values.buffers[store.buffer].removesuffix('_ptr')}_lanes"
 
     def _down(self, store: Store, block: str) -> str:
         """A block of the tile's shape, reduced over its rows."""

@@ -6,10 +6,11 @@ import math
 
 from ...ir import primitives as P
 from ...ir.sym import ceil_div, divide, same
+from ...machine.options import CompileOptions
 from ...runtime.plan import Launch
-from ..kernel import Store, Write
-from ..target import Scalars
-from ..tiled import Tiled
+from ...schedule.kernel import Store, Write
+from ...schedule.tiled import Tiled
+from ..arguments import Names
 from . import scalar
 from .tiled import (
     SMALLEST_SIDE,
@@ -17,7 +18,7 @@ from .tiled import (
     TilePrinter,
     fitted,
     has_tensor_cores,
-    is_wide,
+    head_of,
     launch,
 )
 from .values import Scope
@@ -25,36 +26,38 @@ from .values import Scope
 GROUP = 8  # tiles of rows that run together, so that they meet the same columns in the L2 cache
 
 
-def generate(tiled: Tiled) -> Launch:
+def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
     (first, *others), chunk = tiled.products, tiled.kernel.chunk
     tall, wide, deep = (64, 64, 16)
-    if has_tensor_cores(first.load.dtype):
+    if has_tensor_cores(first.load.dtype, options):
         tall, wide, deep = 128, 128, 128 // first.load.dtype.itemsize
     wide //= 2 if others else 1
     sizes = tiled.height, tiled.column.extent, first.depth
     tall, wide, deep = map(fitted, sizes, (tall, wide, deep))
     if chunk and chunk.extent > tall:
         tall, wide = chunk.extent, max(tall * wide // chunk.extent, SMALLEST_SIDE)
-    size, long = Scalars(), is_wide(tiled)
+    head = head_of(tiled, names)
     warps = 8 if tall * wide * len(tiled.products) > 64 * 128 else 4
     # Operands that cannot be copied 16 bytes at a time pass through registers, and may not fit.
     steps = [(deep, warps), (max(deep // 2, SMALLEST_SIDE), warps), (SMALLEST_SIDE, 8)]
     # So may an epilogue with many operands, unless it takes half of the tile at a time.
     halvings = (False, True) if len(tiled.kernel.loads) > 1 else (False,)
     bodies = {
-        (step, halved): _Printer(tiled, size, long, tall, wide).program(step, halved)
+        (step, halved): _Printer(tiled, head, options, tall, wide).program(step, halved)
         for step in dict(steps)
         for halved in halvings
     }
     choices = [(bodies[step, halved], n, 3) for step, n in steps for halved in halvings]
     tiles = ceil_div(tiled.height, tall) * ceil_div(tiled.column.extent, wide)
     programs = math.prod(axis.extent for axis in tiled.batch) * tiles
-    return launch(tiled, size, long, programs, choices)
+    return launch(tiled, head, programs, choices)
 
 
 class _Printer(TilePrinter):
-    def __init__(self, tiled: Tiled, size: Scalars, long: bool, tall: int, wide: int) -> None:
-        super().__init__(tiled, size, long, tall, wide)
+    def __init__(
+        self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tall: int, wide: int
+    ) -> None:
+        super().__init__(tiled, head, options, tall, wide)
         self.tall, self.wide = tall, wide
         self.is_batched = not same(math.prod(axis.extent for axis in tiled.batch), 1)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from ...ir.dtypes import BOOL, FLOAT, DType, bool_, converted, float32, uint8
 from ...ir.graph import Node
 from ...ir.primitives import Primitive
 from ...ir.sym import Symbolic, hint
-from ...runtime.triton_toolchain import TritonFunction, without_comments
-from ..target import Scalars
+from ...runtime.triton.toolchain import TritonFunction
+from ...schedule.kernel import Kernel, Write
+from ..arguments import Scalars
 from .helpers import module
 
 _ANY = {
@@ -180,21 +181,47 @@ def reduce(op: Primitive, dtype: DType, x: str, axis: int) -> str:
     return fit(f"{name}({x}, {axis})", dtype)
 
 
-def function(
-    name: str, buffers: dict[Node, str], scalars: Scalars, wide: bool, body: str, **options: int
-) -> TritonFunction:
-    """It is promised what holds in the call being compiled. A launch corrects the promises."""
-    signature = [(n, pointer_type(buffer.dtype)) for buffer, n in buffers.items()]
-    aligned = list(buffers.values())
-    if "(errors, " in without_comments(body):
-        signature.append(("errors", "*i32"))
-    for number, value in enumerate(scalars.values):
-        real = isinstance(hint(value), float)
-        signature.append(
-            (f"n{number}", "fp64" if real else "i64" if wide or not abs(value) < 2**31 else "i32")
+class Head(NamedTuple):
+    """What the alternatives of a kernel share: its name and its arguments."""
+
+    name: str
+    kernel: Kernel
+    buffers: dict[Node, str]
+    scalars: Scalars
+    is_long: bool  # whether offsets need 64 bits
+
+    def signature(self) -> list[tuple[str, str]]:
+        """Once the bodies have been printed, since they add the scalars."""
+        signature = [(name, pointer_type(buffer.dtype)) for buffer, name in self.buffers.items()]
+        if self.kernel.can_fail():
+            signature.append(("errors", "*i32"))
+        for number, value in enumerate(self.scalars.values):
+            if isinstance(hint(value), float):
+                kind = "fp64"
+            else:
+                kind = "i64" if self.is_long or not abs(value) < 2**31 else "i32"
+            signature.append((f"n{number}", kind))
+        return signature
+
+    def definition(self, body: str, *leading: str) -> str:
+        arguments = ", ".join([*leading, *(name for name, _ in self.signature())])
+        legend = "".join(f"    # {name}: {buffer.type}\n" for buffer, name in self.buffers.items())
+        return f"def {self.name}({arguments}):\n{legend}{body}"
+
+    def function(self, body: str, warps: int, stages: int = 1) -> TritonFunction:
+        """It is promised what holds in the call being compiled. A launch corrects the promises."""
+        numbers = [f"n{n}" for n, value in enumerate(self.scalars.values) if is_aligned(value)]
+        stores = self.kernel.stores
+        return TritonFunction(
+            self.name,
+            module(self.definition(body)),
+            tuple(self.signature()),
+            (*self.buffers.values(), *numbers),
+            warps,
+            stages,
+            has_atomics=any(s.write is Write.SCATTER and s.reduction is not None for s in stores),
         )
-        if not real and hint(value) % 16 == 0:
-            aligned.append(f"n{number}")
-    legend = "".join(f"    # {n}: {buffer.type}\n" for buffer, n in buffers.items())
-    source = module(f"def {name}({', '.join(n for n, _ in signature)}):\n{legend}{body}")
-    return TritonFunction(name, source, tuple(signature), tuple(aligned), **options)  # type: ignore[arg-type]
+
+
+def is_aligned(value: Any) -> bool:
+    return not isinstance(hint(value), float) and hint(value) % 16 == 0

@@ -10,11 +10,11 @@ from ...ir import primitives as P
 from ...ir.dtypes import DType
 from ...ir.layout import CPU, Meta
 from ...ir.sym import divide, same
+from ...machine.options import CompileOptions
 from ...runtime.plan import Launch
-from ...runtime.precision import input_precision
-from ..kernel import Store
-from ..target import Scalars, buffer_names
-from ..tiled import Matrix, Tiled
+from ...schedule.kernel import Store
+from ...schedule.tiled import Matrix, Tiled
+from ..arguments import Names, Scalars, buffer_names
 from . import scalar
 from .tiles import needs_wide_offsets, power_of_two
 from .values import Scope, Values
@@ -29,8 +29,8 @@ class Side(NamedTuple):
     mask: str | None
 
 
-def has_tensor_cores(dtype: DType) -> bool:
-    return dtype.is_half or input_precision() != "ieee"
+def has_tensor_cores(dtype: DType, options: CompileOptions) -> bool:
+    return dtype.is_half or options.settings.matmul_tf32
 
 
 def fitted(size: int, most: int) -> int:
@@ -45,16 +45,24 @@ def is_wide(tiled: Tiled) -> bool:
     return needs_wide_offsets([*spans, *numbered, tiled.kernel.row_count])
 
 
+def head_of(tiled: Tiled, names: Names) -> scalar.Head:
+    buffers = buffer_names(tiled, names)
+    return scalar.Head(tiled.name, tiled.kernel, buffers, Scalars(), is_wide(tiled))
+
+
 class TilePrinter:
-    def __init__(self, tiled: Tiled, size: Scalars, long: bool, tall: int, wide: int) -> None:
-        self.tiled, self.kernel, self.size = tiled, tiled.kernel, size
-        self.widen = ".to(tl.int64)" if long else ""
+    def __init__(
+        self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tall: int, wide: int
+    ) -> None:
+        self.tiled, self.kernel, self.size = tiled, tiled.kernel, head.scalars
+        self.precision = "tf32" if options.settings.matmul_tf32 else "ieee"
+        self.widen = ".to(tl.int64)" if head.is_long else ""
         self.in_rows = None if divide(tiled.height, tall) else "in_rows"
         self.in_columns = None if divide(tiled.column.extent, wide) else "in_columns"
         self.row_axes = sum(axis.axes for axis in self.kernel.rows if axis not in tiled.batch)
         masks = {self.in_rows: self.row_axes, self.in_columns: tiled.column.axes}
         used, block_axes = {k: v for k, v in masks.items() if k}, self.row_axes | tiled.column.axes
-        self.values = Values(self.kernel, buffer_names(tiled), size, used, block_axes)
+        self.values = Values(self.kernel, head.buffers, head.scalars, used, block_axes)
         self.in_tile = " & ".join(self.values.masks) or None
         self.out, self.assign = self.values.out, self.values.assign
 
@@ -80,7 +88,7 @@ class TilePrinter:
         return self.assign(name, f"tl.load({pointers}{f', {mask}, other=0' if mask else ''})")
 
     def dot(self, dtype: DType, *operands: str) -> str:
-        precision = "" if dtype.is_half else f', input_precision="{input_precision()}"'
+        precision = "" if dtype.is_half else f', input_precision="{self.precision}"'
         return f"tl.dot({', '.join(operands)}{precision})"
 
     def rounded(self, total: str, dtype: DType) -> str:
@@ -93,13 +101,9 @@ class TilePrinter:
 
 
 def launch(
-    tiled: Tiled, size: Scalars, long: bool, programs: Any, choices: list[tuple[str, int, int]]
+    tiled: Tiled, head: scalar.Head, programs: Any, choices: list[tuple[str, int, int]]
 ) -> Launch:
     """`choices` are bodies, with their warps and stages, that need ever less room."""
-    buffers = buffer_names(tiled)
-    first, *rest = (
-        scalar.function(tiled.name, buffers, size, long, body, warps=warps, stages=stages)
-        for body, warps, stages in dict.fromkeys(choices)
-    )
+    first, *rest = (head.function(*choice) for choice in dict.fromkeys(choices))
     code = replace(first, alternatives=tuple(rest))
-    return tiled.launch("triton", code, (programs, *size.values))
+    return Launch(tiled.name, "triton", code, (programs, *head.scalars.values), tiled.work())

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from ...ir import primitives as P
 from ...ir.layout import CPU, Meta
 from ...ir.sym import hint, same
-from ..index import Index
-from ..kernel import Kernel, Write
+from ...machine.backends import TRAITS
+from ...schedule.index import Index
+from ...schedule.kernel import Kernel, Write
 
 TILE = 1024  # elements: 128-bit accesses for each thread of four warps, even in half precision
 WIDEST_ROW = 8192  # that is held in registers
-WIDEST_MIXED = 4096  # the same, where column reductions are held there too
+WIDEST_MIXED = TRAITS["triton"].widest_mixed  # the same, where column reductions are held too
 MANY_ROWS = 512  # enough programs to fill a GPU
 
 

@@ -8,13 +8,13 @@ from collections import Counter
 from typing import Any
 
 from ...ir import primitives as P
-from ...ir.dtypes import FLOAT, float32, int64
+from ...ir.dtypes import float32, int64
 from ...ir.graph import Node
 from ...ir.sym import same
 from ...runtime.plan import BAD_DIVISOR, BAD_INDEX
-from ..index import Axis, Digit, Index, Lookup, coordinates
-from ..kernel import Expr, Kernel, lookups, reachable
-from ..target import Scalars
+from ...schedule.index import Axis, Digit, Index, Lookup, coordinates
+from ...schedule.kernel import Expr, Kernel, lookups, reachable
+from ..arguments import Scalars
 from ..writer import Writer
 from . import scalar
 
@@ -161,11 +161,8 @@ class Values:
         args = self._operands(expr, scope)
         if expr.op is P.CheckIndex:
             return self._checked(expr, args[0])
-        if expr.op in (P.Quotient, P.Fmod) and expr.dtype.kind != FLOAT:
-            divisor = expr.args[1]
-            known = divisor.op is P.Full and scalar.literal(divisor.params[0], divisor.dtype)
-            if not known or known == "0":
-                self._report(f"{args[1]} == 0", divisor.axes, BAD_DIVISOR)
+        if expr.can_fail():
+            self._report(f"{args[1]} == 0", expr.args[1].axes, BAD_DIVISOR)
         if expr.op is P.Exp and self.quick_exp:
             return scalar.fit(f"tl.exp({args[0]})", expr.dtype)
         exact = expr.op in scalar.EXACT and all(a.dtype is expr.dtype for a in expr.args[-2:])

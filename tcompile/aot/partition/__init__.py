@@ -1,0 +1,1 @@
+"""Decides which of a forward's values are saved for its backward."""

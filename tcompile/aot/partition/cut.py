@@ -1,0 +1,110 @@
+"""Chooses which forward values the backward is given; it computes the others again.
+
+The choice is a minimum cut through the forward's values, weighted by the memory traffic of saving
+each. Computing a value again is free if it fuses into the kernel that wants it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from ...ir import primitives as P
+from ...ir.graph import Node, ancestors, can_fuse, size_hint
+from ...ir.primitives import Kind
+from ...machine.options import CompileOptions
+from ...passes.attention.find import compared_peaks, from_matmuls
+from ...passes.attention.forms import never_stored
+from ...runtime.memo import remembered
+from .joint import Joint
+from .mincut import SINK, SOURCE, UNCUTTABLE, Network
+
+# Tenths of a pass over the value's bytes. The odd tenth prefers what holds no more memory.
+HELD_ANYWAY = 10  # an input or an output: it is only read
+STORED_ANYWAY = 11  # the forward writes it, and would then have freed it
+NOT_STORED = 21  # it would have stayed in registers: a write and a read
+
+
+def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
+    sources, forward, gradients = joint.sources, joint.forward, joint.gradients
+    in_forward = set(forward)
+    backward = [node for node in ancestors(gradients, in_forward) if node not in in_forward]
+    nodes = list(dict.fromkeys([*sources, *forward, *backward]))
+
+    def run() -> list[int]:
+        saved = set(_cut(joint, backward))
+        return [place for place, node in enumerate(nodes) if node in saved]
+
+    groups = sources, joint.overwritten, joint.never_saved, joint.never_repeated
+    roles = [[node for node in nodes if node in group] for group in groups]
+    roles += [list(joint.results), list(forward), list(gradients)]
+    return [nodes[place] for place in remembered("partitions", nodes, roles, run, options)]
+
+
+def peaks_of_repeated_products(computed: Sequence[Node]) -> set[Node]:
+    """What a backward must compute again even if it is at hand, as an output is."""
+    return compared_peaks(computed, from_matmuls(computed, ()))
+
+
+def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
+    sources, overwritten, results = joint.sources, joint.overwritten, joint.results
+    forward, gradients = joint.forward, joint.gradients
+    in_forward = set(forward)
+    wanted = [x for node in backward for x in node.inputs if x in in_forward]
+    wanted += [node for node in gradients if node in in_forward]
+    candidates = ancestors(wanted, sources)
+    stored, held = (
+        _stored_by_forward(forward, sources),
+        {*sources, *results}.difference(overwritten),
+    )
+    # A matmul reads its operands from memory, so computing one again saves no traffic.
+    multiplied = {x.viewed() for node in backward if node.op is P.Matmul for x in node.inputs}
+
+    scores = never_stored(forward, set(results))
+    again = scores | compared_peaks(backward, scores)
+    stored -= again
+
+    entry = {node: 2 + 2 * number for number, node in enumerate(candidates)}  # its exit is next
+    network = Network(2 + 2 * len(candidates))
+    for node, vertex in entry.items():
+        if node in joint.never_saved:
+            for x in set(node.inputs):
+                network.connect(entry[x] + 1, vertex)
+            network.connect(vertex, vertex + 1)
+            continue
+        if node in joint.never_repeated:
+            network.connect(SOURCE, vertex)
+        if (
+            node in sources
+            or not (can_fuse(node) or node.op is P.Cat or node in again)
+            or (node in multiplied and node in stored)
+        ):
+            network.connect(SOURCE, vertex)
+        else:
+            for x in set(node.inputs):
+                network.connect(entry[x] + 1, vertex)
+        weight = HELD_ANYWAY if node in held else STORED_ANYWAY if node in stored else NOT_STORED
+        is_view = node.op.kind is Kind.VIEW and node not in sources
+        network.connect(vertex, vertex + 1, UNCUTTABLE if is_view else weight * size_hint(node) + 1)
+    for node in set(wanted):
+        network.connect(entry[node] + 1, SINK)
+    behind = network.sink_side()
+    return [node for node, vertex in entry.items() if vertex not in behind and vertex + 1 in behind]
+
+
+def _stored_by_forward(forward: Sequence[Node], sources: Collection[Node]) -> set[Node]:
+    """The values that fusion cannot keep out of memory, as a user is beyond some matmul."""
+    stage: dict[Node, int] = {}
+    stored = set()
+    for node in forward:
+        operands = () if node in sources else node.inputs
+        stage[node] = max((stage[x] for x in operands), default=0) + (node.op is P.Matmul)
+        if node not in sources and not can_fuse(node):
+            stored.add(node)
+        for x in operands:
+            base = x.viewed()
+            # What is made from inputs alone, such as a mask, is mostly inlined in each stage.
+            if base not in sources and (
+                node.op is P.Matmul or 0 < stage.get(base, 0) < stage[node]
+            ):
+                stored.add(base)
+    return stored

@@ -1,0 +1,27 @@
+"""A forward and its backward as one graph, which the passes that decide what is saved work on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from ...ir.graph import Node, ancestors
+from ...ir.layout import Shape
+
+
+@dataclass
+class Joint:
+    sources: dict[Node, Shape | None]  # with their strides
+    overwritten: Collection[Node]  # the sources that the forward changes in place
+    results: Sequence[Node]
+    forward: Sequence[Node]  # all that the forward may compute, oldest first
+    gradients: Sequence[Node]
+    tangents: Sequence[Node]
+    since: int  # the age at which the backward begins
+    never_saved: set[Node] = field(default_factory=set)
+    never_repeated: set[Node] = field(default_factory=set)
+
+    def wanted(self) -> list[Node]:
+        """The forward's values that the backward itself reads."""
+        in_forward = set(self.forward)
+        return [node for node in ancestors(self.gradients, in_forward) if node in in_forward]

@@ -1,0 +1,149 @@
+"""Keeps a loss's logits from being saved, so that `passes/losses/chunk.py` can keep them from being whole.
+
+Where the gradients that come from the logits are linear in one number, the loss's own gradient, the
+forward computes them for a gradient of 1, and the backward only scales them. Elsewhere the backward
+computes the logits again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT, float16
+from ...ir.graph import Builder, Node, Note, ancestors
+from ...ir.primitives import Kind
+from ...ir.sym import same
+from ...machine.backends import ChunkSizes
+from ...passes.losses.chunk import REWRITE
+from ...passes.losses.find import Logits, find_losses
+from .joint import Joint
+
+
+def spare_logits(
+    joint: Joint, build: Builder, sizes: ChunkSizes, notes: list[Note]
+) -> dict[Node, Node]:
+    """Changes `joint`. Gives what stands, in any backward, for each gradient that was moved."""
+    products = [node.nbytes for node in joint.forward if node.op is P.Matmul]
+    if all(isinstance(nbytes, int) and nbytes < 2 * sizes.nbytes for nbytes in products):
+        return {}
+    ends, in_forward = [*joint.results, *joint.gradients], set(joint.forward)
+    instead: dict[Node, Node] = {}
+    moved: list[Node] = []
+    for loss in find_losses(ancestors(ends, joint.sources), ends):
+        exits = [node for node in loss.exits if node not in in_forward]
+        if not (exits or loss.obstacle) or loss.seed not in in_forward:
+            continue
+        obstacle = loss.obstacle
+        if obstacle is None:
+            backward = [node for node in ancestors(exits, in_forward) if node not in in_forward]
+            hindrance = _hindrance(backward, exits, joint.tangents)
+            obstacle = loss.too_small(sizes, _repeats(loss, in_forward, hindrance is None))
+            if obstacle and hindrance:
+                obstacle += f" (that is needed since {hindrance})"
+        if obstacle is not None:
+            notes += [Note(REWRITE, obstacle, loss.seed.origin)] * loss.is_worth_a_note()
+        elif hindrance:
+            joint.never_saved.update(node for node in loss.made_from if node in in_forward)
+        else:
+            for node, (unit, scaled) in _for_unit_tangent(build, backward, exits).items():
+                moved.append(unit)
+                if scaled is not node:
+                    instead[node] = scaled
+    if moved:
+        joint.forward = ancestors([*joint.forward, *moved], joint.sources)
+        joint.gradients = substituted(joint.gradients, instead, joint.since)
+    return instead
+
+
+def _repeats(loss: Logits, in_forward: Collection[Node], moves: bool) -> int:
+    if moves:
+        return loss.passes - 1
+    return 1 + max((loss.pass_of[node] for node in loss.exits if node in in_forward), default=0)
+
+
+def _hindrance(
+    backward: Sequence[Node], exits: Collection[Node], tangents: Collection[Node]
+) -> str | None:
+    """Why the forward cannot compute the exits, which come from the nodes of `backward`."""
+    arriving = [node for node in backward if node in tangents]
+    if len(arriving) > 1 or not all(same(tangent.numel, 1) for tangent in arriving):
+        return "the function returns more than one number that comes from them"
+    if any(node.op is P.Matmul and node not in exits for node in backward):
+        return "other layers come after them"
+    scaled = set(arriving)
+    for node in backward:
+        if not scaled.isdisjoint(node.inputs):
+            if node.dtype is float16:
+                return "float16 gradients depend on the scale of the loss"
+            if not _is_linear(node, scaled):
+                return f"the backward's {node.op} is not linear in the gradient"
+            scaled.add(node)
+    return None
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op is P.Full and isinstance(node.params[2], int | float) and node.params[2] == 0
+
+
+def _is_linear(node: Node, scaled: Collection[Node]) -> bool:
+    """Whether scaling those of its operands that are in `scaled` scales the node as much."""
+    marked = [x in scaled for x in node.inputs]
+    follows = [x in scaled or _is_zero(x) for x in node.inputs]
+    if node.dtype.kind != FLOAT:
+        return False
+    if node.op in (P.Mul, P.Matmul):
+        return marked.count(True) == 1
+    if node.op is P.Div:
+        return not marked[1]
+    if node.op is P.Where:
+        return all(follows[1:])
+    if node.op is P.Scatter:
+        return all(follows[:2]) and node.params[1] in (None, P.Sum)
+    if node.op in (P.Add, P.Sub, P.Cat):
+        return all(follows)
+    return node.op.kind is Kind.VIEW or node.op in (P.Neg, P.Cast, P.Sum, P.Gather)
+
+
+def _for_unit_tangent(
+    build: Builder, backward: Sequence[Node], exits: Sequence[Node]
+) -> dict[Node, tuple[Node, Node]]:
+    """For each exit: its value if the tangent is 1, and that times the tangent."""
+    tangent = next((node for node in backward if node.op is P.Input), None)
+    if tangent is None:  # the function itself runs the backward
+        return {node: (node, node) for node in exits}
+    unit = {tangent: build(P.Full, (), tangent.shape, tangent.dtype, 1.0)}
+    for node in backward:
+        if not unit.keys().isdisjoint(node.inputs):
+            unit[node] = build.copy(node, [unit.get(x, x) for x in node.inputs])
+
+    for node in exits:
+        if node in unit and node.op.kind is Kind.VIEW:  # saving a view would save all that it shows
+            unit[node] = build(P.Mul, [unit[node], build.constant(1.0, node.dtype.wide)])
+
+    def scaled(node: Node) -> Node:
+        build.origin, wide = node.origin, node.dtype.wide
+        factors = unit[node], build(P.Reshape, [tangent], ())
+        return build.cast(build(P.Mul, [build.cast(x, wide) for x in factors]), node.dtype)
+
+    return {node: (unit[node], scaled(node)) if node in unit else (node, node) for node in exits}
+
+
+class _Before:
+    def __init__(self, age: int, others: Collection[Node]) -> None:
+        self._age, self._others = age, others
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and (node.age < self._age or node in self._others)
+
+
+def substituted(gradients: Sequence[Node], instead: Mapping[Node, Node], since: int) -> list[Node]:
+    """All of the backward is made anew, so that its nodes keep their order, which is their age."""
+    if not instead:
+        return list(gradients)
+    stop, new = _Before(since, instead), dict(instead)
+    for node in ancestors(gradients, stop):
+        if node not in stop and node.op is not P.Input:
+            operands = tuple(new.get(x, x) for x in node.inputs)
+            new[node] = Node(node.op, operands, node.params, node.origin)
+    return [new.get(node, node) for node in gradients]

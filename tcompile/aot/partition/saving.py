@@ -1,0 +1,157 @@
+"""Decides what a call saves: the partitioner's cut, within its checkpoints, losses and budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from ...codegen.planner import plan_kernels
+from ...core.tracing import TracingContext
+from ...ir import primitives as P
+from ...ir.graph import Graph, Node, Note, ancestors, extract, size_hint
+from ...ir.layout import Shape
+from ...machine.options import CompileOptions
+from ...runtime.memo import remembered
+from ...runtime.plan import Plan
+from .budget import Choice, Saved, fit_budget
+from .checkpoints import honour_checkpoints, spans
+from .cut import choose_saved
+from .joint import Joint
+from .losses import spare_logits
+
+
+class Saving:
+    """For one region. For a backward, as in a higher derivative, the cut is all there is."""
+
+    def __init__(self, context: TracingContext, options: CompileOptions, is_forward: bool) -> None:
+        self._context, self._options, self._is_forward = context, options, is_forward
+        self.instead: dict[Node, Node] = {}  # see `losses.py`
+        self.rebuilt: Saved = []  # see `budget.py`
+        self.notes: list[Note] = []
+        self._budget = options.memory_budget if is_forward else None
+
+    def _plan(self, graph: Graph) -> Plan:
+        return plan_kernels(graph, self._options)
+
+    def _cut(self, joint: Joint) -> Saved:
+        if self._is_forward:
+            if any(node.op is P.Matmul for node in joint.forward):
+                build, sizes = self._context.build, self._options.traits.logits
+                self.instead |= spare_logits(joint, build, sizes, self.notes)
+            honour_checkpoints(joint, self._context.marks)
+        return choose_saved(joint, self._options)
+
+    def _fitted(
+        self,
+        joint: Joint,
+        default: Saved,
+        free: Collection[Node],
+        completed: Callable[[Saved], Saved],
+        peak: Callable[[Choice], int],
+    ) -> Choice:
+        """The values in `free` are at hand, and do not count."""
+        budget = self._budget
+        if budget is None:
+            return Choice(default, [])
+        nodes = ancestors([*joint.results, *joint.gradients, *joint.forward, *joint.sources])
+        roles = joint.results, joint.gradients, [x for x in nodes if x in free]
+
+        def nbytes(saved: Saved) -> Any:
+            return sum(x.nbytes for x in saved if x not in free)
+
+        def known_peak(choice: Choice) -> int:
+            """Every budget goes through the same choices."""
+            options = "peak", self._options
+            return remembered("partitions", nodes, [*roles, *choice], lambda: peak(choice), options)
+
+        return fit_budget(budget, default, {*joint.sources, *free}, completed, nbytes, known_peak)
+
+    def between_calls(
+        self,
+        joint: Joint,
+        outputs: Sequence[Node],
+        writes: dict[int, Node],
+        eager: Sequence[Node],
+        watched: Sequence[Node],
+    ) -> Saved:
+        """For a backward that runs later. `eager` are the values that eager saves, and `watched`
+        those that are saved whatever they cost."""
+        cut, sources = self._cut(joint), joint.sources
+        # All that eager saves must stay within reach, for higher derivatives.
+        needs = eager if self._budget is None else [*eager, *joint.wanted()]
+        free = {x for x in sources if x not in joint.overwritten}
+
+        def completed(saved: Saved) -> Saved:
+            reached = ancestors(needs, {*saved, *sources})
+            return list(dict.fromkeys([*saved, *(x for x in reached if x in sources), *watched]))
+
+        def peak(choice: Choice) -> int:
+            saved, symbols = choice.saved, self._context.sizes.values
+            private = {n: x for n, x in enumerate(saved) if x not in free and x not in outputs}
+            forward = self._plan(extract(sources, [*outputs, *private.values()], writes))
+            given = {x: sources[x] if x in free else None for x in saved}
+            given |= {tangent: tangent.strides for tangent in joint.tangents}
+            gradients = list(dict.fromkeys(joint.gradients))
+            graph = backward_graph(given, gradients, choice.rebuilt, joint.since)
+            graph.spare = [graph.inputs[slot] for slot in private]
+            sizes = {slot: size_hint(x) for slot, x in private.items()}
+            backward = self._plan(graph).peak_bytes(symbols, sizes)
+            return max(forward.peak_bytes(symbols), sum(map(size_hint, outputs)) + backward)
+
+        saved, self.rebuilt = self._fitted(joint, completed(cut), free, completed, peak)
+        return saved
+
+    def forward_graph(
+        self, sources: dict[Node, Shape | None], outputs: list[Node], writes: dict[int, Node]
+    ) -> Graph:
+        """Where the function runs its own backward, with a checkpoint or a budget, the graph is in
+        stages, so that the backward is given only what was saved."""
+        marks, budget = self._context.marks, self._budget
+        backwards = spans(marks, "backward") if self._is_forward else []
+        if not backwards or (budget is None and not spans(marks, "checkpoint")):
+            return extract(sources, outputs, writes)
+        ends, at_hand = [*outputs, *writes.values()], dict(sources)
+        stages: list[Saved] = []
+        # A stage also ends with each backward but the last, so that none of it is ever repeated.
+        for number, age in enumerate([age for span in backwards for age in span][:-1]):
+            results = [x for x in dict.fromkeys(ends) if x.age < age and x not in at_hand]
+            forward = [x for x in ancestors(ends, at_hand) if x.age < age or x in at_hand]
+            later = [x for x in ends if x.age >= age]
+            joint = Joint(at_hand, (), results, forward, later, (), int(age))
+            saved = choose_saved(joint, self._options) if number % 2 else self._cut(joint)
+            saved = [x for x in saved if x not in at_hand and x not in results]
+            if not number % 2:
+
+                def peak(choice: Choice, results: Saved = results) -> int:
+                    stage = results + choice.saved + choice.rebuilt
+                    graph = _in_stages(sources, outputs, writes, [*stages, stage])
+                    return self._plan(graph).peak_bytes(self._context.sizes.values)
+
+                # Nothing runs between the two halves, so what would be rebuilt may as well stay.
+                choice = self._fitted(joint, saved, {*at_hand, *results}, list, peak)
+                saved = choice.saved + choice.rebuilt
+            stages.append(results + saved)
+            at_hand = at_hand | dict.fromkeys(stages[-1])
+        return _in_stages(sources, outputs, writes, stages)
+
+
+def backward_graph(
+    sources: dict[Node, Shape | None], gradients: list[Node], rebuilt: Sequence[Node], since: int
+) -> Graph:
+    needed = set(ancestors(gradients, {*sources, *rebuilt})) if rebuilt else ()
+    first = [x for x in rebuilt if x in needed and x not in sources]
+    return _in_stages(sources, gradients, {}, [first] if first else [], since)
+
+
+def _in_stages(
+    sources: dict[Node, Shape | None],
+    outputs: list[Node],
+    writes: dict[int, Node],
+    stages: list[Saved],
+    since: int = 0,
+) -> Graph:
+    graph = extract(sources, [*outputs, *(x for stage in stages for x in stage)], writes, since)
+    rest = iter(graph.outputs[len(outputs) :])
+    graph.stages = [[next(rest) for _ in stage] for stage in stages]
+    del graph.outputs[len(outputs) :]
+    return graph

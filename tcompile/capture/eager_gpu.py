@@ -1,0 +1,253 @@
+"""Eager operators on a GPU. An operator's primitives are gathered, and run as one small graph.
+
+Autograd records each primitive as it does on the CPU. Only the values wait, until the operator
+ends; then those that something still refers to are computed. Sizes are the kernels' arguments.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..aot.recording import Given, Structure, decode, encode, fake_inputs
+from ..aot.region import LOCK
+from ..aot.symbols import Row, Symbols
+from ..codegen.backends import plan_for_gpu, resolved
+from ..core.dispatch import Outcome, apply
+from ..core.state import changed_modes, state
+from ..core.storage import Promise, Storage
+from ..core.tensor import Tensor, make_tensor
+from ..core.tracing import TracingContext
+from ..core.transfer import moved
+from ..ir import primitives as P
+from ..ir.graph import extract
+from ..ir.layout import CPU, Device, Meta, Shape, memory_order
+from ..ir.primitives import Kind, Primitive
+from ..ir.sym import hint
+from ..machine.options import CompileOptions
+from ..runtime.devices import gpu_of
+
+MOST_STEPS = 96  # an operator that loops is cut into pieces, which mostly repeat
+REMEMBERED = 20_000
+PIECE, FEW_ROWS = 4096, 128
+# The parameters that are sizes or values. The others, such as dimensions, shape the graph.
+_NUMBERS = {
+    P.Full: (0, 2),
+    P.Iota: (0,),
+    P.Reshape: (0,),
+    P.Expand: (0,),
+    P.Slice: (1, 2),
+    P.CheckIndex: (0,),
+    P.Gather: (1,),
+}
+
+
+class _Number(NamedTuple):
+    template: Any
+
+
+class Batch:
+    """Slot ~i is input i, and slot i is the result of step i."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.has_run = device, False
+        self.inputs: dict[tuple[Storage, Meta, int], int] = {}
+        self.steps: list[tuple[Any, ...]] = []
+        self.numbers: list[Any] = []
+        self.made: list[tuple[weakref.ref[Storage], int]] = []
+        self.written: tuple[int, int] | None = None  # the destination's slot and the source's
+
+    def slot(self, x: Tensor) -> int:
+        owner = x._storage.owner
+        if type(owner) is Promise:
+            return owner.slots[x._meta, x._offset]
+        return self.inputs.setdefault((x._storage, x._meta, x._offset), ~len(self.inputs))
+
+    def add(self, primitive: Primitive, operands: Sequence[Any], params: Any, order: Any) -> int:
+        numbers = self.numbers
+        slots = [
+            self.slot(x) if isinstance(x, Tensor) else _Number(encode(x, [], numbers))
+            for x in operands
+        ]
+        if primitive in _NUMBERS:
+            params = list(params)
+            for place in _NUMBERS[primitive]:
+                params[place] = _Number(encode(params[place], [], numbers))
+        self.steps.append((primitive, tuple(slots), tuple(params), order))
+        return len(self.steps) - 1
+
+    def note_view(self, primitive: Primitive, x: Tensor, params: Any, view: Tensor) -> None:
+        slots = x._storage.owner.slots
+        if (x._meta, x._offset) in slots and (view._meta, view._offset) not in slots:
+            slots[view._meta, view._offset] = self.add(primitive, (x,), params, None)
+
+    def run(self) -> None:
+        state.batch = None if state.batch is self else state.batch
+        if self.has_run:
+            return
+        self.has_run = True
+        alive = [(storage, slot) for ref, slot in self.made if (storage := ref()) is not None]
+        for storage, _ in alive:
+            storage.owner = None
+        if not (alive or self.written or any(step[0] is P.CheckIndex for step in self.steps)):
+            return
+        metas = tuple([meta for _, meta, _ in self.inputs])
+        work = (
+            tuple(self.steps),
+            tuple([slot for _, slot in alive]),
+            self.written,
+            state.shared.settings,
+        )
+        plans, key = gpu_of(self.device).plans, (work, metas, *self.numbers)
+        bound = plans.get(key)
+        if bound is None:
+            if len(plans) > REMEMBERED:
+                plans.clear()
+            bound = plans[key] = self._bind(plans, work)
+        pointers = [x.address() + at * meta.dtype.itemsize for x, meta, at in self.inputs]
+        try:
+            blocks = bound.run(pointers, [x.owner for x, _, _ in self.inputs])
+        except (IndexError, RuntimeError) as error:
+            raise self._detailed(error) from None
+        for (storage, _), block in zip(alive, blocks):
+            storage.owner, storage._address = block, block.address
+
+    def _tensors(self) -> list[Tensor]:
+        return [make_tensor(meta, storage, offset) for storage, meta, offset in self.inputs]
+
+    def _bind(self, plans: dict[Any, Any], work: tuple[Any, ...]) -> Any:
+        numbers: list[Any] = []
+        inputs = self._tensors()
+        givens = tuple([Given.describe(x, numbers) for x in inputs])
+        row = (*numbers, *self.numbers)
+        # Tiles are chosen for the sizes at hand, so a graph serves only sizes that are alike.
+        scales = tuple([(abs(n) >> 7).bit_length() // 2 for n in row if type(n) is int])
+        orders = tuple([memory_order(x._meta.shape, [x._meta]) for x in inputs])
+        with LOCK:
+            graphs = plans.setdefault((work, givens, orders, scales), [])
+            for graph in reversed(graphs):
+                if (bound := graph.bind(row)) is not None:
+                    return bound
+            rows = [*(graph.row for graph in graphs), row]
+            graphs.append(_Graph(self.device, givens, rows, work))
+            return graphs[-1].bind(row)
+
+    def _detailed(self, error: Exception) -> Exception:
+        """A kernel knows only that it failed. The CPU, on copies, can say for which value."""
+        if hasattr(error, "code"):  # the driver's
+            return error
+        try:
+            with changed_modes(grad_enabled=False, tape=None), suppress(MemoryError):
+                _replay(self.steps, [moved(x, CPU) for x in self._tensors()], self.numbers, CPU)
+        except type(error) as found:
+            return found
+        return error
+
+
+def _replay(steps: Any, inputs: list[Tensor], numbers: Any, device: Device) -> list[Tensor]:
+    """A list that slots index."""
+    made: list[Any] = [None] * len(steps) + inputs[::-1]
+    numbers = iter(numbers)
+
+    def filled(value: Any) -> Any:
+        return decode(value.template, iter(()), numbers) if type(value) is _Number else value
+
+    for place, (primitive, slots, params, _) in enumerate(steps):
+        operands = [made[slot] if type(slot) is int else filled(slot) for slot in slots]
+        if primitive.kind is Kind.REDUCE:
+            made[place] = _reduce(primitive, *operands, *params)
+        else:
+            made[place] = apply(primitive, operands, *map(filled, params), device=device)
+    return made
+
+
+def _reduce(primitive: Primitive, x: Tensor, dims: Shape) -> Tensor:
+    """A few long rows are shared out in pieces. For a symbolic length, no later pass does that."""
+    shape = x._meta.shape
+    dim = max(dims, key=lambda d: hint(shape[d]), default=None)
+    if dim is None or not hint(shape[dim]) >= max(4 * PIECE, hint(x._meta.numel) / FEW_ROWS):
+        return apply(primitive, (x,), dims)
+    count = shape[dim] // PIECE
+    whole = apply(P.Slice, (x,), dim, 0, count * PIECE, 1)
+    pieces = apply(P.Reshape, (whole,), (*shape[:dim], count, PIECE, *shape[dim + 1 :]))
+    partial = apply(primitive, (pieces,), (dim + 1,))
+    partial = apply(P.Reshape, (partial,), (*shape[:dim], count, *shape[dim + 1 :]))
+    result = apply(primitive, (partial,), dims)
+    if count * PIECE == shape[dim]:
+        return result
+    rest = apply(P.Slice, (x,), dim, count * PIECE, shape[dim] - count * PIECE, 1)
+    both = apply(P.COMBINE[primitive], (result, apply(primitive, (rest,), dims)))
+    return apply(P.Copy, (both,), tuple(range(len(shape))))
+
+
+class _Graph:
+    def __init__(self, device: Device, givens: Any, rows: list[Row], work: Any) -> None:
+        (steps, outputs, written, settings), self.row = work, rows[-1]
+        context, structure = TracingContext(), Structure(givens, (), (), ())
+        self._symbols = Symbols(context.sizes, structure, rows, True)
+        numbers = iter(self._symbols.numbers)
+        with context.active():
+            state.grad_enabled = False
+            inputs = fake_inputs(context, structure, numbers)
+            sources: Any = {x._storage.owner: x._meta.strides for x in inputs}
+            made, writes = _replay(steps, inputs, numbers, device), {}
+            storages = [made[slot]._storage for slot in outputs]
+            values = [storage.owner for storage in storages]
+            if not (values or written):  # only its checks are wanted
+                values = [x._storage.owner for x, s in zip(made, steps) if s[0] is P.CheckIndex]
+            if written:
+                context.write(made[written[0]], made[written[1]])
+                writes[~written[0]] = made[written[0]]._storage.owner
+        graph = context.placed(extract(sources, values, writes), storages)
+        self._plan = plan_for_gpu(graph, resolved(CompileOptions("triton"), device, settings))
+        self._holds = context.sizes.checker()
+
+    def bind(self, row: Row) -> Any:
+        symbols = self._symbols.bind(row)
+        return self._plan.bind(symbols) if symbols is not None and self._holds(**symbols) else None
+
+
+def _batch_for(device: Device, operands: Sequence[Any]) -> Batch:
+    batch = state.batch
+    if batch is not None and not batch.has_run:
+        fits = batch.device is device and batch.written is None and len(batch.steps) < MOST_STEPS
+        for x in operands:
+            if isinstance(x, Tensor) and type(owner := x._storage.owner) is Promise:
+                fits = fits and (x._meta, x._offset) in owner.slots
+        if fits:
+            return batch
+        batch.run()
+    state.batch = Batch(device)
+    return state.batch
+
+
+def compute(primitive: Primitive, operands: Sequence[Any], params: Any, outcome: Outcome) -> Tensor:
+    meta = outcome.meta
+    batch = _batch_for(meta.device, operands)
+    slot = batch.add(primitive, operands, params, outcome.order)
+    storage = Storage(Promise(batch, {(meta, 0): slot}))
+    batch.made.append((weakref.ref(storage), slot))
+    if state.operator is None:
+        batch.run()
+    return make_tensor(meta, storage)
+
+
+def write(destination: Tensor, source: Tensor) -> None:
+    """It is the batch's last step. A graph takes its inputs to be separate memory."""
+    key = storage, _, _ = destination._storage, destination._meta, destination._offset
+
+    def clashes(other: tuple[Storage, Meta, int]) -> bool:
+        is_lent = storage.is_shared and other[0].is_shared
+        return other != key and (is_lent or other[0].allocation() == storage.allocation())
+
+    batch = state.batch
+    if batch is not None and (type(storage.owner) is Promise or any(map(clashes, batch.inputs))):
+        batch.run()
+    if clashes((source._storage, source._meta, source._offset)):
+        source = moved(source, source.device)
+    batch = _batch_for(destination.device, (source,))
+    batch.written = batch.slot(destination), batch.slot(source)
+    if state.operator is None:
+        batch.run()

@@ -1,0 +1,172 @@
+"""A guarded entry: it checks the snapshot, runs one program, and rebuilds the call's result."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ...core.tensor import Tensor
+from ..capture import Capture, Segment
+from ..errors import Doubtful, Unguardable
+from ..tape import allocation, overlap
+from . import allowlist
+from .snapshot import Snapshot
+from .source import ABSENT, slots_of
+
+MISS = object()
+Found = tuple[Any, ...]  # the objects that the guard came across and the entry needs
+Builder = Callable[[Found, list[Tensor]], Any]
+_MUTABLE = (
+    collections.OrderedDict,
+    collections.defaultdict,
+    dict,
+    list,
+    set,
+    types.SimpleNamespace,
+)
+MAX_NESTING = 100
+
+
+class GuardedEntry:
+    def __init__(self, snapshot: Snapshot, capture: Capture, segment: Segment, result: Any) -> None:
+        """Raises `Unguardable` if the call's inputs or result cannot be accounted for."""
+        if capture.reads_grads:
+            snapshot.mention("grad")
+        if any(vars(tensor) for tensor in segment.outputs):
+            raise Unguardable("it sets an attribute of a tensor")
+        self.was_used = False
+        self._snapshot: Any = snapshot
+        self._conditions = capture.conditions
+        self._built: set[int] = set()
+        self._outputs = {id(tensor): number for number, tensor in enumerate(segment.outputs)}
+        self._program, self._bound, self._general = segment[:3]
+        self._blanks = segment.blanks
+        made = {id(tensor): make for tensor, make in capture.sources.values()}
+        # The guard gives the inputs first, and in order.
+        self._count = len(segment.inputs)
+        self._wanted = ["None" if id(x) in made else self._input(x) for x in segment.inputs]
+        self._made_inputs = [
+            (n, made[id(x)]) for n, x in enumerate(segment.inputs) if id(x) in made
+        ]
+        self._grads = [
+            (self._builder(x), self._builder(x._grad)) for x, _ in capture.old_grads.values()
+        ]
+        self._result = self._builder(result)
+        on_ctx = [x for function in segment.functions for x in function.values.values()]
+        if not all(map(allowlist.is_plain, on_ctx)):
+            snapshot.pin(False, "a Function's ctx holds an object")
+        self.guard, self.descriptions = snapshot.guard(self._wanted), snapshot.descriptions
+        del self._snapshot, self._outputs, self._built
+
+    def _input(self, tensor: Tensor) -> str:
+        variable = self._snapshot.variable(tensor)
+        if variable is None:
+            raise Unguardable("it uses a tensor that cannot be found again from its arguments")
+        return variable
+
+    def _builder(self, value: Any, depth: int = 0) -> Builder:
+        """What gives a later call its own of this value, which lies inside `depth` others."""
+        kind, variable = type(value), self._snapshot.variable(value)
+        if id(value) in self._outputs:
+            number = self._outputs[id(value)]
+            return lambda found, outputs: outputs[number]
+        if variable is not None:
+            place = len(self._wanted)
+            self._wanted.append(variable)
+            return lambda found, outputs: found[place]
+        if allowlist.is_plain(value) or (allowlist.is_pure(value) and not allowlist.held_by(value)):
+            return lambda found, outputs: value
+        if depth >= MAX_NESTING:
+            raise Unguardable(f"its result is nested more than {MAX_NESTING} deep")
+        is_tuple = isinstance(value, tuple) and not getattr(value, "__dict__", None)
+        builder = (self._tuple_builder if is_tuple else self._object_builder)(value, depth + 1)
+        is_ours = kind.__module__.partition(".")[0] == "tcompile"
+        if not (is_ours or allowlist.is_pure(kind) or self._snapshot.has_reached(kind)):
+            # A class that the call has defined may hold that call's tensors.
+            raise Doubtful(f"it returns a {kind.__name__}, whose class the call defines")
+        return builder
+
+    def _tuple_builder(self, value: tuple[Any, ...], depth: int) -> Builder:
+        kind = type(value)
+        if kind is tuple and len(value) > 1 and all(id(x) in self._outputs for x in value):
+            pick = operator.itemgetter(*[self._outputs[id(x)] for x in value])
+            return lambda found, outputs: pick(outputs)
+        parts = [self._builder(item, depth) for item in value]
+        return lambda found, outputs: tuple.__new__(kind, [part(found, outputs) for part in parts])
+
+    def _object_builder(self, value: Any, depth: int) -> Builder:
+        kind = type(value)
+        base: Any = next((b for b in _MUTABLE if isinstance(value, b)), object)
+        if (
+            id(value) in self._built
+            or isinstance(value, (Tensor, tuple, frozenset, collections.deque, functools.partial))
+            or allowlist.is_trusted_class(kind)
+            or not allowlist.is_transparent(kind)
+        ):
+            raise Unguardable(f"it returns a {kind.__name__} that cannot be made again")
+        self._built.add(id(value))
+        if issubclass(base, dict):
+            items, add = tuple(base.items(value)), base.__setitem__
+        else:
+            items = tuple(zip(base.__iter__(value))) if base in (list, set) else ()
+            add = set.add if base is set else list.append
+        contents = [[self._builder(part, depth) for part in item] for item in items]
+        own = vars(value) if kind.__dictoffset__ else {}
+        attributes = [(name, self._builder(item, depth)) for name, item in own.items()]
+        slots = [(slot, self._builder(x, depth)) for slot, x in slots_of(value) if x is not ABSENT]
+
+        def build(found: Found, outputs: list[Tensor]) -> Any:
+            made = base.__new__(kind)
+            for item in contents:
+                add(made, *[part(found, outputs) for part in item])
+            for name, part in attributes:
+                vars(made)[name] = part(found, outputs)
+            for slot, part in slots:
+                slot.__set__(made, part(found, outputs))
+            return made
+
+        return build
+
+    def run(self, found: Found) -> Any:
+        """The call's result, or MISS."""
+        program = self._program
+        tensors = list(found[: self._count])
+        if self._general is not None and self._general.is_needed():
+            return MISS
+        if program is not None and program.written and _overlap(tensors, program.written):
+            return MISS
+        for condition in self._conditions:
+            if condition.obstacle(tensors):
+                return MISS
+        self.was_used = True
+        for number, make in self._made_inputs:
+            tensors[number] = make()
+        count = self._count
+        for blank in self._blanks:
+            tensors.append(blank.make(tensors))
+        outputs = tensors[count:]
+        if program is not None and self._bound is not None:
+            program.run(self._bound, tensors[:count], outputs, self._general)
+        for tensor, grad in self._grads:
+            tensor(found, outputs)._grad = grad(found, outputs)
+        return self._result(found, outputs)
+
+
+def _overlap(inputs: list[Any], written: list[int]) -> bool:
+    """Whether an input that is written to shares memory with another."""
+    storages = [x._storage for x in inputs if x is not None]
+    if len(set(storages)) == len(storages) and not any([s.is_shared for s in storages]):
+        return False
+    sharing = collections.defaultdict(list)
+    for x in inputs:
+        if x is not None:
+            sharing[allocation(x)].append(x)
+    return any(
+        other is not x and overlap(x, other)
+        for x in map(inputs.__getitem__, written)
+        for other in sharing[allocation(x)]
+    )

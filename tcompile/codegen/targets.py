@@ -1,0 +1,74 @@
+"""The code generators. Each prints a step as a launch, and has an executor for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..ir import primitives as P
+from ..ir.graph import Node
+from ..machine.options import CompileOptions
+from ..runtime.cpu.executor import CExecutor
+from ..runtime.plan import Executor, Launch
+from ..schedule.kernel import Kernel
+from ..schedule.step import Bundle, Step
+from ..schedule.tiled import Tiled
+from .arguments import Names
+from .c import attention as c_attention
+from .c import epilogue as c_epilogue
+from .c import kernel as c_kernel
+from .c import matmul as c_matmul
+from .c import rows as c_rows
+from .triton import attention as triton_attention
+from .triton import bundle as triton_bundle
+from .triton import kernel as triton_kernel
+from .triton import matmul as triton_matmul
+from .triton import rows as triton_rows
+
+
+@dataclass(frozen=True)
+class Target:
+    print: Callable[[Step, CompileOptions, Names], Launch]
+    executor: Callable[[list[Launch], int], Executor]  # is given the number of slots too
+    # If it can bundle small kernels: see `schedule/bundle.py`.
+    arguments_of: Callable[[Kernel], int | None] | None = None
+
+
+def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
+    job = step.job
+    if isinstance(job, Kernel):
+        return c_kernel.generate(job)
+    if isinstance(job, Tiled):
+        return c_epilogue.generate(job) if job.part is None else c_attention.generate(job)
+    assert isinstance(job, Node)
+    templates = {P.Matmul: c_matmul.generate, P.Scan: c_rows.scan, P.Argsort: c_rows.argsort}
+    return templates[job.op](job)
+
+
+def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
+    job = step.job
+    if isinstance(job, Kernel):
+        return triton_kernel.generate(job, options, names)
+    if isinstance(job, Tiled):
+        printer = triton_matmul if job.part is None else triton_attention
+        return printer.generate(job, options, names)
+    if isinstance(job, Bundle):
+        return triton_bundle.generate(step)
+    return {P.Scan: triton_rows.scan, P.Argsort: triton_rows.argsort}[job.op](job)
+
+
+def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
+    from ..runtime.triton.interpreter import TritonInterpreter  # its imports are slow
+
+    return TritonInterpreter(launches, slots)
+
+
+TARGETS = {
+    "c": Target(_print_c, CExecutor),
+    "triton": Target(_print_triton, _triton_interpreter, triton_bundle.arguments_of),
+}
+
+
+def target_of(options: CompileOptions) -> Target:
+    """The NumPy back end saves what C would, so the partitioner asks for C's plans."""
+    return TARGETS["c" if options.backend == "numpy" else options.backend]

@@ -1,0 +1,71 @@
+"""The back ends' names, and what the passes that they share must know of each."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+
+from ..ir.dtypes import DType, bfloat16, float16, float32, float64
+from ..ir.layout import CPU, Device
+
+
+@dataclass(frozen=True)
+class ChunkSizes:
+    """The least that a chunk of a loss's logits should have. Each chunk reads the weight again."""
+
+    nbytes: int = 8 << 20
+    rows: int = 96
+    rows_per_depth: float = 0.5  # times the matmul's inner size
+
+
+@dataclass(frozen=True)
+class Traits:
+    matmul_dtypes: tuple[DType, ...]
+    parallel_rows: int  # a long reduction with fewer rows than this is done in two steps
+    chunks: int  # how many chunks of rows a column reduction aims for
+    widest_mixed: float = math.inf  # the most columns at which row and column reductions fuse
+    logits: ChunkSizes = ChunkSizes()
+    has_plain_matmul: bool = False  # a routine of its own, for a matmul without an epilogue
+    # A matmul takes an epilogue only within these sizes. With few rows or columns C's plain kernel
+    # is quicker, and a deep product dwarfs its epilogue.
+    smallest_with_epilogue: tuple[int, int] = (0, 0)
+    deepest_with_epilogue: float = math.inf
+    # Whether attention has whole rows of scores at hand, and shares them out among threads.
+    holds_rows: bool = False
+
+
+TRAITS = {
+    "c": Traits(
+        matmul_dtypes=(float32, float64),
+        parallel_rows=16,
+        chunks=32,
+        has_plain_matmul=True,
+        smallest_with_epilogue=(64, 32),
+        deepest_with_epilogue=768,
+        holds_rows=True,
+    ),
+    "triton": Traits(
+        matmul_dtypes=(float16, bfloat16, float32),
+        parallel_rows=128,
+        chunks=512,
+        widest_mixed=4096,  # what a program can hold in registers
+        logits=ChunkSizes(32 << 20, 1024, 3),
+    ),
+}
+_ALIASES = {"inductor": "auto", "eager": "numpy", "aot_eager": "numpy"}
+
+
+def check_backend(name: object, what: str = "backend") -> str:
+    """The back end's own name."""
+    names = ["auto", *TRAITS, "numpy", *_ALIASES]
+    if not isinstance(name, str) or name not in names:
+        raise ValueError(f"{what} is {name!r}; expected one of {', '.join(names)}")
+    return _ALIASES.get(name, name)
+
+
+def resolve_backend(name: str, device: Device = CPU) -> str:
+    """What a checked name means now."""
+    if name == "auto":
+        name = check_backend(os.environ.get("TCOMPILE_BACKEND") or "auto", "TCOMPILE_BACKEND")
+    return name if name != "auto" else "c" if device is CPU else "triton"

@@ -1,0 +1,42 @@
+"""The chips that code is compiled for. `python -m benchmarks.calibrate` refits their figures."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .costs import Costs
+
+DATA = Path(__file__).with_name("chips.json")
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    vendor: str  # "cpu", or as Triton says: "cuda" or "hip"
+    architecture: int | str
+    warp_size: int
+    shared_bytes: int  # the most that one program may ask for
+    units: int  # multiprocessors, or cores
+    source: str  # where its costs come from
+    costs: Costs
+
+
+CHIPS = {
+    target: Chip(**entry | {"costs": Costs(**entry["costs"])})
+    for target, entry in json.loads(DATA.read_text()).items()
+}
+
+
+def nearest_target(capability: int) -> str:
+    """The listed chip whose costs stand in for an NVIDIA GPU's.
+
+    Only ratios of costs decide anything, and those of consumer cards are nearest to the A100's.
+    """
+    return {9: "sm_90", 10: "sm_100"}.get(capability // 10, "sm_80")
+
+
+def nvidia_chip(capability: int, shared_bytes: int, units: int) -> Chip:
+    known = CHIPS[nearest_target(capability)]
+    return replace(known, architecture=capability, shared_bytes=shared_bytes, units=units)

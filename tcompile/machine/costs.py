@@ -1,0 +1,101 @@
+"""The cost model: how many seconds a piece of work should take on one chip.
+
+Inlining, the choice between a library and a fused kernel, the partitioner, the memory budget and
+the reports all ask here. The figures are in `chips.json`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ir import primitives as P
+from ..ir.dtypes import DType, float64
+from ..ir.graph import Node
+from ..ir.primitives import Kind
+from ..ir.sym import hint
+
+ELEMENT_BYTES = 4  # choices for one element are made as for a float32
+
+
+class Work(NamedTuple):
+    """What one launch has to do."""
+
+    bytes_read: int = 0
+    bytes_written: int = 0
+    flops: int = 0
+    multiplies: DType | None = None  # the type of its matmuls' operands, if it has matmuls
+
+    @property
+    def nbytes(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+
+@dataclass(frozen=True)
+class Costs:
+    bytes_per_second: float  # to and from main memory
+    cached_bytes_per_second: float  # for a small value that a kernel reads over and over
+    instructions_per_second: float  # each on one element, as `Primitive.cost` counts them
+    flops_per_second: float  # float32, without tensor cores
+    half_matmul_flops_per_second: float
+    double_matmul_flops_per_second: float
+    # The shares of those rates that a large matmul reaches.
+    library_efficiency: float
+    generated_efficiency: float
+    launch_seconds: float
+
+    def traffic(self, nbytes: float) -> float:
+        return nbytes / self.bytes_per_second
+
+    def instructions(self, count: float) -> float:
+        return count / self.instructions_per_second
+
+    def is_cheaper_to_repeat(self, instructions: int, *, stays_cached: bool) -> bool:
+        """Whether computing an element again beats storing it and loading it."""
+        rate = self.cached_bytes_per_second if stays_cached else self.bytes_per_second
+        return instructions * rate <= 2 * ELEMENT_BYTES * self.instructions_per_second
+
+    def is_launch_bound(self, nbytes: int) -> bool:
+        """Whether starting a kernel takes longer than its traffic."""
+        return self.traffic(nbytes) <= self.launch_seconds
+
+    def matmul_rate(self, dtype: DType, *, tf32: bool, in_library: bool) -> float:
+        """FLOPs a second."""
+        if dtype.is_half:
+            peak = self.half_matmul_flops_per_second
+        elif dtype is float64:
+            peak = self.double_matmul_flops_per_second
+        else:
+            peak = self.half_matmul_flops_per_second / 2 if tf32 else self.flops_per_second
+        return peak * (self.library_efficiency if in_library else self.generated_efficiency)
+
+    def launch(self, work: Work, *, tf32: bool, in_library: bool) -> tuple[float, str]:
+        """Its seconds, and which of "memory" and "compute" sets them."""
+        rate = self.flops_per_second
+        if work.multiplies is not None:
+            rate = self.matmul_rate(work.multiplies, tf32=tf32, in_library=in_library)
+        seconds, bound = max((self.traffic(work.nbytes), "memory"), (work.flops / rate, "compute"))
+        return self.launch_seconds + seconds, bound
+
+    def node(self, node: Node) -> float:
+        """To compute a value from its operands. Only what cannot fuse pays for its traffic."""
+        if node.op.kind in (Kind.VIEW, Kind.SOURCE) or node.op is P.Result:
+            return 0.0
+        if node.op is P.Extern:
+            routine, results = node.params
+            return self.launch(routine.work(node.inputs, results), tf32=False, in_library=True)[0]
+        if node.op is P.Matmul:
+            flops = 2 * hint(node.numel * node.inputs[0].shape[-1])
+            rate = self.matmul_rate(node.dtype, tf32=False, in_library=True)
+            return flops / rate + self.store_and_load(node)
+        elements = (node.inputs[0] if node.op.kind is Kind.REDUCE else node).numel
+        return self.instructions(hint(elements) * node.op.cost)
+
+    def store_and_load(self, node: Node) -> float:
+        return self.traffic(2 * hint(node.nbytes))
+
+
+def idle_factor(programs: int, units: int) -> float:
+    """How much longer equal programs take because the last wave of them leaves units idle."""
+    return math.ceil(programs / units) * units / programs if programs else 1.0

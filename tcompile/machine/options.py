@@ -1,0 +1,79 @@
+"""All that a compilation depends on beside its graph. One frozen value goes from `compile` to the
+printers, and its `repr` is in the key of whatever is cached."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from .backends import TRAITS, Traits, check_backend
+from .chips import CHIPS, Chip
+from .costs import Costs
+from .settings import Settings
+
+MODES = (None, "default", "reduce-overhead", "max-autotune")
+
+
+class Libraries(NamedTuple):
+    """Which of NVIDIA's libraries can be called."""
+
+    cublas: bool = False
+    cudnn: bool = False
+    sliding_windows: bool = False  # PyTorch's operators reach cuDNN's attention, but not with these
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    # What the user asked for.
+    backend: str = "auto"
+    mode: str | None = None
+    # Bytes or a fraction. It only chooses among graphs, so nothing cached depends on it.
+    memory_budget: int | float | None = field(default=None, repr=False)
+    target: str | None = None  # for a report: the chip to plan for. Then nothing is built.
+    under_pytorch: bool = False  # whether library steps can call PyTorch's operators
+
+    # What `codegen.backends.resolved` fills in, once the graph's device is known.
+    settings: Settings = field(default_factory=Settings)
+    chip: Chip = CHIPS["cpu"]
+    traits: Traits = TRAITS["c"]
+    libraries: Libraries = field(default_factory=Libraries)
+
+    @property
+    def costs(self) -> Costs:
+        return self.chip.costs
+
+    @property
+    def attention_threads(self) -> int:
+        """How many threads attention must find work for. A GPU's grid sees to that itself."""
+        return self.chip.units if self.traits.holds_rows else 1
+
+    def with_matmul_tf32(self, allowed: bool) -> CompileOptions:
+        precision = "high" if allowed else "highest"
+        return replace(self, settings=self.settings._replace(matmul_precision=precision))
+
+
+def checked_options(backend: Any, mode: Any, memory_budget: Any) -> CompileOptions:
+    """From the arguments of `compile`."""
+    if mode not in MODES:
+        raise ValueError(f"mode is {mode!r}; expected one of {', '.join(map(repr, MODES))}")
+    budget = _checked_budget(memory_budget)
+    return CompileOptions(check_backend(backend), mode, budget)
+
+
+def _checked_budget(budget: Any) -> int | float | None:
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        raise TypeError(
+            f"memory_budget must be bytes (an int) or a fraction (a float), not {budget!r}"
+        )
+    if isinstance(budget, numbers.Integral):
+        if budget < 0:
+            raise ValueError(f"memory_budget must not be negative, and is {budget}")
+        return int(budget)
+    if not 0 <= float(budget) <= 1:
+        raise ValueError(
+            f"a float memory_budget is a fraction from 0 to 1, not {budget}; give bytes as an int"
+        )
+    return float(budget)

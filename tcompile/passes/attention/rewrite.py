@@ -1,0 +1,385 @@
+"""Replaces each attention in a graph by launches that never store its scores.
+
+What an attention's sinks can compute side by side is one launch. A sink that waits for another, as
+a backward in the same graph waits for its forward, is at a later stage, and computes scores again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...ir import primitives as P
+from ...ir.dtypes import DType
+from ...ir.graph import Builder, Graph, Node, Note, ancestors
+from ...ir.primitives import Kind
+from ...ir.sym import ceil_div, hint, same
+from ...machine.options import CompileOptions
+from ..primitives import addressable
+from . import axes
+from .axes import Dim, Layout, Obstacle
+from .body import Output, launch_of
+from .find import Scores, Sink, find_attention, interrupted, keeps_elements
+from .forms import restated
+from .skip import live_columns
+
+Stage = tuple[Scores, int]
+
+
+def fuse_attention(graph: Graph, options: CompileOptions) -> Graph:
+    graph = restated(graph)
+    notes, logits = list(graph.notes), graph.logits
+    nodes = graph.nodes()
+    found, missed = find_attention(nodes, set(graph.results()), logits)
+    told = {note.origin for note in missed} | {scores.exp.origin for scores in found}
+    notes += missed + [note for note in interrupted(nodes, logits) if note.origin not in told]
+    while found:
+        rewrite = _Rewrite(graph, nodes, found, options)
+        try:
+            graph = rewrite.run()
+            break
+        except Obstacle as obstacle:
+            found.remove(rewrite.current)
+            notes.append(Note("attention", str(obstacle), rewrite.current.exp.origin))
+    notes += [Note("attention", None, scores.exp.origin) for scores in found]
+    return replace(graph, notes=notes)
+
+
+class _Rewrite:
+    def __init__(
+        self, graph: Graph, nodes: list[Node], found: list[Scores], options: CompileOptions
+    ) -> None:
+        self.graph, self.nodes, self.options, self.current = graph, nodes, options, found[0]
+        self.build = Builder()
+        self.new = {node: node for node in graph.inputs}
+        self.owner = {node: scores for scores in found for node in scores.layouts}
+        self.within = dict(self.owner)  # and the values of rows, which come from reductions
+        self.stage: dict[Node, Stage] = {}
+        self.exports: dict[Stage, list[Node]] = defaultdict(list)
+        self._assign_stages({node: scores for scores in found for node in scores.sinks})
+
+    def _assign_stages(self, sinks: dict[Node, Scores]) -> None:
+        """Stages count in twos, which leaves room for a launch that goes down the columns."""
+        ready: dict[Node, int] = defaultdict(int)
+        escaping = {node.viewed() for node in self.graph.results()}
+        for node in self.nodes:
+            scores = self.within.get(node) or sinks.get(node)
+            if scores is None and (keeps_elements(node) or node.op is P.Expand):
+                of_rows = (self.within.get(x) for x in node.inputs if x not in self.owner)
+                scores = next(filter(None, of_rows), None)
+                if scores is not None:
+                    self.within[node] = scores
+            for x in node.inputs:
+                is_operand = node.op is P.Matmul and (node not in sinks or x not in self.owner)
+                leaves = x in self.within and (self.within[x] is not scores or is_operand)
+                ready[node] = max(ready[node], ready[x] + 2 * leaves)
+                if x in self.owner and (leaves or (node not in self.owner and node not in sinks)):
+                    escaping.add(x.viewed())
+            if node in sinks:
+                scores = sinks[node]
+                later = scores.sinks[node] is Sink.DOWN and not self.options.traits.holds_rows
+                self.stage[node] = scores, ready[node] + later
+                if scores.summed(node) == (scores.column,) and node.op is not P.Matmul:
+                    self.within[node] = scores
+                else:
+                    ready[node] += 2
+        self.stage |= {x: (self.owner[x], ready[x]) for x in self.owner if x in escaping}
+        for node in sorted(self.stage, key=lambda node: node.age):
+            self.exports[self.stage[node]].append(node)
+
+    def run(self) -> Graph:
+        for node in self.nodes:
+            if node in self.stage or node not in self.within:
+                self.outside(node)
+        return self.graph.rebuilt(self.outside)
+
+    def __contains__(self, node: object) -> bool:
+        return node in self.new or node in self.stage
+
+    def outside(self, wanted: Node) -> Node:
+        """The node in the new graph."""
+        for node in () if wanted in self.new else ancestors([wanted], self):
+            if node in self.new:
+                continue
+            if node in self.stage:
+                self.new |= _Launch(self, self.stage[node]).results()
+            else:
+                self.new[node] = self.build.copy(node, [self.new[x] for x in node.inputs])
+        return self.new[wanted]
+
+
+class _Launch:
+    def __init__(self, rewrite: _Rewrite, stage: Stage) -> None:
+        self.rewrite, self.stage, self.scores = rewrite, stage, stage[0]
+        self.build, self.options = rewrite.build, rewrite.options
+        self.matmul_dtypes = rewrite.options.traits.matmul_dtypes
+
+    def results(self) -> dict[Node, Node]:
+        exports, build = self.rewrite.exports[self.stage], self.build
+        self.order: tuple[Dim, ...] = ()
+        while self.order != self.scores.order:  # until no operand splits the batch further
+            self.order = self.scores.order
+            self.shape = tuple(dim.size for dim in self.order)
+            self.parts = self._parts(exports)
+            self.own: set[Node] = set()
+            self._inside: dict[tuple[Node, Layout], Node] = {}
+            self._divisors: dict[Node, Node] = {}
+            try:
+                outputs = [self._output(node) for node in exports]
+            except _Split:
+                continue
+        build.origin = self.scores.exp.origin
+        exp = self._inside.get((self.scores.exp, self.scores.layout(self.scores.exp)))
+        live = [] if exp is None else live_columns(build, exp, outputs, self.own, self.shape)
+        launch = launch_of(
+            build,
+            self.own.__contains__,
+            self.shape,
+            self.parts,
+            self.scores.are_compared,
+            outputs,
+            live,
+        )
+        made = []
+        for number, (node, output) in enumerate(zip(exports, outputs)):
+            build.origin = node.origin
+            made.append(build(P.Result, [launch], output.shape, output.dtype, number))
+        self._stored = {o.term: x for o, x in zip(outputs, made) if o.sink is Sink.ROWS}
+        return {each[0]: self._finished(*each) for each in zip(exports, outputs, made)}
+
+    def _parts(self, exports: list[Node]) -> int:
+        """How many threads must share each matrix's rows."""
+        kinds = [self.scores.sinks.get(node) for node in exports]
+        tiles = [node for node, kind in zip(exports, kinds) if kind is Sink.TILES]
+        summed = {dim for node in tiles for dim in self.scores.summed(node)}
+        tasks = math.prod(hint(dim.size) for dim in self.order[:-2] if dim not in summed)
+        wanted = self.options.attention_threads * (1 if Sink.DOWN in kinds else 2)
+        return max(min(ceil_div(wanted, tasks), hint(self.scores.row.size) // 96), 1)
+
+    # Into the launch
+
+    def _make(self, op: P.Primitive, inputs: Sequence[Node], *params: object) -> Node:
+        node = self.build(op, inputs, *params)
+        self.own.add(node)
+        return node
+
+    def _cast(self, node: Node, dtype: DType) -> Node:
+        return node if node.dtype is dtype else self._make(P.Cast, [node], dtype)
+
+    def _multiplied_as(self, dtype: DType) -> DType:
+        if dtype not in self.matmul_dtypes and dtype.wide not in self.matmul_dtypes:
+            raise self._obstacle(f"this target has no matmul for {dtype}")
+        return dtype if dtype in self.matmul_dtypes else dtype.wide
+
+    def _obstacle(self, reason: str) -> Obstacle:
+        self.rewrite.current = self.scores
+        return Obstacle(reason)
+
+    def _is_inside(self, node: Node) -> bool:
+        rewrite = self.rewrite
+        earlier = node.op.kind is Kind.REDUCE and rewrite.stage.get(node) != self.stage
+        return rewrite.within.get(node) is self.scores and not earlier
+
+    def _value(self, node: Node, layout: Layout) -> Node:
+        key = node, axes.refined(layout)
+        if key not in self._inside:
+            inside = self._is_inside(node)
+            self._inside[key] = self._compute(*key) if inside else self._leaf(*key, self.order)
+        return self._inside[key]
+
+    def _compute(self, node: Node, layout: Layout) -> Node:
+        if node.op is P.Matmul:
+            return self._product(node, layout)
+        if node.op.kind is Kind.REDUCE:
+            if layout != self._reduced_layout(node):
+                raise self._obstacle("a row's total is used in another row")
+            return self._reduction(node)
+        try:
+            layouts = [axes.of_operand(node, layout, x) for x in node.inputs]
+        except Obstacle as obstacle:
+            raise self._obstacle(str(obstacle)) from None
+        inputs = [self._value(*pair) for pair in zip(node.inputs, layouts)]
+        if node.op.kind is Kind.VIEW:
+            return inputs[0]
+        self.build.origin = node.origin
+        inside = not self.own.isdisjoint(inputs)
+        return (self._make if inside else self.build)(node.op, inputs, *node.params)
+
+    def _scores(self, node: Node) -> Node:
+        return self._value(node, self.scores.layout(node))
+
+    def _reduction(self, node: Node) -> Node:
+        term = self._scores(node.inputs[0])
+        if node.dtype.is_half and self.scores.summed(node) != (self.scores.column,):
+            term = self._cast(term, node.dtype.wide)
+        self.build.origin = node.origin
+        return self._make(node.op, [term], (len(self.order) - 1,))
+
+    def _reduced_layout(self, node: Node) -> Layout:
+        return axes.broadcast(self.scores.layout(node.inputs[0]), node)
+
+    def _leaf(self, node: Node, layout: Layout, order: Sequence[Dim]) -> Node:
+        """Looking through views finds what only broadcasts, such as heads that share their keys."""
+        while node.op in (P.Reshape, P.Permute, P.Expand) and node not in self.rewrite.within:
+            try:
+                node, layout = node.inputs[0], axes.of_operand(node, layout, node.inputs[0])
+            except Obstacle:
+                break
+        if self.order != self.scores.order:
+            raise _Split
+        if node.op is P.Full:
+            return self.build.constant(node.params[2], node.dtype)
+        return axes.arranged(self.build, self.rewrite.outside(node), layout, order)
+
+    def _matrix(self, node: Node, layout: Layout, sides: tuple[Dim, Dim]) -> Node:
+        """An operand of a matmul, with the whole batch before its two `sides`."""
+        order, dtype = (*self.order[:-2], *sides), self._multiplied_as(node.dtype)
+        matrix = self._leaf(node, layout, order)
+        if dtype is not node.dtype:
+            matrix = self._widened(matrix, dtype)
+        shape = tuple(dim.size for dim in order)
+        whole = self.build(P.Expand, [matrix], shape)
+        return (
+            whole
+            if whole.op is P.Full
+            else self.build(P.Expand, [addressable(self.build, matrix)], shape)
+        )
+
+    def _widened(self, node: Node, dtype: DType) -> Node:
+        if node.op not in (P.Reshape, P.Permute):
+            return self.build(P.Cast, [node], dtype)
+        return self.build(node.op, [self._widened(node.inputs[0], dtype)], *node.params)
+
+    def _features(self, size: int) -> tuple[Dim, tuple[Dim, ...]]:
+        """The dimension of a head's features, and its entry in a layout."""
+        dim = Dim(size)
+        dim.may_split = False
+        return dim, () if same(size, 1) else (dim,)
+
+    def _before_widening(self, node: Node) -> Node:
+        if node.op.kind is Kind.VIEW:
+            inner = self._before_widening(node.inputs[0])
+            return (
+                node
+                if inner is node.inputs[0]
+                else Node(node.op, (inner,), node.params, node.origin)
+            )
+        is_exact = node.op is P.Cast and node.inputs[0].dtype.wide is node.dtype
+        return node.inputs[0] if is_exact else node
+
+    def _product(self, node: Node, layout: Layout) -> Node:
+        (a, b), (*batch, left, right) = node.inputs, layout
+        narrow = [self._before_widening(x) for x in (a, b)]
+        if narrow[0].dtype is narrow[1].dtype and narrow[0].dtype in self.matmul_dtypes:
+            a, b = narrow  # a launch does not round its products
+        depth, entry = self._features(a.shape[-1])
+        pairs = [(a, (*batch, left, entry)), (b, (*batch, entry, right))]
+        queries, keys = pairs if right == (self.scores.column,) else pairs[::-1]
+        operands = [
+            self._matrix(*queries, (self.scores.row, depth)),
+            self._matrix(*keys, (depth, self.scores.column)),
+        ]
+        self.build.origin = node.origin
+        return self._cast(self._make(P.Matmul, operands), node.dtype)
+
+    def _output(self, node: Node) -> Output:
+        scores, sink = self.scores, self.scores.sinks.get(node)
+        if sink is None:
+            return Output(Sink.TILES, self._scores(node), None, self.shape, node.dtype)
+        if sink is Sink.ROWS:
+            total = self._reduction(node)
+            return Output(sink, total, None, (*self.shape[:-1], 1), total.dtype)
+        source = next(x for x in node.inputs if x in scores.layouts)
+        term, summed = self._scores(source), scores.summed(node)
+        if sink is Sink.TILES:
+            shape = tuple(1 if dim in summed else dim.size for dim in self.order)
+            return Output(sink, self._cast(term, node.dtype.wide), None, shape, node.dtype.wide)
+        along, other = self.order[:-3:-1] if sink is Sink.ACROSS else self.order[-2:]
+        dtype = self._multiplied_as(node.dtype)
+        if node.op is P.Matmul:
+            operand = self._other_operand(node, source, along)
+        else:
+            operand = self.build(P.Full, (), (*self.shape[:-1], 1), dtype, 1)
+        if sink is Sink.ACROSS and (split := self._without_divisor(term)):
+            term, self._divisors[node] = split
+        shape = (*self.shape[:-2], other.size, operand.shape[-1])
+        if sink is Sink.DOWN:
+            shape = (self.parts, *shape)
+        is_final = node not in self._divisors and len(summed) == 1
+        is_final &= sink is Sink.ACROSS or self.parts == 1
+        return Output(
+            sink, self._cast(term, dtype), operand, shape, dtype if is_final else dtype.wide
+        )
+
+    def _other_operand(self, matmul: Node, source: Node, along: Dim) -> Node:
+        (a, b), (*batch, left, right) = matmul.inputs, self.scores.layout(source)
+        width, entry = self._features(matmul.shape[-1 if source is a else -2])
+        operand = (b, (*batch, right, entry)) if source is a else (a, (*batch, entry, left))
+        return self._matrix(*operand, (along, width))
+
+    def _without_divisor(self, term: Node) -> tuple[Node, Node] | None:
+        """Dividing by a row's total can wait until after the matmul, which saves a pass."""
+        if term not in self.own:
+            return None
+        weights, total = _quotient(term) or (term, None)
+        if weights.op is P.Exp and total is not None and total in self.own:
+            is_bounded = weights.inputs[0].op is P.Sub and weights.inputs[0].inputs[1] in self.own
+            of_rows = same(total.shape[-1], 1) and not term.dtype.is_half
+            return (weights, total) if is_bounded and of_rows else None
+        for place in {P.Mul: (0, 1), P.Div: (0,), P.Cast: (0,)}.get(term.op, ()):
+            if term.dtype.kind == term.inputs[place].dtype.kind and (
+                split := self._without_divisor(term.inputs[place])
+            ):
+                inputs = [split[0] if n == place else x for n, x in enumerate(term.inputs)]
+                return self._make(term.op, inputs, *term.params), split[1]
+        return None
+
+    # Out of it
+
+    def _from_stored(self, node: Node) -> Node:
+        """A value of each row, computed from the reductions that the launch stored."""
+        if node in self._stored or node not in self.own:
+            return self._stored.get(node, node)
+        return self.build(node.op, [self._from_stored(x) for x in node.inputs], *node.params)
+
+    def _finished(self, node: Node, output: Output, result: Node) -> Node:
+        build, scores, order = self.build, self.scores, self.order
+        build.origin = node.origin
+        if node not in scores.sinks:
+            return axes.restored(build, result, order, scores.layout(node), node.shape)
+        if output.operand is not None:
+            width, entry = self._features(output.shape[-1])
+            across = output.sink is Sink.ACROSS
+            order = (
+                (*order[:-1], width) if across else (Dim(self.parts), *order[:-2], order[-1], width)
+            )
+        if node.op is P.Matmul:
+            is_left = node.inputs[0] in scores.layouts
+            *batch, left, right = scores.layout(node.inputs[not is_left])
+            layout = (*batch, left, entry) if is_left else (*batch, entry, right)
+        else:
+            layout = self._reduced_layout(node)
+        kept = {dim for dims in layout for dim in dims}
+        rest = tuple(
+            n for n, d in enumerate(order) if d not in kept and not same(result.shape[n], 1)
+        )
+        if rest:
+            result = build(node.op if node.op.kind is Kind.REDUCE else P.Sum, [result], rest)
+        if node in self._divisors:
+            total = self._from_stored(self._divisors[node])
+            result = build(P.Div, [result, build.cast(total, result.dtype)])
+        return axes.restored(build, build.cast(result, node.dtype), order, layout, node.shape)
+
+
+def _quotient(node: Node) -> tuple[Node, ...] | None:
+    """`a` and `b`, for `a / b` or `a * (1 / b)`."""
+    for a, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
+        if factor.op is P.Div and (one := factor.inputs[0]).op is P.Full and same(one.params[2], 1):
+            return a, factor.inputs[1]
+    return node.inputs if node.op is P.Div else None
+
+
+class _Split(Exception):
+    """A dimension of the batch has become two."""

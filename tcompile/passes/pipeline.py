@@ -1,0 +1,25 @@
+"""The passes, in the order in which they run on each graph that is planned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..ir.graph import Graph
+from ..machine.options import CompileOptions
+from .attention.rewrite import fuse_attention
+from .losses.chunk import chunk_losses
+from .prologue import fuse_prologues
+from .simplify import simplify
+
+PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
+    chunk_losses,
+    fuse_attention,
+    fuse_prologues,
+    simplify.apply,  # last: the scheduler takes only the forms that it leaves
+]
+
+
+def run_passes(graph: Graph, options: CompileOptions) -> Graph:
+    for each in PASSES:
+        graph = each(graph, options)
+    return graph

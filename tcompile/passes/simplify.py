@@ -1,0 +1,359 @@
+"""Rewrites that bring a graph into the form that fuses best, and that the targets can print."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+
+from ..ir import primitives as P
+from ..ir.dtypes import BOOL, FLOAT, float32, int32, uint8
+from ..ir.graph import Builder, Node, strided
+from ..ir.layout import is_contiguous
+from ..ir.primitives import Kind
+from ..ir.rewrite import Rewriter, Rules
+from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
+from .primitives import Attention, Partial, Realize, addressable
+
+MAX_PIECES = 16  # beyond this, a cat stays where it is
+MAX_RESHAPES = 6
+LONG_ROW = 1 << 14
+SHORT_COLUMN = 32
+OFTEN = 256  # uses of each element
+
+simplify = Rules()
+
+
+@simplify.rule(P.Scatter, P.Cat, P.Matmul, *P.COMBINE)
+def drop_empty_operands(build: Rewriter, node: Node) -> Node | None:
+    """No kernel should have to read a tensor without elements."""
+    filled = [x for x in node.inputs if not same(x.numel, 0)]
+    if len(filled) == len(node.inputs) or same(node.numel, 0):
+        return None
+    if node.op is P.Cat:
+        return build(P.Cat, filled, *node.params)
+    if node.op is P.Scatter:
+        return node.inputs[0]
+    value = 0 if node.op is P.Matmul else P.identity(node.op, node.dtype)
+    return build(P.Full, (), node.shape, node.dtype, value)
+
+
+@simplify.rule(Kind.POINTWISE, Kind.VIEW, Kind.REDUCE, Kind.OTHER, P.Iota)
+def drop_empty_results(build: Rewriter, node: Node) -> Node | None:
+    empty = same(node.numel, 0) and node.op is not Realize
+    return build(P.Full, (), node.shape, node.dtype, 0) if empty else None
+
+
+# Cats move outward, until their pieces are stored straight into place and no kernel has a branch.
+
+
+def _starts(cat: Node) -> list[int]:
+    return [0, *itertools.accumulate(x.shape[cat.params[0]] for x in cat.inputs)]
+
+
+def _movable(build: Rewriter, node: Node) -> bool:
+    return node.op is P.Cat and build.uses[node] <= 1
+
+
+@simplify.rule(P.Cat)
+def flatten_cats(build: Rewriter, node: Node) -> Node | None:
+    """Also through slices, or writing a tensor part by part would copy it whole each time."""
+    pieces = [piece for x in node.inputs for piece in _pieces_of(build, x, node.params[0])]
+    return None if tuple(pieces) == node.inputs else build(P.Cat, pieces, *node.params)
+
+
+def _pieces_of(build: Rewriter, x: Node, dim: int) -> Sequence[Node]:
+    if _movable(build, x) and x.params[0] == dim:
+        return x.inputs
+    cat = x.inputs[0] if x.op is P.Slice and x.params[0] == dim and same(x.params[3], 1) else None
+    if cat is None or cat.op is not P.Cat or cat.params[0] != dim:
+        return [x]
+    starts, begin, end = _starts(cat), x.params[1], x.params[1] + x.params[2]
+    if not all(isinstance(bound, int) for bound in (*starts, begin, end)):
+        return [x]
+    first, last = bisect.bisect_right(starts, begin) - 1, bisect.bisect_left(starts, end) - 1
+    pieces = list(cat.inputs[first : last + 1])
+    pieces[-1] = build.narrow(pieces[-1], dim, 0, end - starts[last])
+    pieces[0] = build.narrow(
+        pieces[0], dim, begin - starts[first], pieces[0].shape[dim] - begin + starts[first]
+    )
+    return pieces
+
+
+@simplify.rule(P.Slice)
+def slice_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """A slice within one piece is a slice of that piece."""
+    (cat,), (dim, start, length, step) = node.inputs, node.params
+    if cat.op is not P.Cat or cat.params[0] != dim:
+        return None
+    for piece, begin in zip(cat.inputs, _starts(cat)):
+        if at_most(begin, start) and at_most(
+            start + (length - 1) * step + 1, begin + piece.shape[dim]
+        ):
+            return build(P.Slice, [piece], dim, start - begin, length, step)
+    return None
+
+
+@simplify.rule(P.Permute)
+def permute_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """Only where the last dimension stays last: the pieces' stores would become transposes."""
+    (cat,), (order,) = node.inputs, node.params
+    if not _movable(build, cat) or order[-1] != len(order) - 1:
+        return None
+    return build(
+        P.Cat, [build(P.Permute, [x], order) for x in cat.inputs], order.index(cat.params[0])
+    )
+
+
+@simplify.rule(Kind.POINTWISE)
+def pointwise_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """An op on a cat is the cat of that op on the pieces."""
+    cats = [x for x in node.inputs if _movable(build, x) and same_shape(x.shape, node.shape)]
+    if not cats or node.op is Realize:
+        return None
+    dim = cats[0].params[0]
+    starts = {hint(s): s for cat in cats if cat.params[0] == dim for s in _starts(cat)}
+    ranges = list(itertools.pairwise(starts[key] for key in sorted(starts)))
+    if len(ranges) > MAX_PIECES or not all(at_most(a + 1, b) for a, b in ranges):
+        return None
+    if not same(ranges[0][0], 0) or not same(ranges[-1][1], node.shape[dim]):
+        return None
+
+    def part(x: Node, begin: int, end: int) -> Node:
+        own = dim - len(node.shape) + len(x.shape)
+        return x if own < 0 or same(x.shape[own], 1) else build.narrow(x, own, begin, end - begin)
+
+    pieces = [build(node.op, [part(x, *r) for x in node.inputs], *node.params) for r in ranges]
+    return build(P.Cat, pieces, dim)
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op is P.Full and repr(node.params[2]) in ("0", "0.0")
+
+
+@simplify.rule(P.Add)
+def add_zero_once(build: Rewriter, node: Node) -> Node | None:
+    """Adding zero changes only -0.0, so a second time changes nothing. Padded gradients do it."""
+    for x, other in (node.inputs, node.inputs[::-1]):
+        settled = _is_zero(x) or (x.op is P.Add and any(map(_is_zero, x.inputs)))
+        if (
+            settled
+            and _is_zero(other)
+            and same_shape(x.shape, node.shape)
+            and x.dtype is node.dtype
+        ):
+            return x
+    return None
+
+
+@simplify.rule(Kind.VIEW, Kind.POINTWISE, P.Gather)
+def cut_chains_of_reshapes(build: Rewriter, node: Node) -> Node | None:
+    """Each reshape of a view may use the index so far twice, so a long chain goes through memory."""
+    depth = 0 if node.op is Realize else max(build.depths[x] for x in node.inputs)
+    if node.op is P.Reshape and node.inputs[0].op.kind is Kind.VIEW:
+        depth += not same_shape(*[_wide_sizes(x) for x in (node, node.inputs[0])])
+    build.depths[node] = depth
+    return build(Realize, [node]) if depth > MAX_RESHAPES else None
+
+
+def _wide_sizes(node: Node) -> tuple[int, ...]:
+    return tuple([size for size in node.shape if not same(size, 1)])
+
+
+# Reductions
+
+
+def reduced_dims(node: Node) -> tuple[list[int], list[int]]:
+    """The operand's kept and reduced dimensions, without those of size 1."""
+    wide = [dim for dim, size in enumerate(node.inputs[0].shape) if not same(size, 1)]
+    return [d for d in wide if d not in node.params[0]], [d for d in wide if d in node.params[0]]
+
+
+@simplify.rule(Kind.REDUCE)
+def reduce_nothing(build: Rewriter, node: Node) -> Node | None:
+    return None if reduced_dims(node)[1] else node.inputs[0]
+
+
+@simplify.rule(P.Sum)
+def sum_of_scatter(build: Rewriter, node: Node) -> Node | None:
+    """Values that were added to zeros along a dimension have the same sum along it."""
+    (x,), casts = node.inputs, list[Node]()
+    while x.op is P.Cast and x.dtype.kind == x.inputs[0].dtype.kind == FLOAT:
+        x, casts = x.inputs[0], [x, *casts]
+    scatter = build.replaced.get(x, x)
+    if (
+        scatter.op is not P.Scatter
+        or scatter.params[1] is not P.Sum
+        or not _is_zero(scatter.inputs[0])
+    ):
+        return None
+    values, axes = scatter.inputs[1], scatter.params[0]
+    aligned = all(
+        axis == dim or (axis is None and dim in node.params[0]) for dim, axis in enumerate(axes)
+    )
+    if not aligned or len(values.shape) != len(axes):
+        return None
+    if casts and not all(same(values.shape[dim], 1) for dim in node.params[0]):
+        return None  # values that meet are rounded together
+    for cast in casts:
+        values = build(P.Cast, [values], cast.dtype)
+    return build(P.Sum, [values], *node.params)
+
+
+@simplify.rule(Kind.REDUCE)
+def reduce_of_cat(build: Rewriter, node: Node) -> Node | None:
+    """Across the pieces, each is reduced in the kernel that computes it."""
+    (cat,) = node.inputs
+    if cat.op is not P.Cat or cat.params[0] in node.params[0] or len(cat.inputs) > MAX_PIECES:
+        return None
+    return build(P.Cat, [build(node.op, [x], *node.params) for x in cat.inputs], *cat.params)
+
+
+@simplify.rule(Kind.REDUCE)
+def reduce_columns_in_chunks(build: Rewriter, node: Node) -> Node | None:
+    """Chunks of rows run in parallel, in the order of memory, and beside the work on each row."""
+    (x,), (kept, reduced) = node.inputs, reduced_dims(node)
+    if not kept or reduced[-1] > kept[0]:
+        return None
+    rows = hint(math.prod(x.shape[: kept[0]]))
+    if x.op is Partial and rows <= 1024:
+        return None
+    if rows <= SHORT_COLUMN and hint(x.numel) > LONG_ROW:  # better shared out by columns
+        return None
+    per_chunk = min(max(ceil_div(rows, build.options.traits.chunks), SHORT_COLUMN), 128)
+    per_chunk = 1 << (per_chunk.bit_length() - 1)  # so that a matmul's tile has whole chunks
+    partial = build(Partial, [x], node.op, kept[0], per_chunk)
+    return build(P.Reshape, [build(node.op, [partial], (0,))], node.shape)
+
+
+@simplify.rule(Kind.REDUCE)
+def split_long_rows(build: Rewriter, node: Node) -> Node | None:
+    """With too few rows to share out, pieces of each row are reduced first."""
+    (x,), (_, reduced) = node.inputs, reduced_dims(node)
+    length = hint(x.numel) // hint(node.numel)
+    if hint(node.numel) >= build.options.traits.parallel_rows or length <= LONG_ROW:
+        return None
+    for first in reversed(range(1, len(reduced))):
+        piece = hint(math.prod(x.shape[dim] for dim in reduced[first:]))
+        if piece >= 64:
+            inner = build(node.op, [x], tuple(reduced[first:]))
+            return build(node.op, [inner], tuple(reduced[:first]))
+    dim, size = reduced[0], x.shape[reduced[0]]
+
+    def in_pieces(count: int, piece: int) -> Node:
+        shape = (*x.shape[:dim], count, piece, *x.shape[dim + 1 :])
+        split = build(P.Reshape, [build.narrow(x, dim, 0, count * piece)], shape)
+        inner = build(node.op, [split], tuple(d + 1 for d in reduced))
+        return build(P.Reshape, [build(node.op, [inner], (dim,))], node.shape)
+
+    tried = range(min(size // 2, 4096), 63, -1) if isinstance(size, int) else ()
+    if piece := next((n for n in tried if size % n == 0), 0):
+        return in_pieces(size // piece, piece)
+    count = 4 * build.options.traits.parallel_rows
+    if length <= 4 * LONG_ROW or hint(size) < count + SMALLEST:  # a rest costs two more launches
+        return None
+    piece = (size - SMALLEST) // count  # a shorter rest would need a graph of its own
+    rest = build.narrow(x, dim, count * piece, size - count * piece)
+    return build(
+        P.COMBINE[node.op], [in_pieces(count, piece), build(node.op, [rest], *node.params)]
+    )
+
+
+# Scatter, and the templates
+
+
+@simplify.rule(P.Gather, P.Scatter)
+def tabulate_indices(build: Rewriter, node: Node) -> Node | None:
+    """Indices that come from floats, as in resampling, are slow to compute for each use."""
+    first = 1 if node.op is P.Gather else 2
+    uses = hint((node if node.op is P.Gather else node.inputs[1]).numel)
+    indices = tuple(
+        build(Realize, [x]) if uses >= OFTEN * hint(x.numel) and _comes_from_floats(x) else x
+        for x in node.inputs[first:]
+    )
+    if indices == node.inputs[first:]:
+        return None
+    return build(node.op, node.inputs[:first] + indices, *node.params)
+
+
+def _comes_from_floats(index: Node, depth: int = 8) -> bool:
+    if index.op is Realize or index.op.kind not in (Kind.POINTWISE, Kind.VIEW) or not depth:
+        return False
+    if index.op is P.Cast and index.inputs[0].dtype.kind == FLOAT:
+        return True
+    return any(_comes_from_floats(x, depth - 1) for x in index.inputs)
+
+
+@simplify.rule(P.Scan, P.Argsort)
+def lower_rows(build: Rewriter, node: Node) -> Node | None:
+    """These templates read contiguous rows of a dtype that C has."""
+    (x,) = node.inputs
+    if same(node.numel, 0):
+        return None
+    if x.dtype.is_half or x.dtype.kind == BOOL:
+        wide = build(P.Cast, [x], float32 if x.dtype.is_half else uint8)
+        result = build(node.op, [wide], *node.params)
+        return result if result.dtype is node.dtype else build(P.Cast, [result], node.dtype)
+    layout = strided(x)
+    if layout is not None and same(layout[1], 0) and is_contiguous(x.shape, layout[0]):
+        return None
+    return build(node.op, [build(Realize, [x])], *node.params)
+
+
+def scatter_one_per_row(build: Builder, node: Node) -> Node | None:
+    """With one index for each row, as in a loss's backward, a scatter is a comparison."""
+    (base, values, *indices), (axes, reduction) = node.inputs, node.params
+    dim = axes.index(None)
+    aligned = tuple(None if d == dim else d for d in range(len(values.shape)))
+    if axes != aligned or not same_shape(
+        values.shape, (*base.shape[:dim], 1, *base.shape[dim + 1 :])
+    ):
+        return None
+    places = build(P.Iota, (), (base.shape[dim], *[1] * (len(axes) - dim - 1)))
+    updated = values if reduction is None else build(P.COMBINE[reduction], [base, values])
+    return build(P.Where, [build(P.Equal, [places, indices[0]]), updated, base])
+
+
+simplify.rule(P.Scatter)(scatter_one_per_row)
+
+
+@simplify.rule(P.Scatter)
+def widen_scatter(build: Rewriter, node: Node) -> Node | None:
+    """Half types are rounded once, as in eager, and GPUs have no atomics on bytes."""
+    if node.params[1] is None or node.dtype.itemsize >= 4:
+        return None
+    wide = [build(P.Cast, [x], float32 if x.dtype.is_half else int32) for x in node.inputs[:2]]
+    return build(P.Cast, [build(P.Scatter, [*wide, *node.inputs[2:]], *node.params)], node.dtype)
+
+
+@simplify.rule(Attention)
+def keep_layouts(build: Rewriter, node: Node) -> Node | None:
+    """Its body was written for its operands' strides, which other rules may have changed."""
+
+    def as_expected(x: Node, expected: Node) -> Node:
+        layout = strided(x)
+        fits = layout is not None and same_shape((*layout[0], layout[1]), (*expected.strides, 0))
+        return x if fits else build(Realize, [x])
+
+    operands = tuple(map(as_expected, node.inputs, node.params[0].graph.inputs))
+    return None if operands == node.inputs else build(Attention, operands, *node.params)
+
+
+@simplify.rule(P.Matmul)
+def lower_matmul(build: Rewriter, node: Node) -> Node | None:
+    """The templates take matrices of some dtypes, with strides. The rest is multiply and sum."""
+    a, b = node.inputs
+    if same(node.numel, 0):
+        return None
+    thin = any(same(size, 1) for size in (*node.shape[-2:], a.shape[-1]))
+    if node.dtype.is_half and (thin or node.dtype not in build.options.traits.matmul_dtypes):
+        wide = build(P.Matmul, [build(P.Cast, [x], float32) for x in (a, b)])
+        return build(P.Cast, [wide], node.dtype)
+    if thin or node.dtype not in build.options.traits.matmul_dtypes:
+        left = build(P.Reshape, [a], (*a.shape, 1))
+        right = build(P.Reshape, [b], (*b.shape[:-2], 1, *b.shape[-2:]))
+        total = build(P.Sum, [build(P.Mul, [left, right])], (len(a.shape) - 1,))
+        return build(P.Reshape, [total], node.shape)
+    operands = tuple(addressable(build, x) for x in (a, b))
+    return None if operands == node.inputs else build(P.Matmul, operands)

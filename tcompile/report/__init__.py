@@ -1,0 +1,1 @@
+"""Internal. `explain`: compiles without running, and describes the result."""

@@ -1,0 +1,192 @@
+"""A compiled graph as plain data: what `to_dict()` and `--json` give. docs/cli.md has the keys."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.graph import can_fuse, size_hint
+from ..ir.primitives import Kind
+from ..machine.chips import CHIPS
+from ..machine.options import CompileOptions
+from ..runtime.plan import Launch, Plan
+from ..runtime.triton import toolchain as triton_toolchain
+from .joint import Joint, Value, place
+from .pointers import named_source, pointer_names
+
+Data = dict[str, Any]
+Tracker = Callable[[list[Any]], Iterable[Any]]  # wraps slow work, to show progress
+FORMAT = 1  # keys may be added; a change of meaning raises this
+
+
+def has_triton() -> bool:
+    found = importlib.util.find_spec("triton")
+    return found is not None and found.origin is not None  # else it is only a folder of that name
+
+
+def heading(function: str, target: str) -> Data:
+    chip = CHIPS[target]
+    return {
+        "format": FORMAT,
+        "function": function,
+        "target": target,
+        "machine": {"name": chip.name, "source": chip.source, **asdict(chip.costs)},
+    }
+
+
+def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
+    """With no `track`, no GPU binary is built, and the figures that come from one are None."""
+    symbols, region = joint.region.context.sizes.values, joint.region
+    launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
+    codes = list(dict.fromkeys(launch.code for launch in launches if launch.kind == "triton"))
+    binaries = {
+        code: triton_toolchain.build(code, CHIPS[target])
+        for code in (track(codes) if track and has_triton() else ())
+    }
+    saved, pointers = _saved(joint), pointer_names(joint)
+    live = {"forward": _live_bytes(joint.forward.plan, symbols, {})}
+    if joint.backward is not None:
+        # Backward holds the forward's results, and lets a saved value go after its last use.
+        results = sum(size_hint(x.node) for x in joint.forward.outputs[: len(region.storages)])
+        private = {value for n, value in enumerate(joint.kept) if region.is_private(n)}
+        given = {n: size_hint(x.node) for n, x in enumerate(joint.backward.inputs) if x in private}
+        live["backward"] = [results + n for n in _live_bytes(joint.backward.plan, symbols, given)]
+    data: Data = {
+        "saved_bytes": sum(entry["bytes"] for entry in saved if not entry["is_input"]),
+        "peak_bytes": max((n for half in live.values() for n in half), default=0),
+        "symbols": dict(symbols),
+        "forward": [],
+        "backward": [],
+        "saved": saved,
+        "recomputed": _recomputed(joint),
+        "rewrites": [],
+        "nodes": _nodes(joint),
+    }
+    sources: dict[Any, str] = {}
+    for name, half in joint.halves.items():
+        for number, (launch, values) in enumerate(zip(half.plan.launches, half.computed)):
+            binary = binaries.get(launch.code) if launch.kind == "triton" else None
+            kernel = {"id": f"{name[0]}{number}", **_kernel(launch, binary, values, joint.options)}
+            if launch.kind == "triton":
+                if launch.code not in sources:
+                    sources[launch.code] = named_source(launch, binary, pointers[launch.code])
+                kernel["source"] = sources[launch.code]
+            data[name].append(kernel | {"live_bytes": live[name][number]})
+        data["rewrites"] += [
+            {
+                "name": note.rewrite,
+                "half": name,
+                "fired": note.obstacle is None,
+                "reason": note.obstacle,
+                **place(note.origin),
+            }
+            for note in half.plan.notes
+        ]
+    return data
+
+
+def kernel_provenance(values: list[Value]) -> Data:
+    """Views and constants count only in a kernel that has nothing else."""
+    working = [v for v in values if v.node.op.kind is not Kind.VIEW and not v.is_constant]
+    places = {tuple(p.values()): p for p in (place(value.origin) for value in working or values)}
+    return {
+        "ops": list(dict.fromkeys(value.operator for value in working or values)),
+        "lines": [places[key] for key in sorted(key for key in places if key[0])],
+    }
+
+
+def _kernel(launch: Launch, binary: Any, values: list[Value], options: CompileOptions) -> Data:
+    is_library, tf32 = launch.kind == "library", options.settings.matmul_tf32
+    source = "" if is_library else launch.code.source
+    seconds, bound = options.costs.launch(launch.work, tf32=tf32, in_library=is_library)
+    return {
+        "name": launch.name,
+        "kind": launch.kind,
+        **kernel_provenance(values),
+        "bytes_read": launch.work.bytes_read,
+        "bytes_written": launch.work.bytes_written,
+        "flops": launch.work.flops,
+        **{key: getattr(binary, key, None) for key in ("registers", "spill_bytes", "shared_bytes")},
+        "estimated_seconds": seconds,
+        "bound_by": bound,
+        "nodes": [value.number for value in values],
+        "source": source,
+    }
+
+
+def _live_bytes(plan: Plan, symbols: Data, given: dict[int, int]) -> list[int]:
+    """During each launch."""
+    during = zip(plan.phases, plan.bytes_in_use(symbols, given))
+    return [nbytes for phase, nbytes in during for _ in range(phase.begin, phase.end)]
+
+
+def _saved(joint: Joint) -> list[Data]:
+    used = set(joint.backward.inputs if joint.backward else joint.kept)
+    products = [v for v in joint.values if "backward" in v.halves and v.node.op is P.Matmul]
+    multiplied = {_viewed(x) for value in products for x in value.inputs}
+
+    def reason(value: Value, is_input: bool, is_output: bool) -> str:
+        if value not in used:
+            return "only a higher derivative, or a check for in-place changes, needs it"
+        if is_input or is_output:
+            return f"it is an {'input' if is_input else 'output'}, and in memory anyway"
+        if not can_fuse(value.node):
+            return f"computing it again would repeat a {value.node.op.name}"
+        if value in multiplied:
+            return "a matmul in backward reads it from memory"
+        return "it costs less to keep than what it is computed from"
+
+    outputs = len(joint.region.storages)
+    return [
+        {
+            "node": value.number,
+            "name": value.name,
+            "op": None if kept.is_source else value.operator,
+            "type": value.type,
+            "bytes": size_hint(value.node),
+            "is_input": kept.is_source,
+            "reason": reason(value, kept.is_source, kept.place < outputs),
+            **place(value.origin),
+        }
+        for kept, value in zip(joint.region.kept, joint.kept)
+    ]
+
+
+def _viewed(value: Value) -> Value:
+    while value.node.op.kind is Kind.VIEW:
+        value = value.inputs[0]
+    return value
+
+
+def _recomputed(joint: Joint) -> list[Data]:
+    calls: dict[int, Data] = {}
+    for value in joint.values:
+        if value.is_recomputed and value.node.op.kind is not Kind.VIEW and not value.is_constant:
+            blank = {"op": value.operator, "nodes": [], **place(value.origin)}
+            calls.setdefault(id(value.origin), blank)["nodes"].append(value.number)
+    return list(calls.values())
+
+
+def _nodes(joint: Joint) -> list[Data]:
+    """The joint graph. Nodes with one `call` come from one operator of the user's."""
+    origins = [getattr(value.origin, "forward", None) or value.origin for value in joint.values]
+    calls = {key: number for number, key in enumerate(dict.fromkeys(map(id, origins)))}
+    return [
+        {
+            "name": value.name,
+            "primitive": value.node.op.name,
+            "type": value.type,
+            "arguments": value.arguments if value.halves else [],
+            "inputs": [x.number for x in value.inputs],
+            "halves": sorted(value.halves, reverse=True),
+            "op": value.operator if value.halves else None,
+            "call": None if origin is None else calls[id(origin)],
+            "is_gradient": value.is_gradient,
+            "is_constant": value.is_constant,
+            **place(value.origin),
+        }
+        for value, origin in zip(joint.values, origins)
+    ]

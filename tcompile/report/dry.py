@@ -1,0 +1,179 @@
+"""Records a call without running it, and compiles the recording without building it."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..aot.program import Program
+from ..aot.recording import Recording
+from ..aot.region import NeedsRealBackward, Region, Request, Variant
+from ..autograd import enable_grad
+from ..capture.capture import Capture, run_eagerly
+from ..capture.compile import check_options, name_of
+from ..capture.errors import Obstacle
+from ..capture.functions import FunctionCall
+from ..capture.guards.undo import Undo
+from ..capture.programs import Programs
+from ..core.state import state, user_line
+from ..core.tensor import Tensor
+from ..ir.layout import META
+from ..machine.chips import CHIPS
+from ..ops.convert import wrap
+
+
+class _Stopped(BaseException):
+    """The function needs a value, and nothing has been computed."""
+
+
+class Part(NamedTuple):
+    """What would have been one graph."""
+
+    recording: Recording
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    functions: list[FunctionCall]
+
+
+class DryRun(Capture):
+    """Calls the function, up to the first place where it needs a tensor's values."""
+
+    def __init__(self, function: Callable[..., Any], fullgraph: bool = False) -> None:
+        super().__init__(name_of(function), None, fullgraph)  # type: ignore[arg-type]
+        self.breaks: list[Obstacle] = []
+        self.parts: list[Part] = []
+        self.guards: list[str] = []
+        self.keys: set[int] = set()  # the ids of the inputs that are random keys
+        self.result: Any = None  # held, so that its tensors count as outputs
+        self.notes_origins, self.fears_numpy = True, False
+        self._function, self._undo = function, Undo()
+        self._changed: set[int] = set()
+        self._checks_before_obstacle: int | None = None
+
+    def call(self, args: Sequence[Any], observe: bool = True) -> None:
+        watch: Any = nullcontext()
+        if observe:
+            watch = self.observer(self._function, tuple(args), {}, goes_on=True)
+            self.guards, self._undo = watch.snapshot.descriptions, watch.snapshot.undo
+        outer, state.tape = state.tape, self
+        try:
+            with suppress(_Stopped), watch:
+                self.result = self._function(*args)
+        finally:
+            self.flush()
+            state.tape = outer
+            for tensor, old in self.old_grads.values():
+                tensor._grad = old
+        self.guards = self.guards[: self._checks_before_obstacle]
+
+    def take_back(self) -> None:
+        """Undo what the call's Python changed, and let go of its tensors.
+
+        One that is kept where no observer sees, as in an `lru_cache`, is computed after all.
+        """
+        self._undo.run()
+        self.result = None
+        made = [[weakref.ref(x) for x in part.outputs] for part in self.parts]
+        self.old_grads.clear()
+        for part in self.parts:
+            part.outputs.clear()
+        if any(_is_owed_values(ref()) for refs in made for ref in refs):
+            gc.collect()
+        for part, refs in zip(self.parts, made):
+            slots = zip(part.recording.structure.outputs, (ref() for ref in refs))
+            if kept := {slot: x for slot, x in slots if x is not None and _is_owed_values(x)}:
+                self._compute(part, kept)
+
+    def _compute(self, part: Part, kept: dict[int, Tensor]) -> None:
+        structure = part.recording.structure._replace(outputs=tuple(kept))
+        with suppress(Exception), enable_grad():  # then using one of them is the error
+            inputs = [x.clone() if self.changes(x) else x for x in part.inputs]
+            run_eagerly(part.recording._replace(structure=structure), inputs, [*kept.values()])
+
+    def changes(self, tensor: Tensor) -> bool:
+        """Whether the call writes to a tensor from outside."""
+        return id(tensor) in self._changed
+
+    def flush(self, describe: bool = False) -> Any:
+        self._changed.update(id(self.inputs[number]) for number in self.written)
+        return super().flush(describe)
+
+    def cannot_be_skipped(self, obstacle: Obstacle) -> None:
+        if self.obstacle is None:
+            self.obstacle, self._checks_before_obstacle = obstacle, len(self.guards)
+
+    def interrupt(self, reason: str) -> None:
+        if self.fullgraph:
+            super().interrupt(reason)
+        self.breaks.append(Obstacle(reason, *user_line()))
+        self.flush()
+        raise _Stopped
+
+    def draw(self, generator: Any) -> Any:
+        key = self.constant(wrap(np.zeros((), np.int64)))  # the user's stream does not move
+        self.keys.add(id(key))
+        return key
+
+    def _run(
+        self, recording: Recording, inputs: Any, outputs: Any, functions: Any, snapshots: Any
+    ) -> tuple[Any, Any, Any]:
+        self.parts.append(Part(recording, inputs, outputs, functions))
+        return None, None, None
+
+
+def _is_owed_values(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.device is not META
+
+
+class Options:
+    """A target, and the options of `compile`, checked."""
+
+    def __init__(
+        self,
+        target: str,
+        *,
+        fullgraph: bool = False,
+        dynamic: bool | None = None,
+        backend: str = "auto",
+        mode: str | None = None,
+        memory_budget: float | None = None,
+        disable: bool = False,
+    ) -> None:
+        if target not in CHIPS:
+            raise ValueError(f"target is {target!r}; expected one of {', '.join(CHIPS)}")
+        checked = check_options(dynamic, backend, mode, memory_budget)
+        if checked.backend not in ("auto", "c" if target == "cpu" else "triton"):
+            raise ValueError(f"backend={backend!r} does not build for the target {target}")
+        if disable:
+            raise ValueError("with disable=True nothing is compiled, so there is nothing to show")
+        self.target, self.fullgraph, self.dynamic = target, fullgraph, dynamic
+        self.checked = replace(checked, target=target)
+
+    def compile(self, part: Part, like: Sequence[Recording] = ()) -> Program | None:
+        """Numbers that are others in the recordings `like` it become symbols."""
+        programs = Programs("the function", self.dynamic, self.checked)
+        for recording in like:
+            programs.expect(recording)
+        found = programs.find(part.recording, bool(part.functions))
+        return None if found is None else found[0]
+
+
+def backward_of(
+    region: Region, arrived: tuple[bool, ...] | None = None
+) -> tuple[Variant | None, list[str]]:
+    """The backward that gives every gradient, if there is one, and the guards that it adds."""
+    arrived = (True,) * len(region.outputs) if arrived is None else arrived
+    targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
+    if any(arrived):
+        # There is none if the function has itself run backward, which freed the graph.
+        with suppress(RuntimeError, NeedsRealBackward):
+            request = Request(region.stock, arrived, targets)
+            variant = region.new_variant(request, region.context.sizes.values)
+            return variant, variant.guards
+    return None, []

@@ -1,0 +1,178 @@
+"""A region's forward and backward as one numbered graph, with a plan for each half."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..aot.region import Region, Variant
+from ..codegen.backends import resolved
+from ..codegen.planner import plan_kernels
+from ..ir.dtypes import DType
+from ..ir.graph import Graph, Node, Origin, Site
+from ..ir.primitives import Full
+from ..runtime.plan import Launch, Plan
+
+
+@dataclass(eq=False)
+class Value:
+    """A node of the joint graph. One that both halves compute is recomputed."""
+
+    number: int
+    name: str
+    node: Node
+    inputs: list[Value]
+    origin: Origin | None
+    is_constant: bool  # then it is shared by all the lines that use it, and has only the first
+    halves: set[str] = field(default_factory=set)  # empty for an input
+
+    @property
+    def is_gradient(self) -> bool:
+        """Whether it is part of a derivative, which in a whole step is in the forward half."""
+        return getattr(self.origin, "forward", None) is not None
+
+    @property
+    def is_recomputed(self) -> bool:
+        from_forward = "forward" in self.halves or (
+            self.origin is not None and not self.is_gradient
+        )
+        return "backward" in self.halves and from_forward
+
+    @property
+    def operator(self) -> str:
+        return getattr(self.origin, "operator", "") or self.node.op.name
+
+    @property
+    def type(self) -> str:
+        return self.node.type
+
+    @property
+    def arguments(self) -> list[str]:
+        return [x.name for x in self.inputs] + list(map(_parameter, self.node.params))
+
+
+def _parameter(value: Any) -> str:
+    return value.short if isinstance(value, DType) else getattr(value, "__name__", repr(value))
+
+
+class _Mark(Site):
+    """An origin that leads back to one value. Passes hand origins on, so kernels have these."""
+
+    value: Value
+
+
+@dataclass
+class Half:
+    inputs: list[Value]
+    outputs: list[Value]
+    writes: dict[int, Value]
+    value_of: dict[Node, Value]
+    values: list[Value]
+    plan: Plan
+    computed: list[list[Value]]  # by each launch
+    output_names: list[str]
+
+
+class Joint:
+    def __init__(
+        self, region: Region, backward: Region | None, target: str | None, names: Sequence[str] = ()
+    ) -> None:
+        """`names` are those of the inputs. With no `target`, the plans are those that were run."""
+        self.region, self.options = region, region.options
+        if target is not None:
+            asked = replace(region.options, target=target)
+            self.options = resolved(asked, region.context.device, asked.settings)
+        self.values: list[Value] = []
+        self._by_key: dict[Any, Value] = {}
+        names = names or [f"in{n}" for n in range(len(region.graph.inputs))]
+        inputs = [self._new(node, [], name) for node, name in zip(region.graph.inputs, names)]
+        self.forward = self._half("forward", region.graph, inputs)
+        self.forward.output_names[: len(region.storages)] = ["result"] * len(region.storages)
+        self.kept = [
+            (inputs if kept.is_source else self.forward.outputs)[kept.place] for kept in region.kept
+        ]
+        self.backward: Half | None = None
+        if backward is not None:
+            known = {kept.node: value for kept, value in zip(region.kept, self.kept)}
+            tangents = {x._storage.owner: f"grad{n}" for n, x in enumerate(region.tangents)}
+            inputs = [
+                known.get(source) or self._new(node, [], tangents.get(source))
+                for source, node in zip(backward.sources, backward.graph.inputs)
+            ]
+            self.backward = self._half("backward", backward.graph, inputs)
+
+    def name_gradients(self, variant: Variant) -> None:
+        """After their inputs, given the variant that has them all."""
+        assert self.backward is not None
+        trained = [x for x, edge in zip(self.forward.inputs, self.region.edges) if edge is not None]
+        given = zip(trained, variant.gradients)
+        names = {grad._storage: f"{x.name}.grad" for x, grad in given if grad is not None}
+        for number, storage in enumerate(variant.region.storages):
+            self.backward.output_names[number] = names[storage]
+
+    @property
+    def halves(self) -> dict[str, Half]:
+        return {"forward": self.forward} | ({"backward": self.backward} if self.backward else {})
+
+    def _new(self, node: Node, inputs: list[Value], name: str | None = None) -> Value:
+        number = len(self.values)
+        origin = node.origin if name is None else None
+        is_number = bool(inputs) and not node.shape and all(x.is_constant for x in inputs)
+        is_constant = is_number or node.op is Full
+        self.values.append(Value(number, name or f"v{number}", node, inputs, origin, is_constant))
+        return self.values[-1]
+
+    def _half(self, name: str, graph: Graph, inputs: list[Value]) -> Half:
+        value_of, nodes = dict(zip(graph.inputs, inputs)), graph.nodes()
+        origins = [node.origin for node in nodes]
+        for node in nodes:
+            operands = [value_of[x] for x in node.inputs]
+            key = node.op, tuple(operands), repr(node.params)
+            if key not in self._by_key:
+                self._by_key[key] = self._new(node, operands)
+            value = value_of[node] = self._by_key[key]
+            value.halves.add(name)
+            if node.origin is not None:
+                node.origin = mark = _Mark(node.origin)
+                mark.operator, mark.value = value.operator, value
+        try:
+            plan = plan_kernels(graph, self.options)  # a stored plan would not know its lines
+        finally:
+            for node, origin in zip(nodes, origins):
+                node.origin = origin
+        values = list(dict.fromkeys(value_of[node] for node in nodes))
+        return Half(
+            inputs,
+            [value_of[node] for node in graph.outputs],
+            {place: value_of[node] for place, node in graph.writes.items()},
+            value_of,
+            values,
+            plan,
+            _computed(plan.launches, set(values)),
+            [value_of[node].operator for node in graph.outputs],
+        )
+
+
+def _computed(launches: Sequence[Launch], within: set[Value]) -> list[list[Value]]:
+    """A value that a rewrite swallowed belongs to the launches that compute its users."""
+    marked = [
+        {node.origin.value for node in launch.nodes if isinstance(node.origin, _Mark)}
+        for launch in launches
+    ]
+    unclaimed = within.difference(*marked)
+    for values in marked:
+        stack = list(values)
+        while stack:
+            found = unclaimed.intersection(stack.pop().inputs) - values
+            values |= found
+            stack += found
+    return [sorted(values, key=lambda value: value.number) for values in marked]
+
+
+def place(origin: Origin | None) -> dict[str, Any]:
+    """Where a built-in module is called by the command itself, there is no line of the user's."""
+    if origin is None or os.path.basename(origin[0]) in ("<frozen runpy>", "tcompile"):
+        return {"file": None, "line": None}
+    return {"file": origin[0], "line": origin[1]}

@@ -1,0 +1,1 @@
+"""Builds C kernels, and runs them on a thread pool."""

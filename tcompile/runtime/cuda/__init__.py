@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: the driver, memory, launches and NVIDIA's libraries."""

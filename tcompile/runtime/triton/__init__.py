@@ -1,0 +1,1 @@
+"""Builds Triton kernels for a chip, or interprets them on the CPU."""

@@ -1,0 +1,174 @@
+"""Runs plans of Triton kernels on host memory, in Triton's interpreter. It is slow, and for checking.
+
+The interpreter is entered through its private API, because `TRITON_INTERPRET=1` would stop this
+process from compiling. Where it departs from compiled code, it is corrected while a kernel runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from ...ir import dtypes, special
+from ..locks import TRITON
+from ..plan import Launch, Symbols, scalars_for
+from .toolchain import TritonFunction, define, import_triton
+
+_LIBDEVICE = {
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
+    **{name: getattr(np, name) for name in ("sqrt", "rint", "fmod")},
+    "atan2": np.arctan2,
+    "pow": np.power,
+    "erf": special.erf,
+}
+_REDUCTIONS = {"largest": np.maximum, "smallest": np.minimum, "product": np.multiply}
+
+
+class TritonInterpreter:
+    backend = "triton"
+
+    def __init__(self, launches: Sequence[Launch], slots: int) -> None:
+        import_triton()
+        self._launches = launches
+
+    def prepare(self, symbols: Symbols) -> list[tuple[Any, ...]]:
+        return scalars_for(self._launches, symbols)
+
+    def run(
+        self, prepared: list[tuple[Any, ...]], pointers: list[int], begin: int, end: int
+    ) -> int:
+        errors = np.zeros(1, np.int32)
+        with TRITON, np.errstate(all="ignore"):
+            for launch, (programs, *scalars) in zip(self._launches[begin:end], prepared[begin:end]):
+                addresses = [pointers[slot] + offset for slot, offset in launch.buffers]
+                if programs and not errors[0]:
+                    values = launch.code.arguments(addresses, errors.ctypes.data, scalars)
+                    _interpret(launch.code, programs, values)
+        return int(errors[0])
+
+
+def _interpret(function: TritonFunction, programs: int, values: list[Any]) -> None:
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def argument(value: Any, type_name: str) -> Any:
+        pointer = type_name.startswith("*")
+        kind = tl.str_to_ty(type_name, None)
+        data = np.array([value], np.uint64 if pointer else interpreter._get_np_dtype(kind))
+        return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+
+    kernel = _interpreted(_kernel(function).fn)
+    arguments = [argument(value, kind) for value, (_, kind) in zip(values, function.signature)]
+    with _corrected_interpreter():
+        kernel[(programs,)](*arguments)
+
+
+@cache
+def _kernel(function: TritonFunction) -> Any:
+    namespace = define(function)
+    namespace["libdevice"] = SimpleNamespace(**{n: _on_blocks(f) for n, f in _LIBDEVICE.items()})
+    namespace.update({name: _along_axis(ufunc) for name, ufunc in _REDUCTIONS.items()})
+    return namespace[function.name]
+
+
+@cache
+def _interpreted(function: Callable[..., Any]) -> Any:
+    from triton.runtime import interpreter
+
+    return interpreter.InterpretedFunction(function)
+
+
+def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter has no libdevice."""
+
+    def call(*blocks: Any) -> Any:
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        if len(blocks) == 2:
+            blocks = tl.broadcast(*blocks)
+        data = function(*[block.handle.data for block in blocks])
+        return tl.tensor(interpreter.TensorHandle(data, blocks[0].handle.dtype), blocks[0].type)
+
+    return call
+
+
+def _along_axis(ufunc: np.ufunc) -> Callable[..., Any]:
+    """The interpreter would run a reduction's own combining function once for each element."""
+
+    def call(block: Any, axis: int) -> Any:
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        data = ufunc.reduce(block.handle.data, axis, block.handle.data.dtype)
+        kind = tl.block_type(block.dtype, list(data.shape)) if data.shape else block.dtype
+        return tl.tensor(interpreter.TensorHandle(np.atleast_1d(data), block.dtype), kind)
+
+    return call
+
+
+@contextmanager
+def _corrected_interpreter() -> Iterator[None]:
+    import triton
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
+    patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
+    plain_cast, plain_binary = builder.cast_impl, builder.binary_op
+    patched: dict[int, Any] = {}
+
+    def patch_once(function: Any) -> Any:  # it would patch again in nested calls, and never undo it
+        if id(function.__globals__) not in patched:
+            patched[id(function.__globals__)] = patch_language(function)
+        return interpreter._LangPatchScope()
+
+    def with_index(tensor: Any, scope: Any) -> None:  # Triton 3.6 cannot `range` over an argument
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def cast(source: Any, target: Any, *rounding: Any) -> Any:  # it truncates to bfloat16
+        if source.dtype.scalar == tl.bfloat16:
+            wide = source.data.view(dtypes.bfloat16.numpy).astype(np.float32)
+            source = handle(wide, tl.float32)
+        if target.scalar == tl.bfloat16:
+            return handle(source.data.astype(dtypes.bfloat16.numpy).view(np.uint16), tl.bfloat16)
+        return plain_cast(source, target)
+
+    def dot(a: Any, b: Any, total: Any, *rest: Any) -> Any:
+        """It multiplies bfloat16's raw bits, and its last bits depend on the tiles' shapes."""
+        left, right = (cast(x, tl.float32).data.astype(np.float64) for x in (a, b))
+        return handle((left @ right + total.data).astype(total.data.dtype), total.dtype.scalar)
+
+    def binary(*operands: Any) -> Any:  # it labels a comparison with its operands' type
+        result = plain_binary(*operands)
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def call(jitted: Any, *args: Any, **kwargs: Any) -> Any:
+        return _interpreted(jitted.fn)(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for owner, name, replacement in (
+            (triton.JITFunction, "__call__", call),
+            (interpreter, "_patch_lang", patch_once),
+            (interpreter, "_patch_lang_tensor", with_index),
+            (builder, "cast_impl", cast),
+            (builder, "create_fp_to_fp", cast),
+            (builder, "create_dot", dot),
+            (builder, "binary_op", binary),
+            # It would work out whether each sum overflows, and then never look at the answer.
+            (builder, "options", replace(builder.options, sanitize_overflow=False)),
+        ):
+            stack.enter_context(patch.object(owner, name, replacement))
+        try:
+            yield
+        finally:
+            for scope in reversed(patched.values()):
+                scope.restore()

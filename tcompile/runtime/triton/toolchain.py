@@ -1,0 +1,195 @@
+"""Turns generated Triton source into functions, and compiles those for a GPU that need not be here."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import pickle
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from ...machine.chips import Chip
+from .. import cache as disk
+from ..counters import counts
+from ..locks import TRITON
+
+_TENSOR_COLUMNS = 512  # Triton compiles a kernel that wants more, and only its launcher refuses
+
+
+@dataclass(frozen=True)
+class TritonFunction:
+    """A kernel. It takes the launch's buffers, the error word if it can fail, and the scalars.
+
+    The launch's first scalar is the number of programs, and is not passed.
+    """
+
+    name: str
+    source: str
+    signature: tuple[tuple[str, str], ...]  # each argument's name and Triton type
+    aligned: tuple[str, ...]  # the arguments that are promised to be multiples of 16
+    warps: int = 4
+    stages: int = 1
+    has_atomics: bool = False
+    alternatives: tuple[TritonFunction, ...] = ()  # launched alike, and needing ever less room
+
+    @property
+    def can_fail(self) -> bool:
+        return ("errors", "*i32") in self.signature
+
+    def arguments(self, buffers: Sequence[int], errors: int, scalars: Sequence[Any]) -> list[Any]:
+        return [*buffers, *[errors] * self.can_fail, *scalars]
+
+    def promised(self, arguments: Sequence[Any]) -> TritonFunction:
+        """With the promises that these arguments keep. Triton does not check them."""
+        aligned = tuple(
+            name
+            for (name, kind), value in zip(self.signature, arguments)
+            if name != "errors" and kind != "fp64" and value % 16 == 0
+        )
+        return self if aligned == self.aligned else replace(self, aligned=aligned)
+
+
+@dataclass(frozen=True)
+class Binary:
+    function: TritonFunction  # the alternative that was chosen
+    image: bytes  # a cubin, or an hsaco
+    assembly: str  # PTX, or AMDGCN
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    tensor_columns: int = 0  # of tensor memory, where Blackwell keeps a matmul's sums
+
+
+class DoesNotFit(RuntimeError):
+    """A kernel needs more shared or tensor memory than the chip has."""
+
+
+def without_comments(source: str) -> str:
+    """Those on lines of their own quote the user's code. Kernels that differ only in them are one."""
+    return re.sub(r"(?m)^ *#.*\n?", "", source)
+
+
+def import_triton() -> Any:
+    try:
+        import triton
+    except ImportError as error:
+        raise RuntimeError(
+            "this needs Triton, which is published for Linux on x86-64 and AArch64 only"
+        ) from error
+    return triton
+
+
+def define(function: TritonFunction) -> dict[str, Any]:
+    """The globals of the kernel's source, run as a module."""
+    import_triton()
+    # Triton reads a kernel's text back through `inspect`, which looks here before the disk.
+    source = without_comments(function.source)
+    file = f"<tcompile-{disk.key(source)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(True), file)
+    namespace = {"__name__": "tcompile_kernel"}
+    exec(compile(source, file, "exec"), namespace)
+    return namespace
+
+
+@cache
+def build(function: TritonFunction, chip: Chip) -> Binary:
+    """The first alternative that fits the chip and does not spill, or else the least spilling."""
+    fitting = []
+    for choice in (function, *function.alternatives):
+        choice = replace(choice, aligned=function.aligned, alternatives=())
+        binary = _compile(replace(choice, source=without_comments(choice.source)), chip)
+        binary = replace(binary, function=choice)
+        if binary.shared_bytes <= chip.shared_bytes and binary.tensor_columns <= _TENSOR_COLUMNS:
+            if not binary.spill_bytes:
+                return binary
+            fitting.append(binary)
+    if not fitting:
+        needs, has, what = (
+            (binary.shared_bytes, chip.shared_bytes, "bytes of shared")
+            if binary.shared_bytes > chip.shared_bytes
+            else (binary.tensor_columns, _TENSOR_COLUMNS, "columns of tensor")
+        )
+        raise DoesNotFit(
+            f"the kernel {function.name} needs {needs:,} {what} memory, and the GPU has {has:,}"
+        )
+    return min(fitting, key=lambda binary: binary.spill_bytes)
+
+
+def _compile(function: TritonFunction, chip: Chip) -> Binary:
+    """Kept in our cache, since Triton neither checks nor bounds its own."""
+    own = os.stat(__file__)  # the options are here
+    about = import_triton().__version__, function, chip.architecture, own.st_size, own.st_mtime_ns
+    path = disk.folder("triton") / disk.key(repr(about))
+    stored, label = disk.read(path), path.name.encode()
+    if stored is not None and stored.startswith(label):
+        return pickle.loads(stored[len(label) :])
+    with tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
+        binary = _compile_in(scratch, function, chip)
+    counts["kernels_built"] += 1
+    disk.write([path], label + pickle.dumps(binary))
+    return binary
+
+
+def _compile_in(scratch: str, function: TritonFunction, chip: Chip) -> Binary:
+    triton = import_triton()
+    from triton.backends.compiler import GPUTarget
+
+    names = [name for name, _ in function.signature]
+    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in function.aligned}
+    # Without contraction a recomputed value is the same in every kernel, and the same as eager's.
+    options = {
+        "num_warps": function.warps,
+        "num_stages": function.stages,
+        "enable_fp_fusion": False,
+    }
+    if chip.vendor == "cuda":
+        options["enable_reflect_ftz"] = False  # or libdevice takes denormals for zero
+
+    knobs = triton.knobs
+    with TRITON, knobs.cache.scope():
+        knobs.cache.dir = scratch
+        jitted = define(function)[function.name]
+        source = triton.compiler.ASTSource(jitted, dict(function.signature), {}, hints)
+        built = triton.compile(
+            source,
+            target=GPUTarget(chip.vendor, chip.architecture, chip.warp_size),
+            options=options,
+        )
+    if chip.vendor == "hip":
+        image, assembly = built.asm["hsaco"], built.asm["amdgcn"]
+        registers = _figure(r"\.vgpr_count:\s*(\d+)", assembly)
+        spilled = _figure(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
+    else:
+        image, assembly = built.asm["cubin"], built.asm["ptx"]
+        usage = _resource_usage(image)
+        # The stack also holds the array that sine and cosine use for huge arguments.
+        arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", assembly)))
+        registers = _figure(r"REG:(\d+)", usage)
+        spilled = max(_figure(r"STACK:(\d+)", usage) - -(-arrays // 8) * 8, 0)
+    about = built.metadata._asdict()
+    # Triton's own launcher would supply these, and ours does not.
+    wants_scratch = about.get("global_scratch_size") or about.get("profile_scratch_size")
+    if wants_scratch or about["num_warps"] != function.warps:
+        raise NotImplementedError(
+            f"Triton {triton.__version__} gave {function.name} scratch memory or more warps"
+        )
+    columns = about.get("tmem_size") or 0
+    return Binary(function, image, assembly, registers, spilled, about["shared"], columns)
+
+
+def _figure(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def _resource_usage(cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
+        path = os.path.join(scratch, "kernel.cubin")
+        with open(path, "wb") as file:
+            file.write(cubin)
+        command = [import_triton().knobs.nvidia.cuobjdump.path, "-res-usage", path]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,123 @@
+"""Joins matmuls that share their left operand, and the pointwise work on their results."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection
+
+from ..ir import primitives as P
+from ..ir.graph import Node
+from ..ir.sym import divide, hint, same, same_shape
+from ..machine.backends import Traits
+from ..passes.primitives import Realize
+from .fusion import MAX_BUFFERS, MAX_DISTANCE, Group, Scheduler
+from .index import Axis
+from .lower import lower
+from .roots import Role, Root
+from .tiled import Tiled, product
+
+MOST_PRODUCTS = 3
+LONGEST_EPILOGUE = 96  # scalars; more would crowd the products out of a GPU's registers
+NEAR = 16  # launches; a matmul that moves further keeps too much memory alive
+
+
+def matmuls_of(group: Group) -> list[Node]:
+    return [root.buffer for root in group.roots if _is_matmul(root)]
+
+
+def _is_matmul(root: Root) -> bool:
+    return root.role is Role.TEMPLATE and root.buffer.op is P.Matmul
+
+
+def _is_narrow(matmul: Node) -> bool:
+    """Wider results would take much memory at once, to save reading little."""
+    return hint(matmul.shape[-1]) <= 4 * hint(matmul.inputs[0].shape[-1])
+
+
+def _takes_epilogue(matmul: Node, traits: Traits) -> bool:
+    rows, depth, columns = map(hint, (*matmul.inputs[0].shape[-2:], matmul.shape[-1]))
+    fewest_rows, fewest_columns = traits.smallest_with_epilogue
+    is_large = rows >= fewest_rows and columns >= fewest_columns
+    return is_large and depth <= traits.deepest_with_epilogue
+
+
+def join_matmuls(scheduler: Scheduler) -> None:
+    traits = scheduler.options.traits
+    roots = [root for group in scheduler.groups for root in group.roots]
+    latest: dict[Node, Root] = {}
+    for root in roots:
+        if _is_matmul(root) and _takes_epilogue(root.buffer, traits) and _is_narrow(root.buffer):
+            sibling = latest.get(root.buffer.inputs[0])
+            if sibling is not None:
+                _try_to_join(scheduler, sibling, root, NEAR)
+            latest[root.buffer.inputs[0]] = root
+    for root in roots:
+        for matmul in sorted(root.products, key=lambda r: -scheduler.group_of[r].place):
+            if _takes_epilogue(matmul.buffer, traits):
+                _try_to_join(scheduler, matmul, root, MAX_DISTANCE)
+
+
+def _try_to_join(scheduler: Scheduler, matmul: Root, other: Root, distance: int) -> None:
+    first, second = sorted((scheduler.group_of[r] for r in (matmul, other)), key=lambda g: g.place)
+    if first is second or second.place - first.place > distance:
+        return
+    joined = Group(first.roots + second.roots, matmul.count, None, [], first.exprs + second.exprs)
+    joined.strides = first.strides + second.strides
+    in_step = all(
+        fuses or needed in root.products
+        for root in second.roots
+        for needed, fuses in root.needs.items()
+        if needed in first.roots
+    )
+    if in_step and _is_one_kernel(joined, matmul.buffer):
+        scheduler.merge_if_possible(first, second, joined)
+
+
+def _is_one_kernel(group: Group, matmul: Node) -> bool:
+    matmuls, columns = matmuls_of(group), matmul.shape[-1]
+    rest = [root for root in group.roots if not _is_matmul(root)]
+    if len(matmuls) > MOST_PRODUCTS or group.exprs > LONGEST_EPILOGUE:
+        return False
+    if not all(
+        x.inputs[0] is matmul.inputs[0] and same_shape(x.shape, matmul.shape) for x in matmuls
+    ):
+        return False
+    if len({b for root in group.roots for b in (root.buffer, *root.reads)}) > MAX_BUFFERS:
+        return False
+    operands = {x.viewed() for node in matmuls for x in node.inputs}
+    chunks = {root.buffer.params[2] for root in rest if root.role is Role.PARTIAL}
+    if chunks and (len(chunks) > 1 or not same(math.prod(matmul.shape[:-2]), 1)):
+        return False
+    for root in rest:
+        if root.role in (Role.TEMPLATE, Role.SCATTER, Role.REDUCE) or root.buffer in operands:
+            return False
+        if not same(root.count, matmul.numel) or not same(root.columns or columns, columns):
+            return False
+    # The columns must stay one loop, and the others must nest.
+    strides = sorted([columns, *group.strides], key=hint)
+    nested = all(divide(b, a) is not None for a, b in itertools.pairwise(strides))
+    return nested and same(strides[0], columns)
+
+
+def lower_joined(group: Group, realized: set[Node], stored: Collection[Node]) -> Tiled:
+    matmuls = matmuls_of(group)
+    *batch, height, columns = matmuls[0].shape
+    # A product that is wanted in memory is copied there from its tile.
+    copies = {Node(Realize, (x,), (), x.origin): x for x in matmuls if x in stored}
+    roots = [Root(Role.DEFINE, x, x, tuple(range(len(x.shape)))) for x in copies]
+    roots += [root for root in group.roots if not _is_matmul(root)]
+    kept = {root.buffer for root in roots if root.buffer in stored or root.buffer in copies}
+    kernel = lower(roots, group.count, columns, realized, kept)
+    axes = [Axis(size, 0, f"b{number}") for number, size in enumerate(batch)]
+    products = [product(x, axes) for x in kernel.loads if x.params[0] in matmuls]
+    for each in products:
+        each.load.params = (Node(Realize, each.load.params, (), None),)
+    for store in kernel.stores:
+        store.buffer = copies.get(store.buffer, store.buffer)
+    name = (
+        "matmul"
+        if len(group.roots) == len(matmuls)
+        else f"matmul_{kernel.name().partition('_')[2]}"
+    )
+    return Tiled(name, kernel, axes, height, products)

@@ -1,0 +1,252 @@
+"""The fusion scheduler: puts roots into groups that share their loops, and the groups in order.
+
+Each root is lowered alone, to see where it reads. It then joins the groups of its producers, and
+of roots that read the same memory in the same order. Only such neighbours are tried, and only
+nearby ones, so the time stays near linear.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.graph import Node, ancestors
+from ..ir.sym import divide, hint, same, source
+from ..machine.options import CompileOptions
+from ..passes.primitives import Realize
+from .index import Axis, Index
+from .kernel import Kernel
+from .lower import lower
+from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of
+
+MAX_EXPRS = 320
+MAX_BUFFERS = 32
+MAX_DISTANCE = 128  # in launches; fusing across more keeps too much memory alive
+
+Pattern = tuple[Any, ...]
+_ALONE = (Role.TEMPLATE, Role.SCATTER)
+
+
+@dataclass(eq=False)
+class Group:
+    """Roots over `count` points; where there are rows of `columns`, also roots over the rows."""
+
+    roots: list[Root]
+    count: int
+    columns: Any
+    strides: list[int]  # between the points of each of its loops
+    exprs: int
+    place: int = 0
+
+
+def _runs(kernel: Kernel, index: Index) -> list[tuple[int, Any]]:
+    """The extent and stride of each loop, innermost first, with loops that run on merged."""
+    runs: list[tuple[int, Any]] = []
+    for axis in reversed(kernel.loops):
+        stride = index.terms.get(axis, 0)
+        if runs and same(stride, runs[-1][0] * runs[-1][1]):
+            runs[-1] = runs[-1][0] * axis.extent, runs[-1][1]
+        elif not same(axis.extent, 1):
+            runs.append((axis.extent, stride))
+    return runs
+
+
+def _pattern(kernel: Kernel, buffer: Node, index: Index) -> Pattern:
+    """Equal for accesses that touch the same element at each step of their loops."""
+    if not all(isinstance(atom, Axis) for atom in index.terms):
+        return (buffer, object())
+    return buffer, source(index.offset), source(_runs(kernel, index))
+
+
+def _in_step(kernel: Kernel, buffer: Node, index: Index) -> bool:
+    """Whether the loops read the whole buffer once, in order, perhaps dwelling on each element."""
+    if not same(index.offset, 0) or not all(isinstance(atom, Axis) for atom in index.terms):
+        return False
+    runs = _runs(kernel, index)
+    if runs and same(runs[0][1], 0):
+        runs = runs[1:]
+    return source(runs) == source([] if same(buffer.numel, 1) else [(buffer.numel, 1)])
+
+
+def _drags_too_much(ahead: list[Group], merged: Group) -> bool:
+    """A small kernel is not worth running large ones early, whose results may then pile up."""
+    most = max((hint(group.count) for group in ahead), default=0)
+    return most > 256 * max(hint(merged.count), 4096)
+
+
+class Scheduler:
+    def __init__(self, outputs: list[Node], writes: Writes, options: CompileOptions) -> None:
+        self.options = options
+        parts = [part for each in writes.values() for part, _ in each]
+        nodes = ancestors([*outputs, *parts])
+        self.realized = choose_realized(nodes, {*outputs, *(v.viewed() for v in parts)}, options)
+        self.groups: list[Group] = []
+        self.group_of: dict[Root, Group] = {}
+        self._writers: dict[Node, list[Root]] = defaultdict(list)
+        self._patterns: dict[Root, dict[Pattern, int]] = {}  # with the elements that each touches
+        self._overwritten: dict[Root, Pattern] = {}
+        self._finisher: dict[Root, Root] = {}
+        self._readers: dict[Pattern, list[Root]] = defaultdict(list)
+
+        roots = [r for node in nodes if node in self.realized for r in roots_of(node)]
+        alone = [self._examine(root) for root in roots]
+        after = self._overwrites(roots, writes)
+        for number, group in enumerate(alone):
+            for each in [group, *after[number]]:
+                self._add(each)
+
+    def _examine(self, root: Root) -> Group:
+        """Find what the root needs, and make it a group."""
+        group = Group([root], root.count, root.columns, [], 0)
+        self._patterns[root] = {}
+        if root.role is Role.TEMPLATE:
+            reads = [(x.viewed(), False) for x in root.buffer.inputs]
+        else:
+            kernel = lower([root], root.count, root.columns, self.realized, [root.buffer])
+            loads = kernel.accesses()[:-1]
+            reads = [(buffer, _in_step(kernel, buffer, index)) for buffer, index in loads]
+            axes = kernel.loops
+            for buffer, index in loads:
+                touched = math.prod(hint(a.extent) for a in axes if a.axes & index.axes)
+                self._patterns[root][_pattern(kernel, buffer, index)] = touched
+            if root.role is Role.OVERWRITE:
+                self._overwritten[root] = _pattern(kernel, *kernel.accesses()[-1])
+            group.strides = [math.prod(a.extent for a in axes[i:]) for i in range(1, len(axes))]
+            group.exprs = len(kernel.exprs)
+        for buffer, in_step in reads:
+            root.reads.add(buffer)
+            for writer in self._writers[buffer]:
+                apart = buffer.op is Realize and bool(buffer.params)
+                fuses = in_step and writer.role in (Role.DEFINE, Role.REDUCE) and not apart
+                root.needs[writer] = fuses and root.needs.get(writer, True)
+        out_of_step = {buffer for buffer, in_step in reads if not in_step}
+        root.products = [
+            r for r in root.needs if r.buffer.op is P.Matmul and r.buffer not in out_of_step
+        ]
+        if root.role is Role.SCATTER:
+            root.needs[self._writers[root.buffer][0]] = False
+        if root.role is not Role.OVERWRITE:
+            self._writers[root.buffer].append(root)
+        return group
+
+    def _overwrites(self, roots: list[Root], writes: Writes) -> dict[int, list[Group]]:
+        """An input is overwritten after its last reader, or with readers of the same elements."""
+        numbers = {root: number for number, root in enumerate(roots)}
+        readers = defaultdict(list)
+        for root in roots if writes else ():
+            for buffer in root.reads:
+                readers[buffer].append(root)
+        after = defaultdict(list)
+        parts = [(destination, *part) for destination, each in writes.items() for part in each]
+        for destination, value, offset in parts:
+            if same(value.numel, 0):
+                continue
+            root = overwrite(destination, value, offset)
+            group = self._examine(root)
+            for reader in readers[destination]:
+                patterns = {p for p in self._patterns[reader] if p[0] is destination}
+                root.needs[reader] = patterns == {self._overwritten[root]} and root.needs.get(
+                    reader, True
+                )
+            after[max(numbers[r] for r in root.needs)].append(group)
+        return after
+
+    def _add(self, group: Group) -> None:
+        (root,) = group.roots
+        if root.buffer.op is P.Result:
+            self.group_of[root] = self.group_of[next(iter(root.needs))]
+            self.group_of[root].roots.append(root)
+            return
+        group.place = len(self.groups)
+        self.groups.append(group)
+        self.group_of[root] = group
+        if root.role in _ALONE:
+            return
+        neighbours = sorted((r for r in root.needs if root.needs[r]), key=lambda r: -hint(r.count))
+        for pattern, touched in self._patterns[root].items():
+            if touched == hint(root.count):
+                neighbours += self._readers[pattern][:-4:-1]
+                self._readers[pattern].append(root)
+        for writer in root.needs:  # the small kernels that finish one kernel's column reductions
+            if writer.role is Role.PARTIAL:
+                neighbours += [
+                    self._finisher[r] for r in self.group_of[writer].roots if r in self._finisher
+                ]
+                self._finisher[writer] = root
+        for other in neighbours:
+            first, second = sorted(
+                (self.group_of[other], self.group_of[root]), key=lambda g: g.place
+            )
+            if first is not second and second.place - first.place <= MAX_DISTANCE:
+                self.merge_if_possible(first, second, self._merged(first, second))
+
+    def merge_if_possible(self, first: Group, second: Group, merged: Group | None) -> None:
+        earlier = None if merged is None else self._needed_between(first, second)
+        if merged is None or earlier is None:
+            return
+        between = self.groups[first.place + 1 : second.place]
+        before, after = (
+            [g for g in between if g in earlier],
+            [g for g in between if g not in earlier],
+        )
+        if after and _drags_too_much(before, merged):
+            return
+        self.groups[first.place : second.place + 1] = [*before, merged, *after]
+        for place in range(first.place, len(self.groups)):
+            self.groups[place].place = place
+        self.group_of.update(dict.fromkeys(merged.roots, merged))
+
+    def _merged(self, first: Group, second: Group) -> Group | None:
+        roots = first.roots + second.roots
+        if any(root.role in _ALONE for root in roots) or first.exprs + second.exprs > MAX_EXPRS:
+            return None
+        for root in second.roots:
+            if not all(fuses for r, fuses in root.needs.items() if self.group_of[r] is first):
+                return None
+        if len({b for root in roots for b in (root.buffer, *root.reads)}) > MAX_BUFFERS:
+            return None
+        main, other = (second, first) if first.columns is None else (first, second)
+        roles = {root.role for root in roots}
+        if same(main.count, other.count) and (
+            other.columns is None or same(main.columns, other.columns)
+        ):
+            scale = 1
+        elif (
+            other.columns is None
+            and Role.REDUCE in roles
+            and same(other.count * main.columns, main.count)
+        ):
+            scale = main.columns
+        else:
+            return None
+        if {
+            Role.PARTIAL,
+            Role.REDUCE,
+        } <= roles and not main.columns <= self.options.traits.widest_mixed:
+            return None
+        if len({root.buffer.params[2] for root in roots if root.role is Role.PARTIAL}) > 1:
+            return None
+        # Loops that cannot be split into common ones would need a division for each element.
+        strides = sorted(main.strides + [s * scale for s in other.strides], key=hint)
+        if any(divide(b, a) is None for a, b in itertools.pairwise(strides)):
+            return None
+        distinct = list({source(stride): stride for stride in strides}.values())
+        return Group(roots, main.count, main.columns, distinct, first.exprs + second.exprs)
+
+    def _needed_between(self, first: Group, second: Group) -> set[Group] | None:
+        """The groups between these that `second` waits for. None if one of them waits for `first`."""
+        found: set[Group] = set()
+        stack = [second]
+        while stack:
+            group = stack.pop()
+            for needed in {self.group_of[r] for root in group.roots for r in root.needs}:
+                if needed is first and group is not second:
+                    return None
+                if first.place < needed.place < second.place and needed not in found:
+                    found.add(needed)
+                    stack.append(needed)
+        return found

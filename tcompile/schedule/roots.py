@@ -1,0 +1,171 @@
+"""Chooses which values are computed in loops of their own. The rest are inlined where they are used."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..ir import primitives as P
+from ..ir.graph import Graph, Node, can_fuse, strided
+from ..ir.layout import CPU, Meta, Shape, memory_order
+from ..ir.primitives import Kind
+from ..ir.sym import hint, same
+from ..machine.options import CompileOptions
+from ..passes.primitives import Attention, Partial, Realize
+from ..passes.simplify import reduced_dims
+
+CHEAP = 8  # instructions that cost less to repeat than a value costs to store and load
+MAX_DEPTH = 48
+LARGE_MASK = 1 << 20  # elements
+Writes = dict[Node, list[tuple[Node, int]]]  # for an input, its new parts and their offsets
+
+
+class Role(enum.Enum):
+    DEFINE = "computes `buffer` itself, element by element"
+    REDUCE = "computes `buffer`, an element for each row"
+    PARTIAL = "computes `buffer`, a row for each chunk of rows"
+    FILL = "copies `value` into part of `buffer`"
+    OVERWRITE = "copies `value` into an input"
+    SCATTER = "updates `buffer` after it was filled"
+    TEMPLATE = "is a launch of its own, such as a matmul"
+
+
+@dataclass(eq=False)
+class Root:
+    """One nest of loops over the elements of `value`, with its dimensions in `order`."""
+
+    role: Role
+    buffer: Node
+    value: Node
+    order: tuple[int, ...]
+    columns: Any = None  # for reductions, the elements in a row
+    offset: int = 0  # where in `buffer` a FILL or an OVERWRITE starts
+    needs: dict[Root, bool] = field(default_factory=dict)  # what comes first, and if it can fuse
+    reads: set[Node] = field(default_factory=set)
+    products: list[Root] = field(default_factory=list)  # the matmuls that it reads in step
+
+    @property
+    def count(self) -> int:
+        return self.value.numel
+
+
+def is_template(node: Node) -> bool:
+    """Whether it is a launch of its own, which reads its operands from memory."""
+    return node.op in (P.Matmul, P.Scan, P.Argsort, Attention, P.Extern, P.Result)
+
+
+def own_buffers(graph: Graph) -> tuple[list[Node], Writes]:
+    """The graph's outputs and the new parts of its inputs, as nodes that each can own a buffer."""
+    taken: set[Node] = set()
+
+    def owner(node: Node, shareable: bool) -> Node:
+        base = node.inputs[0] if node.op is P.Reshape and not shareable else node
+        if base.op.kind in (Kind.VIEW, Kind.SOURCE) or (base in taken and not shareable):
+            base = Node(Realize, (node,), (), node.origin)
+        taken.add(base)
+        return base
+
+    outputs = [owner(node, False) for node in graph.outputs]
+    writes: Writes = {}
+    for position, value in graph.writes.items():
+        parts = _changed_parts(graph.inputs[position], value, 0)
+        # A computed value is read where it lies. An input's may be overwritten first.
+        writes[graph.inputs[position]] = [
+            (owner(part, True) if part.viewed().op.kind is Kind.SOURCE else part, offset)
+            for part, offset in parts
+        ]
+    return outputs, writes
+
+
+def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[Node, int]]:
+    """A write to a slice is a cat, whose other pieces are in place already."""
+    if value.viewed() is destination and (layout := strided(value)) is not None:
+        moves = zip(value.shape, layout[0], destination.strides)
+        alike = all(same(size, 1) or same(a, b) for size, a, b in moves)
+        if alike and same(layout[1], offset):
+            return []
+    if value.op is P.Cat:
+        dim, start, parts = value.params[0], offset, []
+        for piece in value.inputs:
+            parts += _changed_parts(destination, piece, start)
+            start = start + piece.shape[dim] * destination.strides[dim]
+        if sum(hint(part.numel) for part, _ in parts) < hint(value.numel):
+            return parts
+    return [(value, offset)]
+
+
+def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOptions) -> set[Node]:
+    """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
+    realized, demand, users = set(forced), Counter[Node](), Counter[Node]()
+    for node in nodes:
+        if is_template(node):
+            realized.update(x.viewed() for x in node.inputs)
+        if node.op.kind is not Kind.VIEW:
+            each = node.op.kind is Kind.POINTWISE or node.op is P.Gather
+            for x in set(node.inputs):
+                demand[x.viewed()] += hint(node.numel if each else x.numel)
+                users[x.viewed()] += 1
+    masks: set[Node] = set()  # inlined, and made by simple ops from far smaller values
+    inlined: dict[Node, tuple[int, int, frozenset[Node]]] = {}  # cost, depth, buffers read
+    for node in nodes:
+        if node.op is Realize or not can_fuse(node):
+            realized.add(node)
+        if node in realized or node.op.kind is Kind.VIEW:
+            continue
+        bases = {x.viewed() for x in node.inputs}
+        parts = [inlined.get(x) or (0, 0, frozenset([x])) for x in bases]
+        cost = node.op.cost + sum(part[0] for part in parts)
+        depth = 1 + max((part[1] for part in parts), default=0)
+        read = frozenset[Node]().union(*(part[2] for part in parts))
+        size = hint(node.numel)
+        cheap = cost <= CHEAP and sum(4 * hint(x.numel) > size for x in read) <= 1
+        if node.shape[-1:] and same(node.shape[-1], 1) and demand[node] >= 256 * size:
+            cheap, cost = cost <= 5 * CHEAP, 0  # kernels compute it once for each long row
+        is_mask = node.op.cost <= 1 and all(x in masks or 64 * hint(x.numel) <= size for x in bases)
+        if is_mask and size >= LARGE_MASK and demand[node] <= users[node] * size:
+            cheap = cost <= 6 * CHEAP
+        if depth > MAX_DEPTH or len(read) > 16 or (demand[node] > size and not cheap):
+            realized.add(node)
+        else:
+            inlined[node] = cost, depth, read
+            if is_mask:
+                masks.add(node)
+    return realized
+
+
+def roots_of(node: Node) -> Iterator[Root]:
+    """The loops that fill a realized node's buffer."""
+
+    def root(role: Role, value: Node, **more: Any) -> Root:
+        return Root(role, node, value, tuple(range(len(value.shape))), **more)
+
+    if node.op is P.Input or same(node.numel, 0):
+        return
+    if is_template(node):
+        yield root(Role.TEMPLATE, node)
+    elif node.op is P.Cat:
+        dim, start = node.params[0], 0
+        for piece in node.inputs:
+            yield root(Role.FILL, piece, offset=start * node.strides[dim])
+            start = start + piece.shape[dim]
+    elif node.op is P.Scatter:
+        yield root(Role.FILL, node.inputs[0])
+        yield root(Role.SCATTER, node.inputs[1])
+    elif node.op is Partial:
+        yield root(Role.PARTIAL, node.inputs[0], columns=math.prod(node.shape[1:]))
+    elif node.op.kind is Kind.REDUCE:
+        x, reduced = node.inputs[0], reduced_dims(node)[1]
+        order = (*(d for d in range(len(x.shape)) if d not in reduced), *reduced)
+        yield Root(Role.REDUCE, node, x, order, math.prod(x.shape[d] for d in reduced))
+    else:
+        yield root(Role.DEFINE, node)
+
+
+def overwrite(destination: Node, value: Node, offset: int) -> Root:
+    shape: Shape = destination.shape
+    order = memory_order(shape, [Meta(shape, destination.strides, destination.dtype, CPU)])
+    return Root(Role.OVERWRITE, destination, value, order, offset=offset)

@@ -1,0 +1,45 @@
+"""Plans the stages of a graph apart, so that no pass can share what a later one is to compute again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..ir.graph import Graph, Node, ancestors, extract
+from .step import Step
+
+Planned = tuple[list[Step], list[Node]]  # with the buffers of the outputs
+
+
+def plan_stages(graph: Graph, plan: Callable[[Graph], Planned]) -> Planned:
+    if not graph.stages:
+        return plan(graph)
+    at_hand = {node: node.strides for node in graph.inputs}
+    parts: list[tuple[list[Node], list[Node], Graph]] = []
+    last_reader: dict[Node, int] = {}
+    repeated: set[Node] = set()
+    for values in graph.stages:
+        wanted = [node for node in dict.fromkeys(values) if node not in at_hand]
+        parts.append((list(at_hand), wanted, extract(dict(at_hand), wanted, late=repeated)))
+        repeated.update(ancestors(wanted, at_hand))
+        at_hand |= {node: node.strides for node in wanted}
+    # An output that an earlier stage has made needs no copy, unless it comes twice.
+    first_place = {node: place for place, node in reversed(list(enumerate(graph.outputs)))}
+    made = {first_place[n]: n for _, wanted, _ in parts for n in wanted if n in first_place}
+    rest = [node for place, node in enumerate(graph.outputs) if place not in made]
+    parts.append((list(at_hand), [], extract(dict(at_hand), rest, graph.writes, late=repeated)))
+    for number, (given, _, part) in enumerate(parts):
+        used = set(ancestors(part.results()))
+        last_reader |= {node: number for node, own in zip(given, part.inputs) if own in used}
+
+    lasting = {*graph.inputs, *made.values()}.difference(graph.spare)
+    buffers = {node: node for node in graph.inputs}
+    steps = []
+    for number, (given, wanted, part) in enumerate(parts):
+        pairs = list(zip(given, part.inputs))
+        part.spare = [own for n, own in pairs if n not in lasting and last_reader.get(n) == number]
+        real = {own: buffers[node] for node, own in pairs}
+        own_steps, outputs = plan(part)
+        steps += [step.on(real) for step in own_steps]
+        buffers.update(zip(wanted, outputs))
+    last = iter(outputs)
+    return steps, [buffers[made[n]] if n in made else next(last) for n in range(len(graph.outputs))]

@@ -1,0 +1,40 @@
+"""A step of a plan before it is printed: what it computes, and the buffers that it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..ir.graph import Node
+from .kernel import Kernel
+from .tiled import Tiled
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Small kernels that do not depend on each other, in one launch."""
+
+    steps: Sequence[Step]
+
+
+# A node is one that is a launch of its own: a matmul, a scan, a sort or a library call.
+Job = Kernel | Tiled | Node | Bundle
+
+
+@dataclass(frozen=True)
+class Step:
+    job: Job
+    buffers: Sequence[Node]  # that it is given, in the order of its arguments
+    written: Sequence[Node]  # those of them that it stores to
+    nodes: Sequence[Node]  # what it computes, for reports
+    # New buffers, each with one that dies here. The step is right whether or not they are one.
+    reuse: Mapping[Node, Node] = field(default_factory=dict)
+
+    def on(self, other: Mapping[Node, Node]) -> Step:
+        """The same work, with some buffers in place of others."""
+        return replace(
+            self,
+            buffers=[other.get(x, x) for x in self.buffers],
+            written=[other.get(x, x) for x in self.written],
+            reuse={other.get(new, new): other.get(old, old) for new, old in self.reuse.items()},
+        )

@@ -1,0 +1,73 @@
+"""Turns a graph that has been through the passes into steps, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir import primitives as P
+from ..ir.graph import Graph, Node, ancestors
+from ..machine.options import CompileOptions
+from ..passes.primitives import Attention
+from .attention import lower_attention
+from .buffers import store_in_place
+from .epilogue import join_matmuls, lower_joined, matmuls_of
+from .fusion import Group, Scheduler
+from .lower import lower
+from .order import low_peak_order
+from .roots import Role, Root, own_buffers
+from .stages import Planned
+from .step import Step
+
+
+def schedule(graph: Graph, options: CompileOptions) -> Planned:
+    outputs, writes = own_buffers(graph)
+    scheduler = Scheduler(outputs, writes, options)
+    join_matmuls(scheduler)
+    lasting = set(graph.inputs).difference(graph.spare).union(outputs)
+
+    stored = {*outputs, *writes}
+    for root, group in scheduler.group_of.items():
+        stored.update(
+            r.buffer
+            for r in root.needs
+            if scheduler.group_of[r] is not group and r.buffer in root.reads
+        )
+
+    computed = {group: _computed_by(group.roots, scheduler.realized) for group in scheduler.groups}
+    groups = low_peak_order(scheduler, stored, lasting, computed.__getitem__)
+    last_reader = {b: group for group in groups for root in group.roots for b in root.reads}
+    steps = []
+    for group in groups:
+        read = {b for root in group.roots for b in root.reads if b in stored or b.op is P.Input}
+        dying = {b for b in read - lasting if last_reader[b] is group}
+        steps.append(_step(group, scheduler, stored, dying, computed[group]))
+    return steps, outputs
+
+
+def _step(
+    group: Group, scheduler: Scheduler, stored: set[Node], dying: set[Node], nodes: list[Node]
+) -> Step:
+    """`dying` are the buffers that nothing reads afterwards, and `nodes` what the group computes."""
+    node = group.roots[0].buffer
+    if node.op is Attention:
+        results = {root.buffer.params[2]: root.buffer for root in group.roots[1:]}
+        tiled, buffers = lower_attention(node, results)
+        nodes = [*node.params[0].graph.nodes(), node, *results.values()]
+        return Step(tiled, buffers, tiled.written, nodes)
+    matmuls = matmuls_of(group)
+    if matmuls and (len(group.roots) > 1 or not scheduler.options.traits.has_plain_matmul):
+        tiled = lower_joined(group, scheduler.realized, stored)
+        operands = {x.viewed() for matmul in matmuls for x in matmul.inputs}
+        reuse = store_in_place(tiled.kernel, dying.difference(operands, matmuls))
+        return Step(tiled, tiled.buffers, tiled.written, nodes, reuse)
+    if group.roots[0].role is Role.TEMPLATE:
+        return Step(node, [*(x.viewed() for x in node.inputs), node], [node], nodes)
+    kernel = lower(group.roots, group.count, group.columns, scheduler.realized, stored)
+    return Step(kernel, kernel.buffers, kernel.written, nodes, store_in_place(kernel, dying))
+
+
+def _computed_by(roots: Sequence[Root], realized: set[Node]) -> list[Node]:
+    """The roots' buffers, and all that is inlined in them."""
+    own = [root.buffer for root in roots]
+    operands = [x for r in roots for x in (r.value.inputs if r.value is r.buffer else [r.value])]
+    return [*(node for node in ancestors(operands, realized) if node not in realized), *own]

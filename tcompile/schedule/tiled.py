@@ -1,0 +1,129 @@
+"""A fused kernel with matmuls around it, so that it runs on tiles of their products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..ir import primitives as P
+from ..ir.graph import Node, strided
+from ..ir.sym import hint
+from ..machine.costs import Work
+from .index import Axis, Index
+from .kernel import Expr, Kernel, Store
+
+
+@dataclass(frozen=True)
+class Matrix:
+    buffer: Node
+    start: Index  # in terms of the batch's axes
+    strides: tuple[int, int]
+
+
+def matrix(view: Node, batch: Sequence[Axis]) -> Matrix:
+    layout = strided(view)
+    assert layout is not None
+    (*outer, down, across), offset = layout
+    terms = {a: s for a, s in zip(batch, outer) if hint(s) and hint(a.extent) > 1}
+    return Matrix(view.viewed(), Index(terms, offset), (down, across))
+
+
+@dataclass(eq=False)
+class Product:
+    """`left @ right`, which the kernel seems to load."""
+
+    load: Expr
+    left: Matrix
+    right: Matrix
+    depth: int
+
+
+def product(load: Expr, batch: Sequence[Axis]) -> Product:
+    a, b = load.params[0].inputs
+    return Product(load, matrix(a, batch), matrix(b, batch), a.shape[-1])
+
+
+@dataclass(eq=False)
+class Contraction:
+    """A matmul of what the kernel seems to store, or of its transpose if it goes `down`."""
+
+    store: Store
+    operand: Matrix
+    result: Matrix
+    width: int
+    down: bool
+
+
+@dataclass(eq=False)
+class Tiled:
+    """Each matrix of the batch has `height` rows, and the kernel's one axis of columns."""
+
+    name: str
+    kernel: Kernel
+    batch: list[Axis]
+    height: int
+    products: list[Product]
+    contractions: list[Contraction] = field(default_factory=list)
+    part: Axis | None = None  # attention only: which of the threads that share a matrix this is
+    live: list[Expr] = field(default_factory=list)  # a row's first live column, and its end
+    same_bits: bool = False  # whether other launches must get the very same products
+
+    @property
+    def column(self) -> Axis:
+        return self.kernel.columns[0]
+
+    @property
+    def depths(self) -> list[int]:
+        """For each matmul, the multiplications that an element of a tile takes part in."""
+        return [p.depth for p in self.products] + [c.width for c in self.contractions]
+
+    @property
+    def stores(self) -> list[Store]:
+        """Those that reach memory."""
+        held = [contraction.store for contraction in self.contractions]
+        return [store for store in self.kernel.stores if store not in held]
+
+    @property
+    def written(self) -> list[Node]:
+        results = [contraction.result.buffer for contraction in self.contractions]
+        return list(dict.fromkeys([store.buffer for store in self.stores] + results))
+
+    def loads(self) -> list[Expr]:
+        tiles = [each.load for each in self.products]
+        return [expr for expr in self.kernel.exprs if expr.op is P.Input and expr not in tiles]
+
+    def _matrices(self) -> list[tuple[Matrix, int]]:
+        """Those that are read, with their elements."""
+        columns = self.column.extent
+        read = [(p.left, self.height * p.depth) for p in self.products]
+        read += [(p.right, p.depth * columns) for p in self.products]
+        return read + [
+            (c.operand, (self.height if c.down else columns) * c.width) for c in self.contractions
+        ]
+
+    @property
+    def buffers(self) -> list[Node]:
+        read = [each.buffer for each, _ in self._matrices()] + [x.params[0] for x in self.loads()]
+        written = self.written
+        return [buffer for buffer in dict.fromkeys(read) if buffer not in written] + written
+
+    def work(self) -> Work:
+        """Its FLOPs count each matmul once, and every tile, though a mask may remove some."""
+        kernel, read = self.kernel, dict.fromkeys(self.buffers, 0)
+        regions = {(m.buffer, m.start): count for m, count in self._matrices()}
+        for (buffer, start), count in regions.items():
+            count *= math.prod(axis.extent for axis in start.terms)
+            read[buffer] += hint(count) * buffer.dtype.itemsize
+        for load in self.loads():
+            assert load.index is not None
+            read[load.params[0]] += kernel.bytes_at(load.params[0], load.index)
+        written = dict.fromkeys(self.written, 0)
+        for store in self.stores:
+            written[store.buffer] += kernel.bytes_at(store.buffer, store.address)
+        written |= {c.result.buffer: hint(c.result.buffer.nbytes) for c in self.contractions}
+        flops = kernel.flops() + 2 * hint(kernel.row_count * kernel.column_count * sum(self.depths))
+        bytes_read, bytes_written = (
+            sum(min(n, hint(b.nbytes)) for b, n in side.items()) for side in (read, written)
+        )
+        return Work(bytes_read, bytes_written, flops, self._matrices()[0][0].buffer.dtype)
