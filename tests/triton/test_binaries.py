@@ -140,6 +140,21 @@ def test_a_matmul_shrinks_to_fit_shared_memory():
     assert 0 < binary.shared_bytes <= 40 << 10
 
 
+@pytest.mark.long
+def test_tf32_attention_with_wide_heads_fits_99_kb():
+    small = replace(CHIPS["sm_80"], shared_bytes=99 << 10)
+    operands = [meta(1, 2, 96, 256, grad=True) for _ in range(3)]
+    tc.set_float32_matmul_precision("high")
+    try:
+        with patch.dict(CHIPS, sm_80=small):
+            attend = tc.nn.functional.scaled_dot_product_attention
+            found = binaries(attend, *operands, target="sm_80")
+    finally:
+        tc.set_float32_matmul_precision("highest")
+    assert sum("attention_backward" in binary.function.name for binary in found) == 2
+    assert all(binary.shared_bytes <= 99 << 10 for binary in found)
+
+
 def test_the_scratch_array_of_sine_is_no_spill():
     (binary,) = binaries(tc.sin, meta(4096, dtype="float64"))
     assert "__local_depot" in binary.assembly and binary.spill_bytes == 0

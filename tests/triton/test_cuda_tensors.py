@@ -337,6 +337,18 @@ def test_tf32_is_used_only_while_it_is_allowed():
         tc.set_float32_matmul_precision("highest")
 
 
+def test_tf32_operands_are_rounded_to_the_nearest():
+    a, b = normal(tc, 32, 32).abs(), normal(tc, 32, 32, seed=1).abs()
+    a[0, 0], a[1, 0] = float("inf"), tc.tensor(2**31 - 1, dtype=tc.int32).view(tc.float32)
+    tc.set_float32_matmul_precision("high")
+    try:
+        found = tc.compile(lambda a, b: a @ b * 2)(a.cuda(), b.cuda()).cpu()
+    finally:
+        tc.set_float32_matmul_precision("highest")
+    assert found[0].isinf().all() and found[1].isnan().all()
+    assert abs((found / (a.double() @ b.double() * 2) - 1)[2:].mean()) < 5e-5  # cut, it is 6e-4
+
+
 def test_threads_share_a_gpu():
     results, compiled = {}, tc.compile(lambda x: x * 2 + 1)
 

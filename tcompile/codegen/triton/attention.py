@@ -41,8 +41,12 @@ def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Laun
     if is_quick := has_tensor_cores(operands[0].buffer.dtype, options):
         is_light = len(operands) <= 2 and deepest <= 128
         held, swept, warps = (128, 64, 8) if is_light else (64, 64, 4 if deepest <= 64 else 8)
+    while held > SMALLEST_SIDE and _least_shared_bytes(tiled, held) > options.chip.shared_bytes:
+        held //= 2  # the alternatives share a grid, so they cannot do this
     if tiled.same_bits:  # then every launch takes the same tiles, the same way round
         held = swept = 64 if is_quick and deepest <= 64 else 32
+        if 4 * held * deepest * operands[0].buffer.dtype.itemsize > options.chip.shared_bytes:
+            held = swept = SMALLEST_SIDE  # a backward has four operands at hand
     extents = (tiled.column.extent, tiled.height) if down else (tiled.height, tiled.column.extent)
     held, swept = fitted(extents[0], held), fitted(extents[1], swept)
     head = head_of(tiled, names)
@@ -53,6 +57,12 @@ def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Laun
     bodies = {step: printer.program() for step, printer in printers.items()}
     choices = [(bodies[step], warps, stages) for step, warps, stages in steps]
     return launch(tiled, head, printers[swept].programs, choices)
+
+
+def _least_shared_bytes(tiled: Tiled, held: int) -> int:
+    """For the products' operands and one tile of scores, with the narrowest sweep."""
+    row = sum(_features(p.depth) * p.left.buffer.dtype.itemsize for p in tiled.products)
+    return row * (held + SMALLEST_SIDE) + 4 * held * SMALLEST_SIDE
 
 
 def _features(size: int) -> int:
@@ -304,6 +314,7 @@ class _Printer(TilePrinter):
                 self._feature_side(each.width, True),
             )
             term = scalar.to_store(f"({self._inside(each.store.value, P.Sum, scope)})", dtype)
+            term = self.operand(term, dtype)
             self.assign(self._total(each), self.dot(dtype, term, values, self._total(each)))
         for store in sweep.stores:
             if store in self.matrices:

@@ -85,7 +85,12 @@ class TilePrinter:
 
     def load(self, name: str, matrix: Matrix, *sides: Side) -> str:
         pointers, mask = self.place(matrix, sides)
-        return self.assign(name, f"tl.load({pointers}{f', {mask}, other=0' if mask else ''})")
+        block = f"tl.load({pointers}{f', {mask}, other=0' if mask else ''})"
+        return self.assign(name, self.operand(block, matrix.buffer.dtype))
+
+    def operand(self, block: str, dtype: DType) -> str:
+        """A block as `tl.dot` should be given it."""
+        return f"tf32({block})" if self.precision == "tf32" and not dtype.is_half else block
 
     def dot(self, dtype: DType, *operands: str) -> str:
         precision = "" if dtype.is_half else f', input_precision="{self.precision}"'
