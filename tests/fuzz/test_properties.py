@@ -66,7 +66,7 @@ def test_a_cut_is_enough_and_has_nothing_to_spare(monkeypatch):
     choose, sizes = saving.choose_saved, []
 
     def checked(joint, options):
-        saved = choose(joint)
+        saved = choose(joint, options)
         needed = set(ancestors(joint.gradients, set(saved)))
         assert set(saved) <= (needed & {*joint.forward, *joint.sources}) - joint.never_saved
         for node in needed.difference(saved, joint.never_saved).intersection(joint.forward):
