@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...ir import primitives as P
 from ...ir.dtypes import INTEGER, DType, float32
-from ...ir.sym import at_most, ceil_div, hint
+from ...ir.sym import ceil_div, hint
 from ...runtime.cpu.toolchain import SYMBOL, CFunction
 from ...runtime.plan import Launch
 from ...schedule.index import Axis, coordinates
@@ -175,10 +175,8 @@ class Printer:
             for axis in self.kernel.columns:
                 if axis is self.schedule.vector:
                     return self._vector_loop(body, align_to, copies)
-                if self.schedule.across and at_most(axis.extent, NARROWEST_VECTOR):
-                    self.out(
-                        f"#pragma GCC unroll {NARROWEST_VECTOR}"
-                    )  # passes may then share loads
+                if axis in self.schedule.unrolled:
+                    self.out(f"#pragma GCC unroll {NARROWEST_VECTOR}")
                 loops.enter_context(self.out.block(self._loop(axis)))
             body()
 

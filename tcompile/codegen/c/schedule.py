@@ -24,6 +24,7 @@ SHORT_ROW = 16  # up to here, a row costs more to combine than its columns cost 
 WORTH_OVERLAPPING = 1 << 19  # elements; a smaller kernel would not repay the longer build
 LONG_CHAIN = 16  # instructions
 LONGEST_STEP = 256  # statements; more would take long to build
+LONGEST_UNROLLED = 1024  # statements, in all the copies of a kernel's body
 ROUNDING = 4  # instructions, for a half type
 LOOK_AHEAD = 512  # elements
 TILE = 64  # as in runtime/cpu/c/vector.h
@@ -59,6 +60,7 @@ class Schedule:
         self.kept = self._values_to_keep()
         self.longest_pass = max(self.passes, key=self._own_cost, default=None)
         self.row_copies = self._choose_row_copies()
+        self.unrolled = self._choose_unrolled()
 
     def _goes_across(self) -> bool:
         kernel, rows, columns = self.kernel, self.kernel.rows, self.kernel.columns
@@ -99,6 +101,22 @@ class Schedule:
         if not self.across or any(map(self._is_gathered, self.kernel.loads)):
             return 1
         return self._overlap(self.kernel.exprs)
+
+    def _choose_unrolled(self) -> list[Axis]:
+        """Short loops over columns, innermost first. Unrolled, their passes can share loads."""
+        statements = self.row_copies * sum(
+            # A gathered load is a statement for each lane.
+            WIDEST_VECTOR if self._is_gathered(expr) else 1
+            for sweep in self.passes
+            for expr in reachable(sweep.needs(), lambda e: not self.varies(e))
+        )
+        chosen = []
+        for axis in reversed(self.kernel.columns) if self.across else ():
+            if at_most(axis.extent, NARROWEST_VECTOR):
+                statements *= hint(axis.extent)
+                if statements <= LONGEST_UNROLLED:
+                    chosen.append(axis)
+        return chosen
 
     def copies_in(self, sweep: Pass) -> int:
         inside = [

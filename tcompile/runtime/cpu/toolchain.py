@@ -7,13 +7,12 @@ import os
 import platform
 import shlex
 import shutil
-import signal
 import subprocess
 import tempfile
-import threading
+import time
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 from ...ir.graph import VERIFY
 from .. import cache as disk
 from ..counters import counts
+from ..processes import BuildTimeoutError, ProcessGroup, time_limit
 
 # No -ffast-math, which flushes denormals for the whole process. No contraction, so that a value
 # is the same in every kernel that recomputes it, and the same as in eager.
@@ -158,27 +158,10 @@ def _build(files: list[list[CFunction]]) -> list[bytes]:
         raise ToolchainError(f"it cannot be run: {error}") from error
 
 
-@contextmanager
-def _ctrl_c_held() -> Iterator[None]:
-    """Or one that came while a compiler was being started would leave it running."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    held: list[Any] = []
-    handler: Any = signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
-
-
 def _build_in(scratch: str, files: list[list[CFunction]]) -> list[bytes]:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     command = [*compiler_command(os.environ.get("CC")), *_FLAGS.split(), native, f"-I{_INCLUDE}"]
-    running: list[subprocess.Popen[bytes]] = []
+    group, running, deadline = ProcessGroup(), [], time.monotonic() + time_limit()
     try:
         for number, functions in enumerate(files):
             parts = [
@@ -186,20 +169,19 @@ def _build_in(scratch: str, files: list[list[CFunction]]) -> list[bytes]:
             ]
             Path(scratch, f"{number}.c").write_text("".join(parts), "utf-8")
             job = [*command, *functions[0].flags, f"{number}.c", "-o", f"{number}.so", "-lm"]
-            with open(Path(scratch, f"{number}.said"), "wb") as said, _ctrl_c_held():
-                # In a group of its own: a Ctrl-C that the program handles must not end the build.
-                streams: Any = {"stdin": subprocess.DEVNULL, "stdout": said, "stderr": said}
-                running.append(subprocess.Popen(job, cwd=scratch, process_group=0, **streams))
+            running.append(
+                group.start(job, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            )
         for number, (functions, process) in enumerate(zip(files, running)):
-            if process.wait() or not Path(scratch, f"{number}.so").exists():
-                text = Path(scratch, f"{number}.said").read_text("utf-8", "replace").strip()
+            try:
+                said, _ = process.communicate(timeout=max(deadline - time.monotonic(), 1))
+            except subprocess.TimeoutExpired:
+                raise BuildTimeoutError(f"building C kernels with {command[0]}") from None
+            if process.returncode or not Path(scratch, f"{number}.so").exists():
+                text = said.decode("utf-8", "replace").strip()
                 # The bundled files are known to build, but a generated kernel may be our fault.
                 error = RuntimeError if VERIFY and not functions[0].alone else ToolchainError
                 raise error(f"{command[0]} failed: {text[:2000] or 'it printed nothing'}")
         return [Path(scratch, f"{number}.so").read_bytes() for number in range(len(files))]
     finally:
-        for process in running:
-            if process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+        group.stop()

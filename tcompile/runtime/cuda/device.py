@@ -281,7 +281,8 @@ class Kernel:
             version = gpu.driver.get("cuDriverGetVersion")
             raise cu.CudaError(
                 f"{error}. The driver, which is for CUDA {version // 1000}.{version % 1000 // 10}, "
-                "may be too old for this Triton's binaries: update it, or install triton==3.6.*",
+                "may be too old for this Triton's binaries: update it, or name an older ptxas in "
+                "TRITON_PTXAS_PATH and TRITON_PTXAS_BLACKWELL_PATH",
                 error.code,
             ) from None
         self._block = 32 * function.warps, 1, 1, binary.shared_bytes

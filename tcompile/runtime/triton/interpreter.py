@@ -19,7 +19,7 @@ import numpy as np
 from ...ir import dtypes, special
 from ..locks import TRITON
 from ..plan import Launch, Symbols, scalars_for
-from .toolchain import TritonFunction, define, import_triton
+from .toolchain import TritonFunction, import_triton, without_comments
 
 _LIBDEVICE = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
@@ -72,7 +72,9 @@ def _interpret(function: TritonFunction, programs: int, values: list[Any]) -> No
 
 @cache
 def _kernel(function: TritonFunction) -> Any:
-    namespace = define(function)
+    from .worker import define  # its imports are slow
+
+    namespace = define(without_comments(function.source))
     namespace["libdevice"] = SimpleNamespace(**{n: _on_blocks(f) for n, f in _LIBDEVICE.items()})
     namespace.update({name: _along_axis(ufunc) for name, ufunc in _REDUCTIONS.items()})
     return namespace[function.name]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import pickle
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,9 @@ from ...machine.chips import Chip
 from .. import cache as disk
 from ..counters import counts
 from ..locks import TRITON
+from ..processes import BuildTimeoutError, ProcessGroup, time_limit
 
+_WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
 _TENSOR_COLUMNS = 512  # Triton compiles a kernel that wants more, and only its launcher refuses
 
 
@@ -84,18 +86,6 @@ def import_triton() -> Any:
     return triton
 
 
-def define(function: TritonFunction) -> dict[str, Any]:
-    """The globals of the kernel's source, run as a module."""
-    import_triton()
-    # Triton reads a kernel's text back through `inspect`, which looks here before the disk.
-    source = without_comments(function.source)
-    file = f"<tcompile-{disk.key(source)}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(True), file)
-    namespace = {"__name__": "tcompile_kernel"}
-    exec(compile(source, file, "exec"), namespace)
-    return namespace
-
-
 @cache
 def build(function: TritonFunction, chip: Chip) -> Binary:
     """The first alternative that fits the chip and does not spill, or else the least spilling."""
@@ -122,25 +112,6 @@ def build(function: TritonFunction, chip: Chip) -> Binary:
 
 def _compile(function: TritonFunction, chip: Chip) -> Binary:
     """Kept in our cache, since Triton neither checks nor bounds its own."""
-    own = os.stat(__file__)  # the options are here
-    about = import_triton().__version__, function, chip.architecture, own.st_size, own.st_mtime_ns
-    path = disk.folder("triton") / disk.key(repr(about))
-    stored, label = disk.read(path), path.name.encode()
-    if stored is not None and stored.startswith(label):
-        return pickle.loads(stored[len(label) :])
-    with tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
-        binary = _compile_in(scratch, function, chip)
-    counts["kernels_built"] += 1
-    disk.write([path], label + pickle.dumps(binary))
-    return binary
-
-
-def _compile_in(scratch: str, function: TritonFunction, chip: Chip) -> Binary:
-    triton = import_triton()
-    from triton.backends.compiler import GPUTarget
-
-    names = [name for name, _ in function.signature]
-    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in function.aligned}
     # Without contraction a recomputed value is the same in every kernel, and the same as eager's.
     options = {
         "num_warps": function.warps,
@@ -149,34 +120,107 @@ def _compile_in(scratch: str, function: TritonFunction, chip: Chip) -> Binary:
     }
     if chip.vendor == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice takes denormals for zero
+    target = chip.vendor, chip.architecture, chip.warp_size
+    path = disk.folder("triton") / disk.key(repr((function, _identity(target, options))))
+    stored, label = disk.read(path), path.name.encode()
+    if stored is not None and stored.startswith(label):
+        return pickle.loads(stored[len(label) :])
+    request = {
+        "source": function.source,
+        "name": function.name,
+        "signature": dict(function.signature),
+        "aligned": function.aligned,
+        "target": target,
+        "options": options,
+    }
+    binary = _described(_worker.compile(request), function, chip)
+    counts["kernels_built"] += 1
+    disk.write([path], label + pickle.dumps(binary))
+    return binary
 
-    knobs = triton.knobs
-    with TRITON, knobs.cache.scope():
-        knobs.cache.dir = scratch
-        jitted = define(function)[function.name]
-        source = triton.compiler.ASTSource(jitted, dict(function.signature), {}, hints)
-        built = triton.compile(
-            source,
-            target=GPUTarget(chip.vendor, chip.architecture, chip.warp_size),
-            options=options,
-        )
+
+def _identity(target: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """Everything but a function that its binary depends on."""
+    triton = import_triton()
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    files = [__file__, _WORKER]
+    if target[0] == "cuda":
+        files.append(get_ptxas(target[1]).path)
+    backend = triton.compiler.make_backend(GPUTarget(*target))
+    return (
+        triton.__version__,
+        target,
+        backend.parse_options(dict(options)).hash(),  # with the defaults, and libdevice's content
+        sorted(get_cache_invalidating_env_vars().items()),
+        [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, files)],
+    )
+
+
+class _Worker:
+    """The process that compiles. It starts on first use, and again if it was stopped."""
+
+    def __init__(self) -> None:
+        self._group: ProcessGroup | None = None
+
+    def _start(self) -> ProcessGroup:
+        from multiprocessing.connection import Pipe  # slow to import
+
+        group, (self._connection, theirs) = ProcessGroup(), Pipe()
+        with theirs:
+            self._process = group.start(
+                [sys.executable, "-P", _WORKER, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                stdout=subprocess.DEVNULL,
+            )
+        return group
+
+    def compile(self, request: dict[str, Any]) -> dict[str, Any]:
+        job = f"building the kernel {request['name']} with Triton"
+        with TRITON, tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
+            group, self._group = self._group, None
+            if group is None or not group.stop.alive or self._process.poll() is not None:
+                group = self._start()
+            try:
+                self._connection.send((os.environ | {"TRITON_CACHE_DIR": scratch}, request))
+                if not self._connection.poll(time_limit()):
+                    raise BuildTimeoutError(job)
+                answer = self._connection.recv()
+                self._group = group
+            except (EOFError, ConnectionError):
+                raise RuntimeError(f"{job} crashed, with status {self._process.wait()}") from None
+            finally:
+                if self._group is None:  # it may still be at work, as after a Ctrl-C
+                    group.stop()
+        if isinstance(answer, str):
+            raise RuntimeError(f"{job} failed:\n{answer}")
+        return answer
+
+
+_worker = _Worker()
+
+
+def _described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> Binary:
+    """`about` is the worker's answer."""
     if chip.vendor == "hip":
-        image, assembly = built.asm["hsaco"], built.asm["amdgcn"]
+        image, assembly = about["hsaco"], about["amdgcn"]
         registers = _figure(r"\.vgpr_count:\s*(\d+)", assembly)
         spilled = _figure(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
     else:
-        image, assembly = built.asm["cubin"], built.asm["ptx"]
+        image, assembly = about["cubin"], about["ptx"]
         usage = _resource_usage(image)
         # The stack also holds the array that sine and cosine use for huge arguments.
         arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", assembly)))
         registers = _figure(r"REG:(\d+)", usage)
         spilled = max(_figure(r"STACK:(\d+)", usage) - -(-arrays // 8) * 8, 0)
-    about = built.metadata._asdict()
     # Triton's own launcher would supply these, and ours does not.
     wants_scratch = about.get("global_scratch_size") or about.get("profile_scratch_size")
     if wants_scratch or about["num_warps"] != function.warps:
         raise NotImplementedError(
-            f"Triton {triton.__version__} gave {function.name} scratch memory or more warps"
+            f"Triton {import_triton().__version__} gave {function.name} scratch memory or more warps"
         )
     columns = about.get("tmem_size") or 0
     return Binary(function, image, assembly, registers, spilled, about["shared"], columns)
