@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..autograd._engine import reachable
-from ..autograd._node import FREED, Edge, Grads, Hooks, Node, changed_in_place, edge_of, pack
+from ..autograd._node import Edge, Grads, Hooks, Node, changed_in_place, edge_of, graph_freed, pack
 from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
@@ -221,7 +221,7 @@ class CompiledNode(Node):
         held = self.held[place]
         if held is None:
             if not self.packed or place not in self.packed:
-                raise RuntimeError(FREED)
+                raise graph_freed()
             tensor = self.packed[place]()
             meta = self.bound.kept_meta(place, tensor.device)
             if tensor.shape != meta.shape or tensor.dtype is not meta.dtype:

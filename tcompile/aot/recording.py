@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd._node import Node
-from ..core.state import Autocast, state
+from ..core.state import Autocast, changed_modes, state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir.dtypes import DType
@@ -36,6 +36,10 @@ class Hole(enum.Enum):
 
 class Unrecordable(Exception):
     """An argument of a type that a tape cannot hold."""
+
+
+class NeedsFixedSize(Exception):
+    """An operator cannot take a symbol in place of one of its sizes or numbers."""
 
 
 class Opaque:
@@ -208,6 +212,19 @@ def fake_inputs(
     return [fake_input(context, given.meta(numbers), *given[3:6]) for given in structure.inputs]
 
 
+def call_operator(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call an operator that has accepted these arguments before, when all numbers were plain.
+
+    Where some are now symbols, Python's complaints about a value's type can only be of those.
+    """
+    try:
+        return operator(*args, **kwargs)
+    except (TypeError, ValueError, AttributeError) as error:
+        if state.tracer is None or not state.tracer.sizes.values:
+            raise
+        raise NeedsFixedSize(f"{operator.__name__} needs plain numbers ({error})") from error
+
+
 def replay(
     calls: Sequence[Call],
     inputs: Sequence[Tensor],
@@ -232,7 +249,7 @@ def replay(
                 name = getattr(call.operator, "__name__", "").strip("_")
                 state.tracer.build.origin = site(origins[number], name)
             args, kwargs = decode(call.arguments, map(in_slot, call.slots), numbers)
-            made += tensors_in(call.operator(*args, **kwargs))
+            made += tensors_in(call_operator(call.operator, args, kwargs))
     except Exception as error:
         if origins and (origin := origins[number]):
             text = linecache.getline(*origin).strip()
@@ -248,8 +265,5 @@ def replay_on(recording: Recording, inputs: Sequence[Tensor]) -> Callable[[int],
     numbers = iter(recording.numbers)
     for given in recording.structure.inputs:
         given.meta(numbers)
-    before, state.grad_enabled = state.grad_enabled, True
-    try:
+    with changed_modes(grad_enabled=True):
         return replay(recording.structure.calls, inputs, numbers, recording.origins)
-    finally:
-        state.grad_enabled = before

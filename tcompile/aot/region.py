@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..autograd._derivative import FormulaNode
 from ..autograd._engine import reachable, run_backward
-from ..autograd._node import FREED, Edge, Grads, edge_of
+from ..autograd._node import Edge, Grads, GraphFreed, edge_of, graph_freed
 from ..autograd._node import Node as AutogradNode
 from ..codegen.backends import compile_graph
 from ..core.storage import Storage
@@ -216,8 +216,10 @@ class Region:
         def attempt(arrived: tuple[bool, ...]) -> list[Node] | None:
             try:
                 grads, _ = self._trace(arrived, targets, (), None)
-            except (RuntimeError, NeedsRealBackward) as error:  # it comes again if this is ever run
-                self._may_run_backward |= str(error) != FREED
+            except GraphFreed:
+                return None
+            except (RuntimeError, NeedsRealBackward):  # it comes again if this is ever run
+                self._may_run_backward = True
                 return None
             self._may_run_backward = True
             return [grad._storage.owner for grad in grads if grad is not None]
@@ -304,7 +306,7 @@ class Region:
         stock = request.stock
         grads, ran = self._trace(*request[1:])
         if not stock.released.isdisjoint(ran):
-            raise RuntimeError(FREED)
+            raise graph_freed()
         at_hand = {self.kept[place].node: place for place in stock.available}
         tangents = [tangent for tangent, here in zip(self.tangents, request.arrived) if here]
         arrivals = [tangent._storage for tangent in tangents]

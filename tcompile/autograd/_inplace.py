@@ -68,7 +68,7 @@ def check_history_may_change(tensor: Tensor) -> None:
         )
     if view is not None and view.locked:
         raise RuntimeError(
-            f"a view that came from {view.locked} cannot be changed in place; clone() it first"
+            f"a view that came from {view.locked.name} cannot be changed in place; clone() it first"
         )
     if base._requires_grad and base._grad_fn is None:
         what = "a leaf" if view is None else "a view of a leaf"

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..core.state import shared, state, user_line
+from ..core.state import changed_modes, shared, state, user_line
 from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias
 from ..ir.graph import Origin
 from ..ir.layout import Meta, Shape, memory_order
 from ..runtime.locks import brief_lock
+from ..runtime.ownership import other_holders
 
 Grads = list[Tensor | None]
 Edge = tuple["Node", int]  # a node, and which of its outputs
@@ -23,10 +23,16 @@ _sequence = itertools.count()
 _accumulating = brief_lock()
 _lock, _unlock = _accumulating.acquire, _accumulating.release
 
-FREED = (
-    "this graph's saved tensors were freed by an earlier backward. To go through it again, "
-    "pass retain_graph=True to the earlier call."
-)
+
+class GraphFreed(RuntimeError):
+    """Backward needs saved tensors that an earlier one has freed."""
+
+
+def graph_freed() -> GraphFreed:
+    return GraphFreed(
+        "this graph's saved tensors were freed by an earlier backward. To go through it again, "
+        "pass retain_graph=True to the earlier call."
+    )
 
 
 def changed_in_place(what: object, saver: str) -> RuntimeError:
@@ -147,7 +153,7 @@ class Node:
 
     def unpack(self, with_history: bool = False) -> list[Tensor]:
         if self.saved is None:
-            raise RuntimeError(FREED)
+            raise graph_freed()
         return [saved.unpack(self, with_history) for saved in self.saved]
 
     def check_may_be_watched(self) -> None:
@@ -215,8 +221,7 @@ class AccumulateGrad(Node):
         if not leaf._requires_grad:
             return ()
         if grad is not None:
-            probe = object()
-            unshared = sys.getrefcount(grad) == sys.getrefcount(probe) and _owns_its_memory(grad)
+            unshared = other_holders(grad) == 0 and _owns_its_memory(grad)
             accumulate(leaf, grad, unshared)
         if leaf._hooks is not None:
             for hook in list(leaf._hooks.accumulated.values()):
@@ -227,13 +232,12 @@ class AccumulateGrad(Node):
 
 def _owns_its_memory(tensor: Tensor) -> bool:
     """Whether no other tensor, or array, can show the same memory."""
-    probe, storage, view = object(), tensor._storage, tensor._view
-    alone = sys.getrefcount(probe)
+    storage, view = tensor._storage, tensor._view
     if view is not None:
         base = view.base
-        if sys.getrefcount(base) > alone + 1 or base.numel() != tensor.numel():
+        if other_holders(base) > 1 or base.numel() != tensor.numel():
             return False
-    return sys.getrefcount(storage) == alone + 1 + (view is not None) and not storage.is_shared
+    return other_holders(storage) == 1 + (view is not None) and not storage.is_shared
 
 
 def accumulate(leaf: Tensor, grad: Tensor, unshared: bool) -> None:
@@ -331,13 +335,11 @@ class Saved:
 
 def pack(tensor: Tensor) -> Callable[[], Tensor]:
     """Pass a tensor through the active `saved_tensors_hooks`. The result gives it back."""
-    hooks = pack_hook, unpack_hook = state.saved_hooks
-    recording, state.grad_enabled, state.saved_hooks = state.grad_enabled, False, None
+    assert state.saved_hooks is not None
+    pack_hook, unpack_hook = state.saved_hooks
     version = tensor._storage.version
-    try:
+    with changed_modes(grad_enabled=False, saved_hooks=None):
         packed = pack_hook(tensor)
-    finally:
-        state.grad_enabled, state.saved_hooks = recording, hooks
     if tensor._storage.version != version:
         raise RuntimeError("a pack hook may not change its tensor in place; change a clone()")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.dispatch import apply
-from ..core.tensor import Tensor
+from ..core.tensor import Maker, Tensor
 from ..ir import primitives as P
 from ..ir.layout import Shape, inverse
 from ._derivative import custom_node, derivative
@@ -202,7 +202,7 @@ class SplitBackward(Node):
         for number, piece in enumerate(pieces):
             assert piece._view is not None
             piece._grad_fn, piece._output_nr, piece._requires_grad = self, number, True
-            piece._view = piece._view._replace(tracked=True, locked=maker)
+            piece._view = piece._view._replace(tracked=True, locked=Maker(maker))
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         like = next(grad for grad in grads if grad is not None)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ..core.dispatch import make_view
 from ..core.state import state
-from ..core.tensor import Tensor, alias
+from ..core.tensor import Maker, Tensor, alias
 from ._api import filled_like
 from ._inplace import check_history_may_change, rebase
 from ._node import Grads, Node, Saved, edge_of
@@ -311,6 +311,7 @@ def _locked_view(name: str, output: Tensor) -> Tensor:
     """For an output that shows the memory of an argument or another output: none may change in place."""
     result = make_view(output, output._meta, 0, (), True)
     assert result._view is not None
-    result._view = result._view._replace(tracked=True, locked=f"the Function {name}")
+    maker = Maker(f"the Function {name}", is_function=True)
+    result._view = result._view._replace(tracked=True, locked=maker)
     result._array, result._place = output._array, output._place
     return result

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..core.state import graph_break, state
+from ..core.state import graph_break, recording_on, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, alias
 from ._node import Node, edge_of
@@ -92,11 +92,8 @@ class _CopiedOnWrite:
         tensor._storage.add_reader(self)
 
     def keep_values_of(self, storage: Storage) -> None:
-        tape, state.tape = state.tape, None
-        try:
+        with recording_on(None):
             self.tensor = self.tensor.clone()
-        finally:
-            state.tape = tape
 
 
 def allow_mutation_on_saved_tensors() -> saved_tensors_hooks:

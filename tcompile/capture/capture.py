@@ -11,7 +11,7 @@ from ..aot.program import Program
 from ..aot.recording import Recording, replay_on
 from ..autograd._node import Grads
 from ..autograd.function import Function, FunctionCtx
-from ..core.state import state, user_line
+from ..core.state import recording_on, user_line
 from ..core.tensor import Tensor
 from ..ir.layout import META
 from ..runtime import events
@@ -60,11 +60,8 @@ class Capture(Tape):
         try:
             observer.snapshot.add_roots(function=function, args=args, kwargs=kwargs)
         except Unguardable as reason:
-            self.cannot_guard(reason)
+            self.effect(str(reason))
         return observer
-
-    def cannot_guard(self, reason: Unguardable) -> None:
-        self.cannot_be_skipped(reason.obstacle(str(reason), *user_line()))
 
     def effect(self, reason: str) -> None:
         self.cannot_be_skipped(Obstacle(reason, *user_line()))
@@ -137,9 +134,8 @@ class Capture(Tape):
         self.functions = []
         if not recording.structure.calls:
             return Segment(None, None, None, inputs, [], [], [])
-        active, state.tape = state.tape, None
         try:
-            with unobserved(), events.span("run"):
+            with recording_on(None), unobserved(), events.span("run"):
                 program, bound, general = self._run(
                     recording, inputs, outputs, functions, snapshots
                 )
@@ -149,8 +145,6 @@ class Capture(Tape):
                 if tensor._grad is not None and tensor._grad._storage.owner is None:
                     tensor._grad = old  # the new one never got its values
             raise
-        finally:
-            state.tape = active
 
     def _run(
         self,
@@ -173,6 +167,9 @@ class Capture(Tape):
             self.ran_eagerly = True
             with _as_recorded(inputs, snapshots):
                 run_eagerly(recording, inputs, outputs)
+            if is_wanted and self.fullgraph:  # only now, so that stored tensors have their values
+                reason = self.programs.why_not_found(recording)
+                raise refusal(self.name, Obstacle(reason, *user_line()))
             return None, None, None
         program, bound = found
         general = None

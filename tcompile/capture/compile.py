@@ -10,13 +10,16 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.state import graph_break, modes, shared, state
+from ..core.state import graph_break, modes, recording_on, shared, state
 from ..core.tensor import Tensor
 from ..machine.options import CompileOptions, checked_options
 from ..runtime import events
 from ..runtime.counters import log
 from .capture import Capture, Segment
-from .errors import CaptureError, Doubt, Obstacle, Unguardable, refusal, warn
+from .differentiate import forget_probes
+from .effects import forget_effects
+from .errors import CaptureError, Obstacle, Unguardable, refusal
+from .functions import forget_traces
 from .guards.entry import MISS, GuardedEntry
 from .guards.snapshot import Snapshot
 from .programs import Programs
@@ -69,7 +72,7 @@ class Compiled:
         _ALL.add(self)
 
     def reset(self) -> None:
-        self.programs = Programs(self.name, *self._options)
+        self.programs = Programs(self.name, *self._options, self.fullgraph)
         self.signatures: dict[tuple[Any, ...], _Signature] = {}
         # Calls since an observation found that the Python cannot be skipped; else 0.
         self.replays = 0
@@ -148,11 +151,8 @@ class Compiled:
         self.written = [weakref.ref(segment.inputs[place]) for place in written]
         self.replays = self.replays + 1 if capture.obstacle or capture.ran_eagerly else 0
         if capture.obstacle is not None:
-            message = f"{self.name} runs its Python on every call: {capture.obstacle}"
-            log("guards", lambda: message)
-            if self.fullgraph and isinstance(capture.obstacle, Doubt):
-                warn(message)
-            elif self.fullgraph:
+            log("guards", lambda: f"{self.name} runs its Python on every call: {capture.obstacle}")
+            if self.fullgraph:
                 self.replays = signature.debt = 0
                 raise refusal(self.name, capture.obstacle)
         return result
@@ -174,7 +174,7 @@ class Compiled:
         try:
             entry = GuardedEntry(snapshot, capture, segment, result)
         except Unguardable as reason:
-            return capture.cannot_guard(reason)
+            return capture.effect(str(reason))
         # Changes to `.grad` are ones that the entry repeats, so they are set aside for this check.
         new_grads = [(tensor, tensor._grad) for tensor, _ in capture.old_grads.values()]
         for tensor, old in capture.old_grads.values():
@@ -252,11 +252,8 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
     @functools.wraps(fn, updated=())
     def eagerly(*args: Any, **kwargs: Any) -> Any:
         graph_break(f"{why} ({reason})" if reason else why)
-        tape, state.tape = state.tape, None
-        try:
+        with recording_on(None):
             return fn(*args, **kwargs)
-        finally:
-            state.tape = tape
 
     return _like(fn, eagerly, again)
 
@@ -271,6 +268,9 @@ def reset() -> None:
     """Forget the graphs and guards of every compiled function. Kernels stay in the disk cache."""
     for compiled in list(_ALL):
         compiled.reset()
+    forget_effects()
+    forget_probes()
+    forget_traces()
 
 
 def is_compiling() -> bool:

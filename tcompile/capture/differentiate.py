@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 _probes: dict[Any, tuple[Effect, list[int]] | None] = {}
 
 
+def forget_probes() -> None:
+    _probes.clear()
+
+
 class Condition(NamedTuple):
     """A recorded backward ends at the graph's inputs. That is right only if eager's would too."""
 

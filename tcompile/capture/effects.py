@@ -7,11 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from ..aot.recording import Template, decode, encode, fake_input, tensors_in
+from ..aot.recording import (
+    NeedsFixedSize,
+    Template,
+    call_operator,
+    decode,
+    encode,
+    fake_input,
+    tensors_in,
+)
 from ..core.dispatch import make_view
-from ..core.state import modes
+from ..core.state import NeedsValue, modes
 from ..core.storage import Storage
-from ..core.tensor import Step, Tensor, make_tensor
+from ..core.tensor import Maker, Step, Tensor, make_tensor
 from ..core.tracing import TracingContext
 from ..ir.layout import Meta
 
@@ -32,7 +40,7 @@ class Blank(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     shares: int | None  # an earlier tensor with the same storage
-    view: tuple[tuple[Step, ...], bool, str | None] | None  # of `shares`: steps, tracked, locked
+    view: tuple[tuple[Step, ...], bool, Maker | None] | None  # of `shares`: steps, tracked, locked
 
     @staticmethod
     def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> Blank:
@@ -117,6 +125,11 @@ _effects: dict[tuple[Any, ...], Effect] = {}
 _for_floats: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Effect]]] = {}
 
 
+def forget_effects() -> None:
+    _effects.clear()
+    _for_floats.clear()
+
+
 def effect_of(
     operator: Callable[..., Any], template: Template, tensors: list[Tensor], numbers: list[Any]
 ) -> Effect:
@@ -134,15 +147,14 @@ def effect_of(
         if holds(*floats):
             return effect
     if len(_effects) > 20_000:
-        _effects.clear()
-        _for_floats.clear()
+        forget_effects()
     effect = _effects[exact] = _find_effect(TracingContext(), operator, template, tensors, numbers)
     if floats and general not in _for_floats:
         _for_floats[general] = []
     elif floats and len(_for_floats[general]) < 4:
         context = TracingContext()
         symbolic = [context.sizes.symbol(n) if type(n) is float else n for n in numbers]
-        with suppress(Exception):  # an operator that cannot take a symbol is asked each time
+        with suppress(NeedsFixedSize, NeedsValue):  # then it is asked for each float
             if _find_effect(context, operator, template, tensors, symbolic) == effect:
                 _for_floats[general].append((context.sizes.checker(), effect))
     return effect
@@ -163,7 +175,7 @@ def _find_effect(
         arguments = [fakes[id(x)] for x in tensors]
         before = [(x._storage.owner, x._grad_fn, x._requires_grad) for x in arguments]
         args, kwargs = decode(template, iter(arguments), iter(numbers))
-        effect = describe_result(operator(*args, **kwargs), arguments)
+        effect = describe_result(call_operator(operator, args, kwargs), arguments)
     first = {id(x): i for i, x in reversed(list(enumerate(arguments)))}.values()
     return effect._replace(
         written=tuple(

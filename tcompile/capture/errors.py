@@ -19,18 +19,8 @@ class Obstacle(NamedTuple):
         return f"{self.file}:{self.line}: {self.reason}"
 
 
-class Doubt(Obstacle):
-    """State that the call may read unseen. That seldom matters, so `fullgraph=True` only warns."""
-
-
 class Unguardable(Exception):
     """The call reaches something that a snapshot cannot vouch for."""
-
-    obstacle = Obstacle
-
-
-class Doubtful(Unguardable):
-    obstacle = Doubt
 
 
 class CaptureError(RuntimeError):
@@ -48,7 +38,7 @@ def refusal(function: str, obstacle: Obstacle) -> CaptureError:
 
 
 def warn(message: str) -> None:
-    """At the user's line."""
+    """Gives a warning at the user's line."""
     frame: Any = sys._getframe()
     level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):

@@ -17,7 +17,7 @@ from ..aot.region import NeedsRealBackward
 from ..autograd._node import Saved
 from ..autograd.function import Function, FunctionCtx, _locked_view, attach, backward_of
 from ..core.dispatch import op
-from ..core.state import defaults, state, user_line
+from ..core.state import changed_modes, defaults, state, user_line
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
@@ -68,12 +68,6 @@ class StrictTape(Tape):
 
     def draw(self, generator: Any) -> Tensor:
         raise Unsound("it draws random numbers")
-
-    def before_grad_changes(self, tensor: Tensor) -> None:
-        raise Unsound("it sets a .grad")
-
-    def differentiate(self, *request: Any) -> None:
-        raise Unsound("it runs autograd itself")
 
     def attach_function(self, *call: Any) -> None:
         raise Unsound("it differentiates another Function")
@@ -221,6 +215,10 @@ def attach_function(
 _traces: dict[Any, list[Trace]] = {}
 
 
+def forget_traces() -> None:
+    _traces.clear()
+
+
 def _find_traces(
     cls: type[Function],
     ctx: FunctionCtx,
@@ -294,12 +292,10 @@ def _trace(
     arrivals, attributes = list(map(placeholder, grads)), dict(vars(ctx))
     count = len(tape.inputs)
     observer = Observer(stop, config.strict_backward_banned)
-    before = state.tape, state.grad_enabled, state.autocast
-    # With gradients on, a replay follows create_graph.
-    state.tape, state.grad_enabled, state.autocast = tape, True, None
     try:
         observer.snapshot.add_roots(backward=backward, ctx=values)
-        with observer:
+        # With gradients on, a replay follows create_graph.
+        with changed_modes(tape=tape, grad_enabled=True, autocast=None), observer:
             result = backward(ctx, *arrivals)
         guard = observer.snapshot.guard([])
         changed = any(vars(ctx).get(name) is not value for name, value in attributes.items())
@@ -316,8 +312,6 @@ def _trace(
         if isinstance(error, Exception):  # the real backward will raise it, if it is ever run
             raise Unsound(f"it raises {type(error).__name__}") from None
         raise
-    finally:
-        state.tape, state.grad_enabled, state.autocast = before
     results = result if isinstance(result, tuple) else (result,)
     if not all(x is None or isinstance(x, Tensor) for x in results):
         raise Unsound("it returns something that is no tensor")

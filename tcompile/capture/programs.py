@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..aot.node import BoundRegion
 from ..aot.program import Program
-from ..aot.recording import Call, Given, Recording, Structure, count_numbers
+from ..aot.recording import Call, Given, NeedsFixedSize, Recording, Structure, count_numbers
 from ..aot.region import LOCK
 from ..aot.symbols import BetterSymbols, Row
 from ..core.state import NeedsValue
@@ -26,16 +26,19 @@ class _Family:
 
     programs: list[Program] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)  # that each was compiled for
-    is_traceable: bool = True
+    untraceable: str | None = None  # why no graph can express them
+    why_fixed: str | None = None  # why their sizes could not become symbols
     bound: dict[Row, tuple[Program, BoundRegion]] = field(default_factory=dict)
 
 
 class Programs:
-    def __init__(self, name: str, dynamic: bool | None, options: CompileOptions) -> None:
+    def __init__(
+        self, name: str, dynamic: bool | None, options: CompileOptions, fullgraph: bool = False
+    ) -> None:
         self._name, self._dynamic, self._options = name, dynamic, options
         self._families: dict[Structure, _Family] = {}
         self._count = 0
-        self._warned = False
+        self._warned = fullgraph  # which gives an error in place of the warning
         self.failed_guard: str | None = None  # that made the current call run its Python
 
     def expect(self, recording: Recording) -> None:
@@ -48,7 +51,7 @@ class Programs:
         with LOCK:
             family = self._families.get(recording.structure) or _Family()
             found = family.bound.get(row)
-            if found is not None or not family.is_traceable:
+            if found is not None or family.untraceable:
                 return found
             fitting = ((p, bound) for p in reversed(family.programs) if (bound := p.bind(row)))
             if (found := next(fitting, None)) is None:
@@ -60,19 +63,22 @@ class Programs:
                 family.bound[row] = found
             return found
 
+    def why_not_found(self, recording: Recording) -> str:
+        """The reason, after `find` has given None."""
+        with LOCK:
+            family = self._families.get(recording.structure) or _Family()
+            return family.untraceable or (
+                f"it has reached tcompile.config.recompile_limit ({config.recompile_limit} graphs), "
+                f"and this call fits none of them: {self._why(family, recording)}"
+            )
+
     def _compile(
         self, family: _Family, recording: Recording, has_functions: bool
     ) -> tuple[Program, BoundRegion] | None:
         row = recording.numbers
         if self._count >= config.recompile_limit:
             events.emit("eager", function=self._name, reason="it has reached the recompile limit")
-            if not self._warned:
-                self._warned = True
-                warn(
-                    f"{self._name} has reached tcompile.config.recompile_limit ({config.recompile_limit} "
-                    "graphs), so calls that fit none of them run eagerly. The last guard to fail: "
-                    + self._why(family, recording)
-                )
+            self._warn_once(recording)
             return None
         if self._count:
             log("recompiles", lambda: f"{self._name}: {self._why(family, recording)}")
@@ -83,8 +89,8 @@ class Programs:
                 program = self._trace(family, recording, has_functions)
                 facts["region"] = program.region
         except NeedsValue as obstacle:
-            family.is_traceable, why = False, str(obstacle)
-            log("breaks", lambda: f"{self._name} runs eagerly, since {why}")
+            family.untraceable = why = str(obstacle)
+            self._warn_once(recording)
             events.emit("eager", function=self._name, reason=why)
             return None
         bound = program.bind(row)
@@ -93,6 +99,11 @@ class Programs:
         family.programs.append(program)
         family.rows.append(row)
         return program, bound
+
+    def _warn_once(self, recording: Recording) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"{self._name} runs eagerly, since {self.why_not_found(recording)}")
 
     def _trace(self, family: _Family, recording: Recording, has_functions: bool) -> Program:
         row = recording.numbers
@@ -106,9 +117,9 @@ class Programs:
                     return Program(recording, rows, *arguments)
                 except BetterSymbols as better:
                     return Program(recording, rows, *arguments, better.factors)
-            except (TypeError, ValueError, AttributeError) as error:
-                why = f"its sizes stay fixed, since an operator needs them ({error})"
-                log("recompiles", lambda: f"{self._name}: {why}")
+            except NeedsFixedSize as reason:
+                family.why_fixed = f"its sizes stay fixed, since {reason}"
+                log("recompiles", lambda: f"{self._name}: {family.why_fixed}")
         return Program(recording, [row], False, self._options, has_functions)
 
     def _why(self, family: _Family, recording: Recording) -> str:
@@ -120,6 +131,8 @@ class Programs:
             why = symbols.failed_guard(row)
         else:
             why = f"{_owners(structure)[place]} was {symbols.numbers[place]}, and is {row[place]}"
+        if family.why_fixed:
+            why += f"; {family.why_fixed}"
         return f"`{self.failed_guard}` is no longer true; {why}" if self.failed_guard else why
 
 

@@ -21,9 +21,10 @@ from ..aot.recording import (
     encode_call,
 )
 from ..autograd._inplace import check_history_may_change, is_recorded
-from ..core.state import NeedsValue, defaults, shared, state, user_line
+from ..core.state import NeedsValue, defaults, recording_on, shared, state, user_line
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
+from ..ir.layout import may_overlap
 from ..runtime.counters import counts
 from ..runtime.devices import copy, host_bytes
 from .effects import Effect, Pending, effect_of
@@ -61,6 +62,13 @@ class Tape:
 
     def give_way_to_numpy(self, reason: str) -> None:
         self.interrupt(reason)
+
+    def before_grad_changes(self, tensor: Tensor) -> None:
+        self.interrupt("it sets a .grad")
+
+    def differentiate(self, *request: Any) -> list[Tensor | None] | None:
+        self.interrupt("it runs autograd itself")
+        return None
 
     def recording(self, outputs: Iterable[int]) -> Recording:
         structure = Structure(tuple(self._givens), tuple(self.calls), tuple(outputs), defaults())
@@ -158,11 +166,8 @@ class Tape:
         return hazard is not None
 
     def _run_now(self, operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        state.tape = None
-        try:
+        with recording_on(None):
             return operator(*args, **kwargs)
-        finally:
-            state.tape = self
 
     def root(self, tensor: Tensor) -> int | None:
         """The input whose memory the tensor shows."""
@@ -213,6 +218,8 @@ class Tape:
         """A graph takes its inputs to be separate memory, which only it changes."""
         for place, tensor in enumerate(tensors):
             if place in written:
+                if may_overlap(tensor._meta.shape, tensor._meta.strides):
+                    return "a write through overlapping windows may reach an element twice"
                 real = self._outside(tensor)
                 if real is None:
                     continue

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from ..aot.recording import tensors_in
 from ..autograd import backward, grad
-from ..autograd._node import FREED
+from ..autograd._node import GraphFreed
 from ..capture.compile import compile
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, Device, Meta
@@ -80,9 +80,7 @@ class _Step:
             self._seeds = random_arguments(Inputs(specs, {}), self._device)
         try:
             outputs += self._gradients(roots) if roots else []
-        except RuntimeError as error:
-            if str(error) != FREED:
-                raise
+        except GraphFreed:
             self._has_backward = True
         if self._device is not CPU:
             devices.gpu_of(self._device).synchronize()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -25,7 +24,8 @@ from ..ir.layout import (
     strides_in_order,
 )
 from ..ir.primitives import Kind, Primitive
-from .state import state
+from ..runtime.ownership import other_holders
+from .state import changed_modes, state
 from .storage import Promise, Storage
 from .tensor import INFERENCE, UNVERSIONED, Step, Tensor, View, make_tensor
 
@@ -64,8 +64,8 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
 
 def _forget_unreachable_base(tensor: Any) -> None:
     """An operator that ends by viewing a temporary returns a plain tensor, as in PyTorch."""
-    probe, base = object(), tensor._view.base
-    if sys.getrefcount(base) == sys.getrefcount(probe) + 1:
+    base = tensor._view.base
+    if other_holders(base) == 1:  # the view
         tensor._view = None
 
 
@@ -262,6 +262,12 @@ def replay_view(x: Tensor, steps: Sequence[Step]) -> Tensor:
     return x
 
 
+def view_again(view: View) -> Tensor:
+    """The same view, with a history that leads straight to the base's present one."""
+    with changed_modes(grad_enabled=True, tape=None, operator=None):
+        return replay_view(view.base, view.steps)
+
+
 def _follow_base(tensor: Tensor) -> None:
     """Bring a view's history up to date, if its base was changed in place since."""
     view = tensor._view
@@ -269,18 +275,13 @@ def _follow_base(tensor: Tensor) -> None:
         return
     if view.locked:
         raise RuntimeError(
-            f"this view came from {view.locked}, and its base has since been changed in place, so "
+            f"this view came from {view.locked.name}, and its base has since been changed in place, so "
             "its gradient would be wrong. clone() the view, or change the base out of place."
         )
     if state.tape is not None and (tensor._place is not None or view.base._place is not None):
         tensor._requires_grad, tensor._grad_fn = view.base._requires_grad, view.base._grad_fn
     else:
-        modes = state.grad_enabled, state.tape, state.operator
-        state.grad_enabled, state.tape, state.operator = True, None, None
-        try:
-            fresh = replay_view(view.base, view.steps)
-        finally:
-            state.grad_enabled, state.tape, state.operator = modes
+        fresh = view_again(view)
         set_history(tensor, fresh._grad_fn, fresh._output_nr)
     tensor._view = view._replace(history=view.base._grad_fn)
 
@@ -315,7 +316,7 @@ def count_write(tensor: Tensor) -> None:
 
 
 def write(destination: Tensor, source: Tensor) -> None:
-    """Copy values of the same dtype in, broadcasting them. Autograd's side is in `autograd/inplace.py`."""
+    """Copy values of the same dtype in, broadcasting them. Autograd's side is in `autograd/_inplace.py`."""
     check_writable(destination)
     device = source._meta.device
     if device is not destination._meta.device and (source._meta.shape or device is not CPU):

@@ -6,9 +6,9 @@ import contextvars
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,7 +26,43 @@ class Autocast(NamedTuple):
 
 
 if TYPE_CHECKING:
+    from .tensor import Tensor
     from .tracing import TracingContext
+
+
+class Recorder(Protocol):
+    """What the rooms below `capture` may ask of a tape."""
+
+    def record(
+        self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Note a call of an operator, and give its result, whose tensors have no values yet."""
+
+    def interrupt(self, reason: str) -> None:
+        """A graph break: run what has been recorded."""
+
+    def effect(self, reason: str) -> None:
+        """The call does something that its graph would not repeat."""
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        """Take in a tensor that was made from Python data."""
+
+    def draw(self, generator: Any) -> Tensor:
+        """Give the generator's next key, and have each later call draw its own."""
+
+    def before_grad_changes(self, tensor: Tensor) -> None:
+        """The tensor's `.grad` is about to be set."""
+
+    def differentiate(self, *request: Any) -> list[Tensor | None] | None:
+        """Record a backward pass. None, after a graph break, if it has to run for real."""
+
+    def attach_function(
+        self, cls: Any, ctx: Any, args: Sequence[Any], outputs: Sequence[Any], /
+    ) -> tuple[Any, ...] | None:
+        """A Function's outputs, with its traced backward as their history. None after a break."""
+
+
+SavedHooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]  # pack, unpack
 
 
 class Shared:
@@ -46,21 +82,20 @@ class _State(threading.local):
         self.grad_enabled = True
         self.inference = False
         self.autocast: Autocast | None = None
-        self.tape: Any = None  # while set, operators are recorded and not run
+        self.tape: Recorder | None = None  # while set, operators are recorded and not run
         # While set, primitives build a graph on fake tensors.
         self.tracer: TracingContext | None = None
         self.shared = shared  # but for a thread that has PyTorch's modes for a while
         self.operator: str | None = None  # the outermost one that is running, which names nodes
-        self.saved_hooks: Any = None  # (pack, unpack)
+        self.saved_hooks: SavedHooks | None = None
         self.saved_hooks_refusal: str | None = None  # the error for trying to set them
         self.backward_pass: Any = None  # the innermost one that is running
         self.device: Device = CPU
         self.gpu = 0  # what "cuda" means
         # While a report only plans for a GPU, all tensors pass for its own, and "cuda" means this.
         self.imagined_gpu: Device | None = None
-        self.batch: Any = (
-            None  # what the running operator has asked of a GPU, and not yet submitted
-        )
+        # What the running operator has asked of a GPU, and not yet submitted.
+        self.batch: Any = None
         # NumPy keeps its error handling in a context, which is far quicker to enter than errstate.
         self.quiet = contextvars.Context()
         self.quiet.run(np.seterr, all="ignore")
@@ -98,6 +133,16 @@ def changed_modes(**changes: Any) -> Iterator[None]:
         yield
     finally:
         vars(state).update(before)
+
+
+@contextmanager
+def recording_on(tape: Recorder | None) -> Iterator[None]:
+    """Sets the tape for a block of the user's code, whose own changes to the modes must last."""
+    before, state.tape = state.tape, tape
+    try:
+        yield
+    finally:
+        state.tape = before
 
 
 def change_settings(**changes: Any) -> None:

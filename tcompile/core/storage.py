@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..ir.layout import Meta
 from ..runtime.memory import array_at
+from ..runtime.ownership import other_holders
 
 
 class Promise(NamedTuple):
@@ -86,13 +86,10 @@ class Storage:
             return False
         if type(self.owner) is not np.ndarray or self.owner.base is None:
             return True
-        probe = object()
-        alone = sys.getrefcount(probe)
-        array: Any = (
-            self.owner.base
-        )  # after `from_numpy`, the owner is our own view of the user's array
+        # After `from_numpy`, the owner is our own view of the user's array.
+        array: Any = self.owner.base
         while isinstance(array, np.ndarray):
-            if sys.getrefcount(array) > alone + 1:
+            if other_holders(array) > 1:  # beside the view that led here
                 return True
             array = array.base
         return array is not None

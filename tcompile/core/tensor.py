@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..ir.dtypes import DType
@@ -23,6 +22,13 @@ INFERENCE = 1  # made in inference mode
 UNVERSIONED = 2  # reached through `.data`: autograd does not see writes
 
 
+class Maker(NamedTuple):
+    """What made a view and gave it a history of its own, as `split` or a custom Function does."""
+
+    name: str
+    is_function: bool = False  # then the gradient need not be that of a view
+
+
 class View(NamedTuple):
     """How a tensor shows part of another, for autograd to follow in-place changes to either."""
 
@@ -30,7 +36,7 @@ class View(NamedTuple):
     chain: Any  # (the chain of the view that this was taken from, or None; the steps from there)
     history: Any  # the base's grad_fn when the view's own was worked out
     tracked: bool = True  # False if it was made with gradients off
-    locked: str | None = None  # what made it, if its history cannot be worked out from `steps`
+    locked: Maker | None = None  # if its history cannot be worked out from `steps`
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -70,7 +76,9 @@ class Tensor(TensorMethods):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in vars(cls).keys() & {"__torch_function__", "__torch_dispatch__"}:
-            warnings.warn(f"{cls.__name__}.{name} is not supported: nothing calls it", stacklevel=2)
+            raise NotImplementedError(
+                f"{cls.__name__}.{name} is not supported: nothing would call it"
+            )
 
     @property
     def shape(self) -> Size:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import gc
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from ..core.state import graph_break, state
 from ..core.tensor import Tensor, alias, make_tensor
 from ..ir.dtypes import DType
 from ..ir.layout import Shape, make_meta, memory_order
+from ..runtime.ownership import other_holders
 from . import convert, shape
 from .arguments import new_shape
 
@@ -142,10 +142,10 @@ def view(
 
 def _views_of(x: Tensor) -> list[Tensor]:
     """A tensor keeps no list of its views. The search is slow, but one with a lone storage needs none."""
-    probe = make_tensor(x._meta, type(x._storage)(None))
-    if x._view is not None or sys.getrefcount(x._storage) == sys.getrefcount(probe._storage):
+    storage = x._storage
+    if x._view is not None or other_holders(storage) == 1:
         return []
-    sharing = gc.get_referrers(x._storage)
+    sharing = gc.get_referrers(storage)
     return [
         y for y in sharing if isinstance(y, Tensor) and y._view is not None and y._view.base is x
     ]

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..capture.capture import Capture
 from ..capture.programs import Programs
-from ..core.state import state
+from ..core.state import recording_on
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import make_meta
 from ..machine.backends import resolve_backend
@@ -59,13 +59,11 @@ class _Kernels:
             self._record(key, list(map(_flattened, rows)), numbers)
 
     def _record(self, key: tuple[Any, ...], rows: Sequence[Row], numbers: Tensor) -> None:
-        capture = state.tape = Capture("an optimizer's step", self._programs, fullgraph=False)
+        capture = Capture("an optimizer's step", self._programs, fullgraph=False)
         capture.fears_numpy = False  # nothing else runs before the flush
-        try:
+        with recording_on(capture):
             for row in rows:
                 self._update(row, numbers)
-        finally:
-            state.tape = None
         segment = capture.flush()
         if segment.program is not None and capture.obstacle is None:
             if len(self._known) >= _REMEMBERED_LAYOUTS:

@@ -21,7 +21,7 @@ from ..capture.errors import Obstacle
 from ..capture.functions import FunctionCall
 from ..capture.guards.undo import Undo
 from ..capture.programs import Programs
-from ..core.state import state, user_line
+from ..core.state import recording_on, user_line
 from ..core.tensor import Tensor
 from ..ir.layout import META
 from ..machine.chips import CHIPS
@@ -61,13 +61,11 @@ class DryRun(Capture):
         if observe:
             watch = self.observer(self._function, tuple(args), {}, goes_on=True)
             self.guards, self._undo = watch.snapshot.descriptions, watch.snapshot.undo
-        outer, state.tape = state.tape, self
         try:
-            with suppress(_Stopped), watch:
+            with recording_on(self), suppress(_Stopped), watch:
                 self.result = self._function(*args)
         finally:
             self.flush()
-            state.tape = outer
             for tensor, old in self.old_grads.values():
                 tensor._grad = old
         self.guards = self.guards[: self._checks_before_obstacle]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from ..ir.sym import concrete
 from ..machine.costs import Work
 from .counters import launches
 from .memory import Block, size_class
+from .ownership import other_holders
 
 # A kernel cannot raise, so it returns the bits of what went wrong.
 BAD_INDEX = {IndexError: 1, RuntimeError: 2}
@@ -146,10 +146,10 @@ class BoundPlan:
 
 def _is_spare(owners: list[Any], slot: int, address: int, nbytes: int) -> bool:
     """Whether it is a whole block from an allocator of ours, to which only `owners` refers."""
-    owner, probe = owners[slot], object()
+    owner = owners[slot]
     if not getattr(owner, "is_own", False) or owner.address != address or owner.nbytes != nbytes:
         return False
-    return sys.getrefcount(owner) == sys.getrefcount(probe) + 1
+    return other_holders(owner) == 1
 
 
 def _exception(errors: int) -> Exception:

@@ -48,7 +48,7 @@ class Outputs:
 def _follows_its_base(x: Tensor) -> bool:
     """Whether its gradient is that of a plain view. A Function's output has a backward of its own."""
     view = x._view
-    return view is not None and view.tracked and not (view.locked or "").startswith("the Function")
+    return view is not None and view.tracked and not (view.locked and view.locked.is_function)
 
 
 def _builder(value: Any, places: dict[int, int]) -> Builder:

@@ -142,9 +142,10 @@ class Interpreter:
 
     def run(self, nodes: Sequence[Node], values: Values) -> None:
         """Add the nodes' values. Raises `Obstacle` at the first that must run in PyTorch."""
-        here = set(nodes)
+        here, tape = set(nodes), state.tape
+        assert isinstance(tape, Tape)
         for node in nodes:
-            recorded = len(state.tape.calls)
+            recorded = len(tape.calls)
             try:
                 if obstacle := obstacle_of(node):
                     raise obstacle
@@ -157,7 +158,7 @@ class Interpreter:
                 obstacle.culprit, obstacle.node = obstacle.culprit or node, node
                 raise
             if events.listeners:
-                state.tape.set_origins(recorded, origin_of(node))
+                tape.set_origins(recorded, origin_of(node))
 
     def _value(self, node: Node, values: Values) -> Any:
         function: Any = _function_of(node)

@@ -1,12 +1,16 @@
 """Sizes and numbers that change become arguments of a few graphs."""
 
+import gc
 import random
+import weakref
 
 import pytest
 from support import assert_same, counted, normal
 from tiers import gradients, python_runs, quick
 
 import tcompile as tc
+from tcompile.codegen.backends import compile_graph
+from tcompile.core.dispatch import op
 from tcompile.nn import functional as F
 
 WEIGHT = normal(tc, 8, 8)
@@ -123,13 +127,77 @@ def test_shapes_that_recur_are_guarded():
 def test_past_the_limit_there_is_one_warning(monkeypatch):
     monkeypatch.setattr(tc.config, "recompile_limit", 2)
     function = lambda x: (x.exp(), x.view(-1, 1))  # noqa: E731
-    compiled = quick(function, dynamic=False, fullgraph=True)
+    compiled = quick(function, dynamic=False)
     with pytest.warns(match="input 0 was 3, and is 4") as caught, counted() as rise:
         for size in range(2, 8):
             x = normal(tc, size, grad=True)
             assert_same(gradients(compiled, x), gradients(function, x))
     assert [warning.filename.endswith("tiers.py") for warning in caught] == [True]
     assert rise["graphs_compiled"] == 4 and rise["fallbacks"] == 8
+
+
+def test_past_the_limit_fullgraph_raises(monkeypatch):
+    monkeypatch.setattr(tc.config, "recompile_limit", 1)
+    compiled = quick(lambda x: x.add_(1), dynamic=False, fullgraph=True)
+    compiled(tc.ones(2))
+    with pytest.raises(tc.CaptureError, match=r"recompile_limit.*was 2, and is 3"):
+        compiled(tc.ones(3))
+
+
+@pytest.mark.parametrize("kind", [AttributeError, TypeError, ValueError])
+def test_a_fault_of_the_compiler_is_not_taken_for_a_fixed_size(kind, monkeypatch):
+    def fails_on_symbols(graph, options):
+        if any(type(size) is not int for size in graph.inputs[0].shape):
+            raise kind("planted")
+        return compile_graph(graph, options)
+
+    monkeypatch.setattr("tcompile.aot.region.compile_graph", fails_on_symbols)
+    with pytest.raises(kind, match="planted"):
+        quick(lambda x: x + 1, dynamic=True)(tc.ones(5))
+
+
+def test_an_operator_that_needs_plain_numbers_keeps_its_sizes_fixed(monkeypatch):
+    @op
+    def scaled(x):
+        return x * x.shape[0].bit_length()
+
+    monkeypatch.setattr(tc.config, "recompile_limit", 2)
+    compiled = quick(scaled, dynamic=True)
+    assert [compiled(tc.ones(size))[0].item() for size in (3, 4)] == [2, 3]
+    with pytest.warns(match="sizes stay fixed, since scaled needs plain numbers"):
+        compiled(tc.ones(8))
+
+
+@pytest.mark.parametrize("from_outside", [False, True])
+def test_a_write_through_overlapping_windows_is_a_break(from_outside):
+    def function(x):
+        windows = x if from_outside else (x * 1).unfold(0, 3, 1)
+        return windows.fill_(2) + 1
+
+    def argument():
+        return tc.ones(8).unfold(0, 3, 1) if from_outside else tc.ones(8)
+
+    with pytest.raises(tc.CaptureError, match=r"fill_\(2\)(.|\n)*overlapping windows"):
+        quick(function, fullgraph=True)(argument())
+    if not from_outside:
+        with counted() as rise:
+            assert_same(quick(function)(argument()), function(argument()))
+        assert rise["graph_breaks"] == 1 and rise["fallbacks"] == 0
+
+
+def test_reset_lets_go_of_what_a_traced_backward_read():
+    class Doubled(tc.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: g * Setting.scale)
+
+    class Setting:
+        scale = 2
+
+    quick(Doubled.apply)(tc.ones(2, requires_grad=True))
+    seen, Doubled, Setting = weakref.ref(Setting), None, None
+    tc.compiler.reset()
+    gc.collect()
+    assert seen() is None
 
 
 def test_reset_forgets():

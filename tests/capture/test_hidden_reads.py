@@ -118,7 +118,7 @@ def test_a_result_whose_class_the_call_defines():
     assert [compiled(tc.tensor(n)).value.item() for n in range(3)] == [1, 2, 3]
 
 
-def doubtful():
+def unguardable():
     """Functions that may read what no guard can check, and here do not."""
 
     class Duck:
@@ -140,12 +140,13 @@ def doubtful():
     }
 
 
-@pytest.mark.parametrize("name", doubtful())
-def test_a_doubt_is_no_error_with_fullgraph(name):
-    function = doubtful()[name]
-    compiled = quick(function, fullgraph=True)
-    with pytest.warns(UserWarning, match="runs its Python on every call"):
-        results = [compiled(tc.ones(1) * n) for n in range(3)]
+@pytest.mark.parametrize("name", unguardable())
+def test_what_no_guard_can_check_is_replayed_or_refused(name):
+    function = unguardable()[name]
+    with pytest.raises(tc.CaptureError):
+        quick(function, fullgraph=True)(tc.ones(1))
+    compiled = quick(function)
+    results = [compiled(tc.ones(1) * n) for n in range(3)]
     for n, result in enumerate(results):
         assert_same(result[-1], function(tc.ones(1) * n)[-1])
 

@@ -96,8 +96,7 @@ DIFFERENCES = [
     ),
     Difference("A seed gives other random numbers than in PyTorch, from the same distributions."),
     Difference(
-        "An operator on a subclass of `Tensor` gives a plain tensor. A `__torch_function__` gets a "
-        "warning, and is never called."
+        "An operator on a subclass of `Tensor` gives a plain tensor, and `__torch_function__` is refused."
     ),
     Difference("The gradient of an exactly singular matrix's determinant is a `LinAlgError`."),
     Difference("`empty` and its kin give zeros."),

@@ -116,8 +116,8 @@ def test_imports_by_pytorchs_paths(statement):
     assert callable(tcompile.nn.utils.weight_norm)
 
 
-def test_a_subclass_that_would_intercept_operators_gets_a_warning():
-    with pytest.warns(UserWarning, match="__torch_function__"):
+def test_a_subclass_that_would_intercept_operators_is_refused():
+    with pytest.raises(NotImplementedError, match="__torch_function__"):
         type("Logged", (tcompile.Tensor,), {"__torch_function__": print})
 
 

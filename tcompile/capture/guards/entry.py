@@ -11,7 +11,7 @@ from typing import Any
 
 from ...core.tensor import Tensor
 from ..capture import Capture, Segment
-from ..errors import Doubtful, Unguardable
+from ..errors import Unguardable
 from ..tape import allocation, overlap
 from . import allowlist
 from .snapshot import Snapshot
@@ -87,7 +87,7 @@ class GuardedEntry:
         is_ours = kind.__module__.partition(".")[0] == "tcompile"
         if not (is_ours or allowlist.is_pure(kind) or self._snapshot.has_reached(kind)):
             # A class that the call has defined may hold that call's tensors.
-            raise Doubtful(f"it returns a {kind.__name__}, whose class the call defines")
+            raise Unguardable(f"it returns a {kind.__name__}, whose class the call defines")
         return builder
 
     def _tuple_builder(self, value: tuple[Any, ...], depth: int) -> Builder:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...autograd.function import FunctionCtx
-from ..errors import Doubtful, Obstacle, Unguardable
+from ..errors import Obstacle, Unguardable
 from . import allowlist
 from .mentions import Mention, Mentions, mentions_of
 from .snapshot import Snapshot
@@ -42,7 +42,7 @@ class Observer:
 
     def __exit__(self, *error: object) -> None:
         if error[0] is None and not self._refused and sys.gettrace() is not self:
-            self._stop(Unguardable("a debugger took over the call"), sys._getframe(1))
+            self._stop("a debugger took over the call", sys._getframe(1))
         self._stand_down()
 
     def _stand_down(self) -> None:
@@ -58,9 +58,7 @@ class Observer:
             return None
         if code not in self.snapshot.codes:
             if (culprit := self._culprit(frame)) is not None:
-                kind = Unguardable if culprit is frame.f_back else Doubtful
-                reason = kind(f"it calls {code.co_qualname} by a way that cannot be guarded")
-                self._stop(reason, culprit)
+                self._stop(f"it calls {code.co_qualname} by a way that cannot be guarded", culprit)
             is_import = code.co_name == "<module>" and "__spec__" in frame.f_globals
             return self._watch_import() if is_import and self._goes_on else None
         key = code, id(frame.f_globals)
@@ -122,7 +120,7 @@ class Observer:
                 if self._banned:
                     self._check_ban(frame, use, name)
             except Unguardable as reason:
-                self._stop(reason, frame)
+                self._stop(str(reason), frame)
                 if self._refused:
                     return
 
@@ -159,8 +157,8 @@ class Observer:
         if reads and any(fnmatch.fnmatchcase(name, pattern) for pattern in self._banned):
             raise Unguardable(f"it reads {name}, which may differ when the backward really runs")
 
-    def _stop(self, reason: Unguardable, frame: types.FrameType) -> None:
+    def _stop(self, reason: str, frame: types.FrameType) -> None:
         if not self._goes_on:
             self._refused = True
             self._stand_down()
-        self._refuse(reason.obstacle(str(reason), frame.f_code.co_filename, frame.f_lineno))
+        self._refuse(Obstacle(reason, frame.f_code.co_filename, frame.f_lineno))

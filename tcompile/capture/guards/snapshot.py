@@ -21,7 +21,7 @@ import numpy as np
 from ...autograd._node import Node
 from ...core.tensor import Tensor
 from ...ops.deferred import DEFERRED
-from ..errors import Doubtful, Unguardable
+from ..errors import Unguardable
 from . import allowlist
 from .source import (
     ABSENT,
@@ -61,12 +61,6 @@ class _Unloaded(NamedTuple):
     name: str
 
 
-class _InCase(NamedTuple):
-    """A value that unobserved code could read, and seldom does."""
-
-    value: Any
-
-
 class Snapshot(GuardSource):
     def __init__(self, goes_on: bool = False) -> None:
         """With `goes_on`, what cannot be guarded raises only once all the rest has been taken."""
@@ -81,7 +75,6 @@ class Snapshot(GuardSource):
         self._waiting_for_any: list[tuple[str, Visit]] = []
         self._strings: list[tuple[str, str]] = []
         self._queue: collections.deque[Visit] = collections.deque()
-        self._in_case: list[Visit] = []
         self._classes: dict[int, type] = {}
         self._tensors: dict[str, Tensor] = {}
         self._arrays: dict[str, Any] = {}
@@ -180,22 +173,18 @@ class Snapshot(GuardSource):
         self._queue += self._waiting.pop(key, ())
 
     def _drain(self) -> None:
-        refusal: Unguardable | None = None
-        kind = Unguardable
-        while self._queue or self._in_case:
-            if not self._queue:
-                self._queue += self._in_case
-                self._in_case, kind = [], Doubtful
+        refusal: str | None = None
+        while self._queue:
             expression, value, path = self._queue.popleft()
             try:
                 self._make_room(1)
                 self._visit(expression, value, path[-_LONGEST_PATH:])
             except Unguardable as reason:
-                refusal = refusal or kind(str(reason))
                 if not self._goes_on:
-                    break
+                    raise
+                refusal = refusal or str(reason)
         if refusal:
-            raise refusal
+            raise Unguardable(refusal)
 
     def _make_room(self, count: int) -> None:
         if len(self._lines) + len(self._queue) + count > MAX_VALUES:
@@ -206,8 +195,6 @@ class Snapshot(GuardSource):
         if kind is _Unloaded:
             getattr(value.module, value.name)
             self._visit(*self._entry(vars(value.module), value.name, path))
-        elif kind is _InCase:
-            self._in_case.append((expression, value.value, path))
         elif id(value) in self._variables:
             self._check(f"{expression} is {self.variable(value)}", f"{path} is shared as before")
         elif issubclass(kind, Tensor):
@@ -252,7 +239,7 @@ class Snapshot(GuardSource):
 
     def _pure(self, expression: str, value: Any, path: str) -> None:
         self._identical(expression, value, path)
-        self._in_case += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
+        self._queue += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
         self._uses_addresses |= value is id or value is hash
         if value is sys.exc_info or value is sys.exception:
             self._check(f"{self._constant(sys.exception)}() is None", "no error is in hand")
@@ -300,7 +287,7 @@ class Snapshot(GuardSource):
             f"{path} has the same elements",
         )
         self._arrays[name] = array
-        self._when("base", (f"{name}.base", _InCase(array.base), f"{path}.base"))
+        self._when("base", (f"{name}.base", array.base, f"{path}.base"))
         self.undo.array(array)
 
     def _function(self, expression: str, function: types.FunctionType, path: str) -> None:
@@ -410,8 +397,7 @@ class Snapshot(GuardSource):
         """Unobserved code finds them, as in `Mode("sum")`, and reads their values."""
         for label, member in cls.__members__.items():
             for name, value in vars(member).items():
-                found, _, path = self._entry(vars(member), name, f"{cls.__name__}.{label}.{name}")
-                visit = found, _InCase(value), path
+                visit = self._entry(vars(member), name, f"{cls.__name__}.{label}.{name}")
                 if name == "_value_" and not allowlist.is_plain(value):
                     self._queue.append(visit)
                 elif not (name.startswith("_") and name.endswith("_")):

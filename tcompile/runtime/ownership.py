@@ -1,0 +1,29 @@
+"""Tells whether anything else holds an object, so that its memory may be taken over.
+
+This is the one place that depends on how CPython counts references.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def _count(value: Any) -> int:
+    return sys.getrefcount(value)
+
+
+def other_holders(value: Any) -> int:
+    """How many references there are to `value`, beside the caller's own.
+
+    The caller must pass a local variable: an attribute or an item is counted differently.
+    """
+    return sys.getrefcount(value) - _COUNT_OF_A_LOCAL
+
+
+def _count_of_a_local() -> int:
+    lone = object()
+    return _count(lone)
+
+
+_COUNT_OF_A_LOCAL = _count_of_a_local()  # it differs between versions of Python
