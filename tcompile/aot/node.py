@@ -17,7 +17,7 @@ from ..core.transfer import laid_out
 from ..ir.layout import CPU, Device, Meta, make_meta, memory_order
 from ..ir.sym import SymInt, concrete
 from ..runtime.devices import copied, home_of
-from ..runtime.plan import Symbols
+from ..runtime.plan import BoundPlan, Symbols
 from .region import NeedsRealBackward, Region, Request, Stock, Variant
 
 # A value in memory: its owner and address and, if users can reach it, its storage and version.
@@ -72,6 +72,8 @@ class BoundRegion:
     def __init__(self, region: Region, symbols: Symbols) -> None:
         self.region, self.symbols = region, symbols
         self.plan = region.plan.bind(symbols)
+        if region.options.allocate_result is not None and isinstance(self.plan, BoundPlan):
+            self.plan.allocate_results(len(region.storages), region.options.allocate_result)
         self.metas = [self.meta(output._meta) for output in region.outputs]
         self.tangent_metas = [self.meta(tangent._meta) for tangent in region.tangents]
         self.variants: dict[tuple[Any, ...], BoundVariant] = {}  # by the fields of a Request

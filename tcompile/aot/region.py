@@ -28,6 +28,7 @@ from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
+from .partition.checkpoints import read_by_checkpoints
 from .partition.cut import peaks_of_repeated_products
 from .partition.joint import Joint
 from .partition.losses import substituted
@@ -205,9 +206,19 @@ class Region:
         joint = Joint(
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
         )
+        if self.options.under_pytorch:
+            joint.copied = self._unsafe_to_save(forward)
         # Changing an output that eager saves must stay an error.
         watched = [storage.owner for storage in self.storages if storage in self._saved_by_eager]
         return self._saving.between_calls(joint, values, writes, eager, watched)
+
+    def _unsafe_to_save(self, forward: Sequence[Node]) -> set[Node]:
+        """The sources and outputs that PyTorch's users may change unannounced before the backward."""
+        pairs = [*zip(self.sources, self.source_storages), *((x.owner, x) for x in self.storages)]
+        reachable = [(node, storage) for node, storage in pairs if storage is not None]
+        given = read_by_checkpoints(forward, self.context.marks)
+        self._saved_by_eager.update(storage for node, storage in reachable if node in given)
+        return {node for node, storage in reachable if storage not in self._saved_by_eager}
 
     def _joint_gradients(self) -> list[Node] | None:
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)

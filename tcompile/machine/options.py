@@ -4,6 +4,7 @@ printers, and its `repr` is in the key of whatever is cached."""
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -30,8 +31,11 @@ class CompileOptions:
     mode: str | None = None
     # Bytes or a fraction. It only chooses among graphs, so nothing cached depends on it.
     memory_budget: int | float | None = field(default=None, repr=False)
+    budget_is_strict: bool = field(default=True, repr=False)  # or else as near to it as can be
     target: str | None = None  # for a report: the chip to plan for. Then nothing is built.
     under_pytorch: bool = False  # whether library steps can call PyTorch's operators
+    # Gives the CPU's memory for results that users get, where ours will not do.
+    allocate_result: Callable[[int], Any] | None = field(default=None, repr=False)
 
     # What `codegen.backends.resolved` fills in, once the graph's device is known.
     settings: Settings = field(default_factory=Settings)

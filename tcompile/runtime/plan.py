@@ -107,11 +107,11 @@ class BoundPlan:
     """A plan with numbers in place of its symbols."""
 
     def __init__(self, plan: Plan, symbols: Symbols) -> None:
-        self._plan = plan
+        self._plan, self._symbols = plan, symbols
         sizes = [0] * plan.inputs + [size_class(concrete(size, symbols)) for size in plan.sizes]
         self._phases = [
             (
-                [(slot, sizes[slot], plan.donors.get(slot)) for slot in p.allocate],
+                [(slot, sizes[slot], plan.donors.get(slot), plan.allocate) for slot in p.allocate],
                 p.begin,
                 p.end,
                 p.release,
@@ -122,18 +122,27 @@ class BoundPlan:
         if plan.executor is not None:
             self._prepared = plan.executor.prepare(symbols)
 
+    def allocate_results(self, count: int, allocate: Callable[[int], Any]) -> None:
+        """Have the first `count` outputs in memory from `allocate`, with no bytes to spare."""
+        plan = self._plan
+        for entries, *_ in self._phases:
+            for place, (slot, *_) in enumerate(entries):
+                if slot in plan.outputs[:count]:
+                    nbytes = concrete(plan.sizes[slot - plan.inputs], self._symbols)
+                    entries[place] = slot, nbytes, None, allocate
+
     def run(self, pointers: list[int], owners: list[Any]) -> list[Block]:
         """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
         plan, executor = self._plan, self._plan.executor
         assert executor is not None
         pointers += self._blank
         owners += self._blank
-        for allocate, begin, end, release in self._phases:
-            for slot, nbytes, donor in allocate:
+        for entries, begin, end, release in self._phases:
+            for slot, nbytes, donor, allocate in entries:
                 if donor is not None and _is_spare(owners, donor, pointers[donor], nbytes):
                     owners[slot] = owners[donor]
                 else:
-                    owners[slot] = plan.allocate(nbytes)
+                    owners[slot] = allocate(nbytes)
                 pointers[slot] = owners[slot].address
             launches[executor.backend] += end - begin
             errors = executor.run(self._prepared, pointers, begin, end)

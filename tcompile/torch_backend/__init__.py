@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 
 from ..capture.compile import check_options
-from ..capture.programs import Programs
 from . import fallbacks
+from .functions import annotate_backwards
 from .graph import CompiledGraph
+from .nodes import annotate
+from .segment import Compiler
+from .tensors import HostMemory
 
 __all__ = ["backend"]
 
 _OPTIONS = ("backend", "memory_budget")
+_REGION_BUDGET = "_region_activation_memory_budget"
 
 
 def backend(
@@ -34,14 +38,23 @@ def backend(
     mode = "max-autotune" if mode == "max-autotune-no-cudagraphs" else mode
     budget = options.get("memory_budget")
     checked = check_options(None, options.get("backend", "auto"), mode, budget)
-    function = _traced_function()
-    programs = partial(Programs, function, None, replace(checked, under_pytorch=True))
-    return CompiledGraph(module, function, programs)
+    checked = replace(checked, under_pytorch=True, allocate_result=HostMemory)
+    if budget is None and (share := _budget_of_pytorch(module)) < 1:
+        checked = replace(checked, memory_budget=share, budget_is_strict=False)
+    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
+    annotate(module)
+    annotate_backwards(module, traced)
+    return CompiledGraph(module, Compiler(traced[0].co_qualname if traced else "forward", checked))
 
 
 backend.reset = fallbacks.named.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
 
 
-def _traced_function() -> str:
-    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", None)
-    return traced[0].co_qualname if traced else "forward"
+def _budget_of_pytorch(module: torch.fx.GraphModule) -> float:
+    """The lowest of the graph's `region_activation_memory_budget` blocks, or else the global one."""
+    marks = [node.meta.get("custom") or {} for node in module.graph.nodes]
+    regions = [mark[_REGION_BUDGET] for mark in marks if _REGION_BUDGET in mark]
+    share = min(regions, default=functorch_config.activation_memory_budget)
+    if not 0 <= share <= 1:
+        raise ValueError(f"activation_memory_budget must be from 0 to 1, and is {share}")
+    return float(share)

@@ -14,9 +14,10 @@ from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..ir.layout import Device, Meta
+from .functions import NO_SECOND_DERIVATIVE
 from .gpus import borrowing
-from .saved import SavedValues, Watch
-from .tensors import borrow, in_layout, lender, oddity, tensor_behind
+from .saved import SavedValues
+from .tensors import borrow, hand_over, in_layout, lender, oddity, tensor_behind
 
 Grads = list[Any]  # PyTorch's tensors, and None for those that are missing
 
@@ -34,6 +35,7 @@ class Link:
     places: list[int]  # of PyTorch's inputs, among the node's edges
     saved: SavedValues
     gpus: Sequence[Device]
+    has_second_derivative: bool
     is_higher: bool = False  # then the anchor of the node that it differentiates is a first input
     outputs: Sequence[torch.Tensor] = ()
     # In each backward, what higher derivatives have sent to the node's edges and outputs.
@@ -109,6 +111,8 @@ def _differentiate(ctx: Any, grads: Grads) -> Grads:
     if True not in wanted or all([grad is None for grad in grads]):
         return [None] * len(wanted)
     creates_graph, keep = torch.is_grad_enabled(), _keeps_graph()
+    if ctx.link.is_higher and not ctx.link.has_second_derivative:
+        raise RuntimeError(NO_SECOND_DERIVATIVE)
     anchor, *packed = ctx.saved_tensors if saved.are_packed or creates_graph else (None,)
     if saved.are_packed:
         saved.unpack(packed)
@@ -126,7 +130,7 @@ def _differentiate(ctx: Any, grads: Grads) -> Grads:
             saved.drop()
     exported = _export(results, arrivals)
     if creates_graph:
-        _connect_higher(results, exported, arrivals, anchor, ctx.link.gpus)
+        _connect_higher(results, exported, arrivals, anchor, ctx.link)
     return [None if result is None else exported[id(result)] for result in results]
 
 
@@ -153,6 +157,7 @@ def _export(results: Sequence[Tensor | None], arrivals: Sequence[Any]) -> dict[i
         if x is None or id(x) in exported:
             continue
         storage, maker = x._storage, lender(x._meta, x._offset)
+        hand_over(storage)
         owner, arrival = storage.owner, tensor_behind(storage.owner)
         tensor = maker.over(owner, storage.address()) if arrival is None else maker.within(arrival)
         others = earlier.setdefault(storage, [])
@@ -172,7 +177,7 @@ def _connect_higher(
     exported: dict[int, torch.Tensor],
     arrivals: Sequence[Any],
     anchor: torch.Tensor,
-    gpus: Sequence[Device],
+    lower: Link,
 ) -> None:
     """Under create_graph the gradients are the outputs of another compiled node."""
     own = [x for x in results if x is not None and x._grad_fn is not None]
@@ -184,7 +189,9 @@ def _connect_higher(
     places = [first + n for n, grad in enumerate(given) if grad.requires_grad]
     inputs = [anchor, *[grad for grad in given if grad.requires_grad]]
     outputs = [by_number[number] for number in range(len(node.metas))]
-    outputs = Link(node, places, SavedValues(node, (), Watch(0)), gpus, True).connect(
-        inputs, outputs
-    )
+    # Of the gradients over one storage, only the first is sure to be no copy.
+    reachable = {x._storage: exported[id(x)] for x in reversed(results) if x is not None}
+    saved = SavedValues(node, reachable)
+    link = Link(node, places, saved, lower.gpus, lower.has_second_derivative, is_higher=True)
+    outputs = link.connect(inputs, outputs)
     exported.update({id(x): outputs[x._output_nr] for x in own})

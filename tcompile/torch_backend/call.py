@@ -15,11 +15,11 @@ from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, Meta, Size
 from .backward import Link
-from .gpus import borrowing
+from .gpus import borrowing, random_keys
 from .interpreter import GraphTape
 from .names import their_constant
-from .saved import SavedValues, Watch
-from .tensors import Lender, owner_for, replay_view
+from .saved import SavedValues
+from .tensors import Lender, hand_over, owner_for, replay_view
 
 Tensors = list[torch.Tensor]
 Builder = Callable[[Tensors], Any]  # from the tensors given, then the roots, then the views
@@ -73,19 +73,22 @@ class Call:
         outputs: Outputs,
         found: tuple[Program, BoundRegion] | None,
         grad_enabled: bool,
-        watches: dict[Any, Watch],
     ) -> None:
         self._views, self._builders = outputs.views, outputs.builders
         self._grad_enabled = grad_enabled  # afterwards
-        self._bound = None
+        self._has_second_derivative, self._bound = tape.has_second_derivative, None
         if found is None:
             return
         program, self._bound = found
         inputs, places = tape.inputs, {id(x): place for place, x in enumerate(stand_ins)}
         # The program's sources are picked from the tensors given, then its keys, then constants.
-        keys = [x for x in inputs if id(x) in tape.keys]
+        drawn = collections.defaultdict(list)
+        for key, device in zip(tape.keys, tape.key_devices):
+            drawn[device].append(key)
+        keys = [key for group in drawn.values() for key in group]
         constants = [x for x in inputs if id(x) in tape.constants]
-        self._key_count, self._constants = len(keys), list(map(hold, constants))
+        self._key_counts = [(device, len(group)) for device, group in drawn.items()]
+        self._constants = list(map(hold, constants))
         places |= {id(x): place for place, x in enumerate(keys + constants, len(stand_ins))}
         self._sources = [places[id(x)] for x in inputs]
         self._written = [self._sources[n] for n in program.written]
@@ -115,7 +118,6 @@ class Call:
         if placement is not None:
             devices |= {placement.device, *placement.outputs}
         self._gpus = list(devices - {CPU})
-        self._watch = watches.setdefault(program, Watch())
 
     def run(self, tensors: Tensors) -> list[Any] | None:
         """None, with nothing done, if the program cannot take these tensors. Adds to the list."""
@@ -131,10 +133,8 @@ class Call:
         held: list[Any] = [(x, x.data_ptr(), None, 0) for x in tensors]
         if self._written and _overlaps(held, self._extents):
             return False
-        if self._key_count:
-            keys = torch.randint(2**63 - 1, (self._key_count,), device="cpu").numpy()
-            first = keys.ctypes.data
-            held += [(keys, first + 8 * n, None, 0) for n in range(self._key_count)]
+        for device, count in self._key_counts:
+            held += random_keys(device, count)
         held += self._constants
         storages = [Storage(None) for _ in self._wholes]
         if self._written:
@@ -148,6 +148,8 @@ class Call:
         else:
             node = bound.run(sources, storages, self._edges)
 
+        for storage in storages:
+            hand_over(storage)
         wholes = [
             whole and whole.over(storage.owner, storage.address())
             for whole, storage in zip(self._wholes, storages)
@@ -162,14 +164,16 @@ class Call:
         if node is None:
             return True
 
-        seen = [
-            tensors[place] if whole is None else whole for place, whole in zip(self._owners, wholes)
-        ]
+        seen = {
+            storage: tensors[place] if whole is None else whole
+            for storage, place, whole in zip(storages, self._owners, wholes)
+        }
         inputs = [tensors[self._sources[n]] for n in self._trained]
         outputs = [tensors[place] for place in self._computed]
         outputs += [tensors[place].detach() for place in self._rebased]
         torch._C._set_grad_enabled(True)
-        link = Link(node, self._trained, SavedValues(node, seen, self._watch), self._gpus)
+        saved = SavedValues(node, seen)
+        link = Link(node, self._trained, saved, self._gpus, self._has_second_derivative)
         outputs = link.connect(inputs, outputs)
         for place, output in zip(self._computed, outputs):
             tensors[place] = output

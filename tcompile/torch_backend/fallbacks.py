@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import enum
+import operator
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..runtime import events
 from ..runtime.counters import counts, log
-from .nodes import Node, name_of, origin_of
+from .functions import NO_SECOND_DERIVATIVE, GradModes, apply_function, grad_modes_of
+from .nodes import Node, name_of, origin_of, subgraph_kind
 
 Values = dict[Node, Any]
 named: set[str] = set()  # by a warning
@@ -48,8 +51,35 @@ def run_in_pytorch(node: Node, values: Values) -> None:
         values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
     elif node.op == "call_module":
         values[node] = node.graph.owning_module.get_submodule(node.target)(*args, **kwargs)
+    elif subgraph_kind(node) == "autograd_function_apply":
+        # Dynamo's own operator would leave this Function out of second derivatives, unannounced.
+        forward, backward, *given = args
+        derivative, once = (
+            partial(_run_backward, backward),
+            grad_modes_of(backward) is GradModes.ONCE,
+        )
+        values[node] = apply_function(
+            torch.autograd.function, forward, derivative, given, kwargs, once
+        )
     else:
         values[node] = node.target(*args, **kwargs)
+
+
+def _run_backward(module: torch.fx.GraphModule, *args: Any) -> Any:
+    """A Function's backward, in the caller's grad mode unless it has its own."""
+    if grad_modes_of(module) is not GradModes.NOTHING:
+        if torch.is_grad_enabled():
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
+        with torch.no_grad():  # the graph ends by turning gradients on
+            return module(*args)
+    *nodes, output = module.graph.nodes
+    values = dict(zip([node for node in nodes if node.op == "placeholder"], args, strict=True))
+    for node in nodes:
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(node.target)(module)
+        elif node not in values and node.target is not torch._C._set_grad_enabled:
+            run_in_pytorch(node, values)
+    return torch.fx.node.map_arg(output.args[0], values.__getitem__)
 
 
 class InPyTorch:

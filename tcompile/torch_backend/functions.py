@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, ModuleType
 from typing import Any
+
+import torch
 
 from ..autograd.function import Function, FunctionCtx
 from ..capture.functions import StrictTape, Trace
@@ -11,6 +15,42 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import make_meta
 from ..ops.creation import full
+from .nodes import frames_of, subgraph_kind
+
+_TENSORS = (Tensor, torch.Tensor)
+_ONCE = torch.autograd.function.once_differentiable(lambda: None).__code__
+_MODE_NAMES = {"no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "inference_mode"}
+_MODE_NAMES |= {"ctx_factory"}  # what PyTorch calls those where they are decorators
+NO_SECOND_DERIVATIVE = (
+    "there is no second derivative of compiled code with a Function whose backward is "
+    "once_differentiable, or sets or reads the grad mode. Call it under torch.compiler.disable."
+)
+
+
+class GradModes(enum.Enum):
+    """What a backward does to the grad mode. Dynamo traces it with gradients off, and so loses that."""
+
+    NOTHING = enum.auto()
+    ONCE = enum.auto()  # it is `once_differentiable`
+    UNKNOWN = enum.auto()
+
+
+def annotate_backwards(module: torch.fx.GraphModule, traced: Sequence[CodeType]) -> None:
+    """Find each backward's `GradModes`, from the code that its nodes were traced through."""
+    graphs = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    suspects = [c for c in traced if not _MODE_NAMES.isdisjoint(c.co_names + c.co_freevars)]
+    for owner, node in [(each, node) for each in graphs for node in each.graph.nodes]:
+        if subgraph_kind(node) != "autograd_function_apply":
+            continue
+        backward, depth = owner.get_submodule(node.args[1].target), len(frames_of(node))
+        lines = {frame for each in backward.graph.nodes for frame in frames_of(each)[depth:]}
+        found = [c for c in suspects if any((c.co_filename, n) in lines for *_, n in c.co_lines())]
+        modes = GradModes.UNKNOWN if found else GradModes.NOTHING
+        backward.meta["tcompile_grad_modes"] = GradModes.ONCE if _ONCE in found else modes
+
+
+def grad_modes_of(backward: torch.fx.GraphModule) -> GradModes:
+    return backward.meta["tcompile_grad_modes"]
 
 
 class _BackwardTape(StrictTape):
@@ -22,21 +62,25 @@ class _BackwardTape(StrictTape):
 
 
 def apply_function(
+    library: ModuleType,
     forward: Callable[..., Any],
     backward: Callable[..., Any],
     args: Sequence[Any],
-    constant: Collection[int],
-    dirty: Collection[int],
+    marks: Mapping[str, Any],
+    is_once_differentiable: bool = False,
 ) -> Any:
-    """`forward` gives its result and what it saves. `backward` takes the gradients, and then that."""
+    """Makes a Function of `library`, which is our `autograd.function` or PyTorch's, and applies it.
+
+    `forward` gives its result and what it saves. `backward` takes the gradients, and then that.
+    """
 
     def run_forward(ctx: Any, *given: Any) -> Any:
         result, saved = forward(*given)
         outputs = result if isinstance(result, tuple | list) else (result,)
-        ctx.save_for_backward(*[x for x in saved if isinstance(x, Tensor)])
-        ctx.numbers = {n: x for n, x in enumerate(saved) if not isinstance(x, Tensor)}
-        ctx.mark_non_differentiable(*[outputs[n] for n in constant])
-        ctx.mark_dirty(*[outputs[n] for n in dirty])
+        ctx.save_for_backward(*[x for x in saved if isinstance(x, _TENSORS)])
+        ctx.numbers = {n: x for n, x in enumerate(saved) if not isinstance(x, _TENSORS)}
+        ctx.mark_non_differentiable(*[outputs[n] for n in marks.get("non_differentiable_idx", ())])
+        ctx.mark_dirty(*[outputs[n] for n in marks.get("dirty_idx", ())])
         return tuple(result) if isinstance(result, list) else result
 
     def run_backward(ctx: Any, *grads: Any) -> Any:
@@ -45,8 +89,11 @@ def apply_function(
             saved.insert(place, number)
         return backward(*grads, *saved)
 
-    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
-    function: Any = type("in Dynamo's graph", (Function,), methods)
+    derivative = (
+        library.once_differentiable(run_backward) if is_once_differentiable else run_backward
+    )
+    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(derivative)}
+    function: Any = type("in Dynamo's graph", (library.Function,), methods)
     return function.apply(*args)
 
 

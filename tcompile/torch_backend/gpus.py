@@ -1,4 +1,5 @@
-"""On a GPU our kernels go to PyTorch's current stream, in memory from PyTorch's allocator."""
+"""On a GPU our kernels go to PyTorch's current stream, in memory from PyTorch's allocator, and
+draw from PyTorch's generator for that GPU."""
 
 from __future__ import annotations
 
@@ -8,8 +9,17 @@ from functools import partial
 
 import torch
 
-from ..ir.layout import Device
+from ..aot.node import Held
+from ..ir.layout import CPU, Device
+from ..runtime.cuda.driver import OutOfMemoryError
+from ..runtime.cuda.memory import ForeignBlock
 from ..runtime.devices import gpu_of
+
+_KEY_LIMIT = 2**63 - 1
+
+
+def capability_of(device: Device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device.index)
 
 
 def _stream(index: int) -> int:
@@ -21,11 +31,29 @@ def _lend(index: int, nbytes: int) -> tuple[int, torch.Tensor]:
     return memory.data_ptr(), memory
 
 
+def _draw(index: int, count: int) -> torch.Tensor:
+    return torch.randint(_KEY_LIMIT, (count,), device=torch.device("cuda", index))
+
+
+def random_keys(device: Device, count: int) -> list[Held]:
+    """From the device's own generator. They stay there, so a CUDA graph can capture the draw."""
+    if device.index is None or device is CPU:
+        array = torch.randint(_KEY_LIMIT, (count,), device="cpu").numpy()
+        first = array.ctypes.data
+        return [(array, first + 8 * n, None, 0) for n in range(count)]
+    keys = _draw(device.index, 2 * count)  # every second one is aligned as kernels prefer
+    owner = ForeignBlock(gpu_of(device), keys.data_ptr(), 0, keys)
+    return [(owner, owner.address + 16 * n, None, 0) for n in range(count)]
+
+
 @contextmanager
 def borrowing(devices: Iterable[Device]) -> Iterator[None]:
     with ExitStack() as stack:
         for device in devices:
             assert device.index is not None
-            lender = partial(_lend, device.index)
-            stack.enter_context(gpu_of(device).borrowing(_stream(device.index), lender))
-        yield
+            stream, lender = _stream(device.index), partial(_lend, device.index)
+            stack.enter_context(gpu_of(device).borrowing(stream, lender, torch.cuda.empty_cache))
+        try:
+            yield
+        except OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(str(error)) from error

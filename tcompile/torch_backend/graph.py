@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.utils.checkpoint import checkpoint
 
-from ..capture.programs import Programs
 from ..runtime.cpu import threads
+from .boundaries import Split, starts_of_heads, visible_nodes
 from .fallbacks import InPyTorch, Kind, Obstacle, Values
-from .interpreter import obstacle_of, subgraph_kind
-from .nodes import Node, annotate, hint
-from .segment import Segment
+from .interpreter import TRANSPARENT, obstacle_of
+from .nodes import Node, hint, stream_of, subgraph_kind
+from .segment import Compiler, Segment
 
 # The count that we last took from PyTorch. Until that changes, `set_num_threads` of ours holds.
 _threads_of_pytorch = (
@@ -29,32 +31,42 @@ _WATCHERS = (
 )
 
 
-class _Checkpoint:
-    """A step for a checkpoint that holds a node of PyTorch's. The rest of it is still compiled."""
+class _Subgraph:
+    """A step for a checkpoint or a nested region that cannot lie within one segment."""
 
     def __init__(self, node: Node, inside: CompiledGraph) -> None:
         self.nodes, self._inside = [node], torch.compiler.disable(inside.__call__)
         self.last_uses: Sequence[Node] = ()
 
     def run(self, values: Values) -> None:
-        args = torch.fx.node.map_arg(self.nodes[0].args[1:], values.__getitem__)
-        values[self.nodes[0]] = checkpoint(self._inside, *args, use_reentrant=False)
+        node = self.nodes[0]
+        args = torch.fx.node.map_arg(node.args[1:], values.__getitem__)
+        if subgraph_kind(node) == "invoke_subgraph":
+            values[node] = self._inside(*args[1:])  # the first is its name
+        else:
+            values[node] = checkpoint(self._inside, *args, use_reentrant=False)
 
 
-Step = Segment | InPyTorch | _Checkpoint
+class _OnStream:
+    """A step inside `with stream:`, for which Dynamo emits no call, and only marks the nodes."""
+
+    def __init__(self, step: Step, stream: int) -> None:
+        self.nodes: Sequence[Node] = step.nodes
+        self._step, self._stream = step, stream
+        self.last_uses: Sequence[Node] = ()
+
+    def run(self, values: Values) -> None:
+        with get_external_object_by_index(self._stream):
+            self._step.run(values)
+
+
+Step = Segment | InPyTorch | _Subgraph | _OnStream
 
 
 class CompiledGraph:
-    def __init__(
-        self,
-        module: torch.fx.GraphModule,
-        function: str,
-        programs: Callable[[], Programs],
-        is_annotated: bool = False,
-    ) -> None:
-        if not is_annotated:
-            annotate(module)
-        self._function, self._programs = function, programs
+    def __init__(self, module: torch.fx.GraphModule, compiler: Compiler) -> None:
+        """The module must have been through `annotate`."""
+        self._compiler = compiler
         *nodes, output = module.graph.nodes
         self._places = {node: place for place, node in enumerate([*nodes, output])}
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
@@ -65,44 +77,53 @@ class CompiledGraph:
         }
         self._result = output.args[0]
         body = [node for node in nodes if node.op.startswith("call_")]
-        # PyTorch sees a tensor's whole gradient only if its segment ends before any use of it.
-        self._watched = {
-            x for node in body if _watches_gradients(node) for x in node.all_input_nodes
-        }
+        watched = [x for node in body if _watches_gradients(node) for x in node.all_input_nodes]
+        self._visible = visible_nodes(nodes, [*output.all_input_nodes, *watched])
+        self._has_streams = any(stream_of(node) is not None for node in body)
         floats = list(filter(_is_float_argument, body))
-        self._steps: list[Step] = [InPyTorch(function, n, Obstacle(Kind.MODE)) for n in floats]
+        self._steps: list[Step] = [self._step_in_pytorch(n, Obstacle(Kind.MODE)) for n in floats]
         body = [node for node in body if node not in floats]
-        self._steps += self._split(body, {node: o for node in body if (o := obstacle_of(node))})
+        starts = starts_of_heads(nodes, output.all_input_nodes)
+        starts.update(b for a, b in itertools.pairwise(body) if stream_of(a) != stream_of(b))
+        obstacles = {node: found for node in body if (found := obstacle_of(node))}
+        self._steps += self._split(body, obstacles, starts)
 
-    def _split(self, nodes: Sequence[Node], obstacles: dict[Node, Obstacle]) -> list[Step]:
-        steps: list[Step] = []
-        run: list[Node] = []
+    def _split(
+        self, nodes: Sequence[Node], obstacles: dict[Node, Obstacle], starts: Collection[Node] = ()
+    ) -> list[Step]:
+        runs: list[list[Node]] = []
         for node in nodes:
-            if node not in obstacles:
-                run.append(node)
-            if run and (node in obstacles or node in self._watched or node is nodes[-1]):
-                steps.append(Segment(self._function, run, self._programs()))
-                run = []
-            if node in obstacles:
-                steps.append(self._step_in_pytorch(node, obstacles[node]))
-        for step in steps:
-            last = self._places[step.nodes[-1]]
-            used = {each for node in step.nodes for each in node.all_input_nodes}
-            step.last_uses = [
-                node
-                for node in used.difference(step.nodes)
-                if node.op != "placeholder"
-                and max(map(self._places.__getitem__, node.users)) <= last
-            ]
+            if not runs or node in starts or node in obstacles or runs[-1][-1] in obstacles:
+                runs.append([])
+            runs[-1].append(node)
+        steps = []
+        for run in runs:
+            if run[0] in obstacles:
+                step = self._step_in_pytorch(run[0], obstacles[run[0]])
+            else:
+                step = Segment(self._compiler, run, self._visible)
+            if (stream := stream_of(run[0])) is not None:
+                step = _OnStream(step, stream)
+            # The script may keep a tensor alive on purpose, until another stream is done with it.
+            step.last_uses = () if self._has_streams else self._last_used_by(run)
+            steps.append(step)
         return steps
 
+    def _last_used_by(self, run: Sequence[Node]) -> list[Node]:
+        last = self._places[run[-1]]
+        used = {each for node in run for each in node.all_input_nodes}
+        return [
+            node
+            for node in used.difference(run)
+            if node.op != "placeholder" and max(map(self._places.__getitem__, node.users)) <= last
+        ]
+
     def _step_in_pytorch(self, node: Node, obstacle: Obstacle) -> Step:
-        if subgraph_kind(node) == "tag_activation_checkpoint":
-            inside = self._attributes[node.args[0]]
-            return _Checkpoint(node, CompiledGraph(inside, self._function, self._programs, True))
+        if subgraph_kind(node) in TRANSPARENT:
+            return _Subgraph(node, CompiledGraph(self._attributes[node.args[0]], self._compiler))
         if subgraph_kind(node) and obstacle.kind is Kind.MODE:
             obstacle.kind, obstacle.reason = Kind.FALLBACK, "it is inside a Function or subgraph"
-        return InPyTorch(self._function, node, obstacle)
+        return InPyTorch(self._compiler.function, node, obstacle)
 
     def __call__(self, *args: Any) -> Any:
         global _threads_of_pytorch
@@ -120,11 +141,14 @@ class CompiledGraph:
             except Obstacle as obstacle:  # found in recording, so nothing of the segment has run
                 obstacle.__traceback__ = obstacle.__cause__ = None
                 parts = self._split(step.nodes, {obstacle.node: obstacle})
-                steps = self._steps = [*steps[:done], *parts, *steps[done + 1 :]]
+            except Split as split:
+                parts = self._split(step.nodes, {}, split.starts)
+            else:
+                for node in step.last_uses:
+                    del values[node]
+                done += 1
                 continue
-            for node in step.last_uses:
-                del values[node]
-            done += 1
+            steps = self._steps = [*steps[:done], *parts, *steps[done + 1 :]]
         return torch.fx.node.map_arg(self._result, values.__getitem__)
 
 

@@ -9,27 +9,43 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import _C
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
 from ..aot.recording import tensors_in
+from ..autograd import function as our_functions
 from ..autograd.function import Function, FunctionCtx
+from ..capture.effects import Effect
 from ..capture.functions import attach_function
 from ..capture.tape import Tape
 from ..core.state import Autocast, Shared, changed_modes, shared, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType, float32
-from ..ir.layout import CPU, is_contiguous, permuted
+from ..ir.layout import CPU, Device, is_contiguous, permuted
 from ..machine.settings import Settings
 from ..ops.convert import wrap
 from ..runtime import events
 from ..utils.checkpoint import checkpoint
+from .boundaries import Flow
 from .fallbacks import Kind, Obstacle, Values
-from .functions import apply_function, trace_backward
+from .functions import GradModes, apply_function, grad_modes_of, trace_backward
 from .names import is_ours, our_constant, our_function, our_method
-from .nodes import RESHAPE_IN_PLACE, Example, Node, Odd, example_of, leaves, origin_of
+from .nodes import (
+    RESHAPE_IN_PLACE,
+    Example,
+    Node,
+    Odd,
+    example_of,
+    leaves,
+    origin_of,
+    stream_of,
+    subgraph_kind,
+)
 from .tensors import DEVICE_TYPES, OUR_DTYPES, our_device
 
 _set_grad_enabled = torch._C._set_grad_enabled
+# Subgraphs whose operators each have an autograd node in eager, unlike a Function's.
+TRANSPARENT = ("tag_activation_checkpoint", "invoke_subgraph")
 
 
 class GraphTape(Tape):
@@ -38,7 +54,10 @@ class GraphTape(Tape):
     def __init__(self) -> None:
         super().__init__()
         self.constants: dict[int, Tensor] = {}
-        self.keys: dict[int, Tensor] = {}
+        self.keys: list[Tensor] = []
+        self.key_devices: list[Device] = []  # whose generator each key is to come from
+        self.has_second_derivative = True
+        self.rebased: list[Tensor] = []  # by each write that gives a tensor a new history
         self.functions: list[Any] = []  # never checked again: Dynamo guards what they read
 
     def interrupt(self, reason: str) -> None:
@@ -51,8 +70,14 @@ class GraphTape(Tape):
 
     def draw(self, generator: Any) -> Tensor:
         """Only a stand-in: each call takes its keys from PyTorch's generator."""
-        key = wrap(np.zeros((), np.int64))
-        return self.keys.setdefault(id(key), key)
+        self.keys.append(wrap(np.zeros((), np.int64)))
+        return self.keys[-1]
+
+    def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
+        super()._change(tensors, effect)
+        for place in effect.rebased:
+            view = tensors[place]._view
+            self.rebased.append(tensors[place] if view is None else view.base)
 
     def attach_function(
         self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
@@ -92,6 +117,21 @@ def settings_of_pytorch() -> Settings:
     )
 
 
+def switches_of_pytorch() -> tuple[Any, ...]:
+    """A key for `settings_of_pytorch`, which is too slow to ask in each call."""
+    return (
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_deterministic_algorithms(),
+        _C._get_cudnn_deterministic(),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        shared.settings.libraries,
+    )
+
+
 def autocast_of_pytorch() -> Autocast | None:
     if not torch._C._is_any_autocast_enabled():
         return None
@@ -103,11 +143,6 @@ def autocast_of_pytorch() -> Autocast | None:
 def _autocast_dtype(kind: str, enabled: bool, dtype: DType | None = None) -> DType | None:
     dtype = dtype or OUR_DTYPES[torch.get_autocast_dtype(kind)]
     return dtype if enabled and dtype.is_half else None
-
-
-def subgraph_kind(node: Node) -> str | None:
-    is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
-    return node.target.name() if is_higher else None
 
 
 def obstacle_of(node: Node) -> Obstacle | None:
@@ -140,25 +175,49 @@ def _function_of(node: Node) -> Callable[..., Any] | None:
 class Interpreter:
     """Use it under `modes_of_pytorch`, with a tape in `state`."""
 
+    def __init__(self, tape: GraphTape) -> None:
+        self._tape = tape
+        self.flows: list[Flow] = []
+        self._outermost: Node | None = None  # of the nodes that are running
+
     def run(self, nodes: Sequence[Node], values: Values) -> None:
         """Add the nodes' values. Raises `Obstacle` at the first that must run in PyTorch."""
-        here, tape = set(nodes), state.tape
+        here, tape, caller = set(nodes), state.tape, self._outermost
         assert isinstance(tape, Tape)
         for node in nodes:
-            recorded = len(tape.calls)
+            recorded, rebased = len(tape.calls), len(self._tape.rebased)
+            self._outermost = outermost = caller or node
             try:
+                if stream_of(node) not in (None, stream_of(outermost)):
+                    raise Obstacle(Kind.MODE)
                 if obstacle := obstacle_of(node):
                     raise obstacle
                 if node.target in (_enter_autocast, _exit_autocast):
                     pair = node.users if node.target is _enter_autocast else node.all_input_nodes
                     if not pair or not here.issuperset(pair):
                         raise Obstacle(Kind.MODE)
+                operands = tensors_in([values[each] for each in node.all_input_nodes])
                 values[node] = self._value(node, values)
             except Obstacle as obstacle:
                 obstacle.culprit, obstacle.node = obstacle.culprit or node, node
                 raise
             if events.listeners:
                 tape.set_origins(recorded, origin_of(node))
+            if tape is self._tape:  # and not that of a Function's backward
+                self._note(node, outermost, operands, tensors_in(values[node]), rebased)
+        self._outermost = caller
+
+    def _note(
+        self, node: Node, outermost: Node, operands: list[Tensor], results: list[Tensor], since: int
+    ) -> None:
+        """Where the node has drawn random numbers, and how gradients pass through it."""
+        tape = self._tape
+        while len(tape.key_devices) < len(tape.keys):
+            tape.key_devices.append(results[0].device if results else CPU)
+        known = set(map(id, operands))
+        made = [x for x in results if x.requires_grad and id(x) not in known] + tape.rebased[since:]
+        if made and subgraph_kind(node) not in TRANSPARENT:
+            self.flows.append(Flow(outermost, operands, made))
 
     def _value(self, node: Node, values: Values) -> Any:
         function: Any = _function_of(node)
@@ -255,12 +314,13 @@ class Interpreter:
 
     def _apply_function(self, forward: Any, backward: Any, *args: Any, **marks: Any) -> Any:
         # Dynamo has turned gradients off in both. A Function does that, but not for create_graph.
+        self._tape.has_second_derivative &= grad_modes_of(backward) is GradModes.NOTHING
         return apply_function(
+            our_functions,
             lambda *given: self.call(forward, given, sets_grad_mode=False),
             lambda *given: self.call(backward, given, sets_grad_mode=False),
             args,
-            marks.get("non_differentiable_idx", ()),
-            marks.get("dirty_idx", ()),
+            marks,
         )
 
 

@@ -29,6 +29,7 @@ class Example(NamedTuple):
     dtype: DType
     device: Device
     order: Shape | None  # of its dimensions in memory, if it is known to be dense
+    requires_grad: bool
 
 
 class Odd(NamedTuple):
@@ -45,6 +46,16 @@ def annotate(module: torch.fx.GraphModule) -> None:
         unknown = {id(x) for node, x in zip(nodes, fakes) if node.target in RESHAPE_IN_PLACE}
         for node, fake in zip(nodes, fakes):
             node.meta["tcompile"] = None if id(fake) in unknown else _example(fake)
+            # An operator that returns its operand, as `contiguous` may, returns the same fake.
+            node.meta["tcompile_identity"] = id(fake if isinstance(fake, torch.Tensor) else node)
+            node.meta["tcompile_is_weight"] = (
+                isinstance(fake, torch.nn.Parameter) and fake.requires_grad
+            )
+
+
+def subgraph_kind(node: Node) -> str | None:
+    is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return node.target.name() if is_higher else None
 
 
 def example_of(node: Node) -> Any:
@@ -67,7 +78,7 @@ def _example(fake: Any) -> Any:
     meta = None if None in shape + strides else Meta(shape, strides, dtype, device)
     order = memory_order(shape, [meta]) if meta is not None and meta.is_dense() else None
     shape, strides = [tuple(map(_expression, sizes)) for sizes in layout]
-    return Example(shape, strides, dtype, device, order)
+    return Example(shape, strides, dtype, device, order, fake.requires_grad)
 
 
 def hint(number: Any) -> Any:
@@ -87,11 +98,20 @@ def leaves(value: Any) -> list[Any]:
     return [value]
 
 
+def stream_of(node: Node) -> int | None:
+    """Dynamo's number for the stream of the `with` block that the node is in."""
+    return (node.meta.get("custom") or {}).get("stream")
+
+
 def origin_of(node: Node) -> Origin | None:
     """The innermost line that led to the node, outside PyTorch if there is one."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = frames_of(node)
     frames = [frame for frame in frames if not frame[0].startswith(_PYTORCH)] or frames
-    return (frames[-1][0], int(frames[-1][1])) if frames else None
+    return frames[-1] if frames else None
+
+
+def frames_of(node: Node) -> list[Origin]:
+    return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
 
 
 def name_of(node: Node) -> str:

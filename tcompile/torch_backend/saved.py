@@ -11,51 +11,44 @@ from ..aot.node import CompiledNode
 from ..core.storage import Storage
 from ..ir.layout import Meta
 from ..runtime.devices import home_of
-from .tensors import in_layout, lender, meta_of, owner_for, tensor_behind
+from .tensors import copy_in_layout, in_layout, lender, meta_of, owner_for, tensor_behind
 
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _CHANGED = Storage(None)  # a node that finds this beside a saved value knows that it is stale
 _CHANGED.version = -1
 
 
-class Watch:
-    """Which of a program's saved values the user changes in place, where eager would allow that.
-
-    PyTorch tells no one before a write. So the first calls save copies and watch the originals,
-    and later ones copy only what was seen to change.
-    """
-
-    def __init__(self, trials: int = 2) -> None:
-        self.trials = trials
-        self.changed: set[int] = set()
-
-
 class SavedValues:
-    __slots__ = ("_node", "_watch", "are_packed", "_marks", "_originals")
+    """PyTorch tells no one before a write, and some writes raise no version. So memory that users
+    can reach is saved only where eager saves it too. Anything else is copied."""
 
-    def __init__(self, node: CompiledNode, seen: Sequence[torch.Tensor], watch: Watch) -> None:
-        """`seen` has a tensor over each of the region's outputs that users can reach."""
-        self._node, self._watch = node, watch
+    __slots__ = ("_node", "are_packed", "_marks")
+
+    def __init__(self, node: CompiledNode, results: dict[Storage, torch.Tensor]) -> None:
+        """`results` has a tensor over each of the region's outputs that users can reach."""
+        self._node = node
         self.are_packed = _hooks(True) is not None
         self._marks: dict[int, tuple[int, int]] = {}  # a tensor's version and address at the time
-        self._originals: dict[int, tuple[torch.Tensor, int]] = {}  # of copies, with the version
         held: list[Any] = node.held
-        for place, kept in enumerate(node.bound.region.kept):
-            owner, address = held[place][:2]
-            is_seen = not kept.is_source and kept.place < len(seen)
-            tensor = seen[kept.place] if is_seen else tensor_behind(owner)
-            if tensor is None or tensor.is_inference():  # which has no version
+        region = node.bound.region
+        for place, kept in enumerate(region.kept):
+            owner, address, storage, _ = held[place]
+            tensor = tensor_behind(owner) if kept.is_source else results.get(storage)
+            if tensor is None:
                 continue
-            if type(tensor) is not torch.nn.Parameter:
-                tensor = tensor.detach()  # with its history, it could come to hold this node
-                is_at_risk = watch.trials or self.are_packed or place in watch.changed
-                if is_at_risk and not kept.eager_saves_it:
-                    if not self.are_packed:
-                        self._originals[place] = tensor, tensor._version
-                    tensor = in_layout(self._tensor(place).detach().clone(), self._meta(place))
-                    address = tensor.data_ptr()
-                held[place] = owner_for(tensor, home_of(owner)), address, None, 0
-            self._marks[place] = tensor._version, tensor.data_ptr()
+            if not kept.is_source:  # `hand_over` may have moved it
+                owner, address = storage.owner, storage.address()
+                held[place] = owner, address, None, 0
+            # A higher derivative's sources without a storage are what its lower node has saved.
+            is_saved_below = kept.is_source and region.source_storages[kept.place] is None
+            if not (kept.eager_saves_it or is_saved_below):
+                tensor = copy_in_layout(self._tensor(place).detach(), self._meta(place))
+                held[place] = owner_for(tensor, home_of(owner)), tensor.data_ptr(), None, 0
+            elif not tensor.is_inference():  # which has no version
+                if type(tensor) is not torch.nn.Parameter:
+                    tensor = tensor.detach()  # with its history, it could come to hold this node
+                    held[place] = owner_for(tensor, home_of(owner)), address, None, 0
+                self._marks[place] = tensor._version, tensor.data_ptr()
 
     def _meta(self, place: int) -> Meta:
         held: Any = self._node.held[place]
@@ -88,19 +81,12 @@ class SavedValues:
 
     def look_again(self) -> None:
         """Find what has been changed since the forward, or moved, as FSDP moves parameters."""
-        watch, held = self._watch, self._node.held
-        if self._originals:
-            watch.changed.update(
-                [n for n, (x, was) in self._originals.items() if x._version != was]
-            )
-            self._originals = {}
-        watch.trials -= watch.trials > 0
+        held = self._node.held
         for place, (version, start) in self._marks.items():
             if (now := held[place]) is None:
                 continue
             tensor = tensor_behind(now[0])
             if tensor._version != version:
-                watch.changed.add(place)
                 held[place] = now[0], 0, _CHANGED, 0
             elif tensor.data_ptr() != start and self._has_moved_whole(place, tensor):
                 held[place] = now[0], now[1] + tensor.data_ptr() - start, None, 0

@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
+from ..aot.node import BoundRegion
 from ..aot.program import Program
-from ..aot.recording import Outside, Recording
+from ..aot.recording import Outside, Recording, tensors_in
 from ..aot.region import LOCK
 from ..capture.programs import REMEMBERED_ROWS, Programs
 from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
+from ..machine.options import CompileOptions
 from ..runtime.counters import counts
+from .boundaries import Flow, Split, uses_of_visible
 from .call import Call, Outputs
 from .fallbacks import Kind, Obstacle, Values, announce, run_in_pytorch
-from .interpreter import GraphTape, Interpreter, autocast_of_pytorch, modes_of_pytorch
+from .interpreter import (
+    TRANSPARENT,
+    GraphTape,
+    Interpreter,
+    autocast_of_pytorch,
+    modes_of_pytorch,
+    switches_of_pytorch,
+)
 from .names import our_constant
-from .nodes import Example, Node, Odd, example_of, leaves
-from .saved import Watch
+from .nodes import Example, Node, Odd, example_of, leaves, subgraph_kind
 from .tensors import meta_of, oddity
 
 _is_transformed = torch._C._are_functorch_transforms_active
@@ -32,16 +42,36 @@ _UNSEEN = object()
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
 
 
+@dataclass
+class Compiler:
+    """What the segments of one graph have in common."""
+
+    function: str
+    options: CompileOptions
+    # The layers of a model are mostly alike, and one program serves them all.
+    programs: dict[Any, tuple[Program, BoundRegion]] = field(default_factory=dict)
+
+
+class _Recorded(NamedTuple):
+    tape: GraphTape
+    outputs: Outputs
+    grad_enabled: bool  # afterwards
+    flows: list[Flow]
+    values: Values
+
+
 class Segment:
-    def __init__(self, function: str, nodes: Sequence[Node], programs: Programs) -> None:
-        self._function, self.nodes, self._programs = function, nodes, programs
+    def __init__(
+        self, compiler: Compiler, nodes: Sequence[Node], visible: Collection[Node]
+    ) -> None:
+        self._compiler, self._function, self.nodes = compiler, compiler.function, nodes
+        self._programs, self._visible = Programs(compiler.function, None, compiler.options), visible
         inside = set(nodes)
         used = dict.fromkeys([each for node in nodes for each in node.all_input_nodes])
         self._inputs = [node for node in used if node not in inside]
         self._outputs = [node for node in nodes if not inside.issuperset(node.users)]
         self._calls: dict[tuple[Any, ...], Call | None] = {}
         self._announced: set[str] = set()
-        self._watches: dict[Program, Watch] = {}
         self.last_uses: Sequence[Node] = ()
 
     def run(self, values: Values) -> None:
@@ -50,7 +80,7 @@ class Segment:
         tensors: list[torch.Tensor] = []
         given = [values[node] for node in self._inputs]
         modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast_of_pytorch()
-        key = *modes, *_describe(given, tensors)
+        key = *modes, switches_of_pytorch(), *_describe(given, tensors)
         call: Any = self._calls.get(key, _UNSEEN)
         if call is _UNSEEN:
             with LOCK, modes_of_pytorch():
@@ -80,24 +110,52 @@ class Segment:
     def _compile(self, given: list[Any]) -> Call | None:
         stand_ins: list[Any] = []
         ours = [_stand_in(value, stand_ins) for value in given]
-        if not self._calls:
-            self._expect_other_sizes(ours)
-        tape, outputs, grad_enabled = self._record(ours, stand_ins)
-        found = None
+        recorded = self._record(ours, stand_ins)
+        self._check_boundaries(recorded)
+        tape, outputs, found = recorded.tape, recorded.outputs, None
         if outputs.roots or tape.written:
-            found = self._programs.find(_recording(tape, outputs), has_functions=False)
+            found = self._program_for(_recording(recorded), ours)
             if found is None:
                 return None
-        return Call(tape, stand_ins, outputs, found, grad_enabled, self._watches)
+        return Call(tape, stand_ins, outputs, found, recorded.grad_enabled)
 
-    def _record(self, given: list[Any], stand_ins: list[Any]) -> tuple[GraphTape, Outputs, bool]:
-        """The last result is the grad mode that the nodes leave."""
+    def _record(self, given: list[Any], stand_ins: list[Any]) -> _Recorded:
         tape, values = GraphTape(), dict(zip(self._inputs, given))
+        interpreter = Interpreter(tape)
         with modes_of_pytorch():
             state.tape = tape
-            Interpreter().run(self.nodes, values)
+            interpreter.run(self.nodes, values)
             outputs = Outputs([values[node] for node in self._outputs], stand_ins)
-            return tape, outputs, state.grad_enabled
+            return _Recorded(tape, outputs, state.grad_enabled, interpreter.flows, values)
+
+    def _check_boundaries(self, recorded: _Recorded) -> None:
+        """Raises if the segment would hide a use of a tensor that users can watch."""
+        visible = tensors_in([x for node, x in recorded.values.items() if node in self._visible])
+        starts = set()
+        for maker, user in uses_of_visible(recorded.flows, visible):
+            if user is not maker:
+                starts.add(user)
+            elif subgraph_kind(user) in TRANSPARENT:  # its inside becomes a graph of its own
+                obstacle = Obstacle(Kind.MODE)
+                obstacle.node = user
+                raise obstacle
+        if starts:
+            raise Split(starts)
+
+    def _program_for(
+        self, recording: Recording, given: list[Any]
+    ) -> tuple[Program, BoundRegion] | None:
+        known, key = self._compiler.programs, (recording.structure, recording.numbers)
+        if key not in known:
+            if not self._calls:
+                self._expect_other_sizes(given)
+            found = self._programs.find(recording, has_functions=False)
+            if found is None:
+                return None
+            if len(known) >= REMEMBERED_ROWS:
+                del known[next(iter(known))]
+            known[key] = found
+        return known[key]
 
     def _expect_other_sizes(self, given: list[Any]) -> None:
         """Record at other values of Dynamo's symbols, so that the first program has them too."""
@@ -106,13 +164,12 @@ class Segment:
             stand_ins: list[Any] = []
             with suppress(Obstacle, TypeError):  # these sizes fail a guard of Dynamo's
                 others = [_resized(*pair, sizes, stand_ins) for pair in zip(given, examples)]
-                tape, outputs, _ = self._record(others, stand_ins)
-                self._programs.expect(_recording(tape, outputs))
+                self._programs.expect(_recording(self._record(others, stand_ins)))
                 return
 
 
-def _recording(tape: GraphTape, outputs: Outputs) -> Recording:
-    return tape.recording([tape.slot(root) for root in outputs.roots])
+def _recording(recorded: _Recorded) -> Recording:
+    return recorded.tape.recording(list(map(recorded.tape.slot, recorded.outputs.roots)))
 
 
 def _describe(values: Sequence[Any], tensors: list[torch.Tensor]) -> list[Any]:

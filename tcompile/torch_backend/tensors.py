@@ -17,10 +17,13 @@ from ..ir import primitives as P
 from ..ir.layout import CPU, Device, Meta, make_meta
 from ..runtime.cuda.memory import ForeignBlock
 from ..runtime.devices import gpu_of
+from ..runtime.memory import Block
+from .gpus import capability_of
 
 OUR_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
 DEVICE_TYPES = ("cpu",) if torch.version.hip else ("cpu", "cuda")  # ROCm says "cuda" too
+_HOST = torch.device("cpu")
 
 _VIEWS = {
     P.Permute: torch.Tensor.permute,
@@ -44,7 +47,15 @@ def oddity(x: torch.Tensor, plain: tuple[type, ...] = (torch.Tensor, torch.nn.Pa
         return "a tensor inside a torch.func transform"
     if x.dtype not in OUR_DTYPES:
         return f"a {x.dtype} tensor"
-    return "" if x.device.type in DEVICE_TYPES else f"a tensor on {x.device.type}"
+    if x.device.type not in DEVICE_TYPES:
+        return f"a tensor on {x.device.type}"
+    return _old_gpu(our_device(x.device))
+
+
+def _old_gpu(device: Device) -> str:
+    if device is CPU or (capability := capability_of(device)) >= (8, 0):
+        return ""
+    return "a tensor on a GPU of compute capability {}.{}, and 8.0 is needed".format(*capability)
 
 
 def our_device(device: torch.device) -> Device:
@@ -53,6 +64,24 @@ def our_device(device: torch.device) -> Device:
 
 def meta_of(x: torch.Tensor) -> Meta:
     return make_meta(x.shape, x.stride(), OUR_DTYPES[x.dtype], our_device(x.device))
+
+
+class HostMemory:
+    """Memory for a result on the CPU. PyTorch can resize only what it has allocated itself."""
+
+    __slots__ = ("storage", "address")
+
+    def __init__(self, nbytes: int) -> None:
+        self.storage = torch.UntypedStorage(nbytes, device=_HOST)
+        self.address = self.storage.data_ptr()
+
+
+def hand_over(storage: Storage) -> None:
+    """Move a result into PyTorch's memory, if NumPy or a copy from a GPU has left it in ours."""
+    block = storage.owner
+    if type(block) is Block:
+        storage.owner = memory = HostMemory(block.nbytes)
+        storage._address = ctypes.memmove(memory.address, block.address, block.nbytes)
 
 
 class _Borrowed(ForeignBlock):
@@ -84,6 +113,10 @@ def in_layout(x: torch.Tensor, meta: Meta) -> torch.Tensor:
         size == 1 or a == b for size, a, b in zip(meta.shape, strides, meta.strides)
     ):
         return x
+    return copy_in_layout(x, meta)
+
+
+def copy_in_layout(x: torch.Tensor, meta: Meta) -> torch.Tensor:
     result = x.new_empty_strided(meta.shape, meta.strides)
     repeats = tuple([slice(1 if stride == 0 else None) for stride in meta.strides])
     if 0 in meta.strides:
@@ -111,11 +144,17 @@ class Lender:
         self.count = meta.numel and offset + meta.span()
 
     def over(self, owner: Any, address: int) -> torch.Tensor:
-        if isinstance(owner, ForeignBlock):  # PyTorch has lent it
-            storage = owner.base.untyped_storage()
-            start = (address - storage.data_ptr()) // self.dtype.itemsize + self.offset
-            blank = owner.base.new_empty(0, dtype=self.dtype)
-            return blank.set_(storage, start, self.shape, self.strides)
+        if type(owner) is HostMemory:
+            storage, device = owner.storage, _HOST
+        elif isinstance(owner, ForeignBlock):  # PyTorch has lent it
+            storage, device = owner.base.untyped_storage(), owner.base.device
+        else:
+            return self._over_ours(owner, address)
+        start = (address - storage.data_ptr()) // self.dtype.itemsize + self.offset
+        blank = torch.empty(0, dtype=self.dtype, device=device)
+        return blank.set_(storage, start, self.shape, self.strides)
+
+    def _over_ours(self, owner: Any, address: int) -> torch.Tensor:
         if not self.count:
             return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
         memory = _Memory.from_address(address)

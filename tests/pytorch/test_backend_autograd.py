@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, counted
+from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from twins import check, compiled, leaf, trained
@@ -114,18 +115,142 @@ def test_changing_what_eager_saves_is_an_error():
         y.sum().backward()
 
 
-def test_changing_what_only_we_save_is_not():
-    def scenario(f):
-        x = leaf(4)
-        for _ in range(5):  # beyond the calls that copy in any case
-            hidden = x * 2
-            y = f(hidden)
-            hidden += y
-            y += 1
-            (hidden * y).sum().backward()
-        return x.grad
+@pytest.mark.parametrize("write", [torch.Tensor.zero_, lambda x: x.detach().numpy().fill(0)])
+@pytest.mark.parametrize("target", ["numpy", "c"])
+def test_changing_what_eager_does_not_save_is_not(write, target):
+    def function(h, w, bias, shift):
+        return ((h + 1).sin() @ w + bias).sin() + 2, (h + shift).sin().sum()
 
-    check(lambda h: (h + 1).sin() + 2, scenario)
+    def scenario(f):
+        x, w, bias = leaf(8, 4), leaf(4, 4, seed=1), torch.nn.Parameter(leaf(4, seed=2))
+        for step in range(5):
+            hidden, shift = x * 2, torch.ones(4).expand(8, 4)
+            y, total = f(hidden, w, bias, shift)
+            loss = y.sum() + total
+            with torch.no_grad():
+                for changed in (hidden, y, bias, shift[0]) if step >= 3 else ():
+                    write(changed)
+            loss.backward()
+        return x.grad, w.grad, bias.grad
+
+    check(function, scenario, target)
+
+
+def test_a_gradient_may_be_changed_before_it_is_differentiated():
+    def scenario(f):
+        x, seed = leaf(4), leaf(4, seed=1)
+        (slope,) = torch.autograd.grad(f(x), x, seed * 1, create_graph=True)
+        total = slope.sum()
+        slope.untyped_storage().resize_(0)
+        return torch.autograd.grad(total, (x, seed))
+
+    check(lambda x: (x * 2).exp().sin(), scenario, "c")
+
+
+@pytest.mark.parametrize("target", ["numpy", "c"])
+def test_results_and_gradients_can_be_resized(target):
+    def scenario(f):
+        x = leaf(33, 5)
+        y = f(x)
+        total = y.sum()
+        y.untyped_storage().resize_(0)
+        total.backward()
+        return x.grad.clone(), x.grad.resize_(1000).shape, y.untyped_storage().nbytes()
+
+    check(lambda x: x.sin() + 1, scenario, target)
+
+
+def feeds(x, w):
+    h = (x @ w).tanh()
+    return h, (h * x).sum()
+
+
+def feeds_under_another_name(x, w):
+    h = x @ w
+    total = h.sin().sum()
+    return h.contiguous(), total
+
+
+def feeds_as_a_view(x, w):
+    a, b = (x @ w).chunk(2)
+    return a, (a * b).sum()
+
+
+def feeds_after_a_write(x, w):
+    h = x * 1
+    row = h[0]
+    early = (h + 1).sin().sum()
+    h.mul_(2)
+    return h, early + (row * w).sum()
+
+
+def feeds_under_autocast(x, w):
+    with torch.autocast("cpu"):
+        h = (x * w).exp()
+        return h, h.sin().sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        feeds,
+        feeds_under_another_name,
+        feeds_as_a_view,
+        feeds_after_a_write,
+        feeds_under_autocast,
+        lambda x, w: checkpoint(feeds, x, w, use_reentrant=False),
+    ],
+)
+def test_a_result_that_feeds_another_can_be_watched(function):
+    def scenario(f):
+        x, w, seen = leaf(4, 4), leaf(4, 4, seed=1), []
+        h, total = f(x, w)
+        seen += torch.autograd.grad(total, h, retain_graph=True)
+        h.register_hook(lambda grad: grad * 3)
+        h.retain_grad()
+        (total + h.sum()).backward()
+        return seen, h.grad, x.grad, w.grad
+
+    check(function, scenario)
+
+
+def test_an_input_that_is_changed_and_then_used_can_be_watched():
+    def scenario(f):
+        x, w = leaf(4), leaf(4, seed=1)
+        hidden = x * 1
+        return torch.autograd.grad(f(hidden, w), (hidden, w))
+
+    check(lambda h, w: h.mul_(w).sin().sum(), scenario)
+
+
+def test_a_result_leads_only_to_the_parameters_that_it_uses():
+    def behind(node):
+        if hasattr(node, "variable"):
+            return {tuple(node.variable.shape)}
+        return set().union(*[behind(each) for each, _ in node.next_functions if each])
+
+    def function(x, trunk, a, b):
+        h = (x @ trunk).tanh()
+        first, second = h @ a, h @ b
+        return first.sin(), second.cos()
+
+    def scenario(f):
+        weights = [torch.nn.Parameter(leaf(4, n)) for n in (4, 2, 3)]
+        return [sorted(behind(y.grad_fn)) for y in f(torch.ones(5, 4), *weights)]
+
+    check(function, scenario)
+
+
+def test_layers_that_are_alike_share_a_program():
+    def function(x, w):
+        states = [x]
+        for _ in range(6):
+            states.append((states[-1] @ w).tanh())
+        return tuple(states[1:])
+
+    assert check(function, trained((3, 4), (4, 4)))["graphs_compiled"] == 2
+    with torch.no_grad():
+        assert check(function, lambda f: f(leaf(3, 4), leaf(4, 4)))["graphs_compiled"] == 1
 
 
 def test_a_parameter_may_lose_its_memory_between_forward_and_backward():
@@ -262,6 +387,61 @@ def test_a_function_has_second_derivatives():
     check(lambda x: Cube.apply(x.sin()), scenario)
 
 
+class Lacking(Cube):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * torch.special.i0(ctx.saved_tensors[0])
+
+
+@pytest.mark.filterwarnings("ignore:tcompile")
+def test_so_has_a_function_that_runs_in_pytorch():
+    def scenario(f):
+        x = leaf(4)
+        (slope,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    check(lambda x: Lacking.apply(x.sin()), scenario, fallbacks=1)
+
+
+def with_a_block(ctx, grad):
+    with torch.no_grad():
+        slope = ctx.saved_tensors[0] * 3
+    return grad * slope
+
+
+def lacking_with_a_block(ctx, grad):
+    return torch.special.i0(with_a_block(ctx, grad))
+
+
+def with_backward(backward):
+    kind = type("Marked", (Cube,), {"backward": staticmethod(backward)})
+    return lambda x: kind.apply(x).sin()
+
+
+@pytest.mark.filterwarnings("ignore:tcompile")
+@pytest.mark.parametrize("kind", [Cube, Lacking])
+def test_once_differentiable_holds(kind):
+    def scenario(f):
+        x = leaf(4)
+        (slope,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match="once_differentiable"):
+            slope.sum().backward()
+        return slope.detach()
+
+    function = with_backward(once_differentiable(kind.backward))
+    check(function, scenario, fallbacks=int(kind is Lacking), fullgraph=True)
+
+
+@pytest.mark.filterwarnings("ignore:tcompile")
+@pytest.mark.parametrize("backward", [with_a_block, lacking_with_a_block])
+def test_a_backward_that_sets_the_grad_mode_has_no_derivative(backward):
+    function, x = with_backward(backward), leaf(4)
+    f = compiled(function, fullgraph=True)
+    assert_same(trained((4,))(f), trained((4,))(function))
+    with pytest.raises(RuntimeError, match="sets or reads the grad mode"):
+        torch.autograd.grad(f(x).sum(), x, create_graph=True)[0].sum().backward()
+
+
 def test_a_checkpoint_saves_less():
     def block(x, w):
         for _ in range(4):
@@ -291,6 +471,30 @@ def test_a_budget_saves_less():
 
     expected = trained((32, 4), (4, 4))(block)
     assert saved_with(backend="numpy", memory_budget=0.3) < saved_with(backend="numpy") * 0.6
+
+
+def test_pytorchs_budget_is_met_as_nearly_as_it_can_be():
+    def block(x, w):
+        for _ in range(4):
+            x = (x @ w).tanh()
+        return x  # which eager saves, so not all can go
+
+    def in_a_region(x, w):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return block(x, w)
+
+    def saved_by(function):
+        torch.compiler.reset()
+        sizes = []
+        with saved_tensors_hooks(lambda x: (sizes.append(x.nbytes), x)[1], lambda x: x):
+            check(block, lambda f: (sizes.clear(), trained((32, 4), (4, 4))(f))[1])
+            sizes.clear()
+            compiled(function)(leaf(32, 4), leaf(4, 4))
+        return sum(sizes)
+
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        least = saved_by(block)
+    assert least == saved_by(in_a_region) < saved_by(block) * 0.6
 
 
 @pytest.mark.filterwarnings("ignore:tcompile")

@@ -9,14 +9,17 @@ import torch
 import torch.nn.functional as F
 from simulated_gpu.library import Library
 from simulated_gpu.memory import Memory
-from support import assert_same
+from support import assert_same, counted
 from twins import check, compiled, leaf
 
 import tcompile
 from tcompile.runtime.cuda import device as cuda_device
+from tcompile.runtime.cuda import driver
 from tcompile.runtime.memory import bytes_at
 from tcompile.torch_backend import gpus as bridge
 from tcompile.torch_backend import tensors
+
+GPU_GENERATOR = torch.Generator()
 
 
 class HostMemory(Memory):
@@ -53,11 +56,16 @@ def lent(monkeypatch):
         memory = torch.full((nbytes,), 0xFF, dtype=torch.uint8)
         return memory.data_ptr(), memory
 
+    def draw(index, count):
+        return torch.randint(2**63 - 1, (count,), generator=GPU_GENERATOR)
+
     with gpus.simulating(library, {}):
         stream = tcompile.cuda.Stream()
         monkeypatch.setattr(tensors, "Device", lambda kind, index: tcompile.device("cuda:0"))
         monkeypatch.setattr(bridge, "_stream", lambda index: stream.cuda_stream)
         monkeypatch.setattr(bridge, "_lend", lend)
+        monkeypatch.setattr(bridge, "_draw", draw)
+        monkeypatch.setattr(tensors, "capability_of", lambda device: (9, 0))
         yield sizes
         assert cuda_device.open_gpu(0).memory.most_allocated == 0
 
@@ -85,12 +93,43 @@ def test_kernels_use_pytorchs_stream_and_memory(lent, hooks):
     assert lent
 
 
-def test_keys_come_from_the_host(lent):
-    x = leaf(64)
-    y = compiled(lambda x: F.dropout(x, 0.5), "triton")(x)
-    y.sum().backward()
-    assert_same(x.grad, (y != 0) * 2.0)
+def test_draws_come_from_the_gpus_generator(lent, monkeypatch):
+    monkeypatch.delattr(cuda_device.Gpu, "start_upload")  # which no CUDA graph could capture
+    f, x, before = compiled(lambda x: F.dropout(x, 0.5), "triton"), leaf(64), torch.get_rng_state()
+    GPU_GENERATOR.manual_seed(1)
+    first, second = f(x), f(x)
+    GPU_GENERATOR.manual_seed(1)
+    assert torch.equal(f(x), first) and not torch.equal(first, second)
+    assert torch.equal(torch.get_rng_state(), before)
+    first.sum().backward()
+    assert_same(x.grad, (first != 0) * 2.0)
     assert 16 < x.grad.count_nonzero() < 48
+
+
+def test_a_gpu_that_is_too_old_is_left_to_pytorch(lent, monkeypatch):
+    monkeypatch.setattr(tensors, "capability_of", lambda device: (7, 5))
+    x = leaf(4)
+    with counted() as rise, pytest.warns(UserWarning, match="compute capability 7.5"):
+        assert_same(compiled(lambda x: x.sin(), "triton")(x), x.sin())
+    assert rise["fallbacks"] == 1 and not lent
+
+
+@pytest.mark.parametrize("is_enough", [True, False])
+def test_pytorchs_cache_makes_room_for_a_kernel(lent, monkeypatch, is_enough):
+    gpu, emptied = cuda_device.open_gpu(0), []
+    get = gpu.get
+
+    def get_if_there_is_room(name, *arguments):
+        if name == "cuModuleLoadData" and not (emptied and is_enough):
+            raise driver.CudaError("no room", driver.CUDA_ERROR_OUT_OF_MEMORY)
+        return get(name, *arguments)
+
+    monkeypatch.setattr(gpu, "get", get_if_there_is_room)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    x = leaf(4)
+    with nullcontext() if is_enough else pytest.raises(torch.OutOfMemoryError, match="no room"):
+        assert_same(compiled(lambda x: x.sin(), "triton")(x), x.sin())
+    assert emptied
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")

@@ -3,19 +3,21 @@
 import copy
 import json
 import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, counted, normal, run_python
 from torch import nn
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from twins import check, compiled, leaf, trained
 
 from tcompile.cli.trace import Trace
 from tcompile.runtime import events
-from tcompile.torch_backend import backend
+from tcompile.torch_backend import backend, graph, interpreter
 
 
 def test_the_name_is_enough(installed):
@@ -374,3 +376,46 @@ def test_a_view_that_needs_no_gradient_yet_passes_one_to_its_base():
         return whole, w.grad
 
     check(lambda x: (y := x + 1, y[1]), scenario)
+
+
+def test_a_stream_block_is_entered_for_its_nodes(monkeypatch):
+    stream, entered = torch.Stream(device="cpu"), []
+
+    @contextmanager
+    def noting(number):
+        assert get_external_object_by_index(number) == stream
+        with counted() as rise:
+            yield
+        entered.append(rise["c"])
+
+    def function(x):
+        y = x.sin()
+        with stream:
+            z = y.exp()
+        return z * 2
+
+    monkeypatch.setattr(graph, "get_external_object_by_index", noting)
+    assert check(function, lambda f: f(torch.ones(3)), "c")["c"] == 3
+    assert entered == [1]
+
+
+def test_each_of_pytorchs_switches_is_in_a_calls_key():
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    changes = [
+        (matmul, "fp32_precision", "tf32"),
+        (cudnn.conv, "fp32_precision", "ieee"),
+        (matmul, "allow_fp16_reduced_precision_reduction", False),
+        (matmul, "allow_bf16_reduced_precision_reduction", False),
+        (cudnn, "deterministic", True),
+        (cudnn, "enabled", False),
+    ]
+    settings, key = interpreter.settings_of_pytorch(), interpreter.switches_of_pytorch()
+    assert len(key) == len(settings)
+    for owner, name, value in changes:
+        before = getattr(owner, name)
+        setattr(owner, name, value)
+        try:
+            assert interpreter.settings_of_pytorch() != settings
+            assert interpreter.switches_of_pytorch() != key
+        finally:
+            setattr(owner, name, before)

@@ -37,6 +37,7 @@ def fit_budget(
     completed: Callable[[Saved], Saved],
     nbytes: Callable[[Saved], int],
     peak: Callable[[Choice], int],
+    is_strict: bool = True,
 ) -> Choice:
     """`completed` adds what must be saved beside a choice. On symbolic sizes, this adds a guard."""
     full = nbytes(default)
@@ -64,7 +65,7 @@ def fit_budget(
                 best, lowest = choice, own
                 break
     best = best if holds(best) else near
-    if not nbytes(best.saved) * scale <= limit:
+    if is_strict and not nbytes(best.saved) * scale <= limit:
         raise _refusal(budget, hint(nbytes(best.saved)), hint(full))
     return best
 

@@ -40,6 +40,14 @@ def spans(marks: Marks, what: str) -> list[Span]:
     return found
 
 
+def read_by_checkpoints(forward: Sequence[Node], marks: Marks) -> set[Node]:
+    """The values that checkpoints are given, which eager keeps to run them again."""
+    bounds = [age for span in spans(marks, "checkpoint") for age in span]
+    inside = {node: n for node in forward if (n := bisect.bisect(bounds, node.age)) % 2}
+    operands = [(x.viewed(), number) for node, number in inside.items() for x in node.inputs]
+    return {x for x, number in operands if inside.get(x) != number}
+
+
 def honour_checkpoints(joint: Joint, marks: Marks) -> None:
     """What is made inside is computed again. What comes out is not, or the checkpoints after it
     would each repeat this one too."""

@@ -22,6 +22,7 @@ from .mincut import SINK, SOURCE, UNCUTTABLE, Network
 HELD_ANYWAY = 10  # an input or an output: it is only read
 STORED_ANYWAY = 11  # the forward writes it, and would then have freed it
 NOT_STORED = 21  # it would have stayed in registers: a write and a read
+COPIED = 31  # a read and a write for the copy, and then a read
 
 
 def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
@@ -34,7 +35,7 @@ def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
         saved = set(_cut(joint, backward))
         return [place for place, node in enumerate(nodes) if node in saved]
 
-    groups = sources, joint.overwritten, joint.never_saved, joint.never_repeated
+    groups = sources, joint.overwritten, joint.never_saved, joint.never_repeated, joint.copied
     roles = [[node for node in nodes if node in group] for group in groups]
     roles += [list(joint.results), list(forward), list(gradients)]
     return [nodes[place] for place in remembered("partitions", nodes, roles, run, options)]
@@ -83,6 +84,8 @@ def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
             for x in set(node.inputs):
                 network.connect(entry[x] + 1, vertex)
         weight = HELD_ANYWAY if node in held else STORED_ANYWAY if node in stored else NOT_STORED
+        if node in joint.copied:
+            weight = COPIED
         is_view = node.op.kind is Kind.VIEW and node not in sources
         network.connect(vertex, vertex + 1, UNCUTTABLE if is_view else weight * size_hint(node) + 1)
     for node in set(wanted):

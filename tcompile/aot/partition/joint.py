@@ -20,6 +20,7 @@ class Joint:
     since: int  # the age at which the backward begins
     never_saved: set[Node] = field(default_factory=set)
     never_repeated: set[Node] = field(default_factory=set)
+    copied: Collection[Node] = ()  # sources and results that can be saved only as copies
 
     def wanted(self) -> list[Node]:
         """The forward's values that the backward itself reads."""

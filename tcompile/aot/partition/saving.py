@@ -64,7 +64,8 @@ class Saving:
             options = "peak", self._options
             return remembered("partitions", nodes, [*roles, *choice], lambda: peak(choice), options)
 
-        return fit_budget(budget, default, {*joint.sources, *free}, completed, nbytes, known_peak)
+        at_hand, is_strict = {*joint.sources, *free}, self._options.budget_is_strict
+        return fit_budget(budget, default, at_hand, completed, nbytes, known_peak, is_strict)
 
     def between_calls(
         self,
@@ -98,7 +99,8 @@ class Saving:
             backward = self._plan(graph).peak_bytes(symbols, sizes)
             return max(forward.peak_bytes(symbols), sum(map(size_hint, outputs)) + backward)
 
-        saved, self.rebuilt = self._fitted(joint, completed(cut), free, completed, peak)
+        uncounted = free if self._budget is None else free | _in_place_of_copies(joint, cut)
+        saved, self.rebuilt = self._fitted(joint, completed(cut), uncounted, completed, peak)
         return saved
 
     def forward_graph(
@@ -133,6 +135,17 @@ class Saving:
             stages.append(results + saved)
             at_hand = at_hand | dict.fromkeys(stages[-1])
         return _in_stages(sources, outputs, writes, stages)
+
+
+def _in_place_of_copies(joint: Joint, cut: Saved) -> set[Node]:
+    """Saved values that could be computed again only from larger copies of inputs, as autocast's
+    weights are. A budget takes them for inputs."""
+    at_hand, found = {*cut, *joint.sources}, set()
+    for node in cut if joint.copied else ():
+        behind = [x for x in ancestors(node.inputs, at_hand) if x in joint.sources]
+        if sum(size_hint(x) for x in behind if x in joint.copied) >= size_hint(node):
+            found.add(node)
+    return found
 
 
 def backward_graph(

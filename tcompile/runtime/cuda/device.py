@@ -55,6 +55,7 @@ def open_gpu(index: int) -> Gpu:
 class _OfThread(threading.local):
     stream = 0
     lender: Lender | None = None
+    empty_lenders_cache: Callable[[], None] | None = None
 
 
 class Gpu:
@@ -142,14 +143,20 @@ class Gpu:
             return made[-1]
 
     @contextmanager
-    def borrowing(self, stream: int, lender: Lender | None = None) -> Iterator[None]:
+    def borrowing(
+        self,
+        stream: int,
+        lender: Lender | None = None,
+        empty_cache: Callable[[], None] | None = None,
+    ) -> Iterator[None]:
         """In this block and thread, work goes to another library's stream, in memory that it lends."""
         current = self.current
-        before, current.stream, current.lender = (current.stream, current.lender), stream, lender
+        before = current.stream, current.lender, current.empty_lenders_cache
+        current.stream, current.lender, current.empty_lenders_cache = stream, lender, empty_cache
         try:
             yield
         finally:
-            current.stream, current.lender = before
+            current.stream, current.lender, current.empty_lenders_cache = before
 
     def mark(self, stream: int, flags: int = cu.CU_EVENT_DISABLE_TIMING) -> Event:
         event = Event(self, flags)

@@ -112,11 +112,14 @@ class Allocator:
             if not is_last:
                 self.retries += 1
                 self.empty_cache()
+                if gpu.current.empty_lenders_cache is not None:
+                    gpu.current.empty_lenders_cache()
         self.failures += 1
         free, total = gpu.free_and_total()
+        ours = "" if gpu.current.lender else f", and tcompile is using {self.allocated:,}"
         raise cu.OutOfMemoryError(
             f"CUDA out of memory: {asked or f'{name} has no room'}. {gpu.name} has {free:,} "
-            f"free of {total:,}, and tcompile is using {self.allocated:,}.",
+            f"free of {total:,}{ours}.",
             cu.CUDA_ERROR_OUT_OF_MEMORY,
         )
 
