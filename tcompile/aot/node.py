@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..autograd._engine import reachable
 from ..autograd._node import Edge, Grads, Hooks, Node, changed_in_place, edge_of, graph_freed, pack
 from ..core.state import state
-from ..core.storage import Storage
+from ..core.storage import Storage, Versioned
 from ..core.tensor import Tensor, make_tensor
 from ..core.transfer import laid_out
 from ..ir.layout import CPU, Device, Meta, make_meta, memory_order
@@ -20,8 +20,9 @@ from ..runtime.devices import copied, home_of
 from ..runtime.plan import BoundPlan, Symbols
 from .region import NeedsRealBackward, Region, Request, Stock, Variant
 
-# A value in memory: its owner and address and, if users can reach it, its storage and version.
-Held = tuple[Any, int, Storage | None, int]
+# A value in memory: its owner and address and, if users can reach it, what counts its
+# writes and that count.
+Held = tuple[Any, int, Versioned | None, int]
 
 
 _NONE_YET = frozenset[int]()
@@ -33,7 +34,13 @@ def hold(tensor: Tensor) -> Held:
     address = storage._address or storage.address()
     if tensor._offset:
         address += tensor._offset * tensor._meta.dtype.itemsize
-    return storage.owner, address, storage, storage.version
+    counter = tensor._counter or storage
+    return storage.owner, address, counter, counter.version
+
+
+def _whereabouts(held: Held) -> tuple[int, int]:
+    """The id of its storage, and its address."""
+    return id(held[2] and held[2].storage), held[1]
 
 
 def copy_of(address: int, meta: Meta) -> Held:
@@ -110,7 +117,8 @@ class BoundRegion:
             held[place] = blocks[index], blocks[index].address, seen, seen.version if seen else 0
         node = CompiledNode(self, edges, held)
         for place in self.region.kept_beyond_eager:
-            watched = held[place][2]
+            counter = held[place][2]
+            watched = counter and counter.storage
             if watched is not None and watched.is_shared and watched.is_exposed():
                 node.keep_values_of(watched)  # a write through NumPy would give no warning
             elif watched is not None:
@@ -193,16 +201,19 @@ class CompiledNode(Node):
 
     def tensor(self, place: int) -> Tensor:
         """A saved value."""
-        owner, address, storage, _ = self._fetch(place)
+        owner, address, counter, _ = self._fetch(place)
         meta = self.bound.kept_meta(place, home_of(owner))
-        if storage is None:
+        if counter is None:
             return make_tensor(meta, Storage(owner, address))
-        return make_tensor(meta, storage, (address - storage.address()) // meta.dtype.itemsize)
+        storage = counter.storage
+        tensor = make_tensor(meta, storage, (address - storage.address()) // meta.dtype.itemsize)
+        tensor._counter = None if isinstance(counter, Storage) else counter
+        return tensor
 
     def pack_all(self) -> None:
         """Hand the saved values to the hooks. Writes must still be heard of, with nothing held."""
         self.packed = {place: pack(self.tensor(place)) for place in range(len(self.held))}
-        self.lent = {n: (id(x[2]), x[1]) for n, x in enumerate(self.held) if x is not None}
+        self.lent = {n: _whereabouts(x) for n, x in enumerate(self.held) if x is not None}
         self.held = [None] * len(self.held)
 
     def keep_values_of(self, storage: Storage) -> None:
@@ -210,7 +221,7 @@ class CompiledNode(Node):
         for place in self.bound.region.kept_beyond_eager:
             held = self.held[place]
             if held is not None:
-                owner, address = id(held[2]), held[1]
+                owner, address = _whereabouts(held)
             elif self.packed and place in self.packed:
                 owner, address = self.lent[place]
             else:
@@ -280,6 +291,8 @@ class CompiledNode(Node):
         if len(targets) == len(wanted):
             return self._differentiate(grads, targets, keep)
         results: Grads = [None] * len(wanted)
+        if not targets:
+            return results
         for place, grad in zip(targets, self._differentiate(grads, targets, keep)):
             results[place] = grad
         return results
@@ -292,7 +305,7 @@ class CompiledNode(Node):
             arrived.append(grad is not None)
             if grad is not None:
                 arrivals.append(grad if grad._meta is meta else in_layout(grad, meta))
-        differentiable = tuple([g.requires_grad for g in arrivals]) if state.grad_enabled else None
+        differentiable = tuple([g._is_tracked for g in arrivals]) if state.grad_enabled else None
         request = self.stock, tuple(arrived), targets, self.complete, differentiable
         try:
             if self.general is not None and self.general.is_needed():
@@ -326,6 +339,7 @@ class CompiledNode(Node):
                 result = make_tensor(meta, storages[memory], offset)
             else:
                 result = make_tensor(meta, arrival._storage, arrival._offset + offset)
+                result._counter = arrival._counter
             if number is not None:
                 result._grad_fn, result._output_nr, result._requires_grad = node, number, True
             elif arrival is not None and arrival._requires_grad and meta is arrival._meta:

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from ..autograd._engine import run_backward
-from ..autograd._inplace import check_history_may_change, forbid_watching, rebase
+from ..autograd._inplace import check_history_may_change, forbid_watching, overwritten, rebase
 from ..autograd._modes import enable_grad
 from ..autograd._node import Grads, edge_of
 from ..codegen.backends import resolved
-from ..core.dispatch import count_write
+from ..core.dispatch import count_write, mark_up_to_date
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
@@ -21,7 +21,7 @@ from ..ir.sym import concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
-from .recording import Recording, fake_inputs, replay, replay_on
+from .recording import Recording, fake_inputs, make_view_of_its_part, replay, replay_on
 from .region import Region
 from .symbols import BetterSymbols, Factors, Row, Symbols
 
@@ -46,6 +46,7 @@ class Program:
             inputs = fake_inputs(context, structure, numbers)
             sources: dict[Any, Any] = {fake._storage.owner: fake._meta.strides for fake in inputs}
             edges = [edge_of(fake) for fake in inputs]  # before any in-place op
+            parts = {i: edge_of(fake._view.base) for i, fake in enumerate(inputs) if fake._view}
             in_slot = replay(structure.calls, inputs, numbers, recording.origins)
             self.fakes = fakes = inputs + [in_slot(slot) for slot in structure.outputs]
             now = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
@@ -57,7 +58,14 @@ class Program:
         # Places count through the inputs, and then the outputs.
         outputs = range(len(inputs), len(fakes))
         self.written = [i for i, node in enumerate(sources) if inputs[i]._storage.owner is not node]
-        self.rebased = [i for i, edge in enumerate(edges) if now[i] != edge]
+        self.written_views = list(parts)
+        # A write through `.data` changes an input, but not its version.
+        versions = [fake._storage.version for fake in inputs]
+        changed = {*self.written, *(i for i, version in enumerate(versions) if version)}
+        self._versions = [(i, versions[i]) for i in sorted(changed)]
+        self.rebased = [
+            i for i, edge in enumerate(edges) if now[i] not in (edge, parts.get(i, edge))
+        ]
         self.leaves = [i for i in outputs if now[i] and fakes[i]._grad_fn is None]
         self.computed = [i for i in outputs if now[i] and fakes[i]._grad_fn is not None]
         self.views = [i for i in outputs if _has_sound_history(fakes[i])]
@@ -72,7 +80,7 @@ class Program:
             [fake._storage for fake in inputs],
             list(owners),
             {i: inputs[i]._storage.owner for i in self.written},
-            edges + [now[i] for i in self.leaves],
+            [*edges, *(now[i] for i in self.leaves), *parts.values()],
             [fakes[i] for i in self.computed + self.rebased],
             keep_sources=has_functions,
         )
@@ -96,13 +104,16 @@ class Program:
         tensors = inputs + outputs
         for place in self.rebased:
             check_history_may_change(inputs[place])
-        for place in self.written:
-            count_write(inputs[place])
+        ends = inputs + [tensors[place] for place in self.leaves] if bound.metas else ()
+        edges = list(map(edge_of, ends))
+        if self.written_views:
+            with enable_grad():
+                edges += [edge_of(overwritten(inputs[place])) for place in self.written_views]
+        for place, times in self._versions:  # only now, since that gives a view a new edge
+            count_write(inputs[place], times)
         sources = list(map(hold, inputs))
         for place, held in substitutes.items() if substitutes else ():
             sources[place] = held
-        ends = inputs + [tensors[place] for place in self.leaves] if bound.metas else ()
-        edges = list(map(edge_of, ends))
         try:
             node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
         except (IndexError, RuntimeError) as error:
@@ -118,15 +129,14 @@ class Program:
                 if inputs[place]._view is not None and number in self.region.inner:
                     forbid_watching(inputs[place])
         for place in self.views:
-            view = tensors[place]._view
-            if view is not None:
-                tensors[place]._view = view._replace(history=view.base._grad_fn)
+            if tensors[place]._view is not None:
+                mark_up_to_date(tensors[place])
 
     def _eager_error(self, error: Exception, bound: BoundRegion, inputs: list[Tensor]) -> Exception:
         """A kernel knows only that it failed. Eager, on copies, has the details and the line."""
         numbers = concrete(tuple(self.symbols.numbers), bound.symbols)
         with suppress(Exception), enable_grad():
-            copies = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+            copies = [x.detach().requires_grad_(x._is_tracked) for x in inputs]
             for place in self.written:
                 copies[place] = copies[place].clone()
             try:
@@ -155,10 +165,14 @@ class Program:
             x = inputs[place] = inputs[place].clone() if place in self.written else inputs[place]
             if edge is not None:
                 (x._grad_fn, x._output_nr), x._requires_grad = edge, True
+        parts: Any = node.edges[len(inputs) + len(self.leaves) :]
+        for place, part in zip(self.written_views, parts):
+            make_view_of_its_part(inputs[place], part)
         in_slot = replay_on(recording, inputs)
         tensors = inputs + [in_slot(slot) for slot in structure.outputs]
         roots: list[Any] = [edge_of(tensors[place]) for place in self.computed + self.rebased]
         edges: list[Any] = [*node.edges[: len(inputs)], *[edge_of(tensors[i]) for i in self.leaves]]
+        edges += parts
         return run_backward(
             [root for root, grad in zip(roots, grads) if grad is not None],
             [grad for grad in grads if grad is not None],

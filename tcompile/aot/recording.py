@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd._node import Node
+from ..autograd._node import Edge, Node
 from ..core.state import Autocast, changed_modes, state
-from ..core.tensor import Tensor
+from ..core.tensor import Tensor, View, alias, counter_of
 from ..core.tracing import TracingContext
 from ..ir.dtypes import DType
 from ..ir.graph import Origin, site
@@ -146,6 +146,7 @@ class Given(NamedTuple):
     is_leaf: bool
     flags: int
     is_parameter: bool
+    is_written_view: bool = False  # a view with a history, to which the recording writes
 
     @staticmethod
     def describe(tensor: Tensor, numbers: list[Any]) -> Given:
@@ -156,7 +157,7 @@ class Given(NamedTuple):
             layout,
             meta.dtype,
             meta.device,
-            tensor.requires_grad,
+            tensor._is_tracked,
             tensor._grad_fn is None,
             tensor._flags,
             type(tensor) is not Tensor,
@@ -209,7 +210,21 @@ class Recording(NamedTuple):
 def fake_inputs(
     context: TracingContext, structure: Structure, numbers: Iterator[Any]
 ) -> list[Tensor]:
-    return [fake_input(context, given.meta(numbers), *given[3:6]) for given in structure.inputs]
+    fakes = [fake_input(context, given.meta(numbers), *given[3:6]) for given in structure.inputs]
+    for fake, given in zip(fakes, structure.inputs):
+        if given.is_written_view:
+            make_view_of_its_part(fake, (Outside((), (fake._meta,)), 0))
+    return fakes
+
+
+def make_view_of_its_part(tensor: Tensor, edge: Edge) -> None:
+    """Give an input a base that stands for its part of the real one, whose gradient goes to `edge`.
+
+    Reads of the view and writes through it then send their gradients apart, as they do in eager.
+    """
+    part = alias(tensor)
+    (part._grad_fn, part._output_nr), part._requires_grad = edge, True
+    tensor._view = View(part, (None, ()), part._grad_fn, counter_of(part).version)
 
 
 def call_operator(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:

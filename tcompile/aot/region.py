@@ -16,8 +16,8 @@ from ..autograd._engine import reachable, run_backward
 from ..autograd._node import Edge, Grads, GraphFreed, edge_of, graph_freed
 from ..autograd._node import Node as AutogradNode
 from ..codegen.backends import compile_graph
-from ..core.storage import Storage
-from ..core.tensor import Tensor
+from ..core.storage import Storage, Versioned
+from ..core.tensor import Tensor, counter_of
 from ..core.tracing import TracingContext
 from ..ir.checks import extra_checks
 from ..ir.graph import Node, ancestors
@@ -189,9 +189,9 @@ class Region:
             self._behind[number] = {place for place, e in places if e is not None and e in reached}
         return self._behind[number]
 
-    def _saves_of(self, node: AutogradNode) -> list[tuple[Node, Storage]]:
+    def _saves_of(self, node: AutogradNode) -> list[tuple[Node, Versioned]]:
         fakes = [saved.tensor for saved in node.saved or () if saved.tensor is not None]
-        return [(self.context.value(fake), fake._storage) for fake in fakes]
+        return [(self.context.value(fake), counter_of(fake)) for fake in fakes]
 
     def _partition(
         self, values: list[Node], writes: dict[int, Node], overwritten: set[Node]

@@ -39,7 +39,7 @@ def _places(given: Places, what: str) -> list[Place]:
             )
         if isinstance(place, GradientEdge):
             _check_edge(place)
-        elif not place.requires_grad:
+        elif not place._is_tracked:
             raise RuntimeError(
                 f"element {number} of `{what}` does not require grad. It was computed under "
                 "no_grad(), or from tensors of which none has requires_grad=True."
@@ -263,7 +263,7 @@ def tensor_backward(
 
 def _hooks(tensor: Tensor, what: str) -> Hooks:
     graph_break(f"{what} needs the real autograd graph")
-    if not tensor.requires_grad:
+    if not tensor._is_tracked:
         raise RuntimeError(f"{what} needs a tensor that requires grad")
     if tensor._hooks is None:
         tensor._hooks = Hooks()
@@ -286,7 +286,7 @@ def register_post_accumulate_grad_hook(self: Tensor, hook: Hook) -> RemovableHan
 
 def retain_grad(self: Tensor) -> None:
     """Make backward fill this tensor's `.grad`, though it is not a leaf."""
-    if not (self.requires_grad and self.is_leaf):
+    if not (self._is_tracked and self.is_leaf):
         _hooks(self, "retain_grad()").retained[self._output_nr] = weakref.ref(self)
 
 

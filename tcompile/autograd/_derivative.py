@@ -147,7 +147,7 @@ def with_derivative(
             operands = args[: len(formulas)]
             if not (
                 state.grad_enabled
-                and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+                and any(isinstance(x, Tensor) and x._is_tracked for x in operands)
             ):
                 return function(*args)
             state.grad_enabled = False

@@ -104,6 +104,9 @@ class BackwardPass:
             self.before_hooks.clear()
             accumulates = self.accumulate_grad and type(node) is AccumulateGrad
             if captured and not (accumulates or True in wanted):
+                hooks = node.hooks
+                if self.accumulate_grad and hooks is not None and (hooks.before or hooks.after):
+                    _run_watched(node, grads, wanted, True)  # PyTorch runs it, so its hooks see it
                 continue
             if ran is not None:
                 ran.append(node)

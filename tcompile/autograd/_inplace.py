@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.dispatch import replay_view, set_history, write
+from ..core.dispatch import replay_view, set_history, view_again, write
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import broadcast_shapes, memory_order
@@ -82,7 +82,19 @@ def is_recorded(tensor: Tensor, *others: Any) -> bool:
     if not state.grad_enabled or not tensor._meta.dtype.is_floating_point:
         return False
     base = tensor if tensor._view is None else tensor._view.base
-    return base._requires_grad or True in [x.requires_grad for x in others if isinstance(x, Tensor)]
+    return base._requires_grad or True in [x._is_tracked for x in others if isinstance(x, Tensor)]
+
+
+def overwritten(tensor: Tensor) -> Tensor:
+    """The tensor, as the operand from which its own new value is computed.
+
+    As in PyTorch, a write through a view reads the base. So the view's old edge, and its hooks,
+    get the gradients of its other uses alone.
+    """
+    view = tensor._view
+    if view is None or view.locked or not (view.tracked and view.base._requires_grad):
+        return tensor
+    return view_again(view) if state.grad_enabled else tensor
 
 
 def rebase(tensor: Tensor, value: Edge | None) -> None:
@@ -140,9 +152,11 @@ def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs
         write(tensor, result)
         return tensor
     check_history_may_change(tensor)
-    old = tensor.clone()  # the derivative may need this value, which is about to go
-    result = _fitted(tensor, function(old, *[old if x is tensor else x for x in args], **kwargs))
-    if not result.requires_grad:
+    # The derivative may need these values, which are about to go.
+    old = overwritten(tensor).clone()
+    args = tuple([tensor.clone() if x is tensor else x for x in args])
+    result = _fitted(tensor, function(old, *args, **kwargs))
+    if not result._is_tracked:
         return assign(tensor, result)
     write(tensor, result)
     for saved in result._grad_fn.saved or ():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..core.state import changed_modes, shared, state, user_line
-from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias
+from ..core.tensor import INFERENCE, Tensor, alias, counter_of
 from ..ir.graph import Origin
 from ..ir.layout import Meta, Shape, memory_order
 from ..runtime.locks import brief_lock
@@ -293,17 +293,15 @@ def edge_of(tensor: Tensor) -> Edge | None:
 class Saved:
     """A tensor kept for backward. An output is kept without its history, which would be a cycle."""
 
-    __slots__ = ("tensor", "version", "memory", "output_nr", "packed")
+    __slots__ = ("tensor", "version", "had_history", "output_nr", "packed")
 
     def __init__(self, tensor: Tensor, output_nr: int | None = None) -> None:
-        storage, flags = tensor._storage, tensor._flags
-        if flags & INFERENCE:
+        if tensor._flags & INFERENCE:
             raise RuntimeError(
                 "a tensor made in inference mode cannot be saved for backward; clone() it"
             )
-        self.version = storage.version
-        # `.data` opts out of the version check, whether it is read or assigned.
-        self.memory = None if flags & UNVERSIONED else id(storage)
+        self.version = (tensor._counter or tensor._storage).version
+        self.had_history = output_nr is None and tensor._grad_fn is not None
         self.output_nr = output_nr
         self.tensor: Tensor | None = tensor if output_nr is None else alias(tensor)
         self.packed: Any = None
@@ -313,16 +311,20 @@ class Saved:
 
     def move_to(self, tensor: Tensor) -> None:
         """The saved values now live in this tensor's memory."""
-        self.tensor, self.version = alias(tensor), tensor._storage.version
-        self.memory = id(tensor._storage)
+        self.tensor, self.version = alias(tensor), counter_of(tensor).version
 
     def unpack(self, node: Node, with_history: bool = False) -> Tensor:
         tensor, edge = self.tensor, None
         if tensor is None:
             unpack, edge = self.packed
             tensor = unpack()
-        elif tensor._storage.version != self.version and id(tensor._storage) == self.memory:
+        elif (tensor._counter or tensor._storage).version != self.version:
             raise changed_in_place(tensor._meta, node.name())
+        elif self.had_history and tensor._grad_fn is None:
+            raise RuntimeError(
+                f"a tensor ({tensor._meta}) that {node.name()} needs was detached in place after it "
+                "was saved; use detach() in place of detach_()"
+            )
         if self.output_nr is not None and (with_history or state.grad_enabled):
             edge = node, self.output_nr
         if edge is not None and isinstance(edge[0], AccumulateGrad) and tensor is edge[0].variable:
@@ -337,10 +339,10 @@ def pack(tensor: Tensor) -> Callable[[], Tensor]:
     """Pass a tensor through the active `saved_tensors_hooks`. The result gives it back."""
     assert state.saved_hooks is not None
     pack_hook, unpack_hook = state.saved_hooks
-    version = tensor._storage.version
+    version = counter_of(tensor).version
     with changed_modes(grad_enabled=False, saved_hooks=None):
         packed = pack_hook(tensor)
-    if tensor._storage.version != version:
+    if counter_of(tensor).version != version:
         raise RuntimeError("a pack hook may not change its tensor in place; change a clone()")
 
     def unpack() -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from ..core.dispatch import make_view
 from ..core.state import state
-from ..core.tensor import Maker, Tensor, alias
+from ..core.tensor import Maker, Tensor, alias, counter_of
 from ._api import filled_like
-from ._inplace import check_history_may_change, rebase
+from ._inplace import check_history_may_change, overwritten, rebase
 from ._node import Grads, Node, Saved, edge_of
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
@@ -109,7 +109,7 @@ class Function:
         if separate or kwargs:
             args = _positional(cls, args, kwargs, separate)
         recording = state.grad_enabled
-        ctx = FunctionCtx(tuple([isinstance(x, Tensor) and x.requires_grad for x in args]))
+        ctx = FunctionCtx(tuple([isinstance(x, Tensor) and x._is_tracked for x in args]))
         state.grad_enabled = False
         try:
             result = cls.forward(*args) if separate else cls.forward(ctx, *args)
@@ -130,7 +130,13 @@ class Function:
 
 
 def backward_of(cls: type[Function]) -> Callable[..., Any]:
-    return cls.backward if cls.vjp is Function.vjp else cls.vjp
+    if cls.vjp is Function.vjp:
+        return cls.backward
+    return cls.vjp if cls.backward is Function.backward else _refuse_two_backwards
+
+
+def _refuse_two_backwards(ctx: Any, *grad_outputs: Any) -> Any:
+    raise RuntimeError("this Function defines both backward and vjp, which are one thing; keep one")
 
 
 def _positional(
@@ -162,14 +168,14 @@ def _count_writes(name: str, ctx: FunctionCtx, outputs: Sequence[Any]) -> None:
         if not _among(tensor, outputs):
             raise RuntimeError(f"{name}.forward marked a tensor as dirty, and did not return it")
         if state.tape is None:
-            tensor._storage.version += 1  # it may have been written through NumPy
+            counter_of(tensor).version += 1  # it may have been written through NumPy
 
 
 def _without_history(output: Any, args: Sequence[Any], dirty: Sequence[Tensor]) -> Any:
     if not isinstance(output, Tensor):
         return output
     unchanged = _among(output, args) and not _among(output, dirty)
-    return output.detach() if unchanged or output.requires_grad else output
+    return output.detach() if unchanged or output._is_tracked else output
 
 
 def _among(tensor: Any, tensors: Sequence[Any]) -> bool:
@@ -209,7 +215,7 @@ class FunctionNode(Node):
             state.grad_enabled = recording
             vars(ctx).update({name: x for name, x in bare.items() if name in vars(ctx)})
         results = self._checked(list(result) if isinstance(result, tuple) else [result])
-        if once and any(grad is not None and grad.requires_grad for grad in grads):
+        if once and any(grad is not None and grad._is_tracked for grad in grads):
             return _refusing_backward(self.name(), results)
         return results
 
@@ -265,9 +271,13 @@ def attach(
     outputs: Sequence[Any],
 ) -> tuple[Any, ...]:
     """What `forward` returned, with `backward` as its history."""
+    operands = [x for x in args if isinstance(x, Tensor)]
+    for dirty in ctx._dirty:
+        place = next((n for n, x in enumerate(operands) if x is dirty), None)
+        if place is not None:
+            operands[place] = overwritten(dirty)
     node = _node_type(name)(
-        [edge_of(x) for x in args if isinstance(x, Tensor)],
-        [x._meta if isinstance(x, Tensor) else None for x in outputs],
+        list(map(edge_of, operands)), [x._meta if isinstance(x, Tensor) else None for x in outputs]
     )
     node.function, node.ctx = backward, ctx
     node.is_tensor = [isinstance(x, Tensor) for x in args]

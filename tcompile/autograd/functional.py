@@ -40,7 +40,7 @@ class _Point:
         self.inputs, self.create_graph, self.strict = inputs, create_graph, strict
         with enable_grad():
             self.xs = tuple(
-                x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+                x.view_as(x) if create_graph and x._is_tracked else x.detach().requires_grad_()
                 for x in _tensors(inputs, "inputs")
             )
             self.result = func(*self.xs)
@@ -48,7 +48,7 @@ class _Point:
 
     def pull(self, ys: Tensors, xs: Tensors, seeds: Tensors, again: bool = False) -> Tensors:
         """A vector-Jacobian product. With `again`, it is going to be differentiated."""
-        live = [(y, seed) for y, seed in zip(ys, seeds) if y.requires_grad]
+        live = [(y, seed) for y, seed in zip(ys, seeds) if y._is_tracked]
         found: Sequence[Any] = [None] * len(xs)
         if live:
             roots, given = zip(*live)
@@ -57,14 +57,23 @@ class _Point:
             raise RuntimeError(
                 "an output, or a derivative, does not depend on an input. Pass strict=False to get zeros."
             )
+        if (
+            self.strict
+            and self.create_graph
+            and not again
+            and not all(g._is_tracked for g in found)
+        ):
+            raise RuntimeError(
+                "a derivative is a constant, so create_graph=True has no graph to give. Pass strict=False to get it."
+            )
         return tuple(filled_like(x._meta, 0) if g is None else g for g, x in zip(found, xs))
 
     def push(self, ys: Tensors, vs: Tensors) -> Tensors:
         """A Jacobian-vector product: `pull` is linear in its seeds, so its own `pull` is that."""
         seeds = tuple(filled_like(y._meta, 0).requires_grad_(y.is_floating_point()) for y in ys)
-        live = [seed for seed in seeds if seed.requires_grad]
+        live = [seed for seed in seeds if seed._is_tracked]
         found = iter(self.pull(self.pull(ys, self.xs, seeds, again=True), tuple(live), vs))
-        return tuple(next(found) if seed.requires_grad else seed for seed in seeds)
+        return tuple(next(found) if seed._is_tracked else seed for seed in seeds)
 
     def gradient(self) -> Tensors:
         if not isinstance(self.result, Tensor) or self.result.numel() != 1:
@@ -104,7 +113,9 @@ def _vectors(v: Any, like: Tensors) -> Tensors:
     return vs
 
 
-def _check_strategy(strategy: str) -> None:
+def _check_strategy(strategy: str, strict: bool, vectorize: bool) -> None:
+    if strict and vectorize:
+        raise RuntimeError("strict=True checks each row on its own, so vectorize must be False")
     if strategy == "forward-mode":
         raise NotImplementedError('there is no forward-mode differentiation; use "reverse-mode"')
     if strategy != "reverse-mode":
@@ -155,7 +166,7 @@ def jacobian(
 
     `vectorize` allows rows to be computed together; they are computed one by one all the same.
     """
-    _check_strategy(strategy)
+    _check_strategy(strategy, strict, vectorize)
     at = _Point(func, inputs, create_graph, strict)
     return _in_form_of(at.result, [at.jacobians(y) for y in at.ys])
 
@@ -169,6 +180,6 @@ def hessian(
     outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
     """The `jacobian` of the gradient of a function that returns one element."""
-    _check_strategy(outer_jacobian_strategy)
+    _check_strategy(outer_jacobian_strategy, strict, vectorize)
     at = _Point(func, inputs, create_graph, strict)
     return _in_form_of(inputs, [at.jacobians(g) for g in at.gradient()])

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.tensor import Tensor
 from ..ir.dtypes import float64
+from ..ir.layout import Meta
 from ._api import filled_like, grad
 from ._modes import enable_grad
 from .function import Function
@@ -114,7 +115,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _requires_grad(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+    return isinstance(value, Tensor) and value._is_tracked
 
 
 def _is_floating(value: Any) -> bool:
@@ -167,10 +168,17 @@ def _slopes(
 ) -> list[Array]:
     """For each chosen output, a column for each direction. `x` itself moves: `call` may hold it."""
     memory, start = x.data, x.detach().clone()
+    unmoved: dict[int, Meta] = {}
 
     def at(step: Array) -> list[Array]:
         memory.copy_(start + _tensor(step, x))
         outputs = call()
+        for number in chosen:
+            y, first = outputs[number], unmoved.setdefault(number, outputs[number]._meta)
+            if (y.shape, y.dtype) != (first.shape, first.dtype):
+                raise AssertionError(  # PyTorch's class: no derivative was found to be wrong
+                    f"output {number} is {first}, and becomes {y._meta} when an input moves by {eps}"
+                )
         return [_flat(outputs[number]) for number in chosen]
 
     try:
@@ -190,7 +198,7 @@ def _pulled_back(
     """For each input, a row for each seed."""
     count = y.numel() if seeds is None else len(seeds)
     first, second = ([np.zeros((count, x.numel())) for x in xs] for _ in range(2))
-    for number, row in enumerate(_rows(seeds, y) if y.requires_grad else ()):
+    for number, row in enumerate(_rows(seeds, y) if y._is_tracked else ()):
         for jacobians in (first, second):
             found = grad(y, xs, _tensor(row, y), retain_graph=True, allow_unused=True)
             for jacobian, g in zip(jacobians, found):

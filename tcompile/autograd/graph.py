@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..core.state import graph_break, recording_on, state
 from ..core.storage import Storage
-from ..core.tensor import Tensor, alias
+from ..core.tensor import Tensor, alias, counter_of
 from ._node import Node, edge_of
 
 __all__ = [
@@ -105,7 +105,7 @@ def increment_version(tensor: Tensor | Iterable[Tensor]) -> None:
     """Tell autograd of a change that it could not see, such as one made through NumPy."""
     graph_break("increment_version() counts a write that has really happened")
     for each in [tensor] if isinstance(tensor, Tensor) else tensor:
-        each._storage.version += 1
+        counter_of(each).version += 1
 
 
 class _Handles(contextlib.ExitStack):
@@ -141,7 +141,7 @@ def register_multi_grad_hook(
 
     handles = _Handles()
     for number, tensor in enumerate(tensors):
-        if mode == "all" or tensor.requires_grad:
+        if mode == "all" or tensor._is_tracked:
             hook: Any = functools.partial(arrive, number)
             hook.counts_outputs = mode == "all"  # a compiled node calls it for unused outputs too
             handles.enter_context(tensor.register_hook(hook))
@@ -149,4 +149,4 @@ def register_multi_grad_hook(
 
 
 def _is_trained(place: Any) -> bool:
-    return isinstance(place, Tensor) and place.requires_grad
+    return isinstance(place, Tensor) and place._is_tracked

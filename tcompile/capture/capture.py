@@ -11,6 +11,7 @@ from ..aot.program import Program
 from ..aot.recording import Recording, replay_on
 from ..autograd._node import Grads
 from ..autograd.function import Function, FunctionCtx
+from ..core.dispatch import mark_up_to_date
 from ..core.state import recording_on, user_line
 from ..core.tensor import Tensor
 from ..ir.layout import META
@@ -202,9 +203,8 @@ def run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor
     """Give the outputs their values and histories, operator by operator."""
     in_slot = replay_on(recording, inputs)
     for tensor, real in zip(outputs, map(in_slot, recording.structure.outputs)):
-        tensor._storage = real._storage
+        tensor._storage, tensor._counter = real._storage, real._counter
         tensor._grad_fn, tensor._output_nr = real.grad_fn, real._output_nr
         if real._accumulator is not None and (node := real._accumulator()) is not None:
             tensor._accumulator, node.variable = real._accumulator, tensor
-        if tensor._view is not None:
-            tensor._view = tensor._view._replace(history=tensor._view.base._grad_fn)
+        mark_up_to_date(tensor)

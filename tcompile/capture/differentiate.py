@@ -120,7 +120,7 @@ def differentiate(
     wanted = (
         places[len(roots) :]
         if targets
-        else [x for x in tape.inputs + tape.alive() if x.requires_grad and x.is_leaf]
+        else [x for x in tape.inputs + tape.alive() if x._is_tracked and x.is_leaf]
     )
     wanted = list({id(x): x for x in wanted}.values()) if accumulating else wanted
     if accumulating and not all(x.is_leaf for x in wanted):
@@ -171,11 +171,13 @@ def _probe(
         state.grad_enabled = True
         inputs = fake_inputs(context, structure, numbers)
         edges = [edge_of(fake) for fake in inputs]
+        edges += [edge_of(fake._view.base) if fake._view else None for fake in inputs]
         in_slot = replay(structure.calls, inputs, numbers)
         fakes: Any = [[in_slot(slot) for slot in group] for group in slots]
         nodes = reachable(edges_of(fakes[0]))
         effect = describe_result(_gradients(*fakes, *options), tensors_in(fakes))
-        probed = effect, [n for n, edge in enumerate(edges) if edge and edge[0] in nodes]
+        reached = {n % len(inputs) for n, edge in enumerate(edges) if edge and edge[0] in nodes}
+        probed = effect, sorted(reached)
     if len(_probes) > 256:
         _probes.clear()
     _probes[key] = probed

@@ -18,7 +18,7 @@ from ..aot.recording import (
 )
 from ..core.dispatch import make_view
 from ..core.state import NeedsValue, modes
-from ..core.storage import Storage
+from ..core.storage import Storage, VersionCounter
 from ..core.tensor import Maker, Step, Tensor, make_tensor
 from ..core.tracing import TracingContext
 from ..ir.layout import Meta
@@ -41,6 +41,8 @@ class Blank(NamedTuple):
     is_leaf: bool
     shares: int | None  # an earlier tensor with the same storage
     view: tuple[tuple[Step, ...], bool, Maker | None] | None  # of `shares`: steps, tracked, locked
+    counts_with: int | None  # an earlier tensor with the same version
+    counts_apart: bool  # from its storage, if there is no such tensor
 
     @staticmethod
     def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> Blank:
@@ -60,6 +62,7 @@ class Blank(NamedTuple):
                     view.tracked,
                     view.locked,
                 )
+        alike = [i for i in sharing if earlier[i]._counter is tensor._counter]
         offset = tensor._offset - (0 if shares is None else earlier[shares]._offset)
         return Blank(
             tensor._meta,
@@ -69,10 +72,12 @@ class Blank(NamedTuple):
             tensor._grad_fn is None,
             shares,
             seen,
+            shares if shares in alike else next(iter(alike), None),
+            tensor._counter is not None,
         )
 
     def make(self, earlier: Sequence[Tensor]) -> Tensor:
-        meta, offset, flags, requires_grad, is_leaf, shares, view = self
+        meta, offset, flags, requires_grad, is_leaf, shares, view, counts_with, counts_apart = self
         if shares is None:
             tensor = make_tensor(meta, Storage(None), offset)
         elif view is None:
@@ -81,6 +86,10 @@ class Blank(NamedTuple):
             tensor = make_view(earlier[shares], meta, offset, view[0], view[1])
             if view[2] and tensor._view is not None:
                 tensor._view = tensor._view._replace(locked=view[2])
+        if counts_with is not None:
+            tensor._counter = earlier[counts_with]._counter
+        elif counts_apart:
+            tensor._counter = VersionCounter(tensor._storage)
         tensor._flags, tensor._requires_grad = flags, requires_grad
         tensor._grad_fn = None if is_leaf else _PENDING
         return tensor
@@ -136,7 +145,7 @@ def effect_of(
     key = [operator, template, modes()]
     ids = list(map(id, tensors))
     for x in tensors:
-        key += x._meta, x.requires_grad, x._grad_fn is None, x._flags, ids.index(id(x))
+        key += x._meta, x._is_tracked, x._grad_fn is None, x._flags, ids.index(id(x))
     exact = (*key, *numbers)
     effect = _effects.get(exact)
     if effect is not None:

@@ -204,7 +204,7 @@ def attach_function(
     )
     # The tape takes an operator's arguments to be separate memory, so it has not seen to this.
     for result, output in zip(results, outputs):
-        if result is not None and result.requires_grad and result is not output:
+        if result is not None and result._is_tracked and result is not output:
             others = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x is not output]
             if any(x._storage is output._storage for x in others):
                 result._view = _locked_view(cls.__name__, output)._view

@@ -174,9 +174,13 @@ class Tape:
         return tensor._place[2] if tensor._place is not None else self._input_of.get(id(tensor))
 
     def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
-        self.written.update(
-            root for place in effect.written if (root := self.root(tensors[place])) is not None
-        )
+        for place in {*effect.written, *effect.rebased}:
+            root = self.root(tensors[place])
+            if root is not None and place in effect.written:
+                self.written.add(root)
+            if root is not None and _follows_its_base(self.inputs[root]):
+                given = self._givens[root]
+                self._givens[root] = given._replace(is_written_view=not given.is_leaf)
         for place in effect.switched:
             leaf = tensors[place]
             leaf._requires_grad, leaf._view = not leaf._requires_grad, None
@@ -237,6 +241,10 @@ class Tape:
                 if other is not real and overlap(real, other):
                     return "tensors from outside share memory, and one is changed in place"
         return None
+
+
+def _follows_its_base(tensor: Tensor) -> bool:
+    return tensor._view is not None and tensor._view.tracked and not tensor._view.locked
 
 
 def allocation(tensor: Tensor) -> int:

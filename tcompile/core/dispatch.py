@@ -27,7 +27,7 @@ from ..ir.primitives import Kind, Primitive
 from ..runtime.ownership import other_holders
 from .state import changed_modes, state
 from .storage import Promise, Storage
-from .tensor import INFERENCE, UNVERSIONED, Step, Tensor, View, make_tensor
+from .tensor import INFERENCE, Step, Tensor, View, counter_of, make_tensor
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -167,6 +167,7 @@ def apply(
                 _plain.add(outcome.meta)
     if primitive.strides is not None:
         result = _view(primitive, operands[0], params, outcome)
+        tracked = tracked and not result._flags & INFERENCE
     else:
         if tracer:
             result = tracer.compute(primitive, operands, params, outcome)
@@ -234,7 +235,8 @@ def _compute(
 
 
 def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Outcome) -> Tensor:
-    result = make_view(x, outcome.meta, outcome.offset, ((primitive, params),), state.grad_enabled)
+    tracked = state.grad_enabled and not x._flags & INFERENCE
+    result = make_view(x, outcome.meta, outcome.offset, ((primitive, params),), tracked)
     if state.tracer:
         steps = primitive.in_graph(x._meta.shape) if primitive.in_graph else ((primitive, params),)
         result._place = (*x._place, *steps)
@@ -247,12 +249,15 @@ def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Out
 
 def make_view(x: Tensor, meta: Meta, offset: int, steps: tuple[Step, ...], tracked: bool) -> Tensor:
     result = make_tensor(meta, x._storage, x._offset + offset)
-    result._flags = x._flags
+    result._flags, result._counter = x._flags, x._counter
+    version = (x._counter or x._storage).version
     if x._view is None:
-        result._view = View(x, (None, steps), x._grad_fn, tracked)
+        result._view = View(x, (None, steps), x._grad_fn, version, tracked)
     else:
-        base, earlier, history, was_tracked, locked = x._view
-        result._view = View(base, (earlier, steps), history, tracked and was_tracked, locked)
+        base, earlier, history, _, was_tracked, locked = x._view
+        result._view = View(
+            base, (earlier, steps), history, version, tracked and was_tracked, locked
+        )
     return result
 
 
@@ -269,9 +274,20 @@ def view_again(view: View) -> Tensor:
 
 
 def _follow_base(tensor: Tensor) -> None:
-    """Bring a view's history up to date, if its base was changed in place since."""
+    """Bring a view's history up to date, if its memory was changed in place since."""
     view = tensor._view
-    if view is None or view.history is view.base._grad_fn or not view.tracked:
+    if view is None or not view.tracked:
+        return
+    if view.history is view.base._grad_fn:
+        # After a write that autograd did not record, too, the old edge means the old value.
+        if (
+            not tensor._requires_grad
+            or view.version == (tensor._counter or tensor._storage).version
+        ):
+            return
+        if view.locked or (state.tape is not None and tensor._place is not None):
+            return
+    elif view.base._grad_fn is None:  # it was detached in place, which leaves its views as they are
         return
     if view.locked:
         raise RuntimeError(
@@ -283,7 +299,14 @@ def _follow_base(tensor: Tensor) -> None:
     else:
         fresh = view_again(view)
         set_history(tensor, fresh._grad_fn, fresh._output_nr)
-    tensor._view = view._replace(history=view.base._grad_fn)
+    mark_up_to_date(tensor)
+
+
+def mark_up_to_date(tensor: Tensor) -> None:
+    """Note that a view's history fits the present state of its base."""
+    view = tensor._view
+    if view is not None:
+        tensor._view = view._replace(history=view.base._grad_fn, version=counter_of(tensor).version)
 
 
 Tensor._follow_base = _follow_base  # type: ignore[method-assign, assignment]
@@ -309,10 +332,10 @@ def check_writable(tensor: Tensor) -> None:
         )
 
 
-def count_write(tensor: Tensor) -> None:
+def count_write(tensor: Tensor, times: int = 1) -> None:
     """Call this before the memory changes."""
     tensor._storage.before_write()
-    tensor._storage.version += not tensor._flags & UNVERSIONED
+    (tensor._counter or tensor._storage).version += times
 
 
 def write(destination: Tensor, source: Tensor) -> None:

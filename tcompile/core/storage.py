@@ -35,6 +35,11 @@ class Storage:
         self.is_shared = False  # whether another library has been given the memory, or gave it
         self._address = address
 
+    @property
+    def storage(self) -> Storage:
+        """A storage counts writes itself, and so serves wherever a `VersionCounter` does."""
+        return self
+
     def address(self) -> int:
         if self._address is None:
             if type(self.owner) is Promise:
@@ -93,3 +98,15 @@ class Storage:
                 return True
             array = array.base
         return array is not None
+
+
+class VersionCounter:
+    """Counts the writes through some of a storage's tensors apart, as for `.data` and its views."""
+
+    __slots__ = ("storage", "version")
+
+    def __init__(self, storage: Storage, version: int = 0) -> None:
+        self.storage, self.version = storage, version
+
+
+Versioned = Storage | VersionCounter

@@ -9,7 +9,7 @@ from ..ir.dtypes import DType
 from ..ir.layout import Device, Meta, Size
 from ..ir.primitives import Primitive
 from .state import graph_break, state
-from .storage import Storage
+from .storage import Storage, VersionCounter, Versioned
 
 if TYPE_CHECKING:
     from ..ops.methods import TensorMethods
@@ -19,7 +19,6 @@ else:
 Step = tuple[Primitive, tuple[Any, ...]]  # a view primitive and its parameters
 
 INFERENCE = 1  # made in inference mode
-UNVERSIONED = 2  # reached through `.data`: autograd does not see writes
 
 
 class Maker(NamedTuple):
@@ -35,6 +34,7 @@ class View(NamedTuple):
     base: Tensor
     chain: Any  # (the chain of the view that this was taken from, or None; the steps from there)
     history: Any  # the base's grad_fn when the view's own was worked out
+    version: int  # and the version then
     tracked: bool = True  # False if it was made with gradients off
     locked: Maker | None = None  # if its history cannot be worked out from `steps`
 
@@ -52,7 +52,7 @@ class Tensor(TensorMethods):
     """An array that records how it was computed. Make one with `tcompile.tensor` and its kin."""
 
     __slots__ = (
-        *("_meta", "_storage", "_offset", "_array", "_flags"),
+        *("_meta", "_storage", "_offset", "_array", "_flags", "_counter"),
         *("_requires_grad", "_grad_fn", "_output_nr", "_view", "_grad", "_accumulator", "_hooks"),
         *("_place", "__dict__", "__weakref__"),
     )
@@ -62,6 +62,7 @@ class Tensor(TensorMethods):
         _offset: int  # in elements
         _array: Any  # made on first use
         _flags: int
+        _counter: VersionCounter | None  # None where the storage counts its writes
         _requires_grad: bool
         _grad_fn: Any
         _output_nr: int
@@ -157,13 +158,23 @@ class Tensor(TensorMethods):
     # Autograd's state
 
     @property
-    def requires_grad(self) -> bool:
+    def _is_tracked(self) -> bool:
+        """Whether a gradient can be sent to it."""
         view = self._view
         if view is not None and view.locked and view.tracked:  # only using it can be an error
             return self._requires_grad or view.base._requires_grad
         if view is not None:
             self._follow_base()
         return self._requires_grad
+
+    @property
+    def requires_grad(self) -> bool:
+        view = self._view
+        if view is None:
+            return self._requires_grad
+        # As in PyTorch, a view made with gradients off shows its base's flag, but gets no gradient.
+        shows_base = not view.tracked and not self._flags & INFERENCE
+        return self._is_tracked or (shows_base and view.base._requires_grad)
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -182,7 +193,7 @@ class Tensor(TensorMethods):
 
     @property
     def is_leaf(self) -> bool:
-        return not self.requires_grad or self._grad_fn is None
+        return not self._is_tracked or self._grad_fn is None
 
     @property
     def grad(self) -> Tensor | None:
@@ -217,7 +228,7 @@ class Tensor(TensorMethods):
     @property
     def _version(self) -> int:
         graph_break("_version counts writes that have really happened")
-        return self._storage.version
+        return counter_of(self).version
 
     if TYPE_CHECKING:
 
@@ -252,15 +263,20 @@ def make_tensor(
     tensor._flags = tensor._output_nr = 0
     tensor._requires_grad = False
     tensor._grad_fn = tensor._view = tensor._grad = None
-    tensor._accumulator = tensor._hooks = tensor._place = None
+    tensor._accumulator = tensor._hooks = tensor._place = tensor._counter = None
     return tensor
 
 
 def alias(tensor: Tensor, cls: type[Tensor] = Tensor) -> Tensor:
     """The same memory, without history. For real and fake tensors; a pending one needs `detach`."""
     result = make_tensor(tensor._meta, tensor._storage, tensor._offset, tensor._array, cls)
-    result._flags, result._place = tensor._flags, tensor._place
+    result._flags, result._place, result._counter = tensor._flags, tensor._place, tensor._counter
     return result
+
+
+def counter_of(tensor: Tensor) -> Versioned:
+    """What holds the tensor's version."""
+    return tensor._counter or tensor._storage
 
 
 def wrap_dim(dim: int, rank: int) -> int:

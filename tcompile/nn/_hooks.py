@@ -147,7 +147,7 @@ class _Tap(Function):
 
 
 def _trained(values: Sequence[Any]) -> list[int]:
-    return [n for n, x in enumerate(values) if isinstance(x, Tensor) and x.requires_grad]
+    return [n for n, x in enumerate(values) if isinstance(x, Tensor) and x._is_tracked]
 
 
 def _tapped(values: Sequence[Any], callback: Hook) -> tuple[Any, ...]:

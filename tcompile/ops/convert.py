@@ -207,7 +207,7 @@ def tolist(self: Tensor) -> Any:
 
 def numpy(self: Tensor, *, force: bool = False) -> Any:
     """An array that shares the tensor's memory."""
-    if self.requires_grad and state.grad_enabled and not force:
+    if self._is_tracked and state.grad_enabled and not force:
         raise RuntimeError(
             "a tensor that requires grad cannot become an array; use tensor.detach().numpy()"
         )
@@ -285,7 +285,7 @@ def _to_copy(x: Tensor, device: Device) -> Tensor:
     if x.device is META:
         raise NotImplementedError("a tensor on the meta device has no values to copy")
     if device is META:
-        return constant(0, x.dtype, device, x.shape).requires_grad_(x.requires_grad)
+        return constant(0, x.dtype, device, x.shape).requires_grad_(x._is_tracked)
     if device.type == x.device.type:
         graph_break("a graph runs on one GPU, and this copies a tensor to another")
     order = memory_order(x._meta.shape, [x._meta])
@@ -297,7 +297,7 @@ def _to_copy(x: Tensor, device: Device) -> Tensor:
         make_meta(x.shape, strides_in_order(x._meta.shape, order), x.dtype, device), there._storage
     )
     result._flags = INFERENCE if state.inference else 0
-    if state.grad_enabled and x.requires_grad:
+    if state.grad_enabled and x._is_tracked:
         seams.record(P.Copy, result, (x,), (order,))
     return result
 

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd import enable_grad
+from ..autograd._inplace import check_history_may_change, is_recorded
 from ..core.dispatch import op
-from ..core.state import graph_break, state
-from ..core.tensor import Tensor, alias, make_tensor
+from ..core.state import graph_break
+from ..core.tensor import Tensor, alias, counter_of, make_tensor
 from ..ir.dtypes import DType
 from ..ir.layout import Shape, make_meta, memory_order
 from ..runtime.ownership import other_holders
@@ -125,7 +126,7 @@ def view_bits(x: Tensor, dtype: DType) -> Tensor:
     result = make_tensor(
         make_meta(sizes, strides, dtype, x.device), x._storage, x._offset * old // new
     )
-    result._flags = x._flags
+    result._flags, result._counter = x._flags, x._counter
     return result
 
 
@@ -155,16 +156,15 @@ def _views_of(x: Tensor) -> list[Tensor]:
 def _become_view(x: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """The tensor's old self lives on unseen, as the base of its new self and of its views."""
     graph_break(f"{name}_() changes a tensor's shape in place")
-    if x.requires_grad and x.is_leaf:
-        if state.grad_enabled:
-            raise RuntimeError(
-                "a leaf that requires grad cannot be changed in place, except under no_grad()"
-            )
+    if is_recorded(x):
+        check_history_may_change(x)
+    if x._is_tracked and x.is_leaf:
         x.data = getattr(x, name)(*args, **kwargs)
+        counter_of(x).version += 1
         return x
     old = alias(x)
     old._requires_grad, old._grad_fn, old._output_nr, old._view = (
-        x.requires_grad,
+        x._is_tracked,
         x._grad_fn,
         x._output_nr,
         x._view,
@@ -175,6 +175,7 @@ def _become_view(x: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, 
         other._view = other._view._replace(base=old)  # type: ignore[union-attr]
     x._meta, x._offset, x._array, x._view = new._meta, new._offset, new._array, new._view
     x._grad_fn, x._output_nr = new._grad_fn, new._output_nr
+    counter_of(x).version += 1
     return x
 
 
@@ -202,6 +203,7 @@ def resize_(self: Tensor, *sizes: Any) -> Tensor:
     for other in _views_of(self):
         other._view = None
     self.data = flat.view(target)
+    counter_of(self).version += 1
     return self
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..core.dispatch import op
 from ..core.state import graph_break, state
-from ..core.tensor import INFERENCE, UNVERSIONED, Tensor, alias
+from ..core.storage import VersionCounter
+from ..core.tensor import INFERENCE, Tensor, alias, counter_of
 from ..ir.dtypes import FLOAT
 from .arguments import checked_tensor
 
@@ -19,7 +20,7 @@ def detach(input: Tensor) -> Tensor:
 @op
 def get_data(self: Tensor) -> Tensor:
     result = alias(self)
-    result._flags |= UNVERSIONED
+    result._counter = VersionCounter(self._storage)
     return result
 
 
@@ -28,10 +29,12 @@ def set_data(self: Tensor, new: Tensor) -> None:
     if new._place is not None and new._storage is self._storage and is_same_view:
         return  # the second half of `x.data += y`
     graph_break("assigning to .data gives a tensor other memory")
-    if self.requires_grad and new.dtype.kind != FLOAT:
+    if self._is_tracked and new.dtype.kind != FLOAT:
         raise RuntimeError(f"a tensor that requires grad cannot take {new.dtype} data")
     if new._meta is not self._meta:
         self._accumulator = None
+    if new._storage is not self._storage:  # the version stays with the tensor
+        self._counter = VersionCounter(new._storage, counter_of(self).version)
     self._meta, self._storage, self._offset, self._array = (
         new._meta,
         new._storage,
@@ -42,7 +45,7 @@ def set_data(self: Tensor, new: Tensor) -> None:
 
 
 def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
-    if self.requires_grad == bool(requires_grad):
+    if self._is_tracked == bool(requires_grad):
         return self
     if self._grad_fn is not None:
         raise RuntimeError(

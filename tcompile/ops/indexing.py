@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd._inplace import assign
+from ..autograd._inplace import assign, overwritten
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
@@ -291,7 +291,7 @@ def _set(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
     source = value if isinstance(value, Tensor) else constant(value, x.dtype, x.device)
     if source.ndim == 0 and (mask := _lone_mask(x, key)) is not None:
         # One value for all: no count is needed, so the graph stays whole.
-        assign(x, x.masked_fill(mask, source))
+        assign(x, overwritten(x).masked_fill(mask, source))
         return
     view, selection = _locate(x, key)
     while (
@@ -301,7 +301,9 @@ def _set(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
         source = source.squeeze(0)
     if selection is not None:
         plain = source.dtype.kind != FLOAT or source.ndim == 0
-        source = _put(view, selection, cast(source, x.dtype) if plain else source, None)
+        source = _put(
+            overwritten(view), selection, cast(source, x.dtype) if plain else source, None
+        )
     assign(view, source)
 
 

@@ -190,7 +190,7 @@ def flip(input: Tensor, *listed: Any, dims: Sequence[int] | None = None) -> Tens
 
 
 def _pieces(x: Tensor, dim: int, sizes: Sequence[int], maker: str) -> tuple[Tensor, ...]:
-    recording = state.grad_enabled and x.requires_grad
+    recording = state.grad_enabled and x._is_tracked
     before, state.grad_enabled = state.grad_enabled, state.grad_enabled and not recording
     try:
         starts = itertools.accumulate(sizes, initial=0)

@@ -15,7 +15,7 @@ from typing import Any
 from ..capture.capture import Capture
 from ..capture.programs import Programs
 from ..core.state import recording_on
-from ..core.tensor import Tensor, make_tensor
+from ..core.tensor import Tensor, alias
 from ..ir.layout import make_meta
 from ..machine.backends import resolve_backend
 from ..machine.options import CompileOptions
@@ -29,14 +29,11 @@ def _flattened(row: Row) -> list[Tensor]:
     """The row's memory in one dimension, if its elements lie in the same order everywhere."""
     layouts = {(x._meta.shape, x._meta.strides) for x in row if x.ndim}
     flat = len(layouts) == 1 and row[1]._meta.is_dense()
-    return [
-        make_tensor(
-            make_meta((x.numel(),), None, x.dtype, x.device) if flat and x.ndim else x._meta,
-            x._storage,
-            x._offset,
-        )
-        for x in row
-    ]
+    flattened = [alias(x) for x in row]
+    for x in flattened:
+        if flat and x.ndim:
+            x._meta, x._array = make_meta((x.numel(),), None, x.dtype, x.device), None
+    return flattened
 
 
 class _Kernels:

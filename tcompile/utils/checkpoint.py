@@ -170,15 +170,13 @@ class _Reentrant(Function):
                 "pass use_reentrant=False"
             )
         args = [
-            plain if x is None else x.detach().requires_grad_(x.requires_grad)
+            plain if x is None else x.detach().requires_grad_(x._is_tracked)
             for plain, x in zip(ctx.plain, ctx.saved_tensors)
         ]
         with ctx.conditions.restored():
             result = ctx.function(*args)
         outputs = result if isinstance(result, tuple) else (result,)
-        pairs = [
-            (y, g) for y, g in zip(outputs, grads) if isinstance(y, Tensor) and y.requires_grad
-        ]
+        pairs = [(y, g) for y, g in zip(outputs, grads) if isinstance(y, Tensor) and y._is_tracked]
         if not pairs:
             raise RuntimeError("no output of the function given to checkpoint() requires grad")
         backward([y for y, _ in pairs], [g for _, g in pairs])

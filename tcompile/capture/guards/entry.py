@@ -49,6 +49,10 @@ class GuardedEntry:
         # The guard gives the inputs first, and in order.
         self._count = len(segment.inputs)
         self._wanted = ["None" if id(x) in made else self._input(x) for x in segment.inputs]
+        changed = {*segment.program.written, *segment.program.rebased} if segment.program else ()
+        for tensor in (segment.inputs[place] for place in sorted(changed)):
+            if tensor._grad_fn is not None and id(tensor) not in made:
+                snapshot.check_is_view(tensor)
         self._made_inputs = [
             (n, made[id(x)]) for n, x in enumerate(segment.inputs) if id(x) in made
         ]

@@ -34,6 +34,7 @@ from .source import (
     cell_value,
     slot_value,
     slots_of,
+    tracking,
 )
 from .undo import Undo
 
@@ -127,6 +128,12 @@ class Snapshot(GuardSource):
         for name, value, path, _ in self._distinct:
             if path not in self._roots and (tensors_too or not isinstance(value, Tensor)):
                 self._check(f"{name} is {self._constant(value)}", f"{path} is the same, as {why}")
+
+    def check_is_view(self, tensor: Tensor) -> None:
+        """Accept a view in its place only if it is one: a write gives the two other histories."""
+        name, _, path, _ = self._variables[id(tensor)]
+        word = "not " if tensor._view else ""
+        self._check(f"{name}._view is {word}None", f"{path} is {'a' if word else 'no'} view")
 
     def instances(self) -> frozenset[int]:
         """The ids of the objects reached that are neither tensors nor plain containers."""
@@ -265,8 +272,8 @@ class Snapshot(GuardSource):
         name, meta = self._bind(expression, tensor, path, distinct=True), tensor._meta
         self._check(
             f"type({name}) is {self._constant(type(tensor))} and ({name}._meta is {self._constant(meta)}"
-            f" and ({name}._requires_grad if {name}._view is None else {name}.requires_grad)"
-            f" is {tensor.requires_grad} and {name}._flags == {tensor._flags}"
+            f" and ({name}._requires_grad if {name}._view is None else tracking({name}))"
+            f" is {tracking(tensor)} and {name}._flags == {tensor._flags}"
             f" and {name}._grad_fn is {'' if tensor._grad_fn is None else 'not '}None"
             f" and {name}._place is None or everything)",  # a new history is the graph's own doing
             f"{path} is {meta} with strides {list(meta.strides)}, requires_grad={tensor.requires_grad}",

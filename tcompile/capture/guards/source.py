@@ -51,6 +51,11 @@ def slots_of(value: Any) -> list[tuple[Any, Any]]:
     ]
 
 
+def tracking(tensor: Any) -> bool | None:
+    """`requires_grad`, or None for a view that only shows its base's."""
+    return tensor._is_tracked or (None if tensor.requires_grad else False)
+
+
 def array_contents(array: Any) -> tuple[Any, ...]:
     elements = array.nbytes <= MAX_ARRAY_BYTES and array.tobytes()
     return array.shape, array.strides, array.dtype, array.flags.writeable, elements
@@ -96,7 +101,9 @@ class GuardSource:
         self._lines: list[str] = []
         self._variables: dict[int, Variable] = {}
         self._distinct: list[Variable] = []
-        self._constants: dict[str, Any] = dict(ABSENT=ABSENT, same=_same, cell_value=cell_value)
+        self._constants: dict[str, Any] = dict(
+            ABSENT=ABSENT, same=_same, cell_value=cell_value, tracking=tracking
+        )
 
     def variable(self, value: Any) -> str | None:
         """The guard's name for an object that has been reached."""

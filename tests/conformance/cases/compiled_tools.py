@@ -1,6 +1,6 @@
 """Autograd's tools, applied to compiled functions and used inside them."""
 
-from kit import attempt, checkpointing, function, grid, leaf, vjp
+from kit import attempt, checkpointing, edge, function, grid, leaf, vjp
 
 
 def layer(x, w):
@@ -115,3 +115,74 @@ def case_write_after_a_region_under_hooks(xp):
         y = xp.compile(lambda t: (t + 1).sin(), fullgraph=True)(h)
     h.mul_(3)
     return xp.autograd.grad(y.sum(), x)
+
+
+def case_the_old_edge_of_a_written_view_gets_its_reads_alone(xp):
+    """A write through a view reads the base. One function serves views and other tensors."""
+
+    def change(t):
+        read = (t * 3).sum()
+        t[:1].mul_(4)
+        t.exp_()
+        return read
+
+    seen = []
+    for fullgraph in (False, True):
+        compiled = xp.compile(change, fullgraph=fullgraph)
+        for is_view in (False, False, True, True, False):
+            x = grid(xp, 2, 3)
+            base = x * 1 if is_view else x[1] * 1
+            tensor = base[1] if is_view else base
+            old = edge(xp, tensor), edge(xp, base)
+            loss = compiled(tensor) + (base * base).sum()
+            seen.append(xp.autograd.grad(loss, [*old, x]))
+    return seen
+
+
+def case_an_unrecorded_write_gives_a_view_a_new_edge(xp):
+    def change(t):
+        before = t * 2
+        with xp.no_grad():
+            t.mul_(3)
+        return (before + t * 5).sum()
+
+    compiled, seen = xp.compile(change, fullgraph=True), []
+    for is_view in (False, False, True, True):
+        x = grid(xp, 2, 3)
+        tensor = (x * 1)[1] if is_view else x[1] * 1
+        old = edge(xp, tensor)
+        seen.append(xp.autograd.grad(compiled(tensor) + (tensor * 7).sum(), [old, x]))
+    return seen
+
+
+def case_versions_after_a_call(xp):
+    """Each write counts, but not one through `.data`. A returned `.data` counts for itself."""
+
+    def change(a, b):
+        a.add_(1).mul_(2)
+        b.data.sub_(1)
+        return b.data, b[1:]
+
+    compiled, seen = xp.compile(change), []
+    for _ in range(3):
+        a, b = xp.zeros(2), xp.zeros(2).data
+        data, view = compiled(a, b)
+        data.add_(1)
+        seen += a._version, b._version
+        view.add_(1)
+        seen.append(b._version)
+    return seen
+
+
+def case_a_saved_input_with_a_version_of_its_own(xp):
+    product, w, x = xp.compile(lambda w, x: (w * x).sum()), leaf(xp), xp.ones(3).data
+    loss = product(w, x)
+    x.mul_(2)
+    return attempt(xp.autograd.grad, loss, w), xp.autograd.grad(product(w, x), w)
+
+
+def case_a_view_made_with_gradients_off_is_no_leaf_to_train(xp):
+    compiled, x, w = xp.compile(lambda a, b: (a * b).sum()), leaf(xp), leaf(xp)
+    with xp.no_grad():
+        view = x[:]
+    return [xp.autograd.grad(compiled(a, w), [x, w], allow_unused=True) for a in (view, x, view)]

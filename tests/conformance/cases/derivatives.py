@@ -247,3 +247,33 @@ def case_gradgradcheck_finds_a_lost_history(xp):
     )
     x = leaf(xp, dtype=xp.float64)
     return xp.autograd.gradcheck(op, x), xp.autograd.gradgradcheck(op, x, raise_exception=False)
+
+
+def case_strict_with_create_graph_refuses_a_constant_derivative(xp):
+    tools, x, v = xp.autograd.functional, leaf(xp), xp.ones(3)
+    seen = []
+    for power in (1, 2, 3):
+
+        def each(t, power=power):
+            return t * 2 if power == 1 else t * t if power == 2 else t * t * t
+
+        def total(t, each=each):
+            return each(t).sum()
+
+        options = {"create_graph": True, "strict": True}
+        seen += [attempt(tool, each, x, v, **options) for tool in (tools.vjp, tools.jvp)]
+        seen += [attempt(tool, total, x, v, **options) for tool in (tools.vhp, tools.hvp)]
+        for tool, f in ((tools.jacobian, each), (tools.hessian, total)):
+            seen.append(attempt(tool, f, x, **options))
+            seen.append(attempt(tool, f, x, strict=True, vectorize=True))
+    return seen
+
+
+def case_gradcheck_needs_results_of_one_shape_and_dtype(xp):
+    """That is an error even with `raise_exception=False`."""
+    x = leaf(xp, [0.0], xp.float64)
+    functions = (
+        lambda t: xp.cat([t, t]) if t.item() > 0 else t + 0,
+        lambda t: t.float() if t.item() < 0 else t + 0,
+    )
+    return [attempt(xp.autograd.gradcheck, f, x, raise_exception=False) for f in functions]

@@ -222,3 +222,15 @@ def case_gradcheck(xp):
         xp.autograd.gradcheck(wrong, (x,), raise_exception=False),
         attempt(xp.autograd.gradcheck, wrong, (x,)),
     )
+
+
+def case_backward_and_vjp_exclude_each_other(xp):
+    """Either name serves. With both, the forward runs and the backward is an error."""
+    seen = []
+    for names in (["vjp"], ["backward", "vjp"]):
+        members = {name: staticmethod(lambda ctx, g: g * 4) for name in names}
+        members["forward"] = staticmethod(lambda ctx, t: t + 1)
+        x = leaf(xp)
+        y = type("Named", (xp.autograd.Function,), members).apply(x)
+        seen += y, attempt(xp.autograd.grad, y.sum(), x)
+    return seen

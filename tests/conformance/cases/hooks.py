@@ -246,3 +246,14 @@ def case_multi_grad_hook(xp):
     first.remove()
     c.sum().backward()
     return log
+
+
+def case_the_node_of_a_listed_tensor_runs_its_hooks(xp):
+    """Under `backward`, with no gradients for the node's own inputs. Under `grad` it does not."""
+    log, h = [], leaf(xp) * 2
+    h.grad_fn.register_prehook(lambda grads: log.append(("before", grads[0].clone())))
+    h.grad_fn.register_hook(lambda sent, grads: log.append(("after", sent[0])))
+    xp.autograd.grad((h * h).sum(), h)
+    log.append("backward")
+    (h * h).sum().backward(inputs=[h])
+    return log, h.grad
