@@ -3,11 +3,8 @@
 tcompile uses neither cuDNN nor MPS. Its convolutions are matmuls, and follow their precision.
 """
 
-import warnings
-
 from .core.state import change_settings, shared
 from .ops.deferred import importable
-from .runtime.devices import gpu_count
 
 __all__ = ["cuda", "cudnn", "get_float32_matmul_precision", "mps", "set_float32_matmul_precision"]
 
@@ -24,12 +21,7 @@ def get_float32_matmul_precision() -> str:
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """The CPU's kernels always are. A GPU's scatters cannot be made so."""
-    if mode and gpu_count():
-        message = "on a GPU, the colliding updates of a scatter are added in no fixed order"
-        if not warn_only:
-            raise NotImplementedError(f"{message}; pass warn_only=True to accept that")
-        warnings.warn(message, stacklevel=2)
+    """Makes a GPU's results repeat bit for bit, as the CPU's do. No operator has to warn."""
     change_settings(deterministic=bool(mode))
 
 

@@ -94,12 +94,8 @@ def test_choosing_an_attention_kernel_keeps_one_graph():
     assert_same(chosen(x), attend(x, x, x))
 
 
-def test_determinism_is_promised_only_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(tcompile.backends._asked, "deterministic", False)
-    monkeypatch.setattr(tcompile.backends, "gpu_count", lambda: 1)
-    with pytest.raises(NotImplementedError, match="scatter"):
-        tcompile.use_deterministic_algorithms(True)
-    assert not tcompile.are_deterministic_algorithms_enabled()
-    monkeypatch.setattr(tcompile.backends, "gpu_count", lambda: 0)
+def test_the_determinism_setting_is_kept():
     tcompile.use_deterministic_algorithms(True)
     assert tcompile.are_deterministic_algorithms_enabled()
+    tcompile.use_deterministic_algorithms(False)
+    assert not tcompile.are_deterministic_algorithms_enabled()

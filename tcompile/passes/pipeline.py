@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ..ir.graph import Graph
 from ..machine.options import CompileOptions
 from .attention.rewrite import fuse_attention
+from .deterministic import order_scatters
 from .losses.chunk import chunk_losses
 from .prologue import fuse_prologues
 from .simplify import simplify
@@ -15,6 +16,7 @@ PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     chunk_losses,
     fuse_attention,
     fuse_prologues,
+    order_scatters,
     simplify.apply,  # last: the scheduler takes only the forms that it leaves
 ]
 

@@ -71,8 +71,7 @@ DIFFERENCES = [
     Difference(
         "The switches of `backends.cudnn` can be set, and change nothing. "
         "`set_float32_matmul_precision` applies to GPUs only, and to their convolutions too. "
-        "`nn.attention.sdpa_kernel` changes nothing. The CPU is always deterministic; where there "
-        "is a GPU, `use_deterministic_algorithms(True)` is refused, or with `warn_only` warns."
+        "`nn.attention.sdpa_kernel` changes nothing."
     ),
     Difference(
         "Some bad arguments raise `RuntimeError` where PyTorch raises `ValueError`.",
