@@ -4,7 +4,7 @@ A derivative is a formula for each operand, written in Tensor ops, so it has a d
 A formula's argument names say what it uses, and only that is saved:
 
     g             the gradient of the result
-    a, b, c       the first, second and third operand
+    a, b, c, d    the first four operands
     out           the result
     a_shape, ...  an operand's shape or strides, without its values
     rest          the operands after those that have formulas
@@ -17,21 +17,47 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.dispatch import seams
+from ..core.dispatch import op, seams
 from ..core.state import state
 from ..core.tensor import Tensor
 from ._node import Edge, Grads, Node, Saved, edge_of, node_name
 
 Formula = Callable[..., Any]
 _SCALINGS = ("MulBackward0", "DivBackward0")
-_PLACES = {"a": 0, "b": 1, "c": 2, "out": -2, "params": -1}
+_PLACES = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -2, "params": -1}
+
+
+def in_float32(formula: Formula) -> Formula:
+    """For a formula of several steps: half types are widened, so that only the engine rounds.
+
+    What is saved stays in its own dtype.
+    """
+
+    def widened(x: Any) -> Any:
+        return x.float() if isinstance(x, Tensor) and x._meta.dtype.is_half else x
+
+    @op  # which a GPU runs as one kernel
+    def derivative(*args: Any) -> Any:
+        return formula(*map(widened, args))
+
+    @functools.wraps(formula)
+    def choosing(g: Tensor, *args: Any) -> Any:
+        return derivative(g, *args) if g._meta.dtype.is_half else formula(g, *args)
+
+    return choosing
+
+
+def _uses(formula: Formula) -> tuple[str, ...]:
+    """The names of its arguments after `g`."""
+    code = getattr(formula, "__wrapped__", formula).__code__
+    return code.co_varnames[1 : code.co_argcount]
 
 
 class Recipe:
     """What to save, and how to call the formulas, for one choice of operands that require grad."""
 
     def __init__(self, formulas: Sequence[Formula | None]) -> None:
-        uses = [f.__code__.co_varnames[1 : f.__code__.co_argcount] if f else () for f in formulas]
+        uses = [_uses(f) if f else () for f in formulas]
         mentioned = {name for used in uses for name in used} - {"rest"}
         # The order in which PyTorch shows them to a pack hook.
         names = sorted(mentioned, key=lambda name: (name != "out", name), reverse=True)

@@ -291,6 +291,8 @@ def _conform(grad: Tensor, meta: Meta | None, sender: Node | None) -> Tensor:
                 f"{sender.name() if sender else 'the caller'} gave a gradient of shape "
                 f"{list(shape)} for a tensor of shape {list(meta.shape)}"
             )
+        if grad._meta.dtype.is_half and not meta.dtype.is_half:  # the sum may not fit a half type
+            grad = grad.float()
         grad = grad.sum_to_size(meta.shape)
     if grad._meta.device is not meta.device and grad._meta.device is not META:
         grad = grad.to(meta.device)

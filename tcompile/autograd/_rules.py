@@ -11,7 +11,7 @@ from ..core.dispatch import apply
 from ..core.tensor import Maker, Tensor
 from ..ir import primitives as P
 from ..ir.layout import Shape, inverse
-from ._derivative import custom_node, derivative
+from ._derivative import custom_node, derivative, in_float32
 from ._node import Grads, Node, edge_of
 
 
@@ -26,12 +26,14 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> Shape:
 # Pointwise
 
 
+@in_float32
 def _pow_base(g: Tensor, a: Tensor, b: Any) -> Tensor:
     if isinstance(b, Tensor):
         return (g * (b * a ** (b - 1))).where(b != 0, 0)
     return _zeros(g, g.shape) if b == 0 else g * (b * a ** (b - 1))
 
 
+@in_float32
 def _pow_exponent(g: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
     base = a if isinstance(a, Tensor) else b.new_full((), a)
     return g * (out * base.log()).where((base != 0) | (b < 0), 0)
@@ -49,22 +51,24 @@ derivative(P.Floor, lambda g: _zeros(g, g.shape))
 derivative(P.Round, lambda g: _zeros(g, g.shape))
 derivative(P.Sqrt, lambda g, out: g / (2 * out))
 derivative(P.Exp, lambda g, out: g * out)
-derivative(P.Expm1, lambda g, out: g * (out + 1))
+derivative(P.Expm1, in_float32(lambda g, out: g * (out + 1)))
 derivative(P.Log, lambda g, a: g / a)
-derivative(P.Log1p, lambda g, a: g / (a + 1))
-derivative(P.Tanh, lambda g, out: g * (1 - out * out))
-derivative(P.Erf, lambda g, a: 2 / math.sqrt(math.pi) * (-(a * a)).exp() * g)
-derivative(P.Sin, lambda g, a: g * a.cos())
-derivative(P.Cos, lambda g, a: g * -a.sin())
+derivative(P.Log1p, in_float32(lambda g, a: g / (a + 1)))
+derivative(P.Tanh, in_float32(lambda g, out: g * (1 - out * out)))
+derivative(P.Erf, in_float32(lambda g, a: 2 / math.sqrt(math.pi) * (-(a * a)).exp() * g))
+derivative(P.Sin, in_float32(lambda g, a: g * a.cos()))
+derivative(P.Cos, in_float32(lambda g, a: g * -a.sin()))
 derivative(P.Add, lambda g: g, lambda g: g)
 derivative(P.Sub, lambda g: g, lambda g: -g)
 derivative(P.Mul, lambda g, b: g * b, lambda g, a: g * a)
-derivative(P.Div, lambda g, b: g / b, lambda g, a, b: -g * (a / b / b))
+derivative(P.Div, lambda g, b: g / b, in_float32(lambda g, a, b: -g * (a / b / b)))
 derivative(P.Pow, _pow_base, _pow_exponent)
 derivative(
-    P.Atan2, lambda g, a, b: g * b / (a * a + b * b), lambda g, a, b: -g * a / (a * a + b * b)
+    P.Atan2,
+    in_float32(lambda g, a, b: g * b / (a * a + b * b)),
+    in_float32(lambda g, a, b: -g * a / (a * a + b * b)),
 )
-derivative(P.Fmod, lambda g: g, lambda g, a, b: -g * (a / b).trunc())
+derivative(P.Fmod, lambda g: g, in_float32(lambda g, a, b: -g * (a / b).trunc()))
 derivative(
     P.Maximum, lambda g, a, b: _share(g, a < b, a == b), lambda g, a, b: _share(g, a > b, a == b)
 )
@@ -93,6 +97,7 @@ def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     return apply(P.Cat, [x for x in (before, g, after) if x.shape[dim] != 0], dim)
 
 
+@in_float32
 def _unwindow(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     dim, size, step = params
     if not 0 < size <= 16:  # one scatter, where a sum of shifted parts would be long
@@ -116,6 +121,7 @@ derivative(P.Flip, lambda g, params: g.flip(params[0]))
 # Reductions
 
 
+@in_float32
 def _extreme(g: Tensor, a: Tensor, out: Tensor, params: tuple[Shape]) -> Tensor:
     chosen = (a == out) | (a != a)
     return g / chosen.sum(params[0], keepdim=True) * chosen

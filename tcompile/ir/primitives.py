@@ -351,11 +351,14 @@ def identity(reduction: Primitive, dtype: DType) -> Any:
 
 
 class _Matmul:
-    """Operands have the same leading dimensions."""
+    """Operands have the same leading dimensions.
+
+    Only the last pass gives it a `dtype`: float32, for half operands whose product is not rounded.
+    """
 
     @staticmethod
-    def infer(types: list[Type]) -> Inferred:
-        return (*types[0].shape[:-1], types[1].shape[-1]), types[0].dtype
+    def infer(types: list[Type], dtype: DType | None = None) -> Inferred:
+        return (*types[0].shape[:-1], types[1].shape[-1]), dtype or types[0].dtype
 
     numpy = np.matmul
 

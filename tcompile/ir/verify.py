@@ -86,7 +86,7 @@ def _rules(node: Node) -> Iterator[tuple[bool, str]]:
         a, b = shapes
         yield len(a) == len(b) >= 2 and a[:-2] == b[:-2], "the leading dimensions are the same"
         yield a[-1] == b[-2], "the inner sizes are the same"
-        yield node.inputs[1].dtype is node.dtype, "the operands have one type"
+        yield node.inputs[0].dtype is node.inputs[1].dtype, "the operands have one type"
     elif op is P.Cat:
         (dim,) = node.params
         others = {shape[:dim] + shape[dim + 1 :] for shape in shapes}

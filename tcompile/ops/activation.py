@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._derivative import with_derivative
+from ..autograd._derivative import in_float32, with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType
@@ -15,6 +15,7 @@ from .arguments import cast, widened
 from .autocast import lower_precision
 from .pointwise import where
 from .random import rand_like
+from .rounding import rounds_once
 
 __all__ = [
     "celu",
@@ -126,9 +127,12 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return _gelu(input, approximate)
 
 
-@with_derivative(
-    lambda g, a, params: where(a * params[0] > params[1], g, g * (a * params[0]).sigmoid())
-)
+@in_float32
+def _softplus_backward(g: Tensor, a: Tensor, params: tuple[float, float]) -> Tensor:
+    return where(a * params[0] > params[1], g, g * (a * params[0]).sigmoid())
+
+
+@with_derivative(_softplus_backward)
 def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     wide = widened(x, "softplus")
     return cast(where(wide * beta > threshold, wide, (wide * beta).exp().log1p() / beta), x.dtype)
@@ -273,6 +277,7 @@ def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 
 @op
+@rounds_once
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     if lambd < 0:
         raise RuntimeError(f"softshrink's lambd cannot be negative: {lambd}")

@@ -105,8 +105,12 @@ def constant(value: Any, dtype: DType, device: Device, shape: Sequence[int] = ()
     return apply(P.Full, (), tuple(shape), dtype, as_number(value, dtype), device=device)
 
 
-def promoted(a: Any, b: Any, floating: bool = False) -> tuple[Any, Any]:
-    """Operands of one dtype, of which at least one is a tensor."""
+def promoted(a: Any, b: Any, floating: bool = False, arithmetic: bool = False) -> tuple[Any, Any]:
+    """Operands of one dtype, of which at least one is a tensor.
+
+    In `arithmetic` on a half type, a tensor of another dtype with no dimensions becomes float32, as
+    a number does. It may be a count or a scale that the half type cannot hold.
+    """
     if isinstance(a, Tensor):
         dtype = a._meta.dtype
         if dtype.kind == FLOAT and (
@@ -122,8 +126,15 @@ def promoted(a: Any, b: Any, floating: bool = False) -> tuple[Any, Any]:
     dtype = result_type(a, b)
     if floating and dtype.kind != FLOAT:
         dtype = state.shared.dtype
-    a, b = (cast(x, dtype) if isinstance(x, Tensor) else as_number(x, dtype) for x in (a, b))
-    return a, b
+
+    def converted(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return as_number(x, dtype)
+        is_number = arithmetic and not x._meta.shape and x._meta.dtype is not dtype
+        return cast(x, dtype.wide if is_number and has_dtype else dtype)
+
+    has_dtype = any(isinstance(x, Tensor) and x._meta.dtype is dtype for x in (a, b))
+    return converted(a), converted(b)
 
 
 def checked_tensor(x: Any) -> Tensor:

@@ -9,12 +9,13 @@ from ..autograd._derivative import with_derivative
 from ..core.dispatch import op
 from ..core.state import state
 from ..core.tensor import Tensor
-from ..ir.dtypes import BOOL, INTEGER
-from .arguments import cast, widened
-from .autocast import lower_precision
+from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType
+from .arguments import cast
+from .autocast import lower_dtype, lower_precision
 from .creation import arange
 from .dropout import dropout
 from .layers import linear
+from .linalg import wide_product
 from .padding import pad
 from .reduction import softmax_backward
 from .shape import cat
@@ -31,12 +32,24 @@ def _softmax_or_zeros(x: Tensor, dim: int) -> Tensor:
     return weights / weights.sum(dim, keepdim=True).masked_fill(blind, 1)
 
 
-@with_derivative(lambda g, b: cast(g, b.dtype) @ b.mT, lambda g, a: a.mT @ cast(g, a.dtype))
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """Scores in half precision would lose most of a softmax's digits."""
-    if a.dtype is not b.dtype:
-        raise RuntimeError(f"the query is {a.dtype} and the key {b.dtype}; they must be the same")
-    return widened(a, "attention") @ widened(b, "attention")
+@with_derivative(lambda g, b: wide_product(g, b.mT, 1), lambda g, a: cast(a, g.dtype).mT @ g)
+def _mix_half_values(weights: Tensor, value: Tensor) -> Tensor:
+    """The float32 weights get a float32 gradient.
+
+    The softmax's derivative takes each row's mean from it, which may leave only its last digits.
+    """
+    return cast(weights, value.dtype) @ value
+
+
+@op
+def _mix(weights: Tensor, value: Tensor, dtype: DType) -> Tensor:
+    """`dtype` is the query's."""
+    value = cast(value, lower_dtype(value) or value.dtype)
+    if value.dtype is not dtype:
+        raise RuntimeError(
+            f"the query is {dtype} and the value {value.dtype}; they must be the same"
+        )
+    return _mix_half_values(weights, value) if dtype.is_half else weights @ value
 
 
 @op
@@ -44,19 +57,24 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
 def _attention_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
+    """For half types they are float32: scores in half precision would lose most of their digits."""
+    if query.dtype is not key.dtype or query.dtype.kind != FLOAT:
+        raise RuntimeError(
+            f"the query is {query.dtype} and the key {key.dtype}; they must be of one floating dtype"
+        )
     if mask is not None and mask.dtype.kind == INTEGER:
         raise RuntimeError(f"an attention mask must be boolean or floating-point, not {mask.dtype}")
     if query.ndim != 4 and state.grad_enabled and (query.requires_grad or key.requires_grad):
         # PyTorch does not fuse these ranks, and saves copies, so changing the two later is legal.
         query, key = query.clone(), key.clone()
-    scores = _wide_product(query, key.mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = wide_product(query, key.mT, 1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])
         scores = scores.masked_fill(rows.unsqueeze(1) < columns, -math.inf)
     if mask is None:
-        return cast(scores.softmax(-1), query.dtype)
+        return scores.softmax(-1)
     scores = scores.where(mask, -math.inf) if mask.dtype.kind == BOOL else scores + mask
-    return cast(_softmax_or_zeros(scores, -1), query.dtype)
+    return cast(_softmax_or_zeros(scores, -1), query.dtype.wide)
 
 
 def scaled_dot_product_attention(
@@ -78,7 +96,8 @@ def scaled_dot_product_attention(
             x.unsqueeze(-3).expand(*x.shape[:-2], groups, -1, -1).flatten(-4, -3)
             for x in (key, value)
         )
-    return dropout(_attention_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
+    weights = dropout(_attention_weights(query, key, attn_mask, is_causal, scale), dropout_p)
+    return _mix(weights, value, lower_dtype(query) or query.dtype)
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..autograd._derivative import with_derivative
+from ..autograd._derivative import in_float32, with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes
@@ -42,7 +42,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return product if bias is None else product + bias
 
 
-@with_derivative(lambda g, b: g / b, None)
+@with_derivative(in_float32(lambda g, b: g / b), None)
 def _shared_out(x: Tensor, counts: Tensor) -> Tensor:
     return x.clone()
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from ..autograd._derivative import with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, bool_
+from ..ir.dtypes import BOOL, bool_, float32
 from ..ir.layout import broadcast_shapes
-from .arguments import Number, as_number, checked_tensor
+from .arguments import Number, as_number, cast, checked_tensor
 from .autocast import common_precision, full_precision, lower_precision
 from .layouts import gives_contiguous
+from .rounding import rounds_once
 
 __all__ = [
     "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "kron", "matmul",
@@ -83,18 +87,45 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 ger, vdot = outer, dot
 
 
-def _plus(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+Product = Callable[[Tensor, Tensor], Tensor]
+
+
+def _scaled(x: Tensor, factor: Number) -> Tensor:
+    return x if factor == 1 else x * as_number(factor, x.dtype)
+
+
+@with_derivative(
+    lambda g, b, params: _scaled(cast(g, b.dtype) @ b.mT, params[0]),
+    lambda g, a, params: _scaled(a.mT @ cast(g, a.dtype), params[0]),
+)
+def wide_product(a: Tensor, b: Tensor, factor: Number) -> Tensor:
+    """`factor * (a @ b)`, which for half types is not rounded. Its derivatives are half matmuls.
+
+    So is this, to the compiler, which looks through the casts.
+    """
+    return _scaled(cast(a, a.dtype.wide) @ cast(b, b.dtype.wide), factor)
+
+
+def _plus(
+    input: Tensor, multiply: Product, a: Tensor, b: Tensor, beta: Number, alpha: Number
+) -> Tensor:
     """With a beta of 0, the input's NaNs are left out too."""
-    if input.dtype is not product.dtype:
-        raise RuntimeError(
-            f"a {input.dtype} tensor cannot be added to this {product.dtype} product"
-        )
+    if not a.dtype.is_half or b.dtype is not a.dtype or (alpha == 1 and multiply in (mm, bmm)):
+        product = multiply(a, b)
+        dtype, product = product.dtype, _scaled(product, alpha)
+    elif multiply in (mm, bmm):  # the product may fit only once it is scaled
+        _of_rank(multiply.__name__, 2 if multiply is mm else 3, a, b)
+        dtype, product = a.dtype, wide_product(a, b, alpha)
+    else:
+        dtype, product = a.dtype, _scaled(multiply(cast(a, float32), cast(b, float32)), alpha)
+    if input.dtype is not dtype:
+        raise RuntimeError(f"a {input.dtype} tensor cannot be added to this {dtype} product")
     start = input.expand(product.shape)
     if beta == 0:
         start = start.masked_fill(start.new_ones((), dtype=bool_), 0)
     elif beta != 1:
-        start = start * as_number(beta, start.dtype)
-    return start + (product if alpha == 1 else product * as_number(alpha, product.dtype))
+        start = cast(start, dtype.wide) * as_number(beta, dtype)
+    return cast(start + product, dtype)
 
 
 @op
@@ -103,7 +134,7 @@ def _plus(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor
 def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
-    return _plus(input, mm(mat1, mat2), beta, alpha)
+    return _plus(input, mm, mat1, mat2, beta, alpha)
 
 
 @op
@@ -111,14 +142,14 @@ def addmm(
 def addmv(
     input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
-    return _plus(input, mv(mat, vec), beta, alpha)
+    return _plus(input, mv, mat, vec, beta, alpha)
 
 
 @op
 def addr(
     input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
-    return _plus(input, outer(vec1, vec2), beta, alpha)
+    return _plus(input, outer, vec1, vec2, beta, alpha)
 
 
 @op
@@ -127,7 +158,7 @@ def addr(
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
-    return _plus(input, bmm(batch1, batch2), beta, alpha)
+    return _plus(input, bmm, batch1, batch2, beta, alpha)
 
 
 @op
@@ -136,11 +167,12 @@ def baddbmm(
 def addbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
-    return _plus(input, bmm(batch1, batch2).sum(0, dtype=batch1.dtype), beta, alpha)
+    return _plus(input, lambda a, b: bmm(a, b).sum(0, dtype=a.dtype), batch1, batch2, beta, alpha)
 
 
 @op
 @lower_precision
+@rounds_once
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     return (x * y).sum(dim)
 
@@ -154,6 +186,7 @@ def trace(input: Tensor) -> Tensor:
 
 
 @op
+@rounds_once
 def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     if input.ndim != other.ndim or input.size(dim) != 3 or other.size(dim) != 3:
         raise RuntimeError(

@@ -18,6 +18,7 @@ from .arguments import cast, checked_tensor, result_type
 from .autocast import Operator, full_precision
 from .indexing import checked_index
 from .layouts import gives_contiguous
+from .rounding import rounds_once
 
 __all__ = [
     "binary_cross_entropy",
@@ -39,21 +40,17 @@ Legacy = bool | None  # `size_average` and `reduce`, which came before `reductio
 def loss(function: Operator) -> Operator:
     """Makes an operator that computes half types in float32, and rounds its result once."""
 
+    rounded = rounds_once(function)
+
     @functools.wraps(function)
-    def widening(*args: Any, **kwargs: Any) -> Tensor:
-        def is_real(x: Any) -> bool:
-            return isinstance(x, Tensor) and x.dtype.kind == FLOAT
-
-        def widen(x: Any) -> Any:
-            return cast(x, x.dtype.wide) if is_real(x) else x
-
+    def checking(*args: Any, **kwargs: Any) -> Tensor:
         operands = [*args, *kwargs.values()]
-        if not any(map(is_real, operands)):
+        reals = [x for x in operands if isinstance(x, Tensor) and x.dtype.kind == FLOAT]
+        if not reals:
             raise RuntimeError(f"{function.__name__} needs a floating-point input")
-        result = function(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
-        return cast(result, result_type(*filter(is_real, operands)))
+        return cast(rounded(*args, **kwargs), result_type(*reals))
 
-    return op(full_precision(widening))  # type: ignore[return-value]
+    return op(full_precision(checking))  # type: ignore[return-value]
 
 
 def reduction_of(size_average: Legacy, reduce: Legacy, reduction: str) -> str:

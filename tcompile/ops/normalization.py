@@ -135,7 +135,8 @@ def _tracked(
         mean, variance = _moments(x.detach(), dims)
         for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             _by_channel(x, running)
-            running.data.copy_((1 - momentum) * running.data + momentum * new.mean(0).flatten())
+            old = cast(running.data, running.dtype.wide)
+            running.data.copy_((1 - momentum) * old + momentum * new.mean(0).flatten())
     return _standardize(x, dims, eps)
 
 

@@ -15,6 +15,7 @@ from .autocast import full_precision
 from .layouts import gives_contiguous
 from .pointwise import where
 from .reduction import dropped, root
+from .rounding import rounds_once
 
 __all__ = ["cdist", "dist", "norm", "renorm"]
 
@@ -132,6 +133,7 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 
 @op
 @full_precision
+@rounds_once
 def cdist(
     x1: Tensor,
     x2: Tensor,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._derivative import with_derivative
+from ..autograd._derivative import in_float32, with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes
@@ -24,6 +24,7 @@ from .arguments import (
     result_type,
 )
 from .layouts import gives_contiguous
+from .rounding import rounds_once
 
 __all__ = [
     "abs", "add", "addcdiv", "addcmul", "atan2", "bitwise_and", "bitwise_not", "bitwise_or",
@@ -79,7 +80,6 @@ def _not_bool(x: Tensor, name: str) -> Tensor:
 
 exp, expm1, log, log1p = map(_on_floats, (P.Exp, P.Expm1, P.Log, P.Log1p))
 sqrt, tanh, erf, sin, cos = map(_on_floats, (P.Sqrt, P.Tanh, P.Erf, P.Sin, P.Cos))
-mul = _binary("mul", P.Mul)
 maximum = _binary("maximum", P.Maximum)
 minimum = _binary("minimum", P.Minimum)
 atan2 = _binary("atan2", P.Atan2, floating=True)
@@ -98,27 +98,36 @@ bitwise_xor = _bitwise("bitwise_xor", P.Xor)
 # Arithmetic
 
 
-def _scaled(
-    input: Operand, other: Operand, alpha: Operand, older: Tensor | None
-) -> tuple[Any, Any]:
+@op
+def mul(input: Operand, other: Operand) -> Tensor:
+    return apply(P.Mul, promoted(input, other, arithmetic=True))
+
+
+def _with_alpha(
+    primitive: Primitive, input: Operand, other: Operand, alpha: Operand, older: Tensor | None
+) -> Tensor:
     """`older` is for PyTorch's first order of arguments, as in `p.add_(-lr, grad)`."""
     if older is not None:
         other, alpha = checked_tensor(older), other
-    a, b = promoted(input, other)
+    a, b = promoted(input, other, arithmetic=True)
     if type(alpha) is int and alpha == 1:
-        return a, b
+        return apply(primitive, (a, b))
     if isinstance(alpha, Tensor) and alpha.ndim:
         raise TypeError("alpha must be a number, or a tensor with no dimensions")
     if result_type(alpha).kind == FLOAT and result_type(a, b).kind != FLOAT:
         raise RuntimeError("with integer operands, alpha must be an integer")
-    return promoted(a, b * alpha)
+    dtype = result_type(input, other)
+    if not dtype.is_half:
+        return apply(primitive, promoted(a, b * alpha))
+    a, b = (cast(x, dtype.wide) if isinstance(x, Tensor) else x for x in (a, b))
+    return cast(apply(primitive, promoted(a, b * alpha)), dtype)
 
 
 @op
 def add(
     input: Operand, other: Operand, _older: Tensor | None = None, *, alpha: Operand = 1
 ) -> Tensor:
-    return apply(P.Add, _scaled(input, other, alpha, _older))
+    return _with_alpha(P.Add, input, other, alpha, _older)
 
 
 @op
@@ -128,19 +137,24 @@ def sub(
     for x in (input, other):
         if isinstance(x, Tensor):
             _not_bool(x, "subtraction")
-    return apply(P.Sub, _scaled(input, other, alpha, _older))
+    return _with_alpha(P.Sub, input, other, alpha, _older)
 
 
 @op
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
-        return apply(P.Div, promoted(input, other, floating=True))
+        return apply(P.Div, promoted(input, other, floating=True, arithmetic=True))
     if rounding_mode not in ("floor", "trunc"):
         raise RuntimeError(f'rounding_mode must be None, "floor" or "trunc", not {rounding_mode!r}')
     if rounding_mode == "floor":
         return floor_divide(input, other)
     a, b = promoted(input, other)
-    return trunc(a / b) if result_type(a, b).kind == FLOAT else apply(P.Quotient, (a, b))
+    return _truncated_ratio(a, b) if result_type(a, b).kind == FLOAT else apply(P.Quotient, (a, b))
+
+
+@rounds_once
+def _truncated_ratio(a: Any, b: Any) -> Tensor:
+    return trunc(a / b)
 
 
 def _signs_differ(rest: Tensor, divisor: Any) -> Tensor:
@@ -148,6 +162,7 @@ def _signs_differ(rest: Tensor, divisor: Any) -> Tensor:
 
 
 @with_derivative(lambda g: g * 0, lambda g: g * 0)
+@rounds_once
 def _floor_divide(a: Any, b: Any) -> Tensor:
     rest = apply(P.Fmod, (a, b))
     lower = cast(_signs_differ(rest, b), rest.dtype)
@@ -163,7 +178,8 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
     return _floor_divide(*promoted(input, other))
 
 
-@with_derivative(lambda g: g, lambda g, a, b: -g * floor_divide(a, b))
+@with_derivative(lambda g: g, in_float32(lambda g, a, b: -g * floor_divide(a, b)))
+@rounds_once
 def _remainder(a: Any, b: Any) -> Tensor:
     rest = apply(P.Fmod, (a, b))
     return where(_signs_differ(rest, b), rest + b, rest)
@@ -186,13 +202,15 @@ _POWERS: dict[float, Callable[[Any], Tensor]] = {
 }
 
 
-@with_derivative(
-    lambda g, a, params: (
-        g.new_zeros(g.shape) if params[0] == 0 else g * (params[0] * a ** (params[0] - 1))
-    )
-)
+@in_float32
+def _pow_backward(g: Tensor, a: Tensor, params: tuple[float]) -> Tensor:
+    return g.new_zeros(g.shape) if params[0] == 0 else g * (params[0] * a ** (params[0] - 1))
+
+
+@with_derivative(_pow_backward)
+@rounds_once
 def _pow(x: Tensor, exponent: float) -> Tensor:
-    return cast(_POWERS[exponent](cast(x, x.dtype.wide)), x.dtype)
+    return _POWERS[exponent](x)
 
 
 @op
@@ -221,7 +239,7 @@ def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
 
-@with_derivative(lambda g, out: -g * (out * out))
+@with_derivative(in_float32(lambda g, out: -g * (out * out)))
 def _reciprocal(x: Tensor) -> Tensor:
     return 1 / x
 
@@ -231,9 +249,10 @@ def reciprocal(input: Tensor) -> Tensor:
     return _reciprocal(floating(input))
 
 
-@with_derivative(lambda g, out: -0.5 * g * (out * out * out))
+@with_derivative(in_float32(lambda g, out: -0.5 * g * (out * out * out)))
+@rounds_once
 def _rsqrt(x: Tensor) -> Tensor:
-    return cast(1 / sqrt(cast(x, x.dtype.wide)), x.dtype)
+    return 1 / sqrt(x)
 
 
 @op
@@ -241,27 +260,59 @@ def rsqrt(input: Tensor) -> Tensor:
     return _rsqrt(floating(input))
 
 
-def _adding(name: str, combine: Callable[[Any, Any], Any]) -> Callable[..., Tensor]:
+@with_derivative(
+    lambda g: g,
+    in_float32(lambda g, c, d: g * c * d),
+    in_float32(lambda g, b, d: g * (d * b)),
+    in_float32(lambda g, b, c: g * c * b),
+)
+@rounds_once
+def _addcmul(x: Tensor, first: Tensor, second: Tensor, value: Operand) -> Tensor:
+    return x + value * first * second
+
+
+@with_derivative(
+    lambda g: g,
+    in_float32(lambda g, c, d: g / c * d),
+    in_float32(lambda g, b, c, d: -g * (d * b / c / c)),
+    in_float32(lambda g, b, c: g / c * b),
+)
+@rounds_once
+def _addcdiv(x: Tensor, first: Tensor, second: Tensor, value: Operand) -> Tensor:
+    return x + value * first / second
+
+
+def _adding(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def operator(
         input: Tensor, tensor1: Any, tensor2: Any, _older: Any = None, *, value: Operand = 1
     ) -> Tensor:
         if _older is not None:  # as for `add`
             value, tensor1, tensor2 = tensor1, tensor2, _older
-        return input + combine(value * tensor1, tensor2)
+        return function(input, tensor1, tensor2, value)
 
     return _named(name, operator)
 
 
-addcmul, addcdiv = _adding("addcmul", mul), _adding("addcdiv", div)
+addcmul, addcdiv = _adding("addcmul", _addcmul), _adding("addcdiv", _addcdiv)
 
 
-@op
-def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+@with_derivative(
+    in_float32(lambda g, c: g * (1 - c)),
+    lambda g, c: g * c,
+    in_float32(lambda g, a, b: g * (b - a)),
+)
+@rounds_once
+def _lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """From the nearer end, so that both ends are exact."""
     gap = end - input
     if isinstance(weight, Tensor):
         return where(abs(weight) < 0.5, input + weight * gap, end - gap * (1 - weight))
     return input + weight * gap if -0.5 < weight < 0.5 else end - gap * (1 - weight)
+
+
+@op
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return _lerp(input, end, weight)
 
 
 # Rounding and signs
@@ -281,11 +332,12 @@ def ceil(input: Tensor) -> Tensor:
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     if input.dtype.kind != FLOAT:
         return input.clone()
-    return (
-        apply(P.Round, (input,))
-        if decimals == 0
-        else round(input * 10.0**decimals) / 10.0**decimals
-    )
+    return apply(P.Round, (input,)) if decimals == 0 else _round_to(input, decimals)
+
+
+@rounds_once
+def _round_to(x: Tensor, decimals: int) -> Tensor:
+    return round(x * 10.0**decimals) / 10.0**decimals
 
 
 @op
@@ -399,9 +451,10 @@ def relu(input: Tensor) -> Tensor:
     return _relu(_not_bool(input, "relu"))
 
 
-@with_derivative(lambda g, out: g * (1 - out) * out)
+@with_derivative(in_float32(lambda g, out: g * (1 - out) * out))
+@rounds_once
 def _sigmoid(x: Tensor) -> Tensor:
-    return cast(1 / (1 + exp(-cast(x, x.dtype.wide))), x.dtype)
+    return 1 / (1 + exp(-x))
 
 
 @op

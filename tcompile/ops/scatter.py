@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..autograd._derivative import with_derivative
+from ..autograd._derivative import in_float32, with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
@@ -18,6 +18,7 @@ from .autocast import common_precision
 from .indexing import checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
 from .layouts import gives_contiguous
 from .pointwise import where as select_where
+from .rounding import rounds_once
 from .shape import cat
 
 __all__ = [
@@ -35,6 +36,7 @@ def _share_of_ties(g: Tensor, a: Tensor, b: Tensor, c: Tensor, out: Tensor, dim:
     return g / scatter_with(cast(a == out, g.dtype), dim, c, tied, P.Sum)
 
 
+@in_float32
 def _source_share(
     g: Tensor, a: Tensor, b: Tensor, c: Tensor, out: Tensor, params: tuple[Any, ...]
 ) -> Tensor:
@@ -43,7 +45,9 @@ def _source_share(
 
 
 @with_derivative(
-    lambda g, a, b, c, out, params: (a == out) * _share_of_ties(g, a, b, c, out, params[0]),
+    in_float32(
+        lambda g, a, b, c, out, params: (a == out) * _share_of_ties(g, a, b, c, out, params[0])
+    ),
     _source_share,
     None,
 )
@@ -59,6 +63,7 @@ def _products(source: Tensor, index: Tensor, dim: int, shape: Sequence[int]) -> 
     return scatter_with(source.new_ones(shape), dim, index, source, P.Prod)
 
 
+@rounds_once
 def _scatter_product(x: Tensor, source: Tensor, index: Tensor, dim: int) -> Tensor:
     zero, nothing = source == 0, x.new_zeros(x.shape)
     zeros = nothing.scatter_add(dim, index, cast(zero, x.dtype))
@@ -84,13 +89,13 @@ def scatter_reduce(
         return _scatter_extreme(x, source, index, dim, reduction)
     if reduction is P.Prod and x.dtype.kind == FLOAT and source.dtype is x.dtype:
         return _scatter_product(x, source, index, dim)
-    total = scatter_with(x, dim, index, source, reduction)
-    if reduce != "mean":
-        return total
+    if reduce != "mean" or source.dtype is not x.dtype:  # which is an error
+        return scatter_with(x, dim, index, source, reduction)
+    total = scatter_with(cast(x, x.dtype.wide), dim, index, cast(source, x.dtype.wide), P.Sum)
     count = scatter_with(
         x.new_full(x.shape, int(include_self), dtype=dtypes.int64), dim, index, 1, P.Sum
     ).clamp(min=1)
-    return total / count if x.dtype.kind == FLOAT else cast(total // count, x.dtype)
+    return cast(total / count if x.dtype.kind == FLOAT else total // count, x.dtype)
 
 
 @op

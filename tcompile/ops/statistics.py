@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd._derivative import with_derivative
+from ..autograd._derivative import in_float32, with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
@@ -20,6 +20,7 @@ from .creation import places_along
 from .order import ranked
 from .pointwise import where
 from .reduction import ValuesAndIndices, root
+from .rounding import rounds_once
 
 __all__ = [
     "aminmax", "bincount", "corrcoef", "count_nonzero", "cov", "histc", "median", "mode", "nanmean",
@@ -94,6 +95,7 @@ std_mean = _spread("std_mean", rooted=True, with_mean=True)
 
 
 @op
+@rounds_once
 def cov(
     input: Tensor,
     *,
@@ -122,6 +124,7 @@ def cov(
 
 
 @op
+@rounds_once
 def corrcoef(input: Tensor) -> Tensor:
     covariance = cov(input)
     if covariance.ndim == 0:
@@ -142,6 +145,7 @@ def _median_along(x: Tensor, dim: int, keepdim: bool, skip_nan: bool) -> ValuesA
     return ranked(x, dim, keepdim, choose)
 
 
+@in_float32
 def _shared_by_ties(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
     tied = (a == out) | (a.isnan() & out.isnan())
     return g / tied.sum() * tied

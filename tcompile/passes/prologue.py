@@ -17,7 +17,7 @@ from ..ir.sym import ceil_div, hint
 from ..machine.options import CompileOptions
 from .attention.body import Output, launch_of
 from .attention.find import Sink
-from .primitives import Realize, addressable
+from .primitives import Realize, addressable, half_operands
 
 WIDEST = 64
 SMALLEST_OPERAND = 1 << 17  # elements; a smaller one stays in the cache
@@ -58,6 +58,8 @@ def compute_left_operand(build: Rewriter, node: Node) -> Node | None:
     if not _is_narrow(node, options) or computed.op.kind is not Kind.POINTWISE:
         return None
     if not _is_from_memory(a, build.uses, hint(a.numel)):
+        return None
+    if half_operands(build, node, options.traits.matmul_dtypes):  # it needs only tensor cores
         return None
     parts = ceil_div(2 * options.attention_threads, hint(math.prod(a.shape[:-2])))
     output = Output(Sink.ACROSS, a, addressable(build, b), node.shape, node.dtype)

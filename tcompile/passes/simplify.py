@@ -14,7 +14,7 @@ from ..ir.layout import is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
-from .primitives import Attention, Partial, Realize, addressable
+from .primitives import Attention, Partial, Realize, addressable, half_operands
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
 MAX_RESHAPES = 6
@@ -223,8 +223,9 @@ def reduce_columns_in_chunks(build: Rewriter, node: Node) -> Node | None:
         return None
     per_chunk = min(max(ceil_div(rows, build.options.traits.chunks), SHORT_COLUMN), 128)
     per_chunk = 1 << (per_chunk.bit_length() - 1)  # so that a matmul's tile has whole chunks
-    partial = build(Partial, [x], node.op, kept[0], per_chunk)
-    return build(P.Reshape, [build(node.op, [partial], (0,))], node.shape)
+    partial = build(Partial, [build.cast(x, x.dtype.wide)], node.op, kept[0], per_chunk)
+    total = build.cast(build(node.op, [partial], (0,)), node.dtype)
+    return build(P.Reshape, [total], node.shape)
 
 
 @simplify.rule(Kind.REDUCE)
@@ -355,5 +356,7 @@ def lower_matmul(build: Rewriter, node: Node) -> Node | None:
         right = build(P.Reshape, [b], (*b.shape[:-2], 1, *b.shape[-2:]))
         total = build(P.Sum, [build(P.Mul, [left, right])], (len(a.shape) - 1,))
         return build(P.Reshape, [total], node.shape)
+    if narrow := half_operands(build, node, build.options.traits.matmul_dtypes):
+        return build(P.Matmul, narrow, float32)
     operands = tuple(addressable(build, x) for x in (a, b))
-    return None if operands == node.inputs else build(P.Matmul, operands)
+    return None if operands == node.inputs else build(P.Matmul, operands, *node.params)

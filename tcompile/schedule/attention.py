@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..ir import primitives as P
+from ..ir.dtypes import bool_
 from ..ir.graph import Node
 from ..ir.primitives import Kind
 from ..ir.sym import same
 from ..passes.attention.body import Body
 from ..passes.attention.find import Sink
 from ..passes.primitives import Realize
+from ..passes.softmax import is_softmax_total, shifted_exp
 from .index import ZERO, Axis, Index, combine
 from .kernel import Expr, Kernel, Store, Write, reachable
 from .lower import Coordinates, Lowering, moderate_constant
@@ -34,27 +36,37 @@ class _Lowering(Lowering):
     def value(self, node: Node) -> Expr:
         return self._broadcast(node, self.point)
 
-    def _reciprocal(self, node: Node, dividend: Expr, divisor: Expr) -> Expr | None:
+    def _load(self, buffer: Node, address: Index) -> Expr:
+        if buffer.op is not P.Matmul:
+            return super()._load(buffer, address)
+        # Products stay as the matmul has summed them.
+        return self._expr(P.Input, buffer.dtype.wide, params=(buffer,), index=address)
+
+    def _quotient(self, node: Node, dividend: Expr, divisor: Expr) -> Expr:
         """A division for each score would cost a GPU more than the score's products.
 
-        So this rounds twice, for a scale and for a softmax's total, which is at least 1.
+        So this multiplies by the reciprocal of a scale, and of a softmax's total.
         """
-        if divisor.dtype.is_half:
-            return super()._reciprocal(node, dividend, divisor)
+        dtype = divisor.dtype
+        if node.inputs[1].dtype.is_half:
+            return super()._quotient(node, dividend, divisor)
         if number := moderate_constant(divisor):
-            return self._expr(P.Full, divisor.dtype, params=(1 / number,))
-        is_weight = dividend.op is P.Exp and dividend.args[0].op is P.Sub
-        if not is_weight or divisor.axes & self.columns[0].axes:
-            return None
-        one = self._expr(P.Full, divisor.dtype, params=(1.0,))
-        return self._expr(P.Div, divisor.dtype, (one, divisor))
+            return self._expr(P.Mul, dtype, (dividend, self._constant(1 / number, dtype)))
+        if shifted_exp(dividend) is None or divisor.axes & self.columns[0].axes:
+            return super()._quotient(node, dividend, divisor)
+        if not is_softmax_total(divisor, dividend):  # it may be so small that 1 / total overflows
+            size = self._expr(P.Abs, dtype, (divisor,))
+            is_tiny = self._expr(P.Less, bool_, (size, self._constant(2.0**-60, dtype)))
+            factors = [self._constant(factor, dtype) for factor in (2.0**60, 1.0)]
+            boost = self._expr(P.Where, dtype, (is_tiny, *factors))
+            dividend, divisor = (self._expr(P.Mul, dtype, (x, boost)) for x in (dividend, divisor))
+        reciprocal = self._expr(P.Div, dtype, (self._constant(1.0, dtype), divisor))
+        return self._expr(P.Mul, dtype, (dividend, reciprocal))
 
     def _compute(self, node: Node, at: Coordinates) -> Expr:
         if node.op.kind is not Kind.REDUCE:
             return super()._compute(node, at)
-        total = self._expr(node.op, node.dtype, (self.value(node.inputs[0]),))
-        total.axes &= ~self.columns[0].axes
-        return total
+        return self._reduction(node, self.value(node.inputs[0]))
 
 
 def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, list[Node]]:

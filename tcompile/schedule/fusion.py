@@ -116,7 +116,7 @@ class Scheduler:
             if root.role is Role.OVERWRITE:
                 self._overwritten[root] = _pattern(kernel, *kernel.accesses()[-1])
             group.strides = [math.prod(a.extent for a in axes[i:]) for i in range(1, len(axes))]
-            group.exprs = len(kernel.exprs)
+            group.exprs = sum(not expr.converts_half() for expr in kernel.exprs)
         for buffer, in_step in reads:
             root.reads.add(buffer)
             for writer in self._writers[buffer]:

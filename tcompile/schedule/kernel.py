@@ -22,6 +22,9 @@ class Expr:
 
     Input, a load (params: the buffer's node); Full, a constant (params: its value); and Iota, the
     value of `index` (params: a bound on it). `args` of a load or an iota are the values that its index looks up.
+
+    Only a load or a cast has a half dtype, and only a cast to float32 or a store takes one. A store
+    to a half buffer may also take a float32 that needs no rounding.
     """
 
     __slots__ = ("op", "dtype", "args", "params", "index", "axes", "depth", "age", "origin")
@@ -47,6 +50,15 @@ class Expr:
         for arg in args:
             self.axes |= arg.axes
         self.depth += max((arg.depth for arg in args), default=0)
+
+    @property
+    def inputs(self) -> tuple[Expr, ...]:
+        """`args` under a node's name for them, for the matchers that serve both."""
+        return self.args
+
+    def converts_half(self) -> bool:
+        """Whether it rounds to a half type, or widens one."""
+        return self.op is P.Cast and (self.dtype.is_half or self.args[0].dtype.is_half)
 
     def can_fail(self) -> bool:
         """Whether it checks an index, or divides by an integer that may be zero."""
@@ -193,14 +205,17 @@ class Kernel:
     def can_fail(self) -> bool:
         return any(expr.can_fail() for expr in self.exprs)
 
+    def _arithmetic(self) -> list[Expr]:
+        return [e for e in self.exprs if e.op.kind is not Kind.SOURCE and not e.converts_half()]
+
     def flops(self) -> int:
-        arithmetic = [e for e in self.exprs if e.op.kind is not Kind.SOURCE]
+        arithmetic = self._arithmetic()
         full = sum(bool(e.axes & self.column_axes) or e.op.kind is Kind.REDUCE for e in arithmetic)
         return hint(self.row_count) * (full * hint(self.column_count) + len(arithmetic) - full)
 
     def name(self) -> str:
         telling = sorted(
-            {e.op for e in self.exprs if e.op.kind is not Kind.SOURCE},
+            {e.op for e in self._arithmetic()},
             key=lambda op: (op.kind is not Kind.REDUCE, -op.cost, op.name),
         )
         words = [op.name for op in telling[:3]]

@@ -1,4 +1,7 @@
-"""Lowers roots that share their loops to a kernel: views become indices, and values scalars."""
+"""Lowers roots that share their loops to a kernel: views become indices, and values scalars.
+
+Here arithmetic on half types becomes arithmetic in float32, with a cast wherever eager rounds.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,14 @@ import math
 from collections.abc import Container, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..ir import primitives as P
-from ..ir.dtypes import DType, int32
+from ..ir.dtypes import DType, bool_, converted, float32, int32
 from ..ir.graph import Node
 from ..ir.layout import inverse, is_contiguous, permuted
 from ..ir.primitives import Kind, Primitive
-from ..ir.sym import same, source
+from ..ir.sym import Symbolic, same, source
 from ..passes.primitives import Realize
 from .index import ZERO, Axis, Index, Lookup, SplitAxis, combine, flatten, position, unflatten
 from .kernel import Expr, Kernel, Store, Write, lookups
@@ -19,6 +24,8 @@ from .roots import Role, Root
 
 Coordinates = tuple[Index, ...]
 _COMPARISONS = (P.Less, P.LessEqual, P.Equal, P.NotEqual)
+# Of half values, these give a half value, with no need to round.
+_EXACT = (P.Neg, P.Abs, P.Where, P.Maximum, P.Minimum, P.Floor, P.Round, P.Max, P.Min)
 
 
 def lower(
@@ -79,8 +86,7 @@ class Lowering:
             return Store(buffer, flatten(at, buffer.shape), value, Write.PLAIN, per_row)
         value = self.element(root.value, at)
         if root.role is Role.REDUCE:
-            value = self.computed[buffer] = self._expr(buffer.op, buffer.dtype, (value,))
-            value.axes &= ~position(self.columns).axes
+            value = self.computed[buffer] = self._reduction(buffer, value)
             return Store(buffer, position(self.rows), value, Write.PLAIN, per_row=True)
         if root.role is Role.PARTIAL:
             reduction, _, rows = buffer.params
@@ -135,7 +141,7 @@ class Lowering:
 
     def _compute(self, node: Node, at: Coordinates) -> Expr:
         if node.op is P.Full:
-            return self._expr(P.Full, node.dtype, params=node.params[2:])
+            return self._constant(node.params[2], node.dtype)
         if node.op is P.Iota:
             return self._expr(
                 P.Iota, node.dtype, params=(node.numel,), index=flatten(at, node.shape)
@@ -144,20 +150,55 @@ class Lowering:
             x, *indices = node.inputs
             return self.element(x, self._looked_up(x, indices, node.params[0], at))
         args = tuple([self._broadcast(x, at) for x in node.inputs])
+        if node.op is Realize:
+            return args[0]
+        args = tuple(map(self._widened, args))
         if node.op in _COMPARISONS and all(map(_is_small_index, args)):
             args = tuple(map(self._as_int32, args))
-        if node.op is P.Div and (reciprocal := self._reciprocal(node, *args)):
-            return self._expr(P.Mul, node.dtype, (args[0], reciprocal))
-        if node.op is P.Cast and node.dtype is int32 and _is_small_index(args[0]):
-            return self._as_int32(args[0])
-        return args[0] if node.op is Realize else self._expr(node.op, node.dtype, args, node.params)
+        if node.op is P.Cast:
+            return self._rounded(node, self._cast(args[0], node.dtype.wide))
+        if node.op is P.Div:
+            return self._rounded(node, self._quotient(node, *args))
+        return self._rounded(node, self._expr(node.op, node.dtype.wide, args, node.params))
 
-    def _reciprocal(self, node: Node, dividend: Expr, divisor: Expr) -> Expr | None:
-        """What to multiply by instead of dividing. For a power of two, the result is the same."""
+    def _reduction(self, node: Node, term: Expr) -> Expr:
+        total = self._expr(node.op, node.dtype.wide, (self._widened(term),))
+        total.axes &= ~position(self.columns).axes
+        return self._rounded(node, total)
+
+    def _constant(self, value: Any, dtype: DType) -> Expr:
+        if not dtype.is_half:
+            return self._expr(P.Full, dtype, params=(value,))
+        if isinstance(value, Symbolic):
+            return self._cast(self._constant(value, float32), dtype)
+        with np.errstate(all="ignore"):
+            return self._constant(float(converted(value, dtype)), float32)
+
+    def _cast(self, x: Expr, dtype: DType) -> Expr:
+        if dtype is int32 and _is_small_index(x):
+            return self._as_int32(x)
+        return x if x.dtype is dtype else self._expr(P.Cast, dtype, (x,), (dtype,))
+
+    def _widened(self, x: Expr) -> Expr:
+        return self._cast(x, x.dtype.wide) if x.dtype.is_half else x
+
+    def _rounded(self, node: Node, wide: Expr) -> Expr:
+        """The node's value, from that value before any rounding."""
+        if not node.dtype.is_half:
+            return wide
+        wide.origin = wide.origin or node.origin
+        selects = node.op in (*_EXACT, P.Cast)
+        if selects and all(x.dtype in (node.dtype, bool_) or _is_zero(x) for x in node.inputs):
+            return wide
+        return self._cast(wide, node.dtype)
+
+    def _quotient(self, node: Node, dividend: Expr, divisor: Expr) -> Expr:
+        """Multiplying is quicker, and for a power of two the result is the same."""
         number = moderate_constant(divisor)
         if number is None or abs(math.frexp(number)[0]) != 0.5:
-            return None
-        return self._expr(P.Full, divisor.dtype, params=(1 / number,))
+            return self._expr(P.Div, divisor.dtype, (dividend, divisor))
+        reciprocal = self._constant(1 / number, divisor.dtype)
+        return self._expr(P.Mul, divisor.dtype, (dividend, reciprocal))
 
     def _as_int32(self, index: Expr) -> Expr:
         if index.op is P.Iota:
@@ -184,6 +225,10 @@ def moderate_constant(expr: Expr) -> float | None:
     """Its value, if that and its reciprocal are normal numbers in every floating dtype."""
     value = expr.params[0] if expr.op is P.Full else None
     return value if isinstance(value, int | float) and 2**-14 <= abs(value) <= 2**14 else None
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op is P.Full and source(node.params[2]) in ("0", "0.0")
 
 
 def _is_small_index(expr: Expr) -> bool:

@@ -187,6 +187,26 @@ def test_a_mask_does_not_hide_what_eager_would_spread(value, backend):
         assert_same(*results)
 
 
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_values_near_the_largest_number_do_not_overflow(backend):
+    q, k, v = (x.detach() for x in inputs(tc, shapes_of("plain", 1, 1, 20, 70)))
+    q, v = q / 8, (v.abs().clamp(max=2) + 1) * 1e38
+    for dynamic in (False, True):
+        got = tc.compile(partial(plain, tc), backend=backend, dynamic=dynamic)(q, k, v)
+        assert_same(got.double(), plain(tc, q.double(), k.double(), v.double()), 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_a_softmax_whose_total_is_denormal(backend):
+    def fn(q, k, v):
+        weights = (scaled(q, k) / 8 - 94).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    args = [x.detach() for x in inputs(tc, shapes_of("plain", 1, 1, 20, 40))]
+    got = tc.compile(fn, backend=backend)(*args)
+    assert_same(got.double(), fn(*[x.double() for x in args]), 1e-3)
+
+
 def test_masked_tiles_are_skipped():
     from triton.language.semantic import TritonSemantic
 

@@ -9,8 +9,10 @@ from footprint import peak_of, report, step
 from support import assert_same, normal, sampled
 
 import tcompile as tc
-from tcompile.machine import backends, planner
+from tcompile.machine import backends
 from tcompile.machine.backends import ChunkSizes
+from tcompile.passes import pipeline
+from tcompile.passes.losses.chunk import chunk_losses
 from tcompile.report import dry
 
 WIDTH, VOCAB = 5, 83
@@ -19,17 +21,18 @@ WIDTH, VOCAB = 5, 83
 @pytest.fixture
 def notes(monkeypatch):
     """Lets tiny logits be chunked, in three. Gives the obstacle of each note; None if it fired."""
-    found, chunk_losses = [], planner.chunk_losses
+    found = []
 
-    def recording(graph, sizes, notes):
-        graph, logits = chunk_losses(graph, sizes, notes)
-        found.extend(note.obstacle for note in notes if note.rewrite == "chunked loss")
-        return graph, logits
+    def recording(graph, options):
+        graph = chunk_losses(graph, options)
+        found.extend(note.obstacle for note in graph.notes if note.rewrite == "chunked loss")
+        return graph
 
     for name, target in backends.TRAITS.items():
         monkeypatch.setitem(backends.TRAITS, name, replace(target, logits=ChunkSizes(64, 6, 0)))
-    monkeypatch.setattr(backends, "remembered", lambda name, nodes, roles, run: run())
-    monkeypatch.setattr(planner, "chunk_losses", recording)
+    monkeypatch.setattr("tcompile.codegen.backends.remembered", lambda *given: given[3]())
+    passes = [recording if each is chunk_losses else each for each in pipeline.PASSES]
+    monkeypatch.setattr(pipeline, "PASSES", passes)
     return found
 
 
@@ -238,6 +241,27 @@ def test_half_types_with_a_scaled_loss(dtype, notes):
         tc.autograd.grad(f(*args) * 2.0**24, args[:2]) for f in (tc.compile(tiny), tiny)
     )
     assert_same(found, expected)
+    assert set(notes) == {None}
+
+
+def weighted_by_a_mask(xp, h, w, b, y):
+    return (each_token(xp, h, w, b, y.clamp(min=0)) * (y >= 0).flatten()).sum()
+
+
+@pytest.mark.parametrize("spelling", [flat, soft_capped, by_hand, weighted_by_a_mask], ids=name)
+def test_a_gradient_that_is_not_finite(spelling, notes):
+    """It stops at an ignored label, and spreads through a weight of zero."""
+
+    def gradients(xp, function, tangent, ignored):
+        *args, labels = operands(xp)
+        labels[ignored] = -100
+        loss = function(xp, *args, labels)
+        found = xp.autograd.grad(loss, args[:2], xp.full_like(loss, tangent))
+        return [(x == 0, x.isfinite()) for x in found]
+
+    compiled = tc.compile(spelling)
+    for case in [(np.inf, 0), (np.nan, 0), (np.inf, ...)]:
+        assert_same(gradients(tc, compiled, *case), gradients(torch, spelling, *case))
     assert set(notes) == {None}
 
 

@@ -10,6 +10,7 @@ import tcompile as tc
 from tcompile.codegen.numpy_plan import NumpyPlan
 from tcompile.machine import backends
 from tcompile.machine.backends import ChunkSizes
+from tcompile.machine.options import CompileOptions
 from tcompile.nn import functional as F
 from tcompile.passes.losses.chunk import chunk_losses
 from tcompile.passes.primitives import Realize
@@ -70,11 +71,13 @@ def notes(monkeypatch):
     found = []
 
     def chunked(graph, **options):
-        return NumpyPlan(chunk_losses(graph, SIZES, found)[0], **options)
+        graph = chunk_losses(graph, CompileOptions(traits=backends.TRAITS["c"]))
+        found.extend(graph.notes)
+        return NumpyPlan(graph, **options)
 
     monkeypatch.setitem(backends.TRAITS, "c", replace(backends.TRAITS["c"], logits=SIZES))
     monkeypatch.setattr(Realize, "numpy", lambda x, *tag: x)
-    monkeypatch.setattr(backends, "NumpyPlan", chunked)
+    monkeypatch.setattr("tcompile.codegen.backends.NumpyPlan", chunked)
     return found
 
 

@@ -7,10 +7,11 @@ computes the logits again.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from ...ir import primitives as P
-from ...ir.dtypes import FLOAT, float16
+from ...ir.dtypes import FLOAT, bool_, float16
 from ...ir.graph import Builder, Node, Note, ancestors
 from ...ir.primitives import Kind
 from ...ir.sym import same
@@ -46,10 +47,9 @@ def spare_logits(
         elif hindrance:
             joint.never_saved.update(node for node in loss.made_from if node in in_forward)
         else:
-            for node, (unit, scaled) in _for_unit_tangent(build, backward, exits).items():
-                moved.append(unit)
-                if scaled is not node:
-                    instead[node] = scaled
+            early, scaled = _for_unit_tangent(build, backward, exits, loss.places)
+            moved += early
+            instead |= scaled
     if moved:
         joint.forward = ancestors([*joint.forward, *moved], joint.sources)
         joint.gradients = substituted(joint.gradients, instead, joint.since)
@@ -105,28 +105,74 @@ def _is_linear(node: Node, scaled: Collection[Node]) -> bool:
     return node.op.kind is Kind.VIEW or node.op in (P.Neg, P.Cast, P.Sum, P.Gather)
 
 
+def _with_tangent(
+    build: Builder, nodes: Sequence[Node], tangent: Node, value: float
+) -> dict[Node, Node]:
+    """Those of the nodes that depend on the tangent, for one value of it."""
+    new = {tangent: build(P.Full, (), tangent.shape, tangent.dtype, value)}
+    for node in nodes:
+        if not new.keys().isdisjoint(node.inputs):
+            new[node] = build.copy(node, [new.get(x, x) for x in node.inputs])
+    return new
+
+
 def _for_unit_tangent(
-    build: Builder, backward: Sequence[Node], exits: Sequence[Node]
-) -> dict[Node, tuple[Node, Node]]:
-    """For each exit: its value if the tangent is 1, and that times the tangent."""
+    build: Builder, backward: Sequence[Node], exits: Sequence[Node], large: Container[Node]
+) -> tuple[list[Node], dict[Node, Node]]:
+    """What the forward must compute, and each exit as its value for a tangent of 1, scaled."""
     tangent = next((node for node in backward if node.op is P.Input), None)
     if tangent is None:  # the function itself runs the backward
-        return {node: (node, node) for node in exits}
-    unit = {tangent: build(P.Full, (), tangent.shape, tangent.dtype, 1.0)}
-    for node in backward:
-        if not unit.keys().isdisjoint(node.inputs):
-            unit[node] = build.copy(node, [unit.get(x, x) for x in node.inputs])
-
+        return list(exits), {}
+    unit = _with_tangent(build, backward, tangent, 1.0)
+    zeros_stay = _zeros_stay(build, backward, tangent, unit, large)
     for node in exits:
         if node in unit and node.op.kind is Kind.VIEW:  # saving a view would save all that it shows
             unit[node] = build(P.Mul, [unit[node], build.constant(1.0, node.dtype.wide)])
 
     def scaled(node: Node) -> Node:
         build.origin, wide = node.origin, node.dtype.wide
-        factors = unit[node], build(P.Reshape, [tangent], ())
-        return build.cast(build(P.Mul, [build.cast(x, wide) for x in factors]), node.dtype)
+        value, factor = (build.cast(x, wide) for x in (unit[node], build(P.Reshape, [tangent], ())))
+        zero = build.constant(0.0, wide)
+        if node.viewed().op is P.Matmul:  # it would add infinities of both signs, which is NaN
+            factor = build(P.Add, [factor, build(P.Mul, [factor, zero])])
+        if zeros_stay is not None:
+            of_zeros = build(P.Where, [zeros_stay, zero, factor])
+            factor = build(P.Where, [build(P.Equal, [value, zero]), of_zeros, factor])
+        return build.cast(build(P.Mul, [value, factor]), node.dtype)
 
-    return {node: (unit[node], scaled(node)) if node in unit else (node, node) for node in exits}
+    early = [unit.get(node, node) for node in exits]
+    if zeros_stay is not None:
+        early.append(zeros_stay)
+    return early, {node: scaled(node) for node in exits if node in unit}
+
+
+def _zeros_stay(
+    build: Builder,
+    backward: Sequence[Node],
+    tangent: Node,
+    unit: Mapping[Node, Node],
+    large: Container[Node],
+) -> Node | None:
+    """A bool: whether zero gradients stay zero if the tangent is not finite. None is never.
+
+    They do where a selection keeps the tangent from a row, as for an ignored label. They become NaN
+    where a weight of zero multiplies it, which shows in the values that enter the logits' gradient.
+    """
+    if not any(node.op is P.Where and node in unit for node in backward):
+        return None
+    small = [node for node in backward if node not in large]
+    endless = _with_tangent(build, small, tangent, math.inf)
+    entering = {x: None for node in backward if node in large for x in node.inputs if x in endless}
+    stay = build.constant(True, bool_)
+    for x in entering:
+        zero = build.constant(0.0, x.dtype)
+        agree = build(
+            P.Or, [build(P.NotEqual, [unit[x], zero]), build(P.Equal, [endless[x], zero])]
+        )
+        if x.shape:
+            agree = build(P.Reshape, [build(P.Prod, [agree], tuple(range(len(x.shape))))], ())
+        stay = build(P.And, [stay, agree])
+    return stay
 
 
 class _Before:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from ...ir import primitives as P
-from ...ir.dtypes import FLOAT, bool_, float32
+from ...ir.dtypes import FLOAT, bfloat16, bool_, float32
 from ...ir.graph import Node
 from ...ir.primitives import Kind
 from ...ir.sym import Symbolic, same
@@ -37,6 +37,7 @@ class Body:
             offset = index.offset if isinstance(index.offset, int) else 0
             self.starts[buffer] = min(self.starts.get(buffer, offset), offset)
         self._numbers = {expr: number for number, expr in enumerate(schedule.kernel.exprs)}
+        self._short_nans = _with_short_nans(schedule.kernel.exprs)
 
     def name(self, expr: Expr) -> str:
         return f"v{self._numbers[expr]}"
@@ -98,9 +99,13 @@ class Body:
 
     def define(self, exprs: list[Expr], names: Names) -> None:
         for expr in reachable(exprs, names.__contains__):
-            if expr not in names:
-                assert expr.op.kind is not Kind.REDUCE
-                value = self._value(expr, names)
+            if expr in names:
+                continue
+            assert expr.op.kind is not Kind.REDUCE
+            value = self._value(expr, names)
+            if expr.converts_half() and not expr.dtype.is_half:  # its register is float32 already
+                names[expr] = value
+            else:
                 names[expr] = self.declare(f"v{register(expr.dtype)}", self.name(expr), value)
 
     def _value(self, expr: Expr, names: Names) -> str:
@@ -124,11 +129,9 @@ class Body:
             exponent = expr.args[1].params[0]
             if exponent in range(-15, 16):
                 return f"whole_pow_f32({args[0]}, {int(exponent)})"
-        operands = {x.dtype for x in expr.args} - {bool_}
-        if expr.op in (P.Where, P.Neg, P.Abs) and expr.dtype.is_half and operands == {expr.dtype}:
-            return apply(expr.op, float32, args, float32)  # there is nothing to round
-        alike = all(x.dtype is expr.dtype or _is_finite_constant(x) for x in expr.args)
-        return apply(expr.op, expr.dtype, args, expr.args[-1].dtype, alike)
+        if expr.op is P.Cast and expr.dtype is bfloat16 and expr.args[0] in self._short_nans:
+            return f"round_bf16({args[0]})"
+        return apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
 
     def _report(self, mask: str, expr: Expr, error: int) -> None:
         lanes = "n" if expr.axes & self.vector.axes else "1"
@@ -188,6 +191,20 @@ class Body:
             else:
                 statement = write(pointer, f"splat_{register(dtype)}({value}[l])", "1")
             self.each(f"FOR_LANES(n, {statement})")
+
+
+def _with_short_nans(exprs: list[Expr]) -> set[Expr]:
+    """Values whose NaNs have a low half of zeros, as bfloat16's have. They are quicker to round."""
+    found: set[Expr] = set()
+    for expr in exprs:
+        passes_on = expr.op in (P.Add, P.Sub, P.Mul, P.Div, P.Neg, P.Abs, P.Where, P.Cast)
+        if (
+            expr.dtype in (bfloat16, bool_)
+            or _is_finite_constant(expr)
+            or (passes_on and found.issuperset(expr.args))
+        ):
+            found.add(expr)
+    return found
 
 
 def _is_finite_constant(expr: Expr) -> bool:

@@ -294,6 +294,6 @@ class Printer:
             each(f"{result} = CONVERT({total.wide} + CONVERT({result}, vf64), vf32);")
         if not self.schedule.across:
             each(f"ACROSS_LANES({combine}, {result});")
-        if dtype.is_half or (dtype.kind == INTEGER and dtype.itemsize < 4):
+        if dtype.kind == INTEGER and dtype.itemsize < 4:
             each(f"{result} = fit_{dtype.short}({result});")
         return result

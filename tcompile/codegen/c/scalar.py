@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import primitives as P
-from ...ir.dtypes import BOOL, FLOAT, INTEGER, DType, bfloat16, bool_, converted
+from ...ir.dtypes import BOOL, FLOAT, INTEGER, DType, bool_, converted
 from ...ir.primitives import Primitive
 from ...ir.sym import Symbolic
 from ..arguments import Scalars
@@ -20,7 +20,7 @@ _ON_MASKS = {
     P.Less: "~{0} & {1}",
     P.LessEqual: "~{0} | {1}",
 }
-_EXACT = (P.Where, P.Maximum, P.Minimum, P.Abs, P.And, P.Or, P.Xor)
+_STAY_IN_RANGE = (P.Where, P.Maximum, P.Minimum, P.And, P.Or, P.Xor)
 
 
 def register(dtype: DType) -> str:
@@ -28,9 +28,10 @@ def register(dtype: DType) -> str:
     return dtype.short if dtype.itemsize >= 4 else "f32" if dtype.kind == FLOAT else "i32"
 
 
-def _fit(text: str, dtype: DType) -> str:
-    """Round or wrap a register to a narrower dtype, as eager does after each op."""
-    return text if dtype.itemsize >= 4 or dtype is bool_ else f"fit_{dtype.short}({text})"
+def wrapped(text: str, dtype: DType) -> str:
+    """A short integer is computed in 32 bits, and must wrap as in eager."""
+    is_short = dtype.kind == INTEGER and dtype.itemsize < 4
+    return f"fit_{dtype.short}({text})" if is_short else text
 
 
 def constant(value: Any, dtype: DType, scalars: Scalars) -> str:
@@ -38,7 +39,7 @@ def constant(value: Any, dtype: DType, scalars: Scalars) -> str:
         name = scalars(value)
         if dtype is bool_:
             return f"splat_i32(-({name} != 0))"
-        return _fit(f"splat_{register(dtype)}({name})", dtype)
+        return wrapped(f"splat_{register(dtype)}({name})", dtype)
     with np.errstate(all="ignore"):
         value = converted(value, dtype).item()
     if dtype.kind != FLOAT:
@@ -60,30 +61,26 @@ def _cast(x: str, source: DType, dtype: DType) -> str:
     have, want = register(source), register(dtype)
     if dtype is bool_:
         return f"not_equal_{have}({x}, splat_{have}(0))"
+    if dtype.is_half:
+        return f"fit_{dtype.short}({x})"
     if source is bool_:
         x = f"({x} & 1)"
-    return _fit(x if have == want else f"CONVERT({x}, v{want})", dtype)
+    return wrapped(x if have == want else f"CONVERT({x}, v{want})", dtype)
 
 
-def apply(op: Primitive, dtype: DType, args: list[str], source: DType, alike: bool = False) -> str:
-    """`source` is the dtype of the last operand, and `dtype` that of the result.
-
-    `alike`: no operand has more precision than the result, unless it is a finite constant.
-    """
+def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
+    """`source` is the dtype of the last operand, and `dtype` that of the result."""
     if op is P.Cast:
         return _cast(args[0], source, dtype)
     if source.kind == BOOL and op in _ON_MASKS:
         return _ON_MASKS[op].format(*args)
     if op in _INFIX:
         text = f"{args[0]} {_INFIX[op]} {args[1]}"
-        if alike and dtype is bfloat16:
-            return f"round_bf16({text})"
     elif op in (P.Neg, P.Not):
         text = f"{'-' if op is P.Neg else '~'}{args[0]}"
     else:
         text = f"{'select' if op is P.Where else op.name}_{register(source)}({', '.join(args)})"
-    exact = op in _EXACT and not (op is P.Abs and dtype.kind == INTEGER)
-    return text if exact and not dtype.is_half else _fit(text, dtype)
+    return text if op in _STAY_IN_RANGE else wrapped(text, dtype)
 
 
 def combiner(reduction: Primitive, dtype: DType) -> str:

@@ -95,7 +95,8 @@ class Schedule:
         if any(e.axes & self.vector.axes for e in wide):
             return 1  # these already take two registers
         fitting = (n for n in (4, 2) if 4 * (extent % (n * WIDEST_VECTOR)) <= extent)
-        return next((n for n in fitting if n * len(exprs) <= LONGEST_STEP), 1)
+        statements = sum(not expr.converts_half() for expr in exprs)
+        return next((n for n in fitting if n * statements <= LONGEST_STEP), 1)
 
     def _choose_row_copies(self) -> int:
         if not self.across or any(map(self._is_gathered, self.kernel.loads)):
@@ -170,7 +171,7 @@ class Schedule:
     def _step_cost(self, expr: Expr) -> int:
         if self._is_gathered(expr):
             return WORTH_KEEPING
-        return expr.op.cost + ROUNDING * (expr.dtype.is_half and bool(expr.args))
+        return ROUNDING if expr.op is P.Cast and expr.dtype.is_half else expr.op.cost
 
     def _is_gathered(self, expr: Expr) -> bool:
         """Whether it is a load that takes its lanes one by one."""

@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from ...ir import primitives as P
+from ...ir.dtypes import float32
 from ...ir.sym import ceil_div, hint
 from ...machine.options import CompileOptions
+from ...passes.softmax import shifted_exp
 from ...runtime.plan import Launch
 from ...schedule.kernel import Expr, Pass, Store, reachable
 from ...schedule.tiled import Contraction, Tiled
@@ -81,9 +83,10 @@ def _online_weights(passes: list[Pass], held: list[Store]) -> Expr | None:
         return None
     (x,), second = passes[0].reductions[0].args, passes[1]
     exps = [e for e in reachable(second.needs()) if e.op is P.Exp and e.depth]
-    if len(exps) != 1 or exps[0].dtype.is_half or exps[0].args[0].op is not P.Sub:
+    parts = shifted_exp(exps[0]) if len(exps) == 1 else None
+    if parts is None:
         return None
-    (weights,), (shifted, shift) = exps, exps[0].args[0].args
+    (weights,), (shifted, shift) = exps, parts
 
     def is_linear(expr: Expr) -> bool:
         later = [arg for arg in expr.args if arg.depth]
@@ -181,7 +184,7 @@ class _Printer(TilePrinter):
                 self.store(store, scope[store.value], scope, self.in_rows)
         for each in tiled.contractions:
             pointers, mask = self.place(each.result, [held, self._feature_side(each.width, True)])
-            value = scalar.to_store(self._total(each), each.result.buffer.dtype)
+            value = scalar.to_store(self._total(each), each.result.buffer.dtype, float32)
             self.values.call("tl.store", pointers, value, mask)
 
     def _clear_matrices(self) -> None:
@@ -274,7 +277,7 @@ class _Printer(TilePrinter):
                     self.load(operands[0], product.left, swept, features)
                 else:
                     self.load(operands[1], product.right, features, swept)
-                dtype = product.load.dtype
+                dtype = product.left.buffer.dtype
                 total = self.dot(dtype, *operands[:: -1 if self.down else 1])
                 if self.down and self.tiled.same_bits:
                     total = f"tl.trans({self.dot(dtype, *(f'tl.trans({x})' for x in operands))})"
@@ -292,9 +295,9 @@ class _Printer(TilePrinter):
 
     def _combined(self, reduction: Expr, scope: Scope) -> str:
         op, dtype = reduction.op, reduction.dtype
-        step = scalar.reduce(op, dtype.wide, self._inside(reduction.args[0], op, scope), 1)
+        step = scalar.reduce(op, dtype, self._inside(reduction.args[0], op, scope), 1)
         terms = [self._total(reduction), f"({step})[:, None]"]
-        return scalar.apply(P.COMBINE[op], dtype.wide, terms, dtype)
+        return scalar.apply(P.COMBINE[op], dtype, terms, dtype)
 
     def _gather(self, sweep: Pass, scope: Scope) -> None:
         self.values.define(sweep.needs(), scope)
@@ -313,8 +316,8 @@ class _Printer(TilePrinter):
                 swept,
                 self._feature_side(each.width, True),
             )
-            term = scalar.to_store(f"({self._inside(each.store.value, P.Sum, scope)})", dtype)
-            term = self.operand(term, dtype)
+            term = self._inside(each.store.value, P.Sum, scope)
+            term = self.operand(scalar.to_store(term, dtype, each.store.value.dtype), dtype)
             self.assign(self._total(each), self.dot(dtype, term, values, self._total(each)))
         for store in sweep.stores:
             if store in self.matrices:
@@ -327,8 +330,6 @@ class _Printer(TilePrinter):
     def _end(self, reductions: list[Expr], outside: Scope) -> None:
         for r in reductions:
             outside[r] = self._total(r)
-            if r.dtype.is_half:
-                self.assign(outside[r], self.rounded(outside[r], r.dtype))
 
     def _pass(self, sweep: Pass, outside: Scope) -> None:
         self._begin(sweep, sweep.needs(), outside)

@@ -7,14 +7,6 @@ import re
 from ...runtime.triton.toolchain import without_comments
 
 _SOURCE = '''
-def bf16(x):
-    """The nearest bfloat16, kept in a float32."""
-    return x.to(tl.bfloat16).to(tl.float32)
-
-def f16(x):
-    """The nearest float16, kept in a float32."""
-    return x.to(tl.float16).to(tl.float32)
-
 def tf32(x):
     """The nearest TF32. Tensor cores drop the last 13 bits, which would shrink every product."""
     bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

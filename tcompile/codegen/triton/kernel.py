@@ -15,6 +15,7 @@ from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, DType
 from ...ir.sym import ceil_div, divide, same
 from ...machine.options import CompileOptions
+from ...passes.softmax import is_peak_of, shifted_exp
 from ...runtime.plan import Launch
 from ...schedule.index import Axis
 from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
@@ -60,11 +61,9 @@ def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
     """For a row's `max(x)`, its `sum(exp(x - max(x)))`: one sweep can find both."""
     found = {}
     for total in kernel.reductions:
-        (exp,) = total.args
-        if total.op is P.Sum and exp.op is P.Exp and exp.args[0].op is P.Sub:
-            x, peak = exp.args[0].args
-            if peak.op is P.Max and peak.args[0] is x and not total.dtype.is_half:
-                found[peak] = total
+        parts = shifted_exp(total.args[0])
+        if total.op is P.Sum and parts is not None and is_peak_of(*parts):
+            found[parts[1]] = total
     return found
 
 
@@ -247,10 +246,10 @@ class _Printer:
 
     def _combined(self, op: P.Primitive | None, dtype: DType, a: str, b: str) -> str:
         assert op is not None
-        return scalar.apply(P.COMBINE[op], dtype.wide, [f"({a})", f"({b})"], dtype)
+        return scalar.apply(P.COMBINE[op], dtype, [f"({a})", f"({b})"], dtype)
 
     def _gather(self, name: str, op: P.Primitive | None, dtype: DType, term: str) -> None:
-        if op is P.Sum and dtype.wide.itemsize >= 4:
+        if op is P.Sum and dtype.itemsize >= 4:
             self.out(f"{name} += {scalar.tidy(term)}")
         else:
             self.assign(name, self._combined(op, dtype, name, term))
@@ -286,7 +285,7 @@ class _Printer:
                 self.values.call(
                     "tl.store",
                     self.values.pointer(store.buffer, store.address, scope),
-                    scalar.to_store(scope[store.value], store.buffer.dtype),
+                    scalar.to_store(scope[store.value], store.buffer.dtype, store.value.dtype),
                     self.in_rows if store.per_row else self.in_tile,
                 )
 
@@ -306,16 +305,16 @@ class _Printer:
 
     def _store_partial(self, store: Store, value: str, scope: Scope) -> None:
         pointer = self.values.pointer(store.buffer, store.address, scope)
-        dtype = store.buffer.dtype
-        self.values.call("tl.store", pointer, scalar.to_store(f"({value})", dtype), self.in_columns)
+        value = scalar.to_store(f"({value})", store.buffer.dtype, store.value.dtype)
+        self.values.call("tl.store", pointer, value, self.in_columns)
 
     def _scatter(self, store: Store, scope: Scope) -> None:
         values, dtype, op = self.values, store.buffer.dtype, store.reduction
         buffer, mask = values.buffers[store.buffer], self.in_tile
         offset = values.offset(store.address, scope)
         at = self.assign("target", f"tl.broadcast_to({offset}, {self.shape})")
-        value = f"tl.broadcast_to({scalar.to_store(scope[store.value], dtype)}, {self.shape})"
-        value = self.assign("update", value)
+        value = scalar.to_store(scope[store.value], dtype, store.value.dtype)
+        value = self.assign("update", f"tl.broadcast_to({value}, {self.shape})")
         if op is None:
             values.call("tl.store", f"{buffer} + {at}", value, mask)
         elif op is P.Sum or (op is not P.Prod and dtype.kind != FLOAT):

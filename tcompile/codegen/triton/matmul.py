@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ...ir import primitives as P
+from ...ir.dtypes import float32
 from ...ir.sym import ceil_div, divide, same
 from ...machine.options import CompileOptions
 from ...runtime.plan import Launch
@@ -29,8 +30,8 @@ GROUP = 8  # tiles of rows that run together, so that they meet the same columns
 def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
     (first, *others), chunk = tiled.products, tiled.kernel.chunk
     tall, wide, deep = (64, 64, 16)
-    if has_tensor_cores(first.load.dtype, options):
-        tall, wide, deep = 128, 128, 128 // first.load.dtype.itemsize
+    if has_tensor_cores(first.left.buffer.dtype, options):
+        tall, wide, deep = 128, 128, 128 // first.left.buffer.dtype.itemsize
     wide //= 2 if others else 1
     sizes = tiled.height, tiled.column.extent, first.depth
     tall, wide, deep = map(fitted, sizes, (tall, wide, deep))
@@ -85,7 +86,10 @@ class _Printer(TilePrinter):
 
     def _epilogue(self, totals: list[str]) -> None:
         products, stores = self.tiled.products, self.tiled.stores
-        scope = {p.load: self.rounded(total, p.load.dtype) for p, total in zip(products, totals)}
+        scope = {
+            p.load: scalar.to_store(total, p.load.dtype, float32)
+            for p, total in zip(products, totals)
+        }
         self.values.define([expr for store in stores for expr in store.needs()], scope)
         if any(store.write is Write.IN_PLACE for store in stores):
             self.out("tl.debug_barrier()  # another thread may be the one that reads an element")
@@ -129,7 +133,7 @@ class _Printer(TilePrinter):
             self.load("left", first.left, Side("row", self.in_rows), across)
             for each, total in zip(products, totals):
                 self.load("right", each.right, down, Side("column", self.in_columns))
-                self.assign(total, self.dot(each.load.dtype, "left", "right", total))
+                self.assign(total, self.dot(each.left.buffer.dtype, "left", "right", total))
         return totals
 
     def _store_partial(self, store: Store, scope: Scope) -> None:

@@ -1,4 +1,4 @@
-"""One expression of a kernel as Triton. Half types live in float32, and are rounded after each op.
+"""One expression of a kernel as Triton.
 
 Texts are put together with brackets around every operand, and `tidy` drops the needless ones.
 """
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import primitives as P
-from ...ir.dtypes import BOOL, FLOAT, DType, bool_, converted, float32, uint8
+from ...ir.dtypes import BOOL, FLOAT, INTEGER, DType, bool_, converted, float32, uint8
 from ...ir.graph import Node
 from ...ir.primitives import Primitive
 from ...ir.sym import Symbolic, hint
@@ -69,8 +69,6 @@ _BOOLS = {
 }
 # These take a Python number beside a tensor.
 TAKE_LITERALS = {*_ANY, P.Div, P.Maximum, P.Minimum} - {P.Abs}
-# Of half values, these give a half value.
-EXACT = {P.Neg, P.Abs, P.Where, P.Maximum, P.Minimum, P.Floor, P.Round}
 
 
 @lru_cache(maxsize=1 << 14)
@@ -89,26 +87,21 @@ def pointer_type(dtype: DType) -> str:
     )
 
 
-def fit(text: str, dtype: DType) -> str:
-    """Round a half type's result, or wrap a short integer that Triton may have widened."""
-    if dtype.itemsize >= 4 or dtype is bool_:
-        return text
-    return f"{dtype.short}({text})" if dtype.is_half else f"({text}).to({type_name(dtype)})"
+def wrapped(text: str, dtype: DType) -> str:
+    """Triton may have widened a short integer, which must wrap as in eager."""
+    is_short = dtype.kind == INTEGER and dtype.itemsize < 4
+    return f"({text}).to({type_name(dtype)})" if is_short else text
 
 
 def loaded(text: str, dtype: DType) -> str:
-    return f"{text} != 0" if dtype is bool_ else f"{text}.to(tl.float32)" if dtype.is_half else text
+    return f"{text} != 0" if dtype is bool_ else text
 
 
-def to_store(text: str, dtype: DType) -> str:
+def to_store(text: str, dtype: DType, source: DType) -> str:
+    """A value of dtype `source` as an element of a buffer of `dtype`."""
     if dtype is bool_:
         return f"({text}).to(tl.int8)"
-    if not dtype.is_half:
-        return text
-    match ast.parse(text, mode="eval").body:
-        case ast.Call(ast.Name(dtype.short), [unrounded]):  # no need to round twice
-            text = ast.unparse(unrounded)
-    return f"({text}).to({type_name(dtype)})"
+    return text if source is dtype else f"({text}).to({type_name(dtype)})"
 
 
 def _number(value: Any, dtype: DType) -> Any:
@@ -142,21 +135,19 @@ def constant(value: Any, dtype: DType, scalars: Scalars, shape: str = "()") -> s
     if isinstance(value, Symbolic):  # an argument, and so a scalar
         if dtype is bool_:
             return f"{scalars(value)} != 0"
-        cast = f"tl.cast({scalars(value)}, {type_name(dtype.wide)})"
-        return fit(cast, dtype) if dtype.is_half else cast
+        return f"tl.cast({scalars(value)}, {type_name(dtype)})"
     number = _number(value, dtype)
     if _is_negative_zero(number):
-        return f"tl.zeros({shape}, {type_name(dtype.wide)}) * -1.0"
-    return f"tl.full({shape}, {_digits(number, dtype)}, {type_name(dtype.wide)})"
+        return f"tl.zeros({shape}, {type_name(dtype)}) * -1.0"
+    return f"tl.full({shape}, {_digits(number, dtype)}, {type_name(dtype)})"
 
 
 def _cast(x: str, dtype: DType, source: DType) -> str:
     if dtype is bool_:
         return f"{x} != 0"
     if source.kind == FLOAT and dtype.kind != FLOAT and dtype.itemsize < 4:
-        return fit(f"{x}.to(tl.int32)", dtype)  # it wraps in eager, and would saturate
-    wide = x if source.wide is dtype.wide else f"{x}.to({type_name(dtype.wide)})"
-    return fit(wide, dtype) if dtype.is_half else wide
+        return wrapped(f"{x}.to(tl.int32)", dtype)  # it wraps in eager, and would saturate
+    return f"{x}.to({type_name(dtype)})"
 
 
 def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
@@ -166,10 +157,10 @@ def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
     if op is P.Not and dtype is uint8:  # Triton 3.6's interpreter cannot `~` it
         return f"{args[0]} ^ 255"
     if source.kind == FLOAT:
-        table = _ANY | _FLOATS | (_FLOAT32 if source.wide is float32 else {})
+        table = _ANY | _FLOATS | (_FLOAT32 if source is float32 else {})
     else:
         table = _ANY | (_BOOLS if source.kind == BOOL else _INTEGERS)
-    return fit(table[op].format(*args), dtype)
+    return wrapped(table[op].format(*args), dtype)
 
 
 def reduce(op: Primitive, dtype: DType, x: str, axis: int) -> str:
@@ -178,7 +169,7 @@ def reduce(op: Primitive, dtype: DType, x: str, axis: int) -> str:
     name = "product" if op is P.Prod else f"tl.{op.name}"
     if dtype.kind == FLOAT:
         name = {P.Max: "largest", P.Min: "smallest"}.get(op, name)
-    return fit(f"{name}({x}, {axis})", dtype)
+    return wrapped(f"{name}({x}, {axis})", dtype)
 
 
 class Head(NamedTuple):

@@ -96,13 +96,10 @@ class TilePrinter:
         precision = "" if dtype.is_half else f', input_precision="{self.precision}"'
         return f"tl.dot({', '.join(operands)}{precision})"
 
-    def rounded(self, total: str, dtype: DType) -> str:
-        """A product as the graph has it."""
-        return f"{dtype.short}({total})" if dtype.is_half else total
-
     def store(self, store: Store, value: str, scope: Scope, mask: str | None) -> None:
         pointer = self.values.pointer(store.buffer, store.address, scope)
-        self.values.call("tl.store", pointer, scalar.to_store(value, store.buffer.dtype), mask)
+        value = scalar.to_store(value, store.buffer.dtype, store.value.dtype)
+        self.values.call("tl.store", pointer, value, mask)
 
 
 def launch(

@@ -164,17 +164,15 @@ class Values:
         if expr.can_fail():
             self._report(f"{args[1]} == 0", expr.args[1].axes, BAD_DIVISOR)
         if expr.op is P.Exp and self.quick_exp:
-            return scalar.fit(f"tl.exp({args[0]})", expr.dtype)
-        exact = expr.op in scalar.EXACT and all(a.dtype is expr.dtype for a in expr.args[-2:])
-        dtype = expr.dtype.wide if exact else expr.dtype
-        return scalar.apply(expr.op, dtype, args, expr.args[-1].dtype)
+            return f"tl.exp({args[0]})"
+        return scalar.apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
 
     def _operands(self, expr: Expr, scope: Scope) -> list[str]:
         """A constant is a bare number where the other operand gives it its type."""
         texts, pair = [scope[arg] for arg in expr.args], expr.args[-2:]
         typed = any(arg.op is not P.Full for arg in pair)
         if expr.op in scalar.TAKE_LITERALS and (
-            typed or (expr.op is P.Where and expr.dtype.wide is float32)
+            typed or (expr.op is P.Where and expr.dtype is float32)
         ):
             for place, arg in enumerate(pair, -2):
                 if arg.op is P.Full:

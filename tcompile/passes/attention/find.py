@@ -14,6 +14,7 @@ from ...ir.dtypes import FLOAT
 from ...ir.graph import Node, Note, Users, users_of
 from ...ir.primitives import Kind
 from ...ir.sym import hint, same, same_shape
+from ..softmax import shifted_exp
 from .axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_user, refined
 
 DEEPEST = 256  # the size of a head; beyond it, computing scores again costs more than it saves
@@ -218,7 +219,7 @@ def interrupted(nodes: Sequence[Node], ignored: Container[Node]) -> list[Note]:
 def _is_large_softmax(exp: Node) -> bool:
     rows, columns = map(hint, (1, 1, *exp.shape)[-2:])
     is_large = len(exp.shape) > 2 and rows >= FEWEST_ROWS and columns >= FEWEST_COLUMNS
-    return is_large and exp.inputs[0].op is P.Sub
+    return is_large and shifted_exp(exp) is not None
 
 
 def from_matmuls(

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...ir import primitives as P
-from ...ir.dtypes import DType
+from ...ir.dtypes import DType, float16
 from ...ir.graph import Builder, Graph, Node, Note, ancestors
 from ...ir.primitives import Kind
 from ...ir.sym import ceil_div, hint, same
 from ...machine.options import CompileOptions
-from ..primitives import addressable
+from ..primitives import addressable, half_operands
+from ..softmax import is_at_most_one
 from . import axes
 from .axes import Dim, Layout, Obstacle
 from .body import Output, launch_of
@@ -258,22 +259,10 @@ class _Launch:
         dim.may_split = False
         return dim, () if same(size, 1) else (dim,)
 
-    def _before_widening(self, node: Node) -> Node:
-        if node.op.kind is Kind.VIEW:
-            inner = self._before_widening(node.inputs[0])
-            return (
-                node
-                if inner is node.inputs[0]
-                else Node(node.op, (inner,), node.params, node.origin)
-            )
-        is_exact = node.op is P.Cast and node.inputs[0].dtype.wide is node.dtype
-        return node.inputs[0] if is_exact else node
-
     def _product(self, node: Node, layout: Layout) -> Node:
-        (a, b), (*batch, left, right) = node.inputs, layout
-        narrow = [self._before_widening(x) for x in (a, b)]
-        if narrow[0].dtype is narrow[1].dtype and narrow[0].dtype in self.matmul_dtypes:
-            a, b = narrow  # a launch does not round its products
+        # A launch does not round its products, so it can take half operands for a float32 one.
+        a, b = half_operands(Builder(), node, self.matmul_dtypes) or node.inputs
+        *batch, left, right = layout
         depth, entry = self._features(a.shape[-1])
         pairs = [(a, (*batch, left, entry)), (b, (*batch, entry, right))]
         queries, keys = pairs if right == (self.scores.column,) else pairs[::-1]
@@ -302,7 +291,8 @@ class _Launch:
             operand = self._other_operand(node, source, along)
         else:
             operand = self.build(P.Full, (), (*self.shape[:-1], 1), dtype, 1)
-        if sink is Sink.ACROSS and (split := self._without_divisor(term)):
+        sweeps = sink is Sink.ACROSS and not self.options.traits.holds_rows
+        if sweeps and (split := self._without_divisor(term, dtype)):
             term, self._divisors[node] = split
         shape = (*self.shape[:-2], other.size, operand.shape[-1])
         if sink is Sink.DOWN:
@@ -319,18 +309,27 @@ class _Launch:
         operand = (b, (*batch, right, entry)) if source is a else (a, (*batch, entry, left))
         return self._matrix(*operand, (along, width))
 
-    def _without_divisor(self, term: Node) -> tuple[Node, Node] | None:
-        """Dividing by a row's total can wait until after the matmul, which saves a pass."""
+    def _without_divisor(self, term: Node, dtype: DType) -> tuple[Node, Node] | None:
+        """Dividing by a row's total can wait until after the matmul in `dtype`, which saves a sweep.
+
+        The weights are scaled down to add up to at most 1, or their sum of values could overflow.
+        """
         if term not in self.own:
             return None
         weights, total = _quotient(term) or (term, None)
         if weights.op is P.Exp and total is not None and total in self.own:
-            is_bounded = weights.inputs[0].op is P.Sub and weights.inputs[0].inputs[1] in self.own
             of_rows = same(total.shape[-1], 1) and not term.dtype.is_half
-            return (weights, total) if is_bounded and of_rows else None
+            if not (of_rows and is_at_most_one(weights)):
+                return None
+            if dtype is float16:  # it is summed in float32, and has no digits to spare
+                return weights, total
+            length = self.scores.column.size
+            scale = 0.5 ** (length - 1).bit_length() if isinstance(length, int) else 1 / length
+            factor = self.build.constant(scale, weights.dtype)
+            return self._make(P.Mul, [weights, factor]), self._make(P.Mul, [total, factor])
         for place in {P.Mul: (0, 1), P.Div: (0,), P.Cast: (0,)}.get(term.op, ()):
             if term.dtype.kind == term.inputs[place].dtype.kind and (
-                split := self._without_divisor(term.inputs[place])
+                split := self._without_divisor(term.inputs[place], dtype)
             ):
                 inputs = [split[0] if n == place else x for n, x in enumerate(term.inputs)]
                 return self._make(term.op, inputs, *term.params), split[1]

@@ -16,6 +16,7 @@ from ...ir.graph import Builder, Node
 from ...ir.layout import Shape
 from ...ir.primitives import Kind
 from ...ir.sym import same, source
+from ..softmax import shifted_exp
 from .body import Output
 from .find import Sink, is_short
 
@@ -54,8 +55,8 @@ class _Skipping:
     def __init__(self, build: Builder, exp: Node, outputs: list[Output], own: set[Node]) -> None:
         self.build, self.outputs, self.own = build, outputs, own
         (self.score,) = exp.inputs
-        if self.score.op is P.Sub and _of_rows(self.score.inputs[1]):
-            self.score = self.score.inputs[0]
+        if (parts := shifted_exp(exp)) and _of_rows(parts[1]):
+            self.score = parts[0]
         self.bounds, self.is_zero = cache(self._bounds), cache(self._is_zero)
         self.is_finite = cache(self._is_finite)
         self.shifts: list[Node] = []  # values of rows, which must lie far above the dead scores
@@ -168,7 +169,7 @@ class _Skipping:
             self.shifts.append(self.build.constant(0.0, float32))
             return True
         if node.op in (P.Exp, P.Equal):
-            pair = inputs[0].inputs if node.op is P.Exp and inputs[0].op is P.Sub else inputs
+            pair = shifted_exp(node) or inputs
             shifted = len(pair) == 2 and pair[0] is self.score and _of_rows(pair[1])
             self.shifts += pair[1:] * shifted
             return shifted

@@ -17,6 +17,7 @@ from ...ir.primitives import Kind
 from ...ir.sym import same, same_shape
 from ...machine.options import CompileOptions
 from ..simplify import Realize
+from ..softmax import is_peak_of, shifted_exp
 from .find import (
     Logits,
     Part,
@@ -149,14 +150,10 @@ def _exp(build: Builder, x: Node) -> Node:
     if x.op is P.Sub and x.inputs[1].op is P.Log:
         shifted, total = x.inputs[0], x.inputs[1].inputs[0]
         exps = total.inputs[0] if total.op is P.Sum else None
-        if exps and exps.op is P.Exp and exps.inputs[0] is shifted and _is_below_its_peak(shifted):
+        parts = shifted_exp(exps) if exps and exps.inputs[:1] == (shifted,) else None
+        if exps and parts and is_peak_of(*parts):  # then the exps neither overflow nor all vanish
             return build(P.Mul, [exps, build(P.Div, [build.constant(1, x.dtype), total])])
     return build(P.Exp, [x])
-
-
-def _is_below_its_peak(x: Node) -> bool:
-    """Then its exps neither overflow nor all vanish."""
-    return x.op is P.Sub and x.inputs[1].op is P.Max and x.inputs[1].inputs[0] is x.inputs[0]
 
 
 def _column_last(shape: Shape, column: int) -> tuple[int, ...]:
