@@ -254,7 +254,7 @@ def initial_seed() -> int:
 
 def get_rng_state(device: Any = "cuda") -> Tensor:
     _gpu(device)
-    return _random.get_rng_state()
+    return _random.default_generator._state_for("cuda")
 
 
 def set_rng_state(new_state: Tensor, device: Any = "cuda") -> None:
@@ -263,7 +263,7 @@ def set_rng_state(new_state: Tensor, device: Any = "cuda") -> None:
 
 
 def get_rng_state_all() -> list[Tensor]:
-    return [_random.get_rng_state() for _ in range(device_count())]
+    return [_random.default_generator._state_for("cuda") for _ in range(device_count())]
 
 
 def set_rng_state_all(new_states: list[Tensor]) -> None:

@@ -292,3 +292,66 @@ def test_safetensors(tmp_path):
     (tmp_path / "plain").touch()
     tc.safetensors.save_file(tensors(tc), tmp_path / "new")
     assert (tmp_path / "new").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def through_a_file(writer, reader, value, **options):
+    file = io.BytesIO()
+    writer.save(value, file)
+    file.seek(0)
+    return reader.load(file, **options)
+
+
+@WAYS
+def test_buffers_layouts_and_formats_travel(writer, reader):
+    buffer = writer.nn.Buffer(writer.ones(2), persistent=False)
+    loaded, layout = through_a_file(writer, reader, [buffer, writer.strided])
+    assert isinstance(loaded, reader.nn.Buffer) and not loaded.persistent
+    assert layout is reader.strided
+    if writer is tc:  # PyTorch's default refuses a memory format, also from its own files
+        options = {"weights_only": reader is tc}
+        assert through_a_file(tc, reader, tc.channels_last, **options) is reader.channels_last
+
+
+@pytest.mark.parametrize("wrap", [tc.compile(backend="numpy"), tc.compiler.disable])
+def test_whole_objects_of_a_training_run_are_opened_again(wrap):
+    layer = tc.nn.TransformerEncoderLayer(2, 1, 2, 0.0, tc.tanh)
+    tc.nn.utils.weight_norm(layer.linear1)
+    model, x = wrap(layer), normal(tc, 3, 2)
+    optimizer = tc.optim.Adam(model.parameters())
+    scheduler = tc.optim.lr_scheduler.StepLR(optimizer, 1)
+    others = [tc.Generator().manual_seed(3), tc.amp.GradScaler("cpu", 8.0)]
+    loaded = through_a_file(tc, tc, [model, scheduler, *others], weights_only=False)
+    assert type(loaded[0]) is type(model)
+    assert_same(loaded[0](x), model(x))
+    assert loaded[1].optimizer.param_groups[0]["params"][0] is next(loaded[0].parameters())
+    assert (loaded[2].initial_seed(), loaded[3].get_scale()) == (3, 8.0)
+
+
+def test_a_file_cannot_call_a_module_that_it_holds():
+    class Call:
+        def __reduce__(self):
+            return tc.nn.Identity(), (1,)
+
+    with pytest.raises(RuntimeError, match="would call"):
+        through_a_file(tc, tc, Call(), weights_only=False)
+
+
+@WAYS
+def test_a_generators_state_resumes_a_run(writer, reader):
+    def draws(state):
+        return reader.rand(4, generator=reader.Generator().set_state(state)).tolist()
+
+    generator, states = writer.Generator().manual_seed(5), []
+    for _ in range(3):
+        states.append(through_a_file(writer, reader, generator.get_state()))
+        last = writer.rand(4, generator=generator).tolist()
+    assert draws(states[2]) == draws(states[2]) != draws(states[1]) != draws(states[0])
+    assert writer is not reader or draws(states[2]) == last
+    assert reader.Generator().set_state(states[2]).initial_seed() == 5
+
+
+def test_a_state_of_sixteen_bytes_is_a_seed_and_a_count():
+    generator = tc.Generator().manual_seed(5)
+    tc.rand(1, generator=generator)
+    resumed = tc.Generator().set_state(tc.tensor([5, 1]).view(tc.uint8))
+    assert tc.equal(resumed.get_state(), generator.get_state())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -12,10 +14,14 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import bool_, float16, float32, int32
 from ..ops.creation import full, zeros
 from ..ops.pointwise import where
-from ..ops.shape import stack
 from ..optim._fused import FusedOptimizer
 from ..optim._optimizer import Optimizer
 from ..runtime.devices import gpu_count
+
+
+def _beside(number: Tensor, other: Tensor) -> Tensor:
+    """The number where it can meet the other tensor, if they are on two GPUs."""
+    return number.to(other.device) if number.is_cuda and other.is_cuda else number
 
 
 class GradScaler:
@@ -43,7 +49,9 @@ class GradScaler:
         self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
         self._scale = full((), init_scale, dtype=float32, device="cpu")
         self._growth_tracker = zeros((), dtype=int32, device="cpu")
-        self._overflowed: dict[Optimizer, Tensor] = {}  # for those unscaled since the last update
+        self._has_scaled = False
+        # For the optimizers unscaled since the last update; None for one with no gradients.
+        self._overflowed: dict[Optimizer, Tensor | None] = {}
         self._stepped: list[Optimizer] = []
 
     def scale(self, outputs: Any) -> Any:
@@ -53,7 +61,9 @@ class GradScaler:
             if outputs.is_cuda and self._scale.is_cpu and not is_compiling():
                 self._scale = self._scale.to(outputs.device)
                 self._growth_tracker = self._growth_tracker.to(outputs.device)
-            return outputs * self._scale
+            if not self._has_scaled:
+                self._has_scaled = True
+            return outputs * _beside(self._scale, outputs)
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
             raise ValueError(f"scale takes a tensor or several, not a {type(outputs).__name__}")
         scaled = [self.scale(output) for output in outputs]
@@ -64,6 +74,7 @@ class GradScaler:
         """Divide the gradients by the scale now, so that they can be clipped before `step`."""
         if not self._enabled:
             return
+        self._check_has_scaled("unscaling")
         if optimizer in self._overflowed:
             raise RuntimeError(
                 "this optimizer's gradients were already unscaled since the last update()"
@@ -74,9 +85,13 @@ class GradScaler:
             raise ValueError("float16 gradients cannot be unscaled; keep the parameters in float32")
         inverse, overflowed = 1 / self._scale, zeros((), dtype=bool_, device="cpu")
         for grad in grads:
-            overflowed = overflowed | ~grad.isfinite().all()
-            grad.mul_(inverse)
-        self._overflowed[optimizer] = overflowed
+            overflowed = _beside(overflowed, grad) | ~grad.isfinite().all()
+            grad.mul_(_beside(inverse, grad))
+        self._overflowed[optimizer] = overflowed if grads else None
+
+    def _check_has_scaled(self, what: str) -> None:
+        if not self._has_scaled:
+            raise AssertionError(f"{what} needs scaled gradients: call scale(loss).backward()")
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self._enabled:
@@ -89,8 +104,12 @@ class GradScaler:
             )
         if optimizer not in self._overflowed:
             self.unscale_(optimizer)
-        self._stepped.append(optimizer)
         overflowed = self._overflowed[optimizer]
+        if overflowed is None:
+            raise AssertionError(
+                "none of this optimizer's parameters has a gradient, so its step would train nothing"
+            )
+        self._stepped.append(optimizer)
         if not (is_compiling() and isinstance(optimizer, FusedOptimizer) and optimizer._can_skip()):
             return None if overflowed else optimizer.step(*args, **kwargs)
         optimizer._skip_update = overflowed
@@ -103,12 +122,18 @@ class GradScaler:
     def update(self, new_scale: float | Tensor | None = None) -> None:
         if not self._enabled:
             return
-        if new_scale is not None:
-            self._scale.copy_(new_scale.reshape(()) if isinstance(new_scale, Tensor) else new_scale)
-        elif not self._overflowed:
-            raise AssertionError("update() must follow step() or unscale_()")
+        found = [_beside(x, self._scale) for x in self._overflowed.values() if x is not None]
+        if new_scale is None and not found:
+            raise AssertionError("update() must follow step() or unscale_() with gradients")
+        self._check_has_scaled("update()")
+        if isinstance(new_scale, Tensor):
+            if new_scale.numel() != 1 or new_scale.requires_grad:
+                raise AssertionError("new_scale must be one number, which does not require grad")
+            self._scale.copy_(new_scale.reshape(()))
+        elif new_scale is not None:
+            self._scale.fill_(new_scale)
         else:
-            self._adapt(stack(list(self._overflowed.values())).any())
+            self._adapt(functools.reduce(operator.or_, found))
         self._overflowed.clear()
         self._stepped.clear()
 

@@ -21,7 +21,7 @@ from ..ir.layout import (
     inverse,
     make_meta,
     memory_order,
-    strides_in_order,
+    strides_like,
 )
 from ..ir.primitives import Kind, Primitive
 from ..runtime.ownership import other_holders
@@ -123,7 +123,7 @@ def infer(
     elif primitive.kind is Kind.POINTWISE:
         order = params[0] if primitive is P.Copy else memory_order(shape, tensors)
         order = None if order == tuple(range(len(shape))) else order
-        strides = None if order is None else strides_in_order(shape, order)
+        strides = None if order is None else strides_like(shape, order, tensors[0])
     direct = not dtype.is_half and not any(meta.dtype.is_half for meta in tensors)
     return Outcome(make_meta(shape, strides, dtype, device), offset, order, direct)
 

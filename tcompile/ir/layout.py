@@ -160,6 +160,19 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
     return permuted(contiguous_strides(permuted(shape, order)), inverse(order))
 
 
+def strides_like(shape: Shape, order: Sequence[int], source: Meta) -> Shape:
+    """`strides_in_order`, but a batch of one image has a small stride if its source's has.
+
+    That stride moves no element, but PyTorch judges by it whether an image is channels-last.
+    """
+    strides = strides_in_order(shape, order)
+    if len(shape) == len(source.shape) >= 4 and hint(shape[0]) == 1:
+        is_inner = 0 < hint(source.strides[0]) < max(map(hint, source.strides))
+        if is_inner:
+            return (min(strides[1:], key=hint), *strides[1:])
+    return strides
+
+
 def memory_order(shape: Shape, operands: Sequence[Meta]) -> tuple[int, ...]:
     """The order in memory, outermost first, of the dimensions of a pointwise result.
 

@@ -129,6 +129,10 @@ class Hardtanh(Settings):
     max_val: float = 1.0
     inplace: bool = False
 
+    def _settle(self) -> None:
+        if self.max_val <= self.min_val:
+            raise AssertionError(f"max_val, {self.max_val}, must be above min_val, {self.min_val}")
+
     def forward(self, input: Tensor) -> Tensor:
         return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import Any, Self
 
@@ -54,15 +55,11 @@ class _Ordered(Module):
     def insert(self, index: int, module: Module) -> Self:
         if not isinstance(module, Module):
             raise TypeError(f"only a Module can be inserted, not {type(module).__name__}")
+        if not -len(self) <= index <= len(self):
+            raise IndexError(f"index {index} is out of range for {len(self)} modules")
         modules = list(self)
         modules.insert(index, module)
         return self._renumber(modules)
-
-    def __iadd__(self, modules: Iterable[Module]) -> Self:
-        return self.extend(modules)
-
-    def __add__(self, modules: Iterable[Module]) -> Any:
-        return self._slice([])._renumber([*self, *modules])
 
     def append(self, module: Module) -> Self:
         self.add_module(str(len(self)), module)
@@ -84,10 +81,23 @@ class Sequential(_Ordered):
             self.extend(modules)
 
     def _slice(self, items: list[tuple[str, Module]]) -> _Ordered:
-        return Sequential(dict(items))
+        return type(self)(OrderedDict(items))
+
+    def __iadd__(self, other: Sequential) -> Self:
+        if not isinstance(other, Sequential):
+            raise ValueError(f"a Sequential is added to another, not to a {type(other).__name__}")
+        return self.extend(other)
+
+    def __add__(self, other: Sequential) -> Sequential:
+        return Sequential(*self).__iadd__(other)
+
+    def __imul__(self, count: int) -> Self:
+        if operator.index(count) < 1:
+            raise ValueError(f"a Sequential is repeated at least once, not {count} times")
+        return self.extend(list(self) * (count - 1))
 
     def __mul__(self, count: int) -> Sequential:
-        return Sequential(*list(self) * count)
+        return Sequential(*self).__imul__(count)
 
     __rmul__ = __mul__
 
@@ -103,7 +113,13 @@ class ModuleList(_Ordered):
         self.extend(() if modules is None else modules)
 
     def _slice(self, items: list[tuple[str, Module]]) -> _Ordered:
-        return ModuleList(module for _, module in items)
+        return type(self)([module for _, module in items])
+
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
+
+    def __add__(self, modules: Iterable[Module]) -> ModuleList:
+        return ModuleList([*self, *modules])
 
     def _child_lines(self) -> list[str]:
         """A run of equal layers is shown once."""
@@ -207,7 +223,8 @@ class ParameterDict(_Keyed):
 
     def update(self, entries: Any) -> None:
         """PyTorch sorts a plain dict's keys, and optimizers' saved state goes by that order."""
-        super().update(sorted(entries.items()) if type(entries) is dict else entries)
+        is_unordered = isinstance(entries, Mapping) and not isinstance(entries, OrderedDict)
+        super().update(sorted(entries.items()) if is_unordered else entries)
 
     def keys(self) -> KeysView[str]:
         return self._keys.keys()

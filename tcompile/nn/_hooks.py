@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,6 +52,9 @@ class Hooked:
         handle = RemovableHandle(table, hook)
         table.move_to_end(handle.id, last=not prepend)
         if options is not None and any(options):
+            removed = self._hook_options.keys() - {*self._forward_pre_hooks, *self._forward_hooks}
+            for number in removed:
+                del self._hook_options[number]
             self._hook_options[handle.id] = options
         return handle
 
@@ -113,7 +117,7 @@ class Hooked:
         try:
             for number, hook in list(self._forward_pre_hooks.items()):
                 if options.get(number, usual)[0]:
-                    args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+                    args, kwargs = replaced_arguments(hook(self, args, kwargs), args, kwargs)
                 elif (given := hook(self, args)) is not None:
                     args = given if isinstance(given, tuple) else (given,)
             watch = None
@@ -128,8 +132,20 @@ class Hooked:
         except Exception:
             waiting[:] = [entry for entry in waiting if options.get(entry[0], usual)[1]]
             while waiting:
-                result = run_next()
+                try:
+                    result = run_next()
+                except Exception as error:  # which must not hide the first
+                    warnings.warn(f"a hook with always_call failed too: {error!r}", stacklevel=3)
             raise
+
+
+def replaced_arguments(given: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments of a call, after a hook that may replace them has returned `given`."""
+    if given is None:
+        return args, kwargs
+    if not isinstance(given, tuple) or len(given) != 2:
+        raise RuntimeError(f"a pre-hook must return None or (args, kwargs), not {given!r:.200}")
+    return given
 
 
 class _Tap(Function):
@@ -179,6 +195,12 @@ class _BackwardWatch:
         return _tapped(args, self._leaving) if self.after else args
 
     def outputs(self, result: Any) -> Any:
+        if not isinstance(result, Tensor | tuple):
+            warnings.warn(
+                f"{type(self.module).__name__}'s backward hooks will not run: it returns a "
+                f"{type(result).__name__}, and they need a tensor or a tuple",
+                stacklevel=4,
+            )
         if not isinstance(result, tuple):
             return _tapped((result,), self._entering)[0]
         tapped = _tapped(result, self._entering)
@@ -196,7 +218,11 @@ class _BackwardWatch:
         grads = self._through(self.before, grads)
         self.grad_output = grads if self.after else None
         if not self.reaches_inputs:
-            self._leaving((None,) * self.count)
+            returned = self._leaving((None,) * self.count)
+            if any(grad is not None for grad in returned):
+                raise RuntimeError(
+                    "a backward hook returned a gradient, but none of the module's inputs needs one"
+                )
         return grads
 
     def _leaving(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:

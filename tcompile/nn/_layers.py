@@ -78,6 +78,8 @@ class Bilinear(Weighted):
         dtype: Any = None,
     ) -> None:
         super().__init__()
+        if in1_features < 1:
+            raise ValueError(f"in1_features must be positive, not {in1_features}")
         self.in1_features, self.in2_features = in1_features, in2_features
         self.out_features = out_features
         shape = out_features, in1_features, in2_features

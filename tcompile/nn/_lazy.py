@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
+from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ._convolutions import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
 from ._layers import Linear
@@ -23,16 +25,48 @@ __all__ = [
 ]
 
 
+class _Placeholder(Storage):
+    """Behind a lazy layer's tensors, whose values would be lost once the layer knows its size."""
+
+    __slots__ = ()
+
+    def before_write(self) -> None:
+        raise ValueError(
+            "a lazy layer's tensors cannot be set before it knows their sizes: call it once first"
+        )
+
+
 class _Lazy(Module):
     """Starts as its plain layer for no inputs, and becomes that layer once it knows their number."""
 
     _size_name = "num_features"
     _channels_at = 1
+    _arguments: Any = None  # the constructor's, until the size is known
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         plain: Any = super()
         plain.__init__(0, *args, **kwargs)
-        self._arguments: Any = args, kwargs  # None once the size is known
+        self._arguments = args, kwargs
+        self._refuse_writes()
+
+    def _refuse_writes(self) -> None:
+        if self._arguments is not None:
+            for _, tensor in self._own_state():
+                tensor._storage.__class__ = _Placeholder
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._refuse_writes()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._refuse_writes()
+
+    def reset_parameters(self) -> None:
+        plain: Any = super()
+        if self._arguments is None:
+            plain.reset_parameters()
 
     def _become_plain(self, size: int) -> None:
         plain: Any = next(cls for cls in type(self).__mro__ if not issubclass(cls, _Lazy))
@@ -59,6 +93,8 @@ class _Lazy(Module):
             self._become_plain(
                 len(given) if by_rows else given.shape[1] * getattr(self, "groups", 1)
             )
+        if self._arguments is not None:  # the state is of a layer that knew no size either
+            others = (others[0] | {"check_only": True}, *others[1:])
         Module._load_from_state_dict(self, state_dict, prefix, *others)
 
 

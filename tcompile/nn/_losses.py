@@ -261,6 +261,11 @@ class MultiMarginLoss(_Loss):
     reduce: Legacy = None
     reduction: str = "mean"
 
+    def _settle(self) -> None:
+        if self.p not in (1, 2) or (self.weight is not None and self.weight.ndim != 1):
+            raise ValueError("MultiMarginLoss takes a p of 1 or 2, and a weight of one dimension")
+        super()._settle()
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.multi_margin_loss(
             input,
@@ -272,7 +277,14 @@ class MultiMarginLoss(_Loss):
         )
 
 
-class TripletMarginLoss(_Loss):
+class _TripletLoss(_Loss):
+    def _settle(self) -> None:
+        if self.margin <= 0:
+            raise ValueError(f"the margin must be positive, not {self.margin}")
+        super()._settle()
+
+
+class TripletMarginLoss(_TripletLoss):
     margin: float = 1.0
     p: float = 2.0
     eps: float = 1e-6
@@ -294,7 +306,7 @@ class TripletMarginLoss(_Loss):
         )
 
 
-class TripletMarginWithDistanceLoss(_Loss):
+class TripletMarginWithDistanceLoss(_TripletLoss):
     distance_function: Any = None
     margin: float = 1.0
     swap: bool = False

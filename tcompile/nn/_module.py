@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from ..autograd import no_grad
-from ..capture.compile import compile
+from ..capture.compile import compile, disable
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ops.creation import empty, empty_like
@@ -33,8 +33,11 @@ class Module(Stateful):
         str, Any
     ] = {}  # attributes that are computed when read; see utils/parametrize.py
     _compiled_call: Callable[..., Any] | None = None
+    call_super_init = False  # whether `__init__` goes on to the classes that follow Module
 
-    def __init__(self) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if (args or kwargs) and not self.call_super_init:
+            raise TypeError(f"{type(self).__name__}.__init__() takes no arguments")
         vars(self).update(
             training=True,
             _parameters={},
@@ -42,6 +45,8 @@ class Module(Stateful):
             _modules={},
             _non_persistent_buffers_set=set(),
         )
+        if self.call_super_init:
+            super().__init__(*args, **kwargs)
 
     def _undefined_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
@@ -255,6 +260,8 @@ class Module(Stateful):
 
     def to(self, *args: Any, memory_format: Any = None, **kwargs: Any) -> Self:
         """Takes what `Tensor.to` takes. A dtype applies to the floating-point tensors only."""
+        if "copy" in kwargs or sum(isinstance(arg, bool) for arg in args) > 1:
+            raise RuntimeError("a module is converted in place, so its to() takes no copy")
         probe = empty(0, dtype=dtypes.float32, device="cpu").to(*args, **kwargs)
         if not probe.is_floating_point():
             raise TypeError(f"a module takes only floating-point dtypes, not {probe.dtype}")
@@ -332,6 +339,11 @@ def _register(
         and hasattr(module, name)
     ):
         raise KeyError(f"the attribute {name!r} already exists")
+    if kind is Parameter and isinstance(value, Parameter) and not value.is_leaf:
+        raise ValueError(
+            f"{name!r} is computed from other tensors, so it cannot be a parameter; compute it in "
+            "forward"
+        )
     if not name or "." in name:
         raise KeyError(f"{name!r} is no name for a {kind.__name__}: it must be text without a dot")
     for other in (vars(module), module._parameters, module._buffers, module._modules):
@@ -339,6 +351,7 @@ def _register(
             if not replace:
                 raise KeyError(f"the attribute {name!r} already exists")
             del other[name]
+            module._non_persistent_buffers_set.discard(name)
     table[name] = value
 
 
@@ -371,4 +384,13 @@ class CompiledModule(Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy compiles its own module, with the same options."""
         hooks = {name: vars(self)[name] for name in (*TABLES, "_intercepted") if name in vars(self)}
-        return self._compile_again, (self._orig_mod,), hooks
+        again = self._compile_again
+        return wrapped_again, (self._orig_mod, again.func.__name__, again.keywords), hooks
+
+
+def wrapped_again(module: Module, wrapper: str, options: dict[str, Any]) -> Module:
+    """Makes a CompiledModule from its pickle. Users' files name this function."""
+    if not isinstance(module, Module):
+        raise TypeError(f"a compiled module wraps a Module, not a {type(module).__name__}")
+    wrappers: dict[str, Callable[..., Module]] = {"compile": compile, "disable": disable}
+    return wrappers[wrapper](module, **options)

@@ -137,7 +137,7 @@ class LocalResponseNorm(Settings):
 
 class _NormBase(_Affine):
     _ranks: tuple[int, ...]
-    _optional_state = ("num_batches_tracked",)
+    _version, _optional_state = 2, ("num_batches_tracked",)
 
     def __init__(
         self,

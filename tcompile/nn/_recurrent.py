@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.state import state as thread_state
 from ..core.tensor import Tensor
 from ..ops import recurrent
 from ..ops.creation import empty
@@ -149,9 +150,13 @@ class RNNBase(_Recurrent):
         dtype: Any = None,
     ) -> None:
         super().__init__(mode, input_size, hidden_size, bias)
+        if isinstance(dropout, bool):  # as when `bidirectional` is passed one place too early
+            raise ValueError(f"dropout is a probability, not {dropout}")
         check_probability(dropout)
-        if hidden_size < 1 or num_layers < 1:
-            raise ValueError("hidden_size and num_layers must be positive")
+        if not (isinstance(bias, bool) and isinstance(batch_first, bool)):
+            raise TypeError(f"bias and batch_first are bools, not {bias!r} and {batch_first!r}")
+        if min(input_size, hidden_size, num_layers) < 1:
+            raise ValueError("input_size, hidden_size and num_layers must be positive")
         if proj_size and not (mode == "LSTM" and 0 < proj_size < hidden_size):
             raise ValueError("proj_size is for an LSTM, and must be less than its hidden_size")
         self.num_layers, self.batch_first, self.dropout = num_layers, batch_first, float(dropout)
@@ -198,6 +203,10 @@ class RNNBase(_Recurrent):
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         count, output = self.num_layers * (1 + self.bidirectional), input
+        given = (input.data if isinstance(input, PackedSequence) else input).dtype
+        weight = self._weight("weight_ih_l0")
+        if weight is not None and given is not weight.dtype and thread_state.autocast is None:
+            raise ValueError(f"the input is {given}, and the weights are {weight.dtype}")
         if isinstance(input, PackedSequence):
             sizes = input.batch_sizes.tolist()
             state = _reordered(self._start(input.data, hx, (count, sizes[0])), input.sorted_indices)

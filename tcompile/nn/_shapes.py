@@ -52,6 +52,11 @@ class Unflatten(Settings):
     dim: int
     unflattened_size: Sequence[int]
 
+    def _settle(self) -> None:
+        sizes = self.unflattened_size
+        if not isinstance(sizes, tuple | list) or not all(isinstance(n, int) for n in sizes):
+            raise TypeError(f"unflattened_size must be a tuple or list of ints, not {sizes!r}")
+
     def forward(self, input: Tensor) -> Tensor:
         return input.unflatten(self.dim, self.unflattened_size)
 
@@ -139,6 +144,8 @@ class _Pad(Module):
         self.padding = repeated(padding, 2 * self._rank)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._mode == "circular" and input.ndim - self._rank not in (1, 2):
+            raise ValueError(f"{type(self).__name__} cannot pad an input of {list(input.shape)}")
         return F.pad(input, self.padding, self._mode, self.value)
 
     def extra_repr(self) -> str:

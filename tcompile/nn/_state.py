@@ -25,12 +25,28 @@ class IncompatibleKeys(NamedTuple):
         return f"IncompatibleKeys(missing_keys={self[0]}, unexpected_keys={self[1]})"
 
 
+def _misfit(key: str, given: Any, own: Tensor, assign: bool) -> str | None:
+    """Why a state dict's entry cannot be loaded into the module's own tensor, if it cannot."""
+    if not isinstance(given, Tensor):
+        return f"{key} is a {type(given).__name__}, not a tensor"
+    is_number_in_vector = given.shape == (1,) and own.ndim == 0  # which PyTorch takes too
+    if given.shape != own.shape and not is_number_in_vector:
+        return (
+            f"size mismatch for {key}: the state has {list(given.shape)}, "
+            f"and the model {list(own.shape)}"
+        )
+    if given.is_meta and not own.is_meta and not assign:
+        return f"{key} is on the meta device, so it has no values to load"
+    return None
+
+
 class Stateful(Hooked):
     _parameters: dict[str, Parameter | None]
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
-    _optional_state: tuple[str, ...] = ()  # what older checkpoints lack
+    _version = 1  # of the state's layout, which `_load_from_state_dict` finds in `local_metadata`
+    _optional_state: tuple[str, ...] = ()  # what checkpoints of an earlier version lack
 
     def get_extra_state(self) -> Any:
         raise RuntimeError("define get_extra_state to put more than tensors in the state dict")
@@ -57,7 +73,12 @@ class Stateful(Hooked):
     def state_dict(
         self, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> OrderedDict[str, Any]:
-        destination = OrderedDict() if destination is None else destination
+        if destination is None:
+            destination = OrderedDict()
+            destination._metadata = OrderedDict()
+        local_metadata = {"version": self._version}
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]] = local_metadata
         for hook in self._hooks_in("_state_dict_pre_hooks"):
             hook(self, prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
@@ -67,7 +88,7 @@ class Stateful(Hooked):
                     destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
                 )
         for hook in self._hooks_in("_state_dict_hooks"):
-            if hook(self, destination, prefix, {}) is not None:
+            if hook(self, destination, prefix, local_metadata) is not None:
                 raise RuntimeError("a state dict's hook must change it in place, and return None")
         return destination
 
@@ -89,22 +110,19 @@ class Stateful(Hooked):
         own: dict[str, Any] = dict(self._own_state())
         if self.__overrides("set_extra_state"):
             own[_EXTRA] = None
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        is_older = (local_metadata.get("version") or 0) < self._version
         for name, tensor in own.items():
-            key, given = prefix + name, state_dict.get(prefix + name)
+            key = prefix + name
             if key not in state_dict:
-                if name not in self._optional_state or "version" in local_metadata:
+                if not (is_older and name in self._optional_state):
                     missing_keys.append(key)
-            elif name != _EXTRA and not isinstance(given, Tensor):
-                error_msgs.append(f"{key} is a {type(given).__name__}, not a tensor")
-            elif name != _EXTRA and given.shape != tensor.shape:  # type: ignore[union-attr]
-                error_msgs.append(
-                    f"size mismatch for {key}: the state has {list(state_dict[key].shape)}, "
-                    f"and the model {list(tensor.shape)}"
-                )
+            elif name == _EXTRA:
+                self.set_extra_state(state_dict[key])
+            elif problem := _misfit(key, state_dict[key], tensor, assign):
+                error_msgs.append(problem)
             elif not local_metadata.get("check_only"):
-                self.__take(
-                    name, tensor, given, local_metadata.get("assign_to_params_buffers", False)
-                )
+                self.__take(name, tensor, state_dict[key], assign)
         for key in state_dict:
             if key.startswith(prefix) and (name := key[len(prefix) :]) not in own:
                 child, dot, _ = name.partition(".")
@@ -112,9 +130,9 @@ class Stateful(Hooked):
                     unexpected_keys.append(key)
 
     def __take(self, name: str, tensor: Tensor, given: Any, assign: bool) -> None:
-        if name == _EXTRA:
-            self.set_extra_state(given)
-        elif assign and name in self._parameters:
+        if given.shape != tensor.shape:
+            given = given[0]
+        if assign and name in self._parameters:
             given = given if isinstance(given, Parameter) else Parameter(given, False)
             setattr(self, name, given.requires_grad_(tensor.requires_grad))
         elif assign:
@@ -134,12 +152,13 @@ class Stateful(Hooked):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"a state dict must be a mapping, not {type(state_dict).__name__}")
         if self.__loads_plainly():
-            self.__load(state_dict, strict, check_only=True)
+            self.__load(state_dict, strict, assign_to_params_buffers=assign, check_only=True)
         return self.__load(state_dict, strict, assign_to_params_buffers=assign)
 
     def __loads_plainly(self) -> bool:
         return not (
             self.__overrides("_load_from_state_dict")
+            or self.__overrides("set_extra_state")
             or self._hooks_in("_load_state_dict_pre_hooks")
             or self._hooks_in("_load_state_dict_post_hooks")
         ) and all(child is None or child.__loads_plainly() for child in self._modules.values())
@@ -156,7 +175,10 @@ class Stateful(Hooked):
                     inner = f"{prefix}{name}."
                     visit(child, {k: v for k, v in state.items() if k.startswith(inner)}, inner)
             for hook in module._hooks_in("_load_state_dict_post_hooks"):
-                hook(module, keys)
+                if hook(module, keys) is not None:
+                    raise AssertionError(
+                        "a hook that follows loading must change the keys in place, and return None"
+                    )
 
         visit(self, dict(state_dict), "")
         for kind, names in zip(("Missing", "Unexpected"), keys):

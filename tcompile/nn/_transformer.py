@@ -7,10 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..autograd._modes import is_grad_enabled
 from ..core.tensor import Tensor
+from ..ops.autocast_mode import is_autocast_enabled
 from ..ops.creation import empty, full
 from . import functional as F
 from . import init
+from ._activations import GELU, ReLU
 from ._containers import ModuleList
 from ._dropout import Dropout
 from ._layers import Linear
@@ -230,10 +233,29 @@ class _Stack(Module):
     def _through(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         for layer in self.layers:
             x = layer(x, *args, **kwargs)
+        return x
+
+    def _normed(self, x: Tensor) -> Tensor:
         return x if self.norm is None else self.norm(x)
 
 
+def _suits_nested_tensors(layer: Module) -> bool:
+    """Whether PyTorch's encoder can leave out the padded positions with such a layer."""
+    return (
+        isinstance(layer, TransformerEncoderLayer)
+        and not layer.norm_first
+        and layer.self_attn.batch_first
+        and layer.self_attn._qkv_same_embed_dim
+        and layer.self_attn.in_proj_bias is not None
+        and layer.self_attn.num_heads % 2 == 0
+        and (layer.activation in (F.relu, F.gelu) or isinstance(layer.activation, ReLU | GELU))
+        and layer.norm1.eps == layer.norm2.eps
+    )
+
+
 class TransformerEncoder(_Stack):
+    use_nested_tensor = False
+
     def __init__(
         self,
         encoder_layer: Module,
@@ -242,9 +264,18 @@ class TransformerEncoder(_Stack):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        """The last two arguments only permit a short cut of PyTorch's, which is never taken here."""
+        """With `enable_nested_tensor`, inference gives zeros for trailing padding, as in PyTorch."""
         super().__init__(encoder_layer, num_layers, norm)
         self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
+        self.use_nested_tensor = enable_nested_tensor and _suits_nested_tensors(encoder_layer)
+
+    def _leaves_out_padding(self, src: Tensor) -> bool:
+        if not self.use_nested_tensor or src.ndim != 3 or is_autocast_enabled("cuda"):
+            return False
+        first = self.layers[0]
+        return not first.training and not (
+            is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters()))
+        )
 
     def forward(
         self,
@@ -253,9 +284,15 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Mask = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        return self._through(
+        x = self._through(
             src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
         )
+        if mask is None and src_key_padding_mask is not None and self._leaves_out_padding(src):
+            padding = src_key_padding_mask != 0
+            if self.mask_check:  # only if no sequence goes on after its padding
+                padding = padding & ~(padding[:, :-1] & ~padding[:, 1:]).any()
+            x = x.masked_fill(padding.unsqueeze(2), 0)
+        return self._normed(x)
 
 
 class TransformerDecoder(_Stack):
@@ -273,7 +310,7 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        return self._through(
+        x = self._through(
             tgt,
             memory,
             tgt_mask=tgt_mask,
@@ -283,6 +320,7 @@ class TransformerDecoder(_Stack):
             tgt_is_causal=bool(tgt_is_causal),
             memory_is_causal=memory_is_causal,
         )
+        return self._normed(x)
 
 
 class Transformer(Module):

@@ -13,6 +13,8 @@ from ..ir.dtypes import DType
 from . import pointwise
 from .arguments import cast, widened
 from .autocast import lower_precision
+from .history import without_derivative
+from .inplace import without_repeats
 from .pointwise import where
 from .random import rand_like
 from .rounding import rounds_once
@@ -65,6 +67,14 @@ def _source(input: Tensor, name: str, inplace: bool) -> Tensor:
 
 def stored(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return input.copy_(result) if inplace else result.to(input.dtype)
+
+
+def _unless_sign_is_lost(result: Tensor, slope: float, inplace: bool) -> Tensor:
+    """PyTorch's in-place backward reads the input's sign from the result, so it refuses this."""
+    if not inplace or slope >= 0:
+        return result
+    refusal = RuntimeError("an in-place activation with a negative slope has no derivative")
+    return without_derivative(result, result, refusal)
 
 
 def _in_place(function: Any) -> Callable[..., Tensor]:
@@ -185,7 +195,8 @@ def _exponential(
 ) -> Tensor:
     x = _source(input, "elu", inplace)
     below = alpha * (x.clamp(max=0) * rate).expm1()
-    return stored(input, x.where(x > 0, below) * scale, inplace)
+    result = x.where(x > 0, below) * scale
+    return stored(input, _unless_sign_is_lost(result, alpha, inplace), inplace)
 
 
 @op
@@ -211,7 +222,8 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 @op
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     x = widened(input, "leaky_relu")
-    return stored(input, x.where(x > 0, x * negative_slope), inplace)
+    result = x.where(x > 0, x * negative_slope)
+    return stored(input, _unless_sign_is_lost(result, negative_slope, inplace), inplace)
 
 
 @op
@@ -238,12 +250,16 @@ def rrelu(
     if not training:
         return leaky_relu(input, (lower + upper) / 2, inplace)
     slope = lower + (upper - lower) * rand_like(input)
-    return stored(input, input.where(input > 0, input * slope), inplace)
+    return stored(input, input.where(input > 0, input * slope).contiguous(), inplace)
 
 
 @op
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
-    return stored(input, input.masked_fill(input <= threshold, value), inplace)
+    if not inplace:
+        return input.masked_fill(input <= threshold, value)
+    elements = without_repeats(input)
+    elements.masked_fill_(elements <= threshold, value)
+    return input
 
 
 @op

@@ -24,7 +24,7 @@ from ..ir.layout import (
     Shape,
     make_meta,
     memory_order,
-    strides_in_order,
+    strides_like,
 )
 from ..runtime import devices
 from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, constant, device_of
@@ -294,7 +294,8 @@ def _to_copy(x: Tensor, device: Device) -> Tensor:
     dense = x if x._meta.is_dense() else apply(P.Copy, (alias(x),), order)
     there = moved(dense, device)
     result = make_tensor(
-        make_meta(x.shape, strides_in_order(x._meta.shape, order), x.dtype, device), there._storage
+        make_meta(x.shape, strides_like(x._meta.shape, order, x._meta), x.dtype, device),
+        there._storage,
     )
     result._flags = INFERENCE if state.inference else 0
     if state.grad_enabled and x._is_tracked:
@@ -312,6 +313,8 @@ def to(
 ) -> Tensor:
     """`non_blocking` allows a copy to return before it has read or filled host memory; none does."""
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, and then copy
+    if len(flags) > 2 or len(args) - len(flags) > 2:
+        raise TypeError("to() takes at most a device, a dtype, non_blocking and copy")
     copy = copy or any(flags[1:])
     for arg in args[: len(args) - len(flags)]:
         if isinstance(arg, Tensor):

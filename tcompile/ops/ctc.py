@@ -64,10 +64,10 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> Tensor:
     scores = log_probs.unsqueeze(1) if log_probs.ndim == 2 else log_probs
-    frames, lengths = (
-        (x if isinstance(x, Tensor) else tensor(x)).to(scores.device, dtypes.int64).reshape(-1)
-        for x in (input_lengths, target_lengths)
-    )
+    given = [x if isinstance(x, Tensor) else tensor(x) for x in (input_lengths, target_lengths)]
+    if any(x.is_floating_point() and x.numel() != 0 for x in given):
+        raise RuntimeError("input_lengths and target_lengths must be integers")
+    frames, lengths = (x.to(scores.device, dtypes.int64).reshape(-1) for x in given)
     if scores.ndim != 3 or not frames.shape == lengths.shape == scores.shape[1:2]:
         raise RuntimeError(f"scores of {list(log_probs.shape)} need two lengths for each sequence")
     if not 0 <= blank < scores.shape[2]:
@@ -76,6 +76,8 @@ def ctc_loss(
     if labels.ndim == 1 and (log_probs.ndim == 2 or labels.numel() == 0):
         labels = labels.expand(scores.shape[1], -1)
     elif labels.ndim == 1:  # one after another
+        if int(lengths.sum()) != labels.numel():
+            raise RuntimeError(f"target_lengths must sum to the {labels.numel()} labels in targets")
         places = (lengths.cumsum(0) - lengths)[:, None] + arange(
             int(lengths.max()), device=labels.device
         )

@@ -38,7 +38,7 @@ def _trials(like: Tensor, p: Operand, generator: Generator | None) -> Tensor:
 def bernoulli(
     input: Tensor, p: float | None = None, *, generator: Generator | None = None
 ) -> Tensor:
-    return _flat_in(_trials(input, input if p is None else p, generator), input)
+    return _flat_in(_trials(input, input if p is None else p, generator).contiguous(), input)
 
 
 def normal(
@@ -74,7 +74,8 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     draws = rand(
         2, *input.shape, _ATTEMPTS, generator=generator, dtype=dtypes.float64, device=input.device
     )
-    return required(_poisson(input.detach(), draws), input >= 0, "a rate cannot be negative")
+    counts = required(_poisson(input.detach(), draws), input >= 0, "a rate cannot be negative")
+    return counts.contiguous()
 
 
 @op

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import gc
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +12,12 @@ from ..autograd._inplace import check_history_may_change, is_recorded
 from ..core.dispatch import op
 from ..core.state import graph_break
 from ..core.tensor import Tensor, alias, counter_of, make_tensor
-from ..ir.dtypes import DType
+from ..ir.dtypes import DType, uint8
 from ..ir.layout import Shape, make_meta, memory_order
 from ..runtime.ownership import other_holders
 from . import convert, shape
 from .arguments import new_shape
+from .creation import zeros
 
 __all__ = [
     "as_strided", "channels_last", "channels_last_3d", "contiguous_format", "layout",
@@ -100,7 +100,9 @@ def as_strided(
     for dim, (n, step) in enumerate(zip(sizes, stride)):
         x = x[..., : sum(spans[dim:]) + 1].unfold(-1, sum(spans[dim + 1 :]) + 1, max(step, 1))
         x = x.expand(*sizes[:dim], n, -1)
-    return x[..., 0]
+    result = x[..., 0]
+    result._meta = make_meta(sizes, tuple(stride), x.dtype, x.device)  # those of size 1 too
+    return result
 
 
 @op
@@ -187,22 +189,37 @@ def reshaping_in_place(name: str) -> Callable[..., Tensor]:
     return method
 
 
+def _grow(x: Tensor, nbytes: int) -> None:
+    """Sees to it that the storage has this many bytes. All its tensors follow it to new memory."""
+    storage = x._storage
+    sharing = [y for y in gc.get_referrers(storage) if isinstance(y, Tensor)]
+    used = max((y._offset + y._meta.span()) * y.element_size() * bool(y.numel()) for y in sharing)
+    if nbytes <= used or x.is_meta:
+        return
+    if storage.is_exposed():
+        raise RuntimeError("this tensor shares its memory with another library, so it cannot grow")
+    storage.before_write()
+    memory = zeros(nbytes, dtype=uint8, device=x.device)
+    memory[:used] = make_tensor(make_meta((used,), None, uint8, x.device), storage)
+    storage._address, storage.owner = memory._address(), memory._storage.owner
+    for y in sharing:
+        y._array = None
+
+
 @op
 def resize_(self: Tensor, *sizes: Any) -> Tensor:
-    """A tensor that grows gets new memory, with its old elements first and zeros after them."""
+    """The tensor shows its memory in another shape. Memory that no tensor showed has zeros."""
     graph_break("resize_() changes a tensor's shape in place")
-    target = new_shape(sizes)
-    if target == self.shape:
+    meta = make_meta(new_shape(sizes), None, self.dtype, self.device)
+    if meta.shape == self.shape:
         return self
     if self.requires_grad:
         raise RuntimeError("a tensor that requires grad cannot be resized")
-    flat, count = self.detach().reshape(-1), math.prod(target)
-    flat = (
-        flat[:count] if count <= len(flat) else shape.cat([flat, flat.new_zeros(count - len(flat))])
-    )
+    if meta.numel > self.numel() or not self.is_contiguous():
+        _grow(self, (self._offset + meta.numel) * self.element_size())
     for other in _views_of(self):
         other._view = None
-    self.data = flat.view(target)
+    self._meta, self._array, self._view, self._accumulator = meta, None, None, None
     counter_of(self).version += 1
     return self
 

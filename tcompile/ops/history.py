@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..autograd._derivative import with_derivative
 from ..core.dispatch import op
 from ..core.state import graph_break, state
 from ..core.storage import VersionCounter
@@ -15,6 +16,23 @@ __all__ = ["detach"]
 @op
 def detach(input: Tensor) -> Tensor:
     return alias(input)
+
+
+def _refuse(g: Tensor, params: tuple[Tensor, Exception]) -> Tensor:
+    raise type(params[1])(*params[1].args)
+
+
+@with_derivative(_refuse)
+def _no_derivative(source: Tensor, result: Tensor, error: Exception) -> Tensor:
+    return result.clone()
+
+
+def without_derivative(result: Tensor, source: Tensor, error: Exception) -> Tensor:
+    """The result, which requires grad if its source does, and whose backward raises the error."""
+    if not (state.grad_enabled and source.requires_grad):
+        return result
+    graph_break(f"{error}, which only its backward may say")
+    return _no_derivative(source, result.detach(), error)
 
 
 @op

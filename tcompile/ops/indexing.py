@@ -9,15 +9,17 @@ import numpy as np
 
 from ..autograd._inplace import assign, overwritten
 from ..core.dispatch import apply, op
+from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER
-from ..ir.layout import Shape, broadcast_shapes
+from ..ir.layout import Shape, broadcast_shapes, make_meta, memory_order
 from ..ir.primitives import Axes, Primitive
 from ..ir.sym import ceil_div
 from .arguments import Operand, cast, checked_tensor, constant, integer, is_number
 from .convert import tensor, values, wrap
+from .layouts import in_order
 
 __all__ = ["gather", "index_select", "nonzero"]
 
@@ -158,7 +160,8 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 @op
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     array = values(input, "the number of true elements decides a shape")
-    places = wrap(np.argwhere(np.atleast_1d(array) if as_tuple else array).copy()).to(input.device)
+    places = wrap(np.argwhere(np.atleast_1d(array) if as_tuple else array).copy("F"))
+    places = places.to(input.device)
     return places.unbind(1) if as_tuple else places
 
 
@@ -256,7 +259,19 @@ def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
         why = "an index with no dimensions gives a view, so its value is needed; use index_select()"
         key = tuple([int(values(p, why)) if isinstance(p, Tensor) else p for p in key])
     view, selection = _locate(x, key)
-    return view if selection is None else _take(view, selection)
+    if selection is None:
+        return view
+    result = _take(view, selection)
+    if state.operator != "_get" or all(each.is_contiguous() for each in (view, *selection[0])):
+        return result
+    # As in PyTorch, the dimensions that are kept whole keep their order in memory.
+    indices, axes, shape = selection
+    strides = [0] * len(shape)
+    for axis, stride in zip(axes, view._meta.strides):
+        if axis is not None:
+            strides[axis] = stride
+    kept = make_meta(shape, tuple(strides), view.dtype, view.device)
+    return in_order(result, memory_order(shape, [kept, *[index._meta for index in indices]]))
 
 
 def get_item(self: Tensor, key: Any) -> Tensor:

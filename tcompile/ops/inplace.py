@@ -32,14 +32,24 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     return assign(self, source.to(self.device))
 
 
+def without_repeats(x: Tensor) -> Tensor:
+    """Each element of an expanded tensor once, for a write that gives all its repeats one value."""
+    if 0 in x._meta.strides:
+        for dim, (size, stride) in enumerate(zip(x._meta.shape, x._meta.strides)):
+            if stride == 0 and size > 1:
+                x = x.narrow(dim, 0, 1)
+    return x
+
+
 def fill_(self: Tensor, value: Operand) -> Tensor:
     if isinstance(value, Tensor) and value.ndim:
         raise RuntimeError("fill_ takes a number, or a tensor with no dimensions")
-    return copy_(self, value)
+    copy_(without_repeats(self), value)
+    return self
 
 
 def zero_(self: Tensor) -> Tensor:
-    return copy_(self, 0)
+    return fill_(self, 0)
 
 
 @op

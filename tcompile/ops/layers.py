@@ -112,6 +112,10 @@ def embedding_bag(
         raise ValueError(f'mode must be "sum", "mean" or "max", not {mode!r}')
     if input.ndim != (2 if offsets is None else 1) or (offsets is not None and offsets.ndim != 1):
         raise ValueError("embedding_bag takes a matrix of ids, or a vector of them and of offsets")
+    if weight.ndim != 2:
+        raise ValueError(f"the weight must be a matrix, not {list(weight.shape)}")
+    if mode == "max" and scale_grad_by_freq:
+        raise ValueError('scale_grad_by_freq does not go with mode="max"')
     if per_sample_weights is not None and per_sample_weights.shape != input.shape:
         raise ValueError(f"per_sample_weights must be {list(input.shape)}, as the ids are")
     if per_sample_weights is not None and mode != "sum":

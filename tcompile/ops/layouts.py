@@ -1,6 +1,7 @@
-"""Operators whose results PyTorch makes contiguous whatever their operands' strides.
+"""PyTorch's rules for the strides of an operator's result, where they are not those of its parts.
 
-Scripts `view` such results. Other operators, and these inside another, follow their operands.
+Scripts `view` results, and convolutions are quicker on channels-last ones. Each decorator here
+applies only to the operator that the user called: inside another, a result follows its operands.
 """
 
 from __future__ import annotations
@@ -11,27 +12,94 @@ from typing import Any, TypeVar
 
 from ..core.state import state
 from ..core.tensor import Tensor
-from .convert import contiguous
+from ..ir.layout import Shape, memory_order
+from ..ir.sym import hint
+from .convert import contiguous, copy_in_order
 
-Operator = TypeVar("Operator", bound=Callable[..., Tensor])
-
-
-def gives_contiguous(function: Operator) -> Operator:
-    return _laid_out(function, contiguous)
+Operator = TypeVar("Operator", bound=Callable[..., Any])
 
 
-def gives_contiguous_or_channels_last(function: Operator) -> Operator:
-    return _laid_out(function, lambda x: x if _is_channels_last(x) else contiguous(x))
+def in_order(x: Tensor, order: Shape) -> Tensor:
+    """With its dimensions in this order in memory, outermost first. A copy only if it takes one."""
+    return x if x._meta.lies_in_order(order) else copy_in_order(x, order)
 
 
-def _is_channels_last(x: Tensor) -> bool:
-    return x.ndim in (4, 5) and x._meta.lies_in_order((0, *range(2, x.ndim), 1))
+def channels_last_order(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
 
 
-def _laid_out(function: Operator, lay_out: Callable[[Tensor], Tensor]) -> Operator:
-    @functools.wraps(function)
-    def operator(*args: Any, **kwargs: Any) -> Tensor:
-        result = function(*args, **kwargs)
-        return lay_out(result) if state.operator == function.__name__ else result
+def is_channels_last(x: Tensor, ranks: Shape = (4, 5)) -> bool:
+    """Whether the strides grow from the channels to the batch, even with gaps, as PyTorch judges."""
+    if x.ndim not in ranks:
+        return False
+    shape, strides = (list(map(hint, each)) for each in (x._meta.shape, x._meta.strides))
+    reach, is_one_pixel = 0, all(size == 1 for size in shape[2:])
+    for dim in reversed(channels_last_order(x.ndim)):
+        if dim > 1 and shape[dim] == 1 and not is_one_pixel:
+            continue
+        is_ambiguous = dim == 0 and reach == strides[1]
+        if shape[dim] == 0 or strides[dim] < reach or is_ambiguous:
+            return False
+        reach = strides[dim] * shape[dim]
+    return strides[1] != 0
 
-    return operator  # type: ignore[return-value]
+
+def in_image_format(x: Tensor, channels_last: bool) -> Tensor:
+    return in_order(x, channels_last_order(x.ndim)) if channels_last else contiguous(x)
+
+
+def laid_out_like(x: Tensor, *operands: Any) -> Tensor:
+    """As a pointwise result of these operands would be."""
+    metas = [each._meta for each in operands if isinstance(each, Tensor)]
+    return in_order(x, memory_order(x._meta.shape, metas))
+
+
+def laid_out(rule: Callable[..., Tensor]) -> Callable[[Operator], Operator]:
+    """A decorator that passes each result through `rule(result, *arguments)`, `input` first."""
+
+    def decorate(function: Operator) -> Operator:
+        @functools.wraps(function)
+        def operator(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if state.operator != function.__name__:
+                return result
+            arguments = (*args, *kwargs.values())
+            if not args and "input" in kwargs:
+                arguments = (kwargs["input"], *arguments)
+            if isinstance(result, Tensor):
+                return rule(result, *arguments)
+            return getattr(result, "_make", tuple)([rule(each, *arguments) for each in result])
+
+        return operator  # type: ignore[return-value]
+
+    return decorate
+
+
+@laid_out
+def gives_contiguous(result: Tensor, *arguments: Any) -> Tensor:
+    return contiguous(result)
+
+
+@laid_out
+def gives_column_major(result: Tensor, *arguments: Any) -> Tensor:
+    """Matrices as LAPACK leaves them."""
+    rank = result.ndim
+    return in_order(result, (*range(rank - 2), rank - 1, rank - 2)) if rank > 1 else result
+
+
+@laid_out
+def keeps_channels_last(result: Tensor, input: Tensor, *others: Any) -> Tensor:
+    return in_image_format(result, is_channels_last(input))
+
+
+@laid_out
+def keeps_channels_last_on_cpu(result: Tensor, input: Tensor, *others: Any) -> Tensor:
+    return in_image_format(result, is_channels_last(input) and not input.is_cuda)
+
+
+@laid_out
+def keeps_layout(result: Tensor, input: Tensor, *others: Any) -> Tensor:
+    return laid_out_like(result, input)
+
+
+follows_operands = laid_out(laid_out_like)

@@ -9,7 +9,7 @@ from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, bool_, float32
-from ..ir.layout import broadcast_shapes
+from ..ir.layout import META, broadcast_shapes
 from .arguments import Number, as_number, cast, checked_tensor
 from .autocast import common_precision, full_precision, lower_precision
 from .layouts import gives_contiguous
@@ -25,6 +25,8 @@ __all__ = [
 @lower_precision
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     a, b = checked_tensor(input), checked_tensor(other)
+    if a.is_meta != b.is_meta:  # PyTorch allows it, and the product can have no values
+        a, b = a.to(META), b.to(META)
     if a.ndim == 0 or b.ndim == 0:
         raise RuntimeError("matmul needs operands with at least one dimension")
     if a.dtype is not b.dtype or a.dtype.kind == BOOL:
@@ -216,7 +218,10 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
         raise RuntimeError(f"matrix_power needs square matrices, not {list(input.shape)}")
     if n < 0:
         return matrix_power(input.inverse(), -n)
-    if n < 2:
-        return input.clone() if n else input.new_ones(input.shape[:-1]).diag_embed()
+    if n == 0:  # which has a gradient of zeros
+        identity = input.new_ones(input.shape[:-1]).diag_embed()
+        return identity.where(input.new_ones((), dtype=bool_), input)
+    if n == 1:
+        return input.clone()
     half = matrix_power(input, int(n) // 2)
     return half @ half @ input if n % 2 else half @ half

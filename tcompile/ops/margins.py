@@ -37,7 +37,8 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
         return x / (norm - norm.detach() + eps).where(norm < eps, norm)
 
     shape = broadcast_shapes(x1._meta.shape, x2._meta.shape)
-    return (unit(x1.expand(shape)) * unit(x2.expand(shape))).sum(dim)
+    first, second = (cast(x, dtypes.promote_types(x1.dtype, x2.dtype)) for x in (x1, x2))
+    return (unit(first.expand(shape)) * unit(second.expand(shape))).sum(dim)
 
 
 @op
@@ -145,6 +146,8 @@ def multi_margin_loss(
 ) -> Tensor:
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, not {p}")
+    if weight is not None and weight.ndim != 1:
+        raise ValueError(f"the weight must have one dimension, not {weight.ndim}")
     scores = input if input.ndim == 2 else input.reshape(1, -1)
     if input.ndim > 2 or target.ndim > 1 or target.numel() != scores.shape[0]:
         raise RuntimeError(
@@ -165,7 +168,7 @@ def multilabel_margin_loss(
     reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
-    if input.ndim not in (1, 2) or target.shape != input.shape:
+    if input.ndim not in (1, 2) or target.shape != input.shape or input.shape[-1] == 0:
         raise RuntimeError(
             f"labels of {list(target.shape)} do not fit scores of {list(input.shape)}"
         )

@@ -14,6 +14,7 @@ from ..ir import dtypes
 from ..ir.dtypes import BOOL, FLOAT, INTEGER
 from . import pointwise
 from .arguments import Number, Operand, cast, constant, floating, promoted, result_type
+from .layouts import follows_operands
 from .limits import finfo
 from .pointwise import atan2, maximum, minimum, where
 
@@ -69,7 +70,7 @@ def binary(
             a, b = tensor_pair(input, other, floating=True)
             return cast(inner(cast(a, a.dtype.wide), cast(b, a.dtype.wide)), a.dtype)
 
-        return op(operator)
+        return op(follows_operands(operator))
 
     return decorate
 
@@ -118,11 +119,13 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
 
 
 @op
+@follows_operands
 def fmax(input: Tensor, other: Tensor) -> Tensor:
     return where((input >= other) | other.isnan(), input, other)
 
 
 @op
+@follows_operands
 def fmin(input: Tensor, other: Tensor) -> Tensor:
     return where((input <= other) | other.isnan(), input, other)
 
@@ -171,12 +174,14 @@ def _shift(input: Operand, other: Operand) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @op
+@follows_operands
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
     value, factor, within = _shift(input, other)
     return cast(cast(value, dtypes.int64) * factor, value.dtype).where(within, 0)
 
 
 @op
+@follows_operands
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     value, factor, within = _shift(input, other)
     shifted = cast(cast(value, dtypes.int64) // factor, value.dtype)
@@ -214,7 +219,7 @@ def exp2(input: Tensor) -> Tensor:
 @op
 def ldexp(input: Tensor, other: Tensor) -> Tensor:
     x, exponent = tensor_pair(input, other, floating=True)
-    return x * exp2(exponent)
+    return x * exp2(exponent).contiguous()
 
 
 @op

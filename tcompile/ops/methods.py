@@ -118,13 +118,13 @@ class TensorMethods(OperatorMethods):
     __rpow__: ClassVar[Operator] = _reflected(pointwise.pow)
     __ipow__ = OperatorMethods.pow_
     __xor__: ClassVar[Operator] = _method(pointwise.bitwise_xor)
-    __rxor__: ClassVar[Operator] = _reflected(pointwise.bitwise_xor)
+    __rxor__: ClassVar[Operator] = __xor__
     __ixor__ = OperatorMethods.bitwise_xor_
     __and__: ClassVar[Operator] = _method(pointwise.bitwise_and)
-    __rand__: ClassVar[Operator] = _reflected(pointwise.bitwise_and)
+    __rand__: ClassVar[Operator] = __and__
     __iand__ = OperatorMethods.bitwise_and_
     __or__: ClassVar[Operator] = _method(pointwise.bitwise_or)
-    __ror__: ClassVar[Operator] = _reflected(pointwise.bitwise_or)
+    __ror__: ClassVar[Operator] = __or__
     __ior__ = OperatorMethods.bitwise_or_
     __lshift__: ClassVar[Operator] = _method(maths.bitwise_left_shift)
     __rlshift__: ClassVar[Operator] = _reflected(maths.bitwise_left_shift)

@@ -11,7 +11,7 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.layout import Shape
 from .arguments import Dims, cast, integers, widened
-from .layouts import gives_contiguous, gives_contiguous_or_channels_last
+from .layouts import gives_contiguous, keeps_channels_last, keeps_channels_last_on_cpu
 from .limits import finfo
 from .windows import Slide, trailing, windows
 
@@ -80,7 +80,7 @@ def layer_norm(
 
 
 @op
-@gives_contiguous_or_channels_last
+@keeps_channels_last
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -141,7 +141,7 @@ def _tracked(
 
 
 @op
-@gives_contiguous_or_channels_last
+@keeps_channels_last
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -152,6 +152,8 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    if eps < 0 or (training and eps == 0):
+        raise ValueError(f"batch_norm cannot have an eps of {eps}")
     x, dims = widened(input, "batch_norm"), (0, *range(2, input.ndim))
     unit = _tracked(x, dims, running_mean, running_var, training, momentum, eps)
     return _channel_affine(unit, weight, bias, input.dtype)
@@ -175,7 +177,7 @@ def instance_norm(
 
 
 @op
-@gives_contiguous_or_channels_last
+@keeps_channels_last_on_cpu
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -185,6 +187,8 @@ def group_norm(
 ) -> Tensor:
     if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups != 0:
         raise RuntimeError(f"the channels of {list(input.shape)} cannot make {num_groups} groups")
+    if input.numel() == num_groups:
+        raise ValueError(f"each group of {list(input.shape)} has one value, and needs more")
     x = widened(input, "group_norm").unflatten(1, (num_groups, input.shape[1] // num_groups))
     unit = _standardize(x, tuple(range(2, x.ndim)), eps).flatten(1, 2)
     return _channel_affine(unit, weight, bias, input.dtype)

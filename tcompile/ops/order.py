@@ -16,7 +16,7 @@ from ..ir.primitives import Primitive
 from .arguments import Operand, cast, widened
 from .creation import places_along
 from .indexing import pick
-from .layouts import gives_contiguous
+from .layouts import gives_contiguous, keeps_layout
 from .maths import logaddexp, tensor_pair
 from .pointwise import where
 from .reduction import ValuesAndIndices, accumulated
@@ -106,6 +106,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 
 
 @op
+@keeps_layout
 def argsort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:
@@ -114,6 +115,7 @@ def argsort(
 
 
 @op
+@keeps_layout
 def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> ValuesAndIndices:

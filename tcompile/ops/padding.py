@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from .arguments import checked_tensor, constant, integers
 from .autocast import full_precision
-from .layouts import gives_contiguous_or_channels_last
+from .layouts import in_image_format, is_channels_last, laid_out, laid_out_like
 
 __all__ = ["pad"]
 
@@ -64,8 +65,17 @@ def _continued(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tenso
     return _cropped(_joined([ends[0], x, ends[1]], dim), dim, before, after)
 
 
+def _pad_layout(result: Tensor, input: Tensor, *options: Any) -> Tensor:
+    mode = next((each for each in options if isinstance(each, str)), "constant")
+    amounts = next(each for each in options if isinstance(each, tuple | list))
+    if mode == "constant" and all(amount <= 0 for amount in amounts):
+        return laid_out_like(result, input)
+    keeps = mode == "constant" or (mode != "circular" and not input.is_cuda)
+    return in_image_format(result, keeps and is_channels_last(input))
+
+
 @op
-@gives_contiguous_or_channels_last
+@laid_out(_pad_layout)
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:

@@ -23,7 +23,7 @@ from .arguments import (
     promoted,
     result_type,
 )
-from .layouts import gives_contiguous
+from .layouts import follows_operands, gives_contiguous, laid_out_like
 from .rounding import rounds_once
 
 __all__ = [
@@ -58,7 +58,10 @@ def _comparison(
         a, b = promoted(input, other)
         if isinstance(a, Tensor) and a.dtype.is_half and not isinstance(b, Tensor):
             b = constant(b, a.dtype, a.device)  # rounded, so that it can equal an element
-        return apply(primitive, (b, a) if swap else (a, b))
+        result = apply(primitive, (b, a) if swap else (a, b))
+        if swap and isinstance(b, Tensor) and b._meta is not getattr(a, "_meta", b._meta):
+            return laid_out_like(result, a, b)  # the first operand has the say
+        return result
 
     return _named(name, compare)
 
@@ -311,6 +314,7 @@ def _lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 
 @op
+@follows_operands
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return _lerp(input, end, weight)
 

@@ -19,6 +19,7 @@ from .arguments import cast, integer, widened
 from .autocast import full_precision
 from .creation import iota
 from .indexing import checked_index
+from .layouts import in_image_format, is_channels_last, laid_out
 from .windows import (
     Sizes,
     Slide,
@@ -55,8 +56,13 @@ __all__ = [
 OutputSize = int | Sequence[int | None]
 
 
-def _for_each_rank(function: Callable[..., Any]) -> list[Callable[..., Any]]:
-    """The three operators of a function whose first argument is the rank."""
+def _for_each_rank(
+    function: Callable[..., Any], channels_last: Shape = (1, 2)
+) -> list[Callable[..., Any]]:
+    """The three operators of a function whose first argument is the rank.
+
+    Those of the ranks in `channels_last` keep a batch of that format so, as PyTorch's do.
+    """
 
     def of_rank(rank: int) -> Callable[..., Any]:
         run = full_precision(function) if rank == 3 else function  # PyTorch's policy
@@ -69,7 +75,14 @@ def _for_each_rank(function: Callable[..., Any]) -> list[Callable[..., Any]]:
 
         pool.__name__ = pool.__qualname__ = f"{function.__name__[1:]}{rank}d"
         vars(pool)["__signature__"] = inspect.signature(functools.partial(function, rank))
-        return op(pool)
+
+        def lay_out(result: Tensor, input: Tensor, *options: Any) -> Tensor:
+            keeps = rank in channels_last and is_channels_last(input, (rank + 2,))
+            if function is _max_pool and rank == 1 and not (input.is_cuda or input.requires_grad):
+                keeps = False  # PyTorch has a kernel of its own for this
+            return in_image_format(result, keeps)
+
+        return op(laid_out(lay_out)(pool))
 
     return [of_rank(rank) for rank in (1, 2, 3)]
 
@@ -128,7 +141,7 @@ def _first_maxima(
     maxima = view.amax(inner)
     if not return_indices and not x.requires_grad:
         return maxima
-    chosen = (view == trailing(maxima, rank)) | (view != view)
+    chosen = view == trailing(maxima, rank)
     origin: Any = 0
     offset: Any = 0
     for dim, (starts, steps) in enumerate(coordinates):
@@ -137,7 +150,9 @@ def _first_maxima(
         place = cast(trailing(starts, rank), dtypes.int32) + cast(steps, dtypes.int32)
         chosen = chosen & (place >= 0) & (place < lengths[dim])
         origin, offset = origin + starts * stride, offset + steps * stride
-    first = cast(offset, dtypes.int32).where(chosen, 2**31 - 1).amin(inner)
+    offset = cast(offset, dtypes.int32)
+    # As in PyTorch, the first of equal maxima wins, but the last of several NaNs.
+    first = (-offset).where(view != view, offset.where(chosen, 2**31 - 1)).amin(inner).abs()
     # A dilated window can miss every element.
     places = (origin + first).clamp(max=math.prod(lengths) - 1)
     maxima = _max_pool_at(x, places, maxima, rank)
@@ -298,15 +313,14 @@ def _adaptive_max_pool(
     view, coordinates = input.detach(), []
     for dim, count in enumerate(_counts(input, rank, output_size), input.ndim - rank):
         start, size, steps = _bins(input, dim, count)
-        # A short bin repeats its last element, which changes neither its maximum nor the first.
-        view = along(view, dim, start[:, None] + steps.minimum(size[:, None] - 1))
-        view = view.movedim(dim + 1, -1)
-        coordinates.append((start, steps))
+        steps = steps.minimum(size[:, None] - 1)  # a short bin repeats its last element
+        view = along(view, dim, start[:, None] + steps).movedim(dim + 1, -1)
+        coordinates.append((start, steps.view(count, *[1] * (rank - 1), steps.shape[1])))
     return _first_maxima(input, view, coordinates, return_indices)
 
 
-max_pool1d, max_pool2d, max_pool3d = _for_each_rank(_max_pool)
-max_unpool1d, max_unpool2d, max_unpool3d = _for_each_rank(_max_unpool)
+max_pool1d, max_pool2d, max_pool3d = _for_each_rank(_max_pool, (1, 2, 3))
+max_unpool1d, max_unpool2d, max_unpool3d = _for_each_rank(_max_unpool, (2,))
 avg_pool1d, avg_pool2d, avg_pool3d = _for_each_rank(_avg_pool)
 lp_pool1d, lp_pool2d, lp_pool3d = _for_each_rank(_lp_pool)
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _for_each_rank(_adaptive_avg_pool)

@@ -6,10 +6,13 @@ Keys are drawn outside operators, which must give the same result whenever they 
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
 import operator
 import os
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,9 +27,17 @@ from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
 from ..ir.layout import Device
 from ..runtime.locks import brief_lock
-from .arguments import DeviceLike, cast, checked_dtype, device_of, fitting, new_shape
-from .convert import wrap
-from .creation import iota
+from .arguments import (
+    DeviceLike,
+    cast,
+    checked_dtype,
+    checked_tensor,
+    device_of,
+    fitting,
+    new_shape,
+)
+from .convert import values, wrap
+from .creation import iota, laid_out_as
 from .order import searchsorted
 
 __all__ = [
@@ -44,6 +55,31 @@ def _scramble(bits: int) -> int:
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
+
+
+# A state is the seed and the count of keys. On the CPU it has the layout of PyTorch's Mersenne
+# Twister: the seed, the words left, whether it is seeded, the next word, 624 words of 32 bits in 64
+# each, and 40 bytes for normal numbers that were left over.
+_SHORT_STATE, _TWISTER_HEAD = struct.Struct("<QQ"), struct.Struct("<QiiQQQ")
+_TWISTER_BYTES = 5056
+
+
+def _as_twister(seed: int, drawn: int) -> bytes:
+    """A state that PyTorch can go on from. The count is its first two words, and decides the rest."""
+    words = np.frombuffer(hashlib.shake_128(_SHORT_STATE.pack(seed, drawn)).digest(622 * 4), "<u4")
+    head = _TWISTER_HEAD.pack(seed, 1, 1, 0, drawn >> 32, drawn & 0xFFFFFFFF)
+    return head + words.astype("<u8").tobytes() + bytes(40)
+
+
+def _from_twister(data: bytes) -> tuple[int, int]:
+    """The seed and the count. A state of PyTorch's own stands for a far-off place in our stream."""
+    seed, _, is_seeded, _, high, low = _TWISTER_HEAD.unpack_from(data)
+    if not is_seeded:
+        raise RuntimeError("this is not a state that get_state() returned")
+    drawn = (high << 32 | low) & _MASK
+    if data == _as_twister(seed, drawn):
+        return seed, drawn
+    return seed, int.from_bytes(hashlib.shake_128(data).digest(7))
 
 
 class Generator:
@@ -67,13 +103,22 @@ class Generator:
         return self._seed
 
     def get_state(self) -> Tensor:
+        return self._state_for(self.device.type)
+
+    def _state_for(self, device_type: str) -> Tensor:
         note_effect("a generator's state is read")
-        return wrap(np.array([self._seed, self._drawn], "<u8").view(np.uint8))
+        encode = _SHORT_STATE.pack if device_type == "cuda" else _as_twister
+        return wrap(np.frombuffer(encode(self._seed, self._drawn), np.uint8).copy())
 
     def set_state(self, new_state: Tensor) -> Generator:
-        if new_state.dtype is not dtypes.uint8 or new_state.shape != (16,):
+        """Takes PyTorch's states too. Each leads to its own numbers, which are not PyTorch's."""
+        if checked_tensor(new_state).dtype is not dtypes.uint8:
+            raise TypeError(f"a generator's state is a tensor of uint8, not of {new_state.dtype}")
+        data = values(new_state, "a generator's state is set").tobytes()
+        if len(data) not in (_SHORT_STATE.size, _TWISTER_BYTES):
             raise RuntimeError("this is not a state that get_state() returned")
-        self._seed, self._drawn = np.frombuffer(bytes(new_state.tolist()), "<u8").tolist()
+        decode = _from_twister if len(data) == _TWISTER_BYTES else _SHORT_STATE.unpack
+        self._seed, self._drawn = decode(data)
         return self
 
     def _next_key(self) -> Tensor:
@@ -147,8 +192,8 @@ def _fine_uniform(key: Tensor, shape: Sequence[int], device: Device) -> Tensor:
 def _uniform(key: Tensor, shape: Sequence[int], dtype: DType, device: Device) -> Tensor:
     if dtype is dtypes.float64:
         return _fine_uniform(key, shape, device)
-    values, steps = unit_uniform(key, shape, device), 2048 if dtype is dtypes.float16 else 256
-    return cast((values * steps).floor() / steps, dtype) if dtype.is_half else values  # never 1
+    unit, steps = unit_uniform(key, shape, device), 2048 if dtype is dtypes.float16 else 256
+    return cast((unit * steps).floor() / steps, dtype) if dtype.is_half else unit  # never 1
 
 
 @op
@@ -190,16 +235,31 @@ def randn(
     ).requires_grad_(requires_grad)
 
 
+def _like(
+    draw: Callable[..., Tensor],
+    input: Tensor,
+    dtype: DType | None,
+    device: DeviceLike,
+    requires_grad: bool = False,
+    **options: Any,
+) -> Tensor:
+    drawn = draw(input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
+    return _laid_out_as(drawn, input).requires_grad_(requires_grad)
+
+
+_laid_out_as = op(laid_out_as)
+
+
 def rand_like(
     input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, **options: Any
 ) -> Tensor:
-    return rand(input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
+    return _like(rand, input, dtype, device, **options)
 
 
 def randn_like(
     input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, **options: Any
 ) -> Tensor:
-    return randn(input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
+    return _like(randn, input, dtype, device, **options)
 
 
 def randint(
@@ -250,9 +310,7 @@ def randint_like(
     device: DeviceLike = None,
     **options: Any,
 ) -> Tensor:
-    return randint(
-        low, high, input.shape, dtype=dtype or input.dtype, device=device or input.device, **options
-    )
+    return _like(functools.partial(randint, low, high), input, dtype, device, **options)
 
 
 def randperm(

@@ -17,6 +17,7 @@ from ..ir.layout import Size
 from .arguments import DeviceLike, Dims, Operand, checked_tensor, integer, integers, new_shape
 from .convert import tensor
 from .creation import arange, places_along
+from .layouts import laid_out_like
 from .shape import cat, movedim, stack, transpose
 
 __all__ = [
@@ -70,6 +71,9 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
         raise RuntimeError(f"rot90 needs two different dimensions of the {rank}, not {list(dims)}")
     turns = int(k) % 4
     flipped = input.flip([[], [dims[1]], dims, [dims[0]]][turns])
+    if turns == 0:
+        return flipped.contiguous()
+    flipped = laid_out_like(flipped, input)
     return flipped.transpose(*dims) if turns % 2 else flipped
 
 
@@ -99,7 +103,8 @@ def diff(
         raise RuntimeError(f"diff's order cannot be negative; got {n}")
     if n == 0:
         return input.clone()
-    x = cat([x for x in (prepend, _with_rank(input, 1, "diff"), append) if x is not None], dim)
+    pieces = [x for x in (prepend, _with_rank(input, 1, "diff"), append) if x is not None]
+    x = cat(pieces, dim) if len(pieces) > 1 or input.size(dim) == 0 else input
     for _ in range(min(n, x.size(dim))):
         later, earlier = (x.narrow(dim, start, x.size(dim) - 1) for start in (1, 0))
         x = later ^ earlier if x.dtype.name == "bool" else later - earlier

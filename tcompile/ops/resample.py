@@ -13,6 +13,7 @@ from ..ir import dtypes
 from .arguments import cast, integers, widened
 from .autocast import full_precision
 from .creation import iota
+from .layouts import keeps_channels_last, keeps_channels_last_on_cpu
 from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from .shape import stack
 from .windows import Sizes, along, trailing
@@ -42,6 +43,7 @@ def _weights(distance: Tensor, cubic: bool, sharpness: float = -0.75) -> Tensor:
 
 
 @op
+@keeps_channels_last
 def _nearest(x: Tensor, counts: Sequence[int], scales: Sequence[Any], shift: float) -> Tensor:
     for dim in reversed(range(2, x.ndim)):
         length, count, scale = x.shape[dim], counts[dim - 2], scales[dim - 2]
@@ -52,6 +54,7 @@ def _nearest(x: Tensor, counts: Sequence[int], scales: Sequence[Any], shift: flo
 
 
 @op
+@keeps_channels_last
 def _filtered(
     input: Tensor,
     counts: Sequence[int],
@@ -61,7 +64,9 @@ def _filtered(
     antialias: bool,
 ) -> Tensor:
     """One dimension at a time, each element is a weighted sum of a few neighbours."""
-    x, radius = widened(input, "interpolate"), 1 + cubic
+    is_bytes = input.dtype is dtypes.uint8 and input.ndim == 4
+    x = cast(input, dtypes.float32) if is_bytes else widened(input, "interpolate")
+    radius = 2 if cubic else 1
     for dim in reversed(range(2, x.ndim)):
         length, count, scale = x.shape[dim], counts[dim - 2], scales[dim - 2]
         if count == length and not cubic:
@@ -80,6 +85,8 @@ def _filtered(
             weights = weights / weights.sum(1, keepdim=True)
         found = along(x, dim, cast(taps, dtypes.int64).clamp(0, length - 1))
         x = (found * trailing(weights, x.ndim - dim - 1)).sum(dim + 1)
+        if is_bytes:  # as in PyTorch, each pass gives bytes
+            x = (x + 0.5).floor().clamp(0, 255)
     return input.clone() if x is input else cast(x, input.dtype)
 
 
@@ -194,6 +201,12 @@ def grid_sample(
         raise RuntimeError(
             f"a grid of {list(grid.shape)} cannot sample an input of {list(input.shape)}"
         )
+    if rank == 3 and mode == "bicubic":
+        raise RuntimeError('grid_sample has no mode "bicubic" for three spatial dimensions')
+    if grid.dtype is not input.dtype:
+        raise RuntimeError(f"a grid of {grid.dtype} cannot sample an input of {input.dtype}")
+    if any(length == 0 for length in input.shape[2:]):
+        raise RuntimeError(f"an input of {list(input.shape)} has no places to sample")
     x, points = (
         widened(input, "grid_sample").flatten(2),
         widened(grid, "grid_sample").flatten(1, -2),
@@ -216,6 +229,10 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     rank = len(lengths)
     if rank not in (2, 3) or theta.shape[1:] != (rank, rank + 1) or not theta.is_floating_point():
         raise ValueError(f"a {theta._meta} theta cannot make a grid for the size {list(size)}")
+    if min(size) < 1:
+        raise ValueError(f"affine_grid needs positive sizes, not {list(size)}")
+    if theta.shape[0] != size[0]:
+        raise RuntimeError(f"affine_grid needs {size[0]} matrices, not {theta.shape[0]}")
     coordinates = [theta.new_ones(lengths)]
     for dim, length in enumerate(lengths):
         centred = cast(2 * iota((length,), theta.device) - (length - 1), theta.dtype)
@@ -237,6 +254,7 @@ def _regrouped(
 
 
 @op
+@keeps_channels_last_on_cpu
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     r = upscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r) != 0:
@@ -246,6 +264,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
 
 
 @op
+@keeps_channels_last_on_cpu
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     r = downscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-2] % r != 0 or input.shape[-1] % r != 0:
@@ -257,6 +276,7 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
 
 
 @op
+@keeps_channels_last
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     if input.ndim < 3 or groups < 1 or input.shape[1] % groups != 0:
         raise RuntimeError(f"the channels of {list(input.shape)} cannot make {groups} groups")

@@ -16,7 +16,7 @@ from ..ir.primitives import Primitive
 from .arguments import Operand, cast, checked_tensor, constant
 from .autocast import common_precision
 from .indexing import checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
-from .layouts import gives_contiguous
+from .layouts import gives_contiguous, keeps_layout
 from .pointwise import where as select_where
 from .rounding import rounds_once
 from .shape import cat
@@ -65,14 +65,14 @@ def _products(source: Tensor, index: Tensor, dim: int, shape: Sequence[int]) -> 
 
 @rounds_once
 def _scatter_product(x: Tensor, source: Tensor, index: Tensor, dim: int) -> Tensor:
+    """The zeros' product is written in their sums, so that it has first and second derivatives."""
     zero, nothing = source == 0, x.new_zeros(x.shape)
-    zeros = nothing.scatter_add(dim, index, cast(zero, x.dtype))
-    lone_zero = nothing.scatter_add(dim, index, source.where(zero, 0)).where(zeros == 1, 0)
-    return (
-        x
-        * _products(source.masked_fill(zero, 1), index, dim, x.shape)
-        * lone_zero.where(zeros > 0, 1)
-    )
+    count = index.new_zeros(x.shape).scatter_add(dim, index, cast(zero, index.dtype))
+    zeros = source.where(zero, 0)
+    total, squares = (nothing.scatter_add(dim, index, each) for each in (zeros, zeros * zeros))
+    of_zeros = total.where(count == 1, ((total * total - squares) / 2).where(count == 2, 0))
+    others = _products(source.masked_fill(zero, 1), index, dim, x.shape)
+    return x * others * of_zeros.where(count > 0, 1)
 
 
 @op
@@ -200,6 +200,7 @@ def index_reduce(
 
 
 @op
+@keeps_layout
 def index_put(
     input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
@@ -220,6 +221,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
 
 
 @op
+@keeps_layout
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     if index.numel() != source.numel():
         raise IndexError(

@@ -13,12 +13,12 @@ from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import primitives as P
 from ..ir.dtypes import INTEGER, promote_types
-from ..ir.layout import Shape, reshaped_strides
+from ..ir.layout import Shape, inverse, make_meta, reshaped_strides
 from ..ir.sym import ceil_div
 from .arguments import Dims, cast, checked_tensor, dims_of, integer, integers, new_shape
 from .convert import contiguous
 from .creation import places_along
-from .layouts import gives_contiguous
+from .layouts import channels_last_order, gives_contiguous, is_channels_last, keeps_layout
 
 __all__ = [
     "cat", "chunk", "concat", "flatten", "flip", "movedim", "narrow", "permute", "reshape",
@@ -77,7 +77,12 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 @op
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     shape, dim = input._meta.shape, wrap_dim(dim, input.ndim + 1)
-    return apply(P.Reshape, (input,), (*shape[:dim], 1, *shape[dim:]))
+    result = apply(P.Reshape, (input,), (*shape[:dim], 1, *shape[dim:]))
+    if dim == 0 and len(shape) > 2 and not input._meta.is_contiguous():
+        # PyTorch's stride for the new batch, by which it judges whether an image is channels-last.
+        strides = (shape[0] * input._meta.strides[0], *result._meta.strides[1:])
+        result._meta = make_meta(result._meta.shape, strides, result.dtype, result.device)
+    return result
 
 
 @op
@@ -182,6 +187,7 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 @op
+@keeps_layout
 def flip(input: Tensor, *listed: Any, dims: Sequence[int] | None = None) -> Tensor:
     chosen = integers(listed if dims is None else [dims])
     return (
@@ -265,7 +271,12 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
             raise RuntimeError(
                 f"shapes {list(shape)} and {list(x.shape)} differ outside dimension {dim}"
             )
-    return apply(P.Cat, [cast(x, dtype) for x in pieces], dim)
+    pieces = [cast(x, dtype) for x in pieces]
+    if not all(map(is_channels_last, tensors)):
+        return apply(P.Cat, pieces, dim)
+    order = channels_last_order(len(shape))
+    joined = apply(P.Cat, [permute(x, order) for x in pieces], order.index(dim))
+    return permute(joined, inverse(order))
 
 
 concat = cat
@@ -277,6 +288,9 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise TypeError("stack takes a list or tuple of tensors, not one tensor")
     if not tensors or any(checked_tensor(x).shape != tensors[0].shape for x in tensors):
         raise RuntimeError("stack needs at least one tensor, and all of one shape")
+    dim, shape = wrap_dim(dim, tensors[0].ndim + 1), tensors[0].shape
+    if dim < len(shape) and all(map(is_channels_last, tensors)):
+        return unflatten(cat(tensors, dim), dim, (len(tensors), shape[dim]))
     return cat([unsqueeze(x, dim) for x in tensors], dim)
 
 

@@ -14,6 +14,7 @@ from ..core.tensor import Tensor
 from .arguments import cast, checked_tensor
 from .autocast import full_precision
 from .convert import values, wrap
+from .layouts import gives_column_major
 
 __all__ = ["det", "inverse", "logdet", "slogdet"]
 
@@ -51,6 +52,7 @@ def _inverse(x: Tensor) -> Tensor:
 
 
 @op
+@gives_column_major
 @full_precision
 def inverse(input: Tensor) -> Tensor:
     return _inverse(_square(input, "an inverse"))
@@ -67,7 +69,8 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """X with `A @ X == B`, or if not `left`, with `X @ A == B`."""
     if left and (B.ndim == 1 or B.shape == _square(A, "solve").shape[:-1]):  # B holds vectors
         return _solve_matrices(A, B.unsqueeze(-1), left).squeeze(-1)
-    return _solve_matrices(A, B, left)
+    result = _solve_matrices(A, B, left)
+    return result.mT.contiguous().mT if left else result.contiguous()
 
 
 def _solve_matrices(a: Tensor, b: Tensor, left: bool) -> Tensor:
@@ -78,6 +81,7 @@ def _solve_matrices(a: Tensor, b: Tensor, left: bool) -> Tensor:
 
 
 @op
+@gives_column_major
 @full_precision
 def solve_triangular(
     input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
@@ -101,6 +105,7 @@ def _cholesky(x: Tensor) -> Tensor:
 
 
 @op
+@gives_column_major
 @full_precision
 def cholesky(input: Tensor, *, upper: bool = False) -> Tensor:
     x = _square(input, "cholesky")

@@ -17,6 +17,7 @@ from .arguments import Dims, Operand, cast, constant, dims_of, floating, result_
 from .autocast import full_precision
 from .convert import values, wrap
 from .creation import places_along
+from .history import without_derivative
 from .order import ranked
 from .pointwise import where
 from .reduction import ValuesAndIndices, root
@@ -302,7 +303,9 @@ def _runs(input: Tensor, dim: int | None, ordered: bool, wanted: tuple[bool, boo
         for y, on in zip((owners.view(input.shape) if dim is None else owners, counts), wanted)
         if on
     ]
-    distinct = x.index_select(along, firsts)
+    distinct = x.movedim(along, 0).index_select(0, firsts).movedim(0, along)
+    refusal = NotImplementedError("unique has no derivative: detach() its input")
+    distinct = without_derivative(distinct, input, refusal)
     return (distinct, *extras) if extras else distinct
 
 

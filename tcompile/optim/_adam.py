@@ -37,6 +37,8 @@ class Adam(FusedOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
+        if not any(all(isinstance(beta, kind) for beta in betas) for kind in (float, Tensor)):
+            raise ValueError(f"betas must be two floats or two tensors, not {betas}")
         super().__init__(
             params,
             lr=lr,

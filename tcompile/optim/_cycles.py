@@ -39,6 +39,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         last_epoch: int = -1,
     ) -> None:
         _check_count(T_0=T_0, T_mult=T_mult)
+        if not isinstance(eta_min, float | int):
+            raise ValueError(f"eta_min must be a number, not {eta_min!r}")
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
         self.T_i, self.T_cur = T_0, last_epoch  # this cosine's length, and the place in it
         super().__init__(optimizer, last_epoch)
@@ -182,8 +184,8 @@ class OneCycleLR(_WithMomentum):
             _check_count(epochs=epochs, steps_per_epoch=steps_per_epoch)
             total_steps = epochs * steps_per_epoch
         _check_count(total_steps=total_steps)
-        if not 0 <= pct_start <= 1:
-            raise ValueError(f"pct_start must be in [0, 1], not {pct_start}")
+        if not isinstance(pct_start, float) or not 0 <= pct_start <= 1:
+            raise ValueError(f"pct_start must be a float in [0, 1], not {pct_start}")
         if anneal_strategy not in ("cos", "linear"):
             raise ValueError(f'anneal_strategy is "cos" or "linear", not {anneal_strategy!r}')
         self.total_steps, self.cycle_momentum = total_steps, cycle_momentum

@@ -59,6 +59,11 @@ def _check_range(name: str, value: Any) -> None:
         raise ValueError(f"Invalid {name}: {value} is out of range")
 
 
+def _check_not_differentiable(group: Group) -> None:
+    if group.get("differentiable"):
+        raise NotImplementedError("differentiable=True is not supported: autograd sees no step")
+
+
 def _numbers(group: Group, names: Sequence[str]) -> dict[str, Any]:
     numbers = {name: group[name] for name in ("lr", "weight_decay", *names)}
     if "betas" in numbers:
@@ -87,8 +92,9 @@ class FusedOptimizer(Optimizer):
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         for name, value in _numbers(defaults, self._NUMBERS).items():
             _check_range(name, value)
-        if defaults["differentiable"]:
-            raise NotImplementedError("differentiable=True is not supported: autograd sees no step")
+        if defaults.get("fused") and defaults["foreach"]:
+            raise RuntimeError("fused and foreach cannot both be True")
+        _check_not_differentiable(defaults)
         super().__init__(params, defaults)
 
     @staticmethod
@@ -121,6 +127,8 @@ class FusedOptimizer(Optimizer):
         with enable_grad():
             loss = None if closure is None else closure()
         with no_grad():
+            for group in self.param_groups:
+                _check_not_differentiable(group)
             for group in self.param_groups:
                 self._update_group(group, [x for x in group["params"] if x.grad is not None])
         return loss

@@ -116,7 +116,7 @@ class LBFGS(Optimizer):
         history_size: int = 100,
         line_search_fn: str | None = None,
     ) -> None:
-        if not lr >= 0:
+        if (isinstance(lr, Tensor) and lr.numel() != 1) or not lr >= 0:
             raise ValueError(f"Invalid lr: {lr} is out of range")
         if line_search_fn not in (None, "strong_wolfe"):
             raise RuntimeError(f'line_search_fn is None or "strong_wolfe", not {line_search_fn!r}')
@@ -136,6 +136,8 @@ class LBFGS(Optimizer):
     @no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:
         """The closure clears the gradients, computes the loss and its gradients, and returns it."""
+        if len(self.param_groups) != 1:
+            raise AssertionError("LBFGS takes one group of parameters, and another was added")
         group = self.param_groups[0]
         params, tolerance = group["params"], group["tolerance_change"]
         state = self.state[params[0]]

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..autograd._node import RemovableHandle
 from ..core.tensor import Tensor
+from ..nn._hooks import replaced_arguments
 from ..nn._module import clear_grad
 
 Group = dict[str, Any]
@@ -28,7 +29,7 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
             return step(self, *args, **kwargs)
         given = (self, *args)
         for hook in self._hooks_for("before step"):
-            given, kwargs = hook(self, given, kwargs) or (given, kwargs)
+            given, kwargs = replaced_arguments(hook(self, given, kwargs), given, kwargs)
         result = step(*given, **kwargs)
         for hook in self._hooks_for("after step"):
             hook(self, given, kwargs)

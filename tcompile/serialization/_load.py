@@ -207,8 +207,8 @@ def load(
 ) -> Any:
     """Read a checkpoint of tcompile's or PyTorch's, or safetensors, from a path or a binary file.
 
-    No code from the file runs. `weights_only=False` also admits instances of modules, dataclasses,
-    named tuples and enums whose classes the program has imported.
+    No code from the file runs. `weights_only=False` also admits tcompile's own objects, and modules,
+    dataclasses, named tuples and enums whose classes the program has imported.
     """
     if pickle_module not in (None, pickle):
         raise NotImplementedError("load takes no pickle_module, which could run code from the file")

@@ -18,7 +18,8 @@ from ..capture.compile import disable
 from ..core.tensor import Tensor, make_tensor
 from ..ir.dtypes import DType
 from ..ir.layout import META, Device, Size, make_meta
-from ..nn import Parameter
+from ..nn import Buffer, Parameter
+from ..ops.formats import layout, memory_format
 from ..runtime.atomic import replacing
 from . import _safetensors
 from ._names import STORAGE_CLASSES
@@ -87,7 +88,7 @@ class _Pickler(pickle._Pickler):
         self.buffer.write(value.to_bytes(8, "little"))
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        if isinstance(obj, DType):
+        if isinstance(obj, DType | memory_format):
             obj = _Name("torch", obj.name)
         elif isinstance(obj, type):
             obj = _CLASSES.get(obj, obj)
@@ -107,6 +108,8 @@ class _Pickler(pickle._Pickler):
             return Size, (tuple(obj),)
         if isinstance(obj, Device):
             return Device, (obj.type,) if obj.index is None else (obj.type, obj.index)
+        if isinstance(obj, layout):
+            return _Name("torch.serialization", "_get_layout"), (f"torch.{obj.name}",)
         if not isinstance(obj, Tensor):
             return NotImplemented
         if isinstance(obj, Parameter):
@@ -117,17 +120,16 @@ class _Pickler(pickle._Pickler):
         rebuild, arguments = self._plain(obj)
         if type(obj) is Tensor and not vars(obj):
             return rebuild, arguments
-        return _Name("torch._tensor", "_rebuild_from_type_v2"), (
-            rebuild,
-            type(obj),
-            arguments,
-            vars(obj),
-        )
+        cls, attributes = type(obj), vars(obj)
+        if cls is Buffer:  # in PyTorch, a plain tensor with a mark
+            cls, attributes = Tensor, attributes | {"_is_buffer": True}
+        parts = rebuild, cls, arguments, attributes
+        return _Name("torch._tensor", "_rebuild_from_type_v2"), parts
 
     def _plain(self, x: Tensor) -> tuple[_Name, tuple[Any, ...]]:
-        layout = tuple(x.shape), x.stride(), x.requires_grad
+        shown = tuple(x.shape), x.stride(), x.requires_grad
         if x.device is META:
-            return _Name("torch._utils", "_rebuild_meta_tensor_no_storage"), (x.dtype, *layout)
+            return _Name("torch._utils", "_rebuild_meta_tensor_no_storage"), (x.dtype, *shown)
         key = self.keys.setdefault((id(x._storage), x.dtype), str(len(self.keys)))
         use = _Use(x, _Blank(), _Blank())
         self.uses[key].append(use)
@@ -136,7 +138,7 @@ class _Pickler(pickle._Pickler):
         return _Name("torch._utils", "_rebuild_tensor_v2"), (
             storage,
             use.offset,
-            *layout,
+            *shown,
             OrderedDict(),
         )
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
+import importlib
 import pathlib
 import pickle
 import sys
@@ -15,12 +17,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..core.tensor import Tensor, alias, make_tensor
+from ..core.tensor import Tensor, make_tensor
 from ..ir import dtypes
 from ..ir.dtypes import DType
 from ..ir.layout import META, Device, Size, make_meta
-from ..nn import Module, Parameter
+from ..nn import Buffer, Parameter
+from ..nn._module import wrapped_again
+from ..ops.convert import make_subclass
 from ..ops.creation import empty
+from ..ops.formats import memory_format, strided
 from ._names import STORAGE_CLASSES, Unreadable, allowed
 
 # From a storage's key, dtype, saved device and length, to a tensor of all its elements.
@@ -88,7 +93,15 @@ def _tensor_of_class(rebuild: Any, cls: Any, arguments: Any, attributes: Any) ->
     if rebuild not in (_tensor, _meta_tensor) or not issubclass(cls, Tensor):
         raise Unreadable("it has a kind of tensor that tcompile lacks")
     plain = rebuild(*arguments)
-    return _with_attributes(alias(plain, cls).requires_grad_(plain.requires_grad), attributes)
+    if cls is Tensor and isinstance(attributes, dict) and attributes.get("_is_buffer") is True:
+        cls = Buffer
+    return _with_attributes(make_subclass(cls, plain, plain.requires_grad), attributes)
+
+
+def _layout(name: str) -> Any:
+    if name != "torch.strided":
+        raise Unreadable(f"it needs the layout {name:.40}, and tcompile has only the strided one")
+    return strided
 
 
 def _bytes(text: str = "", encoding: str = "latin1") -> bytes:
@@ -138,6 +151,8 @@ def _known() -> dict[str, Any]:
         "torch.nn.parameter.Parameter": Parameter,
         "torch.Size": Size,
         "torch.device": Device,
+        "torch.serialization._get_layout": _layout,
+        **{f"torch.{each.name}": each for each in memory_format},
         "torch.torch_version.TorchVersion": str,
         **{f"torch.{dtype.name}": dtype for dtype in dtypes.ALL},
         **{
@@ -160,15 +175,33 @@ def _known() -> dict[str, Any]:
     }
 
 
+# Where the objects that a training script holds are defined, and the functions that they may hold.
+_TRAINING = (
+    *("tcompile.nn.", "tcompile.optim.", "tcompile.amp.", "tcompile.distributions."),
+    *("tcompile.utils.data.", "tcompile.ops.random."),
+)
+_OPERATORS = ("tcompile.ops.", "tcompile.nn.", "tcompile.linalg.", "tcompile.special.")
+
+
+def _is_of_training(cls: type) -> bool:
+    """Whether it is one of our modules, optimizers, schedulers and the like, or a subclass."""
+    return any(f"{base.__module__}.".startswith(_TRAINING) for base in cls.__mro__)
+
+
 def _defined_by_the_program(module: str, name: str) -> Any:
-    """A class that holds data, or one of our operators, from a module that is already imported."""
+    """A class that holds data, or one of our operators. Only our own modules are imported for it."""
+    if f"{module}.".startswith(_TRAINING):
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(module)
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, types.FunctionType):  # a module may hold its activation
-        return found if found.__module__.startswith("tcompile.ops.") else None
+        home = found.__module__
+        return found if home == "tcompile" or f"{home}.".startswith(_OPERATORS) else None
     holds_data = isinstance(found, type) and (
-        issubclass(found, Module | Tensor | enum.Enum)
+        issubclass(found, Tensor | enum.Enum)
+        or _is_of_training(found)
         or dataclasses.is_dataclass(found)
         or (issubclass(found, tuple) and hasattr(found, "_fields"))
     )
@@ -201,7 +234,7 @@ class Unpickler(pickle._Unpickler):
                 return table[path]
         found = None if self._weights_only else _defined_by_the_program(module, name)
         if found is not None:
-            if not isinstance(found, enum.EnumType):
+            if not isinstance(found, enum.EnumType) and found is not wrapped_again:
                 self._inert.add(id(found))
             return found
         if module.partition(".")[0] == "torch":
@@ -211,8 +244,9 @@ class Unpickler(pickle._Unpickler):
             )
         raise Unreadable(
             f"it names {path:.200}, and load runs no code from a file. If you trust that, pass it to "
-            "tcompile.serialization.add_safe_globals. weights_only=False admits only modules, "
-            "dataclasses, named tuples and enums whose classes are already imported"
+            "tcompile.serialization.add_safe_globals. weights_only=False admits only tcompile's "
+            "own objects, and modules, dataclasses, named tuples and enums whose classes are "
+            "already imported"
         )
 
     def persistent_load(self, saved: Any) -> Tensor:
@@ -231,7 +265,8 @@ class Unpickler(pickle._Unpickler):
     def _call(self) -> None:
         arguments, function = self.stack.pop(), self.stack[-1]
         plain = dict | list | tuple | bytes | type | None
-        if id(function) in self._inert or not callable(function) or type(arguments) is not tuple:
+        is_inert = id(function) in self._inert or _is_of_training(type(function))
+        if is_inert or not callable(function) or type(arguments) is not tuple:
             raise Unreadable(f"it would call a {type(function).__name__}, and load runs no code")
         # Nor may `bytearray(2**40)` or `set(range(2**40))` fill the memory.
         if function in _CONTAINERS and arguments and not isinstance(arguments[0], plain):

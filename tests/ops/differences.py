@@ -10,7 +10,8 @@ class Difference(NamedTuple):
     symptom: str = ""  # a pattern in the description of a sample that differs
 
 
-STRIDED = ("ldexp", "nonzero", "rot90")
+STRIDED = ("float", "ldexp", "linalg.solve", "nn.functional.gaussian_nll_loss", "unravel_index")
+STRIDED += tuple(f"nn.functional.{kind}{n}d" for kind in ("conv", "conv_transpose") for n in "123")
 
 DIFFERENCES = [
     Difference(
@@ -103,11 +104,9 @@ DIFFERENCES = [
     Difference("A `uint8` index is refused. PyTorch reads it as a mask, with a warning."),
     Difference("`signbit` and `copysign` count every NaN as positive."),
     Difference(
-        "`resize_` gives a growing tensor new memory, which its earlier views do not follow."
-    ),
-    Difference(
-        "`cat`, `rand_like` and their kin give contiguous results, whatever their inputs' strides. "
-        f"Those of {', '.join(f'`{name}`' for name in STRIDED)} can be strided where PyTorch's are not."
+        "Results have PyTorch's strides, but for dimensions of size 1, for some operands whose "
+        "layouts disagree, and for `unravel_index` and a batch of vectors from `linalg.solve`. A "
+        "conversion with a `memory_format` always gives that format."
     ),
 ]
 

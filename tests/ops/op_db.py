@@ -209,14 +209,23 @@ def _stored_in(order, x):
     if not isinstance(x, torch.Tensor) or x.ndim < 2 or x.layout is not torch.strided:
         return x
     dims = order(list(range(x.ndim)))
-    return x.permute(dims).contiguous().permute(sorted(range(x.ndim), key=dims.__getitem__))
+    stored = x.detach().permute(dims).contiguous()
+    return stored.permute(sorted(range(x.ndim), key=dims.__getitem__)).requires_grad_(
+        x.requires_grad
+    )
 
 
-def needlessly_strided(entry):
-    """The results, from permuted operands, that only PyTorch's scripts could `view`."""
+def strides_of(x):
+    """Those that matter: of dimensions with several elements."""
+    return [step for size, step in zip(x.shape, x.stride()) if size > 1 and x.numel()]
+
+
+def differently_laid_out(entry):
+    """PyTorch's results and ours, from permuted operands, that differ in strides or `requires_grad`."""
     orders = lambda d: d[::-1], lambda d: [*d[:-2], d[-1], d[-2]], lambda d: [d[0], *d[2:], d[1]]
     dtype = torch.float32 if torch.float32 in _dtypes(entry) else _dtypes(entry)[0]
-    samples, found = list(entry.sample_inputs("cpu", dtype)), []
+    trained = dtype.is_floating_point and not _name(entry).endswith("_")
+    samples, found = list(entry.sample_inputs("cpu", dtype, requires_grad=trained)), []
     for sample, order in itertools.product(samples[:: len(samples) // 12 + 1], orders):
         permuted = sample.transform(functools.partial(_stored_in, order))
         try:
@@ -224,6 +233,9 @@ def needlessly_strided(entry):
             ours = tensors_in(_outcome(tcompile, _name(entry), permuted)["values"])
         except (Foreign, IndexError, RuntimeError, TypeError):
             continue  # `run` compares the errors
-        pairs = zip(theirs, ours)
-        found += [(y.shape, y.stride()) for x, y in pairs if x.is_contiguous() > y.is_contiguous()]
+        found += [
+            (x, y)
+            for x, y in zip(theirs, ours)
+            if (strides_of(x), x.requires_grad) != (strides_of(y), y.requires_grad)
+        ]
     return found

@@ -2,7 +2,7 @@
 
 import pytest
 from differences import DIFFERENCES, STRIDED, explained
-from op_db import OFFERED, needlessly_strided, run, title
+from op_db import OFFERED, differently_laid_out, run, title
 from support import sampled
 
 
@@ -34,5 +34,8 @@ def test_compiled_with_symbolic_sizes(entry, backend):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("entry", sampled(OFFERED, 5, title))
-def test_a_result_is_contiguous_where_pytorchs_is(entry):
-    assert not needlessly_strided(entry) or title(entry) in STRIDED
+def test_a_result_has_pytorchs_strides(entry):
+    for theirs, ours in differently_laid_out(entry):
+        assert title(entry) in STRIDED, (theirs.shape, theirs.stride(), ours.stride())
+        assert ours.requires_grad == theirs.requires_grad
+        assert ours.is_contiguous() or not theirs.is_contiguous()  # so `view` works where it did

@@ -110,11 +110,19 @@ class ChainDataset(IterableDataset[Sample]):
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = datasets
 
+    def _streams(self) -> Iterator[Any]:
+        for dataset in self.datasets:
+            if not isinstance(dataset, IterableDataset):
+                raise AssertionError(
+                    f"ChainDataset joins IterableDatasets, not a {type(dataset).__name__}"
+                )
+            yield dataset
+
     def __iter__(self) -> Iterator[Sample]:
-        return itertools.chain.from_iterable(self.datasets)
+        return itertools.chain.from_iterable(self._streams())
 
     def __len__(self) -> int:
-        return sum(map(len, self.datasets))
+        return sum(map(len, self._streams()))
 
 
 class Subset(Dataset[Sample]):

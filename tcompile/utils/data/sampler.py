@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
 from ...ir.dtypes import float64
@@ -29,12 +29,6 @@ def _check_count(name: str, value: Any) -> None:
 
 def shuffled(count: int, generator: Generator | None) -> list[int]:
     return randperm(count, generator=generator, device="cpu").tolist()
-
-
-def in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    stream = iter(items)
-    while (batch := list(itertools.islice(stream, size))) and not (drop_last and len(batch) < size):
-        yield batch
 
 
 def batch_count(length: int, size: int, drop_last: bool) -> int:
@@ -117,6 +111,8 @@ class WeightedRandomSampler(Sampler[int]):
         generator: Generator | None = None,
     ) -> None:
         _check_count("num_samples", num_samples)
+        if not isinstance(replacement, bool):
+            raise ValueError(f"replacement is True or False, not {replacement!r}")
         self.weights = as_tensor(weights, float64, "cpu")
         if self.weights.ndim != 1:
             raise ValueError(f"weights must have one dimension, not {self.weights.ndim}")
@@ -138,7 +134,10 @@ class BatchSampler(Sampler[list[int]]):
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
 
     def __iter__(self) -> Iterator[list[int]]:
-        return in_batches(self.sampler, self.batch_size, self.drop_last)
+        indices = iter(self.sampler)
+        while batch := list(itertools.islice(indices, self.batch_size)):
+            if len(batch) == self.batch_size or not self.drop_last:
+                yield batch
 
     def __len__(self) -> int:
         return batch_count(len(self.sampler), self.batch_size, self.drop_last)
