@@ -84,6 +84,7 @@ _spellings.publish(globals())
 # The rest is imported on first use. Add a name to both branches.
 if _TYPE_CHECKING:
     from . import (
+        accelerator,
         amp,
         compiler,
         cuda,
@@ -100,12 +101,14 @@ if _TYPE_CHECKING:
     from .capture.compile import compile
     from .capture.config import config
     from .capture.errors import CaptureError
+    from .cuda import OutOfMemoryError
     from .report.explain import explain
     from .serialization import load, save
 else:
     _deferred.defer(
         globals(),
         {
+            "accelerator": ".",
             "amp": ".",
             "compiler": ".",
             "cuda": ".",
@@ -121,6 +124,7 @@ else:
             "compile": ".capture.compile",
             "config": ".capture.config",
             "CaptureError": ".capture.errors",
+            "OutOfMemoryError": ".cuda",
             "explain": ".report.explain",
             "load": ".serialization",
             "save": ".serialization",

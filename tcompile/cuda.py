@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 from typing import Any
 
@@ -10,11 +11,14 @@ from .amp import _cuda as amp
 from .core.state import graph_break, note_effect, state
 from .core.tensor import Tensor
 from .ir.layout import Device
+from .ops import legacy as _legacy
+from .ops import nvtx
 from .ops import random as _random
 from .ops.gpus import (
     current_device,
     device,
     device_count,
+    get_arch_list,
     get_device_capability,
     get_device_name,
     get_device_properties,
@@ -22,27 +26,46 @@ from .ops.gpus import (
     is_available,
     is_bf16_supported,
     is_initialized,
+    is_tf32_supported,
     set_device,
     synchronize,
 )
+from .ops.gpus import gpu_index as _index
 from .ops.gpus import named_gpu as _gpu
 from .runtime.cuda import device as _runtime
 from .runtime.cuda import driver as _cu
 from .runtime.cuda.driver import CudaError, OutOfMemoryError
+from .runtime.devices import describe_gpu as _describe
 from .runtime.devices import opened_gpus as _opened_gpus
 
 sys.modules[f"{__name__}.amp"] = amp  # for `from tcompile.cuda.amp import autocast`
+sys.modules[f"{__name__}.nvtx"] = nvtx
 
 __all__ = [
-    "CudaError", "Event", "ExternalStream", "OutOfMemoryError", "Stream", "amp", "current_device",
-    "current_stream", "default_stream", "device", "device_count", "empty_cache",
+    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "CudaError", "DoubleTensor",
+    "Event", "ExternalStream", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
+    "OutOfMemoryError", "ShortTensor", "Stream", "amp", "current_device", "current_stream",
+    "default_stream", "device", "device_count", "empty_cache", "get_arch_list",
     "get_device_capability", "get_device_name", "get_device_properties", "get_rng_state",
-    "get_rng_state_all", "init", "initial_seed", "is_available", "is_bf16_supported",
-    "is_initialized", "manual_seed", "manual_seed_all", "max_memory_allocated",
-    "max_memory_reserved", "mem_get_info", "memory_allocated", "memory_reserved", "memory_stats",
-    "reset_peak_memory_stats", "set_device", "set_rng_state", "set_rng_state_all", "set_stream",
-    "stream", "synchronize",
+    "get_rng_state_all", "init", "initial_seed", "ipc_collect", "is_available", "is_bf16_supported",
+    "is_current_stream_capturing", "is_initialized", "is_tf32_supported", "manual_seed",
+    "manual_seed_all", "max_memory_allocated", "max_memory_reserved", "mem_get_info",
+    "memory_allocated", "memory_reserved", "memory_stats", "memory_summary", "nvtx",
+    "reset_max_memory_allocated", "reset_peak_memory_stats", "seed", "seed_all", "set_device",
+    "set_per_process_memory_fraction", "set_rng_state", "set_rng_state_all", "set_stream", "stream",
+    "synchronize",
 ]  # fmt: skip
+
+BFloat16Tensor = _legacy.on_cuda(_legacy.BFloat16Tensor)
+BoolTensor = _legacy.on_cuda(_legacy.BoolTensor)
+ByteTensor = _legacy.on_cuda(_legacy.ByteTensor)
+CharTensor = _legacy.on_cuda(_legacy.CharTensor)
+DoubleTensor = _legacy.on_cuda(_legacy.DoubleTensor)
+FloatTensor = _legacy.on_cuda(_legacy.FloatTensor)
+HalfTensor = _legacy.on_cuda(_legacy.HalfTensor)
+IntTensor = _legacy.on_cuda(_legacy.IntTensor)
+LongTensor = _legacy.on_cuda(_legacy.LongTensor)
+ShortTensor = _legacy.on_cuda(_legacy.ShortTensor)
 
 
 # Streams and events
@@ -56,6 +79,14 @@ class Stream:
         self.device, self.priority = gpu.device, priority
         self.cuda_stream = gpu.new_stream(priority)
         self._outer: list[Any] = []
+
+    @property
+    def device_index(self) -> int | None:
+        return self.device.index
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """For CuPy and cuda-python: the protocol's version, and the handle."""
+        return 0, self.cuda_stream
 
     def synchronize(self) -> None:
         _gpu(self.device, "Stream.synchronize()").call("cuStreamSynchronize", self.cuda_stream)
@@ -112,6 +143,15 @@ def default_stream(device: Any = None) -> Stream:
     return ExternalStream(0, device)
 
 
+def is_current_stream_capturing() -> bool:
+    """Whether another library is recording this stream's work into a CUDA graph."""
+    note_effect("it asks whether the current stream is being captured")
+    gpu, status = _opened(None), ctypes.c_int()
+    if gpu is not None and gpu.current.stream:  # the null stream cannot be captured
+        gpu.call("cuStreamIsCapturing", gpu.current.stream, ctypes.byref(status))
+    return bool(status.value)
+
+
 def set_stream(stream: Stream | None) -> None:
     """For this thread. The stream's GPU becomes the current one."""
     if stream is not None:
@@ -141,6 +181,11 @@ class Event:
     @property
     def device(self) -> Device | None:
         return None if self._event is None else self._event.gpu.device
+
+    @property
+    def cuda_event(self) -> int:
+        """Its handle, which is 0 until it is first recorded."""
+        return 0 if self._event is None else self._event.handle
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
@@ -179,10 +224,16 @@ class Event:
 # Memory
 
 
+def _opened(device: Any) -> _runtime.Gpu | None:
+    """The GPU, if it is in use. As in PyTorch, a question takes no memory on one that is not."""
+    index = _index(device)
+    return next((gpu for gpu in _opened_gpus() if gpu.device.index == index), None)
+
+
 def _memory(device: Any) -> Any:
-    """As in PyTorch, asking starts no GPU."""
     graph_break("cuda's memory statistics depend on the work that was submitted before")
-    return _gpu(device).memory if _opened_gpus() else None
+    gpu = _opened(device)
+    return None if gpu is None else gpu.memory
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
@@ -217,8 +268,32 @@ def max_memory_reserved(device: Any = None) -> int:
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    memory = _gpu(device, "reset_peak_memory_stats()").memory
-    memory.most_allocated, memory.most_reserved = memory.allocated, memory.reserved
+    _describe(_index(device))  # raises if there is no such GPU
+    if (memory := _memory(device)) is not None:
+        memory.most_allocated, memory.most_reserved = memory.allocated, memory.reserved
+
+
+reset_max_memory_allocated = reset_peak_memory_stats  # the older name
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    """A table of `memory_stats`, which is as short as PyTorch's abbreviated one either way."""
+    rows = [f"{name:<30}{value:>18,}" for name, value in memory_stats(device).items()]
+    return "\n".join([f"tcompile's memory on cuda:{_index(device)}", *(rows or ["none"])])
+
+
+def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
+    """Reserving more than this share of the GPU's memory raises `OutOfMemoryError`."""
+    if not isinstance(fraction, float):
+        raise TypeError(f"the fraction must be a float, not {type(fraction).__name__}")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"the fraction must be in [0, 1], not {fraction}")
+    gpu = _gpu(device, "set_per_process_memory_fraction()")
+    gpu.memory.limit = int(fraction * gpu.total_bytes)
+
+
+def ipc_collect() -> None:
+    """PyTorch frees what it has shared with other processes. tcompile shares nothing so."""
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
@@ -239,7 +314,7 @@ def empty_cache() -> None:
 def manual_seed(seed: int) -> None:
     """`tcompile.manual_seed`. With no GPU it does nothing, as in PyTorch."""
     seed = int(seed)
-    if is_available():
+    if device_count():
         _random.manual_seed(seed)
 
 
@@ -247,18 +322,27 @@ def manual_seed_all(seed: int) -> None:
     manual_seed(seed)
 
 
+def seed() -> None:
+    """`tcompile.seed`. With no GPU it does nothing."""
+    if device_count():
+        _random.seed()
+
+
+seed_all = seed
+
+
 def initial_seed() -> int:
-    init()
+    current_device()  # raises if there is no GPU
     return _random.initial_seed()
 
 
 def get_rng_state(device: Any = "cuda") -> Tensor:
-    _gpu(device)
+    _describe(_index(device))
     return _random.default_generator._state_for("cuda")
 
 
 def set_rng_state(new_state: Tensor, device: Any = "cuda") -> None:
-    _gpu(device)
+    _describe(_index(device))
     _random.set_rng_state(new_state)
 
 

@@ -92,6 +92,7 @@ def simulating(library, opened):
         patch.object(cuda_device, "build", build_and_tell),
         patch.object(cuda_device, "opened", opened),
         patch.object(cuda_driver, "system_driver", lambda: driver),
+        patch.object(cuda_device.inventory, "machine", lambda: None),
     ):
         try:
             yield library

@@ -51,6 +51,16 @@ def get_autocast_dtype(device_type: str) -> DType:
     return _dtype_for(kind, state.autocast) or (bfloat16 if kind == "cpu" else float16)
 
 
+def _obstacle(kind: str, dtype: DType) -> str | None:
+    """Why autocast is off though it was asked for. As in PyTorch, CUDA's takes any floating dtype."""
+    has_gpu = kind == "cuda" and (state.imagined_gpu is not None or gpu_count() > 0)
+    if kind != "cpu" and not has_gpu:
+        return f"{kind} is not available, so its autocast is off"
+    if not (dtype.is_floating_point if has_gpu else dtype.is_half):
+        return f"autocast is off: it casts to bfloat16 or float16, not {dtype}"
+    return None
+
+
 class autocast:
     """Inside it, matrix products and convolutions run in `dtype`, and losses in float32.
 
@@ -67,18 +77,12 @@ class autocast:
     ) -> None:
         self.device, self.fast_dtype = device_type, dtype or get_autocast_dtype(device_type)
         self._kind = _kind(device_type)
-        applies = self._kind == "cpu" or (
-            self._kind == "cuda" and (state.imagined_gpu is not None or gpu_count() > 0)
-        )
         if not isinstance(self.fast_dtype, DType):
             raise TypeError(f"dtype must be one of tcompile's, not {dtype!r}")
-        if enabled and not applies:
-            warnings.warn(f"{device_type} is not available, so its autocast is off", stacklevel=2)
-        elif enabled and not self.fast_dtype.is_half:
-            warnings.warn(
-                f"autocast is off: it casts to bfloat16 or float16, not {dtype}", stacklevel=2
-            )
-        self._dtype = self.fast_dtype if enabled and applies and self.fast_dtype.is_half else None
+        obstacle = _obstacle(self._kind, self.fast_dtype) if enabled else None
+        if obstacle is not None:
+            warnings.warn(obstacle, stacklevel=2)
+        self._dtype = self.fast_dtype if enabled and obstacle is None else None
         self._before: list[Autocast | None] = []
 
     def __enter__(self) -> autocast:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,7 +29,8 @@ __all__ = ["asarray", "from_dlpack", "frombuffer", "to_dlpack"]
 # the device changed. The offsets and codes are those of dlpack.h.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _UINT, _BFLOAT = 1, 4
-_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
+_FLAGS_OFFSET, _IS_COPIED = 24, 2  # in a versioned capsule
 _NULL_STREAM = 1  # as both protocols spell it
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -62,6 +65,21 @@ def dlpack_device(self: Tensor) -> tuple[int, int]:
     if self.device is META:
         raise BufferError(f"a tensor on {self.device} has no memory to share")
     return (_DLPACK_CPU, 0) if self.device is CPU else (_DLPACK_CUDA, self.get_device())
+
+
+def _device_for(kind: int, index: int) -> Device:
+    """Managed memory is on no one GPU, so it counts as the current one's."""
+    if kind == _DLPACK_MANAGED:
+        return device_of("cuda")
+    return device_of(index) if kind == _DLPACK_CUDA else CPU
+
+
+def current_in_pytorch(device: Device) -> AbstractContextManager[Any]:
+    """Makes a GPU PyTorch's current one for a block: its DLPack and its collectives need that."""
+    torch = sys.modules.get("torch")
+    return (
+        nullcontext() if torch is None or device.type != "cuda" else torch.cuda.device(device.index)
+    )
 
 
 def _lend(x: Tensor) -> int:
@@ -145,13 +163,18 @@ def dlpack(
 ) -> Any:
     if self.requires_grad:
         raise BufferError("a tensor that requires grad cannot be shared; use tensor.detach()")
-    if dl_device not in (None, dlpack_device(self)) or (self.is_cpu and stream not in (None, -1)):
-        raise BufferError(
-            f"this tensor is on {self.device}, and can go to no other device or stream"
-        )
+    if dl_device is not None and tuple(dl_device) != dlpack_device(self):
+        if dl_device[0] not in (_DLPACK_CPU, _DLPACK_CUDA) or copy is False:
+            raise BufferError(
+                f"this tensor is on {self.device}, and cannot be shared with {dl_device}"
+            )
+        self, copy = to(self, _device_for(*dl_device)), True
+    elif copy:
+        self = self.clone()
+    if self.is_cpu and stream not in (None, -1):
+        raise BufferError("a tensor on the CPU can go to no stream")
     is_bfloat = self.dtype is dtypes.bfloat16
     if self.is_cuda:
-        self, copy = self.clone() if copy else self, False
         array = array_at(_lend(self), self._meta, self._storage.owner)
         gpu = devices.gpu_of(self.device)
         theirs = 0 if stream in (None, _NULL_STREAM) else stream
@@ -161,7 +184,10 @@ def dlpack(
         array = numpy(self)
     array = array.view(np.uint16) if is_bfloat else array
     options = {} if max_version is None else {"max_version": max_version}
-    capsule = (array.copy("K") if copy else array).__dlpack__(**options)
+    capsule = array.__dlpack__(**options)
+    if copy and (name := _capsule_name(capsule)) != b"dltensor":
+        flags = ctypes.c_uint64.from_address(_capsule_pointer(capsule, name) + _FLAGS_OFFSET)
+        flags.value |= _IS_COPIED
     if is_bfloat:
         _header(capsule).code = _BFLOAT
     _header(capsule).device_type, _header(capsule).device_id = dlpack_device(self)
@@ -197,20 +223,23 @@ def _capsule_of(source: Any) -> Any:
     if not hasattr(source, "__dlpack__"):
         return source
     kind, index = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (0, 0)
+    device = _device_for(kind, index)
     ours = {}  # the stream that the source must make wait for its own work
-    if kind == _DLPACK_CUDA:
-        ours["stream"] = devices.gpu_of(device_of(index)).current.stream or _NULL_STREAM
-    try:  # only the newer capsule says whether the memory may be written to
-        newest = (1, 0) if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else None
-        return source.__dlpack__(max_version=newest, **ours)
-    except TypeError:
-        return source.__dlpack__(**ours)
+    if device is not CPU:
+        ours["stream"] = devices.gpu_of(device).current.stream or _NULL_STREAM
+    is_pytorchs = isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
+    with current_in_pytorch(device) if is_pytorchs else nullcontext():
+        try:  # only the newer capsule says whether the memory may be written to
+            newest = (1, 0) if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else None
+            return source.__dlpack__(max_version=newest, **ours)
+        except TypeError:
+            return source.__dlpack__(**ours)
 
 
 def _from_capsule(capsule: Any) -> Tensor:
     header, is_versioned = _header(capsule), _capsule_name(capsule) != b"dltensor"
     code, bits, kind = header.code, header.bits, header.device_type
-    device = device_of(header.device_id) if kind == _DLPACK_CUDA else CPU
+    device = _device_for(kind, header.device_id)
     header.device_type = kind if device is CPU else _DLPACK_CPU
     header.code = _UINT if (code, bits) == (_BFLOAT, 16) else code
     try:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.state import graph_break, note_effect, state
 from ..ir.layout import Device
-from ..runtime.devices import gpu_count, gpu_of, opened_gpus
+from ..runtime.devices import describe_gpu, gpu_count, gpu_of, is_usable_gpu, opened_gpus
 
 if TYPE_CHECKING:
     from ..runtime.cuda.device import Gpu
 
 
-def _index(device: Any) -> int:
+def gpu_index(device: Any) -> int:
     if device is None or isinstance(device, int):
         return state.gpu if device is None else device
     device = Device(device)
@@ -26,7 +26,7 @@ def named_gpu(device: Any, why: str | None = None) -> Gpu:
     """With `why`, the caller depends on the order of work, so what `compile` holds is run first."""
     if why:
         graph_break(f"cuda.{why} depends on the work that was submitted before it")
-    return gpu_of(Device("cuda", _index(device)))
+    return gpu_of(Device("cuda", gpu_index(device)))
 
 
 def device_count() -> int:
@@ -34,8 +34,8 @@ def device_count() -> int:
 
 
 def is_available() -> bool:
-    """Whether the driver works, and sees a GPU. If not, `init()` raises with the reason."""
-    return gpu_count() > 0
+    """Whether tensors can go to "cuda". If not, `init()` raises with the reason."""
+    return is_usable_gpu(state.gpu)
 
 
 def init() -> None:
@@ -51,15 +51,25 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return is_available()
 
 
+def is_tf32_supported() -> bool:
+    return is_available()
+
+
+def get_arch_list() -> list[str]:
+    """Kernels are built for the GPUs that are there, so these are theirs."""
+    usable = filter(is_usable_gpu, range(gpu_count()))
+    return [f"sm_{major}{minor}" for major, minor in sorted({*map(get_device_capability, usable)})]
+
+
 def current_device() -> int:
-    init()
+    describe_gpu(state.gpu)  # raises if there is none
     return state.gpu
 
 
 def set_device(device: Any) -> None:
     """For this thread. A negative index changes nothing."""
-    index = _index(device)
-    if index >= 0 and named_gpu(index) and index != state.gpu:
+    index = gpu_index(device)
+    if index >= 0 and describe_gpu(index) and index != state.gpu:
         graph_break("the current GPU changes")
         state.gpu = index
 
@@ -68,7 +78,7 @@ class device:
     """In this block, "cuda" means the given GPU."""
 
     def __init__(self, device: Any) -> None:
-        self.idx = -1 if device is None else _index(device)
+        self.idx = -1 if device is None else gpu_index(device)
 
     def __enter__(self) -> None:
         self._before = state.gpu
@@ -80,24 +90,24 @@ class device:
 
 
 def get_device_name(device: Any = None) -> str:
-    return named_gpu(device).name
+    return describe_gpu(gpu_index(device)).name
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
-    return named_gpu(device).capability
+    return describe_gpu(gpu_index(device)).capability
 
 
 def get_device_properties(device: Any = None) -> Any:
-    gpu = named_gpu(device)
+    gpu = describe_gpu(gpu_index(device))
     return SimpleNamespace(
         name=gpu.name,
         major=gpu.capability[0],
         minor=gpu.capability[1],
         total_memory=gpu.total_bytes,
-        multi_processor_count=gpu.chip.units,
+        multi_processor_count=gpu.units,
         L2_cache_size=gpu.l2_bytes,
-        shared_memory_per_block_optin=gpu.chip.shared_bytes,
-        warp_size=gpu.chip.warp_size,
+        shared_memory_per_block_optin=gpu.shared_bytes,
+        warp_size=32,
     )
 
 

@@ -11,7 +11,8 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.dtypes import DType
-from ..ir.layout import CPU, Device, Size
+from ..ir.layout import CPU, Size
+from .arguments import device_of
 from .convert import make_subclass, tensor
 from .creation import zeros
 
@@ -42,20 +43,22 @@ def construct(
 
 
 class _TensorType(type):
-    """Its classes make and recognise CPU tensors of one dtype."""
+    """Its classes make and recognise tensors of one dtype, on the CPU or on GPUs."""
 
     dtype: DType
+    device_type = "cpu"
     by_dtype: ClassVar[dict[DType, _TensorType]] = {}
 
     def __call__(cls, *args: Any, size: Sequence[int] | None = None, device: Any = None) -> Tensor:
-        if device is not None and Device(device) is not CPU:
-            raise RuntimeError(f"{cls.__name__} makes CPU tensors, not ones on {device}")
-        return _constructed(args, cls.dtype, CPU, size)
+        if device is not None and device_of(device).type != cls.device_type:
+            raise RuntimeError(
+                f"{cls.__name__} makes {cls.device_type.upper()} tensors, not ones on {device}"
+            )
+        return _constructed(args, cls.dtype, cls.device_type if device is None else device, size)
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return (
-            isinstance(instance, Tensor) and instance.dtype is cls.dtype and instance.device is CPU
-        )
+        is_of_dtype = isinstance(instance, Tensor) and instance.dtype is cls.dtype
+        return is_of_dtype and instance.device.type == cls.device_type
 
 
 def _typed(name: str, dtype: DType) -> Any:
@@ -76,6 +79,12 @@ FloatTensor = _typed("FloatTensor", dtypes.float32)
 DoubleTensor = _typed("DoubleTensor", dtypes.float64)
 
 
+def on_cuda(cpu_type: _TensorType) -> Any:
+    """Its twin in `tcompile.cuda`."""
+    attributes = {"dtype": cpu_type.dtype, "device_type": "cuda", "__module__": "tcompile.cuda"}
+    return _TensorType(cpu_type.__name__, (), attributes)
+
+
 def tensor_type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The names are PyTorch's, such as "torch.FloatTensor", since scripts compare with those."""
     if dtype is None:
@@ -86,7 +95,11 @@ def tensor_type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> 
         if name not in __all__:
             raise ValueError(f"{dtype!r} names no type of tensor")
         return self.to(".".join(prefix) or CPU, globals()[name].dtype)
-    return self.to(CPU, dtype.dtype) if isinstance(dtype, _TensorType) else self.to(dtype=dtype)
+    if not isinstance(dtype, _TensorType):
+        return self.to(dtype=dtype)
+    return self.to(
+        None if self.device.type == dtype.device_type else dtype.device_type, dtype.dtype
+    )
 
 
 def new(self: Tensor, *args: Any, device: Any = None) -> Tensor:

@@ -7,7 +7,6 @@ Keys are drawn outside operators, which must give the same result whenever they 
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 import operator
 import os
@@ -50,8 +49,8 @@ _MASK = 2**64 - 1
 _drawing = brief_lock()
 
 
-def _scramble(bits: int) -> int:
-    """SplitMix64's output function."""
+def _scramble(bits: Any) -> Any:
+    """SplitMix64's output function, of an int or of an array of uint64."""
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
@@ -66,7 +65,7 @@ _TWISTER_BYTES = 5056
 
 def _as_twister(seed: int, drawn: int) -> bytes:
     """A state that PyTorch can go on from. The count is its first two words, and decides the rest."""
-    words = np.frombuffer(hashlib.shake_128(_SHORT_STATE.pack(seed, drawn)).digest(622 * 4), "<u4")
+    words = _scramble(np.arange(622, dtype=np.uint64) ^ _scramble(_scramble(seed) ^ drawn)) >> 32
     head = _TWISTER_HEAD.pack(seed, 1, 1, 0, drawn >> 32, drawn & 0xFFFFFFFF)
     return head + words.astype("<u8").tobytes() + bytes(40)
 
@@ -79,7 +78,10 @@ def _from_twister(data: bytes) -> tuple[int, int]:
     drawn = (high << 32 | low) & _MASK
     if data == _as_twister(seed, drawn):
         return seed, drawn
-    return seed, int.from_bytes(hashlib.shake_128(data).digest(7))
+    digest = 0
+    for word in np.frombuffer(data, "<u8").tolist():
+        digest = _scramble(digest ^ word)
+    return seed, digest >> 8
 
 
 class Generator:

@@ -15,6 +15,7 @@ from .memory import Block, bytes_at, size_class
 
 if TYPE_CHECKING:
     from .cuda.device import Gpu
+    from .cuda.inventory import Description
 
 
 @cache
@@ -71,11 +72,22 @@ def host_bytes(device: Device, address: int, nbytes: int) -> Any:
 
 
 def gpu_count() -> int:
-    """0 if there is no working driver."""
+    """0 if there is no working driver, or no GPU that is new enough."""
     try:
-        return _cuda().count()
+        return _cuda().usable_count()
     except RuntimeError:
         return 0
+
+
+def describe_gpu(index: int) -> Description:
+    return _cuda().describe(index)
+
+
+def is_usable_gpu(index: int) -> bool:
+    try:
+        return describe_gpu(index).capability >= _cuda().inventory.OLDEST
+    except RuntimeError:
+        return False
 
 
 def opened_gpus() -> list[Gpu]:

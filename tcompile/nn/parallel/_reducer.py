@@ -11,7 +11,7 @@ from ...autograd import no_grad
 from ...core.state import state
 from ...core.tensor import Tensor
 from ...ops.creation import zeros
-from ...ops.exchange import from_dlpack
+from ...ops.exchange import current_in_pytorch, from_dlpack
 
 
 def in_buckets(tensors: Iterable[Tensor], nbytes: float) -> list[list[Tensor]]:
@@ -47,7 +47,8 @@ class _Bucket:
     def send(self, group: Any) -> None:
         import torch
 
-        self.wait()  # one that changes after it was sent is sent again
+        if self._sent is not None:  # one that changes after it was sent is sent again
+            self._arrival()
         flags = self._flat[-len(self.parameters) :].fill_(1)
         for number, (x, part) in enumerate(
             zip(self.parameters, parts_of(self._flat, self.parameters))
@@ -57,19 +58,19 @@ class _Bucket:
                 flags[number] = 0
             else:
                 part.copy_(x.grad)
-        shared = torch.from_dlpack(self._flat)
-        shared[: -len(flags)] /= torch.distributed.get_world_size(group)
-        self._sent = shared, torch.distributed.all_reduce(shared, group=group, async_op=True)
+        with current_in_pytorch(self._flat.device):
+            shared = torch.from_dlpack(self._flat)
+            shared[: -len(flags)] /= torch.distributed.get_world_size(group)
+            self._sent = shared, torch.distributed.all_reduce(shared, group=group, async_op=True)
 
-    def wait(self) -> Any:
-        if self._sent is None:
-            return None
+    def _arrival(self) -> Tensor:
+        """What was sent, reduced. Our stream's later work waits for it."""
         (shared, work), self._sent = self._sent, None
-        work.wait()
-        return shared
+        work.wait()  # on a GPU, only PyTorch's stream waits
+        return from_dlpack(shared)  # and this puts ours behind that
 
     def receive(self) -> None:
-        flat = from_dlpack(self.wait())  # on a GPU, this puts our stream behind PyTorch's
+        flat = self._arrival()
         flags = flat[-len(self.parameters) :]
         for number, (x, part) in enumerate(zip(self.parameters, parts_of(flat, self.parameters))):
             if x.grad is not None:

@@ -9,7 +9,8 @@ from typing import Any
 from ...core.state import graph_break, state
 from ...core.tensor import Tensor
 from ...ir.layout import Device
-from ...ops.exchange import from_dlpack
+from ...ops.arguments import device_of
+from ...ops.exchange import current_in_pytorch, from_dlpack
 from ...ops.shape import cat
 from .._module import CompiledModule, Module
 from ._reducer import Reducer, in_buckets, parts_of, signature
@@ -78,7 +79,8 @@ class DistributedDataParallel(Module):
         distributed = _pytorch().distributed
         own = [(repr(x._meta), x.requires_grad) for x in tensors]
         everyone = [None] * distributed.get_world_size(self.process_group)
-        distributed.all_gather_object(everyone, own, self.process_group)
+        with current_in_pytorch(tensors[0].device):  # where NCCL puts the pickles
+            distributed.all_gather_object(everyone, own, self.process_group)
         for rank, other in enumerate(everyone):
             if other != everyone[0]:
                 raise RuntimeError(f"ranks 0 and {rank} have different parameters or buffers")
@@ -86,8 +88,9 @@ class DistributedDataParallel(Module):
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         torch, group = _pytorch(), self.process_group
         for bucket in in_buckets(tensors, self.bucket_bytes_cap):
-            flat = torch.from_dlpack(cat([x.detach().reshape(-1) for x in bucket]))
-            torch.distributed.broadcast(flat, group=group, group_src=0)
+            with current_in_pytorch(bucket[0].device):
+                flat = torch.from_dlpack(cat([x.detach().reshape(-1) for x in bucket]))
+                torch.distributed.broadcast(flat, group=group, group_src=0)
             for x, part in zip(bucket, parts_of(from_dlpack(flat), bucket)):
                 x.data.copy_(part)  # an earlier forward may have saved it
 
@@ -144,6 +147,7 @@ def _device_among(device_ids: Sequence[Any], output_device: Any, module: Module)
         raise ValueError("device_ids holds at most one device: start a process for each")
     named = [*device_ids, *([] if output_device is None else [output_device])]
     devices = {Device("cuda", each) if isinstance(each, int) else Device(each) for each in named}
+    devices = {device_of(each) if each is Device("cuda") else each for each in devices}
     if devices and len(devices | {x.device for x in module.parameters()}) > 1:
         raise ValueError("device_ids and output_device must name the device that the module is on")
     return devices.pop() if device_ids else None

@@ -21,6 +21,7 @@ from ..locks import brief_lock
 from ..memory import bytes_at
 from ..triton.toolchain import Binary, TritonFunction, build
 from . import driver as cu
+from . import inventory
 from .memory import Allocator, DeviceBlock, ForeignBlock
 
 _SHARED_WITHOUT_ASKING = 48 << 10
@@ -44,6 +45,17 @@ def count() -> int:
     return cu.system_driver().get("cuDeviceGetCount")
 
 
+def usable_count() -> int:
+    """0 if all are too old. It starts the driver only where NVML cannot tell."""
+    known = None if opened else inventory.count_without_driver()
+    return inventory.count_by_driver(cu.system_driver()) if known is None else known
+
+
+def describe(index: int) -> inventory.Description:
+    """Also of a GPU that is too old. It takes no memory on it."""
+    return inventory.describe(cu.system_driver(), index)
+
+
 def open_gpu(index: int) -> Gpu:
     if index not in opened:
         with _opening:
@@ -62,26 +74,14 @@ class Gpu:
     """`with gpu:` makes its context current, and keeps other threads from submitting work."""
 
     def __init__(self, driver: cu.Driver, index: int = 0) -> None:
-        count = driver.get("cuDeviceGetCount")
-        if not 0 <= index < count:
-            raise cu.CudaError(f"there is no GPU {index}: the driver sees {count}")
-        device, name = driver.get("cuDeviceGet", index), ctypes.create_string_buffer(256)
-        driver.call("cuDeviceGetName", name, len(name), device)
-        major, minor, shared, units, self.l2_bytes = (
-            driver.get("cuDeviceGetAttribute", attribute, device)
-            for attribute in (
-                cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-                cu.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-                cu.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-                cu.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
-            )
-        )
-        self.name, self.chip = name.value.decode(), nvidia_chip(10 * major + minor, shared, units)
-        if major < 8:
+        about = inventory.describe(driver, index)
+        self.name, self.capability = about.name, about.capability
+        major, minor = about.capability
+        if about.capability < inventory.OLDEST:
             raise cu.CudaError(f"{self.name} has compute capability {major}.{minor}; 8.0 is needed")
-        self.device, self.capability = Device("cuda", index), (major, minor)
-        self.total_bytes = driver.get("cuDeviceTotalMem_v2", device)
+        self.chip = nvidia_chip(10 * major + minor, about.shared_bytes, about.units)
+        self.device, device = Device("cuda", index), driver.get("cuDeviceGet", index)
+        self.total_bytes, self.l2_bytes = about.total_bytes, about.l2_bytes
         self.driver, self.lock, self.current = driver, brief_lock(), _OfThread()
         self.memory = Allocator(self)
         self.plans: dict[Any, Any] = {}  # of eager operators

@@ -66,6 +66,7 @@ class Allocator:
         self._waiting: list[tuple[list[Event], list[int], int]] = []
         self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
         self.retries = self.failures = 0
+        self.limit: int | None = None  # the most bytes to reserve
         self.before_freeing: Callable[[], None] | None = None  # submits launches that are held back
         self.spared: Sequence[int] = ()  # the addresses of those launches, while they are submitted
 
@@ -95,6 +96,15 @@ class Allocator:
 
     def _reserve(self, nbytes: int) -> int:
         asked = f"{nbytes:,} bytes were asked for"
+        if self.limit is not None and self.reserved + nbytes > self.limit:
+            self.empty_cache()
+            if self.reserved + nbytes > self.limit:
+                self.failures += 1
+                raise cu.OutOfMemoryError(
+                    f"CUDA out of memory: {asked}. tcompile is using {self.allocated:,}, and "
+                    f"set_per_process_memory_fraction allows {self.limit:,}.",
+                    cu.CUDA_ERROR_OUT_OF_MEMORY,
+                )
         address = self.with_room("cuMemAlloc_v2", min(nbytes, 2**62), asked=asked)
         self.reserved += nbytes
         self.most_reserved = max(self.most_reserved, self.reserved)
