@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import inspect
 import keyword
 import math
 import os
@@ -19,6 +20,7 @@ from ..report.dry import Options, backward_of
 from ..report.explain import argument_names, module_of, tensor_names, weights_of
 from ..report.joint import Joint
 from ..report.stages import printable, short_place
+from ..runtime.triton.corrections import _corrections
 from ..version import __version__
 from . import formulas
 from .errors import UsageError, note
@@ -300,7 +302,8 @@ class Export:
             f"_OPTIONS = {options}  # so that a recomputed value has the same bits",
             *(f"{name} = {text}" for text, name in self._constants.items()),
         ]
-        rest = [*self._functions, *self.kernels.definitions, _RUNTIME.read_text("utf-8")]
+        rest = [*self._functions, *self.kernels.definitions, _RUNTIME.read_text("utf-8").rstrip()]
+        rest.append(inspect.getsource(_corrections))
         if self._name in _outer_names("\n".join(rest)):
             raise UsageError(f"the file has its own use for {self._name!r}; add --name")
         return "\n\n\n".join(["\n".join(head), self._public_function(), *rest])

@@ -353,7 +353,7 @@ def identity(reduction: Primitive, dtype: DType) -> Any:
 class _Matmul:
     """Operands have the same leading dimensions.
 
-    Only the last pass gives it a `dtype`: float32, for half operands whose product is not rounded.
+    For kernels, a pass may add the result's `dtype`, so that a half product is not rounded.
     """
 
     @staticmethod

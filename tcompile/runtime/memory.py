@@ -13,6 +13,9 @@ from . import arena
 ALIGNMENT = 64
 # From here on a block comes from an arena; smaller ones wait in a pool for each size.
 LARGE = 1 << 18
+# Beyond this many bytes, the pools are emptied rather than grown. Sizes that keep changing would
+# else each leave a step's worth of blocks behind.
+MOST_IDLE = 256 << 20
 
 Region = tuple[Any, ...]  # an address, and then whatever owns the memory there
 _free: defaultdict[int, list[Region]] = defaultdict(list)
@@ -57,14 +60,20 @@ def size_class(nbytes: int) -> int:
 def _reserve(nbytes: int) -> Region:
     if nbytes >= LARGE:
         return arena.reserve(nbytes)
+    if sum(size * len(pool) for size, pool in list(_free.items())) > MOST_IDLE:
+        _empty_pools()
     array = np.empty(nbytes + ALIGNMENT, np.uint8)
     return -(-array.ctypes.data // ALIGNMENT) * ALIGNMENT, array
 
 
-def empty_cache() -> None:
-    """Give the memory that is cached, and not in use, back to the system."""
+def _empty_pools() -> None:
     for pool in list(_free.values()):
         pool.clear()
+
+
+def empty_cache() -> None:
+    """Give the memory that is cached, and not in use, back to the system."""
+    _empty_pools()
     arena.release()
 
 

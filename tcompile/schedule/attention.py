@@ -36,12 +36,6 @@ class _Lowering(Lowering):
     def value(self, node: Node) -> Expr:
         return self._broadcast(node, self.point)
 
-    def _load(self, buffer: Node, address: Index) -> Expr:
-        if buffer.op is not P.Matmul:
-            return super()._load(buffer, address)
-        # Products stay as the matmul has summed them.
-        return self._expr(P.Input, buffer.dtype.wide, params=(buffer,), index=address)
-
     def _quotient(self, node: Node, dividend: Expr, divisor: Expr) -> Expr:
         """A division for each score would cost a GPU more than the score's products.
 

@@ -207,6 +207,18 @@ def test_a_softmax_whose_total_is_denormal(backend):
     assert_same(got.double(), fn(*[x.double() for x in args]), 1e-3)
 
 
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_float16_scores_overflow_as_in_eager(backend):
+    def fn(q, k, v):
+        return ((q @ k.mT).float() / 1e4).softmax(-1).half() @ v
+
+    q, k, v = (x.detach() for x in inputs(tc, shapes_of("plain", 1, 1, 20, 40), "float16"))
+    q[0, 0, 0] = k[0, 0, 0] = 100
+    got = tc.compile(fn, backend=backend)(q, k, v)
+    assert got[0, 0, 0].isnan().all()
+    assert_same(got, fn(q, k, v))
+
+
 def test_masked_tiles_are_skipped():
     from triton.language.semantic import TritonSemantic
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import tracemalloc
 
 import pytest
 from support import run_python
@@ -35,6 +36,19 @@ def test_freed_blocks_are_joined_and_split():
             del blocks
         assert max(addresses) - min(addresses) < 13 << 20
     """)
+
+
+def test_small_blocks_of_changing_sizes_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr("tcompile.runtime.memory.MOST_IDLE", 1 << 20)
+    empty_cache()
+    tracemalloc.start()
+    try:
+        for nbytes in range(1 << 14, 1 << 16, 1 << 10):
+            step = [Block(size_class(nbytes)) for _ in range(32)]
+            del step
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20  # all of them are 40 MiB
+    finally:
+        tracemalloc.stop()
 
 
 def test_too_much_is_a_memory_error():

@@ -260,7 +260,6 @@ class _Launch:
         return dim, () if same(size, 1) else (dim,)
 
     def _product(self, node: Node, layout: Layout) -> Node:
-        # A launch does not round its products, so it can take half operands for a float32 one.
         a, b = half_operands(Builder(), node, self.matmul_dtypes) or node.inputs
         *batch, left, right = layout
         depth, entry = self._features(a.shape[-1])
@@ -271,7 +270,7 @@ class _Launch:
             self._matrix(*keys, (depth, self.scores.column)),
         ]
         self.build.origin = node.origin
-        return self._cast(self._make(P.Matmul, operands), node.dtype)
+        return self._cast(self._make(P.Matmul, operands, node.dtype.wide), node.dtype)
 
     def _output(self, node: Node) -> Output:
         scores, sink = self.scores, self.scores.sinks.get(node)

@@ -16,9 +16,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from ...ir import dtypes, special
+from ...ir import special
 from ..locks import TRITON
 from ..plan import Launch, Symbols, scalars_for
+from .corrections import _corrections
 from .toolchain import TritonFunction, import_triton, without_comments
 
 _LIBDEVICE = {
@@ -119,39 +120,15 @@ def _along_axis(ufunc: np.ufunc) -> Callable[..., Any]:
 @contextmanager
 def _corrected_interpreter() -> Iterator[None]:
     import triton
-    import triton.language as tl
     from triton.runtime import interpreter
 
-    builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
-    patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
-    plain_cast, plain_binary = builder.cast_impl, builder.binary_op
+    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
     patched: dict[int, Any] = {}
 
     def patch_once(function: Any) -> Any:  # it would patch again in nested calls, and never undo it
         if id(function.__globals__) not in patched:
             patched[id(function.__globals__)] = patch_language(function)
         return interpreter._LangPatchScope()
-
-    def with_index(tensor: Any, scope: Any) -> None:  # Triton 3.6 cannot `range` over an argument
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    def cast(source: Any, target: Any, *rounding: Any) -> Any:  # it truncates to bfloat16
-        if source.dtype.scalar == tl.bfloat16:
-            wide = source.data.view(dtypes.bfloat16.numpy).astype(np.float32)
-            source = handle(wide, tl.float32)
-        if target.scalar == tl.bfloat16:
-            return handle(source.data.astype(dtypes.bfloat16.numpy).view(np.uint16), tl.bfloat16)
-        return plain_cast(source, target)
-
-    def dot(a: Any, b: Any, total: Any, *rest: Any) -> Any:
-        """It multiplies bfloat16's raw bits, and its last bits depend on the tiles' shapes."""
-        left, right = (cast(x, tl.float32).data.astype(np.float64) for x in (a, b))
-        return handle((left @ right + total.data).astype(total.data.dtype), total.dtype.scalar)
-
-    def binary(*operands: Any) -> Any:  # it labels a comparison with its operands' type
-        result = plain_binary(*operands)
-        return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def call(jitted: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(jitted.fn)(*args, **kwargs)
@@ -160,11 +137,7 @@ def _corrected_interpreter() -> Iterator[None]:
         for owner, name, replacement in (
             (triton.JITFunction, "__call__", call),
             (interpreter, "_patch_lang", patch_once),
-            (interpreter, "_patch_lang_tensor", with_index),
-            (builder, "cast_impl", cast),
-            (builder, "create_fp_to_fp", cast),
-            (builder, "create_dot", dot),
-            (builder, "binary_op", binary),
+            *_corrections(),
             # It would work out whether each sum overflows, and then never look at the answer.
             (builder, "options", replace(builder.options, sanitize_overflow=False)),
         ):

@@ -1,0 +1,48 @@
+"""Where Triton's interpreter departs from compiled code.
+
+Exported files get a copy of this function's source, so it imports all that it needs itself.
+"""
+
+
+def _corrections() -> list[tuple[object, str, object]]:
+    """What to replace in the interpreter while a kernel runs: each owner, name and replacement."""
+    from typing import Any
+
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
+    plain_cast, plain_binary = builder.cast_impl, builder.binary_op
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor: Any, scope: Any) -> None:  # Triton 3.6 cannot `range` over an argument
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def cast(source: Any, target: Any, *rounding: Any) -> Any:  # it truncates to bfloat16
+        if source.dtype.scalar == tl.bfloat16:
+            source = handle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if target.scalar != tl.bfloat16:
+            return plain_cast(source, target)
+        wide = source.data.astype(np.float32)
+        bits = wide.view(np.uint32)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # ties go to the even one
+        return handle(np.where(np.isnan(wide), 0x7FC0, nearest).astype(np.uint16), tl.bfloat16)
+
+    def dot(a: Any, b: Any, total: Any, *rest: Any) -> Any:
+        """It multiplies bfloat16's raw bits, and its last bits depend on the tiles' shapes."""
+        left, right = (cast(x, tl.float32).data.astype(np.float64) for x in (a, b))
+        return handle((left @ right + total.data).astype(total.data.dtype), total.dtype.scalar)
+
+    def binary(*operands: Any) -> Any:  # it labels a comparison with its operands' type
+        result = plain_binary(*operands)
+        return handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    return [
+        (interpreter, "_patch_lang_tensor", with_index),
+        (builder, "cast_impl", cast),
+        (builder, "create_fp_to_fp", cast),
+        (builder, "create_dot", dot),
+        (builder, "binary_op", binary),
+    ]
