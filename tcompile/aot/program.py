@@ -13,17 +13,24 @@ from ..autograd._modes import enable_grad
 from ..autograd._node import Grads, edge_of
 from ..codegen.backends import resolved
 from ..core.dispatch import count_write, mark_up_to_date
-from ..core.state import state
-from ..core.tensor import Tensor
+from ..core.state import changed_modes, state
+from ..core.tensor import Tensor, alias, counter_of
 from ..core.tracing import TracingContext
 from ..ir.graph import ancestors
 from ..ir.sym import concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
-from .recording import Recording, fake_inputs, make_view_of_its_part, replay, replay_on
+from .recording import Recording, Replay, fake_inputs, make_view_of_its_part, replay_on
 from .region import Region
 from .symbols import BetterSymbols, Factors, Row, Symbols
+
+
+class BadValues(Exception):
+    """A graph met a bad index or divisor, and has changed nothing, so eager can take the call over."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error  # the one that eager raises
 
 
 class Program:
@@ -47,7 +54,7 @@ class Program:
             sources: dict[Any, Any] = {fake._storage.owner: fake._meta.strides for fake in inputs}
             edges = [edge_of(fake) for fake in inputs]  # before any in-place op
             parts = {i: edge_of(fake._view.base) for i, fake in enumerate(inputs) if fake._view}
-            in_slot = replay(structure.calls, inputs, numbers, recording.origins)
+            in_slot = Replay(inputs, numbers, recording.origins).run(structure.calls)
             self.fakes = fakes = inputs + [in_slot(slot) for slot in structure.outputs]
             now = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
         if factors is None and context.sizes.values:
@@ -117,7 +124,14 @@ class Program:
         try:
             node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
         except (IndexError, RuntimeError) as error:
-            raise self._eager_error(error, bound, inputs) from None
+            found = self._eager_error(error, bound, inputs)
+            if found is None:
+                raise
+            if self.written and not self.region.checks_first:
+                raise found from None
+            for place, times in self._versions:
+                counter_of(inputs[place]).version -= times
+            raise BadValues(found) from None
         if node is not None:
             node.general = general if self.region.keeps_sources else None
             for number, place in enumerate(self.computed):
@@ -132,18 +146,22 @@ class Program:
             if tensors[place]._view is not None:
                 mark_up_to_date(tensors[place])
 
-    def _eager_error(self, error: Exception, bound: BoundRegion, inputs: list[Tensor]) -> Exception:
+    def _eager_error(
+        self, error: Exception, bound: BoundRegion, inputs: list[Tensor]
+    ) -> Exception | None:
         """A kernel knows only that it failed. Eager, on copies, has the details and the line."""
         numbers = concrete(tuple(self.symbols.numbers), bound.symbols)
-        with suppress(Exception), enable_grad():
-            copies = [x.detach().requires_grad_(x._is_tracked) for x in inputs]
+        with suppress(MemoryError), changed_modes(saved_hooks=None), enable_grad():
+            copies = list(map(alias, inputs))
+            for copy, x in zip(copies, inputs):
+                copy._requires_grad = x._is_tracked
             for place in self.written:
                 copies[place] = copies[place].clone()
             try:
                 replay_on(self._recording._replace(numbers=numbers), copies)
             except type(error) as found:
                 return found
-        return error
+        return None
 
     def general_path(self, recording: Recording, is_needed: Callable[[], bool]) -> GeneralPath:
         return GeneralPath(is_needed, partial(self._differentiate_eagerly, recording))

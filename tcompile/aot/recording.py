@@ -24,6 +24,8 @@ from ..ir.layout import Device, Meta, Size, make_meta
 from ..ir.sym import SMALLEST
 
 Template = Any
+InSlot = Callable[[int], Tensor]  # gives the tensor in a slot
+Steps = Sequence[tuple[int, Callable[[InSlot], None]]]  # what to do before which call, in order
 
 
 class Hole(enum.Enum):
@@ -240,45 +242,56 @@ def call_operator(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         raise NeedsFixedSize(f"{operator.__name__} needs plain numbers ({error})") from error
 
 
-def replay(
-    calls: Sequence[Call],
-    inputs: Sequence[Tensor],
-    numbers: Iterator[Any],
-    origins: Sequence[Origin | None] = (),
-) -> Callable[[int], Tensor]:
-    """Run the calls, on real tensors or on fakes. The result gives the tensor in a slot.
+class Replay:
+    """Runs calls, on real tensors or on fakes. Called with a slot, it gives the tensor there."""
 
-    A call that was recorded with gradients on runs in the caller's grad mode.
-    """
-    made: list[Tensor] = []
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        numbers: Iterator[Any],
+        origins: Sequence[Origin | None] = (),
+    ) -> None:
+        self._inputs, self._numbers, self._origins = inputs, numbers, origins
+        self.made: list[Tensor] = []
+        self.done = 0  # calls
 
-    def in_slot(slot: int) -> Tensor:
-        return inputs[~slot] if slot < 0 else made[slot]
+    @staticmethod
+    def of(recording: Recording, inputs: Sequence[Tensor]) -> Replay:
+        numbers = iter(recording.numbers)
+        for given in recording.structure.inputs:
+            given.meta(numbers)
+        return Replay(inputs, numbers, recording.origins)
 
-    before = state.grad_enabled, state.inference, state.autocast
-    try:
-        for number, call in enumerate(calls):
-            state.grad_enabled, state.inference = call.grad_enabled and before[0], call.inference
-            state.autocast = call.autocast
-            if origins and state.tracer:
-                name = getattr(call.operator, "__name__", "").strip("_")
-                state.tracer.build.origin = site(origins[number], name)
-            args, kwargs = decode(call.arguments, map(in_slot, call.slots), numbers)
-            made += tensors_in(call_operator(call.operator, args, kwargs))
-    except Exception as error:
-        if origins and (origin := origins[number]):
-            text = linecache.getline(*origin).strip()
-            error.add_note(f'It was recorded in file "{origin[0]}", line {origin[1]}\n    {text}')
-        raise
-    finally:
-        state.grad_enabled, state.inference, state.autocast = before
-    return in_slot
+    def __call__(self, slot: int) -> Tensor:
+        return self._inputs[~slot] if slot < 0 else self.made[slot]
+
+    def run(self, calls: Sequence[Call], grad_enabled: bool = True) -> Replay:
+        """Each call runs in the modes that it was recorded in, or without gradients."""
+        with changed_modes():
+            for call in calls:
+                state.grad_enabled = call.grad_enabled and grad_enabled
+                state.inference, state.autocast = call.inference, call.autocast
+                self._run_one(call)
+                self.done += 1
+        return self
+
+    def _run_one(self, call: Call) -> None:
+        origin = self._origins[self.done] if self._origins else None
+        if self._origins and state.tracer:
+            name = getattr(call.operator, "__name__", "").strip("_")
+            state.tracer.build.origin = site(origin, name)
+        try:
+            args, kwargs = decode(call.arguments, map(self, call.slots), self._numbers)
+            self.made += tensors_in(call_operator(call.operator, args, kwargs))
+        except Exception as error:
+            if origin:
+                text = linecache.getline(*origin).strip()
+                error.add_note(
+                    f'It was recorded in file "{origin[0]}", line {origin[1]}\n    {text}'
+                )
+            raise
 
 
-def replay_on(recording: Recording, inputs: Sequence[Tensor]) -> Callable[[int], Tensor]:
-    """Run a recording eagerly, each call in the grad mode that it was recorded in."""
-    numbers = iter(recording.numbers)
-    for given in recording.structure.inputs:
-        given.meta(numbers)
-    with changed_modes(grad_enabled=True):
-        return replay(recording.structure.calls, inputs, numbers, recording.origins)
+def replay_on(recording: Recording, inputs: Sequence[Tensor]) -> InSlot:
+    """Run a whole recording eagerly."""
+    return Replay.of(recording, inputs).run(recording.structure.calls)

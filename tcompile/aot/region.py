@@ -144,7 +144,10 @@ class Region:
         self.stock = Stock(tuple(range(len(self.kept))))
         is_divisible = bool(self.kept) and not self.keeps_sources
         self.watches_outputs = is_divisible and 1 < len(outputs) <= MOST_WATCHED
-        values += extra_checks(context.build, fallible, [*values, *writes.values()])
+        # On a GPU a bad index is found only later, so nothing there can wait for the checks.
+        self.checks_first = bool(writes) and options.backend != "triton"
+        computed = [] if self.checks_first else [*values, *writes.values()]
+        values += extra_checks(context.build, fallible, computed)
         if since:
             graph = backward_graph(sources, values, rebuilt, since)
         else:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..aot.node import BoundRegion, GeneralPath, Held, copy_of
-from ..aot.program import Program
-from ..aot.recording import Recording, replay_on
+from ..aot.program import BadValues, Program
+from ..aot.recording import Recording, Replay, Steps
 from ..autograd._node import Grads
 from ..autograd.function import Function, FunctionCtx
 from ..core.dispatch import mark_up_to_date
@@ -17,6 +17,7 @@ from ..core.tensor import Tensor
 from ..ir.layout import META
 from ..runtime import events
 from ..runtime.counters import counts, log
+from .checkpoints import eager_steps
 from .differentiate import Condition, differentiate
 from .effects import Blank, unobserved
 from .errors import Obstacle, Unguardable, refusal
@@ -38,6 +39,14 @@ class Segment(NamedTuple):
     functions: list[FunctionCall]
 
 
+class _GradChange(NamedTuple):
+    """An assignment to `.grad`, which is taken back if an earlier call turns out to fail."""
+
+    calls: int  # that came before it
+    tensor: Tensor
+    before: Tensor | int | None  # a pending one by its slot, so that it need not be an output
+
+
 class Capture(Tape):
     def __init__(self, name: str, programs: Programs, fullgraph: bool) -> None:
         super().__init__()
@@ -47,6 +56,8 @@ class Capture(Tape):
         self.obstacle: Obstacle | None = None  # the first reason why the Python cannot be skipped
         self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._grad_changes: list[_GradChange] = []  # since the last flush
+        self.generators: list[Any] = []  # for each key that was drawn
         self.functions: list[FunctionCall] = []
         self.conditions: list[Condition] = []  # on the inputs' histories, for a recorded backward
         self.reads_grads = False
@@ -103,11 +114,15 @@ class Capture(Tape):
     def draw(self, generator: Any) -> Tensor:
         key = generator._next_key()
         self.sources[id(key)] = key, generator._next_key
+        self.generators.append(generator)
         self.slot(key)  # inputs are fetched in order, so later calls draw in this order too
         return key
 
     def before_grad_changes(self, tensor: Tensor) -> None:
         self.old_grads.setdefault(id(tensor), (tensor, tensor._grad))
+        old = tensor._grad
+        before = old._place[1] if old is not None and old._place else old
+        self._grad_changes.append(_GradChange(len(self.calls), tensor, before))
 
     def differentiate(self, *request: Any) -> Grads | None:
         return differentiate(self, *request)
@@ -121,6 +136,7 @@ class Capture(Tape):
         inputs, outputs = self.inputs, self.alive()
         functions, snapshots = self.functions, self.snapshots
         recording = self.recording([tensor._place[1] for tensor in outputs])
+        steps = eager_steps(self) if self.checkpoints else None
         blanks, earlier = [], list(inputs)
         for tensor in outputs if describe else ():
             blanks.append(Blank.describe(tensor, earlier, tensor._place[2]))
@@ -134,11 +150,12 @@ class Capture(Tape):
         self.clear()
         self.functions = []
         if not recording.structure.calls:
+            self._grad_changes = []
             return Segment(None, None, None, inputs, [], [], [])
         try:
             with recording_on(None), unobserved(), events.span("run"):
                 program, bound, general = self._run(
-                    recording, inputs, outputs, functions, snapshots
+                    recording, inputs, outputs, functions, snapshots, steps
                 )
             return Segment(program, bound, general, inputs, outputs, blanks, functions)
         except BaseException:
@@ -146,6 +163,8 @@ class Capture(Tape):
                 if tensor._grad is not None and tensor._grad._storage.owner is None:
                     tensor._grad = old  # the new one never got its values
             raise
+        finally:
+            self._grad_changes = []
 
     def _run(
         self,
@@ -154,20 +173,20 @@ class Capture(Tape):
         outputs: list[Tensor],
         functions: list[FunctionCall],
         snapshots: dict[int, Held],
+        steps: Steps | None,
     ) -> tuple[Any, Any, Any]:
+        """There are `steps` inside a checkpoint, where the tape is run eagerly."""
         on_meta = any(tensor.device is META for tensor in inputs + outputs)
         try:
-            is_wanted = not (on_meta or self.is_given_up)
+            is_wanted = steps is None and not (on_meta or self.is_given_up)
             found = self.programs.find(recording, bool(functions)) if is_wanted else None
         except KeyboardInterrupt:  # tensors that the call has stored must still get their values
             self.is_given_up = True
-            self._run(recording, inputs, outputs, functions, snapshots)
+            self._run(recording, inputs, outputs, functions, snapshots, steps)
             raise
         if found is None:
             counts["fallbacks"] += 0 if on_meta else len(recording.structure.calls)
-            self.ran_eagerly = True
-            with _as_recorded(inputs, snapshots):
-                run_eagerly(recording, inputs, outputs)
+            self._run_eagerly(recording, inputs, outputs, snapshots, steps or ())
             if is_wanted and self.fullgraph:  # only now, so that stored tensors have their values
                 reason = self.programs.why_not_found(recording)
                 raise refusal(self.name, Obstacle(reason, *user_line()))
@@ -178,8 +197,36 @@ class Capture(Tape):
             general = program.general_path(
                 recording, lambda: not all(f.still_holds() for f in functions)
             )
-        program.run(bound, inputs, outputs, general, snapshots)
-        return program, bound, general
+        try:
+            program.run(bound, inputs, outputs, general, snapshots)
+            return program, bound, general
+        except BadValues as bad:
+            error = bad.error
+        # Eager makes the changes that come before the error, and then raises it.
+        self._run_eagerly(recording, inputs, outputs, snapshots)
+        raise error
+
+    def _run_eagerly(
+        self,
+        recording: Recording,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        snapshots: dict[int, Held],
+        steps: Steps = (),
+    ) -> None:
+        self.ran_eagerly, replay = True, Replay.of(recording, inputs)
+        try:
+            with _as_recorded(inputs, snapshots):
+                run_eagerly(recording, replay, outputs, steps)
+        except Exception:
+            for calls, tensor, before in reversed(self._grad_changes):
+                if calls <= replay.done:  # eager gets this far
+                    break
+                if not isinstance(before, int):
+                    tensor._grad = before
+                elif before < len(replay.made):
+                    tensor._grad = replay(before)
+            raise
 
 
 @contextmanager
@@ -199,10 +246,22 @@ def _as_recorded(inputs: list[Tensor], snapshots: dict[int, Held]) -> Iterator[N
         restore(latest)
 
 
-def run_eagerly(recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    """Give the outputs their values and histories, operator by operator."""
-    in_slot = replay_on(recording, inputs)
-    for tensor, real in zip(outputs, map(in_slot, recording.structure.outputs)):
+def run_eagerly(
+    recording: Recording, replay: Replay, outputs: list[Tensor], steps: Steps = ()
+) -> None:
+    """Give the outputs their values and histories, operator by operator, as far as the calls get."""
+    calls, slots = recording.structure.calls, recording.structure.outputs
+    try:
+        for number, step in steps:
+            step(replay.run(calls[replay.done : number]))
+        replay.run(calls[replay.done :])
+    finally:
+        _take_over([(x, replay(n)) for x, n in zip(outputs, slots) if n < len(replay.made)])
+
+
+def _take_over(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Each pending tensor gets the memory and the history of its real one."""
+    for tensor, real in pairs:
         tensor._storage, tensor._counter = real._storage, real._counter
         tensor._grad_fn, tensor._output_nr = real.grad_fn, real._output_nr
         if real._accumulator is not None and (node := real._accumulator()) is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,6 +13,7 @@ from typing import Any
 
 from ..core.state import graph_break, modes, recording_on, shared, state
 from ..core.tensor import Tensor
+from ..ir.graph import Origin
 from ..machine.options import CompileOptions, checked_options
 from ..runtime import events
 from ..runtime.counters import log
@@ -20,7 +22,7 @@ from .differentiate import forget_probes
 from .effects import forget_effects
 from .errors import CaptureError, Obstacle, Unguardable, refusal
 from .functions import forget_traces
-from .guards.entry import MISS, GuardedEntry
+from .guards.entry import FAILED, MISS, GuardedEntry
 from .guards.snapshot import Snapshot
 from .programs import Programs
 
@@ -74,6 +76,7 @@ class Compiled:
     def reset(self) -> None:
         self.programs = Programs(self.name, *self._options, self.fullgraph)
         self.signatures: dict[tuple[Any, ...], _Signature] = {}
+        self.eager_checkpoints: set[Origin] = set()
         # Calls since an observation found that the Python cannot be skipped; else 0.
         self.replays = 0
         self.written: list[weakref.ref[Tensor]] = []  # inputs that the last observed call wrote to
@@ -97,7 +100,9 @@ class Compiled:
             found = entry.guard(self.function, args, kwargs)
             if type(found) is not tuple:
                 failed = failed or entry.descriptions[found]
-            elif (result := entry.run(found)) is not MISS:
+            elif (result := entry.run(found)) is FAILED:
+                return self.function(*args, **kwargs)  # to do all that comes before the error
+            elif result is not MISS:
                 signature.hits += 1
                 return result
         self.programs.failed_guard = failed
@@ -124,6 +129,7 @@ class Compiled:
         observe: bool,
     ) -> Any:
         capture, before = Capture(self.name, self.programs, self.fullgraph), modes()
+        capture.eager_checkpoints = self.eager_checkpoints
         watch = observe or (sys.gettrace() is None and self._writes_where_numpy_sees())
         observer = capture.observer(self.function, args, kwargs) if watch else None
         try:
@@ -258,10 +264,30 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
     return _like(fn, eagerly, again)
 
 
+class CompiledCallable(functools.partial[Any]):
+    """A compiled method or object. Its deep copy compiles the copy of that, with that one's state."""
+
+    __wrapped__: Callable[..., Any]
+    _again: Callable[..., Any]
+
+    def __new__(cls, call: Any, again: Callable[..., Any]) -> CompiledCallable:
+        self = super().__new__(cls, call)
+        functools.update_wrapper(self, call.__wrapped__, updated=())
+        self._again = again
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._again, (self.__wrapped__,)
+
+
 def _like(original: Any, call: Callable[..., Any], again: Callable[..., Any]) -> Any:
-    """A module gives a module back."""
-    is_module = hasattr(type(original), "_with_compiled_call")
-    return original._with_compiled_call(call, again) if is_module else call
+    """What stands for the original: it is copied, and bound to an instance, as that would be."""
+    if hasattr(type(original), "_with_compiled_call"):
+        return original._with_compiled_call(call, again)
+    is_function = hasattr(type(original), "__get__") or isinstance(original, type)
+    if is_function and not isinstance(original, types.MethodType | functools.partial):
+        return call
+    return CompiledCallable(call, again)
 
 
 def reset() -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..aot.node import CompiledNode
-from ..aot.recording import fake_inputs, replay, tensors_in
+from ..aot.recording import Replay, fake_inputs, tensors_in
 from ..aot.region import NeedsRealBackward
 from ..autograd._api import Place, edges_of
 from ..autograd._engine import reachable, run_backward
@@ -172,7 +172,7 @@ def _probe(
         inputs = fake_inputs(context, structure, numbers)
         edges = [edge_of(fake) for fake in inputs]
         edges += [edge_of(fake._view.base) if fake._view else None for fake in inputs]
-        in_slot = replay(structure.calls, inputs, numbers)
+        in_slot = Replay(inputs, numbers).run(structure.calls)
         fakes: Any = [[in_slot(slot) for slot in group] for group in slots]
         nodes = reachable(edges_of(fakes[0]))
         effect = describe_result(_gradients(*fakes, *options), tensors_in(fakes))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..aot.recording import Opaque, Structure, replay
+from ..aot.recording import Opaque, Replay, Structure
 from ..aot.region import NeedsRealBackward
 from ..autograd._node import Saved
 from ..autograd.function import Function, FunctionCtx, _locked_view, attach, backward_of
@@ -129,7 +129,8 @@ class TracedBackward(Opaque):
         structure, remaining = trace.structure, iter(numbers[list(self.traces).index(arrived)])
         for each in structure.inputs:
             each.meta(remaining)
-        results = map(replay(structure.calls, given, remaining), structure.outputs)
+        in_slot = Replay(given, remaining).run(structure.calls, state.grad_enabled)
+        results = map(in_slot, structure.outputs)
         return tuple([next(results) if is_tensor else None for is_tensor in trace.returned])
 
 

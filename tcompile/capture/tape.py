@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ..aot.recording import (
 )
 from ..autograd._inplace import check_history_may_change, is_recorded
 from ..core.state import NeedsValue, defaults, recording_on, shared, state, user_line
+from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
 from ..ir.layout import may_overlap
@@ -29,8 +30,19 @@ from ..runtime.counters import counts
 from ..runtime.devices import copy, host_bytes
 from .effects import Effect, Pending, effect_of
 
+if TYPE_CHECKING:
+    from .checkpoints import Checkpoint
+
 MAX_OPERATORS = 200_000
 _ONE_TENSOR = Hole.TENSOR  # a member of an enum is slow to look up
+
+
+class Position(NamedTuple):
+    """How many of each there were at some point of a tape."""
+
+    calls: int
+    tensors: int
+    writes: int
 
 
 class Tape:
@@ -40,6 +52,8 @@ class Tape:
         self.notes_origins = False
         self.fears_numpy = False  # whether NumPy code may run before the tape does
         self.prefers_breaks = False  # where one graph would have an autograd graph unlike eager's
+        self.checkpoints: list[Checkpoint] = []  # those that are open, and all inside them
+        self.eager_checkpoints: set[Origin] = set()  # the lines of those that could not be traced
         self.clear()
 
     def clear(self) -> None:
@@ -53,11 +67,16 @@ class Tape:
         self._numbers: list[Any] = []
         self._origins: list[Origin | None] = []
         self._made: list[weakref.ref[Tensor] | None] = []
+        self._overwritten: list[Storage] = []  # by each write
         self._input_of: dict[int, int] = {}
         self._by_allocation: dict[int, list[int]] = defaultdict(list)
 
     def interrupt(self, reason: str) -> None:
         """A graph break: run what has been recorded."""
+        raise NotImplementedError
+
+    def flush(self) -> Any:
+        """Run what has been recorded, with no new reason to."""
         raise NotImplementedError
 
     def give_way_to_numpy(self, reason: str) -> None:
@@ -78,9 +97,26 @@ class Tape:
         """For the calls from number `start` on that have none."""
         self._origins[start:] = [known or origin for known in self._origins[start:]]
 
-    def alive(self) -> list[Tensor]:
-        """The pending tensors that anything still refers to, oldest first."""
-        return [tensor for ref in self._made if ref is not None and (tensor := ref()) is not None]
+    def alive(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
+        """The pending tensors in these slots that anything still refers to, oldest first."""
+        refs = self._made[start:stop]
+        return [tensor for ref in refs if ref is not None and (tensor := ref()) is not None]
+
+    def position(self) -> Position:
+        return Position(len(self.calls), len(self._made), len(self._overwritten))
+
+    def has_written_to_older(self, since: Position) -> bool:
+        """Whether a later call has changed a tensor that was there before."""
+        written = set(self._overwritten[since.writes :])
+        older = self.inputs + self.alive(0, since.tensors) if written else ()
+        return any(x._storage in written for x in older)
+
+    def detach_in_place(self, tensor: Tensor) -> None:
+        """A pending tensor moves to the slot of its `detach()`."""
+        detached = tensor.detach()
+        self._made[tensor._place[1]], self._made[detached._place[1]] = None, weakref.ref(tensor)
+        tensor._place, tensor._requires_grad = detached._place, False
+        tensor._view = tensor._grad_fn = None
 
     def slot(self, tensor: Tensor) -> int:
         if tensor._place is not None:
@@ -181,6 +217,7 @@ class Tape:
             if root is not None and _follows_its_base(self.inputs[root]):
                 given = self._givens[root]
                 self._givens[root] = given._replace(is_written_view=not given.is_leaf)
+        self._overwritten += [tensors[place]._storage for place in effect.written]
         for place in effect.switched:
             leaf = tensors[place]
             leaf._requires_grad, leaf._view = not leaf._requires_grad, None

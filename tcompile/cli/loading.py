@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from ..capture.compile import CompiledCallable
 from ..core.dispatch import seams
 from ..core.state import PACKAGE, state
 from ..core.storage import Storage
@@ -138,7 +139,9 @@ def _suggestions(module: types.ModuleType) -> str:
 def _uncompiled(function: Any) -> Any:
     """What `compile` was given: the command's own options count, and eager must be eager."""
     function = getattr(function, "_orig_mod", function)
-    code = getattr(function, "__code__", None)
+    code = getattr(
+        function.func if isinstance(function, CompiledCallable) else function, "__code__", None
+    )
     is_wrapper = code is not None and code.co_filename.startswith(PACKAGE + "capture")
     return function.__wrapped__ if is_wrapper else function
 

@@ -6,13 +6,15 @@ import ast
 import itertools
 import linecache
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout, suppress
 from io import StringIO
 from typing import Any, NamedTuple
 
 from ..aot.recording import Recording, Unrecordable, encode
 from ..core.tensor import Tensor
+from ..ir.dtypes import INTEGER
+from ..ir.sym import SMALLEST
 from ..report.dry import DryRun
 from .errors import UsageError, UserCodeError, users_code
 from .loading import Subject, hollow_arguments
@@ -182,21 +184,56 @@ def with_leading_size_free(subject: Subject, inputs: Inputs) -> Inputs | None:
     first = next((s for s in inputs.specs if isinstance(s, TensorSpec) and s.shape), None)
     if first is None or isinstance(first.shape[0], str):
         return inputs
-    name = next(n for n in ("batch", "leading", "leading_size") if n not in inputs.sizes)
     for size, places in leading.items():
-        counts = list(range(1, len(places) + 1))
-        if len(places) > 7:  # not every group can be tried, so all together come second
-            counts.insert(1, counts.pop())
-        groups = (group for n in counts for group in itertools.combinations(places, n))
-        for group in itertools.islice(groups, 128 if size else 0):
-            specs = [
-                spec._replace(shape=(name, *spec.shape[1:])) if place in group else spec
-                for place, spec in enumerate(inputs.specs)
-            ]
-            trial = Inputs(specs, {name: size} | inputs.sizes)
-            if len(list(itertools.islice(Prober(subject, trial).nearby(name, trial.sizes), 2))) > 1:
-                return trial
+        freed = _freest(subject, inputs, size, _groups(places)) if size else None
+        if freed is not None:
+            return _with_indices_free(subject, freed, size)
     return None
+
+
+def _groups(places: list[int]) -> Iterator[tuple[int, ...]]:
+    """Choices among the inputs, the smallest first."""
+    counts = list(range(1, len(places) + 1))
+    if len(places) > 7:  # not every group can be tried, so all together come second
+        counts.insert(1, counts.pop())
+    groups = (group for n in counts for group in itertools.combinations(places, n))
+    return itertools.islice(groups, 128)
+
+
+def _freest(
+    subject: Subject, inputs: Inputs, size: int, groups: Iterable[tuple[int, ...]]
+) -> Inputs | None:
+    """With a name for the leading size of the first group that can both grow and shrink.
+
+    Failing that, of the first that can do either: `gather` takes more rows than it has labels.
+    """
+    numbered = (f"batch{n}" for n in itertools.count(2))
+    name = next(n for n in itertools.chain(["batch"], numbered) if n not in inputs.sizes)
+    one_way = None
+    for group in groups:
+        specs = [
+            spec._replace(shape=(name, *spec.shape[1:])) if place in group else spec
+            for place, spec in enumerate(inputs.specs)
+        ]
+        trial = Inputs(specs, {name: size} | inputs.sizes)
+        taken = [probe.sizes[name] for probe in Prober(subject, trial).nearby(name, trial.sizes)]
+        if len(taken) > 1 and max(taken) > size and (min(taken) < size or size <= SMALLEST):
+            return trial
+        if len(taken) > 1:
+            one_way = one_way or trial
+    return one_way
+
+
+def _with_indices_free(subject: Subject, inputs: Inputs, size: int) -> Inputs:
+    """Labels that only index need not follow the batch, though they will. Each gets its own name."""
+    for place, spec in enumerate(inputs.specs):
+        if (
+            isinstance(spec, TensorSpec)
+            and spec.shape[:1] == (size,)
+            and spec.dtype.kind == INTEGER
+        ):
+            inputs = _freest(subject, inputs, size, [(place,)]) or inputs
+    return inputs
 
 
 def result_tensors(result: Any) -> tuple[Any, list[Tensor], list[Any]]:

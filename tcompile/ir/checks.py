@@ -18,6 +18,12 @@ def extra_checks(build: Builder, fallible: Sequence[Node], results: Sequence[Nod
     return [build(P.Max, [node], tuple(range(len(node.shape)))) for node in skipped]
 
 
+def checks_among(outputs: Sequence[Node]) -> list[Node]:
+    """The outputs that `extra_checks` may have made, whatever the passes have done to them since."""
+    small = [x for x in outputs if same(x.numel, 1) and not x.dtype.is_floating_point]
+    return [x for x in small if any(node.op in P.FALLIBLE for node in ancestors([x]))]
+
+
 def _is_safe(node: Node) -> bool:
     if same(node.numel, 0) or node.dtype.is_floating_point:
         return True

@@ -123,6 +123,10 @@ class Generator:
         self._seed, self._drawn = decode(data)
         return self
 
+    def _put_key_back(self) -> None:
+        with _drawing:
+            self._drawn -= 1
+
     def _next_key(self) -> Tensor:
         with _drawing:
             self._drawn += 1

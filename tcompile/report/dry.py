@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..aot.program import Program
-from ..aot.recording import Recording
+from ..aot.recording import Recording, Replay
 from ..aot.region import NeedsRealBackward, Region, Request, Variant
 from ..autograd import enable_grad
 from ..capture.capture import Capture, run_eagerly
@@ -92,7 +92,8 @@ class DryRun(Capture):
         structure = part.recording.structure._replace(outputs=tuple(kept))
         with suppress(Exception), enable_grad():  # then using one of them is the error
             inputs = [x.clone() if self.changes(x) else x for x in part.inputs]
-            run_eagerly(part.recording._replace(structure=structure), inputs, [*kept.values()])
+            recording = part.recording._replace(structure=structure)
+            run_eagerly(recording, Replay.of(recording, inputs), [*kept.values()])
 
     def changes(self, tensor: Tensor) -> bool:
         """Whether the call writes to a tensor from outside."""
@@ -119,7 +120,13 @@ class DryRun(Capture):
         return key
 
     def _run(
-        self, recording: Recording, inputs: Any, outputs: Any, functions: Any, snapshots: Any
+        self,
+        recording: Recording,
+        inputs: Any,
+        outputs: Any,
+        functions: Any,
+        snapshots: Any,
+        steps: Any,
     ) -> tuple[Any, Any, Any]:
         self.parts.append(Part(recording, inputs, outputs, functions))
         return None, None, None

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..ir import primitives as P
+from ..ir.checks import checks_among
 from ..ir.graph import Node, ancestors
 from ..ir.sym import divide, hint, same, source
 from ..machine.options import CompileOptions
@@ -82,7 +83,9 @@ class Scheduler:
     def __init__(self, outputs: list[Node], writes: Writes, options: CompileOptions) -> None:
         self.options = options
         parts = [part for each in writes.values() for part, _ in each]
-        nodes = ancestors([*outputs, *parts])
+        # No input is changed before every index is checked, so a failed call can be done again.
+        self._checks = checks_among(outputs) if writes else []
+        nodes = list(dict.fromkeys(ancestors(self._checks) + ancestors([*outputs, *parts])))
         self.realized = choose_realized(nodes, {*outputs, *(v.viewed() for v in parts)}, options)
         self.groups: list[Group] = []
         self.group_of: dict[Root, Group] = {}
@@ -152,6 +155,7 @@ class Scheduler:
                 root.needs[reader] = patterns == {self._overwritten[root]} and root.needs.get(
                     reader, True
                 )
+            root.needs.update((r, False) for check in self._checks for r in self._writers[check])
             after[max(numbers[r] for r in root.needs)].append(group)
         return after
 

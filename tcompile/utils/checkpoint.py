@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..aot.partition.checkpoints import mark_checkpoint
-from ..autograd import Function, backward, enable_grad
+from ..autograd import Function, backward, no_grad
 from ..autograd._node import Saved
 from ..autograd.graph import saved_tensors_hooks
+from ..capture.checkpoints import Conditions, start_checkpoint
 from ..capture.compile import is_compiling
-from ..core.state import state
+from ..capture.errors import warn
+from ..core.state import graph_break, recording_on, state
 from ..core.tensor import Tensor
 from ..ir.layout import Meta
-from ..ops.random import default_generator
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential", "set_checkpoint_early_stop"]
 
@@ -41,7 +40,7 @@ def checkpoint(
     """`function(*args, **kwargs)`, keeping only its arguments for backward.
 
     Prefer `use_reentrant=False`, which works with `grad`, `inputs=` and nested results. Under
-    `compile` the function is called once, and the compiled backward repeats what it needs.
+    `compile` a function that only computes is called once, and the backward repeats what it needs.
     """
     if debug:
         raise NotImplementedError("checkpoint(debug=True) is not supported")
@@ -52,31 +51,56 @@ def checkpoint(
     reentrant = use_reentrant is None or use_reentrant
     if reentrant and (kwargs or context_fn):
         raise ValueError(f"passing {', '.join(kwargs) or 'context_fn'} needs use_reentrant=False")
-    if context_fn is None and is_compiling():
-        mark_checkpoint(True)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            mark_checkpoint(False)
     if use_reentrant is None:
-        warnings.warn("checkpoint() needs use_reentrant=False or True; taking True", stacklevel=2)
-    if reentrant:
-        return _Reentrant.apply(function, _Conditions(preserve_rng_state), *args)
-    first, again = context_fn() if context_fn else (contextlib.nullcontext(),) * 2
+        warn("checkpoint() needs use_reentrant=False or True; taking True")
+    if reentrant and not any(isinstance(x, Tensor) and x._is_tracked for x in args):
+        warn(
+            "no argument of checkpoint() requires grad, so with use_reentrant=True nothing inside "
+            "it gets a gradient"
+        )
+        with no_grad():
+            return function(*args)
+    first, again = context_fn() if context_fn else (None, None)
     if not state.grad_enabled:
-        with first:
-            return function(*args, **kwargs)
-
-    def run(*given: Any) -> None:
-        with again:
-            function(*given, **kwargs)
-
+        return _call_in(first, function, args, kwargs)
+    conditions = Conditions(preserve_rng_state)
     stop = early_stop if _early_stop is None else _early_stop
-    frame = _Frame(run, args, _Conditions(preserve_rng_state), stop, determinism_check != "none")
-    with saved_tensors_hooks(frame.pack, frame.unpack), first:
-        result = function(*args, **kwargs)
+
+    def make_frame(given: Sequence[Any]) -> _Frame:
+        def run(*saved: Any) -> None:
+            _call_in(again, function, saved, kwargs)
+
+        return _Frame(run, given, conditions, stop, determinism_check != "none")
+
+    if context_fn is None and is_compiling():
+        recorded = start_checkpoint(args, reentrant, make_frame)
+        if recorded is not None:
+            with recorded:
+                result = function(*args, **kwargs)
+            if not reentrant:
+                return result
+            if not recorded.is_eager:
+                return recorded.as_outputs(result)
+            recorded.forget_histories()
+            with recording_on(None):
+                return _Reentrant.apply(function, lambda *given: result, conditions, *args)
+    # The second run is eager, so the first must be too, or they would save different tensors.
+    graph_break("this checkpoint() has to call its function again in backward")
+    with recording_on(None):
+        if reentrant:
+            return _Reentrant.apply(function, function, conditions, *args)
+        frame = make_frame(args)
+        with saved_tensors_hooks(frame.pack, frame.unpack):
+            result = _call_in(first, function, args, kwargs)
     frame.is_complete = True
     return result
+
+
+def _call_in(context: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if context is None:
+        return function(*args, **kwargs)
+    with context:
+        return function(*args, **kwargs)
 
 
 def checkpoint_sequential(
@@ -123,44 +147,15 @@ def set_checkpoint_early_stop(enable: bool) -> Iterator[None]:
         _early_stop = before
 
 
-class _Conditions:
-    """What the second run must share with the first, beside the arguments."""
-
-    def __init__(self, preserve_rng_state: bool) -> None:
-        self.modes = state.autocast, state.device
-        self.random = default_generator.get_state() if preserve_rng_state else None
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        present = _Conditions(self.random is not None)
-        self._install()
-        try:
-            with enable_grad():
-                yield
-        finally:
-            present._install()
-
-    def _install(self) -> None:
-        state.autocast, state.device = self.modes
-        if self.random is not None:
-            default_generator.set_state(self.random)
-
-
 class _Reentrant(Function):
     """Runs with gradients off. Its backward builds the graph, and runs a backward of its own."""
 
     @staticmethod
-    def forward(ctx: Any, function: Callable[..., Any], conditions: _Conditions, *args: Any) -> Any:
-        if not any(ctx.needs_input_grad):
-            warnings.warn(
-                "no argument of checkpoint() requires grad, so with use_reentrant=True nothing "
-                "inside it gets a gradient",
-                stacklevel=4,
-            )
+    def forward(ctx: Any, function: Any, first_run: Any, conditions: Conditions, *args: Any) -> Any:
         ctx.function, ctx.conditions = function, conditions
         ctx.plain = [None if isinstance(x, Tensor) else x for x in args]
         ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in args])
-        return function(*args)
+        return first_run(*args)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -180,7 +175,7 @@ class _Reentrant(Function):
         if not pairs:
             raise RuntimeError("no output of the function given to checkpoint() requires grad")
         backward([y for y, _ in pairs], [g for _, g in pairs])
-        return None, None, *[x.grad if isinstance(x, Tensor) else None for x in args]
+        return None, None, None, *[x.grad if isinstance(x, Tensor) else None for x in args]
 
 
 class _Enough(BaseException):
@@ -203,7 +198,7 @@ class _Frame:
         self,
         run: Callable[..., None],
         args: Sequence[Any],
-        conditions: _Conditions,
+        conditions: Conditions,
         early_stop: bool,
         checked: bool,
     ) -> None:

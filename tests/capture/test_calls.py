@@ -1,6 +1,8 @@
 """What can be compiled, the memory that a call shares, and calls that go wrong."""
 
+import copy
 import functools
+import pickle
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,7 +84,7 @@ def test_a_kernel_error_has_the_line_and_leaves_things_usable():
         assert compiled(x, tc.tensor([2])).item() == 4
         with pytest.raises(RuntimeError) as caught:
             compiled(x, tc.tensor([3]))
-        assert "x.gather(0, i)" in caught.value.__notes__[0]
+        assert "x.gather(0, i)" in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize("limit", [64, 0])
@@ -209,3 +211,28 @@ def test_gradients_at_a_view_that_was_changed_in_place():
         return tc.autograd.grad(out.sum() + (base * base).sum(), [row, base])
 
     assert_same(run(quick), run(lambda function: function))
+
+
+@pytest.mark.parametrize("wrap", [quick, tc.compiler.disable])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_compiled_method_uses_the_copys_state(wrap, duplicate):
+    model, x = tc.nn.Linear(2, 2), tc.ones(2)
+    model.forward, model.scaled = wrap(model.forward), wrap(Scaler(2))
+    model.with_bias = wrap(functools.partial(tc.add, model.bias))
+    before = model(x)
+    twin = duplicate(model)
+    with tc.no_grad():
+        twin.weight.fill_(1), twin.bias.fill_(3)
+    twin.scaled.__wrapped__.k = 4
+    assert [each(x).tolist() for each in (twin, twin.scaled, twin.with_bias)] == [
+        [5, 5], [4, 4], [4, 4],
+    ]  # fmt: skip
+    assert_same((model(x), model.scaled(x)), (before, x * 2))
+
+
+def test_a_compiled_method_inside_a_compiled_function_is_guarded():
+    scaler = Scaler(2)
+    inner = quick(scaler.__call__)
+    outer = assert_guarded(lambda x: inner(x) + 1, tc.ones(1))
+    scaler.k = 3
+    assert outer(tc.ones(1)).item() == 4

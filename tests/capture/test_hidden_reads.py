@@ -15,7 +15,7 @@ import weakref
 import numpy as np
 import pytest
 from support import assert_same
-from tiers import assert_guarded, quick
+from tiers import assert_guarded, python_runs, quick
 
 import tcompile as tc
 
@@ -74,6 +74,16 @@ def cases():
     class Name(enum.StrEnum):
         GAIN = "gain"
 
+    @typing.runtime_checkable
+    class Gated(typing.Protocol):
+        def gate(self): ...
+
+    class Table:
+        def __getitem__(self, key):
+            return 1
+
+    layer, table, columns = Table(), Table(), {"a": None}
+    layer.gate, table.keys = None, columns.keys
     alias, places, whole, duck, child = Box[str], [0], np.ones(4), Duck(), Child()
     pick, part, add_up = operator.itemgetter(places), whole[:2], np.sum
     setattr(child, Name.GAIN, 1)
@@ -94,6 +104,8 @@ def cases():
         "an itemgetter's list": (lambda x: x * len(pick(whole)), lambda: places.append(1), True),
         "an array's base": (lambda x: x * float(part.base[3]), lambda: whole[2:].fill(2), True),
         "an array's flags": (lambda x: x * part.flags.writeable, lambda: part.setflags(False), True),
+        "what a Protocol reads": (lambda x: x * isinstance(layer, Gated), changing(layer, "gate", abs), True),
+        "an instance's keys": (lambda x: x * len(dict(table)), lambda: columns.update(b=None), True),
         "a method that NumPy calls": (lambda x: x * add_up(duck), setting, False),
     }  # fmt: skip
 
@@ -105,6 +117,39 @@ def test_a_change_is_seen(name):
     before = [compiled(x).item() for _ in range(2)]
     change()
     assert compiled(x).item() == function(x).item() != before[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("exp", lambda x: x.exp()),
+        ("exp", lambda x, name="exp": getattr(x, name)()),
+        ("__mul__", lambda x: x * 2),
+        ("__rsub__", lambda x: 2 - x),
+        ("__getitem__", lambda x: x[:1]),
+        ("__neg__", lambda x: -x),
+        ("__abs__", lambda x: abs(x)),
+        ("__radd__", lambda x: sum([x])),
+    ],
+)
+def test_a_replaced_method_of_tensor_is_seen(name, function, monkeypatch):
+    x, compiled = tc.ones(1), quick(function)
+    with python_runs() as runs:
+        compiled(x), compiled(x)
+    assert len(runs) == 1
+    monkeypatch.setattr(tc.Tensor, name, lambda self, *rest: tc.full((1,), 7.0))
+    assert compiled(x).item() == function(x).item() == 7
+
+
+def test_numpys_settings_are_seen():
+    third, x = np.array([1 / 3]), tc.ones(1)
+    printed = assert_guarded(lambda x: x * len(str(third)), x)
+    with np.printoptions(precision=1):
+        assert printed(x).item() == len("[0.3]")
+    with np.errstate(divide="ignore"):
+        divided = assert_guarded(lambda x: x * float(np.log(0.0)), x)
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        divided(x)
 
 
 def test_a_result_whose_class_the_call_defines():

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 
 import pytest
 from support import assert_same, normal
@@ -72,4 +73,20 @@ def test_no_more_is_saved_than_in_eager(name):
     for each in (compiled, function):
         tc.manual_seed(0)
         found.append(gradients(each, *inputs))
+    assert_same(*found, 1e-3)
+
+
+@pytest.mark.parametrize("first", [lambda x, w: x + x.sin() * w[0], lambda x, w: x @ w])
+def test_an_output_that_eager_does_not_save_goes_when_it_is_dropped(first):
+    def function(x, w):
+        hidden = first(x, w)
+        return hidden, F.layer_norm(hidden, (16,))
+
+    found, inputs = [], (normal(tc, 24, 16, grad=True), normal(tc, 16, 16, grad=True))
+    for each in (quick(function), function):
+        hidden, normed = each(*inputs)
+        loss, memory = (normed + hidden.detach()).cumsum(1).sum(), weakref.ref(normed._storage)
+        del hidden, normed
+        assert memory() is None
+        found.append(tc.autograd.grad(loss, inputs))
     assert_same(*found, 1e-3)

@@ -77,6 +77,14 @@ def loss(f):
         f(normal(2, 10), torch.tensor([1, 2, 3]), 0.1)
 
 
+def gathered(f):
+    for batch in (1, 5, 40):
+        agree(f, normal(batch, 10), torch.randint(10, (batch,)))
+
+
+indexed = gathered
+
+
 def many(f):
     agree(f, normal(5, 4), normal(5, 4, grad=False))
     with pytest.raises(ValueError, match="no gradient was exported"):

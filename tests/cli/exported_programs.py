@@ -22,6 +22,14 @@ def loss(logits, labels, smoothing):
     return F.cross_entropy(logits, labels, label_smoothing=smoothing)
 
 
+def gathered(scores, labels):
+    return scores.gather(1, labels.unsqueeze(1)).exp().sum()
+
+
+def indexed(scores, labels):
+    return scores[torch.arange(len(labels)), labels].exp().sum()
+
+
 def many(x, y):
     h = (x * y).tanh()
     return {"h": h, "part": [h.t()[1:], x], "best": h.argmax(1), "n": (3, None, "'\n")}

@@ -3,12 +3,15 @@ import json
 import math
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from command import environment, refused, tcompile
 from support import run_python
 
 from tcompile.cli import formulas
+from tcompile.cli.sizes import with_leading_size_free
+from tcompile.cli.specs import parse_inputs
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 HERE = Path(__file__).parent
@@ -19,6 +22,8 @@ QUICK = {
 }
 LONG = {
     "loss": "f32[8,10]:grad i64[8] 0.1",
+    "gathered": "f32[8,10]:grad i64[8]",
+    "indexed": "f32[8,10]:grad i64[8]",
     "many": "f32[8,4]:grad f32[8,4]",
     "attention": " ".join(["f32[2,2,length=32,16]:grad"] * 3),
     "tied_loss": "f32[8,16]:grad f32[300,16]:grad i64[8]",
@@ -59,6 +64,20 @@ def test_what_cannot_be_derived_is_refused_and_never_frozen(name, cause, tmp_pat
     file = tmp_path / "out.py"
     done = tcompile("export", f"{PROGRAMS}:{name}", "-i", "f32[8,4]", "-o", file, status=2)
     assert cause in done.stderr.splitlines()[-1] and not file.exists()
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "names"),
+    [
+        (lambda x, i: x.gather(1, i[:, None]), "f32[8,3] i64[8]", ["batch", "batch"]),
+        (lambda i, x: x.gather(1, i[:, None]), "i64[8] f32[8,3]", ["batch", "batch"]),
+        (lambda x, i: x[i, i], "f32[8,3] i64[8]", ["batch", "batch2"]),
+        (lambda x, w: x @ w.T, "f32[8,3] f32[8,3]", ["batch", 8]),
+    ],
+)
+def test_which_leading_sizes_are_free(function, inputs, names):
+    freed = with_leading_size_free(SimpleNamespace(function=function), parse_inputs(inputs.split()))
+    assert [spec.shape[0] for spec in freed.specs] == names
 
 
 def test_names_stay_text_and_the_source_is_not_overwritten(tmp_path):

@@ -36,7 +36,7 @@ def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
         return [place for place, node in enumerate(nodes) if node in saved]
 
     groups = sources, joint.overwritten, joint.never_saved, joint.never_repeated, joint.copied
-    roles = [[node for node in nodes if node in group] for group in groups]
+    roles = [[node for node in nodes if node in group] for group in (*groups, joint.kept_anyway)]
     roles += [list(joint.results), list(forward), list(gradients)]
     return [nodes[place] for place in remembered("partitions", nodes, roles, run, options)]
 
@@ -86,6 +86,8 @@ def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
         weight = HELD_ANYWAY if node in held else STORED_ANYWAY if node in stored else NOT_STORED
         if node in joint.copied:
             weight = COPIED
+        if node in joint.kept_anyway:
+            weight = 0
         is_view = node.op.kind is Kind.VIEW and node not in sources
         network.connect(vertex, vertex + 1, UNCUTTABLE if is_view else weight * size_hint(node) + 1)
     for node in set(wanted):

@@ -19,6 +19,7 @@ class Joint:
     tangents: Sequence[Node]
     since: int  # the age at which the backward begins
     never_saved: set[Node] = field(default_factory=set)
+    kept_anyway: Collection[Node] = ()  # saved whatever the cut is
     never_repeated: set[Node] = field(default_factory=set)
     copied: Collection[Node] = ()  # sources and results that can be saved only as copies
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...codegen.planner import plan_kernels
@@ -83,8 +84,14 @@ class Saving:
         free = {x for x in sources if x not in joint.overwritten}
 
         def completed(saved: Saved) -> Saved:
-            reached = ancestors(needs, {*saved, *sources})
+            reached = ancestors(needs, {*saved, *sources, *watched})
             return list(dict.fromkeys([*saved, *(x for x in reached if x in sources), *watched]))
+
+        # The user may drop an output, so one is not saved if what is saved anyway can stand for it.
+        anyway = set(completed(cut)).difference(cut)
+        if anyway and any(x in outputs and x not in watched for x in cut):
+            other = choose_saved(replace(joint, kept_anyway=anyway), self._options)
+            cut = min(cut, other, key=lambda saved: sum(map(size_hint, completed(saved))))
 
         def peak(choice: Choice) -> int:
             saved, symbols = choice.saved, self._context.sizes.values

@@ -10,6 +10,7 @@ import copyreg
 import enum
 import functools
 import heapq
+import inspect
 import itertools
 import math
 import operator
@@ -159,6 +160,28 @@ def called_unobserved(cls: type) -> tuple[str, ...]:
     if issubclass(cls, Function):
         return "forward", "setup_context"
     return ("_missing_",) if issubclass(cls, enum.Enum) else ()
+
+
+def special_methods_of(function: Any) -> list[str]:
+    """Those that a pure function may call on its arguments."""
+    if type(function) is not types.BuiltinFunctionType and type(function) is not type:
+        return []
+    name = {"sum": "add", "prod": "mul"}.get(function.__name__, function.__name__.strip("_"))
+    return ["__iter__", "__len__", f"__{name}__", f"__r{name}__"]
+
+
+def protocol_members(cls: type) -> list[str]:
+    """The attributes that `isinstance` reads, unobserved, if the class is a `Protocol`."""
+    protocols = [base for base in cls.__mro__ if vars(base).get("_is_protocol")]
+    own = [base for base in protocols if not is_pure(base)] if cls in protocols else []
+    names = [name for base in own for name in (*vars(base), *inspect.get_annotations(base))]
+    return [name for name in names if not name.startswith(("__", "_abc_"))]
+
+
+def is_numpys(value: Any) -> bool:
+    """Whether using it may depend on NumPy's error handling or print options."""
+    owner = value if type(value) in (type, types.BuiltinFunctionType) else type(value)
+    return str(owner.__module__).startswith("numpy") and not isinstance(value, np.dtype)
 
 
 def runs_code(member: Any) -> bool:

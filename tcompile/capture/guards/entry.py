@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from ...aot.program import BadValues
 from ...core.tensor import Tensor
 from ..capture import Capture, Segment
 from ..errors import Unguardable
@@ -18,6 +19,7 @@ from .snapshot import Snapshot
 from .source import ABSENT, slots_of
 
 MISS = object()
+FAILED = object()  # on a bad index or divisor, with nothing changed
 Found = tuple[Any, ...]  # the objects that the guard came across and the entry needs
 Builder = Callable[[Found, list[Tensor]], Any]
 _MUTABLE = (
@@ -44,6 +46,7 @@ class GuardedEntry:
         self._built: set[int] = set()
         self._outputs = {id(tensor): number for number, tensor in enumerate(segment.outputs)}
         self._program, self._bound, self._general = segment[:3]
+        self._generators = capture.generators
         self._blanks = segment.blanks
         made = {id(tensor): make for tensor, make in capture.sources.values()}
         # The guard gives the inputs first, and in order.
@@ -136,7 +139,7 @@ class GuardedEntry:
         return build
 
     def run(self, found: Found) -> Any:
-        """The call's result, or MISS."""
+        """The call's result, MISS or FAILED."""
         program = self._program
         tensors = list(found[: self._count])
         if self._general is not None and self._general.is_needed():
@@ -154,7 +157,12 @@ class GuardedEntry:
             tensors.append(blank.make(tensors))
         outputs = tensors[count:]
         if program is not None and self._bound is not None:
-            program.run(self._bound, tensors[:count], outputs, self._general)
+            try:
+                program.run(self._bound, tensors[:count], outputs, self._general)
+            except BadValues:
+                for generator in self._generators:
+                    generator._put_key_back()
+                return FAILED
         for tensor, grad in self._grads:
             tensor(found, outputs)._grad = grad(found, outputs)
         return self._result(found, outputs)

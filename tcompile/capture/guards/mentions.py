@@ -14,6 +14,28 @@ Mention = tuple[str, str]  # how a name is used, and the name
 
 _GLOBAL = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _SIMPLE_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
+# The special methods that an instruction calls without naming them.
+_ARITHMETIC = {
+    **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod"},
+    **{
+        "**": "pow",
+        "@": "matmul",
+        "&": "and",
+        "|": "or",
+        "^": "xor",
+        "<<": "lshift",
+        ">>": "rshift",
+    },
+}
+_SPECIAL = {
+    **dict.fromkeys(["BINARY_SUBSCR", "BINARY_SLICE", "BINARY_OP"], "getitem"),
+    **dict.fromkeys(["STORE_SUBSCR", "STORE_SLICE"], "setitem"),
+    **dict.fromkeys(["GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"], "iter"),
+    **dict.fromkeys(["UNARY_POSITIVE", "CALL_INTRINSIC_1"], "pos"),
+    "COMPARE_OP": "eq ne lt le gt ge",
+    "UNARY_NEGATIVE": "neg",
+    "UNARY_INVERT": "invert",
+}
 # From Python 3.12 on, events for single instructions are switched for a whole code object, so that
 # another thread could make us miss one. There, a line counts whole.
 _SEES_INSTRUCTIONS = sys.version_info < (3, 12)
@@ -71,6 +93,11 @@ def _mentions_at(
         yield "own attribute" if on_first else "attribute", name
     elif instruction.opcode in dis.hasfree and opname not in ("MAKE_CELL", "LOAD_CLOSURE"):
         yield "cell", name
+    elif opname == "BINARY_OP" and instruction.argrepr.rstrip("=") in _ARITHMETIC:
+        method = _ARITHMETIC[instruction.argrepr.rstrip("=")]
+        yield from [("special", f"__{form}{method}__") for form in ("", "r", "i")]
+    elif opname in _SPECIAL:
+        yield from [("special", f"__{method}__") for method in _SPECIAL[opname].split()]
     elif opname == "MATCH_CLASS":
         yield "attribute", "__dict__"
     elif opname == "LOAD_CONST" and isinstance(name, str) and name.isidentifier():

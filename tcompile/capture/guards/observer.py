@@ -138,6 +138,8 @@ class Observer:
             snapshot.mention_module(name)
         elif use == "call":
             snapshot.mention(frame.f_code)
+        elif use == "special":
+            snapshot.special_methods.add(name)
         elif use in ("cell", "string"):
             snapshot.mention((use, name))
         elif name in allowlist.ESCAPING:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 import collections
 import enum
+import operator
 import sys
 import types
 from collections import defaultdict
@@ -32,6 +33,7 @@ from .source import (
     are_apart,
     array_contents,
     cell_value,
+    numpy_settings,
     slot_value,
     slots_of,
     tracking,
@@ -70,7 +72,8 @@ class Snapshot(GuardSource):
         self._goes_on = goes_on
         self.codes: set[types.CodeType] = set()  # of the functions that have been reached
         self.is_wide = False  # whether any attribute may be read
-        self._uses_addresses = False
+        self.special_methods: set[str] = set()  # that operators and builtins may have called
+        self._uses_addresses = self._uses_numpy = False
         self._mentioned: set[Any] = set()
         self._waiting: dict[Any, list[Visit]] = defaultdict(list)
         self._waiting_for_any: list[tuple[str, Visit]] = []
@@ -148,7 +151,21 @@ class Snapshot(GuardSource):
             self._check(
                 f"{self._constant(are_apart)}({lists})", "no array shares a tensor's memory"
             )
+        for cls in {Tensor, *filter(allowlist.is_trusted_class, self._classes.values())}:
+            self._check_our_methods(cls)
         return super().guard(wanted)
+
+    def _check_our_methods(self, cls: type) -> None:
+        """Our classes' code is not observed, but the user may replace what the call has named."""
+        members = vars(cls)
+        strings = [key[1] for key in self._mentioned if type(key) is tuple and key[0] == "string"]
+        names = sorted(members.keys() & {*self._mentioned, *self.special_methods, *strings})
+        if names:
+            pick = operator.itemgetter(*names)
+            self._check(
+                f"{self._constant(pick)}({self._constant(members)}) == {self._constant(pick(members))}",
+                f"{cls.__name__} has the same methods",
+            )
 
     def has_reached(self, cls: type) -> bool:
         return id(cls) in self._classes
@@ -199,6 +216,8 @@ class Snapshot(GuardSource):
 
     def _visit(self, expression: str, value: Any, path: str) -> None:
         kind = type(value)
+        if not self._uses_numpy and kind is not _Unloaded and allowlist.is_numpys(value):
+            self._check_numpy_settings()
         if kind is _Unloaded:
             getattr(value.module, value.name)
             self._visit(*self._entry(vars(value.module), value.name, path))
@@ -237,6 +256,15 @@ class Snapshot(GuardSource):
             what = f"the function {value.__name__}" if named else f"a {kind.__name__}"
             raise Unguardable(f"it uses {path}, {what}, which may have effects or change unseen")
 
+    def _check_numpy_settings(self) -> None:
+        self._uses_numpy, settings = True, numpy_settings()
+        self._check(
+            f"{self._constant(numpy_settings)}() == {self._constant(settings)}",
+            "NumPy's error handling and print options are the same",
+        )
+        if not {"call", "log", "print"}.isdisjoint(settings[0].values()):
+            raise Unguardable("it uses NumPy, whose error handling is set to have effects")
+
     def _identical(self, expression: str, value: Any, path: str) -> None:
         shown = value if isinstance(value, allowlist.SINGLETONS) else "the same"
         self._check(
@@ -247,6 +275,7 @@ class Snapshot(GuardSource):
     def _pure(self, expression: str, value: Any, path: str) -> None:
         self._identical(expression, value, path)
         self._queue += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
+        self.special_methods.update(allowlist.special_methods_of(value))
         self._uses_addresses |= value is id or value is hash
         if value is sys.exc_info or value is sys.exception:
             self._check(f"{self._constant(sys.exception)}() is None", "no error is in hand")
@@ -386,13 +415,15 @@ class Snapshot(GuardSource):
         for name, member in vars(cls).items():
             visit = self._member(cls, name)
             if not name.startswith("__"):
-                self._when(name, visit, or_any=name != "_abc_impl")
-            elif allowlist.runs_code(member):
+                self._attribute(name, visit, or_any=name != "_abc_impl")
+            elif allowlist.runs_code(member) or (member is None and name != "__doc__"):
                 self._queue.append(visit)  # the interpreter calls it without naming it
             else:
                 self._when(name, visit)
         for name in allowlist.called_unobserved(cls):
             self._queue += [self._member(base, name) for base in cls.__mro__ if name in vars(base)]
+        for name in allowlist.protocol_members(cls):
+            self._release(name)
         if issubclass(cls, enum.Enum):
             self._enum_members(cls)
 
@@ -427,7 +458,7 @@ class Snapshot(GuardSource):
         visit = f"{self._constant(slot_value)}({self._constant(member)}, {name})", value, path
         if allowlist.is_pure(member.__objclass__):  # a partial's parts, or a defaultdict's factory
             return self._queue.append(visit)
-        self._when(member.__name__, visit, or_any=True)
+        self._attribute(member.__name__, visit)
         self.undo.slot(member, owner)
 
     def _items(self, name: str, value: Any, path: str) -> None:
@@ -489,7 +520,15 @@ class Snapshot(GuardSource):
             f"{path} has the same attributes",
         )
         for key, value in attributes.items():
-            self._when(key, (f"{name}_own[{self._key(key)}]", value, f"{path}.{key}"), or_any=True)
+            self._attribute(key, (f"{name}_own[{self._key(key)}]", value, f"{path}.{key}"))
+
+    def _attribute(self, key: str, visit: Visit, or_any: bool = True) -> None:
+        if key == "keys" and callable(
+            visit[1]
+        ):  # `dict(obj)` and `**obj` call it without naming it
+            self._queue.append(visit)
+        else:
+            self._when(key, visit, or_any)
 
 
 def _shown(value: Any) -> str:

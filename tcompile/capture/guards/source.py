@@ -61,6 +61,10 @@ def array_contents(array: Any) -> tuple[Any, ...]:
     return array.shape, array.strides, array.dtype, array.flags.writeable, elements
 
 
+def numpy_settings() -> tuple[Any, ...]:
+    return np.geterr(), np.get_printoptions()
+
+
 def are_apart(arrays: Any, tensors: Any) -> bool:
     """Whether none of the arrays shares memory with one of the tensors."""
     shared = [x._numpy() for x in tensors if x._storage.is_shared and x.device is CPU]
