@@ -128,3 +128,12 @@ def test_workers_are_mentioned_once():
         DataLoader(range(5), num_workers=4)
     """)
     assert done.stdout == "3\n" and done.stderr.count("loads in this process") == 1
+
+
+def test_a_process_group_decides_a_ranks_share(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    monkeypatch.setenv("RANK", "0")
+    for name, value in {"is_initialized": True, "get_world_size": 3, "get_rank": 1}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    ours, theirs = (xp.utils.data.DistributedSampler(range(7), shuffle=False) for xp in (tc, torch))
+    assert list(ours) == list(theirs) == [1, 4, 0]

@@ -31,6 +31,8 @@ class GradScaler:
     decisions are made by selecting, so a compiled step with a built-in optimizer stays one graph.
     """
 
+    _has_scaled = False
+
     def __init__(
         self,
         device: Any = "cuda",
@@ -49,7 +51,6 @@ class GradScaler:
         self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
         self._scale = full((), init_scale, dtype=float32, device="cpu")
         self._growth_tracker = zeros((), dtype=int32, device="cpu")
-        self._has_scaled = False
         # For the optimizers unscaled since the last update; None for one with no gradients.
         self._overflowed: dict[Optimizer, Tensor | None] = {}
         self._stepped: list[Optimizer] = []

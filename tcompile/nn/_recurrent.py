@@ -102,8 +102,10 @@ class RNNCellBase(_Recurrent):
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        if input.ndim not in (1, 2):
-            raise ValueError(f"a cell takes 1 or 2 dimensions, not {input.ndim}")
+        given = () if hx is None else (hx,) if isinstance(hx, Tensor) else hx
+        for each in (input, *given):
+            if each.ndim not in (1, 2):
+                raise ValueError(f"a cell takes 1 or 2 dimensions, not {each.ndim}")
         state = self._start(input, hx, input.shape[:-1])
         driven = F.linear(input, self.weight_ih, self.bias_ih)
         state = recurrent.step(self.mode, driven, state, self.weight_hh, self.bias_hh)

@@ -352,6 +352,8 @@ def cross_entropy(
     log_probs = input.log_softmax(min(input.ndim - 1, 1))
     if target.dtype.kind != FLOAT or target.shape != input.shape:
         return _labelled(log_probs, target, weight, ignore_index, reduction, label_smoothing)
+    if ignore_index >= 0:
+        raise RuntimeError("ignore_index is for labels, and this target holds probabilities")
     weighted, dim = _by_class(log_probs, weight)
     if label_smoothing != 0:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[dim]

@@ -13,7 +13,7 @@ from ..ir import dtypes
 from .arguments import cast, integers, widened
 from .autocast import full_precision
 from .creation import iota
-from .layouts import keeps_channels_last, keeps_channels_last_on_cpu
+from .layouts import is_channels_last, keeps_channels_last, keeps_channels_last_on_cpu
 from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from .shape import stack
 from .windows import Sizes, along, trailing
@@ -42,15 +42,21 @@ def _weights(distance: Tensor, cubic: bool, sharpness: float = -0.75) -> Tensor:
     return near.where(d < 1, far.where(d < 2, 0))
 
 
+def _as_stored(images: Tensor) -> tuple[Tensor, int]:
+    """A view with the channels where memory has them, and its first spatial dimension."""
+    return (images.movedim(1, -1), 1) if is_channels_last(images) else (images, 2)
+
+
 @op
 @keeps_channels_last
-def _nearest(x: Tensor, counts: Sequence[int], scales: Sequence[Any], shift: float) -> Tensor:
-    for dim in reversed(range(2, x.ndim)):
-        length, count, scale = x.shape[dim], counts[dim - 2], scales[dim - 2]
+def _nearest(input: Tensor, counts: Sequence[int], scales: Sequence[Any], shift: float) -> Tensor:
+    x, first = _as_stored(input)
+    for dim in reversed(range(first, first + len(counts))):
+        length, count, scale = x.shape[dim], counts[dim - first], scales[dim - first]
         place = cast(iota((count,), x.device), dtypes.float32) + shift
         place = cast(place * (length / count if scale is None else 1 / scale), dtypes.int64)
         x = along(x, dim, place.clamp(max=length - 1))
-    return x
+    return x.movedim(-1, 1) if first == 1 else x
 
 
 @op
@@ -65,10 +71,13 @@ def _filtered(
 ) -> Tensor:
     """One dimension at a time, each element is a weighted sum of a few neighbours."""
     is_bytes = input.dtype is dtypes.uint8 and input.ndim == 4
-    x = cast(input, dtypes.float32) if is_bytes else widened(input, "interpolate")
+    wide = cast(input, dtypes.float32) if is_bytes else widened(input, "interpolate")
+    if not cubic and tuple(counts) == input.shape[2:]:
+        return input.clone()
+    x, first = _as_stored(wide)
     radius = 2 if cubic else 1
-    for dim in reversed(range(2, x.ndim)):
-        length, count, scale = x.shape[dim], counts[dim - 2], scales[dim - 2]
+    for dim in reversed(range(first, first + len(counts))):
+        length, count, scale = x.shape[dim], counts[dim - first], scales[dim - first]
         if count == length and not cubic:
             continue
         step = length / count if scale is None else 1 / scale
@@ -87,7 +96,7 @@ def _filtered(
         x = (found * trailing(weights, x.ndim - dim - 1)).sum(dim + 1)
         if is_bytes:  # as in PyTorch, each pass gives bytes
             x = (x + 0.5).floor().clamp(0, 255)
-    return input.clone() if x is input else cast(x, input.dtype)
+    return cast(x.movedim(-1, 1) if first == 1 else x, input.dtype)
 
 
 def interpolate(

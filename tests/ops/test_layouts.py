@@ -90,16 +90,22 @@ def test_a_lone_picture_counts_as_channels_last_where_it_does_in_pytorch(prepare
     assert strides(tcompile) == strides(torch)
 
 
-def test_resizing_moves_the_views_too():
-    def story(xp):
-        x = xp.arange(6.0)
-        part, turned = x[2:4], x.view(2, 3).t()
-        x.resize_(3, 4)[0].mul_(10)
-        x.view(-1)[6:] = 7
-        part.add_(1)
-        return x, part, turned.resize_(5), x[1].resize_(2, 3)
+def resized(xp):
+    x = xp.arange(6.0)
+    part, turned = x[2:4], x.view(2, 3).t()
+    x.resize_(3, 4)[0].mul_(10)
+    x.view(-1)[6:] = 7
+    part.add_(1)
+    return x, part, turned.resize_(5), x[1].resize_(2, 3)
 
-    assert_same(story(tcompile), story(torch))
+
+@pytest.mark.long
+def test_resizing_on_a_gpu(on_cuda):
+    assert_same(resized(tcompile), resized(torch))
+
+
+def test_resizing_moves_the_views_too():
+    assert_same(resized(tcompile), resized(torch))
     shared = tcompile.ones(2)
     array = shared.numpy()
     with pytest.raises(RuntimeError, match="cannot grow"):

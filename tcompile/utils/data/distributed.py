@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Sized
 
 from ...ops.random import Generator
@@ -12,7 +13,10 @@ __all__ = ["DistributedSampler"]
 
 
 class DistributedSampler(Sampler[int]):
-    """One process's share of a dataset. The defaults come from `WORLD_SIZE` and `RANK`."""
+    """One process's share of a dataset.
+
+    The defaults are those of `torch.distributed`'s group, or without one `WORLD_SIZE` and `RANK`.
+    """
 
     def __init__(
         self,
@@ -23,6 +27,10 @@ class DistributedSampler(Sampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
+        group = sys.modules.get("torch.distributed")
+        if group is not None and group.is_available() and group.is_initialized():
+            num_replicas = group.get_world_size() if num_replicas is None else num_replicas
+            rank = group.get_rank() if rank is None else rank
         try:
             self.num_replicas = int(
                 os.environ["WORLD_SIZE"] if num_replicas is None else num_replicas
