@@ -123,8 +123,8 @@ class Program:
             sources[place] = held
         try:
             node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
-        except (IndexError, RuntimeError) as error:
-            found = self._eager_error(error, bound, inputs)
+        except (IndexError, RuntimeError):
+            found = self._eager_error(bound, inputs)
             if found is None:
                 raise
             if self.written and not self.region.checks_first:
@@ -146,9 +146,7 @@ class Program:
             if tensors[place]._view is not None:
                 mark_up_to_date(tensors[place])
 
-    def _eager_error(
-        self, error: Exception, bound: BoundRegion, inputs: list[Tensor]
-    ) -> Exception | None:
+    def _eager_error(self, bound: BoundRegion, inputs: list[Tensor]) -> Exception | None:
         """A kernel knows only that it failed. Eager, on copies, has the details and the line."""
         numbers = concrete(tuple(self.symbols.numbers), bound.symbols)
         with suppress(MemoryError), changed_modes(saved_hooks=None), enable_grad():
@@ -159,7 +157,7 @@ class Program:
                 copies[place] = copies[place].clone()
             try:
                 replay_on(self._recording._replace(numbers=numbers), copies)
-            except type(error) as found:
+            except (IndexError, RuntimeError) as found:
                 return found
         return None
 

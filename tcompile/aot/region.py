@@ -21,7 +21,7 @@ from ..core.tensor import Tensor, counter_of
 from ..core.tracing import TracingContext
 from ..ir.checks import extra_checks
 from ..ir.graph import Node, ancestors
-from ..ir.layout import Meta, Shape, make_meta, memory_order, strides_in_order
+from ..ir.layout import CPU, Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete
 from ..machine.options import CompileOptions
 from ..runtime import events
@@ -145,7 +145,7 @@ class Region:
         is_divisible = bool(self.kept) and not self.keeps_sources
         self.watches_outputs = is_divisible and 1 < len(outputs) <= MOST_WATCHED
         # On a GPU a bad index is found only later, so nothing there can wait for the checks.
-        self.checks_first = bool(writes) and options.backend != "triton"
+        self.checks_first = bool(writes) and context.device is CPU and options.backend != "triton"
         computed = [] if self.checks_first else [*values, *writes.values()]
         values += extra_checks(context.build, fallible, computed)
         if since:
@@ -311,6 +311,16 @@ class Region:
                 known.append(self.new_variant(request, symbols))
                 facts["region"] = known[-1].region
             return known[-1]
+
+    def has_backward(self, request: Request) -> bool:
+        """Whether eager's would run. Not so if the function has itself run it, and freed the graph."""
+        sizes = self.context.sizes
+        with LOCK, sizes.resumed(list(sizes.values.values())):
+            try:
+                self._trace(*request[1:])
+            except (RuntimeError, NeedsRealBackward):
+                return False
+        return True
 
     def new_variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
         with LOCK, collector_paused(), self.context.sizes.resumed(list(symbols.values())):

@@ -20,8 +20,8 @@ from ..core.dispatch import make_view
 from ..core.state import NeedsValue, modes
 from ..core.storage import Storage, VersionCounter
 from ..core.tensor import Maker, Step, Tensor, make_tensor
-from ..core.tracing import TracingContext
-from ..ir.layout import Meta
+from ..core.tracing import OVERLAPPING_WRITE, TracingContext
+from ..ir.layout import Meta, may_overlap
 
 
 class Pending:
@@ -129,6 +129,15 @@ def describe_result(result: Any, arguments: Sequence[Tensor]) -> Effect:
     return Effect(template, tuple(numbers), tensors)
 
 
+class _OneCall(TracingContext):
+    """Its fakes show no views, so it tells from strides what a whole graph would refuse to write."""
+
+    def write(self, destination: Tensor, source: Tensor) -> None:
+        if may_overlap(destination._meta.shape, destination._meta.strides):
+            raise NeedsValue(OVERLAPPING_WRITE)
+        super().write(destination, source)
+
+
 _effects: dict[tuple[Any, ...], Effect] = {}
 # For calls that differ only in floats: effects, each with the test of the floats that it holds for.
 _for_floats: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Effect]]] = {}
@@ -157,11 +166,11 @@ def effect_of(
             return effect
     if len(_effects) > 20_000:
         forget_effects()
-    effect = _effects[exact] = _find_effect(TracingContext(), operator, template, tensors, numbers)
+    effect = _effects[exact] = _find_effect(_OneCall(), operator, template, tensors, numbers)
     if floats and general not in _for_floats:
         _for_floats[general] = []
     elif floats and len(_for_floats[general]) < 4:
-        context = TracingContext()
+        context = _OneCall()
         symbolic = [context.sizes.symbol(n) if type(n) is float else n for n in numbers]
         with suppress(NeedsFixedSize, NeedsValue):  # then it is asked for each float
             if _find_effect(context, operator, template, tensors, symbolic) == effect:

@@ -259,11 +259,11 @@ class Tape:
         """A graph takes its inputs to be separate memory, which only it changes."""
         for place, tensor in enumerate(tensors):
             if place in written:
-                if may_overlap(tensor._meta.shape, tensor._meta.strides):
-                    return "a write through overlapping windows may reach an element twice"
                 real = self._outside(tensor)
                 if real is None:
                     continue
+                if may_overlap(real._meta.shape, real._meta.strides):
+                    return "a tensor from outside is changed in place, and its elements may share memory"
                 if not real._storage.is_writable():
                     return "a read-only tensor is changed in place"
                 numbers = self._by_allocation.get(allocation(real), ())

@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 from ..capture.compile import CompiledCallable
 from ..core.dispatch import seams
-from ..core.state import PACKAGE, state
+from ..core.state import PACKAGE, changed_modes, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import CPU, META, Meta, contiguous_strides, make_meta
@@ -78,15 +78,12 @@ def _load_lightly(where: str, tree: ast.Expression) -> Subject | None:
     with suppress(_TooLarge), patch.object(seams, "creating", count):
         return _load(where, tree)
     note(f"{where} makes large tensors, so it is loaded again on the meta device, without values")
-    before = state.device, state.imagined_gpu
-    state.device, state.imagined_gpu = META, state.imagined_gpu and META
     try:
-        subject = _load(where, tree)
+        with changed_modes(device=META, imagined_gpu=state.imagined_gpu and META):
+            subject = _load(where, tree)
     except UserCodeError as error:
         note(f"that failed ({error.__cause__}), so it is loaded with its values")
         return None
-    finally:
-        state.device, state.imagined_gpu = before
     for x in gc.get_objects():  # so that they meet the function's own tensors on one device
         if isinstance(x, Tensor) and x._meta.device is META:
             x._meta = make_meta(x._meta.shape, x._meta.strides, x.dtype, CPU)

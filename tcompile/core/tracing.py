@@ -23,6 +23,8 @@ from .state import NeedsValue, changed_modes
 from .storage import Storage
 from .tensor import Step, Tensor, make_tensor
 
+OVERLAPPING_WRITE = "a write through overlapping windows may reach an element twice"
+
 
 def _may_repeat(primitive: Primitive, whole: Node, view: Node) -> bool:
     return primitive is P.Window or (primitive is P.Expand and view.numel != whole.numel)
@@ -117,7 +119,7 @@ class TracingContext:
     def _scattered(self, old: Node, view: Tensor, part: Node) -> Node:
         """Views that repeat elements have no inverse, but they can show each element's place."""
         if may_overlap(view._meta.shape, view._meta.strides):
-            raise NeedsValue("a write through overlapping windows may reach an element twice")
+            raise NeedsValue(OVERLAPPING_WRITE)
         build = self.build
         places = build(P.Reshape, [build(P.Iota, (), (old.numel,))], old.shape)
         for primitive, params in view._place:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..aot.program import Program
 from ..aot.recording import Recording, Replay
-from ..aot.region import NeedsRealBackward, Region, Request, Variant
+from ..aot.region import Region, Request, Variant
 from ..autograd import enable_grad
 from ..capture.capture import Capture, run_eagerly
 from ..capture.compile import check_options, name_of
@@ -175,10 +175,8 @@ def backward_of(
     """The backward that gives every gradient, if there is one, and the guards that it adds."""
     arrived = (True,) * len(region.outputs) if arrived is None else arrived
     targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
-    if any(arrived):
-        # There is none if the function has itself run backward, which freed the graph.
-        with suppress(RuntimeError, NeedsRealBackward):
-            request = Request(region.stock, arrived, targets)
-            variant = region.new_variant(request, region.context.sizes.values)
-            return variant, variant.guards
-    return None, []
+    request = Request(region.stock, arrived, targets)
+    if not (any(arrived) and region.has_backward(request)):
+        return None, []
+    variant = region.new_variant(request, region.context.sizes.values)
+    return variant, variant.guards

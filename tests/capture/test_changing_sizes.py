@@ -185,6 +185,18 @@ def test_a_write_through_overlapping_windows_is_a_break(from_outside):
         assert rise["graph_breaks"] == 1 and rise["fallbacks"] == 0
 
 
+@pytest.mark.parametrize("repeat", [lambda x: x.unfold(0, 3, 1), lambda x: x.expand(2, 4)])
+def test_a_write_to_a_part_of_what_repeats_is_seen_in_the_rest(repeat):
+    def function(x):
+        x[0] = 5
+        return x + 1
+
+    expected = function(repeat(tc.arange(4.0)))
+    assert_same(quick(function)(repeat(tc.arange(4.0))), expected)
+    inside = quick(lambda x: function(repeat(x)), fullgraph=True)
+    assert_same(inside(tc.arange(4.0)), expected)
+
+
 def test_reset_lets_go_of_what_a_traced_backward_read():
     class Doubled(tc.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
