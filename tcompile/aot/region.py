@@ -28,7 +28,7 @@ from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
-from .partition.checkpoints import read_by_checkpoints
+from .partition.checkpoints import outside_checkpoints, read_by_checkpoints
 from .partition.cut import peaks_of_repeated_products
 from .partition.joint import Joint
 from .partition.losses import substituted
@@ -127,7 +127,8 @@ class Region:
         fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
         nodes = reachable(self.roots, self._stops)
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
-        self._saved_by_eager = {x for saves in self._eager_saves.values() for _, x in saves}
+        keeping = outside_checkpoints(self._eager_saves, context.marks)
+        self._saved_by_eager = {x for node in keeping for _, x in self._eager_saves[node]}
         reached = {edge for node in nodes for edge in node.edges}
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
@@ -209,19 +210,14 @@ class Region:
         joint = Joint(
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
         )
-        if self.options.under_pytorch:
-            joint.copied = self._unsafe_to_save(forward)
+        pairs = [*zip(self.sources, self.source_storages), *((x.owner, x) for x in self.storages)]
+        given = read_by_checkpoints(forward, self.context.marks)
+        self._saved_by_eager.update(x for node, x in pairs if x is not None and node in given)
+        if self.options.under_pytorch:  # whose users may change any other memory unannounced
+            joint.copied = {n for n, x in pairs if x is not None and x not in self._saved_by_eager}
         # Changing an output that eager saves must stay an error.
         watched = [storage.owner for storage in self.storages if storage in self._saved_by_eager]
         return self._saving.between_calls(joint, values, writes, eager, watched)
-
-    def _unsafe_to_save(self, forward: Sequence[Node]) -> set[Node]:
-        """The sources and outputs that PyTorch's users may change unannounced before the backward."""
-        pairs = [*zip(self.sources, self.source_storages), *((x.owner, x) for x in self.storages)]
-        reachable = [(node, storage) for node, storage in pairs if storage is not None]
-        given = read_by_checkpoints(forward, self.context.marks)
-        self._saved_by_eager.update(storage for node, storage in reachable if node in given)
-        return {node for node, storage in reachable if storage not in self._saved_by_eager}
 
     def _joint_gradients(self) -> list[Node] | None:
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)

@@ -64,6 +64,11 @@ class RemovableHandle:
         self.remove()
 
 
+def next_sequence() -> int:
+    """A number between the `sequence` of the nodes so far and that of all later ones."""
+    return next(_sequence)
+
+
 class Hooks:
     """Of a node, or of a leaf tensor, whose node comes and goes."""
 
