@@ -70,7 +70,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
-    parser.add_argument("--ways", nargs="+", default=WAYS, help="eager, or back ends")
+    parser.add_argument("--ways", nargs="+", default=WAYS, help="eager, pytorch, or back ends")
     asked, counts = parser.parse_args(), Counter(clean=0, unstable=0, failed=0)
     seed = asked.first
     torch.set_num_threads(1)  # its OpenMP pool hangs in a forked child

@@ -1,8 +1,10 @@
 """Runs a program on real PyTorch, eagerly, and compiled, and says where they differ."""
 
 import random
+import re
 import traceback
 import warnings
+import zlib
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -13,15 +15,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tcompile
 from tcompile.runtime.cpu import executor as cpu
 from tcompile.runtime.cpu import toolchain as c_toolchain
+from tcompile.torch_backend import backend
 
 from .generate import is_valid
 from .program import FLOATS
 from .run import runner
 
-WAYS = ("eager", "c", "triton")
+WAYS = ("eager", "c", "triton", "pytorch")  # the last is `torch.compile`, with our back end
 # Relative to a tensor's largest entry, or to 1, by the least precise type in the program.
 TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 UNSTABLE = "unstable"
+DOCUMENTED = ("register_hook", "tensors share memory")  # of the back end's fallbacks
 
 
 class Difference(NamedTuple):
@@ -39,7 +43,10 @@ def flattened(value, path=""):
         return {path: (repr(value), np.zeros(0))}
     dtype, x = str(value.dtype).rpartition(".")[2], value.detach().cpu()
     values = np.array((x.float() if dtype == "bfloat16" else x).numpy())
-    return {path: (f"{dtype}{list(value.shape)}", values)}
+    text = f"{dtype}{list(value.shape)}"
+    if re.fullmatch(r"/outputs/\d+", path) and value.numel():
+        text += f" strides {[step for size, step in zip(value.shape, value.stride()) if size > 1]}"
+    return {path: (text, values)}
 
 
 def error(got, expected):
@@ -77,6 +84,7 @@ class Oracle:
         self.program = program
         with Precision() as precision:
             self.expected = self._run()
+        self._noisy = []
         self.tolerance = TOLERANCE[max(precision.dtypes, key=FLOATS.index)]
 
     def _run(self):
@@ -84,12 +92,10 @@ class Oracle:
 
     def _spread(self, path):
         """How far PyTorch's own result moves when each operator rounds a little differently."""
-        errors = []
-        for seed in range(1, 13):
-            with Precision(seed):
-                noisy = self._run()
-            errors.append(error(noisy[path][1], self.expected[path][1]))
-        return max(errors)
+        while len(self._noisy) < 12:
+            with Precision(len(self._noisy) + 1):
+                self._noisy.append(self._run())
+        return max(error(noisy[path][1], self.expected[path][1]) for noisy in self._noisy)
 
     def judge(self, way, seen):
         got, verdict = flattened(seen), None
@@ -113,22 +119,61 @@ def calls(program):
     return [program, other] if program.options.get("dynamic") and is_valid(other) else [program]
 
 
+def under_pytorch(program, way, **options):
+    """Most programs run in NumPy there, since the other ways have tried their kernels."""
+    torch.compiler.reset()
+    options = program.options | options
+    dynamic = options.pop("dynamic", False)
+    if way == "dynamo":
+        return torch.compile(program.function(torch), backend="eager", dynamic=dynamic)
+    options["backend"] = "numpy" if zlib.crc32(program.source().encode()) % 8 else "c"
+    return torch.compile(program.function(torch), backend=backend, dynamic=dynamic, options=options)
+
+
+def steps(way, oracles):
+    """A compiled function's later calls take other paths than its first. The back end sees its
+    first write only in the fourth of five steps, so that it cannot have learnt of it."""
+    if way not in ("pytorch", "dynamo"):
+        return oracles[:1] * (2 if way == "c" else 1) + oracles[1:]
+    first, program = oracles[0], oracles[0].program
+    quiet = first if program.without_writes() == program else Oracle(program.without_writes())
+    return [quiet, quiet, quiet, first, *oracles]
+
+
+def compare_way(program, way, oracles):
+    is_pytorchs = way in ("pytorch", "dynamo")
+    run = runner(program, way, torch, under_pytorch) if is_pytorchs else runner(program, way)
+    fallbacks, unstable = tcompile.stats()["fallbacks"], None
+    for oracle in steps(way, oracles):
+        try:
+            with warnings.catch_warnings(record=True, action="always") as warned:
+                seen = run(oracle.program)
+        except Exception as raised:
+            return Difference(way, type(raised).__name__, traceback.format_exc(-4))
+        found = oracle.judge(way, seen)
+        if found and found.kind != UNSTABLE:
+            return found
+        unstable = unstable or found
+        reasons = [str(each.message) for each in warned if "tcompile: " in str(each.message)]
+        if any(not any(known in reason for known in DOCUMENTED) for reason in reasons):
+            return Difference(way, "fallback", "\n".join(reasons))
+    if tcompile.stats()["fallbacks"] != fallbacks and not is_pytorchs:
+        return Difference(way, "fallback", "some of it ran as no kernel")
+    return unstable
+
+
 def compare(program, ways=WAYS):
     """The first difference from PyTorch, or None. A real one goes before an unstable one."""
     oracles, unstable = [Oracle(call) for call in calls(program)], None
     for way in ways:
-        run, fallbacks = runner(program, way), tcompile.stats()["fallbacks"]
-        for oracle in oracles:
-            try:
-                seen = run(oracle.program)
-            except Exception as raised:
-                return Difference(way, type(raised).__name__, traceback.format_exc(-4))
-            found = oracle.judge(way, seen)
-            if found and found.kind != UNSTABLE:
-                return found
-            unstable = unstable or found
-        if tcompile.stats()["fallbacks"] != fallbacks:
-            return Difference(way, "fallback", "some of it ran as no kernel")
+        if way == "pytorch" and program.backward == "inside":
+            continue  # Dynamo ends its graph at `grad`, so that is a backward outside
+        found = compare_way(program, way, oracles)
+        if found and way == "pytorch" and compare_way(program, "dynamo", oracles):
+            found = found._replace(kind=UNSTABLE)  # Dynamo differs from eager without us too
+        if found and found.kind != UNSTABLE:
+            return found
+        unstable = unstable or found
     return unstable
 
 

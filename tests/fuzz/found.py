@@ -3,6 +3,12 @@
 from .program import Input, Program
 
 FOUND = {
+    "a checkpoint's result may be changed, though an operator inside saves it": Program(
+        {"a0": Input((3, 4), grad="leaf")},
+        ("v0 = checkpoint(lambda a0: (a0 @ a0.mT).exp(), a0)",),
+        ("v0",),
+        between=(("write", "v0"),),
+    ),
     "an empty piece of a cat gets its gradient": Program(
         {"a0": Input((2, 3), "uint8"), "a1": Input((0,), grad="leaf")},
         ("v0 = xp.cat([a1, a0], 1)",),

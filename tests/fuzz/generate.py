@@ -5,24 +5,27 @@ Lines ask tensors for their sizes where they can, so that a program also runs at
 
 import math
 import random
+import re
 import warnings
+from dataclasses import replace
 
 import torch
 
-from .program import FLOATS, Input, Program, scope
+from .program import ACTIONS, FLOATS, WRITES, Input, Program, scope
 
 SIZES = (0, *(1, 2, 3, 4, 5, 6, 7, 8, 12, 13, 16, 17) * 2, 2, 3, 4, 31, 40, 67, 131)
 CHAIN_SIZES = (1, 5, 8, 16, 17, 32, 33, 37, 48, 67)
 PALETTES = (  # float64 is the commonest, since its rounding cannot hide a wrong index
     *[("float64",)] * 4, *[("float32",)] * 3, ("float64", "float64", "int64", "bool"),
     ("float32", "float64", "int32", "uint8"), ("float32", "float16"), ("bfloat16", "bfloat16", "float32"),
-    ("int64", "int32", "int16", "int8", "uint8", "bool"),
+    ("float16",), ("bfloat16",), ("int64", "int32", "int16", "int8", "uint8", "bool"),
 )  # fmt: skip
 UNARY = (
     "{}.sin()", "{}.tanh()", "{}.sigmoid()", "{}.abs().add(1).log()", "{}.clamp(-2, 2).exp()", "{}.relu()",
     "-{}", "({0} * {0} + 1).rsqrt()", "{} * 0.5", "{} + 1", "3 - {}", "{}.clone()", "{}.detach()", "{}.erf()",
     "F.gelu({})", "F.silu({})", "{} ** 2", "{} > 0.1234", "{}.floor()", "{}.tril()", "{}.triu(1)", "~{}",
     "{} // 3", "{} % 3", "xp.ones_like({})", "{}.contiguous()",
+    "{} / xp.tensor(1e5) * 5e4", "xp.addcdiv({0}, {0}, {0}.abs() + 1, value=1e-3)", "{0}.lerp({0}.sin(), 0.3)",
 )  # fmt: skip
 BINARY = (
     *("{} + {}", "{} * {}") * 2, "{} - {}", "{} / ({}.abs() + 1)", "xp.where({0} > 0.1234, {1}, {0})",
@@ -42,6 +45,7 @@ MIDDLES = (  # between the two matmuls of a chain
     "({s} - {s}.amax(-1, True)).exp()", "{s}.float().softmax(-1).to({s}.dtype)",
 )  # fmt: skip
 INVALID = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError, UserWarning)
+NAME = re.compile(r"\b[av]\d+\b")
 
 
 class Grower:
@@ -50,8 +54,10 @@ class Grower:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.palette, self.mutating = rng.choice(PALETTES), rng.random() < 0.2
+        self.watching, self.has_chain = rng.random() < 0.15, False
         self.largest = 20_000 if rng.random() < 0.03 else 800  # elements
         self.inputs, self.lines, self.values = {}, [], {}
+        self.buffers = set()  # written without a new version, so no other line may save them
 
     def input(self, shape, dtype=None):
         rng, name = self.rng, f"a{len(self.inputs)}"
@@ -65,13 +71,16 @@ class Grower:
         return name
 
     def pick(self):
-        names = list(self.values)
+        names = self.usable(self.values)
         return names[-1] if self.rng.random() < 0.6 else self.rng.choice(names)
+
+    def usable(self, names):
+        return [name for name in names if name not in self.buffers]
 
     def partner(self, shape):
         """An earlier value, or a new input that broadcasts to the shape."""
         if self.rng.random() < 0.5:
-            return self.rng.choice(list(self.values))
+            return self.rng.choice(self.usable(self.values))
         shape = [n if self.rng.random() < 0.7 else 1 for n in shape]
         return self.input(shape[self.rng.choice((0, self.rng.randint(0, len(shape)))) :])
 
@@ -179,7 +188,36 @@ class Grower:
             f"F.rms_norm({x}, {x}.shape[-1:], eps=0.1)", f"F.pad({x}, (1, {step}), 'reflect')",
             f"checkpoint(lambda t: (t * t.sin()).softmax(-1) * t, {x})",
             f"checkpoint(lambda t: (t @ t.mT / 4).tanh() @ t, {x})",
+            f"in_autocast(lambda t: (t @ t.mT / 4).softmax(-1) @ t, {x})",
+            f"F.mse_loss({x}.mean().expand(70_000), {x}.new_zeros(70_000))",  # a count beyond float16
         ))  # fmt: skip
+
+    def running_statistics(self, x):
+        names = [self.input([self.shape(x)[1]], self.dtype(x)) for _ in range(2)]
+        for name in names:
+            self.inputs[name] = Input(self.inputs[name].shape, self.dtype(x))
+            self.values[name] = self.inputs[name].make(torch, name)[1]
+        self.buffers.update(names)
+        return f"F.batch_norm({x}, {names[0]}, {names[1]}, training=True, eps=0.1)"
+
+    def line_checkpoint(self, x):
+        """Around a new line, and a copy of the one that made `x`."""
+        makers = (
+            self.line_unary,
+            self.line_binary,
+            self.line_reduce,
+            self.line_matmul,
+            self.line_layer,
+        )
+        body = self.rng.choice((*makers, self.running_statistics))(x)
+        earlier = dict(line.split(" = ", 1) for line in self.lines).get(x, ";")
+        if not any(word in earlier for word in (";", "hooked", "batch_norm")):
+            body = f"(lambda {x}: {body})({earlier})"
+        names = ", ".join(dict.fromkeys(NAME.findall(body)))
+        return f"checkpoint(lambda {names}: {body}, {names})"
+
+    def watch(self, x):
+        return self.rng.choice((f"hooked({x})", f"{x}; edges += edges_of({x})"))
 
     def line_scan(self, x):
         dim = self.dim(x)
@@ -220,7 +258,7 @@ class Grower:
 
     def write_anywhere(self, x):
         """Perhaps to an input, or through a view that an earlier line made."""
-        target = self.rng.choice((x, self.rng.choice(list(self.inputs))))
+        target = self.rng.choice((x, self.rng.choice(self.usable(self.inputs))))
         if self.overlaps(target):
             raise ValueError("PyTorch leaves a write to overlapping windows undefined")
         return f"{target}; {self.change(target, target)}"
@@ -235,16 +273,19 @@ class Grower:
 
     def add(self, make_line):
         """Whether the line was valid. If not, its inputs go too."""
-        name, before = f"v{len(self.lines)}", (dict(self.inputs), dict(self.values))
+        name, before = (
+            f"v{len(self.lines)}",
+            (dict(self.inputs), dict(self.values), set(self.buffers)),
+        )
         try:
             line = f"{name} = {make_line()}"
-            names = scope(torch) | self.values
+            names = scope(torch) | self.values | {"edges": []}
             with warnings.catch_warnings(action="error"):
                 exec(line, names)
             if names[name].numel() > self.largest or names[name].ndim > 5:
                 raise ValueError("too large")
         except INVALID:
-            self.inputs, self.values = before
+            self.inputs, self.values, self.buffers = before
             return False
         self.values[name] = names[name]
         self.lines.append(line)
@@ -252,27 +293,30 @@ class Grower:
 
     def chain(self):
         """Matmul, pointwise ops, a reduction, and another matmul: attention, MLPs and losses."""
-        rng, self.largest = self.rng, 20_000
-        dtype = rng.choice(("float32",) * 8 + FLOATS)
+        rng, self.largest, self.has_chain = self.rng, 20_000, True
+        dtype = rng.choice(("float32",) * 4 + FLOATS)
         self.palette = (dtype,)
         batch = rng.choice(([], [], [2], [1, 2]))
-        rows, inner, middle, columns = (rng.choice(CHAIN_SIZES) for _ in range(4))
+        sizes = rng.choice((CHAIN_SIZES, CHAIN_SIZES[3:]))  # the rewrites leave the least alone
+        rows, inner, middle, columns = (rng.choice(sizes) for _ in range(4))
         middle, shared = rng.choice((rows, middle)), rng.choice((batch, batch, []))
         q, k = self.input([*batch, rows, inner]), self.input([*shared, middle, inner])
         v = self.input([*shared, middle, rng.choice((inner, columns))])
         if rng.random() < 0.15:
-            causal = rng.random() < 0.5
-            self.add(lambda: f"F.scaled_dot_product_attention({q}, {k}, {v}, is_causal={causal})")
+            mask = f"attn_mask=xp.ones({q}.shape[-2], {k}.shape[-2]).triu(-2) > 0"  # rows may be all masked
+            how = rng.choice(("is_causal=False", "is_causal=True", mask))
+            self.add(lambda: f"F.scaled_dot_product_attention({q}, {k}, {v}, {how})")
             return
         self.add(lambda: f"{q} @ {k}.mT / {rng.choice((8, f'{q}.shape[-1] ** 0.5'))}")
-        for _ in range(rng.randint(0, 2)):
+        for _ in range(rng.choice((0, 0, 1, 2))):
             self.add(lambda: rng.choice((self.line_unary, self.line_binary))(self.last()))
         s = self.last()
-        if rng.random() < 0.25:
+        if rng.random() < 0.35:
             labels = f"{self.input([math.prod(self.shape(s)[:-1])], 'int64')} % {s}.shape[-1]"
-            how = rng.choice(
-                ("", "", ", ignore_index=1", ", reduction='none'", ", label_smoothing=0.1")
-            )
+            how = rng.choice((
+                "", "", ", ignore_index=1", ", reduction='none'", ", label_smoothing=0.1",
+                " * 0, ignore_index=0",
+            ))  # fmt: skip
             self.add(lambda: f"F.cross_entropy({s}.flatten(0, -2), {labels}{how})")
             return
         self.add(lambda: rng.choice(MIDDLES).format(s=s))
@@ -285,7 +329,8 @@ class Grower:
         rng = self.rng
         makers = [getattr(self, name) for name in dir(self) if name.startswith("line_")]
         makers += [self.write_anywhere] * 5 * self.mutating
-        if rng.random() < 0.08:
+        makers += [self.watch] * 5 * self.watching
+        if rng.random() < 0.15:
             self.chain()
             length = len(self.lines) + rng.randint(0, 2)
         else:
@@ -299,28 +344,51 @@ class Grower:
         # What no later line uses would be dead code, so most of that is returned.
         names = [f"v{number}" for number in range(length)]
         unused = [n for i, n in enumerate(names) if not any(n in x for x in self.lines[i + 1 :])]
-        results = dict.fromkeys([*unused[-3:], *rng.sample(names, rng.random() < 0.3)])
+        results = dict.fromkeys([*unused[-3:], *rng.sample(names, rng.random() < 0.4)])
         options = {"dynamic": True} if rng.random() < 0.2 else {}
         if rng.random() < 0.15:
             options["memory_budget"] = rng.choice((0.0, 0.3, 0.7))
-        backward = rng.choice(("outside",) * 22 + ("inside",) * 7 + ("twice",))
-        return Program(
-            self.inputs, tuple(self.lines), tuple(results), options, backward, rng.random() < 0.35
+        backward = rng.choice(
+            ("outside",) * 12 + ("accumulate",) * 10 + ("inside",) * 6 + ("twice",) * 2
         )
+        miniature = rng.random() < (0.8 if self.has_chain else 0.3)
+        return Program(self.inputs, tuple(self.lines), tuple(results), options, backward, miniature)
+
+    def with_actions(self, program):
+        """The program, with those of a few random actions that leave it valid."""
+        rng, names = self.rng, [*program.results, *program.results, *program.inputs]
+        for _ in range(0 if program.backward == "inside" else rng.choice((0, 0, 1, 2, 3, 4))):
+            action = rng.choice(ACTIONS + WRITES), rng.choice(names)
+            if action[0] in WRITES and program.mentions("scaled_dot_product_attention"):
+                continue  # what that saves depends on which of its kernels PyTorch picks
+            longer = replace(program, between=(*program.between, action))
+            if action not in program.between and is_valid(longer):
+                program = longer
+        return program
 
 
 def is_valid(program):
-    """A line may be fine by itself, and yet overwrite what the backward needs."""
+    """A line may be fine by itself, and yet overwrite what the backward needs.
+
+    So may a write after the forward. It must be one that PyTorch allows if it is told of it, and
+    that changes no gradient, as it could in a checkpoint.
+    """
+    told = tuple(("write" if action in WRITES else action, x) for action, x in program.between)
     try:
-        program.run(torch, program.function(torch))
-    except (*INVALID, NameError):
+        seen = replace(program, between=told).run(torch, program.function(torch))
+        if program != program.without_writes():
+            plain = program.without_writes().run(torch, program.function(torch))
+            for key in ("gradients", "second"):
+                torch.testing.assert_close(seen.get(key), plain.get(key), equal_nan=True)
+    except (*INVALID, NameError, KeyError, SyntaxError, AssertionError):
         return False
     return True
 
 
 def generate(seed):
     for attempt in range(100):
-        program = Grower(f"{seed} {attempt}").grow()
+        grower = Grower(f"{seed} {attempt}")
+        program = grower.grow()
         if is_valid(program):
-            return program
+            return grower.with_actions(program)
     raise AssertionError(f"seed {seed} gives no valid program")

@@ -28,24 +28,25 @@ def ours(program, way, **options):
     function = program.function(tcompile)
     if way == "eager":
         return function
-    whole = program.backward != "inside"  # a backward that starts at an argument is a break
+    # A backward that starts at an argument is a break, and so are hooks and edges.
+    whole = program.backward != "inside" and not program.mentions("hooked", "edges_of")
     return tcompile.compile(function, backend=way, fullgraph=whole, **program.options | options)
 
 
-def runner(program, way):
+def runner(program, way, xp=tcompile, make=ours):
     """A function that runs the program, at the sizes of the one that it is given."""
-    compiled = ours(program, way)
+    compiled = make(program, way)
 
     def run(call, retries=3):
         nonlocal compiled
         try:
             with miniature() if program.miniature else nullcontext():
-                return call.run(tcompile, compiled)
+                return call.run(xp, compiled)
         except ValueError as refusal:  # a budget that is too low is refused with one that is not
             least = re.search(r"The least that can is ([\d,]+) bytes", str(refusal))
             if not least or not retries:
                 raise
-        compiled = ours(program, way, memory_budget=int(least[1].replace(",", "")))
+        compiled = make(program, way, memory_budget=int(least[1].replace(",", "")))
         return run(call, retries - 1)
 
     return run

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from .generate import is_valid
+from .generate import NAME, is_valid
 from .program import Input, scope
-
-NAME = re.compile(r"\b[av]\d+\b")
 
 
 def shrink(program, fails):
@@ -22,13 +20,17 @@ def shrink(program, fails):
 
 def tidied(program):
     used = set(NAME.findall(" ".join(program.lines + program.results)))
-    return replace(program, inputs={n: x for n, x in program.inputs.items() if n in used})
+    inputs = {n: x for n, x in program.inputs.items() if n in used}
+    between = tuple(x for x in program.between if x[1] in (*inputs, *program.results))
+    return replace(program, inputs=inputs, between=between)
 
 
 def simpler(program):
     """Each of these is a step down a well-founded order, so shrinking ends."""
     lines, results = program.lines, program.results
     names = [line.partition(" = ")[0] for line in lines]
+    for action in program.between:
+        yield replace(program, between=tuple(x for x in program.between if x != action))
     for end in range(1, len(lines)):
         yield replace(program, lines=lines[:end], results=(names[end - 1],))
     for result in results if len(results) > 1 else ():
@@ -58,7 +60,7 @@ def simpler(program):
 
 def _values(program):
     names = scope(torch) | {name: x.make(torch, name)[1] for name, x in program.inputs.items()}
-    exec("\n".join(program.lines), names)
+    exec("\n".join(("edges = []", *program.lines)), names)
     return names
 
 
