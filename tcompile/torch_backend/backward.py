@@ -78,6 +78,10 @@ class Compiled(torch.autograd.Function):
 
 # `Function.apply` spends most of its time on torch.func, under which no segment is run.
 _apply = super(torch.autograd.Function, Compiled).apply
+# Dynamo guards on a node's `saved_tensors` if a gradient edge crosses a graph break. Each read
+# unpacks new tensors, so its guards would fail at once.
+_saved_tensors = Compiled._backward_cls.saved_tensors.__get__
+Compiled._backward_cls.saved_tensors = ()
 
 
 def _sum(grads: Grads, more: Grads) -> Grads:
@@ -113,7 +117,7 @@ def _differentiate(ctx: Any, grads: Grads) -> Grads:
     creates_graph, keep = torch.is_grad_enabled(), _keeps_graph()
     if ctx.link.is_higher and not ctx.link.has_second_derivative:
         raise RuntimeError(NO_SECOND_DERIVATIVE)
-    anchor, *packed = ctx.saved_tensors if saved.are_packed or creates_graph else (None,)
+    anchor, *packed = _saved_tensors(ctx) if saved.are_packed or creates_graph else (None,)
     if saved.are_packed:
         saved.unpack(packed)
     else:

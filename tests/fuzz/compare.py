@@ -16,6 +16,7 @@ import tcompile
 from tcompile.runtime.cpu import executor as cpu
 from tcompile.runtime.cpu import toolchain as c_toolchain
 from tcompile.torch_backend import backend
+from tcompile.torch_backend.nodes import hint
 
 from .generate import is_valid
 from .program import FLOATS
@@ -119,13 +120,31 @@ def calls(program):
     return [program, other] if program.options.get("dynamic") and is_valid(other) else [program]
 
 
+def as_dynamo_predicts(module, examples):
+    """A back end of PyTorch's own operators, which checks the strides that Dynamo expects of them."""
+    fakes = [node.meta["example_value"] for node in module.graph.output_node().args[0]]
+    expected = [list(map(hint, x.stride())) if torch.is_tensor(x) else None for x in fakes]
+    is_first = True  # later calls may have other sizes
+
+    def run(*arguments):
+        nonlocal is_first
+        results = module(*arguments)
+        for x, strides in zip(results, expected):
+            if is_first and strides and x.numel():
+                assert all(a == b for n, a, b in zip(x.shape, x.stride(), strides) if n > 1)
+        is_first = False
+        return results
+
+    return run
+
+
 def under_pytorch(program, way, **options):
     """Most programs run in NumPy there, since the other ways have tried their kernels."""
     torch.compiler.reset()
     options = program.options | options
     dynamic = options.pop("dynamic", False)
     if way == "dynamo":
-        return torch.compile(program.function(torch), backend="eager", dynamic=dynamic)
+        return torch.compile(program.function(torch), backend=as_dynamo_predicts, dynamic=dynamic)
     options["backend"] = "numpy" if zlib.crc32(program.source().encode()) % 8 else "c"
     return torch.compile(program.function(torch), backend=backend, dynamic=dynamic, options=options)
 

@@ -3,6 +3,15 @@
 from .program import Input, Program
 
 FOUND = {
+    "edges to two compiled nodes cross one of Dynamo's graph breaks": Program(
+        {"a0": Input((2, 3), grad="leaf")},
+        (
+            "v0 = a0.sin(); edges += edges_of(v0)",
+            "v1 = v0 + v0; edges += edges_of(v1)",
+            "v2 = v1 * v1",
+        ),
+        ("v2",),
+    ),
     "a checkpoint's result may be changed, though an operator inside saves it": Program(
         {"a0": Input((3, 4), grad="leaf")},
         ("v0 = checkpoint(lambda a0: (a0 @ a0.mT).exp(), a0)",),

@@ -193,6 +193,8 @@ class Grower:
         ))  # fmt: skip
 
     def running_statistics(self, x):
+        if self.dtype(x) not in FLOATS:
+            raise TypeError("layers take floats")
         names = [self.input([self.shape(x)[1]], self.dtype(x)) for _ in range(2)]
         for name in names:
             self.inputs[name] = Input(self.inputs[name].shape, self.dtype(x))

@@ -118,7 +118,7 @@ class Program:
             roots = [y for y in roots if y.requires_grad]
             if roots:
                 xp.autograd.backward(roots, [seed_for(xp, y) for y in roots])
-            seen["gradients"] = [x.grad for x in wanted]
+            seen["gradients"] = [x.grad for x in wanted if x.is_leaf]
         else:
             seen["gradients"] = gradients(xp, roots, wanted + edges, self.backward == "twice")
         seen["retained"] = [None if x.grad is None else x.grad.clone() for x in retained]
