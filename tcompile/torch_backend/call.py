@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..aot.node import BoundRegion, hold
-from ..aot.program import Program
+from ..aot.program import BadValues, Program
 from ..aot.recording import tensors_in
 from ..core.storage import Storage
 from ..core.tensor import Tensor
@@ -137,16 +137,22 @@ class Call:
             held += random_keys(device, count)
         held += self._constants
         storages = [Storage(None) for _ in self._wholes]
-        if self._written:
-            torch.autograd.graph.increment_version([tensors[place] for place in self._written])
         sources = [held[place] for place in self._sources]
         if self._gpus:
             for number, device in self._on_gpus:
                 sources[number] = owner_for(sources[number][0], device), *sources[number][1:]
+            self._count_writes(tensors)
             with borrowing(self._gpus):
                 node = bound.run(sources, storages, self._edges)
         else:
-            node = bound.run(sources, storages, self._edges)
+            try:
+                node = bound.run(sources, storages, self._edges)
+            except (IndexError, RuntimeError) as error:
+                if bound.region.checks_first or not self._written:
+                    raise BadValues(error) from None
+                self._count_writes(tensors)
+                raise
+            self._count_writes(tensors)
 
         for storage in storages:
             hand_over(storage)
@@ -180,6 +186,10 @@ class Call:
         for place, output in zip(self._rebased, outputs[len(self._computed) :]):
             tensors[place].copy_(output)  # of memory onto itself, so it only gives the new history
         return True
+
+    def _count_writes(self, tensors: Tensors) -> None:
+        if self._written:
+            torch.autograd.graph.increment_version([tensors[place] for place in self._written])
 
 
 def _whole(program: Program, number: int) -> Meta:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,29 @@ class _Subgraph:
         if subgraph_kind(node) == "invoke_subgraph":
             values[node] = self._inside(*args[1:])  # the first is its name
         else:
-            values[node] = checkpoint(self._inside, *args, use_reentrant=False)
+            values[node] = _checkpoint(self._inside, args)
+
+
+def _checkpoint(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Dynamo makes arguments of buffers too, and PyTorch would refuse one that the function itself
+    has changed. So those without gradients go round it, and are checked here."""
+    buffers = {
+        place: x
+        for place, x in enumerate(args)
+        if isinstance(x, torch.Tensor) and not x.requires_grad and not x.is_inference()
+    }
+    versions: dict[int, int] = {}  # as the function has left them
+
+    def run(*given: Any) -> Any:
+        if any(buffers[place]._version != version for place, version in versions.items()):
+            raise RuntimeError("a tensor that a checkpoint reads has been changed in place")
+        try:
+            return function(*[buffers.get(place, x) for place, x in enumerate(given)])
+        finally:  # a second run is stopped by an exception
+            versions.update({place: x._version for place, x in buffers.items()})
+
+    others = [None if place in buffers else x for place, x in enumerate(args)]
+    return checkpoint(run, *others, use_reentrant=False)
 
 
 class _OnStream:

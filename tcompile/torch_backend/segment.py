@@ -12,7 +12,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ..aot.node import BoundRegion
-from ..aot.program import Program
+from ..aot.program import BadValues, Program
 from ..aot.recording import Outside, Recording, tensors_in
 from ..aot.region import LOCK
 from ..capture.programs import REMEMBERED_ROWS, Programs
@@ -92,10 +92,22 @@ class Segment:
             return self._run_in_pytorch(
                 values, "it has no graph (see TCOMPILE_LOGS=breaks,recompiles)"
             )
-        results = call.run(tensors)
+        try:
+            results = call.run(tensors)
+        except BadValues as failure:
+            raise self._error_of_pytorch(values, failure.error) from None
         if results is None:
             return self._run_in_pytorch(values, "tensors share memory, and one is changed in place")
         values.update(zip(self._outputs, results))
+
+    def _error_of_pytorch(self, values: Values, ours: Exception) -> Exception:
+        """A kernel knows only that it failed. PyTorch says how, and makes the writes before that."""
+        try:
+            for node in self.nodes:
+                run_in_pytorch(node, values)
+        except Exception as error:
+            return error
+        return ours
 
     def _run_in_pytorch(self, values: Values, reason: str) -> None:
         for node in self.nodes:

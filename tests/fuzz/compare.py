@@ -176,7 +176,8 @@ def compare_way(program, way, oracles):
         reasons = [str(each.message) for each in warned if "tcompile: " in str(each.message)]
         if any(not any(known in reason for known in DOCUMENTED) for reason in reasons):
             return Difference(way, "fallback", "\n".join(reasons))
-    if tcompile.stats()["fallbacks"] != fallbacks and not is_pytorchs:
+    may_fall_back = is_pytorchs or program.writes_in_a_checkpoint()
+    if tcompile.stats()["fallbacks"] != fallbacks and not may_fall_back:
         return Difference(way, "fallback", "some of it ran as no kernel")
     return unstable
 

@@ -391,6 +391,8 @@ def generate(seed):
     for attempt in range(100):
         grower = Grower(f"{seed} {attempt}")
         program = grower.grow()
+        if program.backward == "twice" and program.writes_in_a_checkpoint():
+            continue  # how often it is run again then depends on what each of its operators saves
         if is_valid(program):
             return grower.with_actions(program)
     raise AssertionError(f"seed {seed} gives no valid program")

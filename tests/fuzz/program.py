@@ -53,6 +53,10 @@ class Program:
     def mentions(self, *words):
         return any(word in line for line in self.lines for word in words)
 
+    def writes_in_a_checkpoint(self):
+        """`compile` runs such a checkpoint eagerly."""
+        return any("checkpoint" in line and "batch_norm" in line for line in self.lines)
+
     def source(self):
         body = ["edges = []", *self.lines, f"return ({', '.join(self.results)},), edges"]
         return f"def program({', '.join(self.inputs)}):\n" + "".join(f"    {x}\n" for x in body)

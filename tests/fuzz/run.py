@@ -29,7 +29,8 @@ def ours(program, way, **options):
     if way == "eager":
         return function
     # A backward that starts at an argument is a break, and so are hooks and edges.
-    whole = program.backward != "inside" and not program.mentions("hooked", "edges_of")
+    breaks = program.backward == "inside" or program.mentions("hooked", "edges_of")
+    whole = not (breaks or program.writes_in_a_checkpoint())
     return tcompile.compile(function, backend=way, fullgraph=whole, **program.options | options)
 
 

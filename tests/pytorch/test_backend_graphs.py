@@ -314,9 +314,35 @@ def test_a_shape_that_depends_on_values_is_a_break():
         check(function, scenario, breaks=8, fullgraph=True)
 
 
-def test_a_bad_index_is_an_error():
-    with pytest.raises(IndexError):
-        compiled(F.embedding, "c")(torch.tensor([0, 5]), torch.ones(3, 2))
+def test_a_bad_index_is_pytorchs_error_after_the_writes_before_it():
+    def function(table, index, before, after):
+        before += 1
+        rows = table[index]
+        after += 1
+        return rows
+
+    def scenario(f):
+        counts = torch.zeros(2), torch.zeros(2)
+        with pytest.raises(IndexError, match="index 5 is out of bounds"):
+            f(torch.ones(3, 2), torch.tensor([0, 5]), *counts)
+        return counts, [x._version for x in counts]
+
+    check(function, scenario, "c")
+
+
+def test_a_checkpoint_moves_running_statistics_as_in_eager():
+    def function(x, mean, variance):
+        def block(h):
+            return F.batch_norm(h.sin(), mean, variance, training=True).sin()
+
+        return checkpoint(block, x, use_reentrant=False)
+
+    def scenario(f):
+        x, statistics = leaf(5, 3), (torch.zeros(3), torch.ones(3))
+        f(x, *statistics).sum().backward()
+        return x.grad, statistics
+
+    check(function, scenario)
 
 
 @pytest.mark.long
