@@ -15,7 +15,7 @@ from .program import Input, Program
 SCRIPT = """
 import ctypes, pickle, sys
 import tcompile
-from tcompile.codegen import buffers
+from tcompile.schedule import buffers
 from tcompile.runtime import memory, plan
 from tests.fuzz.run import runner
 
