@@ -306,6 +306,6 @@ def asarray(
     result = to(source, device=device, dtype=dtype, copy=bool(copy))
     if copy is False and result is not source:
         raise ValueError("another dtype or device takes a copy, which copy=False forbids")
-    if requires_grad is None or requires_grad == result.requires_grad:
+    if requires_grad is None or requires_grad == result._is_tracked:
         return result
     return result.requires_grad_() if requires_grad else result.detach()

@@ -29,7 +29,7 @@ def _no_derivative(source: Tensor, result: Tensor, error: Exception) -> Tensor:
 
 def without_derivative(result: Tensor, source: Tensor, error: Exception) -> Tensor:
     """The result, which requires grad if its source does, and whose backward raises the error."""
-    if not (state.grad_enabled and source.requires_grad):
+    if not (state.grad_enabled and source._is_tracked):
         return result
     graph_break(f"{error}, which only its backward may say")
     return _no_derivative(source, result.detach(), error)

@@ -215,7 +215,7 @@ class Interpreter:
         while len(tape.key_devices) < len(tape.keys):
             tape.key_devices.append(results[0].device if results else CPU)
         known = set(map(id, operands))
-        made = [x for x in results if x.requires_grad and id(x) not in known] + tape.rebased[since:]
+        made = [x for x in results if x._is_tracked and id(x) not in known] + tape.rebased[since:]
         if made and subgraph_kind(node) not in TRANSPARENT:
             self.flows.append(Flow(outermost, operands, made))
 
@@ -258,7 +258,7 @@ class Interpreter:
             args, kwargs = _mapped((args, kwargs), lambda x: x.to(dtype) if _is_castable(x) else x)
             result, state.autocast = function(*args, **kwargs), mode
             made = tensors_in(result)
-        if any(x._place is not None and x.requires_grad and x.is_leaf for x in made):
+        if any(x._place is not None and x._is_tracked and x.is_leaf for x in made):
             raise Obstacle(Kind.FALLBACK, "it makes a leaf that requires grad")
         if not examples:
             return result
