@@ -28,7 +28,7 @@ from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
-from .partition.checkpoints import outside_checkpoints, read_by_checkpoints
+from .partition.checkpoints import outside_checkpoints
 from .partition.cut import peaks_of_repeated_products
 from .partition.joint import Joint
 from .partition.losses import substituted
@@ -129,6 +129,7 @@ class Region:
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
         keeping = outside_checkpoints(self._eager_saves, context.marks)
         self._saved_by_eager = {x for node in keeping for _, x in self._eager_saves[node]}
+        self._saved_by_eager |= context.given_to_checkpoints
         reached = {edge for node in nodes for edge in node.edges}
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
@@ -210,10 +211,11 @@ class Region:
         joint = Joint(
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
         )
-        pairs = [*zip(self.sources, self.source_storages), *((x.owner, x) for x in self.storages)]
-        given = read_by_checkpoints(forward, self.context.marks)
-        self._saved_by_eager.update(x for node, x in pairs if x is not None and node in given)
         if self.options.under_pytorch:  # whose users may change any other memory unannounced
+            pairs = [
+                *zip(self.sources, self.source_storages),
+                *((x.owner, x) for x in self.storages),
+            ]
             joint.copied = {n for n, x in pairs if x is not None and x not in self._saved_by_eager}
         # Changing an output that eager saves must stay an error.
         watched = [storage.owner for storage in self.storages if storage in self._saved_by_eager]

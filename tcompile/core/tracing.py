@@ -37,11 +37,20 @@ class TracingContext:
         self.sizes = SizeEnv()
         self.build = Builder()
         self.marks: list[tuple[str, bool, int]] = []  # what begins or ends, and at which age
+        self.given_to_checkpoints: set[Storage] = set()  # which eager keeps, to run them again
+        self._checkpoints: list[set[Storage]] = []  # for each that is running, what it has made
         self._gpu: Device | None = None  # where its graphs run, if any tensor is on one
         self._homes: WeakKeyDictionary[Storage, Device] = WeakKeyDictionary()
 
     def mark(self, what: str, begins: bool) -> None:
         self.marks.append((what, begins, now()))
+
+    def mark_checkpoint(self, begins: bool) -> None:
+        self.mark("checkpoint", begins)
+        if begins:  # one inside another is run again with it
+            self._checkpoints.append(self._checkpoints[0] if self._checkpoints else set())
+        elif self._checkpoints:
+            self._checkpoints.pop()
 
     def placed(self, graph: Graph, storages: Sequence[Storage]) -> Graph:
         """The graph, whose first outputs are the values of these storages, told where it runs."""
@@ -62,6 +71,8 @@ class TracingContext:
     def _fake(self, meta: Meta, value: Node, steps: tuple[Step, ...] = ()) -> Tensor:
         tensor = make_tensor(meta, Storage(value))
         tensor._place = steps
+        if self._checkpoints:
+            self._checkpoints[0].add(tensor._storage)
         if meta.device.type == "cuda":
             self._gpu, self._homes[tensor._storage] = self._gpu or meta.device, meta.device
         return tensor
@@ -71,6 +82,8 @@ class TracingContext:
 
     def _values_along(self, tensor: Tensor) -> list[Node]:
         values = [tensor._storage.owner]
+        if self._checkpoints and tensor._storage not in self._checkpoints[0]:
+            self.given_to_checkpoints.add(tensor._storage)
         if not isinstance(values[0], Node):
             raise NeedsValue("an operator used a tensor that is not among its arguments")
         for primitive, params in tensor._place:

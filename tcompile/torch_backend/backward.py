@@ -24,6 +24,9 @@ Grads = list[Any]  # PyTorch's tensors, and None for those that are missing
 _NOTHING = nullcontext()
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _wants_everything = torch.autograd._is_checkpoint_valid  # false under `grad` and `inputs=`
+_allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled
+_push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+_pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 _this_backward = torch._C._current_graph_task_id
 
 
@@ -36,44 +39,47 @@ class Link:
     saved: SavedValues
     gpus: Sequence[Device]
     has_second_derivative: bool
-    is_higher: bool = False  # then the anchor of the node that it differentiates is a first input
+    is_higher: bool = (
+        False  # then its first inputs are the outputs of the node that it differentiates
+    )
     outputs: Sequence[torch.Tensor] = ()
-    # In each backward, what higher derivatives have sent to the node's edges and outputs.
+    # In each backward, what higher derivatives have sent to the node's edges.
     sent: dict[int, Grads] = field(default_factory=dict)
 
     def connect(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
         """The outputs, with the node as their history."""
         self.outputs = outputs
-        return _apply(self, *inputs)
+        if not _allows_hooks():  # then the outputs' values are kept as well
+            return _apply(self, *inputs)
+        _push_hooks(*self.saved.hooks(len(outputs)))
+        try:
+            return _apply(self, *inputs)
+        finally:
+            _pop_hooks()
 
 
 class Compiled(torch.autograd.Function):
-    """Its last output is an empty anchor. Through that a higher derivative reaches the node's
-    inputs and outputs, though neither is kept alive for it."""
+    """It saves its outputs, but only their history. Through that a higher derivative reaches the
+    node's outputs and inputs, though neither is kept alive for it."""
 
     @staticmethod
     def forward(ctx: Any, link: Link, *inputs: torch.Tensor) -> Any:
         outputs, link.outputs, ctx.link = link.outputs, (), link
-        anchor = torch.empty(0, device="cpu")
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(anchor, *link.saved.pack() if link.saved.are_packed else ())
-        return *outputs, anchor
+        ctx.save_for_backward(*outputs, *link.saved.pack() if link.saved.are_packed else ())
+        return tuple(outputs)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *grads: Any) -> Any:
-        link, arrivals = ctx.link, list(grads[:-1])
-        sent = link.sent.pop(_this_backward(), None) if link.sent else None
-        if sent is None:
-            results = _differentiate(ctx, arrivals)
-        else:
-            results = _sum(_differentiate(ctx, _sum(arrivals, sent[len(link.node.edges) :])), sent)
+        link, results = ctx.link, _differentiate(ctx, list(grads))
+        if link.sent and (sent := link.sent.pop(_this_backward(), None)):
+            results = _sum(results, sent)
         if link.is_higher:
-            lower = ctx.next_functions[0][0].link.sent
-            lower[_this_backward()] = _sum(
-                results, lower.get(_this_backward(), [None] * len(results))
-            )
-        return None, *[None] * link.is_higher, *[results[place] for place in link.places]
+            lower = ctx.next_functions[0][0].link
+            earlier = lower.sent.get(_this_backward(), [None] * len(lower.node.edges))
+            lower.sent[_this_backward()] = _sum(results, earlier)
+        return None, *[results[place] for place in link.places]
 
 
 # `Function.apply` spends most of its time on torch.func, under which no segment is run.
@@ -100,11 +106,10 @@ def _wanted(ctx: Any) -> list[bool]:
     link, everything = ctx.link, _wants_everything()
     wanted = [False] * len(link.node.edges)
     following: Any = () if everything and not link.is_higher else ctx.next_functions
-    for number, place in enumerate(link.places, link.is_higher):
+    for number, place in enumerate(link.places):
         wanted[place] = everything or _will_run(following[number][0])
-    if link.is_higher:  # its edges begin with the lower node's, and that one's outputs
+    if link.is_higher:  # its edges begin with the lower node's
         lower = _wanted(following[0][0])
-        lower += [True in lower] * len(following[0][0].link.node.metas)
         wanted[: len(lower)] = lower
     return wanted
 
@@ -117,7 +122,8 @@ def _differentiate(ctx: Any, grads: Grads) -> Grads:
     creates_graph, keep = torch.is_grad_enabled(), _keeps_graph()
     if ctx.link.is_higher and not ctx.link.has_second_derivative:
         raise RuntimeError(NO_SECOND_DERIVATIVE)
-    anchor, *packed = _saved_tensors(ctx) if saved.are_packed or creates_graph else (None,)
+    packed = list(_saved_tensors(ctx)) if saved.are_packed or creates_graph else []
+    histories, packed = packed[: len(grads)], packed[len(grads) :]
     if saved.are_packed:
         saved.unpack(packed)
     else:
@@ -134,7 +140,7 @@ def _differentiate(ctx: Any, grads: Grads) -> Grads:
             saved.drop()
     exported = _export(results, arrivals)
     if creates_graph:
-        _connect_higher(results, exported, arrivals, anchor, ctx.link)
+        _connect_higher(results, exported, arrivals, histories, ctx.link)
     return [None if result is None else exported[id(result)] for result in results]
 
 
@@ -180,7 +186,7 @@ def _connect_higher(
     results: Sequence[Any],
     exported: dict[int, torch.Tensor],
     arrivals: Sequence[Any],
-    anchor: torch.Tensor,
+    histories: Sequence[torch.Tensor],
     lower: Link,
 ) -> None:
     """Under create_graph the gradients are the outputs of another compiled node."""
@@ -190,8 +196,9 @@ def _connect_higher(
     node, given = own[0]._grad_fn, [exported[id(x)] for x in arrivals if x is not None]
     by_number = {x._output_nr: exported[id(x)] for x in own}
     first = len(node.edges) - len(given)
-    places = [first + n for n, grad in enumerate(given) if grad.requires_grad]
-    inputs = [anchor, *[grad for grad in given if grad.requires_grad]]
+    places = list(range(first - len(histories), first))
+    places += [first + n for n, grad in enumerate(given) if grad.requires_grad]
+    inputs = [*histories, *[grad for grad in given if grad.requires_grad]]
     outputs = [by_number[number] for number in range(len(node.metas))]
     # Of the gradients over one storage, only the first is sure to be no copy.
     reachable = {x._storage: exported[id(x)] for x in reversed(results) if x is not None}

@@ -61,8 +61,15 @@ def run_in_pytorch(node: Node, values: Values) -> None:
         values[node] = apply_function(
             torch.autograd.function, forward, derivative, given, kwargs, once
         )
+    elif subgraph_kind(node) == "register_hook":
+        values[node] = node.target(args[0], partial(_run_hook, args[1]), *args[2:])
     else:
         values[node] = node.target(*args, **kwargs)
+
+
+def _run_hook(hook: torch.fx.GraphModule, grad: torch.Tensor | None, *free: Any) -> Any:
+    """It is given None if only the segment's other results have gradients. Eager would not call it."""
+    return None if grad is None else hook(grad, *free)
 
 
 def _run_backward(module: torch.fx.GraphModule, *args: Any) -> Any:

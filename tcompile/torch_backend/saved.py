@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ from .tensors import copy_in_layout, in_layout, lender, meta_of, owner_for, tens
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _CHANGED = Storage(None)  # a node that finds this beside a saved value knows that it is stale
 _CHANGED.version = -1
+
+
+def _no_values(tensor: torch.Tensor) -> None:
+    return None
+
+
+def _empty(packed: None) -> torch.Tensor:
+    return torch.empty(0, device="cpu")
 
 
 class SavedValues:
@@ -60,6 +69,17 @@ class SavedValues:
         if tensor is not None and (tensor.data_ptr(), meta_of(tensor)) == (held[1], meta):
             return tensor
         return lender(meta).over(*held[:2])
+
+    def hooks(self, outputs: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """Saved-tensor hooks that keep no values of the first `outputs` tensors, and leave the rest
+        to the user's hooks."""
+        if not self.are_packed:
+            return _no_values, _empty
+        (pack, unpack), numbers = _hooks(True), itertools.count()
+        return (
+            lambda x: _no_values(x) if next(numbers) < outputs else (pack(x),),
+            lambda packed: _empty(packed) if packed is None else unpack(packed[0]),
+        )
 
     def pack(self) -> list[torch.Tensor]:
         """Give the values up, for `saved_tensors_hooks` to have."""

@@ -3,6 +3,19 @@
 from .program import Input, Program
 
 FOUND = {
+    "a checkpoint keeps the copy that it is given, and not the original": Program(
+        {"a0": Input((2, 3), grad="leaf")},
+        ("v0 = a0.clone()", "v1 = checkpoint(lambda t: (t * t.sin()).softmax(-1), v0)"),
+        ("v1",),
+        between=(("write", "a0"),),
+    ),
+    "a hook on a result that eager saves acts on second derivatives": Program(
+        {"a0": Input((2, 3), grad="leaf")},
+        ("v0 = a0.softmax(-1)", "v1 = hooked(a0.sin())"),
+        ("v0", "v1"),
+        backward="twice",
+        between=(("hook", "v0"),),
+    ),
     "edges to two compiled nodes cross one of Dynamo's graph breaks": Program(
         {"a0": Input((2, 3), grad="leaf")},
         (

@@ -283,6 +283,14 @@ def test_saved_values_pass_through_hooks():
     assert {12, 8, 6} <= set(packed)
 
 
+def test_hooks_may_be_disabled():
+    def scenario(f):
+        with torch.autograd.graph.disable_saved_tensors_hooks("no hooks here"):
+            return trained((3, 4), (4, 2), (4, 2))(f)
+
+    check(two_heads, scenario)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_inside_a_checkpoint_with_dropout(reentrant):
     f, x = compiled(lambda x: F.dropout(x, 0.5).exp()), leaf(64)

@@ -24,7 +24,7 @@ _NEED_NO_OPERAND = (P.Sum, P.Add, P.Sub, P.Neg, P.Cast, P.Cat)  # in their deriv
 @op
 def mark_checkpoint(begins: bool) -> None:
     if state.tracer:
-        state.tracer.mark("checkpoint", begins)
+        state.tracer.mark_checkpoint(begins)
         state.tracer.marks.append(("checkpoint in autograd", begins, next_sequence()))
 
 
@@ -47,14 +47,6 @@ def outside_checkpoints(nodes: Iterable[AutogradNode], marks: Marks) -> list[Aut
     """Those that keep what they save in eager. The others get it from a second run."""
     bounds = [number for span in spans(marks, "checkpoint in autograd") for number in span]
     return [node for node in nodes if bisect.bisect(bounds, node.sequence) % 2 == 0]
-
-
-def read_by_checkpoints(forward: Sequence[Node], marks: Marks) -> set[Node]:
-    """The values that checkpoints are given, which eager keeps to run them again."""
-    bounds = [age for span in spans(marks, "checkpoint") for age in span]
-    inside = {node: n for node in forward if (n := bisect.bisect(bounds, node.age)) % 2}
-    operands = [(x.viewed(), number) for node, number in inside.items() for x in node.inputs]
-    return {x for x, number in operands if inside.get(x) != number}
 
 
 def honour_checkpoints(joint: Joint, marks: Marks) -> None:
