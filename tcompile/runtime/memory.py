@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ MOST_IDLE = 256 << 20
 
 Region = tuple[Any, ...]  # an address, and then whatever owns the memory there
 _free: defaultdict[int, list[Region]] = defaultdict(list)
+other_caches: list[Callable[[], None]] = []  # each empties a cache of host memory
 
 
 class Block:
@@ -75,6 +77,8 @@ def empty_cache() -> None:
     """Give the memory that is cached, and not in use, back to the system."""
     _empty_pools()
     arena.release()
+    for empty in other_caches:
+        empty()
 
 
 def _interface(address: int, nbytes: int) -> dict[str, Any]:

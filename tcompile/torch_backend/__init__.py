@@ -13,9 +13,9 @@ from ..capture.compile import check_options
 from . import fallbacks
 from .functions import annotate_backwards
 from .graph import CompiledGraph
+from .memory import HostMemory
 from .nodes import annotate
 from .segment import Compiler
-from .tensors import HostMemory
 
 __all__ = ["backend"]
 

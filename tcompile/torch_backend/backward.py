@@ -16,8 +16,9 @@ from ..core.tensor import Tensor
 from ..ir.layout import Device, Meta
 from .functions import NO_SECOND_DERIVATIVE
 from .gpus import borrowing
+from .memory import hand_over
 from .saved import SavedValues
-from .tensors import borrow, hand_over, in_layout, lender, oddity, tensor_behind
+from .tensors import borrow, in_layout, lender, oddity, tensor_behind
 
 Grads = list[Any]  # PyTorch's tensors, and None for those that are missing
 

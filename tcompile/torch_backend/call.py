@@ -17,9 +17,10 @@ from ..ir.layout import CPU, Meta, Size
 from .backward import Link
 from .gpus import borrowing, random_keys
 from .interpreter import GraphTape
+from .memory import hand_over
 from .names import their_constant
 from .saved import SavedValues
-from .tensors import Lender, hand_over, owner_for, replay_view
+from .tensors import Lender, owner_for, replay_view
 
 Tensors = list[torch.Tensor]
 Builder = Callable[[Tensors], Any]  # from the tensors given, then the roots, then the views

@@ -10,8 +10,10 @@ import torch
 
 from ..aot.node import CompiledNode
 from ..core.storage import Storage
-from ..ir.layout import Meta
+from ..ir.layout import CPU, Meta
 from ..runtime.devices import home_of
+from ..runtime.memory import LARGE
+from .memory import HostMemory
 from .tensors import copy_in_layout, in_layout, lender, meta_of, owner_for, tensor_behind
 
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -51,7 +53,7 @@ class SavedValues:
             # A higher derivative's sources without a storage are what its lower node has saved.
             is_saved_below = kept.is_source and region.source_storages[kept.place] is None
             if not (kept.eager_saves_it or is_saved_below):
-                tensor = copy_in_layout(self._tensor(place).detach(), self._meta(place))
+                tensor = self._copy(place)
                 held[place] = owner_for(tensor, home_of(owner)), tensor.data_ptr(), None, 0
             elif not tensor.is_inference():  # which has no version
                 if type(tensor) is not torch.nn.Parameter:
@@ -69,6 +71,13 @@ class SavedValues:
         if tensor is not None and (tensor.data_ptr(), meta_of(tensor)) == (held[1], meta):
             return tensor
         return lender(meta).over(*held[:2])
+
+    def _copy(self, place: int) -> torch.Tensor:
+        value, meta = self._tensor(place).detach(), self._meta(place)
+        if meta.device is not CPU or meta.numel * meta.dtype.itemsize < LARGE or 0 in meta.strides:
+            return copy_in_layout(value, meta)
+        block = HostMemory(meta.span() * meta.dtype.itemsize)  # which spares it fresh pages
+        return lender(meta).over(block, block.address).copy_(value)
 
     def hooks(self, outputs: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """Saved-tensor hooks that keep no values of the first `outputs` tensors, and leave the rest

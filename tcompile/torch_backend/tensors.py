@@ -17,13 +17,12 @@ from ..ir import primitives as P
 from ..ir.layout import CPU, Device, Meta, make_meta
 from ..runtime.cuda.memory import ForeignBlock
 from ..runtime.devices import gpu_of
-from ..runtime.memory import Block
 from .gpus import capability_of
+from .memory import HOST, HostMemory
 
 OUR_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
 DEVICE_TYPES = ("cpu",) if torch.version.hip else ("cpu", "cuda")  # ROCm says "cuda" too
-_HOST = torch.device("cpu")
 
 _VIEWS = {
     P.Permute: torch.Tensor.permute,
@@ -64,24 +63,6 @@ def our_device(device: torch.device) -> Device:
 
 def meta_of(x: torch.Tensor) -> Meta:
     return make_meta(x.shape, x.stride(), OUR_DTYPES[x.dtype], our_device(x.device))
-
-
-class HostMemory:
-    """Memory for a result on the CPU. PyTorch can resize only what it has allocated itself."""
-
-    __slots__ = ("storage", "address")
-
-    def __init__(self, nbytes: int) -> None:
-        self.storage = torch.UntypedStorage(nbytes, device=_HOST)
-        self.address = self.storage.data_ptr()
-
-
-def hand_over(storage: Storage) -> None:
-    """Move a result into PyTorch's memory, if NumPy or a copy from a GPU has left it in ours."""
-    block = storage.owner
-    if type(block) is Block:
-        storage.owner = memory = HostMemory(block.nbytes)
-        storage._address = ctypes.memmove(memory.address, block.address, block.nbytes)
 
 
 class _Borrowed(ForeignBlock):
@@ -145,7 +126,7 @@ class Lender:
 
     def over(self, owner: Any, address: int) -> torch.Tensor:
         if type(owner) is HostMemory:
-            storage, device = owner.storage, _HOST
+            storage, device = owner.storage, HOST
         elif isinstance(owner, ForeignBlock):  # PyTorch has lent it
             storage, device = owner.base.untyped_storage(), owner.base.device
         else:

@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from support import assert_same, counted
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from twins import check, compiled, leaf, trained
 
+import tcompile
 from tcompile.torch_backend import backend
+from tcompile.torch_backend.memory import HostMemory
 
 
 def two_heads(x, a, b):
@@ -158,6 +161,30 @@ def test_results_and_gradients_can_be_resized(target):
         return x.grad.clone(), x.grad.resize_(1000).shape, y.untyped_storage().nbytes()
 
     check(lambda x: x.sin() + 1, scenario, target)
+
+
+def test_a_large_results_memory_is_used_again_only_if_nothing_else_has_it():
+    f, x = compiled(lambda x: x + 1, "c"), torch.zeros(1 << 17)
+    tcompile.empty_cache()
+    address = f(x).data_ptr()
+    elsewhere = torch.empty_like(x)  # would take the memory, had it been freed
+    assert f(x).data_ptr() == address != elsewhere.data_ptr()
+
+    view, storage, array, shared = f(x)[1:], f(x).untyped_storage(), f(x).numpy(), f(x)
+    shared.share_memory_()
+    f(x).untyped_storage().resize_(0)
+    del shared
+    later = [f(x + 1) for _ in range(6)]
+    assert all(y.eq(2).all() and not y.is_shared() for y in later)
+    assert view.eq(1).all() and torch.empty(0).set_(storage).eq(1).all() and (array == 1).all()
+
+
+def test_memory_for_sizes_that_never_come_again_is_let_go():
+    tcompile.empty_cache()
+    storages = [StorageWeakRef(HostMemory((1 << 20) + n).storage) for n in range(20)]
+    assert sum(not each.expired() for each in storages) == 2
+    tcompile.empty_cache()
+    assert all(each.expired() for each in storages)
 
 
 def feeds(x, w):
