@@ -14,7 +14,7 @@ from . import fallbacks
 from .functions import annotate_backwards
 from .graph import CompiledGraph
 from .memory import HostMemory
-from .nodes import annotate
+from .nodes import annotate, traced_sizes
 from .segment import Compiler
 
 __all__ = ["backend"]
@@ -44,7 +44,8 @@ def backend(
     traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
     annotate(module)
     annotate_backwards(module, traced)
-    return CompiledGraph(module, Compiler(traced[0].co_qualname if traced else "forward", checked))
+    function = traced[0].co_qualname if traced else "forward"
+    return CompiledGraph(module, Compiler(function, checked, traced_sizes(module)))
 
 
 backend.reset = fallbacks.named.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it

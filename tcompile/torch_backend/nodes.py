@@ -58,6 +58,16 @@ def subgraph_kind(node: Node) -> str | None:
     return node.target.name() if is_higher else None
 
 
+def traced_sizes(module: torch.fx.GraphModule) -> dict[Any, int]:
+    """The value that each of the graph's symbolic arguments had in the call that Dynamo traced."""
+    fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return {
+        _expression(x): hint(x)
+        for x in fakes
+        if isinstance(x, torch.SymInt) and hint(x) is not None
+    }
+
+
 def example_of(node: Node) -> Any:
     """An `Example`, an `Odd`, a number or expression, a tuple of these, or None if it is unknown."""
     return node.meta["tcompile"]

@@ -48,6 +48,7 @@ class Compiler:
 
     function: str
     options: CompileOptions
+    traced_sizes: dict[Any, int]
     # The layers of a model are mostly alike, and one program serves them all.
     programs: dict[Any, tuple[Program, BoundRegion]] = field(default_factory=dict)
 
@@ -172,7 +173,7 @@ class Segment:
     def _expect_other_sizes(self, given: list[Any]) -> None:
         """Record at other values of Dynamo's symbols, so that the first program has them too."""
         examples = [example_of(node) for node in self._inputs]
-        for sizes in _other_sizes(examples, given):
+        for sizes in _other_sizes(examples, given, self._compiler.traced_sizes):
             stand_ins: list[Any] = []
             with suppress(Obstacle, TypeError):  # these sizes fail a guard of Dynamo's
                 others = [_resized(*pair, sizes, stand_ins) for pair in zip(given, examples)]
@@ -223,14 +224,16 @@ def _stand_in(value: Any, made: list[Any]) -> Any:
         return Odd(f"a {type(value).__name__}")
 
 
-def _other_sizes(examples: list[Any], given: list[Any]) -> Iterator[dict[Any, int]]:
+def _other_sizes(
+    examples: list[Any], given: list[Any], traced: dict[Any, int]
+) -> Iterator[dict[Any, int]]:
     """Choices of values for the symbols. Multiples come first, since they keep what divides."""
     pairs: list[tuple[Any, Any]] = []
     for example, value in zip(examples, given):
         for a, b in zip(leaves(example), leaves(value)):
             is_tensor = isinstance(a, Example) and isinstance(b, Tensor)
             pairs += zip(a.shape + a.strides, b.shape + b.stride()) if is_tensor else [(a, b)]
-    symbols = {s: 16 for size, _ in pairs for s in getattr(size, "free_symbols", ())}
+    symbols = {s: traced.get(s, 16) for size, _ in pairs for s in getattr(size, "free_symbols", ())}
     symbols.update({size: value for size, value in pairs if getattr(size, "is_Symbol", False)})
     if symbols:
         steps = list(zip(sorted(symbols.items(), key=str), itertools.cycle(_PRIMES)))
