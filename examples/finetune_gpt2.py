@@ -96,7 +96,9 @@ class GPT2(nn.Module):
         self.ln_f = nn.LayerNorm(width)
 
     def forward(self, ids):
-        return self.ln_f(self.h(self.wte(ids) + self.wpe(torch.arange(ids.size(1)))))
+        return self.ln_f(
+            self.h(self.wte(ids) + self.wpe(torch.arange(ids.size(1), device=ids.device)))
+        )
 
     def loss(self, windows):
         logits = F.linear(self(windows[:, :-1]), self.wte.weight)
@@ -139,7 +141,9 @@ def train(network: GPT2, tokens: np.ndarray, options: argparse.Namespace) -> Non
         task = progress.add_task("compiling", total=options.steps)
         for step in range(1, options.steps + 1):
             starts = rng.integers(len(tokens) - length, size=(options.batch, 1))
-            loss = loss_of(torch.tensor(tokens[starts + np.arange(length + 1)]))
+            windows = torch.tensor(tokens[starts + np.arange(length + 1)], device=options.device)
+            with torch.autocast(options.device.type, torch.bfloat16, enabled=options.bf16):
+                loss = loss_of(windows)
             loss.backward()
             nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimizer.step()
@@ -151,9 +155,9 @@ def train(network: GPT2, tokens: np.ndarray, options: argparse.Namespace) -> Non
 
 @torch.no_grad()
 def sample(network: GPT2, ids: list[int], count: int, end: int) -> list[int]:
-    next_logits = torch.compile(network.next_logits)
+    next_logits, device = torch.compile(network.next_logits), network.wte.weight.device
     for _ in range(count):
-        top = next_logits(torch.tensor([ids[-network.context :]])).topk(40)
+        top = next_logits(torch.tensor([ids[-network.context :]], device=device)).topk(40)
         ids = [*ids, top.indices[(top.values / 0.8).softmax(-1).multinomial(1)].item()]
         if ids[-1] == end:
             break
@@ -169,6 +173,13 @@ def at_least(least: float, kind: type = int):
     return number
 
 
+def device_named(text: str):
+    try:
+        return torch.empty(0, device=text).device
+    except RuntimeError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -177,6 +188,8 @@ def main() -> None:
     parser.add_argument(
         "--model", default="distilbert/distilgpt2", help="a GPT-2 on the hub, or a folder"
     )
+    parser.add_argument("--device", type=device_named, default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--bf16", action="store_true", help="multiply in bfloat16: quick on a GPU")
     parser.add_argument("--steps", type=at_least(1), default=30)
     parser.add_argument("--batch", type=at_least(1), default=4)
     parser.add_argument(
@@ -197,7 +210,7 @@ def main() -> None:
             raise InputError(
                 f"{options.text} is too short: it has one token, and training needs two"
             )
-        network = load(options.model)
+        network = load(options.model).to(options.device)
     except InputError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     sys.stdout.reconfigure(errors="replace")  # the sample may hold what the terminal cannot show

@@ -1,7 +1,7 @@
-"""Switches that scripts set for PyTorch's libraries. Only the one for TF32 changes a result.
+"""The switches that PyTorch has for its libraries. They mean here what they mean there."""
 
-tcompile uses neither cuDNN nor MPS. Its convolutions are matmuls, and follow their precision.
-"""
+from types import ModuleType
+from typing import Any
 
 from .core.state import change_settings, shared
 from .ops.deferred import importable
@@ -29,34 +29,75 @@ def are_deterministic_algorithms_enabled() -> bool:
     return shared.settings.deterministic
 
 
-class _Matmul:
-    @property
-    def allow_tf32(self) -> bool:
-        return shared.settings.matmul_precision != "highest"
+def _switch(name: str) -> property:
+    def write(self: object, value: bool) -> None:
+        change_settings(**{name: bool(value)})
 
-    @allow_tf32.setter
-    def allow_tf32(self, allowed: bool) -> None:
-        set_float32_matmul_precision("high" if allowed else "highest")
+    return property(lambda self: getattr(shared.settings, name), write)
+
+
+class _Precision:
+    """For a class that has `allow_tf32`: the newer spelling of that."""
+
+    __slots__ = ()
 
     @property
-    def fp32_precision(self) -> str:
+    def fp32_precision(self: Any) -> str:
         return "tf32" if self.allow_tf32 else "ieee"
 
     @fp32_precision.setter
-    def fp32_precision(self, name: str) -> None:
+    def fp32_precision(self: Any, name: str) -> None:
         if name not in ("ieee", "tf32", "none"):
             raise RuntimeError(f'fp32_precision is "ieee", "tf32" or "none", not {name!r}')
         self.allow_tf32 = name == "tf32"
 
 
-cuda = importable(f"{__name__}.cuda", matmul=_Matmul())
-cudnn = importable(
-    f"{__name__}.cudnn",
-    allow_tf32=True,
-    benchmark=False,
-    deterministic=False,
-    enabled=True,
-    is_available=lambda: False,
-    version=lambda: None,
+class _Matmul(_Precision):
+    __slots__ = ()
+    allow_fp16_reduced_precision_reduction = _switch("float16_partial_sums")
+    allow_bf16_reduced_precision_reduction = _switch("bfloat16_partial_sums")
+
+    @property
+    def allow_tf32(self) -> bool:
+        return shared.settings.matmul_tf32
+
+    @allow_tf32.setter
+    def allow_tf32(self, allowed: bool) -> None:
+        set_float32_matmul_precision("high" if allowed else "highest")
+
+
+class _Convolution(_Precision):
+    __slots__ = ()
+    allow_tf32 = _switch("convolution_tf32")
+
+
+class _Cudnn(ModuleType, _Precision):
+    allow_tf32 = _switch("convolution_tf32")
+    deterministic = _switch("deterministic_convolution")
+    enabled = _switch("cudnn_convolution")
+    benchmark = False  # plans come from cuDNN's heuristics either way
+    conv = _Convolution()
+
+    @staticmethod
+    def version() -> int | None:
+        from .runtime.cuda import cudnn, provider  # loading it takes most of a second
+
+        try:
+            return cudnn.load().backend_version()
+        except provider.Missing:
+            return None
+
+    def is_available(self) -> bool:
+        return self.version() is not None
+
+
+cuda = importable(
+    f"{__name__}.cuda",
+    matmul=_Matmul(),
+    is_built=lambda: True,
+    enable_cudnn_sdp=lambda enabled: change_settings(cudnn_attention=bool(enabled)),
+    cudnn_sdp_enabled=lambda: shared.settings.cudnn_attention,
 )
+cudnn = importable(f"{__name__}.cudnn")
+cudnn.__class__ = _Cudnn
 mps = importable(f"{__name__}.mps", is_available=lambda: False, is_built=lambda: False)

@@ -9,9 +9,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from simulated_gpu.cublas import Cublas
+from simulated_gpu.cudnn import Cudnn
 from simulated_gpu.library import Library
 
 import tcompile
+from tcompile.runtime.cuda import cublas, cudnn
 from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda import driver as cuda_driver
 from tcompile.runtime.triton.toolchain import build
@@ -29,7 +32,12 @@ def has_real_gpu():
     return True
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-libraries", action="store_true", help="set config.libraries = False")
+
+
 def pytest_configure(config):
+    tcompile.config.libraries = not config.getoption("--no-libraries")
     config.addinivalue_line("markers", "gpu: uses the machine's GPU if it has one")
 
 
@@ -88,9 +96,13 @@ def simulating(library, opened):
         return binary
 
     driver = cuda_driver.Driver(library)
+    if not hasattr(library, "cublas"):
+        library.cublas, library.cudnn = Cublas(library), Cudnn(library)
     with (
         patch.object(cuda_device, "build", build_and_tell),
         patch.object(cuda_device, "opened", opened),
+        patch.object(cublas, "load", lambda: library.cublas),
+        patch.object(cudnn, "load", lambda: library.cudnn),
         patch.object(cuda_driver, "system_driver", lambda: driver),
         patch.object(cuda_device.inventory, "machine", lambda: None),
     ):
@@ -118,13 +130,23 @@ _lasting = []  # a library and its opened GPUs, so that tests share their loaded
 def cuda():
     """With it, "cuda" works. Freed memory is gone, and new memory is NaNs, so that misuse shows."""
     if has_real_gpu():
-        with _strict_memory():
+        with _strict_memory(), _exact_convolutions():
             yield
         return
     if not _lasting or _lasting[0].memories[0].is_worn():
         _lasting[:] = Library(), {}
-    with simulating(*_lasting), _strict_memory():
+    with simulating(*_lasting), _strict_memory(), _exact_convolutions():
         yield
+
+
+@contextmanager
+def _exact_convolutions():
+    """They are compared with the CPU's, which has no TF32."""
+    before, tcompile.backends.cudnn.allow_tf32 = tcompile.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        tcompile.backends.cudnn.allow_tf32 = before
 
 
 @contextmanager
@@ -147,3 +169,9 @@ def on_cuda(cuda):
     """tcompile makes its tensors on the GPU."""
     with tcompile.device("cuda"):
         yield
+
+
+@pytest.fixture
+def no_libraries(monkeypatch):
+    """Matmuls, attention and convolutions are generated."""
+    monkeypatch.setattr(tcompile.config, "libraries", False)

@@ -45,7 +45,7 @@ class Program:
     ) -> None:
         """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
         self._recording, structure = recording, recording.structure
-        self.context = context = TracingContext()
+        self.context = context = TracingContext(plans_for_gpu=options.target not in (None, "cpu"))
         self.symbols = Symbols(context.sizes, structure, rows, all_sizes, factors)
         numbers = iter(self.symbols.numbers)
         with context.active():

@@ -19,11 +19,13 @@ from ..codegen.backends import compile_graph
 from ..core.storage import Storage, Versioned
 from ..core.tensor import Tensor, counter_of
 from ..core.tracing import TracingContext
+from ..ir import primitives as P
 from ..ir.checks import extra_checks
 from ..ir.graph import Node, ancestors
 from ..ir.layout import CPU, Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete
 from ..machine.options import CompileOptions
+from ..passes.library.attention import LibraryAttention
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
@@ -85,6 +87,14 @@ def _dense(meta: Meta) -> Meta:
     return make_meta(meta.shape, strides, meta.dtype, meta.device)
 
 
+def _before_reshapes(node: Node) -> Node:
+    """An output that only reshapes a computed value has the very bytes of that value."""
+    base = node
+    while base.op is P.Reshape:
+        (base,) = base.inputs
+    return base if base.op is P.Result else node
+
+
 class Region:
     def __init__(
         self,
@@ -112,7 +122,8 @@ class Region:
         """
         self.context, self.options = context, options
         self._saving = Saving(context, options, is_forward=not since)
-        self._is_partitioned = False
+        self._is_partitioned, self._is_forward = False, not since
+        self._library = LibraryAttention(options)
         self.sources, self.source_storages, self.storages = sources, source_storages, storages
         self.edges, self.outputs = edges, outputs
         self.roots = [edge for edge in map(edge_of, outputs) if edge is not None]
@@ -137,6 +148,8 @@ class Region:
         values = substituted([storage.owner for storage in storages], instead or {}, since)
         overwritten = {node for place, node in enumerate(sources) if place in writes}
         saved = self._partition(values, writes, overwritten) if outputs else []
+        if not outputs:
+            self._call_library([*values, *writes.values()])
         self.keeps_sources = keep_sources and self._may_run_backward
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
@@ -203,10 +216,11 @@ class Region:
     ) -> list[Node]:
         results = [*values, *writes.values()]
         eager = [value for saves in self._eager_saves.values() for value, _ in saves]
-        forward = ancestors([*results, *eager], self.sources)
         gradients = self._joint_gradients()
+        self._call_library([*results, *(gradients or ())])
         if gradients is None:
             return []
+        forward = ancestors([*results, *eager, *self._library.statistics], self.sources)
         tangents = [tangent._storage.owner for tangent in self.tangents]
         joint = Joint(
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
@@ -220,6 +234,10 @@ class Region:
         # Changing an output that eager saves must stay an error.
         watched = [storage.owner for storage in self.storages if storage in self._saved_by_eager]
         return self._saving.between_calls(joint, values, writes, eager, watched)
+
+    def _call_library(self, results: list[Node]) -> None:
+        if self._is_forward:
+            self._saving.notes += self._library.take(results)
 
     def _joint_gradients(self) -> list[Node] | None:
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)
@@ -247,7 +265,7 @@ class Region:
         sources = {
             node: place for place, node in enumerate(self.sources) if node not in overwritten
         }
-        outputs = {node: place for place, node in enumerate(values)}
+        outputs = {_before_reshapes(node): place for place, node in enumerate(values)}
         kept = []
         for node in saved:
             if node in sources:
@@ -340,6 +358,8 @@ class Region:
         )
 
         # A gradient that will be differentiated keeps its plain definition.
+        if request.differentiable is None:
+            self._library.take_backward([storage.owner for storage in storages])
         instead = self._saving.instead if request.differentiable is None else {}
         since = min(tangent._storage.owner.age for tangent in self.tangents)
         needed = ancestors(substituted([s.owner for s in storages], instead, since), at_hand)

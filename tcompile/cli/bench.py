@@ -22,7 +22,7 @@ from ..core.tensor import Tensor
 from ..ir.layout import CPU, Device, Meta
 from ..ops.convert import tensor
 from ..ops.random import manual_seed
-from ..report.describe import FORMAT, Data, kernel_provenance
+from ..report.describe import FORMAT, Data, kernel_provenance, library_of
 from ..report.explain import module_of
 from ..report.joint import Half, Joint
 from ..report.stages import printable, short_lines
@@ -248,6 +248,7 @@ def _kernels(
                 kernel = {
                     "id": f"{name[0]}{numbers[name]}",
                     "name": launch.name,
+                    "library": library_of(launch),
                     **kernel_provenance(values),
                     "bytes": launch.work.nbytes,
                     "flops": launch.work.flops,

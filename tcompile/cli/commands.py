@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from rich.progress import track
@@ -138,6 +139,8 @@ def export(options: Namespace) -> int:
     if options.target == "cpu":
         raise UsageError("export writes Triton kernels, so its target cannot be cpu")
     checked, inputs = _checked_options(options, options.target), parse_inputs(options.inputs)
+    # The file calls the libraries through PyTorch's operators.
+    checked.checked = replace(checked.checked, under_pytorch=True)
     state.imagined_gpu = CPU
     subject = load(options.function, inputs)
     check_output(options.output, subject.file)

@@ -7,6 +7,7 @@ import os
 import platform
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,12 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..capture.compile import compile
+from ..ir.dtypes import bfloat16
 from ..ir.layout import Device
 from ..machine.backends import resolve_backend
+from ..nn import functional
 from ..ops.convert import tensor
+from ..ops.creation import ones
 from ..report.describe import has_triton
 from ..report.explain import explain
 from ..report.stages import printable
@@ -24,6 +28,7 @@ from ..report.summary import plural, size, table
 from ..runtime import cache, counters, devices
 from ..runtime.cpu import toolchain as c_toolchain
 from ..runtime.cpu.threads import cores, get_num_threads
+from ..runtime.cuda import cublas, cudnn, provider, verdicts
 from ..runtime.cuda import device as cuda_device
 from ..version import __version__
 
@@ -94,6 +99,43 @@ def _gpu() -> str:
     return f"{devices.gpu_of(Device('cuda:0')).name} runs kernels; {plural(count, 'GPU')}"
 
 
+def _multiply() -> None:
+    x = ones(64, 64, dtype=bfloat16, device="cuda")
+    compile(lambda x: x @ x)(x)
+
+
+def _attend_and_convolve() -> None:
+    x = ones(2, 8, 64, 64, dtype=bfloat16, device="cuda", requires_grad=True)
+    attend = compile(partial(functional.scaled_dot_product_attention, is_causal=True))
+    attend(x, x, x).sum().backward()
+    functional.conv2d(x[..., :8, :8], x[..., :3, :3]).sum().backward()
+
+
+def _library(name: str, load: Callable[[], object], use: Callable[[], None]) -> str:
+    """Each kind of call is checked on first use, so using the library is what tests it."""
+    try:
+        load()
+    except provider.Missing as error:
+        raise _Absent(
+            f"{error}; its steps are generated, which is slower", "pip install 'tcompile[cuda]'"
+        ) from None
+    if not devices.gpu_count():
+        return "it loads; there is no GPU to try it on"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is not used for calls like")
+        use()
+    gpu = devices.gpu_of(Device("cuda:0"))
+    found = gpu.libraries.provider(name)
+    assert found is not None
+    faults = {v["call"]: v["fault"] for v in verdicts.stored(gpu.name, found.name)}
+    faults |= gpu.libraries.faults(found)
+    if wrong := [f"{call}: {fault}" for call, fault in faults.items() if fault]:
+        raise RuntimeError(f"{found.name} is not used for {'; '.join(wrong)}")
+    return (
+        f"{found.name} agrees with the generated kernels in {plural(len(faults), 'kind')} of call"
+    )
+
+
 def _pytorch() -> str:
     try:
         version = importlib.metadata.version("torch")
@@ -110,6 +152,7 @@ def _pytorch() -> str:
     return f'{version} knows backend="tcompile"'
 
 
+_OTHER_VERSION = "those calls are generated; another version or a newer driver may mend it"
 _CHECKS: list[tuple[str, Callable[[], str], str]] = [
     ("settings", _settings, "correct or unset that variable"),
     (
@@ -120,6 +163,8 @@ _CHECKS: list[tuple[str, Callable[[], str], str]] = [
     ("C compiler", _c, "install GCC or Clang (apt install gcc, xcode-select --install), or set CC"),
     ("Triton", _triton, "pip install --force-reinstall 'triton>=3.6,<3.10'"),
     ("GPU", _gpu, "update the NVIDIA driver, or install an older Triton"),
+    ("cuBLAS", lambda: _library("cublas", cublas.load, _multiply), _OTHER_VERSION),
+    ("cuDNN", lambda: _library("cudnn", cudnn.load, _attend_and_convolve), _OTHER_VERSION),
     ("PyTorch", _pytorch, "reinstall it"),
 ]
 

@@ -6,18 +6,20 @@ import ast
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..aot.program import Program
 from ..aot.region import Variant
 from ..core.tensor import Tensor
 from ..ir import dtypes
+from ..ir.routines import in_pytorch
 from ..ir.sym import divide, same
 from ..machine.chips import CHIPS
 from ..report.describe import has_triton, kernel_provenance
 from ..report.joint import Half, Joint
 from ..report.stages import printable, short_lines
-from ..runtime.plan import Launch
+from ..runtime.plan import Launch, LibraryCall
 from ..runtime.triton import toolchain as triton_toolchain
 from .errors import UsageError
 
@@ -25,6 +27,7 @@ Spell = Callable[[Any], str]  # gives Python for a size, or a tuple of sizes
 _POINTED = {f"*{d.short}": d for d in dtypes.ALL} | {
     f"*fp{8 * d.itemsize}": d for d in (dtypes.float16, dtypes.float32, dtypes.float64)
 }
+_LIBRARY_CALLS = Path(__file__).parent.parent / "torch_backend" / "library_calls.py"
 _SCALARS = {"i32": "tl.int32", "i64": "tl.int64", "fp32": "tl.float32", "fp64": "tl.float64"}
 
 
@@ -60,6 +63,14 @@ class Kernels:
             renamed[own] = self._define(text, own, own == code.name)
         return renamed[code.name], code
 
+    def add_library_calls(self) -> None:
+        """Read as text, since this process may have no torch."""
+        source = _LIBRARY_CALLS.read_text("utf-8")
+        functions = source[source.index("\ndef ") :].strip()
+        self.imports["from typing import Any"] = None
+        if functions not in self.definitions:
+            self.definitions.append(functions)
+
     def _define(self, text: str, own: str, is_kernel: bool) -> str:
         code = triton_toolchain.without_comments(text)
         if code not in self._names:
@@ -77,21 +88,21 @@ def _plan_lines(half: Half, inputs: Sequence[str], kernels: Kernels, spell: Spel
     """The buffer in slot n is called tn. No saved value is reused: backward may run twice."""
     plan = half.plan
     names = [*inputs, *(f"t{slot}" for slot in range(plan.inputs, plan.inputs + len(plan.sizes)))]
-    chosen = [kernels.add(launch) for launch in plan.launches]
+    generated = [launch for launch in plan.launches if not isinstance(launch.code, LibraryCall)]
+    chosen = {launch.code: kernels.add(launch) for launch in generated}
     types = {slot: x.node.dtype for slot, x in enumerate(half.inputs)}
     types |= {slot: x.node.dtype for slot, x in zip(plan.outputs, half.outputs)}
-    for launch, (_, code) in zip(plan.launches, chosen):
-        for (slot, _), (_, kind) in zip(launch.buffers, code.signature):
-            types.setdefault(slot, _POINTED[kind])
+    for launch in plan.launches:
+        for (slot, _), dtype in zip(launch.buffers, _buffer_types(launch)):
+            types.setdefault(slot, dtype)
 
-    def pointer(address: tuple[int, Any], kind: str) -> str:
-        (slot, offset), dtype = address, _POINTED[kind]
+    def pointer(slot: int, offset: Any, dtype: dtypes.DType) -> str:
         if dtype is types[slot] and same(offset, 0):
             return names[slot]
         further = "" if same(offset, 0) else f", {spell(offset)}"
         return f"_at({names[slot]}, torch.{dtype.name}{further})"
 
-    if any(code.can_fail for _, code in chosen):
+    if any(code.can_fail for _, code in chosen.values()):
         yield "errors = torch.zeros(1, dtype=torch.int32, device=device)"
     for phase in plan.phases:
         for slot in phase.allocate:
@@ -101,11 +112,16 @@ def _plan_lines(half: Half, inputs: Sequence[str], kernels: Kernels, spell: Spel
                 count = nbytes // types[slot].itemsize + 1
             yield f"t{slot} = torch.empty({spell(count)}, dtype=torch.{types[slot].name}, device=device)"
         for number in range(phase.begin, phase.end):
-            launch, (name, code) = plan.launches[number], chosen[number]
+            launch = plan.launches[number]
             about = kernel_provenance(half.computed[number])
             yield printable(f"# {short_lines(about['lines'])} {', '.join(about['ops'])}")
+            if isinstance(launch.code, LibraryCall):
+                kernels.add_library_calls()
+                yield from _library_lines(launch, pointer, spell)
+                continue
+            name, code = chosen[launch.code]
             programs, *scalars = map(spell, launch.scalars)
-            pointers = [pointer(a, kind) for a, (_, kind) in zip(launch.buffers, code.signature)]
+            pointers = [pointer(*at, t) for at, t in zip(launch.buffers, _buffer_types(launch))]
             given = ", ".join([name, programs, *code.arguments(pointers, "errors", scalars)])
             yield f"_launch({given}, num_warps={code.warps}, num_stages={code.stages})"
             if code.can_fail:
@@ -113,6 +129,27 @@ def _plan_lines(half: Half, inputs: Sequence[str], kernels: Kernels, spell: Spel
         freed = [names[slot] for slot in phase.release if slot >= plan.inputs]
         if freed and phase is not plan.phases[-1]:
             yield f"del {', '.join(freed)}"
+
+
+def _buffer_types(launch: Launch) -> list[dtypes.DType]:
+    if isinstance(launch.code, LibraryCall):
+        return [x.dtype for x in (*launch.code.operands, *launch.code.results)]
+    return [_POINTED[kind] for _, kind in launch.code.signature[: len(launch.buffers)]]
+
+
+def _library_lines(launch: Launch, pointer: Callable[..., str], spell: Spell) -> Iterator[str]:
+    call = launch.code
+    layouts, (function, places, keywords) = (
+        call.operands + call.results,
+        in_pytorch(call.routine, call.operands, call.results),
+    )
+    yield f"{function}("
+    for place in places:
+        (slot, offset), (shape, strides, dtype) = launch.buffers[place], layouts[place]
+        start = pointer(slot, offset + launch.scalars[place], dtype)
+        yield f"    _view({start}, {spell(shape)}, {spell(strides)}),"
+    yield from (f"    {name}={value!r}," for name, value in keywords.items())
+    yield ")"
 
 
 def _view(buffer: str, fake: Tensor, spell: Spell) -> str:

@@ -80,7 +80,7 @@ class Trace:
         """Without a target, the kernels are shown as they were run."""
         forwards = [event for event in self._compiles if event.kind == "compile"]
         on_gpu = any(_backend(event) == "triton" for event in forwards)
-        target = target or ("sm_90" if on_gpu else "cpu")
+        asked, target = target, target or ("sm_90" if on_gpu else "cpu")
         names, compiles = dict[Any, str](), []
         for event in self._compiles:
             facts, region = event.facts, event.facts["region"]
@@ -104,20 +104,20 @@ class Trace:
             "stats": stats(),
             "replayed": next(filter(None, (f["replayed"] for f in functions)), None),
             "guards": [g for e in forwards for g in e.facts["region"].context.sizes.guards],
-            "graphs": [self._graph(event, target) for event in forwards if with_kernels],
+            "graphs": [self._graph(event, asked) for event in forwards if with_kernels],
         }
 
     def _described(self, function: Data) -> Data:
         obstacle = next((str(c.obstacle) for c in function["captures"] if c.obstacle), None)
         return {k: v for k, v in function.items() if k != "captures"} | {"replayed": obstacle}
 
-    def _graph(self, event: events.Event, target: str) -> Data:
+    def _graph(self, event: events.Event, target: str | None) -> Data:
         region = event.facts["region"]
         backwards = (e.facts["region"] for e in self._compiles if e.facts.get("forward") is region)
         return {
             "function": event.facts["function"],
             "cause": event.facts["cause"],
-            **describe(Joint(region, next(backwards, None), target), target),
+            **describe(Joint(region, next(backwards, None), target)),
         }
 
 

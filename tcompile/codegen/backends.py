@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ..ir.extern import Layouts, Routine, definition
 from ..ir.graph import Graph
 from ..ir.layout import CPU, Device
 from ..machine.backends import TRAITS, resolve_backend
 from ..machine.chips import CHIPS
-from ..machine.options import CompileOptions
+from ..machine.options import CompileOptions, Libraries
 from ..machine.settings import Settings
 from ..runtime.counters import counts, is_logged, log
 from ..runtime.cpu.threads import cores
@@ -21,6 +22,9 @@ from ..runtime.plan import Plan
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
 from .targets import target_of
+
+if TYPE_CHECKING:
+    from ..runtime.cuda.device import Gpu
 
 
 def resolved(options: CompileOptions, device: Device, settings: Settings) -> CompileOptions:
@@ -40,7 +44,14 @@ def resolved(options: CompileOptions, device: Device, settings: Settings) -> Com
     if chip.vendor == "cpu":
         chip = replace(chip, units=cores())
     traits = TRAITS["c" if backend == "numpy" else backend]
-    return replace(options, backend=backend, settings=settings, chip=chip, traits=traits)
+    libraries = Libraries()
+    if settings.libraries and chip.vendor == "cuda" and options.target is not None:
+        libraries = Libraries(cublas=True, cudnn=True, sliding_windows=not options.under_pytorch)
+    elif settings.libraries and chip.vendor == "cuda" and device is not CPU:
+        libraries = gpu_of(device).libraries.available(options.under_pytorch)
+    return replace(
+        options, backend=backend, settings=settings, chip=chip, traits=traits, libraries=libraries
+    )
 
 
 def compile_graph(graph: Graph, options: CompileOptions) -> Any:
@@ -63,14 +74,25 @@ def compile_graph(graph: Graph, options: CompileOptions) -> Any:
 
 
 def plan_for_gpu(graph: Graph, options: CompileOptions) -> Any:
-    from ..runtime.cuda.executor import CudaExecutor, PlacedPlan  # only GPUs need it
+    from ..runtime.cuda.placement import PlacedPlan  # only GPUs need it
 
     assert graph.placement is not None
     if options.backend == "numpy":
         return PlacedPlan(NumpyPlan(graph, is_fallback=False), graph, CPU)
-    plan, gpu = _cached_plan(graph, options), gpu_of(graph.placement.device)
-    plan.executor, plan.allocate = CudaExecutor(plan, graph, gpu, options.mode), gpu.allocate
-    return PlacedPlan(plan, graph, gpu.device)
+    gpu = gpu_of(graph.placement.device)
+    return PlacedPlan(_executable(graph, options, gpu), graph, gpu.device)
+
+
+def _executable(graph: Graph, options: CompileOptions, gpu: Gpu) -> Plan:
+    from ..runtime.cuda.executor import CudaExecutor  # only GPUs need it
+
+    def generate(routine: Routine, operands: Layouts, results: Layouts) -> Plan:
+        plain = replace(options.for_routine(routine), libraries=Libraries(), mode=None)
+        return _executable(definition(routine, operands, results), plain, gpu)
+
+    plan = _cached_plan(graph, options)
+    plan.executor, plan.allocate = CudaExecutor(plan, graph, gpu, options, generate), gpu.allocate
+    return plan
 
 
 def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:

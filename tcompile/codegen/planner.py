@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..ir.graph import Graph
+from ..ir import primitives as P
+from ..ir.extern import defined
+from ..ir.graph import Builder, Graph, Node, Note, extract
+from ..ir.routines import AttentionForward
 from ..machine.options import CompileOptions
 from ..passes.pipeline import run_passes
 from ..runtime.plan import Launch, Plan
@@ -13,19 +16,14 @@ from ..schedule.bundle import bundled
 from ..schedule.stages import Planned, plan_stages
 from ..schedule.step import Step
 from ..schedule.steps import schedule
+from .library import library_launch
 from .targets import target_of
 
 
 def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     """The plan has no executor yet: its kernels are source, and nothing has been built."""
     target, notes = target_of(options), list(graph.notes)
-
-    def plan_stage(stage: Graph) -> Planned:
-        stage = run_passes(replace(stage, notes=notes), options)
-        notes[:] = stage.notes
-        return schedule(stage, options)
-
-    steps, outputs = plan_stages(graph, plan_stage)
+    steps, outputs = plan_stages(graph, lambda stage: _steps(stage, options, notes))
     if target.arguments_of is not None:
         steps = bundled(steps, options.costs, target.arguments_of)
     plan = lay_out(graph.inputs, outputs, steps, [_printed(step, options) for step in steps])
@@ -33,11 +31,47 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     return plan
 
 
+def _steps(graph: Graph, options: CompileOptions, notes: list[Note]) -> Planned:
+    graph = run_passes(replace(graph, notes=notes), options)
+    notes[:] = graph.notes
+    scheduled, outputs = schedule(graph, options)
+    steps = []
+    for step in scheduled:
+        node = _extern_of(step)
+        if node is None:
+            steps.append(step)
+        elif reason := options.reason_to_generate(routine := node.params[0]):
+            notes.append(Note(routine.library, reason, node.origin))
+            steps += _plain_steps(node, step, options.for_routine(routine))
+        else:
+            steps.append(step)
+            if isinstance(routine, AttentionForward):
+                notes.append(Note("attention", None, node.origin))
+    return steps, outputs
+
+
+def _extern_of(step: Step) -> Node | None:
+    return step.job if isinstance(step.job, Node) and step.job.op is P.Extern else None
+
+
+def _plain_steps(node: Node, step: Step, options: CompileOptions) -> list[Step]:
+    """The steps of an external node's plain definition, on that node's buffers."""
+    build = Builder()
+    build.origin = node.origin
+    given = {x.viewed(): x.viewed().strides for x in node.inputs}
+    graph = extract(dict(given), defined(build, node.params[0], node.inputs, node.params[1]))
+    steps, outputs = _steps(graph, options, [])
+    real = dict(zip([*graph.inputs, *outputs], [*given, *step.written]))
+    return [replace(each.on(real), options=options) for each in steps]
+
+
 def _printed(step: Step, options: CompileOptions) -> Launch:
-    target = target_of(options)
-    launch = target.print(step, options, None)
+    target, options = target_of(options), step.options or options
+    if (node := _extern_of(step)) is not None:
+        launch = library_launch(node)
+    else:
+        launch = target.print(step, options, None)
+        launch.reprint = lambda names: target.print(step, options, names).code
     launch.nodes = step.nodes
     launch.written = [place for place, x in enumerate(step.buffers) if x in step.written]
-    if options.target is not None:
-        launch.reprint = lambda names: target.print(step, options, names).code
     return launch

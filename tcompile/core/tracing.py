@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from ..ir import primitives as P
 from ..ir.dtypes import int64
+from ..ir.extern import Strided, call
 from ..ir.graph import Builder, Graph, Node, Placement, now
 from ..ir.layout import CPU, Device, Meta, Shape, inverse, may_overlap, memory_order
 from ..ir.primitives import Kind, Primitive
@@ -33,7 +34,8 @@ def _may_repeat(primitive: Primitive, whole: Node, view: Node) -> bool:
 class TracingContext:
     """Owns the fake tensors and the symbols of one compilation, forward and backward."""
 
-    def __init__(self) -> None:
+    def __init__(self, plans_for_gpu: bool = False) -> None:
+        self.plans_for_gpu = plans_for_gpu  # wherever its tensors are, as a report does
         self.sizes = SizeEnv()
         self.build = Builder()
         self.marks: list[tuple[str, bool, int]] = []  # what begins or ends, and at which age
@@ -103,6 +105,11 @@ class TracingContext:
             self.value(x) if isinstance(x, Tensor) else build.constant(x, number_dtype(metas))
             for x in operands
         ]
+        if primitive is P.Convolve:
+            routine, shape = params
+            result = Strided.dense(shape, routine.order, meta.dtype)
+            (value,) = call(build, routine, inputs, [result])
+            return self._fake(meta, build(P.Permute, [value], routine.order))
         if primitive.kind is Kind.REDUCE:  # its loops, too, follow the operand's memory
             along = memory_order(inputs[0].shape, [operands[0]._meta])
             dims = tuple(sorted(along.index(dim) for dim in params[0]))

@@ -1,4 +1,4 @@
-"""Graphs of primitives. Nodes are values: immutable, free of layout, and never built twice."""
+"""Graphs of primitives. A node is a value: it is free of layout, and never built twice."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 from . import primitives as P
 from .dtypes import DType
-from .layout import Device, Shape, contiguous_strides, permuted
+from .layout import CPU, Device, Meta, Shape, contiguous_strides, permuted
 from .primitives import Kind, Primitive
 from .sym import SMALLEST, Symbolic, hint, same, same_shape
 
 Origin = tuple[str, int]  # the user's file and line
-_ages = itertools.count()
+_ROOM = 1 << 10  # between two ages, for nodes that `Builder(before=...)` makes
+_ages = itertools.count(_ROOM, _ROOM)
 VERIFY = os.environ.get("TCOMPILE_VERIFY") == "1"  # each graph, and each rewrite; the tests set it
 
 
@@ -79,12 +80,29 @@ class Node:
         return self.params[2] if self.op is P.Input else contiguous_strides(self.shape)
 
     @property
+    def span_bytes(self) -> int:
+        """From its first element in memory to its last."""
+        return Meta(self.shape, self.strides, self.dtype, CPU).span() * self.dtype.itemsize
+
+    @property
     def type(self) -> str:
         return f"{self.dtype.short}{list(self.shape)}"
 
     def viewed(self) -> Node:
         """The node whose elements this one shows."""
-        return self._base or self
+        node = self
+        while node._base is not None:  # more than once only if a base has been redefined
+            node = node._base
+        return node
+
+    def redefine(self, other: Node) -> None:
+        """Compute the same value in another way: as `other`, which is older.
+
+        This is the one change that a node allows. All that refers to it stays right, among them
+        the fake tensors over which later backward passes are traced.
+        """
+        assert other.age < self.age and other.dtype is self.dtype
+        self.op, self.inputs, self.params, self._base = P.Reshape, (other,), (self.shape,), other
 
     def __repr__(self) -> str:
         return f"{self.op}:{self.type}"
@@ -100,8 +118,10 @@ def _key(value: Any) -> Any:
 class Builder:
     """Makes nodes, sharing equal ones and leaving out those that change nothing."""
 
-    def __init__(self) -> None:
-        self.origin: Origin | None = None
+    def __init__(self, before: Node | None = None) -> None:
+        """With `before`, its nodes are just older than that one, and can redefine it."""
+        self._ages = None if before is None else iter(range(before.age - _ROOM + 1, before.age))
+        self.origin: Origin | None = None if before is None else before.origin
         self.fallible: list[Node] = []  # those that raise an error for some values
         self._nodes: dict[Any, Node] = {}
         self._numbers = itertools.count()
@@ -117,6 +137,8 @@ class Builder:
         node = self._nodes.get(key)
         if node is None:
             node = self._nodes[key] = Node(op, tuple(inputs), params, self.origin)
+            if self._ages is not None:
+                node.age = next(self._ages)
             if op in P.FALLIBLE:
                 self.fallible.append(node)
         return node
@@ -153,6 +175,10 @@ class Builder:
 
     def cast(self, x: Node, dtype: DType) -> Node:
         return x if x.dtype is dtype else self(P.Cast, [x], dtype)
+
+    def transposed(self, x: Node) -> Node:
+        rank = len(x.shape)
+        return self(P.Permute, [x], (*range(rank - 2), rank - 1, rank - 2))
 
     def narrow(self, x: Node, dim: int, start: int, length: int) -> Node:
         return self(P.Slice, [x], dim, start, length, 1)

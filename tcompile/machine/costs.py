@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType, float64
-from ..ir.graph import Node
+from ..ir.graph import Node, size_hint
 from ..ir.primitives import Kind
 from ..ir.sym import hint
 
@@ -26,6 +26,7 @@ class Work(NamedTuple):
     bytes_written: int = 0
     flops: int = 0
     multiplies: DType | None = None  # the type of its matmuls' operands, if it has matmuls
+    flops_skipped: int = 0  # of those, for tiles that a mask is known to remove
 
     @property
     def nbytes(self) -> int:
@@ -43,6 +44,7 @@ class Costs:
     # The shares of those rates that a large matmul reaches.
     library_efficiency: float
     generated_efficiency: float
+    unaligned_efficiency: float  # the library's, if rows do not start at multiples of 16 bytes
     launch_seconds: float
 
     def traffic(self, nbytes: float) -> float:
@@ -75,7 +77,10 @@ class Costs:
         rate = self.flops_per_second
         if work.multiplies is not None:
             rate = self.matmul_rate(work.multiplies, tf32=tf32, in_library=in_library)
-        seconds, bound = max((self.traffic(work.nbytes), "memory"), (work.flops / rate, "compute"))
+        seconds, bound = max(
+            (self.traffic(work.nbytes), "memory"),
+            ((work.flops - work.flops_skipped) / rate, "compute"),
+        )
         return self.launch_seconds + seconds, bound
 
     def node(self, node: Node) -> float:
@@ -83,8 +88,7 @@ class Costs:
         if node.op.kind in (Kind.VIEW, Kind.SOURCE) or node.op is P.Result:
             return 0.0
         if node.op is P.Extern:
-            routine, results = node.params
-            return self.launch(routine.work(node.inputs, results), tf32=False, in_library=True)[0]
+            return self.launch(extern_work(node), tf32=False, in_library=True)[0]
         if node.op is P.Matmul:
             flops = 2 * hint(node.numel * node.inputs[0].shape[-1])
             rate = self.matmul_rate(node.dtype, tf32=False, in_library=True)
@@ -94,6 +98,21 @@ class Costs:
 
     def store_and_load(self, node: Node) -> float:
         return self.traffic(2 * hint(node.nbytes))
+
+
+def extern_work(node: Node) -> Work:
+    routine, results = node.params
+    operands, shapes = (
+        [tuple(map(hint, x.shape)) for x in each] for each in (node.inputs, results)
+    )
+    flops = routine.flops(operands, shapes)
+    return Work(
+        sum(min(size_hint(x), size_hint(x.viewed())) for x in node.inputs),
+        sum(math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, results)),
+        flops,
+        node.inputs[0].dtype,
+        int(flops * routine.skipped_share(operands)),
+    )
 
 
 def idle_factor(programs: int, units: int) -> float:

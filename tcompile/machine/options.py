@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..ir.extern import Routine
+from ..ir.routines import Convolution
 from .backends import TRAITS, Traits, check_backend
 from .chips import CHIPS, Chip
 from .costs import Costs
@@ -52,9 +54,21 @@ class CompileOptions:
         """How many threads attention must find work for. A GPU's grid sees to that itself."""
         return self.chip.units if self.traits.holds_rows else 1
 
-    def with_matmul_tf32(self, allowed: bool) -> CompileOptions:
-        precision = "high" if allowed else "highest"
+    def for_routine(self, routine: Routine) -> CompileOptions:
+        """As in PyTorch, the matmuls within a convolution have a TF32 switch of their own."""
+        if not isinstance(routine, Convolution):
+            return self
+        precision = "high" if self.settings.convolution_tf32 else "highest"
         return replace(self, settings=self.settings._replace(matmul_precision=precision))
+
+    def reason_to_generate(self, routine: Routine) -> str | None:
+        if not getattr(self.libraries, routine.library):
+            return (
+                "cuDNN is not installed" if self.settings.libraries else "config.libraries is off"
+            )
+        if isinstance(routine, Convolution) and not self.settings.cudnn_convolution:
+            return "backends.cudnn.enabled is off"
+        return None
 
 
 def checked_options(backend: Any, mode: Any, memory_budget: Any) -> CompileOptions:

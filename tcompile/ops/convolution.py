@@ -1,4 +1,4 @@
-"""Convolutions, as matrix products over windows.
+"""Convolutions. On a GPU each is one node, for cuDNN. Its plain definition is in `convolve.py`.
 
 A convolution is bilinear, so it and its two gradients are each other's derivatives, to any order.
 """
@@ -6,27 +6,27 @@ A convolution is bilinear, so it and its two gradients are each other's derivati
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ..autograd._derivative import with_derivative
 from ..core.dispatch import apply, op
+from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
-from ..ir.layout import Shape
-from ..ir.sym import ceil_div
+from ..ir.layout import Shape, inverse
 from .arguments import checked_tensor, integer
 from .autocast import lower_precision
-from .padding import padded
+from .convolve import Role, Slides, convolve, plain_definition
+from .layouts import is_channels_last
 from .windows import (
     Sizes,
     Slide,
     check_spatial,
     counts_of,
     per_dim,
-    slid,
     slides_of,
     trailing,
-    windows,
 )
 
 __all__ = [
@@ -38,111 +38,84 @@ __all__ = [
     "conv_transpose3d",
 ]
 
-Slides = Sequence[Slide]
 _STILL = Slide(1, 1, 0, 0, 1)
 
 
-def _columns(x: Tensor, slides: Slides, groups: int) -> Tensor:
-    """The windows as matrices: `[group, output row, place in a window, sample and output column]`.
-
-    Only the later spatial dimensions are unrolled. The first is outermost in the copy, so that one
-    output row's matrix is a run of input rows, and overlaps the next. A 3x3 kernel thus costs three
-    copies of the input and not nine; and the last dimension stays last, so nothing is transposed.
-    """
-    first, rest = slides[0], len(slides) - 1
-    x = windows(x.unflatten(1, (groups, x.shape[1] // groups)), slides[1:])
-    x = x.permute(1, 3, 2, *range(4 + rest, 4 + 2 * rest), 0, *range(4, 4 + rest))
-    rows = padded(x, 1, first.before, first.after).contiguous().flatten(3 + rest).flatten(2, -2)
-    return slid(rows, 1, first).movedim(-1, 2).flatten(2, 3)
+class _Geometry(NamedTuple):
+    slides: Slides
+    groups: int
+    channels_last: bool  # the layout of the results
 
 
-def _weight_gradient(g: Tensor, a: Tensor, params: tuple[Slides, int]) -> Tensor:
-    """Where it can, this slides over the gradient and not the input.
+def _weight_gradient(g: Tensor, a: Tensor, params: tuple[_Geometry]) -> Tensor:
+    """Where it can, the plain definition slides over the gradient and not the input.
 
     The input's gradient needs the same windows, so a graph copies them once, and the input's
     windows need not be kept for the backward.
     """
-    slides, groups = params
-    if not a.requires_grad or any(
-        s.stride != 1 or max(s.before, s.after) >= s.span or s.after < 0 for s in slides
-    ):
-        return _correlated(a, g, slides, groups)
+    (geometry,) = params
+    slides, groups, _ = geometry
+    can_mirror = all(s.stride == 1 and s.before < s.span and 0 <= s.after < s.span for s in slides)
+    if _is_one_node(a, g) or not a.requires_grad or not can_mirror:
+        return _correlated(a, g, geometry)
     mirrored = [
         s._replace(before=s.span - 1 - s.before, after=s.span - 1 - s.after) for s in slides
     ]
-    total = _correlated(g, a, mirrored, groups).unflatten(0, (groups, a.shape[1] // groups))
-    return total.transpose(1, 2).flip(tuple(range(3, total.ndim))).contiguous().flatten(0, 1)
+    total = _correlated(g, a, _Geometry(mirrored, groups, False))
+    total = total.unflatten(0, (groups, a.shape[1] // groups)).transpose(1, 2)
+    return _laid_out(total.flip(tuple(range(3, total.ndim))).contiguous().flatten(0, 1), geometry)
 
 
 @with_derivative(
-    lambda g, a_shape, b, params: _transposed(g, b, *params, a_shape[2:]), _weight_gradient
+    lambda g, a_shape, b, params: _transposed(g, b, params[0], a_shape[2:]), _weight_gradient
 )
-def _convolution(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> Tensor:
-    columns = _columns(x, slides, groups)
-    filters = weight.transpose(1, 2).flatten(1).unflatten(0, (groups, 1, weight.shape[0] // groups))
-    product = apply(P.Matmul, (filters.expand(*columns.shape[:2], -1, -1), columns))
-    product = product.unflatten(3, (x.shape[0], *counts_of(x.shape[3:], slides[1:])))
-    return product.permute(3, 0, 2, 1, *range(4, product.ndim)).contiguous().flatten(1, 2)
+def _convolution(x: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
+    shape = x.shape[0], weight.shape[0], *counts_of(x.shape[2:], geometry.slides)
+    return _compute("output", x, weight, geometry, shape)
 
 
 @with_derivative(
-    lambda g, a_shape, b, params: _transposed(b, g, *params, a_shape[2:]),
-    lambda g, a, params: _convolution(a, g, *params),
+    lambda g, a_shape, b, params: _transposed(b, g, params[0], a_shape[2:]),
+    lambda g, a, params: _convolution(a, g, params[0]),
 )
-def _correlated(x: Tensor, grad: Tensor, slides: Slides, groups: int) -> Tensor:
+def _correlated(x: Tensor, grad: Tensor, geometry: _Geometry) -> Tensor:
     """The gradient of a convolution's weight."""
-    grad = grad.unflatten(1, (groups, grad.shape[1] // groups))
-    rows = grad.permute(1, 3, 2, 0, *range(4, grad.ndim)).flatten(3)
-    total = apply(P.Matmul, (_columns(x, slides, groups), rows.mT)).sum(1)
-    first, *others = (slide.size for slide in slides)
-    total = total.mT.unflatten(2, (first, x.shape[1] // groups, *others))
-    return total.transpose(2, 3).contiguous().flatten(0, 1)
+    shape = grad.shape[1], x.shape[1] // geometry.groups, *[s.size for s in geometry.slides]
+    return _compute("weight", x, grad, geometry, shape)
 
 
 @with_derivative(
-    lambda g, b, params: _convolution(g, b, *params[:2]),
-    lambda g, a, params: _correlated(g, a, *params[:2]),
+    lambda g, b, params: _convolution(g, b, params[0]),
+    lambda g, a, params: _correlated(g, a, params[0]),
 )
-def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths: Shape) -> Tensor:
-    """The gradient of a convolution's input, which has `lengths`.
+def _transposed(x: Tensor, weight: Tensor, geometry: _Geometry, lengths: Shape) -> Tensor:
+    """The gradient of a convolution's input, which has `lengths`."""
+    shape = x.shape[0], weight.shape[1] * geometry.groups, *lengths
+    return _compute("image", x, weight, geometry, shape)
 
-    Places that are a stride apart meet the same taps of the kernel. Each such phase is a plain
-    convolution, so the phases are computed as channels and then interleaved.
-    """
-    rank = len(slides)
-    plain: list[Slide] = []
-    for dim, slide in reversed(list(enumerate(slides, 2))):
-        stride, dilation = slide.stride, slide.dilation
-        if stride != 1 and dilation != 1:
-            spread = padded(weight.unsqueeze(dim + 1), dim + 1, 0, dilation - 1)
-            weight, dilation = spread.flatten(dim, dim + 1).narrow(dim, 0, slide.span), 1
-        taps = ceil_div(weight.shape[dim], stride)
-        weight = padded(weight, dim, 0, taps * stride - weight.shape[dim])
-        weight = weight.unflatten(dim, (taps, stride)).flip(dim)
-        before = (taps - 1) * dilation - slide.before // stride
-        after = (slide.before + lengths[dim - 2] - 1) // stride + 1 - x.shape[dim]
-        # Padding comes first, since a crop at one end may reach into the other's padding.
-        if before < 0 or after < 0:
-            x = padded(
-                padded(x, dim, max(before, 0), max(after, 0)), dim, min(before, 0), min(after, 0)
-            )
-            before = after = 0
-        plain.insert(0, Slide(taps, 1, before, after, dilation))
-    channels = weight.shape[1] * groups
-    weight = weight.unflatten(0, (groups, weight.shape[0] // groups))
-    weight = weight.permute(0, 2, *range(4, weight.ndim, 2), 1, *range(3, weight.ndim, 2))
-    phases = _convolution(x, weight.flatten(0, 1 + rank), plain, groups)
-    phases = phases.unflatten(1, (channels, *[slide.stride for slide in slides]))
-    result = phases.permute(0, 1, *[d for n in range(2, 2 + rank) for d in (n + rank, n)])
-    if result.shape[-1] != 1:
-        # A cat's pieces are stored into place by plain loops. A view would have each kernel that
-        # reads the result divide for every element.
-        result = apply(P.Cat, result.split(1, -1), result.ndim - 1)
-    sizes = result.shape
-    result = result.reshape(*sizes[:2], *[a * b for a, b in zip(sizes[2::2], sizes[3::2])])
-    for dim, (slide, length) in enumerate(zip(slides, lengths), 2):
-        result = result.narrow(dim, slide.before % slide.stride, length)
-    return result.contiguous()
+
+def _is_one_node(a: Tensor, b: Tensor) -> bool:
+    is_for_gpu = a.device.type == "cuda" or (
+        state.tracer is not None and state.tracer.plans_for_gpu
+    )
+    return is_for_gpu and a.is_floating_point() and a.numel() != 0 and b.numel() != 0
+
+
+def _compute(gives: Role, a: Tensor, b: Tensor, geometry: _Geometry, shape: Shape) -> Tensor:
+    slides, groups, channels_last = geometry
+    if not _is_one_node(a, b):
+        return _laid_out(convolve(gives, a, b, slides, groups, shape), geometry)
+    from ..ir.routines import Convolution  # `import tcompile` does without the graph's routines
+
+    _, stride, before, after, dilation = (tuple(map(int, each)) for each in zip(*slides))
+    routine = Convolution(
+        gives, stride, before, after, dilation, int(groups), channels_last, plain_definition
+    )
+    return apply(P.Convolve, (a, b), routine, shape).permute(inverse(routine.order))
+
+
+def _laid_out(x: Tensor, geometry: _Geometry) -> Tensor:
+    return x._copy_in_order((0, *range(2, x.ndim), 1)) if geometry.channels_last else x
 
 
 def _check(
@@ -178,19 +151,21 @@ def _run(
     """For any rank, with or without a batch. `lengths` asks for the transposed convolution."""
     rank, outer = len(slides), x.shape[: -len(slides) - 1]
     x = x if outer else x.unsqueeze(0)
+    channels_last = bool(outer) and (is_channels_last(x) or is_channels_last(weight))
     if rank == 1:  # as an image of one row
         x, weight, slides = x.unsqueeze(2), weight.unsqueeze(2), (_STILL, *slides)
+    geometry = _Geometry(slides, groups, channels_last)
     if lengths is None:
-        result = _convolution(x, weight, slides, groups)
+        result = _convolution(x, weight, geometry)
     else:
-        result = _transposed(x, weight, slides, groups, (1, *lengths)[-len(slides) :])
+        result = _transposed(x, weight, geometry, (1, *lengths)[-len(slides) :])
     if rank == 1 or not outer:
         result = result.view(*outer, result.shape[1], *result.shape[-rank:])
     return result if bias is None else result + trailing(bias, rank)
 
 
 def _forward(rank: int) -> Callable[..., Tensor]:
-    def convolve(
+    def operator(
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
@@ -214,12 +189,12 @@ def _forward(rank: int) -> Callable[..., Tensor]:
         counts_of(input.shape[-rank:], slides)
         return _run(input, weight, bias, slides, groups)
 
-    convolve.__name__ = convolve.__qualname__ = f"conv{rank}d"
-    return op(lower_precision(convolve))
+    operator.__name__ = operator.__qualname__ = f"conv{rank}d"
+    return op(lower_precision(operator))
 
 
 def _backward(rank: int) -> Callable[..., Tensor]:
-    def convolve(
+    def operator(
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
@@ -244,8 +219,8 @@ def _backward(rank: int) -> Callable[..., Tensor]:
         slides = tuple([s._replace(after=s.after - n) for s, n in zip(slides, extra)])
         return _run(input, weight, bias, slides, groups, tuple(lengths))
 
-    convolve.__name__ = convolve.__qualname__ = f"conv_transpose{rank}d"
-    return op(lower_precision(convolve))
+    operator.__name__ = operator.__qualname__ = f"conv_transpose{rank}d"
+    return op(lower_precision(operator))
 
 
 conv1d, conv2d, conv3d = map(_forward, (1, 2, 3))

@@ -1,4 +1,8 @@
-"""The passes, in the order in which they run on each graph that is planned."""
+"""The passes, in the order in which they run on each graph that is planned.
+
+Two rewrites need the forward and the backward together, and so come earlier, from `aot/`: handing
+attention to cuDNN, and moving a loss's gradients into the forward.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from ..ir.graph import Graph
 from ..machine.options import CompileOptions
 from .attention.rewrite import fuse_attention
 from .deterministic import order_scatters
+from .library.matmul import call_cublas
 from .losses.chunk import chunk_losses
 from .prologue import fuse_prologues
 from .simplify import simplify
@@ -17,6 +22,7 @@ PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     fuse_attention,
     fuse_prologues,
     order_scatters,
+    call_cublas,
     simplify.apply,  # last: the scheduler takes only the forms that it leaves
 ]
 

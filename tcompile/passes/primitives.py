@@ -34,20 +34,19 @@ Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
 Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
 
 
+def before_widening(build: Builder, x: Node) -> Node:
+    """The same view of the half value, if `x` shows one that was cast to float32."""
+    if x.op.kind is Kind.VIEW:
+        return build(x.op, [before_widening(build, x.inputs[0])], *x.params)
+    is_exact = x.op is P.Cast and x.inputs[0].dtype.is_half and x.dtype is float32
+    return before_widening(build, x.inputs[0]) if is_exact else x
+
+
 def half_operands(build: Builder, matmul: Node, dtypes: Container[DType]) -> list[Node] | None:
     """For a float32 matmul of values that were widened from one of these half types: those values."""
-
-    def unwidened(x: Node) -> Node:
-        if x.op.kind is Kind.VIEW:
-            return build(x.op, [unwidened(x.inputs[0])], *x.params)
-        return x.inputs[0]
-
-    casts = [x.viewed() for x in matmul.inputs]
-    if matmul.dtype is not float32 or any(x.op is not P.Cast for x in casts):
-        return None
-    first, second = (x.inputs[0].dtype for x in casts)
-    is_half = first.is_half and first is second and first in dtypes
-    return [unwidened(x) for x in matmul.inputs] if is_half else None
+    a, b = (before_widening(build, x) for x in matmul.inputs)
+    is_half = matmul.dtype is float32 and a.dtype.is_half and a.dtype is b.dtype
+    return [a, b] if is_half and a.dtype in dtypes else None
 
 
 def addressable(build: Builder, x: Node) -> Node:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, float32, int32, uint8
+from ..ir.extern import Strided
 from ..ir.graph import Builder, Node, strided
-from ..ir.layout import is_contiguous
+from ..ir.layout import inverse, is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
@@ -339,6 +340,24 @@ def keep_layouts(build: Rewriter, node: Node) -> Node | None:
 
     operands = tuple(map(as_expected, node.inputs, node.params[0].graph.inputs))
     return None if operands == node.inputs else build(Attention, operands, *node.params)
+
+
+@simplify.rule(P.Extern)
+def lay_out_operands(build: Rewriter, node: Node) -> Node | None:
+    """An operand that the routine cannot read where it lies is copied."""
+
+    def readable(number: int, x: Node) -> Node:
+        x = addressable(build, x)
+        layout = strided(x)
+        assert layout is not None
+        strides, offset = layout
+        order = node.params[0].copy_order(number, Strided(x.shape, strides, x.dtype), offset)
+        if order is None:
+            return x
+        return build(P.Permute, [build(Realize, [build(P.Permute, [x], order)])], inverse(order))
+
+    operands = tuple([readable(*pair) for pair in enumerate(node.inputs)])
+    return None if operands == node.inputs else build(P.Extern, operands, *node.params)
 
 
 @simplify.rule(P.Matmul)

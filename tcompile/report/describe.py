@@ -10,15 +10,17 @@ from typing import Any
 from ..ir import primitives as P
 from ..ir.graph import can_fuse, size_hint
 from ..ir.primitives import Kind
+from ..ir.sym import hint
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions
-from ..runtime.plan import Launch, Plan
+from ..runtime.plan import Launch, LibraryCall, Plan
 from ..runtime.triton import toolchain as triton_toolchain
 from .joint import Joint, Value, place
 from .pointers import named_source, pointer_names
 
 Data = dict[str, Any]
 Tracker = Callable[[list[Any]], Iterable[Any]]  # wraps slow work, to show progress
+LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN"}
 FORMAT = 1  # keys may be added; a change of meaning raises this
 
 
@@ -37,13 +39,13 @@ def heading(function: str, target: str) -> Data:
     }
 
 
-def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
+def describe(joint: Joint, track: Tracker | None = iter) -> Data:
     """With no `track`, no GPU binary is built, and the figures that come from one are None."""
     symbols, region = joint.region.context.sizes.values, joint.region
     launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
     codes = list(dict.fromkeys(launch.code for launch in launches if launch.kind == "triton"))
     binaries = {
-        code: triton_toolchain.build(code, CHIPS[target])
+        code: triton_toolchain.build(code, joint.options.chip)
         for code in (track(codes) if track and has_triton() else ())
     }
     saved, pointers = _saved(joint), pointer_names(joint)
@@ -63,6 +65,8 @@ def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
         "saved": saved,
         "recomputed": _recomputed(joint),
         "rewrites": [],
+        "not_in_library": [],
+        "host_waits": sum(x.kind == "triton" and x.code.can_fail for x in launches),
         "nodes": _nodes(joint),
     }
     sources: dict[Any, str] = {}
@@ -75,16 +79,13 @@ def describe(joint: Joint, target: str, track: Tracker | None = iter) -> Data:
                     sources[launch.code] = named_source(launch, binary, pointers[launch.code])
                 kernel["source"] = sources[launch.code]
             data[name].append(kernel | {"live_bytes": live[name][number]})
-        data["rewrites"] += [
-            {
-                "name": note.rewrite,
-                "half": name,
-                "fired": note.obstacle is None,
-                "reason": note.obstacle,
-                **place(note.origin),
-            }
-            for note in half.plan.notes
-        ]
+        for note in half.plan.notes:
+            about = {"half": name, "reason": note.obstacle, **place(note.origin)}
+            if note.rewrite in LIBRARIES:
+                data["not_in_library"].append({"library": note.rewrite, **about})
+            else:
+                fired = note.obstacle is None
+                data["rewrites"].append({"name": note.rewrite, "fired": fired, **about})
     return data
 
 
@@ -98,17 +99,27 @@ def kernel_provenance(values: list[Value]) -> Data:
     }
 
 
+def library_of(launch: Launch) -> str | None:
+    return launch.code.routine.library if isinstance(launch.code, LibraryCall) else None
+
+
 def _kernel(launch: Launch, binary: Any, values: list[Value], options: CompileOptions) -> Data:
-    is_library, tf32 = launch.kind == "library", options.settings.matmul_tf32
+    is_library, library = launch.kind == "library", library_of(launch)
+    if library is not None:
+        options = options.for_routine(launch.code.routine)
+    tf32 = options.settings.matmul_tf32
     source = "" if is_library else launch.code.source
     seconds, bound = options.costs.launch(launch.work, tf32=tf32, in_library=is_library)
     return {
         "name": launch.name,
         "kind": launch.kind,
+        "library": library,
+        "programs": None if is_library else hint(launch.scalars[0]),
         **kernel_provenance(values),
         "bytes_read": launch.work.bytes_read,
         "bytes_written": launch.work.bytes_written,
         "flops": launch.work.flops,
+        "flops_run": launch.work.flops - launch.work.flops_skipped,
         **{key: getattr(binary, key, None) for key in ("registers", "spill_bytes", "shared_bytes")},
         "estimated_seconds": seconds,
         "bound_by": bound,
@@ -134,7 +145,8 @@ def _saved(joint: Joint) -> list[Data]:
         if is_input or is_output:
             return f"it is an {'input' if is_input else 'output'}, and in memory anyway"
         if not can_fuse(value.node):
-            return f"computing it again would repeat a {value.node.op.name}"
+            name = "library call" if value.node.op is P.Result else value.node.op.name
+            return f"computing it again would repeat a {name}"
         if value in multiplied:
             return "a matmul in backward reads it from memory"
         return "it costs less to keep than what it is computed from"

@@ -124,7 +124,7 @@ def report_on(
         "breaks": [obstacle._asdict() for obstacle in run.breaks],
         "replayed": None if run.obstacle is None else str(run.obstacle),
         "guards": run.guards + size_guards,
-        "graphs": [describe(joint, options.target, track) for joint in joints],
+        "graphs": [describe(joint, track) for joint in joints],
     }
     return Report(content, joints)
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from ..ir.sym import hint
 from ..machine.chips import CHIPS
-from ..runtime.plan import Launch
+from ..runtime.plan import Launch, LibraryCall
 from ..runtime.triton import toolchain as triton_toolchain
-from .describe import Data
+from .describe import LIBRARIES, Data
 from .joint import Joint, Value, place
 
 GRAPH_STAGES = ("graph", "joint", "partition")
@@ -122,7 +122,12 @@ def kernel_texts(kernels: Sequence[tuple[Data, Launch]], stage: str, target: str
     for code, uses in distinct.items():
         head = [f"{uses[0]['name']}: launched as {', '.join(use['id'] for use in uses)}"]
         head += dict.fromkeys(f"{short_lines(u['lines'])}  {', '.join(u['ops'])}" for u in uses)
-        if uses[0]["kind"] == "library":
+        if isinstance(code, LibraryCall):
+            lines = [f"a call of {LIBRARIES[code.routine.library]}: {code.routine}"]
+            for role, layouts in (("reads", code.operands), ("writes", code.results)):
+                lines += [f"{role} {x.meta}, with strides {list(x.strides)}" for x in layouts]
+            body = "".join(f"{comment} {line}\n" for line in lines)
+        elif uses[0]["kind"] == "library":
             body = f"{comment} a library call: no source is generated for it\n"
         elif stage in ("triton", "c"):
             body = uses[0]["source"]

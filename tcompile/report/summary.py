@@ -15,7 +15,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from .describe import Data
+from .describe import LIBRARIES, Data
 from .stages import printable, short_lines, short_place
 
 PIPE_WIDTH = 160
@@ -144,7 +144,8 @@ def _kernels(kernels: list[Data]) -> Rows:
     figures = "read", "written", "FLOPs", "regs", "spills", "shared", "estimate"
     rows = Rows("id", "kernel", "ops", "lines", *(f">{name}" for name in figures))
     for group in alike(
-        kernels, lambda k: (k["source"], k["bytes_read"], k["flops"], repr(k["lines"]), ops(k))
+        kernels,
+        lambda k: (k["name"], k["source"], k["bytes_read"], k["flops"], repr(k["lines"]), ops(k)),
     ):
         first = group[0]
         spills = first["spill_bytes"]
@@ -163,10 +164,12 @@ def _kernels(kernels: list[Data]) -> Rows:
 
 def identity(group: list[Data]) -> list[Text]:
     """The id, name, ops and lines of some equal kernels."""
-    first = group[0]
+    first, library = group[0], group[0]["library"]
     return [
         Text(first["id"] + _times(group), "dim"),
-        Text(first["name"], "cyan"),
+        Text.assemble(
+            (f"{LIBRARIES[library]} " if library else "", "magenta"), (first["name"], "cyan")
+        ),
         Text(ops(first)),
         Text(short_lines(first["lines"]), "green"),
     ]
@@ -186,8 +189,7 @@ def summary(content: Data) -> Iterator[RenderableType]:
     yield from obstacles(content)
     if graphs:
         yield Text(
-            f"\nTimes are roofline estimates, for {size(machine['bytes_per_second'])}/s and "
-            "peak arithmetic. Nothing was run.",
+            f"\nTimes are the cost model's estimates, from {machine['source']}. Nothing was run.",
             "dim",
         )
 
@@ -237,6 +239,12 @@ def _graph(graph: Data) -> Iterator[RenderableType]:
         outcome = Text("fired") if first["fired"] else Text(f"missed: {first['reason']}", "yellow")
         what = f"  {first['name']}{_times(group)} ({first['half']}) "
         yield Text.assemble(what, (short_place(first), "green"), " ", outcome)
+    if graph["not_in_library"]:
+        yield title("Generated, and not in a library")
+    for group in alike(graph["not_in_library"], repr):
+        first = group[0]
+        what = f"  {LIBRARIES[first['library']]}{_times(group)} ({first['half']}) "
+        yield Text.assemble(what, (short_place(first), "green"), " ", first["reason"])
 
 
 def obstacles(content: Data) -> Iterator[RenderableType]:

@@ -25,7 +25,7 @@ def _files(folder: os.PathLike[str]) -> Iterator[os.DirEntry[str]]:
 
 
 @cache
-def _compiler_version() -> str:
+def compiler_version() -> str:
     """Changes with any file of the package."""
     files = _files(Path(__file__).parent.parent)
     return disk.key(*sorted(f"{f.path} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in files))
@@ -55,7 +55,7 @@ def remembered(
     symbol = _first_symbol(tuple(node.params + node.shape for node in nodes))
     env = None if symbol is None else symbol.env
     text = repr((described, [[numbers[n] for n in role] for role in roles], env and env.values))
-    path = disk.folder(name) / disk.key(_compiler_version(), text, repr(options))
+    path = disk.folder(name) / disk.key(compiler_version(), text, repr(options))
     stored, label = disk.read(path), path.name.encode()
     if stored is not None and stored.startswith(label):  # and is not some other entry, renamed
         result, guards = pickle.loads(stored[len(label) :])

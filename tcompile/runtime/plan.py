@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..ir.extern import Routine, Strided
 from ..ir.graph import Node, Note
 from ..ir.primitives import DIVISION_BY_ZERO
 from ..ir.sym import concrete
@@ -20,6 +21,21 @@ BAD_DIVISOR = 4
 
 Symbols = dict[str, Any]
 Address = tuple[int, int]  # a slot of the plan, and a byte offset into its memory
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryCall:
+    """The code of a launch that calls cuBLAS or cuDNN. Its buffers are the operands and then the
+    results, and its scalars the byte at which each of those starts."""
+
+    routine: Routine
+    operands: tuple[Strided, ...]
+    results: tuple[Strided, ...]
+
+    def sized(self, symbols: Symbols) -> tuple[tuple[Strided, ...], tuple[Strided, ...]]:
+        """Its operands and its results, for these values of the symbols."""
+        operands, results = concrete((self.operands, self.results), symbols)
+        return tuple(map(Strided._make, operands)), tuple(map(Strided._make, results))
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..ir.graph import Node
+from ..machine.options import CompileOptions
 from .kernel import Kernel
 from .tiled import Tiled
 
@@ -29,6 +30,7 @@ class Step:
     nodes: Sequence[Node]  # what it computes, for reports
     # New buffers, each with one that dies here. The step is right whether or not they are one.
     reuse: Mapping[Node, Node] = field(default_factory=dict)
+    options: CompileOptions | None = None  # if not the plan's, as within a convolution
 
     def on(self, other: Mapping[Node, Node]) -> Step:
         """The same work, with some buffers in place of others."""

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir import primitives as P
-from ..ir.graph import Graph, Node, ancestors
+from ..ir.extern import result_of
+from ..ir.graph import Builder, Graph, Node, ancestors, size_hint
+from ..ir.sym import same
 from ..machine.options import CompileOptions
 from ..passes.primitives import Attention
 from .attention import lower_attention
-from .buffers import store_in_place
+from .buffers import SMALL, store_in_place
 from .epilogue import join_matmuls, lower_joined, matmuls_of
 from .fusion import Group, Scheduler
 from .lower import lower
@@ -49,8 +51,10 @@ def _step(
 ) -> Step:
     """`dying` are the buffers that nothing reads afterwards, and `nodes` what the group computes."""
     node = group.roots[0].buffer
-    if node.op is Attention:
+    if node.op in (Attention, P.Extern):
         results = {root.buffer.params[2]: root.buffer for root in group.roots[1:]}
+        if node.op is P.Extern:
+            return _extern_step(node, results, dying, nodes)
         tiled, buffers = lower_attention(node, results)
         nodes = [*node.params[0].graph.nodes(), node, *results.values()]
         return Step(tiled, buffers, tiled.written, nodes)
@@ -64,6 +68,19 @@ def _step(
         return Step(node, [*(x.viewed() for x in node.inputs), node], [node], nodes)
     kernel = lower(group.roots, group.count, group.columns, scheduler.realized, stored)
     return Step(kernel, kernel.buffers, kernel.written, nodes, store_in_place(kernel, dying))
+
+
+def _extern_step(node: Node, wanted: dict[int, Node], dying: set[Node], nodes: list[Node]) -> Step:
+    """A library writes all of its results, wanted or not."""
+    routine, layouts = node.params
+    results = [wanted.get(n) or result_of(Builder(), node, n) for n in range(len(layouts))]
+    operands, reuse = [x.viewed() for x in node.inputs], {}
+    for result, operand in routine.updates.items():
+        new, old = results[result], operands[operand]
+        is_free = old in dying and operands.count(old) == 1 and size_hint(old) > SMALL
+        if is_free and same(old.nbytes, new.nbytes):
+            reuse[new] = old
+    return Step(node, [*operands, *results], results, nodes, reuse)
 
 
 def _computed_by(roots: Sequence[Root], realized: set[Node]) -> list[Node]:

@@ -10,14 +10,18 @@ import torch
 from torch._functorch import config as functorch_config
 
 from ..capture.compile import check_options
+from ..runtime.cuda.libraries import seams
 from . import fallbacks
 from .functions import annotate_backwards
 from .graph import CompiledGraph
+from .library import ThroughPytorch
 from .memory import HostMemory
 from .nodes import annotate, traced_sizes
 from .segment import Compiler
 
 __all__ = ["backend"]
+
+seams.through_pytorch = ThroughPytorch
 
 _OPTIONS = ("backend", "memory_budget")
 _REGION_BUDGET = "_region_activation_memory_budget"

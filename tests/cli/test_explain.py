@@ -24,7 +24,7 @@ def block(x, weight):
     return F.gelu(F.linear(x, weight)).softmax(-1)
 
 
-def test_a_gpu_plan_is_compiled_and_nothing_runs():
+def test_a_gpu_plan_is_compiled_and_nothing_runs(no_libraries):
     with counted() as rise:
         report = tcompile.explain(block, meta(4096, 512), meta(1024, 512))
     assert rise["triton"] == rise["c"] == rise["numpy"] == 0
@@ -64,7 +64,7 @@ def test_pointers_are_named_after_the_tensors():
     assert pointers(second) == {"temp_ptr", "gain_grad_ptr"}
 
 
-def test_a_kernel_of_several_layers_has_the_names_that_they_share():
+def test_a_kernel_of_several_layers_has_the_names_that_they_share(no_libraries):
     layers = [tcompile.nn.Linear(64, 64, bias=False, device="meta") for _ in range(3)]
     (graph,) = tcompile.explain(tcompile.nn.Sequential(*layers), meta(128, 64)).to_dict()["graphs"]
     assert [pointers(k) for k in graph["forward"]] == [{"in0", "weight_ptr", "out0"}] * 3

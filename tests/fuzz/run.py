@@ -20,7 +20,7 @@ MINIATURE = {
     "passes.attention.skip": {"SHORTEST": 8},
     "codegen.triton.tiles": {"WIDEST_ROW": 32},
     "codegen.triton.rows": {"BLOCK": 32},
-    "runtime.memo": {"_compiler_version": lambda: "miniature"},  # so that no other plan is taken
+    "runtime.memo": {"compiler_version": lambda: "miniature"},  # so that no other plan is taken
 }  # fmt: skip
 
 

@@ -11,7 +11,6 @@ class Difference(NamedTuple):
 
 
 STRIDED = ("float", "ldexp", "linalg.solve", "nn.functional.gaussian_nll_loss", "unravel_index")
-STRIDED += tuple(f"nn.functional.{kind}{n}d" for kind in ("conv", "conv_transpose") for n in "123")
 
 DIFFERENCES = [
     Difference(

@@ -27,6 +27,7 @@ class Stream:
     backlog: deque = field(default_factory=deque)
     done: int = 0
     is_capturing: bool = False  # for another library's CUDA graph
+    captured: list | None = None  # for one of ours: the work so far
 
     def run_until(self, count=None):
         while self.backlog and (count is None or self.done < count):
@@ -216,6 +217,8 @@ class Library:
 
     def _submit(self, handle, work):
         stream = self._stream(handle)
+        if stream.captured is not None:
+            return stream.captured.append(work)
         stream.backlog.append(work)
         if not self.lazy:
             stream.run_until()
@@ -232,6 +235,21 @@ class Library:
 
     def _cuStreamIsCapturing(self, stream, status):
         status[0] = self._stream(stream).is_capturing
+
+    def _cuStreamBeginCapture(self, handle, mode):
+        stream = self._stream(handle)
+        assert handle not in (None, 1) and stream.captured is None and mode == 2
+        stream.captured = []
+
+    def _cuStreamEndCapture(self, handle, graph):
+        stream = self._stream(handle)
+        graph[0], stream.captured = self._keep(tuple(stream.captured)), None
+
+    def submit_for_library(self, stream, work):
+        """Work of cuBLAS's or cuDNN's. It is given the memory of the GPU that was current."""
+        with self._lock:
+            assert self.contexts, "a library was called with no context current"
+            self._submit(stream or None, partial(work, self._memory))
 
     def _cuStreamWaitEvent(self, stream, event, flags):
         event = self._objects[event]
@@ -317,6 +335,21 @@ class Library:
         assert before <= nodes.keys()
         node[0] = next(self._handles)
         nodes[node[0]] = self._node_work(parameters), before
+
+    def _child_work(self, child):
+        works = self._objects[child]
+        return lambda: [work() for work in works]
+
+    def _cuGraphAddChildGraphNode(self, node, graph, dependencies, count, child):
+        nodes, before = self._objects[graph], {dependencies[n] for n in range(count)}
+        assert before <= nodes.keys()
+        node[0] = next(self._handles)
+        nodes[node[0]] = self._child_work(child), before
+
+    def _cuGraphExecChildGraphNodeSetParams(self, executable, node, child):
+        graph, nodes = self._objects[executable]
+        assert node in self._objects[graph]
+        nodes[node] = self._child_work(child), nodes[node][1]
 
     def _cuGraphInstantiateWithFlags(self, executable, graph, flags):
         executable[0] = self._keep((graph, dict(self._objects[graph])))

@@ -12,7 +12,7 @@ def on(device, value):
 
 
 @pytest.fixture
-def gpu(cuda, monkeypatch):
+def gpu(cuda, no_libraries, monkeypatch):
     compile, ran = tcompile.compile, []
 
     def compile_for_gpu(function, **options):

@@ -14,6 +14,8 @@ from tcompile.ir.sym import hint
 from tcompile.machine.chips import CHIPS
 from tcompile.runtime.triton import toolchain as triton_toolchain
 
+pytestmark = pytest.mark.usefixtures("no_libraries")
+
 
 def meta(*shape, dtype="float32", grad=False):
     return tc.empty(shape, dtype=getattr(tc, dtype), device="meta", requires_grad=grad)

@@ -23,6 +23,7 @@ HELD_ANYWAY = 10  # an input or an output: it is only read
 STORED_ANYWAY = 11  # the forward writes it, and would then have freed it
 NOT_STORED = 21  # it would have stayed in registers: a write and a read
 COPIED = 31  # a read and a write for the copy, and then a read
+_LAUNCHES = (P.Matmul, P.Extern)  # they read their operands from memory
 
 
 def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
@@ -58,7 +59,7 @@ def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
         {*sources, *results}.difference(overwritten),
     )
     # A matmul reads its operands from memory, so computing one again saves no traffic.
-    multiplied = {x.viewed() for node in backward if node.op is P.Matmul for x in node.inputs}
+    multiplied = {x.viewed() for node in backward if node.op in _LAUNCHES for x in node.inputs}
 
     scores = never_stored(forward, set(results))
     again = scores | compared_peaks(backward, scores)
@@ -102,14 +103,14 @@ def _stored_by_forward(forward: Sequence[Node], sources: Collection[Node]) -> se
     stored = set()
     for node in forward:
         operands = () if node in sources else node.inputs
-        stage[node] = max((stage[x] for x in operands), default=0) + (node.op is P.Matmul)
+        stage[node] = max((stage[x] for x in operands), default=0) + (node.op in _LAUNCHES)
         if node not in sources and not can_fuse(node):
             stored.add(node)
         for x in operands:
             base = x.viewed()
             # What is made from inputs alone, such as a mask, is mostly inlined in each stage.
             if base not in sources and (
-                node.op is P.Matmul or 0 < stage.get(base, 0) < stage[node]
+                node.op in _LAUNCHES or 0 < stage.get(base, 0) < stage[node]
             ):
                 stored.add(base)
     return stored

@@ -33,7 +33,7 @@ from ...ir.layout import Device, Size
 
 # These rooms read no state but the modes, and tell the tape of their effects. `nn` and `optim` are
 # observed like anyone's code.
-_ROOMS = ("ir", "core", "autograd", "ops", "aot", "capture")
+_ROOMS = ("ir", "machine", "core", "autograd", "ops", "aot", "capture")
 _TRUSTED = tuple(PACKAGE + room + os.sep for room in _ROOMS)
 # The machinery of classes and of patterns. It has caches, but no state that shows.
 _STABLE_MODULES = ("abc", "copyreg", "enum", "typing")

@@ -13,7 +13,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from ...ir.layout import Device
 from ...machine.chips import nvidia_chip
@@ -23,6 +24,9 @@ from ..triton.toolchain import Binary, TritonFunction, build
 from . import driver as cu
 from . import inventory
 from .memory import Allocator, DeviceBlock, ForeignBlock
+
+if TYPE_CHECKING:
+    from .libraries import GpuLibraries
 
 _SHARED_WITHOUT_ASKING = 48 << 10
 _UNKNOWN_IMAGE = (
@@ -90,6 +94,7 @@ class Gpu:
         self._streams: defaultdict[int, list[int]] = defaultdict(list)
         self._turns = itertools.count()
         self._error_word: int | None = None
+        self._capturing_stream: int | None = None
         self._garbage: list[tuple[str, int]] = []
 
     # The context belongs to the thread, and other libraries choose their GPU by it. So it is put back.
@@ -141,6 +146,13 @@ class Gpu:
                 return made[next(self._turns) % _STREAMS]
             made.append(self.get("cuStreamCreateWithPriority", cu.CU_STREAM_NON_BLOCKING, priority))
             return made[-1]
+
+    def capturing_stream(self) -> int:
+        """One that runs nothing: it only records library calls. Whoever holds the lock may use it."""
+        if self._capturing_stream is None:
+            flags = cu.CU_STREAM_NON_BLOCKING
+            self._capturing_stream = self.get("cuStreamCreateWithPriority", flags, 0)
+        return self._capturing_stream
 
     @contextmanager
     def borrowing(
@@ -239,6 +251,12 @@ class Gpu:
         self.call("cuMemsetD8Async", address, byte, nbytes, self.current.stream)
 
     # Kernels
+
+    @cached_property
+    def libraries(self) -> GpuLibraries:
+        from .libraries import GpuLibraries  # it is built on this module
+
+        return GpuLibraries(self)
 
     def kernel(self, function: TritonFunction) -> Kernel:
         """Built on first use. The function's promises must be those that its arguments keep."""

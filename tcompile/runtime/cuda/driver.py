@@ -51,6 +51,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuStreamCreateWithPriority": (POINTER(_Handle), c_uint, c_int),
     "cuStreamQuery": (_Handle,),
     "cuStreamIsCapturing": (_Handle, POINTER(c_int)),
+    "cuStreamBeginCapture_v2": (_Handle, c_int),
+    "cuStreamEndCapture": (_Handle, POINTER(_Handle)),
     "cuStreamWaitEvent": (_Handle, _Handle, c_uint),
     "cuStreamSynchronize": (_Handle,),
     "cuEventCreate": (POINTER(_Handle), c_uint),
@@ -70,6 +72,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     ),
     "cuGraphInstantiateWithFlags": (POINTER(_Handle), _Handle, c_uint64),
     "cuGraphExecKernelNodeSetParams_v2": (_Handle, _Handle, POINTER(KernelNode)),
+    "cuGraphAddChildGraphNode": (POINTER(_Handle), _Handle, POINTER(_Handle), c_size_t, _Handle),
+    "cuGraphExecChildGraphNodeSetParams": (_Handle, _Handle, _Handle),
     "cuGraphLaunch": (_Handle, _Handle),
     "cuGraphExecDestroy": (_Handle,),
     "cuGraphDestroy": (_Handle,),
@@ -82,6 +86,7 @@ CUDA_ERROR_NO_BINARY_FOR_GPU = 209
 CUDA_ERROR_INVALID_SOURCE = 300
 CUDA_ERROR_NOT_READY = 600
 CU_STREAM_NON_BLOCKING = 1
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_EVENT_BLOCKING_SYNC = 1
 CU_EVENT_DISABLE_TIMING = 2
 CU_MEMHOSTALLOC_PORTABLE = 1

@@ -1,26 +1,21 @@
-"""Runs plans on a GPU. A plan runs on one device; values that live elsewhere are copied."""
+"""Runs a plan's launches on a GPU: one by one, or as CUDA graphs."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...ir.graph import Graph, Node
-from ...ir.layout import CPU, Device, Meta
+from ...ir.graph import Graph
 from ...ir.sym import concrete
-from .. import devices
-from ..plan import Plan, Symbols, scalars_for
+from ...machine.options import CompileOptions
+from ..memory import size_class
+from ..plan import Launch, LibraryCall, Plan, Symbols, scalars_for
 from .device import Gpu, Kernel
-from .graph import CudaGraph
+from .graph import Call, CudaGraph, KernelCall
+from .library_step import BoundStep, Generate, LibraryStep
 from .tuning import fastest
-
-_PACKED = 256  # host inputs of up to this many bytes, such as random keys, share one upload
-
-
-def _span_bytes(x: Node) -> int:
-    return Meta(x.shape, x.strides, x.dtype, CPU).span() * x.dtype.itemsize
 
 
 @dataclass(eq=False)
@@ -29,37 +24,53 @@ class _Prepared:
 
     scalars: list[tuple[Any, ...]]
     sizes: Sequence[int]  # of each slot
+    steps: dict[int, BoundStep]  # for the library calls
     kernels: dict[int, Kernel] = field(default_factory=dict)  # for slots that are all aligned
     graphs: dict[tuple[int, int], CudaGraph | None] = field(default_factory=dict)
-    submitted: int = 0  # how far the present run has got
+    # Of the present run:
+    holds_back: bool = False  # whether its launches wait for the last phase
+    workspace: Any = None  # then the library calls share this
+    submitted: int = 0  # how far it has got
     due: int = 0  # how far the plan has asked it to go
     errors: int = 0
 
 
 class CudaExecutor:
-    """It needs `with gpu:`, and waits only for kernels that can report an error."""
+    """Call it with the GPU's context current. It waits only for kernels that can report an error."""
 
     backend = "triton"
 
-    def __init__(self, plan: Plan, graph: Graph, gpu: Gpu, mode: str | None = None) -> None:
-        launches = plan.launches
-        self._sizes = (*(_span_bytes(x) for x in graph.inputs), *plan.sizes)
-        for launch in launches:
-            if launch.kind != "triton":
+    def __init__(
+        self, plan: Plan, graph: Graph, gpu: Gpu, options: CompileOptions, generate: Generate
+    ) -> None:
+        self._launches, self._gpu = plan.launches, gpu
+        self._sizes = (*(x.span_bytes for x in graph.inputs), *plan.sizes)
+        self._steps: dict[int, LibraryStep] = {}
+        for number, launch in enumerate(plan.launches):
+            if isinstance(launch.code, LibraryCall):
+                self._steps[number] = LibraryStep(launch, gpu, options, generate)
+            elif launch.kind != "triton":
                 raise NotImplementedError(f"there is no GPU kernel for this {launch.name}")
-        self._launches, self._gpu = launches, gpu
-        self._can_fail = [launch.code.can_fail for launch in launches]
-        self._replays, self._tunes = mode == "reduce-overhead", mode == "max-autotune"
+        self._can_fail = [x.kind == "triton" and x.code.can_fail for x in plan.launches]
+        self._replays = options.mode == "reduce-overhead"
+        self._tunes = options.mode == "max-autotune"
+        read = {slot for number in self._steps for slot, _ in plan.launches[number].buffers}
+        self._library_inputs = [slot for slot in read if slot < plan.inputs]
 
     def prepare(self, symbols: Symbols) -> _Prepared:
-        return _Prepared(scalars_for(self._launches, symbols), concrete(self._sizes, symbols))
+        steps = {number: step.bind(symbols) for number, step in self._steps.items()}
+        return _Prepared(
+            scalars_for(self._launches, symbols), concrete(self._sizes, symbols), steps
+        )
 
-    def holds_back(self) -> bool:
+    def may_hold_back(self) -> bool:
         """Not in lent memory, which its library may free as soon as the plan lets go."""
         return self._replays and self._gpu.current.lender is None
 
     def run(self, prepared: _Prepared, pointers: list[int], begin: int, end: int) -> int:
-        if not self.holds_back():
+        if begin == 0 and self._replays:
+            self._start(prepared, pointers)
+        if not prepared.holds_back:
             return self._submit(prepared, pointers, begin, end)
 
         # Launches are held back until the last phase, when all their addresses are known.
@@ -72,61 +83,78 @@ class CudaExecutor:
                 finally:
                     self._gpu.memory.spared = ()
 
-        if begin == 0:
-            prepared.submitted = prepared.errors = 0
         prepared.due, self._gpu.memory.before_freeing = end, submit
         if end == len(self._launches):
             submit()
+            prepared.workspace = None
         return prepared.errors
 
+    def _start(self, prepared: _Prepared, pointers: list[int]) -> None:
+        """A held-back launch must take no memory, since the allocator has moved on by then. So
+        each library call must have run before, in a way that a graph can hold."""
+        sizes = [step.workspace_in_a_graph() for step in prepared.steps.values()]
+        is_aligned = not any(pointers[slot] & 15 for slot in self._library_inputs)
+        prepared.holds_back = self.may_hold_back() and is_aligned and None not in sizes
+        prepared.submitted = prepared.errors = 0
+        most = max(filter(None, sizes), default=0) if prepared.holds_back else 0
+        prepared.workspace = self._gpu.allocate(size_class(most)) if most else None
+
     def _submit(self, prepared: _Prepared, pointers: list[int], begin: int, end: int) -> int:
-        while begin < end:
-            if self._can_fail[begin]:
-                if errors := self._checked(prepared, pointers, begin):
-                    return errors
-                begin += 1
+        """Graphs reach from one launch that they cannot hold to the next."""
+        start = begin
+        for number in range(begin, end):
+            is_unready = number in prepared.steps and not prepared.holds_back
+            if not (self._can_fail[number] or is_unready):
                 continue
-            stop = next((n for n in range(begin, end) if self._can_fail[n]), end)
-            self._unchecked(prepared, pointers, begin, stop)
-            begin = stop
+            self._unchecked(prepared, pointers, start, number)
+            start = number + 1
+            if is_unready:
+                prepared.steps[number].run(_addresses(self._launches[number], pointers))
+            elif errors := self._checked(prepared, pointers, number):
+                return errors
+        self._unchecked(prepared, pointers, start, end)
         return 0
 
     def _unchecked(self, prepared: _Prepared, pointers: list[int], begin: int, end: int) -> None:
+        if begin == end:
+            return
         stream, graphs, span = self._gpu.current.stream, prepared.graphs, (begin, end)
         graph = graphs.get(span)
+        if self._replays:
+            pointers = [*pointers, prepared.workspace.address if prepared.workspace else 0]
         if graph is not None and graph.pointers == pointers:
             return graph.launch(stream)
-        calls = self._calls(prepared, pointers, begin, end)
-        if span in graphs and len(calls) > 1:  # sizes that come only once are not worth a graph
-            graph = graphs[span] = graph or CudaGraph(self._gpu, calls)
-            graph.update(calls, pointers)
-            return graph.launch(stream)
-        if self._replays:
+        calls: Iterable[Call] = self._calls(prepared, pointers, begin, end)
+        if span in graphs:  # sizes that come only once are not worth a graph
+            calls = list(calls)
+            if len(calls) > 1:
+                graph = graphs[span] = graph or CudaGraph(self._gpu, calls)
+                graph.update(calls, pointers)
+                return graph.launch(stream)
+        elif self._replays:
             graphs[span] = None
-        for kernel, programs, arguments in calls:
-            kernel.launch(stream, programs, arguments)
+        # Timing a kernel needs the earlier ones launched.
+        for call in calls if self._tunes else list(calls):
+            call.launch(stream)
 
     def _checked(self, prepared: _Prepared, pointers: list[int], number: int) -> int:
         gpu, errors = self._gpu, ctypes.c_int32()
         word = gpu.error_word()
-        for kernel, *call in self._calls(prepared, pointers, number, number + 1, word):
+        for call in self._calls(prepared, pointers, number, number + 1, word):
             gpu.fill(word, 0, 4)
-            kernel.launch(gpu.current.stream, *call)
+            call.launch(gpu.current.stream)
             gpu.download(ctypes.addressof(errors), word, 4)
         return errors.value
 
     def _calls(
         self, prepared: _Prepared, pointers: list[int], begin: int, end: int, word: int = 0
-    ) -> Any:
-        """Each launch's kernel, programs and arguments. Timing needs the earlier ones launched."""
-        calls = self._each_call(prepared, pointers, begin, end, word)
-        return calls if self._tunes else list(calls)
-
-    def _each_call(
-        self, prepared: _Prepared, pointers: list[int], begin: int, end: int, word: int
-    ) -> Any:
+    ) -> Iterator[Call]:
         for number in range(begin, end):
-            launch, (programs, *scalars) = self._launches[number], prepared.scalars[number]
+            launch = self._launches[number]
+            if number in prepared.steps:
+                yield prepared.steps[number].call(_addresses(launch, pointers), pointers[-1])
+                continue
+            programs, *scalars = prepared.scalars[number]
             if not programs:
                 continue
             arguments, low_bits = [], 0
@@ -145,93 +173,8 @@ class CudaExecutor:
                 kernel = self._gpu.kernel(function)
                 if is_usual:
                     prepared.kernels[number] = kernel
-            yield kernel, programs, arguments
+            yield KernelCall(kernel, programs, arguments)
 
 
-class PlacedPlan:
-    """A plan for `device`, which takes its inputs from anywhere and sends its outputs home."""
-
-    def __init__(self, plan: Any, graph: Graph, device: Device) -> None:
-        assert graph.placement is not None
-        self.plan, self.device = plan, device
-        self.homes = [(n, home) for n, home in enumerate(graph.placement.outputs) if home != device]
-        self.written = set(graph.writes)
-        self.input_bytes = [_span_bytes(x) for x in graph.inputs]
-        self.output_bytes = [x.nbytes for x in graph.outputs]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.plan, name)
-
-    def bind(self, symbols: Symbols) -> _Placed:
-        return (_Placed if self.device is CPU else _OnGpu)(self, symbols)
-
-
-class _Placed:
-    def __init__(self, placed: PlacedPlan, symbols: Symbols) -> None:
-        self._placed, self._bound = placed, placed.plan.bind(symbols)
-        self._output_bytes = concrete(tuple(placed.output_bytes), symbols)
-        self._input_bytes = concrete(tuple(placed.input_bytes), symbols)
-
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
-        away = [n for n, x in enumerate(owners) if devices.home_of(x) is not self._placed.device]
-        return self._run_with_copies(away, pointers, owners)
-
-    def _run_with_copies(
-        self, away: list[int], pointers: list[int], owners: list[Any]
-    ) -> list[Any]:
-        placed, sizes, device = self._placed, self._input_bytes, self._placed.device
-        returning, small = [], []
-        for slot in away:
-            home, owner, address = devices.home_of(owners[slot]), owners[slot], pointers[slot]
-            if home is CPU and sizes[slot] <= _PACKED and slot not in placed.written:
-                small.append(slot)
-                continue
-            block = owners[slot] = devices.copied(device, home, address, sizes[slot], owner)
-            pointers[slot] = block.address
-            if slot in placed.written:
-                returning.append((home, address, owner, block, sizes[slot]))
-        if small:
-            self._upload_together(small, pointers, owners)
-        outputs = self._bound.run(pointers, owners)
-        for home, address, _, block, nbytes in returning:
-            devices.copy(home, address, device, block.address, nbytes)
-        for n, home in placed.homes:
-            outputs[n] = devices.copied(home, device, outputs[n].address, self._output_bytes[n])
-        return outputs
-
-    def _upload_together(self, slots: list[int], pointers: list[int], owners: list[Any]) -> None:
-        packed = ctypes.create_string_buffer(_PACKED * len(slots))
-        start = ctypes.addressof(packed)
-        for place, slot in enumerate(slots):
-            ctypes.memmove(start + place * _PACKED, pointers[slot], self._input_bytes[slot])
-        block = devices.allocate(self._placed.device, len(packed))
-        block.gpu.start_upload(block.address, start, len(packed))
-        for place, slot in enumerate(slots):
-            pointers[slot], owners[slot] = block.address + place * _PACKED, block
-
-
-class _OnGpu(_Placed):
-    def __init__(self, placed: PlacedPlan, symbols: Symbols) -> None:
-        super().__init__(placed, symbols)
-        self._gpu = devices.gpu_of(placed.device)
-
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
-        gpu = self._gpu
-        stream, away, kept = gpu.current.stream, [], []
-        pools = gpu.memory.pools[stream]
-        for slot, owner in enumerate(owners):
-            if getattr(owner, "pools", None) is not pools:
-                if getattr(owner, "gpu", None) is gpu:
-                    owner.use_on(stream)
-                    # Its release is not in this stream's order if launches are held back.
-                    kept += [owner] * self._placed.plan.executor.holds_back()
-                else:
-                    away.append(slot)
-        owner = None
-        with gpu:
-            try:
-                if away or self._placed.homes:
-                    return self._run_with_copies(away, pointers, owners)
-                return self._bound.run(pointers, owners)
-            finally:
-                gpu.memory.before_freeing = None
+def _addresses(launch: Launch, pointers: list[int]) -> list[int]:
+    return [pointers[slot] + offset for slot, offset in launch.buffers]

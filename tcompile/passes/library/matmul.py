@@ -1,0 +1,231 @@
+"""Hands matmuls to cuBLAS, but for those where the cost model says that fusing an epilogue pays."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT, bfloat16, float16
+from ...ir.extern import Strided, call
+from ...ir.graph import Builder, Graph, Node, Note, size_hint, strided, users_of
+from ...ir.layout import Shape, with_size
+from ...ir.primitives import Kind
+from ...ir.routines import ALIGNMENT, MatrixProduct, leading_dimension
+from ...ir.sym import ceil_div, hint, same, same_shape
+from ...machine.costs import Work, idle_factor
+from ...machine.options import CompileOptions
+from ..primitives import Realize, half_operands
+
+TILE = 128  # the side of a generated matmul's tile
+PADDED_TO = 64  # elements
+LONGEST_SEARCH = 64  # nodes of an epilogue
+
+
+def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
+    if not options.libraries.cublas:
+        return graph
+    nodes = graph.nodes()
+    matmuls = [node for node in nodes if _is_matrix_product(node)]
+    if not matmuls:
+        return graph
+    chooser, notes = _Chooser(graph, nodes, options), list(graph.notes)
+    ends: dict[Node, tuple[Node, Node | None]] = {}  # the last node of each call: matmul, addend
+    for matmul in matmuls:
+        end, addend = chooser.with_addend(matmul)
+        if reason := chooser.reason_to_generate(matmul, end):
+            notes.append(Note("cublas", reason, matmul.origin))
+        else:
+            ends[end] = matmul, addend
+
+    build, new = Builder(), {node: node for node in graph.inputs}
+    for node in nodes:
+        if node.op is Realize and new[node.inputs[0]].op is P.Result:  # it is in memory already
+            new[node] = new[node.inputs[0]]
+            continue
+        if node not in ends:
+            new[node] = build.copy(node, [new[x] for x in node.inputs])
+            continue
+        matmul, addend = ends[node]
+        a, b = _operands(build, build.copy(matmul, [new[x] for x in matmul.inputs]))
+        product = _product(build, a, b, addend and new[addend], node, options)
+        new[node] = build(P.Reshape, [product], node.shape)
+    return replace(graph.rebuilt(new.__getitem__), notes=notes)
+
+
+def _is_matrix_product(node: Node) -> bool:
+    """With a side of 1 it is bound by memory, and a reduction that fuses does better."""
+    if node.op is not P.Matmul or node.dtype.kind != FLOAT or same(node.numel, 0):
+        return False
+    return not any(isinstance(size, int) and size <= 1 for size in _sides(node))
+
+
+def _sides(matmul: Node) -> Shape:
+    """Its rows, its inner size and its columns."""
+    return *matmul.inputs[0].shape[-2:], matmul.shape[-1]
+
+
+def _operands(build: Builder, matmul: Node) -> list[Node]:
+    """Half values, if both were cast from such. One dimension is left of the batch, or none."""
+    given = half_operands(build, matmul, (float16, bfloat16)) or matmul.inputs
+    count = math.prod(given[0].shape[:-2])
+    batch = () if same(count, 1) else (count,)
+    return [build(P.Reshape, [x], (*batch, *x.shape[-2:])) for x in given]
+
+
+class _Chooser:
+    def __init__(self, graph: Graph, nodes: list[Node], options: CompileOptions) -> None:
+        self._users, self._results = users_of(nodes), set(graph.results())
+        self._options = options
+
+    def with_addend(self, matmul: Node) -> tuple[Node, Node | None]:
+        """A sum of the product and a bias or a matrix, and that addend; or else the matmul itself.
+
+        A sum that would go to memory anyway saves a launch. Others fuse into what comes next.
+        """
+        product = matmul
+        while (user := self._only_user(product)) is not None and user.op is P.Reshape:
+            product = user
+        if user is None or user.op is not P.Add or not same_shape(user.shape, product.shape):
+            return matmul, None
+        addend = user.inputs[user.inputs[0] is product]
+        columns = matmul.shape[-1]
+        is_bias = same_shape((addend.numel, *addend.shape[-1:], product.shape[-1]), (columns,) * 3)
+        is_bias = is_bias and same(math.prod(matmul.shape[:-2]), 1)
+        # Waiting for a later matrix would keep the operands in memory meanwhile.
+        is_matrix = addend.viewed().age < matmul.age and same(addend.numel, product.numel)
+        fits = (
+            is_bias or (is_matrix and self._is_in_memory(addend))
+        ) and addend.dtype is user.dtype
+        return (user, addend) if fits and self._is_stored(user) else (matmul, None)
+
+    def _only_user(self, node: Node) -> Node | None:
+        users = self._users[node]
+        return users[0] if len(users) == 1 and node not in self._results else None
+
+    def _is_in_memory(self, node: Node) -> bool:
+        base = node.inputs[0] if node.op is P.Reshape else node
+        return base.op in (P.Input, P.Matmul, P.Result, Realize)
+
+    def _is_stored(self, node: Node) -> bool:
+        views = [user for user in self._users[node] if user.op.kind is Kind.VIEW]
+        if node in self._results or any(map(self._is_stored, views)):
+            return True
+        return any(user.op in (P.Matmul, P.Extern, Realize) for user in self._users[node])
+
+    def _has_epilogue(self, node: Node) -> bool:
+        """Whether pointwise work follows that would else need a kernel to itself."""
+        seen, stack = {node}, [node]
+        while stack and len(seen) < LONGEST_SEARCH:
+            value = stack.pop()
+            for user in self._users[value]:
+                if user.op.kind is Kind.REDUCE and len(value.shape) - 1 in user.params[0]:
+                    return False  # the kernel that reduces the rows takes that work on
+                follows = user.op is P.Reshape or user.op.kind is Kind.POINTWISE
+                if follows and user.op is not Realize and same(user.numel, node.numel):
+                    stack += {user} - seen
+                    seen.add(user)
+        return any(other.op.kind is Kind.POINTWISE for other in seen - {node})
+
+    def reason_to_generate(self, matmul: Node, end: Node) -> str | None:
+        """`end` is the last node that the library would compute."""
+        options, costs = self._options, self._options.costs
+        if matmul.dtype not in options.traits.matmul_dtypes:
+            return None
+        narrow = _operands(Builder(), matmul)
+        copied = sum(2 * size_hint(x) for x in narrow if strided(x) is None)
+        copied -= sum(2 * size_hint(x) for x in matmul.inputs if strided(x) is None)
+        saved = costs.launch_seconds + costs.traffic(copied) if copied > 0 else 0.0
+        reason = "its batch has no single stride"
+        if self._has_epilogue(end):
+            passes = 1 if self._is_stored(end) else 2
+            saved += costs.launch_seconds + costs.traffic(passes * size_hint(end))
+            reason = "fusing its epilogue pays"
+        if not saved:
+            return None
+
+        rows, depth, columns = map(hint, _sides(matmul))
+        flops, tf32 = 2 * hint(matmul.numel) * depth, options.settings.matmul_tf32
+        read = sum(min(size_hint(x), size_hint(x.viewed())) for x in matmul.inputs)
+        work = Work(read, size_hint(matmul), flops, narrow[0].dtype)
+        programs = (
+            hint(math.prod(matmul.shape[:-2])) * ceil_div(rows, TILE) * ceil_div(columns, TILE)
+        )
+        wasted = idle_factor(programs, options.chip.units)
+        tiled = work._replace(flops=int(flops * wasted), multiplies=matmul.dtype)
+        generated, _ = costs.launch(tiled, tf32=tf32, in_library=False)
+        library, _ = costs.launch(work, tf32=tf32, in_library=True)
+        return reason if generated < library + saved else None
+
+
+def _product(
+    build: Builder, a: Node, b: Node, addend: Node | None, end: Node, options: CompileOptions
+) -> Node:
+    shape = (*a.shape[:-1], b.shape[-1])
+    rows, depth, columns = _padded_sides(a, b, options)
+    padded = (*shape[:-2], rows, columns)
+    operands = [_padded(build, a, (rows, depth)), _padded(build, b, (depth, columns))]
+    routine = MatrixProduct()
+    if addend is not None and same(addend.numel, end.numel):
+        routine = MatrixProduct("matrix")
+        operands.append(_with_room(build, build(P.Reshape, [addend], shape), padded))
+    elif addend is not None:
+        routine, row = MatrixProduct("bias"), build(P.Reshape, [addend], (1, shape[-1]))
+        operands.append(build(P.Reshape, [_padded(build, row, (1, columns))], (columns,)))
+    (product,) = call(
+        build, routine, operands, [Strided.dense(padded, range(len(shape)), end.dtype)]
+    )
+    return build.narrow(
+        build.narrow(product, len(shape) - 2, 0, shape[-2]), len(shape) - 1, 0, shape[-1]
+    )
+
+
+def _is_transposed(x: Node) -> bool:
+    layout = strided(x)
+    found = layout and leading_dimension(Strided(x.shape, layout[0], x.dtype))
+    return bool(found and found[1])
+
+
+def _padded_sides(a: Node, b: Node, options: CompileOptions) -> Shape:
+    """Tensor cores need rows of whole vectors. So odd sides, such as a vocabulary of 50,257, are
+    filled up with zeros, where the copies cost less than the slow kernels would."""
+    sides, costs = (*a.shape[-2:], b.shape[-1]), options.costs
+    if not (a.dtype.is_half or (a.dtype.itemsize == 4 and options.settings.matmul_tf32)):
+        return sides
+    along_memory = _is_transposed(a), not _is_transposed(a) or _is_transposed(b), True
+    is_odd = [
+        matters and isinstance(size, int) and size * a.dtype.itemsize % ALIGNMENT != 0
+        for size, matters in zip(sides, along_memory)
+    ]
+    padded = tuple([size + -size % PADDED_TO if odd else size for size, odd in zip(sides, is_odd)])
+    copies = [x for x, odd in ((a, is_odd[:2]), (b, is_odd[1:])) if any(odd)]
+    rate = (
+        costs.matmul_rate(a.dtype, tf32=True, in_library=True) / 2 / hint(math.prod(a.shape[:-2]))
+    )
+    quick = hint(math.prod(padded)) / rate
+    quick += sum(costs.launch_seconds + costs.store_and_load(x) for x in copies)
+    slow = hint(math.prod(sides)) / rate * costs.library_efficiency / costs.unaligned_efficiency
+    return padded if quick < slow else sides
+
+
+def _padded(build: Builder, x: Node, sides: Shape) -> Node:
+    """In memory's order, so that a matrix and its transpose share one copy."""
+    if same_shape(x.shape[-2:], sides):
+        return x
+    if _is_transposed(x):
+        return build.transposed(_padded(build, build.transposed(x), sides[::-1]))
+    for dim, size in enumerate(sides, len(x.shape) - 2):
+        if not same(size, x.shape[dim]):
+            zeros = build(P.Full, (), with_size(x.shape, dim, size - x.shape[dim]), x.dtype, 0.0)
+            x = build(P.Cat, [x, zeros], dim)
+    return x
+
+
+def _with_room(build: Builder, addend: Node, shape: Shape) -> Node:
+    """A running sum of padded products goes on in the last one's memory, with no copy."""
+    whole = addend.inputs[0] if addend.op is Realize else addend
+    while whole.op is P.Slice and same(whole.params[1], 0) and same(whole.params[3], 1):
+        whole = whole.inputs[0]
+    if whole.op is P.Result and same_shape(whole.shape, shape):
+        return whole
+    return _padded(build, addend, shape[-2:])

@@ -1,0 +1,216 @@
+"""Proves, by algebra, that values among attention's scores are a softmax, or its gradient.
+
+Users spell both in many ways, and a custom backward may compute something else. So each value is
+worked out as a polynomial in the symbols below, with rounding left aside, and compared with the
+one that is wanted.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ...ir import primitives as P
+from ...ir.dtypes import FLOAT, float16
+from ...ir.graph import Node
+from ...ir.primitives import Kind
+from ..attention import axes
+from ..attention.axes import Layout, Obstacle
+from ..attention.find import Scores
+from .masks import Steps, combined, constant, steps_of
+
+
+class Powers(NamedTuple):
+    exps: int = 0  # exp(score - peak)
+    total: int = 0  # their sum along the row
+    slopes: int = 0  # the gradient of the weights: the output's gradient times the values
+    mean: int = 0  # the sum of exps * slopes along the row
+
+
+Polynomial = dict[Powers, float]
+WEIGHTS: Polynomial = {Powers(exps=1, total=-1): 1.0}
+GRADIENT: Polynomial = {
+    Powers(exps=1, total=-1, slopes=1): 1.0,
+    Powers(exps=1, total=-2, mean=1): -1.0,
+}
+
+
+class Logits(NamedTuple):
+    """`scale * (q @ k.mT) + mask`. Where the mask is hugely negative, the product may be missing."""
+
+    scale: float
+    mask: Steps
+    stage: str = "scores"  # or their "peak", or the "shifted" scores less that
+
+
+Value = Logits | Polynomial | Steps | None  # None is anything else
+
+
+def multiple(value: Value, of: Polynomial) -> float | None:
+    """The number that `of` must be multiplied by to give the value, if there is one."""
+    if not isinstance(value, dict) or value.keys() != of.keys():
+        return None
+    first, *others = (value[powers] / of[powers] for powers in of)
+    return first if all(math.isclose(first, other) for other in others) else None
+
+
+class Algebra:
+    """For one attention, whose scores come from `product`. `slopes` is its only other product."""
+
+    def __init__(self, scores: Scores, product: Node, slopes: Node | None) -> None:
+        self._scores = scores
+        self.logits: Logits | None = None  # whose exps are taken
+        self._known: dict[Node, Value] = {product: Logits(1.0, constant(0.0))}
+        if slopes is not None:
+            self._known[slopes] = {Powers(slopes=1): 1.0}
+        self._of_rows: dict[tuple[Node, Layout], Value] = {}
+        for node in sorted(scores.layouts, key=lambda node: node.age):
+            if node not in self._known:
+                self._known[node] = self._compute(node, scores.layout(node))
+
+    def __getitem__(self, member: Node) -> Value:
+        return self._known[member]
+
+    @property
+    def seen(self) -> Steps:
+        assert self.logits is not None
+        return combined(lambda added: added == 0, self.logits.mask)
+
+    def _value(self, node: Node, layout: Layout, depth: int) -> Value:
+        scores = self._scores
+        if node in scores.layouts:
+            return self._known.get(node) if scores.layout(node) == layout else None
+        if (node, layout) not in self._of_rows:
+            found: Value = steps_of(node, layout, scores.row, scores.column)
+            if found is None and depth:
+                found = self._compute(node, layout, depth - 1)
+            self._of_rows[node, layout] = found
+        return self._of_rows[node, layout]
+
+    def _compute(self, node: Node, layout: Layout, depth: int = 12) -> Value:
+        scores = self._scores
+        if node.op.kind is Kind.REDUCE and node in scores.sinks:
+            (x,) = node.inputs
+            of_own_row = layout == axes.broadcast(scores.layout(x), node)
+            is_total = of_own_row and scores.summed(node) == (scores.column,)
+            return _reduced(node, self._known.get(x)) if is_total else None
+        is_view = node.op in (P.Reshape, P.Permute, P.Expand)
+        if not (is_view or node.op.kind is Kind.POINTWISE):
+            return None
+        try:
+            layouts = [axes.refined(axes.of_operand(node, layout, x)) for x in node.inputs]
+        except Obstacle:
+            return None
+        operands = [self._value(x, own, depth) for x, own in zip(node.inputs, layouts)]
+        if is_view or (node.op is P.Cast and node.dtype.kind == node.inputs[0].dtype.kind == FLOAT):
+            return operands[0]
+        if node.op is P.Where and isinstance(mask := operands[0], Steps) and not mask.edges:
+            return operands[1 if mask.values[0] else 2]
+        if any(isinstance(x, Logits) for x in operands):
+            return self._before_exp(node, operands)
+        return self._after_exp(node.op, operands)
+
+    def _before_exp(self, node: Node, operands: list[Value]) -> Value:
+        op, a, b = node.op, operands[0], operands[-1]
+        if op is P.Exp and isinstance(a, Logits) and a.stage == "shifted":
+            if self.logits not in (None, a) or not all(x in (0, -math.inf) for x in a.mask.values):
+                return None
+            self.logits = a
+            return {Powers(exps=1): 1.0}
+        if op is P.Sub and isinstance(a, Logits) and b == a._replace(stage="peak"):
+            return a._replace(stage="shifted") if a.stage == "scores" else None
+        if op is P.Equal and isinstance(a, Logits) and a.stage == "peak":
+            # No mask that the library takes hides a whole row.
+            return constant(False) if b == constant(-math.inf) else None
+
+        logits = next(x for x in operands if isinstance(x, Logits))
+        others = [x for x in operands if isinstance(x, Steps)]
+        if logits.stage != "scores" or len(others) != len(operands) - 1:
+            return None
+        # So low a score has no weight. float16 has no lower number.
+        lowest = -65000.0 if node.dtype is float16 else -1e30
+
+        def hidden(added: float) -> float:
+            return -math.inf if added <= lowest else added or 0.0
+
+        if op is P.Add:
+            return logits._replace(mask=combined(lambda x, y: hidden(x + y), logits.mask, *others))
+        if op is P.Where and a is not logits:
+            kept = operands[1] is logits
+
+            def chosen(condition: bool, fill: float, added: float) -> float:
+                return added if condition == kept else -math.inf if fill <= lowest else math.nan
+
+            return logits._replace(mask=combined(chosen, *others, logits.mask))
+        if op is P.Mul or (op is P.Div and a is logits):
+            edges, (factor, *_) = others[0]
+            if not edges and 0 < factor < math.inf and logits.mask == constant(0.0):
+                return logits._replace(scale=logits.scale * (factor if op is P.Mul else 1 / factor))
+        return None
+
+    def _after_exp(self, op: P.Primitive, operands: list[Value]) -> Value:
+        if op is P.Where:
+            condition, a, b = operands[0], *map(_polynomial, operands[1:])
+            if a == b == {}:
+                return {}
+            if not isinstance(condition, Steps):
+                return None
+            if b == {}:
+                return self._masked(a, condition)
+            return self._masked(b, combined(lambda x: not x, condition)) if a == {} else None
+        a, b = _polynomial(operands[0]), _polynomial(operands[-1])
+        # Such as the gradient that reaches the peak: its terms cancel.
+        if (op is P.Mul and {} in (a, b)) or (op is P.Div and a == {}):
+            return {}
+        if a is None or b is None:
+            return None
+        if op is P.Neg:
+            return _product(a, {Powers(): -1.0})
+        if op is P.Mul:
+            return _product(a, b)
+        if op is P.Div and len(b) == 1:
+            ((powers, factor),) = b.items()
+            is_safe = powers == Powers(total=powers.total)  # the others may be zero
+            return _product(a, {Powers(total=-powers.total): 1 / factor}) if is_safe else None
+        if op in (P.Add, P.Sub):
+            return _sum(a, b if op is P.Add else _product(b, {Powers(): -1.0}))
+        return None
+
+    def _masked(self, value: Polynomial | None, kept: Steps) -> Value:
+        """Putting zeros where the exps are zero anyway changes nothing."""
+        if value is None or self.logits is None or not all(powers.exps for powers in value):
+            return None
+        covers = combined(lambda seen, kept: kept or not seen, self.seen, kept)
+        return value if covers == constant(True) else None
+
+
+def _reduced(node: Node, value: Value) -> Value:
+    if node.op is P.Max and isinstance(value, Logits) and value.stage == "scores":
+        return value._replace(stage="peak")
+    if node.op is not P.Sum or not isinstance(value, dict):
+        return None
+    total: Polynomial = {}
+    for powers, factor in value.items():
+        if powers.exps != 1 or powers.slopes > 1:
+            return None
+        summed = Powers(0, powers.total + 1 - powers.slopes, 0, powers.mean + powers.slopes)
+        total = _sum(total, {summed: factor})
+    return total
+
+
+def _polynomial(value: Value) -> Polynomial | None:
+    if isinstance(value, Steps) and not value.edges and math.isfinite(number := value.values[0]):
+        return {Powers(): float(number)} if number else {}
+    return value if isinstance(value, dict) else None
+
+
+def _sum(a: Polynomial, b: Polynomial) -> Polynomial:
+    total = {powers: a.get(powers, 0.0) + b.get(powers, 0.0) for powers in a | b}
+    return {powers: factor for powers, factor in total.items() if factor}
+
+
+def _product(a: Polynomial, b: Polynomial) -> Polynomial:
+    total: Polynomial = {}
+    for left, x in a.items():
+        total = _sum(total, {Powers(*map(sum, zip(left, right))): x * y for right, y in b.items()})
+    return total

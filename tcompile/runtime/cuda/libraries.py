@@ -1,0 +1,123 @@
+"""The libraries of one GPU: which are there, which can be trusted, and the plans made so far."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...machine.options import Libraries
+from ..counters import log
+from . import cublas, cudnn, verdicts
+from .provider import LibraryError, Missing, Planned, Problem, Provider, Refused
+
+if TYPE_CHECKING:
+    from .device import Gpu
+
+MOST_PLANS = 4096
+
+
+class seams:
+    """The PyTorch back end installs a provider here that calls cuDNN through PyTorch's operators."""
+
+    through_pytorch: Callable[[Gpu], Provider]
+
+
+class GpuLibraries:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.missing: dict[str, str] = {}  # why, for each provider that cannot be had
+        self._providers: dict[str, Provider] = {}
+        self._plans: dict[tuple[Problem, bool], tuple[Provider, Planned] | None] = {}
+        # What is wrong with a kind of call, if anything, by the provider's name and a sample.
+        self._faults: dict[tuple[str, Problem], str | None] = {}
+        # For sizes that have no plan yet: the time that generated kernels have lost over them.
+        self.seconds_lost: dict[Problem, float] = {}
+
+    def provider(self, name: str) -> Provider | None:
+        """Of "cublas", "cudnn" and "pytorch". Each is loaded when it is first asked for."""
+        gpu = self._gpu
+        if name not in self._providers and name not in self.missing:
+            try:
+                if name == "cublas":
+                    self._providers[name] = cublas.Cublas(cublas.load(), gpu.chip)
+                elif name == "cudnn":
+                    self._providers[name] = cudnn.Cudnn(cudnn.load(), gpu.chip)
+                else:
+                    self._providers[name] = seams.through_pytorch(gpu)
+            except Missing as error:
+                self.missing[name] = str(error)
+        return self._providers.get(name)
+
+    def available(self, under_pytorch: bool) -> Libraries:
+        has_frontend = self.provider("cudnn") is not None
+        has_cudnn = has_frontend or (under_pytorch and self.provider("pytorch") is not None)
+        return Libraries(self.provider("cublas") is not None, has_cudnn, has_frontend)
+
+    def has_plan(self, problem: Problem, under_pytorch: bool) -> bool:
+        return (problem, under_pytorch) in self._plans
+
+    def plan(
+        self, problem: Problem, under_pytorch: bool, oracle: verdicts.Oracle
+    ) -> tuple[Provider, Planned] | None:
+        """From the first provider that is trusted with its kind, and takes it. Else None."""
+        key = problem, under_pytorch
+        if key not in self._plans:
+            if len(self._plans) >= MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = self._new_plan(problem, under_pytorch, oracle)
+        return self._plans[key]
+
+    def _new_plan(
+        self, problem: Problem, under_pytorch: bool, oracle: verdicts.Oracle
+    ) -> tuple[Provider, Planned] | None:
+        names = [problem.routine.library]
+        if under_pytorch and names == ["cudnn"]:
+            names.append("pytorch")
+        for provider in filter(None, map(self.provider, names)):
+            if not self.trusts(provider, problem, oracle):
+                continue
+            try:
+                planned = provider.plan(problem)
+            except Refused as refusal:
+                said = f"{provider.name} refuses {problem}: {refusal}"
+                log("kernels", said.__str__)
+            except LibraryError as error:
+                self.distrust(provider, problem, str(error))
+            else:
+                return provider, planned
+        return None
+
+    def trusts(self, provider: Provider, problem: Problem, oracle: verdicts.Oracle) -> bool:
+        sample = verdicts.sample_of(problem)
+        if (provider.name, sample) not in self._faults:
+            fault = verdicts.fault_of(self._gpu, provider, sample, oracle)
+            self._faults[provider.name, sample] = None
+            if fault is not None:
+                self.distrust(provider, problem, fault)
+        return self._faults[provider.name, sample] is None
+
+    def faults(self, provider: Provider) -> dict[str, str]:
+        """Those found in this process, by a sample of the kind of call."""
+        own = (
+            (str(sample), x) for (name, sample), x in self._faults.items() if name == provider.name
+        )
+        return {sample: fault for sample, fault in own if fault is not None}
+
+    def distrust(self, provider: Provider, problem: Problem, fault: str) -> None:
+        """For the rest of this process, with all calls of the problem's kind."""
+        is_first = not self.faults(provider)
+        self._faults[provider.name, verdicts.sample_of(problem)] = fault
+        self._plans = {
+            key: found
+            for key, found in self._plans.items()
+            if found is None or found[0] is not provider
+        }
+        message = f"{provider.name} is not used for calls like {problem}, since {fault}"
+        log("kernels", message.__str__)
+        if is_first:
+            warnings.warn(
+                f"{message}. Generated kernels run in their place, and may be slower. "
+                "`tcompile doctor` lists all such calls.",
+                stacklevel=1,
+            )

@@ -1,0 +1,106 @@
+"""Tries a library on a small input, the first time that a kind of call meets a GPU and a version.
+
+The oracle is the routine's plain definition, in generated kernels. Verdicts are kept on disk.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...ir.dtypes import converted, float32
+from ...ir.extern import Strided
+from ...ir.layout import inverse, permuted
+from ...ir.routines import ALIGNMENT, Convolution
+from .. import cache as disk
+from ..memo import compiler_version
+from ..memory import size_class
+from .provider import LibraryError, Problem, Provider, Refused
+
+if TYPE_CHECKING:
+    from .device import Gpu
+
+# From a problem and its operands' addresses, the blocks that hold its results.
+Oracle = Callable[[Problem, Sequence[int]], list[Any]]
+# Of a result's largest entry. A mistake in a layout, a mask or a scale is of the order of 1.
+_TOLERANCE = {"bfloat16": 4e-2, "float16": 6e-3, "float32": 1e-4, "float64": 1e-10}
+
+
+def sample_of(problem: Problem) -> Problem:
+    """A small problem with the same routine, types and layouts. It stands for the whole kind."""
+    shapes = ([x.shape for x in each] for each in (problem.operands, problem.results))
+    routine, *small = problem.routine.sample(*shapes)
+
+    def shrunk(x: Strided, shape: tuple[int, ...]) -> Strided:
+        order = routine.order if isinstance(routine, Convolution) else x.order
+        if len(shape) == 3:  # a stack of matrices, however it is interleaved
+            order = (0, *(dim for dim in order if dim))
+        return Strided.dense(shape, order, x.dtype)
+
+    operands, results = (
+        tuple(map(shrunk, *pair)) for pair in zip((problem.operands, problem.results), small)
+    )
+    return Problem(routine, operands, results, problem.settings, ALIGNMENT)
+
+
+def fault_of(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> str | None:
+    """What the provider gets wrong with the sample, if anything."""
+    about = [compiler_version(), gpu.name, provider.name]
+    path = disk.folder("verdicts") / disk.key(*about, repr(sample))
+    if (stored := disk.read(path)) is not None:
+        return json.loads(stored)["fault"]
+    try:
+        fault = _compare(gpu, provider, sample, oracle)
+    except Refused as error:
+        fault = f"it refuses a small input ({error})"
+    except LibraryError as error:  # not kept, since it may pass, as when memory was short
+        return f"it fails on a small input ({error})"
+    verdict = {"about": about, "call": str(sample), "fault": fault}
+    disk.write([path], json.dumps(verdict).encode())
+    return fault
+
+
+def stored(gpu: str, library: str) -> Iterator[dict[str, Any]]:
+    """The verdicts on disk, by the names of a GPU and a provider."""
+    with suppress(OSError):
+        for path in sorted(disk.folder("verdicts").iterdir()):
+            verdict = json.loads(disk.read(path) or "{}")
+            if verdict.get("about") == [compiler_version(), gpu, library]:
+                yield verdict
+
+
+def _compare(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> str | None:
+    planned, rng = provider.plan(sample), np.random.default_rng(0)
+    operands = [_uploaded(gpu, rng.standard_normal(x.shape), x) for x in sample.operands]
+    results = [_uploaded(gpu, np.full(x.shape, np.nan), x) for x in sample.results]
+    workspace = gpu.allocate(size_class(planned.workspace_bytes))
+    addresses = [block.address for block in operands + results]
+    planned.enqueue(addresses, workspace.address, gpu.current.stream)
+    expected = oracle(sample, addresses[: len(operands)])
+
+    dtype = sample.operands[0].dtype
+    is_tf32 = dtype is float32 and sample.settings.matmul_tf32
+    tolerance = _TOLERANCE["float16" if is_tf32 else dtype.name]
+    for layout, *blocks in zip(sample.results, results, expected):
+        got, wanted = (_downloaded(gpu, block, layout) for block in blocks)
+        error = np.abs(got - wanted).max() / np.abs(wanted).max()
+        if not error <= tolerance:
+            return f"on a small input it differs from the generated kernels by {error:.2g}"
+    return None
+
+
+def _uploaded(gpu: Gpu, values: Any, layout: Strided) -> Any:
+    array = np.ascontiguousarray(converted(values, layout.dtype).transpose(layout.order))
+    block = gpu.allocate(size_class(array.nbytes))
+    gpu.upload(block.address, array.ctypes.data, array.nbytes)
+    return block
+
+
+def _downloaded(gpu: Gpu, block: Any, layout: Strided) -> Any:
+    array = np.empty(permuted(layout.shape, layout.order), layout.dtype.numpy)
+    gpu.download(array.ctypes.data, block.address, array.nbytes)
+    return array.transpose(inverse(layout.order)).astype(np.float64)

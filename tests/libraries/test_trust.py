@@ -1,0 +1,103 @@
+"""A library that is missing, refuses, fails or is wrong never changes a result."""
+
+import warnings
+
+import gpus
+import pytest
+from library_steps import check_against_float64
+from simulated_gpu.library import Library
+from support import normal
+
+import tcompile as tc
+from tcompile.cli import doctor
+from tcompile.runtime.cuda import cublas, cudnn
+from tcompile.runtime.cuda.provider import Missing
+
+pytestmark = pytest.mark.usefixtures("own_verdicts")
+
+
+def multiply(rows=24):
+    check_against_float64(lambda xp: xp.matmul, [(rows, 16), (16, 8)], "float32", tc.compile)
+
+
+def attend():
+    def make(xp):
+        return xp.nn.functional.scaled_dot_product_attention
+
+    check_against_float64(make, [(1, 2, 32, 16)] * 3, "float16", tc.compile, tolerance=1e-2)
+
+
+def samples(library):
+    return [call for call in library.cublas.calls if 48 in call["layouts"][0][1:3]]
+
+
+def test_a_kind_of_call_is_checked_once_for_all_processes():
+    with gpus.simulating(Library(), {}) as library, warnings.catch_warnings(action="error"):
+        multiply()
+        multiply(rows=40)
+        assert len(samples(library)) == 3  # the forward's layout, and each gradient's
+    with gpus.simulating(Library(), {}) as library:
+        multiply()
+        assert len(library.cublas.calls) == 3 and not samples(library)
+
+
+def test_a_wrong_library_gets_one_warning_and_no_work():
+    with gpus.simulating(Library(), {}) as library:
+        library.cublas.spoil = lambda product: product[:, ::-1]
+        with pytest.warns(UserWarning, match="cuBLAS .* differs from the generated") as caught:
+            multiply()
+            multiply(rows=40)
+        assert len(caught) == 1 and library.cublas.calls == samples(library)
+    with gpus.simulating(Library(), {}) as library:
+        with pytest.warns(UserWarning, match="differs from the generated"):
+            multiply()
+        assert not library.cublas.calls
+        with pytest.raises(RuntimeError, match=r"is not used for .*matmul\(f32\[16, 48\]"):
+            doctor._library("cublas", cublas.load, doctor._multiply)
+
+
+def test_a_wrong_backward_leaves_the_forward_in_the_library(library):
+    def spoil(value):
+        return -value if library.cudnn.calls[-1].name == "sdpa_backward" else value
+
+    library.cudnn.spoil = spoil
+    with pytest.warns(UserWarning, match="cuDNN .* attention_backward"):
+        attend()
+    assert [graph.name for graph in library.cudnn.calls if graph.inputs[0].dim[0] == 1] == ["sdpa"]
+
+
+def test_a_refused_shape_is_generated(library, monkeypatch, capsys):
+    monkeypatch.setenv("TCOMPILE_LOGS", "kernels")
+    library.cublas.refuses = lambda call: call["layouts"][3].columns == 24
+    with warnings.catch_warnings(action="error"):
+        multiply()
+    assert len(library.cublas.calls) - len(samples(library)) == 1
+    assert "refuses matmul(f32[24, 16], f32[16, 8])" in capsys.readouterr().err
+
+
+def test_a_call_that_fails_later_is_generated(library):
+    multiply()
+    library.cublas.fails = True
+    with pytest.warns(UserWarning, match="status 13"):
+        multiply()
+
+
+def test_a_version_with_known_faults_gets_no_attention(library):
+    library.cudnn.version = 91300
+    with pytest.warns(UserWarning, match="needs cuDNN 9.15.1"):
+        attend()
+    assert not library.cudnn.built
+
+
+def test_missing_libraries(library, monkeypatch):
+    def missing():
+        raise Missing("not here")
+
+    for module in (cublas, cudnn):
+        monkeypatch.setattr(module, "load", missing)
+    with warnings.catch_warnings(action="error"):
+        multiply()
+        attend()
+    assert not library.cublas.calls and not tc.backends.cudnn.is_available()
+    with pytest.raises(doctor._Absent, match="not here"):
+        doctor._library("cublas", cublas.load, normal)
