@@ -108,7 +108,9 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
         "ratios": ratios | ({"fastest": min(ratios.values())} if ratios else {}),
         "launches": len(launches),
         "share_of_bandwidth": moved / ms / limits["bytes_per_ms"],
-        "share_of_flops": sum(launch.work.flops for launch in launches) / ms / limits["flops_per_ms"],
+        "share_of_flops": sum(launch.work.flops for launch in launches)
+        / ms
+        / limits["flops_per_ms"],
     }
 
 
