@@ -30,7 +30,7 @@ from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
-from .partition.checkpoints import outside_checkpoints
+from .keeping import EagerKeeping
 from .partition.cut import peaks_of_repeated_products
 from .partition.joint import Joint
 from .partition.losses import substituted
@@ -138,9 +138,7 @@ class Region:
         fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
         nodes = reachable(self.roots, self._stops)
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
-        keeping = outside_checkpoints(self._eager_saves, context.marks)
-        self._saved_by_eager = {x for node in keeping for _, x in self._eager_saves[node]}
-        self._saved_by_eager |= context.given_to_checkpoints
+        self._keeping = EagerKeeping(context, self.roots, self._stops, self._eager_saves)
         reached = {edge for node in nodes for edge in node.edges}
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
@@ -230,9 +228,11 @@ class Region:
                 *zip(self.sources, self.source_storages),
                 *((x.owner, x) for x in self.storages),
             ]
-            joint.copied = {n for n, x in pairs if x is not None and x not in self._saved_by_eager}
+            joint.copied = {
+                n for n, x in pairs if x is not None and x not in self._keeping.kept_for
+            }
         # Changing an output that eager saves must stay an error.
-        watched = [storage.owner for storage in self.storages if storage in self._saved_by_eager]
+        watched = [storage.owner for storage in self.storages if storage in self._keeping.kept_for]
         return self._saving.between_calls(joint, values, writes, eager, watched)
 
     def _call_library(self, results: list[Node]) -> None:
@@ -266,21 +266,15 @@ class Region:
             node: place for place, node in enumerate(self.sources) if node not in overwritten
         }
         outputs = {_before_reshapes(node): place for place, node in enumerate(values)}
-        kept = []
+        kept, read_for = [], self._keeping.read_for({*saved, *self.sources})
         for node in saved:
             if node in sources:
-                watched = self.source_storages[sources[node]] in self._saved_by_eager
-                kept.append(Kept(node, self.sources[node], True, sources[node], watched))
+                place = sources[node]
+                watched = self._keeping.covers(self.source_storages[place], read_for[node])
+                kept.append(Kept(node, self.sources[node], True, place, watched))
             elif node in outputs:
-                kept.append(
-                    Kept(
-                        node,
-                        None,
-                        False,
-                        outputs[node],
-                        self.storages[outputs[node]] in self._saved_by_eager,
-                    )
-                )
+                watched = self._keeping.covers(self.storages[outputs[node]], read_for[node])
+                kept.append(Kept(node, None, False, outputs[node], watched))
             else:
                 kept.append(Kept(node, None, False, len(values), True))
                 values.append(node)

@@ -39,7 +39,8 @@ class TracingContext:
         self.sizes = SizeEnv()
         self.build = Builder()
         self.marks: list[tuple[str, bool, int]] = []  # what begins or ends, and at which age
-        self.given_to_checkpoints: set[Storage] = set()  # which eager keeps, to run them again
+        # What each outermost checkpoint reads from outside, which eager keeps to run it again.
+        self.given_to_checkpoints: list[set[Storage]] = []
         self._checkpoints: list[set[Storage]] = []  # for each that is running, what it has made
         self._gpu: Device | None = None  # where its graphs run, if any tensor is on one
         self._homes: WeakKeyDictionary[Storage, Device] = WeakKeyDictionary()
@@ -49,10 +50,14 @@ class TracingContext:
 
     def mark_checkpoint(self, begins: bool) -> None:
         self.mark("checkpoint", begins)
+        if begins and not self._checkpoints:
+            self.given_to_checkpoints.append(set())
         if begins:  # one inside another is run again with it
             self._checkpoints.append(self._checkpoints[0] if self._checkpoints else set())
         elif self._checkpoints:
             self._checkpoints.pop()
+        else:  # it began before a graph break, so all so far lies inside it
+            self.given_to_checkpoints = [set[Storage]().union(*self.given_to_checkpoints)]
 
     def placed(self, graph: Graph, storages: Sequence[Storage]) -> Graph:
         """The graph, whose first outputs are the values of these storages, told where it runs."""
@@ -85,7 +90,7 @@ class TracingContext:
     def _values_along(self, tensor: Tensor) -> list[Node]:
         values = [tensor._storage.owner]
         if self._checkpoints and tensor._storage not in self._checkpoints[0]:
-            self.given_to_checkpoints.add(tensor._storage)
+            self.given_to_checkpoints[-1].add(tensor._storage)
         if not isinstance(values[0], Node):
             raise NeedsValue("an operator used a tensor that is not among its arguments")
         for primitive, params in tensor._place:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..autograd._derivative import with_derivative
 from ..core.dispatch import apply, op
+from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
@@ -50,6 +51,8 @@ def _cumprod_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[int]) -> 
     """Without dividing by a zero. Second derivatives see no further than two zeros."""
     dim, zero = params[0], a == 0
     seen = zero.cumsum(dim)
+    if state.grad_enabled:  # as in PyTorch, a second derivative does not pass the result's hooks
+        out = _cumprod(a, dim)
 
     def from_here_on(x: Tensor) -> Tensor:
         return x.flip(dim).cumsum(dim).flip(dim)

@@ -3,6 +3,19 @@
 from .program import Input, Program
 
 FOUND = {
+    "an input may be changed if eager saves it only for a result that is dropped": Program(
+        {"a0": Input((2, 3), grad="leaf"), "a1": Input((2, 3), grad="leaf")},
+        ("v0 = a0.sin()", "v1 = (a0 + 1).sin() * (a1 + 1).sin()", "v2 = checkpoint(xp.sin, a1)"),
+        ("v0", "v1"),
+        between=(("drop", "v0"), ("write_data", "a0"), ("write", "a1")),
+    ),
+    "a second derivative of cumprod goes round its result": Program(
+        {"a0": Input((3,), grad="leaf")},
+        ("v0 = a0.cumprod(0)",),
+        ("v0",),
+        backward="twice",
+        between=(("hook", "v0"),),
+    ),
     "a checkpoint keeps the copy that it is given, and not the original": Program(
         {"a0": Input((2, 3), grad="leaf")},
         ("v0 = a0.clone()", "v1 = checkpoint(lambda t: (t * t.sin()).softmax(-1), v0)"),

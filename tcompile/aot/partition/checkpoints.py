@@ -5,9 +5,8 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from ...autograd._node import Node as AutogradNode
 from ...autograd._node import next_sequence
 from ...core.dispatch import op
 from ...core.state import state
@@ -41,12 +40,6 @@ def spans(marks: Marks, what: str) -> list[Span]:
             found = [*found[:-1], (found[-1][0], age)] if depth else [(0, age)]
         depth = max(depth + (1 if begins else -1), 0)
     return found
-
-
-def outside_checkpoints(nodes: Iterable[AutogradNode], marks: Marks) -> list[AutogradNode]:
-    """Those that keep what they save in eager. The others get it from a second run."""
-    bounds = [number for span in spans(marks, "checkpoint in autograd") for number in span]
-    return [node for node in nodes if bisect.bisect(bounds, node.sequence) % 2 == 0]
 
 
 def honour_checkpoints(joint: Joint, marks: Marks) -> None:
