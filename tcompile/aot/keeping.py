@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from ..autograd._engine import reachable
 from ..autograd._node import Edge
 from ..autograd._node import Node as AutogradNode
-from ..core.storage import Storage, VersionCounter
+from ..core.storage import Storage, Versioned
 from ..core.tracing import TracingContext
 from ..ir.graph import Node, ancestors
 from .partition.checkpoints import spans
 
-Saves = Mapping[AutogradNode, Sequence[tuple[Node, Storage | VersionCounter]]]
+Saves = Mapping[AutogradNode, Sequence[tuple[Node, Versioned]]]
 
 
 class EagerKeeping:
@@ -34,7 +34,7 @@ class EagerKeeping:
 
         # For which outputs each storage is kept. A node inside a checkpoint keeps what that was
         # given, and gets its own values from a second run.
-        self.kept_for: dict[Storage | VersionCounter, int] = defaultdict(int)
+        self.kept_for: dict[Versioned, int] = defaultdict(int)
         bounds = [n for span in spans(context.marks, "checkpoint in autograd") for n in span]
         for node, saved in saves.items():
             stretch = bisect.bisect(bounds, node.sequence)
