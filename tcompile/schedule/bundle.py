@@ -37,8 +37,9 @@ def bundled(
     for step in steps:
         job = step.job.kernel if isinstance(step.job, Tiled) else step.job
         can_fail, arguments = isinstance(job, Kernel) and job.can_fail(), None
-        if isinstance(step.job, Kernel) and not can_fail and step.job.work().nbytes <= 4 << 20:
-            arguments = arguments_of(step.job)
+        if isinstance(step.job, Kernel) and not can_fail:
+            is_small = costs.is_launch_bound(step.job.work().nbytes)
+            arguments = arguments_of(step.job) if is_small else None
         read, written = set(step.buffers), {*step.written, *step.reuse.values()}
         home = None if arguments is None else _find_home(launches, read, written, arguments)
         if home is None:

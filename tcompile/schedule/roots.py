@@ -18,9 +18,12 @@ from ..machine.options import CompileOptions
 from ..passes.primitives import Attention, Partial, Realize
 from ..passes.simplify import reduced_dims
 
-CHEAP = 8  # instructions that cost less to repeat than a value costs to store and load
 MAX_DEPTH = 48
+MOST_READS = 16  # buffers
+LONG_ROW = 256  # elements
+ROW_INSTRUCTIONS = 40  # the most for a value that is computed once in each long row
 LARGE_MASK = 1 << 20  # elements
+MASK_INSTRUCTIONS = 48  # the most for a large mask that is made from far smaller values
 Writes = dict[Node, list[tuple[Node, int]]]  # for an input, its new parts and their offsets
 
 
@@ -122,13 +125,15 @@ def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOption
         depth = 1 + max((part[1] for part in parts), default=0)
         read = frozenset[Node]().union(*(part[2] for part in parts))
         size = hint(node.numel)
-        cheap = cost <= CHEAP and sum(4 * hint(x.numel) > size for x in read) <= 1
-        if node.shape[-1:] and same(node.shape[-1], 1) and demand[node] >= 256 * size:
-            cheap, cost = cost <= 5 * CHEAP, 0  # kernels compute it once for each long row
+        is_broadcast = demand[node] > users[node] * size
+        cheap = options.costs.is_cheaper_to_repeat(cost, stays_cached=is_broadcast)
+        cheap = cheap and sum(4 * hint(x.numel) > size for x in read) <= 1  # or it adds traffic
+        if node.shape[-1:] and same(node.shape[-1], 1) and demand[node] >= LONG_ROW * size:
+            cheap, cost = cost <= ROW_INSTRUCTIONS, 0
         is_mask = node.op.cost <= 1 and all(x in masks or 64 * hint(x.numel) <= size for x in bases)
-        if is_mask and size >= LARGE_MASK and demand[node] <= users[node] * size:
-            cheap = cost <= 6 * CHEAP
-        if depth > MAX_DEPTH or len(read) > 16 or (demand[node] > size and not cheap):
+        if is_mask and size >= LARGE_MASK and not is_broadcast:
+            cheap = cost <= MASK_INSTRUCTIONS
+        if depth > MAX_DEPTH or len(read) > MOST_READS or (demand[node] > size and not cheap):
             realized.add(node)
         else:
             inlined[node] = cost, depth, read

@@ -12,15 +12,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from ...ir import primitives as P
 from ...ir.graph import Node, ancestors, size_hint
-from ...ir.primitives import Kind
 from ...ir.sym import hint
+from ...machine.costs import Costs
 from ...runtime.memory import LARGE
 
 # The shares of the default's saved bytes that the chain's links aim for.
 SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0.02, 0)
-TRAFFIC = 8  # instructions that storing and loading an element is worth
 
 Saved = list[Node]
 
@@ -37,6 +35,7 @@ def fit_budget(
     completed: Callable[[Saved], Saved],
     nbytes: Callable[[Saved], int],
     peak: Callable[[Choice], int],
+    costs: Costs,
     is_strict: bool = True,
 ) -> Choice:
     """`completed` adds what must be saved beside a choice. On symbolic sizes, this adds a guard."""
@@ -51,7 +50,7 @@ def fit_budget(
     # `near` may peak higher than `best` by less than the allocator's rounding. It is a last resort.
     best = near = Choice(default, [])
     lowest = None
-    for saved in _candidates(default, sources, completed, lambda saved: hint(nbytes(saved))):
+    for saved in _candidates(default, sources, completed, lambda saved: hint(nbytes(saved)), costs):
         if holds(best):
             break
         lowest = peak(best) if lowest is None else lowest
@@ -83,11 +82,12 @@ def _candidates(
     sources: Collection[Node],
     completed: Callable[[Saved], Saved],
     nbytes: Callable[[Saved], int],
+    costs: Costs,
 ) -> Iterator[Saved]:
     always = set(completed([]))
     saved = dict.fromkeys(default)
     order = _cheapest_first(
-        [x for x in default if x not in always and x not in sources], {*saved, *sources}
+        [x for x in default if x not in always and x not in sources], {*saved, *sources}, costs
     )
     left = full = last = nbytes(default)
     for share in SHARES:
@@ -100,23 +100,17 @@ def _candidates(
             yield choice
 
 
-def _cost(node: Node) -> int:
-    if node.op is P.Matmul:
-        return hint(node.numel) * (hint(node.inputs[0].shape[-1]) + TRAFFIC)
-    if node.op.kind in (Kind.VIEW, Kind.SOURCE):
-        return 0
-    return hint((node.inputs[0] if node.op.kind is Kind.REDUCE else node).numel) * node.op.cost
-
-
-def _cheapest_first(values: Sequence[Node], at_hand: Collection[Node]) -> Iterator[Node]:
-    """By cost for each byte. A value costs as much as the whole stretch that it would join up, so
+def _cheapest_first(
+    values: Sequence[Node], at_hand: Collection[Node], costs: Costs
+) -> Iterator[Node]:
+    """By seconds for each byte. A value costs as much as the whole stretch that it would join up, so
     those that are left stay evenly spread."""
     numbers = {node: number for number, node in enumerate(values)}
-    costs, neighbours = [], [set[int]() for _ in values]
+    seconds, neighbours = [], [set[int]() for _ in values]
     for number, node in enumerate(values):
         before = ancestors(node.inputs, at_hand)
-        own = sum(_cost(x) for x in before if x not in at_hand)
-        costs.append(own + _cost(node) + TRAFFIC * hint(node.numel))
+        own = sum(costs.node(x) for x in before if x not in at_hand)
+        seconds.append(own + costs.node(node) + costs.store_and_load(node))
         for other in (numbers[x] for x in before if x in numbers):
             neighbours[number].add(other)
             neighbours[other].add(number)
@@ -132,7 +126,7 @@ def _cheapest_first(values: Sequence[Node], at_hand: Collection[Node]) -> Iterat
         return found
 
     def price(number: int) -> float:
-        total = costs[number] + sum(costs[other] for other in stretches(number))
+        total = seconds[number] + sum(seconds[other] for other in stretches(number))
         return total / max(size_hint(values[number]), 1)
 
     queue = sorted((price(number), number) for number in range(len(values)))
@@ -143,6 +137,6 @@ def _cheapest_first(values: Sequence[Node], at_hand: Collection[Node]) -> Iterat
             continue
         for other in stretches(number):
             joined[other] = number
-            costs[number] += costs[other]
+            seconds[number] += seconds[other]
         joined[number] = number
         yield values[number]

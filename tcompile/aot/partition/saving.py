@@ -66,7 +66,9 @@ class Saving:
             return remembered("partitions", nodes, [*roles, *choice], lambda: peak(choice), options)
 
         at_hand, is_strict = {*joint.sources, *free}, self._options.budget_is_strict
-        return fit_budget(budget, default, at_hand, completed, nbytes, known_peak, is_strict)
+        return fit_budget(
+            budget, default, at_hand, completed, nbytes, known_peak, self._options.costs, is_strict
+        )
 
     def between_calls(
         self,
