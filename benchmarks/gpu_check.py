@@ -24,9 +24,11 @@ import tcompile
 from .workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
-SECONDS = 465
+SECONDS = 555
 MOST_PROCESSES = 12  # each has a CUDA context, of some hundreds of megabytes
 FIRST_TESTS = (
+    "tests/libraries/test_cublas_steps.py",
+    "tests/libraries/test_through_pytorch.py",
     "tests/triton/test_cuda_tensors.py",
     "tests/triton/test_kernels.py",
     "tests/attention/test_attention.py",
@@ -97,6 +99,28 @@ class Check:
         counts = f"{len(rows) - len(details)} of {len(names)} measured"
         self._report(stage, any(codes) or bool(details), codes, counts, details)
 
+    def time_steps(self, stage: str, share: float, *arguments: str) -> None:
+        """Whole training steps. The sides may compile until only the time for the turns is left."""
+        end, path, rows = self._end_of(share), self._out / f"{stage}.json", {}
+        path.unlink(missing_ok=True)
+        given = f"--json={path}", f"--compile-seconds={0.8 * (end - time.monotonic())}"
+        codes = self._run(("-m", "benchmarks.steps", *given, *arguments), end)
+        with suppress(FileNotFoundError, json.JSONDecodeError):
+            rows = json.loads(path.read_text())["workloads"]
+        details = [
+            f"{name}: {row['failed'].splitlines()[0]}"
+            if "failed" in row
+            else f"{name}: {row['ratio']:.2f}x"
+            for name, row in rows.items()
+        ]
+        counts = f"{sum('ratio' in row for row in rows.values())} measured"
+        self._report(stage, any(codes), codes, counts, details)
+
+    def calibrate(self, stage: str, share: float) -> None:
+        path = self._out / "chips.json"
+        codes = self._run(("-m", "benchmarks.calibrate", f"--out={path}"), self._end_of(share))
+        self._report(stage, any(codes), codes, path.name if codes == [0] else "", [])
+
     def _end_of(self, share: float) -> float:
         return min(time.monotonic() + share * self._seconds, self._end)
 
@@ -156,14 +180,17 @@ def _outcome(phases: list[str]) -> str:
 
 
 def run_stages(check: Check, out: Path) -> bool:
-    """Inductor takes long to compile, so every workload is checked before it gets the large ones."""
+    """Whole steps come first, as they are what users run. Later stages get what time is left."""
 
     def measure(stage: str, share: float, groups: str, peers: str, *more: str) -> None:
         names = [name for name, each in WORKLOADS.items() if each.group in groups.split()]
         check.measure(stage, share, names, "--device=cuda", "--cold", f"--peers={peers}", *more)
 
     processes, files = min(len(os.sched_getaffinity(0)), MOST_PROCESSES), gpu_test_files()
+    check.time_steps("steps", 0.42)
+    check.calibrate("costs", 0.07)
     is_sampled = check.test("sample", 0.18, processes, *files)
+    check.time_steps("steps-as-back-end", 0.25, "--ours=backend")
     measure("fusion", 0.28, "fusion", "eager,inductor", f"--chart={out / 'fusion.svg'}")
     measure("against-eager", 0.2, "block small model", "eager")
     check.test("sweep", 0.18, processes, "--long", *files)

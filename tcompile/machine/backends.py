@@ -33,6 +33,8 @@ class Traits:
     deepest_with_epilogue: float = math.inf
     # Whether attention has whole rows of scores at hand, and shares them out among threads.
     holds_rows: bool = False
+    # Whether a kernel passes values between its loops in small buffers, which stay in cache.
+    works_in_cache: bool = False
 
 
 TRAITS = {
@@ -44,6 +46,7 @@ TRAITS = {
         smallest_with_epilogue=(64, 32),
         deepest_with_epilogue=768,
         holds_rows=True,
+        works_in_cache=True,
     ),
     "triton": Traits(
         matmul_dtypes=(float16, bfloat16, float32),

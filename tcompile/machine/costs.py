@@ -96,6 +96,14 @@ class Costs:
         elements = (node.inputs[0] if node.op.kind is Kind.REDUCE else node).numel
         return self.instructions(hint(elements) * node.op.cost)
 
+    def repeat(self, node: Node) -> float:
+        """What computing a value again adds to a kernel that fuses it. Such a kernel reads and
+        writes at least an element for each, and computes while it waits."""
+        if node.op.kind is not Kind.POINTWISE:
+            return 0.0
+        each = self.instructions(node.op.cost) - self.traffic(2 * ELEMENT_BYTES)
+        return max(each, 0.0) * hint(node.numel)
+
     def store_and_load(self, node: Node) -> float:
         return self.traffic(2 * hint(node.nbytes))
 

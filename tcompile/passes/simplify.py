@@ -376,6 +376,6 @@ def lower_matmul(build: Rewriter, node: Node) -> Node | None:
         total = build(P.Sum, [build(P.Mul, [left, right])], (len(a.shape) - 1,))
         return build(P.Reshape, [total], node.shape)
     if narrow := half_operands(build, node, build.options.traits.matmul_dtypes):
-        return build(P.Matmul, narrow, float32)
+        return build(P.Matmul, [addressable(build, x) for x in narrow], float32)
     operands = tuple(addressable(build, x) for x in (a, b))
     return None if operands == node.inputs else build(P.Matmul, operands, *node.params)

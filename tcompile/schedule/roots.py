@@ -126,7 +126,8 @@ def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOption
         read = frozenset[Node]().union(*(part[2] for part in parts))
         size = hint(node.numel)
         is_broadcast = demand[node] > users[node] * size
-        cheap = options.costs.is_cheaper_to_repeat(cost, stays_cached=is_broadcast)
+        stays_cached = is_broadcast or options.traits.works_in_cache
+        cheap = options.costs.is_cheaper_to_repeat(cost, stays_cached=stays_cached)
         cheap = cheap and sum(4 * hint(x.numel) > size for x in read) <= 1  # or it adds traffic
         if node.shape[-1:] and same(node.shape[-1], 1) and demand[node] >= LONG_ROW * size:
             cheap, cost = cost <= ROW_INSTRUCTIONS, 0

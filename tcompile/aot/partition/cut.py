@@ -1,7 +1,7 @@
 """Chooses which forward values the backward is given; it computes the others again.
 
-The choice is a minimum cut through the forward's values, weighted by the memory traffic of saving
-each. Computing a value again is free if it fuses into the kernel that wants it.
+The choice is a minimum cut through the forward's values, in seconds: the traffic of saving a value,
+against that of computing it again in the kernel that wants it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from ...ir import primitives as P
 from ...ir.graph import Node, ancestors, can_fuse, size_hint
 from ...ir.primitives import Kind
+from ...machine.costs import Costs
 from ...machine.options import CompileOptions
 from ...passes.attention.find import compared_peaks, from_matmuls
 from ...passes.attention.forms import never_stored
@@ -18,11 +19,12 @@ from ...runtime.memo import remembered
 from .joint import Joint
 from .mincut import SINK, SOURCE, UNCUTTABLE, Network
 
-# Tenths of a pass over the value's bytes. The odd tenth prefers what holds no more memory.
-HELD_ANYWAY = 10  # an input or an output: it is only read
-STORED_ANYWAY = 11  # the forward writes it, and would then have freed it
-NOT_STORED = 21  # it would have stayed in registers: a write and a read
-COPIED = 31  # a read and a write for the copy, and then a read
+# Passes over the value's bytes. The odd tenth prefers what holds no more memory.
+HELD_ANYWAY = 1.0  # an input or an output: it is only read
+STORED_ANYWAY = 1.1  # the forward writes it, and would then have freed it
+NOT_STORED = 2.1  # it would have stayed in registers: a write and a read
+COPIED = 3.1  # a read and a write for the copy, and then a read
+TICK = 1e-18  # seconds. Capacities are whole numbers, so that equal cuts compare equal.
 _LAUNCHES = (P.Matmul, P.Extern)  # they read their operands from memory
 
 
@@ -33,7 +35,7 @@ def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
     nodes = list(dict.fromkeys([*sources, *forward, *backward]))
 
     def run() -> list[int]:
-        saved = set(_cut(joint, backward))
+        saved = set(_cut(joint, backward, options.costs))
         return [place for place, node in enumerate(nodes) if node in saved]
 
     groups = sources, joint.overwritten, joint.never_saved, joint.never_repeated, joint.copied
@@ -47,7 +49,7 @@ def peaks_of_repeated_products(computed: Sequence[Node]) -> set[Node]:
     return compared_peaks(computed, from_matmuls(computed, ()))
 
 
-def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
+def _cut(joint: Joint, backward: Sequence[Node], costs: Costs) -> list[Node]:
     sources, overwritten, results = joint.sources, joint.overwritten, joint.results
     forward, gradients = joint.forward, joint.gradients
     in_forward = set(forward)
@@ -84,13 +86,16 @@ def _cut(joint: Joint, backward: Sequence[Node]) -> list[Node]:
         else:
             for x in set(node.inputs):
                 network.connect(entry[x] + 1, vertex)
-        weight = HELD_ANYWAY if node in held else STORED_ANYWAY if node in stored else NOT_STORED
+            if ticks := round(costs.repeat(node) / TICK):
+                network.connect(SOURCE, vertex, ticks)
+        passes = HELD_ANYWAY if node in held else STORED_ANYWAY if node in stored else NOT_STORED
         if node in joint.copied:
-            weight = COPIED
+            passes = COPIED
         if node in joint.kept_anyway:
-            weight = 0
+            passes = 0
         is_view = node.op.kind is Kind.VIEW and node not in sources
-        network.connect(vertex, vertex + 1, UNCUTTABLE if is_view else weight * size_hint(node) + 1)
+        ticks = round(costs.traffic(passes) / TICK) * size_hint(node) + 1
+        network.connect(vertex, vertex + 1, UNCUTTABLE if is_view else ticks)
     for node in set(wanted):
         network.connect(entry[node] + 1, SINK)
     behind = network.sink_side()
