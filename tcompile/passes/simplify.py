@@ -21,6 +21,7 @@ MAX_PIECES = 16  # beyond this, a cat stays where it is
 MAX_RESHAPES = 6
 LONG_ROW = 1 << 14
 SHORT_COLUMN = 32
+SIDE_BY_SIDE = 32  # reductions that one program takes if their elements are neighbours
 OFTEN = 256  # uses of each element
 
 simplify = Rules()
@@ -209,6 +210,27 @@ def reduce_of_cat(build: Rewriter, node: Node) -> Node | None:
     if cat.op is not P.Cat or cat.params[0] in node.params[0] or len(cat.inputs) > MAX_PIECES:
         return None
     return build(P.Cat, [build(node.op, [x], *node.params) for x in cat.inputs], *cat.params)
+
+
+@simplify.rule(Kind.REDUCE)
+def bring_columns_together(build: Rewriter, node: Node) -> Node | None:
+    """A few long reductions that lie side by side in memory would go to very few programs. With
+    the reduced dimensions first they are columns, which are shared out in chunks."""
+    (x,), (kept, reduced) = node.inputs, reduced_dims(node)
+    if not kept or not reduced or reduced[-1] < kept[0] or hint(x.numel) <= LONG_ROW * SIDE_BY_SIDE:
+        return None
+    if hint(node.numel) >= SIDE_BY_SIDE * build.options.traits.parallel_rows:
+        return None
+    view = x.inputs[0] if x.op is P.Cast else x
+    layout = strided(view)
+    if layout is None:
+        return None
+    order = sorted([*kept, *reduced], key=lambda dim: -hint(layout[0][dim]))
+    if order[-1] in reduced or hint(x.shape[order[-1]]) < SIDE_BY_SIDE:
+        return None
+    first = [dim for dim in order if dim in reduced]
+    moved = build(P.Permute, [x], (*first, *[d for d in range(len(x.shape)) if d not in first]))
+    return build(P.Reshape, [build(node.op, [moved], tuple(range(len(first))))], node.shape)
 
 
 @simplify.rule(Kind.REDUCE)

@@ -126,6 +126,20 @@ def test_symbolic_sizes_get_wide_loads_and_full_tiles():
     assert "tl.arange(0, 1024)" in binary.function.source
 
 
+def test_padded_rows_of_an_odd_length_get_wide_loads_and_stores():
+    def loss_like(x):
+        return tc.nn.functional.pad(x[:, :50257].softmax(1), (0, 47))
+
+    found = binaries(loss_like, meta(1024, 50304, dtype="bfloat16"))
+    largest = max(found, key=found.get)
+    assert loads_128_bits(largest) and re.search(r"st\.global\S*\.v4", largest.assembly)
+
+
+def test_few_long_sums_that_are_neighbours_in_memory_fill_the_gpu():
+    report = tc.explain(lambda x: x.sum((0, 2)), meta(16, 12, 512, 64), target="sm_90")
+    assert report.to_dict()["graphs"][0]["forward"][0]["programs"] >= CHIPS["sm_90"].units
+
+
 def test_a_kernel_that_spills_is_chosen_again():
     def crowded(*xs):
         total = sum(xs).sum(1, keepdim=True)

@@ -280,3 +280,19 @@ def test_random_programs(seed, cuda):
     with tc.device("cuda"):
         seen = runner(program, "triton")(program)
     assert Oracle(program).judge("triton", seen) is None, program
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "bool"])
+def test_odd_rows_of_a_padded_matrix(anywhere, dtype, monkeypatch):
+    monkeypatch.setattr(triton_tiles, "LARGE", 0)
+
+    def fn(x, y):
+        rows = x[:, :301]
+        y[:, :301] = ~rows if dtype == "bool" else rows * 2
+        return rows.float().sum(0), rows.float().amax(1), x[:, :8197].float().softmax(1)
+
+    check(fn, values(dtype, 3, 8208), values(dtype, 3, 304, seed=1))
+
+
+def test_sums_between_dimensions_that_are_kept(anywhere):
+    check(lambda x: (x.sum((0, 2)), x.mT.amax((0, 3))), values("int32", 33, 2, 257, 32))

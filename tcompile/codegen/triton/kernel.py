@@ -21,7 +21,7 @@ from ...schedule.index import Axis
 from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 from ..arguments import Names, Scalars, buffer_names
 from . import scalar
-from .tiles import Tile, is_long, ragged_rows, tiles
+from .tiles import Tile, aligned_odd_rows, is_long, ragged_rows, tiles
 from .values import Scope, Values
 
 
@@ -88,6 +88,8 @@ class _Printer:
         self.ragged = ragged_rows(kernel) if self.flat and tile.wide >= 32 else []
         block_axes = kernel.column_axes if self.flat else -1
         self.values = Values(kernel, head.buffers, head.scalars, masks, block_axes)
+        if self.in_columns and not self.ragged:
+            self.values.in_two = aligned_odd_rows(kernel)
         self.out, self.assign = self.values.out, self.values.assign
 
     # Loops
@@ -148,6 +150,9 @@ class _Printer:
         self.assign("column", f"{start} + {lanes}" if start else lanes)
         if self.in_columns:
             self.assign("in_columns", f"column < {self.size(self.kernel.column_count)}")
+        if self.values.in_two:
+            self.assign("in_body", f"column < {self.kernel.column_count // 16 * 16}")
+            self.assign("in_tail", "in_columns & ~in_body")
         self._name_axes(self.kernel.columns, "column")
 
     def _name_axes(self, axes: list[Axis], whole: str) -> None:
@@ -282,12 +287,19 @@ class _Printer:
             elif store.write is Write.SCATTER:
                 self._scatter(store, scope)
             else:
-                self.values.call(
-                    "tl.store",
-                    self.values.pointer(store.buffer, store.address, scope),
-                    scalar.to_store(scope[store.value], store.buffer.dtype, store.value.dtype),
-                    self.in_rows if store.per_row else self.in_tile,
-                )
+                self._store(store, scope)
+
+    def _store(self, store: Store, scope: Scope) -> None:
+        values = self.values
+        pointer = values.pointer(store.buffer, store.address, scope)
+        value = scalar.to_store(scope[store.value], store.buffer.dtype, store.value.dtype)
+        if store.address not in values.in_two:
+            mask = self.in_rows if store.per_row else self.in_tile
+            return values.call("tl.store", pointer, value, mask)
+        if not value.isidentifier():
+            value = self.assign(values.name(store, "stored"), value)
+        for mask in values.body_and_tail(-1):
+            values.call("tl.store", pointer, value, mask)
 
     def _add_to_partial(self, store: Store, scope: Scope) -> None:
         dtype = store.buffer.dtype

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...ir import primitives as P
 from ...ir.layout import CPU, Meta
-from ...ir.sym import hint, same
+from ...ir.sym import divide, hint, same
 from ...machine.backends import TRAITS
 from ...schedule.index import Index
 from ...schedule.kernel import Kernel, Write
@@ -15,6 +15,7 @@ from ...schedule.kernel import Kernel, Write
 TILE = 1024  # elements: 128-bit accesses for each thread of four warps, even in half precision
 WIDEST_ROW = 8192  # that is held in registers
 WIDEST_MIXED = TRAITS["triton"].widest_mixed  # the same, where column reductions are held too
+LARGE = 1 << 20  # elements, from which speed counts for more than a short kernel
 MANY_ROWS = 512  # enough programs to fill a GPU
 
 
@@ -58,6 +59,31 @@ def ragged_rows(kernel: Kernel) -> list[Index]:
 
     dense = Index({kernel.rows[0]: kernel.column_count, kernel.columns[0]: 1})
     return [index for _, index in kernel.accesses() if without_merged_axes(index) == dense]
+
+
+def aligned_odd_rows(kernel: Kernel) -> set[Index]:
+    """The accesses to rows that begin aligned and end anywhere, as those of a padded matrix do.
+
+    Under a mask with an odd bound, Triton moves single elements. So these get two masks: one for
+    the whole vectors, and one for the few elements after them.
+    """
+    length = kernel.column_count
+    if not isinstance(length, int) or len(kernel.columns) != 1 or length < TILE // 4:
+        return set()
+    if hint(kernel.row_count) * length < LARGE:
+        return set()
+
+    def is_one(itemsize: int, index: Index) -> bool:
+        along = index.terms.get(kernel.columns[0], 0)
+        others = [
+            s
+            for a, s in index.terms.items()
+            if a is not kernel.columns[0] and not same(a.extent, 1)
+        ]
+        begins_aligned = all(divide(n * itemsize, 16) is not None for n in (index.offset, *others))
+        return same(along, 1) and begins_aligned and length * itemsize % 16 != 0
+
+    return {index for buffer, index in kernel.accesses() if is_one(buffer.dtype.itemsize, index)}
 
 
 def tiles(kernel: Kernel) -> Iterator[Tile]:

@@ -55,6 +55,7 @@ class Values:
         self.kernel, self.buffers, self.scalars, self.masks = kernel, buffers, scalars, masks
         self.out, self._block_axes = Writer(braces=False), block_axes
         self.quick_exp = False  # whether exp may err by about its argument's last bit
+        self.in_two: set[Index] = set()  # accesses that are masked by `in_body` and by `in_tail`
         self._uses = Counter[Any](arg for expr in kernel.exprs for arg in expr.args)
         self._uses.update(expr for store in kernel.stores for expr in store.needs())
         self._uses.update(index for _, index in kernel.accesses())
@@ -104,6 +105,11 @@ class Values:
 
     def mask(self, axes: int) -> str | None:
         return " & ".join(mask for mask, own in self.masks.items() if axes & own) or None
+
+    def body_and_tail(self, axes: int) -> tuple[str, str]:
+        """The masks that take the place of `mask(axes)` for an access in two parts."""
+        others = [name for name, own in self.masks.items() if axes & own and name != "in_columns"]
+        return " & ".join([*others, "in_body"]), " & ".join([*others, "in_tail"])
 
     def offset(self, index: Index, scope: Scope) -> str:
         if index in scope:
@@ -157,7 +163,11 @@ class Values:
             return f"tl.cast({self._index(expr.index, scope)}, {scalar.type_name(expr.dtype)})"
         if expr.index is not None:
             pointer = self.pointer(expr.params[0], expr.index, scope)
-            return scalar.loaded(_call("tl.load", pointer, self.mask(expr.axes)), expr.dtype)
+            load = _call("tl.load", pointer, self.mask(expr.axes))
+            if expr.index in self.in_two:
+                body, tail = (_call("tl.load", pointer, x) for x in self.body_and_tail(expr.axes))
+                load = f"tl.where(in_body, {body}, {tail})"
+            return scalar.loaded(load, expr.dtype)
         args = self._operands(expr, scope)
         if expr.op is P.CheckIndex:
             return self._checked(expr, args[0])
