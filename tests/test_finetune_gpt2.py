@@ -2,12 +2,15 @@
 
 import codecs
 import re
+from argparse import Namespace
 
+import numpy as np
 import pytest
 import torch
-from support import ROOT, run_python
+from support import ROOT, counted, run_python
 
-from examples.finetune_gpt2 import InputError, model_file, read_text
+import tcompile
+from examples.finetune_gpt2 import GPT2, InputError, model_file, read_text, train
 
 SCRIPT, MODEL = ROOT / "examples/finetune_gpt2.py", "distilbert/distilgpt2"
 TEXT = "The café by the ferry opens at dawn.\nNobody there owns a phone.\n"
@@ -81,3 +84,25 @@ def test_losses_on_the_real_weights_are_pytorchs(tmp_path):
     assert len(losses) == 2 and losses[1] < losses[0]
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
     assert re.search(r"^The café.+", ours, re.M | re.S)
+
+
+@pytest.mark.parametrize("bf16", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_on_a_gpu_it_has_the_cpus_losses(cuda, bf16, capsys, monkeypatch):
+    monkeypatch.setattr(tcompile.config, "libraries", True)
+    tokens = np.random.default_rng(0).integers(37, size=64)
+
+    def losses(device, bf16):
+        tcompile.manual_seed(0)
+        network = GPT2(dict(vocab_size=37, n_positions=16, n_embd=32, n_head=2, n_layer=1))
+        for weight in network.h.parameters():
+            tcompile.nn.init.normal_(weight, std=0.2)
+        options = Namespace(length=16, batch=2, steps=3, lr=1e-2, seed=0, bf16=bf16)
+        options.device = tcompile.device(device)
+        train(network.to(device), tokens, options)
+        return [float(x) for x in re.findall(r"loss (\d+\.\d{4})", capsys.readouterr().out)]
+
+    expected = losses("cpu", False)
+    with counted() as rise:
+        got = losses("cuda", bf16)
+    assert len(got) == 2 and got == pytest.approx(expected, rel=1e-2 if bf16 else 1e-4)
+    assert rise["triton"] > 0 and rise["library"] > 0 and rise["fallbacks"] == 0

@@ -11,7 +11,7 @@ from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, float32, int32, uint8
 from ..ir.extern import Strided
 from ..ir.graph import Builder, Node, strided
-from ..ir.layout import inverse, is_contiguous
+from ..ir.layout import Shape, contiguous_strides, inverse, is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
@@ -221,16 +221,23 @@ def bring_columns_together(build: Rewriter, node: Node) -> Node | None:
         return None
     if hint(node.numel) >= SIDE_BY_SIDE * build.options.traits.parallel_rows:
         return None
-    view = x.inputs[0] if x.op is P.Cast else x
-    layout = strided(view)
-    if layout is None:
-        return None
-    order = sorted([*kept, *reduced], key=lambda dim: -hint(layout[0][dim]))
+    strides = _likely_strides(x)
+    order = sorted([*kept, *reduced], key=lambda dim: -hint(strides[dim]))
     if order[-1] in reduced or hint(x.shape[order[-1]]) < SIDE_BY_SIDE:
         return None
     first = [dim for dim in order if dim in reduced]
     moved = build(P.Permute, [x], (*first, *[d for d in range(len(x.shape)) if d not in first]))
     return build(P.Reshape, [build(node.op, [moved], tuple(range(len(first))))], node.shape)
+
+
+def _likely_strides(x: Node) -> Shape:
+    if x.op is P.Cast:
+        return _likely_strides(x.inputs[0])
+    if x.op is P.Permute:
+        inner = _likely_strides(x.inputs[0])
+        return tuple([inner[dim] for dim in x.params[0]])
+    layout = strided(x)
+    return contiguous_strides(x.shape) if layout is None else layout[0]
 
 
 @simplify.rule(Kind.REDUCE)
