@@ -86,8 +86,8 @@ def test_losses_on_the_real_weights_are_pytorchs(tmp_path):
     assert re.search(r"^The café.+", ours, re.M | re.S)
 
 
-@pytest.mark.parametrize("bf16", [True, pytest.param(False, marks=pytest.mark.long)])
-def test_on_a_gpu_it_has_the_cpus_losses(cuda, bf16, capsys, monkeypatch):
+@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_on_a_gpu_it_has_the_cpus_losses(library, bf16, capsys, monkeypatch):
     monkeypatch.setattr(tcompile.config, "libraries", True)
     tokens = np.random.default_rng(0).integers(37, size=64)
 
@@ -105,4 +105,4 @@ def test_on_a_gpu_it_has_the_cpus_losses(cuda, bf16, capsys, monkeypatch):
     with counted() as rise:
         got = losses("cuda", bf16)
     assert len(got) == 2 and got == pytest.approx(expected, rel=1e-2 if bf16 else 1e-4)
-    assert rise["triton"] > 0 and rise["library"] > 0 and rise["fallbacks"] == 0
+    assert rise["triton"] > 0 and rise["fallbacks"] == 0 and library.cublas.calls
