@@ -287,6 +287,9 @@ class CompiledNode(Node):
         return own if sent is None else sent if own is None else own + sent
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+        for number, refusal in self.bound.region.refusals.items():
+            if grads[number] is not None and not state.backward_pass.is_selective:
+                refusal.backward(grads, wanted, keep)
         targets = tuple(itertools.compress(range(len(wanted)), wanted))
         if len(targets) == len(wanted):
             return self._differentiate(grads, targets, keep)

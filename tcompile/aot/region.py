@@ -15,6 +15,7 @@ from ..autograd._derivative import FormulaNode
 from ..autograd._engine import reachable, run_backward
 from ..autograd._node import Edge, Grads, GraphFreed, edge_of, graph_freed
 from ..autograd._node import Node as AutogradNode
+from ..autograd.function import Refusal
 from ..codegen.backends import compile_graph
 from ..core.storage import Storage, Versioned
 from ..core.tensor import Tensor, counter_of
@@ -310,6 +311,17 @@ class Region:
         if not self._is_partitioned:  # the forward's guards cover what was assumed here
             self._traced[key] = grads, ran
         return grads, ran
+
+    @cached_property
+    def refusals(self) -> dict[int, Refusal]:
+        """By the output that leads to one. Our backward goes only towards inputs, and meets none."""
+
+        def among(roots: Sequence[Any]) -> list[Refusal]:
+            return [node for node in reachable(roots, self._stops) if isinstance(node, Refusal)]
+
+        if not among(self.roots):
+            return {}
+        return {number: node for number, root in enumerate(self.roots) for node in among([root])}
 
     def variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
         with LOCK:

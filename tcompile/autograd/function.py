@@ -242,7 +242,9 @@ def _node_type(name: str) -> type[FunctionNode]:
     return type(f"{name}Backward", (FunctionNode,), {"__slots__": ()})
 
 
-class _Refusal(Node):
+class Refusal(Node):
+    """The history of what a `once_differentiable` backward returns. It leads to no input."""
+
     __slots__ = ("_name",)
     _name: str
 
@@ -253,7 +255,7 @@ class _Refusal(Node):
 
 
 def _refusing_backward(name: str, results: list[Any]) -> list[Any]:
-    node = _Refusal((), [None if x is None else x._meta for x in results])
+    node = Refusal((), [None if x is None else x._meta for x in results])
     node._name = name
     return [None if x is None else _with_history(alias(x), node, n) for n, x in enumerate(results)]
 

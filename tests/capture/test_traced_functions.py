@@ -246,3 +246,25 @@ def test_a_returned_view_is_locked():
         assert_same(gradients(compiled, x), gradients(first.apply, x))
         with pytest.raises(RuntimeError, match="cannot be changed in place"):
             compiled(x * 1).add_(1)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: tc.compile(f, fullgraph=True)])
+def test_a_second_backward_is_refused_only_where_it_meets_once_differentiable(wrap):
+    class Square(tc.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        @once_differentiable
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    x, y = (tc.ones(3, requires_grad=True) for _ in range(2))
+    loss = wrap(lambda x, y: (Square.apply(x.sin()) ** 2 + y**3).sum())(x, y)
+    of_x, of_y = tc.autograd.grad(loss, (x, y), create_graph=True)
+    of_y.sum().backward(retain_graph=True)
+    assert y.grad.tolist() == [6, 6, 6]
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        of_x.sum().backward()
