@@ -149,7 +149,7 @@ derivative(P.Prod, _product)
 # The rest
 
 
-def _matmul_like(left: Tensor, right: Tensor, strides: Shape) -> Tensor:
+def matmul_like(left: Tensor, right: Tensor, strides: Shape) -> Tensor:
     """A transposed operand gets a transposed gradient, which its base can then take without a copy."""
     if strides[-2] == 1 and strides[-1] != 1:
         return apply(P.Matmul, (right.mT, left.mT)).mT
@@ -168,8 +168,8 @@ def _running_sum(g: Tensor, params: tuple[Any, ...]) -> Tensor:
 
 derivative(
     P.Matmul,
-    lambda g, b, a_strides: _matmul_like(g, b.mT, a_strides),
-    lambda g, a, b_strides: _matmul_like(a.mT, g, b_strides),
+    lambda g, b, a_strides: matmul_like(g, b.mT, a_strides),
+    lambda g, a, b_strides: matmul_like(a.mT, g, b_strides),
 )
 derivative(P.Gather, _ungather)
 derivative(

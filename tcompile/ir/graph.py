@@ -211,7 +211,21 @@ def users_of(nodes: Iterable[Node]) -> Users:
 
 def can_fuse(node: Node) -> bool:
     """Whether the node can be computed, from its inputs, inside the loops of whatever uses it."""
+    if node.op is P.Cast:
+        return rounded_product(node) is None
     return node.op.kind in (Kind.POINTWISE, Kind.VIEW) or node.op in (P.Full, P.Iota, P.Gather)
+
+
+def rounded_product(node: Node) -> Node | None:
+    """The matmul, if the node rounds the sum of an unrounded half product and a bias.
+
+    The three count as one launch with a half result, so that the float32 product stays in registers.
+    """
+    if node.op is not P.Cast or node.inputs[0].op is not P.Add:
+        return None
+    product = node.inputs[0].inputs[0]
+    is_unrounded = product.op is P.Matmul and product.dtype is not node.dtype
+    return product if is_unrounded and product.inputs[0].dtype is node.dtype else None
 
 
 def strided(node: Node) -> tuple[Shape, int] | None:

@@ -353,14 +353,16 @@ def identity(reduction: Primitive, dtype: DType) -> Any:
 class _Matmul:
     """Operands have the same leading dimensions.
 
-    For kernels, a pass may add the result's `dtype`, so that a half product is not rounded.
+    With float32 as the result's `dtype`, a product of half operands is not rounded.
     """
 
     @staticmethod
     def infer(types: list[Type], dtype: DType | None = None) -> Inferred:
         return (*types[0].shape[:-1], types[1].shape[-1]), dtype or types[0].dtype
 
-    numpy = np.matmul
+    @staticmethod
+    def numpy(a: Array, b: Array, dtype: DType | None = None) -> Array:
+        return np.matmul(a, b)
 
 
 Matmul = _define(_Matmul, Kind.OTHER)

@@ -55,8 +55,11 @@ class MatrixProduct(Routine):
     def define(
         self, build: Builder, operands: Sequence[Node], results: Sequence[Strided]
     ) -> list[Node]:
-        product = build(P.Matmul, [build.cast(x, results[0].dtype) for x in operands[:2]])
-        return [build(P.Add, [product, operands[2]]) if self.adds else product]
+        dtype = results[0].dtype
+        if not self.adds:
+            return [build(P.Matmul, [build.cast(x, dtype) for x in operands])]
+        a, b, addend = (build.cast(x, dtype.wide) for x in operands)
+        return [build.cast(build(P.Add, [build(P.Matmul, [a, b]), addend]), dtype)]
 
     def copy_order(self, number: int, operand: Strided, offset: int) -> Shape | None:
         is_readable = operand.meta.is_contiguous() if number == 2 else leading_dimension(operand)

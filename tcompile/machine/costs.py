@@ -91,7 +91,7 @@ class Costs:
             return self.launch(extern_work(node), tf32=False, in_library=True)[0]
         if node.op is P.Matmul:
             flops = 2 * hint(node.numel * node.inputs[0].shape[-1])
-            rate = self.matmul_rate(node.dtype, tf32=False, in_library=True)
+            rate = self.matmul_rate(node.inputs[0].dtype, tf32=False, in_library=True)
             return flops / rate + self.store_and_load(node)
         elements = (node.inputs[0] if node.op.kind is Kind.REDUCE else node).numel
         return self.instructions(hint(elements) * node.op.cost)

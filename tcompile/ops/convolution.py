@@ -15,7 +15,7 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.layout import Shape, inverse
-from .arguments import checked_tensor, integer
+from .arguments import cast, checked_tensor, integer
 from .autocast import lower_precision
 from .convolve import Role, Slides, convolve, plain_definition
 from .layouts import is_channels_last
@@ -67,31 +67,36 @@ def _weight_gradient(g: Tensor, a: Tensor, params: tuple[_Geometry]) -> Tensor:
 
 
 @with_derivative(
-    lambda g, a_shape, b, params: _transposed(g, b, params[0], a_shape[2:]), _weight_gradient
+    lambda g, a_shape, b, params: _transposed(g, b, None, params[0], a_shape[2:]),
+    _weight_gradient,
+    lambda g: g,
 )
-def _convolution(x: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
     shape = x.shape[0], weight.shape[0], *counts_of(x.shape[2:], geometry.slides)
-    return _compute("output", x, weight, geometry, shape)
+    return _compute("output", x, weight, bias, geometry, shape)
 
 
 @with_derivative(
-    lambda g, a_shape, b, params: _transposed(b, g, params[0], a_shape[2:]),
-    lambda g, a, params: _convolution(a, g, params[0]),
+    lambda g, a_shape, b, params: _transposed(b, g, None, params[0], a_shape[2:]),
+    lambda g, a, params: _convolution(a, g, None, params[0]),
 )
 def _correlated(x: Tensor, grad: Tensor, geometry: _Geometry) -> Tensor:
     """The gradient of a convolution's weight."""
     shape = grad.shape[1], x.shape[1] // geometry.groups, *[s.size for s in geometry.slides]
-    return _compute("weight", x, grad, geometry, shape)
+    return _compute("weight", x, grad, None, geometry, shape)
 
 
 @with_derivative(
-    lambda g, b, params: _convolution(g, b, params[0]),
+    lambda g, b, params: _convolution(g, b, None, params[0]),
     lambda g, a, params: _correlated(g, a, params[0]),
+    lambda g: g,
 )
-def _transposed(x: Tensor, weight: Tensor, geometry: _Geometry, lengths: Shape) -> Tensor:
+def _transposed(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry, lengths: Shape
+) -> Tensor:
     """The gradient of a convolution's input, which has `lengths`."""
     shape = x.shape[0], weight.shape[1] * geometry.groups, *lengths
-    return _compute("image", x, weight, geometry, shape)
+    return _compute("image", x, weight, bias, geometry, shape)
 
 
 def _is_one_node(a: Tensor, b: Tensor) -> bool:
@@ -101,10 +106,16 @@ def _is_one_node(a: Tensor, b: Tensor) -> bool:
     return is_for_gpu and a.is_floating_point() and a.numel() != 0 and b.numel() != 0
 
 
-def _compute(gives: Role, a: Tensor, b: Tensor, geometry: _Geometry, shape: Shape) -> Tensor:
+def _compute(
+    gives: Role, a: Tensor, b: Tensor, bias: Tensor | None, geometry: _Geometry, shape: Shape
+) -> Tensor:
+    """Only the plain definition takes a `bias`, which it adds before it rounds."""
     slides, groups, channels_last = geometry
+    if bias is not None:
+        wide = _laid_out(convolve(gives, a, b, slides, groups, shape, a.dtype.wide), geometry)
+        return cast(wide + cast(bias, wide.dtype), a.dtype)
     if not _is_one_node(a, b):
-        return _laid_out(convolve(gives, a, b, slides, groups, shape), geometry)
+        return _laid_out(convolve(gives, a, b, slides, groups, shape, a.dtype), geometry)
     from ..ir.routines import Convolution  # `import tcompile` does without the graph's routines
 
     _, stride, before, after, dilation = (tuple(map(int, each)) for each in zip(*slides))
@@ -155,10 +166,14 @@ def _run(
     if rank == 1:  # as an image of one row
         x, weight, slides = x.unsqueeze(2), weight.unsqueeze(2), (_STILL, *slides)
     geometry = _Geometry(slides, groups, channels_last)
+    # As in PyTorch, a half type is rounded once on the CPU, and on a GPU also before the bias.
+    early = None
+    if bias is not None and x.dtype.is_half and not _is_one_node(x, weight):
+        early, bias = trailing(bias, len(slides)), None
     if lengths is None:
-        result = _convolution(x, weight, geometry)
+        result = _convolution(x, weight, early, geometry)
     else:
-        result = _transposed(x, weight, geometry, (1, *lengths)[-len(slides) :])
+        result = _transposed(x, weight, early, geometry, (1, *lengths)[-len(slides) :])
     if rank == 1 or not outer:
         result = result.view(*outer, result.shape[1], *result.shape[-rank:])
     return result if bias is None else result + trailing(bias, rank)

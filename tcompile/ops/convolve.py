@@ -11,10 +11,11 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir import primitives as P
+from ..ir.dtypes import DType
 from ..ir.graph import Builder, Node, ancestors
 from ..ir.layout import CPU, Shape, make_meta
 from ..ir.sym import ceil_div
-from .arguments import constant
+from .arguments import cast, constant
 from .padding import padded
 from .windows import Slide, counts_of, slid, windows
 
@@ -26,12 +27,15 @@ Role = Literal["output", "image", "weight"]
 
 
 def convolve(
-    gives: Role, a: Tensor, b: Tensor, slides: Slides, groups: int, shape: Shape
+    gives: Role, a: Tensor, b: Tensor, slides: Slides, groups: int, shape: Shape, dtype: DType
 ) -> Tensor:
-    """The operands are as for a `Convolution`. The result is contiguous, and has `shape`."""
+    """The operands are as for a `Convolution`. The result is contiguous, and has `shape`.
+
+    Its `dtype` is that of the operands, or float32 to leave half products unrounded.
+    """
     if gives == "image":
-        return _transposed(a, b, slides, groups, shape[2:])
-    return (_convolution if gives == "output" else _correlated)(a, b, slides, groups)
+        return _transposed(a, b, slides, groups, shape[2:], dtype)
+    return (_convolution if gives == "output" else _correlated)(a, b, slides, groups, dtype)
 
 
 def plain_definition(
@@ -46,7 +50,9 @@ def plain_definition(
     with context.active():
         state.grad_enabled, state.autocast, state.operator = False, None, "convolution"
         a, b = (context.input(make_meta(x.shape, None, x.dtype, CPU)) for x in operands)
-        result = context.value(convolve(routine.gives, a, b, slides, routine.groups, shape))
+        result = context.value(
+            convolve(routine.gives, a, b, slides, routine.groups, shape, a.dtype)
+        )
     new, origin = dict(zip((context.value(a), context.value(b)), operands)), build.origin
     for node in ancestors([result], new):
         if node not in new:
@@ -69,19 +75,23 @@ def _columns(x: Tensor, slides: Slides, groups: int) -> Tensor:
     return slid(rows, 1, first).movedim(-1, 2).flatten(2, 3)
 
 
-def _convolution(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> Tensor:
+def _product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    return apply(P.Matmul, (a, b)) if dtype is a.dtype else apply(P.Matmul, (a, b), dtype)
+
+
+def _convolution(x: Tensor, weight: Tensor, slides: Slides, groups: int, dtype: DType) -> Tensor:
     columns = _columns(x, slides, groups)
     filters = weight.transpose(1, 2).flatten(1).unflatten(0, (groups, 1, weight.shape[0] // groups))
-    product = apply(P.Matmul, (filters.expand(*columns.shape[:2], -1, -1), columns))
+    product = _product(filters.expand(*columns.shape[:2], -1, -1), columns, dtype)
     product = product.unflatten(3, (x.shape[0], *counts_of(x.shape[3:], slides[1:])))
     return product.permute(3, 0, 2, 1, *range(4, product.ndim)).contiguous().flatten(1, 2)
 
 
-def _correlated(x: Tensor, grad: Tensor, slides: Slides, groups: int) -> Tensor:
+def _correlated(x: Tensor, grad: Tensor, slides: Slides, groups: int, dtype: DType) -> Tensor:
     """The gradient of a convolution's weight."""
     grad = grad.unflatten(1, (groups, grad.shape[1] // groups))
     rows = grad.permute(1, 3, 2, 0, *range(4, grad.ndim)).flatten(3)
-    total = apply(P.Matmul, (_columns(x, slides, groups), rows.mT)).sum(1)
+    total = cast(_product(_columns(x, slides, groups), rows.mT, x.dtype.wide).sum(1), dtype)
     first, *others = (slide.size for slide in slides)
     total = total.mT.unflatten(2, (first, x.shape[1] // groups, *others))
     return total.transpose(2, 3).contiguous().flatten(0, 1)
@@ -119,7 +129,9 @@ def _phases_of(slide: Slide, length: int, given: int) -> list[_Phases]:
     return found
 
 
-def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths: Shape) -> Tensor:
+def _transposed(
+    x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths: Shape, dtype: DType
+) -> Tensor:
     """The gradient of a convolution's input, which has `lengths`.
 
     Places that are a stride apart meet the same taps of the kernel. Each such phase is a plain
@@ -151,9 +163,9 @@ def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths:
         places = own.shape[2 : 2 + rank]
         plain = [phases.slide for phases in chosen if phases.slide is not None]
         if len(plain) < rank:
-            return constant(0, x.dtype, x.device, (x.shape[0], channels, *places, *counts))
+            return constant(0, dtype, x.device, (x.shape[0], channels, *places, *counts))
         own = own[(..., *[phases.taps for phases in chosen])].flatten(0, 1 + rank)
-        return _cropping_convolution(x, own, plain, groups).unflatten(1, (channels, *places))
+        return _cropping_convolution(x, own, plain, groups, dtype).unflatten(1, (channels, *places))
 
     result = computed([]).permute(0, 1, *[d for n in range(2, 2 + rank) for d in (n + rank, n)])
     if result.shape[-1] != 1:
@@ -167,11 +179,13 @@ def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths:
     return result.contiguous()
 
 
-def _cropping_convolution(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tensor:
+def _cropping_convolution(
+    x: Tensor, weight: Tensor, slides: list[Slide], groups: int, dtype: DType
+) -> Tensor:
     """Padding comes first, since a crop at one end may reach into the other's padding."""
     for number, (_, _, before, after, _) in enumerate(slides):
         if before < 0 or after < 0:
             x = padded(x, 2 + number, max(before, 0), max(after, 0))
             x = padded(x, 2 + number, min(before, 0), min(after, 0))
             slides[number] = slides[number]._replace(before=0, after=0)
-    return _convolution(x, weight, slides, groups)
+    return _convolution(x, weight, slides, groups, dtype)

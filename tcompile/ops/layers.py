@@ -14,6 +14,7 @@ from .autocast import full_precision, lower_precision
 from .creation import arange
 from .indexing import checked_index, select_by
 from .layouts import gives_contiguous
+from .linalg import addmm
 
 __all__ = ["bilinear", "embedding", "embedding_bag", "linear", "one_hot"]
 
@@ -21,10 +22,19 @@ __all__ = ["bilinear", "embedding", "embedding_bag", "linear", "one_hot"]
 @op
 @lower_precision
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = input @ weight.t()
-    if bias is not None and bias.dtype is not product.dtype:
-        raise RuntimeError(f"linear needs a bias of {product.dtype}, not {bias.dtype}")
-    return product if bias is None else product + bias
+    if bias is None:
+        return input @ weight.t()
+    if bias.dtype is not input.dtype and weight.dtype is input.dtype:
+        raise RuntimeError(f"linear needs a bias of {input.dtype}, not {bias.dtype}")
+    if not input.dtype.is_half or input.ndim == 0 or weight.ndim != 2:
+        return input @ weight.t() + bias
+    # `addmm` adds the bias before it rounds.
+    if input.ndim == 2:
+        return addmm(bias, input, weight.t())
+    shape, rows = (*input.shape[:-1], weight.shape[0]), math.prod(input.shape[:-1])
+    if bias.ndim > 1:
+        bias = bias.expand(shape).reshape(rows, shape[-1])
+    return addmm(bias, input.reshape(rows, input.shape[-1]), weight.t()).view(shape)
 
 
 @op

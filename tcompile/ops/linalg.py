@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..autograd._derivative import with_derivative
+from ..autograd._rules import matmul_like
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
@@ -21,9 +22,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-@op
-@lower_precision
-def matmul(input: Tensor, other: Tensor) -> Tensor:
+def _checked_factors(input: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     a, b = checked_tensor(input), checked_tensor(other)
     if a.is_meta != b.is_meta:  # PyTorch allows it, and the product can have no values
         a, b = a.to(META), b.to(META)
@@ -33,6 +32,13 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         raise RuntimeError(f"matmul needs numbers of one dtype, not {a.dtype} and {b.dtype}")
     if a.shape[-1] != b.shape[0 if b.ndim == 1 else -2]:
         raise RuntimeError(f"matmul cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+    return a, b
+
+
+@op
+@lower_precision
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    a, b = _checked_factors(input, other)
     if b.ndim == 1:
         return matmul(a, b.unsqueeze(1)).squeeze(-1)
     if a.ndim == 1:
@@ -108,15 +114,31 @@ def wide_product(a: Tensor, b: Tensor, factor: Number) -> Tensor:
     return _scaled(cast(a, a.dtype.wide) @ cast(b, b.dtype.wide), factor)
 
 
+@with_derivative(
+    lambda g, a_shape: g.sum_to_size(a_shape),  # first, so that its partial sums go early
+    lambda g, c, b_strides: matmul_like(g, c.mT, b_strides),
+    lambda g, b, c_strides: matmul_like(b.mT, g, c_strides),
+)
+def _rounded_sum(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`a + b @ c` for a half type, rounded once. The compiler knows it as a `rounded_product`."""
+    return cast(apply(P.Matmul, (b, c), float32) + cast(a, float32), a.dtype)
+
+
 def _plus(
     input: Tensor, multiply: Product, a: Tensor, b: Tensor, beta: Number, alpha: Number
 ) -> Tensor:
     """With a beta of 0, the input's NaNs are left out too."""
-    if not a.dtype.is_half or b.dtype is not a.dtype or (alpha == 1 and multiply in (mm, bmm)):
+    is_half = a.dtype.is_half and b.dtype is a.dtype
+    if is_half and multiply in (mm, bmm):
+        _of_rank(multiply.__name__, 2 if multiply is mm else 3, a, b)
+        if alpha == beta == 1 and input.dtype is a.dtype:
+            a, b = _checked_factors(a, b)
+            input.expand(*a.shape[:-1], b.shape[-1])  # an error, unless it broadcasts to this
+            return _rounded_sum(input, a, b)
+    if not is_half or (alpha == 1 and beta == 0 and multiply in (mm, bmm)):
         product = multiply(a, b)
         dtype, product = product.dtype, _scaled(product, alpha)
     elif multiply in (mm, bmm):  # the product may fit only once it is scaled
-        _of_rank(multiply.__name__, 2 if multiply is mm else 3, a, b)
         dtype, product = a.dtype, wide_product(a, b, alpha)
     else:
         dtype, product = a.dtype, _scaled(multiply(cast(a, float32), cast(b, float32)), alpha)

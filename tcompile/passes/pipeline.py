@@ -12,6 +12,7 @@ from ..ir.graph import Graph
 from ..machine.options import CompileOptions
 from .attention.rewrite import fuse_attention
 from .deterministic import order_scatters
+from .epilogues import round_in_matmuls
 from .library.matmul import call_cublas
 from .losses.chunk import chunk_losses
 from .prologue import fuse_prologues
@@ -23,7 +24,8 @@ PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     fuse_prologues,
     order_scatters,
     call_cublas,
-    simplify.apply,  # last: the scheduler takes only the forms that it leaves
+    simplify.apply,  # the scheduler takes only the forms that it leaves
+    round_in_matmuls,  # it only marks values to be stored
 ]
 
 

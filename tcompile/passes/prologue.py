@@ -38,7 +38,7 @@ def _is_narrow(matmul: Node, options: CompileOptions) -> bool:
     rows, depth, width = map(hint, (*a.shape[-2:], matmul.shape[-1]))
     fits = 1 < width <= WIDEST and 2 * width <= depth <= LONGEST_ROW and rows >= 256
     is_large = hint(a.numel) >= SMALLEST_OPERAND and all(hint(size) > 1 for size in a.shape)
-    return fits and is_large and matmul.dtype in options.traits.matmul_dtypes
+    return fits and is_large and a.dtype in options.traits.matmul_dtypes
 
 
 def _is_from_memory(node: Node, uses: Counter[Node], size: int, depth: int = 16) -> bool:
@@ -59,8 +59,8 @@ def compute_left_operand(build: Rewriter, node: Node) -> Node | None:
         return None
     if not _is_from_memory(a, build.uses, hint(a.numel)):
         return None
-    if half_operands(build, node, options.traits.matmul_dtypes):  # it needs only tensor cores
-        return None
+    if not a.dtype.is_half and half_operands(build, node, options.traits.matmul_dtypes):
+        return None  # it needs only tensor cores
     parts = ceil_div(2 * options.attention_threads, hint(math.prod(a.shape[:-2])))
     output = Output(Sink.ACROSS, a, addressable(build, b), node.shape, node.dtype)
     launch = launch_of(build, lambda x: False, a.shape, parts, False, [output], [])

@@ -396,9 +396,9 @@ def lower_matmul(build: Rewriter, node: Node) -> Node | None:
     if same(node.numel, 0):
         return None
     thin = any(same(size, 1) for size in (*node.shape[-2:], a.shape[-1]))
-    if node.dtype.is_half and (thin or node.dtype not in build.options.traits.matmul_dtypes):
+    if a.dtype.is_half and (thin or a.dtype not in build.options.traits.matmul_dtypes):
         wide = build(P.Matmul, [build(P.Cast, [x], float32) for x in (a, b)])
-        return build(P.Cast, [wide], node.dtype)
+        return build.cast(wide, node.dtype)
     if thin or node.dtype not in build.options.traits.matmul_dtypes:
         left = build(P.Reshape, [a], (*a.shape, 1))
         right = build(P.Reshape, [b], (*b.shape[:-2], 1, *b.shape[-2:]))

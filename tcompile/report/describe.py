@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..ir import primitives as P
-from ..ir.graph import can_fuse, size_hint
+from ..ir.graph import can_fuse, rounded_product, size_hint
 from ..ir.primitives import Kind
 from ..ir.sym import hint
 from ..machine.chips import CHIPS
@@ -145,7 +145,8 @@ def _saved(joint: Joint) -> list[Data]:
         if is_input or is_output:
             return f"it is an {'input' if is_input else 'output'}, and in memory anyway"
         if not can_fuse(value.node):
-            name = "library call" if value.node.op is P.Result else value.node.op.name
+            op = (rounded_product(value.node) or value.node).op
+            name = "library call" if op is P.Result else op.name
             return f"computing it again would repeat a {name}"
         if value in multiplied:
             return "a matmul in backward reads it from memory"

@@ -62,10 +62,38 @@ def test_an_operand_that_is_not_aligned(cuda):
 
 
 def test_a_bias_is_taken_only_where_that_saves_a_launch():
-    x, w, b = meta(4096, 1024), meta(4096, 1024), meta(4096)
+    x, w, b = (meta(*shape, dtype=tc.float32) for shape in [(4096, 1024), (4096, 1024), (4096,)])
     assert steps(planned(F.linear, x, w, b))[0] == "cublas matmul_bias"
     forward = planned(lambda *a: F.layer_norm(F.linear(*a), (4096,)), x, w, b)["forward"]
     assert [kernel["name"][:6] for kernel in forward] == ["matmul", "rows_s"]
+
+
+FOLLOWING = {
+    "gelu": lambda x, y: F.gelu(y),
+    "norm": lambda x, y: F.layer_norm(x + y, (2048,)),
+    "value head": lambda x, y: y.relu() @ x[0, 0],
+}
+
+
+@pytest.mark.parametrize("libraries", [True, False])
+@pytest.mark.parametrize("name", FOLLOWING)
+def test_a_half_linear_keeps_its_unrounded_product_out_of_memory(name, libraries, monkeypatch):
+    monkeypatch.setattr(tc.config, "libraries", libraries)
+    x, w, b = meta(4, 1024, 2048), meta(2048, 2048), meta(2048)
+    graph = planned(lambda x, w, b: FOLLOWING[name](x, F.linear(x, w, b)), x, w, b)
+    assert steps(graph)[0].startswith("cublas matmul_bias" if libraries else "matmul_")
+    stored = 2 if name == "gelu" and not libraries else 1  # its operand, and its result
+    assert graph["forward"][0]["bytes_written"] == stored * x.nbytes
+    assert graph["saved_bytes"] < 1.1 * x.nbytes
+
+
+def test_half_logits_with_a_bias_are_chunked():
+    def loss(x, w, b):
+        return F.cross_entropy(F.linear(x, w, b), tc.zeros(8192, dtype=tc.int64, device=x.device))
+
+    graph = planned(loss, meta(8192, 256), meta(50304, 256), meta(50304))
+    assert steps(graph).count("cublas matmul_bias") > 1
+    assert graph["peak_bytes"] < 8192 * 50304 * 2
 
 
 def test_the_cost_model_chooses_between_the_library_and_fusion():

@@ -285,7 +285,7 @@ class _Launch:
             shape = tuple(1 if dim in summed else dim.size for dim in self.order)
             return Output(sink, self._cast(term, node.dtype.wide), None, shape, node.dtype.wide)
         along, other = self.order[:-3:-1] if sink is Sink.ACROSS else self.order[-2:]
-        dtype = self._multiplied_as(node.dtype)
+        dtype = self._multiplied_as(source.dtype)
         if node.op is P.Matmul:
             operand = self._other_operand(node, source, along)
         else:
@@ -298,6 +298,7 @@ class _Launch:
             shape = (self.parts, *shape)
         is_final = node not in self._divisors and len(summed) == 1
         is_final &= sink is Sink.ACROSS or self.parts == 1
+        is_final &= node.dtype is source.dtype
         return Output(
             sink, self._cast(term, dtype), operand, shape, dtype if is_final else dtype.wide
         )

@@ -8,18 +8,18 @@ from dataclasses import replace
 from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, bfloat16, float16
 from ...ir.extern import Strided, call
-from ...ir.graph import Builder, Graph, Node, Note, size_hint, strided, users_of
+from ...ir.graph import Builder, Graph, Node, Note, rounded_product, size_hint, strided, users_of
 from ...ir.layout import Shape, with_size
 from ...ir.primitives import Kind
 from ...ir.routines import ALIGNMENT, MatrixProduct, leading_dimension
 from ...ir.sym import ceil_div, hint, same, same_shape
 from ...machine.costs import Work, idle_factor
 from ...machine.options import CompileOptions
-from ..primitives import Realize, half_operands
+from ..epilogues import epilogue_of
+from ..primitives import Realize, before_widening, half_operands
 
 TILE = 128  # the side of a generated matmul's tile
 PADDED_TO = 64  # elements
-LONGEST_SEARCH = 64  # nodes of an epilogue
 
 
 def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
@@ -48,7 +48,12 @@ def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
             continue
         matmul, addend = ends[node]
         a, b = _operands(build, build.copy(matmul, [new[x] for x in matmul.inputs]))
-        product = _product(build, a, b, addend and new[addend], node, options)
+        addend = addend and new[addend]
+        if addend is not None and rounded_product(node):
+            addend = before_widening(build, addend)
+            if not _is_bias(addend, matmul):
+                addend = build(P.Expand, [addend], node.shape)
+        product = _product(build, a, b, addend, node, options)
         new[node] = build(P.Reshape, [product], node.shape)
     return replace(graph.rebuilt(new.__getitem__), notes=notes)
 
@@ -63,6 +68,12 @@ def _is_matrix_product(node: Node) -> bool:
 def _sides(matmul: Node) -> Shape:
     """Its rows, its inner size and its columns."""
     return *matmul.inputs[0].shape[-2:], matmul.shape[-1]
+
+
+def _is_bias(addend: Node, matmul: Node) -> bool:
+    """Whether it has one value for each column, and the product is one matrix."""
+    is_row = same_shape((addend.numel, *addend.shape[-1:]), matmul.shape[-1:] * 2)
+    return is_row and same(math.prod(matmul.shape[:-2]), 1)
 
 
 def _operands(build: Builder, matmul: Node) -> list[Node]:
@@ -81,7 +92,8 @@ class _Chooser:
     def with_addend(self, matmul: Node) -> tuple[Node, Node | None]:
         """A sum of the product and a bias or a matrix, and that addend; or else the matmul itself.
 
-        A sum that would go to memory anyway saves a launch. Others fuse into what comes next.
+        A sum that would go to memory anyway saves a launch, and one that is rounded to a half type
+        keeps a float32 product out of memory. Others fuse into what comes next.
         """
         product = matmul
         while (user := self._only_user(product)) is not None and user.op is P.Reshape:
@@ -89,9 +101,11 @@ class _Chooser:
         if user is None or user.op is not P.Add or not same_shape(user.shape, product.shape):
             return matmul, None
         addend = user.inputs[user.inputs[0] is product]
-        columns = matmul.shape[-1]
-        is_bias = same_shape((addend.numel, *addend.shape[-1:], product.shape[-1]), (columns,) * 3)
-        is_bias = is_bias and same(math.prod(matmul.shape[:-2]), 1)
+        end = self._only_user(user)
+        if end is not None and rounded_product(end) is matmul:
+            is_half = before_widening(Builder(), addend).dtype is end.dtype
+            return (end, addend) if is_half else (matmul, None)
+        is_bias = _is_bias(addend, matmul) and same(product.shape[-1], matmul.shape[-1])
         # Waiting for a later matrix would keep the operands in memory meanwhile.
         is_matrix = addend.viewed().age < matmul.age and same(addend.numel, product.numel)
         fits = (
@@ -115,17 +129,7 @@ class _Chooser:
 
     def _has_epilogue(self, node: Node) -> bool:
         """Whether pointwise work follows that would else need a kernel to itself."""
-        seen, stack = {node}, [node]
-        while stack and len(seen) < LONGEST_SEARCH:
-            value = stack.pop()
-            for user in self._users[value]:
-                if user.op.kind is Kind.REDUCE and len(value.shape) - 1 in user.params[0]:
-                    return False  # the kernel that reduces the rows takes that work on
-                follows = user.op is P.Reshape or user.op.kind is Kind.POINTWISE
-                if follows and user.op is not Realize and same(user.numel, node.numel):
-                    stack += {user} - seen
-                    seen.add(user)
-        return any(other.op.kind is Kind.POINTWISE for other in seen - {node})
+        return any(x.op.kind is Kind.POINTWISE for x in epilogue_of(node, self._users) or ())
 
     def reason_to_generate(self, matmul: Node, end: Node) -> str | None:
         """`end` is the last node that the library would compute."""
@@ -147,12 +151,12 @@ class _Chooser:
         rows, depth, columns = map(hint, _sides(matmul))
         flops, tf32 = 2 * hint(matmul.numel) * depth, options.settings.matmul_tf32
         read = sum(min(size_hint(x), size_hint(x.viewed())) for x in matmul.inputs)
-        work = Work(read, size_hint(matmul), flops, narrow[0].dtype)
+        work = Work(read, size_hint(end), flops, narrow[0].dtype)
         programs = (
             hint(math.prod(matmul.shape[:-2])) * ceil_div(rows, TILE) * ceil_div(columns, TILE)
         )
         wasted = idle_factor(programs, options.chip.units)
-        tiled = work._replace(flops=int(flops * wasted), multiplies=matmul.dtype)
+        tiled = work._replace(flops=int(flops * wasted), multiplies=matmul.inputs[0].dtype)
         generated, _ = costs.launch(tiled, tf32=tf32, in_library=False)
         library, _ = costs.launch(work, tf32=tf32, in_library=True)
         return reason if generated < library + saved else None

@@ -41,7 +41,7 @@ def chunk_losses(graph: Graph, options: CompileOptions) -> Graph:
                 continue
             settled.update(loss.products)
             obstacle = loss.obstacle or loss.too_small(sizes, loss.passes - 1)
-            if loss.obstacle and isinstance(loss.seed.nbytes, int):
+            if loss.obstacle and isinstance(loss.nbytes, int):
                 obstacle = loss.too_small(sizes, 0) or obstacle
             is_told = any(n.rewrite == REWRITE and n.origin == loss.seed.origin for n in notes)
             if obstacle is None or (loss.is_worth_a_note() and not is_told):
@@ -215,7 +215,7 @@ class _Chunk:
         rows, weight = map(self._matrix, node.inputs)
         if place.column != len(node.shape) - 1:
             rows, weight = self._transposed(weight), self._transposed(rows)
-        product = self.build(P.Matmul, [self._rows(rows), weight])
+        product = self.build(P.Matmul, [self._rows(rows), weight], *node.params)
         self.rewrite.products.add(product)
         return product
 
@@ -352,7 +352,7 @@ class _Chunk:
             if adds_up:
                 other = build.narrow(other, int(not first), self.start, self.length)
             x = self._transposed(x) if first == adds_up else x
-            value = build(P.Matmul, [x, other] if first else [other, x])
+            value = build(P.Matmul, [x, other] if first else [other, x], *node.params)
             if adds_up and before is not None:
                 return self._so_far(build(P.Add, [before, value]))
             return value

@@ -137,6 +137,7 @@ class Logits:
     def __init__(self, seed: Node, column: int, users: dict[Node, list[Node]]) -> None:
         self.seed = seed
         self.rows = math.prod(with_size(seed.shape, column, 1))
+        self.nbytes = seed.numel * seed.inputs[0].dtype.itemsize  # once they are rounded
         self.places: dict[Node, Place] = {}  # the large values that are computed by rows
         self.exits: dict[Node, Node] = {}  # the small values, each with the large one that it ends
         self.obstacle: str | None = None
@@ -292,7 +293,7 @@ class Logits:
         """`repeats` counts the extra runs of the matmul. On symbolic sizes, this adds guards."""
         depth = hint(self.seed.inputs[0].shape[-1])
         least = 2 * sizes.nbytes * (FREE_DEPTH + repeats * depth) // FREE_DEPTH
-        if self.seed.nbytes < least:
+        if self.nbytes < least:
             cost = "computing them again" if repeats else "chunks"
             return f"logits of under {least:,} bytes are not worth {cost}"
         if self.rows < max(sizes.rows, depth):
@@ -301,7 +302,7 @@ class Logits:
 
     def chunk_count(self, sizes: ChunkSizes) -> int:
         rows = max(sizes.rows, sizes.rows_per_depth * hint(self.seed.inputs[0].shape[-1]))
-        most = min(hint(self.seed.nbytes) // sizes.nbytes, int(hint(self.rows) / rows))
+        most = min(hint(self.nbytes) // sizes.nbytes, int(hint(self.rows) / rows))
         return min(max(most, 2), MOST_CHUNKS)
 
 
