@@ -23,15 +23,13 @@ from ..core.tracing import TracingContext
 from ..core.transfer import moved
 from ..ir import primitives as P
 from ..ir.graph import extract
-from ..ir.layout import CPU, Device, Meta, Shape, memory_order
-from ..ir.primitives import Kind, Primitive
-from ..ir.sym import hint
+from ..ir.layout import CPU, Device, Meta, memory_order
+from ..ir.primitives import Primitive
 from ..machine.options import CompileOptions
 from ..runtime.devices import gpu_of
 
 MOST_STEPS = 96  # an operator that loops is cut into pieces, which mostly repeat
 REMEMBERED = 20_000
-PIECE, FEW_ROWS = 4096, 128
 # The parameters that are sizes or values. The others, such as dimensions, shape the graph.
 _NUMBERS = {
     P.Full: (0, 2),
@@ -157,30 +155,8 @@ def _replay(steps: Any, inputs: list[Tensor], numbers: Any, device: Device) -> l
 
     for place, (primitive, slots, params, _) in enumerate(steps):
         operands = [made[slot] if type(slot) is int else filled(slot) for slot in slots]
-        if primitive.kind is Kind.REDUCE:
-            made[place] = _reduce(primitive, *operands, *params)
-        else:
-            made[place] = apply(primitive, operands, *map(filled, params), device=device)
+        made[place] = apply(primitive, operands, *map(filled, params), device=device)
     return made
-
-
-def _reduce(primitive: Primitive, x: Tensor, dims: Shape) -> Tensor:
-    """A few long rows are shared out in pieces. For a symbolic length, no later pass does that."""
-    shape = x._meta.shape
-    dim = max(dims, key=lambda d: hint(shape[d]), default=None)
-    if dim is None or not hint(shape[dim]) >= max(4 * PIECE, hint(x._meta.numel) / FEW_ROWS):
-        return apply(primitive, (x,), dims)
-    count = shape[dim] // PIECE
-    whole = apply(P.Slice, (x,), dim, 0, count * PIECE, 1)
-    pieces = apply(P.Reshape, (whole,), (*shape[:dim], count, PIECE, *shape[dim + 1 :]))
-    partial = apply(primitive, (pieces,), (dim + 1,))
-    partial = apply(P.Reshape, (partial,), (*shape[:dim], count, *shape[dim + 1 :]))
-    result = apply(primitive, (partial,), dims)
-    if count * PIECE == shape[dim]:
-        return result
-    rest = apply(P.Slice, (x,), dim, count * PIECE, shape[dim] - count * PIECE, 1)
-    both = apply(P.COMBINE[primitive], (result, apply(primitive, (rest,), dims)))
-    return apply(P.Copy, (both,), tuple(range(len(shape))))
 
 
 class _Graph:

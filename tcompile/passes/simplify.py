@@ -282,7 +282,8 @@ def split_long_rows(build: Rewriter, node: Node) -> Node | None:
     if piece := next((n for n in tried if size % n == 0), 0):
         return in_pieces(size // piece, piece)
     count = 4 * build.options.traits.parallel_rows
-    if length <= 4 * LONG_ROW or hint(size) < count + SMALLEST:  # a rest costs two more launches
+    # A rest costs two more launches. A symbolic size is worth them, as it may grow.
+    if (isinstance(size, int) and length <= 4 * LONG_ROW) or hint(size) < count + SMALLEST:
         return None
     piece = (size - SMALLEST) // count  # a shorter rest would need a graph of its own
     rest = build.narrow(x, dim, count * piece, size - count * piece)
