@@ -1,10 +1,12 @@
 """The switches that PyTorch has for its libraries. They mean here what they mean there."""
 
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
 from .core.state import change_settings, shared
 from .ops.deferred import importable
+from .ops.switches import changed_settings, sdp_kernel
 
 __all__ = ["cuda", "cudnn", "get_float32_matmul_precision", "mps", "set_float32_matmul_precision"]
 
@@ -34,6 +36,13 @@ def _switch(name: str) -> property:
         change_settings(**{name: bool(value)})
 
     return property(lambda self: getattr(shared.settings, name), write)
+
+
+def _sdp_switch(kernel: str, name: str) -> dict[str, Any]:
+    return {
+        f"enable_{kernel}_sdp": lambda enabled: change_settings(**{name: bool(enabled)}),
+        f"{kernel}_sdp_enabled": lambda: getattr(shared.settings, name),
+    }
 
 
 class _Precision:
@@ -79,6 +88,21 @@ class _Cudnn(ModuleType, _Precision):
     conv = _Convolution()
 
     @staticmethod
+    def flags(
+        enabled: bool = False,
+        benchmark: bool = False,
+        benchmark_limit: int = 10,
+        deterministic: bool = False,
+        allow_tf32: bool = True,
+    ) -> AbstractContextManager[None]:
+        """The switches, for a block. The two for benchmarks change nothing, as `benchmark` does not."""
+        return changed_settings(
+            cudnn_convolution=enabled,
+            deterministic_convolution=deterministic,
+            convolution_tf32=allow_tf32,
+        )
+
+    @staticmethod
     def version() -> int | None:
         from .runtime.cuda import cudnn, provider  # loading it takes most of a second
 
@@ -95,8 +119,12 @@ cuda = importable(
     f"{__name__}.cuda",
     matmul=_Matmul(),
     is_built=lambda: True,
-    enable_cudnn_sdp=lambda enabled: change_settings(cudnn_attention=bool(enabled)),
-    cudnn_sdp_enabled=lambda: shared.settings.cudnn_attention,
+    is_flash_attention_available=lambda: True,
+    sdp_kernel=sdp_kernel,
+    **_sdp_switch("cudnn", "cudnn_attention"),
+    **_sdp_switch("flash", "flash_attention"),
+    **_sdp_switch("mem_efficient", "efficient_attention"),
+    **_sdp_switch("math", "math_attention"),
 )
 cudnn = importable(f"{__name__}.cudnn")
 cudnn.__class__ = _Cudnn

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import sys
 from typing import Any
 
@@ -146,10 +145,8 @@ def default_stream(device: Any = None) -> Stream:
 def is_current_stream_capturing() -> bool:
     """Whether another library is recording this stream's work into a CUDA graph."""
     note_effect("it asks whether the current stream is being captured")
-    gpu, status = _opened(None), ctypes.c_int()
-    if gpu is not None and gpu.current.stream:  # the null stream cannot be captured
-        gpu.call("cuStreamIsCapturing", gpu.current.stream, ctypes.byref(status))
-    return bool(status.value)
+    gpu = _opened(None)
+    return gpu is not None and gpu.is_capturing()
 
 
 def set_stream(stream: Stream | None) -> None:

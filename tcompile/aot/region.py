@@ -219,8 +219,9 @@ class Region:
         self._call_library([*results, *(gradients or ())])
         if gradients is None:
             return []
-        forward = ancestors([*results, *eager, *self._library.statistics], self.sources)
         tangents = [tangent._storage.owner for tangent in self.tangents]
+        statistics = self._library.statistics(tangents[0].age)
+        forward = ancestors([*results, *eager, *statistics], self.sources)
         joint = Joint(
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
         )

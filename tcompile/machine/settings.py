@@ -18,6 +18,10 @@ class Settings(NamedTuple):
     libraries: bool = True
     cudnn_convolution: bool = True
     cudnn_attention: bool = True
+    # PyTorch's other kernels for attention. The generated one stands for all three.
+    flash_attention: bool = True
+    efficient_attention: bool = True
+    math_attention: bool = True
 
     @property
     def matmul_tf32(self) -> bool:

@@ -1,12 +1,13 @@
-"""PyTorch's choice among its attention kernels. There is one here, so the choice changes nothing."""
+"""PyTorch's choice among its attention kernels. Here there are cuDNN's and the generated one."""
 
 from __future__ import annotations
 
-import contextlib
 import enum
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from ..ops.missing import missing_names
+from ..ops.switches import sdp_kernel
 
 __all__ = ["SDPBackend", "sdpa_kernel"]
 
@@ -20,11 +21,18 @@ class SDPBackend(enum.Enum):
 
 def sdpa_kernel(
     backends: SDPBackend | list[SDPBackend], set_priority: bool = False
-) -> contextlib.nullcontext[None]:
-    for backend in backends if isinstance(backends, list) else [backends]:
+) -> AbstractContextManager[None]:
+    """As `backends.cuda.sdp_kernel`. If cuDNN is among them, it comes first in any order."""
+    chosen = backends if isinstance(backends, list) else [backends]
+    for backend in chosen:
         if not isinstance(backend, SDPBackend):
             raise AssertionError(f"expected an SDPBackend or a list of them, not {backend!r}")
-    return contextlib.nullcontext()
+    return sdp_kernel(
+        enable_flash=SDPBackend.FLASH_ATTENTION in chosen,
+        enable_math=SDPBackend.MATH in chosen,
+        enable_mem_efficient=SDPBackend.EFFICIENT_ATTENTION in chosen,
+        enable_cudnn=SDPBackend.CUDNN_ATTENTION in chosen,
+    )
 
 
 if not TYPE_CHECKING:

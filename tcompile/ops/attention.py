@@ -77,6 +77,12 @@ def _attention_weights(
     return cast(_softmax_or_zeros(scores, -1), query.dtype.wide)
 
 
+def _shared_among(heads: int, x: Tensor) -> Tensor:
+    if heads % x.shape[-3] != 0:
+        raise RuntimeError(f"{heads} heads cannot share {x.shape[-3]} heads of keys or values")
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], -1, -1).flatten(-4, -3)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -88,14 +94,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if enable_gqa and query.shape[-3] % key.shape[-3] != 0:
-        raise RuntimeError(f"{query.shape[-3]} heads cannot share {key.shape[-3]} heads of keys")
     if enable_gqa:
-        groups = query.shape[-3] // key.shape[-3]
-        key, value = (
-            x.unsqueeze(-3).expand(*x.shape[:-2], groups, -1, -1).flatten(-4, -3)
-            for x in (key, value)
-        )
+        key, value = (_shared_among(query.shape[-3], x) for x in (key, value))
     weights = dropout(_attention_weights(query, key, attn_mask, is_causal, scale), dropout_p)
     return _mix(weights, value, lower_dtype(query) or query.dtype)
 

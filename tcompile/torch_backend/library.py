@@ -23,10 +23,11 @@ class ThroughPytorch:
         if not torch.backends.cudnn.is_available():
             raise Missing("this PyTorch was built without cuDNN")
         self.device, self._version = _device(gpu), torch.backends.cudnn.version()
+        self._chip = gpu.chip
         self.name = f"{version_name(self._version)} through PyTorch {torch.__version__}"
 
     def plan(self, problem: Problem) -> _Operator:
-        check_known_faults(problem, self._version)
+        check_known_faults(problem, self._version, self._chip)
         if isinstance(problem.routine, AttentionForward) and problem.routine.window is not None:
             raise Refused("PyTorch's operator has no sliding window")
         return _Operator(problem, self.device)

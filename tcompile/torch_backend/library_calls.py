@@ -11,6 +11,10 @@ import torch
 def library_matmul(a: Any, b: Any, *rest: Any) -> None:
     """cuBLAS. Before the result there may come a bias or a matrix to add."""
     *added, result = rest
+    if a.is_cuda and a.dtype != result.dtype:  # float32 operands would get no tensor cores
+        product = (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=result.dtype)
+        torch.add(added[0], product, out=result) if added else result.copy_(product)
+        return
     a, b = a.to(result.dtype), b.to(result.dtype)
     if added:
         (torch.addmm if a.ndim == 2 else torch.baddbmm)(added[0], a, b, out=result)
@@ -25,6 +29,20 @@ def _log_weights(q: Any, k: Any, scale: float, causal: bool) -> Any:
     return scores.masked_fill(hidden & causal, -torch.inf)
 
 
+def _for_cudnn(x: Any) -> Any:
+    """cuDNN wants its address and all its strides aligned, those of dimensions of size 1 too."""
+    x = x.clone() if x.data_ptr() % 16 else x
+    steps = list(zip(x.shape, x.stride()))
+    whole = max(size * stride for size, stride in steps if size > 1)
+    return x.as_strided(x.shape, [stride if size > 1 else whole for size, stride in steps])
+
+
+def _laid_out_like(q: Any, x: Any) -> Any:
+    """`x`, with strides that follow from its shape and from those of `q`."""
+    order = [*sorted(range(3), key=lambda dim: -q.stride(dim)), 3]
+    return _for_cudnn(x.permute(order).contiguous().permute([order.index(d) for d in range(4)]))
+
+
 def library_attention(q: Any, k: Any, v: Any, *results: Any, scale: float, causal: bool) -> None:
     """cuDNN's attention: the output, and each row's log-sum-exp."""
     with torch._C._DisableAutocast():
@@ -34,7 +52,7 @@ def library_attention(q: Any, k: Any, v: Any, *results: Any, scale: float, causa
             found = scores.softmax(-1) @ values, scores.logsumexp(-1)
         else:
             forward = torch.ops.aten._scaled_dot_product_cudnn_attention
-            found = forward(q, k, v, None, True, 0.0, causal, scale=scale)
+            found = forward(*map(_for_cudnn, (q, k, v)), None, True, 0.0, causal, scale=scale)
     for result, value in zip(results, found):
         result.copy_(value.view(result.shape))
 
@@ -53,8 +71,14 @@ def library_attention_backward(*tensors: Any, scale: float, causal: bool) -> Non
         else:
             backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
             unused = q.new_empty((), dtype=torch.int64)  # dropout's seed and offset
-            given = grad, q, k, v, output, log_sum_exp, unused, unused, None, None, None
-            found = backward(*given, q.size(2), k.size(2), 0.0, causal, scale=scale)
+            # PyTorch keeps a plan by the layouts of q, k and v alone, and would read another call's
+            # output and gradient with the first one's strides. So ours follow from q's. It compares
+            # the dropout rate bit by bit, so -0.0 keeps our plans apart from those of its own calls.
+            q, k, v = map(_for_cudnn, (q, k, v))
+            output, grad = _laid_out_like(q, output), _laid_out_like(q, grad)
+            rows = log_sum_exp.view(-1).view(log_sum_exp.shape)
+            given = grad, q, k, v, output, rows, unused, unused, None, None, None
+            found = backward(*given, q.size(2), k.size(2), -0.0, causal, scale=scale)
     for result, value in zip(results, found):
         result.copy_(value)
 

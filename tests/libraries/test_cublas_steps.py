@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from library_steps import check_against_float64, meta, planned, steps, tensors, train
+from simulated_gpu.cublas import FAULTY, GOOD
 from support import assert_same, normal, sampled
 
 import tcompile as tc
@@ -12,6 +13,7 @@ import tcompile.nn.functional as F
 from examples.gpt import GPT
 from tcompile.machine.backends import TRAITS, ChunkSizes
 from tcompile.passes.library import matmul as matmul_pass
+from tcompile.runtime.cuda.driver import CudaError
 
 PRODUCTS = {
     "plain": ("a @ b", [(24, 40), (40, 16)]),
@@ -191,3 +193,52 @@ def test_a_cuda_graph_holds_library_calls(library):
     train(tc, compiled, args)
     rise = library.calls - before
     assert (rise["cuGraphLaunch"], rise["cuLaunchKernel"]) == (2, 0)
+
+
+@pytest.mark.parametrize("step", ["AddChildGraphNode", "ExecChildGraphNodeSetParams"])
+def test_calls_that_a_cuda_graph_refuses_run_outside_it(library, monkeypatch, step):
+    def block(xp):
+        return lambda x, w: (x @ w) @ w.T
+
+    driver = tc.runtime.cuda.device.open_gpu(0).driver
+    call = driver.call
+
+    def refusing(name, *arguments):
+        if name == f"cuGraph{step}":
+            raise CudaError("invalid value", 1)
+        return call(name, *arguments)
+
+    monkeypatch.setattr(driver, "call", refusing)
+    compiled, held = tc.compile(block(tc), mode="reduce-overhead"), []
+    with pytest.warns(UserWarning, match="a CUDA graph cannot hold these library calls"):
+        for _ in range(5):
+            shapes = [(16, 16), (16, 24)]
+            held.append(check_against_float64(block, shapes, "float32", lambda fn: compiled))
+
+
+def test_no_graph_is_launched_into_anothers_capture(library):
+    compiled, x = tc.compile(lambda x: x @ x @ x, mode="reduce-overhead"), normal(tc, 16, 16)
+    with tc.cuda.Stream() as stream:
+        given = x.cuda()
+        for _ in range(4):
+            compiled(given)
+        launched = library.calls["cuGraphLaunch"]
+        library._objects[stream.cuda_stream].is_capturing = True
+        got = compiled(given)
+        library._objects[stream.cuda_stream].is_capturing = False
+        assert library.calls["cuGraphLaunch"] == launched > 0
+        assert_same(got.cpu(), x @ x @ x)
+
+
+def test_a_split_inner_size_is_used_only_where_its_parts_are_whole_tiles(library):
+    for depth, algorithm in ((384, FAULTY), (390, GOOD), (512, GOOD)):
+        a, b = normal(tc, 8, depth), normal(tc, depth, 8)
+        assert_same(tc.compile(tc.matmul)(a.cuda(), b.cuda()), a @ b)
+        assert library.cublas.calls[-1]["algorithm"] == algorithm
+
+
+def test_a_stack_is_no_more_aligned_than_its_second_matrix(library):
+    a, b = normal(tc, 3, 129), normal(tc, 3, 16, 8)
+    compiled = tc.compile(lambda a, b: a[:, :128].view(3, 8, 16) @ b)
+    assert_same(compiled(a.cuda(), b.cuda()), a[:, :128].view(3, 8, 16) @ b)
+    assert library.cublas.calls[-1]["layouts"][1].batch_stride == 129

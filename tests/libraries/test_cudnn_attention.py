@@ -1,9 +1,12 @@
 """Attention goes to cuDNN however it is spelled, and only if cuDNN computes the same thing."""
 
+import importlib
 import math
+import warnings
 from dataclasses import replace
 
 import pytest
+import torch
 from library_steps import check_against_float64, meta, planned, steps, tensors, train
 from support import assert_same, sampled
 
@@ -12,6 +15,7 @@ import tcompile.nn.functional as F
 from tcompile.aot import program
 from tcompile.ir.routines import AttentionForward
 from tcompile.machine.options import Libraries
+from tcompile.nn.attention import SDPBackend, sdpa_kernel
 from tcompile.utils.checkpoint import checkpoint
 
 B, H, S, D = 2, 4, 40, 16
@@ -98,6 +102,16 @@ def with_itself(xp, x):
     return fused_causal(xp, x, x, x)
 
 
+def heads_folded_into_the_rows(xp, q, k, v):
+    scores = (q.reshape(B, 1, H * S, D) @ k.mT / 4).view(B, H, S, S)
+    weights = scores.masked_fill(distance(xp, q, k) > 0, -math.inf).softmax(-1)
+    return weights.view(B, 1, H * S, S) @ v
+
+
+def fewer_values_than_keys(xp, q, k, v):
+    return grouped(xp, q, k, v)
+
+
 TAKEN = {
     **dict.fromkeys((fused, fused_causal, fused_with_a_mask_of_positions, lower_triangle), USUAL),
     **dict.fromkeys((added_mask, window, by_hand, by_einsum, transposed, folded_batch), USUAL),
@@ -107,6 +121,8 @@ TAKEN = {
     one_key_for_all_heads: [(B, H, 17, D), (B, 1, 33, D), (B, 1, 33, 24)],
     packed: [(B, S, 3 * H * D)],
     with_itself: [(1, 1, S, D)],
+    heads_folded_into_the_rows: [(B, H, S, D), (B, 1, S, D), (B, 1, S, D)],
+    fewer_values_than_keys: [(B, H, S, D), (B, 2, S, D), (B, 1, S, D)],
 }
 
 
@@ -147,9 +163,19 @@ def mask_after_the_softmax(xp, q, k, v):
     return (q @ k.mT / 4).softmax(-1).masked_fill(distance(xp, q, k) > 0, 0) @ v
 
 
+def softmax_down_the_columns(xp, q, k, v):
+    """Its value's gradient looks like an attention's output."""
+    return (q @ k.mT / 4).softmax(-2) @ v
+
+
+def one_key_for_all_samples(xp, q, k, v):
+    return (q @ k[0, 0].mT / 4).softmax(-1) @ v[0, 0]
+
+
 LEFT = [
     *(mask_from_a_tensor, strictly_earlier, a_fill_that_counts, capped, extra_term_in_the_total),
     *(detached_total, weights_used_again, mask_after_the_softmax),
+    *(softmax_down_the_columns, one_key_for_all_samples),
 ]
 
 
@@ -218,6 +244,50 @@ def test_determinism_keeps_the_backward_generated():
         tc.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("xp", [tc, torch])
+def test_the_switches_for_attention_are_pytorchs(xp):
+    cuda, kinds = xp.backends.cuda, ("flash", "mem_efficient", "math", "cudnn")
+    attention = importlib.import_module(f"{xp.__name__}.nn.attention")
+
+    def enabled():
+        return [kind for kind in kinds if getattr(cuda, f"{kind}_sdp_enabled")()]
+
+    with attention.sdpa_kernel([attention.SDPBackend.MATH, attention.SDPBackend.CUDNN_ATTENTION]):
+        assert enabled() == ["math", "cudnn"]
+        cuda.enable_flash_sdp(True)
+        cuda.enable_math_sdp(False)
+        assert enabled() == ["flash", "cudnn"]
+    with warnings.catch_warnings(action="ignore"), cuda.sdp_kernel(enable_mem_efficient=False):
+        assert enabled() == ["flash", "math", "cudnn"]
+    with xp.backends.cudnn.flags(deterministic=True):
+        assert not xp.backends.cudnn.enabled and xp.backends.cudnn.deterministic
+    assert enabled() == list(kinds) and xp.backends.cudnn.enabled
+
+
+def test_a_choice_of_kernels_without_cudnn_keeps_attention_generated():
+    args = [meta(*shape) for shape in USUAL]
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert not BOTH & set(steps(planned(of(fused)(tc), *args)))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert set(steps(planned(of(fused)(tc), *args))) >= BOTH
+
+
+def test_a_backward_may_hold_an_attention_of_its_own(in_numpy):
+    def make(xp):
+        class MixesItsGradient(xp.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2
+
+            @staticmethod
+            def backward(ctx, grad):
+                return with_itself(xp, grad)
+
+        return MixesItsGradient.apply
+
+    check_against_float64(make, USUAL[:1], "float16", in_numpy, "cpu", 1e-2)
+
+
 def test_heads_are_split_and_merged_with_no_copy():
     def block(x, w):
         q, k, v = (F.linear(x, part).unflatten(2, (-1, 64)).transpose(1, 2) for part in w[:3])
@@ -273,7 +343,11 @@ def test_computing_again_calls_cudnn_too(way, in_numpy):
 
         def fn(x):
             for _ in range(3):
-                x = checkpoint(layer, x) if way == "checkpoint" and xp is tc else layer(x)
+                x = (
+                    checkpoint(layer, x, use_reentrant=False)
+                    if way == "checkpoint" and xp is tc
+                    else layer(x)
+                )
             return x
 
         def step(x):

@@ -1,9 +1,12 @@
 """Under `torch.compile`, cuDNN can be reached through PyTorch's own operators."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from support import assert_same
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tcompile.ir import dtypes
 from tcompile.ir.extern import Strided, definition
@@ -66,3 +69,32 @@ def test_the_cudnn_operators_take_our_arguments():
     library_calls.library_attention_backward(q, k, k, q, q, rows, *gradients, **options)
     forward = torch.ops.aten._scaled_dot_product_cudnn_attention
     assert forward(q, k, k, None, True)[1].shape == ROWS  # as the backward is given it
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_pytorchs_plan_for_a_backward_fits_every_call_that_finds_it(batch):
+    """It is kept by the layouts of q, k and v and by the dropout rate's bits, but has more in it."""
+    plans = {}
+
+    class Plans(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "cudnn" in function.__name__:
+                grad, q, k, v, output, rows, *_, rate, causal = args
+                key = q.stride(), k.stride(), v.stride(), rate.hex(), causal
+                plans.setdefault(key, set()).add((grad.stride(), output.stride(), rows.stride()))
+                assert all(s % 8 == 0 for x in args[:5] for s in x.stride()[:3])
+            return function(*args, **kwargs or {})
+
+    def laid_out(order, shape=(batch, 4, 24, 16), dtype=torch.bfloat16):
+        strides = Strided.dense(shape, order, dtypes.bfloat16).strides
+        strides = [3 if size == 1 else stride for size, stride in zip(shape, strides)]
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+    orders = (0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)
+    rows = laid_out(range(4), (batch, 4, 24, 1), torch.float32)
+    with Plans():
+        for q, output, grad in itertools.product(map(laid_out, orders), repeat=3):
+            given = q, q, q, output, grad, rows, *[q.clone()] * 3
+            library_calls.library_attention_backward(*given, scale=0.3, causal=True)
+    assert len(plans) > 1 and all(len(layouts) == 1 for layouts in plans.values())
+    assert all(key[3] != (0.0).hex() for key in plans)  # which PyTorch's own calls have

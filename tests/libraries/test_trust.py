@@ -1,8 +1,10 @@
 """A library that is missing, refuses, fails or is wrong never changes a result."""
 
 import warnings
+from contextlib import nullcontext
 
 import gpus
+import numpy as np
 import pytest
 from library_steps import check_against_float64
 from simulated_gpu.library import Library
@@ -10,8 +12,12 @@ from support import normal
 
 import tcompile as tc
 from tcompile.cli import doctor
-from tcompile.runtime.cuda import cublas, cudnn
-from tcompile.runtime.cuda.provider import Missing
+from tcompile.ir.extern import Strided
+from tcompile.ir.routines import AttentionBackward, AttentionForward
+from tcompile.machine.chips import CHIPS
+from tcompile.machine.settings import Settings
+from tcompile.runtime.cuda import cublas, cudnn, verdicts
+from tcompile.runtime.cuda.provider import Missing, Problem, Refused
 
 pytestmark = pytest.mark.usefixtures("own_verdicts")
 
@@ -101,3 +107,29 @@ def test_missing_libraries(library, monkeypatch):
     assert not library.cublas.calls and not tc.backends.cudnn.is_available()
     with pytest.raises(doctor._Absent, match="not here"):
         doctor._library("cublas", cublas.load, normal)
+
+
+def test_the_small_input_of_a_backward_cannot_overflow():
+    """Its weights are a softmax's, so a kernel may hold their gradient in float16."""
+    wide, rows = (
+        Strided.dense((1, 2, 64, n), range(4), t) for n, t in ((256, tc.half), (1, tc.float))
+    )
+    problem = Problem(
+        AttentionBackward(1.0, False), (*[wide] * 5, rows), (wide,) * 3, Settings(), 16
+    )
+    sample = verdicts.sample_of(problem)
+    q, k, v, output, _, log_sum_exp = (x.astype(float) for x in verdicts._values_for(sample))
+    weights = np.exp(q @ k.mT * sample.routine.scale - log_sum_exp)
+    np.testing.assert_allclose(weights.sum(-1), 1, atol=1e-4)
+    np.testing.assert_allclose(weights @ v, output, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("chip", "version", "is_refused"),
+    [("sm_100", 92400, True), ("sm_100", 92900, False), ("sm_90", 92400, False)],
+)
+def test_values_wider_than_keys_meet_a_known_fault(chip, version, is_refused):
+    q, v = (Strided.dense((1, 2, 64, n), range(4), tc.half) for n in (128, 256))
+    problem = Problem(AttentionForward(1.0, True), (q, q, v), (v,), Settings(), 16)
+    with pytest.raises(Refused, match="in place of values") if is_refused else nullcontext():
+        cudnn.check_known_faults(problem, version, CHIPS[chip])

@@ -69,9 +69,9 @@ DIFFERENCES = [
         "NotImplementedError: sparse",
     ),
     Difference(
-        "The switches of `backends.cudnn` can be set, and change nothing. "
-        "`set_float32_matmul_precision` applies to GPUs only, and to their convolutions too. "
-        "`nn.attention.sdpa_kernel` changes nothing."
+        "`backends.cudnn.benchmark` changes nothing, and `set_float32_matmul_precision` applies to "
+        "GPUs only. The switches for attention kernels only decide whether cuDNN's is used. "
+        "Within a compiled function, `sdpa_kernel` changes nothing: put it around the call."
     ),
     Difference(
         "Some bad arguments raise `RuntimeError` where PyTorch raises `ValueError`.",

@@ -13,10 +13,12 @@ from support import assert_same, counted
 from twins import check, compiled, leaf
 
 import tcompile
+from tcompile.runtime.cuda import cublas, cudnn, driver
 from tcompile.runtime.cuda import device as cuda_device
-from tcompile.runtime.cuda import driver
+from tcompile.runtime.cuda.provider import Missing
 from tcompile.runtime.memory import bytes_at
 from tcompile.torch_backend import gpus as bridge
+from tcompile.torch_backend import library as through_pytorch
 from tcompile.torch_backend import tensors
 
 GPU_GENERATOR = torch.Generator()
@@ -53,7 +55,8 @@ def lent(monkeypatch):
     def lend(index, nbytes):
         assert cuda_device.open_gpu(index).current.stream == stream.cuda_stream
         sizes.append(nbytes)
-        memory = torch.full((nbytes,), 0xFF, dtype=torch.uint8)
+        memory = torch.full((nbytes + 512,), 0xFF, dtype=torch.uint8)
+        memory = memory[-memory.data_ptr() % 512 :][:nbytes]  # aligned as on a GPU
         return memory.data_ptr(), memory
 
     def draw(index, count):
@@ -91,6 +94,46 @@ def test_kernels_use_pytorchs_stream_and_memory(lent, hooks):
 
     check(function, scenario, "triton")
     assert lent
+
+
+@pytest.mark.parametrize("has_front_end", [True, False])
+def test_library_steps_use_pytorchs_stream_and_memory(lent, monkeypatch, has_front_end):
+    """Without cuDNN's front end, attention and convolutions are PyTorch's operators."""
+    called = set()
+
+    def missing():
+        raise Missing("not here")
+
+    def enqueue(operator, *arguments, run=through_pytorch._Operator.enqueue):
+        cuda_device.open_gpu(0).synchronize()  # the CPU's operators are on no stream
+        called.add(operator._function.__name__)
+        run(operator, *arguments)
+
+    if not has_front_end:
+        monkeypatch.setattr(cudnn, "load", missing)
+    monkeypatch.setattr(tcompile.config, "libraries", True)
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+    monkeypatch.setattr(through_pytorch, "_device", lambda gpu: torch.device("cpu"))
+    monkeypatch.setattr(through_pytorch._Operator, "enqueue", enqueue)
+
+    def function(image, kernel, weight):
+        x = F.conv2d(image, kernel, padding=1).flatten(2).mT @ weight
+        heads = x.unflatten(2, (2, 16)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True, scale=0.001)
+
+    def scenario(f):
+        shapes = (2, 4, 4, 8), (8, 4, 3, 3), (8, 32)
+        leaves = [leaf(*s, seed=n).detach().half().requires_grad_() for n, s in enumerate(shapes)]
+        result = f(*leaves)
+        return result, torch.autograd.grad(result, leaves, leaf(*result.shape).detach().half())
+
+    check(function, scenario, "triton", 1e-2)
+    assert cublas.load().calls
+    if has_front_end:
+        assert not called and len({graph.name for graph in cudnn.load().calls}) == 5
+    else:
+        assert called == {"library_attention", "library_attention_backward", "library_convolution"}
 
 
 def test_draws_come_from_the_gpus_generator(lent, monkeypatch):
@@ -160,3 +203,23 @@ def test_a_block_trains_on_a_side_stream(device, half):
             return loss.cpu(), [x.grad.cpu() for x in leaves]
 
     check(block, scenario, "triton" if device == "cuda" else "c", 5e-2 if half else 1e-4)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_attentions_that_differ_only_in_their_outputs_layout():
+    """PyTorch would give both one plan for the backward, and its eager call the same one."""
+
+    def both(q, k, v):
+        first = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        second = F.scaled_dot_product_attention(k, v, q, is_causal=True)
+        return first.transpose(1, 2).flatten(2), second
+
+    def scenario(f):
+        made = [leaf(2, 4, 128, 64, seed=n).detach() for n in range(3)]
+        leaves = [x.to("cuda", torch.float16).requires_grad_() for x in made]
+        results = f(*leaves)
+        seeds = [leaf(*y.shape, seed=9).detach().to(y) for y in results]
+        return [x.cpu() for x in (*results, *torch.autograd.grad(results, leaves, seeds))]
+
+    check(both, scenario, "triton", 2e-2)

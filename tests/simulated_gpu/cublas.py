@@ -20,6 +20,7 @@ TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 INVALID_VALUE, EXECUTION_FAILED = 7, 13
 WORKSPACE = 512
 GOOD, FAULTY = 21, 66  # algorithms
+SPLITS = 3  # of the inner size, by the second. It is wrong unless they are equal.
 
 
 class Layout(NamedTuple):
@@ -31,6 +32,8 @@ class Layout(NamedTuple):
     batch_stride: int
 
     def array(self, memory, address, alignment):
+        if self.count > 1 and self.batch_stride * np.dtype(self.dtype).itemsize % alignment:
+            raise Fault("the later matrices of a stack are not aligned as was promised")
         shape = self.count, self.rows, self.columns
         strides = self.batch_stride, 1, self.step
         return array_at(memory, address, shape, strides, self.dtype, alignment)
@@ -86,7 +89,8 @@ class Cublas:
         assert (compute, scale) in allowed and epilogue in (1, 4)
         bias = self._get("MatmulDesc", description, 8, c_uint64())
         assert bool(bias) == (epilogue == 4)
-        return {"layouts": layouts, "flips": (flips_a, flips_b), "compute": compute, "bias": bias}
+        flips = flips_a, flips_b
+        return {"layouts": layouts, "flips": flips, "compute": compute, "bias": bias, "depth": k}
 
     def _cublasLtCreate(self, handle):
         handle[0] = self._driver.contexts[-1]
@@ -101,7 +105,7 @@ class Cublas:
         assert self._get("MatmulPreference", preference, 1, c_uint64()) >= WORKSPACE
         mask = self._get("MatmulPreference", preference, 3, c_uint32())
         count[0] = 0 if self.refuses(asked) else 2
-        for place, algorithm in enumerate([(FAULTY, 0, 3), (GOOD, 0, 1)]):
+        for place, algorithm in enumerate([(FAULTY, 0, SPLITS), (GOOD, 0, 1)]):
             found[place].algo[:5] = *algorithm, alignment, mask
             found[place].workspaceSize, found[place].state = WORKSPACE, 0
 
@@ -113,10 +117,12 @@ class Cublas:
         algorithm, workspace, room, stream = rest
         kind, _, _, alignment, mask = (c_uint64 * 5).from_address(algorithm)
         assert handle == self._driver.contexts[-1], "the handle is another GPU's"
-        assert kind == GOOD and room >= WORKSPACE and workspace % 256 == 0
+        assert room >= WORKSPACE and workspace % 256 == 0
         if self.fails:
             return EXECUTION_FAILED
         asked = self._described(description, la, lb, lc, ld)
+        assert kind == GOOD or asked["depth"] % SPLITS == 0
+        asked["algorithm"] = kind
         number = ctypes.c_double if asked["compute"] == 70 else ctypes.c_float
         alpha, beta = (number.from_address(x).value for x in (alpha, beta))
         self.calls.append(asked | {"beta": beta, "mask": mask, "in_place": beta and c == d})

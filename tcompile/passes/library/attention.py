@@ -44,10 +44,13 @@ class LibraryAttention:
         self._options = options
         self._forwards: dict[Node, _Forward] = {}  # by the softmax's exp
 
-    @property
-    def statistics(self) -> list[Node]:
-        """What the forward has for the backward, beside the values that it was traced with."""
-        return [forward.log_sum_exp.viewed() for forward in self._forwards.values()]
+    def statistics(self, since: int) -> list[Node]:
+        """What the forward has for the backward, beside the values that it was traced with.
+
+        The backward's nodes begin at the age `since`, and may hold an attention of their own.
+        """
+        forwards = self._forwards.items()
+        return [forward.log_sum_exp.viewed() for exp, forward in forwards if exp.age < since]
 
     def take(self, results: Sequence[Node]) -> list[Note]:
         """Take what it can among the ancestors of `results`. The notes say why it left the rest."""
@@ -198,7 +201,15 @@ class _Match:
             other, end = self._end(sink, expected.sides[1])
             if name in self.gradients or not other.is_same(expected):
                 raise unknown
+            # In `weights.mT @ v` the roles are swapped: what looks like the output is a gradient.
+            if sink.age < self.output.node.age:
+                raise Obstacle("its weights are summed along the other side than its softmax")
             self.gradients[name] = end._replace(factor=factor)
+        # With heads or samples folded into its rows, a matmul adds their gradients up too.
+        down = [end.node for name, end in self.gradients.items() if name != "q"]
+        folded = [set(self.scores.summed(sink)) - {self.scores.row} for sink in down]
+        if any(folded) and any(dims != set(self._sharing()) for dims in folded):
+            raise Obstacle("its keys or values are shared in a way that cuDNN cannot add up")
 
     def _check_scores_are_unused(self) -> None:
         ends = {self.output.node, *(end.node for end in self.gradients.values())}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -86,7 +87,9 @@ _ALIGNMENTS = (
     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
 )
 _CANDIDATES = 8
-_FAULTY_WHEN_SPLIT = 66  # an algorithm that is wrong for some inner sizes, before CUDA 13.4.1
+# Before CUDA 13.4.1 this algorithm, an H100's main one, is wrong if it splits the inner size into
+# unequal parts. So they must be whole tiles, however deep those are.
+_FAULTY_WHEN_SPLIT, _DEEPEST_TILE = 66, 128
 
 
 @cache
@@ -197,8 +200,10 @@ class _Matmul:
 
         room = 32 << 20 if int(cublas.chip.architecture) >= 90 else 4 << 20
         prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64(room))
-        for attribute in _ALIGNMENTS:
-            prefer(attribute, c_uint32(problem.alignment))
+        stacks = (x for x in problem.operands + problem.results if len(x.shape) == 3)
+        alignment = math.gcd(problem.alignment, *(x.strides[0] * x.dtype.itemsize for x in stacks))
+        for attribute in _ALIGNMENTS:  # that each matrix of a stack has, and not only the first
+            prefer(attribute, c_uint32(alignment))
         may_round = {
             float16: settings.float16_partial_sums,
             bfloat16: settings.bfloat16_partial_sums,
@@ -212,11 +217,14 @@ class _Matmul:
         asked = cublas.handle, self._description, *layouts, preference, _CANDIDATES
         cublas.call("cublasLtMatmulAlgoGetHeuristic", *asked, found, byref(count))
         for each in found[: count.value]:
-            kind = self._about(each, CUBLASLT_ALGO_CONFIG_ID)
-            splits = self._about(each, CUBLASLT_ALGO_CONFIG_SPLITK_NUM)
-            if each.state == 0 and not (kind == _FAULTY_WHEN_SPLIT and splits not in (0, 1)):
+            if each.state == 0 and not self._is_faulty(each, problem.operands[0].shape[-1]):
                 return each
         raise Refused("it has no algorithm for it")
+
+    def _is_faulty(self, found: Heuristic, depth: int) -> bool:
+        splits = self._about(found, CUBLASLT_ALGO_CONFIG_SPLITK_NUM)
+        is_even = splits in (0, 1) or (splits > 1 and depth % (splits * _DEEPEST_TILE) == 0)
+        return not is_even and self._about(found, CUBLASLT_ALGO_CONFIG_ID) == _FAULTY_WHEN_SPLIT
 
     def _about(self, found: Heuristic, attribute: int) -> int:
         value, written = c_int32(), c_size_t()

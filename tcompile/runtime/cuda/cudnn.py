@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 from ...ir.dtypes import DType, float32, float64
@@ -23,6 +24,8 @@ def load() -> Any:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
+        if find_spec("cudnn") is None:  # then the large libraries need not be loaded
+            raise Missing("cuDNN's front end is not installed")
         for name in ("cudart", "nvrtc", "cublasLt", "cudnn"):  # cuDNN looks for these by name
             load_nvidia_dynamic_lib(name)
         import cudnn
@@ -35,7 +38,7 @@ def version_name(version: int) -> str:
     return f"cuDNN {version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
-def check_known_faults(problem: Problem, version: int) -> None:
+def check_known_faults(problem: Problem, version: int, chip: Chip) -> None:
     """Raises `Refused` for what cuDNN accepts and gets wrong, by whatever way it is called."""
     if problem.alignment < ALIGNMENT:
         raise Refused(f"its operands do not start at multiples of {ALIGNMENT} bytes")
@@ -44,6 +47,9 @@ def check_known_faults(problem: Problem, version: int) -> None:
             raise Refused(f"attention needs {version_name(OLDEST_FOR_ATTENTION)} or later")
         if min(x.shape[2] for x in problem.operands) < 2:
             raise Refused("attention over one position has known faults")
+        has_wide_values = problem.operands[0].shape[3] <= 128 < problem.operands[2].shape[3]
+        if has_wide_values and int(chip.architecture) // 10 == 10 and 92301 <= version < 92900:
+            raise Refused("on this GPU it reads the keys in place of values of over 128 features")
 
 
 class Cudnn:
@@ -62,7 +68,7 @@ class Cudnn:
         return self.frontend.pygraph(handle=self.handle, **types)
 
     def plan(self, problem: Problem) -> _Graph:
-        check_known_faults(problem, self.version)
+        check_known_faults(problem, self.version, self.chip)
         try:
             return _Graph(self, problem)
         except self.frontend.cudnnGraphNotSupportedError as error:

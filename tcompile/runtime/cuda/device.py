@@ -147,6 +147,13 @@ class Gpu:
             made.append(self.get("cuStreamCreateWithPriority", cu.CU_STREAM_NON_BLOCKING, priority))
             return made[-1]
 
+    def is_capturing(self) -> bool:
+        """Whether the current stream records its work into a CUDA graph, as in `torch.cuda.graph`."""
+        stream, status = self.current.stream, ctypes.c_int()
+        if stream:  # the null stream cannot be captured
+            self.call("cuStreamIsCapturing", stream, ctypes.byref(status))
+        return bool(status.value)
+
     def capturing_stream(self) -> int:
         """One that runs nothing: it only records library calls. Whoever holds the lock may use it."""
         if self._capturing_stream is None:
@@ -219,15 +226,12 @@ class Gpu:
 
     def start_upload(self, address: int, host_address: int, nbytes: int) -> None:
         """The driver has read pageable memory on return, but reads page-locked memory later."""
-        stream, is_capturing = self.current.stream, ctypes.c_int()
-        if stream:
-            self.call("cuStreamIsCapturing", stream, ctypes.byref(is_capturing))
-        if is_capturing.value:  # each replay would read the host's address again
+        if self.is_capturing():  # each replay would read the host's address again
             raise RuntimeError(
                 "a CUDA graph is being captured, and cannot hold a copy from the CPU: "
                 "tcompile makes one for each CPU tensor, and for the keys of random numbers"
             )
-        self.call("cuMemcpyHtoDAsync_v2", address, host_address, nbytes, stream)
+        self.call("cuMemcpyHtoDAsync_v2", address, host_address, nbytes, self.current.stream)
 
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         if nbytes:

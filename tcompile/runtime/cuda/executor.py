@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,10 @@ from ...machine.options import CompileOptions
 from ..memory import size_class
 from ..plan import Launch, LibraryCall, Plan, Symbols, scalars_for
 from .device import Gpu, Kernel
-from .graph import Call, CudaGraph, KernelCall
+from .driver import CudaError, OutOfMemoryError
+from .graph import Call, CudaGraph, KernelCall, PlannedCall
 from .library_step import BoundStep, Generate, LibraryStep
+from .provider import LibraryError, Refused
 from .tuning import fastest
 
 
@@ -122,20 +125,42 @@ class CudaExecutor:
         graph = graphs.get(span)
         if self._replays:
             pointers = [*pointers, prepared.workspace.address if prepared.workspace else 0]
-        if graph is not None and graph.pointers == pointers:
+        # Sizes that come only once are not worth a graph, and another's capture cannot hold one.
+        wants_graph = span in graphs and not self._gpu.is_capturing()
+        if wants_graph and graph is not None and graph.pointers == pointers:
             return graph.launch(stream)
         calls: Iterable[Call] = self._calls(prepared, pointers, begin, end)
-        if span in graphs:  # sizes that come only once are not worth a graph
+        if wants_graph:
             calls = list(calls)
-            if len(calls) > 1:
-                graph = graphs[span] = graph or CudaGraph(self._gpu, calls)
-                graph.update(calls, pointers)
+            graph = graphs[span] = self._graph_of(calls, pointers, graph)
+            if graph is not None:
                 return graph.launch(stream)
         elif self._replays:
-            graphs[span] = None
+            graphs.setdefault(span, None)
         # Timing a kernel needs the earlier ones launched.
         for call in calls if self._tunes else list(calls):
             call.launch(stream)
+
+    def _graph_of(
+        self, calls: list[Call], pointers: list[int], graph: CudaGraph | None
+    ) -> CudaGraph | None:
+        """The graph so far, brought up to date, or else a new one. None if there should be none."""
+        if len(calls) < 2:
+            return None
+        try:
+            graph = graph or CudaGraph(self._gpu, calls)
+            graph.update(calls, pointers)
+        except (CudaError, LibraryError, Refused) as error:
+            # No library promises that what it launches can be captured, or updated in a graph.
+            planned = [call.planned for call in calls if isinstance(call, PlannedCall)]
+            if not planned or isinstance(error, OutOfMemoryError):
+                raise
+            for each in planned:
+                each.can_be_captured = False
+            message = f"a CUDA graph cannot hold these library calls ({error}), so they run outside"
+            warnings.warn(message, stacklevel=1)
+            return None
+        return graph
 
     def _checked(self, prepared: _Prepared, pointers: list[int], number: int) -> int:
         gpu, errors = self._gpu, ctypes.c_int32()

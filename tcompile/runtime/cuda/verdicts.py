@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...ir.dtypes import converted, float32
-from ...ir.extern import Strided
+from ...ir.extern import Strided, definition
+from ...ir.interpret import interpret
 from ...ir.layout import inverse, permuted
-from ...ir.routines import ALIGNMENT, Convolution
+from ...ir.routines import ALIGNMENT, AttentionBackward, AttentionForward, Convolution
 from .. import cache as disk
 from ..memo import compiler_version
 from ..memory import size_class
@@ -74,8 +75,8 @@ def stored(gpu: str, library: str) -> Iterator[dict[str, Any]]:
 
 
 def _compare(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> str | None:
-    planned, rng = provider.plan(sample), np.random.default_rng(0)
-    operands = [_uploaded(gpu, rng.standard_normal(x.shape), x) for x in sample.operands]
+    planned = provider.plan(sample)
+    operands = [_uploaded(gpu, *pair) for pair in zip(_values_for(sample), sample.operands)]
     results = [_uploaded(gpu, np.full(x.shape, np.nan), x) for x in sample.results]
     workspace = gpu.allocate(size_class(planned.workspace_bytes))
     addresses = [block.address for block in operands + results]
@@ -91,6 +92,18 @@ def _compare(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> s
         if not error <= tolerance:
             return f"on a small input it differs from the generated kernels by {error:.2g}"
     return None
+
+
+def _values_for(sample: Problem) -> list[Any]:
+    """Random, but for a forward's results: with others, the weights would be large, and overflow."""
+    routine, layouts, rng = sample.routine, sample.operands, np.random.default_rng(0)
+    values = [converted(rng.standard_normal(x.shape), x.dtype) for x in layouts]
+    if isinstance(routine, AttentionBackward):
+        forward = AttentionForward(routine.scale, routine.causal, routine.window)
+        plain = [Strided.dense(x.shape, range(4), x.dtype) for x in layouts]
+        graph = definition(forward, plain[:3], [plain[3], plain[5]])
+        values[3], values[5] = interpret(graph, values[:3], {})
+    return values
 
 
 def _uploaded(gpu: Gpu, values: Any, layout: Strided) -> Any:
