@@ -22,9 +22,11 @@ from typing import Any
 import torch
 
 import tcompile
+from tcompile.runtime.devices import gpu_of
 
 from .models import MODELS, make
 
+OURS = "tcompile", "backend"
 CHECKED_STEPS, TIMED_STEPS, ROUNDS, SHOWN_KERNELS = 4, 10, 3, 10
 TOLERANCE = 0.02  # of a loss
 PATIENCE = 60  # seconds, for a side that has compiled
@@ -35,6 +37,7 @@ class Trainer:
     """One side's model, optimizer and batch."""
 
     def __init__(self, name: str, side: str, size: str, device: str) -> None:
+        self._is_ours = side in OURS
         self._xp = xp = tcompile if side == "tcompile" else torch
         self._device, (self._model, self._batch) = device, make(xp, name, size, device)
         self._optimizer = xp.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
@@ -67,6 +70,8 @@ class Trainer:
             self.step()
             found["peak_bytes"] = self._xp.cuda.max_memory_allocated()
             self._xp.cuda.empty_cache()  # for the sides that are still compiling
+            if self._is_ours:
+                found["missing"] = gpu_of(tcompile.device("cuda", 0)).libraries.missing
         return found
 
     def time(self) -> Row:
@@ -160,6 +165,8 @@ def show(name: str, row: Row) -> None:
             f"  {side}: {found['ms']:.2f} ms a step, {found['first_step_s']:.0f} s the first;",
             f"{sum(x['ms'] for x in kernels):.2f} ms in {sum(x['calls'] for x in kernels)} kernels",
         )
+        for library, reason in found.get("missing", {}).items():
+            print(f"    without {library}: {reason}")
         for x in kernels[:SHOWN_KERNELS]:
             print(f"  {x['ms']:9.3f} ms {x['calls']:4}x  {x['name'][:100]}")
 
@@ -202,7 +209,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--only", type=lambda text: text.split(","), default=list(MODELS), help=", ".join(MODELS))
-    add("--ours", choices=("tcompile", "backend"), default="tcompile")
+    add("--ours", choices=OURS, default="tcompile")
     add("--peer", choices=("inductor", "eager"), default="inductor")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--size", choices=("gpu", "tiny"), default="gpu")

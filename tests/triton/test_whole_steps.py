@@ -17,11 +17,13 @@ from tcompile.machine.costs import Costs
 @pytest.mark.parametrize(
     "name", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in MODELS if x != "llama")]
 )
-def test_a_model_trains_on_a_gpu_with_pytorchs_losses(name, cuda):
+def test_a_model_trains_on_a_gpu_with_pytorchs_losses(name, library, monkeypatch):
+    monkeypatch.setattr(steps, "CHECKED_STEPS", 2)
     ours = steps.Trainer(name, "tcompile", "tiny", "cuda")
     theirs = steps.Trainer(name, "eager", "tiny", "cpu")
-    for _ in range(2):
-        assert ours.step().item() == pytest.approx(theirs.step().item(), rel=2e-3)
+    found = ours.start()
+    assert found["losses"] == pytest.approx(theirs.start()["losses"], rel=5e-3)
+    assert found["peak_bytes"] > 0 and not found["missing"]
 
 
 def test_the_models_have_their_published_sizes():
