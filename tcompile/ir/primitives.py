@@ -153,6 +153,7 @@ Mul = _pointwise("mul", np.multiply)
 Div = _pointwise("div", np.true_divide, 3)
 Pow = _pointwise("pow", special.power, 60)
 Atan2 = _pointwise("atan2", np.arctan2, 60)
+CopySign = _pointwise("copysign", np.copysign, 2)
 Quotient = _pointwise("quotient", _dividing(lambda a, b: (a - np.fmod(a, b)) // b), 30)  # towards 0
 Fmod = _pointwise("fmod", _dividing(np.fmod), 30)
 Maximum = _pointwise("maximum", np.maximum, 2)

@@ -15,7 +15,8 @@ from .layout import Shape
 from .primitives import Kind
 from .sym import hint
 
-_FLOATS_ONLY = {P.Sqrt, P.Exp, P.Expm1, P.Log, P.Log1p, P.Tanh, P.Erf, P.Sin, P.Cos, P.Div, P.Atan2}
+_FLOATS_ONLY = {P.Sqrt, P.Exp, P.Expm1, P.Log, P.Log1p, P.Tanh, P.Erf, P.Sin, P.Cos, P.Div}
+_FLOATS_ONLY |= {P.Atan2, P.CopySign}
 _NO_FLOATS = {P.Not, P.And, P.Or, P.Xor, P.CheckIndex}
 
 

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..autograd._derivative import Formula, with_derivative
-from ..core.dispatch import op
+from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes
+from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER
 from . import pointwise
 from .arguments import Number, Operand, cast, constant, floating, promoted, result_type
@@ -80,15 +81,16 @@ def binary(
 
 @op
 def signbit(input: Tensor) -> Tensor:
-    """False for every NaN."""
-    return (input < 0) | (1 / input < 0) if input.dtype.kind == FLOAT else input < 0
+    if input.dtype.kind != FLOAT:
+        return input < 0
+    return apply(P.CopySign, (1.0, cast(input.detach(), input.dtype.wide))) < 0
 
 
 @binary(
     lambda g, a, out: where(a == 0, 0, g * (out / a.masked_fill(a == 0, 1)).sign()), lambda g: g * 0
 )
 def copysign(input: Tensor, other: Tensor) -> Tensor:
-    return where(signbit(other), -input.abs(), input.abs())
+    return apply(P.CopySign, (input, other))
 
 
 def positive(input: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from support import assert_same, counted, normal, sampled
 
 import tcompile
@@ -114,3 +115,15 @@ def test_a_label_gradient_needs_no_sum_over_the_classes(dtype, picks):
     assert_same(got, expected)
     (graph,) = tcompile.explain(loss, x, labels, target="cpu").to_dict()["graphs"]
     assert picks > 1 or not [k for k in graph["backward"] if k["name"].startswith("rows")]
+
+
+@pytest.mark.parametrize("backend", [None, "c", "triton"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_nan_has_a_sign(dtype, backend):
+    def signs(x):
+        pairs = x[:, None].copysign(x)
+        return x.signbit(), pairs, pairs.signbit()
+
+    values = np.array([np.nan, -np.nan, 0.0, -0.0, np.inf, -np.inf, 2.0, -2.0], dtype)
+    ours = tcompile.compile(signs, backend=backend) if backend else signs
+    assert_same(ours(tcompile.tensor(values)), signs(torch.tensor(values)))

@@ -99,7 +99,13 @@ def everything(x, index):
     results += [x.scatter_reduce(0, index, y, how) for how in ("sum", "prod", "amax", "amin")]
     if x.is_floating_point():
         unary = "floor round sqrt exp expm1 log log1p tanh erf sin cos"
-        results += [x / y, x.atan2(y), *(getattr(x, name)() for name in unary.split())]
+        results += [
+            x / y,
+            x.atan2(y),
+            x.copysign(y),
+            x.signbit(),
+            *(getattr(x, name)() for name in unary.split()),
+        ]
     else:
         results += [x & y, x | y, x ^ y, ~x]
     if x.dtype is not tc.bool:

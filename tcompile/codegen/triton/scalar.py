@@ -47,7 +47,7 @@ _FLOATS = {
         op: f"libdevice.{op.name}({{0}})"
         for op in (P.Sqrt, P.Exp, P.Expm1, P.Log, P.Log1p, P.Tanh, P.Erf, P.Sin, P.Cos)
     },
-    **{op: f"libdevice.{op.name}({{0}}, {{1}})" for op in (P.Pow, P.Atan2, P.Fmod)},
+    **{op: f"libdevice.{op.name}({{0}}, {{1}})" for op in (P.Pow, P.Atan2, P.Fmod, P.CopySign)},
 }
 _FLOAT32 = {P.Div: "tl.div_rn({0}, {1})", P.Sqrt: "tl.sqrt_rn({0})"}  # `/` is approximate
 _INTEGERS = {

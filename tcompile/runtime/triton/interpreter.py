@@ -24,7 +24,7 @@ from .toolchain import TritonFunction, import_triton, without_comments
 
 _LIBDEVICE = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
-    **{name: getattr(np, name) for name in ("sqrt", "rint", "fmod")},
+    **{name: getattr(np, name) for name in ("sqrt", "rint", "fmod", "copysign")},
     "atan2": np.arctan2,
     "pow": np.power,
     "erf": special.erf,

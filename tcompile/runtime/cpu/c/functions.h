@@ -29,6 +29,7 @@ BY_LANE(round, f32, __builtin_rintf(a[l]))
 
 INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & ~SIGN_BIT); }
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vi32)size | ((vi32)x & SIGN_BIT)); }
+INLINE vf32 copysign_f32(vf32 size, vf32 x) { return with_sign_of(abs_f32(size), x); }
 INLINE vf32 maximum_f32(vf32 a, vf32 b) { return (vf32)((vi32)at_least(a, b) | (b != b)); }
 INLINE vf32 minimum_f32(vf32 a, vf32 b) { return (vf32)((vi32)at_most(a, b) | (b != b)); }
 INLINE vi32 maximum_i32(vi32 a, vi32 b) { return select_i32(a < b, b, a); }

@@ -41,6 +41,7 @@ INLINE hf64 clamp_half(hf64 x, f64 low, f64 high) { /* keeps a NaN */
     return CHOOSE(x > high, D(high), x);
 }
 UNARY_BY_HALVES(abs, abs_half(a))
+BY_HALVES(copysign_f64, f64, signed_half(abs_half(a), b))
 #ifdef AVX2
 UNARY_BY_HALVES(sqrt, __builtin_ia32_sqrtpd256(a))
 #else
