@@ -13,7 +13,7 @@ from tcompile.ir.dtypes import ALL
 
 from .test_dtypes import everything, operands
 
-INCLUDE = ROOT / "tcompile/runtime/c"
+INCLUDE = ROOT / "tcompile/runtime/cpu/c"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags are for x86-64")
 
 
