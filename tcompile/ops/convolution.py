@@ -14,7 +14,9 @@ from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
+from ..ir.dtypes import float32
 from ..ir.layout import Shape, inverse
+from ..ir.sym import hint
 from .arguments import cast, checked_tensor, integer
 from .autocast import lower_precision
 from .convolve import Role, Slides, convolve, plain_definition
@@ -151,6 +153,16 @@ def _check(
             raise RuntimeError(f"{name} needs one dtype, not {x.dtype} and {other.dtype}")
 
 
+def _gives_channels_last(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> bool:
+    """PyTorch's rule. For one dimension, the weight alone decides."""
+    if len(slides) == 3 and not x.is_cuda:  # only oneDNN keeps it, on large float32 work
+        is_large = hint(x.shape[0]) > 1 or hint(x.numel()) > 20480 or min(weight.shape[-2:]) > 3
+        has_wide_end = any(s.before - s.after >= s.stride for s in slides)  # from `output_padding`
+        if x.dtype is not float32 or has_wide_end or not (is_large or groups > 1):
+            return False
+    return is_channels_last(weight, ranks=(3, 4, 5)) or is_channels_last(x)
+
+
 def _run(
     x: Tensor,
     weight: Tensor,
@@ -162,7 +174,7 @@ def _run(
     """For any rank, with or without a batch. `lengths` asks for the transposed convolution."""
     rank, outer = len(slides), x.shape[: -len(slides) - 1]
     x = x if outer else x.unsqueeze(0)
-    channels_last = bool(outer) and (is_channels_last(x) or is_channels_last(weight))
+    channels_last = _gives_channels_last(x, weight, slides, groups)
     if rank == 1:  # as an image of one row
         x, weight, slides = x.unsqueeze(2), weight.unsqueeze(2), (_STILL, *slides)
     geometry = _Geometry(slides, groups, channels_last)
@@ -174,9 +186,11 @@ def _run(
         result = _convolution(x, weight, early, geometry)
     else:
         result = _transposed(x, weight, early, geometry, (1, *lengths)[-len(slides) :])
-    if rank == 1 or not outer:
-        result = result.view(*outer, result.shape[1], *result.shape[-rank:])
-    return result if bias is None else result + trailing(bias, rank)
+    if bias is not None:
+        result = result + trailing(bias, len(slides))
+    if rank == 1:
+        result = result.squeeze(2)
+    return result if outer else result.squeeze(0)
 
 
 def _forward(rank: int) -> Callable[..., Tensor]:
