@@ -370,7 +370,10 @@ class Region:
         instead = self._saving.instead if request.differentiable is None else {}
         since = min(tangent._storage.owner.age for tangent in self.tangents)
         needed = ancestors(substituted([s.owner for s in storages], instead, since), at_hand)
-        uses = list(stock.available) if outputs else [at_hand[n] for n in needed if n in at_hand]
+        uses = [at_hand[n] for n in needed if n in at_hand]
+        if outputs:  # a higher derivative may need all that was saved for the outputs that arrived
+            absent = frozenset(n for n, here in enumerate(request.arrived) if not here)
+            uses = sorted({*uses, *self.without(stock, absent).available})
         peaks = peaks_of_repeated_products([node for node in needed if node not in at_hand])
         uses = [place for place in uses if self.kept[place].node not in peaks]
         sources = {self.kept[place].node: self.kept[place].strides for place in uses}

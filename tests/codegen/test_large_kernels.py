@@ -33,7 +33,7 @@ PROGRAMS = {  # of a matrix
 def as_if_large(monkeypatch):
     for threshold in ("WORTH_OVERLAPPING", "STREAMING_BYTES", "CACHED_BYTES", "TASK_COST"):
         monkeypatch.setattr(c_schedule, threshold, 1)
-    monkeypatch.setattr(backends, "remembered", lambda *arguments: arguments[-1]())
+    monkeypatch.setattr(backends, "remembered", lambda folder, nodes, roles, run, options: run())
     threads = tcompile.get_num_threads()
     yield
     tcompile.set_num_threads(threads)

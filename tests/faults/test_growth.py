@@ -79,7 +79,8 @@ def test_discarded_functions_leave_nothing():
         compiled = tc.compile(lambda x: x * table[number + 2] + (number + 0.5))
         assert compiled(tc.ones(2)).tolist() == [number + 1.5] * 2
 
-    nbytes, mappings = growth(use_once, 2, 12)
+    # A leak shows in every round. One of the process's large tables may grow in one of them.
+    nbytes, mappings = min(growth(lambda n, at=at: use_once(at + n), 2, 12) for at in (0, 20))
     assert nbytes < 12 * 5000 and mappings < 10
 
 

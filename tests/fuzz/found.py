@@ -106,4 +106,13 @@ FOUND = {
     "a padded empty tensor gets its gradient": Program(
         {"a0": Input((1, 0), grad="leaf")}, ("v0 = F.pad(a0, (0, 1))",), ("v0",)
     ),
+    "a gradient that will be differentiated checks nothing that only another output saved": Program(
+        {"a0": Input((2,), grad="leaf"), "a1": Input((2,), grad="leaf"), "a2": Input((2,))},
+        ("v0 = a0.sin()", "v1 = xp.maximum(a2, a1)"),
+        ("v0", "v1"),
+        {},
+        "twice",
+        False,
+        (("drop", "v1"), ("write", "a2")),
+    ),
 }

@@ -436,7 +436,8 @@ def test_each_of_pytorchs_switches_is_in_a_calls_key():
         (cudnn, "enabled", False),
     ]
     settings, key = interpreter.settings_of_pytorch(), interpreter.switches_of_pytorch()
-    assert len(key) == len(settings)
+    change_no_kernel = {"flash_attention", "efficient_attention", "math_attention"}
+    assert len(key) == len(set(settings._fields) - change_no_kernel)
     for owner, name, value in changes:
         before = getattr(owner, name)
         setattr(owner, name, value)
