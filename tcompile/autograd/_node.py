@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..core.state import changed_modes, shared, state, user_line
-from ..core.tensor import INFERENCE, Tensor, alias, counter_of
+from ..core.storage import Storage
+from ..core.tensor import INFERENCE, Tensor, alias, counter_of, make_tensor
 from ..ir.graph import Origin
 from ..ir.layout import Meta, Shape, memory_order
 from ..runtime.locks import brief_lock
@@ -313,6 +314,19 @@ class Saved:
         if state.saved_hooks is not None:
             edge = edge_of(tensor) if output_nr is None else None
             self.tensor, self.packed = None, (pack(tensor), edge)
+        elif state.tracer is not None:
+            state.tracer.note_save(tensor, self._move_fake)
+
+    def _move_fake(self, storage: Storage) -> None:
+        old = self.tensor
+        assert old is not None
+        new = self.tensor = make_tensor(old._meta, storage, old._offset)
+        new._place, new._requires_grad, self.version = (
+            old._place,
+            old._requires_grad,
+            storage.version,
+        )
+        new._grad_fn, new._output_nr = old._grad_fn, old._output_nr
 
     def move_to(self, tensor: Tensor) -> None:
         """The saved values now live in this tensor's memory."""

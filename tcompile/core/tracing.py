@@ -6,7 +6,7 @@ tensor reads it through its chain of views, and a write puts a new value back th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any
@@ -42,6 +42,8 @@ class TracingContext:
         # What each outermost checkpoint reads from outside, which eager keeps to run it again.
         self.given_to_checkpoints: list[set[Storage]] = []
         self._checkpoints: list[set[Storage]] = []  # for each that is running, what it has made
+        # For a storage that a checkpoint has made: how to move what was saved of it there.
+        self._moves: dict[Storage, list[Callable[[Storage], None]]] = {}
         self._gpu: Device | None = None  # where its graphs run, if any tensor is on one
         self._homes: WeakKeyDictionary[Storage, Device] = WeakKeyDictionary()
 
@@ -58,6 +60,15 @@ class TracingContext:
             self._checkpoints.pop()
         else:  # it began before a graph break, so all so far lies inside it
             self.given_to_checkpoints = [set[Storage]().union(*self.given_to_checkpoints)]
+
+    def note_save(self, tensor: Tensor, move: Callable[[Storage], None]) -> None:
+        """Eager computes a checkpoint's values again, so a write after its end cannot spoil them.
+        Just before such a write, `move` is given a storage that keeps the old value."""
+        if self._is_of_running_checkpoint(tensor._storage):
+            self._moves.setdefault(tensor._storage, []).append(move)
+
+    def _is_of_running_checkpoint(self, storage: Storage) -> bool:
+        return bool(self._checkpoints) and storage in self._checkpoints[0]
 
     def placed(self, graph: Graph, storages: Sequence[Storage]) -> Graph:
         """The graph, whose first outputs are the values of these storages, told where it runs."""
@@ -132,6 +143,10 @@ class TracingContext:
         return self.build(P.Permute, [aligned], order)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
+        moves = self._moves.pop(destination._storage, [])
+        if not self._is_of_running_checkpoint(destination._storage):
+            for move in moves:
+                move(Storage(destination._storage.owner))
         value = self.build(P.Expand, [self.value(source)], destination._meta.shape)
         along, steps = self._values_along(destination), destination._place
         if any(_may_repeat(step[0], *pair) for step, pair in zip(steps, pairwise(along))):

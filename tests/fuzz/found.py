@@ -115,4 +115,14 @@ FOUND = {
         False,
         (("drop", "v1"), ("write", "a2")),
     ),
+    "a checkpoint's result may be changed inside the function, even if its last operator saves it": Program(
+        {"a0": Input((3, 4), grad="leaf")},
+        (
+            "v0, v1 = checkpoint(lambda a0: (h := a0.softmax(0).t(), h.sin()), a0)",
+            "v2 = v0[1:].mul_(v1[1:])",
+        ),
+        ("v0", "v1"),
+        {},
+        "twice",
+    ),
 }

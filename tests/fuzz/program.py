@@ -107,6 +107,7 @@ class Program:
         retained = [x for x in chosen["retain"] if x.requires_grad and not x.is_leaf]
         edges = edges + [edge for x in chosen["edge"] for edge in edges_of(xp, x)]
         for x in chosen["hook"]:
+            _ = x.grad_fn  # PyTorch crashes if a view's history is renewed within `register_hook`
             hooked(x)
         for x in retained:
             x.retain_grad()
