@@ -184,11 +184,12 @@ def memory_order(shape: Shape, operands: Sequence[Meta]) -> tuple[int, ...]:
         + [0 if hint(n) == 1 else hint(s) for n, s in zip(meta.shape, meta.strides)]
         for meta in operands
     ]
+    # Opinions may conflict, so this is PyTorch's very sort: by insertion, from the innermost out.
     order = list(range(rank))
-    for start in range(1, rank):
+    for start in reversed(range(rank - 1)):
         moving = start
-        for place in reversed(range(start)):
-            pairs = ((strides[order[place]], strides[order[moving]]) for strides in opinions)
+        for place in range(start + 1, rank):
+            pairs = ((strides[order[moving]], strides[order[place]]) for strides in opinions)
             verdict = next((a - b for a, b in pairs if a and b and a != b), 0)
             if verdict > 0:
                 break

@@ -125,4 +125,9 @@ FOUND = {
         {},
         "twice",
     ),
+    "operands whose layouts conflict give PyTorch's": Program(
+        {"a0": Input((2, 1, 2, 2)), "a1": Input((2, 1, 1, 2))},
+        ("v0 = xp.maximum(a1, a0.permute(3, 1, 2, 0))",),
+        ("v0",),
+    ),
 }
