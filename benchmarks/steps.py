@@ -41,7 +41,6 @@ class Trainer:
         self._xp = xp = tcompile if side == "tcompile" else torch
         self._device, (self._model, self._batch) = device, make(xp, name, size, device)
         self._optimizer = xp.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
-        torch.backends.cudnn.benchmark = True
         if side == "backend":
             from tcompile.torch_backend import backend
 
@@ -101,6 +100,7 @@ class Trainer:
 
 def serve(pipe: Connection, *arguments: str) -> None:
     """Calls the trainer's methods as they are asked for."""
+    torch.backends.cudnn.benchmark = True
     try:
         trainer = Trainer(*arguments)
         while True:

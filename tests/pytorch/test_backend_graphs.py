@@ -425,7 +425,9 @@ def test_a_stream_block_is_entered_for_its_nodes(monkeypatch):
     assert entered == [1]
 
 
-def test_each_of_pytorchs_switches_is_in_a_calls_key():
+def test_each_of_pytorchs_switches_is_in_a_calls_key(monkeypatch):
+    # Importing PyTorch's op_db, as other tests do, freezes the switches.
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", True)
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     changes = [
         (matmul, "fp32_precision", "tf32"),
