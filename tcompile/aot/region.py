@@ -139,6 +139,15 @@ class Region:
         fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
         nodes = reachable(self.roots, self._stops)
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
+        # By the output that leads to one. Our backward goes only towards inputs, and meets none.
+        self.refusals: dict[int, Refusal] = {}
+        if any(isinstance(node, Refusal) for node in nodes):
+            self.refusals = {
+                number: node
+                for number, root in enumerate(self.roots)
+                for node in reachable([root], self._stops)
+                if isinstance(node, Refusal)
+            }
         self._keeping = EagerKeeping(context, self.roots, self._stops, self._eager_saves)
         reached = {edge for node in nodes for edge in node.edges}
         # The outputs that feed other outputs.
@@ -312,17 +321,6 @@ class Region:
         if not self._is_partitioned:  # the forward's guards cover what was assumed here
             self._traced[key] = grads, ran
         return grads, ran
-
-    @cached_property
-    def refusals(self) -> dict[int, Refusal]:
-        """By the output that leads to one. Our backward goes only towards inputs, and meets none."""
-
-        def among(roots: Sequence[Any]) -> list[Refusal]:
-            return [node for node in reachable(roots, self._stops) if isinstance(node, Refusal)]
-
-        if not among(self.roots):
-            return {}
-        return {number: node for number, root in enumerate(self.roots) for node in among([root])}
 
     def variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
         with LOCK:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.state import changed_modes, shared, state, user_line
 from ..core.storage import Storage
-from ..core.tensor import INFERENCE, Tensor, alias, counter_of, make_tensor
+from ..core.tensor import INFERENCE, Tensor, alias, counter_of
 from ..ir.graph import Origin
 from ..ir.layout import Meta, Shape, memory_order
 from ..runtime.locks import brief_lock
@@ -320,12 +320,9 @@ class Saved:
     def _move_fake(self, storage: Storage) -> None:
         old = self.tensor
         assert old is not None
-        new = self.tensor = make_tensor(old._meta, storage, old._offset)
-        new._place, new._requires_grad, self.version = (
-            old._place,
-            old._requires_grad,
-            storage.version,
-        )
+        new = self.tensor = alias(old)
+        new._storage, new._counter, self.version = storage, None, storage.version
+        new._requires_grad = old._requires_grad
         new._grad_fn, new._output_nr = old._grad_fn, old._output_nr
 
     def move_to(self, tensor: Tensor) -> None:

@@ -201,6 +201,11 @@ def ancestors(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
 Users = dict[Node, list[Node]]
 
 
+def operand_bytes(node: Node) -> int:
+    """What a launch of its own reads. An operand that repeats elements counts each once."""
+    return sum(min(size_hint(x), size_hint(x.viewed())) for x in node.inputs)
+
+
 def users_of(nodes: Iterable[Node]) -> Users:
     users: Users = defaultdict(list)
     for node in nodes:
@@ -281,6 +286,13 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         return [n for n in ancestors(self.results()) if n.op is not P.Input]
+
+    def mapped(self, replacement: Callable[[Builder, Node, Node], Node]) -> Graph:
+        """With each node built again, and then exchanged for `replacement(build, node, copy)`."""
+        build, new = Builder(), {node: node for node in self.inputs}
+        for node in self.nodes():
+            new[node] = replacement(build, node, build.copy(node, [new[x] for x in node.inputs]))
+        return self.rebuilt(new.__getitem__)
 
     def rebuilt(self, new: Callable[[Node], Node]) -> Graph:
         """The same graph in all else, with `new(result)` for each of its results."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType, float64
-from ..ir.graph import Node, size_hint
+from ..ir.graph import Node, operand_bytes
 from ..ir.primitives import Kind
 from ..ir.sym import hint
 
@@ -115,7 +115,7 @@ def extern_work(node: Node) -> Work:
     )
     flops = routine.flops(operands, shapes)
     return Work(
-        sum(min(size_hint(x), size_hint(x.viewed())) for x in node.inputs),
+        operand_bytes(node),
         sum(math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, results)),
         flops,
         node.inputs[0].dtype,

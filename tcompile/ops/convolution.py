@@ -20,7 +20,7 @@ from ..ir.sym import hint
 from .arguments import cast, checked_tensor, integer
 from .autocast import lower_precision
 from .convolve import Role, Slides, convolve, plain_definition
-from .layouts import is_channels_last
+from .layouts import channels_last_order, is_channels_last
 from .windows import (
     Sizes,
     Slide,
@@ -128,7 +128,7 @@ def _compute(
 
 
 def _laid_out(x: Tensor, geometry: _Geometry) -> Tensor:
-    return x._copy_in_order((0, *range(2, x.ndim), 1)) if geometry.channels_last else x
+    return x._copy_in_order(channels_last_order(x.ndim)) if geometry.channels_last else x
 
 
 def _check(

@@ -26,11 +26,9 @@ def order_scatters(graph: Graph, options: CompileOptions) -> Graph:
     """The CPU's kernels keep the updates' order by themselves."""
     if not options.settings.deterministic or options.chip.vendor == "cpu":
         return graph
-    build, new = Builder(), {node: node for node in graph.inputs}
-    for node in graph.nodes():
-        made = build.copy(node, [new[x] for x in node.inputs])
-        new[node] = _ordered(build, made) if _depends_on_order(build, made) else made
-    return graph.rebuilt(new.__getitem__)
+    return graph.mapped(
+        lambda build, _, copy: _ordered(build, copy) if _depends_on_order(build, copy) else copy
+    )
 
 
 def _depends_on_order(build: Builder, node: Node) -> bool:

@@ -6,7 +6,7 @@ That kernel would read the unrounded product from memory, which is twice the byt
 from __future__ import annotations
 
 from ..ir import primitives as P
-from ..ir.graph import Builder, Graph, Node, rounded_product, users_of
+from ..ir.graph import Graph, Node, rounded_product, users_of
 from ..ir.primitives import Kind
 from ..ir.sym import same
 from ..machine.options import CompileOptions
@@ -43,9 +43,6 @@ def round_in_matmuls(graph: Graph, options: CompileOptions) -> Graph:
     apart = {node for node in sums if epilogue_of(node, users) is None}
     if not apart:
         return graph
-    build, new = Builder(), {node: node for node in graph.inputs}
-    for node in nodes:
-        new[node] = build.copy(node, [new[x] for x in node.inputs])
-        if node in apart:
-            new[node] = build(Realize, [new[node]], "rounded")
-    return graph.rebuilt(new.__getitem__)
+    return graph.mapped(
+        lambda build, node, copy: build(Realize, [copy], "rounded") if node in apart else copy
+    )

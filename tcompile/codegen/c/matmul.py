@@ -6,7 +6,7 @@ import math
 from functools import cache
 
 from ...ir.dtypes import DType, float32
-from ...ir.graph import Node, strided
+from ...ir.graph import Node, operand_bytes, strided
 from ...ir.sym import ceil_div, hint, same
 from ...machine.costs import Work
 from ...runtime.cpu.toolchain import CFunction, bundled
@@ -38,6 +38,5 @@ def generate(node: Node) -> Launch:
     scalars = [units, grain, SCRATCH_BYTES, m, n, depth, int(by_columns)]
     scalars += [a[1], *a[0][-2:], b[1], *b[0][-2:], len(batch)]
     scalars += [number for dim in zip(batch, a[0], b[0]) for number in dim]
-    read = sum(min(hint(x.nbytes), hint(x.viewed().nbytes)) for x in node.inputs)
-    work = Work(read, hint(node.nbytes), 2 * hint(products), node.dtype)
+    work = Work(operand_bytes(node), hint(node.nbytes), 2 * hint(products), node.dtype)
     return Launch("matmul", "library", library(node.dtype), tuple(scalars), work)

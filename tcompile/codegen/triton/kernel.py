@@ -25,10 +25,13 @@ from .tiles import Tile, aligned_odd_rows, is_long, ragged_rows, tiles
 from .values import Scope, Values
 
 
+def _head_of(kernel: Kernel, names: Names) -> scalar.Head:
+    buffers = buffer_names(kernel, names)
+    return scalar.Head(kernel.name(), kernel, buffers, Scalars(), is_long(kernel))
+
+
 def generate(kernel: Kernel, options: CompileOptions, names: Names = None) -> Launch:
-    head = scalar.Head(
-        kernel.name(), kernel, buffer_names(kernel, names), Scalars(), is_long(kernel)
-    )
+    head = _head_of(kernel, names)
     choices = list(tiles(kernel))
     bodies: dict[int, str] = {}  # tiles of one width differ only in their warps
     for tile in choices:
@@ -51,7 +54,7 @@ class Part(NamedTuple):
 
 
 def as_part(kernel: Kernel) -> Part:
-    head = scalar.Head(kernel.name(), kernel, buffer_names(kernel), Scalars(), is_long(kernel))
+    head = _head_of(kernel, None)
     tile = next(tiles(kernel))
     printer = _Printer(head, tile)
     return Part(head, printer.program("place"), printer.programs, tile.warps)

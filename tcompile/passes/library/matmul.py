@@ -8,10 +8,20 @@ from dataclasses import replace
 from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, bfloat16, float16
 from ...ir.extern import Strided, call
-from ...ir.graph import Builder, Graph, Node, Note, rounded_product, size_hint, strided, users_of
+from ...ir.graph import (
+    Builder,
+    Graph,
+    Node,
+    Note,
+    operand_bytes,
+    rounded_product,
+    size_hint,
+    strided,
+    users_of,
+)
 from ...ir.layout import Shape, with_size
 from ...ir.primitives import Kind
-from ...ir.routines import ALIGNMENT, MatrixProduct, leading_dimension
+from ...ir.routines import MatrixProduct, is_aligned, leading_dimension
 from ...ir.sym import ceil_div, hint, same, same_shape
 from ...machine.costs import Work, idle_factor
 from ...machine.options import CompileOptions
@@ -150,8 +160,7 @@ class _Chooser:
 
         rows, depth, columns = map(hint, _sides(matmul))
         flops, tf32 = 2 * hint(matmul.numel) * depth, options.settings.matmul_tf32
-        read = sum(min(size_hint(x), size_hint(x.viewed())) for x in matmul.inputs)
-        work = Work(read, size_hint(end), flops, narrow[0].dtype)
+        work = Work(operand_bytes(matmul), size_hint(end), flops, narrow[0].dtype)
         programs = (
             hint(math.prod(matmul.shape[:-2])) * ceil_div(rows, TILE) * ceil_div(columns, TILE)
         )
@@ -198,7 +207,7 @@ def _padded_sides(a: Node, b: Node, options: CompileOptions) -> Shape:
         return sides
     along_memory = _is_transposed(a), not _is_transposed(a) or _is_transposed(b), True
     is_odd = [
-        matters and isinstance(size, int) and size * a.dtype.itemsize % ALIGNMENT != 0
+        matters and isinstance(size, int) and not is_aligned(size, a.dtype)
         for size, matters in zip(sides, along_memory)
     ]
     padded = tuple([size + -size % PADDED_TO if odd else size for size, odd in zip(sides, is_odd)])
