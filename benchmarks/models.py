@@ -109,7 +109,7 @@ def llama(xp: ModuleType, rng: np.random.Generator, *sizes: int) -> tuple:
 
 
 def bert(xp: ModuleType, rng: np.random.Generator, *sizes: int) -> tuple:
-    """With a padding mask, and a loss on 15% of the tokens."""
+    """With a padding mask, and a loss on every seventh token."""
     nn, F, shape = xp.nn, xp.nn.functional, Shape(*sizes)
     width = shape.width
 
