@@ -46,7 +46,8 @@ def model(tmp_path):
 
 
 @needs_triton
-def test_json_is_the_report_of_explain(model):
+def test_json_is_the_report_of_explain(model, monkeypatch):
+    monkeypatch.setattr(tc.config, "libraries", True)  # as in the command's own process
     content = json.loads(tcompile("inspect", f"{model}:f", *INPUTS, "--json").stdout)
     namespace = {}
     exec(compile(MODEL, model, "exec"), namespace)

@@ -134,5 +134,5 @@ def own_ddp_with_unused_and_shared_parameters():
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=RANK, world_size=2)
 for scenario in (pytorch_ddp, pytorch_fsdp, own_ddp, own_ddp_with_unused_and_shared_parameters):
     scenario()
-    print(scenario.__name__, flush=True)
+    print(f"{scenario.__name__}\n", end="", flush=True)  # one write: the ranks share a log
 dist.destroy_process_group()
