@@ -16,7 +16,7 @@ from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda import driver as cuda_driver
 from tcompile.runtime.cuda.device import Gpu
 from tcompile.runtime.cuda.driver import CudaError, Driver
-from tcompile.runtime.triton.toolchain import TritonFunction
+from tcompile.runtime.triton.function import TritonFunction
 
 SCALE = TritonFunction(
     "scale",

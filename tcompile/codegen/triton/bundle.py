@@ -7,7 +7,8 @@ from typing import Any
 
 from ...machine.costs import Work
 from ...runtime.plan import Launch
-from ...runtime.triton.toolchain import TritonFunction, without_comments
+from ...runtime.triton.function import TritonFunction
+from ...runtime.triton.toolchain import without_comments
 from ...schedule.kernel import Kernel, Write
 from ...schedule.step import Bundle, Step
 from .helpers import module

@@ -7,7 +7,7 @@ from ...ir.dtypes import FLOAT
 from ...ir.graph import Node
 from ...ir.sym import hint
 from ...runtime.plan import Launch
-from ...runtime.triton.toolchain import TritonFunction
+from ...runtime.triton.function import TritonFunction
 from ..arguments import rows_launch
 from .scalar import pointer_type
 from .tiles import power_of_two

@@ -17,7 +17,7 @@ from ...ir.dtypes import BOOL, FLOAT, INTEGER, DType, bool_, converted, float32,
 from ...ir.graph import Node
 from ...ir.primitives import Primitive
 from ...ir.sym import Symbolic, hint
-from ...runtime.triton.toolchain import TritonFunction
+from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Kernel, Write
 from ..arguments import Scalars
 from .helpers import module

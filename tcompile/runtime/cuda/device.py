@@ -20,7 +20,8 @@ from ...ir.layout import Device
 from ...machine.chips import nvidia_chip
 from ..locks import brief_lock
 from ..memory import bytes_at
-from ..triton.toolchain import Binary, TritonFunction, build
+from ..triton.function import TritonFunction
+from ..triton.toolchain import Binary, build
 from . import driver as cu
 from . import inventory
 from .memory import Allocator, DeviceBlock, ForeignBlock

@@ -9,7 +9,8 @@ from typing import Any
 
 from .. import cache as disk
 from ..memory import size_class
-from ..triton.toolchain import DoesNotFit, TritonFunction, import_triton, without_comments
+from ..triton.function import TritonFunction
+from ..triton.toolchain import DoesNotFit, import_triton, without_comments
 from .device import Gpu
 from .driver import OutOfMemoryError
 

@@ -20,7 +20,8 @@ from ...ir import special
 from ..locks import TRITON
 from ..plan import Launch, Symbols, scalars_for
 from .corrections import _corrections
-from .toolchain import TritonFunction, import_triton, without_comments
+from .function import TritonFunction
+from .toolchain import import_triton, without_comments
 
 _LIBDEVICE = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},

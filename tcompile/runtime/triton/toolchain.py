@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -18,42 +17,10 @@ from .. import cache as disk
 from ..counters import counts
 from ..locks import TRITON
 from ..processes import BuildTimeoutError, ProcessGroup, time_limit
+from .function import TritonFunction
 
 _WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
 _TENSOR_COLUMNS = 512  # Triton compiles a kernel that wants more, and only its launcher refuses
-
-
-@dataclass(frozen=True)
-class TritonFunction:
-    """A kernel. It takes the launch's buffers, the error word if it can fail, and the scalars.
-
-    The launch's first scalar is the number of programs, and is not passed.
-    """
-
-    name: str
-    source: str
-    signature: tuple[tuple[str, str], ...]  # each argument's name and Triton type
-    aligned: tuple[str, ...]  # the arguments that are promised to be multiples of 16
-    warps: int = 4
-    stages: int = 1
-    has_atomics: bool = False
-    alternatives: tuple[TritonFunction, ...] = ()  # launched alike, and needing ever less room
-
-    @property
-    def can_fail(self) -> bool:
-        return ("errors", "*i32") in self.signature
-
-    def arguments(self, buffers: Sequence[int], errors: int, scalars: Sequence[Any]) -> list[Any]:
-        return [*buffers, *[errors] * self.can_fail, *scalars]
-
-    def promised(self, arguments: Sequence[Any]) -> TritonFunction:
-        """With the promises that these arguments keep. Triton does not check them."""
-        aligned = tuple(
-            name
-            for (name, kind), value in zip(self.signature, arguments)
-            if name != "errors" and kind != "fp64" and value % 16 == 0
-        )
-        return self if aligned == self.aligned else replace(self, aligned=aligned)
 
 
 @dataclass(frozen=True)

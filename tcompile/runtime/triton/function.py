@@ -1,0 +1,40 @@
+"""A generated Triton kernel: its source, and how it is launched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TritonFunction:
+    """A kernel. It takes the launch's buffers, the error word if it can fail, and the scalars.
+
+    The launch's first scalar is the number of programs, and is not passed.
+    """
+
+    name: str
+    source: str
+    signature: tuple[tuple[str, str], ...]  # each argument's name and Triton type
+    aligned: tuple[str, ...]  # the arguments that are promised to be multiples of 16
+    warps: int = 4
+    stages: int = 1
+    has_atomics: bool = False
+    alternatives: tuple[TritonFunction, ...] = ()  # launched alike, and needing ever less room
+
+    @property
+    def can_fail(self) -> bool:
+        return ("errors", "*i32") in self.signature
+
+    def arguments(self, buffers: Sequence[int], errors: int, scalars: Sequence[Any]) -> list[Any]:
+        return [*buffers, *[errors] * self.can_fail, *scalars]
+
+    def promised(self, arguments: Sequence[Any]) -> TritonFunction:
+        """With the promises that these arguments keep. Triton does not check them."""
+        aligned = tuple(
+            name
+            for (name, kind), value in zip(self.signature, arguments)
+            if name != "errors" and kind != "fp64" and value % 16 == 0
+        )
+        return self if aligned == self.aligned else replace(self, aligned=aligned)
