@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +13,7 @@ from ..ir.sym import hint
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions
 from ..runtime.plan import Launch, LibraryCall, Plan
+from ..runtime.triton import installation
 from ..runtime.triton import toolchain as triton_toolchain
 from .joint import Joint, Value, place
 from .pointers import named_source, pointer_names
@@ -25,8 +25,7 @@ FORMAT = 1  # keys may be added; a change of meaning raises this
 
 
 def has_triton() -> bool:
-    found = importlib.util.find_spec("triton")
-    return found is not None and found.origin is not None  # else it is only a folder of that name
+    return installation.folder() is not None
 
 
 def heading(function: str, target: str) -> Data:
@@ -44,10 +43,10 @@ def describe(joint: Joint, track: Tracker | None = iter) -> Data:
     symbols, region = joint.region.context.sizes.values, joint.region
     launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
     codes = list(dict.fromkeys(launch.code for launch in launches if launch.kind == "triton"))
-    binaries = {
-        code: triton_toolchain.build(code, joint.options.chip)
-        for code in (track(codes) if track and has_triton() else ())
-    }
+    binaries = {}
+    if track and has_triton():
+        triton_toolchain.start_building(codes, joint.options.chip)
+        binaries = {code: triton_toolchain.build(code, joint.options.chip) for code in track(codes)}
     saved, pointers = _saved(joint), pointer_names(joint)
     live = {"forward": _live_bytes(joint.forward.plan, symbols, {})}
     if joint.backward is not None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pickle
 import re
 import shutil
 import stat
@@ -18,6 +19,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 VERSION = "v1"  # change it when entries change meaning; old ones are then never read
 DEFAULT_MEGABYTES = 1024
@@ -68,6 +70,18 @@ def read(path: Path) -> bytes | None:
             os.utime(path)
     content, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == digest else None
+
+
+def read_object(path: Path) -> Any:
+    """What `write_object` kept there, or None."""
+    stored, label = read(path), path.name.encode()
+    if stored is None or not stored.startswith(label):  # it may be some other entry, renamed
+        return None
+    return pickle.loads(stored[len(label) :])
+
+
+def write_object(path: Path, value: object) -> None:
+    write([path], path.name.encode() + pickle.dumps(value))
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 # One compilation at a time: contexts are resumed, and hold one call's sizes.
 COMPILING = threading.RLock()
 # Triton's interpreter patches triton.language for the whole process, and its compiler's
-# worker takes one request at a time. It is taken second.
+# worker talks to one thread at a time. It is taken second.
 TRITON = threading.RLock()
 
 # A fork waits for both, since what they guard may be half changed. The last one here is taken first.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -56,16 +55,15 @@ def remembered(
     env = None if symbol is None else symbol.env
     text = repr((described, [[numbers[n] for n in role] for role in roles], env and env.values))
     path = disk.folder(name) / disk.key(compiler_version(), text, repr(options))
-    stored, label = disk.read(path), path.name.encode()
-    if stored is not None and stored.startswith(label):  # and is not some other entry, renamed
-        result, guards = pickle.loads(stored[len(label) :])
+    if (stored := disk.read_object(path)) is not None:
+        result, guards = stored
     else:
         if env is None:
             result, guards = run(), {}
         else:
             with env.resumed(list(env.values.values())):
                 result, guards = run(), env.guards
-        disk.write([path], label + pickle.dumps((result, guards)))
+        disk.write_object(path, (result, guards))
     if env is not None:
         env.guards.update(guards)
     return result

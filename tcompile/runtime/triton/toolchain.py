@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import pickle
 import re
-import subprocess
-import sys
-import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ...machine.chips import Chip
 from .. import cache as disk
 from ..counters import counts
 from ..locks import TRITON
-from ..processes import BuildTimeoutError, ProcessGroup, time_limit
+from . import installation
 from .function import TritonFunction
+from .pool import WORKER, Pool
 
-_WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
 _TENSOR_COLUMNS = 512  # Triton compiles a kernel that wants more, and only its launcher refuses
 
 
@@ -47,38 +44,110 @@ def import_triton() -> Any:
     try:
         import triton
     except ImportError as error:
-        raise RuntimeError(
-            "this needs Triton, which is published for Linux on x86-64 and AArch64 only"
-        ) from error
+        raise RuntimeError(installation.MISSING) from error
     return triton
+
+
+_pool = Pool()
+# Both go by the place in the disk cache. An error is kept only until `build` has raised it.
+_outcomes: dict[Path, Binary | RuntimeError] = {}
+_asked: dict[Path, tuple[TritonFunction, TritonFunction, Chip]] = {}  # a kernel and its choice
+
+
+def start_building(functions: Sequence[TritonFunction], chip: Chip) -> None:
+    """Sets all cores to work on the kernels that are not built yet, and does not wait."""
+    with TRITON:
+        for function in sorted(functions, key=lambda f: -len(f.source)):  # the slowest first
+            _progress(function, chip)
+
+
+def build_all(functions: Sequence[TritonFunction], chip: Chip) -> None:
+    """Builds on all cores. Afterwards `build` gives each binary, or raises its error, at once."""
+    with TRITON:
+        start_building(functions, chip)
+        for function in functions:
+            _finish(function, chip)
 
 
 @cache
 def build(function: TritonFunction, chip: Chip) -> Binary:
     """The first alternative that fits the chip and does not spill, or else the least spilling."""
-    fitting = []
+    binaries = []
+    with TRITON:
+        for choice, path in _finish(function, chip):
+            outcome = _outcomes[path]
+            if isinstance(outcome, RuntimeError):
+                del _outcomes[path]
+                raise outcome
+            binaries.append(replace(outcome, function=choice))
+    if fitting := [binary for binary in binaries if _fits(binary, chip)]:
+        return min(fitting, key=lambda binary: binary.spill_bytes)
+    last = binaries[-1]
+    needs, has, what = (
+        (last.shared_bytes, chip.shared_bytes, "bytes of shared")
+        if last.shared_bytes > chip.shared_bytes
+        else (last.tensor_columns, _TENSOR_COLUMNS, "columns of tensor")
+    )
+    raise DoesNotFit(
+        f"the kernel {function.name} needs {needs:,} {what} memory, and the GPU has {has:,}"
+    )
+
+
+def _fits(binary: Binary, chip: Chip) -> bool:
+    return binary.shared_bytes <= chip.shared_bytes and binary.tensor_columns <= _TENSOR_COLUMNS
+
+
+def _finish(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, Path]]:
+    while (tried := _progress(function, chip)) is None:
+        _collect_one()
+    return tried
+
+
+def _progress(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, Path]] | None:
+    """The choices that were tried, if they settle it. If not, the next one is now being built."""
+    tried = []
+    for choice in _choices(function):
+        request = _request(choice, chip)
+        # Binaries are kept in our cache, since Triton neither checks nor bounds its own.
+        identity = installation.version(), installation.settings(), _our_version()
+        path = disk.folder("triton") / disk.key(repr((request, identity)))
+        if path not in _outcomes:
+            stored = disk.read_object(path)
+            if stored is None:
+                _asked[path] = function, choice, chip
+                _pool.submit(path, request)
+                return None
+            _outcomes[path] = Binary(choice, *stored)
+        tried.append((choice, path))
+        outcome = _outcomes[path]
+        if isinstance(outcome, RuntimeError) or (_fits(outcome, chip) and not outcome.spill_bytes):
+            break
+    return tried
+
+
+def _collect_one() -> None:
+    """Waits for any build to end, and starts that kernel's next choice if it needs one."""
+    path, answer = _pool.next_answer()
+    function, choice, chip = _asked.pop(path)
+    try:
+        if isinstance(answer, RuntimeError):
+            raise answer
+        _outcomes[path] = binary = _described(answer, choice, chip)
+    except RuntimeError as error:
+        _outcomes[path] = error
+        return
+    counts["kernels_built"] += 1
+    disk.write_object(path, [getattr(binary, field.name) for field in fields(Binary)[1:]])
+    _progress(function, chip)
+
+
+def _choices(function: TritonFunction) -> Iterator[TritonFunction]:
     for choice in (function, *function.alternatives):
-        choice = replace(choice, aligned=function.aligned, alternatives=())
-        binary = _compile(replace(choice, source=without_comments(choice.source)), chip)
-        binary = replace(binary, function=choice)
-        if binary.shared_bytes <= chip.shared_bytes and binary.tensor_columns <= _TENSOR_COLUMNS:
-            if not binary.spill_bytes:
-                return binary
-            fitting.append(binary)
-    if not fitting:
-        needs, has, what = (
-            (binary.shared_bytes, chip.shared_bytes, "bytes of shared")
-            if binary.shared_bytes > chip.shared_bytes
-            else (binary.tensor_columns, _TENSOR_COLUMNS, "columns of tensor")
-        )
-        raise DoesNotFit(
-            f"the kernel {function.name} needs {needs:,} {what} memory, and the GPU has {has:,}"
-        )
-    return min(fitting, key=lambda binary: binary.spill_bytes)
+        yield replace(choice, aligned=function.aligned, alternatives=())
 
 
-def _compile(function: TritonFunction, chip: Chip) -> Binary:
-    """Kept in our cache, since Triton neither checks nor bounds its own."""
+def _request(function: TritonFunction, chip: Chip) -> dict[str, Any]:
+    """All that the worker is told."""
     # Without contraction a recomputed value is the same in every kernel, and the same as eager's.
     options = {
         "num_warps": function.warps,
@@ -87,87 +156,20 @@ def _compile(function: TritonFunction, chip: Chip) -> Binary:
     }
     if chip.vendor == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice takes denormals for zero
-    target = chip.vendor, chip.architecture, chip.warp_size
-    path = disk.folder("triton") / disk.key(repr((function, _identity(target, options))))
-    stored, label = disk.read(path), path.name.encode()
-    if stored is not None and stored.startswith(label):
-        return pickle.loads(stored[len(label) :])
-    request = {
-        "source": function.source,
+    return {
+        "source": without_comments(function.source),
         "name": function.name,
         "signature": dict(function.signature),
         "aligned": function.aligned,
-        "target": target,
+        "target": (chip.vendor, chip.architecture, chip.warp_size),
         "options": options,
     }
-    binary = _described(_worker.compile(request), function, chip)
-    counts["kernels_built"] += 1
-    disk.write([path], label + pickle.dumps(binary))
-    return binary
 
 
-def _identity(target: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
-    """Everything but a function that its binary depends on."""
-    triton = import_triton()
-    from triton._C.libtriton import get_cache_invalidating_env_vars
-    from triton.backends.compiler import GPUTarget
-    from triton.backends.nvidia.compiler import get_ptxas
-
-    files = [__file__, _WORKER]
-    if target[0] == "cuda":
-        files.append(get_ptxas(target[1]).path)
-    backend = triton.compiler.make_backend(GPUTarget(*target))
-    return (
-        triton.__version__,
-        target,
-        backend.parse_options(dict(options)).hash(),  # with the defaults, and libdevice's content
-        sorted(get_cache_invalidating_env_vars().items()),
-        [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, files)],
-    )
-
-
-class _Worker:
-    """The process that compiles. It starts on first use, and again if it was stopped."""
-
-    def __init__(self) -> None:
-        self._group: ProcessGroup | None = None
-
-    def _start(self) -> ProcessGroup:
-        from multiprocessing.connection import Pipe  # slow to import
-
-        group, (self._connection, theirs) = ProcessGroup(), Pipe()
-        with theirs:
-            self._process = group.start(
-                [sys.executable, "-P", _WORKER, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                stdout=subprocess.DEVNULL,
-            )
-        return group
-
-    def compile(self, request: dict[str, Any]) -> dict[str, Any]:
-        job = f"building the kernel {request['name']} with Triton"
-        with TRITON, tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
-            group, self._group = self._group, None
-            if group is None or not group.stop.alive or self._process.poll() is not None:
-                group = self._start()
-            try:
-                self._connection.send((os.environ | {"TRITON_CACHE_DIR": scratch}, request))
-                if not self._connection.poll(time_limit()):
-                    raise BuildTimeoutError(job)
-                answer = self._connection.recv()
-                self._group = group
-            except (EOFError, ConnectionError):
-                raise RuntimeError(f"{job} crashed, with status {self._process.wait()}") from None
-            finally:
-                if self._group is None:  # it may still be at work, as after a Ctrl-C
-                    group.stop()
-        if isinstance(answer, str):
-            raise RuntimeError(f"{job} failed:\n{answer}")
-        return answer
-
-
-_worker = _Worker()
+@cache
+def _our_version() -> str:
+    """Of the code that makes a `Binary` from a request."""
+    return disk.key(*(Path(file).read_text("utf-8") for file in (__file__, WORKER)))
 
 
 def _described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> Binary:
@@ -177,8 +179,7 @@ def _described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> B
         registers = _figure(r"\.vgpr_count:\s*(\d+)", assembly)
         spilled = _figure(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
     else:
-        image, assembly = about["cubin"], about["ptx"]
-        usage = _resource_usage(image)
+        image, assembly, usage = about["cubin"], about["ptx"], about["usage"]
         # The stack also holds the array that sine and cosine use for huge arguments.
         arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", assembly)))
         registers = _figure(r"REG:(\d+)", usage)
@@ -187,7 +188,7 @@ def _described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> B
     wants_scratch = about.get("global_scratch_size") or about.get("profile_scratch_size")
     if wants_scratch or about["num_warps"] != function.warps:
         raise NotImplementedError(
-            f"Triton {import_triton().__version__} gave {function.name} scratch memory or more warps"
+            f"Triton {about['triton_version']} gave {function.name} scratch memory or more warps"
         )
     columns = about.get("tmem_size") or 0
     return Binary(function, image, assembly, registers, spilled, about["shared"], columns)
@@ -195,12 +196,3 @@ def _described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> B
 
 def _figure(pattern: str, text: str) -> int:
     return int(re.findall(pattern, text)[0])
-
-
-def _resource_usage(cubin: bytes) -> str:
-    with tempfile.TemporaryDirectory(prefix="tcompile-") as scratch:
-        path = os.path.join(scratch, "kernel.cubin")
-        with open(path, "wb") as file:
-            file.write(cubin)
-        command = [import_triton().knobs.nvidia.cuobjdump.path, "-res-usage", path]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -1,16 +1,22 @@
-"""The script that runs Triton's compiler. In a process of its own, it can be stopped at any time.
+"""The script that runs Triton's compiler. In processes of its own, it can be stopped at any time.
 
-It imports nothing of tcompile, so that it starts quickly.
+It imports Triton once, and forks a child for each kernel, so a child starts at once and shares
+most of its memory. It imports nothing of tcompile, so that it starts quickly.
 """
 
 from __future__ import annotations
 
 import hashlib
 import linecache
+import multiprocessing
 import os
+import subprocess
 import sys
+import tempfile
 import traceback
-from multiprocessing.connection import Connection
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 
@@ -39,24 +45,85 @@ def _compile(
     hints = {(list(signature).index(each),): [["tt.divisibility", 16]] for each in aligned}
     kernel = triton.compiler.ASTSource(define(source)[name], signature, {}, hints)
     built = triton.compile(kernel, target=GPUTarget(*target), options=options)
-    forms = ("hsaco", "amdgcn") if target[0] == "hip" else ("cubin", "ptx")
-    return built.metadata._asdict() | {form: built.asm[form] for form in forms}
+    # Only plain values, or reading the answer would import Triton.
+    about = {k: v for k, v in built.metadata._asdict().items() if isinstance(v, (int, str))}
+    if target[0] == "hip":
+        return about | {form: built.asm[form] for form in ("hsaco", "amdgcn")}
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return about | {form: built.asm[form] for form in ("cubin", "ptx")} | {"usage": usage}
 
 
-def _serve(connection: Connection) -> None:
-    """Answers each request with `_compile`'s result, or with the text of its error."""
-    while True:
-        try:
-            environment, request = connection.recv()
-        except EOFError:
-            return
-        os.environ.clear()
-        os.environ.update(environment)
-        try:
-            connection.send(_compile(**request))
-        except Exception:
-            connection.send(traceback.format_exc())
+def _answer(connection: Connection, folder: str, request: dict[str, Any]) -> None:
+    """Sends `_compile`'s result, or the text of its error."""
+    answer: dict[str, Any] | str
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            os.environ["TRITON_CACHE_DIR"] = tempfile.tempdir = scratch
+            answer = _compile(**request)
+    except Exception:
+        answer = traceback.format_exc()
+    connection.send(answer)
+
+
+def _prepare() -> None:
+    """Does once what each child would do again."""
+    import triton.runtime.cache
+
+    # It hashes half a gigabyte of Triton's files, to name the entries of a cache that we discard.
+    triton.runtime.cache.triton_key = lambda: ""
+
+
+def _serve(parent: Connection, most: int, idle_seconds: float) -> None:
+    """Builds up to `most` kernels at a time, and ends once it has been idle for long.
+
+    The parent sends requests, or None to ask for the next answer. Nothing is sent unasked, so the
+    two never both wait to send. A child that dies is answered for by its exit status.
+    """
+    processes = multiprocessing.get_context("fork")
+    waiting: deque[tuple[Any, str, dict[str, Any]]] = deque()
+    running: dict[Any, tuple[Any, Any]] = {}
+    answers: deque[tuple[Any, Any]] = deque()
+    is_asked = False
+    _prepare()
+    while ready := wait([parent, *running], None if running else idle_seconds):
+        for connection in ready:
+            if connection is not parent:
+                ticket, child = running.pop(connection)
+                answers.append((ticket, _outcome(connection, child)))
+            elif (message := parent.recv()) is None:
+                is_asked = True
+            else:
+                waiting.append(message)
+        while waiting and len(running) < most:
+            ticket, folder, request = waiting.popleft()
+            ours, theirs = processes.Pipe(duplex=False)
+            with theirs:
+                child = processes.Process(target=_answer, args=(theirs, folder, request))
+                child.start()
+            running[ours] = ticket, child
+        if is_asked and answers:
+            parent.send(answers.popleft())
+            is_asked = False
+
+
+def _outcome(connection: Any, child: Any) -> Any:
+    answer = None
+    with connection, suppress(EOFError, OSError):
+        answer = connection.recv()
+    child.join()
+    return child.exitcode if answer is None else answer
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    to_parent = Connection(descriptor)
+    # Or a child would hide from the parent that this process has died.
+    os.register_at_fork(after_in_child=to_parent.close)
+    with suppress(EOFError, ConnectionError):
+        _serve(to_parent, int(sys.argv[2]), float(sys.argv[3]))
+    os._exit(0)
