@@ -6,7 +6,7 @@ import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..ir.extern import Layouts, Routine, definition
+from ..ir.extern import Layouts, Routine, stand_in
 from ..ir.graph import Graph
 from ..ir.layout import CPU, Device
 from ..machine.backends import TRAITS, resolve_backend
@@ -88,7 +88,7 @@ def _executable(graph: Graph, options: CompileOptions, gpu: Gpu) -> Plan:
 
     def generate(routine: Routine, operands: Layouts, results: Layouts) -> Plan:
         plain = replace(options.for_routine(routine), libraries=Libraries(), mode=None)
-        return _executable(definition(routine, operands, results), plain, gpu)
+        return _executable(stand_in(routine, operands, results), plain, gpu)
 
     plan = _cached_plan(graph, options)
     plan.executor, plan.allocate = CudaExecutor(plan, graph, gpu, options, generate), gpu.allocate

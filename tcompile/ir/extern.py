@@ -106,3 +106,11 @@ def definition(routine: Routine, operands: Sequence[Strided], results: Sequence[
     build = Builder()
     inputs = [build.input(x.shape, x.dtype, x.strides) for x in operands]
     return Graph(inputs, defined(build, routine, inputs, results))
+
+
+def stand_in(routine: Routine, operands: Layouts, results: Layouts) -> Graph:
+    """The definition as a library is called: it is given the results' memory too, and fills that."""
+    build = Builder()
+    inputs = [build.input(x.shape, x.dtype, x.strides) for x in (*operands, *results)]
+    values = routine.define(build, inputs[: len(operands)], results)
+    return Graph(inputs, [], dict(enumerate(values, len(operands))))

@@ -133,3 +133,12 @@ def test_values_wider_than_keys_meet_a_known_fault(chip, version, is_refused):
     problem = Problem(AttentionForward(1.0, True), (q, q, v), (v,), Settings(), 16)
     with pytest.raises(Refused, match="in place of values") if is_refused else nullcontext():
         cudnn.check_known_faults(problem, version, CHIPS[chip])
+
+
+def test_the_small_input_has_gaps_where_the_result_has():
+    packed = Strided((2, 4, 64, 32), (64 * 384, 32, 384, 1), tc.half)
+    rows = Strided.dense((2, 4, 64, 1), range(4), tc.float)
+    problem = Problem(AttentionForward(1.0, False), (packed,) * 3, (packed, rows), Settings(), 16)
+    output, log_sum_exp = verdicts.sample_of(problem).results
+    assert output == ((2, 2, 40, 32), (40 * 128, 32, 128, 1), tc.half)
+    assert log_sum_exp.meta.is_contiguous()

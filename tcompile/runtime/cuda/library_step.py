@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ...ir.extern import Layouts, Routine
 from ...ir.routines import ALIGNMENT
@@ -18,7 +17,7 @@ from .device import Gpu
 from .graph import PlannedCall
 from .provider import LibraryError, Planned, Problem, Provider, Refused
 
-# From a routine, its operands and its results, a plan of its plain definition.
+# From a routine, its operands and its results, a plan of its plain definition that fills those.
 Generate = Callable[[Routine, Layouts, Layouts], Plan]
 MOST_WAITING = 4096  # sizes that have no library plan yet
 
@@ -50,8 +49,8 @@ class LibraryStep:
             self._plain.append(found)
         return found[0].bind(dict(zip(found[1], values)))
 
-    def oracle(self, sample: Problem, addresses: Sequence[int]) -> list[Any]:
-        return _run(self._generate(*sample[:3]).bind({}), addresses)
+    def oracle(self, sample: Problem, addresses: Sequence[int]) -> None:
+        _run(self._generate(*sample[:3]).bind({}), addresses)
 
 
 class BoundStep:
@@ -129,17 +128,14 @@ class BoundStep:
         return lost >= routine.planning_seconds
 
     def _run_plain(self, addresses: list[int]) -> None:
-        gpu, results = self._step.gpu, self._problem.results
         self._plain = self._plain or self._step.plain_plan(self._symbols)
-        blocks = _run(self._plain, addresses[: -len(results)])
-        for result, block, address in zip(results, blocks, addresses[-len(results) :]):
-            gpu.copy(address, gpu, block.address, math.prod(result.shape) * result.dtype.itemsize)
+        _run(self._plain, addresses)
 
 
-def _run(plan: BoundPlan, addresses: Sequence[int]) -> list[Any]:
+def _run(plan: BoundPlan, addresses: Sequence[int]) -> None:
     """Its launches are not counted: they stand for one step."""
     counted = dict(launches)
     try:
-        return plan.run(list(addresses), [None] * len(addresses))
+        plan.run(list(addresses), [None] * len(addresses))
     finally:
         launches.update(counted)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from ...ir.dtypes import converted, float32
 from ...ir.extern import Strided, definition
 from ...ir.interpret import interpret
-from ...ir.layout import inverse, permuted
+from ...ir.layout import strides_in_order
 from ...ir.routines import ALIGNMENT, AttentionBackward, AttentionForward, Convolution
 from .. import cache as disk
 from ..memo import compiler_version
@@ -25,8 +26,8 @@ from .provider import LibraryError, Problem, Provider, Refused
 if TYPE_CHECKING:
     from .device import Gpu
 
-# From a problem and its operands' addresses, the blocks that hold its results.
-Oracle = Callable[[Problem, Sequence[int]], list[Any]]
+# Fills a problem's results, given the addresses of its operands and of those.
+Oracle = Callable[[Problem, Sequence[int]], None]
 # Of a result's largest entry. A mistake in a layout, a mask or a scale is of the order of 1.
 _TOLERANCE = {"bfloat16": 4e-2, "float16": 6e-3, "float32": 1e-4, "float64": 1e-10}
 
@@ -45,7 +46,17 @@ def sample_of(problem: Problem) -> Problem:
     operands, results = (
         tuple(map(shrunk, *pair)) for pair in zip((problem.operands, problem.results), small)
     )
+    results = tuple(map(_with_gaps, results, problem.results))
     return Problem(routine, operands, results, problem.settings, ALIGNMENT)
+
+
+def _with_gaps(dense: Strided, like: Strided) -> Strided:
+    """A result that is a piece of a larger buffer has other values between its own."""
+    room = list(dense.shape)
+    for outer, inner in pairwise(dim for dim in like.order if like.shape[dim] > 1):
+        if like.strides[outer] > like.strides[inner] * like.shape[inner]:
+            room[inner] *= 2
+    return dense._replace(strides=strides_in_order(tuple(room), dense.order))
 
 
 def fault_of(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> str | None:
@@ -77,18 +88,21 @@ def stored(gpu: str, library: str) -> Iterator[dict[str, Any]]:
 def _compare(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> str | None:
     planned = provider.plan(sample)
     operands = [_uploaded(gpu, *pair) for pair in zip(_values_for(sample), sample.operands)]
-    results = [_uploaded(gpu, np.full(x.shape, np.nan), x) for x in sample.results]
+    results, expected = ([_uploaded(gpu, np.nan, x) for x in sample.results] for _ in range(2))
     workspace = gpu.allocate(size_class(planned.workspace_bytes))
     addresses = [block.address for block in operands + results]
     planned.enqueue(addresses, workspace.address, gpu.current.stream)
-    expected = oracle(sample, addresses[: len(operands)])
+    oracle(sample, [block.address for block in operands + expected])
 
     dtype = sample.operands[0].dtype
     is_tf32 = dtype is float32 and sample.settings.matmul_tf32
     tolerance = _TOLERANCE["float16" if is_tf32 else dtype.name]
     for layout, *blocks in zip(sample.results, results, expected):
         got, wanted = (_downloaded(gpu, block, layout) for block in blocks)
-        error = np.abs(got - wanted).max() / np.abs(wanted).max()
+        is_gap = np.isnan(wanted)
+        if not np.isnan(got[is_gap]).all():
+            return "on a small input it writes between the elements of its result"
+        error = np.abs(got - wanted)[~is_gap].max() / np.nanmax(np.abs(wanted))
         if not error <= tolerance:
             return f"on a small input it differs from the generated kernels by {error:.2g}"
     return None
@@ -107,13 +121,17 @@ def _values_for(sample: Problem) -> list[Any]:
 
 
 def _uploaded(gpu: Gpu, values: Any, layout: Strided) -> Any:
-    array = np.ascontiguousarray(converted(values, layout.dtype).transpose(layout.order))
+    """Its gaps, if it has any, hold NaNs."""
+    array = np.full(layout.meta.span(), np.nan, layout.dtype.numpy)
+    steps = [stride * array.itemsize for stride in layout.strides]
+    np.ndarray(layout.shape, array.dtype, array, 0, steps)[...] = values
     block = gpu.allocate(size_class(array.nbytes))
     gpu.upload(block.address, array.ctypes.data, array.nbytes)
     return block
 
 
 def _downloaded(gpu: Gpu, block: Any, layout: Strided) -> Any:
-    array = np.empty(permuted(layout.shape, layout.order), layout.dtype.numpy)
+    """In memory's order, with its gaps."""
+    array = np.empty(layout.meta.span(), layout.dtype.numpy)
     gpu.download(array.ctypes.data, block.address, array.nbytes)
-    return array.transpose(inverse(layout.order)).astype(np.float64)
+    return array.astype(np.float64)
