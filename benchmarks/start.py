@@ -1,8 +1,11 @@
 """How long a fresh process takes over its first training step, beside Inductor and JAX.
 
     python -m benchmarks.start [--group model] [--only gpt2]
+    python -m benchmarks.start --gpu [--layers 12]
 
 Cold is the first step with empty caches. Warm is the import and the first step with full ones.
+With --gpu the step is one of `examples/gpt.py`, in bfloat16 on 8 x 1024 tokens, timed by stage.
+Without a real GPU, tcompile runs alone, against a driver that does nothing.
 """
 
 import argparse
@@ -19,7 +22,14 @@ MODULES = {
     "inductor": ["torch", "torch._inductor.compile_fx"],
     "jax": ["jax"],
 }
-CACHES = ("TCOMPILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "TMPDIR")
+CACHES = (
+    "TCOMPILE_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "JAX_COMPILATION_CACHE_DIR",
+    "TMPDIR",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+)
 
 
 def in_this_process(contestant: str, name: str) -> None:
@@ -36,21 +46,41 @@ def in_this_process(contestant: str, name: str) -> None:
     print(json.dumps([imported, time.perf_counter() - began]))
 
 
-def cold_and_warm(contestant: str, name: str) -> tuple[float, float]:
-    script = (
-        f"from benchmarks.start import in_this_process; in_this_process({contestant!r}, {name!r})"
-    )
+def twice(*arguments: str) -> list:
+    """What Python prints for these arguments, with empty caches and then with full ones."""
     with tempfile.TemporaryDirectory() as folder:
         env = (
             os.environ
             | dict.fromkeys(CACHES, folder)
             | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         )
-        cold, warm = (
-            json.loads(subprocess.check_output([sys.executable, "-c", script], env=env))
-            for _ in range(2)
-        )
+        command = [sys.executable, *arguments]
+        return [json.loads(subprocess.check_output(command, env=env)) for _ in range(2)]
+
+
+def cold_and_warm(contestant: str, name: str) -> tuple[float, float]:
+    script = (
+        f"from benchmarks.start import in_this_process; in_this_process({contestant!r}, {name!r})"
+    )
+    cold, warm = twice("-c", script)
     return cold[1], sum(warm)
+
+
+def on_a_gpu(layers: int) -> None:
+    import tcompile
+    from tcompile.runtime.cpu.threads import cores
+
+    is_real = tcompile.cuda.is_available()
+    gpu = tcompile.cuda.get_device_name() if is_real else "NO GPU: a driver that does nothing"
+    print(f"{gpu}; {layers} layers; {cores()} cores; seconds")
+    for contestant in ("tcompile", "inductor") if is_real else ("null",):
+        runs = twice("-m", "benchmarks.first_step", contestant, str(layers))
+        rows = {stage: [x for run in runs for x in run.get(stage, (0, 0))] for stage in runs[0]}
+        rows["in all"] = [sum(column) for column in zip(*rows.values())]
+        name = "inductor" if contestant == "inductor" else "tcompile"
+        print(f"\n{name:26}" + "".join(f"{x:>9}" for x in ("cold", "its CPU", "warm", "its CPU")))
+        for stage, seconds in rows.items():
+            print(f"{stage:26}" + "".join(f"{x:9.2f}" for x in seconds), flush=True)
 
 
 def main() -> None:
@@ -60,7 +90,12 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add_choice_of_workloads(parser)
-    for name in chosen_workloads(parser.parse_args()):
+    parser.add_argument("--gpu", action="store_true", help="time a GPT's start on a GPU")
+    parser.add_argument("--layers", type=int, default=12, help="of that GPT")
+    options = parser.parse_args()
+    if options.gpu:
+        return on_a_gpu(options.layers)
+    for name in chosen_workloads(options):
         times = {c: cold_and_warm(c, name) for c in MODULES if c != "jax" or has_jax_twin(name)}
         shown = (
             f"{contestant} cold {cold:5.2f} s, warm {warm:5.2f} s"

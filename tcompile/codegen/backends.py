@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..ir import primitives as P
 from ..ir.extern import Layouts, Routine, stand_in
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Node
 from ..ir.layout import CPU, Device
 from ..machine.backends import TRAITS, resolve_backend
 from ..machine.chips import CHIPS
@@ -54,6 +56,16 @@ def resolved(options: CompileOptions, device: Device, settings: Settings) -> Com
     )
 
 
+def with_libraries_for(nodes: Sequence[Node], options: CompileOptions) -> CompileOptions:
+    """Without the libraries that no plan of these nodes could call, so that those stay unloaded."""
+    wanted = {node.params[0].library for node in nodes if node.op is P.Extern}
+    if wanted or any(node.op is P.Matmul for node in nodes):  # plain definitions have matmuls
+        wanted.add("cublas")
+    given = options.libraries
+    cublas, cudnn = "cublas" in wanted and given.cublas, "cudnn" in wanted and given.cudnn
+    return replace(options, libraries=Libraries(cublas, cudnn, cudnn and given.sliding_windows))
+
+
 def compile_graph(graph: Graph, options: CompileOptions) -> Any:
     """A plan to bind and run. For a report's `target`, it has no executor."""
     if options.target is not None:
@@ -96,14 +108,23 @@ def _executable(graph: Graph, options: CompileOptions, gpu: Gpu) -> Plan:
 
 
 def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
+    nodes, written = graph.inputs + graph.nodes(), [graph.inputs[n] for n in graph.writes]
+    options = with_libraries_for(nodes, options)
+
+    def run() -> Plan:
+        if graph.placement is not None and graph.placement.device is not CPU:
+            from ..runtime.triton.toolchain import expect_builds  # only GPUs need it
+
+            expect_builds()
+        return plan_kernels(graph, options)
+
     if is_logged("kernels"):  # a stored plan's comments may quote another program's lines
-        plan = plan_kernels(graph, options)
+        plan = run()
         sources = (launch.code.source for launch in plan.launches if launch.kind != "library")
         log("kernels", lambda: "\n".join(dict.fromkeys(sources)))
         return plan
-    nodes, written = graph.inputs + graph.nodes(), [graph.inputs[n] for n in graph.writes]
     roles = graph.outputs, written, list(graph.writes.values()), graph.spare, *graph.stages
-    return remembered("plans", nodes, roles, lambda: plan_kernels(graph, options), options)
+    return remembered("plans", nodes, roles, run, options)
 
 
 _reasons: list[str] = []

@@ -1,4 +1,7 @@
-"""The code generators. Each prints a step as a launch, and has an executor for the CPU."""
+"""The code generators. Each prints a step as a launch, and has an executor for the CPU.
+
+A printer is imported on first use: a process whose plans come from disk needs none.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,6 @@ from ..schedule.kernel import Kernel
 from ..schedule.step import Bundle, Step
 from ..schedule.tiled import Tiled
 from .arguments import Names
-from .c import attention as c_attention
-from .c import epilogue as c_epilogue
-from .c import kernel as c_kernel
-from .c import matmul as c_matmul
-from .c import rows as c_rows
-from .triton import attention as triton_attention
-from .triton import bundle as triton_bundle
-from .triton import kernel as triton_kernel
-from .triton import matmul as triton_matmul
-from .triton import rows as triton_rows
 
 
 @dataclass(frozen=True)
@@ -35,6 +28,12 @@ class Target:
 
 
 def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
+    from .c import attention as c_attention
+    from .c import epilogue as c_epilogue
+    from .c import kernel as c_kernel
+    from .c import matmul as c_matmul
+    from .c import rows as c_rows
+
     job = step.job
     if isinstance(job, Kernel):
         return c_kernel.generate(job)
@@ -46,6 +45,12 @@ def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
 
 
 def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
+    from .triton import attention as triton_attention
+    from .triton import bundle as triton_bundle
+    from .triton import kernel as triton_kernel
+    from .triton import matmul as triton_matmul
+    from .triton import rows as triton_rows
+
     job = step.job
     if isinstance(job, Kernel):
         return triton_kernel.generate(job, options, names)
@@ -57,6 +62,12 @@ def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
     return {P.Scan: triton_rows.scan, P.Argsort: triton_rows.argsort}[job.op](job)
 
 
+def _triton_arguments(kernel: Kernel) -> int | None:
+    from .triton.bundle import arguments_of
+
+    return arguments_of(kernel)
+
+
 def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
     from ..runtime.triton.interpreter import TritonInterpreter  # its imports are slow
 
@@ -65,7 +76,7 @@ def _triton_interpreter(launches: list[Launch], slots: int) -> Executor:
 
 TARGETS = {
     "c": Target(_print_c, CExecutor),
-    "triton": Target(_print_triton, _triton_interpreter, triton_bundle.arguments_of),
+    "triton": Target(_print_triton, _triton_interpreter, _triton_arguments),
 }
 
 

@@ -153,10 +153,11 @@ def apply(
         else:
             key.append(None)
             arrays.append(x)
-    outcome = None if tracer else _outcomes.get(tuple(key))
+    is_static = not (tracer and tracer.sizes.values)  # else inferring adds guards
+    outcome = _outcomes.get(tuple(key)) if is_static else None
     if outcome is None:
         outcome = infer(primitive, key[3:], params, device)  # type: ignore[arg-type]
-        if not tracer:
+        if is_static:
             if primitive.strides is None and outcome.meta.numel * outcome.meta.dtype.itemsize >> 63:
                 raise RuntimeError(f"a {outcome.meta} tensor would take 2^63 bytes or more")
             if len(_outcomes) > 20_000:

@@ -120,10 +120,11 @@ def make_meta(shape: Sequence[int], strides: Shape | None, dtype: DType, device:
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
     strides, step = [], 1
-    for size in reversed(shape):
+    for size in shape[::-1]:
         strides.append(step)
-        step = step * (size if isinstance(size, SymInt) else max(size, 1))
-    return tuple(reversed(strides))
+        if type(size) is SymInt or size > 1:
+            step = step * size
+    return tuple(strides[::-1])
 
 
 def may_overlap(shape: Shape, strides: Shape) -> bool:

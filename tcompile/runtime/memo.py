@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.util
+import marshal
 import os
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 from ..ir.graph import Node
@@ -13,6 +17,7 @@ from ..ir.sym import Symbolic
 from . import cache as disk
 
 Result = TypeVar("Result")
+LONG_SOURCE = 20_000  # characters. Python compiles less in a few milliseconds.
 
 
 def _files(folder: os.PathLike[str]) -> Iterator[os.DirEntry[str]]:
@@ -30,10 +35,14 @@ def compiler_version() -> str:
     return disk.key(*sorted(f"{f.path} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in files))
 
 
-def _first_symbol(value: Any) -> Symbolic | None:
-    if isinstance(value, tuple):
-        return next((found for found in map(_first_symbol, value) if found is not None), None)
-    return value if isinstance(value, Symbolic) else None
+def _first_symbol(values: Iterable[Any]) -> Symbolic | None:
+    for value in values:
+        if type(value) is int:
+            continue
+        found = _first_symbol(value) if isinstance(value, tuple) else value
+        if isinstance(found, Symbolic):
+            return found
+    return None
 
 
 def remembered(
@@ -51,7 +60,7 @@ def remembered(
     described = [
         (n.op, [numbers.get(x) for x in n.inputs], n.params, n.shape, n.dtype) for n in nodes
     ]
-    symbol = _first_symbol(tuple(node.params + node.shape for node in nodes))
+    symbol = _first_symbol(x for node in nodes for x in node.params + node.shape)
     env = None if symbol is None else symbol.env
     text = repr((described, [[numbers[n] for n in role] for role in roles], env and env.values))
     path = disk.folder(name) / disk.key(compiler_version(), text, repr(options))
@@ -67,3 +76,16 @@ def remembered(
     if env is not None:
         env.guards.update(guards)
     return result
+
+
+def bytecode(source: str, file: str) -> CodeType:
+    """Python's `compile`, for generated source such as a model's guard."""
+    if len(source) < LONG_SOURCE:
+        return compile(source, file, "exec", dont_inherit=True)
+    python = sys.version, importlib.util.MAGIC_NUMBER, sys.flags.optimize
+    path = disk.folder("bytecode") / disk.key(repr(python), file, source)
+    if (stored := disk.read_object(path)) is not None:
+        return marshal.loads(stored)
+    code = compile(source, file, "exec", dont_inherit=True)
+    disk.write_object(path, marshal.dumps(code))
+    return code

@@ -109,6 +109,19 @@ def test_missing_libraries(library, monkeypatch):
         doctor._library("cublas", cublas.load, normal)
 
 
+def test_a_library_is_loaded_only_for_a_graph_that_could_call_it(library, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(cublas, "load", lambda: loaded.append("cublas") or library.cublas)
+    monkeypatch.setattr(cudnn, "load", lambda: loaded.append("cudnn") or library.cudnn)
+    x = tc.ones(4, 8, device="cuda", requires_grad=True)
+    tc.compile(lambda x: x.softmax(1).sum())(x * 2).backward()
+    assert not loaded
+    multiply()
+    assert loaded == ["cublas"] and library.cublas.calls
+    attend()
+    assert loaded == ["cublas", "cudnn"] and library.cudnn.built
+
+
 def test_the_small_input_of_a_backward_cannot_overflow():
     """Its weights are a softmax's, so a kernel may hold their gradient in float16."""
     wide, rows = (

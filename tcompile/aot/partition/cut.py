@@ -33,15 +33,16 @@ def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
     in_forward = set(forward)
     backward = [node for node in ancestors(gradients, in_forward) if node not in in_forward]
     nodes = list(dict.fromkeys([*sources, *forward, *backward]))
+    costs = options.costs
 
     def run() -> list[int]:
-        saved = set(_cut(joint, backward, options.costs))
+        saved = set(_cut(joint, backward, costs))
         return [place for place, node in enumerate(nodes) if node in saved]
 
     groups = sources, joint.overwritten, joint.never_saved, joint.never_repeated, joint.copied
     roles = [[node for node in nodes if node in group] for group in (*groups, joint.kept_anyway)]
     roles += [list(joint.results), list(forward), list(gradients)]
-    return [nodes[place] for place in remembered("partitions", nodes, roles, run, options)]
+    return [nodes[place] for place in remembered("partitions", nodes, roles, run, costs)]
 
 
 def peaks_of_repeated_products(computed: Sequence[Node]) -> set[Node]:

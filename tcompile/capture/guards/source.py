@@ -12,6 +12,7 @@ import numpy as np
 from ...ir.graph import Origin
 from ...ir.layout import CPU
 from ...ops.deferred import DEFERRED
+from ...runtime.memo import bytecode
 from ..errors import Obstacle
 
 ABSENT = object()
@@ -105,6 +106,7 @@ class GuardSource:
         self._lines: list[str] = []
         self._variables: dict[int, Variable] = {}
         self._distinct: list[Variable] = []
+        self._constant_names: dict[int, str] = {}
         self._constants: dict[str, Any] = dict(
             ABSENT=ABSENT, same=_same, cell_value=cell_value, tracking=tracking
         )
@@ -127,7 +129,7 @@ class GuardSource:
             "    except Exception:\n        return -1\n"
         )
         namespace = dict(self._constants)
-        exec(compile(source, __file__, "exec"), namespace)
+        exec(bytecode(source, __file__), namespace)
         return namespace.pop("guard")
 
     def first_change(self, guard: Guard, *roots: Any) -> Obstacle | None:
@@ -141,7 +143,8 @@ class GuardSource:
         return None
 
     def _constant(self, value: Any) -> str:
-        name = f"c{id(value):x}"
+        """Its name holds no address, so that the next process has the same source."""
+        name = self._constant_names.setdefault(id(value), f"c{len(self._constant_names)}")
         self._constants[name] = value
         return name
 

@@ -28,7 +28,7 @@ Layout = tuple[tuple[Dim, ...], ...]
 
 
 def flat(dims: Iterable[Dim]) -> tuple[Dim, ...]:
-    return tuple(atom for dim in dims for atom in (flat(dim.parts) or (dim,)))
+    return tuple([atom for dim in dims for atom in (flat(dim.parts) if dim.parts else (dim,))])
 
 
 def refined(layout: Layout) -> Layout:

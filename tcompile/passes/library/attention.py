@@ -54,9 +54,12 @@ class LibraryAttention:
 
     def take(self, results: Sequence[Node]) -> list[Note]:
         """Take what it can among the ancestors of `results`. The notes say why it left the rest."""
-        if not self._options.libraries.cudnn:
+        options = self._options
+        if options.chip.vendor != "cuda" or not options.settings.libraries:
             return []
         matches, notes = self._matches(results)
+        if not (matches or notes) or not options.libraries.cudnn:  # asking loads the library
+            return []
         for match in matches:
             forward = self._forwards[match.scores.exp] = match.redefine_forward()
             match.redefine_backward(forward)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 from ...machine.options import Libraries
 from ..counters import log
@@ -21,6 +22,32 @@ class seams:
     """The PyTorch back end installs a provider here that calls cuDNN through PyTorch's operators."""
 
     through_pytorch: Callable[[Gpu], Provider]
+
+
+@dataclass(frozen=True, repr=False)
+class _OnDemand:
+    """Reads as `Libraries` does, and loads each when it is asked about. That takes 0.2 s or more."""
+
+    owner: GpuLibraries
+    under_pytorch: bool
+
+    @property
+    def cublas(self) -> bool:
+        return self.owner.provider("cublas") is not None
+
+    @property
+    def cudnn(self) -> bool:
+        if self.owner.provider("cudnn") is not None:
+            return True
+        return self.under_pytorch and self.owner.provider("pytorch") is not None
+
+    @property
+    def sliding_windows(self) -> bool:
+        return self.owner.provider("cudnn") is not None
+
+    def __repr__(self) -> str:
+        """A cache key has all the answers, unless `with_libraries_for` has left some out."""
+        return repr(Libraries(*(getattr(self, name) for name in Libraries._fields)))
 
 
 class GpuLibraries:
@@ -50,9 +77,7 @@ class GpuLibraries:
         return self._providers.get(name)
 
     def available(self, under_pytorch: bool) -> Libraries:
-        has_frontend = self.provider("cudnn") is not None
-        has_cudnn = has_frontend or (under_pytorch and self.provider("pytorch") is not None)
-        return Libraries(self.provider("cublas") is not None, has_cudnn, has_frontend)
+        return cast(Libraries, _OnDemand(self, under_pytorch))
 
     def has_plan(self, problem: Problem, under_pytorch: bool) -> bool:
         return (problem, under_pytorch) in self._plans

@@ -43,16 +43,21 @@ class Pool:
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def submit(self, ticket: Hashable, request: dict[str, Any]) -> None:
-        """Starts a build, unless one with this ticket is pending, and does not wait for it."""
-        time_limit()  # a bad one is refused before any work
+    def wake(self) -> None:
+        """Starts the worker if it is not running, and does not wait for it."""
         with self._stopping_on_error():
             if self._group is not None and self._settings != installation.settings():
                 self.stop()  # Triton reads some of its variables only as it is imported
-            if ticket in self._pending:
-                return
             if self._group is None or self._process.poll() is not None:
                 self._start()
+
+    def submit(self, ticket: Hashable, request: dict[str, Any]) -> None:
+        """Starts a build, unless one with this ticket is pending, and does not wait for it."""
+        time_limit()  # a bad one is refused before any work
+        self.wake()
+        if ticket in self._pending:
+            return
+        with self._stopping_on_error():
             self._folder = self._folder or tempfile.mkdtemp(prefix="tcompile-")
             self._pending[ticket] = request
             self._send((ticket, self._folder, request))

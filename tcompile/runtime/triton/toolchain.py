@@ -54,6 +54,13 @@ _outcomes: dict[Path, Binary | RuntimeError] = {}
 _asked: dict[Path, tuple[TritonFunction, TritonFunction, Chip]] = {}  # a kernel and its choice
 
 
+def expect_builds() -> None:
+    """Lets the worker import Triton while this process is still planning."""
+    if installation.folder() is not None:
+        with TRITON:
+            _pool.wake()
+
+
 def start_building(functions: Sequence[TritonFunction], chip: Chip) -> None:
     """Sets all cores to work on the kernels that are not built yet, and does not wait."""
     with TRITON:

@@ -71,10 +71,23 @@ def _answer(connection: Connection, folder: str, request: dict[str, Any]) -> Non
 
 def _prepare() -> None:
     """Does once what each child would do again."""
+    import triton.compiler.code_generator
+    import triton.language.extra.libdevice
     import triton.runtime.cache
 
     # It hashes half a gigabyte of Triton's files, to name the entries of a cache that we discard.
     triton.runtime.cache.triton_key = lambda: ""
+
+
+def _find_tools(target: tuple[str, int | str, int]) -> None:
+    """Triton runs each tool to learn its version, and remembers that."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    with suppress(Exception):  # the child meets it again, and reports it
+        triton.compiler.make_backend(GPUTarget(*target)).hash()
+        if target[0] == "cuda":
+            _ = triton.knobs.nvidia.cuobjdump
 
 
 def _serve(parent: Connection, most: int, idle_seconds: float) -> None:
@@ -100,6 +113,7 @@ def _serve(parent: Connection, most: int, idle_seconds: float) -> None:
                 waiting.append(message)
         while waiting and len(running) < most:
             ticket, folder, request = waiting.popleft()
+            _find_tools(request["target"])
             ours, theirs = processes.Pipe(duplex=False)
             with theirs:
                 child = processes.Process(target=_answer, args=(theirs, folder, request))
