@@ -10,8 +10,9 @@ from typing import Any
 
 from ..autograd import no_grad
 from ..capture.compile import is_compiling
+from ..capture.foreach import can_run_together, for_each
 from ..core.tensor import Tensor
-from ..ir.dtypes import bool_, float16, float32, int32
+from ..ir.dtypes import float16, float32, int32
 from ..ops.creation import full, zeros
 from ..ops.pointwise import where
 from ..optim._fused import FusedOptimizer
@@ -22,6 +23,36 @@ from ..runtime.devices import gpu_count
 def _beside(number: Tensor, other: Tensor) -> Tensor:
     """The number where it can meet the other tensor, if they are on two GPUs."""
     return number.to(other.device) if number.is_cuda and other.is_cuda else number
+
+
+def _either(a: Tensor, b: Tensor) -> Tensor:
+    return _beside(a, b) | b
+
+
+def _unscale_piece(options: None, row: list[Tensor], shared: list[Any]) -> Tensor:
+    """Gives whether it has overflowed."""
+    overflowed = (~row[0].isfinite()).any()
+    row[0].mul_(1 / shared[0])
+    return overflowed
+
+
+def _adapt(growth_interval: int, row: list[Tensor], shared: list[Any]) -> None:
+    (scale, tracker), (overflowed, growth_factor, backoff_factor) = row, shared
+    good = tracker + 1
+    grown, is_due = scale * growth_factor, good == growth_interval
+    kept = where(is_due & grown.isfinite(), grown, scale)
+    scale.copy_(where(overflowed, scale * backoff_factor, kept))
+    tracker.copy_(where(overflowed | is_due, 0, good))
+
+
+def _skips_by_selecting(optimizer: FusedOptimizer, overflowed: Tensor) -> bool:
+    """A branch would break a graph, or make the host wait for the GPU."""
+    if not optimizer._can_skip():
+        return False
+    if is_compiling():
+        return True
+    # In eager, a skipped step makes no state, and does not call a `step` that was put on the object.
+    return overflowed.is_cuda and "step" not in vars(optimizer) and optimizer._has_all_state()
 
 
 class GradScaler:
@@ -84,11 +115,16 @@ class GradScaler:
         grads = [x.grad for x in params if x.grad is not None]
         if any(grad.dtype is float16 for grad in grads):
             raise ValueError("float16 gradients cannot be unscaled; keep the parameters in float32")
-        inverse, overflowed = 1 / self._scale, zeros((), dtype=bool_, device="cpu")
-        for grad in grads:
-            overflowed = _beside(overflowed, grad) | ~grad.isfinite().all()
-            grad.mul_(_beside(inverse, grad))
-        self._overflowed[optimizer] = overflowed if grads else None
+        found = []
+        if can_run_together(grads):
+            pieces, left = for_each(_unscale_piece, None, [grads], [self._scale], params[0])
+            found, grads = [each.any() for each in pieces], [grads[row] for row in left]
+        if grads:
+            inverse = 1 / self._scale
+            for grad in grads:
+                found.append(~grad.isfinite().all())
+                grad.mul_(_beside(inverse, grad))
+        self._overflowed[optimizer] = functools.reduce(_either, found) if found else None
 
     def _check_has_scaled(self, what: str) -> None:
         if not self._has_scaled:
@@ -111,7 +147,9 @@ class GradScaler:
                 "none of this optimizer's parameters has a gradient, so its step would train nothing"
             )
         self._stepped.append(optimizer)
-        if not (is_compiling() and isinstance(optimizer, FusedOptimizer) and optimizer._can_skip()):
+        if not (
+            isinstance(optimizer, FusedOptimizer) and _skips_by_selecting(optimizer, overflowed)
+        ):
             return None if overflowed else optimizer.step(*args, **kwargs)
         optimizer._skip_update = overflowed
         try:
@@ -139,11 +177,12 @@ class GradScaler:
         self._stepped.clear()
 
     def _adapt(self, overflowed: Tensor) -> None:
-        scale, good = self._scale, self._growth_tracker + 1
-        grown, is_due = scale * self._growth_factor, good == self._growth_interval
-        kept = where(is_due & grown.isfinite(), grown, scale)
-        scale.copy_(where(overflowed, scale * self._backoff_factor, kept))
-        self._growth_tracker.copy_(where(overflowed | is_due, 0, good))
+        row = [self._scale, self._growth_tracker]
+        shared: list[Any] = [overflowed, self._growth_factor, self._backoff_factor]
+        if can_run_together(row):
+            for_each(_adapt, self._growth_interval, [[x] for x in row], shared, self._scale)
+        else:
+            _adapt(self._growth_interval, row, shared)
 
     def is_enabled(self) -> bool:
         return self._enabled

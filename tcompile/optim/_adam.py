@@ -185,10 +185,8 @@ class NAdam(FusedOptimizer):
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return "step", "mu_product", "exp_avg", "exp_avg_sq"
 
-    def _first_value(self, name: str, parameter: Tensor, group: Group) -> Tensor:
-        if name == "mu_product":
-            return super()._first_value("step", parameter, group) + 1
-        return super()._first_value(name, parameter, group)
+    def _first_number(self, name: str, group: Group) -> float:
+        return 1 if name == "mu_product" else 0
 
     @staticmethod
     def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:

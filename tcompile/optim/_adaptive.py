@@ -96,15 +96,13 @@ class Adagrad(FusedOptimizer):
             fused=fused,
         )
         for group in self.param_groups:  # PyTorch's Adagrad expects its state to be there
-            for parameter in group["params"]:
-                self._state_of(parameter, self._state_names(group), group)
+            self._start_state(group["params"], self._state_names(group), group)
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return "step", "sum"
 
-    def _first_value(self, name: str, parameter: Tensor, group: Group) -> Tensor:
-        first = super()._first_value(name, parameter, group)
-        return first + group["initial_accumulator_value"] if name == "sum" else first
+    def _first_number(self, name: str, group: Group) -> float:
+        return group["initial_accumulator_value"] if name == "sum" else 0
 
     @staticmethod
     def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:

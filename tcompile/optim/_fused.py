@@ -9,11 +9,14 @@ from typing import Any, ClassVar
 from ..aot.recording import Opaque
 from ..autograd import enable_grad, no_grad
 from ..capture.compile import is_compiling
+from ..capture.foreach import can_run_together, filled, for_each
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir.dtypes import float32, float64
+from ..ir.layout import make_meta
+from ..ops.arguments import constant
 from ..ops.convert import tensor
-from ..ops.creation import zeros, zeros_like
+from ..ops.creation import full, full_like
 from ..ops.pointwise import where
 from ..ops.shape import stack
 from ._kernels import Row, run_compiled
@@ -22,6 +25,7 @@ from ._optimizer import Group, Optimizer
 State = dict[str, Tensor]
 _SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
 _ZERO_IS_OFF = ("momentum", "weight_decay")
+_SCALAR_STATE = ("step", "mu_product")  # the rest of the state has its parameter's shape and dtype
 
 
 class Recipe(Opaque, tuple[Any, ...]):
@@ -32,7 +36,9 @@ class Recipe(Opaque, tuple[Any, ...]):
 
 
 @op  # one entry on a tape, since a step whose rate changes is recorded again on each call
-def _update(recipe: Recipe, row: Row, numbers: Tensor, skip: Tensor | None = None) -> None:
+def _update(
+    recipe: Recipe, row: Row, numbers: Tensor | list[Tensor], skip: Tensor | None = None
+) -> None:
     """The row is a gradient, its parameter and the state. Half types are rounded once, at the end."""
     rule, state_names, number_names, switches = recipe
     given = {name: numbers[place] for place, name in enumerate(number_names)}
@@ -49,6 +55,16 @@ def _update(recipe: Recipe, row: Row, numbers: Tensor, skip: Tensor | None = Non
     parameter = rule(parameter, grad, state, settings)
     for old, new in zip(row[1:], [parameter, *state.values()]):
         old.copy_(new if skip is None else where(skip, old, new))
+
+
+def _update_piece(recipe: Recipe, row: Row, shared: list[Any]) -> None:
+    """`_update`, for `for_each`. What is shared is the numbers, and then perhaps `skip`."""
+    count, device = len(recipe[2]), row[1].device
+    numbers = [
+        x.double() if isinstance(x, Tensor) else constant(x, float64, device)
+        for x in shared[:count]
+    ]
+    _update(recipe, row, numbers, *shared[count:])
 
 
 def _check_range(name: str, value: Any) -> None:
@@ -86,7 +102,7 @@ class FusedOptimizer(Optimizer):
     """
 
     _NUMBERS: ClassVar[tuple[str, ...]] = ()  # the rule's settings, beside `lr` and `weight_decay`
-    # GradScaler sets this for one compiled step, which changes nothing if it is true.
+    # GradScaler sets this for one step, which changes nothing if it is true.
     _skip_update: Tensor | None = None
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
@@ -105,14 +121,22 @@ class FusedOptimizer(Optimizer):
     def _state_names(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _first_value(self, name: str, parameter: Tensor, group: Group) -> Tensor:
-        if name == "step":
-            return zeros((), dtype=float32, device=parameter.device)
-        return zeros_like(parameter)
+    def _first_number(self, name: str, group: Group) -> float:
+        """What every element of this part of the state begins as."""
+        return 0
 
     def _can_skip(self) -> bool:
         """Whether a step under `_skip_update` is the same as none, though it makes the state."""
         return self._optimizer_hooks is None and type(self).step is FusedOptimizer.step
+
+    def _has_all_state(self) -> bool:
+        """Whether the next step would make none."""
+        for group in self.param_groups:
+            names = set(self._state_names(group))
+            for x in group["params"] if names else ():
+                if x._grad is not None and not self.state.get(x, {}).keys() >= names:
+                    return False
+        return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -120,7 +144,7 @@ class FusedOptimizer(Optimizer):
             for name, value in list(own.items()):
                 if value is None:
                     del own[name]
-                elif name in ("step", "mu_product") and not isinstance(value, Tensor):
+                elif name in _SCALAR_STATE and not isinstance(value, Tensor):
                     own[name] = tensor(value, float32, device=parameter.device)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -141,6 +165,13 @@ class FusedOptimizer(Optimizer):
         switches = [(name, bool(group.get(name))) for name in _SWITCHES] + [(n, None) for n in off]
         names = self._state_names(group)
         recipe = Recipe((self._rule, names, tuple(numbers), tuple(switches)))
+        skip = [] if self._skip_update is None else [self._skip_update]
+        if can_run_together(params):
+            grads: list[Any] = [x._grad for x in params]
+            columns = [grads, params, *self._columns_of(params, names, group)]
+            shared = [*numbers.values(), *skip]
+            done = for_each(_update_piece, recipe, columns, shared, group["params"][0])
+            params = [params[row] for row in done.left]
         by_device: dict[Any, list[Any]] = {}
         for parameter in params:
             row = parameter.grad, parameter, *self._state_of(parameter, names, group)
@@ -149,13 +180,42 @@ class FusedOptimizer(Optimizer):
             packed = _packed(list(numbers.values()), device)
             if is_compiling():
                 for row in rows:
-                    _update(recipe, row, packed, self._skip_update)
+                    _update(recipe, row, packed, *skip)
             else:
-                run_compiled(_update, recipe, rows, packed)
+                run_compiled(_update, recipe, rows, packed, *[x.to(device) for x in skip])
 
     def _state_of(self, parameter: Tensor, names: tuple[str, ...], group: Group) -> list[Tensor]:
         state = self.state[parameter] if names else {}
         for name in names:
-            if name not in state:
-                state[name] = self._first_value(name, parameter, group)
+            if name not in state and name in _SCALAR_STATE:
+                number = self._first_number(name, group)
+                state[name] = full((), number, dtype=float32, device=parameter.device)
+            elif name not in state:
+                state[name] = full_like(parameter, self._first_number(name, group))
         return [state[name] for name in names]
+
+    def _columns_of(
+        self, params: list[Tensor], names: tuple[str, ...], group: Group
+    ) -> list[list[Tensor]]:
+        """For each name, every parameter's state."""
+        states = list(map(self.state.__getitem__, params)) if names else []
+        try:
+            return [[state[name] for state in states] for name in names]
+        except KeyError:
+            self._start_state(params, names, group)
+        return [[state[name] for state in states] for name in names]
+
+    def _start_state(self, params: list[Tensor], names: tuple[str, ...], group: Group) -> None:
+        """Makes what is missing. On a GPU, that is a launch for each name."""
+        together = [x for x in params if x._meta.device.type == "cuda" and x._meta.is_dense()]
+        for name in names:
+            lacking = [x for x in together if name not in self.state[x]]
+            if can_run_together(lacking):
+                is_scalar = name in _SCALAR_STATE
+                metas = [
+                    make_meta((), (), float32, x.device) if is_scalar else x._meta for x in lacking
+                ]
+                for x, first in zip(lacking, filled(metas, self._first_number(name, group))):
+                    self.state[x][name] = first
+        for parameter in params:
+            self._state_of(parameter, names, group)

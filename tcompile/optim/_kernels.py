@@ -2,14 +2,14 @@
 
 `compile` would observe the update and check guards on every call. An update reads nothing but its
 arguments, so their metadata is guard enough. One program serves parameters of every shape, and it
-does not matter which of them have gradients in a step.
+does not matter which of them have gradients in a step. On a GPU, this gets only the parameters that
+`capture/foreach.py` cannot take.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from itertools import chain
 from typing import Any
 
 from ..capture.capture import Capture
@@ -22,7 +22,6 @@ from ..machine.options import CompileOptions
 
 Row = Sequence[Tensor]  # a parameter's gradient, the parameter, and its state
 _REMEMBERED_LAYOUTS = 4096
-_TOGETHER = 8  # parameters in one graph on a GPU, where a launch costs more than a small update
 
 
 def _flattened(row: Row) -> list[Tensor]:
@@ -42,30 +41,28 @@ class _Kernels:
         self._programs = Programs("an optimizer's step", None, CompileOptions(backend))
         self._known: dict[tuple[Any, ...], tuple[Any, Any, list[int]]] = {}
 
-    def run(self, rows: Sequence[Row], numbers: Tensor) -> None:
-        tensors = (*chain(*rows), numbers)
+    def run(self, row: Row, shared: Sequence[Tensor]) -> None:
+        tensors = (*row, *shared)
         key = tuple([x._meta for x in tensors])
         known = self._known.get(key)
         if len({x._storage for x in tensors}) < len(tensors):  # a graph takes them to be separate
-            for row in rows:
-                self._update(row, numbers)
+            self._update(row, *shared)
         elif known is not None:
             program, bound, places = known
             program.run(bound, [tensors[place] for place in places], [])
         else:
-            self._record(key, list(map(_flattened, rows)), numbers)
+            self._record(key, _flattened(row), shared)
 
-    def _record(self, key: tuple[Any, ...], rows: Sequence[Row], numbers: Tensor) -> None:
+    def _record(self, key: tuple[Any, ...], row: Row, shared: Sequence[Tensor]) -> None:
         capture = Capture("an optimizer's step", self._programs, fullgraph=False)
         capture.fears_numpy = False  # nothing else runs before the flush
         with recording_on(capture):
-            for row in rows:
-                self._update(row, numbers)
+            self._update(row, *shared)
         segment = capture.flush()
         if segment.program is not None and capture.obstacle is None:
             if len(self._known) >= _REMEMBERED_LAYOUTS:
                 self._known.clear()
-            places = {x: place for place, x in enumerate((*chain(*rows), numbers))}
+            places = {x: place for place, x in enumerate((*row, *shared))}
             self._known[key] = segment.program, segment.bound, [places[x] for x in segment.inputs]
 
 
@@ -73,19 +70,9 @@ _kernels = functools.lru_cache(maxsize=256)(_Kernels)
 
 
 def run_compiled(
-    update: Callable[..., None], recipe: Hashable, rows: Sequence[Row], numbers: Tensor
+    update: Callable[..., None], recipe: Hashable, rows: Sequence[Row], *shared: Tensor
 ) -> None:
-    """`update(recipe, row, numbers)` for each row. It must work element by element, in place."""
-    kernels = _kernels(update, recipe, resolve_backend("auto", numbers.device))
-    waiting: dict[
-        Any, list[Row]
-    ] = {}  # only full groups of like rows, so that few graphs serve all
+    """`update(recipe, row, *shared)` for each row. It must work element by element, in place."""
+    kernels = _kernels(update, recipe, resolve_backend("auto", shared[0].device))
     for row in rows:
-        if not (numbers.is_cuda and row[1].numel() > 1 and row[1].is_contiguous()):
-            kernels.run([row], numbers)
-        elif len(group := waiting.setdefault(row[1].dtype, [])) < _TOGETHER - 1:
-            group.append(row)
-        else:
-            kernels.run([*waiting.pop(row[1].dtype), row], numbers)
-    for row in chain(*waiting.values()):
-        kernels.run([row], numbers)
+        kernels.run(row, shared)

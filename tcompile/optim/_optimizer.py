@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..autograd._node import RemovableHandle
+from ..capture.compile import is_compiling
+from ..capture.foreach import can_run_together, for_each
 from ..core.tensor import Tensor
 from ..nn._hooks import replaced_arguments
 from ..nn._module import clear_grad
@@ -50,6 +52,21 @@ def _for_parameter(value: Any, parameter: Tensor, name: Any = None) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_for_parameter(item, parameter) for item in value)
     return copy.deepcopy(value)
+
+
+def _zero_piece(options: None, row: list[Tensor], shared: list[Any]) -> None:
+    row[0].zero_()
+
+
+def _zero_together(params: list[Tensor]) -> list[Tensor]:
+    """Gives the parameters that are still to do, such as those whose gradient has a history."""
+    plain: list[Any] = []
+    rest: list[Tensor] = []
+    for x in params:
+        if x._grad is not None:
+            (rest if x._grad.requires_grad else plain).append(x)
+    left = for_each(_zero_piece, None, [[x._grad for x in plain]], (), params[0]).left
+    return rest + [plain[row] for row in left]
 
 
 class Optimizer:
@@ -122,7 +139,14 @@ class Optimizer:
         raise NotImplementedError(f"{type(self).__name__} does not define step")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._all_parameters():
+        params = self._all_parameters()
+        if set_to_none and not is_compiling():
+            for parameter in params:
+                parameter._grad = None  # the setter's checks would take most of the time
+            return
+        if can_run_together(params):
+            params = _zero_together(params)
+        for parameter in params:
             clear_grad(parameter, set_to_none)
 
     # State

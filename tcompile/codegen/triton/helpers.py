@@ -71,6 +71,15 @@ def atomic_combine(buffer, at, value, pending, combine: tl.constexpr, bits: tl.c
         found = tl.atomic_cas(pointer, seen, tl.where(pending, new, seen), sem="relaxed")
         pending = pending & (found != seen)
         seen = found
+
+def find_record(table, width: tl.constexpr, program):
+    """The last of a table's records whose first program is not after this one."""
+    low, count = program * 0, tl.load(table).to(tl.int32)
+    while count > 1:
+        half = count // 2
+        low = tl.where(tl.load(table + 1 + (low + half) * width) <= program, low + half, low)
+        count -= half
+    return table + 1 + low * width
 '''
 _HELPERS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\n\n")}
 _MENTION = re.compile(rf"(?<![\w.])({'|'.join(_HELPERS)})[(),]")

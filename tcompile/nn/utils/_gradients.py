@@ -2,44 +2,87 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
+from typing import Any
 
 from ...autograd import no_grad
 from ...capture.compile import compile
+from ...capture.foreach import can_run_together, for_each
 from ...core.tensor import Tensor
+from ...ir.dtypes import DType, promote_types
 from ...ops.creation import zeros
 from ...ops.shape import stack
 
 Tensors = Tensor | Iterable[Tensor]
 
 
-@compile
-def _total_norm(grads: list[Tensor], norm_type: float) -> Tensor:
-    return stack([grad.norm(norm_type) for grad in grads]).norm(norm_type)
+def _norm_of_norms(grads: list[Tensor], norm_type: float, dtype: DType | None = None) -> Tensor:
+    total = stack([grad.norm(norm_type) for grad in grads]).norm(norm_type)
+    return total if dtype is None else total.to(dtype)
 
 
-@compile
 def _scale(grads: list[Tensor], total: Tensor, max_norm: float) -> None:
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for grad in grads:
-        grad.mul_(scale)
+        grad.mul_(scale.to(grad.device))
 
 
-@compile
 def _clamp(grads: list[Tensor], bound: float) -> None:
     for grad in grads:
         grad.clamp_(-bound, bound)
+
+
+_compiled = {function: compile(function) for function in (_norm_of_norms, _scale, _clamp)}
+
+
+def _norm_of_piece(norm_type: float, row: list[Tensor], shared: list[Any]) -> Tensor:
+    return row[0].to(row[0].dtype.wide).norm(norm_type)
+
+
+def _change_piece(change: Any, row: list[Tensor], shared: list[Any]) -> None:
+    change(row, *shared)
+
+
+def _change_gradients(change: Any, parameters: list[Tensor], *shared: Any) -> None:
+    """`change(grads, *shared)`: on a GPU for all at once, and else as a compiled function."""
+    grads = _grads(parameters)
+    if can_run_together(grads):
+        left = for_each(_change_piece, change, [grads], shared, parameters[0]).left
+        grads = [grads[row] for row in left]
+    if grads:
+        with no_grad():
+            _compiled[change](grads, *shared)
+
+
+def _total_norm(
+    tensors: list[Tensor], norm_type: float, error_if_nonfinite: bool, anchors: list[Tensor]
+) -> Tensor:
+    dtype = None
+    with no_grad():
+        # The norm of the pieces' norms is the whole's, but the order 0 counts tensors.
+        if norm_type != 0 and can_run_together(tensors):
+            dtype = functools.reduce(promote_types, {x._meta.dtype for x in tensors})
+            norms, left = for_each(_norm_of_piece, norm_type, [tensors], (), anchors[0])
+            device = tensors[0].device
+            tensors = [
+                x if x.device is device else x.norm(norm_type).to(device)
+                for x in norms + [tensors[row] for row in left]
+            ]
+        total = _compiled[_norm_of_norms](tensors, norm_type, dtype) if tensors else zeros(())
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"the gradients' norm is {total.item()}, so they cannot be clipped")
+    return total
 
 
 def _listed(tensors: Tensors) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _grads(parameters: Tensors) -> list[Tensor]:
-    return [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
+def _grads(parameters: list[Tensor]) -> list[Tensor]:
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
 
 
-@no_grad()
 def get_total_norm(
     tensors: Tensors,
     norm_type: float = 2.0,
@@ -47,18 +90,13 @@ def get_total_norm(
     foreach: bool | None = None,
 ) -> Tensor:
     listed = _listed(tensors)
-    total = _total_norm(listed, float(norm_type)) if listed else zeros(())
-    if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(f"the gradients' norm is {total.item()}, so they cannot be clipped")
-    return total
+    return _total_norm(listed, float(norm_type), error_if_nonfinite, listed)
 
 
-@no_grad()
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    if grads := _grads(parameters):
-        _scale(grads, total_norm, float(max_norm))
+    _change_gradients(_scale, _listed(parameters), total_norm, float(max_norm))
 
 
 def clip_grad_norm_(
@@ -70,12 +108,10 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients so that their joint norm is at most `max_norm`. Returns the norm before."""
     listed = _listed(parameters)
-    total = get_total_norm(_grads(listed), norm_type, error_if_nonfinite)
-    clip_grads_with_norm_(listed, max_norm, total)
+    total = _total_norm(_grads(listed), float(norm_type), error_if_nonfinite, listed)
+    _change_gradients(_scale, listed, total, float(max_norm))
     return total
 
 
-@no_grad()
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
-    if grads := _grads(parameters):
-        _clamp(grads, float(clip_value))
+    _change_gradients(_clamp, _listed(parameters), float(clip_value))

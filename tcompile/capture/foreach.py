@@ -1,0 +1,285 @@
+"""Applies one function to many rows of GPU tensors in a few launches, as an optimizer's step does.
+
+Every call reads each tensor's metadata and address afresh. What is kept from the last call, the
+sorting of the rows and their tables on the GPU, is used only if all of those are the same.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..aot.foreach import ForeachProgram, RowType, SharedType
+from ..aot.region import LOCK
+from ..codegen.triton.foreach import ADDRESSES, FIRST_PIECE, PIECE, SIZE
+from ..core.dispatch import check_writable
+from ..core.state import state
+from ..core.storage import Storage
+from ..core.tensor import INFERENCE, Tensor, make_tensor
+from ..core.transfer import moved
+from ..ir.layout import CPU, Meta, make_meta
+from ..machine.backends import resolve_backend
+from ..runtime import devices
+from ..runtime.counters import launches
+
+Column = Sequence[Tensor]
+Shared = Sequence[float | Tensor]
+Function = Callable[[Any, list[Tensor], list[Any]], Tensor | None]
+
+_UPLOAD_BYTES = 64 << 10  # CUDA may wait for the stream before a larger copy from pageable memory
+_NUMBER = SharedType(None, False)
+
+
+class Outcome(NamedTuple):
+    results: list[Tensor]  # for each type of row, what the function gave for each piece
+    left: Sequence[int]  # the rows that are still to do, in their order
+
+
+def can_run_together(tensors: Column) -> bool:
+    """Whether `for_each` may be called, and could take some of these."""
+    if state.tape is not None or state.tracer is not None:
+        return False
+    for x in tensors:
+        if x._meta.device.type == "cuda":
+            return resolve_backend("auto", x._meta.device) == "triton"
+    return False
+
+
+def for_each(
+    function: Function,
+    options: Hashable,
+    columns: Sequence[Column],
+    shared: Shared = (),
+    anchor: Tensor | None = None,
+) -> Outcome:
+    """`function(options, row, shared)` for each row, which has a tensor from each column.
+
+    The function reads only its arguments, and changes the row in place, element by element. Beside
+    tensors of one shape, a row may have some with no dimensions. The function sees the others flat
+    and in pieces, and may reduce a piece to a result. `shared` has numbers, and tensors of one element.
+
+    Left to the caller are rows that are not on one GPU, are empty, have gaps or unlike layouts, or
+    share memory. The tables are kept for as long as the `anchor` lives, such as the first parameter.
+    """
+    tensors = [*chain.from_iterable(columns)]
+    if not tensors or any(isinstance(x, Tensor) and x._meta.numel != 1 for x in shared):
+        return Outcome([], range(len(columns[0])))
+    kept, key = {} if anchor is None else _kept_with(anchor), (function, options, len(columns))
+    rows = kept.get(key)
+    if rows is None or rows.whereabouts != _whereabouts(tensors):
+        rows = kept[key] = _Rows(tensors, len(columns))
+
+    shared = [rows.apart(x) if isinstance(x, Tensor) else x for x in shared]
+    results = []
+    for table in rows.tables:
+        own = [[column[n] for n in table.rows] for column in columns] if rows.is_mixed else columns
+        if (result := table.run(function, options, own, shared)) is not None:
+            results.append(result)
+    return Outcome(results, rows.left)
+
+
+def filled(metas: Sequence[Meta], number: float) -> list[Tensor]:
+    """New tensors that have this number in every element. Each is to be dense, and on a GPU."""
+    tensors = list(map(_unfilled, metas))
+    for_each(_fill, None, [tensors], [number])  # it leaves only the empty ones
+    for x in tensors:
+        x._storage.version = 0
+    return tensors
+
+
+def _unfilled(meta: Meta) -> Tensor:
+    block = devices.allocate(meta.device, meta.numel * meta.dtype.itemsize)
+    tensor = make_tensor(meta, Storage(block, block.address))
+    tensor._flags = INFERENCE if state.inference else 0
+    return tensor
+
+
+def _fill(options: None, row: list[Tensor], shared: list[Any]) -> None:
+    row[0].fill_(shared[0])
+
+
+def _whereabouts(tensors: Column) -> tuple[list[Any], ...]:
+    """All that a table depends on. A list for each is quicker to make than a tuple for each tensor."""
+    return (
+        [x._meta for x in tensors],
+        [x._storage._address for x in tensors],
+        [x._offset for x in tensors],
+    )
+
+
+_kept: dict[int, dict[Hashable, _Rows]] = {}  # by the id of an anchor
+
+
+def _kept_with(anchor: Tensor) -> dict[Hashable, _Rows]:
+    kept = _kept.get(id(anchor))
+    if kept is None:
+        kept = _kept[id(anchor)] = {}
+        weakref.finalize(anchor, _kept.pop, id(anchor), None)
+    return kept
+
+
+@functools.lru_cache(maxsize=4096)
+def _classified(row: tuple[Meta, ...]) -> tuple[RowType | None, int]:
+    """The row's type and size. It has no type if one index cannot serve all its tensors."""
+    device, shaped = row[0].device, [meta for meta in row if meta.shape]
+    layouts = {
+        (meta.shape, *[stride for stride, n in zip(meta.strides, meta.shape) if n > 1])
+        for meta in shaped
+    }
+    if device.type != "cuda" or any(meta.device is not device for meta in row) or len(layouts) > 1:
+        return None, 0
+    if shaped and not (shaped[0].numel and shaped[0].is_dense()):
+        return None, 0
+    dtypes, are_scalars = tuple(m.dtype for m in row), tuple(not m.shape for m in row)
+    return RowType(device, dtypes, are_scalars), shaped[0].numel if shaped else 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _span_bytes(meta: Meta) -> int:
+    return meta.span() * meta.dtype.itemsize if meta.device.type == "cuda" else 0
+
+
+class _Rows:
+    """Rows sorted into tables, given column by column. It holds none of the tensors."""
+
+    def __init__(self, tensors: Column, columns: int) -> None:
+        addresses = [x._address() if x._meta.device.type == "cuda" else 0 for x in tensors]
+        self.whereabouts = _whereabouts(tensors)
+        metas, count = self.whereabouts[0], len(tensors) // columns
+        starts = np.array(addresses, np.int64)
+        ends = starts + np.array(list(map(_span_bytes, metas)), np.int64)
+        shares_memory = self._find_overlaps(starts, ends).reshape(columns, count).any(0).tolist()
+        by_row = zip(*[metas[start : start + count] for start in range(0, len(metas), count)])
+        types, sizes = zip(*map(_classified, by_row))
+        by_type: dict[RowType | None, list[int]] = defaultdict(list)
+        for row, row_type in enumerate(types):
+            by_type[None if shares_memory[row] else row_type].append(row)
+        self.is_mixed = len(by_type) > 1
+        self.left = by_type.pop(None, [])
+        self.tables = [
+            _Table(row_type, rows, np.take(sizes, rows), starts.reshape(columns, count).T[rows])
+            for row_type, rows in by_type.items()
+            if row_type is not None
+        ]
+
+    def _find_overlaps(self, starts: Any, ends: Any) -> Any:
+        """For each tensor, whether another reaches into its memory. All GPUs share one address space."""
+        order = np.argsort(starts)
+        order = order[ends[order] > starts[order]]
+        starts, ends, overlaps = starts[order], ends[order], np.zeros(len(starts), bool)
+        reach = np.maximum.accumulate(ends)
+        overlaps[order[1:]] = starts[1:] < reach[:-1]
+        overlaps[order[:-1]] |= ends[:-1] > starts[1:]
+        self._starts, self._reach = starts.tolist(), reach.tolist()
+        return overlaps
+
+    def apart(self, shared: Tensor) -> Tensor:
+        """The tensor, or a copy if it lies in a row, which may change while others still read it."""
+        if shared._meta.device is CPU:
+            return shared
+        address = shared._address()
+        before = bisect.bisect_right(self._starts, address)
+        is_inside = before > 0 and address < self._reach[before - 1]
+        return moved(shared, shared.device) if is_inside else shared
+
+
+class _Table:
+    """Rows of one type."""
+
+    def __init__(self, row_type: RowType, rows: list[int], sizes: Any, addresses: Any) -> None:
+        self.rows, self._type, self._sizes, self._addresses = rows, row_type, sizes, addresses
+        pieces = -(-sizes // PIECE)
+        self._first_pieces, self._pieces = np.cumsum(pieces) - pieces, int(pieces.sum())
+        self._uploaded: tuple[Any, Any] = None, None  # what it was uploaded for, and its memory
+
+    def run(
+        self, function: Function, options: Hashable, columns: Sequence[Column], shared: Shared
+    ) -> Tensor | None:
+        device = self._type.device
+        gpu = devices.gpu_of(device)
+        stream = gpu.current.stream
+        types, numbers, tensors = [], [], []
+        for x in shared:
+            if not isinstance(x, Tensor):
+                types.append(_NUMBER)
+                numbers.append(float(x))
+            elif x._meta.device is CPU:
+                types.append(SharedType(x.dtype, False))
+                numbers.append(float(x.item()))
+            else:
+                types.append(SharedType(x.dtype, True))
+                tensors.append(x if x._meta.device is device else moved(x, device))
+        program = _program(function, options, self._type, tuple(types), numbers)
+        table = self._on_gpu(gpu, stream, program.width)
+        result = None
+        if program.result_dtype is not None:
+            result = _unfilled(make_meta((self._pieces,), (1,), program.result_dtype, device))
+            tensors.append(result)
+        addresses = [x._address() for x in tensors]
+
+        for number, column in enumerate([*columns, tensors]):
+            for x in column:
+                x._storage.owner.use_on(stream)
+            if number in program.written:
+                _count_writes(column, program.written[number])
+        for launch, given in zip(program.launches, program.numbers_of_launches(*numbers)):
+            arguments = [table.address, *[addresses[place] for place in launch.addresses], *given]
+            gpu.launch(
+                launch.function, self._pieces if launch.by_piece else len(self.rows), arguments
+            )
+        launches["triton"] += len(program.launches)
+        return result
+
+    def _on_gpu(self, gpu: Any, stream: int, width: int) -> Any:
+        """Each stream gets a table of its own, since only its own work is sure to follow the upload."""
+        purpose, block = self._uploaded
+        if purpose != (gpu, stream, width):
+            table = np.zeros(1 + len(self.rows) * width, np.int64)
+            table[0], records = len(self.rows), table[1:].reshape(-1, width)
+            records[:, FIRST_PIECE], records[:, SIZE] = self._first_pieces, self._sizes
+            records[:, ADDRESSES : ADDRESSES + len(self._type.dtypes)] = self._addresses
+            block = devices.allocate(gpu.device, table.nbytes)
+            for start in range(0, table.nbytes, _UPLOAD_BYTES):
+                nbytes = min(_UPLOAD_BYTES, table.nbytes - start)
+                gpu.start_upload(block.address + start, table.ctypes.data + start, nbytes)
+            self._uploaded = (gpu, stream, width), block
+        return block
+
+
+def _count_writes(column: Column, times: int) -> None:
+    """`count_write` for each, without a call where there is nothing to check and no one to tell."""
+    for x in column:
+        storage = x._storage
+        if x._flags or storage.readers:
+            check_writable(x)
+            storage.before_write()
+        (x._counter or storage).version += times
+
+
+@functools.lru_cache(maxsize=256)
+def _programs(*key: Hashable) -> list[ForeachProgram]:
+    return []
+
+
+def _program(
+    function: Function,
+    options: Hashable,
+    row_type: RowType,
+    shared_types: tuple[SharedType, ...],
+    numbers: list[float],
+) -> ForeachProgram:
+    programs = _programs(function, options, row_type, shared_types)
+    for program in programs:
+        if program.fits(*numbers):
+            return program
+    with LOCK:
+        bound = functools.partial(function, options)
+        programs.append(program := ForeachProgram(bound, row_type, shared_types, numbers))
+    return program
