@@ -26,7 +26,9 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     steps, outputs = plan_stages(graph, lambda stage: _steps(stage, options, notes))
     if target.arguments_of is not None:
         steps = bundled(steps, options.costs, target.arguments_of)
-    plan = lay_out(graph.inputs, outputs, steps, [_printed(step, options) for step in steps])
+    printed: dict[int, Launch] = {}
+    launches = [_launch(step, options, printed) for step in steps]
+    plan = lay_out(graph.inputs, outputs, steps, launches)
     plan.notes = notes
     return plan
 
@@ -65,6 +67,14 @@ def _plain_steps(node: Node, step: Step, options: CompileOptions) -> list[Step]:
     return [replace(each.on(real), options=options) for each in steps]
 
 
+def _launch(step: Step, options: CompileOptions, printed: dict[int, Launch]) -> Launch:
+    """Steps that do the same work share their job, which is printed once."""
+    if id(step.job) not in printed:
+        printed[id(step.job)] = _printed(step, options)
+    written = [place for place, x in enumerate(step.buffers) if x in step.written]
+    return replace(printed[id(step.job)], nodes=step.nodes, written=written)
+
+
 def _printed(step: Step, options: CompileOptions) -> Launch:
     target, options = target_of(options), step.options or options
     if (node := _extern_of(step)) is not None:
@@ -72,6 +82,4 @@ def _printed(step: Step, options: CompileOptions) -> Launch:
     else:
         launch = target.print(step, options, None)
         launch.reprint = lambda names: target.print(step, options, names).code
-    launch.nodes = step.nodes
-    launch.written = [place for place, x in enumerate(step.buffers) if x in step.written]
     return launch

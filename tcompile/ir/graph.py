@@ -108,10 +108,10 @@ class Node:
         return f"{self.op}:{self.type}"
 
 
-def _key(value: Any) -> Any:
+def exact_key(value: Any) -> Any:
     """Tells 1 from 1.0 and 0.0 from -0.0, and compares symbols without a guard."""
     if isinstance(value, tuple):
-        return tuple([v if type(v) is int else _key(v) for v in value])
+        return tuple([v if type(v) is int else exact_key(v) for v in value])
     return repr(value) if isinstance(value, float | Symbolic) else value
 
 
@@ -133,7 +133,7 @@ class Builder:
             simpler = self._simpler_view(op, inputs[0], params)
             if simpler is not None:
                 return simpler
-        key = op, tuple(inputs), _key(params)
+        key = op, tuple(inputs), exact_key(params)
         node = self._nodes.get(key)
         if node is None:
             node = self._nodes[key] = Node(op, tuple(inputs), params, self.origin)

@@ -22,6 +22,7 @@ from ..passes.primitives import Realize
 from .index import Axis, Index
 from .kernel import Kernel
 from .lower import lower
+from .outline import Shared, outline
 from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of
 
 MAX_EXPRS = 320
@@ -94,6 +95,7 @@ class Scheduler:
         self._overwritten: dict[Root, Pattern] = {}
         self._finisher: dict[Root, Root] = {}
         self._readers: dict[Pattern, list[Root]] = defaultdict(list)
+        self._kernels = Shared[Kernel]()
 
         roots = [r for node in nodes if node in self.realized for r in roots_of(node)]
         alone = [self._examine(root) for root in roots]
@@ -109,15 +111,18 @@ class Scheduler:
         if root.role is Role.TEMPLATE:
             reads = [(x.viewed(), False) for x in root.buffer.inputs]
         else:
-            kernel = lower([root], root.count, root.columns, self.realized, [root.buffer])
-            loads = kernel.accesses()[:-1]
+            kernel, own = self._kernels.get(
+                outline([root], self.realized),
+                lambda: lower([root], root.count, root.columns, self.realized, [root.buffer]),
+            )
+            *loads, store = [(own[buffer], index) for buffer, index in kernel.accesses()]
             reads = [(buffer, _in_step(kernel, buffer, index)) for buffer, index in loads]
             axes = kernel.loops
             for buffer, index in loads:
                 touched = math.prod(hint(a.extent) for a in axes if a.axes & index.axes)
                 self._patterns[root][_pattern(kernel, buffer, index)] = touched
             if root.role is Role.OVERWRITE:
-                self._overwritten[root] = _pattern(kernel, *kernel.accesses()[-1])
+                self._overwritten[root] = _pattern(kernel, *store)
             group.strides = [math.prod(a.extent for a in axes[i:]) for i in range(1, len(axes))]
             group.exprs = sum(not expr.converts_half() for expr in kernel.exprs)
         for buffer, in_step in reads:

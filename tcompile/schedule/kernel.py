@@ -142,6 +142,7 @@ class Kernel:
         self.written = list(dict.fromkeys(store.buffer for store in stores))
         read = dict.fromkeys(load.params[0] for load in self.loads)
         self.buffers: list[Node] = [b for b in read if b not in self.written] + self.written
+        self.part: Any = None  # how it reads in a bundle, once a target has printed that
 
     def _indices(self) -> Iterator[Index]:
         for index in [e.index for e in self.exprs] + [store.address for store in self.stores]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from ..ir import primitives as P
 from ..ir.extern import result_of
@@ -16,6 +18,7 @@ from .epilogue import join_matmuls, lower_joined, matmuls_of
 from .fusion import Group, Scheduler
 from .lower import lower
 from .order import low_peak_order
+from .outline import Shared, outline
 from .roots import Role, Root, own_buffers
 from .stages import Planned
 from .step import Step
@@ -38,12 +41,30 @@ def schedule(graph: Graph, options: CompileOptions) -> Planned:
     computed = {group: _computed_by(group.roots, scheduler.realized) for group in scheduler.groups}
     groups = low_peak_order(scheduler, stored, lasting, computed.__getitem__)
     last_reader = {b: group for group in groups for root in group.roots for b in root.reads}
-    steps = []
+    steps, shared = [], Shared[Step]()
     for group in groups:
         read = {b for root in group.roots for b in root.reads if b in stored or b.op is P.Input}
         dying = {b for b in read - lasting if last_reader[b] is group}
-        steps.append(_step(group, scheduler, stored, dying, computed[group]))
+        steps.append(_shared_step(shared, group, scheduler, stored, dying, computed[group]))
     return steps, outputs
+
+
+def _shared_step(
+    shared: Shared[Step],
+    group: Group,
+    scheduler: Scheduler,
+    stored: set[Node],
+    dying: set[Node],
+    nodes: list[Node],
+) -> Step:
+    """`_step`, with the job of an earlier group if that does the same work."""
+    make = partial(_step, group, scheduler, stored, dying, nodes)
+    is_template = group.roots[0].role is Role.TEMPLATE and not matmuls_of(group)
+    if is_template or any(node.op in P.FALLIBLE for node in nodes):  # an error names its own node
+        return make()
+    sizes, marks = (group.count, group.columns), (stored, dying)
+    step, own = shared.get(outline(group.roots, scheduler.realized, sizes, marks), make)
+    return replace(step.on(own), nodes=nodes)
 
 
 def _step(

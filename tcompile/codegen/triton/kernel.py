@@ -54,10 +54,11 @@ class Part(NamedTuple):
 
 
 def as_part(kernel: Kernel) -> Part:
-    head = _head_of(kernel, None)
-    tile = next(tiles(kernel))
-    printer = _Printer(head, tile)
-    return Part(head, printer.program("place"), printer.programs, tile.warps)
+    if kernel.part is None:
+        head, tile = _head_of(kernel, None), next(tiles(kernel))
+        printer = _Printer(head, tile)
+        kernel.part = Part(head, printer.program("place"), printer.programs, tile.warps)
+    return kernel.part
 
 
 def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:

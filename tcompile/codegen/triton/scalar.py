@@ -72,6 +72,7 @@ TAKE_LITERALS = {*_ANY, P.Div, P.Maximum, P.Minimum} - {P.Abs}
 
 
 @lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=4096)  # a kernel's alternatives have most of their lines in common
 def tidy(expression: str) -> str:
     return ast.unparse(ast.parse(expression, mode="eval")).replace("'", '"')
 

@@ -1,0 +1,75 @@
+"""Tells which groups do the same work on other buffers, as those of equal layers do.
+
+Such groups share one kernel, which is lowered and printed once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ..ir import primitives as P
+from ..ir.graph import Node, exact_key
+from ..ir.primitives import Kind
+from .roots import Role, Root
+
+Made = TypeVar("Made")
+_ABOUT_OTHER_ROOTS = ("needs", "reads", "products")  # lowering reads none of these
+
+
+class Outline(NamedTuple):
+    key: Hashable  # all that lowering can see, with each node's place in `nodes` for the node
+    nodes: list[Node]
+
+
+class Shared(Generic[Made]):
+    """What has been made for each outline of one graph."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, tuple[Made, list[Node]]] = {}
+
+    def get(self, outline: Outline, make: Callable[[], Made]) -> tuple[Made, dict[Node, Node]]:
+        """What was made for the first such outline, and this one's node for each of that one's."""
+        found = self._first.get(outline.key)
+        if found is None:
+            found = self._first[outline.key] = make(), outline.nodes
+        return found[0], dict(zip(found[1], outline.nodes))
+
+
+def outline(
+    roots: Sequence[Root],
+    realized: Container[Node],
+    sizes: tuple[Any, ...] = (),
+    marks: Sequence[Container[Node]] = (),
+) -> Outline:
+    """`sizes` and `marks` are what else the kernel depends on: numbers, and sets of nodes.
+
+    The user's lines are part of the key, since a kernel quotes them.
+    """
+    nodes: list[Node] = []
+    numbers: dict[Node, int] = {}
+
+    def number(node: Node) -> int:
+        if node not in numbers:
+            numbers[node] = len(nodes)
+            nodes.append(node)
+        return numbers[node]
+
+    key: list[Any] = [
+        number(value) if isinstance(value, Node) else exact_key(value)
+        for root in roots
+        for name, value in vars(root).items()
+        if name not in _ABOUT_OTHER_ROOTS
+    ]
+    computed = {root.buffer for root in roots if root.role not in (Role.FILL, Role.OVERWRITE)}
+    for node in nodes:  # which grows
+        if node in realized and node not in computed and node.op.kind is not Kind.VIEW:
+            # It is only loaded, or stored to. Lowering asks whether an operand is a zero.
+            value = node.params if node.op is P.Full else None
+            key.append(exact_key((node.shape, node.strides, node.dtype, value)))
+        else:
+            operands = tuple(map(number, node.inputs))
+            line = node.origin, getattr(node.origin, "operator", None)
+            key.append((node.op, exact_key(node.params), operands, node in realized, line))
+    key += [tuple([node in marked for node in nodes]) for marked in marks]
+    return Outline((exact_key(sizes), *key), nodes)
