@@ -137,6 +137,14 @@ def _is_plain(meta: Meta) -> bool:
     return native and meta.shape != () and meta.strides == contiguous_strides(meta.shape)
 
 
+def _is_static(metas: Sequence[Any], params: tuple[Any, ...]) -> bool:
+    """Whether there is surely no symbol among them."""
+    values = [n for meta in metas if meta is not None for n in meta.shape + meta.strides]
+    for param in params:
+        values += param if type(param) is tuple else [param]
+    return {int, float, bool, DType, type(None)}.issuperset(map(type, values))
+
+
 def apply(
     primitive: Primitive, operands: Sequence[Any], *params: Any, device: Device | None = None
 ) -> Tensor:
@@ -153,7 +161,7 @@ def apply(
         else:
             key.append(None)
             arrays.append(x)
-    is_static = not (tracer and tracer.sizes.values)  # else inferring adds guards
+    is_static = not tracer or _is_static(key[3:], params)  # else inferring may add guards
     outcome = _outcomes.get(tuple(key)) if is_static else None
     if outcome is None:
         outcome = infer(primitive, key[3:], params, device)  # type: ignore[arg-type]
