@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -159,11 +160,20 @@ def test_a_bad_kernel_fails_alone(own_cache):
             toolchain.build(fatal, CHIPS["sm_80"])
 
 
+def group_of(pid):
+    with suppress(ProcessLookupError):
+        return os.getpgid(int(pid))
+
+
 def test_an_idle_worker_ends_and_its_work_is_not_missed(own_cache, monkeypatch):
     toolchain._pool.stop()
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.2)
     toolchain.start_building([kernel("early")], CHIPS["sm_80"])
     assert toolchain._pool._process.wait(60) == 0
+    group = toolchain._pool._group._leader.pid
+    assert [pid for pid in filter(str.isdigit, os.listdir("/proc")) if group_of(pid) == group] == [
+        str(group)
+    ]
     assert ".entry early" in toolchain.build(kernel("early"), CHIPS["sm_80"]).assembly
     toolchain._pool.stop()
 

@@ -1,7 +1,7 @@
 """The script that runs Triton's compiler. In processes of its own, it can be stopped at any time.
 
-It imports Triton once, and forks a child for each kernel, so a child starts at once and shares
-most of its memory. It imports nothing of tcompile, so that it starts quickly.
+It imports Triton once, and forks a child for each core that has work, so a child starts at once and
+shares most of its memory. It imports nothing of tcompile, so that it starts quickly.
 """
 
 from __future__ import annotations
@@ -57,16 +57,38 @@ def _compile(
     return about | {form: built.asm[form] for form in ("cubin", "ptx")} | {"usage": usage}
 
 
-def _answer(connection: Connection, folder: str, request: dict[str, Any]) -> None:
-    """Sends `_compile`'s result, or the text of its error."""
-    answer: dict[str, Any] | str
-    try:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            os.environ["TRITON_CACHE_DIR"] = tempfile.tempdir = scratch
-            answer = _compile(**request)
-    except Exception:
-        answer = traceback.format_exc()
-    connection.send(answer)
+def _answer_all(connection: Connection) -> None:
+    """A child's life. It answers each request with `_compile`'s result, or the text of its error."""
+    while True:
+        folder, request = connection.recv()
+        answer: dict[str, Any] | str
+        try:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                os.environ["TRITON_CACHE_DIR"] = tempfile.tempdir = scratch
+                answer = _compile(**request)
+        except Exception:
+            answer = traceback.format_exc()
+        connection.send(answer)
+
+
+class _Child:
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("fork")
+        self.connection, theirs = context.Pipe()
+        with theirs:
+            self.process = context.Process(target=_answer_all, args=(theirs,))
+            self.process.start()
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def answer(self) -> Any:
+        """If it has died, its exit status."""
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError):
+            self.process.join()
+            return self.process.exitcode
 
 
 def _prepare() -> None:
@@ -94,42 +116,34 @@ def _serve(parent: Connection, most: int, idle_seconds: float) -> None:
     """Builds up to `most` kernels at a time, and ends once it has been idle for long.
 
     The parent sends requests, or None to ask for the next answer. Nothing is sent unasked, so the
-    two never both wait to send. A child that dies is answered for by its exit status.
+    two never both wait to send.
     """
-    processes = multiprocessing.get_context("fork")
     waiting: deque[tuple[Any, str, dict[str, Any]]] = deque()
-    running: dict[Any, tuple[Any, Any]] = {}
+    busy: dict[Any, Any] = {}  # each child's ticket
+    idle: list[_Child] = []
     answers: deque[tuple[Any, Any]] = deque()
     is_asked = False
     _prepare()
-    while ready := wait([parent, *running], None if running else idle_seconds):
-        for connection in ready:
-            if connection is not parent:
-                ticket, child = running.pop(connection)
-                answers.append((ticket, _outcome(connection, child)))
-            elif (message := parent.recv()) is None:
+    while ready := wait([parent, *busy], None if busy else idle_seconds):
+        for child in [child for child in busy if child in ready]:
+            answers.append((busy.pop(child), child.answer()))
+            idle.append(child)
+        if parent in ready:
+            if (message := parent.recv()) is None:
                 is_asked = True
             else:
                 waiting.append(message)
-        while waiting and len(running) < most:
+        while waiting and len(busy) < most:
             ticket, folder, request = waiting.popleft()
             _find_tools(request["target"])
-            ours, theirs = processes.Pipe(duplex=False)
-            with theirs:
-                child = processes.Process(target=_answer, args=(theirs, folder, request))
-                child.start()
-            running[ours] = ticket, child
+            idle = [child for child in idle if child.process.is_alive()]
+            child = idle.pop() if idle else _Child()
+            busy[child] = ticket
+            with suppress(ConnectionError):  # its answer says why it has died
+                child.connection.send((folder, request))
         if is_asked and answers:
             parent.send(answers.popleft())
             is_asked = False
-
-
-def _outcome(connection: Any, child: Any) -> Any:
-    answer = None
-    with connection, suppress(EOFError, OSError):
-        answer = connection.recv()
-    child.join()
-    return child.exitcode if answer is None else answer
 
 
 if __name__ == "__main__":
@@ -140,4 +154,7 @@ if __name__ == "__main__":
     os.register_at_fork(after_in_child=to_parent.close)
     with suppress(EOFError, ConnectionError):
         _serve(to_parent, int(sys.argv[2]), float(sys.argv[3]))
+    for each in multiprocessing.active_children():
+        each.kill()
+        each.join()
     os._exit(0)
