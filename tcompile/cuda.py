@@ -88,7 +88,9 @@ class Stream:
         return 0, self.cuda_stream
 
     def synchronize(self) -> None:
-        _gpu(self.device, "Stream.synchronize()").call("cuStreamSynchronize", self.cuda_stream)
+        gpu = _gpu(self.device, "Stream.synchronize()")
+        gpu.call("cuStreamSynchronize", self.cuda_stream)
+        gpu.error_words.raise_any()
 
     def query(self) -> bool:
         return _gpu(self.device, "Stream.query()").is_done("cuStreamQuery", self.cuda_stream)
@@ -152,7 +154,7 @@ def is_current_stream_capturing() -> bool:
 def set_stream(stream: Stream | None) -> None:
     """For this thread. The stream's GPU becomes the current one."""
     if stream is not None:
-        _gpu(stream.device, "set_stream()").current.stream = stream.cuda_stream
+        _gpu(stream.device, "set_stream()").set_stream(stream.cuda_stream)
         set_device(stream.device)
 
 
@@ -205,7 +207,7 @@ class Event:
     def synchronize(self) -> None:
         note_effect("it waits for an event")
         if self._event is not None:
-            self._event.synchronize()
+            self._event.wait()
 
     def elapsed_time(self, end_event: Event) -> float:
         """In milliseconds."""
@@ -302,7 +304,7 @@ def empty_cache() -> None:
     """Give the GPUs' cached memory back to the driver."""
     note_effect("it empties the cache of GPU memory")
     for gpu in _opened_gpus():
-        gpu.memory.empty_cache()
+        gpu.empty_cache()
 
 
 # Random numbers. One generator serves every device, so that a seed gives the same values on each.

@@ -17,6 +17,8 @@ import tcompile
 from tcompile.runtime.cuda import cublas, cudnn
 from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda import driver as cuda_driver
+from tcompile.runtime.cuda.ranges import Ranges
+from tcompile.runtime.cuda.table import LaunchTable
 from tcompile.runtime.triton.toolchain import build
 
 
@@ -119,8 +121,10 @@ def simulating(library, opened):
 @pytest.fixture
 def library():
     """Two new simulated GPUs, whatever the machine has."""
+    tcompile.compiler.reset()  # tcompile's own compiled functions may hold another test's GPU
     with simulating(Library(), {}) as library:
         yield library
+    tcompile.compiler.reset()
 
 
 _lasting = []  # a library and its opened GPUs, so that tests share their loaded kernels
@@ -128,14 +132,14 @@ _lasting = []  # a library and its opened GPUs, so that tests share their loaded
 
 @pytest.fixture
 def cuda():
-    """With it, "cuda" works. Freed memory is gone, and new memory is NaNs, so that misuse shows."""
+    """With it, "cuda" works. New memory is NaNs and a launch has only its own, so that misuse shows."""
     if has_real_gpu():
         with _strict_memory(), _exact_convolutions():
             yield
         return
-    if not _lasting or _lasting[0].memories[0].is_worn():
+    if not _lasting:
         _lasting[:] = Library(), {}
-    with simulating(*_lasting), _strict_memory(), _exact_convolutions():
+    with simulating(*_lasting) as library, _strict_memory(library), _exact_convolutions():
         yield
 
 
@@ -150,18 +154,57 @@ def _exact_convolutions():
 
 
 @contextmanager
-def _strict_memory():
-    memory = cuda_device.open_gpu(0).memory
-    allocate = memory.allocate
+def _strict_memory(library=None):
+    gpu = cuda_device.open_gpu(0)
+    allocate, launch = gpu.memory.allocate, LaunchTable._launch_packed
 
     def fresh(nbytes, stream):
-        memory.empty_cache()
         block = allocate(nbytes, stream)
-        block.gpu.fill(block.address, 0xFF, nbytes)
+        gpu.fill(block.address, 0xFF, block.nbytes)
         return block
 
-    with patch.object(memory, "allocate", fresh):
+    def one_by_one(table, pointers, begin, end):
+        if table.binding.gpu is not gpu:
+            return launch(table, pointers, begin, end)
+        for number in range(begin, end):
+            for slot in _first_used_by(table, number, pointers):
+                gpu.fill(pointers[slot], 0xFF, table.sizes[slot])
+            with _only(library, table, table.slots_of(number), pointers):
+                launch(table, pointers, number, number + 1)
+
+    with (
+        patch.object(gpu.memory, "allocate", fresh),
+        patch.object(LaunchTable, "_launch_packed", one_by_one),
+    ):
         yield
+    gpu.synchronize()  # no test may leave a bad index to the next
+
+
+def _first_used_by(table, number, pointers):
+    """The plan's own buffers that this launch is the first to use, but for those in an input's place."""
+    launches = table.binding.launches
+    earlier = {slot for launch in launches[:number] for slot, _ in launch.buffers}
+    slots = {slot for slot, _ in launches[number].buffers}
+    inputs = {pointers[slot] for slot in slots if slot < table.binding.inputs}
+    return [s for s in slots - earlier if s >= table.binding.inputs and pointers[s] not in inputs]
+
+
+@contextmanager
+def _only(library, table, slots, pointers):
+    """Buffers lie side by side, so the simulated GPU is told which of them a launch was given."""
+    if library is None or library.lazy:
+        yield
+        return
+    memory = library.memories[0]
+    before, memory.allowed = memory.allowed, Ranges(memory.constants.bounds)
+    for slot in slots:
+        memory.allowed.add(
+            pointers[slot], pointers[slot] + max(-(-table.sizes[slot] // 16) * 16, 1)
+        )
+    try:
+        yield
+    finally:
+        memory.allowed = before
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from ..core.state import changed_modes, state
 from ..core.tensor import Tensor, alias, counter_of
 from ..core.tracing import TracingContext
 from ..ir.graph import ancestors
+from ..ir.layout import CPU
 from ..ir.sym import concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
@@ -124,6 +125,8 @@ class Program:
         try:
             node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
         except (IndexError, RuntimeError):
+            if self.context.device is not CPU:  # it has its details, and may be an earlier call's
+                raise
             found = self._eager_error(bound, inputs)
             if found is None:
                 raise

@@ -187,6 +187,13 @@ class Region:
         """Most reports plan the graph in their own way, and never ask for this."""
         return compile_graph(self.graph, self.options)
 
+    def host_waits(self) -> int:
+        """A run waits for the GPU only to fetch its results, and changed inputs, that are the CPU's."""
+        if self.context.device is CPU:
+            return 0
+        fetched = [*self.storages, *(self.source_storages[place] for place in self.graph.writes)]
+        return sum(x is not None and self.context.home_of(x) is CPU for x in fetched)
+
     def is_private(self, place: int) -> bool:
         """Whether the saved value is no source and no output, so that only the node holds it."""
         kept = self.kept[place]

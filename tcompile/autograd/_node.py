@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..core.state import changed_modes, shared, state, user_line
+from ..core.state import changed_modes, shared, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, counter_of
 from ..ir.graph import Origin
 from ..ir.layout import Meta, Shape, memory_order
+from ..ir.lines import user_line
 from ..runtime.locks import brief_lock
 from ..runtime.ownership import other_holders
 

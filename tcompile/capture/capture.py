@@ -12,11 +12,13 @@ from ..aot.recording import Recording, Replay, Steps
 from ..autograd._node import Grads
 from ..autograd.function import Function, FunctionCtx
 from ..core.dispatch import mark_up_to_date
-from ..core.state import recording_on, user_line
+from ..core.state import recording_on
 from ..core.tensor import Tensor
 from ..ir.layout import META
+from ..ir.lines import user_line
 from ..runtime import events
 from ..runtime.counters import counts, log
+from ..runtime.devices import opened_gpus
 from .checkpoints import eager_steps
 from .differentiate import Condition, differentiate
 from .effects import Blank, unobserved
@@ -52,7 +54,8 @@ class Capture(Tape):
         super().__init__()
         self.name, self.programs, self.fullgraph = name, programs, fullgraph
         self.fears_numpy, self.prefers_breaks = True, not fullgraph
-        self.notes_origins = bool(events.listeners)
+        # A GPU reports a bad index later, when only the graph can say which line it was on.
+        self.notes_origins = bool(events.listeners or opened_gpus())
         self.obstacle: Obstacle | None = None  # the first reason why the Python cannot be skipped
         self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}

@@ -19,8 +19,9 @@ from ..autograd._api import filled_like
 from ..autograd._modes import enable_grad
 from ..autograd._node import Grads, Node, edge_of
 from ..core.dispatch import op, set_history
-from ..core.state import SavedHooks, recording_on, state, user_line
+from ..core.state import SavedHooks, recording_on, state
 from ..core.tensor import Tensor, alias
+from ..ir.lines import user_line
 from ..ops.random import default_generator
 from .tape import Position, Tape
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..aot.recording import Given, Structure, decode, encode, fake_inputs
@@ -16,14 +15,14 @@ from ..aot.region import LOCK
 from ..aot.symbols import Row, Symbols
 from ..codegen.backends import plan_for_gpu, resolved
 from ..core.dispatch import Outcome, apply
-from ..core.state import changed_modes, state
+from ..core.state import state
 from ..core.storage import Promise, Storage
 from ..core.tensor import Tensor, make_tensor
 from ..core.tracing import TracingContext
 from ..core.transfer import moved
 from ..ir import primitives as P
 from ..ir.graph import extract
-from ..ir.layout import CPU, Device, Meta, memory_order
+from ..ir.layout import Device, Meta, memory_order
 from ..ir.primitives import Primitive
 from ..machine.options import CompileOptions
 from ..runtime.devices import gpu_of
@@ -106,10 +105,7 @@ class Batch:
                 plans.clear()
             bound = plans[key] = self._bind(plans, work)
         pointers = [x.address() + at * meta.dtype.itemsize for x, meta, at in self.inputs]
-        try:
-            blocks = bound.run(pointers, [x.owner for x, _, _ in self.inputs])
-        except (IndexError, RuntimeError) as error:
-            raise self._detailed(error) from None
+        blocks = bound.run(pointers, [x.owner for x, _, _ in self.inputs])
         for (storage, _), block in zip(alive, blocks):
             storage.owner, storage._address = block, block.address
 
@@ -132,17 +128,6 @@ class Batch:
             rows = [*(graph.row for graph in graphs), row]
             graphs.append(_Graph(self.device, givens, rows, work))
             return graphs[-1].bind(row)
-
-    def _detailed(self, error: Exception) -> Exception:
-        """A kernel knows only that it failed. The CPU, on copies, can say for which value."""
-        if hasattr(error, "code"):  # the driver's
-            return error
-        try:
-            with changed_modes(grad_enabled=False, tape=None), suppress(MemoryError):
-                _replay(self.steps, [moved(x, CPU) for x in self._tensors()], self.numbers, CPU)
-        except type(error) as found:
-            return found
-        return error
 
 
 def _replay(steps: Any, inputs: list[Tensor], numbers: Any, device: Device) -> list[Tensor]:

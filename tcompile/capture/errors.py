@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
-from ..core.state import PACKAGE
+from ..ir.lines import PACKAGE
 
 
 class Obstacle(NamedTuple):

@@ -17,10 +17,11 @@ from ..aot.region import NeedsRealBackward
 from ..autograd._node import Saved
 from ..autograd.function import Function, FunctionCtx, _locked_view, attach, backward_of
 from ..core.dispatch import op
-from ..core.state import changed_modes, defaults, state, user_line
+from ..core.state import changed_modes, defaults, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
+from ..ir.lines import user_line
 from .config import config
 from .effects import unobserved
 from .errors import Obstacle, Unguardable

@@ -21,11 +21,12 @@ from ..aot.recording import (
     encode_call,
 )
 from ..autograd._inplace import check_history_may_change, is_recorded
-from ..core.state import NeedsValue, defaults, recording_on, shared, state, user_line
+from ..core.state import NeedsValue, defaults, recording_on, shared, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
 from ..ir.layout import may_overlap
+from ..ir.lines import user_line
 from ..runtime.counters import counts
 from ..runtime.devices import copy, host_bytes
 from .effects import Effect, Pending, effect_of

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.state import PACKAGE
+from ..ir.lines import PACKAGE
 from ..runtime.atomic import replacing
 
 

@@ -102,8 +102,8 @@ def _plan_lines(half: Half, inputs: Sequence[str], kernels: Kernels, spell: Spel
         further = "" if same(offset, 0) else f", {spell(offset)}"
         return f"_at({names[slot]}, torch.{dtype.name}{further})"
 
-    if any(code.can_fail for _, code in chosen.values()):
-        yield "errors = torch.zeros(1, dtype=torch.int32, device=device)"
+    if words := max((len(launch.checks) for launch in plan.launches), default=0):
+        yield f"errors = torch.zeros({words}, dtype=torch.int64, device=device)"
     for phase in plan.phases:
         for slot in phase.allocate:
             nbytes = plan.sizes[slot - plan.inputs]
@@ -125,7 +125,8 @@ def _plan_lines(half: Half, inputs: Sequence[str], kernels: Kernels, spell: Spel
             given = ", ".join([name, programs, *code.arguments(pointers, "errors", scalars)])
             yield f"_launch({given}, num_warps={code.warps}, num_stages={code.stages})"
             if code.can_fail:
-                yield "_raise_if_failed(errors)"
+                kinds = ["None" if x.size is None else x.error.__name__ for x in launch.checks]
+                yield f"_raise_if_failed(errors, {', '.join(kinds)})"
         freed = [names[slot] for slot in phase.release if slot >= plan.inputs]
         if freed and phase is not plan.phases[-1]:
             yield f"del {', '.join(freed)}"

@@ -22,10 +22,11 @@ from unittest.mock import patch
 
 from ..capture.compile import CompiledCallable
 from ..core.dispatch import seams
-from ..core.state import PACKAGE, changed_modes, state
+from ..core.state import changed_modes, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import CPU, META, Meta, contiguous_strides, make_meta
+from ..ir.lines import PACKAGE
 from ..report.explain import module_of
 from .errors import UsageError, UserCodeError, note, users_code
 from .specs import Inputs, TensorSpec

@@ -84,7 +84,7 @@ def _add_function(parser: argparse.ArgumentParser, compile_options: bool = True)
         add("--fullgraph", action="store_true", help="fail where the call is not one graph")
         add("--dynamic", action=argparse.BooleanOptionalAction, help="make every size symbolic")
         add("--backend", default="auto", help="auto, c or triton")
-        add("--mode", help="default, reduce-overhead or max-autotune")
+        add("--mode", help="default, reduce-overhead, or max-autotune[-no-cudagraphs]")
 
 
 def _parser() -> argparse.ArgumentParser:

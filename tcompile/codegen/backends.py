@@ -11,6 +11,7 @@ from ..ir import primitives as P
 from ..ir.extern import Layouts, Routine, stand_in
 from ..ir.graph import Graph, Node
 from ..ir.layout import CPU, Device
+from ..ir.lines import check_lines
 from ..machine.backends import TRAITS, resolve_backend
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions, Libraries
@@ -27,6 +28,8 @@ from .targets import target_of
 
 if TYPE_CHECKING:
     from ..runtime.cuda.device import Gpu
+    from ..runtime.cuda.executor import CudaExecutor
+    from ..runtime.cuda.library_step import Bind
 
 
 def resolved(options: CompileOptions, device: Device, settings: Settings) -> CompileOptions:
@@ -90,21 +93,23 @@ def plan_for_gpu(graph: Graph, options: CompileOptions) -> Any:
 
     assert graph.placement is not None
     if options.backend == "numpy":
-        return PlacedPlan(NumpyPlan(graph, is_fallback=False), graph, CPU)
+        on_host = NumpyPlan(graph, is_fallback=False)
+        return PlacedPlan(on_host, graph, CPU, on_host.bind)
     gpu = gpu_of(graph.placement.device)
-    return PlacedPlan(_executable(graph, options, gpu), graph, gpu.device)
+    executor = _executor(graph, options, gpu)
+    return PlacedPlan(executor.plan, graph, gpu.device, executor.bind)
 
 
-def _executable(graph: Graph, options: CompileOptions, gpu: Gpu) -> Plan:
+def _executor(graph: Graph, options: CompileOptions, gpu: Gpu) -> CudaExecutor:
     from ..runtime.cuda.executor import CudaExecutor  # only GPUs need it
 
-    def generate(routine: Routine, operands: Layouts, results: Layouts) -> Plan:
+    def generate(routine: Routine, operands: Layouts, results: Layouts) -> Bind:
         plain = replace(options.for_routine(routine), libraries=Libraries(), mode=None)
-        return _executable(stand_in(routine, operands, results), plain, gpu)
+        return _executor(stand_in(routine, operands, results), plain, gpu).bind
 
     plan = _cached_plan(graph, options)
-    plan.executor, plan.allocate = CudaExecutor(plan, graph, gpu, options, generate), gpu.allocate
-    return plan
+    executor = plan.executor = CudaExecutor(plan, graph, gpu, options, generate)
+    return executor
 
 
 def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
@@ -124,7 +129,9 @@ def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
         log("kernels", lambda: "\n".join(dict.fromkeys(sources)))
         return plan
     roles = graph.outputs, written, list(graph.writes.values()), graph.spare, *graph.stages
-    return remembered("plans", nodes, roles, run, options)
+    lines = check_lines(graph)
+    shared_lines = list(map(lines.index, lines))  # a plan knows a check's line by its place
+    return remembered("plans", nodes, roles, run, (options, shared_lines))
 
 
 _reasons: list[str] = []

@@ -6,16 +6,19 @@ from dataclasses import replace
 
 from ..ir import primitives as P
 from ..ir.extern import defined
-from ..ir.graph import Builder, Graph, Node, Note, extract
+from ..ir.graph import Builder, Graph, Node, Note, Origin, extract
+from ..ir.lines import check_lines
 from ..ir.routines import AttentionForward
 from ..machine.options import CompileOptions
 from ..passes.pipeline import run_passes
-from ..runtime.plan import Launch, Plan
+from ..runtime.plan import Check, Launch, Plan
 from ..schedule.buffers import lay_out
 from ..schedule.bundle import bundled
+from ..schedule.kernel import Kernel
 from ..schedule.stages import Planned, plan_stages
 from ..schedule.step import Step
 from ..schedule.steps import schedule
+from ..schedule.tiled import Tiled
 from .library import library_launch
 from .targets import target_of
 
@@ -30,7 +33,23 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     launches = [_launch(step, options, printed) for step in steps]
     plan = lay_out(graph.inputs, outputs, steps, launches)
     plan.notes = notes
+    lines = check_lines(graph)
+    for step, launch in zip(steps, plan.launches):
+        if launch.kind == "triton" and launch.code.can_fail:
+            launch.checks = _checks(step, lines)
     return plan
+
+
+def _checks(step: Step, lines: list[Origin | None]) -> list[Check]:
+    kernel = step.job.kernel if isinstance(step.job, Tiled) else step.job
+    assert isinstance(kernel, Kernel)
+    checks = []
+    for expr in kernel.checks():
+        size, _, error = expr.params if expr.op is P.CheckIndex else (None, None, RuntimeError)
+        checks.append(
+            Check(error, size, lines.index(expr.origin) if expr.origin in lines else None)
+        )
+    return checks
 
 
 def _steps(graph: Graph, options: CompileOptions, notes: list[Note]) -> Planned:

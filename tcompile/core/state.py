@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from ..ir.dtypes import DType, float32
-from ..ir.graph import Origin
 from ..ir.layout import CPU, Device
 from ..machine.settings import Settings
 
@@ -168,14 +165,3 @@ def note_effect(reason: str) -> None:
     """Under `compile`, say that this call's Python must not be skipped next time."""
     if state.tape is not None:
         state.tape.effect(reason)
-
-
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
-def user_line() -> Origin:
-    """The innermost line being run that is not tcompile's."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +99,21 @@ class Storage:
                 return True
             array = array.base
         return array is not None
+
+
+class Arriving(Storage):
+    """Host memory that a copy from a GPU is filling. Its first use waits for that."""
+
+    __slots__ = ("_wait",)
+
+    def __init__(self, owner: Any, wait: Callable[[], None]) -> None:
+        super().__init__(owner)
+        self._wait = wait
+
+    def address(self) -> int:
+        if self._address is None:
+            self._wait()
+        return super().address()
 
 
 class VersionCounter:

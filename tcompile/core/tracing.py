@@ -72,9 +72,11 @@ class TracingContext:
 
     def placed(self, graph: Graph, storages: Sequence[Storage]) -> Graph:
         """The graph, whose first outputs are the values of these storages, told where it runs."""
-        homes = tuple([self._homes.get(storage, CPU) for storage in storages])
-        graph.placement = Placement(self.device, homes)
+        graph.placement = Placement(self.device, tuple(map(self.home_of, storages)))
         return graph
+
+    def home_of(self, storage: Storage) -> Device:
+        return self._homes.get(storage, CPU)
 
     @property
     def device(self) -> Device:

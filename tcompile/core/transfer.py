@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..ir.layout import CPU, Device, Meta, make_meta
 from ..runtime import devices
-from ..runtime.memory import array_at
+from ..runtime.memory import array_at, bytes_at
 from .state import state
-from .storage import Storage
+from .storage import Arriving, Storage
 from .tensor import Tensor, make_tensor
+
+if TYPE_CHECKING:
+    from ..runtime.cuda.device import Event
+    from ..runtime.cuda.pinned import PinnedBlock
 
 
 def finish_batch() -> None:
@@ -32,6 +36,36 @@ def moved(x: Tensor, device: Device) -> Tensor:
         return make_tensor(there, Storage(array))
     block = devices.copied(device, meta.device, address, nbytes, x._storage.owner)
     return make_tensor(there, Storage(block, block.address))
+
+
+def started(x: Tensor, device: Device) -> Tensor:
+    """As `moved`, but the host does not wait for a copy between it and a GPU."""
+    finish_batch()
+    meta, address, owner = x._meta, x._address(), x._storage.owner
+    nbytes = meta.span() * meta.dtype.itemsize
+    there = make_meta(meta.shape, meta.strides, meta.dtype, device)
+    if not nbytes or (device is CPU) == (meta.device is CPU):
+        return moved(x, device)
+    if device is CPU:
+        block = owner.gpu.pinned.allocate(nbytes)
+        event = start_download(block, block.address, x)
+        return make_tensor(there, Arriving(bytes_at(block.address, nbytes, block), event.wait))
+    if (pinned := devices.pinned_block(owner)) is None:
+        target = devices.copied(device, CPU, address, nbytes, non_blocking=True)
+    else:
+        target = devices.allocate(device, nbytes)
+        target.gpu.start_upload(target.address, address, nbytes)
+        pinned.copied_on(target.gpu)
+    return make_tensor(there, Storage(target, target.address))
+
+
+def start_download(block: PinnedBlock, address: int, x: Tensor) -> Event:
+    """Copy a GPU tensor's memory to an address in the block. It has arrived after the event."""
+    finish_batch()
+    source, owner = x._address(), x._storage.owner
+    owner.gpu.start_download(address, source, x._meta.span() * x._meta.dtype.itemsize)
+    owner.use_on(owner.gpu.current.stream)
+    return block.copied_on(owner.gpu)
 
 
 def on_host(x: Tensor) -> Any:

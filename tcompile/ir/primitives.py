@@ -120,10 +120,14 @@ def _dividing(function: Callable[..., Array]) -> Callable[..., Array]:
     return divide
 
 
+def bad_index(index: int, size: int) -> str:
+    return f"index {index} is out of range for a dimension of size {size}"
+
+
 def _check_index(index: Array, size: int, wrap: bool, error: type[Exception]) -> Array:
     bad = (index < (-size if wrap else 0)) | (index >= size)
     if bad.any():
-        raise error(f"index {index[bad].flat[0]} is out of range for a dimension of size {size}")
+        raise error(bad_index(index[bad].flat[0], size))
     return np.where(index < 0, index + size, index)
 
 

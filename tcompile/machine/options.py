@@ -15,7 +15,7 @@ from .chips import CHIPS, Chip
 from .costs import Costs
 from .settings import Settings
 
-MODES = (None, "default", "reduce-overhead", "max-autotune")
+MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 class Libraries(NamedTuple):
@@ -48,6 +48,14 @@ class CompileOptions:
     @property
     def costs(self) -> Costs:
         return self.chip.costs
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
+
+    @property
+    def tunes(self) -> bool:
+        return self.mode in ("max-autotune", "max-autotune-no-cudagraphs")
 
     @property
     def attention_threads(self) -> int:

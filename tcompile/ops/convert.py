@@ -12,7 +12,7 @@ from ..core.dispatch import apply, op, seams
 from ..core.state import graph_break, note_effect, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, make_tensor
-from ..core.transfer import moved, on_host
+from ..core.transfer import moved, on_host, started
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
@@ -27,6 +27,7 @@ from ..ir.layout import (
     strides_like,
 )
 from ..runtime import devices
+from ..runtime.memory import bytes_at
 from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, constant, device_of
 from .creation import zeros
 
@@ -281,7 +282,7 @@ def _cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 @op
-def _to_copy(x: Tensor, device: Device) -> Tensor:
+def _to_copy(x: Tensor, device: Device, non_blocking: bool) -> Tensor:
     if x.device is META:
         raise NotImplementedError("a tensor on the meta device has no values to copy")
     if device is META:
@@ -292,7 +293,7 @@ def _to_copy(x: Tensor, device: Device) -> Tensor:
     if state.tracer is not None:
         return apply(P.Copy, (x,), order, device=device)
     dense = x if x._meta.is_dense() else apply(P.Copy, (alias(x),), order)
-    there = moved(dense, device)
+    there = (started if non_blocking else moved)(dense, device)
     result = make_tensor(
         make_meta(x.shape, strides_like(x._meta.shape, order, x._meta), x.dtype, device),
         there._storage,
@@ -311,7 +312,7 @@ def to(
     non_blocking: bool = False,
     copy: bool = False,
 ) -> Tensor:
-    """`non_blocking` allows a copy to return before it has read or filled host memory; none does."""
+    """With `non_blocking`, the host does not wait for a copy between it and a GPU."""
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, and then copy
     if len(flags) > 2 or len(args) - len(flags) > 2:
         raise TypeError("to() takes at most a device, a dtype, non_blocking and copy")
@@ -327,7 +328,7 @@ def to(
     if dtype is not self._meta.dtype:
         result = _cast(result, dtype)
     if device is not None and (target := device_of(device)) is not self._meta.device:
-        result = _to_copy(result, target)
+        result = _to_copy(result, target, bool(non_blocking or any(flags[:1])))
     return clone(self) if copy and result is self else result
 
 
@@ -335,7 +336,7 @@ def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor
     device = "cuda" if device is None else device
     if not isinstance(device, int) and Device(device).type != "cuda":
         raise RuntimeError(f"cuda() takes a CUDA device, not {device}")
-    return to(self, device)
+    return to(self, device, non_blocking=non_blocking)
 
 
 def pin_memory(self: Tensor) -> Tensor:
@@ -344,17 +345,15 @@ def pin_memory(self: Tensor) -> Tensor:
         raise RuntimeError(f"only a CPU tensor can be pinned, not one on {self.device}")
     if is_pinned(self):
         return self
-    memory = devices.gpu_of(device_of("cuda")).pinned_bytes(self.nbytes)
+    block = devices.gpu_of(device_of("cuda")).pinned.allocate(self.nbytes)
+    memory = bytes_at(block.address, block.nbytes, block)
     pinned = wrap(memory.view(self.dtype.numpy)[: self.numel()].reshape(self.shape))
     return pinned.copy_(self)
 
 
 def is_pinned(self: Tensor) -> bool:
     graph_break("is_pinned() depends on where the tensor lies in memory")
-    owner = self._storage.owner
-    while (inner := getattr(owner, "base", None)) is not None:
-        owner = inner
-    return getattr(owner, "is_page_locked", False)
+    return devices.pinned_block(self._storage.owner) is not None
 
 
 def record_stream(self: Tensor, stream: Any) -> None:

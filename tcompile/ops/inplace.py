@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._inplace import assign, update
-from ..core.dispatch import op
+from ..autograd._inplace import assign, is_recorded, update
+from ..core.dispatch import check_writable, count_write, op
+from ..core.state import state
 from ..core.tensor import Tensor
+from ..core.transfer import start_download
+from ..runtime.devices import pinned_block
 from .arguments import Operand, constant, fitting
 from .creation import places_along
 
@@ -29,7 +32,27 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
         if isinstance(src, Tensor)
         else constant(fitting(src, self.dtype), self.dtype, self.device)
     )
-    return assign(self, source.to(self.device))
+    if non_blocking and source.is_cuda and (block := _pinned_target(self, source)):
+        check_writable(self)
+        count_write(self)
+        start_download(block, self._address(), source)
+        return self
+    return assign(self, source.to(self.device, non_blocking=non_blocking))
+
+
+def _pinned_target(target: Tensor, source: Tensor) -> Any:
+    """The target's page-locked block, if the source's bytes can go straight into it."""
+    ours, theirs = target._meta, source._meta
+    if state.tracer is not None or theirs.device.type != "cuda" or is_recorded(target, source):
+        return None
+    is_alike = (ours.shape, ours.strides, ours.dtype) == (
+        theirs.shape,
+        theirs.strides,
+        theirs.dtype,
+    )
+    return (
+        pinned_block(target._storage.owner) if is_alike and ours.is_dense() and ours.numel else None
+    )
 
 
 def without_repeats(x: Tensor) -> Tensor:

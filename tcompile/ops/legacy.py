@@ -94,11 +94,13 @@ def tensor_type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> 
         *prefix, name = dtype.split(".")[1:] or [dtype]
         if name not in __all__:
             raise ValueError(f"{dtype!r} names no type of tensor")
-        return self.to(".".join(prefix) or CPU, globals()[name].dtype)
+        return self.to(".".join(prefix) or CPU, globals()[name].dtype, non_blocking)
     if not isinstance(dtype, _TensorType):
         return self.to(dtype=dtype)
     return self.to(
-        None if self.device.type == dtype.device_type else dtype.device_type, dtype.dtype
+        None if self.device.type == dtype.device_type else dtype.device_type,
+        dtype.dtype,
+        non_blocking,
     )
 
 

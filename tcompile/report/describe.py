@@ -65,7 +65,7 @@ def describe(joint: Joint, track: Tracker | None = iter) -> Data:
         "recomputed": _recomputed(joint),
         "rewrites": [],
         "not_in_library": [],
-        "host_waits": sum(x.kind == "triton" and x.code.can_fail for x in launches),
+        "host_waits": sum(each.host_waits() for each in joint.regions),
         "nodes": _nodes(joint),
     }
     sources: dict[Any, str] = {}

@@ -21,9 +21,10 @@ from ..capture.errors import Obstacle
 from ..capture.functions import FunctionCall
 from ..capture.guards.undo import Undo
 from ..capture.programs import Programs
-from ..core.state import recording_on, user_line
+from ..core.state import recording_on
 from ..core.tensor import Tensor
 from ..ir.layout import META
+from ..ir.lines import user_line
 from ..machine.chips import CHIPS
 from ..ops.convert import wrap
 

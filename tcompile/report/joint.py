@@ -81,6 +81,7 @@ class Joint:
     ) -> None:
         """`names` are those of the inputs. With no `target`, the plans are those that were run."""
         self.region, self.options = region, region.options
+        self.regions = [region] if backward is None else [region, backward]
         if target is not None:
             asked = replace(region.options, target=target)
             self.options = resolved(asked, region.context.device, asked.settings)

@@ -16,6 +16,7 @@ from .memory import Block, bytes_at, size_class
 if TYPE_CHECKING:
     from .cuda.device import Gpu
     from .cuda.inventory import Description
+    from .cuda.pinned import PinnedBlock
 
 
 @cache
@@ -37,8 +38,7 @@ def home_of(owner: Any) -> Device:
 
 
 def allocate(device: Device, nbytes: int) -> Any:
-    nbytes = size_class(nbytes)
-    return Block(nbytes) if device is CPU else gpu_of(device).allocate(nbytes)
+    return Block(size_class(nbytes)) if device is CPU else gpu_of(device).allocate(nbytes)
 
 
 def copy(device: Device, address: int, source: Device, source_address: int, nbytes: int) -> None:
@@ -47,19 +47,40 @@ def copy(device: Device, address: int, source: Device, source_address: int, nbyt
         ctypes.memmove(address, source_address, nbytes)
     elif device is CPU:
         gpu_of(source).download(address, source_address, nbytes)
+        gpu_of(source).error_words.raise_any()
     elif source is CPU:
         gpu_of(device).upload(address, source_address, nbytes)
     else:
         gpu_of(device).copy(address, gpu_of(source), source_address, nbytes)
 
 
-def copied(device: Device, source: Device, address: int, nbytes: int, owner: Any = None) -> Any:
-    """New memory on `device`, with these bytes. `owner` learns that a stream reads them."""
+def copied(
+    device: Device,
+    source: Device,
+    address: int,
+    nbytes: int,
+    owner: Any = None,
+    non_blocking: bool = False,
+) -> Any:
+    """New memory on `device`, with these bytes. `owner` learns that a stream reads them.
+
+    With `non_blocking`, a copy from the host is ready only for the current stream.
+    """
     block = allocate(device, nbytes)
-    copy(device, block.address, source, address, nbytes)
+    if non_blocking and source is CPU and device is not CPU:
+        block.gpu.stage_upload(block.address, address, nbytes)
+    else:
+        copy(device, block.address, source, address, nbytes)
     if source is not CPU and owner is not None:
         owner.use_on(owner.gpu.current.stream)
     return block
+
+
+def pinned_block(owner: Any) -> PinnedBlock | None:
+    """The page-locked memory that an array, or another owner, lies in."""
+    while (inner := getattr(owner, "base", None)) is not None:
+        owner = inner
+    return owner if getattr(owner, "is_page_locked", False) else None
 
 
 def host_bytes(device: Device, address: int, nbytes: int) -> Any:
@@ -99,4 +120,4 @@ def empty_cache() -> None:
     """Give the memory that is cached, and not in use, back to the system, on every device."""
     memory.empty_cache()
     for gpu in opened_gpus():
-        gpu.memory.empty_cache()
+        gpu.empty_cache()

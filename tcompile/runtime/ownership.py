@@ -21,9 +21,23 @@ def other_holders(value: Any) -> int:
     return sys.getrefcount(value) - _COUNT_OF_A_LOCAL
 
 
+def sole_places(values: list[Any]) -> list[int]:
+    """The places in a list of the objects to which nothing else refers."""
+    return [n for n, count in enumerate(map(sys.getrefcount, values)) if count == _COUNT_IN_A_LIST]
+
+
+def is_spare(owners: list[Any], slot: int, address: int, nbytes: int) -> bool:
+    """Whether it is a whole block from an allocator of ours, to which only `owners` refers."""
+    owner = owners[slot]
+    if not getattr(owner, "is_own", False) or owner.address != address or owner.nbytes != nbytes:
+        return False
+    return other_holders(owner) == 1
+
+
 def _count_of_a_local() -> int:
     lone = object()
     return _count(lone)
 
 
 _COUNT_OF_A_LOCAL = _count_of_a_local()  # it differs between versions of Python
+(_COUNT_IN_A_LIST,) = map(sys.getrefcount, [object()])

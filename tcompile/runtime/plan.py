@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..ir.extern import Routine, Strided
 from ..ir.graph import Node, Note
-from ..ir.primitives import DIVISION_BY_ZERO
+from ..ir.primitives import DIVISION_BY_ZERO, bad_index
 from ..ir.sym import concrete
 from ..machine.costs import Work
 from .counters import launches
 from .memory import Block, size_class
-from .ownership import other_holders
+from .ownership import is_spare
 
 # A kernel cannot raise, so it returns the bits of what went wrong.
 BAD_INDEX = {IndexError: 1, RuntimeError: 2}
@@ -38,6 +39,31 @@ class LibraryCall:
         return tuple(map(Strided._make, operands)), tuple(map(Strided._make, results))
 
 
+class Check(NamedTuple):
+    """What a Triton kernel tests. Where that fails it stores a bad index, or else 1, in a word."""
+
+    error: type[Exception]
+    size: Any  # that an index must be below; None for a divisor
+    # The user's line. In a plan, which may come from disk, it is its place in `check_lines`.
+    origin: Any
+
+    @property
+    def bit(self) -> int:
+        return BAD_DIVISOR if self.size is None else BAD_INDEX[self.error]
+
+    def exception(self, index: int) -> Exception:
+        what = DIVISION_BY_ZERO if self.size is None else bad_index(index, self.size)
+        file, line = self.origin
+        where = f'in file "{file}", line {line}\n    {linecache.getline(file, line).strip()}'
+        return self.error(f"{what}\nThe GPU found it earlier, {where}".rstrip())
+
+    def summary(self) -> str:
+        """For a device-side assertion, whose message PyTorch limits to 254 bytes."""
+        what = "division by zero" if self.size is None else "an index is out of range"
+        file, line = self.origin
+        return f"{what} at {ascii(file)[1:-1][-180:]}:{line}"
+
+
 @dataclass
 class Launch:
     name: str
@@ -46,6 +72,7 @@ class Launch:
     scalars: tuple[Any, ...] = ()  # sizes and numbers, any of them symbolic
     work: Work = field(default_factory=Work)
     buffers: list[Address] = field(default_factory=list)
+    checks: Sequence[Check] = ()  # of a Triton kernel, in the order of its error words
     # The rest is for reports, and is missing from a plan that came from disk.
     written: Sequence[int] = ()  # the places in `buffers` of those that it stores to
     nodes: Sequence[Node] = ()  # what it computes
@@ -70,6 +97,13 @@ class Phase:
     release: list[int]
 
 
+class Bound(Protocol):
+    """A plan with numbers in place of its symbols."""
+
+    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
+        """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
+
+
 class Executor(Protocol):
     backend: str
 
@@ -89,8 +123,7 @@ class Plan:
     outputs: list[int]
     launches: list[Launch]
     phases: list[Phase]
-    executor: Executor | None = None
-    allocate: Callable[[int], Any] = Block  # gives an owner of that many bytes, at its `address`
+    executor: Any = None  # an `Executor`, or on a GPU a `CudaExecutor`
     notes: list[Note] = field(default_factory=list)
     # Slots that take over an input's memory, where nothing else refers to that.
     donors: dict[int, int] = field(default_factory=dict)
@@ -120,14 +153,14 @@ class Plan:
 
 
 class BoundPlan:
-    """A plan with numbers in place of its symbols."""
+    """A bound plan that runs on the CPU."""
 
     def __init__(self, plan: Plan, symbols: Symbols) -> None:
         self._plan, self._symbols = plan, symbols
         sizes = [0] * plan.inputs + [size_class(concrete(size, symbols)) for size in plan.sizes]
-        self._phases = [
+        self._phases: list[tuple[list[Any], int, int, list[int]]] = [
             (
-                [(slot, sizes[slot], plan.donors.get(slot), plan.allocate) for slot in p.allocate],
+                [(slot, sizes[slot], plan.donors.get(slot), Block) for slot in p.allocate],
                 p.begin,
                 p.end,
                 p.release,
@@ -148,14 +181,13 @@ class BoundPlan:
                     entries[place] = slot, nbytes, None, allocate
 
     def run(self, pointers: list[int], owners: list[Any]) -> list[Block]:
-        """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
         plan, executor = self._plan, self._plan.executor
         assert executor is not None
         pointers += self._blank
         owners += self._blank
         for entries, begin, end, release in self._phases:
             for slot, nbytes, donor, allocate in entries:
-                if donor is not None and _is_spare(owners, donor, pointers[donor], nbytes):
+                if donor is not None and is_spare(owners, donor, pointers[donor], nbytes):
                     owners[slot] = owners[donor]
                 else:
                     owners[slot] = allocate(nbytes)
@@ -167,14 +199,6 @@ class BoundPlan:
             for slot in release:
                 owners[slot] = None
         return [owners[slot] for slot in plan.outputs]
-
-
-def _is_spare(owners: list[Any], slot: int, address: int, nbytes: int) -> bool:
-    """Whether it is a whole block from an allocator of ours, to which only `owners` refers."""
-    owner = owners[slot]
-    if not getattr(owner, "is_own", False) or owner.address != address or owner.nbytes != nbytes:
-        return False
-    return other_holders(owner) == 1
 
 
 def _exception(errors: int) -> Exception:

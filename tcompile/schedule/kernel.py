@@ -203,8 +203,11 @@ class Kernel:
         read, written = accesses[: len(self.loads)], accesses[len(self.loads) :]
         return Work(total(read), total(written), self.flops())
 
+    def checks(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.can_fail()]
+
     def can_fail(self) -> bool:
-        return any(expr.can_fail() for expr in self.exprs)
+        return bool(self.checks())
 
     def _arithmetic(self) -> list[Expr]:
         return [e for e in self.exprs if e.op.kind is not Kind.SOURCE and not e.converts_half()]

@@ -39,7 +39,6 @@ def backend(
     for name in options:
         if name not in _OPTIONS:
             raise ValueError(f"tcompile has no option {name!r}; it has {' and '.join(_OPTIONS)}")
-    mode = "max-autotune" if mode == "max-autotune-no-cudagraphs" else mode
     budget = options.get("memory_budget")
     checked = check_options(None, options.get("backend", "auto"), mode, budget)
     checked = replace(checked, under_pytorch=True, allocate_result=HostMemory)

@@ -3,9 +3,8 @@ draw from PyTorch's generator for that GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import torch
 
@@ -14,6 +13,7 @@ from ..ir.layout import CPU, Device
 from ..runtime.cuda.driver import OutOfMemoryError
 from ..runtime.cuda.memory import ForeignBlock
 from ..runtime.devices import gpu_of
+from ..runtime.plan import Check
 
 _KEY_LIMIT = 2**63 - 1
 
@@ -29,6 +29,33 @@ def _stream(index: int) -> int:
 def _lend(index: int, nbytes: int) -> tuple[int, torch.Tensor]:
     memory = torch.empty(nbytes, dtype=torch.uint8, device=torch.device("cuda", index))
     return memory.data_ptr(), memory
+
+
+def _error_words(index: int, count: int) -> torch.Tensor:
+    return torch.zeros(count, dtype=torch.int64, device=torch.device("cuda", index))
+
+
+class _PyTorch:
+    """Our `Lender` for one GPU."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def allocate(self, nbytes: int) -> tuple[int, torch.Tensor]:
+        return _lend(self._index, nbytes)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def watch(self, checks: Sequence[Check]) -> tuple[int, Callable[[], None]]:
+        """PyTorch's waits are not ours to see. So a failure is a device-side assertion, as in eager."""
+        words = _error_words(self._index, len(checks))
+
+        def assert_all() -> None:
+            for check, is_fine in zip(checks, words.logical_not()):
+                torch._assert_async(is_fine, check.summary())
+
+        return words.data_ptr(), assert_all
 
 
 def _draw(index: int, count: int) -> torch.Tensor:
@@ -51,8 +78,8 @@ def borrowing(devices: Iterable[Device]) -> Iterator[None]:
     with ExitStack() as stack:
         for device in devices:
             assert device.index is not None
-            stream, lender = _stream(device.index), partial(_lend, device.index)
-            stack.enter_context(gpu_of(device).borrowing(stream, lender, torch.cuda.empty_cache))
+            stream, lender = _stream(device.index), _PyTorch(device.index)
+            stack.enter_context(gpu_of(device).borrowing(stream, lender))
         try:
             yield
         except OutOfMemoryError as error:

@@ -24,7 +24,6 @@ from ..ir.dtypes import DType, float32
 from ..ir.layout import CPU, Device, is_contiguous, permuted
 from ..machine.settings import Settings
 from ..ops.convert import wrap
-from ..runtime import events
 from ..utils.checkpoint import checkpoint
 from .boundaries import Flow
 from .fallbacks import Kind, Obstacle, Values
@@ -201,8 +200,7 @@ class Interpreter:
             except Obstacle as obstacle:
                 obstacle.culprit, obstacle.node = obstacle.culprit or node, node
                 raise
-            if events.listeners:
-                tape.set_origins(recorded, origin_of(node))
+            tape.set_origins(recorded, origin_of(node))
             if tape is self._tape:  # and not that of a Function's backward
                 self._note(node, outermost, operands, tensors_in(values[node]), rebased)
         self._outermost = caller

@@ -11,6 +11,7 @@ import torch
 
 from ..ir.extern import Strided
 from ..ir.routines import AttentionForward, in_pytorch
+from ..runtime.cuda.calls import Argument, At, Call
 from ..runtime.cuda.cudnn import check_known_faults, version_name
 from ..runtime.cuda.device import Gpu
 from ..runtime.cuda.provider import LibraryError, Missing, Problem, Refused
@@ -54,6 +55,9 @@ class _Operator:
         storage = torch._C._construct_storage_from_data_pointer(address, self._device, nbytes)
         blank = torch.empty(0, dtype=THEIR_DTYPES[layout.dtype], device=self._device)
         return blank.set_(storage, 0, layout.shape, layout.strides)
+
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+        return []
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
         tensors = [self._tensor(addresses[n], *self._layouts[n]) for n in self._places]

@@ -119,7 +119,7 @@ def test_most_of_a_transformers_flops_are_in_libraries(vocabulary, monkeypatch):
     flops = sum(kernel["flops_run"] for kernel in kernels)
     assert sum(kernel["flops_run"] for kernel in kernels if kernel["library"]) > 0.95 * flops
     assert "cublas matmul_add" in steps(graph)  # the chunks of the loss add up in place
-    assert graph["host_waits"] > 0
+    assert graph["host_waits"] == 0
 
     monkeypatch.setattr(tc.config, "libraries", False)
     generated = planned(model, ids, ids)

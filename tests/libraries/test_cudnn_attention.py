@@ -387,5 +387,6 @@ def test_lengths_that_change_get_a_plan_only_once_it_would_have_paid(library, mo
         run(length)
     assert built() == [48, 48]  # the first, whose graph has fixed sizes
     monkeypatch.setattr(AttentionForward, "planning_seconds", 1e-10)
+    run(33)  # after which it has lost enough
     run(33)
     assert built() == [48, 48, 33, 33]

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 
 import gpus
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,28 +27,29 @@ class HostMemory(Memory):
     """A simulated GPU's memory that is all of the process's."""
 
     def __init__(self):
-        self._base, self.used, self.sizes, self._blocks = 4096, 0, {}, {}
-        self.bytes = bytes_at(self._base, 2**56)
+        super().__init__()
+        self._base, self.bytes = 4096, bytes_at(4096, 2**56)
 
     def has(self, address):
         return True
 
-    def allocate(self, nbytes):
-        block = np.empty(nbytes, np.uint8)
-        self._blocks[block.ctypes.data] = block
-        return block.ctypes.data
-
-    def free(self, address):
-        del self._blocks[address]
+    def reserve(self, nbytes):
+        self._top += nbytes
+        return self._top - nbytes
 
     def _check_bounds(self, addresses, nbytes):
         pass
 
 
+class Lent(list):
+    library = None
+
+
 @pytest.fixture
 def lent(monkeypatch):
     """The sizes of the memory that kernels have had from PyTorch."""
-    library, sizes = Library(), []
+    library, sizes = Library(), Lent()
+    sizes.library = library
     library.memories[0] = HostMemory()
 
     def lend(index, nbytes):
@@ -68,6 +68,7 @@ def lent(monkeypatch):
         monkeypatch.setattr(bridge, "_stream", lambda index: stream.cuda_stream)
         monkeypatch.setattr(bridge, "_lend", lend)
         monkeypatch.setattr(bridge, "_draw", draw)
+        monkeypatch.setattr(bridge, "_error_words", lambda index, n: torch.zeros(n).long())
         monkeypatch.setattr(tensors, "capability_of", lambda device: (9, 0))
         yield sizes
         assert cuda_device.open_gpu(0).memory.most_allocated == 0
@@ -147,6 +148,58 @@ def test_draws_come_from_the_gpus_generator(lent, monkeypatch):
     first.sum().backward()
     assert_same(x.grad, (first != 0) * 2.0)
     assert 16 < x.grad.count_nonzero() < 48
+
+
+def block(ids, table, weight):
+    hidden = F.dropout(F.embedding(ids, table), 0.25) @ weight
+    return F.cross_entropy(hidden.tanh() @ weight.T, ids)
+
+
+def block_inputs():
+    return torch.arange(600) % 40, leaf(40, 40), leaf(40, 160, seed=1)
+
+
+def test_reduce_overhead_is_one_graph_each_way(lent):
+    def run(mode):
+        GPU_GENERATOR.manual_seed(0)
+        f, inputs, results = torch.compile(block, backend="tcompile", mode=mode), block_inputs(), []
+        for _ in range(4):
+            before = lent.library.calls.copy()
+            loss = f(*inputs)
+            results.append((loss.detach(), torch.autograd.grad(loss, inputs[1:])))
+        return results, lent.library.calls - before
+
+    (got, rise), (expected, _) = run("reduce-overhead"), run(None)
+    assert [rise[f"cu{x}"] for x in ("GraphLaunch", "LaunchKernel", "StreamSynchronize")] == [
+        2,
+        0,
+        0,
+    ]
+    assert_same(got, expected)
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_dropout_and_embeddings_go_into_pytorchs_capture(lent, mode):
+    """The simulated GPU refuses a wait, a copy from the host or a graph on a captured stream."""
+    f, inputs = torch.compile(block, backend="tcompile", mode=mode), block_inputs()
+
+    def step():
+        GPU_GENERATOR.manual_seed(0)
+        loss = f(*inputs)
+        return loss.detach(), torch.autograd.grad(loss, inputs[1:])
+
+    expected = [step() for _ in range(3)][-1]
+    stream, waited = lent.library._objects[bridge._stream(0)], lent.library.waits
+    stream.is_capturing = True
+    assert_same(step(), expected)
+    assert lent.library.waits == waited
+
+
+def test_a_bad_index_is_an_assertion_of_pytorchs_with_its_line(lent):
+    ids, table, weight = block_inputs()
+    line = block.__code__.co_firstlineno + 1
+    with pytest.raises(RuntimeError, match=rf"index is out of range at .*backend_gpu.py:{line}"):
+        compiled(block, "triton")(ids + 1, table, weight)
 
 
 def test_a_gpu_that_is_too_old_is_left_to_pytorch(lent, monkeypatch):

@@ -18,6 +18,8 @@ INVALID_VALUE, INVALID_CONTEXT, ILLEGAL_ADDRESS = 1, 201, 700
 CONTEXT = 0xC0  # of the first device
 _WITHOUT_CONTEXT = ("cuInit", "cuGetError", "cuDriver", "cuDevice", "cuCtxPush")
 _WITH_OVERHEAD = ("cuModule", "cuGraphInstantiate")
+PAGE = 4096  # the granularity of mapped memory
+_WAITS = "cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize", "cuMemFreeHost"
 _MESSAGE = b"refused by the simulated GPU"
 
 
@@ -44,18 +46,28 @@ class Event:
     seconds: float = 0.0
 
 
+@dataclass(eq=False)
+class Physical:
+    nbytes: int
+    holders: int = 1  # its handle, and its mappings
+    readers: set = field(default_factory=set)
+
+
 class Library:
     """A100s, in effect. `faults` collects the exceptions behind the error codes that it gave.
 
     With `lazy`, a stream does nothing until something waits for it, so that a missing wait shows.
-    Kernels and graphs need `overhead` bytes to be free when they are loaded.
+    Kernels and graphs need `overhead` bytes to be free when they are loaded. `waits` counts the
+    calls in which a real driver may keep the host waiting for the GPU.
     """
 
     def __init__(self, capacity=1 << 30, capability=(8, 0), devices=2):
-        self.memories = [Memory(device) for device in range(devices)]
+        self.memories = [Memory() for _ in range(devices)]
         self.capacity, self.faults, self.lazy, self.calls = capacity, [], False, Counter()
         self.ptx = {}  # for each cubin: the test says what it was assembled from
         self._attributes = dict(zip((75, 76, 97, 16, 38), (*capability, 163 << 10, 108, 4096)))
+        self._attributes[102] = 1
+        self.waits, self.peers, self._mappings = 0, set(), {}
         self._objects, self._handles = {}, itertools.count(0x1000)
         self._null_streams = [Stream(device) for device in range(devices)]
         self._shared_limits, self._thread = {}, threading.local()
@@ -80,6 +92,7 @@ class Library:
             try:
                 with self._lock:
                     self.calls[name] += 1
+                    self.waits += name in _WAITS
                     return function(*arguments) or 0
             except Exception as error:  # nothing can be raised through C
                 self.faults.append(error)
@@ -140,6 +153,14 @@ class Library:
     def _cuDevicePrimaryCtxRetain(self, context, device):
         context[0] = CONTEXT + device
 
+    def _cuDeviceCanAccessPeer(self, can, device, peer):
+        can[0] = device != peer
+
+    def _cuCtxEnablePeerAccess(self, context, flags):
+        if (self._device, context - CONTEXT) in self.peers:
+            return cu.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+        self.peers.add((self._device, context - CONTEXT))
+
     def _cuCtxPushCurrent(self, context):
         assert 0 <= context - CONTEXT < len(self.memories)
         self.contexts.append(context)
@@ -160,22 +181,69 @@ class Library:
     def _cuMemGetInfo(self, free, total):
         free[0], total[0] = self.capacity - self._memory.used, self.capacity
 
-    def _cuMemAlloc(self, address, nbytes):
-        assert nbytes > 0
+    def _cuMemGetAllocationGranularity(self, nbytes, properties, option):
+        nbytes[0] = PAGE
+
+    def _cuMemAddressReserve(self, address, nbytes, alignment, wish, flags):
+        assert nbytes % PAGE == alignment == wish == flags == 0
+        address[0] = self._memory.reserve(nbytes)
+
+    def _cuMemCreate(self, handle, nbytes, properties, flags):
+        asked = properties[0]
+        assert (asked.type, asked.location.type, asked.location.id) == (1, 1, self._device)
+        assert nbytes > 0 and nbytes % PAGE == flags == 0
         if not self._has_room(nbytes):
             return cu.CUDA_ERROR_OUT_OF_MEMORY
-        address[0] = self._memory.allocate(nbytes)
+        self._memory.used += nbytes
+        handle[0] = self._keep(Physical(nbytes))
 
-    def _cuMemFree(self, address):
-        self._memory.free(address)
+    def _let_go(self, physical):
+        physical.holders -= 1
+        if not physical.holders:
+            self._memory.used -= physical.nbytes
+
+    def _cuMemRelease(self, handle):
+        self._let_go(self._objects.pop(handle))
+
+    def _cuMemMap(self, address, nbytes, offset, handle, flags):
+        physical = self._objects[handle]
+        assert self._memory.has(address) and address not in self._mappings
+        assert nbytes == physical.nbytes and address % PAGE == offset == flags == 0
+        self._mappings[address] = physical
+        physical.holders += 1
+
+    def _cuMemSetAccess(self, address, nbytes, rights, count):
+        physical = self._mappings[address]
+        assert nbytes == physical.nbytes
+        for right in rights[:count]:
+            assert (right.location.type, right.flags) == (1, 3)
+            if right.location.id == self._device and self._device not in physical.readers:
+                self._memory.open(address, nbytes)
+            physical.readers.add(right.location.id)
+
+    def _cuMemUnmap(self, address, nbytes):
+        """It does not wait, so work that is still queued then faults."""
+        physical = self._mappings.pop(address)
+        assert nbytes == physical.nbytes
+        self._memory.close(address, nbytes)
+        self._let_go(physical)
+
+    def readers_of(self, address):
+        """The devices that may use this memory."""
+        (found,) = (x for at, x in self._mappings.items() if 0 <= address - at < x.nbytes)
+        return found.readers
 
     def _cuMemHostAlloc(self, address, nbytes, flags):
-        buffer = (ctypes.c_uint64 * -(-nbytes // 8))()
-        address[0] = ctypes.addressof(buffer)
-        self._pinned[address[0]] = buffer
+        address[0] = self._memory.reserve(nbytes)
+        self._memory.open(address[0], nbytes)
+        self._pinned[address[0]] = nbytes
 
     def _cuMemFreeHost(self, address):
-        del self._pinned[address]
+        self._cuCtxSynchronize()
+        self._memory.close(address, self._pinned.pop(address))
+
+    def _is_pinned(self, host):
+        return any(0 <= host - at < nbytes for at, nbytes in self._pinned.items())
 
     def _cuPointerGetAttribute(self, value, attribute, address):
         assert attribute == 9
@@ -184,12 +252,14 @@ class Library:
     def _cuMemcpyHtoDAsync(self, address, host, nbytes, stream):
         """Pageable memory is read at once, and page-locked memory in the stream's order."""
         assert not self._stream(stream).is_capturing, "replays would read this address again"
-        is_pinned = any(0 <= host - at < ctypes.sizeof(x) for at, x in self._pinned.items())
+        is_pinned = self._is_pinned(host)
+        self.waits += not is_pinned and nbytes > 64 << 10
         source = host if is_pinned else ctypes.string_at(host, nbytes)
         view = partial(self._memory.view, address, nbytes)
         self._submit(stream, lambda: ctypes.memmove(view().ctypes.data, source, nbytes))
 
     def _cuMemcpyDtoHAsync(self, host, address, nbytes, stream):
+        self.waits += not self._is_pinned(host)
         view = partial(self._memory.view, address, nbytes)
         self._submit(stream, lambda: ctypes.memmove(host, view().ctypes.data, nbytes))
 
@@ -228,6 +298,7 @@ class Library:
         stream[0] = self._keep(Stream(self._device))
 
     def _cuStreamSynchronize(self, stream):
+        assert not self._stream(stream).is_capturing, "a stream that is captured cannot be awaited"
         self._stream(stream).run_until()
 
     def _cuStreamQuery(self, stream):
@@ -308,6 +379,7 @@ class Library:
         assert shared <= self._shared_limits.get(function, 48 << 10)
         sizes = module.signatures[module.entry][1].values()
         assert sum(sizes) <= 4096
+        parameters = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))
         arguments = [
             int.from_bytes(ctypes.string_at(parameters[place], size), "little")
             for place, size in enumerate(sizes)
@@ -361,6 +433,7 @@ class Library:
 
     def _cuGraphLaunch(self, executable, stream):
         """Of the nodes that are ready, the last goes first, so that a missing dependency shows."""
+        assert not self._stream(stream).is_capturing, "a graph cannot be launched into a capture"
         left = dict(self._objects[executable][1])
         while left:
             ready = max(node for node, (_, before) in left.items() if before.isdisjoint(left))

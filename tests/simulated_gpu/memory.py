@@ -1,9 +1,14 @@
 """The simulated GPU's memories. Every access is checked, and fresh bytes are 0xFF: NaN, or -1."""
 
+import mmap
+
 import numpy as np
 
-GLOBAL, LOCAL = 0x7000_0000_0000, 0x6000_0000  # a stack's addresses may be 32 bits wide
-ARENA = 1 << 30  # addresses are never used twice; pages that are never touched cost nothing
+from tcompile.runtime.cuda.ranges import Ranges
+
+LOCAL = 0x6000_0000  # a stack's addresses may be 32 bits wide
+ARENA = 1 << 36  # pages that are never touched cost nothing
+_MAP_NORESERVE = 0x4000
 
 
 class Fault(Exception):
@@ -16,30 +21,40 @@ def _check_alignment(addresses, nbytes):
 
 
 class Memory:
-    """One device's. Another's addresses lie outside it."""
+    """One device's addresses. Another's lie outside them.
 
-    def __init__(self, device=0):
-        self._top = self._base = GLOBAL + device * ARENA
-        self.bytes, self.sizes, self.used = np.empty(ARENA, np.uint8), {}, 0
-        self._starts = self._ends = None
+    They are real ones, so that page-locked host memory, which kernels can reach, is among them.
+    """
+
+    def __init__(self):
+        self._arena = mmap.mmap(-1, ARENA, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self.bytes = np.frombuffer(self._arena, np.uint8)
+        self._top = self._base = self.bytes.ctypes.data
+        self.used, self.accessible, self.constants = 0, Ranges(), Ranges()
+        self.allowed = None  # a test may narrow the next launches to these ranges
 
     def has(self, address):
         return self._base <= address < self._top
 
-    def is_worn(self):
-        return self._top - self._base > ARENA // 4
-
-    def allocate(self, nbytes):
-        address = self._top + 256  # a gap, so that an overrun meets no neighbour
-        self._top = address + -(-nbytes // 256) * 256
-        self.sizes[address], self._starts = nbytes, None
-        self.used += nbytes
-        self.bytes[address - self._base :][:nbytes] = 0xFF
+    def reserve(self, nbytes):
+        address = self._top + mmap.PAGESIZE  # a gap, so that an overrun meets no neighbour
+        self._top = address + -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        assert self._top - self._base <= ARENA
         return address
 
-    def free(self, address):
-        self.used -= self.sizes.pop(address)
-        self._starts = None
+    def open(self, address, nbytes):
+        self.accessible.add(address, address + nbytes)
+        self.bytes[address - self._base :][:nbytes] = 0xFF
+
+    def constant(self, nbytes):
+        """For a module's own data, which every launch may read."""
+        address = self.reserve(nbytes)
+        self.open(address, nbytes)
+        self.constants.add(address, address + nbytes)
+        return address
+
+    def close(self, address, nbytes):
+        self.accessible.remove(address, address + nbytes)
 
     def view(self, address, nbytes):
         self._check_bounds(np.array([address]), nbytes)
@@ -52,12 +67,11 @@ class Memory:
         return addresses[active] - self._base
 
     def _check_bounds(self, addresses, nbytes):
-        if self._starts is None:
-            self._starts = np.array([*self.sizes], np.int64)
-            self._ends = np.array([0, *(a + n for a, n in self.sizes.items())], np.int64)
-        ends = self._ends[np.searchsorted(self._starts, addresses, "right")]
-        if (addresses + nbytes > ends).any():
-            raise Fault("an access outside every live allocation")
+        for ranges in filter(None, (self.accessible, self.allowed)):
+            bounds = np.array([*ranges.bounds, 0], np.int64)
+            places = np.searchsorted(bounds[:-1], addresses, "right")
+            if ((places % 2 == 0) | (addresses + nbytes > bounds[places])).any():
+                raise Fault("an access outside every live allocation")
 
 
 class Private:

@@ -47,7 +47,7 @@ class Module:
         self.code, self.labels, self.signatures, self.symbols = [], {}, {}, {"global_smem": 0}
         self.local_bytes = 0
         for name, size, values in _TABLE.findall(ptx):
-            self.symbols[name] = address = memory.allocate(int(size))
+            self.symbols[name] = address = memory.constant(int(size))
             given = [int(value) for value in values.split(",")]
             memory.view(address, int(size))[:] = given + [0] * (int(size) - len(given))
         for name, size in re.findall(r"(__local_depot\d+)\[(\d+)\]", ptx):

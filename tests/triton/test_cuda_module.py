@@ -1,10 +1,10 @@
-"""`tcompile.cuda` and the modes of `compile`, on simulated GPUs whose streams run late."""
+"""`tcompile.cuda`, on simulated GPUs whose streams run late."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 from gpus import has_real_gpu
-from support import assert_same, normal
 
 import tcompile as tc
 from tcompile.runtime.cuda import device as cuda_device
@@ -68,6 +68,11 @@ def test_several_devices(library):
         (grad,) = tc.autograd.grad(total, first, second)
         assert (total.device.index, total.tolist()) == (1, [3] * 3)
         assert (grad.device.index, grad.tolist()) == (0, [2] * 3)
+    # Each has reached into the other's memory, so no copy passed through the host.
+    assert library.peers == {(0, 1), (1, 0)} and library.calls["cuCtxEnablePeerAccess"] == 2
+    assert library.readers_of(first.data_ptr()) == {0, 1}
+    mapped_later = tc.zeros(2**20).to("cuda:1")
+    assert library.readers_of(mapped_later.data_ptr()) == {0, 1}
 
 
 @pytest.mark.parametrize("waits", [True, False])
@@ -148,109 +153,17 @@ def test_events(library):
         start.elapsed_time(plain)
 
 
-def test_memory_statistics_and_running_out(library):
-    library.capacity = 10_000
-    x = tc.zeros(1024).cuda()
-    tc.zeros(1024).cuda()
-    assert (tc.cuda.memory_allocated(), tc.cuda.max_memory_allocated()) == (4096, 8192)
-    tc.cuda.reset_peak_memory_stats()
-    assert (tc.cuda.max_memory_allocated(), tc.cuda.memory_reserved()) == (4096, 8192)
-    y = tc.zeros(1280).cuda()  # it fits once the cache is given back
-    with pytest.raises(
-        tc.cuda.OutOfMemoryError, match=r"2,048 bytes .* 784 free of 10,000.* using 9,216"
-    ):
-        tc.zeros(512).cuda()
-    del x, y
-    tc.empty_cache()
-    assert tc.cuda.memory_reserved() == 0 and tc.cuda.mem_get_info() == (10_000, 10_000)
-
-
 def test_work_can_go_to_another_librarys_stream_and_memory(library):
     gpu, side, lent = cuda_device.open_gpu(0), tc.cuda.Stream(), []
     x = tc.ones(4).cuda()
 
-    def lend(nbytes):
+    def allocate(nbytes):
         lent.append(gpu.memory.allocate(nbytes, side.cuda_stream))
         return lent[-1].address, lent[-1]
 
     library.lazy = True
-    with gpu.borrowing(side.cuda_stream, lend):
+    with gpu.borrowing(side.cuda_stream, SimpleNamespace(allocate=allocate)):
         y = tc.compile(lambda x: x + 1)(x)
     assert y.data_ptr() == lent[-1].address and not side.query()
     side.synchronize()
     assert y.tolist() == [2] * 4
-
-
-def layers(x, weight):
-    return ((x @ weight).tanh() @ weight).tanh()
-
-
-@pytest.fixture
-def weight(library):
-    return normal(tc, 16, 16).cuda()
-
-
-def test_a_cuda_graph_replaces_the_launches_and_overwrites_no_result(library, weight):
-    compiled, library.lazy = tc.compile(layers, mode="reduce-overhead"), True
-    inputs = [normal(tc, 16, 16, seed=seed) for seed in range(4)]
-    held = [compiled(x.cuda(), weight) for x in inputs[:2]]
-    library.calls.clear()
-    held += [compiled(x.cuda(), weight) for x in inputs[2:]]
-    assert (library.calls["cuGraphLaunch"], library.calls["cuLaunchKernel"]) == (2, 0)
-    assert_same(held, [layers(x, weight.cpu()) for x in inputs], 1e-4)
-
-    x = inputs[0].cuda()
-    for _ in range(3):  # a steady loop gets the same addresses, and updates no node
-        library.calls.clear()
-        compiled(x, weight)
-    assert set(library.calls) == {"cuCtxPushCurrent_v2", "cuGraphLaunch", "cuCtxPopCurrent_v2"}
-    odd = tc.cat([tc.zeros(1), inputs[0].flatten()]).cuda()[1:].view(16, 16)
-    assert_same(compiled(odd, weight), held[0])
-
-
-def test_a_cuda_graph_stops_at_a_bad_index(library, weight):
-    def function(total, index):
-        total += layers(weight[index], weight)
-
-    compiled, total = tc.compile(function, mode="reduce-overhead"), tc.zeros(16, 16).cuda()
-    for _ in range(3):
-        compiled(total, tc.arange(16).cuda())
-    with pytest.raises(IndexError, match="index 16"):
-        compiled(total, tc.arange(1, 17).cuda())
-    assert_same(total, 3 * layers(weight.cpu(), weight.cpu()), 1e-4)
-
-
-@pytest.mark.parametrize("who_is_short", ["a buffer", "a kernel"])
-def test_held_back_launches_run_before_their_memory_is_freed(library, who_is_short):
-    def function(x):
-        for width in (64, 32, 16):
-            x = (x.t() + 1).contiguous().flip(0).cumsum(1)[:, : 16 * width].reshape(-1, 256)
-        return x
-
-    x = normal(tc, 1024, 256)
-    there, compiled = x.cuda(), tc.compile(function, mode="reduce-overhead")
-    if who_is_short == "a buffer":
-        library.capacity = library.memories[0].used + 9 * x.nbytes // 4
-    else:
-        tc.zeros(16, *x.shape).cuda()  # it stays in the cache
-        library.overhead = library.capacity - library.memories[0].used
-    assert_same(compiled(there), function(x), 1e-4)
-    assert tc.cuda.memory_stats()["num_alloc_retries"] > 0
-
-
-def test_tuning_keeps_the_fastest_and_leaves_the_inputs_alone(library, monkeypatch, tmp_path):
-    def function(x):
-        return x.add_(1)
-
-    gpu, blocks = cuda_device.open_gpu(0), []
-    work = library._work
-    monkeypatch.setattr(library, "_work", lambda *a: blocks.append(a[4]) or work(*a))
-    monkeypatch.setattr(gpu, "milliseconds", lambda run: run() or 1 / blocks[-1])
-    monkeypatch.setattr("tcompile.runtime.cuda.tuning.disk.folder", lambda name: tmp_path)
-    x = tc.zeros(4096).cuda()
-    tc.compile(function, mode="max-autotune")(x)
-    assert blocks[0] == 128 and blocks[-1] == max(blocks) > 128
-    fastest, blocks[:] = blocks[-1], []
-    tc.compile(function, mode="max-autotune")(x)
-    tc.compile(function)(x)
-    assert blocks == [fastest, 128] and x.tolist() == [3] * 4096

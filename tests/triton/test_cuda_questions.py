@@ -98,13 +98,13 @@ def test_autocast_to_float32_raises_half_operands(cuda):
 
 
 def test_a_share_of_the_memory_is_a_limit(library):
-    tc.cuda.set_per_process_memory_fraction(2.0**-18)  # 4,096 bytes
-    tc.ones(768).cuda()
-    kept = tc.ones(512).cuda()  # once the cache has given way
-    with pytest.raises(tc.OutOfMemoryError, match="allows 4,096"):
-        tc.ones(768).cuda()
+    tc.cuda.set_per_process_memory_fraction(2.0**-12)  # one page of large blocks
+    tc.ones(64).cuda()
+    kept = tc.ones(2**15).cuda()  # once the cache has given way
+    with pytest.raises(tc.OutOfMemoryError, match="allows 262,144"):
+        tc.ones(2**16).cuda()
     tc.cuda.reset_max_memory_allocated()
-    assert tc.cuda.max_memory_allocated() == kept.nbytes and "2,048" in tc.cuda.memory_summary()
+    assert tc.cuda.max_memory_allocated() == kept.nbytes and "131,072" in tc.cuda.memory_summary()
 
 
 def test_typed_tensors_and_handles(library):

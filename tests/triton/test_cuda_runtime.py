@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import subprocess
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda import driver as cuda_driver
 from tcompile.runtime.cuda.device import Gpu
 from tcompile.runtime.cuda.driver import CudaError, Driver
+from tcompile.runtime.cuda.ranges import Ranges
 from tcompile.runtime.triton.function import TritonFunction
 
 SCALE = TritonFunction(
@@ -47,9 +49,8 @@ def test_prototypes_are_those_of_cuda_h(header):
         kind = declaration.rsplit(maxsplit=1)[0].strip()
         if re.search(rf"typedef struct \w+ \*{kind};", header):
             return "pointer"
-        return {"size_t": 8, "CUdeviceptr": 8, "unsigned long long": 8, "unsigned char": 1}.get(
-            kind, 4
-        )
+        wide = "size_t", "CUdeviceptr", "CUmemGenericAllocationHandle", "unsigned long long"
+        return 8 if kind in wide else 1 if kind == "unsigned char" else 4
 
     for exported, parameters in cuda_driver.PROTOTYPES.items():
         name = exported.removesuffix("_v2")
@@ -79,6 +80,23 @@ def test_a_graphs_node_is_that_of_cuda_h(header):
     ]
 
 
+def test_the_structures_of_mapped_memory_are_those_of_cuda_h(tmp_path):
+    structures = {
+        "CUmemLocation": cuda_driver.Location,
+        "CUmemAllocationProp": cuda_driver.AllocationProperties,
+        "CUmemAccessDesc": cuda_driver.Access,
+    }
+    lines = ["#include <stddef.h>", "#include <cuda.h>"]
+    for name, ours in structures.items():
+        facts = [f"offsetof({name}, {x}) == {getattr(ours, x).offset}" for x, _ in ours._fields_]
+        facts.append(f"sizeof({name}) == {ctypes.sizeof(ours)}")
+        lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]
+    (tmp_path / "facts.c").write_text("\n".join(lines))
+    folder = Path(triton.__file__).parent / "backends/nvidia/include"
+    command = ["cc", "-fsyntax-only", f"-I{folder}", tmp_path / "facts.c"]
+    assert subprocess.run(command).returncode == 0
+
+
 @pytest.fixture
 def simulated(library):
     return cuda_device.open_gpu(0)
@@ -106,6 +124,8 @@ def test_each_kind_of_argument_arrives_from_any_thread(simulated):
 def test_the_simulated_gpu_catches(fault, simulated, library, monkeypatch):
     block = uploaded(simulated, np.zeros(516, np.float32))
     address, count = block.address, 517 if fault == "overrun" else 512
+    if fault == "overrun":
+        library.memories[0].allowed = Ranges([address, address + 4 * 516])
     if fault == "use after free":
         del block
         simulated.memory.empty_cache()

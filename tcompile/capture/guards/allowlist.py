@@ -27,9 +27,10 @@ from typing import Any
 import numpy as np
 
 from ...autograd.function import Function
-from ...core.state import PACKAGE, shared, state
+from ...core.state import shared, state
 from ...ir.dtypes import DType
 from ...ir.layout import Device, Size
+from ...ir.lines import PACKAGE
 
 # These rooms read no state but the modes, and tell the tape of their effects. `nn` and `optim` are
 # observed like anyone's code.

@@ -186,7 +186,7 @@ class Head(NamedTuple):
         """Once the bodies have been printed, since they add the scalars."""
         signature = [(name, pointer_type(buffer.dtype)) for buffer, name in self.buffers.items()]
         if self.kernel.can_fail():
-            signature.append(("errors", "*i32"))
+            signature.append(("errors", "*i64"))
         for number, value in enumerate(self.scalars.values):
             if isinstance(hint(value), float):
                 kind = "fp64"

@@ -11,7 +11,6 @@ from ...ir import primitives as P
 from ...ir.dtypes import float32, int64
 from ...ir.graph import Node
 from ...ir.sym import same
-from ...runtime.plan import BAD_DIVISOR, BAD_INDEX
 from ...schedule.index import Axis, Digit, Index, Lookup, coordinates
 from ...schedule.kernel import Expr, Kernel, lookups, reachable
 from ..arguments import Scalars
@@ -172,7 +171,7 @@ class Values:
         if expr.op is P.CheckIndex:
             return self._checked(expr, args[0])
         if expr.can_fail():
-            self._report(f"{args[1]} == 0", expr.args[1].axes, BAD_DIVISOR)
+            self._report(expr, f"{args[1]} == 0", expr.args[1].axes, None)
         if expr.op is P.Exp and self.quick_exp:
             return f"tl.exp({args[0]})"
         return scalar.apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
@@ -190,24 +189,34 @@ class Values:
         return texts
 
     def _checked(self, expr: Expr, index: str) -> str:
-        size, wrap, error = expr.params
+        size, wrap, _ = expr.params
         name, end = self.name(expr), self.scalars(size)
         if expr.dtype is not int64:  # the size may not fit its type
             index = f"{index}.to(tl.int64)"
-        if wrap or not index.isidentifier():
-            wrapped = f"tl.where({index} < 0, {index} + {end}, {index})"
-            index = self.assign(f"wanted_{name}", wrapped if wrap else index)
+        if not index.isidentifier():
+            index = self.assign(f"given_{name}", index)
+        given = index
+        if wrap:
+            index = self.assign(
+                f"wanted_{name}", f"tl.where({index} < 0, {index} + {end}, {index})"
+            )
         bad = self.assign(f"bad_{name}", f"({index} < 0) | ({index} >= {end})")
-        self._report(bad, expr.axes, BAD_INDEX[error])
+        self._report(expr, bad, expr.axes, given)
         checked = f"tl.where({bad}, 0, {index})"
         return checked if expr.dtype is int64 else f"{checked}.to({scalar.type_name(expr.dtype)})"
 
-    def _report(self, condition: str, axes: int, error: int) -> None:
+    def _report(self, check: Expr, condition: str, axes: int, index: str | None) -> None:
+        """Where the condition holds, the check's word gets a bad index, which is never 0, or 1."""
         mask = self.mask(axes)
-        wrong = f"({condition}) & {mask}" if mask else condition
-        if axes & self._block_axes:
+        wrong, found = f"({condition}) & {mask}" if mask else condition, index or "1"
+        if axes & self._block_axes and index:
+            each = f"tl.where({wrong}, {index}, 0).to(tl.uint64)"
+            found = self.assign(f"worst_{self.name(check)}", f"tl.max({each}).to(tl.int64)")
+            wrong = f"{found} != 0"
+        elif axes & self._block_axes:
             wrong = f"tl.max(({wrong}).to(tl.int32)) > 0"
-        self.call("tl.store", "errors", str(error), wrong)
+        place = self.kernel.checks().index(check)
+        self.call("tl.store", f"errors + {place}" if place else "errors", found, wrong)
 
     def early_loads(self) -> list[Expr]:
         """The large loads that wait for nothing. Issued together, their latencies overlap."""

@@ -6,7 +6,18 @@ import ctypes
 import math
 import weakref
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    addressof,
+    byref,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from functools import cache
 from typing import Any
 
@@ -14,6 +25,8 @@ from ...ir.dtypes import bfloat16, float16, float32, float64
 from ...ir.extern import Strided
 from ...ir.routines import MatrixProduct, leading_dimension
 from ...machine.chips import Chip
+from .calls import Argument, At, Call, Words
+from .driver import address_of
 from .provider import LibraryError, Missing, Problem, Refused
 
 
@@ -105,9 +118,9 @@ def load() -> Any:
 
 class Cublas:
     def __init__(self, library: Any, chip: Chip) -> None:
-        self.chip, self._functions = chip, {}
+        self.chip, self.functions = chip, {}
         for name, parameters in PROTOTYPES.items():
-            function = self._functions[name] = getattr(library, name)
+            function = self.functions[name] = getattr(library, name)
             function.argtypes, function.restype = parameters, c_int
         library.cublasLtGetVersion.restype = c_size_t
         version = library.cublasLtGetVersion()
@@ -115,7 +128,7 @@ class Cublas:
         self._handle: int | None = None
 
     def call(self, name: str, *arguments: Any) -> None:
-        status = self._functions[name](*arguments)
+        status = self.functions[name](*arguments)
         if status == CUBLAS_STATUS_NOT_SUPPORTED:
             raise Refused(f"{name} does not support it")
         if status:
@@ -131,7 +144,7 @@ class Cublas:
     def create(self, owner: object, kind: str, *arguments: Any) -> _Handle:
         """A descriptor, which is host memory, for as long as `owner` lives."""
         self.call(f"cublasLt{kind}Create", byref(made := _Handle()), *arguments)
-        weakref.finalize(owner, self._functions[f"cublasLt{kind}Destroy"], made).atexit = False
+        weakref.finalize(owner, self.functions[f"cublasLt{kind}Destroy"], made).atexit = False
         return made
 
     def set(self, kind: str, descriptor: _Handle, attribute: int, value: Any) -> None:
@@ -233,13 +246,28 @@ class _Matmul:
         return value.value
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
-        a, b, result = addresses[0], addresses[1], addresses[-1]
         if self._adds == "bias":
             self._set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(addresses[2]))
+        self._cublas.call("cublasLtMatmul", *self._arguments(addresses, workspace, stream))
+
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+        functions, calls = self._cublas.functions, []
+        if self._adds == "bias":
+            bias, setter = Words([addresses[2]]), functions["cublasLtMatmulDescSetAttribute"]
+            given: Any = self._description.value, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.address, 8
+            calls.append(Call(address_of(setter), given, [bias]))
+        arguments = self._arguments(addresses, workspace, stream)
+        return [*calls, Call(address_of(functions["cublasLtMatmul"]), arguments)]
+
+    def _arguments(
+        self, addresses: Sequence[Argument], workspace: Argument, stream: Argument
+    ) -> list[Any]:
+        """Those of `cublasLtMatmul`."""
+        a, b, result = addresses[0], addresses[1], addresses[-1]
         added = addresses[2] if self._adds == "matrix" else result
-        self._cublas.call(
-            "cublasLtMatmul",
-            *(self._cublas.handle, self._description, byref(self._alpha), b, self._b, a, self._a),
-            *(byref(self._beta), added, self._result, result, self._result),
-            *(byref(self._algorithm), workspace, self.workspace_bytes, stream),
-        )
+        return [
+            *(self._cublas.handle, self._description.value, addressof(self._alpha)),
+            *(b, self._b.value, a, self._a.value, addressof(self._beta)),
+            *(added, self._result.value, result, self._result.value),
+            *(addressof(self._algorithm), workspace, self.workspace_bytes, stream),
+        ]

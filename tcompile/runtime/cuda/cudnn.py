@@ -12,6 +12,7 @@ from ...ir.extern import Strided
 from ...ir.layout import strides_in_order
 from ...ir.routines import ALIGNMENT, AttentionBackward, AttentionForward, Convolution
 from ...machine.chips import Chip
+from .calls import Argument, At, Call
 from .provider import LibraryError, Missing, Problem, Refused
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
@@ -177,6 +178,9 @@ class _Graph:
             self._graph.execute(dict(zip(self._tensors, addresses)), workspace, handle=cudnn.handle)
         except (RuntimeError, ValueError, TypeError) as error:
             raise LibraryError(f"executing failed: {error}") from error
+
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+        return []  # the front end is called from Python
 
 
 def _strides(problem: Problem, x: Strided) -> list[int]:

@@ -5,44 +5,51 @@ Work goes to the thread's current stream. At first that is CUDA's null stream, a
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import itertools
-import struct
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...ir.layout import Device
 from ...machine.chips import nvidia_chip
 from ..locks import brief_lock
-from ..memory import bytes_at
+from ..plan import Check
 from ..triton.function import TritonFunction
-from ..triton.toolchain import Binary, build
+from ..triton.toolchain import build, build_all
 from . import driver as cu
 from . import inventory
+from .checks import ErrorWords, report_at_exit
+from .kernel import Kernel
 from .memory import Allocator, DeviceBlock, ForeignBlock
+from .pinned import LARGEST_KEPT, PinnedPool
 
 if TYPE_CHECKING:
     from .libraries import GpuLibraries
 
-_SHARED_WITHOUT_ASKING = 48 << 10
-_UNKNOWN_IMAGE = (
-    cu.CUDA_ERROR_INVALID_IMAGE,
-    cu.CUDA_ERROR_NO_BINARY_FOR_GPU,
-    cu.CUDA_ERROR_INVALID_SOURCE,
-)
-_STREAMS = 32  # for each priority; later ones are these again, so that their pools stay in use
-_SLOTS = {"i32": "i4x", "i64": "q", "fp64": "d"}  # eight bytes each; pointers are "Q"
+_STREAMS = 32  # for each priority; later ones are these again, so that their heaps stay in use
 
-# From a number of bytes to an address, and the object that keeps the memory there.
-Lender = Callable[[int], tuple[int, Any]]
+
+class Lender(Protocol):
+    """Another library, whose memory our kernels use, and whose users wait through it and not us."""
+
+    def allocate(self, nbytes: int) -> tuple[int, Any]:
+        """An address, and the object that keeps the memory there."""
+
+    def empty_cache(self) -> None: ...
+
+    def watch(self, checks: Sequence[Check]) -> tuple[int, Callable[[], None]]:
+        """The address of an error word for each check, and what to call after the last launch."""
+
 
 opened: dict[int, Gpu] = {}
 _opening = threading.Lock()
+atexit.register(lambda: report_at_exit(list(opened.values())))
 
 
 def count() -> int:
@@ -72,7 +79,6 @@ def open_gpu(index: int) -> Gpu:
 class _OfThread(threading.local):
     stream = 0
     lender: Lender | None = None
-    empty_lenders_cache: Callable[[], None] | None = None
 
 
 class Gpu:
@@ -85,23 +91,26 @@ class Gpu:
         if about.capability < inventory.OLDEST:
             raise cu.CudaError(f"{self.name} has compute capability {major}.{minor}; 8.0 is needed")
         self.chip = nvidia_chip(10 * major + minor, about.shared_bytes, about.units)
-        self.device, device = Device("cuda", index), driver.get("cuDeviceGet", index)
+        self.device, self.ordinal = Device("cuda", index), driver.get("cuDeviceGet", index)
         self.total_bytes, self.l2_bytes = about.total_bytes, about.l2_bytes
         self.driver, self.lock, self.current = driver, brief_lock(), _OfThread()
-        self.memory = Allocator(self)
+        self.memory, self.pinned = Allocator(self), PinnedPool(self)
+        self.error_words = ErrorWords(self)
         self.plans: dict[Any, Any] = {}  # of eager operators
-        self._context = driver.get("cuDevicePrimaryCtxRetain", device)
+        self.context = driver.get("cuDevicePrimaryCtxRetain", self.ordinal)
         self._kernels: dict[TritonFunction, Kernel] = {}
         self._streams: defaultdict[int, list[int]] = defaultdict(list)
         self._turns = itertools.count()
-        self._error_word: int | None = None
+        self._has_one_stream = True  # so far, all work has gone to the null stream
+        self._has_uploaded = False  # with that stream alone, and so without waiting
+        self._peers: set[Gpu] = set()  # those that it has copied from
         self._capturing_stream: int | None = None
         self._garbage: list[tuple[str, int]] = []
 
     # The context belongs to the thread, and other libraries choose their GPU by it. So it is put back.
 
     def __enter__(self) -> cu.Driver:
-        self.driver.call("cuCtxPushCurrent_v2", self._context)
+        self.driver.call("cuCtxPushCurrent_v2", self.context)
         self.lock.acquire()
         return self.driver
 
@@ -110,7 +119,7 @@ class Gpu:
         self.driver.get("cuCtxPopCurrent_v2")
 
     def call(self, name: str, *arguments: Any) -> None:
-        self.driver.call("cuCtxPushCurrent_v2", self._context)
+        self.driver.call("cuCtxPushCurrent_v2", self.context)
         try:
             self.driver.call(name, *arguments)
         finally:
@@ -137,10 +146,29 @@ class Gpu:
 
     # Streams
 
-    def synchronize(self) -> None:
+    def wait_until_idle(self) -> None:
         self.call("cuCtxSynchronize")
 
+    def synchronize(self) -> None:
+        """Wait for all its work, and raise any error that a kernel has found."""
+        self.wait_until_idle()
+        self.error_words.raise_any()
+
+    def set_stream(self, stream: int) -> None:
+        if stream:
+            self._expect_other_streams()
+        self.current.stream = stream
+
+    def _expect_other_streams(self) -> None:
+        """They may read what `upload` has sent so far, and from now on it must wait."""
+        if self._has_one_stream:
+            with self.lock:
+                if self._has_uploaded:
+                    self.call("cuStreamSynchronize", 0)
+                self._has_one_stream = False
+
     def new_stream(self, priority: int = 0) -> int:
+        self._expect_other_streams()
         with self.lock:
             made = self._streams[priority]
             if len(made) == _STREAMS:
@@ -163,20 +191,16 @@ class Gpu:
         return self._capturing_stream
 
     @contextmanager
-    def borrowing(
-        self,
-        stream: int,
-        lender: Lender | None = None,
-        empty_cache: Callable[[], None] | None = None,
-    ) -> Iterator[None]:
+    def borrowing(self, stream: int, lender: Lender | None = None) -> Iterator[None]:
         """In this block and thread, work goes to another library's stream, in memory that it lends."""
         current = self.current
-        before = current.stream, current.lender, current.empty_lenders_cache
-        current.stream, current.lender, current.empty_lenders_cache = stream, lender, empty_cache
+        before = current.stream, current.lender
+        self.set_stream(stream)
+        current.lender = lender
         try:
             yield
         finally:
-            current.stream, current.lender, current.empty_lenders_cache = before
+            current.stream, current.lender = before
 
     def mark(self, stream: int, flags: int = cu.CU_EVENT_DISABLE_TIMING) -> Event:
         event = Event(self, flags)
@@ -198,56 +222,88 @@ class Gpu:
         current = self.current
         if current.lender is None:
             return self.memory.allocate(nbytes, current.stream)
-        address, owner = current.lender(nbytes)
+        address, owner = current.lender.allocate(nbytes)
         return ForeignBlock(self, address, nbytes, owner)
-
-    def error_word(self) -> int:
-        """Where kernels report errors. Whoever holds the lock may use it."""
-        if self._error_word is None:
-            self._error_word = self.memory.with_room("cuMemAlloc_v2", 4)
-        return self._error_word
 
     def free_and_total(self) -> tuple[int, int]:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         self.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value, total.value
 
-    def pinned_bytes(self, nbytes: int) -> Any:
-        """An array in page-locked host memory, which copies to and from a GPU faster."""
-        owner, nbytes = Pinned(), max(nbytes, 8)
-        address = self.get("cuMemHostAlloc", nbytes, cu.CU_MEMHOSTALLOC_PORTABLE)
-        self.destroy_with(owner, "cuMemFreeHost", address)
-        return bytes_at(address, nbytes, owner)
+    def empty_cache(self) -> None:
+        self.memory.empty_cache()
+        self.pinned.empty_cache()
+
+    # Copies
 
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
-        """It has arrived on return, as in PyTorch, so any stream may read it."""
-        if nbytes:
+        """As in PyTorch, the host's memory is free to change on return, and any stream may read
+        the copy. While there is only one stream, that takes no wait."""
+        with self.lock:
+            self.stage_upload(address, host_address, nbytes)
+            if self._has_one_stream:
+                self._has_uploaded = True
+                return
+        self.call("cuStreamSynchronize", self.current.stream)
+
+    def stage_upload(self, address: int, host_address: int, nbytes: int) -> None:
+        """The host's memory is free to change on return, and the current stream may read the copy."""
+        if nbytes > LARGEST_KEPT:
             self.start_upload(address, host_address, nbytes)
             self.call("cuStreamSynchronize", self.current.stream)
+        elif nbytes:
+            self._refuse_capture()
+            staging = self.pinned.allocate(nbytes)
+            ctypes.memmove(staging.address, host_address, nbytes)
+            self.start_upload(address, staging.address, nbytes)
+            staging.copied_on(self)
 
     def start_upload(self, address: int, host_address: int, nbytes: int) -> None:
-        """The driver has read pageable memory on return, but reads page-locked memory later."""
+        """Page-locked memory is read later. Other memory has been read on return, for which the
+        driver waits for the stream if there is more than 64 KB."""
+        self._refuse_capture()
+        self.call("cuMemcpyHtoDAsync_v2", address, host_address, nbytes, self.current.stream)
+
+    def _refuse_capture(self) -> None:
         if self.is_capturing():  # each replay would read the host's address again
             raise RuntimeError(
                 "a CUDA graph is being captured, and cannot hold a copy from the CPU: "
                 "tcompile makes one for each CPU tensor, and for the keys of random numbers"
             )
-        self.call("cuMemcpyHtoDAsync_v2", address, host_address, nbytes, self.current.stream)
 
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         if nbytes:
-            self.call("cuMemcpyDtoHAsync_v2", host_address, address, nbytes, self.current.stream)
+            self.start_download(host_address, address, nbytes)
             self.call("cuStreamSynchronize", self.current.stream)
+
+    def start_download(self, host_address: int, address: int, nbytes: int) -> None:
+        self.call("cuMemcpyDtoHAsync_v2", host_address, address, nbytes, self.current.stream)
 
     def copy(self, address: int, source: Gpu, source_address: int, nbytes: int) -> None:
         stream = self.current.stream
         if nbytes and source is self:
             self.call("cuMemcpyDtoDAsync_v2", address, source_address, nbytes, stream)
         elif nbytes:  # it follows the source's earlier work, and precedes its later work
+            self._reach(source)
             self.wait(stream, source.mark(source.current.stream))
-            ends = address, self._context, source_address, source._context
+            ends = address, self.context, source_address, source.context
             self.call("cuMemcpyPeerAsync", *ends, nbytes, stream)
             source.wait(source.current.stream, self.mark(stream))
+
+    def _reach(self, source: Gpu) -> None:
+        """Turn peer access on, where there is any. Without it, copies pass through the host."""
+        if source in self._peers:
+            return
+        self._peers.add(source)
+        if self.get("cuDeviceCanAccessPeer", self.ordinal, source.ordinal):
+            try:
+                self.call("cuCtxEnablePeerAccess", source.context, 0)
+            except cu.CudaError as error:
+                if error.code == cu.CUDA_ERROR_TOO_MANY_PEERS:
+                    return
+                if error.code != cu.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
+                    raise
+            source.memory.share_with(self.ordinal)
 
     def wait(self, stream: int, event: Event) -> None:
         self.call("cuStreamWaitEvent", stream, event.handle, 0)
@@ -269,14 +325,16 @@ class Gpu:
             self._kernels[function] = Kernel(self, build(function, self.chip))
         return self._kernels[function]
 
+    def build_kernels(self, functions: Iterable[TritonFunction]) -> None:
+        """Build those that are new on all cores, so that `kernel` is quick for each."""
+        new = [x for x in dict.fromkeys(functions) if x not in self._kernels]
+        if new:
+            build_all(new, self.chip)
+
     def launch(self, function: TritonFunction, programs: int, arguments: Sequence[Any]) -> None:
         kernel = self.kernel(function.promised(arguments))
         with self:
             kernel.launch(self.current.stream, programs, arguments)
-
-
-class Pinned:
-    is_page_locked = True
 
 
 class Event:
@@ -293,56 +351,10 @@ class Event:
     def synchronize(self) -> None:
         self.gpu.call("cuEventSynchronize", self.handle)
 
+    def wait(self) -> None:
+        """For the user, who is told of any error that a kernel has found."""
+        self.synchronize()
+        self.gpu.error_words.raise_any()
+
     def milliseconds_to(self, end: Event) -> float:
         return self.gpu.get("cuEventElapsedTime", self.handle, end.handle)
-
-
-class Kernel:
-    """Its methods need `with gpu:`. The driver copies the arguments before it returns."""
-
-    def __init__(self, gpu: Gpu, binary: Binary) -> None:
-        function, self._call, self._name = binary.function, gpu.driver.call, binary.function.name
-        try:  # a driver that loads lazily does the work in the second call
-            module = gpu.memory.with_room("cuModuleLoadData", binary.image)
-            self._handle = gpu.memory.with_room("cuModuleGetFunction", module, self._name.encode())
-        except cu.CudaError as error:
-            if error.code not in _UNKNOWN_IMAGE:
-                raise
-            version = gpu.driver.get("cuDriverGetVersion")
-            raise cu.CudaError(
-                f"{error}. The driver, which is for CUDA {version // 1000}.{version % 1000 // 10}, "
-                "may be too old for this Triton's binaries: update it, or name an older ptxas in "
-                "TRITON_PTXAS_PATH and TRITON_PTXAS_BLACKWELL_PATH",
-                error.code,
-            ) from None
-        self._block = 32 * function.warps, 1, 1, binary.shared_bytes
-        if binary.shared_bytes > _SHARED_WITHOUT_ASKING:
-            attribute = cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            gpu.call("cuFuncSetAttribute", self._handle, attribute, binary.shared_bytes)
-        # Triton appends two pointers to scratch memory, which these kernels do not use.
-        slots = ["Q" if kind[0] == "*" else _SLOTS[kind] for _, kind in function.signature]
-        self._pack = struct.Struct("<" + "".join(slots)).pack_into
-        self._values = (ctypes.c_uint64 * (len(slots) + 2))()
-        first = ctypes.addressof(self._values)
-        self._pointers = (ctypes.c_void_p * len(self._values))(
-            *range(first, first + 8 * len(self._values), 8)
-        )
-
-    def _take(self, programs: int, arguments: Sequence[Any]) -> None:
-        if not 0 < programs < 2**31:
-            raise ValueError(f"a launch has between 1 and 2**31 - 1 programs, not {programs:,}")
-        self._pack(self._values, 0, *arguments)
-
-    def launch(self, stream: int, programs: int, arguments: Sequence[Any]) -> None:
-        self._take(programs, arguments)
-        sizes = programs, 1, 1, *self._block
-        try:
-            self._call("cuLaunchKernel", self._handle, *sizes, stream, self._pointers, None)
-        except cu.CudaError as error:  # with CUDA_LAUNCH_BLOCKING=1, this is the one at fault
-            error.add_note(f"The kernel was {self._name}, with {programs:,} programs.")
-            raise
-
-    def node(self, programs: int, arguments: Sequence[Any]) -> cu.KernelNode:
-        """The same launch, for a CUDA graph. It holds until this kernel's next use."""
-        self._take(programs, arguments)
-        return cu.KernelNode(self._handle, programs, 1, 1, *self._block, self._pointers)

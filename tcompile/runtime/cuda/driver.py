@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -23,6 +22,30 @@ class KernelNode(ctypes.Structure):
     )
 
 
+class Location(ctypes.Structure):
+    """CUmemLocation."""
+
+    _fields_ = (("type", c_int), ("id", c_int))
+
+
+class AllocationProperties(ctypes.Structure):
+    """CUmemAllocationProp."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("requestedHandleTypes", c_int),
+        ("location", Location),
+        ("win32HandleMetaData", c_void_p),
+        ("allocFlags", c_ubyte * 8),
+    )
+
+
+class Access(ctypes.Structure):
+    """CUmemAccessDesc."""
+
+    _fields_ = (("location", Location), ("flags", c_int))
+
+
 # By the names that the library exports, which are those of cuda.h after its #defines.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
@@ -34,6 +57,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(_Handle), c_int),
     "cuDeviceTotalMem_v2": (POINTER(c_size_t), c_int),
+    "cuDeviceCanAccessPeer": (POINTER(c_int), c_int, c_int),
+    "cuCtxEnablePeerAccess": (_Handle, c_uint),
     "cuCtxPushCurrent_v2": (_Handle,),
     "cuCtxPopCurrent_v2": (POINTER(_Handle),),
     "cuCtxSynchronize": (),
@@ -41,8 +66,13 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
     "cuMemFreeHost": (c_void_p,),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
-    "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
-    "cuMemFree_v2": (_Address,),
+    "cuMemGetAllocationGranularity": (POINTER(c_size_t), POINTER(AllocationProperties), c_int),
+    "cuMemAddressReserve": (POINTER(_Address), c_size_t, c_size_t, _Address, c_uint64),
+    "cuMemCreate": (POINTER(c_uint64), c_size_t, POINTER(AllocationProperties), c_uint64),
+    "cuMemRelease": (c_uint64,),
+    "cuMemMap": (_Address, c_size_t, c_size_t, c_uint64, c_uint64),
+    "cuMemSetAccess": (_Address, c_size_t, POINTER(Access), c_size_t),
+    "cuMemUnmap": (_Address, c_size_t),
     "cuMemcpyHtoDAsync_v2": (_Address, c_void_p, c_size_t, _Handle),
     "cuMemcpyDtoHAsync_v2": (c_void_p, _Address, c_size_t, _Handle),
     "cuMemcpyDtoDAsync_v2": (_Address, _Address, c_size_t, _Handle),
@@ -64,7 +94,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuModuleLoadData": (POINTER(_Handle), c_char_p),
     "cuModuleGetFunction": (POINTER(_Handle), _Handle, c_char_p),
     "cuFuncSetAttribute": (_Handle, c_int, c_int),
-    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, c_void_p, c_void_p),
     "cuGraphCreate": (POINTER(_Handle), c_uint),
     "cuGraphAddKernelNode_v2": (
         *(POINTER(_Handle), _Handle),
@@ -85,17 +115,25 @@ CUDA_ERROR_INVALID_IMAGE = 200
 CUDA_ERROR_NO_BINARY_FOR_GPU = 209
 CUDA_ERROR_INVALID_SOURCE = 300
 CUDA_ERROR_NOT_READY = 600
+CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704
+CUDA_ERROR_TOO_MANY_PEERS = 711
 CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_EVENT_BLOCKING_SYNC = 1
 CU_EVENT_DISABLE_TIMING = 2
 CU_MEMHOSTALLOC_PORTABLE = 1
+CU_MEMHOSTALLOC_DEVICEMAP = 2
+CU_MEM_ALLOCATION_TYPE_PINNED = 1
+CU_MEM_LOCATION_TYPE_DEVICE = 1
+CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3
+CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 
@@ -113,7 +151,7 @@ class Driver:
     """`library` is libcuda, or something that exports the same functions."""
 
     def __init__(self, library: Any) -> None:
-        self._functions: dict[str, Callable[..., int]] = {}
+        self._functions: dict[str, Any] = {}
         for name, parameters in PROTOTYPES.items():
             try:
                 function = getattr(library, name)
@@ -134,18 +172,29 @@ class Driver:
     def call(self, name: str, *arguments: Any) -> None:
         code = self._functions[name](*arguments)
         if code:
-            text = c_char_p()
-            unknown = self._functions["cuGetErrorString"](code, ctypes.byref(text))
-            reason = "unknown error" if unknown or not text.value else text.value.decode()
-            if code == CUDA_ERROR_NOT_INITIALIZED:
-                reason += '. A forked process cannot use CUDA after its parent has: use "spawn"'
-            raise CudaError(f"{name} failed with CUDA error {code}: {reason}", code)
+            raise self.error(name, code)
+
+    def error(self, name: str, code: int) -> CudaError:
+        text = c_char_p()
+        unknown = self._functions["cuGetErrorString"](code, ctypes.byref(text))
+        reason = "unknown error" if unknown or not text.value else text.value.decode()
+        if code == CUDA_ERROR_NOT_INITIALIZED:
+            reason += '. A forked process cannot use CUDA after its parent has: use "spawn"'
+        return CudaError(f"{name} failed with CUDA error {code}: {reason}", code)
+
+    def address_of(self, name: str) -> int:
+        return address_of(self._functions[name])
 
     def get(self, name: str, *arguments: Any) -> Any:
         """For a function whose first parameter receives its result."""
         result = PROTOTYPES[name][0]._type_()
         self.call(name, ctypes.byref(result), *arguments)
         return result.value
+
+
+def address_of(function: Any) -> int:
+    """That of a C function, for native code to call."""
+    return ctypes.cast(function, c_void_p).value or 0
 
 
 def system_driver() -> Driver:

@@ -1,205 +1,234 @@
-"""Runs a plan's launches on a GPU: one by one, or as CUDA graphs."""
+"""Runs a plan on a GPU: gives its buffers their memory, and sends its launches out. It never waits."""
 
 from __future__ import annotations
 
-import ctypes
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ...ir.graph import Graph
+from ...ir.graph import Graph, Origin
+from ...ir.lines import check_lines, user_line
 from ...ir.sym import concrete
 from ...machine.options import CompileOptions
-from ..memory import size_class
-from ..plan import Launch, LibraryCall, Plan, Symbols, scalars_for
-from .device import Gpu, Kernel
-from .driver import CudaError, OutOfMemoryError
-from .graph import Call, CudaGraph, KernelCall, PlannedCall
-from .library_step import BoundStep, Generate, LibraryStep
-from .provider import LibraryError, Refused
-from .tuning import fastest
+from ..counters import launches
+from ..ownership import is_spare, sole_places
+from ..plan import Check, LibraryCall, Plan, Symbols, scalars_for
+from .device import Gpu
+from .library_step import Generate, LibraryStep
+from .memory import ALIGNMENT, Heap, rounded
+from .table import Binding, LaunchTable
+from .workspace import (
+    Given,
+    Lifetimes,
+    Span,
+    Workspace,
+    fewest_spans,
+    one_span,
+    span_for_each_phase,
+)
 
-
-@dataclass(eq=False)
-class _Prepared:
-    """One binding's launches: their scalars, and what was learned by running them."""
-
-    scalars: list[tuple[Any, ...]]
-    sizes: Sequence[int]  # of each slot
-    steps: dict[int, BoundStep]  # for the library calls
-    kernels: dict[int, Kernel] = field(default_factory=dict)  # for slots that are all aligned
-    graphs: dict[tuple[int, int], CudaGraph | None] = field(default_factory=dict)
-    # Of the present run:
-    holds_back: bool = False  # whether its launches wait for the last phase
-    workspace: Any = None  # then the library calls share this
-    submitted: int = 0  # how far it has got
-    due: int = 0  # how far the plan has asked it to go
-    errors: int = 0
+MOST_TABLES = 16  # of one binding, each for another alignment of its inputs
+MOST_WORKSPACES = 8  # of one table, each for another state of the heap
+_FEW_BUFFERS = 4  # a plan with no more, in one phase, asks the allocator for each
 
 
 class CudaExecutor:
-    """Call it with the GPU's context current. It waits only for kernels that can report an error."""
-
     backend = "triton"
 
     def __init__(
         self, plan: Plan, graph: Graph, gpu: Gpu, options: CompileOptions, generate: Generate
     ) -> None:
-        self._launches, self._gpu = plan.launches, gpu
-        self._sizes = (*(x.span_bytes for x in graph.inputs), *plan.sizes)
-        self._steps: dict[int, LibraryStep] = {}
+        self.plan, self.gpu, self.lines = plan, gpu, check_lines(graph)
+        self.sizes = (*(x.span_bytes for x in graph.inputs), *plan.sizes)
+        spare = set(graph.spare)
+        self.spare = [slot for slot, x in enumerate(graph.inputs) if x in spare]
+        self.steps: dict[int, LibraryStep] = {}
         for number, launch in enumerate(plan.launches):
             if isinstance(launch.code, LibraryCall):
-                self._steps[number] = LibraryStep(launch, gpu, options, generate)
+                self.steps[number] = LibraryStep(launch, gpu, options, generate)
             elif launch.kind != "triton":
                 raise NotImplementedError(f"there is no GPU kernel for this {launch.name}")
-        self._can_fail = [x.kind == "triton" and x.code.can_fail for x in plan.launches]
-        self._replays = options.mode == "reduce-overhead"
-        self._tunes = options.mode == "max-autotune"
-        read = {slot for number in self._steps for slot, _ in plan.launches[number].buffers}
-        self._library_inputs = [slot for slot in read if slot < plan.inputs]
+        self.phase_of = [n for n, x in enumerate(plan.phases) for _ in range(x.begin, x.end)]
+        self.replays, self.tunes = options.uses_cuda_graphs, options.tunes
+        self.last_workspace: Workspace | None = None
+        # Sends a range of a table's launches out. `tcompile bench` replaces it, to time each.
+        self.run: Any = LaunchTable.replay if self.replays else LaunchTable.launch
 
-    def prepare(self, symbols: Symbols) -> _Prepared:
-        steps = {number: step.bind(symbols) for number, step in self._steps.items()}
-        return _Prepared(
-            scalars_for(self._launches, symbols), concrete(self._sizes, symbols), steps
+    def bind(self, symbols: Symbols) -> BoundGpuPlan:
+        return BoundGpuPlan(self, symbols)
+
+
+class _Ready:
+    """A table, and the ways in which its buffers have been given memory."""
+
+    def __init__(self, table: LaunchTable, executor: CudaExecutor) -> None:
+        plan, self.table, self._executor = executor.plan, table, executor
+        phases = list(plan.phases)
+        for number, slot in table.workspaces.items():
+            phase = phases[number]
+            phases[number] = replace(
+                phase, allocate=[*phase.allocate, slot], release=[*phase.release, slot]
+            )
+        sizes = list(map(rounded, table.sizes))
+        self.lifetimes = Lifetimes(
+            plan.inputs, sizes, phases, frozenset(plan.outputs), plan.donors, executor.spare
         )
+        self.blank: list[Any] = [0] * (len(sizes) - plan.inputs)
+        self.is_small = len(phases) == 1 and len(phases[0].allocate) <= _FEW_BUFFERS
+        # Programs keep such results as a loss for long, and no workspace could then be used again.
+        self.apart = [s for s in set(plan.outputs) if s >= plan.inputs and sizes[s] == ALIGNMENT]
+        self.workspaces: list[Workspace] = []  # the one that ran last is first
+        self.spans: dict[Callable[[Lifetimes], list[Span]], list[Span]] = {}
 
-    def may_hold_back(self) -> bool:
-        """Not in lent memory, which its library may free as soon as the plan lets go."""
-        return self._replays and self._gpu.current.lender is None
+    def workspace_for(self, heap: Heap, given: Given) -> Workspace:
+        """One that has served before if it can, so that the addresses repeat."""
+        known, executor = self.workspaces, self._executor
+        for workspace in known:
+            if workspace.heap is heap and workspace.given == given and workspace.is_free():
+                known.remove(workspace)
+                break
+        else:
+            workspace = Workspace(heap, self.lifetimes, given, self.apart, executor.last_workspace)
+        known[:] = workspace, *known[: MOST_WORKSPACES - 1]
+        executor.last_workspace = workspace
+        return workspace
 
-    def run(self, prepared: _Prepared, pointers: list[int], begin: int, end: int) -> int:
-        if begin == 0 and self._replays:
-            self._start(prepared, pointers)
-        if not prepared.holds_back:
-            return self._submit(prepared, pointers, begin, end)
 
-        # Launches are held back until the last phase, when all their addresses are known.
-        def submit() -> None:
-            first, prepared.submitted = prepared.submitted, prepared.due
-            if first < prepared.due and not prepared.errors:
-                self._gpu.memory.spared = pointers  # loading a kernel may empty the cache
-                try:
-                    prepared.errors = self._submit(prepared, pointers, first, prepared.due)
-                finally:
-                    self._gpu.memory.spared = ()
+class BoundGpuPlan:
+    """A plan with numbers in place of its symbols. Its inputs must be on its GPU."""
 
-        prepared.due, self._gpu.memory.before_freeing = end, submit
-        if end == len(self._launches):
-            submit()
-            prepared.workspace = None
-        return prepared.errors
+    def __init__(self, executor: CudaExecutor, symbols: Symbols) -> None:
+        plan, self._executor, self._gpu = executor.plan, executor, executor.gpu
+        self._outputs, self._count = plan.outputs, len(plan.launches)
+        self._checks, words = _checks_of(plan, executor.lines, symbols)
+        self._lacks_lines = any(check.origin is None for check in self._checks)
+        self._binding = Binding(
+            executor.gpu,
+            plan.launches,
+            scalars_for(plan.launches, symbols),
+            {number: step.bind(symbols) for number, step in executor.steps.items()},
+            plan.inputs,
+            concrete(executor.sizes, symbols),
+            self._checks,
+            words,
+            executor.phase_of,
+        )
+        self._stream_slot = self._binding.stream_slot
+        self._ready: dict[tuple[int, ...], _Ready] = {}
 
-    def _start(self, prepared: _Prepared, pointers: list[int]) -> None:
-        """A held-back launch must take no memory, since the allocator has moved on by then. So
-        each library call must have run before, in a way that a graph can hold."""
-        sizes = [step.workspace_in_a_graph() for step in prepared.steps.values()]
-        is_aligned = not any(pointers[slot] & 15 for slot in self._library_inputs)
-        prepared.holds_back = self.may_hold_back() and is_aligned and None not in sizes
-        prepared.submitted = prepared.errors = 0
-        most = max(filter(None, sizes), default=0) if prepared.holds_back else 0
-        prepared.workspace = self._gpu.allocate(size_class(most)) if most else None
+    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
+        """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
+        gpu = self._gpu
+        current = gpu.current
+        remainders = () if math.gcd(16, *pointers) == 16 else tuple([p & 15 for p in pointers])
+        with gpu.lock:
+            ready = self._ready.get(remainders)
+            if ready is None or not ready.table.is_current:
+                ready = self._prepare(remainders)
+            pointers += ready.blank
+            pointers[self._stream_slot] = current.stream
+            finish = self._watch(pointers) if self._checks else None
+            if ready.is_small or current.lender or not self._in_workspace(ready, pointers, owners):
+                self._in_spans(ready, pointers, owners)
+            launches["triton"] += self._count
+            if finish is not None:
+                finish()
+        return [owners[slot] for slot in self._outputs]
 
-    def _submit(self, prepared: _Prepared, pointers: list[int], begin: int, end: int) -> int:
-        """Graphs reach from one launch that they cannot hold to the next."""
-        start = begin
-        for number in range(begin, end):
-            is_unready = number in prepared.steps and not prepared.holds_back
-            if not (self._can_fail[number] or is_unready):
-                continue
-            self._unchecked(prepared, pointers, start, number)
-            start = number + 1
-            if is_unready:
-                prepared.steps[number].run(_addresses(self._launches[number], pointers))
-            elif errors := self._checked(prepared, pointers, number):
-                return errors
-        self._unchecked(prepared, pointers, start, end)
-        return 0
+    def _prepare(self, remainders: tuple[int, ...]) -> _Ready:
+        with self._gpu:
+            table = LaunchTable(self._binding, remainders, self._executor.tunes)
+        if len(self._ready) >= MOST_TABLES:
+            del self._ready[next(iter(self._ready))]
+        ready = self._ready[remainders] = _Ready(table, self._executor)
+        return ready
 
-    def _unchecked(self, prepared: _Prepared, pointers: list[int], begin: int, end: int) -> None:
-        if begin == end:
-            return
-        stream, graphs, span = self._gpu.current.stream, prepared.graphs, (begin, end)
-        graph = graphs.get(span)
-        if self._replays:
-            pointers = [*pointers, prepared.workspace.address if prepared.workspace else 0]
-        # Sizes that come only once are not worth a graph, and another's capture cannot hold one.
-        wants_graph = span in graphs and not self._gpu.is_capturing()
-        if wants_graph and graph is not None and graph.pointers == pointers:
-            return graph.launch(stream)
-        calls: Iterable[Call] = self._calls(prepared, pointers, begin, end)
-        if wants_graph:
-            calls = list(calls)
-            graph = graphs[span] = self._graph_of(calls, pointers, graph)
-            if graph is not None:
-                return graph.launch(stream)
-        elif self._replays:
-            graphs.setdefault(span, None)
-        # Timing a kernel needs the earlier ones launched.
-        for call in calls if self._tunes else list(calls):
-            call.launch(stream)
-
-    def _graph_of(
-        self, calls: list[Call], pointers: list[int], graph: CudaGraph | None
-    ) -> CudaGraph | None:
-        """The graph so far, brought up to date, or else a new one. None if there should be none."""
-        if len(calls) < 2:
+    def _watch(self, pointers: list[int]) -> Callable[[], None] | None:
+        """Give the checks their error words. It may return what to call after the last launch."""
+        checks, lender, slot = self._checks, self._gpu.current.lender, self._binding.errors_slot
+        if self._lacks_lines:  # as an eager operator's do
+            line = user_line()
+            checks = tuple([Check(error, size, origin or line) for error, size, origin in checks])
+        if lender is None:
+            pointers[slot] = self._gpu.error_words.address_for(checks)
             return None
+        pointers[slot], finish = lender.watch(checks)
+        return finish
+
+    def _in_spans(self, ready: _Ready, pointers: list[int], owners: list[Any]) -> None:
+        executor, allocate = self._executor, self._gpu.allocate
+        cut = span_for_each_phase
+        if self._gpu.current.lender is not None:
+            cut = one_span if executor.replays else fewest_spans
+        block: Any
+        owners += ready.blank
+        spans = ready.spans.get(cut) or ready.spans.setdefault(cut, cut(ready.lifetimes))
+        for begin, end, born, scratch_bytes, temporaries, release in spans:
+            for slot, nbytes, donor in born:
+                if donor is not None and is_spare(owners, donor, pointers[donor], nbytes):
+                    block = owners[slot] = owners[donor]
+                else:
+                    block = owners[slot] = allocate(nbytes)
+                pointers[slot] = block.address
+            if temporaries:
+                block = allocate(scratch_bytes)
+                for slot, offset in temporaries:
+                    pointers[slot] = block.address + offset
+            executor.run(ready.table, pointers, begin, end)
+            block = None  # or it would outlive its span
+            for slot in release:
+                owners[slot] = None
+
+    def _in_workspace(self, ready: _Ready, pointers: list[int], owners: list[Any]) -> bool:
+        """False, with nothing done, if memory is so short that pages must move during the run."""
+        memory, inputs, stream = self._gpu.memory, len(owners), pointers[self._stream_slot]
+        heap = memory.heaps_of(stream).large
+        memory.collect(heap)
+        slots = [
+            slot
+            for slot in sole_places(owners)
+            if getattr(block := owners[slot], "heap", None) is heap
+            and block.streams is None
+            and block.address == pointers[slot]
+        ]
+        blocks = [owners[slot] for slot in slots]
+        given = Given(slots, [x.address for x in blocks], [x.nbytes for x in blocks])
+        workspace = ready.workspace_for(heap, given)
+        if not workspace.claim():
+            ready.workspaces.clear()
+            return False
         try:
-            graph = graph or CudaGraph(self._gpu, calls)
-            graph.update(calls, pointers)
-        except (CudaError, LibraryError, Refused) as error:
-            # No library promises that what it launches can be captured, or updated in a graph.
-            planned = [call.planned for call in calls if isinstance(call, PlannedCall)]
-            if not planned or isinstance(error, OutOfMemoryError):
-                raise
-            for each in planned:
-                each.can_be_captured = False
-            message = f"a CUDA graph cannot hold these library calls ({error}), so they run outside"
-            warnings.warn(message, stacklevel=1)
-            return None
-        return graph
-
-    def _checked(self, prepared: _Prepared, pointers: list[int], number: int) -> int:
-        gpu, errors = self._gpu, ctypes.c_int32()
-        word = gpu.error_word()
-        for call in self._calls(prepared, pointers, number, number + 1, word):
-            gpu.fill(word, 0, 4)
-            call.launch(gpu.current.stream)
-            gpu.download(ctypes.addressof(errors), word, 4)
-        return errors.value
-
-    def _calls(
-        self, prepared: _Prepared, pointers: list[int], begin: int, end: int, word: int = 0
-    ) -> Iterator[Call]:
-        for number in range(begin, end):
-            launch = self._launches[number]
-            if number in prepared.steps:
-                yield prepared.steps[number].call(_addresses(launch, pointers), pointers[-1])
-                continue
-            programs, *scalars = prepared.scalars[number]
-            if not programs:
-                continue
-            arguments, low_bits = [], 0
-            for slot, offset in launch.buffers:
-                arguments.append(pointers[slot] + offset)
-                low_bits |= pointers[slot]
-            arguments += [word, *scalars] if word else scalars
-            is_usual = not low_bits & 15
-            kernel = prepared.kernels.get(number) if is_usual else None
-            if kernel is None:
-                function = launch.code.promised(arguments)
-                if self._tunes:
-                    regions = {pointers[slot]: prepared.sizes[slot] for slot, _ in launch.buffers}
-                    bases = [pointers[slot] for slot, _ in launch.buffers]
-                    function = fastest(self._gpu, function, programs, arguments, bases, regions)
-                kernel = self._gpu.kernel(function)
-                if is_usual:
-                    prepared.kernels[number] = kernel
-            yield KernelCall(kernel, programs, arguments)
+            own = slice(self._binding.errors_slot, self._stream_slot + 1)
+            pointers[inputs:], pointers[own] = workspace.addresses, pointers[own]
+            owners += ready.blank
+            for slot in ready.apart:
+                owners[slot] = memory.allocate(ALIGNMENT, stream)
+                pointers[slot] = owners[slot].address
+            self._executor.run(ready.table, pointers, 0, self._count)
+        except BaseException:
+            workspace.abandon()
+            raise
+        for slot, block in zip(workspace.results, workspace.settle(blocks)):
+            owners[slot] = block
+        return True
 
 
-def _addresses(launch: Launch, pointers: list[int]) -> list[int]:
-    return [pointers[slot] + offset for slot, offset in launch.buffers]
+def _checks_of(
+    plan: Plan, lines: Sequence[Origin | None], symbols: Symbols
+) -> tuple[tuple[Check, ...], dict[int, int]]:
+    """What each error word stands for, and each launch's first. Equal launches share theirs."""
+    checks: list[Check] = []
+    starts: dict[tuple[Check, ...], int] = {}
+    words = {}
+    for number, launch in enumerate(plan.launches):
+        if launch.checks:
+            own = tuple(
+                Check(error, concrete(size, symbols), None if line is None else lines[line])
+                for error, size, line in launch.checks
+            )
+            if own not in starts:
+                starts[own] = len(checks)
+                checks += own
+            words[number] = starts[own]
+    return tuple(checks), words

@@ -7,87 +7,112 @@ whose addresses have changed are updated. So no input is copied, and no result i
 from __future__ import annotations
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from itertools import compress, count
+from operator import ne
+from typing import Any, Protocol
 
 from . import driver as cu
-from .device import Gpu, Kernel
-from .provider import Planned
+from .device import Gpu
+
+MOST_GRAPHS = 3  # for one run of launches
+_FEW = 4  # a graph is near if no more than one in this many of its nodes need an update
 
 
-class KernelCall(NamedTuple):
-    kernel: Kernel
-    programs: int
-    arguments: Sequence[Any]
+class Launches(Protocol):
+    """What a graph's nodes are made from. Each launch is known by its number."""
 
-    def launch(self, stream: int) -> None:
-        self.kernel.launch(stream, self.programs, self.arguments)
+    def slots_of(self, number: int) -> Sequence[int]: ...
 
+    def kernel_node(self, number: int, pointers: list[int]) -> cu.KernelNode | None:
+        """None for a library's call, which has no kernel to give: what it launches is captured."""
 
-class PlannedCall(NamedTuple):
-    """A library's. It has no kernel to give a graph, so what it launches is captured."""
-
-    planned: Planned
-    addresses: Sequence[int]
-    workspace: int
-
-    def launch(self, stream: int) -> None:
-        self.planned.enqueue(self.addresses, self.workspace, stream)
-
-
-Call = KernelCall | PlannedCall
+    def enqueue(self, number: int, pointers: list[int], stream: int) -> None: ...
 
 
 class CudaGraph:
     """Use it with the GPU's context current."""
 
-    def __init__(self, gpu: Gpu, calls: list[Call]) -> None:
-        self._gpu, self._call, self._calls = gpu, gpu.driver.call, calls
-        self.pointers: list[int] = []  # the plan's slots, as the nodes have them
-        self._nodes: list[int] = []
-        graph = gpu.get("cuGraphCreate", 0)
+    def __init__(
+        self, gpu: Gpu, launches: Launches, numbers: Sequence[int], pointers: list[int]
+    ) -> None:
+        self._gpu, self._call = gpu, gpu.driver.call
+        self.pointers = list(pointers)  # the plan's slots, as the nodes have them
+        self._nodes: dict[int, int] = {}
+        self._users: defaultdict[int, list[int]] = defaultdict(list)  # of each slot
+        graph, last = gpu.get("cuGraphCreate", 0), None
         gpu.destroy_with(self, "cuGraphDestroy", graph)  # updates name its nodes
-        for call in calls:
-            before = (ctypes.c_void_p * 1)(self._nodes[-1]) if self._nodes else None
-            add = (
-                "cuGraphAddKernelNode_v2"
-                if type(call) is KernelCall
-                else "cuGraphAddChildGraphNode"
-            )
-            with self._node(call) as node:
-                self._nodes.append(gpu.driver.get(add, graph, before, bool(self._nodes), node))
+        for number in numbers:
+            with self._node(launches, number, pointers) as (is_kernel, node):
+                add = "cuGraphAddKernelNode_v2" if is_kernel else "cuGraphAddChildGraphNode"
+                self._nodes[number] = gpu.driver.get(add, graph, last, last is not None, node)
+            last = (ctypes.c_void_p * 1)(self._nodes[number])
+            for slot in launches.slots_of(number):
+                self._users[slot].append(number)
         self._executable = gpu.memory.with_room("cuGraphInstantiateWithFlags", graph, 0)
         gpu.destroy_with(self, "cuGraphExecDestroy", self._executable)
 
     @contextmanager
-    def _node(self, call: Call) -> Iterator[Any]:
-        """What the driver makes a node from. It takes a copy."""
-        if isinstance(call, KernelCall):
-            yield ctypes.byref(call.kernel.node(call.programs, call.arguments))
+    def _node(
+        self, launches: Launches, number: int, pointers: list[int]
+    ) -> Iterator[tuple[bool, Any]]:
+        """Whether it is a kernel, and what the driver makes a node from. It takes a copy."""
+        if (kernel := launches.kernel_node(number, pointers)) is not None:
+            yield True, ctypes.byref(kernel)
             return
         stream, child = self._gpu.capturing_stream(), ctypes.c_void_p()
         self._call("cuStreamBeginCapture_v2", stream, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            call.launch(stream)
+            launches.enqueue(number, pointers, stream)
         finally:
             self._call("cuStreamEndCapture", stream, ctypes.byref(child))
         try:
-            yield child
+            yield False, child
         finally:
             self._call("cuGraphDestroy", child)
 
-    def update(self, calls: list[Call], pointers: list[int]) -> None:
+    def stale(self, pointers: list[int]) -> set[int]:
+        """The launches whose nodes have other addresses than these."""
+        changed = compress(count(), map(ne, pointers, self.pointers))
+        return {number for slot in changed for number in self._users.get(slot, ())}
+
+    def update(self, launches: Launches, numbers: set[int], pointers: list[int]) -> None:
         """Launches that are already on a stream keep their arguments."""
-        self.pointers = []
-        for number, call in enumerate(calls):
-            if call != self._calls[number]:
-                is_kernel = type(call) is KernelCall
+        for number in numbers:
+            with self._node(launches, number, pointers) as (is_kernel, node):
                 name = "KernelNodeSetParams_v2" if is_kernel else "ChildGraphNodeSetParams"
-                with self._node(call) as node:
-                    self._call(f"cuGraphExec{name}", self._executable, self._nodes[number], node)
-                self._calls[number] = call
+                self._call(f"cuGraphExec{name}", self._executable, self._nodes[number], node)
         self.pointers = list(pointers)
 
     def launch(self, stream: int) -> None:
         self._call("cuGraphLaunch", self._executable, stream)
+
+
+class Graphs:
+    """A few graphs of the same launches. A loop that holds its last results, or its next batch,
+    goes back and forth between sets of addresses, and each set keeps its graph."""
+
+    def __init__(self, gpu: Gpu, numbers: Sequence[int]) -> None:
+        self._gpu, self.numbers = gpu, numbers
+        self._graphs: list[CudaGraph] = []  # the one that ran last is first
+
+    def at(self, launches: Launches, pointers: list[int]) -> CudaGraph:
+        """One whose nodes have these addresses."""
+        graphs = self._graphs
+        for place, graph in enumerate(graphs):
+            if graph.pointers == pointers:
+                graphs.insert(0, graphs.pop(place))
+                return graph
+        stale = [graph.stale(pointers) for graph in graphs]
+        place = min(range(len(graphs)), key=lambda n: len(stale[n]), default=-1)
+        is_near = bool(graphs) and len(stale[place]) <= len(self.numbers) // _FEW
+        if not is_near and len(graphs) < MOST_GRAPHS:
+            graph = CudaGraph(self._gpu, launches, self.numbers, pointers)
+        else:
+            place = place if is_near else -1
+            graph = graphs.pop(place)  # so that one whose update is cut short is gone
+            graph.update(launches, stale[place], pointers)
+        graphs.insert(0, graph)
+        return graph

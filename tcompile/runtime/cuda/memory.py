@@ -1,4 +1,4 @@
-"""A GPU's caching allocator, ordered by streams.
+"""A GPU's allocator. Blocks are cut from long runs of addresses, and joined again when they are freed.
 
 A stream does its work in order, so memory can go out again on the same stream the moment that
 Python lets go of it. Memory that other streams have used waits until they have caught up.
@@ -6,50 +6,62 @@ Python lets go of it. Memory that other streams have used waits until they have 
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from heapq import heappop, heappush
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import driver as cu
+from .pages import Pages, smallest_page
+from .ranges import Range, Ranges, bounds_of
 
 if TYPE_CHECKING:
     from .device import Event, Gpu
 
-# One stream's free addresses, by size. The lowest goes out first, so that a loop's steps get the
-# same addresses, and a CUDA graph seldom needs new ones.
-Pools = defaultdict[int, list[int]]
+ALIGNMENT = 512  # as in PyTorch; the libraries' workspaces need 256
+_PAGES = 4096  # of large blocks, in a full GPU. Each takes four calls of the driver to map.
+
+
+def rounded(nbytes: int) -> int:
+    """The size of the block that holds this many bytes."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
 
 
 class DeviceBlock:
-    """GPU memory that returns to its pool when the last reference to it goes."""
+    """GPU memory that returns to its heap when the last reference to it goes."""
 
-    __slots__ = ("gpu", "address", "nbytes", "pools", "streams")
+    __slots__ = ("heap", "address", "nbytes", "streams")
     is_own = True
 
-    def __init__(self, gpu: Gpu, address: int, nbytes: int, pools: Pools) -> None:
-        self.gpu, self.address, self.nbytes, self.pools = gpu, address, nbytes, pools
+    def __init__(self, heap: Heap, address: int, nbytes: int) -> None:
+        self.heap = heap
+        self.address = address
+        self.nbytes = nbytes  # 0 once a workspace has taken the memory over
         self.streams: frozenset[int] | None = None  # that used it, beside its own
 
+    @property
+    def gpu(self) -> Gpu:
+        return self.heap.memory.gpu
+
     def use_on(self, stream: int) -> None:
-        if self.pools is not self.gpu.memory.pools[stream]:
+        if stream != self.heap.stream:
             self.streams = (self.streams or frozenset()) | {stream}
 
-    def __del__(self, heappush: Any = heappush) -> None:
+    def __del__(self) -> None:
         """It can run anywhere, even at exit, so it needs no lock, no driver and no global."""
-        memory = self.gpu.memory
-        memory.allocated -= self.nbytes
-        if self.streams is None:
-            heappush(self.pools[self.nbytes], self.address)
-        else:
-            memory.shared.append((self.streams, self.pools[self.nbytes], self.address))
+        if nbytes := self.nbytes:
+            heap, start = self.heap, self.address
+            heap.memory.allocated -= nbytes
+            if self.streams is None:
+                heap.freed.append((start, start + nbytes))
+            else:
+                heap.memory.shared.append((self.streams, heap, (start, start + nbytes)))
 
 
 class ForeignBlock:
     """GPU memory of another library's, which `base` keeps alive."""
 
     __slots__ = ("gpu", "address", "nbytes", "base")
-    pools = None
+    heap = None
 
     def __init__(self, gpu: Gpu, address: int, nbytes: int, base: Any) -> None:
         self.gpu, self.address, self.nbytes, self.base = gpu, address, nbytes, base
@@ -58,96 +70,174 @@ class ForeignBlock:
         """Its library decides when it can be used again."""
 
 
+class Heap:
+    """Addresses for one stream. Free ones keep their pages until memory runs short."""
+
+    def __init__(self, memory: Allocator, stream: int, page_bytes: int) -> None:
+        self.memory, self.stream = memory, stream
+        self.pages = Pages(memory.gpu, page_bytes)
+        self.free = Ranges([self.pages.start, self.pages.end])
+        self.freed: list[Range] = []  # since the last `collect`
+
+    def collect(self) -> None:
+        freed = self.freed[:]
+        del self.freed[: len(freed)]  # a finaliser may have appended meanwhile
+        if 8 * len(freed) > len(self.free.bounds):
+            self.free.flip(bounds_of(freed))
+            return
+        for start, end in freed:
+            self.free.add(start, end)
+
+
+class Heaps(NamedTuple):
+    """Small blocks are apart, since one that lives long would split a large free range."""
+
+    small: Heap
+    large: Heap
+
+
 class Allocator:
+    """Its methods take the GPU's lock, but for `collect` and `back`, which need it held."""
+
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self.pools: defaultdict[int, Pools] = defaultdict(lambda: defaultdict(list))
-        self.shared: list[tuple[frozenset[int], list[int], int]] = []
-        self._waiting: list[tuple[list[Event], list[int], int]] = []
+        self.gpu = gpu
+        self.heaps: dict[int, Heaps] = {}  # by stream
+        self.shared: list[tuple[frozenset[int], Heap, Range]] = []
+        self._waiting: list[tuple[list[Event], Heap, Range]] = []
+        self._readers = [gpu.ordinal]
         self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
         self.retries = self.failures = 0
         self.limit: int | None = None  # the most bytes to reserve
-        self.before_freeing: Callable[[], None] | None = None  # submits launches that are held back
-        self.spared: Sequence[int] = ()  # the addresses of those launches, while they are submitted
+
+    @cached_property
+    def _page_bytes(self) -> int:
+        return smallest_page(self.gpu)
+
+    def heaps_of(self, stream: int) -> Heaps:
+        with self.gpu.lock:
+            if stream not in self.heaps:
+                small = self._page_bytes
+                large = small * max(self.gpu.total_bytes // _PAGES // small, 1)
+                self.heaps[stream] = Heaps(Heap(self, stream, small), Heap(self, stream, large))
+            return self.heaps[stream]
 
     def allocate(self, nbytes: int, stream: int) -> DeviceBlock:
-        """Only blocks of equal size are shared, so round with `memory.size_class` first."""
-        with self._gpu.lock:
-            if self.shared or self._waiting:
-                self._collect()
-            pools = self.pools[stream]
-            pool = pools[nbytes]
-            address = heappop(pool) if pool else self._reserve(nbytes)
+        nbytes = rounded(nbytes)
+        with self.gpu.lock:
+            small, large = self.heaps.get(stream) or self.heaps_of(stream)
+            heap = small if 2 * nbytes <= small.pages.page_bytes else large
+            start = self._address(heap, nbytes)
             self.allocated += nbytes
             if self.allocated > self.most_allocated:
                 self.most_allocated = self.allocated
-            return DeviceBlock(self._gpu, address, nbytes, pools)
+            return DeviceBlock(heap, start, nbytes)
 
-    def _collect(self) -> None:
+    def _address(self, heap: Heap, nbytes: int) -> int:
+        freed = heap.freed
+        if len(freed) == 1 and freed[0][1] - freed[0][0] == nbytes:  # as in a loop of one call
+            return freed.pop(0)[0]
+        self.collect(heap)
+        start = heap.free.take(nbytes) if nbytes <= self.gpu.total_bytes else None
+        if start is not None and self.back(heap, [(start, start + nbytes)]):
+            return start
+        if start is not None:
+            heap.free.add(start, start + nbytes)
+            self.empty_cache()  # or the pages that it did get would be all of the GPU's
+        raise self._out_of_memory(f"{nbytes:,} bytes were asked for")
+
+    def collect(self, heap: Heap) -> None:
+        """Bring the heap's free list up to date."""
+        if self.shared or self._waiting:
+            self._collect_shared()
+        if heap.freed:
+            heap.collect()
+
+    def _collect_shared(self) -> None:
         while self.shared:
-            streams, pool, address = self.shared.pop()
-            self._waiting.append(([self._gpu.mark(s) for s in streams], pool, address))
+            streams, heap, freed = self.shared.pop()
+            self._waiting.append(([self.gpu.mark(s) for s in streams], heap, freed))
         waiting, self._waiting = self._waiting, []
-        for events, pool, address in waiting:
+        for events, heap, freed in waiting:
             if all(event.is_done() for event in events):
-                heappush(pool, address)
+                heap.freed.append(freed)
             else:
-                self._waiting.append((events, pool, address))
+                self._waiting.append((events, heap, freed))
 
-    def _reserve(self, nbytes: int) -> int:
-        asked = f"{nbytes:,} bytes were asked for"
-        if self.limit is not None and self.reserved + nbytes > self.limit:
-            self.empty_cache()
-            if self.reserved + nbytes > self.limit:
-                self.failures += 1
-                raise cu.OutOfMemoryError(
-                    f"CUDA out of memory: {asked}. tcompile is using {self.allocated:,}, and "
-                    f"set_per_process_memory_fraction allows {self.limit:,}.",
-                    cu.CUDA_ERROR_OUT_OF_MEMORY,
-                )
-        address = self.with_room("cuMemAlloc_v2", min(nbytes, 2**62), asked=asked)
-        self.reserved += nbytes
+    def back(self, heap: Heap, ranges: Iterable[Range]) -> bool:
+        """Put memory behind ranges that were taken from the free list. False if there is too little."""
+        pages = heap.pages
+        for start, end in ranges:
+            while (page := pages.first_missing(start, end)) is not None:
+                if not self._map(pages, page):
+                    self._make_room()
+                    if not self._map(pages, page):
+                        return False
+        return True
+
+    def _map(self, pages: Pages, address: int) -> bool:
+        if self.limit is not None and self.reserved + pages.page_bytes > self.limit:
+            return False
+        try:
+            pages.map(address, self._readers)
+        except cu.CudaError as error:
+            if error.code != cu.CUDA_ERROR_OUT_OF_MEMORY:
+                raise
+            return False
+        self.reserved += pages.page_bytes
         self.most_reserved = max(self.most_reserved, self.reserved)
-        return address
+        return True
 
-    def with_room(self, name: str, *arguments: Any, asked: str | None = None) -> Any:
-        """The result of a call that takes GPU memory, of which the cache may hold the last."""
-        gpu = self._gpu
+    def with_room(self, name: str, *arguments: Any) -> Any:
+        """The result of a driver's call that takes GPU memory, of which the cache may hold the last."""
         for is_last in (False, True):
             try:
-                return gpu.get(name, *arguments)
+                return self.gpu.get(name, *arguments)
             except cu.CudaError as error:
                 if error.code != cu.CUDA_ERROR_OUT_OF_MEMORY:
                     raise
             if not is_last:
-                self.retries += 1
-                self.empty_cache()
-                if gpu.current.empty_lenders_cache is not None:
-                    gpu.current.empty_lenders_cache()
+                self._make_room()
+        raise self._out_of_memory(f"{name} has no room")
+
+    def _make_room(self) -> None:
+        self.retries += 1
+        self.empty_cache()
+        if (lender := self.gpu.current.lender) is not None:
+            lender.empty_cache()
+
+    def _out_of_memory(self, asked: str) -> cu.OutOfMemoryError:
         self.failures += 1
+        gpu = self.gpu
         free, total = gpu.free_and_total()
-        ours = "" if gpu.current.lender else f", and tcompile is using {self.allocated:,}"
-        raise cu.OutOfMemoryError(
-            f"CUDA out of memory: {asked or f'{name} has no room'}. {gpu.name} has {free:,} "
-            f"free of {total:,}{ours}.",
-            cu.CUDA_ERROR_OUT_OF_MEMORY,
-        )
+        message = f"CUDA out of memory: {asked}. {gpu.name} has {free:,} free of {total:,}"
+        if gpu.current.lender is None:
+            message += f", and tcompile is using {self.allocated:,}"
+        if self.limit is not None:
+            message += f"; set_per_process_memory_fraction allows {self.limit:,}"
+        return cu.OutOfMemoryError(f"{message}.", cu.CUDA_ERROR_OUT_OF_MEMORY)
+
+    def share_with(self, ordinal: int) -> None:
+        """Let another GPU reach all this memory, from now on."""
+        with self.gpu.lock:
+            for heap in self._all_heaps():
+                for page in heap.pages.mapped_within(heap.pages.start, heap.pages.end):
+                    heap.pages.allow(page, [ordinal])
+            self._readers.append(ordinal)
 
     def empty_cache(self) -> None:
-        with self._gpu.lock:
-            self._release()
+        """Give back each page on which no block lies."""
+        with self.gpu.lock:
+            self._collect_shared()
+            self.gpu.wait_until_idle()  # kernels may still be using what is free
+            for heap in self._all_heaps():
+                self.collect(heap)
+                self._unmap_free_pages(heap)
 
-    def _release(self) -> None:
-        if self.before_freeing is not None:
-            self.before_freeing()
-        self._collect()
-        self._gpu.synchronize()  # kernels may still be using what is free
-        self._collect()
-        for pools in list(self.pools.values()):
-            for nbytes, pool in list(pools.items()):
-                for address in [pool.pop() for _ in range(len(pool))]:
-                    if any(0 <= used - address < nbytes for used in self.spared):
-                        heappush(pool, address)
-                    else:
-                        self._gpu.call("cuMemFree_v2", address)
-                        self.reserved -= nbytes
+    def _unmap_free_pages(self, heap: Heap) -> None:
+        for start, end in heap.free:
+            for page in heap.pages.mapped_within(start, end):
+                heap.pages.unmap(page)
+                self.reserved -= heap.pages.page_bytes
+
+    def _all_heaps(self) -> list[Heap]:
+        return [heap for heaps in self.heaps.values() for heap in heaps]

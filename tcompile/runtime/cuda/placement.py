@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from ...ir.graph import Graph
 from ...ir.layout import CPU, Device
 from ...ir.sym import concrete
 from .. import devices
-from ..plan import Symbols
+from ..plan import Bound, Symbols
 
 _PACKED = 256  # host inputs of up to this many bytes, such as random keys, share one upload
 
@@ -17,9 +18,11 @@ _PACKED = 256  # host inputs of up to this many bytes, such as random keys, shar
 class PlacedPlan:
     """A plan for `device`, which takes its inputs from anywhere and sends its outputs home."""
 
-    def __init__(self, plan: Any, graph: Graph, device: Device) -> None:
+    def __init__(
+        self, plan: Any, graph: Graph, device: Device, bind: Callable[[Symbols], Bound]
+    ) -> None:
         assert graph.placement is not None
-        self.plan, self.device = plan, device
+        self.plan, self.device, self.bind_there = plan, device, bind
         self.homes = [(n, home) for n, home in enumerate(graph.placement.outputs) if home != device]
         self.written = set(graph.writes)
         self.input_bytes = [x.span_bytes for x in graph.inputs]
@@ -34,7 +37,7 @@ class PlacedPlan:
 
 class _Placed:
     def __init__(self, placed: PlacedPlan, symbols: Symbols) -> None:
-        self._placed, self._bound = placed, placed.plan.bind(symbols)
+        self._placed, self._bound = placed, placed.bind_there(symbols)
         self._output_bytes = concrete(tuple(placed.output_bytes), symbols)
         self._input_bytes = concrete(tuple(placed.input_bytes), symbols)
 
@@ -52,7 +55,9 @@ class _Placed:
             if home is CPU and sizes[slot] <= _PACKED and slot not in placed.written:
                 small.append(slot)
                 continue
-            block = owners[slot] = devices.copied(device, home, address, sizes[slot], owner)
+            block = owners[slot] = devices.copied(
+                device, home, address, sizes[slot], owner, non_blocking=True
+            )
             pointers[slot] = block.address
             if slot in placed.written:
                 returning.append((home, address, owner, block, sizes[slot]))
@@ -83,22 +88,16 @@ class _OnGpu(_Placed):
 
     def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
         gpu = self._gpu
-        stream, away, kept = gpu.current.stream, [], []
-        pools = gpu.memory.pools[stream]
+        stream, away = gpu.current.stream, []
+        # Those of this stream's own heaps, which most are, need nothing done.
+        heaps = gpu.memory.heaps.get(stream, ())
         for slot, owner in enumerate(owners):
-            if getattr(owner, "pools", None) is not pools:
+            if getattr(owner, "heap", None) not in heaps:
                 if getattr(owner, "gpu", None) is gpu:
                     owner.use_on(stream)
-                    # Its release is not in this stream's order if launches are held back.
-                    if self._placed.plan.executor.may_hold_back():
-                        kept.append(owner)
                 else:
                     away.append(slot)
-        owner = None
-        with gpu:
-            try:
-                if away or self._placed.homes:
-                    return self._run_with_copies(away, pointers, owners)
-                return self._bound.run(pointers, owners)
-            finally:
-                gpu.memory.before_freeing = None
+        owner = None  # or the last input would seem to be in use
+        if away or self._placed.homes:
+            return self._run_with_copies(away, pointers, owners)
+        return self._bound.run(pointers, owners)

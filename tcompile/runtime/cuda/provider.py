@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from ...ir.extern import Routine, Strided
 from ...machine.settings import Settings
+from .calls import Argument, At, Call
 
 
 class Missing(Exception):
@@ -41,6 +42,9 @@ class Planned(Protocol):
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
         """The addresses are the operands', and then the results'."""
+
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+        """The same as calls of C functions, to pack ahead. There are none if it needs Python."""
 
 
 class Provider(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class TritonFunction:
-    """A kernel. It takes the launch's buffers, the error word if it can fail, and the scalars.
+    """A kernel. It takes the launch's buffers, its error words if it can fail, and the scalars.
 
     The launch's first scalar is the number of programs, and is not passed.
     """
@@ -25,7 +25,7 @@ class TritonFunction:
 
     @property
     def can_fail(self) -> bool:
-        return ("errors", "*i32") in self.signature
+        return ("errors", "*i64") in self.signature
 
     def arguments(self, buffers: Sequence[int], errors: int, scalars: Sequence[Any]) -> list[Any]:
         return [*buffers, *[errors] * self.can_fail, *scalars]

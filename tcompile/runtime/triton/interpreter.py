@@ -46,14 +46,16 @@ class TritonInterpreter:
     def run(
         self, prepared: list[tuple[Any, ...]], pointers: list[int], begin: int, end: int
     ) -> int:
-        errors = np.zeros(1, np.int32)
         with TRITON, np.errstate(all="ignore"):
             for launch, (programs, *scalars) in zip(self._launches[begin:end], prepared[begin:end]):
                 addresses = [pointers[slot] + offset for slot, offset in launch.buffers]
-                if programs and not errors[0]:
+                errors = np.zeros(len(launch.checks), np.int64)
+                if programs:
                     values = launch.code.arguments(addresses, errors.ctypes.data, scalars)
                     _interpret(launch.code, programs, values)
-        return int(errors[0])
+                if errors.any():
+                    return launch.checks[errors.nonzero()[0][0]].bit
+        return 0
 
 
 def _interpret(function: TritonFunction, programs: int, values: list[Any]) -> None:

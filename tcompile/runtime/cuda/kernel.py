@@ -1,0 +1,84 @@
+"""A kernel that is loaded on a GPU."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..triton.toolchain import Binary
+from . import driver as cu
+from .calls import Argument, At, Call, Words
+
+if TYPE_CHECKING:
+    from .device import Gpu
+
+_SHARED_WITHOUT_ASKING = 48 << 10
+_UNKNOWN_IMAGE = (
+    cu.CUDA_ERROR_INVALID_IMAGE,
+    cu.CUDA_ERROR_NO_BINARY_FOR_GPU,
+    cu.CUDA_ERROR_INVALID_SOURCE,
+)
+_SLOTS = {"i32": "i4x", "i64": "q", "fp64": "d"}  # eight bytes each; pointers are "Q"
+
+
+class Kernel:
+    def __init__(self, gpu: Gpu, binary: Binary) -> None:
+        function, self._driver, self._name = binary.function, gpu.driver, binary.function.name
+        try:  # a driver that loads lazily does the work in the second call
+            module = gpu.memory.with_room("cuModuleLoadData", binary.image)
+            self._handle = gpu.memory.with_room("cuModuleGetFunction", module, self._name.encode())
+        except cu.CudaError as error:
+            if error.code not in _UNKNOWN_IMAGE:
+                raise
+            version = gpu.driver.get("cuDriverGetVersion")
+            raise cu.CudaError(
+                f"{error}. The driver, which is for CUDA {version // 1000}.{version % 1000 // 10}, "
+                "may be too old for this Triton's binaries: update it, or name an older ptxas in "
+                "TRITON_PTXAS_PATH and TRITON_PTXAS_BLACKWELL_PATH",
+                error.code,
+            ) from None
+        self._block = 32 * function.warps, 1, 1, binary.shared_bytes
+        if binary.shared_bytes > _SHARED_WITHOUT_ASKING:
+            attribute = cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            gpu.call("cuFuncSetAttribute", self._handle, attribute, binary.shared_bytes)
+        slots = ["Q" if kind[0] == "*" else _SLOTS[kind] for _, kind in function.signature]
+        self._format = struct.Struct("<" + "".join(slots))
+        self._launch = gpu.driver.address_of("cuLaunchKernel")
+        self._values, self._pointers = _parameters([0] * len(slots))
+
+    def call(self, programs: int, arguments: Sequence[Any], stream: At) -> Call:
+        """A launch to make many times. The addresses among its arguments are filled in each time."""
+        packed = self._format.pack(*[0 if type(x) is At else x for x in arguments])
+        words = memoryview(packed).cast("Q")
+        values, pointers = _parameters(
+            [x if type(x) is At else n for x, n in zip(arguments, words)]
+        )
+        given = [self._handle, *self._sizes(programs), stream, pointers.address, 0]
+        return Call(self._launch, given, (values, pointers))
+
+    def launch(self, stream: int, programs: int, arguments: Sequence[Any]) -> None:
+        """It needs `with gpu:`. The driver copies the arguments before it returns."""
+        self._format.pack_into(self._values.array, 0, *arguments)
+        given = self._handle, *self._sizes(programs), stream, self._pointers.address, None
+        try:
+            self._driver.call("cuLaunchKernel", *given)
+        except cu.CudaError as error:
+            raise at_fault(error, self._name, programs) from None
+
+    def _sizes(self, programs: int) -> tuple[int, ...]:
+        if not 0 < programs < 2**31:
+            raise ValueError(f"a launch has between 1 and 2**31 - 1 programs, not {programs:,}")
+        return programs, 1, 1, *self._block
+
+
+def _parameters(arguments: Sequence[Argument]) -> tuple[Words, Words]:
+    """Their values, and a pointer to each. Triton appends two for scratch memory, which is unused."""
+    values = Words([*arguments, 0, 0])
+    return values, Words(range(values.address, values.address + 8 * len(values.array), 8))
+
+
+def at_fault(error: cu.CudaError, name: str, programs: int) -> cu.CudaError:
+    """With CUDA_LAUNCH_BLOCKING=1, the launch that fails is that of the kernel at fault."""
+    error.add_note(f"The kernel was {name}, with {programs:,} programs.")
+    return error

@@ -1,0 +1,247 @@
+"""A plan's launches, ready to go out: kernels loaded, library calls planned, arguments packed."""
+
+from __future__ import annotations
+
+import ctypes
+import warnings
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..plan import Check, Launch
+from ..triton.function import TritonFunction
+from .calls import At, Call, Calls, Failed
+from .device import Gpu
+from .driver import CudaError, KernelNode, OutOfMemoryError
+from .graph import Graphs
+from .kernel import at_fault
+from .library_step import BoundStep
+from .provider import LibraryError, Refused
+from .tuning import fastest
+
+
+class Binding(NamedTuple):
+    """A plan with numbers in place of its symbols. A run gives an address for each of its slots,
+    and then has three kinds of its own: the error words, the stream, and the libraries' workspaces."""
+
+    gpu: Gpu
+    launches: Sequence[Launch]
+    scalars: Sequence[tuple[Any, ...]]
+    steps: Mapping[int, BoundStep]  # the library calls, by their launches' numbers
+    inputs: int  # the first slots
+    sizes: Sequence[int]  # of the plan's slots, in bytes
+    checks: tuple[Check, ...]  # of its kernels, each with an error word
+    words: Mapping[int, int]  # for each launch that can fail, its first error word
+    phase_of: Sequence[int]  # each launch
+
+    @property
+    def errors_slot(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def stream_slot(self) -> int:
+        return len(self.sizes) + 1
+
+
+class LaunchTable:
+    """For inputs that start at these remainders by 16. Its methods need the GPU's lock."""
+
+    def __init__(self, binding: Binding, remainders: Sequence[int], tunes: bool) -> None:
+        self.binding, self._gpu = binding, binding.gpu
+        self._stream_slot = binding.stream_slot
+        self.sizes = [*binding.sizes, 8 * len(binding.checks), 0]
+        self.workspaces: dict[int, int] = {}  # a slot for each phase whose libraries need one
+        self.is_current = True  # until a library step would choose otherwise
+        low_bits = [*remainders, *[0] * (len(self.sizes) - len(remainders))]
+        self._choices = {
+            number: step.choose(_values(step.arguments, low_bits))
+            for number, step in binding.steps.items()
+        }
+        self._planned = {number: choice.planned for number, choice in self._choices.items()}
+        for number, planned in self._planned.items():
+            if planned is not None and planned.workspace_bytes:
+                self._add_workspace(binding.phase_of[number], planned.workspace_bytes)
+        functions = {
+            number: launch.code.promised(_values(self._arguments(number), low_bits))
+            for number, launch in enumerate(binding.launches)
+            if number not in binding.steps and binding.scalars[number][0]
+        }
+        self._gpu.build_kernels(functions.values())
+        self._untuned = functions if tunes else {}
+
+        calls: list[Call] = []
+        self._starts = [0]  # of each launch's calls
+        self._in_python: list[int] = []  # the launches that have no calls to pack
+        for number in range(len(binding.launches)):
+            if number in functions:
+                calls.append(self._kernel_call(number, functions[number]))
+            elif number in binding.steps:
+                planned = self._planned[number]
+                packed = planned and planned.calls(*self._library_arguments(number))
+                calls += packed or ()
+                if not packed:
+                    self._in_python.append(number)
+            self._starts.append(len(calls))
+        self._calls = Calls(self._gpu, calls, len(self.sizes))
+        self._pieces: dict[tuple[int, int], list[Graphs | range]] = {}
+
+    # Preparing
+
+    def _add_workspace(self, phase: int, nbytes: int) -> None:
+        if phase not in self.workspaces:
+            self.workspaces[phase] = len(self.sizes)
+            self.sizes.append(0)
+        slot = self.workspaces[phase]
+        self.sizes[slot] = max(self.sizes[slot], nbytes)
+
+    def _arguments(self, number: int) -> list[Any]:
+        """A kernel's."""
+        binding = self.binding
+        launch = binding.launches[number]
+        buffers = [At(*address) for address in launch.buffers]
+        errors = At(binding.errors_slot, 8 * binding.words.get(number, 0))
+        return launch.code.arguments(buffers, errors, binding.scalars[number][1:])
+
+    def _library_arguments(self, number: int) -> tuple[Sequence[At], At | int, At]:
+        slot = self.workspaces.get(self.binding.phase_of[number])
+        workspace = 0 if slot is None else At(slot)
+        return self.binding.steps[number].arguments, workspace, At(self._stream_slot)
+
+    def _kernel_call(self, number: int, function: TritonFunction) -> Call:
+        programs, stream = self.binding.scalars[number][0], At(self._stream_slot)
+        return self._gpu.kernel(function).call(programs, self._arguments(number), stream)
+
+    def _tune(self, number: int, pointers: list[int]) -> None:
+        function, arguments = self._untuned[number], self._arguments(number)
+        slots = [x.slot for x in arguments if type(x) is At]
+        # The error words are among them, so a trial reports to a copy.
+        regions = {pointers[slot]: self.sizes[slot] for slot in slots}
+        programs, bases = self.binding.scalars[number][0], [pointers[slot] for slot in slots]
+        values = _values(arguments, pointers)
+        chosen = fastest(self._gpu, function, programs, values, bases, regions)
+        self._calls[self._starts[number]] = self._kernel_call(number, chosen)
+        del self._untuned[number]
+
+    # Launching one by one
+
+    def launch(self, pointers: list[int], begin: int, end: int) -> None:
+        if not (self._in_python or self._untuned):
+            return self._launch_packed(pointers, begin, end)
+        with self._gpu:
+            for number in sorted({*self._in_python, *self._untuned}):
+                if begin <= number < end:
+                    self._launch_packed(pointers, begin, number)
+                    if number in self._untuned:  # on the values that the earlier launches give it
+                        self._tune(number, pointers)
+                        begin = number
+                    else:
+                        self._launch_in_python(number, pointers)
+                        begin = number + 1
+            self._launch_packed(pointers, begin, end)
+
+    def _launch_packed(self, pointers: list[int], begin: int, end: int) -> None:
+        starts = self._starts
+        while starts[begin] < starts[end]:
+            try:
+                return self._calls.run(pointers, starts[begin], starts[end])
+            except Failed as failed:
+                number = bisect_right(starts, failed.number) - 1
+                if number not in self._planned:
+                    raise self._kernel_error(number, failed.status) from None
+                self._give_up(number, pointers, f"it failed with status {failed.status}")
+                begin = number + 1
+
+    def _kernel_error(self, number: int, status: int) -> CudaError:
+        name, programs = self.binding.launches[number].name, self.binding.scalars[number][0]
+        return at_fault(self._gpu.driver.error("cuLaunchKernel", status), name, programs)
+
+    def _launch_in_python(self, number: int, pointers: list[int]) -> None:
+        step, choice = self.binding.steps[number], self._choices[number]
+        if choice.planned is None:
+            step.run_plain(_values(step.arguments, pointers))
+            if not choice.is_final and step.has_earned_a_plan(choice.problem):
+                self.is_current = False
+            return
+        try:
+            self.enqueue(number, pointers, pointers[self._stream_slot])
+        except (LibraryError, Refused) as error:
+            self._give_up(number, pointers, str(error))
+
+    def _give_up(self, number: int, pointers: list[int], fault: str) -> None:
+        """A library has failed, so generated kernels do its work."""
+        step, self.is_current = self.binding.steps[number], False
+        problem, provider, *_ = self._choices[number]
+        assert provider is not None
+        with self._gpu:
+            self._gpu.libraries.distrust(provider, problem, fault)
+            step.run_plain(_values(step.arguments, pointers))
+
+    # Launching as CUDA graphs
+
+    def replay(self, pointers: list[int], begin: int, end: int) -> None:
+        """Sizes that come only once are not worth a graph, and another's capture cannot hold one."""
+        pieces = self._pieces.get((begin, end))
+        if pieces is None or self._gpu.is_capturing():
+            self.launch(pointers, begin, end)
+            self._pieces[begin, end] = pieces or self._cut_into_graphs(begin, end)
+            return
+        with self._gpu:
+            for piece in pieces:
+                if isinstance(piece, range):
+                    self.launch(pointers, piece.start, piece.stop)
+                else:
+                    self._replay_one(piece, pointers)
+
+    def _cut_into_graphs(self, begin: int, end: int) -> list[Graphs | range]:
+        """A graph reaches from one launch that it cannot hold to the next."""
+        planned, pieces = self._planned, list[Graphs | range]()
+        outside = [n for n, x in planned.items() if x is None or not x.can_be_captured]
+        for stop in [*(n for n in outside if begin <= n < end), end]:
+            numbers = [n for n in range(begin, stop) if n in planned or self.binding.scalars[n][0]]
+            pieces.append(Graphs(self._gpu, numbers) if len(numbers) > 1 else range(begin, stop))
+            if stop < end:
+                pieces.append(range(stop, stop + 1))
+            begin = stop + 1
+        return pieces
+
+    def _replay_one(self, graphs: Graphs, pointers: list[int]) -> None:
+        try:
+            graph = graphs.at(self, pointers)
+        except (CudaError, LibraryError, Refused) as error:
+            # No library promises that what it launches can be captured, or updated in a graph.
+            planned = [x for number in graphs.numbers if (x := self._planned.get(number))]
+            if not planned or isinstance(error, OutOfMemoryError):
+                raise
+            for each in planned:
+                each.can_be_captured = False
+            self._pieces.clear()
+            message = f"a CUDA graph cannot hold these library calls ({error}), so they run outside"
+            warnings.warn(message, stacklevel=1)
+            self.launch(pointers, graphs.numbers[0], graphs.numbers[-1] + 1)
+        else:
+            graph.launch(pointers[self._stream_slot])
+
+    def slots_of(self, number: int) -> list[int]:
+        if number in self._planned:
+            addresses, workspace, _ = self._library_arguments(number)
+            arguments = [*addresses, workspace]
+        else:
+            arguments = self._arguments(number)
+        return [x.slot for x in arguments if type(x) is At]
+
+    def kernel_node(self, number: int, pointers: list[int]) -> KernelNode | None:
+        if number in self._planned:
+            return None
+        *launched, _, parameters, _ = self._calls[self._starts[number]].filled(pointers)
+        return KernelNode(*launched, ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p)))
+
+    def enqueue(self, number: int, pointers: list[int], stream: int) -> None:
+        """A library's call, from Python."""
+        planned, (addresses, workspace, _) = self._planned[number], self._library_arguments(number)
+        assert planned is not None
+        *starts, room = _values([*addresses, workspace], pointers)
+        planned.enqueue(starts, room, stream)
+
+
+def _values(arguments: Sequence[Any], pointers: Sequence[int]) -> list[Any]:
+    return [pointers[x[0]] + x[1] if type(x) is At else x for x in arguments]
