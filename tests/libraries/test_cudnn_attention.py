@@ -193,7 +193,9 @@ def in_numpy(monkeypatch):
     resolved = program.resolved
 
     def with_cudnn(*arguments):
-        return replace(resolved(*arguments), libraries=Libraries(False, True, True))
+        options = resolved(*arguments)
+        chip = replace(options.chip, vendor="cuda")
+        return replace(options, chip=chip, libraries=Libraries(False, True, True))
 
     monkeypatch.setattr(program, "resolved", with_cudnn)
     return lambda fn, **options: tc.compile(fn, backend="numpy", **options)

@@ -209,9 +209,9 @@ def test_gathers_and_their_errors(anywhere):
     for index in (tc.tensor([[8, -9, 0], [2, 2, -1]]), tc.tensor(3, dtype=tc.int32)):
         assert_same(lookup(table, index), table[index] + 1)
     with pytest.raises(IndexError):
-        lookup(table, tc.tensor([[8, -9, 0], [2, 9, -1]]))
+        lookup(table, tc.tensor([[8, -9, 0], [2, 9, -1]])).tolist()
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        tc.compile(tc.fmod, backend="triton")(tc.tensor([4, 5, 6]), tc.tensor([1, 0, 2]))
+        tc.compile(tc.fmod, backend="triton")(tc.tensor([4, 5, 6]), tc.tensor([1, 0, 2])).tolist()
 
 
 MATMULS = [
