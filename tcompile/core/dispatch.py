@@ -20,10 +20,12 @@ from ..ir.layout import (
     contiguous_strides,
     inverse,
     make_meta,
-    memory_order,
-    strides_like,
+    pointwise_order,
+    result_order,
+    strides_in_order,
 )
 from ..ir.primitives import Kind, Primitive
+from ..ir.sym import same
 from ..runtime.ownership import other_holders
 from .state import changed_modes, state
 from .storage import Promise, Storage
@@ -57,13 +59,18 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
                 modes["batch"].run()
         if type(result) is Tensor and result._view and not (args and result is args[0]):
             _forget_unreachable_base(result)
+        elif isinstance(result, tuple):
+            for each in result:
+                if type(each) is Tensor and each._view and not any(each is x for x in args):
+                    _forget_unreachable_base(each)
         return result
 
     return operator
 
 
 def _forget_unreachable_base(tensor: Any) -> None:
-    """An operator that ends by viewing a temporary returns a plain tensor, as in PyTorch."""
+    """An operator that ends by viewing a temporary returns a plain tensor, as most of PyTorch's do.
+    For the others, see `ops/temporaries.py`."""
     base = tensor._view.base
     if other_holders(base) == 1:  # the view
         tensor._view = None
@@ -104,6 +111,12 @@ def _mixed(devices: set[Device]) -> RuntimeError:
     )
 
 
+def _with_ones_in_place(shape: Shape, order: Shape) -> Shape:
+    """The same order of the elements, in which no dimension of size 1 has moved."""
+    others = iter([dim for dim in order if not same(shape[dim], 1)])
+    return tuple([dim if same(size, 1) else next(others) for dim, size in enumerate(shape)])
+
+
 def infer(
     primitive: Primitive,
     metas: Sequence[Meta | None],
@@ -120,10 +133,17 @@ def infer(
     strides, offset, order = None, 0, None
     if primitive.strides is not None:
         strides, offset = primitive.strides(tensors[0].shape, tensors[0].strides, *params)
+    elif primitive is P.Copy:
+        order = params[0]
+    elif primitive is P.Cast:
+        order = result_order(shape, tensors)
     elif primitive.kind is Kind.POINTWISE:
-        order = params[0] if primitive is P.Copy else memory_order(shape, tensors)
-        order = None if order == tuple(range(len(shape))) else order
-        strides = None if order is None else strides_like(shape, order, tensors[0])
+        # In PyTorch a number is an operand, but not as the bound of `relu` or `clamp`.
+        order = pointwise_order(shape, tensors if primitive in (P.Maximum, P.Minimum) else metas)
+    if order is not None and order != tuple(range(len(shape))):
+        strides = strides_in_order(shape, order)
+        order = _with_ones_in_place(shape, order)
+    order = None if order == tuple(range(len(shape))) else order
     direct = not dtype.is_half and not any(meta.dtype.is_half for meta in tensors)
     return Outcome(make_meta(shape, strides, dtype, device), offset, order, direct)
 

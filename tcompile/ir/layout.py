@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from .dtypes import DType
-from .sym import SymInt, hint
+from .sym import SymInt, hint, same_shape
 
 Shape = tuple[int, ...]  # inside the compiler, any of these may be a SymInt
 MAX_RANK = 32
@@ -161,43 +161,78 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
     return permuted(contiguous_strides(permuted(shape, order)), inverse(order))
 
 
-def strides_like(shape: Shape, order: Sequence[int], source: Meta) -> Shape:
-    """`strides_in_order`, but a batch of one image has a small stride if its source's has.
+def channels_last_order(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
 
-    That stride moves no element, but PyTorch judges by it whether an image is channels-last.
+
+def _sorted_dims(shape: Shape, opinions: Sequence[Sequence[int]]) -> Shape:
+    """The dimensions, outermost first. The first strides that tell two of them apart decide.
+
+    Opinions may conflict, so this is PyTorch's very sort: by insertion, from the innermost out.
     """
-    strides = strides_in_order(shape, order)
-    if len(shape) == len(source.shape) >= 4 and hint(shape[0]) == 1:
-        is_inner = 0 < hint(source.strides[0]) < max(map(hint, source.strides))
-        if is_inner:
-            return (min(strides[1:], key=hint), *strides[1:])
-    return strides
 
+    def lies_outside(dim: int, other: int) -> bool | None:
+        for strides in opinions:
+            if strides[dim] == 0 or strides[other] == 0:
+                continue
+            if strides[dim] != strides[other]:
+                return strides[dim] > strides[other]
+            if shape[dim] < shape[other]:
+                return False
+        return None
 
-def memory_order(shape: Shape, operands: Sequence[Meta]) -> tuple[int, ...]:
-    """The order in memory, outermost first, of the dimensions of a pointwise result.
-
-    As in PyTorch, the first operand that has an opinion on two dimensions decides between them.
-    """
-    rank = len(shape)
-    opinions = [
-        [0] * (rank - len(meta.shape))
-        + [0 if hint(n) == 1 else hint(s) for n, s in zip(meta.shape, meta.strides)]
-        for meta in operands
-    ]
-    # Opinions may conflict, so this is PyTorch's very sort: by insertion, from the innermost out.
-    order = list(range(rank))
-    for start in reversed(range(rank - 1)):
+    order = list(range(len(shape)))
+    for start in reversed(range(len(shape) - 1)):
         moving = start
-        for place in range(start + 1, rank):
-            pairs = ((strides[order[moving]], strides[order[place]]) for strides in opinions)
-            verdict = next((a - b for a, b in pairs if a and b and a != b), 0)
-            if verdict > 0:
+        for place in range(start + 1, len(shape)):
+            verdict = lies_outside(order[moving], order[place])
+            if verdict:
                 break
-            if verdict < 0:
+            if verdict is not None:
                 order[place], order[moving] = order[moving], order[place]
                 moving = place
     return tuple(order)
+
+
+def memory_order(shape: Shape, operands: Sequence[Meta]) -> Shape:
+    """The order, outermost first, in which loops over these operands follow memory.
+
+    It goes by the symbols' present values, so it is for choices that are right either way.
+    """
+    opinions = [
+        [0] * (len(shape) - len(meta.shape))
+        + [0 if hint(n) == 1 else hint(s) for n, s in zip(meta.shape, meta.strides)]
+        for meta in operands
+    ]
+    return _sorted_dims(tuple(map(hint, shape)), opinions)
+
+
+def result_order(shape: Shape, operands: Sequence[Meta]) -> Shape:
+    """The order in memory, outermost first, that PyTorch gives a result that follows its operands.
+
+    Unless it is broadcast, a dimension of size 1 has a say too. What depends on symbols is guarded.
+    """
+    if all(same_shape(meta.strides, contiguous_strides(meta.shape)) for meta in operands):
+        return tuple(range(len(shape)))
+    opinions = []
+    for meta in operands:
+        new = len(shape) - len(meta.shape)
+        dims = zip(meta.shape, meta.strides, shape[new:])
+        opinions.append([0] * new + [0 if n == 1 and full != 1 else s for n, s, full in dims])
+    return _sorted_dims(shape, opinions)
+
+
+def pointwise_order(shape: Shape, operands: Sequence[Meta | None]) -> Shape:
+    """`result_order`, but operands of one shape and format give that format. None is a number."""
+    tensors, rank = [meta for meta in operands if meta is not None], len(shape)
+    are_alike = len(tensors) == len(operands) and all(len(meta.shape) == rank for meta in tensors)
+    # Without a size of 1 the sort says the same, and needs fewer guards.
+    if are_alike and 1 in shape and all(meta.shape == shape for meta in tensors):
+        if all(meta.is_contiguous() for meta in tensors):
+            return tuple(range(rank))
+        if rank == 4 and all(meta.lies_in_order(channels_last_order(4)) for meta in tensors):
+            return channels_last_order(4)
+    return result_order(shape, tensors)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

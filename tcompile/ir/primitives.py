@@ -233,8 +233,10 @@ class _Expand:
     @staticmethod
     def strides(shape: Shape, strides: Shape, target: Shape) -> tuple[Shape, int]:
         new = len(target) - len(shape)
-        kept = (s if n == wanted else 0 for n, s, wanted in zip(shape, strides, target[new:]))
-        return (0,) * new + tuple(kept), 0
+        found = [s if n == wanted else 0 for n, s, wanted in zip(shape, strides, target[new:])]
+        for dim in reversed(range(new)):  # one of size 1 has the stride that `unsqueeze` gives it
+            found.insert(0, target[dim + 1] * found[0] if shape and target[dim] == 1 else 0)
+        return tuple(found), 0
 
     infer = _given_shape
     numpy = np.broadcast_to

@@ -19,6 +19,7 @@ from .linalg import wide_product
 from .padding import pad
 from .reduction import softmax_backward
 from .shape import cat
+from .temporaries import as_view
 
 __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 
@@ -207,4 +208,5 @@ def multi_head_attention_forward(
         causal = is_causal and key_padding_mask is None
         mixed = scaled_dot_product_attention(q, k, v, None if causal else mask, dropout_p, causal)
     result = linear(mixed.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias)
+    result = as_view(result) if result._view is None else result
     return (result, shown) if batched else (result.squeeze(1), None if shown is None else shown[0])

@@ -23,8 +23,8 @@ from ..ir.layout import (
     Device,
     Shape,
     make_meta,
-    memory_order,
-    strides_like,
+    result_order,
+    strides_in_order,
 )
 from ..runtime import devices
 from ..runtime.memory import bytes_at
@@ -269,7 +269,7 @@ def copy_in_order(self: Tensor, order: Shape) -> Tensor:
 
 @op
 def clone(input: Tensor) -> Tensor:
-    return apply(P.Copy, (input,), memory_order(input._meta.shape, [input._meta]))
+    return apply(P.Copy, (input,), result_order(input._meta.shape, [input._meta]))
 
 
 def contiguous(self: Tensor) -> Tensor:
@@ -289,13 +289,13 @@ def _to_copy(x: Tensor, device: Device, non_blocking: bool) -> Tensor:
         return constant(0, x.dtype, device, x.shape).requires_grad_(x._is_tracked)
     if device.type == x.device.type:
         graph_break("a graph runs on one GPU, and this copies a tensor to another")
-    order = memory_order(x._meta.shape, [x._meta])
+    order = result_order(x._meta.shape, [x._meta])
     if state.tracer is not None:
         return apply(P.Copy, (x,), order, device=device)
     dense = x if x._meta.is_dense() else apply(P.Copy, (alias(x),), order)
     there = (started if non_blocking else moved)(dense, device)
     result = make_tensor(
-        make_meta(x.shape, strides_like(x._meta.shape, order, x._meta), x.dtype, device),
+        make_meta(x.shape, strides_in_order(x._meta.shape, order), x.dtype, device),
         there._storage,
     )
     result._flags = INFERENCE if state.inference else 0

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..autograd._derivative import with_derivative
 from ..core.dispatch import apply, op
@@ -15,12 +15,12 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.dtypes import float32
-from ..ir.layout import Shape, inverse
-from ..ir.sym import hint
+from ..ir.layout import Shape, channels_last_order, inverse
 from .arguments import cast, checked_tensor, integer
 from .autocast import lower_precision
 from .convolve import Role, Slides, convolve, plain_definition
-from .layouts import channels_last_order, is_channels_last
+from .layouts import is_channels_last
+from .temporaries import gives_view
 from .windows import (
     Sizes,
     Slide,
@@ -156,7 +156,7 @@ def _check(
 def _gives_channels_last(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> bool:
     """PyTorch's rule. For one dimension, the weight alone decides."""
     if len(slides) == 3 and not x.is_cuda:  # only oneDNN keeps it, on large float32 work
-        is_large = hint(x.shape[0]) > 1 or hint(x.numel()) > 20480 or min(weight.shape[-2:]) > 3
+        is_large = x.shape[0] > 1 or x.numel() > 20480 or min(weight.shape[-2:]) > 3
         has_wide_end = any(s.before - s.after >= s.stride for s in slides)  # from `output_padding`
         if x.dtype is not float32 or has_wide_end or not (is_large or groups > 1):
             return False
@@ -193,6 +193,10 @@ def _run(
     return result if outer else result.squeeze(0)
 
 
+def _has_no_batch(input: Tensor, weight: Tensor, *others: Any, **options: Any) -> bool:
+    return input.ndim < weight.ndim
+
+
 def _forward(rank: int) -> Callable[..., Tensor]:
     def operator(
         input: Tensor,
@@ -219,7 +223,7 @@ def _forward(rank: int) -> Callable[..., Tensor]:
         return _run(input, weight, bias, slides, groups)
 
     operator.__name__ = operator.__qualname__ = f"conv{rank}d"
-    return op(lower_precision(operator))
+    return gives_view(_has_no_batch)(op(lower_precision(operator)))
 
 
 def _backward(rank: int) -> Callable[..., Tensor]:
@@ -249,7 +253,7 @@ def _backward(rank: int) -> Callable[..., Tensor]:
         return _run(input, weight, bias, slides, groups, tuple(lengths))
 
     operator.__name__ = operator.__qualname__ = f"conv_transpose{rank}d"
-    return op(lower_precision(operator))
+    return gives_view(_has_no_batch)(op(lower_precision(operator)))
 
 
 conv1d, conv2d, conv3d = map(_forward, (1, 2, 3))

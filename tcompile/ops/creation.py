@@ -12,7 +12,7 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, DType
-from ..ir.layout import memory_order
+from ..ir.layout import result_order
 from ..ir.sym import ceil_div
 from .arguments import (
     DeviceLike,
@@ -83,7 +83,7 @@ def scalar_tensor(s: Number, *, dtype: DType | None = None, **options: Any) -> T
 
 
 def laid_out_as(x: Tensor, like: Tensor) -> Tensor:
-    order = memory_order(like._meta.shape, [like._meta])
+    order = result_order(like._meta.shape, [like._meta])
     return x if order == tuple(range(x.ndim)) else apply(P.Copy, (x,), order)
 
 

@@ -9,6 +9,7 @@ from ..core.tensor import Tensor
 from .activation import SELU_ALPHA, SELU_SCALE, stored
 from .arguments import cast
 from .random import draw_key, unit_uniform
+from .temporaries import as_view
 
 __all__ = [
     "alpha_dropout",
@@ -66,7 +67,8 @@ def _of_channels(rank: int) -> Callable[..., Tensor]:
         if input.ndim < 2 or (rank == 1 and input.ndim > 3):
             raise RuntimeError(f"dropout{rank}d cannot take an input of {list(input.shape)}")
         batched = rank == 2 or input.ndim == rank + 2  # PyTorch's dropout2d always sees a batch
-        return _drop(input, p, training, inplace, 1 + batched)
+        result = _drop(input, p, training, inplace, 1 + batched)
+        return result if batched or inplace else as_view(result)
 
     drop.__name__ = drop.__qualname__ = f"dropout{rank}d"
     return drop

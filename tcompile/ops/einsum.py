@@ -14,6 +14,7 @@ from .arguments import checked_tensor, integers
 from .autocast import common_precision, lower_precision
 from .linalg import matmul
 from .rearrange import diagonal
+from .temporaries import gives_view
 
 __all__ = ["einsum", "inner", "tensordot"]
 
@@ -101,6 +102,12 @@ def _contracted(
     return product.view(*product.shape[:start], *tall, *wide), batch + rows + columns
 
 
+def _sums_products(equation: str, *operands: Tensor) -> bool:
+    inputs, output = _parse(equation, operands)
+    return len(inputs) > 1 and any(label not in output for labels in inputs for label in labels)
+
+
+@gives_view(_sums_products)
 @op
 def _einsum(equation: str, *operands: Tensor) -> Tensor:
     inputs, output = _parse(equation, operands)
@@ -131,6 +138,7 @@ def einsum(*args: Any) -> Tensor:
     return _einsum(args[0], *(args[1] if listed else args[1:]))
 
 
+@gives_view()
 @op
 @common_precision
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
@@ -154,6 +162,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     return _contracted(a, of_a, b, of_b, [c for c in of_a + of_b if c not in left])[0]
 
 
+@gives_view(lambda input, other: input.ndim > 0 and other.ndim > 0)
 @op
 @lower_precision
 def inner(input: Tensor, other: Tensor) -> Tensor:

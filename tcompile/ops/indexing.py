@@ -14,7 +14,7 @@ from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER
-from ..ir.layout import Shape, broadcast_shapes, make_meta, memory_order
+from ..ir.layout import Shape, broadcast_shapes, make_meta, result_order
 from ..ir.primitives import Axes, Primitive
 from ..ir.sym import ceil_div
 from .arguments import Operand, cast, checked_tensor, constant, integer, is_number
@@ -271,7 +271,7 @@ def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
         if axis is not None:
             strides[axis] = stride
     kept = make_meta(shape, tuple(strides), view.dtype, view.device)
-    return in_order(result, memory_order(shape, [kept, *[index._meta for index in indices]]))
+    return in_order(result, result_order(shape, [kept, *[index._meta for index in indices]]))
 
 
 def get_item(self: Tensor, key: Any) -> Tensor:

@@ -15,10 +15,19 @@ from .creation import arange
 from .indexing import checked_index, select_by
 from .layouts import gives_contiguous
 from .linalg import addmm
+from .temporaries import gives_view
 
 __all__ = ["bilinear", "embedding", "embedding_bag", "linear", "one_hot"]
 
 
+def _is_one_addmm(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether PyTorch reshapes the input to a matrix, and the result back."""
+    if bias is None or input.ndim == 2 or weight.ndim != 2 or not input.is_contiguous():
+        return False
+    return bias.ndim == 1 or sum(size != 1 for size in bias.shape) == 1
+
+
+@gives_view(_is_one_addmm)
 @op
 @lower_precision
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,6 +46,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return addmm(bias, input.reshape(rows, input.shape[-1]), weight.t()).view(shape)
 
 
+@gives_view(lambda input1, input2, weight, bias=None: bias is None)
 @op
 @full_precision
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from ..core.state import state
 from ..core.tensor import Tensor
-from ..ir.layout import Shape, memory_order
-from ..ir.sym import hint
+from ..ir.layout import Shape, channels_last_order, result_order, strides_in_order
 from .convert import contiguous, copy_in_order
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
@@ -24,19 +23,13 @@ def in_order(x: Tensor, order: Shape) -> Tensor:
     return x if x._meta.lies_in_order(order) else copy_in_order(x, order)
 
 
-def channels_last_order(rank: int) -> Shape:
-    return (0, *range(2, rank), 1)
-
-
 def is_channels_last(x: Tensor, ranks: Shape = (4, 5)) -> bool:
     """Whether the strides grow from the channels to the batch, even with gaps, as PyTorch judges."""
     if x.ndim not in ranks:
         return False
-    shape, strides = (list(map(hint, each)) for each in (x._meta.shape, x._meta.strides))
-    reach, is_one_pixel = 0, all(size == 1 for size in shape[2:])
+    shape, strides = x._meta.shape, x._meta.strides
+    reach = 0
     for dim in reversed(channels_last_order(x.ndim)):
-        if dim > 1 and shape[dim] == 1 and not is_one_pixel:
-            continue
         is_ambiguous = dim == 0 and reach == strides[1]
         if shape[dim] == 0 or strides[dim] < reach or is_ambiguous:
             return False
@@ -45,13 +38,18 @@ def is_channels_last(x: Tensor, ranks: Shape = (4, 5)) -> bool:
 
 
 def in_image_format(x: Tensor, channels_last: bool) -> Tensor:
-    return in_order(x, channels_last_order(x.ndim)) if channels_last else contiguous(x)
+    if not channels_last:
+        return contiguous(x)
+    order = channels_last_order(x.ndim)
+    # The next operator judges by every stride, even that of a dimension of size 1.
+    is_exact = x._meta.strides == strides_in_order(x._meta.shape, order)
+    return x if is_exact else copy_in_order(x, order)
 
 
 def laid_out_like(x: Tensor, *operands: Any) -> Tensor:
     """As a pointwise result of these operands would be."""
     metas = [each._meta for each in operands if isinstance(each, Tensor)]
-    return in_order(x, memory_order(x._meta.shape, metas))
+    return in_order(x, result_order(x._meta.shape, metas))
 
 
 def laid_out(rule: Callable[..., Tensor]) -> Callable[[Operator], Operator]:

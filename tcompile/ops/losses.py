@@ -19,6 +19,7 @@ from .autocast import Operator, full_precision
 from .indexing import checked_index
 from .layouts import gives_contiguous
 from .rounding import rounds_once
+from .temporaries import gives_view
 
 __all__ = [
     "binary_cross_entropy",
@@ -318,6 +319,16 @@ def _labelled(
     return reduced(losses.where(counted, 0), reduction, counts)
 
 
+def _is_reshaped_image(input: Tensor, target: Tensor, *others: Any, **options: Any) -> bool:
+    """Whether PyTorch computes these losses as an image's, and gives them back in their own shape."""
+    names = "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing"
+    given = dict(zip(names, others)) | options
+    is_whole = given.get("reduction") == "none" or given.get("reduce") is False
+    has_labels = target.dtype.kind != FLOAT and not given.get("label_smoothing")
+    return is_whole and has_labels and input.ndim not in (1, 2, 4)
+
+
+@gives_view(_is_reshaped_image)
 @loss
 @gives_contiguous
 def nll_loss(
@@ -334,6 +345,7 @@ def nll_loss(
     )
 
 
+@gives_view(_is_reshaped_image)
 @loss
 @gives_contiguous
 def cross_entropy(

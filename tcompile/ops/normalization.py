@@ -13,6 +13,7 @@ from ..ir.layout import Shape
 from .arguments import Dims, cast, integers, widened
 from .layouts import gives_contiguous, keeps_channels_last, keeps_channels_last_on_cpu
 from .limits import finfo
+from .temporaries import gives_view
 from .windows import Slide, trailing, windows
 
 __all__ = [
@@ -159,6 +160,7 @@ def batch_norm(
     return _channel_affine(unit, weight, bias, input.dtype)
 
 
+@gives_view()
 @op
 @gives_contiguous
 def instance_norm(

@@ -16,6 +16,7 @@ from .layouts import gives_contiguous
 from .pointwise import where
 from .reduction import dropped, root
 from .rounding import rounds_once
+from .temporaries import gives_view
 
 __all__ = ["cdist", "dist", "norm", "renorm"]
 
@@ -131,15 +132,22 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(input - other, p)
 
 
+_IF_NECESSARY = "use_mm_for_euclid_dist_if_necessary"
+
+
+def _takes_matmul(
+    x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY
+) -> bool:
+    if compute_mode == _IF_NECESSARY:
+        return p == 2 and (x1.shape[-2] > 25 or x2.shape[-2] > 25)
+    return p == 2 and compute_mode == "use_mm_for_euclid_dist"
+
+
+@gives_view(lambda x1, x2, *a, **k: x1.numel() * x2.numel() > 0 and _takes_matmul(x1, x2, *a, **k))
 @op
 @full_precision
 @rounds_once
-def cdist(
-    x1: Tensor,
-    x2: Tensor,
-    p: float = 2.0,
-    compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
-) -> Tensor:
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:
     """As in PyTorch, many Euclidean distances come from a matmul, which is quicker and less exact."""
     mode = compute_mode.replace("use_mm_for_euclid_dist", "mm")
     if mode not in ("mm", "mm_if_necessary", "donot_mm"):
@@ -150,9 +158,7 @@ def cdist(
         )
     if x1.shape[-1] == 0:
         return x1 @ x2.mT
-    if p == 2 and (
-        mode == "mm" or (mode != "donot_mm" and (x1.shape[-2] > 25 or x2.shape[-2] > 25))
-    ):
+    if _takes_matmul(x1, x2, p, compute_mode):
         a, b = widened(x1, "cdist"), widened(x2, "cdist")
         squares = (a * a).sum(-1).unsqueeze(-1) + (b * b).sum(-1).unsqueeze(-2) - 2 * (a @ b.mT)
         return cast(root(squares.clamp(min=0)), x1.dtype)

@@ -20,6 +20,7 @@ from .autocast import full_precision
 from .creation import iota
 from .indexing import checked_index
 from .layouts import in_image_format, is_channels_last, laid_out
+from .temporaries import gives_view
 from .windows import (
     Sizes,
     Slide,
@@ -82,7 +83,8 @@ def _for_each_rank(
                 keeps = False  # PyTorch has a kernel of its own for this
             return in_image_format(result, keeps)
 
-        return op(laid_out(lay_out)(pool))
+        operator = op(laid_out(lay_out)(pool))
+        return gives_view()(operator) if rank == 1 and function is not _lp_pool else operator
 
     return [of_rank(rank) for rank in (1, 2, 3)]
 

@@ -19,6 +19,7 @@ from .convert import tensor
 from .creation import arange, places_along
 from .layouts import laid_out_like
 from .shape import cat, movedim, stack, transpose
+from .temporaries import gives_view
 
 __all__ = [
     "adjoint", "atleast_1d", "atleast_2d", "atleast_3d", "block_diag", "broadcast_shapes",
@@ -133,6 +134,7 @@ def tile(input: Tensor, *counts: Any, dims: Sequence[int] | None = None) -> Tens
     return input.repeat((1,) * (input.ndim - len(listed)) + listed)
 
 
+@gives_view(lambda input, repeats=None, *_, **__: not isinstance(repeats, Tensor | None))
 @op
 def repeat_interleave(
     input: Tensor,

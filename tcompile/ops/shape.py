@@ -13,12 +13,12 @@ from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import primitives as P
 from ..ir.dtypes import INTEGER, promote_types
-from ..ir.layout import Shape, inverse, make_meta, reshaped_strides
-from ..ir.sym import ceil_div
+from ..ir.layout import Shape, channels_last_order, inverse, make_meta, permuted, reshaped_strides
+from ..ir.sym import ceil_div, same_shape
 from .arguments import Dims, cast, checked_tensor, dims_of, integer, integers, new_shape
 from .convert import contiguous
 from .creation import places_along
-from .layouts import channels_last_order, gives_contiguous, is_channels_last, keeps_layout
+from .layouts import gives_contiguous, is_channels_last, keeps_layout
 
 __all__ = [
     "cat", "chunk", "concat", "flatten", "flip", "movedim", "narrow", "permute", "reshape",
@@ -76,23 +76,28 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 @op
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    shape, dim = input._meta.shape, wrap_dim(dim, input.ndim + 1)
-    result = apply(P.Reshape, (input,), (*shape[:dim], 1, *shape[dim:]))
-    if dim == 0 and len(shape) > 2 and not input._meta.is_contiguous():
-        # PyTorch's stride for the new batch, by which it judges whether an image is channels-last.
-        strides = (shape[0] * input._meta.strides[0], *result._meta.strides[1:])
-        result._meta = make_meta(result._meta.shape, strides, result.dtype, result.device)
-    return result
+    shape, strides, dim = input._meta.shape, input._meta.strides, wrap_dim(dim, input.ndim + 1)
+    stride = shape[dim] * strides[dim] if dim < len(shape) else 1
+    return _with_ones(
+        input, (*shape[:dim], 1, *shape[dim:]), (*strides[:dim], stride, *strides[dim:])
+    )
 
 
 @op
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     dims = () if isinstance(dim, tuple | list) and not dim else dims_of(input, dim)
-    return apply(
-        P.Reshape,
-        (input,),
-        tuple([n for d, n in enumerate(input._meta.shape) if d not in dims or n != 1]),
-    )
+    meta = input._meta
+    kept = [d for d, n in enumerate(meta.shape) if d not in dims or n != 1]
+    return _with_ones(input, permuted(meta.shape, kept), permuted(meta.strides, kept))
+
+
+def _with_ones(x: Tensor, shape: Shape, strides: Shape) -> Tensor:
+    """A view with other dimensions of size 1. Their strides move no element, but PyTorch lays
+    results out by them."""
+    result = apply(P.Reshape, (x,), shape)
+    if not same_shape(strides, result._meta.strides) and 0 not in shape:
+        result._meta = make_meta(shape, strides, x.dtype, x.device)
+    return result
 
 
 @op

@@ -22,6 +22,7 @@ from .order import ranked
 from .pointwise import where
 from .reduction import ValuesAndIndices, root
 from .rounding import rounds_once
+from .temporaries import gives_view
 
 __all__ = [
     "aminmax", "bincount", "corrcoef", "count_nonzero", "cov", "histc", "median", "mode", "nanmean",
@@ -95,6 +96,7 @@ var_mean = _spread("var_mean", rooted=False, with_mean=True)
 std_mean = _spread("std_mean", rooted=True, with_mean=True)
 
 
+@gives_view()
 @op
 @rounds_once
 def cov(

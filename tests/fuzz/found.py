@@ -130,4 +130,18 @@ FOUND = {
         ("v0 = xp.maximum(a1, a0.permute(3, 1, 2, 0))",),
         ("v0",),
     ),
+    "a dimension of size 1 has a say in a result's layout": Program(
+        {"a0": Input((1, 2, 1)), "a1": Input((1, 2, 1))},
+        ("v0 = a0.permute([1, 2, 0]) + a1",),
+        ("v0",),
+    ),
+    "a write to a view of a temporary goes past the view's hook": Program(
+        {"a0": Input((2,), grad="leaf")},
+        ("v0 = a0.repeat_interleave(2, 0)", "v1 = v0[2:]", "v2 = v1; v1[1:] = 2"),
+        ("v2", "v0"),
+        {},
+        "outside",
+        False,
+        (("hook", "v0"),),
+    ),
 }

@@ -102,7 +102,7 @@ DIFFERENCES = [
     Difference("There are no complex, sparse or quantized tensors, and at most 32 dimensions."),
     Difference("A `uint8` index is refused. PyTorch reads it as a mask, with a warning."),
     Difference(
-        "Results have PyTorch's strides, but for dimensions of size 1, for some operands whose "
+        "Results have PyTorch's strides, but for some dimensions of size 1, for some operands whose "
         "layouts disagree, and for `unravel_index` and a batch of vectors from `linalg.solve`. A "
         "conversion with a `memory_format` always gives that format."
     ),

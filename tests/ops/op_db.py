@@ -239,3 +239,20 @@ def differently_laid_out(entry):
             if (strides_of(x), x.requires_grad) != (strides_of(y), y.requires_grad)
         ]
     return found
+
+
+def differently_viewed(entry):
+    """The samples for which one library's differentiable result is a view, and the other's is not."""
+    if not entry.supports_autograd or torch.float32 not in _dtypes(entry) or title(entry) in _FILLS:
+        return []
+    samples, found = list(entry.sample_inputs("cpu", torch.float32, requires_grad=True)), []
+    for sample in samples[:: len(samples) // 30 + 1]:
+        try:
+            theirs = tensors_in(_outcome(torch, _name(entry), sample)["values"])
+            ours = tensors_in(_outcome(tcompile, _name(entry), sample)["values"])
+        except (Foreign, IndexError, RuntimeError, TypeError):
+            continue  # `run` compares the errors
+        pairs = [(x, y) for x, y in zip(theirs, ours) if x.requires_grad and x.numel()]
+        if any((x._base is None) != (y._base is None) for x, y in pairs):
+            found.append(sample.summary())
+    return found

@@ -1,5 +1,7 @@
 """Operators on images give PyTorch's strides, whichever way their input lies in memory."""
 
+import random
+
 import pytest
 import torch
 from op_db import strides_of
@@ -88,6 +90,63 @@ def test_a_lone_picture_counts_as_channels_last_where_it_does_in_pytorch(prepare
         return strides_of(xp.nn.functional.interpolate(image, scale_factor=2))
 
     assert strides(tcompile) == strides(torch)
+
+
+STEPS = """
+    a.permute(order)  a.permute(order)  a+b  a+b  a*2  a.sin()  a.relu()  a.unsqueeze(dim)
+    a.select(dim,0)  a.narrow(dim,0,1)  a.squeeze(dim)  a.unfold(dim,2,1)  a.expand(1,*a.shape)
+    a.where(a>0,b)  a.contiguous()
+""".split()  # noqa: SIM905
+
+
+def test_dimensions_of_size_1_have_pytorchs_strides_and_their_say():
+    rng = random.Random(0)
+    for _ in range(400):
+        shapes = [[rng.choice((1, 1, 2, 3)) for _ in range(rng.randint(2, 4))] for _ in range(2)]
+        made = [(torch.ones(shape), tcompile.ones(shape)) for shape in shapes]
+        while len(made) < 8 and (rank := made[-1][0].ndim):
+            step, (a, b) = rng.choice(STEPS), (made[-1], rng.choice(made))
+            given = {"dim": rng.randrange(rank), "order": rng.sample(range(rank), rank)}
+            try:
+                theirs = eval(step, {"a": a[0], "b": b[0]} | given)
+            except RuntimeError:
+                continue
+            made.append((theirs, eval(step, {"a": a[1], "b": b[1]} | given)))
+            assert made[-1][1].stride() == theirs.stride(), (step, a[0].shape, a[0].stride())
+
+
+@pytest.mark.parametrize(
+    "code", ["x * 2", "x.clone()", "torch.ones_like(x) + x", "F.avg_pool2d(x, 2)"]
+)
+def test_symbolic_strides_may_change_their_order(code):
+    function = eval(f"lambda x: {code}", {"torch": tcompile, "F": tcompile.nn.functional})
+    compiled = tcompile.compile(function, backend="numpy", dynamic=True)
+    whole = normal(tcompile, 12, 12, 12, 12)
+    for call, stop in enumerate((4, 6, 8, 10, 12, 4)):
+        x = (whole.permute(0, 3, 1, 2) if call % 2 else whole)[:4:2, :6:2, :stop:2, :8:2]
+        assert compiled(x).stride() == function(x).stride()
+        assert_same(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tcompile.compile(backend="numpy")])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "F.linear(x, x[0], x[0, 0, :3])",
+        "F.avg_pool1d(x, 2)",
+        "x.repeat_interleave(2)",
+        "x.max(0)[0]",
+    ],
+)
+def test_a_write_goes_past_a_results_hook_where_it_does_in_pytorch(code, wrap):
+    def gradient(xp, wrap):
+        x = normal(xp, 2, 3, 4).requires_grad_()
+        y = wrap(eval(f"lambda x: {code}", {"F": xp.nn.functional}))(x)
+        y.register_hook(lambda grad: grad * 3)
+        y.mul_(2).sum().backward()
+        return x.grad
+
+    assert_same(gradient(tcompile, wrap), gradient(torch, lambda f: f))
 
 
 def resized(xp):

@@ -2,7 +2,7 @@
 
 import pytest
 from differences import DIFFERENCES, STRIDED, explained
-from op_db import OFFERED, differently_laid_out, run, title
+from op_db import OFFERED, differently_laid_out, differently_viewed, run, title
 from support import sampled
 
 
@@ -39,3 +39,9 @@ def test_a_result_has_pytorchs_strides(entry):
         assert title(entry) in STRIDED, (theirs.shape, theirs.stride(), ours.stride())
         assert ours.requires_grad == theirs.requires_grad
         assert ours.is_contiguous() or not theirs.is_contiguous()  # so `view` works where it did
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("entry", sampled(OFFERED, 5, title))
+def test_a_result_is_a_view_where_pytorchs_is(entry):
+    assert not differently_viewed(entry)
