@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 import torch
-from support import assert_same, normal, run_python
+from support import assert_same, normal
 
 import tcompile as tc
 from tcompile.utils import data
@@ -121,13 +121,12 @@ def test_random_samplers():
     assert sorted(shares[0] + shares[1]) == list(range(8))
 
 
-def test_workers_are_mentioned_once():
-    done = run_python("""
-        from tcompile.utils.data import DataLoader
-        print(len(list(DataLoader(range(5), 2, num_workers=2, pin_memory=True, persistent_workers=True))))
-        DataLoader(range(5), num_workers=4)
-    """)
-    assert done.stdout == "3\n" and done.stderr.count("loads in this process") == 1
+@pytest.mark.parametrize("make", LOADERS)
+def test_batches_from_workers(make):
+    got, expected = (make(xp, xp.utils.data) for xp in (tc, torch))
+    got.num_workers = expected.num_workers = 2
+    expected.prefetch_factor = 2
+    assert_same(list(got), list(expected))
 
 
 def test_a_process_group_decides_a_ranks_share(monkeypatch):

@@ -14,7 +14,7 @@ from ...ops.convert import as_tensor, tensor
 from ...ops.shape import stack
 
 
-def _like(model: Any, parts: Any) -> Any:
+def like(model: Any, parts: Any) -> Any:
     """The parts, in a container of the model's type. A plain tuple gives a list, as in PyTorch."""
     if isinstance(model, MutableMapping):
         result = copy.copy(model)
@@ -28,7 +28,7 @@ def _like(model: Any, parts: Any) -> Any:
         return parts
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
@@ -37,8 +37,8 @@ def default_convert(data: Any) -> Any:
     if isinstance(data, np.ndarray | np.generic) and data.dtype.kind not in "OUS":
         return as_tensor(data)
     if isinstance(data, Mapping):
-        return _like(data, {key: default_convert(value) for key, value in data.items()})
-    return _like(data, [default_convert(item) for item in data]) if _is_sequence(data) else data
+        return like(data, {key: default_convert(value) for key, value in data.items()})
+    return like(data, [default_convert(item) for item in data]) if is_sequence(data) else data
 
 
 def default_collate(batch: Any) -> Any:
@@ -55,11 +55,11 @@ def default_collate(batch: Any) -> Any:
     if isinstance(first, int | float | np.number | np.bool_):
         return tensor(batch, dtype=float64 if isinstance(first, float) else None)
     if isinstance(first, Mapping):
-        return _like(first, {key: default_collate([each[key] for each in batch]) for key in first})
-    if _is_sequence(first):
+        return like(first, {key: default_collate([each[key] for each in batch]) for key in first})
+    if is_sequence(first):
         if any(len(sample) != len(first) for sample in batch):
             raise RuntimeError("the samples of a batch differ in length; pad them in a collate_fn")
-        return _like(first, [default_collate(column) for column in zip(*batch)])
+        return like(first, [default_collate(column) for column in zip(*batch)])
     raise TypeError(
         f"default_collate cannot batch a {type(first).__name__}: it takes tensors, arrays, numbers, "
         "strings, and dicts or lists of them"

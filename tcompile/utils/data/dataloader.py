@@ -1,43 +1,32 @@
-"""The loader. It works in the calling process."""
+"""The loader: its settings, and an epoch without workers."""
 
 from __future__ import annotations
 
-import functools
-import itertools
+import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.context import BaseContext
 from typing import Any, Generic
 
-import numpy as np
-
-from ...ir.dtypes import int64
-from ...ops.convert import tensor
-from ...ops.random import Generator
+from ...ops.gpus import is_available
+from ...ops.random import Generator, randint
 from ._collate import default_collate, default_convert
-from .dataset import IterableDataset, Sample, Subset, TensorDataset, fetch
-from .sampler import BatchSampler, RandomSampler, SequentialSampler, batch_count
+from ._fetch import Fetcher
+from ._pin import pinned
+from ._pool import Pool, Settings
+from ._worker import get_worker_info
+from .dataset import IterableDataset, Sample
+from .sampler import BatchSampler, RandomSampler, SequentialSampler
 
 __all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"]
 
 # The samplers are made from these, so a later change to one would have no effect.
 _FIXED = ("batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers")
-
-
-def get_worker_info() -> None:
-    """None, which stands for the main process: there are no workers."""
-
-
-@functools.cache
-def _say_that_there_are_no_workers() -> None:
-    warnings.warn(
-        "tcompile's DataLoader loads in this process: num_workers starts no workers, so "
-        "worker_init_fn and the other settings of workers have no effect",
-        stacklevel=3,
-    )
+_PREFETCH = 2  # batches for each worker, by default
 
 
 class DataLoader(Generic[Sample]):
-    """Batches of a dataset. `pin_memory` asks for faster copies to a GPU, and changes no result."""
+    """Batches of a dataset, loaded in this process or in `num_workers` others."""
 
     __is_made = False
 
@@ -75,7 +64,7 @@ class DataLoader(Generic[Sample]):
         if min(num_workers, timeout, prefetch_factor or 0) < 0:
             raise ValueError("num_workers, timeout and prefetch_factor cannot be negative")
         if num_workers:
-            _say_that_there_are_no_workers()
+            prefetch_factor = _PREFETCH if prefetch_factor is None else prefetch_factor
         elif prefetch_factor is not None or persistent_workers or multiprocessing_context:
             raise ValueError(
                 "prefetch_factor, persistent_workers and multiprocessing_context need num_workers > 0"
@@ -104,64 +93,89 @@ class DataLoader(Generic[Sample]):
         self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
         self.multiprocessing_context, self.in_order = multiprocessing_context, in_order
+        self._persistent: Pool | None = None
         self.__is_made = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.__is_made and name in _FIXED:
             raise ValueError(f"a DataLoader's {name} cannot be changed; make another loader")
+        if name == "multiprocessing_context":
+            value = _context(value)
         super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._persistent is not None and self.num_workers:
+            return self._persistent.start_epoch()
         if self.timeout and not self.num_workers:
             raise AssertionError("a timeout needs num_workers > 0")
-        dataset, collate = self.dataset, self.collate_fn
-        if isinstance(dataset, IterableDataset):
-            stream = iter(dataset)
-            if self.batch_size is not None:
-                stream = iter(functools.partial(self._next_samples, stream), None)
-            return _Epoch(self, stream, collate)
-        if self.batch_sampler is None:
-            return _Epoch(self, iter(self.sampler), lambda index: collate(dataset[index]))
-        return _Epoch(self, iter(self.batch_sampler), self._batch)
-
-    def _next_samples(self, stream: Iterator[Any]) -> list[Any] | None:
-        """Those of the next batch, or None at the end."""
-        samples = list(itertools.islice(stream, self.batch_size))
-        is_dropped = self.drop_last and len(samples) != self.batch_size
-        return samples if samples and not is_dropped else None
-
-    def _batch(self, indices: Any) -> Any:
-        dataset = self.dataset
-        while type(dataset) is Subset:
-            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-        if type(dataset) is TensorDataset and self.collate_fn is default_collate:
-            indices = list(indices)
-            if indices and all(type(n) is int or isinstance(n, np.integer) for n in indices):
-                # One gather, and not a view for each sample.
-                rows = tensor(list(map(int, indices)), int64, device="cpu")
-                return [each[rows].contiguous() for each in dataset.tensors]
-        return self.collate_fn(fetch(dataset, indices))
+        # It is drawn without workers too, so that their number changes no other random choice.
+        seed, pins = _base_seed(self.generator), self._pins()
+        if not self.num_workers:
+            return _Epoch(self._fetcher(), self._index_sampler, pins)
+        settings = Settings(
+            self.num_workers,
+            self.worker_init_fn,
+            self.multiprocessing_context,
+            _PREFETCH if self.prefetch_factor is None else self.prefetch_factor,
+            self.persistent_workers,
+            self.in_order,
+            self.timeout,
+            pins,
+        )
+        pool = Pool(self._fetcher(), self._index_sampler, seed, settings)
+        if self.persistent_workers:
+            self._persistent = pool
+        return pool.start_epoch()
 
     def __len__(self) -> int:
-        dataset: Any = self.dataset
-        if isinstance(self.dataset, IterableDataset):
-            return batch_count(len(dataset), self.batch_size or 1, self.drop_last)
-        return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
+        return self._fetcher().count(self._index_sampler)
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def _fetcher(self) -> Fetcher:
+        is_batched = self.batch_sampler is not None
+        return Fetcher(self.dataset, self.collate_fn, is_batched, self.batch_size, self.drop_last)
+
+    def _pins(self) -> bool:
+        if not self.pin_memory:
+            return False
+        if self.pin_memory_device:
+            warnings.warn("pin_memory_device is ignored: any GPU can read a batch", stacklevel=3)
+        has_gpu = is_available()
+        if not has_gpu:
+            warnings.warn("pin_memory is set, but there is no GPU: nothing is pinned", stacklevel=3)
+        return has_gpu
+
+
+def _context(given: Any) -> BaseContext | None:
+    if isinstance(given, str):
+        return multiprocessing.get_context(given)
+    if not isinstance(given, BaseContext | None):
+        raise TypeError(
+            f'multiprocessing_context is a context or a name like "spawn", not {given!r}'
+        )
+    return given
+
+
+def _base_seed(generator: Generator | None) -> int:
+    return int(randint(0, 2**63, (), generator=generator, device="cpu"))
 
 
 class _Epoch:
-    """One pass over a loader. It is no generator, since an error in one batch would end that."""
+    """One pass in this process. It is no generator, since an error in one batch would end that."""
 
-    def __init__(
-        self, loader: DataLoader[Any], requests: Iterator[Any], load: Callable[[Any], Any]
-    ) -> None:
-        self._loader, self._requests, self._load = loader, requests, load
+    def __init__(self, fetcher: Fetcher, sampler: Any, pins: bool) -> None:
+        self._fetcher, self._sampler, self._pins = fetcher, sampler, pins
+        self._requests, self._load = fetcher.requests(sampler), fetcher.start_epoch()
 
     def __iter__(self) -> _Epoch:
         return self
 
     def __next__(self) -> Any:
-        return self._load(next(self._requests))
+        batch = self._load(next(self._requests))
+        return pinned(batch) if self._pins else batch
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return self._fetcher.count(self._sampler)
