@@ -64,6 +64,10 @@ class Routine:
         """None if it can read the operand where that lies, or else the layout to copy it to."""
         raise NotImplementedError
 
+    def can_write(self, result: Strided, offset: int) -> bool:
+        """Whether it can leave a result there, in a piece of a larger buffer, at full speed."""
+        return self.copy_order(0, result, offset) is None
+
     def flops(self, operands: Sequence[Shape], results: Sequence[Shape]) -> int:
         raise NotImplementedError
 

@@ -36,13 +36,16 @@ def leading_dimension(matrix: Strided) -> tuple[int, bool] | None:
 
 @dataclass(frozen=True)
 class MatrixProduct(Routine):
-    """`a @ b`, of matrices or of stacks of them. A third operand is added before rounding.
+    """`alpha * (a @ b) + beta * c`, rounded once, of matrices or of stacks of them.
 
     The result of half operands may be float32. No matrix has a side of 1.
     """
 
     library = "cublas"
-    adds: Literal["bias", "matrix"] | None = None  # a bias has one value for each column
+    adds: Literal["bias", "matrix"] | None = None  # `c`. A bias has one value for each column.
+    # Both are 1 without a `c`, and `beta` is for a bias too. Neither is 0, which would hide NaNs.
+    alpha: float = 1.0
+    beta: float = 1.0
 
     @property
     def name(self) -> str:
@@ -59,11 +62,23 @@ class MatrixProduct(Routine):
         if not self.adds:
             return [build(P.Matmul, [build.cast(x, dtype) for x in operands])]
         a, b, addend = (build.cast(x, dtype.wide) for x in operands)
-        return [build.cast(build(P.Add, [build(P.Matmul, [a, b]), addend]), dtype)]
+        terms = [
+            x if factor == 1 else build(P.Mul, [x, build.constant(factor, dtype.wide)])
+            for x, factor in ((build(P.Matmul, [a, b]), self.alpha), (addend, self.beta))
+        ]
+        return [build.cast(build(P.Add, terms), dtype)]
 
     def copy_order(self, number: int, operand: Strided, offset: int) -> Shape | None:
         is_readable = operand.meta.is_contiguous() if number == 2 else leading_dimension(operand)
         return None if is_readable else tuple(range(len(operand.shape)))
+
+    def can_write(self, result: Strided, offset: int) -> bool:
+        if self.adds == "matrix" and not result.meta.is_contiguous():  # the two share a layout
+            return False
+        *outer, inner = result.strides
+        are_rows_odd = not is_aligned(result.shape[-1], result.dtype)  # then it is slow anywhere
+        starts_fit = are_rows_odd or all(is_aligned(n, result.dtype) for n in (offset, *outer))
+        return same(inner, 1) and starts_fit
 
     def flops(self, operands: Sequence[Shape], results: Sequence[Shape]) -> int:
         return 2 * math.prod(results[0]) * operands[0][-1]
@@ -72,7 +87,9 @@ class MatrixProduct(Routine):
         batch = (2,) * (len(results[0]) - 2)
         result = (*batch, 16, 32)
         added = {None: [], "bias": [result[-1:]], "matrix": [result]}[self.adds]
-        return self, [(*batch, 16, 48), (*batch, 48, 32), *added], [result]
+        alpha, beta = 1.0 if self.alpha == 1 else 0.5, 1.0 if self.beta == 1 else -3.0
+        routine = replace(self, alpha=alpha, beta=beta)
+        return routine, [(*batch, 16, 48), (*batch, 48, 32), *added], [result]
 
 
 @dataclass(frozen=True)
@@ -277,8 +294,10 @@ def in_pytorch(
     if isinstance(routine, AttentionForward):
         assert routine.window is None
         return f"library_{routine.name}", places, {"scale": routine.scale, "causal": routine.causal}
-    if not isinstance(routine, Convolution):
-        return "library_matmul", places, {}
+    if isinstance(routine, MatrixProduct):
+        factors = {"alpha": routine.alpha, "beta": routine.beta}
+        return "library_matmul", places, {name: x for name, x in factors.items() if x != 1}
+    assert isinstance(routine, Convolution)
     after = routine.padding_after(*[x.shape for x in routine.roles(operands, results)])
     names = "gives", "groups", "stride", "before", "dilation"
     keywords = {name: getattr(routine, name) for name in names} | {"after": after}

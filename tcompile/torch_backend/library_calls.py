@@ -8,16 +8,20 @@ from typing import Any
 import torch
 
 
-def library_matmul(a: Any, b: Any, *rest: Any) -> None:
+def library_matmul(a: Any, b: Any, *rest: Any, alpha: float = 1, beta: float = 1) -> None:
     """cuBLAS. Before the result there may come a bias or a matrix to add."""
     *added, result = rest
     if a.is_cuda and a.dtype != result.dtype:  # float32 operands would get no tensor cores
         product = (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=result.dtype)
-        torch.add(added[0], product, out=result) if added else result.copy_(product)
+        if added:
+            torch.add(added[0] if beta == 1 else beta * added[0], product, alpha=alpha, out=result)
+        else:
+            result.copy_(product)
         return
     a, b = a.to(result.dtype), b.to(result.dtype)
     if added:
-        (torch.addmm if a.ndim == 2 else torch.baddbmm)(added[0], a, b, out=result)
+        add = torch.addmm if a.ndim == 2 else torch.baddbmm
+        add(added[0], a, b, alpha=alpha, beta=beta, out=result)
     else:
         torch.matmul(a, b, out=result)
 

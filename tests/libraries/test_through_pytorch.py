@@ -28,7 +28,7 @@ def convolution(gives):
 
 PROBLEMS = {
     "bias": (MatrixProduct("bias"), [(5, 7), (7, 3), (3,)], [(5, 3)]),
-    "batch": (MatrixProduct("matrix"), [(2, 5, 7), (2, 7, 3), (2, 5, 3)], [(2, 5, 3)]),
+    "batch": (MatrixProduct("matrix", 0.5, -2.0), [(2, 5, 7), (2, 7, 3), (2, 5, 3)], [(2, 5, 3)]),
     "forward": (AttentionForward(0.3, True), [Q, K, K], [Q, ROWS]),
     "backward": (AttentionBackward(0.3, False), [Q, K, K, Q, Q, ROWS], [Q, K, K]),
     "output": (convolution("output"), [IMAGE, WEIGHT], [OUTPUT]),

@@ -170,7 +170,8 @@ class _Matmul:
         elif a.dtype is float32 and settings.matmul_tf32:
             compute = CUBLAS_COMPUTE_32F_FAST_TF32
         number = ctypes.c_double if a.dtype is float64 else ctypes.c_float
-        self._alpha, self._beta = number(1), number(routine.adds == "matrix")
+        self._alpha = number(routine.alpha)
+        self._beta = number(routine.beta if routine.adds == "matrix" else 0)
 
         self._description = cublas.create(self, "MatmulDesc", compute, scale)
         self._b = self._layout(b, CUBLASLT_MATMUL_DESC_TRANSA)
