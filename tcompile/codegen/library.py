@@ -1,20 +1,20 @@
-"""An external node as a launch: nothing is printed, and its operands are described."""
+"""An external node as a launch: nothing is printed, and its operands and results are described."""
 
 from __future__ import annotations
 
 from ..ir.extern import Strided
-from ..ir.graph import Node, strided
+from ..ir.graph import strided
 from ..machine.costs import extern_work
 from ..runtime.plan import Launch, LibraryCall
+from ..schedule.step import Call
 
 
-def library_launch(node: Node) -> Launch:
-    routine, results = node.params
-    operands, offsets = [], []
-    for x in node.inputs:
+def library_launch(call: Call) -> Launch:
+    routine, operands = call.node.params[0], []
+    for x in call.node.inputs:
         layout = strided(x)
         assert layout is not None
-        operands.append(Strided(x.shape, layout[0], x.dtype))
-        offsets.append(layout[1] * x.dtype.itemsize)
-    code = LibraryCall(routine, tuple(operands), results)
-    return Launch(routine.name, "library", code, (*offsets, *[0] * len(results)), extern_work(node))
+        operands.append((Strided(x.shape, layout[0], x.dtype), layout[1]))
+    code = LibraryCall(routine, tuple(x for x, _ in operands), tuple(x for x, _ in call.results))
+    offsets = tuple(start * x.dtype.itemsize for x, start in (*operands, *call.results))
+    return Launch(routine.name, "library", code, offsets, extern_work(call.node))

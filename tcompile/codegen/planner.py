@@ -14,9 +14,10 @@ from ..passes.pipeline import run_passes
 from ..runtime.plan import Check, Launch, Plan
 from ..schedule.buffers import lay_out
 from ..schedule.bundle import bundled
+from ..schedule.gather import gathered
 from ..schedule.kernel import Kernel
 from ..schedule.stages import Planned, plan_stages
-from ..schedule.step import Step
+from ..schedule.step import Call, Step
 from ..schedule.steps import schedule
 from ..schedule.tiled import Tiled
 from .library import library_launch
@@ -28,6 +29,7 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     target, notes = target_of(options), list(graph.notes)
     steps, outputs = plan_stages(graph, lambda stage: _steps(stage, options, notes))
     if target.arguments_of is not None:
+        steps = gathered(steps, graph, outputs, options.costs, target.arguments_of)
         steps = bundled(steps, options.costs, target.arguments_of)
     printed: dict[int, Launch] = {}
     launches = [_launch(step, options, printed) for step in steps]
@@ -52,10 +54,12 @@ def _checks(step: Step, lines: list[Origin | None]) -> list[Check]:
     return checks
 
 
-def _steps(graph: Graph, options: CompileOptions, notes: list[Note]) -> Planned:
+def _steps(
+    graph: Graph, options: CompileOptions, notes: list[Note], may_pad: bool = True
+) -> Planned:
     graph = run_passes(replace(graph, notes=notes), options)
     notes[:] = graph.notes
-    scheduled, outputs = schedule(graph, options)
+    scheduled, outputs = schedule(graph, options, may_pad)
     steps = []
     for step in scheduled:
         node = _extern_of(step)
@@ -72,7 +76,7 @@ def _steps(graph: Graph, options: CompileOptions, notes: list[Note]) -> Planned:
 
 
 def _extern_of(step: Step) -> Node | None:
-    return step.job if isinstance(step.job, Node) and step.job.op is P.Extern else None
+    return step.job.node if isinstance(step.job, Call) else None
 
 
 def _plain_steps(node: Node, step: Step, options: CompileOptions) -> list[Step]:
@@ -81,7 +85,7 @@ def _plain_steps(node: Node, step: Step, options: CompileOptions) -> list[Step]:
     build.origin = node.origin
     given = {x.viewed(): x.viewed().strides for x in node.inputs}
     graph = extract(dict(given), defined(build, node.params[0], node.inputs, node.params[1]))
-    steps, outputs = _steps(graph, options, [])
+    steps, outputs = _steps(graph, options, [], may_pad=False)
     real = dict(zip([*graph.inputs, *outputs], [*given, *step.written]))
     return [replace(each.on(real), options=options) for each in steps]
 
@@ -96,8 +100,8 @@ def _launch(step: Step, options: CompileOptions, printed: dict[int, Launch]) -> 
 
 def _printed(step: Step, options: CompileOptions) -> Launch:
     target, options = target_of(options), step.options or options
-    if (node := _extern_of(step)) is not None:
-        launch = library_launch(node)
+    if isinstance(step.job, Call):
+        launch = library_launch(step.job)
     else:
         launch = target.print(step, options, None)
         launch.reprint = lambda names: target.print(step, options, names).code

@@ -59,6 +59,7 @@ def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
         return printer.generate(job, options, names)
     if isinstance(job, Bundle):
         return triton_bundle.generate(step)
+    assert isinstance(job, Node)
     return {P.Scan: triton_rows.scan, P.Argsort: triton_rows.argsort}[job.op](job)
 
 

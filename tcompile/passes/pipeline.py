@@ -16,12 +16,14 @@ from .epilogues import round_in_matmuls
 from .library.matmul import call_cublas
 from .losses.chunk import chunk_losses
 from .prologue import fuse_prologues
+from .scatters import compact_scatters
 from .simplify import simplify
 
 PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     chunk_losses,
     fuse_attention,
     fuse_prologues,
+    compact_scatters,
     order_scatters,
     call_cublas,
     simplify.apply,  # the scheduler takes only the forms that it leaves

@@ -9,7 +9,7 @@ from typing import Any
 from ..ir import primitives as P
 from ..ir.dtypes import DType, float32, uint8
 from ..ir.graph import Builder, Node, strided
-from ..ir.layout import Shape
+from ..ir.layout import Shape, inverse
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import ceil_div
 
@@ -34,12 +34,30 @@ Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
 Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
 
 
+def is_template(node: Node) -> bool:
+    """Whether it is a launch of its own, which reads its operands from memory."""
+    return node.op in (P.Matmul, P.Scan, P.Argsort, Attention, P.Extern, P.Result)
+
+
 def before_widening(build: Builder, x: Node) -> Node:
     """The same view of the half value, if `x` shows one that was cast to float32."""
     if x.op.kind is Kind.VIEW:
         return build(x.op, [before_widening(build, x.inputs[0])], *x.params)
     is_exact = x.op is P.Cast and x.inputs[0].dtype.is_half and x.dtype is float32
     return before_widening(build, x.inputs[0]) if is_exact else x
+
+
+def before_views(build: Builder, view: Node, place: Node) -> Node | None:
+    """The view of `place` that is to it as the viewed value is to `view`, if there is one."""
+    while view.op.kind is Kind.VIEW:
+        if view.op is P.Permute:
+            place = build(P.Permute, [place], inverse(view.params[0]))
+        elif view.op is P.Reshape:
+            place = build(P.Reshape, [place], view.inputs[0].shape)
+        else:
+            return None
+        (view,) = view.inputs
+    return place
 
 
 def half_operands(build: Builder, matmul: Node, dtypes: Container[DType]) -> list[Node] | None:
@@ -54,4 +72,8 @@ def addressable(build: Builder, x: Node) -> Node:
     if x.op.kind is not Kind.VIEW:
         return x
     view = build(x.op, [addressable(build, x.inputs[0])], *x.params)
-    return view if strided(view) is not None else build(Realize, [view])
+    if strided(view) is not None:
+        return view
+    if view.op is P.Reshape:  # so that one copy serves every shape
+        return build(P.Reshape, [build(Realize, view.inputs)], view.shape)
+    return build(Realize, [view])

@@ -15,7 +15,7 @@ from ..ir.layout import Shape, contiguous_strides, inverse, is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
-from .primitives import Attention, Partial, Realize, addressable, half_operands
+from .primitives import Attention, Partial, Realize, addressable, before_widening, half_operands
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
 MAX_RESHAPES = 6
@@ -45,6 +45,15 @@ def drop_empty_operands(build: Rewriter, node: Node) -> Node | None:
 def drop_empty_results(build: Rewriter, node: Node) -> Node | None:
     empty = same(node.numel, 0) and node.op is not Realize
     return build(P.Full, (), node.shape, node.dtype, 0) if empty else None
+
+
+@simplify.rule(P.Cast)
+def cast_to_what_it_was(build: Rewriter, node: Node) -> Node | None:
+    """Widening is exact, so the way back gives the very same half value."""
+    (x,) = node.inputs
+    if node.dtype.is_half and x.viewed().op is P.Cast:
+        x = before_widening(build, x)
+    return x if x.dtype is node.dtype else None
 
 
 # Cats move outward, until their pieces are stored straight into place and no kernel has a branch.

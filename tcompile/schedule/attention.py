@@ -28,7 +28,8 @@ class _Kernel(Kernel):
 class _Lowering(Lowering):
     def __init__(self, body: Body) -> None:
         products = [node for node in body.graph.nodes() if node.op is P.Matmul]
-        super().__init__([list(body.shape[:-1]), [body.shape[-1]]], {*body.graph.inputs, *products})
+        extents = [list(body.shape[:-1]), [body.shape[-1]]]
+        super().__init__(extents, {*body.graph.inputs, *products}, {})
         for axis in self.rows + self.columns:
             axis.may_split = False
         self.point = tuple(Index({axis: 1}) for axis in self.rows + self.columns)
@@ -64,7 +65,10 @@ class _Lowering(Lowering):
 
 
 def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, list[Node]]:
-    """The kernel for those outputs that have `results`, and the graph's node for each buffer."""
+    """The kernel for those outputs that have `results`, and the graph's node for each buffer.
+
+    The result of a contraction may be a view of a larger buffer.
+    """
     (body,) = node.params
     lowering = _Lowering(body)
     *batch, row = lowering.rows

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
 from ..ir import primitives as P
@@ -17,21 +17,26 @@ from .step import Step
 SMALL = 1 << 14  # temporaries up to this many bytes share one allocation
 
 
-def store_in_place(kernel: Kernel, dying: Collection[Node]) -> dict[Node, Node]:
-    """Let stores overwrite dying buffers, of which each point reads only the place that it writes."""
+def store_in_place(
+    kernel: Kernel, dying: Collection[Node], begun: Container[Node]
+) -> dict[Node, Node]:
+    """Let stores overwrite dying buffers, of which each point reads only the place that it writes.
+
+    The buffers in `begun` have their memory already, as earlier steps have filled pieces of them.
+    """
     reuse: dict[Node, Node] = {}
-    points = kernel.row_count * kernel.column_count
     stores = Counter(store.buffer for store in kernel.stores)
     for store in kernel.stores:
         new = store.buffer
         if store.write is not Write.PLAIN or store.per_row or stores[new] > 1:
             continue
-        if size_hint(new) <= SMALL or not same(new.numel, points):
+        if size_hint(new) <= SMALL or new in begun:
             continue
         elsewhere = {load.params[0] for load in kernel.loads if load.index != store.address}
         for old in kernel.buffers:
             free = old in dying and old not in stores and old not in reuse.values()
-            if free and old not in elsewhere and old.dtype is new.dtype and same(old.numel, points):
+            fits = old.dtype is new.dtype and same(old.numel, new.numel)
+            if free and fits and old not in elsewhere:
                 store.write, store.reuses, reuse[new] = Write.IN_PLACE, old, old
                 break
     return reuse

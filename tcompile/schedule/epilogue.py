@@ -100,7 +100,7 @@ def _is_one_kernel(group: Group, matmul: Node) -> bool:
     return nested and same(strides[0], columns)
 
 
-def lower_joined(group: Group, realized: set[Node], stored: Collection[Node]) -> Tiled:
+def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -> Tiled:
     matmuls = matmuls_of(group)
     *batch, height, columns = matmuls[0].shape
     # A product that is wanted in memory is copied there from its tile.
@@ -108,7 +108,7 @@ def lower_joined(group: Group, realized: set[Node], stored: Collection[Node]) ->
     roots = [Root(Role.DEFINE, x, x, tuple(range(len(x.shape)))) for x in copies]
     roots += [root for root in group.roots if not _is_matmul(root)]
     kept = {root.buffer for root in roots if root.buffer in stored or root.buffer in copies}
-    kernel = lower(roots, group.count, columns, realized, kept)
+    kernel = lower(roots, group.count, columns, scheduler.realized, scheduler.places, kept)
     axes = [Axis(size, 0, f"b{number}") for number, size in enumerate(batch)]
     products = [product(x, axes) for x in kernel.loads if x.params[0] in matmuls]
     for each in products:

@@ -23,6 +23,7 @@ from .index import Axis, Index
 from .kernel import Kernel
 from .lower import lower
 from .outline import Shared, outline
+from .places import choose_places
 from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of
 
 MAX_EXPRS = 320
@@ -87,7 +88,9 @@ class Scheduler:
         # No input is changed before every index is checked, so a failed call can be done again.
         self._checks = checks_among(outputs) if writes else []
         nodes = list(dict.fromkeys(ancestors(self._checks) + ancestors([*outputs, *parts])))
-        self.realized = choose_realized(nodes, {*outputs, *(v.viewed() for v in parts)}, options)
+        kept = {*outputs, *(v.viewed() for v in parts)}
+        self.realized = choose_realized(nodes, kept, options)
+        self.places = choose_places(nodes, kept, options)
         self.groups: list[Group] = []
         self.group_of: dict[Root, Group] = {}
         self._writers: dict[Node, list[Root]] = defaultdict(list)
@@ -97,7 +100,7 @@ class Scheduler:
         self._readers: dict[Pattern, list[Root]] = defaultdict(list)
         self._kernels = Shared[Kernel]()
 
-        roots = [r for node in nodes if node in self.realized for r in roots_of(node)]
+        roots = [r for node in nodes if node in self.realized for r in roots_of(node, self.places)]
         alone = [self._examine(root) for root in roots]
         after = self._overwrites(roots, writes)
         for number, group in enumerate(alone):
@@ -109,11 +112,13 @@ class Scheduler:
         group = Group([root], root.count, root.columns, [], 0)
         self._patterns[root] = {}
         if root.role is Role.TEMPLATE:
-            reads = [(x.viewed(), False) for x in root.buffer.inputs]
+            reads = [(x.viewed(), False) for x in root.value.inputs]
         else:
             kernel, own = self._kernels.get(
-                outline([root], self.realized),
-                lambda: lower([root], root.count, root.columns, self.realized, [root.buffer]),
+                outline([root], self.realized, self.places),
+                lambda: lower(
+                    [root], root.count, root.columns, self.realized, self.places, [root.buffer]
+                ),
             )
             *loads, store = [(own[buffer], index) for buffer, index in kernel.accesses()]
             reads = [(buffer, _in_step(kernel, buffer, index)) for buffer, index in loads]
@@ -166,7 +171,7 @@ class Scheduler:
 
     def _add(self, group: Group) -> None:
         (root,) = group.roots
-        if root.buffer.op is P.Result:
+        if root.role is Role.TEMPLATE and root.value.op is P.Result:
             self.group_of[root] = self.group_of[next(iter(root.needs))]
             self.group_of[root].roots.append(root)
             return

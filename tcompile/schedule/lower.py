@@ -20,6 +20,7 @@ from ..ir.sym import Symbolic, same, source
 from ..passes.primitives import Realize
 from .index import ZERO, Axis, Index, Lookup, SplitAxis, combine, flatten, position, unflatten
 from .kernel import Expr, Kernel, Store, Write, lookups
+from .places import Places
 from .roots import Role, Root
 
 Coordinates = tuple[Index, ...]
@@ -29,7 +30,12 @@ _EXACT = (P.Neg, P.Abs, P.Where, P.Maximum, P.Minimum, P.Floor, P.Round, P.Max, 
 
 
 def lower(
-    roots: Sequence[Root], count: int, columns: Any, realized: set[Node], stored: Container[Node]
+    roots: Sequence[Root],
+    count: int,
+    columns: Any,
+    realized: set[Node],
+    places: Places,
+    stored: Container[Node],
 ) -> Kernel:
     """One kernel for `roots`, over `count` points in rows of `columns` (None: no rows).
 
@@ -37,7 +43,7 @@ def lower(
     """
     extents = [[count], []] if columns is None else [[count // columns], [columns]]
     while True:
-        body = Lowering(extents, realized)
+        body = Lowering(extents, realized, places)
         try:
             return body.kernel(roots, count, stored)
         except SplitAxis as split:
@@ -54,12 +60,12 @@ def lower(
 
 
 class Lowering:
-    def __init__(self, extents: list[list[int]], realized: set[Node]) -> None:
+    def __init__(self, extents: list[list[int]], realized: set[Node], places: Places) -> None:
         rows, columns = ([n for n in group if not same(n, 1)] for group in extents)
         self.rows = [Axis(n, 1 << i, f"i{i}") for i, n in enumerate(rows)]
         self.columns = [Axis(n, 1 << (len(rows) + i), f"j{i}") for i, n in enumerate(columns)]
         self.chunk: Axis | None = None
-        self.realized = realized
+        self.realized, self.places = realized, places
         self.computed: dict[Node, Expr] = {}  # fusion has shown that these are wanted right here
         self._exprs: dict[Any, Expr] = {}
         self._elements: dict[tuple[Node, Coordinates], Expr] = {}
@@ -97,8 +103,9 @@ class Lowering:
             axes, reduction = buffer.params
             address = flatten(self._looked_up(buffer, buffer.inputs[2:], axes, at), buffer.shape)
             return Store(buffer, address, value, Write.SCATTER, reduction=reduction)
+        address = combine(at, root.strides or buffer.strides, root.offset)
         write = Write.IN_PLACE if root.role is Role.OVERWRITE else Write.PLAIN
-        return Store(buffer, combine(at, buffer.strides, root.offset), value, write, per_row)
+        return Store(buffer, address, value, write, per_row)
 
     def _expr(
         self,
@@ -123,12 +130,15 @@ class Lowering:
             if (
                 node.op is P.Reshape
                 and base in self.realized
+                and base not in self.places
                 and is_contiguous(base.shape, base.strides)
             ):
                 return self._load(base, flatten(at, node.shape))
             node, at = base, _viewed(node, at)
         if node.viewed() in self.computed:
             return self.computed[node.viewed()]
+        if node in self.places:
+            return self.element(self.places[node], at)
         if node in self.realized:
             return self._load(node, combine(at, node.strides))
         if (node, at) not in self._elements:

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ..ir import primitives as P
 from ..ir.graph import Node, exact_key
 from ..ir.primitives import Kind
+from .places import Places
 from .roots import Role, Root
 
 Made = TypeVar("Made")
@@ -39,6 +40,7 @@ class Shared(Generic[Made]):
 def outline(
     roots: Sequence[Root],
     realized: Container[Node],
+    places: Places,
     sizes: tuple[Any, ...] = (),
     marks: Sequence[Container[Node]] = (),
 ) -> Outline:
@@ -63,7 +65,9 @@ def outline(
     ]
     computed = {root.buffer for root in roots if root.role not in (Role.FILL, Role.OVERWRITE)}
     for node in nodes:  # which grows
-        if node in realized and node not in computed and node.op.kind is not Kind.VIEW:
+        if node in places:
+            key.append(("lies in", number(places[node])))
+        elif node in realized and node not in computed and node.op.kind is not Kind.VIEW:
             # It is only loaded, or stored to. Lowering asks whether an operand is a zero.
             value = node.params if node.op is P.Full else None
             key.append(exact_key((node.shape, node.strides, node.dtype, value)))

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..ir import primitives as P
-from ..ir.graph import Graph, Node, can_fuse, strided
+from ..ir.graph import Builder, Graph, Node, can_fuse, strided
 from ..ir.layout import CPU, Meta, Shape, memory_order
 from ..ir.primitives import Kind
-from ..ir.sym import hint, same
+from ..ir.sym import at_most, hint, same, same_shape
 from ..machine.options import CompileOptions
-from ..passes.primitives import Attention, Partial, Realize
+from ..passes.primitives import Partial, Realize, is_template
 from ..passes.simplify import reduced_dims
+from .places import Places, pieces_of
 
 MAX_DEPTH = 48
 MOST_READS = 16  # buffers
@@ -34,7 +35,7 @@ class Role(enum.Enum):
     FILL = "copies `value` into part of `buffer`"
     OVERWRITE = "copies `value` into an input"
     SCATTER = "updates `buffer` after it was filled"
-    TEMPLATE = "is a launch of its own, such as a matmul"
+    TEMPLATE = "is a launch of its own, such as a matmul, or one of its results"
 
 
 @dataclass(eq=False)
@@ -47,6 +48,7 @@ class Root:
     order: tuple[int, ...]
     columns: Any = None  # for reductions, the elements in a row
     offset: int = 0  # where in `buffer` a FILL or an OVERWRITE starts
+    strides: Shape | None = None  # and its steps there, if they are not the buffer's
     needs: dict[Root, bool] = field(default_factory=dict)  # what comes first, and if it can fuse
     reads: set[Node] = field(default_factory=set)
     products: list[Root] = field(default_factory=list)  # the matmuls that it reads in step
@@ -56,17 +58,15 @@ class Root:
         return self.value.numel
 
 
-def is_template(node: Node) -> bool:
-    """Whether it is a launch of its own, which reads its operands from memory."""
-    return node.op in (P.Matmul, P.Scan, P.Argsort, Attention, P.Extern, P.Result)
-
-
-def own_buffers(graph: Graph) -> tuple[list[Node], Writes]:
+def own_buffers(graph: Graph, may_pad: bool) -> tuple[list[Node], Writes]:
     """The graph's outputs and the new parts of its inputs, as nodes that each can own a buffer."""
     taken: set[Node] = set()
+    copies = {x.inputs[0]: x for x in graph.nodes() if x.op is Realize}
 
     def owner(node: Node, shareable: bool) -> Node:
-        base = node.inputs[0] if node.op is P.Reshape and not shareable else node
+        base = node if shareable else _holder(node, may_pad)
+        if base.op.kind is Kind.VIEW and not shareable:
+            base = copies.get(base, base)
         if base.op.kind in (Kind.VIEW, Kind.SOURCE) or (base in taken and not shareable):
             base = Node(Realize, (node,), (), node.origin)
         taken.add(base)
@@ -82,6 +82,16 @@ def own_buffers(graph: Graph) -> tuple[list[Node], Writes]:
             for part, offset in parts
         ]
     return outputs, writes
+
+
+def _holder(output: Node, may_pad: bool) -> Node:
+    """The value whose buffer begins with the output's bytes. It may go on with a little padding."""
+    base, layout = output.viewed(), strided(output)
+    if may_pad and base.op is P.Result and layout is not None and same(layout[1], 0):
+        is_most = at_most(16 * (base.numel - output.numel), base.numel)
+        if is_most and same_shape(layout[0], output.strides):
+            return base
+    return output.inputs[0] if output.op is P.Reshape else output
 
 
 def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[Node, int]]:
@@ -143,21 +153,27 @@ def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOption
     return realized
 
 
-def roots_of(node: Node) -> Iterator[Root]:
-    """The loops that fill a realized node's buffer."""
+def roots_of(node: Node, places: Places) -> Iterator[Root]:
+    """The loops that fill a realized node's buffer, or its place in another's."""
+    buffer = places.get(node, node).viewed()
 
     def root(role: Role, value: Node, **more: Any) -> Root:
-        return Root(role, node, value, tuple(range(len(value.shape))), **more)
+        return Root(role, buffer, value, tuple(range(len(value.shape))), **more)
 
     if node.op is P.Input or same(node.numel, 0):
         return
     if is_template(node):
         yield root(Role.TEMPLATE, node)
     elif node.op is P.Cat:
-        dim, start = node.params[0], 0
-        for piece in node.inputs:
-            yield root(Role.FILL, piece, offset=start * node.strides[dim])
-            start = start + piece.shape[dim]
+        for piece, place in pieces_of(Builder(), node, places):
+            layout = strided(place)
+            assert layout is not None
+            if piece.viewed() not in places or places[piece.viewed()].viewed() is not buffer:
+                yield root(Role.FILL, piece, strides=layout[0], offset=layout[1])
+    elif (
+        node.op is Realize and places.get(node.inputs[0].viewed(), node.inputs[0]).viewed() is node
+    ):
+        return
     elif node.op is P.Scatter:
         yield root(Role.FILL, node.inputs[0])
         yield root(Role.SCATTER, node.inputs[1])

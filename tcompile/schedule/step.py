@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..ir.extern import Strided
 from ..ir.graph import Node
 from ..machine.options import CompileOptions
 from .kernel import Kernel
@@ -18,8 +19,16 @@ class Bundle:
     steps: Sequence[Step]
 
 
-# A node is one that is a launch of its own: a matmul, a scan, a sort or a library call.
-Job = Kernel | Tiled | Node | Bundle
+@dataclass(frozen=True)
+class Call:
+    """An external node, and how each result lies in its buffer, from which element on."""
+
+    node: Node
+    results: Sequence[tuple[Strided, int]]
+
+
+# A node is one that is a launch of its own: a matmul, a scan or a sort.
+Job = Kernel | Tiled | Node | Call | Bundle
 
 
 @dataclass(frozen=True)

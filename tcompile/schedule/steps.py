@@ -19,13 +19,15 @@ from .fusion import Group, Scheduler
 from .lower import lower
 from .order import low_peak_order
 from .outline import Shared, outline
+from .places import Places, as_result
 from .roots import Role, Root, own_buffers
 from .stages import Planned
-from .step import Step
+from .step import Call, Step
 
 
-def schedule(graph: Graph, options: CompileOptions) -> Planned:
-    outputs, writes = own_buffers(graph)
+def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Planned:
+    """With `may_pad`, an output's buffer may be a little longer than the output."""
+    outputs, writes = own_buffers(graph, may_pad)
     scheduler = Scheduler(outputs, writes, options)
     join_matmuls(scheduler)
     lasting = set(graph.inputs).difference(graph.spare).union(outputs)
@@ -41,11 +43,12 @@ def schedule(graph: Graph, options: CompileOptions) -> Planned:
     computed = {group: _computed_by(group.roots, scheduler.realized) for group in scheduler.groups}
     groups = low_peak_order(scheduler, stored, lasting, computed.__getitem__)
     last_reader = {b: group for group in groups for root in group.roots for b in root.reads}
-    steps, shared = [], Shared[Step]()
+    steps, shared, begun = [], Shared[Step](), set[Node]()
     for group in groups:
         read = {b for root in group.roots for b in root.reads if b in stored or b.op is P.Input}
         dying = {b for b in read - lasting if last_reader[b] is group}
-        steps.append(_shared_step(shared, group, scheduler, stored, dying, computed[group]))
+        steps.append(_shared_step(shared, group, scheduler, stored, dying, begun, computed[group]))
+        begun.update(steps[-1].written)
     return steps, outputs
 
 
@@ -55,43 +58,53 @@ def _shared_step(
     scheduler: Scheduler,
     stored: set[Node],
     dying: set[Node],
+    begun: set[Node],
     nodes: list[Node],
 ) -> Step:
     """`_step`, with the job of an earlier group if that does the same work."""
-    make = partial(_step, group, scheduler, stored, dying, nodes)
+    make = partial(_step, group, scheduler, stored, dying, begun, nodes)
     is_template = group.roots[0].role is Role.TEMPLATE and not matmuls_of(group)
     if is_template or any(node.op in P.FALLIBLE for node in nodes):  # an error names its own node
         return make()
-    sizes, marks = (group.count, group.columns), (stored, dying)
-    step, own = shared.get(outline(group.roots, scheduler.realized, sizes, marks), make)
+    sizes, marks = (group.count, group.columns), (stored, dying, begun)
+    work = outline(group.roots, scheduler.realized, scheduler.places, sizes, marks)
+    step, own = shared.get(work, make)
     return replace(step.on(own), nodes=nodes)
 
 
 def _step(
-    group: Group, scheduler: Scheduler, stored: set[Node], dying: set[Node], nodes: list[Node]
+    group: Group,
+    scheduler: Scheduler,
+    stored: set[Node],
+    dying: set[Node],
+    begun: set[Node],
+    nodes: list[Node],
 ) -> Step:
-    """`dying` are the buffers that nothing reads afterwards, and `nodes` what the group computes."""
-    node = group.roots[0].buffer
+    """`dying` are the buffers that nothing reads afterwards, `begun` those that earlier steps have
+    written to, and `nodes` what the group computes."""
+    node, places = group.roots[0].buffer, scheduler.places
     if node.op in (Attention, P.Extern):
-        results = {root.buffer.params[2]: root.buffer for root in group.roots[1:]}
+        results = {root.value.params[2]: root.value for root in group.roots[1:]}
         if node.op is P.Extern:
-            return _extern_step(node, results, dying, nodes)
-        tiled, buffers = lower_attention(node, results)
+            return _extern_step(node, results, places, dying, nodes)
+        tiled, buffers = lower_attention(node, {n: places.get(x, x) for n, x in results.items()})
         nodes = [*node.params[0].graph.nodes(), node, *results.values()]
         return Step(tiled, buffers, tiled.written, nodes)
     matmuls = matmuls_of(group)
     if matmuls and (len(group.roots) > 1 or not scheduler.options.traits.has_plain_matmul):
-        tiled = lower_joined(group, scheduler.realized, stored)
+        tiled = lower_joined(group, scheduler, stored)
         operands = {x.viewed() for matmul in matmuls for x in matmul.inputs}
-        reuse = store_in_place(tiled.kernel, dying.difference(operands, matmuls))
+        reuse = store_in_place(tiled.kernel, dying.difference(operands, matmuls), begun)
         return Step(tiled, tiled.buffers, tiled.written, nodes, reuse)
     if group.roots[0].role is Role.TEMPLATE:
         return Step(node, [*(x.viewed() for x in node.inputs), node], [node], nodes)
-    kernel = lower(group.roots, group.count, group.columns, scheduler.realized, stored)
-    return Step(kernel, kernel.buffers, kernel.written, nodes, store_in_place(kernel, dying))
+    kernel = lower(group.roots, group.count, group.columns, scheduler.realized, places, stored)
+    return Step(kernel, kernel.buffers, kernel.written, nodes, store_in_place(kernel, dying, begun))
 
 
-def _extern_step(node: Node, wanted: dict[int, Node], dying: set[Node], nodes: list[Node]) -> Step:
+def _extern_step(
+    node: Node, wanted: dict[int, Node], places: Places, dying: set[Node], nodes: list[Node]
+) -> Step:
     """A library writes all of its results, wanted or not."""
     routine, layouts = node.params
     results = [wanted.get(n) or result_of(Builder(), node, n) for n in range(len(layouts))]
@@ -99,9 +112,13 @@ def _extern_step(node: Node, wanted: dict[int, Node], dying: set[Node], nodes: l
     for result, operand in routine.updates.items():
         new, old = results[result], operands[operand]
         is_free = old in dying and operands.count(old) == 1 and size_hint(old) > SMALL
-        if is_free and same(old.nbytes, new.nbytes):
+        if is_free and new not in places and same(old.nbytes, new.nbytes):
             reuse[new] = old
-    return Step(node, [*operands, *results], results, nodes, reuse)
+    placed = [
+        as_result(x, places[x]) if x in places else (own, 0) for x, own in zip(results, layouts)
+    ]
+    written = [places.get(x, x).viewed() for x in results]
+    return Step(Call(node, placed), [*operands, *written], written, nodes, reuse)
 
 
 def _computed_by(roots: Sequence[Root], realized: set[Node]) -> list[Node]:

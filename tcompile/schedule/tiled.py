@@ -121,7 +121,10 @@ class Tiled:
         written = dict.fromkeys(self.written, 0)
         for store in self.stores:
             written[store.buffer] += kernel.bytes_at(store.buffer, store.address)
-        written |= {c.result.buffer: hint(c.result.buffer.nbytes) for c in self.contractions}
+        for each in self.contractions:
+            rows = self.column.extent if each.down else self.height
+            count = math.prod(axis.extent for axis in each.result.start.terms) * rows * each.width
+            written[each.result.buffer] += hint(count) * each.result.buffer.dtype.itemsize
         flops = kernel.flops() + 2 * hint(kernel.row_count * kernel.column_count * sum(self.depths))
         bytes_read, bytes_written = (
             sum(min(n, hint(b.nbytes)) for b, n in side.items()) for side in (read, written)

@@ -18,6 +18,7 @@ from .budget import Choice, Saved, fit_budget
 from .checkpoints import honour_checkpoints, spans
 from .cut import choose_saved
 from .joint import Joint
+from .layouts import in_useful_order
 from .losses import spare_logits
 
 
@@ -110,7 +111,7 @@ class Saving:
 
         uncounted = free if self._budget is None else free | _in_place_of_copies(joint, cut)
         saved, self.rebuilt = self._fitted(joint, completed(cut), uncounted, completed, peak)
-        return saved
+        return in_useful_order(saved, joint) if self._is_forward else saved
 
     def forward_graph(
         self, sources: dict[Node, Shape | None], outputs: list[Node], writes: dict[int, Node]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...ir import primitives as P
-from ...ir.dtypes import FLOAT, bfloat16, float16
+from ...ir.dtypes import FLOAT, bfloat16, float16, float32
 from ...ir.extern import Strided, call
 from ...ir.graph import (
     Builder,
@@ -14,7 +16,6 @@ from ...ir.graph import (
     Node,
     Note,
     operand_bytes,
-    rounded_product,
     size_hint,
     strided,
     users_of,
@@ -32,6 +33,16 @@ TILE = 128  # the side of a generated matmul's tile
 PADDED_TO = 64  # elements
 
 
+class _Call(NamedTuple):
+    """`end` is `alpha * matmul + beta * addend`, but for its shape and its rounding."""
+
+    end: Node
+    matmul: Node
+    addend: Node | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+
+
 def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
     if not options.libraries.cublas:
         return graph
@@ -40,31 +51,22 @@ def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
     if not matmuls:
         return graph
     chooser, notes = _Chooser(graph, nodes, options), list(graph.notes)
-    ends: dict[Node, tuple[Node, Node | None]] = {}  # the last node of each call: matmul, addend
+    calls: dict[Node, _Call] = {}  # by their ends
     for matmul in matmuls:
-        end, addend = chooser.with_addend(matmul)
-        if reason := chooser.reason_to_generate(matmul, end):
+        found = chooser.with_addend(matmul) or chooser.widened(matmul) or _Call(matmul, matmul)
+        if reason := chooser.reason_to_generate(matmul, found.end):
             notes.append(Note("cublas", reason, matmul.origin))
         else:
-            ends[end] = matmul, addend
+            calls[found.end] = found
 
     build, new = Builder(), {node: node for node in graph.inputs}
     for node in nodes:
-        if node.op is Realize and new[node.inputs[0]].op is P.Result:  # it is in memory already
-            new[node] = new[node.inputs[0]]
-            continue
-        if node not in ends:
+        if node.op is Realize and node.params and new[node.inputs[0]].viewed().op is P.Result:
+            new[node] = new[node.inputs[0]]  # it is in memory already
+        elif node in calls:
+            new[node] = build(P.Reshape, [_product(build, calls[node], new, options)], node.shape)
+        else:
             new[node] = build.copy(node, [new[x] for x in node.inputs])
-            continue
-        matmul, addend = ends[node]
-        a, b = _operands(build, build.copy(matmul, [new[x] for x in matmul.inputs]))
-        addend = addend and new[addend]
-        if addend is not None and rounded_product(node):
-            addend = before_widening(build, addend)
-            if not _is_bias(addend, matmul):
-                addend = build(P.Expand, [addend], node.shape)
-        product = _product(build, a, b, addend, node, options)
-        new[node] = build(P.Reshape, [product], node.shape)
     return replace(graph.rebuilt(new.__getitem__), notes=notes)
 
 
@@ -94,34 +96,75 @@ def _operands(build: Builder, matmul: Node) -> list[Node]:
     return [build(P.Reshape, [x], (*batch, *x.shape[-2:])) for x in given]
 
 
+def _without_factor(node: Node) -> tuple[Node, float]:
+    """`x` and a number, whose product the node is. Half products are rounded, so they stay."""
+    for x, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
+        number = factor.params[2] if factor.op is P.Full and not factor.shape else None
+        if isinstance(number, int | float) and 1e-30 < abs(number) < 1e30 and not x.dtype.is_half:
+            return x, float(number)
+    return node, 1.0
+
+
+def _unexpanded(node: Node) -> Node:
+    return node.inputs[0] if node.op is P.Expand else node
+
+
 class _Chooser:
     def __init__(self, graph: Graph, nodes: list[Node], options: CompileOptions) -> None:
         self._users, self._results = users_of(nodes), set(graph.results())
-        self._options = options
+        self._outputs, self._options = set(graph.outputs), options
 
-    def with_addend(self, matmul: Node) -> tuple[Node, Node | None]:
-        """A sum of the product and a bias or a matrix, and that addend; or else the matmul itself.
+    def with_addend(self, matmul: Node) -> _Call | None:
+        """A sum of the product and a bias or a matrix.
 
         A sum that would go to memory anyway saves a launch, and one that is rounded to a half type
         keeps a float32 product out of memory. Others fuse into what comes next.
         """
-        product = matmul
-        while (user := self._only_user(product)) is not None and user.op is P.Reshape:
-            product = user
+        (product, user), alpha = self._reshaped(matmul), 1.0
+        if user is not None and _without_factor(user)[0] is product:
+            alpha = _without_factor(user)[1]
+            product, user = self._reshaped(user)
         if user is None or user.op is not P.Add or not same_shape(user.shape, product.shape):
-            return matmul, None
-        addend = user.inputs[user.inputs[0] is product]
-        end = self._only_user(user)
-        if end is not None and rounded_product(end) is matmul:
-            is_half = before_widening(Builder(), addend).dtype is end.dtype
-            return (end, addend) if is_half else (matmul, None)
+            return None
+        addend, beta = _without_factor(user.inputs[user.inputs[0] is product])
+        addend = _unexpanded(addend)
+        if addend is product:
+            return None
+        end, narrow = self._only_user(user), _operands(Builder(), matmul)[0].dtype
+        if end is not None and end.op is P.Cast and end.dtype is narrow is not matmul.dtype:
+            is_half = before_widening(Builder(), addend).dtype is narrow
+            fits = is_half and (product is matmul or same(product.shape[-1], matmul.shape[-1]))
+            return _Call(end, matmul, addend, alpha, beta) if fits else None
         is_bias = _is_bias(addend, matmul) and same(product.shape[-1], matmul.shape[-1])
         # Waiting for a later matrix would keep the operands in memory meanwhile.
         is_matrix = addend.viewed().age < matmul.age and same(addend.numel, product.numel)
-        fits = (
-            is_bias or (is_matrix and self._is_in_memory(addend))
-        ) and addend.dtype is user.dtype
-        return (user, addend) if fits and self._is_stored(user) else (matmul, None)
+        fits = (is_bias and beta == 1) or (is_matrix and self._is_in_memory(addend))
+        if fits and addend.dtype is user.dtype and self._is_stored(user):
+            return _Call(user, matmul, addend, alpha, beta)
+        return None
+
+    def widened(self, matmul: Node) -> _Call | None:
+        """A bfloat16 product that is only returned as float32, as a weight's gradient is under
+        autocast, skips its rounding. A float16 one must overflow where eager's does."""
+        _, cast = self._reshaped(matmul)
+        if matmul.dtype is not bfloat16 or cast is None or cast.op is not P.Cast:
+            return None
+        a, b = _operands(Builder(), matmul)
+        rows, _, columns = _padded_sides(a, b, self._options)
+        fits = cast.dtype is float32 and same_shape((rows, columns), matmul.shape[-2:])
+        return _Call(cast, matmul) if fits and self._is_only_returned(cast) else None
+
+    def _reshaped(self, node: Node) -> tuple[Node, Node | None]:
+        """The last of the reshapes that alone use the node, and its own only user."""
+        while (user := self._only_user(node)) is not None and user.op is P.Reshape:
+            node = user
+        return node, user
+
+    def _is_only_returned(self, node: Node) -> bool:
+        if node in self._results:
+            return node in self._outputs and not self._users[node]
+        user = self._only_user(node)
+        return user is not None and user.op is P.Reshape and self._is_only_returned(user)
 
     def _only_user(self, node: Node) -> Node | None:
         users = self._users[node]
@@ -172,19 +215,28 @@ class _Chooser:
 
 
 def _product(
-    build: Builder, a: Node, b: Node, addend: Node | None, end: Node, options: CompileOptions
+    build: Builder, found: _Call, new: Mapping[Node, Node], options: CompileOptions
 ) -> Node:
+    end, matmul, addend, alpha, beta = found
+    a, b = _operands(build, build.copy(matmul, [new[x] for x in matmul.inputs]))
     shape = (*a.shape[:-1], b.shape[-1])
     rows, depth, columns = _padded_sides(a, b, options)
     padded = (*shape[:-2], rows, columns)
     operands = [_padded(build, a, (rows, depth)), _padded(build, b, (depth, columns))]
     routine = MatrixProduct()
-    if addend is not None and same(addend.numel, end.numel):
-        routine = MatrixProduct("matrix")
-        operands.append(_with_room(build, build(P.Reshape, [addend], shape), padded))
-    elif addend is not None:
-        routine, row = MatrixProduct("bias"), build(P.Reshape, [addend], (1, shape[-1]))
-        operands.append(build(P.Reshape, [_padded(build, row, (1, columns))], (columns,)))
+    if addend is not None:
+        addend = new[addend]
+        if end.op is P.Cast:
+            addend = _unexpanded(before_widening(build, addend))
+        if beta == 1 and _is_bias(addend, matmul):
+            routine, row = MatrixProduct("bias", alpha), build(P.Reshape, [addend], (1, shape[-1]))
+            operands.append(build(P.Reshape, [_padded(build, row, (1, columns))], (columns,)))
+        else:
+            routine, whole = (
+                MatrixProduct("matrix", alpha, beta),
+                build(P.Expand, [addend], end.shape),
+            )
+            operands.append(_with_room(build, build(P.Reshape, [whole], shape), padded))
     (product,) = call(
         build, routine, operands, [Strided.dense(padded, range(len(shape)), end.dtype)]
     )
@@ -236,7 +288,7 @@ def _padded(build: Builder, x: Node, sides: Shape) -> Node:
 
 def _with_room(build: Builder, addend: Node, shape: Shape) -> Node:
     """A running sum of padded products goes on in the last one's memory, with no copy."""
-    whole = addend.inputs[0] if addend.op is Realize else addend
+    whole = addend
     while whole.op is P.Slice and same(whole.params[1], 0) and same(whole.params[3], 1):
         whole = whole.inputs[0]
     if whole.op is P.Result and same_shape(whole.shape, shape):

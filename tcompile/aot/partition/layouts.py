@@ -1,0 +1,51 @@
+"""Saves a value in the order in which matmuls read it, where both halves would copy it to that.
+
+Attention's output is such a value: the next layer reads it with its heads merged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ...ir import primitives as P
+from ...ir.graph import Builder, Node, Users, ancestors, strided, users_of
+from ...passes.primitives import before_views
+from .joint import Joint
+
+
+def in_useful_order(saved: list[Node], joint: Joint) -> list[Node]:
+    """Some of the values are redefined, as views of those that take their place."""
+    in_forward = ancestors(joint.results, joint.sources)
+    copied = {x.inputs[0] for x in in_forward if x.op is P.Reshape and strided(x) is None}
+    if not copied:
+        return saved
+    at_hand, fixed = set(saved), {*joint.sources, *joint.results}
+    users = users_of(x for x in ancestors(joint.gradients, at_hand) if x not in at_hand)
+    return [x if x in fixed else _stored_as(x, _views_up_to(copied, x, users)) for x in saved]
+
+
+def _views_up_to(copied: Collection[Node], node: Node, users: Users) -> list[Node]:
+    """The views through which all uses of the node go, if they lead to one that is copied."""
+    views = []
+    while node not in copied:
+        if len(users[node]) != 1 or users[node][0].op not in (P.Permute, P.Reshape):
+            return []
+        (node,) = users[node]
+        views.append(node)
+    return views
+
+
+def _stored_as(node: Node, views: list[Node]) -> Node:
+    if not views or node.op is P.Result or node.op in P.FALLIBLE:
+        return node
+    build = Builder(before=node)
+    value = build(node.op, node.inputs, *node.params)
+    if any(x.age >= value.age for x in node.inputs):  # it stands in for another node already
+        return node
+    for view in views:
+        value = build(view.op, [value], *view.params)
+    stored = build(P.Cast, [value], value.dtype)  # no view can be saved, and this costs nothing
+    original = before_views(build, views[-1], stored)
+    assert original is not None
+    node.redefine(original)
+    return stored
