@@ -32,11 +32,13 @@ def cases(layers: int) -> dict[str, Callable[[], object]]:
     x, one = torch.ones(1024).cuda(), torch.compile(lambda x: x * 2)
 
     def passes(mode: str | None) -> Callable[[], None]:
-        compiled = torch.compile(model, mode=mode)
+        compiled, loss = torch.compile(model, mode=mode), None
 
         def run() -> None:
+            nonlocal loss  # as in a script, it lives until the next forward has run
             optimizer.zero_grad()
-            compiled(ids, targets).backward()
+            loss = compiled(ids, targets)
+            loss.backward()
 
         return run
 

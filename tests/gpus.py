@@ -163,14 +163,14 @@ def _strict_memory(library=None):
         gpu.fill(block.address, 0xFF, block.nbytes)
         return block
 
-    def one_by_one(table, pointers, begin, end):
+    def one_by_one(table, pointers, packed, begin, end):
         if table.binding.gpu is not gpu:
-            return launch(table, pointers, begin, end)
+            return launch(table, pointers, packed, begin, end)
         for number in range(begin, end):
             for slot in _first_used_by(table, number, pointers):
                 gpu.fill(pointers[slot], 0xFF, table.sizes[slot])
             with _only(library, table, table.slots_of(number), pointers):
-                launch(table, pointers, number, number + 1)
+                launch(table, pointers, packed, number, number + 1)
 
     with (
         patch.object(gpu.memory, "allocate", fresh),

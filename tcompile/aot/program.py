@@ -112,8 +112,9 @@ class Program:
         tensors = inputs + outputs
         for place in self.rebased:
             check_history_may_change(inputs[place])
-        ends = inputs + [tensors[place] for place in self.leaves] if bound.metas else ()
-        edges = list(map(edge_of, ends))
+        edges = []
+        if bound.metas:
+            edges = list(map(edge_of, inputs + [tensors[place] for place in self.leaves]))
         if self.written_views:
             with enable_grad():
                 edges += [edge_of(overwritten(inputs[place])) for place in self.written_views]

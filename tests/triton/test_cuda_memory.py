@@ -12,7 +12,7 @@ from support import assert_same, normal
 import tcompile as tc
 from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda import executor
-from tcompile.runtime.cuda.ranges import Ranges, bounds_of
+from tcompile.runtime.cuda.ranges import Ranges
 from tcompile.runtime.cuda.table import LaunchTable
 
 GPT = runpy.run_path(str(Path(__file__).parents[2] / "examples/gpt.py"))["GPT"]
@@ -33,14 +33,14 @@ def test_ranges_are_a_set_of_addresses():
             ranges.remove(start, end)
             model -= part
         elif choice == 2 and (part <= model or not part & model):
-            ranges.flip(bounds_of([(n, n + 1) for n in part]))
+            ranges.flip([bound for n in part for bound in (n, n + 1)])
             model ^= part
         else:
             fitting = [(b - a, a) for a, b in ranges if b - a >= len(part)]
             taken = ranges.take(len(part))
             assert taken == (min(fitting)[1] if fitting else None)
             model -= set(range(taken, taken + len(part))) if fitting else set()
-        assert ranges.bounds == sorted(bounds_of((n, n + 1) for n in model))
+        assert ranges.bounds == [n for n in range(70) if (n in model) != (n - 1 in model)]
 
 
 def test_statistics_and_running_out(library):

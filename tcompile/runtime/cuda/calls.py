@@ -80,7 +80,7 @@ class Failed(Exception):
 
 
 @cache
-def native_loop() -> Callable[[bytes], int] | None:
+def native_loop() -> Callable[[bytes, bytes], int] | None:
     """None on a machine with no working C compiler."""
     source = (Path(__file__).parent / "c" / "calls.c").read_text()
     try:
@@ -89,7 +89,7 @@ def native_loop() -> Callable[[bytes], int] | None:
         said = f"GPU kernels are launched from Python, as there is no C compiler: {error}"
         log("kernels", said.__str__)
         return None
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(loaded.address)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(loaded.address)
 
 
 class Calls:
@@ -99,7 +99,9 @@ class Calls:
         self._gpu, self._calls, self._loop = gpu, list(calls), native_loop()
         switches = map(gpu.driver.address_of, ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"))
         self._table = Words([*switches, gpu.context, *(call.address for call in calls)])
-        self._pack = struct.Struct(f"{3 + slots}Q").pack
+        self._slots = struct.Struct(f"{slots}Q")
+        self.pack = self._slots.pack  # the slots' values, as `run` takes them
+        self._requests: dict[tuple[int, int], bytes] = {}
 
     def __getitem__(self, number: int) -> Call:
         return self._calls[number]
@@ -107,11 +109,16 @@ class Calls:
     def __setitem__(self, number: int, call: Call) -> None:
         self._calls[number], self._table.array[3 + number] = call, call.address
 
-    def run(self, slots: Sequence[int], begin: int, end: int) -> None:
+    def run(self, packed: bytes, begin: int, end: int) -> None:
         """Raises `Failed`."""
         if self._loop is None:
-            self._run_in_python(slots, begin, end)
-        elif outcome := self._loop(self._pack(self._table.address, begin, end, *slots)):
+            return self._run_in_python(self._slots.unpack(packed), begin, end)
+        request = self._requests.get((begin, end))
+        if request is None:
+            request = self._requests[begin, end] = struct.pack(
+                "3Q", self._table.address, begin, end
+            )
+        if outcome := self._loop(request, packed):
             if outcome < 0:
                 raise self._gpu.driver.error("cuCtxPushCurrent_v2", -outcome)
             raise Failed(*divmod(outcome, 1 << 32))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ...ir.graph import Graph, Origin
@@ -16,7 +17,7 @@ from ..ownership import is_spare, sole_places
 from ..plan import Check, LibraryCall, Plan, Symbols, scalars_for
 from .device import Gpu
 from .library_step import Generate, LibraryStep
-from .memory import ALIGNMENT, Heap, rounded
+from .memory import ALIGNMENT, DeviceBlock, Heap, rounded
 from .table import Binding, LaunchTable
 from .workspace import (
     Given,
@@ -79,7 +80,14 @@ class _Ready:
         # Programs keep such results as a loss for long, and no workspace could then be used again.
         self.apart = [s for s in set(plan.outputs) if s >= plan.inputs and sizes[s] == ALIGNMENT]
         self.workspaces: list[Workspace] = []  # the one that ran last is first
-        self.spans: dict[Callable[[Lifetimes], list[Span]], list[Span]] = {}
+
+    @cached_property
+    def own_spans(self) -> list[Span]:
+        return span_for_each_phase(self.lifetimes)
+
+    @cached_property
+    def lent_spans(self) -> list[Span]:
+        return (one_span if self._executor.replays else fewest_spans)(self.lifetimes)
 
     def workspace_for(self, heap: Heap, given: Given) -> Workspace:
         """One that has served before if it can, so that the addresses repeat."""
@@ -120,21 +128,23 @@ class BoundGpuPlan:
     def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
         """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
         gpu = self._gpu
-        current = gpu.current
+        stream, lender = gpu.current.stream, gpu.current.lender
         remainders = () if math.gcd(16, *pointers) == 16 else tuple([p & 15 for p in pointers])
         with gpu.lock:
             ready = self._ready.get(remainders)
             if ready is None or not ready.table.is_current:
                 ready = self._prepare(remainders)
             pointers += ready.blank
-            pointers[self._stream_slot] = current.stream
+            pointers[self._stream_slot] = stream
             finish = self._watch(pointers) if self._checks else None
-            if ready.is_small or current.lender or not self._in_workspace(ready, pointers, owners):
-                self._in_spans(ready, pointers, owners)
+            if lender is not None:
+                self._in_spans(ready, ready.lent_spans, self._lent, pointers, owners)
+            elif ready.is_small or not self._in_workspace(ready, pointers, owners):
+                self._in_spans(ready, ready.own_spans, gpu.memory.take, pointers, owners)
             launches["triton"] += self._count
             if finish is not None:
                 finish()
-        return [owners[slot] for slot in self._outputs]
+        return list(map(owners.__getitem__, self._outputs))
 
     def _prepare(self, remainders: tuple[int, ...]) -> _Ready:
         with self._gpu:
@@ -156,26 +166,31 @@ class BoundGpuPlan:
         pointers[slot], finish = lender.watch(checks)
         return finish
 
-    def _in_spans(self, ready: _Ready, pointers: list[int], owners: list[Any]) -> None:
-        executor, allocate = self._executor, self._gpu.allocate
-        cut = span_for_each_phase
-        if self._gpu.current.lender is not None:
-            cut = one_span if executor.replays else fewest_spans
-        block: Any
+    def _lent(self, nbytes: int, stream: int) -> Any:
+        return self._gpu.allocate(nbytes)
+
+    def _in_spans(
+        self,
+        ready: _Ready,
+        spans: list[Span],
+        allocate: Callable[[int, int], Any],
+        pointers: list[int],
+        owners: list[Any],
+    ) -> None:
+        stream = pointers[self._stream_slot]
         owners += ready.blank
-        spans = ready.spans.get(cut) or ready.spans.setdefault(cut, cut(ready.lifetimes))
         for begin, end, born, scratch_bytes, temporaries, release in spans:
             for slot, nbytes, donor in born:
                 if donor is not None and is_spare(owners, donor, pointers[donor], nbytes):
                     block = owners[slot] = owners[donor]
                 else:
-                    block = owners[slot] = allocate(nbytes)
+                    block = owners[slot] = allocate(nbytes, stream)
                 pointers[slot] = block.address
             if temporaries:
-                block = allocate(scratch_bytes)
+                block = allocate(scratch_bytes, stream)
                 for slot, offset in temporaries:
                     pointers[slot] = block.address + offset
-            executor.run(ready.table, pointers, begin, end)
+            self._executor.run(ready.table, pointers, begin, end)
             block = None  # or it would outlive its span
             for slot in release:
                 owners[slot] = None
@@ -185,15 +200,9 @@ class BoundGpuPlan:
         memory, inputs, stream = self._gpu.memory, len(owners), pointers[self._stream_slot]
         heap = memory.heaps_of(stream).large
         memory.collect(heap)
-        slots = [
-            slot
-            for slot in sole_places(owners)
-            if getattr(block := owners[slot], "heap", None) is heap
-            and block.streams is None
-            and block.address == pointers[slot]
-        ]
-        blocks = [owners[slot] for slot in slots]
-        given = Given(slots, [x.address for x in blocks], [x.nbytes for x in blocks])
+        slots = _given_up(heap, pointers, owners)
+        blocks = list(map(owners.__getitem__, slots))
+        given = Given(slots, list(map(pointers.__getitem__, slots)), [x.nbytes for x in blocks])
         workspace = ready.workspace_for(heap, given)
         if not workspace.claim():
             ready.workspaces.clear()
@@ -203,7 +212,7 @@ class BoundGpuPlan:
             pointers[inputs:], pointers[own] = workspace.addresses, pointers[own]
             owners += ready.blank
             for slot in ready.apart:
-                owners[slot] = memory.allocate(ALIGNMENT, stream)
+                owners[slot] = memory.take(ALIGNMENT, stream)
                 pointers[slot] = owners[slot].address
             self._executor.run(ready.table, pointers, 0, self._count)
         except BaseException:
@@ -212,6 +221,18 @@ class BoundGpuPlan:
         for slot, block in zip(workspace.results, workspace.settle(blocks)):
             owners[slot] = block
         return True
+
+
+def _given_up(heap: Heap, pointers: list[int], owners: list[Any]) -> list[int]:
+    """The inputs that start blocks of the heap which nothing else, and no other stream, uses."""
+    return [
+        slot
+        for slot in sole_places(owners)
+        if type(block := owners[slot]) is DeviceBlock
+        and block.heap is heap
+        and block.streams is None
+        and block.address == pointers[slot]
+    ]
 
 
 def _checks_of(

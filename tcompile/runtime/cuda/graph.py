@@ -7,7 +7,7 @@ whose addresses have changed are updated. So no input is copied, and no result i
 from __future__ import annotations
 
 import ctypes
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, count
@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from . import driver as cu
 from .device import Gpu
 
-MOST_GRAPHS = 3  # for one run of launches
+MOST_GRAPHS = 4  # for one run of launches
 _FEW = 4  # a graph is near if no more than one in this many of its nodes need an update
 
 
@@ -97,6 +97,7 @@ class Graphs:
     def __init__(self, gpu: Gpu, numbers: Sequence[int]) -> None:
         self._gpu, self.numbers = gpu, numbers
         self._graphs: list[CudaGraph] = []  # the one that ran last is first
+        self._missed: deque[list[int]] = deque(maxlen=2 * MOST_GRAPHS)  # the latest with no graph
 
     def at(self, launches: Launches, pointers: list[int]) -> CudaGraph:
         """One whose nodes have these addresses."""
@@ -108,10 +109,12 @@ class Graphs:
         stale = [graph.stale(pointers) for graph in graphs]
         place = min(range(len(graphs)), key=lambda n: len(stale[n]), default=-1)
         is_near = bool(graphs) and len(stale[place]) <= len(self.numbers) // _FEW
-        if not is_near and len(graphs) < MOST_GRAPHS:
+        deserves_its_own = not is_near or pointers in self._missed
+        self._missed.append(list(pointers))
+        if deserves_its_own and len(graphs) < MOST_GRAPHS:
             graph = CudaGraph(self._gpu, launches, self.numbers, pointers)
         else:
-            place = place if is_near else -1
+            place = -1 if deserves_its_own else place
             graph = graphs.pop(place)  # so that one whose update is cut short is gone
             graph.update(launches, stale[place], pointers)
         graphs.insert(0, graph)

@@ -7,12 +7,11 @@ Python lets go of it. Memory that other streams have used waits until they have 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import driver as cu
 from .pages import Pages, smallest_page
-from .ranges import Range, Ranges, bounds_of
+from .ranges import Range, Ranges
 
 if TYPE_CHECKING:
     from .device import Event, Gpu
@@ -52,7 +51,7 @@ class DeviceBlock:
             heap, start = self.heap, self.address
             heap.memory.allocated -= nbytes
             if self.streams is None:
-                heap.freed.append((start, start + nbytes))
+                heap.freed += start, start + nbytes
             else:
                 heap.memory.shared.append((self.streams, heap, (start, start + nbytes)))
 
@@ -61,7 +60,6 @@ class ForeignBlock:
     """GPU memory of another library's, which `base` keeps alive."""
 
     __slots__ = ("gpu", "address", "nbytes", "base")
-    heap = None
 
     def __init__(self, gpu: Gpu, address: int, nbytes: int, base: Any) -> None:
         self.gpu, self.address, self.nbytes, self.base = gpu, address, nbytes, base
@@ -77,15 +75,15 @@ class Heap:
         self.memory, self.stream = memory, stream
         self.pages = Pages(memory.gpu, page_bytes)
         self.free = Ranges([self.pages.start, self.pages.end])
-        self.freed: list[Range] = []  # since the last `collect`
+        self.freed: list[int] = []  # the bounds of each block since the last `collect`
 
     def collect(self) -> None:
         freed = self.freed[:]
         del self.freed[: len(freed)]  # a finaliser may have appended meanwhile
         if 8 * len(freed) > len(self.free.bounds):
-            self.free.flip(bounds_of(freed))
+            self.free.flip(freed)
             return
-        for start, end in freed:
+        for start, end in zip(freed[::2], freed[1::2]):
             self.free.add(start, end)
 
 
@@ -97,45 +95,48 @@ class Heaps(NamedTuple):
 
 
 class Allocator:
-    """Its methods take the GPU's lock, but for `collect` and `back`, which need it held."""
+    """Its methods take the GPU's lock, but for `take`, `collect` and `back`, which need it held."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.heaps: dict[int, Heaps] = {}  # by stream
         self.shared: list[tuple[frozenset[int], Heap, Range]] = []
         self._waiting: list[tuple[list[Event], Heap, Range]] = []
+        self._most_small = 0  # bytes, of a block in the heap of small ones
         self._readers = [gpu.ordinal]
         self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
         self.retries = self.failures = 0
         self.limit: int | None = None  # the most bytes to reserve
 
-    @cached_property
-    def _page_bytes(self) -> int:
-        return smallest_page(self.gpu)
-
     def heaps_of(self, stream: int) -> Heaps:
         with self.gpu.lock:
             if stream not in self.heaps:
-                small = self._page_bytes
+                small = smallest_page(self.gpu)
+                self._most_small = small // 2
                 large = small * max(self.gpu.total_bytes // _PAGES // small, 1)
                 self.heaps[stream] = Heaps(Heap(self, stream, small), Heap(self, stream, large))
             return self.heaps[stream]
 
     def allocate(self, nbytes: int, stream: int) -> DeviceBlock:
-        nbytes = rounded(nbytes)
         with self.gpu.lock:
-            small, large = self.heaps.get(stream) or self.heaps_of(stream)
-            heap = small if 2 * nbytes <= small.pages.page_bytes else large
-            start = self._address(heap, nbytes)
-            self.allocated += nbytes
-            if self.allocated > self.most_allocated:
-                self.most_allocated = self.allocated
-            return DeviceBlock(heap, start, nbytes)
+            return self.take(rounded(nbytes), stream)
 
-    def _address(self, heap: Heap, nbytes: int) -> int:
+    def take(self, nbytes: int, stream: int) -> DeviceBlock:
+        """`nbytes` has been `rounded`."""
+        small, large = self.heaps.get(stream) or self.heaps_of(stream)
+        heap = small if nbytes <= self._most_small else large
         freed = heap.freed
-        if len(freed) == 1 and freed[0][1] - freed[0][0] == nbytes:  # as in a loop of one call
-            return freed.pop(0)[0]
+        if len(freed) == 2 and freed[1] - freed[0] == nbytes:  # as in a loop of one call
+            start = freed[0]
+            del freed[:2]
+        else:
+            start = self._best_fit(heap, nbytes)
+        self.allocated += nbytes
+        if self.allocated > self.most_allocated:
+            self.most_allocated = self.allocated
+        return DeviceBlock(heap, start, nbytes)
+
+    def _best_fit(self, heap: Heap, nbytes: int) -> int:
         self.collect(heap)
         start = heap.free.take(nbytes) if nbytes <= self.gpu.total_bytes else None
         if start is not None and self.back(heap, [(start, start + nbytes)]):
@@ -159,7 +160,7 @@ class Allocator:
         waiting, self._waiting = self._waiting, []
         for events, heap, freed in waiting:
             if all(event.is_done() for event in events):
-                heap.freed.append(freed)
+                heap.freed += freed
             else:
                 self._waiting.append((events, heap, freed))
 

@@ -11,6 +11,7 @@ from ...ir.layout import CPU, Device
 from ...ir.sym import concrete
 from .. import devices
 from ..plan import Bound, Symbols
+from .memory import DeviceBlock
 
 _PACKED = 256  # host inputs of up to this many bytes, such as random keys, share one upload
 
@@ -92,11 +93,12 @@ class _OnGpu(_Placed):
         # Those of this stream's own heaps, which most are, need nothing done.
         heaps = gpu.memory.heaps.get(stream, ())
         for slot, owner in enumerate(owners):
-            if getattr(owner, "heap", None) not in heaps:
-                if getattr(owner, "gpu", None) is gpu:
-                    owner.use_on(stream)
-                else:
-                    away.append(slot)
+            if type(owner) is DeviceBlock and owner.heap in heaps:
+                continue
+            if getattr(owner, "gpu", None) is gpu:
+                owner.use_on(stream)
+            else:
+                away.append(slot)
         owner = None  # or the last input would seem to be in use
         if away or self._placed.homes:
             return self._run_with_copies(away, pointers, owners)

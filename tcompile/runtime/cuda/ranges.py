@@ -40,12 +40,9 @@ class Ranges:
             new.append(end)
         self.bounds[first:last] = new
 
-    def flip(self, bounds: set[int]) -> None:
-        """Add many ranges that are wholly outside, or remove many that are wholly inside.
-
-        Either way a bound remains unless both sides have it.
-        """
-        self.bounds = sorted(bounds.symmetric_difference(self.bounds))
+    def flip(self, bounds: list[int]) -> None:
+        """Add many ranges that are wholly outside, or remove many that are wholly inside."""
+        self.bounds = unpaired(self.bounds + bounds)
 
     def take(self, nbytes: int) -> int | None:
         """Remove the start of the smallest range that is long enough, and return it."""
@@ -66,7 +63,13 @@ class Ranges:
         return start
 
 
-def bounds_of(ranges: Iterable[Range]) -> set[int]:
-    """Those of the union of ranges that do not overlap. Where two touch, there is none."""
-    starts, ends = list(zip(*ranges)) or ((), ())
-    return set(starts).symmetric_difference(ends)
+def unpaired(bounds: list[int]) -> list[int]:
+    """Those that occur once, in order. Where two ranges touch, or one is cut from the end of
+    another, they share a bound, and it is no bound of the result."""
+    found: list[int] = []
+    for bound in sorted(bounds):
+        if found and found[-1] == bound:
+            found.pop()
+        else:
+            found.append(bound)
+    return found

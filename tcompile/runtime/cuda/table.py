@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import warnings
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -71,16 +71,18 @@ class LaunchTable:
 
         calls: list[Call] = []
         self._starts = [0]  # of each launch's calls
-        self._in_python: list[int] = []  # the launches that have no calls to pack
+        self._stops: list[int] = []  # the launches that need Python: to be made, or to be tuned
         for number in range(len(binding.launches)):
             if number in functions:
                 calls.append(self._kernel_call(number, functions[number]))
+                if tunes:
+                    self._stops.append(number)
             elif number in binding.steps:
                 planned = self._planned[number]
                 packed = planned and planned.calls(*self._library_arguments(number))
                 calls += packed or ()
                 if not packed:
-                    self._in_python.append(number)
+                    self._stops.append(number)
             self._starts.append(len(calls))
         self._calls = Calls(self._gpu, calls, len(self.sizes))
         self._pieces: dict[tuple[int, int], list[Graphs | range]] = {}
@@ -121,29 +123,32 @@ class LaunchTable:
         chosen = fastest(self._gpu, function, programs, values, bases, regions)
         self._calls[self._starts[number]] = self._kernel_call(number, chosen)
         del self._untuned[number]
+        self._stops.remove(number)
 
     # Launching one by one
 
     def launch(self, pointers: list[int], begin: int, end: int) -> None:
-        if not (self._in_python or self._untuned):
-            return self._launch_packed(pointers, begin, end)
+        packed = self._calls.pack(*pointers)
+        if not self._stops:
+            return self._launch_packed(pointers, packed, begin, end)
         with self._gpu:
-            for number in sorted({*self._in_python, *self._untuned}):
-                if begin <= number < end:
-                    self._launch_packed(pointers, begin, number)
-                    if number in self._untuned:  # on the values that the earlier launches give it
-                        self._tune(number, pointers)
-                        begin = number
-                    else:
-                        self._launch_in_python(number, pointers)
-                        begin = number + 1
-            self._launch_packed(pointers, begin, end)
+            for number in self._stops[
+                bisect_left(self._stops, begin) : bisect_left(self._stops, end)
+            ]:
+                self._launch_packed(pointers, packed, begin, number)
+                if number in self._untuned:  # on the values that the earlier launches give it
+                    self._tune(number, pointers)
+                    begin = number
+                else:
+                    self._launch_in_python(number, pointers)
+                    begin = number + 1
+            self._launch_packed(pointers, packed, begin, end)
 
-    def _launch_packed(self, pointers: list[int], begin: int, end: int) -> None:
+    def _launch_packed(self, pointers: list[int], packed: bytes, begin: int, end: int) -> None:
         starts = self._starts
         while starts[begin] < starts[end]:
             try:
-                return self._calls.run(pointers, starts[begin], starts[end])
+                return self._calls.run(packed, starts[begin], starts[end])
             except Failed as failed:
                 number = bisect_right(starts, failed.number) - 1
                 if number not in self._planned:
@@ -237,10 +242,11 @@ class LaunchTable:
 
     def enqueue(self, number: int, pointers: list[int], stream: int) -> None:
         """A library's call, from Python."""
-        planned, (addresses, workspace, _) = self._planned[number], self._library_arguments(number)
+        planned, binding = self._planned[number], self.binding
         assert planned is not None
-        *starts, room = _values([*addresses, workspace], pointers)
-        planned.enqueue(starts, room, stream)
+        starts = [pointers[slot] + offset for slot, offset in binding.steps[number].arguments]
+        slot = self.workspaces.get(binding.phase_of[number])
+        planned.enqueue(starts, 0 if slot is None else pointers[slot], stream)
 
 
 def _values(arguments: Sequence[Any], pointers: Sequence[int]) -> list[Any]:

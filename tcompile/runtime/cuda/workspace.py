@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..plan import Phase
 from .memory import DeviceBlock, Heap
-from .ranges import Range, Ranges, bounds_of
+from .ranges import Range, Ranges, unpaired
 
 
 class Lifetimes(NamedTuple):
@@ -63,10 +63,13 @@ class Workspace:
         self.addresses = placed.addresses[lifetimes.inputs :]
         self._starts = [placed.addresses[slot] for slot in self.results]
 
-        self._needed_bounds = set(heap.free.bounds).symmetric_difference(placed.untouched.bounds)
-        self._needed = list(Ranges(sorted(self._needed_bounds)))
-        self._left_bounds = self._needed_bounds ^ bounds_of(taken_over) ^ bounds_of(self._places())
+        self._needed_bounds = unpaired(heap.free.bounds + placed.untouched.bounds)
+        self._needed = list(Ranges(self._needed_bounds))
+        others = [bound for place in taken_over + self._places() for bound in place]
+        self._left_bounds = unpaired(self._needed_bounds + others)
         self._growth = sum(self._sizes) - sum(given.sizes)
+        # The heap's free list before its latest run, during it and after it. A loop's repeat.
+        self._before, self._during, self._after = list[int](), list[int](), list[int]()
 
     def _places(self) -> list[Range]:
         return [(start, start + n) for start, n in zip(self._starts, self._sizes)]
@@ -86,15 +89,19 @@ class Workspace:
         return {}
 
     def is_free(self) -> bool:
-        covers = self.heap.free.covers
-        return all([covers(start, end) for start, end in self._needed])
+        free = self.heap.free
+        return free.bounds == self._before or all(free.covers(*each) for each in self._needed)
 
     def claim(self) -> bool:
         """Take its ranges from the heap. False if the GPU has no memory for them all."""
         heap, memory = self.heap, self.heap.memory
         if not self._fits:
             return False
-        heap.free.flip(self._needed_bounds)
+        if heap.free.bounds != self._before:
+            during = unpaired(heap.free.bounds + self._needed_bounds)
+            after = unpaired(during + self._left_bounds)
+            self._before, self._during, self._after = heap.free.bounds.copy(), during, after
+        heap.free.bounds = self._during.copy()
         if not memory.back(heap, self._needed):
             self.abandon()
             return False
@@ -109,7 +116,10 @@ class Workspace:
         heap = self.heap
         for block in given:
             block.nbytes = 0
-        heap.free.flip(self._left_bounds)
+        if heap.free.bounds == self._during:
+            heap.free.bounds = self._after.copy()
+        else:  # a launch has allocated, or a finaliser has run
+            heap.free.flip(self._left_bounds)
         heap.memory.allocated += self._growth
         return list(map(DeviceBlock, repeat(heap), self._starts, self._sizes))
 

@@ -14,7 +14,7 @@ typedef struct {
     word context;
     Call *calls[];
 } Table;
-typedef struct { Table *table; word begin, end, slots[]; } Request;
+typedef struct { Table *table; word begin, end; } Request;
 
 #define FOUR word, word, word, word
 #define FROM(n) a[n], a[n + 1], a[n + 2], a[n + 3]
@@ -35,7 +35,7 @@ static int make(const Call *call) {
 
 // 0, or the first status that is not: it is in the low half, and its call's number in the high.
 // A failure to make the context current is minus its status.
-int64_t KERNEL(const Request *request) {
+int64_t KERNEL(const Request *request, const word *slots) {
     const Table *table = request->table;
     int64_t outcome = -(int64_t)table->push_context(table->context);
     if (outcome) return outcome;
@@ -43,7 +43,7 @@ int64_t KERNEL(const Request *request) {
         const Call *call = table->calls[number];
         const Patch *patches = (const Patch *)(call->arguments + call->count);
         for (word n = 0; n < call->patch_count; n++)
-            *patches[n].target = request->slots[patches[n].slot] + patches[n].offset;
+            *patches[n].target = slots[patches[n].slot] + patches[n].offset;
         uint32_t status = make(call);
         if (status) outcome = number << 32 | status;
     }
