@@ -73,7 +73,7 @@ class Stopwatch:
 
 @contextmanager
 def _null_gpu_with_real_costs() -> Iterator[None]:
-    """The libraries are still loaded, where installed, and the kernels that check them are built."""
+    """The libraries are still loaded, where installed, and what checks them is computed."""
     from tcompile.runtime.cuda import cublas, cudnn, verdicts
     from tcompile.runtime.cuda.provider import Missing
 
@@ -84,8 +84,8 @@ def _null_gpu_with_real_costs() -> Iterator[None]:
             real()
         return null()
 
-    def compare(gpu: Any, provider: Any, sample: Any, oracle: Any) -> None:
-        oracle(sample, [1 << 20] * (len(sample.operands) + len(sample.results)))
+    def compare(gpu: Any, provider: Any, sample: Any) -> None:
+        verdicts.interpret(verdicts.definition(*sample[:3]), verdicts._values_for(sample), {})
 
     load_cublas, load_cudnn, fault_of = cublas.load, cudnn.load, verdicts.fault_of
     with (

@@ -18,6 +18,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import tcompile
 
@@ -35,6 +36,11 @@ FIRST_TESTS = (
     "tests/codegen/test_epilogues.py",
     "tests/pytorch/test_backend_gpu.py",
 )
+
+
+def idle_shares(row: dict[str, Any]) -> str:
+    sides = {side: found["idle"] for side, found in row["sides"].items() if "idle" in found}
+    return ", ".join(f"{idle:.1%} with {side}" for side, idle in sides.items()) or "unknown"
 
 
 def gpu_test_files() -> list[str]:
@@ -110,7 +116,7 @@ class Check:
         details = [
             f"{name}: {row['failed'].splitlines()[0]}"
             if "failed" in row
-            else f"{name}: {row['ratio']:.2f}x"
+            else f"{name}: {row['ratio']:.2f}x; the GPU is idle {idle_shares(row)}"
             for name, row in rows.items()
         ]
         counts = f"{sum('ratio' in row for row in rows.values())} measured"
@@ -191,6 +197,7 @@ def run_stages(check: Check, out: Path) -> bool:
     check.calibrate("costs", 0.07)
     is_sampled = check.test("sample", 0.18, processes, *files)
     check.time_steps("steps-as-back-end", 0.25, "--ours=backend")
+    check.time_steps("steps-with-graphs", 0.2, "--mode=reduce-overhead")
     measure("fusion", 0.28, "fusion", "eager,inductor", f"--chart={out / 'fusion.svg'}")
     measure("against-eager", 0.2, "block small model", "eager")
     check.test("sweep", 0.18, processes, "--long", *files)

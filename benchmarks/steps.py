@@ -1,6 +1,6 @@
 """Times whole training steps beside Inductor, and shows the slowest kernels of each side.
 
-    python -m benchmarks.steps [--only gpt2,bert] [--ours backend] [--json FILE]
+    python -m benchmarks.steps [--only gpt2,bert] [--ours backend] [--mode MODE] [--json FILE]
 
 A step is the compiled model under bfloat16 autocast, its backward, and fused AdamW. "tcompile" is
 our own tensors, and "backend" is PyTorch's with `torch.compile(backend="tcompile")`. A ratio above
@@ -9,6 +9,7 @@ our own tensors, and "backend" is PyTorch's with `torch.compile(backend="tcompil
 
 import argparse
 import json
+import math
 import multiprocessing
 import statistics
 import sys
@@ -36,7 +37,7 @@ Row = dict[str, Any]
 class Trainer:
     """One side's model, optimizer and batch."""
 
-    def __init__(self, name: str, side: str, size: str, device: str) -> None:
+    def __init__(self, name: str, side: str, size: str, device: str, mode: str = "default") -> None:
         self._is_ours = side in OURS
         self._xp = xp = tcompile if side == "tcompile" else torch
         self._device, (self._model, self._batch) = device, make(xp, name, size, device)
@@ -44,9 +45,9 @@ class Trainer:
         if side == "backend":
             from tcompile.torch_backend import backend
 
-            self._model = torch.compile(self._model, backend=backend)
+            self._model = torch.compile(self._model, backend=backend, mode=mode)
         elif side != "eager":
-            self._model = xp.compile(self._model)
+            self._model = xp.compile(self._model, mode=mode)
 
     def step(self) -> Any:
         with self._xp.autocast(self._device, dtype=self._xp.bfloat16):
@@ -90,12 +91,28 @@ class Trainer:
         with torch.profiler.profile(activities=[activity]) as profiler:
             self.step()
             self.wait()
+        intervals = []
         for event in profiler.events():
             if event.device_type.name == kind and not event.is_user_annotation:
                 spent[event.name] += event.time_range.elapsed_us() / 1e3
                 calls[event.name] += 1
+                intervals.append((event.time_range.start, event.time_range.end))
         kernels = [{"name": x, "ms": ms, "calls": calls[x]} for x, ms in spent.most_common()]
-        return {"kernels": kernels}
+        return {"kernels": kernels, "busy_ms": covered(intervals) / 1e3}
+
+
+def covered(intervals: list[tuple[float, float]]) -> float:
+    """The length of their union, since kernels on two streams may overlap."""
+    total, reach = 0.0, -math.inf
+    for start, end in sorted(intervals):
+        total += max(end - max(start, reach), 0)
+        reach = max(reach, end)
+    return total
+
+
+def idle_share(found: Row) -> float:
+    """Of a timed step. The profiled one gives only the busy time, as profiling slows the host."""
+    return max(1 - found["busy_ms"] / found["ms"], 0)
 
 
 def serve(pipe: Connection, *arguments: str) -> None:
@@ -146,6 +163,9 @@ class Side:
 def judged(sides: dict[str, Row]) -> Row:
     """Ours come first, and then the peer's results."""
     (ours, theirs), row = sides.values(), Row(sides=sides)
+    for found in (ours, theirs):
+        if "busy_ms" in found:
+            found["idle"] = idle_share(found)
     if "ms" not in ours or "ms" not in theirs:
         failures = [f"{side}: {x['failed']}" for side, x in sides.items() if "ms" not in x]
         return row | {"failed": "; ".join(failures)}
@@ -163,7 +183,8 @@ def show(name: str, row: Row) -> None:
         kernels = found.get("kernels", [])
         print(
             f"  {side}: {found['ms']:.2f} ms a step, {found['first_step_s']:.0f} s the first;",
-            f"{sum(x['ms'] for x in kernels):.2f} ms in {sum(x['calls'] for x in kernels)} kernels",
+            f"{sum(x['ms'] for x in kernels):.2f} ms in {sum(x['calls'] for x in kernels)} kernels;",
+            f"idle {found['idle']:.1%} of the time" if "idle" in found else "not profiled",
         )
         for library, reason in found.get("missing", {}).items():
             print(f"    without {library}: {reason}")
@@ -175,8 +196,9 @@ def run(options: argparse.Namespace) -> bool:
     """Whether every model ran, with the peer's losses. The file is written again after each."""
     deadline, rows = time.monotonic() + options.compile_seconds, dict[str, Row]()
     machine = tcompile.cuda.get_device_name() if options.device == "cuda" else "the CPU"
+    settings = options.size, options.device, options.mode
     everyone = {
-        name: {x: Side(name, x, options.size, options.device) for x in (options.ours, options.peer)}
+        name: {x: Side(name, x, *settings) for x in (options.ours, options.peer)}
         for name in options.only
     }
     processes = [side for sides in everyone.values() for side in sides.values()]
@@ -211,6 +233,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--only", type=lambda text: text.split(","), default=list(MODELS), help=", ".join(MODELS))
     add("--ours", choices=OURS, default="tcompile")
     add("--peer", choices=("inductor", "eager"), default="inductor")
+    add("--mode", default="default", help="of `compile`, on both sides")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--size", choices=("gpu", "tiny"), default="gpu")
     add("--compile-seconds", type=float, default=900, help="a side that needs more is left out")

@@ -50,12 +50,12 @@ def test_a_kind_of_call_is_checked_once_for_all_processes():
 def test_a_wrong_library_gets_one_warning_and_no_work():
     with gpus.simulating(Library(), {}) as library:
         library.cublas.spoil = lambda product: product[:, ::-1]
-        with pytest.warns(UserWarning, match="cuBLAS .* differs from the generated") as caught:
+        with pytest.warns(UserWarning, match="cuBLAS .* differs from NumPy") as caught:
             multiply()
             multiply(rows=40)
         assert len(caught) == 1 and library.cublas.calls == samples(library)
     with gpus.simulating(Library(), {}) as library:
-        with pytest.warns(UserWarning, match="differs from the generated"):
+        with pytest.warns(UserWarning, match="differs from NumPy"):
             multiply()
         assert not library.cublas.calls
         with pytest.raises(RuntimeError, match=r"is not used for .*matmul\(f32\[16, 48\]"):

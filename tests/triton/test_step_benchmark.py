@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tcompile
-from benchmarks import calibrate, steps
+from benchmarks import calibrate, gpu_check, steps
 from benchmarks.models import MODELS
 from tcompile.ir import dtypes
 from tcompile.machine.chips import CHIPS, DATA
@@ -52,6 +52,13 @@ def test_other_losses_or_a_missing_side_give_no_ratio():
     for bad in {"ms": 1.0, "losses": [5.0, float("nan")]}, {"ms": 1.0, "losses": [5.0, 5.0]}:
         assert "the losses are" in steps.judged({"a": bad, "b": good})["failed"]
     assert steps.judged({"a": good, "b": {"failed": "no room"}})["failed"] == "b: no room"
+
+
+def test_idle_time_is_what_no_kernel_covers():
+    busy = steps.covered([(5, 6), (0, 2), (1, 3), (1, 2)])
+    side = {"ms": 5.0, "losses": [1.0], "busy_ms": busy}
+    row = steps.judged({"tcompile": side, "inductor": side | {"ms": 8.0}})
+    assert gpu_check.idle_shares(row) == "20.0% with tcompile, 50.0% with inductor"
 
 
 def test_fitted_costs_predict_the_rates_that_were_measured():

@@ -82,25 +82,21 @@ class GpuLibraries:
     def has_plan(self, problem: Problem, under_pytorch: bool) -> bool:
         return (problem, under_pytorch) in self._plans
 
-    def plan(
-        self, problem: Problem, under_pytorch: bool, oracle: verdicts.Oracle
-    ) -> tuple[Provider, Planned] | None:
+    def plan(self, problem: Problem, under_pytorch: bool) -> tuple[Provider, Planned] | None:
         """From the first provider that is trusted with its kind, and takes it. Else None."""
         key = problem, under_pytorch
         if key not in self._plans:
             if len(self._plans) >= MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = self._new_plan(problem, under_pytorch, oracle)
+            self._plans[key] = self._new_plan(problem, under_pytorch)
         return self._plans[key]
 
-    def _new_plan(
-        self, problem: Problem, under_pytorch: bool, oracle: verdicts.Oracle
-    ) -> tuple[Provider, Planned] | None:
+    def _new_plan(self, problem: Problem, under_pytorch: bool) -> tuple[Provider, Planned] | None:
         names = [problem.routine.library]
         if under_pytorch and names == ["cudnn"]:
             names.append("pytorch")
         for provider in filter(None, map(self.provider, names)):
-            if not self.trusts(provider, problem, oracle):
+            if not self.trusts(provider, problem):
                 continue
             try:
                 planned = provider.plan(problem)
@@ -113,10 +109,10 @@ class GpuLibraries:
                 return provider, planned
         return None
 
-    def trusts(self, provider: Provider, problem: Problem, oracle: verdicts.Oracle) -> bool:
+    def trusts(self, provider: Provider, problem: Problem) -> bool:
         sample = verdicts.sample_of(problem)
         if (provider.name, sample) not in self._faults:
-            fault = verdicts.fault_of(self._gpu, provider, sample, oracle)
+            fault = verdicts.fault_of(self._gpu, provider, sample)
             self._faults[provider.name, sample] = None
             if fault is not None:
                 self.distrust(provider, problem, fault)

@@ -60,9 +60,6 @@ class LibraryStep:
             self._plain.append(found)
         return found[0](dict(zip(found[1], values)))
 
-    def oracle(self, sample: Problem, addresses: Sequence[int]) -> None:
-        _run(self._generate(*sample[:3])({}), addresses)
-
 
 class BoundStep:
     def __init__(self, step: LibraryStep, symbols: Symbols) -> None:
@@ -80,7 +77,7 @@ class BoundStep:
         problem = self._problem._replace(alignment=math.gcd(ALIGNMENT, *addresses))
         if not self._is_worth_planning(problem):
             return Choice(problem, is_final=step.options.settings.deterministic)
-        found = step.gpu.libraries.plan(problem, step.options.under_pytorch, step.oracle)
+        found = step.gpu.libraries.plan(problem, step.options.under_pytorch)
         return Choice(problem) if found is None else Choice(problem, *found)
 
     def _is_worth_planning(self, problem: Problem) -> bool:

@@ -1,12 +1,12 @@
 """Tries a library on a small input, the first time that a kind of call meets a GPU and a version.
 
-The oracle is the routine's plain definition, in generated kernels. Verdicts are kept on disk.
+The oracle is the routine's plain definition, in NumPy. Verdicts are kept on disk.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ import numpy as np
 from ...ir.dtypes import converted, float32
 from ...ir.extern import Strided, definition
 from ...ir.interpret import interpret
-from ...ir.layout import strides_in_order
+from ...ir.layout import inverse, strides_in_order
 from ...ir.routines import ALIGNMENT, AttentionBackward, AttentionForward, Convolution
 from .. import cache as disk
 from ..memo import compiler_version
@@ -26,8 +26,6 @@ from .provider import LibraryError, Problem, Provider, Refused
 if TYPE_CHECKING:
     from .device import Gpu
 
-# Fills a problem's results, given the addresses of its operands and of those.
-Oracle = Callable[[Problem, Sequence[int]], None]
 # Of a result's largest entry. A mistake in a layout, a mask or a scale is of the order of 1.
 _TOLERANCE = {"bfloat16": 4e-2, "float16": 6e-3, "float32": 1e-4, "float64": 1e-10}
 
@@ -59,14 +57,14 @@ def _with_gaps(dense: Strided, like: Strided) -> Strided:
     return dense._replace(strides=strides_in_order(tuple(room), dense.order))
 
 
-def fault_of(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> str | None:
+def fault_of(gpu: Gpu, provider: Provider, sample: Problem) -> str | None:
     """What the provider gets wrong with the sample, if anything."""
     about = [compiler_version(), gpu.name, provider.name]
     path = disk.folder("verdicts") / disk.key(*about, repr(sample))
     if (stored := disk.read(path)) is not None:
         return json.loads(stored)["fault"]
     try:
-        fault = _compare(gpu, provider, sample, oracle)
+        fault = _compare(gpu, provider, sample)
     except Refused as error:
         fault = f"it refuses a small input ({error})"
     except LibraryError as error:  # not kept, since it may pass, as when memory was short
@@ -85,26 +83,28 @@ def stored(gpu: str, library: str) -> Iterator[dict[str, Any]]:
                 yield verdict
 
 
-def _compare(gpu: Gpu, provider: Provider, sample: Problem, oracle: Oracle) -> str | None:
+def _compare(gpu: Gpu, provider: Provider, sample: Problem) -> str | None:
     planned = provider.plan(sample)
-    operands = [_uploaded(gpu, *pair) for pair in zip(_values_for(sample), sample.operands)]
-    results, expected = ([_uploaded(gpu, np.nan, x) for x in sample.results] for _ in range(2))
+    values = _values_for(sample)
+    operands = [_uploaded(gpu, *pair) for pair in zip(values, sample.operands)]
+    results = [_uploaded(gpu, np.nan, x) for x in sample.results]
     workspace = gpu.allocate(size_class(planned.workspace_bytes))
     addresses = [block.address for block in operands + results]
     planned.enqueue(addresses, workspace.address, gpu.current.stream)
-    oracle(sample, [block.address for block in operands + expected])
+    expected = interpret(definition(*sample[:3]), values, {})  # each in memory's order
 
     dtype = sample.operands[0].dtype
     is_tf32 = dtype is float32 and sample.settings.matmul_tf32
     tolerance = _TOLERANCE["float16" if is_tf32 else dtype.name]
-    for layout, *blocks in zip(sample.results, results, expected):
-        got, wanted = (_downloaded(gpu, block, layout) for block in blocks)
+    for layout, block, right in zip(sample.results, results, expected):
+        got = _downloaded(gpu, block, layout)
+        wanted = _laid_out(right.transpose(inverse(layout.order)), layout).astype(np.float64)
         is_gap = np.isnan(wanted)
         if not np.isnan(got[is_gap]).all():
             return "on a small input it writes between the elements of its result"
         error = np.abs(got - wanted)[~is_gap].max() / np.nanmax(np.abs(wanted))
         if not error <= tolerance:
-            return f"on a small input it differs from the generated kernels by {error:.2g}"
+            return f"on a small input it differs from NumPy by {error:.2g}"
     return None
 
 
@@ -120,11 +120,16 @@ def _values_for(sample: Problem) -> list[Any]:
     return values
 
 
-def _uploaded(gpu: Gpu, values: Any, layout: Strided) -> Any:
+def _laid_out(values: Any, layout: Strided) -> Any:
     """Its gaps, if it has any, hold NaNs."""
     array = np.full(layout.meta.span(), np.nan, layout.dtype.numpy)
     steps = [stride * array.itemsize for stride in layout.strides]
     np.ndarray(layout.shape, array.dtype, array, 0, steps)[...] = values
+    return array
+
+
+def _uploaded(gpu: Gpu, values: Any, layout: Strided) -> Any:
+    array = _laid_out(values, layout)
     block = gpu.allocate(size_class(array.nbytes))
     gpu.upload(block.address, array.ctypes.data, array.nbytes)
     return block
