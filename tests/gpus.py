@@ -196,15 +196,11 @@ def _only(library, table, slots, pointers):
         yield
         return
     memory = library.memories[0]
-    before, memory.allowed = memory.allowed, Ranges(memory.constants.bounds)
+    allowed = Ranges(memory.constants.bounds)
     for slot in slots:
-        memory.allowed.add(
-            pointers[slot], pointers[slot] + max(-(-table.sizes[slot] // 16) * 16, 1)
-        )
-    try:
+        allowed.add(pointers[slot], pointers[slot] + max(-(-table.sizes[slot] // 16) * 16, 1))
+    with patch.dict(vars(memory.thread), allowed=allowed):
         yield
-    finally:
-        memory.allowed = before
 
 
 @pytest.fixture

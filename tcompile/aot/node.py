@@ -218,6 +218,8 @@ class CompiledNode(Node):
 
     def keep_values_of(self, storage: Storage) -> None:
         """Eager would not have saved this memory, so a write to it must not reach the backward."""
+        if not self.stock.available and self.general is None:  # as at the optimizer's step
+            return
         for place in self.bound.region.kept_beyond_eager:
             held = self.held[place]
             if held is not None:

@@ -13,7 +13,7 @@ from ..core.state import shared, state
 from ..core.tensor import Tensor
 from ..ir.graph import backward_site
 from ..ir.layout import META, Meta
-from ._node import AccumulateGrad, Edge, Grads, Hooks, Node, checked_replacement
+from ._node import AccumulateGrad, Edge, Grads, Hooks, Node, accumulate_all, checked_replacement
 
 Schedule = dict[Node, list[bool]]  # oldest first; for each edge, whether its gradient is wanted
 
@@ -196,10 +196,9 @@ def run_one_step(
                 results[place] = _conform(grad, meta, node)
         if targets is not None:
             return list(map(results.__getitem__, chosen))
-        for leaf, place in places.items():
-            # A leaf takes its gradient as it is if nothing else holds it.
-            grads, results[place], grad = [results[place]], None, None
-            leaf.backward(grads, (), keep_graph)
+        grads.clear()
+        grad = None  # a leaf takes its gradient as it is if nothing else holds it
+        accumulate_all(places.items(), results)
         return []
     finally:
         modes["grad_enabled"], modes["inference"], modes["autocast"], modes["operator"] = before

@@ -247,6 +247,34 @@ def _owns_its_memory(tensor: Tensor) -> bool:
     return other_holders(storage) == 1 + (view is not None) and not storage.is_shared
 
 
+def accumulate_all(leaves: Iterable[tuple[AccumulateGrad, int]], grads: Grads) -> None:
+    """Run leaves that have no hooks, with gradients off. Each takes its place of `grads` over."""
+    for node, place in leaves:
+        leaf, grad, grads[place] = node.variable, grads[place], None
+        if grad is None:
+            continue
+        if _may_become_grad(grad, leaf) and other_holders(grad) == 0:
+            with _accumulating:
+                if leaf._grad is None:
+                    leaf._grad, grad = grad, None
+        if grad is not None:
+            given, grad = [grad], None
+            node.backward(given, (), False)
+
+
+def _may_become_grad(grad: Tensor, leaf: Tensor) -> bool:
+    """Whether `accumulate` would give the leaf this very memory, and nothing else would change."""
+    storage = grad._storage
+    return (
+        grad._meta is leaf._meta
+        and grad._view is grad._grad_fn is leaf._grad_fn is None
+        and leaf._requires_grad
+        and not (grad._requires_grad or storage.is_shared)
+        and other_holders(storage) == 1
+        and _layout(leaf._meta)[0]
+    )
+
+
 def accumulate(leaf: Tensor, grad: Tensor, unshared: bool) -> None:
     """`.grad` is memory of its own, laid out as the leaf is. An unshared gradient is taken as it is."""
     modes = state.__dict__

@@ -1,6 +1,7 @@
 """The simulated GPU's memories. Every access is checked, and fresh bytes are 0xFF: NaN, or -1."""
 
 import mmap
+import threading
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Memory:
         self.bytes = np.frombuffer(self._arena, np.uint8)
         self._top = self._base = self.bytes.ctypes.data
         self.used, self.accessible, self.constants = 0, Ranges(), Ranges()
-        self.allowed = None  # a test may narrow the next launches to these ranges
+        self.thread = threading.local()  # a test may narrow its launches to `allowed` ranges
 
     def has(self, address):
         return self._base <= address < self._top
@@ -67,7 +68,7 @@ class Memory:
         return addresses[active] - self._base
 
     def _check_bounds(self, addresses, nbytes):
-        for ranges in filter(None, (self.accessible, self.allowed)):
+        for ranges in filter(None, (self.accessible, getattr(self.thread, "allowed", None))):
             bounds = np.array([*ranges.bounds, 0], np.int64)
             places = np.searchsorted(bounds[:-1], addresses, "right")
             if ((places % 2 == 0) | (addresses + nbytes > bounds[places])).any():

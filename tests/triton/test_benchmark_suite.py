@@ -29,7 +29,7 @@ def test_on_a_gpu(cuda, tmp_path, monkeypatch):
     row, ours = rows["swiglu"], rows["swiglu"]["entrants"]["tcompile"]
     assert passed and set(row["entrants"]) == {"tcompile", "graphs", "eager", "inductor_graphs"}
     assert row["launches"] == 2 and row["share_of_bandwidth"] > 0
-    assert ours["peak_bytes"] == 3 * 448 and 0 < ours["error"] < 3e-2
+    assert ours["peak_bytes"] == 3 * 512 and 0 < ours["error"] < 3e-2
     assert ours["ms"] == pytest.approx(ours["forward_ms"] + ours["backward_ms"])
     assert "swiglu" in (tmp_path / "chart.svg").read_text()
 

@@ -125,7 +125,7 @@ def test_the_simulated_gpu_catches(fault, simulated, library, monkeypatch):
     block = uploaded(simulated, np.zeros(516, np.float32))
     address, count = block.address, 517 if fault == "overrun" else 512
     if fault == "overrun":
-        library.memories[0].allowed = Ranges([address, address + 4 * 516])
+        library.memories[0].thread.allowed = Ranges([address, address + 4 * 516])
     if fault == "use after free":
         del block
         simulated.memory.empty_cache()
