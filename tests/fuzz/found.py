@@ -144,4 +144,9 @@ FOUND = {
         False,
         (("hook", "v0"),),
     ),
+    "an index or a divisor may be a reduction that is the same for all rows": Program(
+        {"a0": Input((2,)), "a1": Input((2,), "int64")},
+        ("v0 = a0.expand(3, -1).max(1)[0]", "v1 = 7 // (a1.expand(3, -1).amax(1) | 1)"),
+        ("v0", "v1"),
+    ),
 }

@@ -22,7 +22,7 @@ from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 from ..arguments import Names, Scalars, buffer_names
 from . import scalar
 from .tiles import Tile, aligned_odd_rows, is_long, ragged_rows, tiles
-from .values import Scope, Values
+from .values import ALL_AXES, Scope, Values
 
 
 def _head_of(kernel: Kernel, names: Names) -> scalar.Head:
@@ -90,7 +90,7 @@ class _Printer:
         self.in_columns = "in_columns" if "in_columns" in masks else None
         self.in_tile = " & ".join(masks) or None
         self.ragged = ragged_rows(kernel) if self.flat and tile.wide >= 32 else []
-        block_axes = kernel.column_axes if self.flat else -1
+        block_axes = kernel.column_axes if self.flat else ALL_AXES
         self.values = Values(kernel, head.buffers, head.scalars, masks, block_axes)
         if self.in_columns and not self.ragged:
             self.values.in_two = aligned_odd_rows(kernel)

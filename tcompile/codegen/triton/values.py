@@ -19,6 +19,7 @@ from . import scalar
 
 LONGEST_UNNAMED = 44  # characters
 LONGEST_QUOTE = 96
+ALL_AXES = -1
 
 Scope = dict[Any, str]  # the text of each Expr and Index that can be used at some point
 
@@ -171,7 +172,7 @@ class Values:
         if expr.op is P.CheckIndex:
             return self._checked(expr, args[0])
         if expr.can_fail():
-            self._report(expr, f"{args[1]} == 0", expr.args[1].axes, None)
+            self._report(expr, f"{args[1]} == 0", expr.args[1], None)
         if expr.op is P.Exp and self.quick_exp:
             return f"tl.exp({args[0]})"
         return scalar.apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
@@ -201,19 +202,23 @@ class Values:
                 f"wanted_{name}", f"tl.where({index} < 0, {index} + {end}, {index})"
             )
         bad = self.assign(f"bad_{name}", f"({index} < 0) | ({index} >= {end})")
-        self._report(expr, bad, expr.axes, given)
+        self._report(expr, bad, expr, given)
         checked = f"tl.where({bad}, 0, {index})"
         return checked if expr.dtype is int64 else f"{checked}.to({scalar.type_name(expr.dtype)})"
 
-    def _report(self, check: Expr, condition: str, axes: int, index: str | None) -> None:
+    def _is_block(self, expr: Expr) -> bool:
+        """In a tile of several rows a reduction gives a block, even if it is the same for all rows."""
+        return bool(expr.axes & self._block_axes or (expr.depth and self._block_axes == ALL_AXES))
+
+    def _report(self, check: Expr, condition: str, tested: Expr, index: str | None) -> None:
         """Where the condition holds, the check's word gets a bad index, which is never 0, or 1."""
-        mask = self.mask(axes)
+        mask, is_block = self.mask(tested.axes), self._is_block(tested)
         wrong, found = f"({condition}) & {mask}" if mask else condition, index or "1"
-        if axes & self._block_axes and index:
+        if is_block and index:
             each = f"tl.where({wrong}, {index}, 0).to(tl.uint64)"
             found = self.assign(f"worst_{self.name(check)}", f"tl.max({each}).to(tl.int64)")
             wrong = f"{found} != 0"
-        elif axes & self._block_axes:
+        elif is_block:
             wrong = f"tl.max(({wrong}).to(tl.int32)) > 0"
         place = self.kernel.checks().index(check)
         self.call("tl.store", f"errors + {place}" if place else "errors", found, wrong)
