@@ -1,67 +1,164 @@
-"""Puts small kernels that do not depend on each other, such as an optimizer's, into one launch."""
+"""Puts kernels that do not depend on each other, such as an optimizer's, into one launch.
+
+Those are small kernels of any kind, and large ones that are equal and only update their inputs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
-from ..ir.graph import Node
+from ..ir import primitives as P
+from ..ir.graph import Node, size_hint
+from ..ir.sym import same, source
 from ..machine.costs import Costs
-from .kernel import Kernel
+from .buffers import SMALL
+from .index import Index
+from .kernel import Kernel, Write
 from .step import Bundle, Step
 from .tiled import Tiled
 
-MOST_PARTS = 16
-MOST_ARGUMENTS = 256  # a kernel's arguments may take 4 KB
+MOST_KINDS = 16  # of kernels. Equal ones are compiled once.
+MOST_PARTS = 160
+MOST_LARGE_PARTS = 16  # each program chooses its part's pointers, at some instructions for each
+MOST_RESULTS = 16  # that are not tiny, and so take memory from the launch on
+MOST_ARGUMENTS = 500  # a kernel's arguments may take 4 KB
 REACH = 32  # how many launches earlier a kernel may run
+
+Memory = Node | tuple[Node, int]  # a buffer, or one element of it
 
 
 @dataclass
 class _Launch:
-    is_open: bool  # whether more kernels may join it
-    can_fail: bool
-    steps: list[Step] = field(default_factory=list)
-    read: set[Node] = field(default_factory=set)
-    written: set[Node] = field(default_factory=set)
-    arguments: int = 0
+    steps: list[Step]
+    read: set[Memory]  # with what is written whole
+    written: set[Memory]
+    can_fail: bool = False
+    kinds: set[Hashable] = field(default_factory=set)  # none, if it needs a launch to itself
+    is_large: bool = False
+    is_symbolic: bool = False  # then each part's count of programs, and its end, are arguments too
+    numbers: int = 0  # its kernels' arguments that are not buffers
+    buffers: set[Node] = field(default_factory=set)
+    results: int = 0  # its kernels that make a buffer which is not tiny
+
+    def must_precede(self, later: _Launch) -> bool:
+        """An error, too, must stop what comes later."""
+        is_apart = later.read.isdisjoint(self.written) and later.written.isdisjoint(self.read)
+        return self.can_fail or not is_apart
+
+    def has_room_for(self, other: _Launch) -> bool:
+        parts = len(self.steps) + len(other.steps)
+        if self.is_large or other.is_large:
+            fits = self.kinds == other.kinds and parts <= MOST_LARGE_PARTS
+        else:
+            fits = bool(self.kinds) and len(self.kinds | other.kinds) <= MOST_KINDS
+        buffers = len(self.buffers) + len(other.buffers - self.buffers)
+        bounds = 2 * parts if self.is_symbolic or other.is_symbolic else 0
+        arguments = buffers + self.numbers + other.numbers + bounds
+        fits = fits and self.results + other.results <= MOST_RESULTS
+        return fits and parts <= MOST_PARTS and arguments <= MOST_ARGUMENTS
+
+    def take(self, other: _Launch) -> None:
+        self.steps += other.steps
+        self.read |= other.read
+        self.written |= other.written
+        self.kinds |= other.kinds
+        self.buffers |= other.buffers
+        self.numbers += other.numbers
+        self.results += other.results
+        self.is_symbolic |= other.is_symbolic
 
 
 def bundled(
     steps: list[Step], costs: Costs, arguments_of: Callable[[Kernel], int | None]
 ) -> list[Step]:
-    """Each small kernel joins the latest bundle that it need not wait for.
+    """Each kernel that can share a launch joins an earlier one that it need not wait for.
 
     `arguments_of` counts a kernel's arguments, or gives None if it needs a launch to itself.
     """
     launches: list[_Launch] = []
+    kind_of = cache(_kind)  # equal layers share their kernels
     for step in steps:
-        job = step.job.kernel if isinstance(step.job, Tiled) else step.job
-        can_fail, arguments = isinstance(job, Kernel) and job.can_fail(), None
-        if isinstance(step.job, Kernel) and not can_fail:
-            is_small = costs.is_launch_bound(step.job.work().nbytes)
-            arguments = arguments_of(step.job) if is_small else None
-        read, written = set(step.buffers), {*step.written, *step.reuse.values()}
-        home = None if arguments is None else _find_home(launches, read, written, arguments)
+        launch = _launch_of(step)
+        job = step.job
+        if isinstance(job, Kernel) and not launch.can_fail:
+            launch.is_large = not costs.is_launch_bound(job.work().nbytes)
+            may_share = not launch.is_large or all(x.op is P.Input for x in step.written)
+        else:
+            may_share = isinstance(job, Bundle) and not launch.results
+        for part in launch.steps if may_share else ():
+            assert isinstance(part.job, Kernel)
+            if (arguments := arguments_of(part.job)) is not None:
+                launch.kinds.add(kind_of(part.job))
+                launch.numbers += arguments - len(part.buffers)
+                launch.is_symbolic |= not isinstance(
+                    part.job.row_count * part.job.column_count, int
+                )
+        home = _find_home(launches, launch) if launch.kinds else None
         if home is None:
-            launches.append(home := _Launch(arguments is not None, can_fail))
-        home.steps.append(step)
-        home.read |= read
-        home.written |= written
-        home.arguments += (arguments or 0) + 1
+            launches.append(launch)
+        else:
+            home.take(launch)
     return [_joined(launch.steps) for launch in launches]
 
 
-def _find_home(
-    launches: list[_Launch], read: set[Node], written: set[Node], arguments: int
-) -> _Launch | None:
+def single_elements(kernel: Kernel) -> dict[Node, int]:
+    """The buffers of which it only stores one element, as for a stack of norms, with its place."""
+    touched = [buffer for buffer, _ in kernel.accesses()]
+    return {
+        store.buffer: store.address.offset
+        for store in kernel.stores
+        if store.write is Write.PLAIN
+        and touched.count(store.buffer) == 1
+        and isinstance(store.address.offset, int)
+        and all(same(atom.extent, 1) for atom in store.address.terms)
+    }
+
+
+def _launch_of(step: Step) -> _Launch:
+    parts = list(step.job.steps) if isinstance(step.job, Bundle) else [step]
+    launch = _Launch(parts, set(), {*step.written, *step.reuse.values()}, buffers={*step.buffers})
+    for part in parts:
+        kernel = part.job.kernel if isinstance(part.job, Tiled) else part.job
+        launch.can_fail |= isinstance(kernel, Kernel) and kernel.can_fail()
+        launch.results += any(size_hint(x) > SMALL and x.op is not P.Input for x in part.written)
+        elements: dict[Node, int] = {}
+        if isinstance(part.job, Kernel):
+            real = dict(zip(part.job.buffers, part.buffers))
+            elements = {real[x]: place for x, place in single_elements(part.job).items()}
+        launch.read.update([x for x in part.buffers if x not in elements], elements.items())
+        launch.written.update(elements.items())
+    return launch
+
+
+def _kind(kernel: Kernel) -> Hashable:
+    """Equal for kernels that are likely to have one source. No result depends on that."""
+
+    def outline(index: Index) -> str:
+        return source((index.offset, *index.terms.values()))
+
+    single = single_elements(kernel)
+    return (
+        source((kernel.row_count, kernel.column_count)),
+        *[(e.op, e.dtype, outline(e.index) if e.index else source(e.params)) for e in kernel.exprs],
+        *[outline(store.address) for store in kernel.stores if store.buffer not in single],
+    )
+
+
+def _find_home(launches: Sequence[_Launch], new: _Launch) -> _Launch | None:
+    homes = []  # the latest first
     for launch in reversed(launches[-REACH:]):
-        depends = not (read.isdisjoint(launch.written) and written.isdisjoint(launch.read))
-        if depends or launch.can_fail:  # an error must stop what comes later
-            return None
-        has_room = launch.arguments + arguments < MOST_ARGUMENTS and len(launch.steps) < MOST_PARTS
-        if launch.is_open and has_room:
-            return launch
-    return None
+        if launch.must_precede(new):
+            break
+        if launch.has_room_for(new):
+            homes.append(launch)
+    if not homes:
+        return None
+    if new.results:  # they should not wait long in memory
+        return homes[0]
+    # Running early leaves the later launches to what depends on it.
+    return next((home for home in reversed(homes) if new.kinds <= home.kinds), homes[-1])
 
 
 def _joined(steps: list[Step]) -> Step:
@@ -70,7 +167,7 @@ def _joined(steps: list[Step]) -> Step:
     return Step(
         Bundle(steps),
         list(dict.fromkeys(x for step in steps for x in step.buffers)),
-        [x for step in steps for x in step.written],
+        list(dict.fromkeys(x for step in steps for x in step.written)),
         [node for step in steps for node in step.nodes],
         {new: old for step in steps for new, old in step.reuse.items()},
     )

@@ -39,19 +39,65 @@ def test_a_kernel_never_joins_or_passes_one_that_it_depends_on(anywhere):
     assert_same((tc.compile(function, backend="triton")(*ours), ours), (function(*theirs), theirs))
 
 
-def test_an_optimizer_updates_many_tensors_in_each_launch(cuda):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_equal_kernels_fill_a_stack_in_one_launch(dynamic, anywhere):
+    def function(*tensors):
+        sums = [x.mul_(2).square().sum() for x in tensors]
+        return (tc if isinstance(sums[0], tc.Tensor) else torch).stack(sums).flip(0).exp()
+
+    compiled = tc.compile(function, backend="triton", dynamic=dynamic)
+    for more in range(1 + dynamic):
+        ours, theirs = (
+            [normal(xp, more + (33, 70)[n % 2], seed=n) / 20 for n in range(20)]
+            for xp in (tc, torch)
+        )
+        with counted() as rise:
+            got = compiled(*ours)
+        assert_same((got, ours), (function(*theirs), theirs))
+        assert rise["triton"] == 2
+
+
+def test_equal_kernels_of_several_programs(anywhere):
+    def function(*tensors):
+        return [x.add_(1).sin() for x in tensors]
+
+    ours, theirs = ([normal(xp, 2100 - n // 3, seed=n) for n in range(5)] for xp in (tc, torch))
+    assert_same((tc.compile(function, backend="triton")(*ours), ours), (function(*theirs), theirs))
+
+
+def whole_step(xp, params, optimizer):
+    def step():
+        sum(x.sin().sum() for x in params).backward()
+        norm = xp.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return norm
+
+    return step
+
+
+def test_a_compiled_step_updates_many_parameters_in_each_launch(cuda):
     found = []
-    for xp, device in ((torch, "cpu"), (tc, "cuda")):
-        params = [normal(xp, 3 + n).to(device).requires_grad_() for n in range(8)]
-        optimizer = xp.optim.SGD(params, lr=0.5)
-        for parameter in params:
-            parameter.grad = normal(xp, *parameter.shape, seed=1).to(device)
+    for xp, device, wrap in ((torch, "cpu", lambda step: step), (tc, "cuda", tc.compile)):
+        params = [normal(xp, 5 + n % 2, 3, seed=n).to(device).requires_grad_() for n in range(24)]
+        step = wrap(whole_step(xp, params, xp.optim.SGD(params, lr=0.5, weight_decay=0.1)))
         for _ in range(2):
             with counted() as rise:
-                optimizer.step()
-        found.append(params)
-    assert rise["triton"] == 1
+                norm = step()
+        found.append((params, norm))
+    assert rise["triton"] <= 4
     assert_same(*found[::-1])
+
+
+def test_large_equal_updates_share_a_launch_and_one_function():
+    params = [tc.empty(1 << 22, device="meta", requires_grad=True) for _ in range(20)]
+    for x in params:
+        x.grad = tc.empty_like(x)
+    optimizer = tc.optim.SGD(params, lr=0.5)
+    (graph,) = tc.explain(lambda: optimizer.step()).to_dict()["graphs"]
+    assert [kernel["name"] for kernel in graph["forward"]] == ["bundle_of_16", "bundle_of_4"]
+    assert all(kernel["source"].count("@triton.jit") == 2 for kernel in graph["forward"])
+    assert not any(kernel["spill_bytes"] for kernel in graph["forward"])
 
 
 SOURCE = '''

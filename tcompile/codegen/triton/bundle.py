@@ -1,75 +1,138 @@
-"""A bundle as Triton. Each kernel stays a function, and a program's number says which it runs."""
+"""A bundle as Triton. Each kernel stays a function, and a program's number says which it runs.
+
+Equal kernels of different buffers are one call, so each is compiled once.
+"""
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
+from ...ir.sym import same, source
 from ...machine.costs import Work
 from ...runtime.plan import Launch
 from ...runtime.triton.function import TritonFunction
 from ...runtime.triton.toolchain import without_comments
+from ...schedule.bundle import single_elements
+from ...schedule.index import ZERO
 from ...schedule.kernel import Kernel, Write
 from ...schedule.step import Bundle, Step
+from ..writer import Writer
 from .helpers import module
-from .kernel import as_part
-from .scalar import is_aligned, pointer_type
+from .kernel import Part, as_part
+from .scalar import is_aligned, pointer_type, tidy
 
 WARPS = 4
 
 
+class _Family(NamedTuple):
+    """Kernels that differ only in their pointers."""
+
+    part: Part
+    code: str
+    members: list[list[str]]  # each one's pointers
+
+
 def arguments_of(kernel: Kernel) -> int | None:
-    """None if it cannot take a bundle's warps. With more, a scatter would update places twice."""
+    """None if it cannot take a bundle's warps, which are doubled if it would spill. With more than
+    its own, a scatter would update places twice."""
     if any(store.write is Write.SCATTER for store in kernel.stores):
         return None
     part = as_part(kernel)
-    return len(part.head.signature()) if part.warps <= WARPS else None
+    return len(part.head.signature()) if part.warps <= 2 * WARPS else None
 
 
 def generate(whole: Step) -> Launch:
     assert isinstance(whole.job, Bundle)
     steps = whole.job.steps
     pointers = {buffer: f"buffer{number}" for number, buffer in enumerate(whole.buffers)}
+    families = _families(whole.job, pointers)
     numbers: list[tuple[str, str, Any]] = []  # each one's name, type and value
     functions: dict[str, tuple[str, str]] = {}  # each one's name and text, by its code
-    lines, start, first = ["    program = tl.program_id(0)"], 0, "0"
-    works = []
+    out, start, first = Writer(braces=False), 0, "0"
 
     def number(value: Any, kind: str = "i32") -> str:
         numbers.append((f"n{len(numbers)}", kind, value))
         return numbers[-1][0]
 
-    for place, step in enumerate(steps):
-        assert isinstance(step.job, Kernel)
-        head, body, programs, _ = as_part(step.job)
-        works.append(step.job.work())
-        kinds = [kind for _, kind in head.signature()[len(step.buffers) :]]
-        given = [*map(pointers.__getitem__, step.buffers), *map(number, head.scalars.values, kinds)]
-        code = without_comments(head.definition(body))
+    def count(value: Any) -> str:
+        return str(value) if isinstance(value, int) else number(value)
+
+    out("program = tl.program_id(0)")
+    for place, ((head, body, programs, _), code, members) in enumerate(families):
         if code not in functions:
             numbered = head._replace(name=f"{head.name}_{len(functions)}")
             functions[code] = numbered.name, numbered.definition(body, "place")
-        end = start + programs
-        last = str(end) if isinstance(end, int) else number(end)
-        if step is steps[-1]:
-            lines.append("    else:")
-        else:
-            lines.append(f"    {'elif' if place else 'if'} program < {last}:")
-        own = "program" if first == "0" else f"program - {first}"
-        lines.append(f"        {functions[code][0]}({own}, {', '.join(given)})")
+        kinds = [kind for _, kind in head.signature()[len(head.buffers) :]]
+        scalars = list(map(number, head.scalars.values, kinds))
+        end = start + programs * len(members)
+        last = count(end)
+        is_last = place and place == len(families) - 1
+        with out.block("else" if is_last else f"{'elif' if place else 'if'} program < {last}"):
+            own, given = "program" if first == "0" else f"program - {first}", members[0]
+            if len(members) > 1:
+                each = count(programs)
+                if same(programs, 1):
+                    member, own = own, "0"
+                else:
+                    member, own = tidy(f"({own}) // {each}"), tidy(f"({own}) % {each}")
+                out(f"member = {member}")
+                given = _chosen(out, [f"{name}_{place}" for name in head.buffers.values()], members)
+            out(f"{functions[code][0]}({', '.join([own, *given, *scalars])})")
         start, first = end, last
 
     signature = [(name, pointer_type(buffer.dtype)) for buffer, name in pointers.items()]
     signature += [(name, kind) for name, kind, _ in numbers]
     name = f"bundle_of_{len(steps)}"
-    lines.insert(0, f"def {name}({', '.join(argument for argument, _ in signature)}):")
-    source = module(*(text for _, text in functions.values()), "\n".join(lines))
+    entry = f"def {name}({', '.join(argument for argument, _ in signature)}):\n{out.text()}"
+    text = module(*(text for _, text in functions.values()), entry)
     aligned = *pointers.values(), *(n for n, _, value in numbers if is_aligned(value))
-    function = TritonFunction(name, source, tuple(signature), aligned, WARPS)
+    function = TritonFunction(name, text, tuple(signature), aligned, WARPS)
     function = replace(function, alternatives=(replace(function, warps=2 * WARPS),))
+    works = [step.job.work() for step in steps if isinstance(step.job, Kernel)]
     work = Work(
         sum(each.bytes_read for each in works),
         sum(each.bytes_written for each in works),
         sum(each.flops for each in works),
     )
     return Launch(name, "triton", function, (start, *(value for _, _, value in numbers)), work)
+
+
+def _families(bundle: Bundle, pointers: dict[Any, str]) -> list[_Family]:
+    families: dict[tuple[str, str], _Family] = {}
+    printed = cache(_printed)
+    for step in bundle.steps:
+        assert isinstance(step.job, Kernel)
+        part, code, offsets = printed(step.job)
+        key = code, source((part.programs, *part.head.scalars.values))
+        given = [pointers[x] + f" + {n}" * bool(n) for x, n in zip(step.buffers, offsets)]
+        families.setdefault(key, _Family(part, code, [])).members.append(given)
+    return list(families.values())
+
+
+def _printed(kernel: Kernel) -> tuple[Part, str, list[int]]:
+    """Where it stores a single element, the pointer is moved there, by the offset given for it."""
+    single = single_elements(kernel)
+    if any(single.values()):
+        stores = [replace(s, address=ZERO) if s.buffer in single else s for s in kernel.stores]
+        kernel = copy.copy(kernel)
+        kernel.stores, kernel.part = stores, None
+    part = as_part(kernel)
+    code = without_comments(part.head.definition(part.body)) + repr(part.head.signature())
+    return part, code, [single.get(buffer, 0) for buffer in kernel.buffers]
+
+
+def _chosen(out: Writer, names: list[str], members: list[list[str]]) -> list[str]:
+    """The pointers of the member that this program works for. Those that differ take the names."""
+    differing = [n for n, each in enumerate(zip(*members)) if len(set(each)) > 1]
+    left = ", ".join(names[n] for n in differing)
+    for number, member in enumerate(members):
+        line = f"{left} = {', '.join(member[n] for n in differing)}"
+        if number:
+            with out.block(f"if member == {number}"):
+                out(line)
+        else:
+            out(line)
+    return [names[n] if n in differing else pointer for n, pointer in enumerate(members[0])]
