@@ -24,7 +24,7 @@ from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, make_tensor
 from ..core.transfer import moved
-from ..ir.layout import CPU, Meta, make_meta
+from ..ir.layout import CPU, Device, Meta, make_meta
 from ..machine.backends import resolve_backend
 from ..runtime import devices
 from ..runtime.counters import launches
@@ -68,15 +68,17 @@ def for_each(
     Left to the caller are rows that are not on one GPU, are empty, have gaps or unlike layouts, or
     share memory. The tables are kept for as long as the `anchor` lives, such as the first parameter.
     """
-    tensors = [*chain.from_iterable(columns)]
-    if not tensors or any(isinstance(x, Tensor) and x._meta.numel != 1 for x in shared):
+    tensors = columns[0] if len(columns) == 1 else [*chain(*columns)]
+    shared_tensors = [x for x in shared if type(x) is not float and isinstance(x, Tensor)]
+    if not tensors or [x for x in shared_tensors if x._meta.numel != 1]:
         return Outcome([], range(len(columns[0])))
     kept, key = {} if anchor is None else _kept_with(anchor), (function, options, len(columns))
     rows = kept.get(key)
     if rows is None or rows.whereabouts != _whereabouts(tensors):
         rows = kept[key] = _Rows(tensors, len(columns))
 
-    shared = [rows.apart(x) if isinstance(x, Tensor) else x for x in shared]
+    if shared_tensors:
+        shared = [rows.apart(x) if isinstance(x, Tensor) else x for x in shared]
     results = []
     for table in rows.tables:
         own = [[column[n] for n in table.rows] for column in columns] if rows.is_mixed else columns
@@ -190,6 +192,16 @@ class _Rows:
         return moved(shared, shared.device) if is_inside else shared
 
 
+class _Loaded(NamedTuple):
+    """A program and its table on a GPU. Each stream needs its own, to follow the upload."""
+
+    purpose: tuple[Any, ...]  # the GPU, the stream, and the types of what is shared
+    program: ForeachProgram
+    table: Any  # its memory
+    kernels: list[Any]
+    result: Meta | None
+
+
 class _Table:
     """Rows of one type."""
 
@@ -197,60 +209,71 @@ class _Table:
         self.rows, self._type, self._sizes, self._addresses = rows, row_type, sizes, addresses
         pieces = -(-sizes // PIECE)
         self._first_pieces, self._pieces = np.cumsum(pieces) - pieces, int(pieces.sum())
-        self._uploaded: tuple[Any, Any] = None, None  # what it was uploaded for, and its memory
+        self._loaded: _Loaded | None = None
 
     def run(
         self, function: Function, options: Hashable, columns: Sequence[Column], shared: Shared
     ) -> Tensor | None:
-        device = self._type.device
-        gpu = devices.gpu_of(device)
-        stream = gpu.current.stream
-        types, numbers, tensors = [], [], []
-        for x in shared:
-            if not isinstance(x, Tensor):
-                types.append(_NUMBER)
-                numbers.append(float(x))
-            elif x._meta.device is CPU:
-                types.append(SharedType(x.dtype, False))
-                numbers.append(float(x.item()))
-            else:
-                types.append(SharedType(x.dtype, True))
-                tensors.append(x if x._meta.device is device else moved(x, device))
-        program = _program(function, options, self._type, tuple(types), numbers)
-        table = self._on_gpu(gpu, stream, program.width)
-        result = None
-        if program.result_dtype is not None:
-            result = _unfilled(make_meta((self._pieces,), (1,), program.result_dtype, device))
-            tensors.append(result)
-        addresses = [x._address() for x in tensors]
+        gpu = devices.gpu_of(self._type.device)
+        stream, loaded = gpu.current.stream, self._loaded
+        types, numbers, tensors = _sorted_out(shared, gpu.device)
+        purpose = gpu, stream, types
+        if loaded is None or loaded.purpose != purpose or not loaded.program.fits(*numbers):
+            program = _program(function, options, self._type, types, numbers)
+            loaded = self._loaded = self._load(purpose, program)
+        _, program, table, kernels, result_meta = loaded
+        result = None if result_meta is None else _unfilled(result_meta)
+        addresses = [x._address() for x in tensors] + (
+            [] if result is None else [result._address()]
+        )
 
-        for number, column in enumerate([*columns, tensors]):
-            for x in column:
+        if gpu.memory.heaps.keys() != {stream}:  # or else all memory is this stream's own
+            for x in chain(*columns, tensors):
                 x._storage.owner.use_on(stream)
-            if number in program.written:
-                _count_writes(column, program.written[number])
-        for launch, given in zip(program.launches, program.numbers_of_launches(*numbers)):
-            arguments = [table.address, *[addresses[place] for place in launch.addresses], *given]
-            gpu.launch(
-                launch.function, self._pieces if launch.by_piece else len(self.rows), arguments
-            )
-        launches["triton"] += len(program.launches)
+        for number, times in program.written.items():
+            _count_writes(columns[number], times)
+        each = zip(kernels, program.launches, program.numbers_of_launches(*numbers))
+        with gpu:
+            for kernel, launch, given in each:
+                arguments = [table.address, *[addresses[n] for n in launch.addresses], *given]
+                kernel.launch(
+                    stream, self._pieces if launch.by_piece else len(self.rows), arguments
+                )
+        launches["triton"] += len(kernels)
         return result
 
-    def _on_gpu(self, gpu: Any, stream: int, width: int) -> Any:
-        """Each stream gets a table of its own, since only its own work is sure to follow the upload."""
-        purpose, block = self._uploaded
-        if purpose != (gpu, stream, width):
-            table = np.zeros(1 + len(self.rows) * width, np.int64)
-            table[0], records = len(self.rows), table[1:].reshape(-1, width)
-            records[:, FIRST_PIECE], records[:, SIZE] = self._first_pieces, self._sizes
-            records[:, ADDRESSES : ADDRESSES + len(self._type.dtypes)] = self._addresses
-            block = devices.allocate(gpu.device, table.nbytes)
-            for start in range(0, table.nbytes, _UPLOAD_BYTES):
-                nbytes = min(_UPLOAD_BYTES, table.nbytes - start)
-                gpu.start_upload(block.address + start, table.ctypes.data + start, nbytes)
-            self._uploaded = (gpu, stream, width), block
-        return block
+    def _load(self, purpose: tuple[Any, ...], program: ForeachProgram) -> _Loaded:
+        gpu, functions = purpose[0], [launch.function for launch in program.launches]
+        gpu.build_kernels(functions)
+        table = np.zeros(1 + len(self.rows) * program.width, np.int64)
+        table[0], records = len(self.rows), table[1:].reshape(-1, program.width)
+        records[:, FIRST_PIECE], records[:, SIZE] = self._first_pieces, self._sizes
+        records[:, ADDRESSES : ADDRESSES + len(self._type.dtypes)] = self._addresses
+        block = devices.allocate(gpu.device, table.nbytes)
+        for start in range(0, table.nbytes, _UPLOAD_BYTES):
+            nbytes = min(_UPLOAD_BYTES, table.nbytes - start)
+            gpu.start_upload(block.address + start, table.ctypes.data + start, nbytes)
+        dtype = program.result_dtype
+        result = None if dtype is None else make_meta((self._pieces,), (1,), dtype, gpu.device)
+        return _Loaded(purpose, program, block, list(map(gpu.kernel, functions)), result)
+
+
+def _sorted_out(
+    shared: Shared, device: Device
+) -> tuple[tuple[SharedType, ...], list[float], list[Tensor]]:
+    """Each one's type, the values of those that the host has, and the rest on the device."""
+    types, numbers, tensors = [], [], []
+    for x in shared:
+        if type(x) is float or not isinstance(x, Tensor):
+            types.append(_NUMBER)
+            numbers.append(float(x))
+        elif x._meta.device is CPU:
+            types.append(SharedType(x._meta.dtype, False))
+            numbers.append(float(x.item()))
+        else:
+            types.append(SharedType(x._meta.dtype, True))
+            tensors.append(x if x._meta.device is device else moved(x, device))
+    return tuple(types), numbers, tensors
 
 
 def _count_writes(column: Column, times: int) -> None:

@@ -86,7 +86,7 @@ def generate(kernel: Kernel, homes: Mapping[Node, Home], size: SymInt, width: in
     name = f"foreach_{head.name}"
     entry = f"def {name}({', '.join(argument for argument, _ in signature)}):\n{out.text()}"
     text = module(head.definition(part.body, "place"), entry)
-    function = TritonFunction(name, text, signature, tuple(n for n, _ in pointers), part.warps)
+    function = TritonFunction(name, text, signature, (), part.warps)
     return Foreach(function, [homes[b].place for b in given], [*numbers.values()], bool(pieces))
 
 

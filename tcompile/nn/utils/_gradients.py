@@ -44,11 +44,10 @@ def _change_piece(change: Any, row: list[Tensor], shared: list[Any]) -> None:
     change(row, *shared)
 
 
-def _change_gradients(change: Any, parameters: list[Tensor], *shared: Any) -> None:
+def _change(change: Any, grads: list[Tensor], anchors: list[Tensor], *shared: Any) -> None:
     """`change(grads, *shared)`: on a GPU for all at once, and else as a compiled function."""
-    grads = _grads(parameters)
     if can_run_together(grads):
-        left = for_each(_change_piece, change, [grads], shared, parameters[0]).left
+        left = for_each(_change_piece, change, [grads], shared, anchors[0]).left
         grads = [grads[row] for row in left]
     if grads:
         with no_grad():
@@ -96,7 +95,8 @@ def get_total_norm(
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    _change_gradients(_scale, _listed(parameters), total_norm, float(max_norm))
+    listed = _listed(parameters)
+    _change(_scale, _grads(listed), listed, total_norm, float(max_norm))
 
 
 def clip_grad_norm_(
@@ -108,10 +108,12 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients so that their joint norm is at most `max_norm`. Returns the norm before."""
     listed = _listed(parameters)
-    total = _total_norm(_grads(listed), float(norm_type), error_if_nonfinite, listed)
-    _change_gradients(_scale, listed, total, float(max_norm))
+    grads = _grads(listed)
+    total = _total_norm(grads, float(norm_type), error_if_nonfinite, listed)
+    _change(_scale, grads, listed, total, float(max_norm))
     return total
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
-    _change_gradients(_clamp, _listed(parameters), float(clip_value))
+    listed = _listed(parameters)
+    _change(_clamp, _grads(listed), listed, float(clip_value))
