@@ -1,12 +1,11 @@
 """Applies one function to many rows of GPU tensors in a few launches, as an optimizer's step does.
 
-Every call reads each tensor's metadata and address afresh. What is kept from the last call, the
-sorting of the rows and their tables on the GPU, is used only if all of those are the same.
+Every call reads each tensor's metadata and address afresh. The last call's sorting of the rows is
+used only if the metadata is the same, and its tables on the GPU only if the addresses are too.
 """
 
 from __future__ import annotations
 
-import bisect
 import functools
 import weakref
 from collections import defaultdict
@@ -31,6 +30,7 @@ from ..runtime.counters import launches
 
 Column = Sequence[Tensor]
 Shared = Sequence[float | Tensor]
+Places = tuple[list[Any], list[int]]  # the address of each tensor's storage, and each one's offset
 Function = Callable[[Any, list[Tensor], list[Any]], Tensor | None]
 
 _UPLOAD_BYTES = 64 << 10  # CUDA may wait for the stream before a larger copy from pageable memory
@@ -73,9 +73,17 @@ def for_each(
     if not tensors or [x for x in shared_tensors if x._meta.numel != 1]:
         return Outcome([], range(len(columns[0])))
     kept, key = {} if anchor is None else _kept_with(anchor), (function, options, len(columns))
-    rows = kept.get(key)
-    if rows is None or rows.whereabouts != _whereabouts(tensors):
-        rows = kept[key] = _Rows(tensors, len(columns))
+    # They are taken out while in use, so neither another thread nor an error leaves them half changed.
+    rows, metas = kept.pop(key, None), [x._meta for x in tensors]
+    if rows is None or rows.metas != metas:
+        rows = _Rows(metas, len(columns))
+    if rows.places != (places := _places(tensors)):
+        if None in places[0]:  # a storage finds its address on first use, or raises if it has none
+            for x in tensors:
+                if x._meta.device.type == "cuda":
+                    x._address()
+            places = _places(tensors)
+        rows.move_to(places)
 
     if shared_tensors:
         shared = [rows.apart(x) if isinstance(x, Tensor) else x for x in shared]
@@ -84,7 +92,9 @@ def for_each(
         own = [[column[n] for n in table.rows] for column in columns] if rows.is_mixed else columns
         if (result := table.run(function, options, own, shared)) is not None:
             results.append(result)
-    return Outcome(results, rows.left)
+    done = Outcome(results, rows.left)
+    kept[key] = rows
+    return done
 
 
 def filled(metas: Sequence[Meta], number: float) -> list[Tensor]:
@@ -107,13 +117,9 @@ def _fill(options: None, row: list[Tensor], shared: list[Any]) -> None:
     row[0].fill_(shared[0])
 
 
-def _whereabouts(tensors: Column) -> tuple[list[Any], ...]:
-    """All that a table depends on. A list for each is quicker to make than a tuple for each tensor."""
-    return (
-        [x._meta for x in tensors],
-        [x._storage._address for x in tensors],
-        [x._offset for x in tensors],
-    )
+def _places(tensors: Column) -> Places:
+    """Two lists are quicker to make than the sums."""
+    return [x._storage._address for x in tensors], [x._offset for x in tensors]
 
 
 _kept: dict[int, dict[Hashable, _Rows]] = {}  # by the id of an anchor
@@ -151,22 +157,37 @@ def _span_bytes(meta: Meta) -> int:
 class _Rows:
     """Rows sorted into tables, given column by column. It holds none of the tensors."""
 
-    def __init__(self, tensors: Column, columns: int) -> None:
-        addresses = [x._address() if x._meta.device.type == "cuda" else 0 for x in tensors]
-        self.whereabouts = _whereabouts(tensors)
-        metas, count = self.whereabouts[0], len(tensors) // columns
-        starts = np.array(addresses, np.int64)
-        ends = starts + np.array(list(map(_span_bytes, metas)), np.int64)
-        shares_memory = self._find_overlaps(starts, ends).reshape(columns, count).any(0).tolist()
+    def __init__(self, metas: list[Meta], columns: int) -> None:
+        self.metas, self._columns, count = metas, columns, len(metas) // columns
+        self.places: Places | None = None
         by_row = zip(*[metas[start : start + count] for start in range(0, len(metas), count)])
-        types, sizes = zip(*map(_classified, by_row))
+        self._types, self._sizes = zip(*map(_classified, by_row))
+        self._spans = np.array(list(map(_span_bytes, metas)), np.int64)
+        self._itemsizes = np.array([meta.dtype.itemsize for meta in metas], np.int64)
+        self._share_memory: list[bool] | None = None  # for each row
+
+    def move_to(self, places: Places) -> None:
+        self.places = places
+        starts = np.array([address or 0 for address in places[0]], np.int64)
+        if any(places[1]):
+            starts += np.array(places[1], np.int64) * self._itemsizes
+        overlaps = self._find_overlaps(starts, starts + self._spans)
+        share_memory = overlaps.reshape(self._columns, -1).any(0).tolist()
+        if share_memory != self._share_memory:
+            self._sort(share_memory)
+        by_row = starts.reshape(self._columns, -1).T
+        for table in self.tables:
+            table.move_to(by_row[table.rows] if self.is_mixed else by_row)
+
+    def _sort(self, share_memory: list[bool]) -> None:
+        self._share_memory = share_memory
         by_type: dict[RowType | None, list[int]] = defaultdict(list)
-        for row, row_type in enumerate(types):
-            by_type[None if shares_memory[row] else row_type].append(row)
+        for row, row_type in enumerate(self._types):
+            by_type[None if share_memory[row] else row_type].append(row)
         self.is_mixed = len(by_type) > 1
         self.left = by_type.pop(None, [])
         self.tables = [
-            _Table(row_type, rows, np.take(sizes, rows), starts.reshape(columns, count).T[rows])
+            _Table(row_type, rows, np.take(self._sizes, rows))
             for row_type, rows in by_type.items()
             if row_type is not None
         ]
@@ -179,7 +200,7 @@ class _Rows:
         reach = np.maximum.accumulate(ends)
         overlaps[order[1:]] = starts[1:] < reach[:-1]
         overlaps[order[:-1]] |= ends[:-1] > starts[1:]
-        self._starts, self._reach = starts.tolist(), reach.tolist()
+        self._starts, self._reach = starts, reach
         return overlaps
 
     def apart(self, shared: Tensor) -> Tensor:
@@ -187,7 +208,7 @@ class _Rows:
         if shared._meta.device is CPU:
             return shared
         address = shared._address()
-        before = bisect.bisect_right(self._starts, address)
+        before = self._starts.searchsorted(address, "right")
         is_inside = before > 0 and address < self._reach[before - 1]
         return moved(shared, shared.device) if is_inside else shared
 
@@ -197,7 +218,8 @@ class _Loaded(NamedTuple):
 
     purpose: tuple[Any, ...]  # the GPU, the stream, and the types of what is shared
     program: ForeachProgram
-    table: Any  # its memory
+    table: Any  # on the host
+    block: Any  # the table's memory on the GPU
     kernels: list[Any]
     result: Meta | None
 
@@ -205,11 +227,14 @@ class _Loaded(NamedTuple):
 class _Table:
     """Rows of one type."""
 
-    def __init__(self, row_type: RowType, rows: list[int], sizes: Any, addresses: Any) -> None:
-        self.rows, self._type, self._sizes, self._addresses = rows, row_type, sizes, addresses
+    def __init__(self, row_type: RowType, rows: list[int], sizes: Any) -> None:
+        self.rows, self._type, self._sizes = rows, row_type, sizes
         pieces = -(-sizes // PIECE)
         self._first_pieces, self._pieces = np.cumsum(pieces) - pieces, int(pieces.sum())
         self._loaded: _Loaded | None = None
+
+    def move_to(self, addresses: Any) -> None:
+        self._addresses, self._is_uploaded = addresses, False
 
     def run(
         self, function: Function, options: Hashable, columns: Sequence[Column], shared: Shared
@@ -220,8 +245,11 @@ class _Table:
         purpose = gpu, stream, types
         if loaded is None or loaded.purpose != purpose or not loaded.program.fits(*numbers):
             program = _program(function, options, self._type, types, numbers)
+            self._is_uploaded = False
             loaded = self._loaded = self._load(purpose, program)
-        _, program, table, kernels, result_meta = loaded
+        _, program, table, block, kernels, result_meta = loaded
+        if not self._is_uploaded:
+            self._upload(gpu, table, block)
         result = None if result_meta is None else _unfilled(result_meta)
         addresses = [x._address() for x in tensors] + (
             [] if result is None else [result._address()]
@@ -235,7 +263,7 @@ class _Table:
         each = zip(kernels, program.launches, program.numbers_of_launches(*numbers))
         with gpu:
             for kernel, launch, given in each:
-                arguments = [table.address, *[addresses[n] for n in launch.addresses], *given]
+                arguments = [block.address, *[addresses[n] for n in launch.addresses], *given]
                 kernel.launch(
                     stream, self._pieces if launch.by_piece else len(self.rows), arguments
                 )
@@ -248,14 +276,19 @@ class _Table:
         table = np.zeros(1 + len(self.rows) * program.width, np.int64)
         table[0], records = len(self.rows), table[1:].reshape(-1, program.width)
         records[:, FIRST_PIECE], records[:, SIZE] = self._first_pieces, self._sizes
-        records[:, ADDRESSES : ADDRESSES + len(self._type.dtypes)] = self._addresses
         block = devices.allocate(gpu.device, table.nbytes)
+        dtype = program.result_dtype
+        result = None if dtype is None else make_meta((self._pieces,), (1,), dtype, gpu.device)
+        return _Loaded(purpose, program, table, block, list(map(gpu.kernel, functions)), result)
+
+    def _upload(self, gpu: Any, table: Any, block: Any) -> None:
+        """It follows the earlier launches that read the block, and the driver copies it at once."""
+        records = table[1:].reshape(len(self.rows), -1)
+        records[:, ADDRESSES : ADDRESSES + len(self._type.dtypes)] = self._addresses
         for start in range(0, table.nbytes, _UPLOAD_BYTES):
             nbytes = min(_UPLOAD_BYTES, table.nbytes - start)
             gpu.start_upload(block.address + start, table.ctypes.data + start, nbytes)
-        dtype = program.result_dtype
-        result = None if dtype is None else make_meta((self._pieces,), (1,), dtype, gpu.device)
-        return _Loaded(purpose, program, block, list(map(gpu.kernel, functions)), result)
+        self._is_uploaded = True
 
 
 def _sorted_out(

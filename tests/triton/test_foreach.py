@@ -162,6 +162,21 @@ def test_rows_that_share_memory_take_turns(cuda):
     in_both(run)
 
 
+def test_rows_come_to_share_memory_and_part_again(cuda):
+    def run(xp):
+        first, second, _ = params = parameters(xp, [(3 * PIECE,)] * 3)
+        optimizer = xp.optim.SGD(params, lr=0.5, foreach=False)
+        give_gradients(xp, params)
+        for is_tied in (False, True, False):
+            second.data = first.data if is_tied else second.data.clone()
+            with counted() as rise:
+                optimizer.step()
+            assert xp is torch or rise["triton"] == (3 if is_tied else 1)
+        return params
+
+    in_both(run)
+
+
 def test_a_rate_is_a_tensor_anywhere_even_among_the_parameters(cuda):
     for device in ("cpu", "cuda"):
         (x,), rate = parameters(tc, [(3 * PIECE,)]), tc.tensor([0.5], device=device)
