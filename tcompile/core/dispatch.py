@@ -45,6 +45,8 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     @functools.wraps(function)
     def operator(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         modes = state.__dict__  # each `state.x` would look up the thread
+        if modes["lifter"] is not None:
+            return modes["lifter"](operator, args, kwargs)
         if modes["tape"] is not None:
             return modes["tape"].record(operator, args, kwargs)
         outer = modes["operator"]
@@ -227,7 +229,7 @@ def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
         other, tracked = b._array, a._requires_grad or b._requires_grad
     else:
         return None
-    if meta not in _plain or array is None or other is None or a._view is not None:
+    if meta not in _plain or array is None or other is None or a._view is not None or modes["lifter"]:
         return None
     if modes["tape"] is not None or modes["tracer"] is not None or modes["inference"]:
         return None

@@ -82,6 +82,8 @@ class _State(threading.local):
         self.tape: Recorder | None = None  # while set, operators are recorded and not run
         # While set, primitives build a graph on fake tensors.
         self.tracer: TracingContext | None = None
+        # While set, it makes the operators' calls, for code that is written for scalars.
+        self.lifter: Callable[..., Any] | None = None
         self.shared = shared  # but for a thread that has PyTorch's modes for a while
         self.operator: str | None = None  # the outermost one that is running, which names nodes
         self.saved_hooks: SavedHooks | None = None

@@ -12,6 +12,7 @@ from torch._functorch import config as functorch_config
 from ..capture.compile import check_options
 from ..runtime.cuda.libraries import seams
 from . import fallbacks
+from .flex import drop_unmasked_tables
 from .functions import annotate_backwards
 from .graph import CompiledGraph
 from .library import ThroughPytorch
@@ -45,6 +46,7 @@ def backend(
     if budget is None and (share := _budget_of_pytorch(module)) < 1:
         checked = replace(checked, memory_budget=share, budget_is_strict=False)
     traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
+    drop_unmasked_tables(module)
     annotate(module)
     annotate_backwards(module, traced)
     function = traced[0].co_qualname if traced else "forward"

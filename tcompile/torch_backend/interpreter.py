@@ -27,6 +27,7 @@ from ..ops.convert import wrap
 from ..utils.checkpoint import checkpoint
 from .boundaries import Flow
 from .fallbacks import Kind, Obstacle, Values
+from .flex import flex_attention
 from .functions import GradModes, apply_function, grad_modes_of, trace_backward
 from .names import is_ours, our_constant, our_function, our_method
 from .nodes import (
@@ -247,8 +248,10 @@ class Interpreter:
     def _checked(
         self, function: Any, args: Any, kwargs: Any, example: Any, given: list[Tensor]
     ) -> Any:
-        examples = [each for each in leaves(example) if isinstance(each, Example)]
         result = function(*args, **kwargs)
+        if state.lifter is not None:  # the example is for one score, and the result for all
+            return result
+        examples = [each for each in leaves(example) if isinstance(each, Example)]
         made = tensors_in(result)
         if state.autocast and made and examples and made[0].dtype is not examples[0].dtype:
             # PyTorch's lists of what autocast widens or narrows change; the example has the last word.
@@ -310,6 +313,9 @@ class Interpreter:
     def _invoke_subgraph(self, module: Any, identifier: str, *args: Any) -> Any:
         return self.call(module, args)
 
+    def _flex_attention(self, *args: Any) -> Any:
+        return flex_attention(self.call, *args)
+
     def _apply_function(self, forward: Any, backward: Any, *args: Any, **marks: Any) -> Any:
         # Dynamo has turned gradients off in both. A Function does that, but not for create_graph.
         self._tape.has_second_derivative &= grad_modes_of(backward) is GradModes.NOTHING
@@ -328,6 +334,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     _exit_autocast: Interpreter._exit_autocast,
     "tag_activation_checkpoint": Interpreter._checkpoint,
     "invoke_subgraph": Interpreter._invoke_subgraph,
+    "flex_attention": Interpreter._flex_attention,
     "autograd_function_apply": Interpreter._apply_function,
 }
 

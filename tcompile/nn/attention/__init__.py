@@ -6,10 +6,11 @@ import enum
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from ..ops.missing import missing_names
-from ..ops.switches import sdp_kernel
+from ...ops.missing import missing_names
+from ...ops.switches import sdp_kernel
+from . import flex_attention
 
-__all__ = ["SDPBackend", "sdpa_kernel"]
+__all__ = ["SDPBackend", "flex_attention", "sdpa_kernel"]
 
 
 class SDPBackend(enum.Enum):
