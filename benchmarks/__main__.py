@@ -1,4 +1,4 @@
-"""Times a training step of each workload, beside PyTorch eager, Inductor, Liger and JAX.
+"""Times a training step of each workload, beside PyTorch eager, Inductor and other peers.
 
     python -m benchmarks [--device cuda] [--group fusion,small] [--json FILE] [--chart FILE.svg]
 

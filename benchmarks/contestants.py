@@ -19,7 +19,8 @@ LIBRARY = {
 
 
 def has_jax_twin(name: str) -> bool:
-    return WORKLOADS[name].group != "varied" and importlib.util.find_spec("jax") is not None
+    has_twin = WORKLOADS[name].group not in ("varied", "attention")
+    return has_twin and importlib.util.find_spec("jax") is not None
 
 
 def training_step(contestant: str, name: str, dynamic: bool = False) -> Callable[[], tuple]:

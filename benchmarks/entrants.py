@@ -12,6 +12,7 @@ import torch
 
 import tcompile
 
+from .attention_peers import CUDNN, FLEX, with_cudnn, with_flex
 from .contestants import has_jax_twin
 from .workloads import WORKLOADS, make_cotangent, step
 
@@ -24,6 +25,8 @@ PEERS = {
     "inductor_graphs": "graphs",
     "chunker": "tcompile",
     "liger": "tcompile",
+    "flex": "tcompile",
+    "cudnn": "tcompile",
     "jax": "whole",
 }
 _LIGER = {
@@ -97,6 +100,8 @@ class Contest:
         on_gpu = self.setting.device == "cuda"
         if peer == "liger":
             return on_gpu and self.name in _LIGER and bool(importlib.util.find_spec("liger_kernel"))
+        if peer in ("flex", "cudnn"):
+            return self.torch_device == "cuda" and self.name in (FLEX if peer == "flex" else CUDNN)
         if peer == "chunker":  # it works on losses only
             config = importlib.import_module("torch._inductor.config")
             return self.their_seed.ndim == 0 and hasattr(config, "auto_chunker")
@@ -122,6 +127,10 @@ class Contest:
             fn = partial(
                 _LIGER[self.name], importlib.import_module("liger_kernel.transformers.functional")
             )
+        elif who == "flex":
+            fn = compile(with_flex(self.name, args), fullgraph=True)
+        elif who == "cudnn":
+            fn = with_cudnn(self.name, args)
         elif who == "chunker":
             fn = compile(fn, fullgraph=True, options={"auto_chunker.enable": True})
         elif who != "eager":

@@ -229,7 +229,13 @@ def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
         other, tracked = b._array, a._requires_grad or b._requires_grad
     else:
         return None
-    if meta not in _plain or array is None or other is None or a._view is not None or modes["lifter"]:
+    if (
+        meta not in _plain
+        or array is None
+        or other is None
+        or a._view is not None
+        or modes["lifter"]
+    ):
         return None
     if modes["tape"] is not None or modes["tracer"] is not None or modes["inference"]:
         return None

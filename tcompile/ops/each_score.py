@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from operator import gt
 from typing import Any
 
 from ..core.state import state
@@ -39,7 +40,10 @@ def required_arguments(function: Callable[..., Any]) -> int:
 
 
 def for_each_score(what: str, function: Callable[..., Any], args: Sequence[Tensor]) -> Tensor:
-    """`function(*args)`, which broadcasts to the scores. `what` names it in errors."""
+    """`function(*args)`, which broadcasts to the scores. The arguments end with the `positions`.
+
+    `what` names it in errors.
+    """
     outer, lifter = state.lifter, _Lifter(what, args)
     state.lifter = lifter.call
     try:
@@ -57,7 +61,8 @@ def for_each_score(what: str, function: Callable[..., Any], args: Sequence[Tenso
 class _Lifter:
     def __init__(self, what: str, args: Sequence[Tensor]) -> None:
         self._what, self._modes = what, (state.tape, state.tracer)
-        self._varying = {id(x): x for x in args}
+        self._args, self._varying = set(map(id, args)), {id(x): x for x in args}
+        self._dim_of = {id(x): dim for dim, x in enumerate(args[-LEADING:])}
         # For `bias[h]`, the tensor and the key, so that `bias[h][q]` is one gather.
         self._picked: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
 
@@ -95,6 +100,10 @@ class _Lifter:
         self, operator: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Tensor:
         refusal = self._refusal(f"call {operator.__name__.strip('_')}")
+        if operator.__name__.endswith("_"):
+            if id(tensors[0]) in self._args or not self._varies(tensors[0]):
+                raise self._refusal("change an argument, or a tensor from outside, in place")
+            self._picked.pop(id(tensors[0]), None)
         rank = max(map(self.own_rank, tensors))
         parameters = inspect.signature(operator).parameters
         # With a second tensor, `max(input, dim)` is the pointwise one.
@@ -147,7 +156,20 @@ class _Lifter:
             return view
         view = view.movedim(dims, list(range(leading, leading + len(dims))))
         indices = [part for part in key if isinstance(part, Tensor)]
-        result = view[(*positions(x.shape[:leading], x.device), *indices)]
+        result = None if leading else self._spread(view, indices)
+        if result is None:
+            result = view[(*positions(x.shape[:leading], x.device), *indices)]
         if not any(isinstance(part, slice) for part in key):
             self._picked[id(result)] = x, key
         return result
+
+    def _spread(self, x: Tensor, indices: list[Tensor]) -> Tensor | None:
+        """`x[indices]` with no gather, if those are different ones of the positions, as in
+        `bias[h, q, kv]`. Then a kernel reads `x` itself, and its gradient needs no scatter."""
+        dims = [self._dim_of.get(id(index), -1) for index in indices]
+        sizes = [index.numel() for index in indices]
+        if -1 in dims or len(set(dims)) < len(dims) or any(map(gt, sizes, x.shape)):
+            return None
+        x = x[tuple(map(slice, sizes))]
+        x = x.movedim(list(range(len(dims))), [sorted(dims).index(dim) for dim in dims])
+        return x[tuple(_WHOLE if dim in dims else None for dim in range(LEADING))].clone()

@@ -130,7 +130,15 @@ def test_a_masks_tables_are_pytorchs(separate):
         dense = own.create_mask(mask_mod, 2, 3, 7, 9, "cpu")
         of_scores = own.create_mask(variant("causal_scores", xp)[0], None, 2, 4, 5, "cpu")
         part = mask[1, :, -1]
-        return tables, mask.shape, mask.sparsity(), mask.to_dense(), dense, of_scores, part.kv_indices
+        return (
+            tables,
+            mask.shape,
+            mask.sparsity(),
+            mask.to_dense(),
+            dense,
+            of_scores,
+            part.kv_indices,
+        )
 
     assert_same(facts(tc), facts(torch))
 
@@ -175,6 +183,8 @@ def test_lengths_may_change():
         lambda xp, t, h, q, kv: t[..., kv][h, q],
         lambda xp, t, h, q, kv: t[h, 1:, kv][0],
         lambda xp, t, h, q, kv: (t[h, q] * t[0, kv] + t[1, 2] * q)[kv],
+        lambda xp, t, h, q, kv: t.permute(1, 2, 0)[kv, q, h] + t[0, q, q] + t[1, h, kv],
+        lambda xp, t, h, q, kv: t[h, q, kv].mul_(2) + t[h, q, kv],
         lambda xp, t, h, q, kv: t[h][-1][q - kv],
         lambda xp, t, h, q, kv: xp.max(t[h, q, kv], t[h, kv, q]).clamp(min=0),
         lambda xp, t, h, q, kv: t[h, q, kv].bfloat16() * xp.tensor(1.001),
@@ -200,6 +210,7 @@ def test_a_mod_means_what_it_does_for_one_score(use):
         (lambda s, b, h, q, kv: s + tc.ones(6)[q, kv], IndexError, "too many"),
         (lambda s, b, h, q, kv: s + tc.ones(5)[q], IndexError, "5"),
         (lambda s, b, h, q, kv: s if q > kv else -s, RuntimeError, "ambiguous"),
+        (lambda s, b, h, q, kv: s + q.add_(1), NotImplementedError, "in place"),
         (lambda s, b, h, q, kv: 1.0, TypeError, "must return a tensor"),
     ],
 )

@@ -3,11 +3,15 @@
 import json
 
 import pytest
+import torch
+from support import assert_same
 
 import tcompile
 from benchmarks import __main__ as suite
+from benchmarks import attention_peers
 from benchmarks.entrants import Contest, Setting
 from benchmarks.meters import CpuMeter, GpuMeter
+from benchmarks.workloads import WORKLOADS
 
 
 def report_of(setting, meter, folder, *arguments):
@@ -51,3 +55,15 @@ def test_a_workload_that_draws_is_checked_too(factor, tmp_path, monkeypatch):
     arguments = "--only=dropout_residual", "--peers=eager"
     passed, rows = report_of(Setting("cpu", "tiny"), CpuMeter(1), tmp_path, *arguments)
     assert passed == (factor == 1) != ("values are off" in str(rows))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", attention_peers.FLEX)
+def test_attentions_peers_compute_the_workload(name):
+    fn, args = WORKLOADS[name].make(torch, "tiny")
+    args = [x.detach() for x in args]
+    peers = [attention_peers.with_flex(name, args)]
+    if name in attention_peers.CUDNN:
+        peers.append(attention_peers.with_cudnn(name, args, torch.nn.attention.SDPBackend.MATH))
+    for peer in peers:
+        assert_same(peer(*args), fn(*args))
