@@ -258,7 +258,8 @@ def accumulate_all(leaves: Iterable[tuple[AccumulateGrad, int]], grads: Grads) -
                 if leaf._grad is None:
                     leaf._grad, grad = grad, None
         if grad is not None:
-            given, grad = [grad], None
+            given: Grads = [grad]
+            grad = None
             node.backward(given, (), False)
 
 

@@ -190,14 +190,14 @@ class Module(Stateful):
         recurse: bool,
         remove_duplicate: bool,
     ) -> Iterator[tuple[str, Any]]:
-        seen = {}  # by id, which is quicker than a tensor's hash
+        seen = set()
         for path, module in (
             self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
         ):
             for name, tensor in table(module).items():
-                if tensor is not None and id(tensor) not in seen:
+                if tensor is not None and tensor not in seen:
                     if remove_duplicate:
-                        seen[id(tensor)] = tensor
+                        seen.add(tensor)
                     yield _joined(path, name), tensor
 
     def named_parameters(
