@@ -62,6 +62,7 @@ from .ops.random import *
 from .ops.rearrange import *
 from .ops.reduction import *
 from .ops.resample import channel_shuffle, pixel_shuffle, pixel_unshuffle
+from .ops.scans import *
 from .ops.scatter import *
 from .ops.shape import *
 from .ops.solvers import *

@@ -161,11 +161,6 @@ def _ungather(g: Tensor, a_shape: Shape, rest: list[Tensor], params: tuple[Any, 
     return apply(P.Scatter, (_zeros(wide, a_shape), wide, *rest), params[0], P.Sum)
 
 
-def _running_sum(g: Tensor, params: tuple[Any, ...]) -> Tensor:
-    assert params[0] is P.Sum, "other scans bring their own derivative"
-    return g.flip(-1).cumsum(-1).flip(-1)
-
-
 derivative(
     P.Matmul,
     lambda g, b, a_strides: matmul_like(g, b.mT, a_strides),
@@ -179,7 +174,6 @@ derivative(
     ),
     lambda g, b_shape, rest, params: apply(P.Gather, (g, *rest), params[0], b_shape),
 )
-derivative(P.Scan, _running_sum)
 
 
 class CatBackward(Node):

@@ -40,7 +40,7 @@ def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
     if isinstance(job, Tiled):
         return c_epilogue.generate(job) if job.part is None else c_attention.generate(job)
     assert isinstance(job, Node)
-    templates = {P.Matmul: c_matmul.generate, P.Scan: c_rows.scan, P.Argsort: c_rows.argsort}
+    templates = {P.Matmul: c_matmul.generate, P.Argsort: c_rows.argsort}
     return templates[job.op](job)
 
 
@@ -60,7 +60,7 @@ def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
     if isinstance(job, Bundle):
         return triton_bundle.generate(step)
     assert isinstance(job, Node)
-    return {P.Scan: triton_rows.scan, P.Argsort: triton_rows.argsort}[job.op](job)
+    return triton_rows.argsort(job)
 
 
 def _triton_arguments(kernel: Kernel) -> int | None:

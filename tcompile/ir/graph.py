@@ -152,7 +152,9 @@ class Builder:
                 return self(op, x.inputs, permuted(x.params[0], params[0]))
             moved = [dim for dim in params[0] if not same(x.shape[dim], 1)]
             return self(P.Reshape, [x], shape) if moved == sorted(moved) else None
-        if op is not P.Flip and op is not P.Window and same_shape(shape, x.shape):
+        if op is P.Flip:
+            return self._flipped_scan(x, params[0])
+        if op is not P.Window and same_shape(shape, x.shape):
             return x
         if op is P.Slice and x.op is P.Slice and params[0] == x.params[0]:
             (dim, start, length, step), (_, before, _, stride) = params, x.params
@@ -160,6 +162,15 @@ class Builder:
         if op is x.op and op in (P.Reshape, P.Expand):
             return self(op, x.inputs, shape)
         return None
+
+    def _flipped_scan(self, x: Node, dims: Shape) -> Node | None:
+        """It is the scan of the flipped terms from the other end, which fuses with what follows."""
+        scan = x.inputs[0] if x.op is P.Cast else x
+        if scan.op is not P.Scan:
+            return None
+        reduction, dim, reverse = scan.params
+        terms = self(P.Flip, scan.inputs, dims)
+        return self.cast(self(P.Scan, [terms], reduction, dim, reverse != (dim in dims)), x.dtype)
 
     def input(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> Node:
         strides = contiguous_strides(shape) if strides is None else strides

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from . import dtypes, special
+from . import dtypes, scans, special
 from .dtypes import DType
 from .layout import Shape, broadcast_shapes, inverse, permuted, reshaped_strides, with_size
 
@@ -448,18 +448,20 @@ class _Scatter:
 Scatter = _define(_Scatter, Kind.OTHER)
 
 
-class _Scan:
-    """The running reduction along the last dimension."""
+# Scans. Their last two parameters are the dimension, and whether they run from its end.
 
-    infer = _unchanged
-
-    @staticmethod
-    def numpy(x: Array, reduction: Primitive) -> Array:
-        wide = np.float64 if x.dtype == np.float32 else x.dtype
-        return COMBINE[reduction].numpy.accumulate(x, -1, wide)  # type: ignore[attr-defined]
-
-
-Scan = _define(_Scan, Kind.OTHER)
+Scan = Primitive(  # the running result of a reduction, which is its first parameter
+    "scan",
+    Kind.OTHER,
+    _unchanged,
+    lambda x, reduction, *along: scans.running(x, COMBINE[reduction].numpy, *along),
+    cost=4,
+)
+# Of terms and factors: out[i] = terms[i] + factors[i - 1] * out[i - 1]. Here 0 * inf is 0.
+Recurrence = Primitive("recurrence", Kind.OTHER, _unchanged, scans.recurrence, cost=8)
+# Of terms and rising levels: out[i] = the sum over j <= i of terms[j] * exp(levels[j] - levels[i]).
+DecayedSum = Primitive("decayedsum", Kind.OTHER, _unchanged, scans.decayed_sum, cost=40)
+SCANS = (Scan, Recurrence, DecayedSum)
 
 
 class _Argsort:
@@ -493,4 +495,4 @@ Convolve = Primitive(
     lambda a, b, routine, shape: routine.in_numpy(a, b, shape),
 )
 
-_ARITHMETIC = {Matmul, Scatter, Scan, Argsort}
+_ARITHMETIC = {Matmul, Scatter, *SCANS, Argsort}

@@ -16,6 +16,7 @@ from . import (
     random,
     rearrange,
     reduction,
+    scans,
     solvers,
     special,
     statistics,
@@ -219,12 +220,12 @@ class OperatorMethods:
     sum_to_size = reduction.sum_to_size
 
     argsort = order.argsort
-    cummax = order.cummax
-    cummin = order.cummin
-    cumprod = order.cumprod
-    cumsum = order.cumsum
+    cummax = scans.cummax
+    cummin = scans.cummin
+    cumprod = scans.cumprod
+    cumsum = scans.cumsum
     kthvalue = order.kthvalue
-    logcumsumexp = order.logcumsumexp
+    logcumsumexp = scans.logcumsumexp
     msort = order.msort
     sort = order.sort
     topk = order.topk

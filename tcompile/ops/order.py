@@ -1,108 +1,32 @@
-"""Operators that run along a dimension, sort it, or search it."""
+"""Operators that sort a dimension, or search it."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import Any
 
-from ..autograd._derivative import with_derivative
 from ..core.dispatch import apply, op
-from ..core.state import state
-from ..core.tensor import Tensor, wrap_dim
+from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, DType
-from ..ir.primitives import Primitive
-from .arguments import Operand, cast, widened
-from .creation import places_along
+from ..ir.dtypes import BOOL
+from .arguments import Operand, cast
 from .indexing import pick
 from .layouts import gives_contiguous, keeps_layout
-from .maths import logaddexp, tensor_pair
+from .maths import tensor_pair
 from .pointwise import where
-from .reduction import ValuesAndIndices, accumulated
-from .shape import cat
+from .reduction import ValuesAndIndices
 
-__all__ = [
-    "argsort", "bucketize", "cummax", "cummin", "cumprod", "cumsum", "isin", "kthvalue",
-    "logcumsumexp", "msort", "searchsorted", "sort", "topk",
-]  # fmt: skip
+__all__ = ["argsort", "bucketize", "isin", "kthvalue", "msort", "searchsorted", "sort", "topk"]
 
 
-def _along_last(primitive: Primitive, x: Tensor, dim: int, *params: Any) -> Tensor:
-    if x.ndim == 0:
-        return _along_last(primitive, x.view(1), dim, *params).view(())
-    return apply(primitive, (x.transpose(dim, -1),), *params).transpose(dim, -1).contiguous()
-
-
-def _orderable(x: Tensor) -> Tensor:
+def orderable(x: Tensor) -> Tensor:
     return cast(x.detach(), dtypes.uint8) if x.dtype.kind == BOOL else x.detach()
 
 
-# Scans
-
-
-@op
-def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    return accumulated(input, dtype, lambda x: _along_last(P.Scan, x, dim, P.Sum))
-
-
-def _cumprod_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
-    """Without dividing by a zero. Second derivatives see no further than two zeros."""
-    dim, zero = params[0], a == 0
-    seen = zero.cumsum(dim)
-    if state.grad_enabled:  # as in PyTorch, a second derivative does not pass the result's hooks
-        out = _cumprod(a, dim)
-
-    def from_here_on(x: Tensor) -> Tensor:
-        return x.flip(dim).cumsum(dim).flip(dim)
-
-    result = from_here_on(g * out) / a.masked_fill(zero, 1)
-    for nth in (zero & (seen == 1), zero & (seen == 2)):
-        result = where(nth, from_here_on(g * _cumprod(a.masked_fill(nth, 1), dim)), result)
-    return result
-
-
-@with_derivative(_cumprod_backward)
-def _cumprod(x: Tensor, dim: int) -> Tensor:
-    return _along_last(P.Scan, x, dim, P.Prod)
-
-
-@op
-def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    return accumulated(input, dtype, lambda x: _cumprod(x, dim))
-
-
-def _running_extreme(reduction: Primitive, x: Tensor, dim: int) -> ValuesAndIndices:
-    dim = wrap_dim(dim, x.ndim)
+def _argsort(x: Tensor, dim: int, descending: bool) -> Tensor:
     if x.ndim == 0:
-        return ValuesAndIndices(x.clone(), x.new_zeros((), dtype=dtypes.int64))
-    keys = cast(_orderable(x), _orderable(x).dtype.wide)
-    record = (keys == _along_last(P.Scan, keys, dim, reduction)) | keys.isnan()
-    places = _along_last(P.Scan, where(record, places_along(x, dim), 0), dim, P.Max)
-    return ValuesAndIndices(x.gather(dim, places), places)
-
-
-@op
-def cummax(input: Tensor, dim: int) -> ValuesAndIndices:
-    return _running_extreme(P.Max, input, dim)
-
-
-@op
-def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
-    return _running_extreme(P.Min, input, dim)
-
-
-@op
-def logcumsumexp(input: Tensor, dim: int) -> Tensor:
-    """Each pass doubles the reach. One shift for the whole row would lose the small prefixes."""
-    x, dim, reach = widened(input, "logcumsumexp").clone(), wrap_dim(dim, input.ndim), 1
-    while x.ndim and reach < x.shape[dim]:
-        earlier, later = (x.narrow(dim, start, x.shape[dim] - reach) for start in (0, reach))
-        empty = earlier == -math.inf  # left out, since two of them have no gradient
-        joined = later.where(empty, logaddexp(earlier.masked_fill(empty, 0), later))
-        x, reach = cat([x.narrow(dim, 0, reach), joined], dim), 2 * reach
-    return cast(x, input.dtype)
+        return _argsort(x.view(1), dim, descending).view(())
+    return apply(P.Argsort, (x.transpose(dim, -1),), descending).transpose(dim, -1).contiguous()
 
 
 # Sorting
@@ -114,7 +38,7 @@ def argsort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:
     """Always stable."""
-    return _along_last(P.Argsort, _orderable(input), dim, bool(descending))
+    return _argsort(orderable(input), dim, bool(descending))
 
 
 @op

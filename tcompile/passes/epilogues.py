@@ -22,12 +22,12 @@ def _is_along_rows(reduction: Node) -> bool:
 
 
 def epilogue_of(node: Node, users: dict[Node, list[Node]]) -> set[Node] | None:
-    """The pointwise work and reshapes that follow. None if a kernel that reduces the rows has them."""
+    """The pointwise work and reshapes that follow. None if a kernel that sweeps the rows has them."""
     seen, stack = {node}, [node]
     while stack and len(seen) < LONGEST_SEARCH:
         value = stack.pop()
         for user in users[value]:
-            if user.op.kind is Kind.REDUCE and _is_along_rows(user):
+            if user.op in P.SCANS or (user.op.kind is Kind.REDUCE and _is_along_rows(user)):
                 return None
             follows = user.op is P.Reshape or user.op.kind is Kind.POINTWISE
             if follows and user.op is not Realize and same(user.numel, node.numel):

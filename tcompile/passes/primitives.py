@@ -36,7 +36,7 @@ Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), 
 
 def is_template(node: Node) -> bool:
     """Whether it is a launch of its own, which reads its operands from memory."""
-    return node.op in (P.Matmul, P.Scan, P.Argsort, Attention, P.Extern, P.Result)
+    return node.op in (P.Matmul, P.Argsort, Attention, P.Extern, P.Result)
 
 
 def before_widening(build: Builder, x: Node) -> Node:

@@ -326,16 +326,20 @@ def _comes_from_floats(index: Node, depth: int = 8) -> bool:
     return any(_comes_from_floats(x, depth - 1) for x in index.inputs)
 
 
-@simplify.rule(P.Scan, P.Argsort)
-def lower_rows(build: Rewriter, node: Node) -> Node | None:
-    """These templates read contiguous rows of a dtype that C has."""
+@simplify.rule(*P.SCANS)
+def scan_one_element(build: Rewriter, node: Node) -> Node | None:
+    return node.inputs[0] if same(node.shape[node.params[-2]], 1) else None
+
+
+@simplify.rule(P.Argsort)
+def lower_sort(build: Rewriter, node: Node) -> Node | None:
+    """Its templates read contiguous rows of a dtype that C has."""
     (x,) = node.inputs
     if same(node.numel, 0):
         return None
     if x.dtype.is_half or x.dtype.kind == BOOL:
         wide = build(P.Cast, [x], float32 if x.dtype.is_half else uint8)
-        result = build(node.op, [wide], *node.params)
-        return result if result.dtype is node.dtype else build(P.Cast, [result], node.dtype)
+        return build(node.op, [wide], *node.params)
     layout = strided(x)
     if layout is not None and same(layout[1], 0) and is_contiguous(x.shape, layout[0]):
         return None

@@ -20,6 +20,7 @@ from .tiled import Tiled, product
 MOST_PRODUCTS = 3
 LONGEST_EPILOGUE = 96  # scalars; more would crowd the products out of a GPU's registers
 NEAR = 16  # launches; a matmul that moves further keeps too much memory alive
+_NO_EPILOGUES = (Role.TEMPLATE, Role.SCATTER, Role.REDUCE, Role.SCAN)
 
 
 def matmuls_of(group: Group) -> list[Node]:
@@ -90,7 +91,7 @@ def _is_one_kernel(group: Group, matmul: Node) -> bool:
     if chunks and (len(chunks) > 1 or not same(math.prod(matmul.shape[:-2]), 1)):
         return False
     for root in rest:
-        if root.role in (Role.TEMPLATE, Role.SCATTER, Role.REDUCE) or root.buffer in operands:
+        if root.role in _NO_EPILOGUES or root.buffer in operands:
             return False
         if not same(root.count, matmul.numel) or not same(root.columns or columns, columns):
             return False

@@ -24,7 +24,7 @@ from .kernel import Kernel
 from .lower import lower
 from .outline import Shared, outline
 from .places import choose_places
-from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of
+from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of, scan_of
 
 MAX_EXPRS = 320
 MAX_BUFFERS = 32
@@ -32,6 +32,7 @@ MAX_DISTANCE = 128  # in launches; fusing across more keeps too much memory aliv
 
 Pattern = tuple[Any, ...]
 _ALONE = (Role.TEMPLATE, Role.SCATTER)
+_IN_REGISTERS = (Role.DEFINE, Role.REDUCE, Role.SCAN)  # readers in their kernel need no load
 
 
 @dataclass(eq=False)
@@ -73,6 +74,13 @@ def _in_step(kernel: Kernel, buffer: Node, index: Index) -> bool:
     if runs and same(runs[0][1], 0):
         runs = runs[1:]
     return source(runs) == source([] if same(buffer.numel, 1) else [(buffer.numel, 1)])
+
+
+def _sweep_alike(*groups: Group) -> bool:
+    """Whether their rows are the same, and all their scans run the same way."""
+    scans = [root for group in groups for root in group.roots if root.role is Role.SCAN]
+    gaps = [scan_of(group.roots)[0] for group in groups]
+    return same(*gaps) and len({scan_of([root])[1] for root in scans}) == 1
 
 
 def _drags_too_much(ahead: list[Group], merged: Group) -> bool:
@@ -134,7 +142,7 @@ class Scheduler:
             root.reads.add(buffer)
             for writer in self._writers[buffer]:
                 apart = buffer.op is Realize and bool(buffer.params)
-                fuses = in_step and writer.role in (Role.DEFINE, Role.REDUCE) and not apart
+                fuses = in_step and writer.role in _IN_REGISTERS and not apart
                 root.needs[writer] = fuses and root.needs.get(writer, True)
         out_of_step = {buffer for buffer, in_step in reads if not in_step}
         root.products = [
@@ -237,10 +245,10 @@ class Scheduler:
             scale = main.columns
         else:
             return None
-        if {
-            Role.PARTIAL,
-            Role.REDUCE,
-        } <= roles and not main.columns <= self.options.traits.widest_mixed:
+        if Role.SCAN in roles and other.columns is not None and not _sweep_alike(first, second):
+            return None
+        is_mixed = Role.PARTIAL in roles and not roles.isdisjoint((Role.REDUCE, Role.SCAN))
+        if is_mixed and not main.columns <= self.options.traits.widest_mixed:
             return None
         if len({root.buffer.params[2] for root in roots if root.role is Role.PARTIAL}) > 1:
             return None

@@ -18,7 +18,7 @@ from .index import Axis, Digit, Index, Lookup
 
 
 class Expr:
-    """A scalar. Beside pointwise ops and reductions over the kernel's columns, `op` is one of:
+    """A scalar. Beside pointwise ops, and reductions and scans of a row, `op` is one of:
 
     Input, a load (params: the buffer's node); Full, a constant (params: its value); and Iota, the
     value of `index` (params: a bound on it). `args` of a load or an iota are the values that its index looks up.
@@ -122,15 +122,24 @@ class Kernel:
     """For each point of `rows`, some passes over `columns`, with work for the row between them."""
 
     def __init__(
-        self, rows: list[Axis], columns: list[Axis], stores: list[Store], chunk: Axis | None
+        self,
+        rows: list[Axis],
+        columns: list[Axis],
+        stores: list[Store],
+        chunk: Axis | None,
+        loops: list[Axis] | None = None,
     ) -> None:
+        """`loops` are in the order in which the roots count their points, if columns are not last."""
         self.stores = stores
         self.chunk = chunk  # numbers the chunks of rows; its extent is the rows in one
         self.exprs = reachable(e for store in stores for e in store.needs())
         self.loads = [e for e in self.exprs if e.op is P.Input]
         self.reductions = [e for e in self.exprs if e.op.kind is Kind.REDUCE]
+        self.scans = [e for e in self.exprs if e.op in P.SCANS]
+        self.is_reversed = any(scan.params[-1] for scan in self.scans)  # its passes run backwards
+        self.has_whole_rows = bool(self.reductions or self.scans)  # so none can be shared out
         self.rows, self.columns = self._coalesce(rows), self._coalesce(columns)
-        self.loops = self.rows + self.columns  # in the order in which the roots count their points
+        self.loops = [axis for axis in loops or rows + columns if axis in self.rows + self.columns]
         if not columns:  # pointwise: the innermost loop that fills a vector serves as the columns
             short = len(self.rows) > 1 and hint(self.rows[-1].extent) < min(
                 4, hint(self.rows[-2].extent)
@@ -219,11 +228,13 @@ class Kernel:
 
     def name(self) -> str:
         telling = sorted(
-            {e.op for e in self._arithmetic()},
+            {e.op for e in self._arithmetic() if not (self.scans and e.op in (P.Cast, *P.SCANS))},
             key=lambda op: (op.kind is not Kind.REDUCE, -op.cost, op.name),
         )
         words = [op.name for op in telling[:3]]
         if any(store.write is Write.SCATTER for store in self.stores):
             return "_".join(["scatter", *words])
+        if self.scans:
+            return "_".join(["scan", *words])
         prefix = "rows" if self.reductions else "columns" if self.chunk else "pointwise"
         return "_".join([prefix, *(words or ["sum" if self.chunk else "copy"])])

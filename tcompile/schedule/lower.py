@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import primitives as P
-from ..ir.dtypes import DType, bool_, converted, float32, int32
+from ..ir.dtypes import DType, bool_, converted, float32, float64, int32
 from ..ir.graph import Node
 from ..ir.layout import inverse, is_contiguous, permuted
 from ..ir.primitives import Kind, Primitive
@@ -21,7 +21,7 @@ from ..passes.primitives import Realize
 from .index import ZERO, Axis, Index, Lookup, SplitAxis, combine, flatten, position, unflatten
 from .kernel import Expr, Kernel, Store, Write, lookups
 from .places import Places
-from .roots import Role, Root
+from .roots import Role, Root, scan_of
 
 Coordinates = tuple[Index, ...]
 _COMPARISONS = (P.Less, P.LessEqual, P.Equal, P.NotEqual)
@@ -41,7 +41,8 @@ def lower(
 
     Values in `realized` are loaded, unless a root here computes them. Those in `stored` are stored.
     """
-    extents = [[count], []] if columns is None else [[count // columns], [columns]]
+    gap = scan_of(roots)[0]
+    extents = [[count], []] if columns is None else [[count // (columns * gap)], [columns], [gap]]
     while True:
         body = Lowering(extents, realized, places)
         try:
@@ -55,15 +56,20 @@ def lower(
                         [a.extent // split.inner, split.inner] if a is split.axis else [a.extent]
                     )
                 ]
-                for axes in (body.rows, body.columns)
+                for axes in body.nests
             ]
 
 
 class Lowering:
     def __init__(self, extents: list[list[int]], realized: set[Node], places: Places) -> None:
-        rows, columns = ([n for n in group if not same(n, 1)] for group in extents)
+        """`extents` are those of the rows, of the columns, and perhaps of more rows, which lie
+        between the elements of one, as in a scan along an outer dimension."""
+        outer, columns, *inner = ([n for n in group if not same(n, 1)] for group in extents)
+        rows = sum(inner, outer)
         self.rows = [Axis(n, 1 << i, f"i{i}") for i, n in enumerate(rows)]
         self.columns = [Axis(n, 1 << (len(rows) + i), f"j{i}") for i, n in enumerate(columns)]
+        self.nests = self.rows[: len(outer)], self.columns, self.rows[len(outer) :]
+        self.loops = [axis for nest in self.nests for axis in nest]
         self.chunk: Axis | None = None
         self.realized, self.places = realized, places
         self.computed: dict[Node, Expr] = {}  # fusion has shown that these are wanted right here
@@ -75,19 +81,18 @@ class Lowering:
         per_row = [not same(root.count, count) for root in roots]
         places = []
         for root, row_only in zip(roots, per_row):
-            point = position(self.rows if row_only else self.rows + self.columns)
+            point = position(self.rows if row_only else self.loops)
             at = unflatten(point, permuted(root.value.shape, root.order))
             places.append(permuted(at, inverse(root.order)))
         stores = [self._store(*each) for each in zip(roots, places, per_row)]
         for node, expr in self.computed.items():
             expr.origin = expr.origin or node.origin
-        return Kernel(
-            self.rows, self.columns, [s for s in stores if s.buffer in stored], self.chunk
-        )
+        stores = [store for store in stores if store.buffer in stored]
+        return Kernel(self.rows, self.columns, stores, self.chunk, self.loops)
 
     def _store(self, root: Root, at: Coordinates, per_row: bool) -> Store:
         buffer = root.buffer
-        if root.role is Role.DEFINE:
+        if root.role in (Role.DEFINE, Role.SCAN):
             value = self.computed[buffer] = self._compute(buffer, at)
             return Store(buffer, flatten(at, buffer.shape), value, Write.PLAIN, per_row)
         value = self.element(root.value, at)
@@ -163,6 +168,8 @@ class Lowering:
         if node.op is Realize:
             return args[0]
         args = tuple(map(self._widened, args))
+        if node.op in P.SCANS:
+            return self._scan(node, *args)
         if node.op in _COMPARISONS and all(map(_is_small_index, args)):
             args = tuple(map(self._as_int32, args))
         if node.op is P.Cast:
@@ -175,6 +182,18 @@ class Lowering:
         total = self._expr(node.op, node.dtype.wide, (self._widened(term),))
         total.axes &= ~position(self.columns).axes
         return self._rounded(node, total)
+
+    def _scan(self, node: Node, terms: Expr, *others: Expr) -> Expr:
+        """Floats build up in float64, as in eager, unless they are only compared."""
+        dtype = int32 if terms.dtype.itemsize < 4 else terms.dtype
+        if dtype.is_floating_point and node.params[0] not in (P.Max, P.Min):
+            dtype = float64
+        if node.op is P.Recurrence:
+            others = (self._cast(others[0], dtype),)
+        running = self._expr(node.op, dtype, (self._cast(terms, dtype), *others), node.params)
+        running.axes |= position(self.loops).axes
+        running.origin = running.origin or node.origin
+        return self._rounded(node, self._cast(running, node.dtype.wide))
 
     def _constant(self, value: Any, dtype: DType) -> Expr:
         if not dtype.is_half:

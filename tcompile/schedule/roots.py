@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,7 @@ Writes = dict[Node, list[tuple[Node, int]]]  # for an input, its new parts and t
 class Role(enum.Enum):
     DEFINE = "computes `buffer` itself, element by element"
     REDUCE = "computes `buffer`, an element for each row"
+    SCAN = "computes `buffer`, element by element along each row"
     PARTIAL = "computes `buffer`, a row for each chunk of rows"
     FILL = "copies `value` into part of `buffer`"
     OVERWRITE = "copies `value` into an input"
@@ -46,7 +47,7 @@ class Root:
     buffer: Node
     value: Node
     order: tuple[int, ...]
-    columns: Any = None  # for reductions, the elements in a row
+    columns: Any = None  # for reductions and scans, the elements in a row
     offset: int = 0  # where in `buffer` a FILL or an OVERWRITE starts
     strides: Shape | None = None  # and its steps there, if they are not the buffer's
     needs: dict[Root, bool] = field(default_factory=dict)  # what comes first, and if it can fuse
@@ -56,6 +57,15 @@ class Root:
     @property
     def count(self) -> int:
         return self.value.numel
+
+
+def scan_of(roots: Iterable[Root]) -> tuple[Any, bool]:
+    """How many points apart the elements of a row are, and whether rows run from their end."""
+    for root in roots:
+        if root.role is Role.SCAN:
+            dim, reverse = root.value.params[-2:]
+            return math.prod(root.value.shape[dim + 1 :]), reverse
+    return 1, False
 
 
 def own_buffers(graph: Graph, may_pad: bool) -> tuple[list[Node], Writes]:
@@ -177,6 +187,8 @@ def roots_of(node: Node, places: Places) -> Iterator[Root]:
     elif node.op is P.Scatter:
         yield root(Role.FILL, node.inputs[0])
         yield root(Role.SCATTER, node.inputs[1])
+    elif node.op in P.SCANS:
+        yield root(Role.SCAN, node, columns=node.shape[node.params[-2]])
     elif node.op is Partial:
         yield root(Role.PARTIAL, node.inputs[0], columns=math.prod(node.shape[1:]))
     elif node.op.kind is Kind.REDUCE:

@@ -125,4 +125,4 @@ def test_the_tuned_kernels_go_into_the_graph(library, monkeypatch, tmp_path, mod
     for _ in range(3):  # the trials add to their copy of the index until it is bad
         got = compiled(x.cuda(), tc.arange(7).cuda())
         assert_same(got, function(x, tc.arange(7)), 1e-4)
-    assert library.calls["cuGraphLaunch"] == graphs and blocks[-1] > 32 * 4 // 2
+    assert library.calls["cuGraphLaunch"] == graphs and blocks[-1] > 32  # untuned, one warp

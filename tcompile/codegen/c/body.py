@@ -37,6 +37,7 @@ class Body:
             offset = index.offset if isinstance(index.offset, int) else 0
             self.starts[buffer] = min(self.starts.get(buffer, offset), offset)
         self._numbers = {expr: number for number, expr in enumerate(schedule.kernel.exprs)}
+        self._carries: dict[Expr, list[str]] = {}
         self._short_nans = _with_short_nans(schedule.kernel.exprs)
 
     def name(self, expr: Expr) -> str:
@@ -114,6 +115,8 @@ class Body:
         if expr.index is not None:
             return (self._iota if expr.op is P.Iota else self._load)(expr, expr.index, names)
         args, kind = [names[arg] for arg in expr.args], register(expr.dtype)
+        if expr.op in P.SCANS:
+            return self._scan(expr, args)
         if expr.op is P.CheckIndex:
             size, wrap, error = expr.params
             rest = f"{self.scalars(size)}, {int(wrap)}, &errors, {BAD_INDEX[error]}"
@@ -132,6 +135,31 @@ class Body:
         if expr.op is P.Cast and expr.dtype is bfloat16 and expr.args[0] in self._short_nans:
             return f"round_bf16({args[0]})"
         return apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
+
+    def start_scan(self, scan: Expr, sweep: int) -> None:
+        """Declares what it carries from one step of a row to the next."""
+        reduction = scan.params[0] if scan.op is P.Scan else P.Sum
+        starts = {"carry": P.identity(reduction, scan.dtype)}
+        starts |= {"level": -math.inf} if scan.op is P.DecayedSum else {}
+        kind, lane = ("v", "") if self.schedule.across else ("", "[0]")
+        self._carries[scan] = [
+            self.declare(
+                kind + scan.dtype.short,
+                f"{self.name(scan)}_{name}{sweep}",
+                constant(start, scan.dtype, self.scalars) + lane,
+                const=False,
+            )
+            for name, start in starts.items()
+        ]
+
+    def _scan(self, scan: Expr, args: list[str]) -> str:
+        """A call of a function in `runtime/cpu/c/scans.h`."""
+        name, kind = (scan.params[0] if scan.op is P.Scan else scan.op).name, scan.dtype.short
+        given = [f"&{carry}" for carry in self._carries[scan]]
+        given += [apply(P.Cast, scan.dtype, [text], x.dtype) for text, x in zip(args, scan.args)]
+        if self.schedule.across:
+            return f"{name}_across_{kind}({', '.join(given)})"
+        return f"{name}_along_{kind}({', '.join(given)}, n, {int(scan.params[-1])})"
 
     def _report(self, mask: str, expr: Expr, error: int) -> None:
         lanes = "n" if expr.axes & self.vector.axes else "1"

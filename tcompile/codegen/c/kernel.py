@@ -61,8 +61,9 @@ class Printer:
         return self._function(self.kernel.name(), head.text())
 
     def _function(self, name: str, head: str) -> str:
+        header = "scans.h" if self.kernel.scans else "functions.h"
         return (
-            f'#include "functions.h"\n\n/* {name} */\n'
+            f'#include "{header}"\n\n/* {name} */\n'
             f"int {SYMBOL}(void *const *buffers, const i64 *scalars, i64 begin, i64 end, char *scratch) {{\n"
             f"{head}\n    int errors = 0;\n{self.out.text()}\n    return errors;\n}}"
         )
@@ -118,8 +119,13 @@ class Printer:
             return f"{axis.name}_first", f"{axis.name}_last"
         return "0", self.size(axis.extent)
 
+    def _runs_back(self, axis: Axis) -> bool:
+        return self.kernel.is_reversed and axis in self.kernel.columns
+
     def _loop(self, axis: Axis) -> str:
         first, last = self._bounds(axis)
+        if self._runs_back(axis):
+            return f"for (i64 {axis.name} = {last} - 1; {axis.name} >= {first}; {axis.name}--)"
         return f"for (i64 {axis.name} = {first}; {axis.name} < {last}; {axis.name}++)"
 
     def _transpose_tiles(self, across: Axis) -> None:
@@ -142,6 +148,8 @@ class Printer:
         out, axis = self.out, self.schedule.vector
         j, (first, last) = axis.name, self._bounds(axis)
         whole = isinstance(axis.extent, int) and axis.extent % (copies * WIDEST_VECTOR) == 0
+        if self._runs_back(axis):
+            return self._vector_loop_back(body, whole)
         with out.block(""):
             out(f"i64 {j} = {first};")
             if align_to is not None:  # only aligned vectors can stream
@@ -167,6 +175,20 @@ class Printer:
                 with out.block(f"for (; {j} < {last}; {j} += W)"):
                     out(f"const int n = least({last} - {j}, W);")
                     body()
+
+    def _vector_loop_back(self, body: Callable[[], None], whole: bool) -> None:
+        """The same vectors of a whole row, from the last to the first."""
+        out, axis = self.out, self.schedule.vector
+        j, length = axis.name, self.size(axis.extent)
+        with out.block(""):
+            out(f"i64 {j} = {length} / W * W;")
+            if not whole:
+                with out.block(f"if ({j} < {length})"):
+                    out(f"const int n = {length} - {j};")
+                    body()
+            with out.block(f"while (({j} -= W) >= 0)"):
+                out("const int n = W;")
+                body()
 
     def _column_loops(
         self, body: Callable[[], None], align_to: Store | None = None, copies: int = 1
@@ -224,6 +246,9 @@ class Printer:
             out(f"int {steps} = 0;")
         if kept:
             out("kept = (void *)scratch;")
+        for scan in self.kernel.scans:
+            if scan in inside and scan not in saved:
+                self.body.start_scan(scan, schedule.passes.index(sweep))
 
         def body() -> None:
             copies = self.body.copies

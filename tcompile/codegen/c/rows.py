@@ -1,9 +1,7 @@
-"""Scans and sorts as C. Each works on the rows of a contiguous tensor, one row to a unit."""
+"""A sort as C. It works on the rows of a contiguous tensor, one row to a unit."""
 
 from __future__ import annotations
 
-from ...ir import primitives as P
-from ...ir.dtypes import FLOAT
 from ...ir.graph import Node
 from ...ir.sym import hint
 from ...runtime.cpu.toolchain import SYMBOL, CFunction
@@ -23,18 +21,6 @@ int {symbol}(void *const *buffers, const i64 *scalars, i64 begin, i64 end, char 
     }}
     return 0;
 }}"""
-
-_SCAN = """\
-        {wide} total = x[0];
-        out[0] = x[0];
-        for (i64 j = 1; j < n; j++) out[j] = total = {combine};"""
-
-_COMBINE = {
-    P.Sum: "total + x[j]",
-    P.Prod: "total * x[j]",
-    P.Max: "x[j] > total || x[j] != x[j] ? x[j] : total",
-    P.Min: "x[j] < total || x[j] != x[j] ? x[j] : total",
-}
 
 _MERGE_SORT = """\
         i64 *from = out, *to = (i64 *)scratch;
@@ -58,19 +44,10 @@ _MERGE_SORT = """\
         if (from != out) __builtin_memcpy(out, from, n * sizeof *out);"""
 
 
-def _launch(node: Node, body: str, scratch: int) -> Launch:
+def argsort(node: Node) -> Launch:
     length, given = node.shape[-1], node.inputs[0].dtype.short
+    low, high = ("left", "right") if node.params[0] else ("right", "left")
+    body, scratch = _MERGE_SORT.format(given=given, low=low, high=high), 8 * length
     source = _FRAME.format(symbol=SYMBOL, given=given, made=node.dtype.short, body=body)
     grain = max(ELEMENTS_A_TASK // hint(length), 1)
     return rows_launch(node, "c", CFunction(source), (node.numel // length, grain, scratch, length))
-
-
-def scan(node: Node) -> Launch:
-    wide = "f64" if node.dtype.kind == FLOAT else node.dtype.short  # as in eager
-    return _launch(node, _SCAN.format(wide=wide, combine=_COMBINE[node.params[0]]), 0)
-
-
-def argsort(node: Node) -> Launch:
-    low, high = ("left", "right") if node.params[0] else ("right", "left")
-    body = _MERGE_SORT.format(given=node.inputs[0].dtype.short, low=low, high=high)
-    return _launch(node, body, 8 * node.shape[-1])

@@ -64,7 +64,7 @@ class Schedule:
 
     def _goes_across(self) -> bool:
         kernel, rows, columns = self.kernel, self.kernel.rows, self.kernel.columns
-        return bool(kernel.reductions and rows and not kernel.chunk) and (
+        return bool(kernel.has_whole_rows and rows and not kernel.chunk) and (
             kernel.contiguous_bytes(rows[-1]) > kernel.contiguous_bytes(columns[-1])
             or hint(columns[-1].extent) < min(self._shortest_row(), hint(rows[-1].extent))
         )
@@ -123,6 +123,8 @@ class Schedule:
         inside = [
             e for e in reachable(sweep.needs(), lambda e: not self.varies(e)) if self.varies(e)
         ]
+        if self.kernel.scans:  # each vector waits for the last
+            return 1
         if self._own_cost(sweep) < LONG_CHAIN or any(
             s.write is Write.SCATTER for s in sweep.stores
         ):
@@ -138,7 +140,7 @@ class Schedule:
     def _choose_tile(self) -> tuple[Axis | None, list[Expr]]:
         kernel = self.kernel
         if (
-            kernel.reductions
+            kernel.has_whole_rows
             or kernel.chunk
             or any(s.write is Write.SCATTER for s in kernel.stores)
         ):
@@ -159,8 +161,8 @@ class Schedule:
             return {self.vector: 4 * WIDEST_VECTOR}
         if self.tile_axis is not None:
             return {self.vector: TILE, self.tile_axis: TILE}
-        # With few rows, and no reduction along them, the rows are shared out in pieces.
-        divisible = not self.kernel.reductions and len(self.kernel.columns) == 1
+        # With few rows, and no reduction or scan along them, the rows are shared out in pieces.
+        divisible = not self.kernel.has_whole_rows and len(self.kernel.columns) == 1
         long = not at_most(self.vector.extent, LONG_BLOCK)
         return {self.vector: LONG_BLOCK} if divisible and long and hint(self.tasks) < 64 else {}
 
@@ -223,7 +225,7 @@ class Schedule:
 
     def _may_shift(self, sweep: Pass) -> bool:
         """Aligning shifts the lanes, which kept values and reproducible sums cannot bear."""
-        if sweep.reductions or hint(self.vector.extent) < LONG_STREAM:
+        if sweep.reductions or self.kernel.is_reversed or hint(self.vector.extent) < LONG_STREAM:
             return False
         return set(self.kept).isdisjoint(reachable(sweep.needs(), lambda e: not self.varies(e)))
 

@@ -38,6 +38,29 @@ def add_exp(peak, total, x):
     ratio = tl.where(x == peak, 1.0, tl.exp2(tl.abs(x - peak) * -1.4426950408889634))
     return larger(peak, x), tl.where(x > peak, tl.fma(total, ratio, 1.0), total + ratio)
 
+def multiply_on(a, a_wild, b, b_wild):
+    """Joins products of stretches, which are wild if they hold an infinity or a NaN. A zero stays
+    zero before a stretch whose own product has only overflowed."""
+    stays = (a == 0) & (b_wild == 0)
+    return a * tl.where(stays, tl.where(b < 0, -1.0, 1.0).to(b.dtype), b), a_wild | b_wild
+
+def times_or_zero(a, b):
+    return tl.where((a == 0) | (b == 0), 0.0, a * b)
+
+def recur(a, a_inner, a_last, b, b_inner, b_last):
+    """Joins stretches, each with its last result, the product of its factors up to that, and the
+    factor after it."""
+    between = times_or_zero(a_last, b_inner)
+    return times_or_zero(a, between) + b, times_or_zero(a_inner, between), b_last
+
+def decay(a, a_level, b, b_level):
+    return a * tl.where(a_level == b_level, 1.0, libdevice.exp(a_level - b_level)) + b, b_level
+
+def pick(x, chosen, axis: tl.constexpr, bits: tl.constexpr):
+    """The one chosen element along the axis."""
+    found = tl.sum(tl.where(chosen, x.to(bits, bitcast=True), 0), axis, keep_dims=True)
+    return found.to(x.dtype, bitcast=True)
+
 def nonzero(divisor):
     return tl.where(divisor == 0, divisor + 1, divisor)
 

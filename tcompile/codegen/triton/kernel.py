@@ -21,6 +21,7 @@ from ...schedule.index import Axis
 from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 from ..arguments import Names, Scalars, buffer_names
 from . import scalar
+from .scans import Scans
 from .tiles import Tile, aligned_odd_rows, is_long, ragged_rows, tiles
 from .values import ALL_AXES, Scope, Values
 
@@ -77,7 +78,7 @@ class _Printer:
         self.tile, self.size, self.long = tile, head.scalars, head.is_long
         self.flat = tile.tall == 1
         self.shape = f"({tile.wide},)" if self.flat else f"({tile.tall}, {tile.wide})"
-        whole_rows = kernel.reductions or tile.looped
+        whole_rows = kernel.has_whole_rows or tile.looped
         self.strips = 1 if whole_rows else ceil_div(kernel.column_count, tile.wide)
         self.height = kernel.chunk.extent if kernel.chunk else tile.tall
         self.programs = ceil_div(kernel.row_count, self.height) * self.strips
@@ -94,6 +95,7 @@ class _Printer:
         self.values = Values(kernel, head.buffers, head.scalars, masks, block_axes)
         if self.in_columns and not self.ragged:
             self.values.in_two = aligned_odd_rows(kernel)
+        self.scans = self.values.scan = Scans(self.values, tile, self.in_columns)
         self.out, self.assign = self.values.out, self.values.assign
 
     # Loops
@@ -194,6 +196,7 @@ class _Printer:
         self.values.define([e for e in reachable(needs, is_outside) if is_outside(e)], outside)
         for r in [*sweep.reductions, *(online[r] for r in sweep.reductions if r in online)]:
             self._start(lanes(r), r.op, r.dtype)
+        self.scans.start(reachable(needs, is_outside))
         for scope in self._sweep(needs, sweep.stores, outside):
             self.values.define(needs, scope)
             for r in sweep.reductions:
@@ -218,6 +221,9 @@ class _Printer:
             # Triton would take 2**31 for unsigned, and then compare it as signed.
             end = f"tl.cast({count}, tl.int64)" if self.long else count
             with self.out.block(f"for start in range(0, {end}, {wide})"):
+                if self.kernel.is_reversed:
+                    last = self.size((self.kernel.column_count - 1) // wide)
+                    self.out(f"start = {last} * {wide} - start  # from the row's end")
                 self._columns("start")
                 yield dict(outside)
             return

@@ -1,9 +1,7 @@
-"""Scans and sorts as Triton. Each works on the rows of a contiguous tensor, one row to a program."""
+"""A sort as Triton. It works on the rows of a contiguous tensor, one row to a program."""
 
 from __future__ import annotations
 
-from ...ir import primitives as P
-from ...ir.dtypes import FLOAT
 from ...ir.graph import Node
 from ...ir.sym import hint
 from ...runtime.plan import Launch
@@ -17,29 +15,12 @@ BLOCK = 1024
 _HEAD = """import triton
 import triton.language as tl
 
-{helper}
+
 @triton.jit
 def {name}(x, out, n):
     x += tl.program_id(0).to(tl.int64) * n
     out += tl.program_id(0).to(tl.int64) * n
     lane = tl.arange(0, {block}).to(tl.int64)
-"""
-
-_EXTREME = """
-@triton.jit
-def extreme(a, b):
-    return tl.where((b {beats} a) | (b != b), b, a)
-
-"""
-
-_SCAN = """\
-    carried = tl.full((), {neutral}, tl.{wide})
-    for start in range(0, n, {block}):
-        inside = start + lane < n
-        values = tl.load(x + start + lane, inside, other={neutral}).to(tl.{wide})
-        running = {running}
-        tl.store(out + start + lane, running.to(out.dtype.element_ty), inside)
-        carried = tl.sum(tl.where(lane == {block} - 1, running, 0), 0).to(tl.{wide})
 """
 
 # A bitonic network whose every comparison puts the earlier element first, so that it needs no
@@ -70,30 +51,11 @@ _SORT = """\
 """
 
 
-def _launch(node: Node, body: str, helper: str = "", **blanks: str) -> Launch:
+def argsort(node: Node) -> Launch:
     length, name = node.shape[-1], node.op.name
-    block = min(power_of_two(hint(length)), BLOCK)
-    source = (_HEAD + body).format(name=name, block=max(block, 32), helper=helper, **blanks)
+    low, high = ("first", "second") if node.params[0] else ("second", "first")
+    block = max(min(power_of_two(hint(length)), BLOCK), 32)
+    source = (_HEAD + _SORT).format(name=name, block=block, low=low, high=high)
     pointers = ("x", pointer_type(node.inputs[0].dtype)), ("out", pointer_type(node.dtype))
     code = TritonFunction(name, source, (*pointers, ("n", "i64")), ())
     return rows_launch(node, "triton", code, (node.numel // length, length))
-
-
-def scan(node: Node) -> Launch:
-    reduction, real = node.params[0], node.dtype.kind == FLOAT
-    neutral = P.identity(reduction, node.dtype)
-    helper, running = "", "carried + tl.cumsum(values, 0)"
-    if reduction is P.Prod:
-        running = "carried * tl.cumprod(values, 0)"
-    elif reduction is not P.Sum:
-        helper = _EXTREME.format(beats=">" if reduction is P.Max else "<")
-        running = "extreme(carried, tl.associative_scan(values, 0, extreme))"
-    text = f'float("{neutral}")' if real else str(neutral)
-    return _launch(
-        node, _SCAN, helper, neutral=text, wide="float64" if real else "int64", running=running
-    )
-
-
-def argsort(node: Node) -> Launch:
-    low, high = ("first", "second") if node.params[0] else ("second", "first")
-    return _launch(node, _SORT, low=low, high=high)

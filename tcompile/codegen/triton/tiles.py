@@ -49,7 +49,7 @@ def is_long(kernel: Kernel) -> bool:
 def ragged_rows(kernel: Kernel) -> list[Index]:
     """The accesses to long rows that lie end to end, where a row may begin at any alignment."""
     length = hint(kernel.column_count)
-    if length % 16 == 0 or length <= WIDEST_ROW or kernel.chunk:
+    if length % 16 == 0 or length <= WIDEST_ROW or kernel.chunk or kernel.scans:
         return []
     if len(kernel.rows) != 1 or len(kernel.columns) != 1:
         return []
@@ -93,7 +93,7 @@ def tiles(kernel: Kernel) -> Iterator[Tile]:
     while tile.tall * tile.wide > 4 * 32 * tile.warps:  # more than four elements for each thread
         if tile.warps < 8:  # beyond eight, each thread is allowed fewer registers
             tile = replace(tile, warps=2 * tile.warps)
-        elif (kernel.reductions or tile.looped) and tile.wide > 1:
+        elif (kernel.has_whole_rows or tile.looped) and tile.wide > 1:
             tile = Tile(tile.tall, min(tile.wide // 2, 2 * TILE), 8, looped=True)
         else:
             return
@@ -114,10 +114,12 @@ def _first(kernel: Kernel) -> Tile:
     if kernel.chunk:
         rows = min(rows, power_of_two(kernel.chunk.extent))
 
-    if kernel.reductions and kernel.chunk:
+    if kernel.has_whole_rows and kernel.chunk:
         wide = columns if columns <= WIDEST_MIXED else 2 * TILE
     elif _is_transposed(kernel):
         wide = min(columns, max(32, TILE // rows))
+    elif kernel.scans:  # float64 takes twice the registers, and a sweep reads nothing twice
+        wide = min(columns, TILE if _has_heavy_scans(kernel) else 2 * TILE)
     elif kernel.reductions:
         wide = columns if columns <= (WIDEST_ROW if fixed_columns else 2 * TILE) else 2 * TILE
     elif kernel.chunk:
@@ -132,9 +134,15 @@ def _first(kernel: Kernel) -> Tile:
 
     # Holding a symbolic row whole takes a guard on its length. Only column sums are worth that.
     may_hold = fixed_columns or kernel.chunk is not None
-    looped = bool(kernel.reductions) and not (may_hold and kernel.column_count <= wide)
-    for_each_warp = 512 if kernel.reductions and not looped else 256
+    looped = kernel.has_whole_rows and not (may_hold and kernel.column_count <= wide)
+    for_each_warp = 512 if kernel.reductions and not (looped or kernel.scans) else 256
+    for_each_warp //= 2 if _has_heavy_scans(kernel) else 1
     return Tile(tall, wide, min(max(tall * wide // for_each_warp, 1), 16), looped)
+
+
+def _has_heavy_scans(kernel: Kernel) -> bool:
+    """Whether its scans hold several numbers for each element."""
+    return len(kernel.scans) > 1 or any(scan.params[0] is not P.Sum for scan in kernel.scans)
 
 
 def _is_transposed(kernel: Kernel) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ...ir import primitives as P
@@ -56,6 +57,7 @@ class Values:
         self.out, self._block_axes = Writer(braces=False), block_axes
         self.quick_exp = False  # whether exp may err by about its argument's last bit
         self.in_two: set[Index] = set()  # accesses that are masked by `in_body` and by `in_tail`
+        self.scan: Callable[[Expr, Scope], str]  # set by a printer of kernels that have scans
         self._uses = Counter[Any](arg for expr in kernel.exprs for arg in expr.args)
         self._uses.update(expr for store in kernel.stores for expr in store.needs())
         self._uses.update(index for _, index in kernel.accesses())
@@ -168,6 +170,8 @@ class Values:
                 body, tail = (_call("tl.load", pointer, x) for x in self.body_and_tail(expr.axes))
                 load = f"tl.where(in_body, {body}, {tail})"
             return scalar.loaded(load, expr.dtype)
+        if expr.op in P.SCANS:
+            return self.scan(expr, scope)
         args = self._operands(expr, scope)
         if expr.op is P.CheckIndex:
             return self._checked(expr, args[0])

@@ -39,7 +39,23 @@ def _corrections() -> list[tuple[object, str, object]]:
         result = plain_binary(*operands)
         return handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
+    def scan(self: Any, given: Any) -> Any:
+        """It would take one element at a time. A GPU, too, joins ever longer stretches."""
+        parts, reach = [x.handle.data.copy() for x in given], 1
+        rows = [part.swapaxes(0, self.axis) for part in parts]
+        while reach < len(rows[0]):
+            earlier = [
+                self.to_tensor(np.roll(row, reach, 0), x.dtype) for row, x in zip(rows, given)
+            ]
+            later = [self.to_tensor(row, x.dtype) for row, x in zip(rows, given)]
+            joined = self.combine_fn(*earlier, *later)
+            for row, block in zip(rows, joined if len(rows) > 1 else [joined]):
+                row[reach:] = block.handle.data[reach:]
+            reach *= 2
+        return [self.to_tensor(part, x.dtype) for part, x in zip(parts, given)]
+
     return [
+        (interpreter.ScanOps, "generic_scan", scan),
         (interpreter, "_patch_lang_tensor", with_index),
         (builder, "cast_impl", cast),
         (builder, "create_fp_to_fp", cast),
