@@ -12,6 +12,17 @@ DATA = Path(__file__).with_name("chips.json")
 
 
 @dataclass(frozen=True)
+class TileLimits:
+    """What a GPU offers a generated matmul. `tiling.py` chooses within it."""
+
+    largest: int = 0  # the sums that one program can hold
+    largest_without_tensor_cores: int = 0
+    fewest_rows: int = 0  # of a tile, for the quickest instructions
+    stages: int = 0  # the most steps that are worth loading ahead
+    operand_bytes_per_second: float = 0.0  # from the L2 cache to all units' shared memory
+
+
+@dataclass(frozen=True)
 class Chip:
     name: str
     vendor: str  # "cpu", or as Triton says: "cuda" or "hip"
@@ -21,10 +32,13 @@ class Chip:
     units: int  # multiprocessors, or cores
     source: str  # where its costs come from
     costs: Costs
+    tiles: TileLimits
 
 
 CHIPS = {
-    target: Chip(**entry | {"costs": Costs(**entry["costs"])})
+    target: Chip(
+        **entry | {"costs": Costs(**entry["costs"]), "tiles": TileLimits(**entry.get("tiles", {}))}
+    )
     for target, entry in json.loads(DATA.read_text()).items()
 }
 

@@ -121,8 +121,3 @@ def extern_work(node: Node) -> Work:
         node.inputs[0].dtype,
         int(flops * routine.skipped_share(operands)),
     )
-
-
-def idle_factor(programs: int, units: int) -> float:
-    """How much longer equal programs take because the last wave of them leaves units idle."""
-    return math.ceil(programs / units) * units / programs if programs else 1.0

@@ -21,6 +21,10 @@ def _partial_shape(
     return (ceil_div(math.prod(shape[:dims]), rows), *shape[dims:]), types[0].dtype
 
 
+def _split_shape(types: list[Any], pieces: int) -> tuple[Shape, DType]:
+    return (pieces, *types[0].shape[:-1], types[1].shape[-1]), float32
+
+
 def only_in_kernels(*args: Any) -> Any:
     raise AssertionError("this primitive exists only between preparation and lowering")
 
@@ -30,13 +34,15 @@ def only_in_kernels(*args: Any) -> Any:
 Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, only_in_kernels, cost=0)
 # Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
 Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
+# A matmul's product for each of so many pieces of its inner size, along a new first dimension.
+SplitMatmul = Primitive("split_matmul", Kind.OTHER, _split_shape, only_in_kernels)
 # A generated launch whose outputs are `Result`s. Its parameter is an `attention.body.Body`.
 Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
 
 
 def is_template(node: Node) -> bool:
     """Whether it is a launch of its own, which reads its operands from memory."""
-    return node.op in (P.Matmul, P.Argsort, Attention, P.Extern, P.Result)
+    return node.op in (P.Matmul, SplitMatmul, P.Argsort, Attention, P.Extern, P.Result)
 
 
 def before_widening(build: Builder, x: Node) -> Node:

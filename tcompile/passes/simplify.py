@@ -16,6 +16,7 @@ from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
 from .primitives import Attention, Partial, Realize, addressable, before_widening, half_operands
+from .split import split_matmul
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
 MAX_RESHAPES = 6
@@ -419,6 +420,10 @@ def lower_matmul(build: Rewriter, node: Node) -> Node | None:
         total = build(P.Sum, [build(P.Mul, [left, right])], (len(a.shape) - 1,))
         return build(P.Reshape, [total], node.shape)
     if narrow := half_operands(build, node, build.options.traits.matmul_dtypes):
-        return build(P.Matmul, [addressable(build, x) for x in narrow], float32)
+        operands = tuple(addressable(build, x) for x in narrow)
+        return None if operands == node.inputs else build(P.Matmul, operands, float32)
     operands = tuple(addressable(build, x) for x in (a, b))
     return None if operands == node.inputs else build(P.Matmul, operands, *node.params)
+
+
+simplify.rule(P.Matmul)(split_matmul)

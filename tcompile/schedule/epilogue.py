@@ -10,7 +10,7 @@ from ..ir import primitives as P
 from ..ir.graph import Node
 from ..ir.sym import divide, hint, same, same_shape
 from ..machine.backends import Traits
-from ..passes.primitives import Realize
+from ..passes.primitives import Realize, SplitMatmul
 from .fusion import MAX_BUFFERS, MAX_DISTANCE, Group, Scheduler
 from .index import Axis
 from .lower import lower
@@ -28,7 +28,7 @@ def matmuls_of(group: Group) -> list[Node]:
 
 
 def _is_matmul(root: Root) -> bool:
-    return root.role is Role.TEMPLATE and root.buffer.op is P.Matmul
+    return root.role is Role.TEMPLATE and root.buffer.op in (P.Matmul, SplitMatmul)
 
 
 def _is_narrow(matmul: Node) -> bool:
@@ -111,7 +111,9 @@ def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -
     kept = {root.buffer for root in roots if root.buffer in stored or root.buffer in copies}
     kernel = lower(roots, group.count, columns, scheduler.realized, scheduler.places, kept)
     axes = [Axis(size, 0, f"b{number}") for number, size in enumerate(batch)]
-    products = [product(x, axes) for x in kernel.loads if x.params[0] in matmuls]
+    piece = axes[0] if matmuls[0].op is SplitMatmul else None
+    of_operands = [axis for axis in axes if axis is not piece]
+    products = [product(x, of_operands) for x in kernel.loads if x.params[0] in matmuls]
     for each in products:
         each.load.params = (Node(Realize, each.load.params, (), None),)
     for store in kernel.stores:
@@ -121,4 +123,4 @@ def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -
         if len(group.roots) == len(matmuls)
         else f"matmul_{kernel.name().partition('_')[2]}"
     )
-    return Tiled(name, kernel, axes, height, products)
+    return Tiled(name + "_split" * bool(piece), kernel, axes, height, products, piece=piece)

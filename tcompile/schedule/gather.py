@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from ..ir import primitives as P
 from ..ir.graph import Graph, Node, size_hint
 from ..machine.costs import Costs
+from ..passes.primitives import SplitMatmul
 from .bundle import MOST_PARTS, bundled
 from .kernel import Kernel
 from .step import Step
@@ -74,7 +75,8 @@ def _entry(step: Step, first: dict[Node, Node], costs: Costs, generous: Costs) -
     if isinstance(step.job, Kernel) and not can_fail:
         work = step.job.work()
         is_copy = not work.flops and step.job.chunk is None
-        is_small = (generous if is_copy else costs).is_launch_bound(work.nbytes)
+        adds_pieces = any(x.op is SplitMatmul for x in step.buffers)
+        is_small = (generous if is_copy or adds_pieces else costs).is_launch_bound(work.nbytes)
     return _Entry(step, touched, written, is_small)
 
 

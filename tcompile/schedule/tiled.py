@@ -68,6 +68,11 @@ class Tiled:
     part: Axis | None = None  # attention only: which of the threads that share a matrix this is
     live: list[Expr] = field(default_factory=list)  # a row's first live column, and its end
     same_bits: bool = False  # whether other launches must get the very same products
+    piece: Axis | None = None  # of a split matmul's inner size. It is the first axis of the batch.
+
+    @property
+    def pieces(self) -> int:
+        return self.piece.extent if self.piece else 1
 
     @property
     def column(self) -> Axis:
@@ -125,7 +130,8 @@ class Tiled:
             rows = self.column.extent if each.down else self.height
             count = math.prod(axis.extent for axis in each.result.start.terms) * rows * each.width
             written[each.result.buffer] += hint(count) * each.result.buffer.dtype.itemsize
-        flops = kernel.flops() + 2 * hint(kernel.row_count * kernel.column_count * sum(self.depths))
+        elements = hint(kernel.row_count * kernel.column_count) // self.pieces
+        flops = kernel.flops() + 2 * elements * hint(sum(self.depths))
         bytes_read, bytes_written = (
             sum(min(n, hint(b.nbytes)) for b, n in side.items()) for side in (read, written)
         )

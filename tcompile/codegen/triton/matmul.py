@@ -3,77 +3,117 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...ir import primitives as P
 from ...ir.dtypes import float32
-from ...ir.sym import ceil_div, divide, same
+from ...ir.routines import is_aligned
+from ...ir.sym import ceil_div, divide, hint, same
 from ...machine.options import CompileOptions
+from ...machine.tiling import SMALLEST_SIDE, Tile, Tiling
 from ...runtime.plan import Launch
 from ...schedule.kernel import Store, Write
-from ...schedule.tiled import Tiled
+from ...schedule.tiled import Matrix, Tiled
 from ..arguments import Names
 from . import scalar
-from .tiled import (
-    SMALLEST_SIDE,
-    Side,
-    TilePrinter,
-    fitted,
-    has_tensor_cores,
-    head_of,
-    launch,
-)
+from .tiled import Side, TilePrinter, head_of, launch
 from .values import Scope
 
 GROUP = 8  # tiles of rows that run together, so that they meet the same columns in the L2 cache
 
 
+class Form(NamedTuple):
+    """One way to print a matmul."""
+
+    tile: Tile
+    halved: bool = False  # whether the epilogue takes half of the tile at a time
+    looped: bool = False  # whether a program takes many tiles, so that any grid will do
+
+
 def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
-    (first, *others), chunk = tiled.products, tiled.kernel.chunk
-    tall, wide, deep = (64, 64, 16)
-    if has_tensor_cores(first.left.buffer.dtype, options):
-        tall, wide, deep = 128, 128, 128 // first.left.buffer.dtype.itemsize
-    wide //= 2 if others else 1
-    sizes = tiled.height, tiled.column.extent, first.depth
-    tall, wide, deep = map(fitted, sizes, (tall, wide, deep))
-    if chunk and chunk.extent > tall:
-        tall, wide = chunk.extent, max(tall * wide // chunk.extent, SMALLEST_SIDE)
-    head = head_of(tiled, names)
-    warps = 8 if tall * wide * len(tiled.products) > 64 * 128 else 4
+    tiling = _tiling(tiled, options)
+    tile, head = tiling.best, head_of(tiled, names)
+    choices = [
+        (_Printer(tiled, head, options, tiling, form).program(), form.tile.warps, form.tile.stages)
+        for form in _forms(tiled, tiling, Form(tile))
+    ]
+    return launch(tiled, head, tiling.count(tile), choices)
+
+
+def _tiling(tiled: Tiled, options: CompileOptions) -> Tiling:
+    first, kernel = tiled.products[0], tiled.kernel
+    operands = [x for each in tiled.products for x in (each.left, each.right)]
+    # A bias is one row. Other operands of the epilogue take as many registers as the product.
+    has_tiles = any(load.axes & ~kernel.column_axes for load in tiled.loads())
+    has_work = len(tiled.stores) > len(tiled.products) or kernel.chunk is not None
+    return Tiling(
+        options.chip,
+        first.left.buffer.dtype,
+        options.settings.matmul_tf32,
+        math.prod(axis.extent for axis in tiled.batch if axis is not tiled.piece),
+        tiled.height,
+        first.depth,
+        tiled.column.extent,
+        len(tiled.products),
+        tiled.pieces,
+        kernel.chunk.extent if kernel.chunk else 1,
+        is_crowded=has_tiles or has_work or not all(map(_has_aligned_lines, operands)),
+    )
+
+
+def _has_aligned_lines(matrix: Matrix) -> bool:
+    """Whether its rows, or else its columns, can be copied 16 bytes at a time, in this call."""
+    along, across = sorted(map(hint, matrix.strides))
+    starts = across, matrix.start.offset, *matrix.start.terms.values()
+    return along == 1 and all(is_aligned(hint(n), matrix.buffer.dtype) for n in starts)
+
+
+def _forms(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
+    """The first, and then those for the same grid that need ever less room."""
+    tile = first.tile
+    halves = tile.wide > SMALLEST_SIDE and len(tiled.kernel.loads) > 1
+    halvings = (False, True) if halves else (False,)
+    if tiling.is_largest(tile):
+        yield from (first._replace(halved=halved) for halved in halvings)
+        tile = next(each for each in tiling.ranked if not tiling.is_largest(each))
+        first = Form(tile, looped=True)
     # Operands that cannot be copied 16 bytes at a time pass through registers, and may not fit.
-    steps = [(deep, warps), (max(deep // 2, SMALLEST_SIDE), warps), (SMALLEST_SIDE, 8)]
-    # So may an epilogue with many operands, unless it takes half of the tile at a time.
-    halvings = (False, True) if len(tiled.kernel.loads) > 1 else (False,)
-    bodies = {
-        (step, halved): _Printer(tiled, head, options, tall, wide).program(step, halved)
-        for step in dict(steps)
-        for halved in halvings
-    }
-    choices = [(bodies[step, halved], n, 3) for step, n in steps for halved in halvings]
-    tiles = ceil_div(tiled.height, tall) * ceil_div(tiled.column.extent, wide)
-    programs = math.prod(axis.extent for axis in tiled.batch) * tiles
-    return launch(tiled, head, programs, choices)
+    shallower = tile._replace(deep=max(tile.deep // 2, SMALLEST_SIDE))
+    for each in (tile, shallower, tile._replace(deep=SMALLEST_SIDE, warps=8)):
+        yield from (first._replace(tile=each, halved=halved) for halved in halvings)
 
 
 class _Printer(TilePrinter):
     def __init__(
-        self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tall: int, wide: int
+        self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tiling: Tiling, form: Form
     ) -> None:
-        super().__init__(tiled, head, options, tall, wide)
-        self.tall, self.wide = tall, wide
+        self.tall, self.wide, self.deep, *_ = form.tile
+        super().__init__(tiled, head, options, self.tall, self.wide)
+        self.tiling, self.form = tiling, form
         self.is_batched = not same(math.prod(axis.extent for axis in tiled.batch), 1)
 
-    def program(self, deep: int, halved: bool) -> str:
-        self._choose_tile()
-        totals = self._multiply(deep)
+    def program(self) -> str:
+        first = f"tl.program_id(0){self.widen}"
+        if self.form.looped:
+            count = self.end(self.tiling.count(self.form.tile))
+            with self.out.block(f"for number in range({first}, {count}, tl.num_programs(0))"):
+                self._one_tile("number")
+        else:
+            self._one_tile(first)
+        return self.out.text()
+
+    def _one_tile(self, number: str) -> None:
+        self._choose_tile(number)
+        totals = self._multiply()
         if self.is_batched:
             self.out(f"row += batch * {self.size(self.tiled.height)}")
         if len(self.kernel.rows) > 1:
             self.values.name_axes(self.kernel.rows, "row")
-        if halved:
+        if self.form.halved:
             self._in_halves(totals)
         else:
             self._epilogue(totals)
-        return self.out.text()
 
     def _in_halves(self, totals: list[str]) -> None:
         whole, self.wide = self.wide, self.wide // 2
@@ -99,10 +139,10 @@ class _Printer(TilePrinter):
             else:
                 self.store(store, scope[store.value], scope, self.in_tile)
 
-    def _choose_tile(self) -> None:
+    def _choose_tile(self, number: str) -> None:
         out, size, tiled = self.out, self.size, self.tiled
         down, across = ceil_div(tiled.height, self.tall), ceil_div(tiled.column.extent, self.wide)
-        out(f"tile = tl.program_id(0){self.widen}")
+        out(f"tile = {number}")
         if self.is_batched:
             out(f"batch, tile = tile // {size(down * across)}, tile % {size(down * across)}")
             self.values.name_axes(tiled.batch, "batch")
@@ -122,12 +162,12 @@ class _Printer(TilePrinter):
         if self.in_columns:
             self.assign(self.in_columns, f"column < {self.size(self.tiled.column.extent)}")
 
-    def _multiply(self, deep: int) -> list[str]:
-        products = self.tiled.products
+    def _multiply(self) -> list[str]:
+        products, deep = self.tiled.products, self.deep
         first, totals = products[0], [f"product{number}" for number in range(len(products))]
         for total in totals:
             self.assign(total, f"tl.zeros(({self.tall}, {self.wide}), tl.float32)")
-        with self.out.block(f"for start in range(0, {self.end(first.depth)}, {deep})"):
+        with self.out.block(f"for start in range({self._inner_range(first.depth)}, {deep})"):
             self.assign("k", f"start + tl.arange(0, {deep}){self.widen}")
             across, down = (self.side(k, first.depth, deep) for k in ("k[None, :]", "k[:, None]"))
             self.load("left", first.left, Side("row", self.in_rows), across)
@@ -135,6 +175,15 @@ class _Printer(TilePrinter):
                 self.load("right", each.right, down, Side("column", self.in_columns))
                 self.assign(total, self.dot(each.left.buffer.dtype, "left", "right", total))
         return totals
+
+    def _inner_range(self, depth: int) -> str:
+        piece, each = self.tiled.piece, self.tiling.piece_depth
+        if piece is None:
+            return f"0, {self.end(depth)}"
+        self.assign("first", f"{piece.name} * {self.size(each)}")
+        if same(each * piece.extent, depth):
+            return f"first, first + {self.size(each)}"
+        return f"first, tl.minimum(first + {self.size(each)}, {self.size(depth)})"
 
     def _store_partial(self, store: Store, scope: Scope) -> None:
         """The tile has a whole number of chunks of rows."""

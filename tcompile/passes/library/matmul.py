@@ -23,13 +23,13 @@ from ...ir.graph import (
 from ...ir.layout import Shape, with_size
 from ...ir.primitives import Kind
 from ...ir.routines import MatrixProduct, is_aligned, leading_dimension
-from ...ir.sym import ceil_div, hint, same, same_shape
-from ...machine.costs import Work, idle_factor
+from ...ir.sym import hint, same, same_shape
+from ...machine.costs import Work
 from ...machine.options import CompileOptions
 from ..epilogues import epilogue_of
 from ..primitives import Realize, before_widening, half_operands
+from ..split import tiling_of
 
-TILE = 128  # the side of a generated matmul's tile
 PADDED_TO = 64  # elements
 
 
@@ -201,14 +201,13 @@ class _Chooser:
         if not saved:
             return None
 
-        rows, depth, columns = map(hint, _sides(matmul))
-        flops, tf32 = 2 * hint(matmul.numel) * depth, options.settings.matmul_tf32
+        flops = 2 * hint(matmul.numel * matmul.inputs[0].shape[-1])
+        tf32 = options.settings.matmul_tf32
         work = Work(operand_bytes(matmul), size_hint(end), flops, narrow[0].dtype)
-        programs = (
-            hint(math.prod(matmul.shape[:-2])) * ceil_div(rows, TILE) * ceil_div(columns, TILE)
-        )
-        wasted = idle_factor(programs, options.chip.units)
-        tiled = work._replace(flops=int(flops * wasted), multiplies=matmul.inputs[0].dtype)
+        tiling = replace(tiling_of(matmul, options), is_crowded=True)
+        if tiling.best_pieces() > 1:  # its epilogue would be a second launch as well
+            return None
+        tiled = work._replace(flops=int(flops * tiling.waste()), multiplies=tiling.dtype)
         generated, _ = costs.launch(tiled, tf32=tf32, in_library=False)
         library, _ = costs.launch(work, tf32=tf32, in_library=True)
         return reason if generated < library + saved else None
