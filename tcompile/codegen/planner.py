@@ -8,14 +8,14 @@ from ..ir import primitives as P
 from ..ir.extern import defined
 from ..ir.graph import Builder, Graph, Node, Note, Origin, extract
 from ..ir.lines import check_lines
-from ..ir.routines import AttentionForward
-from ..machine.options import CompileOptions
+from ..ir.routines import AttentionForward, MatrixProduct
+from ..machine.options import CompileOptions, Libraries
 from ..passes.pipeline import run_passes
-from ..runtime.plan import Check, Launch, Plan
+from ..runtime.plan import Check, Launch, Plan, Rival
 from ..schedule.buffers import lay_out
 from ..schedule.bundle import bundled
 from ..schedule.gather import gathered
-from ..schedule.kernel import Kernel
+from ..schedule.kernel import Kernel, Write
 from ..schedule.stages import Planned, plan_stages
 from ..schedule.step import Call, Step
 from ..schedule.steps import schedule
@@ -102,7 +102,25 @@ def _printed(step: Step, options: CompileOptions) -> Launch:
     target, options = target_of(options), step.options or options
     if isinstance(step.job, Call):
         launch = library_launch(step.job)
+        if options.tunes:
+            launch.rivals = _generated_rivals(step.job, step, options)
     else:
         launch = target.print(step, options, None)
         launch.reprint = lambda names: target.print(step, options, names).code
     return launch
+
+
+def _generated_rivals(call: Call, step: Step, options: CompileOptions) -> list[Rival]:
+    """For a library's matmul, if its plain definition is one launch on the same buffers."""
+    node, (layout, _) = call.node, call.results[0]
+    if not isinstance(node.params[0], MatrixProduct) or layout is not node.params[1][0]:
+        return []
+    plain, *more = _plain_steps(node, step, replace(options, libraries=Libraries()))
+    if more or not isinstance(plain.job, Tiled):
+        return []
+    for store in plain.job.stores if step.reuse else ():  # the result takes the addend's memory
+        store.write = Write.IN_PLACE
+    launch = _printed(plain, options)
+    places = list(map([*(x.viewed() for x in node.inputs), *step.written].index, plain.buffers))
+    others = (rival._replace(places=places) for rival in launch.rivals)
+    return [Rival(launch.code, launch.scalars, places), *others]

@@ -64,6 +64,17 @@ class Check(NamedTuple):
         return f"{what} at {ascii(file)[1:-1][-180:]}:{line}"
 
 
+class Rival(NamedTuple):
+    """A Triton kernel that does a launch's work with another grid. Tuning times the two."""
+
+    code: Any
+    scalars: tuple[Any, ...]
+    places: Sequence[int]  # of its buffers among the launch's
+
+    def sized(self, symbols: Symbols) -> Rival:
+        return self._replace(scalars=concrete(self.scalars, symbols))
+
+
 @dataclass
 class Launch:
     name: str
@@ -73,6 +84,7 @@ class Launch:
     work: Work = field(default_factory=Work)
     buffers: list[Address] = field(default_factory=list)
     checks: Sequence[Check] = ()  # of a Triton kernel, in the order of its error words
+    rivals: Sequence[Rival] = ()
     # The rest is for reports, and is missing from a plan that came from disk.
     written: Sequence[int] = ()  # the places in `buffers` of those that it stores to
     nodes: Sequence[Node] = ()  # what it computes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...ir import primitives as P
@@ -12,7 +13,7 @@ from ...ir.routines import is_aligned
 from ...ir.sym import ceil_div, divide, hint, same
 from ...machine.options import CompileOptions
 from ...machine.tiling import SMALLEST_SIDE, Tile, Tiling
-from ...runtime.plan import Launch
+from ...runtime.plan import Launch, Rival
 from ...schedule.kernel import Store, Write
 from ...schedule.tiled import Matrix, Tiled
 from ..arguments import Names
@@ -21,6 +22,7 @@ from .tiled import Side, TilePrinter, head_of, launch
 from .values import Scope
 
 GROUP = 8  # tiles of rows that run together, so that they meet the same columns in the L2 cache
+MOST_RIVALS = 5  # other tiles, for tuning
 
 
 class Form(NamedTuple):
@@ -33,12 +35,22 @@ class Form(NamedTuple):
 
 def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
     tiling = _tiling(tiled, options)
-    tile, head = tiling.best, head_of(tiled, names)
-    choices = [
-        (_Printer(tiled, head, options, tiling, form).program(), form.tile.warps, form.tile.stages)
-        for form in _forms(tiled, tiling, Form(tile))
-    ]
-    return launch(tiled, head, tiling.count(tile), choices)
+
+    def with_tile(tile: Tile) -> Launch:
+        head = head_of(tiled, names)
+        choices = [
+            (_Printer(tiled, head, options, tiling, x).program(), x.tile.warps, x.tile.stages)
+            for x in _forms(tiled, tiling, Form(tile))
+        ]
+        return launch(tiled, head, tiling.count(tile), choices)
+
+    chosen = with_tile(tiling.best)
+    if options.tunes:
+        # It also tries the tiles that may spill. Timing shows whether they do.
+        tiles = [x for x in replace(tiling, is_crowded=False).ranked if x != tiling.best]
+        others = map(with_tile, tiles[:MOST_RIVALS])
+        chosen.rivals = [Rival(x.code, x.scalars, range(len(tiled.buffers))) for x in others]
+    return chosen
 
 
 def _tiling(tiled: Tiled, options: CompileOptions) -> Tiling:

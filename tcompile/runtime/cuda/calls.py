@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_int, c_uint64
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..counters import log
 from ..cpu.toolchain import CFunction, ToolchainError, load
@@ -28,6 +28,10 @@ class At(NamedTuple):
 
 
 Argument = int | At
+
+
+def values_of(arguments: Sequence[Any], slots: Sequence[int]) -> list[Any]:
+    return [slots[x[0]] + x[1] if type(x) is At else x for x in arguments]
 
 
 class Words:
@@ -105,9 +109,6 @@ class Calls:
 
     def __getitem__(self, number: int) -> Call:
         return self._calls[number]
-
-    def __setitem__(self, number: int, call: Call) -> None:
-        self._calls[number], self._table.array[3 + number] = call, call.address
 
     def run(self, packed: bytes, begin: int, end: int) -> None:
         """Raises `Failed`."""

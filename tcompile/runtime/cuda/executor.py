@@ -121,6 +121,7 @@ class BoundGpuPlan:
             self._checks,
             words,
             executor.phase_of,
+            [[rival.sized(symbols) for rival in launch.rivals] for launch in plan.launches],
         )
         self._stream_slot = self._binding.stream_slot
         self._ready: dict[tuple[int, ...], _Ready] = {}

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..plan import Check, Launch
+from ..plan import Check, Launch, Rival
 from ..triton.function import TritonFunction
-from .calls import At, Call, Calls, Failed
+from .calls import At, Call, Calls, Failed, values_of
 from .device import Gpu
 from .driver import CudaError, KernelNode, OutOfMemoryError
 from .graph import Graphs
 from .kernel import at_fault
 from .library_step import BoundStep
 from .provider import LibraryError, Refused
-from .tuning import fastest
+from .tuning import KernelLaunch, LibraryLaunch, fastest, variations
 
 
 class Binding(NamedTuple):
@@ -33,6 +34,7 @@ class Binding(NamedTuple):
     checks: tuple[Check, ...]  # of its kernels, each with an error word
     words: Mapping[int, int]  # for each launch that can fail, its first error word
     phase_of: Sequence[int]  # each launch
+    rivals: Sequence[Sequence[Rival]]  # of each launch
 
     @property
     def errors_slot(self) -> int:
@@ -54,37 +56,26 @@ class LaunchTable:
         self.is_current = True  # until a library step would choose otherwise
         low_bits = [*remainders, *[0] * (len(self.sizes) - len(remainders))]
         self._choices = {
-            number: step.choose(_values(step.arguments, low_bits))
+            number: step.choose(values_of(step.arguments, low_bits))
             for number, step in binding.steps.items()
         }
         self._planned = {number: choice.planned for number, choice in self._choices.items()}
         for number, planned in self._planned.items():
             if planned is not None and planned.workspace_bytes:
                 self._add_workspace(binding.phase_of[number], planned.workspace_bytes)
-        functions = {
-            number: launch.code.promised(_values(self._arguments(number), low_bits))
-            for number, launch in enumerate(binding.launches)
-            if number not in binding.steps and binding.scalars[number][0]
+        self._kernels = {
+            number: self._kernel(number, launch.code, scalars, range(len(launch.buffers)), low_bits)
+            for number, (launch, scalars) in enumerate(zip(binding.launches, binding.scalars))
+            if number not in binding.steps and scalars[0]
         }
-        self._gpu.build_kernels(functions.values())
-        self._untuned = functions if tunes else {}
-
-        calls: list[Call] = []
-        self._starts = [0]  # of each launch's calls
-        self._stops: list[int] = []  # the launches that need Python: to be made, or to be tuned
-        for number in range(len(binding.launches)):
-            if number in functions:
-                calls.append(self._kernel_call(number, functions[number]))
-                if tunes:
-                    self._stops.append(number)
-            elif number in binding.steps:
-                planned = self._planned[number]
-                packed = planned and planned.calls(*self._library_arguments(number))
-                calls += packed or ()
-                if not packed:
-                    self._stops.append(number)
-            self._starts.append(len(calls))
-        self._calls = Calls(self._gpu, calls, len(self.sizes))
+        self._gpu.build_kernels(each.function for each in self._kernels.values())
+        self._untuned = {  # each with its rivals
+            number: [self._kernel(number, *rival, low_bits) for rival in rivals]
+            for number, rivals in enumerate(binding.rivals if tunes else ())
+            if number in self._kernels or (rivals and self._planned.get(number))
+        }
+        self._calls_of = list(map(self._calls_for, range(len(binding.launches))))
+        self._pack()
         self._pieces: dict[tuple[int, int], list[Graphs | range]] = {}
 
     # Preparing
@@ -96,34 +87,62 @@ class LaunchTable:
         slot = self.workspaces[phase]
         self.sizes[slot] = max(self.sizes[slot], nbytes)
 
-    def _arguments(self, number: int) -> list[Any]:
-        """A kernel's."""
+    def _kernel(
+        self,
+        number: int,
+        function: TritonFunction,
+        scalars: Sequence[Any],
+        places: Sequence[int],
+        low_bits: Sequence[int],
+    ) -> KernelLaunch:
+        """`places` say which of the launch's buffers it takes."""
         binding = self.binding
-        launch = binding.launches[number]
-        buffers = [At(*address) for address in launch.buffers]
+        buffers = [At(*binding.launches[number].buffers[place]) for place in places]
         errors = At(binding.errors_slot, 8 * binding.words.get(number, 0))
-        return launch.code.arguments(buffers, errors, binding.scalars[number][1:])
+        arguments = function.arguments(buffers, errors, scalars[1:])
+        return KernelLaunch(
+            function.promised(values_of(arguments, low_bits)), scalars[0], arguments
+        )
 
     def _library_arguments(self, number: int) -> tuple[Sequence[At], At | int, At]:
         slot = self.workspaces.get(self.binding.phase_of[number])
         workspace = 0 if slot is None else At(slot)
         return self.binding.steps[number].arguments, workspace, At(self._stream_slot)
 
-    def _kernel_call(self, number: int, function: TritonFunction) -> Call:
-        programs, stream = self.binding.scalars[number][0], At(self._stream_slot)
-        return self._gpu.kernel(function).call(programs, self._arguments(number), stream)
+    def _calls_for(self, number: int) -> list[Call]:
+        if number in self._kernels:
+            function, programs, arguments = self._kernels[number]
+            return [self._gpu.kernel(function).call(programs, arguments, At(self._stream_slot))]
+        planned = self._planned.get(number)
+        return planned.calls(*self._library_arguments(number)) if planned else []
+
+    def _pack(self) -> None:
+        calls = self._calls_of
+        self._starts = [0, *itertools.accumulate(map(len, calls))]  # of each launch's calls
+        self._calls = Calls(self._gpu, [call for each in calls for call in each], len(self.sizes))
+        # The launches that need Python: to be made, or to be tuned.
+        self._stops = sorted({*self._untuned, *(n for n in self._planned if not calls[n])})
 
     def _tune(self, number: int, pointers: list[int]) -> None:
-        function, arguments = self._untuned[number], self._arguments(number)
-        slots = [x.slot for x in arguments if type(x) is At]
-        # The error words are among them, so a trial reports to a copy.
-        regions = {pointers[slot]: self.sizes[slot] for slot in slots}
-        programs, bases = self.binding.scalars[number][0], [pointers[slot] for slot in slots]
-        values = _values(arguments, pointers)
-        chosen = fastest(self._gpu, function, programs, values, bases, regions)
-        self._calls[self._starts[number]] = self._kernel_call(number, chosen)
+        own: Sequence[KernelLaunch | LibraryLaunch]
+        if number in self._kernels:
+            own = variations(self._kernels[number])
+        else:
+            problem, provider, *_ = self._choices[number]
+            assert provider is not None
+            stream = pointers[self._stream_slot]
+            about = repr((provider.name, problem))
+            own = [LibraryLaunch(about, lambda moved: self.enqueue(number, moved, stream))]
+        try:
+            chosen = fastest(self._gpu, [*own, *self._untuned[number]], pointers, self.sizes)
+        except (LibraryError, Refused):  # the real call meets that again, and deals with it
+            chosen = own[0]
+        if isinstance(chosen, KernelLaunch):
+            self._kernels[number] = chosen
+            self._planned.pop(number, None)
+            self._calls_of[number] = self._calls_for(number)
         del self._untuned[number]
-        self._stops.remove(number)
+        self._pack()
 
     # Launching one by one
 
@@ -138,6 +157,7 @@ class LaunchTable:
                 self._launch_packed(pointers, packed, begin, number)
                 if number in self._untuned:  # on the values that the earlier launches give it
                     self._tune(number, pointers)
+                if self._calls_of[number]:
                     begin = number
                 else:
                     self._launch_in_python(number, pointers)
@@ -157,13 +177,13 @@ class LaunchTable:
                 begin = number + 1
 
     def _kernel_error(self, number: int, status: int) -> CudaError:
-        name, programs = self.binding.launches[number].name, self.binding.scalars[number][0]
-        return at_fault(self._gpu.driver.error("cuLaunchKernel", status), name, programs)
+        function, programs, _ = self._kernels[number]
+        return at_fault(self._gpu.driver.error("cuLaunchKernel", status), function.name, programs)
 
     def _launch_in_python(self, number: int, pointers: list[int]) -> None:
         step, choice = self.binding.steps[number], self._choices[number]
         if choice.planned is None:
-            step.run_plain(_values(step.arguments, pointers))
+            step.run_plain(values_of(step.arguments, pointers))
             if not choice.is_final and step.has_earned_a_plan(choice.problem):
                 self.is_current = False
             return
@@ -179,7 +199,7 @@ class LaunchTable:
         assert provider is not None
         with self._gpu:
             self._gpu.libraries.distrust(provider, problem, fault)
-            step.run_plain(_values(step.arguments, pointers))
+            step.run_plain(values_of(step.arguments, pointers))
 
     # Launching as CUDA graphs
 
@@ -202,7 +222,7 @@ class LaunchTable:
         planned, pieces = self._planned, list[Graphs | range]()
         outside = [n for n, x in planned.items() if x is None or not x.can_be_captured]
         for stop in [*(n for n in outside if begin <= n < end), end]:
-            numbers = [n for n in range(begin, stop) if n in planned or self.binding.scalars[n][0]]
+            numbers = [n for n in range(begin, stop) if n in planned or n in self._kernels]
             pieces.append(Graphs(self._gpu, numbers) if len(numbers) > 1 else range(begin, stop))
             if stop < end:
                 pieces.append(range(stop, stop + 1))
@@ -231,7 +251,7 @@ class LaunchTable:
             addresses, workspace, _ = self._library_arguments(number)
             arguments = [*addresses, workspace]
         else:
-            arguments = self._arguments(number)
+            arguments = [*self._kernels[number].arguments]
         return [x.slot for x in arguments if type(x) is At]
 
     def kernel_node(self, number: int, pointers: list[int]) -> KernelNode | None:
@@ -247,7 +267,3 @@ class LaunchTable:
         starts = [pointers[slot] + offset for slot, offset in binding.steps[number].arguments]
         slot = self.workspaces.get(binding.phase_of[number])
         planned.enqueue(starts, 0 if slot is None else pointers[slot], stream)
-
-
-def _values(arguments: Sequence[Any], pointers: Sequence[int]) -> list[Any]:
-    return [pointers[x[0]] + x[1] if type(x) is At else x for x in arguments]

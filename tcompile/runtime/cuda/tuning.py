@@ -1,16 +1,18 @@
-"""Times a kernel's alternatives on the GPU, and keeps the choice on disk."""
+"""Times the ways to make a launch on the GPU, and keeps the choice on disk."""
 
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from .. import cache as disk
 from ..memory import size_class
 from ..triton.function import TritonFunction
 from ..triton.toolchain import DoesNotFit, import_triton, without_comments
+from .calls import At, values_of
 from .device import Gpu
 from .driver import OutOfMemoryError
 
@@ -18,8 +20,20 @@ RUNS = 7
 MARGIN = 0.98  # the default stays unless another beats it by more than noise
 
 
-def candidates(function: TritonFunction) -> list[TritonFunction]:
+class KernelLaunch(NamedTuple):
+    function: TritonFunction
+    programs: int
+    arguments: Sequence[Any]  # its addresses are each an `At`
+
+
+class LibraryLaunch(NamedTuple):
+    about: str  # all that its speed depends on
+    enqueue: Callable[[list[int]], None]  # is given the slots' addresses
+
+
+def variations(launch: KernelLaunch) -> list[KernelLaunch]:
     """The default first, then each alternative, and the first with other warps or stages."""
+    function = launch.function
     first = replace(function, alternatives=())
     others = [replace(other, aligned=function.aligned) for other in function.alternatives]
     if not first.has_atomics:  # their tiles give each element to one thread
@@ -28,55 +42,69 @@ def candidates(function: TritonFunction) -> list[TritonFunction]:
         ]
     if first.stages > 1:
         others += [replace(first, stages=first.stages + more) for more in (-1, 1, 2)]
-    return list(dict.fromkeys([function, *others]))
+    return [launch._replace(function=each) for each in dict.fromkeys([function, *others])]
 
 
 def fastest(
     gpu: Gpu,
-    function: TritonFunction,
-    programs: int,
-    arguments: Sequence[Any],
-    bases: Sequence[int],
-    regions: dict[int, int],
-) -> TritonFunction:
-    """`bases` has the region that each leading argument points into, and `regions` their sizes."""
-    choices = candidates(function)
-    sizes = [n.bit_length() for n in (programs, *arguments[len(bases) :]) if type(n) is int]
-    codes = [(without_comments(c.source), c.aligned, c.warps, c.stages) for c in choices]
-    about = gpu.name, import_triton().__version__, repr(codes), repr(sizes)
+    choices: Sequence[KernelLaunch | LibraryLaunch],
+    pointers: list[int],
+    sizes: Sequence[int],
+) -> KernelLaunch | LibraryLaunch:
+    """The first is the default. `pointers` and `sizes` are those of the plan's slots."""
+    about = gpu.name, import_triton().__version__, repr(list(map(_described, choices)))
     path = disk.folder("tuning") / disk.key(*about)
     stored = disk.read(path)
     if stored is not None:
         return choices[int(stored)]
     try:
-        times = _times(gpu, choices, programs, arguments, bases, regions)
+        times = _times(gpu, choices, pointers, sizes)
     except OutOfMemoryError:  # no room for the copies; a later process may have it
-        return function
+        return choices[0]
     best = min(times, key=lambda number: times[number] / (1 if number == 0 else MARGIN))
     disk.write([path], str(best).encode())
     return choices[best]
 
 
+def _described(choice: KernelLaunch | LibraryLaunch) -> Any:
+    """Numbers within a factor of two are alike."""
+    if isinstance(choice, LibraryLaunch):
+        return choice.about
+    code, programs, arguments = choice
+    numbers = [n.bit_length() for n in (programs, *arguments) if type(n) is int]
+    return without_comments(code.source), code.aligned, code.warps, code.stages, numbers
+
+
 def _times(
     gpu: Gpu,
-    choices: list[TritonFunction],
-    programs: int,
-    arguments: Sequence[Any],
-    bases: Sequence[int],
-    regions: dict[int, int],
+    choices: Sequence[KernelLaunch | LibraryLaunch],
+    pointers: list[int],
+    sizes: Sequence[int],
 ) -> dict[int, float]:
-    """On copies of the buffers, since a kernel may change its inputs, and from a cold L2 cache."""
-    copies = {base: gpu.allocate(size_class(nbytes + 16)) for base, nbytes in regions.items()}
-    moved = {base: block.address + base % 16 - base for base, block in copies.items()}
-    given = [x + moved[base] for x, base in zip(arguments, bases)] + [*arguments[len(bases) :]]
-    for base, nbytes in regions.items():
-        gpu.copy(base + moved[base], gpu, base, nbytes)
-    scratch = gpu.allocate(size_class(2 * gpu.l2_bytes))
+    """On copies of the buffers, since a kernel may change its inputs, and from a cold L2 cache.
 
-    def once(choice: TritonFunction) -> float:
-        kernel = gpu.kernel(choice)
-        gpu.fill(scratch.address, 0, scratch.nbytes)
-        return gpu.milliseconds(lambda: kernel.launch(gpu.current.stream, programs, given))
+    The error words are among the buffers, so a trial reports to a copy.
+    """
+    kernels = [choice for choice in choices if isinstance(choice, KernelLaunch)]
+    gpu.build_kernels(each.function for each in kernels)
+    slots = {x.slot for each in kernels for x in each.arguments if type(x) is At}
+    regions = {pointers[slot]: sizes[slot] for slot in sorted(slots, key=sizes.__getitem__)}
+    copies = {base: gpu.allocate(size_class(nbytes + 16)) for base, nbytes in regions.items()}
+    moved = list(pointers)
+    for slot in slots:
+        moved[slot] = copies[pointers[slot]].address + pointers[slot] % 16
+    for base, nbytes in regions.items():
+        gpu.copy(copies[base].address + base % 16, gpu, base, nbytes)
+    flushing = gpu.allocate(size_class(2 * gpu.l2_bytes))
+
+    def once(choice: KernelLaunch | LibraryLaunch) -> float:
+        if isinstance(choice, LibraryLaunch):
+            run = partial(choice.enqueue, moved)
+        else:
+            kernel, values = gpu.kernel(choice.function), values_of(choice.arguments, moved)
+            run = partial(kernel.launch, gpu.current.stream, choice.programs, values)
+        gpu.fill(flushing.address, 0, flushing.nbytes)
+        return gpu.milliseconds(run)
 
     times = {}
     for number, choice in enumerate(choices):

@@ -27,7 +27,7 @@ class TritonFunction:
     def can_fail(self) -> bool:
         return ("errors", "*i64") in self.signature
 
-    def arguments(self, buffers: Sequence[int], errors: int, scalars: Sequence[Any]) -> list[Any]:
+    def arguments(self, buffers: Sequence[Any], errors: Any, scalars: Sequence[Any]) -> list[Any]:
         return [*buffers, *[errors] * self.can_fail, *scalars]
 
     def promised(self, arguments: Sequence[Any]) -> TritonFunction:
