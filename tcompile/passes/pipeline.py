@@ -18,6 +18,7 @@ from .losses.chunk import chunk_losses
 from .prologue import fuse_prologues
 from .scatters import compact_scatters
 from .simplify import simplify
+from .sums import stage_sums
 
 PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     chunk_losses,
@@ -26,6 +27,7 @@ PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     compact_scatters,
     order_scatters,
     call_cublas,
+    stage_sums,
     simplify.apply,  # the scheduler takes only the forms that it leaves
     round_in_matmuls,  # it only marks values to be stored
 ]

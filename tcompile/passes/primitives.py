@@ -14,11 +14,15 @@ from ..ir.primitives import Kind, Primitive
 from ..ir.sym import ceil_div
 
 
+def count_chunks(total: Any, rows: int, period: Any) -> Any:
+    return ceil_div(total, rows) if period is None else total // period * ceil_div(period, rows)
+
+
 def _partial_shape(
-    types: list[Any], reduction: Primitive, dims: int, rows: int
+    types: list[Any], reduction: Primitive, dims: int, rows: int, period: Any = None
 ) -> tuple[Shape, DType]:
     shape = types[0].shape
-    return (ceil_div(math.prod(shape[:dims]), rows), *shape[dims:]), types[0].dtype
+    return (count_chunks(math.prod(shape[:dims]), rows, period), *shape[dims:]), types[0].dtype
 
 
 def _split_shape(types: list[Any], pieces: int) -> tuple[Shape, DType]:
@@ -33,6 +37,7 @@ def only_in_kernels(*args: Any) -> Any:
 # its readers out of its kernel.
 Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, only_in_kernels, cost=0)
 # Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
+# On a GPU there may be a `period`: no chunk then crosses a multiple of that many rows.
 Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
 # A matmul's product for each of so many pieces of its inner size, along a new first dimension.
 SplitMatmul = Primitive("split_matmul", Kind.OTHER, _split_shape, only_in_kernels)

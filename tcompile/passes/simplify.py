@@ -15,6 +15,7 @@ from ..ir.layout import Shape, contiguous_strides, inverse, is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
+from ..machine.backends import Traits
 from .primitives import Attention, Partial, Realize, addressable, before_widening, half_operands
 from .split import split_matmul
 
@@ -231,7 +232,7 @@ def bring_columns_together(build: Rewriter, node: Node) -> Node | None:
         return None
     if hint(node.numel) >= SIDE_BY_SIDE * build.options.traits.parallel_rows:
         return None
-    strides = _likely_strides(x)
+    strides = likely_strides(x)
     order = sorted([*kept, *reduced], key=lambda dim: -hint(strides[dim]))
     if order[-1] in reduced or hint(x.shape[order[-1]]) < SIDE_BY_SIDE:
         return None
@@ -240,14 +241,20 @@ def bring_columns_together(build: Rewriter, node: Node) -> Node | None:
     return build(P.Reshape, [build(node.op, [moved], tuple(range(len(first))))], node.shape)
 
 
-def _likely_strides(x: Node) -> Shape:
+def likely_strides(x: Node) -> Shape:
     if x.op is P.Cast:
-        return _likely_strides(x.inputs[0])
+        return likely_strides(x.inputs[0])
     if x.op is P.Permute:
-        inner = _likely_strides(x.inputs[0])
+        inner = likely_strides(x.inputs[0])
         return tuple([inner[dim] for dim in x.params[0]])
     layout = strided(x)
     return contiguous_strides(x.shape) if layout is None else layout[0]
+
+
+def rows_per_chunk(rows: int, traits: Traits) -> int:
+    """A power of two, so that a matmul's tile has whole chunks."""
+    wanted = min(max(ceil_div(rows, traits.chunks), SHORT_COLUMN), 128)
+    return 1 << (wanted.bit_length() - 1)
 
 
 @simplify.rule(Kind.REDUCE)
@@ -261,8 +268,7 @@ def reduce_columns_in_chunks(build: Rewriter, node: Node) -> Node | None:
         return None
     if rows <= SHORT_COLUMN and hint(x.numel) > LONG_ROW:  # better shared out by columns
         return None
-    per_chunk = min(max(ceil_div(rows, build.options.traits.chunks), SHORT_COLUMN), 128)
-    per_chunk = 1 << (per_chunk.bit_length() - 1)  # so that a matmul's tile has whole chunks
+    per_chunk = rows_per_chunk(rows, build.options.traits)
     partial = build(Partial, [build.cast(x, x.dtype.wide)], node.op, kept[0], per_chunk)
     total = build.cast(build(node.op, [partial], (0,)), node.dtype)
     return build(P.Reshape, [total], node.shape)

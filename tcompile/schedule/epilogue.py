@@ -88,6 +88,8 @@ def _is_one_kernel(group: Group, matmul: Node) -> bool:
         return False
     operands = {x.viewed() for node in matmuls for x in node.inputs}
     chunks = {root.buffer.params[2] for root in rest if root.role is Role.PARTIAL}
+    if any(root.buffer.params[3:] for root in rest if root.role is Role.PARTIAL):
+        return False  # chunks with a period do not line up with tiles
     if chunks and (len(chunks) > 1 or not same(math.prod(matmul.shape[:-2]), 1)):
         return False
     for root in rest:

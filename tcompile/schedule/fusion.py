@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,25 +91,36 @@ def _drags_too_much(ahead: list[Group], merged: Group) -> bool:
 
 
 class Scheduler:
-    def __init__(self, outputs: list[Node], writes: Writes, options: CompileOptions) -> None:
-        self.options = options
+    def __init__(
+        self,
+        outputs: list[Node],
+        writes: Writes,
+        options: CompileOptions,
+        orders: dict[Node, tuple[int, ...]] | None = None,
+        repeated: Collection[Node] = (),
+    ) -> None:
+        """Some pointwise values may be given `orders` for their loops, or be `repeated` by each user."""
+        self.options, self.orders = options, orders or {}
         parts = [part for each in writes.values() for part, _ in each]
         # No input is changed before every index is checked, so a failed call can be done again.
         self._checks = checks_among(outputs) if writes else []
         nodes = list(dict.fromkeys(ancestors(self._checks) + ancestors([*outputs, *parts])))
-        kept = {*outputs, *(v.viewed() for v in parts)}
-        self.realized = choose_realized(nodes, kept, options)
+        self.kept = kept = {*outputs, *(v.viewed() for v in parts)}
+        self.realized = choose_realized(nodes, kept, options).difference(repeated)
         self.places = choose_places(nodes, kept, options)
         self.groups: list[Group] = []
         self.group_of: dict[Root, Group] = {}
         self._writers: dict[Node, list[Root]] = defaultdict(list)
         self._patterns: dict[Root, dict[Pattern, int]] = {}  # with the elements that each touches
         self._overwritten: dict[Root, Pattern] = {}
+        self._reordered: dict[Node, Pattern] = {}  # how each value in `orders` is stored
         self._finisher: dict[Root, Root] = {}
         self._readers: dict[Pattern, list[Root]] = defaultdict(list)
         self._kernels = Shared[Kernel]()
 
         roots = [r for node in nodes if node in self.realized for r in roots_of(node, self.places)]
+        for root in roots:
+            root.order = self.orders.get(root.buffer, root.order)
         alone = [self._examine(root) for root in roots]
         after = self._overwrites(roots, writes)
         for number, group in enumerate(alone):
@@ -129,11 +141,13 @@ class Scheduler:
                 ),
             )
             *loads, store = [(own[buffer], index) for buffer, index in kernel.accesses()]
-            reads = [(buffer, _in_step(kernel, buffer, index)) for buffer, index in loads]
+            reads = [(buffer, self._meets_writer(kernel, buffer, index)) for buffer, index in loads]
             axes = kernel.loops
             for buffer, index in loads:
                 touched = math.prod(hint(a.extent) for a in axes if a.axes & index.axes)
                 self._patterns[root][_pattern(kernel, buffer, index)] = touched
+            if root.buffer in self.orders:
+                self._reordered[root.buffer] = _pattern(kernel, *store)
             if root.role is Role.OVERWRITE:
                 self._overwritten[root] = _pattern(kernel, *store)
             group.strides = [math.prod(a.extent for a in axes[i:]) for i in range(1, len(axes))]
@@ -153,6 +167,16 @@ class Scheduler:
         if root.role is not Role.OVERWRITE:
             self._writers[root.buffer].append(root)
         return group
+
+    def _meets_writer(self, kernel: Kernel, buffer: Node, index: Index) -> bool:
+        """Whether the load takes the elements in the order in which they are computed."""
+        if buffer in self._reordered:
+            return _pattern(kernel, buffer, index) == self._reordered[buffer]
+        return _in_step(kernel, buffer, index)
+
+    def accesses(self, group: Group, buffer: Node) -> int:
+        """At how many places each of the group's points reads the buffer."""
+        return len({p for root in group.roots for p in self._patterns[root] if p[0] is buffer})
 
     def _overwrites(self, roots: list[Root], writes: Writes) -> dict[int, list[Group]]:
         """An input is overwritten after its last reader, or with readers of the same elements."""
@@ -250,7 +274,7 @@ class Scheduler:
         is_mixed = Role.PARTIAL in roles and not roles.isdisjoint((Role.REDUCE, Role.SCAN))
         if is_mixed and not main.columns <= self.options.traits.widest_mixed:
             return None
-        if len({root.buffer.params[2] for root in roots if root.role is Role.PARTIAL}) > 1:
+        if len({source(root.buffer.params[2:]) for root in roots if root.role is Role.PARTIAL}) > 1:
             return None
         # Loops that cannot be split into common ones would need a division for each element.
         strides = sorted(main.strides + [s * scale for s in other.strides], key=hint)

@@ -21,6 +21,17 @@ class Axis:
         self.may_split = True
 
 
+class Chunk(Axis):
+    """Numbers the chunks of a kernel's rows; its extent is the rows in one. With a `period`, a new
+    chunk also begins at each multiple of that many rows."""
+
+    __slots__ = ("period",)
+
+    def __init__(self, rows: int, period: Any = None) -> None:
+        super().__init__(rows, 0, "chunk")
+        self.period = period
+
+
 class Digit:
     """`index // divisor % extent`: the last resort, where no split of an axis will do."""
 

@@ -14,7 +14,7 @@ from ..ir.graph import Node, Origin
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import hint, same
 from ..machine.costs import Work
-from .index import Axis, Digit, Index, Lookup
+from .index import Axis, Chunk, Digit, Index, Lookup
 
 
 class Expr:
@@ -126,12 +126,12 @@ class Kernel:
         rows: list[Axis],
         columns: list[Axis],
         stores: list[Store],
-        chunk: Axis | None,
+        chunk: Chunk | None,
         loops: list[Axis] | None = None,
     ) -> None:
         """`loops` are in the order in which the roots count their points, if columns are not last."""
         self.stores = stores
-        self.chunk = chunk  # numbers the chunks of rows; its extent is the rows in one
+        self.chunk = chunk
         self.exprs = reachable(e for store in stores for e in store.needs())
         self.loads = [e for e in self.exprs if e.op is P.Input]
         self.reductions = [e for e in self.exprs if e.op.kind is Kind.REDUCE]

@@ -18,7 +18,18 @@ from ..ir.layout import inverse, is_contiguous, permuted
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import Symbolic, same, source
 from ..passes.primitives import Realize
-from .index import ZERO, Axis, Index, Lookup, SplitAxis, combine, flatten, position, unflatten
+from .index import (
+    ZERO,
+    Axis,
+    Chunk,
+    Index,
+    Lookup,
+    SplitAxis,
+    combine,
+    flatten,
+    position,
+    unflatten,
+)
 from .kernel import Expr, Kernel, Store, Write, lookups
 from .places import Places
 from .roots import Role, Root, scan_of
@@ -70,7 +81,7 @@ class Lowering:
         self.columns = [Axis(n, 1 << (len(rows) + i), f"j{i}") for i, n in enumerate(columns)]
         self.nests = self.rows[: len(outer)], self.columns, self.rows[len(outer) :]
         self.loops = [axis for nest in self.nests for axis in nest]
-        self.chunk: Axis | None = None
+        self.chunk: Chunk | None = None
         self.realized, self.places = realized, places
         self.computed: dict[Node, Expr] = {}  # fusion has shown that these are wanted right here
         self._exprs: dict[Any, Expr] = {}
@@ -100,8 +111,8 @@ class Lowering:
             value = self.computed[buffer] = self._reduction(buffer, value)
             return Store(buffer, position(self.rows), value, Write.PLAIN, per_row=True)
         if root.role is Role.PARTIAL:
-            reduction, _, rows = buffer.params
-            self.chunk = self.chunk or Axis(rows, 0, "chunk")
+            reduction, _, *rows = buffer.params
+            self.chunk = self.chunk or Chunk(*rows)
             address = combine([Index({self.chunk: 1}), position(self.columns)], [root.columns, 1])
             return Store(buffer, address, value, Write.PARTIAL, reduction=reduction)
         if root.role is Role.SCATTER:

@@ -154,13 +154,23 @@ def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOption
         is_mask = node.op.cost <= 1 and all(x in masks or 64 * hint(x.numel) <= size for x in bases)
         if is_mask and size >= LARGE_MASK and not is_broadcast:
             cheap = cost <= MASK_INSTRUCTIONS
-        if depth > MAX_DEPTH or len(read) > MOST_READS or (demand[node] > size and not cheap):
+        is_repeated = demand[node] > size and not cheap
+        if is_repeated and _widens_half(node) and not options.traits.works_in_cache:
+            realized.add(node.inputs[0].viewed())  # which takes half the bytes
+            inlined.pop(node.inputs[0].viewed(), None)
+            inlined[node] = node.op.cost, 1, frozenset(bases)
+        elif depth > MAX_DEPTH or len(read) > MOST_READS or is_repeated:
             realized.add(node)
         else:
             inlined[node] = cost, depth, read
             if is_mask:
                 masks.add(node)
     return realized
+
+
+def _widens_half(node: Node) -> bool:
+    x = node.inputs[0] if node.op is P.Cast else node
+    return x.dtype.is_half and node.dtype.itemsize > 2 and same(x.viewed().numel, node.numel)
 
 
 def roots_of(node: Node, places: Places) -> Iterator[Root]:

@@ -20,6 +20,7 @@ from .lower import lower
 from .order import low_peak_order
 from .outline import Shared, outline
 from .places import Places, as_result
+from .revise import best_schedule
 from .roots import Role, Root, own_buffers
 from .stages import Planned
 from .step import Call, Step
@@ -28,7 +29,7 @@ from .step import Call, Step
 def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Planned:
     """With `may_pad`, an output's buffer may be a little longer than the output."""
     outputs, writes = own_buffers(graph, may_pad)
-    scheduler = Scheduler(outputs, writes, options)
+    scheduler = best_schedule(outputs, writes, options)
     join_matmuls(scheduler)
     lasting = set(graph.inputs).difference(graph.spare).union(outputs)
 

@@ -13,6 +13,8 @@ from tcompile.machine.backends import TRAITS, ChunkSizes
 MINIATURE = {
     "schedule.buffers": {"SMALL": 0, "LARGE": 1},
     "passes.simplify": {"LONG_ROW": 128, "SHORT_COLUMN": 4},
+    "passes.sums": {"LARGE": 32, "SHORTEST": 4, "HELD": 32, "SWEPT": 64, "TALL": 8},
+    "schedule.revise": {"LARGE": 32, "SHORTEST_STRETCH": 2},
     "codegen.c.schedule": {
         "TASK_COST": 256, "STREAMING_BYTES": 0, "LONG_STREAM": 16, "LONG_BLOCK": 32,
         "LONGEST_KEPT_ROW": 32, "WORTH_OVERLAPPING": 0,

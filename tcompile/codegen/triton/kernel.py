@@ -15,6 +15,7 @@ from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, DType
 from ...ir.sym import ceil_div, divide, same
 from ...machine.options import CompileOptions
+from ...passes.primitives import count_chunks
 from ...passes.softmax import is_peak_of, shifted_exp
 from ...runtime.plan import Launch
 from ...schedule.index import Axis
@@ -81,9 +82,11 @@ class _Printer:
         whole_rows = kernel.has_whole_rows or tile.looped
         self.strips = 1 if whole_rows else ceil_div(kernel.column_count, tile.wide)
         self.height = kernel.chunk.extent if kernel.chunk else tile.tall
-        self.programs = ceil_div(kernel.row_count, self.height) * self.strips
+        self.period = kernel.chunk.period if kernel.chunk else None
+        self.programs = count_chunks(kernel.row_count, self.height, self.period) * self.strips
         masks = {}
-        if any(divide(n, tile.tall) is None for n in (kernel.row_count, self.height)):
+        heights = kernel.row_count if self.period is None else self.period, self.height
+        if any(divide(n, tile.tall) is None for n in heights):
             masks["in_rows"] = sum(axis.axes for axis in kernel.rows)
         if divide(kernel.column_count, tile.wide) is None:
             masks["in_columns"] = kernel.column_axes
@@ -125,10 +128,15 @@ class _Printer:
         kernel, tall = self.kernel, self.tile.tall
         held = [s for s in kernel.stores if s.write is Write.PARTIAL and not self.tile.looped]
         self.assign("chunk", number)
-        self.assign("first", f"chunk * {self.height}")
-        last = f"first + {self.height}"
-        if divide(kernel.row_count, self.height) is None:
+        first, last = f"chunk * {self.height}", f"first + {self.height}"
+        if self.period is not None:
+            period, each = self.size(self.period), self.size(ceil_div(self.period, self.height))
+            self.assign("period_start", f"chunk // {each} * {period}")
+            first = f"period_start + chunk % {each} * {self.height}"
+            last = f"tl.minimum({last}, period_start + {period})"
+        elif divide(kernel.row_count, self.height) is None:
             last = f"tl.minimum({last}, {self.size(kernel.row_count)})"
+        self.assign("first", first)
         self.assign("last", last)
         for store in held:
             self._start(self._gathered(store), store.reduction, store.buffer.dtype)
