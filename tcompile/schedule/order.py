@@ -130,8 +130,8 @@ class _Memory:
                         heapq.heappush(candidates, *self.users[buffer])
 
         for step in range(len(self.needs)):
-            can_wait = lazy and self.followers[step] and not waiting[step]
-            if step not in done and not (can_wait and self._taken(step) > self._freed(step)):
-                for each in [*sorted(self.needs[step]), step]:
-                    run(each)
+            for each in sorted(self.needs[step]):
+                run(each)
+            if not (lazy and self.followers[step] and self._taken(step) > self._freed(step)):
+                run(step)
         return list(done)
