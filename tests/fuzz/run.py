@@ -20,6 +20,7 @@ MINIATURE = {
         "LONGEST_KEPT_ROW": 32, "WORTH_OVERLAPPING": 0,
     },
     "passes.attention.skip": {"SHORTEST": 8},
+    "passes.scatters": {"_pays": lambda scatter, options: True},
     "codegen.triton.tiles": {"WIDEST_ROW": 32},
     "codegen.triton.rows": {"BLOCK": 32},
     "runtime.memo": {"compiler_version": lambda: "miniature"},  # so that no other plan is taken

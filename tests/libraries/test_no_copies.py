@@ -52,6 +52,17 @@ def test_a_refused_call_fills_the_same_places(library):
     assert all(graph.inputs[0].dim[2] != 48 for graph in library.cudnn.calls)
 
 
+def test_a_cuda_graph_fills_the_same_places(library):
+    def make(xp):
+        return lambda x, w, out: unscaled(xp)(x @ w / 8).flatten(2) @ out
+
+    compiled = tc.compile(make(tc), mode="reduce-overhead")
+    shapes = [(2, 40, 32), (32, 96), (32, 32)]
+    for _ in range(5):
+        check_against_float64(make, shapes, "bfloat16", lambda fn: compiled)
+    assert library.calls["cuGraphLaunch"] >= 2
+
+
 def test_places_follow_changing_sizes(cuda):
     compiled = tc.compile(unscaled(tc), dynamic=True)
     for length in (40, 56):
