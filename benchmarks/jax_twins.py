@@ -127,6 +127,20 @@ def llama(tokens: Array, labels: Array, *rest: Array) -> Array:
     return lm_head(rmsnorm(x, gain), w_head, labels)
 
 
+def min_gru(gate: Array, candidate: Array) -> Array:
+    kept = jax.nn.log_sigmoid(-gate).cumsum(1)
+    return jnp.exp(kept + jax.lax.cumlogsumexp(jax.nn.log_sigmoid(gate) + candidate - kept, 1))
+
+
+def experts(x: Array, shares: Array, order: Array, offs: Array, *weights: Array) -> Array:
+    def product(rows: Array, weight: Array) -> Array:
+        return jax.lax.ragged_dot(rows, weight.swapaxes(1, 2), jnp.diff(offs, prepend=0))
+
+    gate, up, down = weights
+    h = swiglu(product(x[order], gate), product(x[order], up))
+    return x.at[order].add(product(h, down) * shares)
+
+
 def tiny_mlp(x: Array, target: Array, *params: Array) -> Array:
     w1, b1, w2, b2, w3, b3 = params
     h = jax.nn.relu(jnp.tanh(x @ w1.T + b1) @ w2.T + b2)
@@ -137,8 +151,8 @@ TWINS: dict[str, Callable[..., Array]] = {
     fn.__name__: fn
     for fn in (
         *(bias_gelu, swiglu, layernorm_residual, rmsnorm, rotary, masked_softmax),
-        *(cross_entropy, lstm_cell, deberta_softmax),
-        *(mlp_block, causal_attention, lm_head, gpt2, llama, tiny_mlp),
+        *(cross_entropy, lstm_cell, deberta_softmax, min_gru),
+        *(mlp_block, causal_attention, lm_head, experts, gpt2, llama, tiny_mlp),
     )
 }
 

@@ -44,6 +44,7 @@ from .ops.distributions import *
 from .ops.einsum import *
 from .ops.exchange import *
 from .ops.formats import *
+from .ops.grouped import _grouped_mm as _grouped_mm
 from .ops.history import *
 from .ops.indexing import *
 from .ops.layers import bilinear

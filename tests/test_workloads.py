@@ -15,11 +15,12 @@ VARIED = [name for name in WORKLOADS if name not in MAIN and name not in RANDOM]
 def check(name, size, backend, **options):
     fn, args = WORKLOADS[name].make(torch, size)
     dtype = next(a.dtype for a in args if a.requires_grad)
+    wide = torch.float32 if name == "experts" else torch.float64  # grouped_mm takes no float64
     args = [
-        a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a
+        a.detach().to(wide).requires_grad_(a.requires_grad) if a.is_floating_point() else a
         for a in args
     ]
-    out, grads = step(torch, fn, args, make_cotangent(torch, fn(*args).to(dtype)).double())
+    out, grads = step(torch, fn, args, make_cotangent(torch, fn(*args).to(dtype)).to(wide))
     expected = out.to(dtype), [grad.to(dtype) for grad in grads]
 
     fn, args = WORKLOADS[name].make(tcompile, size)
@@ -68,6 +69,7 @@ FUSED = {  # launches forward and backward
     "cross_entropy": (2, 2),
     "lstm_cell": (1, 2),
     "deberta_softmax": (1, 1),
+    "min_gru": (1, 1),
 }
 
 

@@ -13,6 +13,7 @@ from ..ir.graph import Node
 from ..machine.options import CompileOptions
 from ..runtime.cpu.executor import CExecutor
 from ..runtime.plan import Executor, Launch
+from ..schedule.grouped import Grouped
 from ..schedule.kernel import Kernel
 from ..schedule.step import Bundle, Step
 from ..schedule.tiled import Tiled
@@ -30,6 +31,7 @@ class Target:
 def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
     from .c import attention as c_attention
     from .c import epilogue as c_epilogue
+    from .c import grouped as c_grouped
     from .c import kernel as c_kernel
     from .c import matmul as c_matmul
     from .c import rows as c_rows
@@ -37,6 +39,8 @@ def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
     job = step.job
     if isinstance(job, Kernel):
         return c_kernel.generate(job)
+    if isinstance(job, Grouped):
+        return c_grouped.generate(job)
     if isinstance(job, Tiled):
         return c_epilogue.generate(job) if job.part is None else c_attention.generate(job)
     assert isinstance(job, Node)
@@ -47,6 +51,7 @@ def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
 def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
     from .triton import attention as triton_attention
     from .triton import bundle as triton_bundle
+    from .triton import grouped as triton_grouped
     from .triton import kernel as triton_kernel
     from .triton import matmul as triton_matmul
     from .triton import rows as triton_rows
@@ -54,6 +59,8 @@ def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
     job = step.job
     if isinstance(job, Kernel):
         return triton_kernel.generate(job, options, names)
+    if isinstance(job, Grouped):
+        return triton_grouped.generate(job, options, names)
     if isinstance(job, Tiled):
         printer = triton_matmul if job.part is None else triton_attention
         return printer.generate(job, options, names)

@@ -375,6 +375,32 @@ class _Matmul:
 Matmul = _define(_Matmul, Kind.OTHER)
 
 
+class _GroupedMatmul:
+    """Operands: a matrix `a`, then `b`, and int32 `ends` of the groups, which rise and are in range.
+
+    If `b` has a matrix for each group, groups are ranges of `a`'s rows, and the rows after the last
+    give zeros. If it is one matrix, they are ranges of the inner size, and each has its own result.
+    """
+
+    @staticmethod
+    def infer(types: list[Type], dtype: DType) -> Inferred:
+        a, b, ends = (each.shape for each in types)
+        return (*(ends if len(b) == 2 else ()), a[0], b[-1]), dtype
+
+    @staticmethod
+    def numpy(a: Array, b: Array, ends: Array, dtype: DType) -> Array:
+        result = np.zeros((*(ends.shape if b.ndim == 2 else ()), len(a), b.shape[-1]), a.dtype)
+        for group, part in enumerate(map(slice, (0, *ends), ends)):
+            if b.ndim == 2:
+                np.matmul(a[:, part], b[part], result[group])
+            else:
+                np.matmul(a[part], b[group], result[part])
+        return result
+
+
+GroupedMatmul = _define(_GroupedMatmul, Kind.OTHER)
+
+
 class _Cat:
     @staticmethod
     def infer(types: list[Type], dim: int) -> Inferred:
@@ -495,4 +521,4 @@ Convolve = Primitive(
     lambda a, b, routine, shape: routine.in_numpy(a, b, shape),
 )
 
-_ARITHMETIC = {Matmul, Scatter, *SCANS, Argsort}
+_ARITHMETIC = {Matmul, GroupedMatmul, Scatter, *SCANS, Argsort}

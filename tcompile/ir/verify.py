@@ -88,6 +88,11 @@ def _rules(node: Node) -> Iterator[tuple[bool, str]]:
         yield len(a) == len(b) >= 2 and a[:-2] == b[:-2], "the leading dimensions are the same"
         yield a[-1] == b[-2], "the inner sizes are the same"
         yield node.inputs[0].dtype is node.inputs[1].dtype, "the operands have one type"
+    elif op is P.GroupedMatmul:
+        a, b, ends = shapes
+        yield len(a) == 2 and len(ends) == 1 and b[:-2] in ((), ends), "each group has an end"
+        yield a[-1] == b[-2], "the inner sizes are the same"
+        yield node.inputs[0].dtype is node.inputs[1].dtype, "the operands have one type"
     elif op in P.SCANS:
         yield 0 <= node.params[-2] < len(own), "the dimension is there"
         yield all(shape == own for shape in shapes), "the operands have one shape"

@@ -89,8 +89,8 @@ class Costs:
             return 0.0
         if node.op is P.Extern:
             return self.launch(extern_work(node), tf32=False, in_library=True)[0]
-        if node.op is P.Matmul:
-            flops = 2 * hint(node.numel * node.inputs[0].shape[-1])
+        if node.op in (P.Matmul, P.GroupedMatmul):
+            flops = 2 * hint(node.inputs[0].numel * node.shape[-1])
             rate = self.matmul_rate(node.inputs[0].dtype, tf32=False, in_library=True)
             return flops / rate + self.store_and_load(node)
         elements = (node.inputs[0] if node.op.kind is Kind.REDUCE else node).numel

@@ -7,6 +7,7 @@ from ..ops.attention import *
 from ..ops.convolution import *
 from ..ops.ctc import *
 from ..ops.dropout import *
+from ..ops.grouped import *
 from ..ops.layers import *
 from ..ops.losses import *
 from ..ops.margins import *

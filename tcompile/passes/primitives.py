@@ -43,11 +43,12 @@ Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
 SplitMatmul = Primitive("split_matmul", Kind.OTHER, _split_shape, only_in_kernels)
 # A generated launch whose outputs are `Result`s. Its parameter is an `attention.body.Body`.
 Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
+MATMULS = (P.Matmul, P.GroupedMatmul)  # they take epilogues
 
 
 def is_template(node: Node) -> bool:
     """Whether it is a launch of its own, which reads its operands from memory."""
-    return node.op in (P.Matmul, SplitMatmul, P.Argsort, Attention, P.Extern, P.Result)
+    return node.op in (*MATMULS, SplitMatmul, P.Argsort, Attention, P.Extern, P.Result)
 
 
 def before_widening(build: Builder, x: Node) -> Node:

@@ -29,7 +29,7 @@ OFTEN = 256  # uses of each element
 simplify = Rules()
 
 
-@simplify.rule(P.Scatter, P.Cat, P.Matmul, *P.COMBINE)
+@simplify.rule(P.Scatter, P.Cat, P.Matmul, P.GroupedMatmul, *P.COMBINE)
 def drop_empty_operands(build: Rewriter, node: Node) -> Node | None:
     """No kernel should have to read a tensor without elements."""
     filled = [x for x in node.inputs if not same(x.numel, 0)]
@@ -39,7 +39,7 @@ def drop_empty_operands(build: Rewriter, node: Node) -> Node | None:
         return build(P.Cat, filled, *node.params)
     if node.op is P.Scatter:
         return node.inputs[0]
-    value = 0 if node.op is P.Matmul else P.identity(node.op, node.dtype)
+    value = P.identity(node.op, node.dtype) if node.op in P.COMBINE else 0
     return build(P.Full, (), node.shape, node.dtype, value)
 
 
@@ -408,6 +408,29 @@ def lay_out_operands(build: Rewriter, node: Node) -> Node | None:
 
     operands = tuple([readable(*pair) for pair in enumerate(node.inputs)])
     return None if operands == node.inputs else build(P.Extern, operands, *node.params)
+
+
+@simplify.rule(P.GroupedMatmul)
+def lower_grouped_matmul(build: Rewriter, node: Node) -> Node | None:
+    """The templates take matrices of some dtypes, with strides, and at least two rows and columns."""
+    a, b, ends = node.inputs
+    if same(node.numel, 0):
+        return None
+    if a.dtype not in build.options.traits.matmul_dtypes:
+        wide = [build.cast(x, float32) for x in (a, b)]
+        return build.cast(build(node.op, [*wide, ends], float32), node.dtype)
+    rows, columns = (2 if same(size, 1) else size for size in node.shape[-2:])
+    a = addressable(build, build(P.Expand, [a], (rows, a.shape[1])))
+    b = addressable(build, build(P.Expand, [b], (*b.shape[:-1], columns)))
+    layout = strided(ends)
+    if layout is None or not same(layout[1], 0) or not is_contiguous(ends.shape, layout[0]):
+        ends = build(Realize, [ends])
+    if (a, b, ends) == node.inputs:
+        return None
+    result = build(node.op, [a, b, ends], *node.params)
+    for dim in range(len(node.shape)):
+        result = build.narrow(result, dim, 0, node.shape[dim])
+    return result
 
 
 @simplify.rule(P.Matmul)

@@ -10,8 +10,9 @@ from ..ir import primitives as P
 from ..ir.graph import Node
 from ..ir.sym import divide, hint, same, same_shape
 from ..machine.backends import Traits
-from ..passes.primitives import Realize, SplitMatmul
+from ..passes.primitives import MATMULS, Realize, SplitMatmul
 from .fusion import MAX_BUFFERS, MAX_DISTANCE, Group, Scheduler
+from .grouped import grouped
 from .index import Axis
 from .lower import lower
 from .roots import Role, Root
@@ -28,7 +29,7 @@ def matmuls_of(group: Group) -> list[Node]:
 
 
 def _is_matmul(root: Root) -> bool:
-    return root.role is Role.TEMPLATE and root.buffer.op in (P.Matmul, SplitMatmul)
+    return root.role is Role.TEMPLATE and root.buffer.op in (*MATMULS, SplitMatmul)
 
 
 def _is_narrow(matmul: Node) -> bool:
@@ -84,6 +85,8 @@ def _is_one_kernel(group: Group, matmul: Node) -> bool:
         x.inputs[0] is matmul.inputs[0] and same_shape(x.shape, matmul.shape) for x in matmuls
     ):
         return False
+    if any(x.inputs[2:] != matmul.inputs[2:] for x in matmuls):  # the ends of their groups
+        return False
     if len({b for root in group.roots for b in (root.buffer, *root.reads)}) > MAX_BUFFERS:
         return False
     operands = {x.viewed() for node in matmuls for x in node.inputs}
@@ -91,6 +94,8 @@ def _is_one_kernel(group: Group, matmul: Node) -> bool:
     if any(root.buffer.params[3:] for root in rest if root.role is Role.PARTIAL):
         return False  # chunks with a period do not line up with tiles
     if chunks and (len(chunks) > 1 or not same(math.prod(matmul.shape[:-2]), 1)):
+        return False
+    if chunks and matmul.op is P.GroupedMatmul:  # its tiles begin at any row
         return False
     for root in rest:
         if root.role in _NO_EPILOGUES or root.buffer in operands:
@@ -112,12 +117,9 @@ def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -
     roots += [root for root in group.roots if not _is_matmul(root)]
     kept = {root.buffer for root in roots if root.buffer in stored or root.buffer in copies}
     kernel = lower(roots, group.count, columns, scheduler.realized, scheduler.places, kept)
-    axes = [Axis(size, 0, f"b{number}") for number, size in enumerate(batch)]
-    piece = axes[0] if matmuls[0].op is SplitMatmul else None
-    of_operands = [axis for axis in axes if axis is not piece]
-    products = [product(x, of_operands) for x in kernel.loads if x.params[0] in matmuls]
-    for each in products:
-        each.load.params = (Node(Realize, each.load.params, (), None),)
+    loaded = {x: x.params[0] for x in kernel.loads if x.params[0] in matmuls}
+    for load in loaded:
+        load.params = (Node(Realize, load.params, (), None),)
     for store in kernel.stores:
         store.buffer = copies.get(store.buffer, store.buffer)
     name = (
@@ -125,4 +127,10 @@ def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -
         if len(group.roots) == len(matmuls)
         else f"matmul_{kernel.name().partition('_')[2]}"
     )
+    if matmuls[0].op is P.GroupedMatmul:
+        return grouped(name, kernel, loaded)
+    axes = [Axis(size, 0, f"b{number}") for number, size in enumerate(batch)]
+    piece = axes[0] if matmuls[0].op is SplitMatmul else None
+    of_operands = [axis for axis in axes if axis is not piece]
+    products = [product(load, of_operands, x) for load, x in loaded.items()]
     return Tiled(name + "_split" * bool(piece), kernel, axes, height, products, piece=piece)

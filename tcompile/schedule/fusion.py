@@ -19,7 +19,7 @@ from ..ir.checks import checks_among
 from ..ir.graph import Node, ancestors
 from ..ir.sym import divide, hint, same, source
 from ..machine.options import CompileOptions
-from ..passes.primitives import Realize
+from ..passes.primitives import MATMULS, Realize
 from .index import Axis, Index
 from .kernel import Kernel
 from .lower import lower
@@ -160,7 +160,7 @@ class Scheduler:
                 root.needs[writer] = fuses and root.needs.get(writer, True)
         out_of_step = {buffer for buffer, in_step in reads if not in_step}
         root.products = [
-            r for r in root.needs if r.buffer.op is P.Matmul and r.buffer not in out_of_step
+            r for r in root.needs if r.buffer.op in MATMULS and r.buffer not in out_of_step
         ]
         if root.role is Role.SCATTER:
             root.needs[self._writers[root.buffer][0]] = False

@@ -92,7 +92,8 @@ def _step(
         nodes = [*node.params[0].graph.nodes(), node, *results.values()]
         return Step(tiled, buffers, tiled.written, nodes)
     matmuls = matmuls_of(group)
-    if matmuls and (len(group.roots) > 1 or not scheduler.options.traits.has_plain_matmul):
+    is_plain = len(group.roots) == 1 and node.op is P.Matmul
+    if matmuls and not (is_plain and scheduler.options.traits.has_plain_matmul):
         tiled = lower_joined(group, scheduler, stored)
         operands = {x.viewed() for matmul in matmuls for x in matmul.inputs}
         reuse = store_in_place(tiled.kernel, dying.difference(operands, matmuls), begun)

@@ -39,8 +39,8 @@ class Product:
     depth: int
 
 
-def product(load: Expr, batch: Sequence[Axis]) -> Product:
-    a, b = load.params[0].inputs
+def product(load: Expr, batch: Sequence[Axis], matmul: Node | None = None) -> Product:
+    a, b = (matmul or load.params[0]).inputs
     return Product(load, matrix(a, batch), matrix(b, batch), a.shape[-1])
 
 

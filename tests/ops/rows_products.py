@@ -63,3 +63,50 @@ error("torch.linalg.inv(a * 0)", real(2, 2))
 error("torch.linalg.cholesky(-a @ a.T)", real(2, 2))
 error("torch.linalg.solve(a, b)", real(2, 2), real(3))
 error("a.det()", real(2, 3))
+
+# PyTorch wants strides that are multiples of 16 bytes, and leaves rows past the last offset unset.
+ENDS = given([3, 3, 8], "int32")
+FLOAT32 = {"dtype": "float32"}
+row(
+    "F.grouped_mm(a, b, offs=c)",
+    real(8, 4, **FLOAT32),
+    real(3, 4, 8, **FLOAT32),
+    ENDS,
+    half=False,
+    tolerance=2e-5,
+)
+row(
+    "F.grouped_mm(a, b.mT, offs=c)",
+    real(3, 4, 8, **FLOAT32),
+    real(8, 8, **FLOAT32),
+    ENDS,
+    half=False,
+    tolerance=2e-5,
+)
+row(
+    "torch._grouped_mm(a, b, c)",
+    real(4, 8, **FLOAT32),
+    real(8, 4, **FLOAT32),
+    ENDS,
+    half=False,
+    tolerance=2e-5,
+)
+row(
+    "F.grouped_mm(a, b)",
+    real(N, 4, 8, **FLOAT32),
+    real(N, 8, 4, **FLOAT32),
+    half=False,
+    tolerance=2e-5,
+)
+error("F.grouped_mm(a.float(), b.float())", real(8, 4), real(3, 4, 8))
+error("F.grouped_mm(a.float(), b.float(), offs=c)", real(3, 8, 4), real(3, 4, 8), ENDS)
+error("F.grouped_mm(a.float(), b.float(), offs=c.long())", real(8, 4), real(3, 4, 8), ENDS)
+error("F.grouped_mm(a.float(), b.float(), offs=c)", real(8, 4), real(2, 4, 8), ENDS)
+error("F.grouped_mm(a.float(), b.float(), offs=c)", real(8, 4), real(3, 8, 8), ENDS)
+error("F.grouped_mm(a.double(), b.double(), offs=c)", real(8, 4), real(3, 4, 8), ENDS)
+error(
+    "F.grouped_mm(a.float(), b.float(), offs=c, out_dtype=torch.half)",
+    real(8, 4),
+    real(3, 4, 8),
+    ENDS,
+)

@@ -25,7 +25,7 @@ STORED_ANYWAY = 1.1  # the forward writes it, and would then have freed it
 NOT_STORED = 2.1  # it would have stayed in registers: a write and a read
 COPIED = 3.1  # a read and a write for the copy, and then a read
 TICK = 1e-18  # seconds. Capacities are whole numbers, so that equal cuts compare equal.
-_LAUNCHES = (P.Matmul, P.Extern)  # they read their operands from memory
+_LAUNCHES = (P.Matmul, P.GroupedMatmul, P.Extern)  # they read their operands from memory
 
 
 def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:

@@ -16,7 +16,7 @@ PACKED = 48 << 10  # elements of the right operands that stay in the second cach
 
 
 def generate(tiled: Tiled) -> Launch:
-    return _Printer(tiled).launch()
+    return EpiloguePrinter(tiled).launch()
 
 
 def _homes(tiled: Tiled) -> dict[Product, Store]:
@@ -32,7 +32,9 @@ def _homes(tiled: Tiled) -> dict[Product, Store]:
     return homes
 
 
-class _Printer(TilePrinter):
+class EpiloguePrinter(TilePrinter):
+    height = HEIGHT  # the most rows of a block
+
     def __init__(self, tiled: Tiled) -> None:
         self.homes = _homes(tiled)
         super().__init__(tiled)
@@ -73,6 +75,11 @@ class _Printer(TilePrinter):
             right = self.at(each.right, None, self.first), *each.right.strides
             self.call(each.load.dtype, "pack", packed, *right, each.depth, "width")
 
+    def _multiply(self, number: int, each: Product, tile: str, pitch: int) -> None:
+        left = self.at(each.left, "top"), *each.left.strides
+        sizes = each.depth, "height", "width", each.depth
+        self.call(each.load.dtype, "multiply", tile, pitch, *left, f"packed{number}", *sizes, 0)
+
     def _block(self, rows_before: str | None) -> None:
         out, products, chunk = self.out, self.tiled.products, self.kernel.chunk
         out(f"const i64 top_row = {f'{rows_before} + ' if rows_before else ''}top;")
@@ -85,11 +92,9 @@ class _Printer(TilePrinter):
                     f"{each.load.dtype.short} *{tile} = {home} + top_row * {self.size(pitch)} + {self.first};"
                 )
             else:
-                self.reserve(tile, each.load.dtype, HEIGHT * pitch)
+                self.reserve(tile, each.load.dtype, self.height * pitch)
             lines.append(f"{tile} + line * {self.size(pitch)} - {self.first}")
-            left = self.at(each.left, "top"), *each.left.strides
-            sizes = each.depth, "height", "width", each.depth
-            self.call(each.load.dtype, "multiply", tile, pitch, *left, f"packed{number}", *sizes, 0)
+            self._multiply(number, each, tile, pitch)
         with out.block("for (i64 line = 0; line < height; line++)"):
             out("const i64 row = top_row + line;")
             self.name_axes(self.kernel.rows, "row")

@@ -95,6 +95,15 @@ def atomic_combine(buffer, at, value, pending, combine: tl.constexpr, bits: tl.c
         pending = pending & (found != seen)
         seen = found
 
+def find_group(ends, groups, tile, tall: tl.constexpr):
+    """The last group whose first tile of rows is not after this one."""
+    low, count = tile * 0, tile * 0 + groups + 1
+    while count > 1:
+        half = count // 2
+        low = tl.where(tl.load(ends + low + half - 1) // tall + low + half <= tile, low + half, low)
+        count -= half
+    return low
+
 def find_record(table, width: tl.constexpr, program):
     """The last of a table's records whose first program is not after this one."""
     low, count = program * 0, tl.load(table).to(tl.int32)

@@ -39,8 +39,8 @@ def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Laun
     def with_tile(tile: Tile) -> Launch:
         head = head_of(tiled, names)
         choices = [
-            (_Printer(tiled, head, options, tiling, x).program(), x.tile.warps, x.tile.stages)
-            for x in _forms(tiled, tiling, Form(tile))
+            (MatmulPrinter(tiled, head, options, tiling, x).program(), x.tile.warps, x.tile.stages)
+            for x in forms_from(tiled, tiling, Form(tile))
         ]
         return launch(tiled, head, tiling.count(tile), choices)
 
@@ -81,7 +81,7 @@ def _has_aligned_lines(matrix: Matrix) -> bool:
     return along == 1 and all(is_aligned(hint(n), matrix.buffer.dtype) for n in starts)
 
 
-def _forms(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
+def forms_from(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
     """The first, and then those for the same grid that need ever less room."""
     tile = first.tile
     halves = tile.wide > SMALLEST_SIDE and len(tiled.kernel.loads) > 1
@@ -96,7 +96,7 @@ def _forms(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
         yield from (first._replace(tile=each, halved=halved) for halved in halvings)
 
 
-class _Printer(TilePrinter):
+class MatmulPrinter(TilePrinter):
     def __init__(
         self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tiling: Tiling, form: Form
     ) -> None:

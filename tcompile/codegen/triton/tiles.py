@@ -136,7 +136,6 @@ def _first(kernel: Kernel) -> Tile:
     may_hold = fixed_columns or kernel.chunk is not None
     looped = kernel.has_whole_rows and not (may_hold and kernel.column_count <= wide)
     for_each_warp = 512 if kernel.reductions and not (looped or kernel.scans) else 256
-    for_each_warp //= 2 if _has_heavy_scans(kernel) else 1
     return Tile(tall, wide, min(max(tall * wide // for_each_warp, 1), 16), looped)
 
 

@@ -31,4 +31,12 @@ static inline Blocks blocks_of(long long kernel) {
     return blocks;
 }
 
+/* The last group whose first tile of `tall` rows is not after this one: see schedule/grouped.py. */
+static inline long long find_group(const int *ends, long long groups, long long tile, long long tall) {
+    long long low = 0;
+    for (long long count = groups + 1, half; (half = count / 2); count -= half)
+        if (ends[low + half - 1] / tall + low + half <= tile) low += half;
+    return low;
+}
+
 #endif
