@@ -115,6 +115,8 @@ class Program:
         edges = []
         if bound.metas:
             edges = list(map(edge_of, inputs + [tensors[place] for place in self.leaves]))
+            for place in self.region.unreached:
+                edges[place] = None
         if self.written_views:
             with enable_grad():
                 edges += [edge_of(overwritten(inputs[place])) for place in self.written_views]

@@ -26,6 +26,7 @@ from ..ir.graph import Node, ancestors
 from ..ir.layout import CPU, Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete
 from ..machine.options import CompileOptions
+from ..passes.attention.backward import GeneratedAttention
 from ..passes.library.attention import LibraryAttention
 from ..runtime import events
 from ..runtime.collector import collector_paused
@@ -124,7 +125,7 @@ class Region:
         self.context, self.options = context, options
         self._saving = Saving(context, options, is_forward=not since)
         self._is_partitioned, self._is_forward = False, not since
-        self._library = LibraryAttention(options)
+        self._library, self._generated = LibraryAttention(options), GeneratedAttention(options)
         self.sources, self.source_storages, self.storages = sources, source_storages, storages
         self.edges, self.outputs = edges, outputs
         self.roots = [edge for edge in map(edge_of, outputs) if edge is not None]
@@ -132,6 +133,8 @@ class Region:
         self._stops = {edge for edge in edges if edge is not None}
         self._variants: dict[Request, list[Variant]] = {}
         self._may_run_backward = False  # not if the function has itself run it, and freed the graph
+        # What an attention's backward reads beyond what eager saves, each after its weights.
+        self._statistics: list[tuple[Node, Node]] = []
         self._behind: dict[int, set[int]] = {}
         self._smaller: dict[tuple[Stock, frozenset[int]], Stock] = {}
         self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
@@ -150,6 +153,12 @@ class Region:
             }
         self._keeping = EagerKeeping(context, self.roots, self._stops, self._eager_saves)
         reached = {edge for node in nodes for edge in node.edges}
+        # Eager's backward never gets to the others, so it runs none of the nodes behind them.
+        self.unreached = [
+            place
+            for place, edge in enumerate(edges[: len(sources)] if not since else ())
+            if edge is not None and edge not in reached and edge not in self.roots
+        ]
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
 
@@ -157,7 +166,7 @@ class Region:
         overwritten = {node for place, node in enumerate(sources) if place in writes}
         saved = self._partition(values, writes, overwritten) if outputs else []
         if not outputs:
-            self._call_library([*values, *writes.values()])
+            self._plan_attention([*values, *writes.values()], None)
         self.keeps_sources = keep_sources and self._may_run_backward
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
@@ -232,11 +241,15 @@ class Region:
         results = [*values, *writes.values()]
         eager = [value for saves in self._eager_saves.values() for value, _ in saves]
         gradients = self._joint_gradients()
-        self._call_library([*results, *(gradients or ())])
+        tangents = [tangent._storage.owner for tangent in self.tangents]
+        self._plan_attention([*results, *(gradients or ())], tangents[0].age)
         if gradients is None:
             return []
-        tangents = [tangent._storage.owner for tangent in self.tangents]
-        statistics = self._library.statistics(tangents[0].age)
+        self._statistics = [
+            *self._library.statistics(tangents[0].age),
+            *self._generated.statistics(),
+        ]
+        statistics = [statistic for _, statistic in self._statistics]
         forward = ancestors([*results, *eager, *statistics], self.sources)
         joint = Joint(
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
@@ -253,9 +266,10 @@ class Region:
         watched = [storage.owner for storage in self.storages if storage in self._keeping.kept_for]
         return self._saving.between_calls(joint, values, writes, eager, watched)
 
-    def _call_library(self, results: list[Node]) -> None:
+    def _plan_attention(self, results: list[Node], since: int | None) -> None:
         if self._is_forward:
             self._saving.notes += self._library.take(results)
+            self._generated.take(results, since)
 
     def _joint_gradients(self) -> list[Node] | None:
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)
@@ -369,11 +383,12 @@ class Region:
             {id(g): g for g in grads if g is not None and g._requires_grad and g._grad_fn}.values()
         )
 
+        since = min(tangent._storage.owner.age for tangent in self.tangents)
         # A gradient that will be differentiated keeps its plain definition.
         if request.differentiable is None:
             self._library.take_backward([storage.owner for storage in storages])
+            self._generated.take_backward([storage.owner for storage in storages], since)
         instead = self._saving.instead if request.differentiable is None else {}
-        since = min(tangent._storage.owner.age for tangent in self.tangents)
         needed = ancestors(substituted([s.owner for s in storages], instead, since), at_hand)
         uses = [at_hand[n] for n in needed if n in at_hand]
         if outputs:  # a higher derivative may need all that was saved for the outputs that arrived
@@ -438,4 +453,6 @@ class Region:
             for value, _ in saves
         ]
         needed = ancestors([*left, *more], at_hand)
+        alive = set(needed)
+        needed = ancestors([*needed, *(x for of, x in self._statistics if of in alive)], at_hand)
         return Stock(tuple(at_hand[n] for n in needed if n in at_hand), released)

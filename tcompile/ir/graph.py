@@ -98,11 +98,18 @@ class Node:
     def redefine(self, other: Node) -> None:
         """Compute the same value in another way: as `other`, which is older.
 
-        This is the one change that a node allows. All that refers to it stays right, among them
+        Only this and `replace_inputs` change a node. All that refers to it stays right, among them
         the fake tensors over which later backward passes are traced.
         """
         assert other.age < self.age and other.dtype is self.dtype
         self.op, self.inputs, self.params, self._base = P.Reshape, (other,), (self.shape,), other
+
+    def replace_inputs(self, inputs: Sequence[Node]) -> None:
+        """With older nodes that have the same values."""
+        assert all(x.age < self.age for x in inputs)
+        self.inputs = tuple(inputs)
+        if self._base is not None:
+            self._base = inputs[0].viewed()
 
     def __repr__(self) -> str:
         return f"{self.op}:{self.type}"

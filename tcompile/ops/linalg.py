@@ -10,7 +10,7 @@ from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, bool_, float32
-from ..ir.layout import META, broadcast_shapes
+from ..ir.layout import META, Shape, broadcast_shapes
 from .arguments import Number, as_number, cast, checked_tensor
 from .autocast import common_precision, full_precision, lower_precision
 from .layouts import gives_contiguous
@@ -102,9 +102,15 @@ def _scaled(x: Tensor, factor: Number) -> Tensor:
     return x if factor == 1 else x * as_number(factor, x.dtype)
 
 
+def _gradient_like(left: Tensor, g: Tensor, strides: Shape) -> Tensor:
+    """`left @ g`. As in `matmul_like`, it is transposed for a transposed operand."""
+    g = cast(g, left.dtype)
+    return (g.mT @ left.mT).mT if strides[-2] == 1 and strides[-1] != 1 else left @ g
+
+
 @with_derivative(
     lambda g, b, params: _scaled(cast(g, b.dtype) @ b.mT, params[0]),
-    lambda g, a, params: _scaled(a.mT @ cast(g, a.dtype), params[0]),
+    lambda g, a, b_strides, params: _scaled(_gradient_like(a.mT, g, b_strides), params[0]),
 )
 def wide_product(a: Tensor, b: Tensor, factor: Number) -> Tensor:
     """`factor * (a @ b)`, which for half types is not rounded. Its derivatives are half matmuls.

@@ -15,7 +15,7 @@ from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import ceil_div, hint
 from ..machine.options import CompileOptions
-from .attention.body import Output, launch_of
+from .attention.body import Live, Output, launch_of
 from .attention.find import Sink
 from .primitives import Realize, addressable, half_operands
 
@@ -63,5 +63,5 @@ def compute_left_operand(build: Rewriter, node: Node) -> Node | None:
         return None  # it needs only tensor cores
     parts = ceil_div(2 * options.attention_threads, hint(math.prod(a.shape[:-2])))
     output = Output(Sink.ACROSS, a, addressable(build, b), node.shape, node.dtype)
-    launch = launch_of(build, lambda x: False, a.shape, parts, False, [output], [])
+    launch = launch_of(build, lambda x: False, a.shape, parts, False, [output], Live())
     return build(P.Result, [launch], node.shape, node.dtype, 0)

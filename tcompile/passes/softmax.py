@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Protocol, Self, TypeVar
 
 from ..ir import primitives as P
+from ..ir.graph import Node
+from ..ir.sym import same
 
 
 class Computed(Protocol):
@@ -24,6 +26,14 @@ def shifted_exp(value: Value) -> tuple[Value, Value] | None:
         return None
     x, shift = value.inputs[0].inputs
     return x, shift
+
+
+def quotient(node: Node) -> tuple[Node, ...] | None:
+    """`a` and `b`, for `a / b` or `a * (1 / b)`."""
+    for a, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
+        if factor.op is P.Div and (one := factor.inputs[0]).op is P.Full and same(one.params[2], 1):
+            return a, factor.inputs[1]
+    return node.inputs if node.op is P.Div else None
 
 
 def is_peak_of(x: Value, shift: Value) -> bool:

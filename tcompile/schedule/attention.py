@@ -91,17 +91,24 @@ def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, lis
         down = output.sink is Sink.DOWN
         place = matrix(result, [part, *batch] if down else batch)
         operand = matrix(output.operand, batch)
-        contractions.append(Contraction(held, operand, place, result.shape[-1], down))
+        divisor = None
+        if output.divisor is not None:
+            total = Node(Realize, (output.divisor,), (), node.origin)
+            stores.append(
+                divisor := Store(total, ZERO, lowering.value(output.divisor), Write.PLAIN, True)
+            )
+        contractions.append(Contraction(held, operand, place, result.shape[-1], down, divisor))
     kernel = _Kernel(lowering.rows, lowering.columns, stores, None)
     products = [product(x, batch) for x in kernel.loads if x.params[0].op is P.Matmul]
-    live = [lowering.value(x) for x in body.live]
+    live = [lowering.value(x) for x in body.live.columns]
     kernel.exprs = reachable([*kernel.exprs, *live])
     downward = [contraction.down for contraction in contractions]
     name = "attention_backward" if any(downward) or len(products) > 1 else "attention"
     name += "_columns" if downward and all(downward) else ""
     name = name if products else "matmul_with_prologue"
-    tiled = Tiled(
-        name, kernel, batch, row.extent, products, contractions, part, live, body.same_bits
-    )
+    tiled = Tiled(name, kernel, batch, row.extent, products, contractions, part, live)
+    tiled.band, tiled.same_bits = body.live.band, body.same_bits
+    tiled.within_band = {lowering.value(mask): value for mask, value in body.live.within_band}
+    tiled.blocks = [matrix(x, batch) for x in body.live.blocks]
     outer = {inner: x.viewed() for inner, x in zip(body.graph.inputs, node.inputs)}
     return tiled, [outer.get(buffer, buffer) for buffer in tiled.buffers]

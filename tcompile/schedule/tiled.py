@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..ir import primitives as P
 from ..ir.graph import Node, strided
 from ..ir.sym import hint
 from ..machine.costs import Work
+from ..passes.attention.body import Band
 from .index import Axis, Index
 from .kernel import Expr, Kernel, Store
 
@@ -53,6 +55,7 @@ class Contraction:
     result: Matrix
     width: int
     down: bool
+    divisor: Store | None = None  # a value of each row, that the kernel seems to store too
 
 
 @dataclass(eq=False)
@@ -67,6 +70,9 @@ class Tiled:
     contractions: list[Contraction] = field(default_factory=list)
     part: Axis | None = None  # attention only: which of the threads that share a matrix this is
     live: list[Expr] = field(default_factory=list)  # a row's first live column, and its end
+    band: Band | None = None  # or, as in `Live`, these three
+    within_band: dict[Expr, Any] = field(default_factory=dict)
+    blocks: list[Matrix] = field(default_factory=list)
     same_bits: bool = False  # whether other launches must get the very same products
     piece: Axis | None = None  # of a split matmul's inner size. It is the first axis of the batch.
 
@@ -79,6 +85,10 @@ class Tiled:
         return self.kernel.columns[0]
 
     @property
+    def skips(self) -> bool:
+        return bool(self.live or self.band or self.blocks)
+
+    @property
     def depths(self) -> list[int]:
         """For each matmul, the multiplications that an element of a tile takes part in."""
         return [p.depth for p in self.products] + [c.width for c in self.contractions]
@@ -86,7 +96,7 @@ class Tiled:
     @property
     def stores(self) -> list[Store]:
         """Those that reach memory."""
-        held = [contraction.store for contraction in self.contractions]
+        held = [store for each in self.contractions for store in (each.store, each.divisor)]
         return [store for store in self.kernel.stores if store not in held]
 
     @property
@@ -110,6 +120,7 @@ class Tiled:
     @property
     def buffers(self) -> list[Node]:
         read = [each.buffer for each, _ in self._matrices()] + [x.params[0] for x in self.loads()]
+        read += [each.buffer for each in self.blocks]
         written = self.written
         return [buffer for buffer in dict.fromkeys(read) if buffer not in written] + written
 

@@ -99,7 +99,8 @@ class Call:
             for x, place in zip(inputs, self._sources)
             if x._meta.numel and place < len(stand_ins)
         ]
-        self._trained = [n for n, edge in enumerate(program.region.edges) if edge is not None]
+        edges, unreached = enumerate(program.region.edges), set(program.region.unreached)
+        self._trained = [n for n, edge in edges if edge is not None and n not in unreached]
         self._edges = [None] * len(program.region.edges)
         self._computed = [len(stand_ins) + n - len(inputs) for n in program.computed]
 

@@ -196,6 +196,25 @@ def heads_folded_into_each_row(xp, q, k, v):
     return weights.flatten(1, 2) @ v[:, 0]
 
 
+@spelling()
+def packed_documents(xp, q, k, v):
+    rows, columns = (xp.arange(x.shape[-2], device=q.device) // 37 % 3 for x in (q, k))
+    return xp.nn.functional.scaled_dot_product_attention(q, k, v, rows[:, None] == columns)
+
+
+@spelling(lambda b, h, m, n: [(h, 16, 12), (h, 16, 12)])
+def gathered_relative_scores(xp, q, k, v, query_places, key_places):
+    """As in DeBERTa."""
+    batch, heads, rows, _ = q.shape
+    places = (distance(xp, q, k) + 8).clamp(0, 15).expand(batch * heads, -1, -1)
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    query_places, key_places = (x.repeat(batch, 1, 1) for x in (query_places, key_places))
+    relative = xp.bmm(q, key_places.mT).gather(-1, places) / 6
+    relative = relative + xp.bmm(k, query_places.mT).gather(-1, places.mT).mT / 6
+    scores = (xp.bmm(q, k.mT / 6) + relative).view(batch, heads, rows, -1)
+    return xp.bmm(scores.softmax(-1).flatten(0, 1), v)
+
+
 def masked_softmax(xp):
     class MaskedSoftmax(xp.autograd.Function):
         @staticmethod

@@ -15,6 +15,9 @@ from tcompile.nn import functional as F
 SIZES = {"c": (2, 4, 101, 135), "triton": (1, 4, 70, 131)}  # batch, heads, rows, columns
 
 
+WITH_A_MATRIX = "bias_for_every_score", "gathered_relative_scores"  # of gradients
+
+
 def shapes_of(name, batch, heads, rows, columns):
     own = [(batch, heads, rows, 12), (batch, heads, columns, 12), (batch, heads, columns, 20)]
     return own + SPELLINGS[name][1](batch, heads, rows, columns)
@@ -81,7 +84,7 @@ def test_threads_share_the_rows_of_one_head():
     check("trained_bias", (1, 1, 450, 450))
 
 
-@pytest.mark.parametrize("name", [name for name in SPELLINGS if name != "bias_for_every_score"])
+@pytest.mark.parametrize("name", [name for name in SPELLINGS if name not in WITH_A_MATRIX])
 def test_the_scores_are_never_stored(name):
     length = 4096
     (graph,) = report(partial(SPELLINGS[name][0], tc), shapes_of(name, 4, 4, length, length))[
@@ -90,6 +93,13 @@ def test_the_scores_are_never_stored(name):
     assert not [x for x in graph["forward"] + graph["backward"] if "matmul" in x["name"]]
     has_bias = bool(SPELLINGS[name][1](1, 1, 1, 1))  # it has a matrix for each head, of 16
     assert graph["peak_bytes"] < (8 if has_bias else 0.5) * 4 * length * length
+
+
+def test_gathered_scores_are_not_saved():
+    name = "gathered_relative_scores"
+    (graph,) = report(partial(SPELLINGS[name][0], tc), shapes_of(name, 4, 4, 4096, 4096))["graphs"]
+    assert [x["half"] for x in graph["rewrites"] if x["fired"]] == ["forward", "backward"]
+    assert graph["saved_bytes"] < 4096 * 4096
 
 
 @pytest.mark.parametrize("target", sampled(["cpu", "sm_90"], every=2))
@@ -175,16 +185,26 @@ def test_blind_rows_with_a_clamped_shift(backend):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1e30])
 @pytest.mark.parametrize("backend", ["c", pytest.param("triton", marks=pytest.mark.long)])
-def test_a_mask_does_not_hide_what_eager_would_spread(value, backend):
+def test_what_is_not_finite_spreads_at_least_where_no_mask_stops_it(value, backend):
     compiled = tc.compile(partial(causal, tc), backend=backend)
     for operand, place in [(0, 2), (1, 130), (2, 130), (3, 2)]:
         results = []
-        for xp, fn in [(tc, compiled), (torch, partial(causal, torch))]:
+        for xp, fn in [(tc, compiled), (torch, partial(causal, torch)), (torch, row_by_row)]:
             *args, cotangent = (x.detach() for x in inputs(xp, [(1, 2, 131, 8)] * 4))
             [*args, cotangent][operand][0, 0, place, 1] = value
             out = fn(*[x.requires_grad_() for x in args])
-            results.append([x.isfinite() for x in (out, *xp.autograd.grad(out, args, cotangent))])
-        assert_same(*results)
+            found = (out, *xp.autograd.grad(out, args, cotangent))
+            results.append([x.isfinite().numpy() for x in found])
+        for ours, in_eager, without_masked_places in zip(*results):
+            assert (in_eager <= ours).all() and (ours <= without_masked_places).all()
+            assert not math.isfinite(value) or (ours == in_eager).all()
+
+
+def row_by_row(q, k, v):
+    """Causal attention in which no masked place is ever computed."""
+    ends = range(1, q.shape[-2] + 1)
+    rows = [plain(torch, q[..., n - 1 : n, :], k[..., :n, :], v[..., :n, :]) for n in ends]
+    return torch.cat(rows, -2)
 
 
 @pytest.mark.parametrize("backend", ["c", "triton"])

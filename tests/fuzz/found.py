@@ -130,6 +130,15 @@ FOUND = {
         ("v0 = xp.maximum(a1, a0.permute(3, 1, 2, 0))",),
         ("v0",),
     ),
+    "backward does not visit an input that leads to no result": Program(
+        {"a0": Input((2, 2), grad="leaf"), "a1": Input((2,)), "a2": Input((2,))},
+        (
+            "v2 = checkpoint(lambda a0, a1, a2: F.batch_norm(a0, a1, a2, training=True), a0, a1, a2)",
+            "v3 = v2.flatten(0)",
+            "v4 = a0 * 3",
+        ),
+        ("v4",),
+    ),
     "a dimension of size 1 has a say in a result's layout": Program(
         {"a0": Input((1, 2, 1)), "a1": Input((1, 2, 1))},
         ("v0 = a0.permute([1, 2, 0]) + a1",),

@@ -286,6 +286,9 @@ class Grower:
                 exec(line, names)
             if names[name].numel() > self.largest or names[name].ndim > 5:
                 raise ValueError("too large")
+            operands = [self.values[x] for x in NAME.findall(line) if x in self.values]
+            if "batch_norm" in line and any(map(has_stray_strides, operands)):
+                raise ValueError("PyTorch's batch_norm gives this layout a wrong gradient")
         except INVALID:
             self.inputs, self.values, self.buffers = before
             return False
@@ -385,6 +388,13 @@ def is_valid(program):
     except (*INVALID, NameError, KeyError, SyntaxError, AssertionError):
         return False
     return True
+
+
+def has_stray_strides(x):
+    """Whether it counts as channels-last, though its dimensions of size 1 have other strides."""
+    if x.ndim != 4 or 1 not in x.shape or not x.is_contiguous(memory_format=torch.channels_last):
+        return False
+    return x.stride() != torch.empty(x.shape, memory_format=torch.channels_last).stride()
 
 
 def generate(seed):

@@ -117,7 +117,12 @@ def test_attention_with_values_that_share_an_offset(backend):
     ours, theirs = (xp.nn.functional.scaled_dot_product_attention for xp in (tc, torch))
     ours = tc.compile(ours, backend=backend) if backend else ours
     expected = query_gradient(torch, theirs, torch.float64)
-    assert_same(query_gradient(tc, ours, tc.bfloat16), expected, 2e-2)
+    got = query_gradient(tc, ours, tc.bfloat16)
+    if backend != "triton":
+        return assert_same(got, expected, 2e-2)
+    # Like PyTorch's fused attention, it takes each row's mean from the rounded output.
+    in_pytorch = query_gradient(torch, theirs, torch.bfloat16)
+    assert np.linalg.norm(got.numpy() - expected.numpy()) <= 2 * (in_pytorch - expected).norm()
 
 
 @pytest.mark.parametrize("columns", [32, 96])

@@ -103,15 +103,21 @@ class _Printer(TilePrinter):
 
     def _live_columns(self) -> None:
         out, first, last = self.out, self.first, self.last
-        if not self.tiled.live:
-            out(f"const i64 {first} = 0, {last} = {self.size(self.columns)};")
+        tiled, columns = self.tiled, self.size(self.columns)
+        if not tiled.skips:
+            out(f"const i64 {first} = 0, {last} = {columns};")
         else:
-            out(f"i64 {first} = {self.size(self.columns)}, {last} = 0;")
-            with out.block(self._each_row()):
-                names: Names = {}
-                self.body.define(self.tiled.live, names)
-                begin, end = (f"{names[x]}[0]" for x in self.tiled.live)
-                out(f"{first} = least({first}, {begin}), {last} = -least(-{last}, -{end});")
+            out(f"i64 {first} = {columns}, {last} = 0;")
+            if tiled.band is not None:
+                low, high = tiled.band
+                out(f"{first} = {0 if low is None else f'-least(0, {-low} - top)'};")
+                out(f"{last} = {columns if high is None else f'top + height + {high}'};")
+            else:
+                with out.block(self._each_row()):
+                    names: Names = {}
+                    self.body.define(tiled.live, names)
+                    begin, end = (f"{names[x]}[0]" for x in tiled.live)
+                    out(f"{first} = least({first}, {begin}), {last} = -least(-{last}, -{end});")
             out(f"{first} &= -{WIDEST_PANEL};  /* to the start of a panel */")
             out(
                 f"{last} = least(({last} + {WIDEST_PANEL - 1}) & -{WIDEST_PANEL}, {self.size(self.columns)});"
@@ -121,7 +127,7 @@ class _Printer(TilePrinter):
     def _clear_row(self, store: Store) -> None:
         """Before the first term of a sum, or for the columns that are skipped."""
         summed = [axis.name for axis in self.tiled.batch if axis not in store.address.terms]
-        if summed or self.tiled.live:
+        if summed or self.tiled.skips:
             with self.out.block(f"if (!({' | '.join(summed)}))" if summed else ""):
                 self.out(f"const i64 {self.tiled.column.name} = 0;")
                 nbytes = self.size(self.columns * store.buffer.dtype.itemsize)

@@ -7,19 +7,20 @@ scores transposed. So no two programs add to one place.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from ...ir import primitives as P
 from ...ir.dtypes import float32
-from ...ir.sym import ceil_div, hint
+from ...ir.sym import ceil_div, hint, same
 from ...machine.options import CompileOptions
+from ...passes.attention.body import BLOCK
 from ...passes.softmax import shifted_exp
 from ...runtime.plan import Launch
 from ...schedule.kernel import Expr, Pass, Store, reachable
 from ...schedule.tiled import Contraction, Tiled
 from ..arguments import Names
 from . import scalar
+from .sweeps import Sweep
 from .tiled import (
     SMALLEST_SIDE,
     Side,
@@ -32,7 +33,7 @@ from .tiled import (
 from .tiles import power_of_two
 from .values import Scope
 
-SEARCH = 1024  # rows at a time, in looking for those that reach a block of columns
+MOST_SUMS = 64  # for a thread to keep in its registers, beside a tile of scores
 
 
 def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
@@ -43,6 +44,8 @@ def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Laun
     if is_quick := has_tensor_cores(operands[0].buffer.dtype, options):
         is_light = len(operands) <= 2 and deepest <= 128
         held, swept, warps = (128, 64, 8) if is_light else (64, 64, 4 if deepest <= 64 else 8)
+        while held > SMALLEST_SIDE and held * _widths(tiled) > MOST_SUMS * 32 * warps:
+            held //= 2
     while held > SMALLEST_SIDE and _least_shared_bytes(tiled, held) > options.chip.shared_bytes:
         held //= 2  # the alternatives share a grid, so they cannot do this
     if tiled.same_bits:  # then every launch takes the same tiles, the same way round
@@ -55,10 +58,19 @@ def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Laun
     steps = [(swept, warps, 2), (max(swept // 2, SMALLEST_SIDE), warps, 2), (SMALLEST_SIDE, 8, 1)]
     if tiled.same_bits:
         steps = [(swept, warps, 2), (swept, 8, 1)]
-    printers = {step: _Printer(tiled, head, options, down, held, step) for step, _, _ in steps}
+    printers = {
+        step: AttentionPrinter(tiled, head, options, down, held, step) for step, _, _ in steps
+    }
     bodies = {step: printer.program() for step, printer in printers.items()}
     choices = [(bodies[step], warps, stages) for step, warps, stages in steps]
-    return launch(tiled, head, printers[swept].programs, choices)
+    made = launch(tiled, head, printers[swept].programs, choices)
+    skipped = round(made.work.flops * (1 - printers[swept].sweep.share_run()))
+    made.work = made.work._replace(flops_skipped=skipped)
+    return made
+
+
+def _widths(tiled: Tiled) -> int:
+    return sum(_features(each.width) for each in tiled.contractions)
 
 
 def _least_shared_bytes(tiled: Tiled, held: int) -> int:
@@ -100,7 +112,7 @@ def _online_weights(passes: list[Pass], held: list[Store]) -> Expr | None:
     return weights if linear else None
 
 
-class _Printer(TilePrinter):
+class AttentionPrinter(TilePrinter):
     def __init__(
         self,
         tiled: Tiled,
@@ -110,7 +122,8 @@ class _Printer(TilePrinter):
         held: int,
         swept: int,
     ) -> None:
-        super().__init__(tiled, head, options, *((swept, held) if down else (held, swept)))
+        reach = BLOCK if tiled.blocks else swept  # a table's blocks are swept whole
+        super().__init__(tiled, head, options, *((reach, held) if down else (held, reach)))
         self.down, self.held, self.swept = down, held, swept
         self.kernel.rows[-1].name = "row"
         # Tensor cores leave the scalar work as the bottleneck, and their weights are rounded.
@@ -129,6 +142,7 @@ class _Printer(TilePrinter):
         ]
         self.shared_out = [axis for axis in tiled.batch if axis not in self.summed]
         self.blocks = ceil_div(self.outer_count, held)
+        self.sweep = Sweep(self, down, held, swept)
         self.programs = math.prod(axis.extent for axis in self.shared_out) * self.blocks
 
     def program(self) -> str:
@@ -136,8 +150,10 @@ class _Printer(TilePrinter):
         if self.shared_out:
             self.values.name_axes(self.shared_out, f"program // {self.size(self.blocks)}")
             task = f"program % {self.size(self.blocks)}"
+        if self.sweep.grows and not same(self.blocks, 1):  # the longest sweeps start first
+            task = f"({self.size(self.blocks - 1)} - {task})"
         self.assign("corner", f"{task} * {self.held}")
-        self._positions(self.outer, f"corner + tl.arange(0, {self.held})[:, None]", self.in_outer)
+        self.positions(self.outer, f"corner + tl.arange(0, {self.held})[:, None]", self.in_outer)
         with ExitStack() as loops:
             for axis in self.summed:
                 loops.enter_context(
@@ -146,7 +162,7 @@ class _Printer(TilePrinter):
             self._matrix()
         return self.out.text()
 
-    def _positions(self, name: str, text: str, mask: str | None) -> None:
+    def positions(self, name: str, text: str, mask: str | None) -> None:
         self.assign(name, text)
         if mask:
             count = self.tiled.height if name == "row" else self.tiled.column.extent
@@ -172,78 +188,37 @@ class _Printer(TilePrinter):
             else:
                 self.load(self._operands(number)[0], product.left, held, features)
         self._clear_matrices()
-        self._live_range()
+        self.sweep.find_bounds()
         passes = self.kernel.passes()
         weights = _online_weights(passes, [contraction.store for contraction in tiled.contractions])
         if weights is not None:
             self._online_pass(passes.pop(0).reductions[0], weights, passes.pop(0), scope)
         for sweep in passes:
             self._pass(sweep, scope)
+        self.values.define([store.value for store in self.kernel.stores if store.per_row], scope)
         for store in tiled.stores:
             if store.per_row:
                 self.store(store, scope[store.value], scope, self.in_rows)
         for each in tiled.contractions:
             pointers, mask = self.place(each.result, [held, self._feature_side(each.width, True)])
-            value = scalar.to_store(self._total(each), each.result.buffer.dtype, float32)
+            total = self._total(each)
+            if each.divisor is not None:
+                total = scalar.apply(P.Div, float32, [total, scope[each.divisor.value]], float32)
+            value = scalar.to_store(total, each.result.buffer.dtype, float32)
             self.values.call("tl.store", pointers, value, mask)
 
     def _clear_matrices(self) -> None:
         """Before the first term of a sum, or for the columns that are skipped."""
         for store in self.matrices:
             summed = [axis.name for axis in self.summed if axis not in store.address.terms]
-            if summed or self.tiled.live:
+            if summed or self.tiled.skips:
                 with ExitStack() as blocks:
                     if summed:
                         blocks.enter_context(self.out.block(f"if {' + '.join(summed)} == 0"))
-                    blocks.enter_context(self._loop("0", self.end(self.inner_count)))
+                    blocks.enter_context(self.sweep.whole())
                     pointer = self.values.pointer(store.buffer, store.address, {})
                     self.values.call("tl.store", pointer, "0", self.in_tile)
                 self.out("tl.debug_barrier()  # another thread may be the next to touch an element")
-
-    def _live_range(self) -> None:
-        """`first` and `last` bound the sweeps."""
-        count = self.end(self.inner_count)
-        self.bounds = ("first", "last") if self.tiled.live else ("0", count)
-        if not self.tiled.live:
-            return
-        if self.down:
-            first, last = self._rows_that_reach()
-        else:
-            first, last = self._live_columns((self.held, 1), self.in_rows)
-        self.assign("first", f"tl.min({first}){self.widen} // {self.swept} * {self.swept}")
-        self.assign("last", f"tl.max({last}){self.widen}")
-
-    def _live_columns(self, shape: tuple[int, ...], mask: str | None) -> list[str]:
-        scope: Scope = {}
-        self.values.define(self.tiled.live, scope)
-        ends = [f"tl.broadcast_to({scope[end]}, {shape})" for end in self.tiled.live]
-        nothing = self.size(self.tiled.column.extent), "0"
-        return [
-            f"tl.where({mask}, {end}, {other})" if mask else end
-            for end, other in zip(ends, nothing)
-        ]
-
-    def _rows_that_reach(self) -> tuple[str, str]:
-        rows, masks = self.size(self.tiled.height), self.values.masks
-        kind = "tl.int64" if self.widen else "tl.int32"
-        self.assign("highest", f"tl.zeros(({SEARCH},), {kind})")
-        self.assign("lowest", f"highest + {rows}")
-        self.values.masks = {"in_rows": self.row_axes}
-        with self.out.block(f"for start in range(0, {self.end(self.tiled.height)}, {SEARCH})"):
-            self._positions("row", f"start + tl.arange(0, {SEARCH})", "in_rows")
-            first, last = self._live_columns((SEARCH,), "in_rows")
-            self.assign("reaches", f"({first} < corner + {self.held}) & ({last} > corner)")
-            self.assign("lowest", "tl.where(reaches, tl.minimum(lowest, row), lowest)")
-            self.assign("highest", "tl.where(reaches, row + 1, highest)")
-        self.values.masks = masks
-        return "lowest", "highest"
-
-    @contextmanager
-    def _loop(self, first: str, last: str) -> Iterator[None]:
-        with self.out.block(f"for start in range({first}, {last}, {self.swept})"):
-            lanes = f"tl.arange(0, {self.swept})[None, :]{self.widen}"
-            self._positions(self.inner, f"start + {lanes}", self.in_inner)
-            yield
 
     # Passes
 
@@ -305,11 +280,8 @@ class _Printer(TilePrinter):
             self.assign(self._total(r), self._combined(r, scope))
         for each in self._contractions(sweep):
             dtype, number = each.store.buffer.dtype, self.tiled.contractions.index(each)
-            swept = self.side(
-                f"(start + tl.arange(0, {self.swept})[:, None]{self.widen})",
-                self.inner_count,
-                self.swept,
-            )
+            lanes = f"(start + tl.arange(0, {self.swept})[:, None]{self.widen})"
+            swept = Side(lanes, self.sweep.inside(lanes))
             values = self.load(
                 "values" if len(self.tiled.products) <= 1 else f"mixed_in{number}",
                 each.operand,
@@ -333,8 +305,7 @@ class _Printer(TilePrinter):
 
     def _pass(self, sweep: Pass, outside: Scope) -> None:
         self._begin(sweep, sweep.needs(), outside)
-        with self._loop(*self.bounds):
-            scope = dict(outside)
+        with self.sweep.loop(outside) as scope:
             self._products(sweep.needs(), scope)
             self._gather(sweep, scope)
         self._end(sweep.reductions, outside)
@@ -344,8 +315,7 @@ class _Printer(TilePrinter):
         early = [e for e in reachable(sweep.needs(), lambda e: e is shift) if not e.depth]
         self._begin(Pass([peak, *sweep.reductions], sweep.stores), early, outside)
         totals = [*map(self._total, sweep.reductions), *map(self._total, self._contractions(sweep))]
-        with self._loop(*self.bounds):
-            scope = dict(outside)
+        with self.sweep.loop(outside) as scope:
             self._products(early, scope)
             self.values.define(list(peak.args), scope)
             self.assign("higher", self._combined(peak, scope))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ir import primitives as P
 from ...ir.dtypes import DType
@@ -16,6 +16,7 @@ from ...ir.sym import same
 from ..primitives import Attention, Realize
 from .find import Sink
 
+BLOCK = 128  # rows and columns, of an entry in a table of blocks
 COSTLIEST_MASK = 24  # instructions; a mask or a bias that takes more is computed once, and read
 
 
@@ -31,6 +32,25 @@ class Output(NamedTuple):
     operand: Node | None
     shape: Shape
     dtype: DType
+    divisor: Node | None = None  # of each row of an ACROSS, once its sum is complete
+
+
+class Band(NamedTuple):
+    """The least and the greatest `column - row` that a mask leaves. None is no bound."""
+
+    low: int | None
+    high: int | None
+
+
+class Live(NamedTuple):
+    """Which scores can matter. It is told in one of three ways, or else they all can."""
+
+    band: Band | None = None
+    within_band: Sequence[tuple[Node, Any]] = ()  # masks, each with its one value there
+    # For each block of the side that a program holds: the other side's blocks, live ones first,
+    # and how many those are.
+    blocks: Sequence[Node] = ()
+    columns: Sequence[Node] = ()  # each row's first live one, and the one past its last
 
 
 @dataclass(eq=False)
@@ -40,7 +60,7 @@ class Body:
     parts: int
     same_bits: bool  # whether every launch must get the very same scores, to find a maximum again
     outputs: list[Output]
-    live: list[Node]  # if any, each row's first column that matters, and the one past its last
+    live: Live
 
 
 def launch_of(
@@ -50,16 +70,26 @@ def launch_of(
     parts: int,
     same_bits: bool,
     outputs: list[Output],
-    live: list[Node],
+    live: Live,
 ) -> Node:
     """The node that computes `outputs`. What is not its `own` it reads, or inlines."""
-    operands = [output.operand for output in outputs if output.operand is not None]
-    values = [output.term for output in outputs] + live
+    operands = [*filter(None, (output.operand for output in outputs)), *live.blocks]
+    values = [x for output in outputs for x in (output.term, output.divisor) if x is not None]
+    values += [*live.columns, *(mask for mask, _ in live.within_band)]
     buffers = _buffers(values, operands, own, shape)
     graph = extract({node: node.strides for node in buffers}, values + operands)
-    new = dict(zip(values + operands, graph.outputs))
-    moved = [o._replace(term=new[o.term], operand=o.operand and new[o.operand]) for o in outputs]
-    body = Body(graph, shape, parts, same_bits, moved, [new[x] for x in live])
+    new: dict[Any, Any] = {None: None, **dict(zip(values + operands, graph.outputs))}
+    moved = [
+        o._replace(term=new[o.term], operand=new[o.operand], divisor=new[o.divisor])
+        for o in outputs
+    ]
+    live = Live(
+        live.band,
+        [(new[mask], value) for mask, value in live.within_band],
+        [new[x] for x in live.blocks],
+        [new[x] for x in live.columns],
+    )
+    body = Body(graph, shape, parts, same_bits, moved, live)
     return build(Attention, buffers, body)
 
 
@@ -80,7 +110,7 @@ def _buffers(
     return list(buffers)
 
 
-class _Unfusable:
+class Unfusable:
     def __contains__(self, node: object) -> bool:
         return isinstance(node, Node) and (node.op is Realize or not can_fuse(node))
 
@@ -89,12 +119,19 @@ def _is_inlined(node: Node, shape: Sequence[int]) -> bool:
     """Masks and biases that are worked out from positions must not take a matrix of memory."""
     if node.op.kind is Kind.VIEW or node.op in (P.Full, P.Iota):
         return True
-    if node in _Unfusable():
+    if node in Unfusable():
         return False
     if same(node.numel, math.prod(shape)):
         return True
-    if len([size for size in node.shape if not same(size, 1)]) < 2:
+    if _is_vector(node):
         return node.op.cost == 1 and all(x.viewed().op in (P.Full, P.Iota) for x in node.inputs)
-    tree = ancestors([node], _Unfusable())
-    smaller = all(not same(x.numel, node.numel) for x in tree if x in _Unfusable())
-    return smaller and sum(x.op.cost for x in tree if can_fuse(x)) <= COSTLIEST_MASK
+    tree = ancestors([node], Unfusable())
+    smaller = all(not same(x.numel, node.numel) for x in tree if x in Unfusable())
+    return (
+        smaller
+        and sum(x.op.cost for x in tree if can_fuse(x) and not _is_vector(x)) <= COSTLIEST_MASK
+    )
+
+
+def _is_vector(node: Node) -> bool:
+    return len([size for size in node.shape if not same(size, 1)]) < 2

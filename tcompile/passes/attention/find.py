@@ -7,6 +7,7 @@ views and that come from a matmul: a product. They end in reductions and in othe
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Container, Sequence
 
 from ...ir import primitives as P
@@ -19,6 +20,10 @@ from .axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_user, refin
 
 DEEPEST = 256  # the size of a head; beyond it, computing scores again costs more than it saves
 FEWEST_ROWS, FEWEST_COLUMNS = 16, 32
+GROWTH, FEWEST_WITHOUT_SOFTMAX = (
+    4,
+    128,
+)  # then both sides must be longer than so many heads, and this
 MOST_PRODUCTS = 6
 LONG = 1024
 
@@ -79,10 +84,12 @@ def _softmax_dim(exp: Node, users: Users, multiplied: Container[Node]) -> int | 
 class Scores:
     """One attention. `order` has the batch's dimensions, then the row, then the column."""
 
-    def __init__(self, exp: Node, dim: int, members: list[Node], users: Users) -> None:
-        self.exp, self.products = exp, [node for node in members if node.op is P.Matmul]
-        self.layouts: dict[Node, Layout] = {exp: fresh(exp.shape)}
-        (self.column,) = self.layouts[exp][dim]
+    def __init__(self, anchor: Node, dim: int, members: list[Node], users: Users) -> None:
+        """`anchor` is the softmax's exp, or else the weights, and `dim` is its column."""
+        self.is_softmax = anchor.op is P.Exp
+        self.anchor, self.products = anchor, [node for node in members if node.op is P.Matmul]
+        self.layouts: dict[Node, Layout] = {anchor: fresh(anchor.shape)}
+        (self.column,) = self.layouts[anchor][dim]
         self.column.may_split = False
         self._lay_out(set(members), users)
         self.row = self._check_products()
@@ -96,14 +103,14 @@ class Scores:
 
     @property
     def order(self) -> tuple[Dim, ...]:
-        every = flat(dim for dims in self.layouts[self.exp] for dim in dims)
+        every = flat(dim for dims in self.layouts[self.anchor] for dim in dims)
         return (*(d for d in every if d not in (self.row, self.column)), self.row, self.column)
 
     def layout(self, node: Node) -> Layout:
         return refined(self.layouts[node])
 
     def _lay_out(self, members: set[Node], users: Users) -> None:
-        stack = [self.exp]
+        stack = [self.anchor]
         while stack:
             node = stack.pop()
             own = self.layouts[node]
@@ -138,9 +145,13 @@ class Scores:
             raise Obstacle(f"the scores are smaller than {FEWEST_ROWS} by {FEWEST_COLUMNS}")
         return row
 
+    def operand_of(self, sink: Node) -> Node:
+        """The one that is among the scores."""
+        return next(x for x in sink.inputs if x in self.layouts)
+
     def summed(self, sink: Node) -> tuple[Dim, ...]:
         """The dimensions that a reduction or a matmul takes away."""
-        operand = next(x for x in sink.inputs if x in self.layouts)
+        operand = self.operand_of(sink)
         dims = [-1 if operand is sink.inputs[0] else -2] if sink.op is P.Matmul else sink.params[0]
         return tuple(d for dim in dims for d in self.layout(operand)[dim])
 
@@ -170,7 +181,8 @@ def find_attention(
     """Among `nodes`, which are oldest first."""
     multiplied = from_matmuls(nodes, ignored)
     exps = [node for node in nodes if node.op is P.Exp and node in multiplied and hint(node.numel)]
-    users = users_of(nodes if exps else ())
+    products = [node for node in nodes if node in multiplied and _outgrows_its_operands(node)]
+    users = users_of(nodes if exps or products else ())
     found, notes = [], []
     seen: set[Node] = set()
     for exp in reversed(exps):  # of several, the last gives the weights
@@ -189,7 +201,41 @@ def find_attention(
             notes.append(Note("attention", str(obstacle), exp.origin))
         else:
             found.append(scores)
-    return found[::-1], notes[::-1]
+    found.reverse()
+    for product in products:
+        if product not in seen:
+            members = joined(product, multiplied, users)
+            seen.update(members)
+            found += _without_a_softmax(members, users, results)
+    return found, notes[::-1]
+
+
+def _outgrows_its_operands(node: Node) -> bool:
+    """Whether it is a stack of products of matrices, each far larger than those.
+
+    With no softmax to go by, that tells an attention from the two layers of a perceptron.
+    """
+    if node.op is not P.Matmul or hint(math.prod(node.shape[:-2])) < 2:
+        return False
+    depth, shortest = hint(node.inputs[0].shape[-1]), min(map(hint, node.shape[-2:]))
+    return depth <= DEEPEST and shortest > max(GROWTH * depth, FEWEST_WITHOUT_SOFTMAX)
+
+
+def _without_a_softmax(members: list[Node], users: Users, results: Container[Node]) -> list[Scores]:
+    """Such as sigmoid attention. Its rows are those of the first matmul that takes the weights."""
+    ends = [(u, x) for x in members for u in users[x] if u.op is P.Matmul]
+    if not ends:
+        return []
+    matmul, weights = min(ends, key=lambda end: end[0].age)
+    dim = len(weights.shape) - (1 if weights is matmul.inputs[0] else 2)
+    if same(weights.shape[dim], 1):
+        return []
+    try:
+        scores = Scores(weights, dim, members, users)
+        _check_uses(scores, members, users, results)
+    except Obstacle:
+        return []
+    return [scores]
 
 
 def _passed_on(node: Node) -> Sequence[Node]:

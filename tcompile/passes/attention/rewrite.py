@@ -15,16 +15,16 @@ from ...ir import primitives as P
 from ...ir.dtypes import DType, float16
 from ...ir.graph import Builder, Graph, Node, Note, ancestors
 from ...ir.primitives import Kind
-from ...ir.sym import ceil_div, hint, same
+from ...ir.sym import ceil_div, hint, same, same_shape
 from ...machine.options import CompileOptions
 from ..primitives import addressable, half_operands
-from ..softmax import is_at_most_one
+from ..softmax import is_at_most_one, quotient
 from . import axes
 from .axes import Dim, Layout, Obstacle
-from .body import Output, launch_of
+from .body import Live, Output, launch_of
 from .find import Scores, Sink, find_attention, interrupted, keeps_elements
 from .forms import restated
-from .skip import live_columns
+from .skip import live_scores
 
 Stage = tuple[Scores, int]
 
@@ -34,7 +34,7 @@ def fuse_attention(graph: Graph, options: CompileOptions) -> Graph:
     notes, logits = list(graph.notes), graph.logits
     nodes = graph.nodes()
     found, missed = find_attention(nodes, set(graph.results()), logits)
-    told = {note.origin for note in missed} | {scores.exp.origin for scores in found}
+    told = {note.origin for note in missed} | {scores.anchor.origin for scores in found}
     notes += missed + [note for note in interrupted(nodes, logits) if note.origin not in told]
     while found:
         rewrite = _Rewrite(graph, nodes, found, options)
@@ -43,8 +43,8 @@ def fuse_attention(graph: Graph, options: CompileOptions) -> Graph:
             break
         except Obstacle as obstacle:
             found.remove(rewrite.current)
-            notes.append(Note("attention", str(obstacle), rewrite.current.exp.origin))
-    notes += [Note("attention", None, scores.exp.origin) for scores in found]
+            notes.append(Note("attention", str(obstacle), rewrite.current.anchor.origin))
+    notes += [Note("attention", None, scores.anchor.origin) for scores in found]
     return replace(graph, notes=notes)
 
 
@@ -86,9 +86,30 @@ class _Rewrite:
                     self.within[node] = scores
                 else:
                     ready[node] += 2
+        if not self.options.traits.holds_rows:  # or each would be a launch
+            for x in filter(self._is_worked_out_from_totals, escaping):
+                self.stage[x] = self.within[x], ready[x]
         self.stage |= {x: (self.owner[x], ready[x]) for x in self.owner if x in escaping}
         for node in sorted(self.stage, key=lambda node: node.age):
             self.exports[self.stage[node]].append(node)
+
+    def _is_worked_out_from_totals(self, node: Node) -> bool:
+        return node in self.within and node not in self.stage and bool(self.total_behind(node))
+
+    def total_behind(self, node: Node) -> Node | None:
+        """For a value such as a log-sum-exp, which is pointwise in reductions along rows that lie
+        alike, one of those."""
+        if node in self.owner or node not in self.within:
+            return None
+        if node.op.kind is not Kind.POINTWISE:
+            return node if node.op.kind is Kind.REDUCE else None
+        totals = [self.total_behind(x) for x in node.inputs if x.op is not P.Full]
+        if not all(x is not None and same_shape(x.shape, node.shape) for x in totals):
+            return None
+        scores = self.within[node]
+        layouts = {scores.layout(x.inputs[0]) for x in totals if x and x in scores.sinks}
+        is_alike = len(layouts) == 1 and all(x in scores.sinks for x in totals)
+        return totals[0] if is_alike else None
 
     def run(self) -> Graph:
         for node in self.nodes:
@@ -126,14 +147,19 @@ class _Launch:
             self.parts = self._parts(exports)
             self.own: set[Node] = set()
             self._inside: dict[tuple[Node, Layout], Node] = {}
-            self._divisors: dict[Node, Node] = {}
             try:
                 outputs = [self._output(node) for node in exports]
             except _Split:
                 continue
-        build.origin = self.scores.exp.origin
-        exp = self._inside.get((self.scores.exp, self.scores.layout(self.scores.exp)))
-        live = [] if exp is None else live_columns(build, exp, outputs, self.own, self.shape)
+        build.origin = self.scores.anchor.origin
+        anchor, live = self.scores.anchor, Live()
+        exp = self._inside.get((anchor, self.scores.layout(anchor)))
+        if exp is not None or not self.scores.is_softmax:
+            exp, holds_rows = (
+                exp if self.scores.is_softmax else None,
+                self.options.traits.holds_rows,
+            )
+            live = live_scores(build, exp, outputs, self.own, self.shape, holds_rows)
         launch = launch_of(
             build,
             self.own.__contains__,
@@ -147,7 +173,6 @@ class _Launch:
         for number, (node, output) in enumerate(zip(exports, outputs)):
             build.origin = node.origin
             made.append(build(P.Result, [launch], output.shape, output.dtype, number))
-        self._stored = {o.term: x for o, x in zip(outputs, made) if o.sink is Sink.ROWS}
         return {each[0]: self._finished(*each) for each in zip(exports, outputs, made)}
 
     def _parts(self, exports: list[Node]) -> int:
@@ -274,6 +299,9 @@ class _Launch:
 
     def _output(self, node: Node) -> Output:
         scores, sink = self.scores, self.scores.sinks.get(node)
+        if sink is None and node not in scores.layouts:
+            value = self._value(node, self._layout_of_export(node))
+            return Output(Sink.ROWS, value, None, (*self.shape[:-1], 1), node.dtype)
         if sink is None:
             return Output(Sink.TILES, self._scores(node), None, self.shape, node.dtype)
         if sink is Sink.ROWS:
@@ -291,17 +319,15 @@ class _Launch:
         else:
             operand = self.build(P.Full, (), (*self.shape[:-1], 1), dtype, 1)
         sweeps = sink is Sink.ACROSS and not self.options.traits.holds_rows
-        if sweeps and (split := self._without_divisor(term, dtype)):
-            term, self._divisors[node] = split
+        term, divisor = (sweeps and self._without_divisor(term, dtype)) or (term, None)
         shape = (*self.shape[:-2], other.size, operand.shape[-1])
         if sink is Sink.DOWN:
             shape = (self.parts, *shape)
-        is_final = node not in self._divisors and len(summed) == 1
+        is_final = len(summed) == 1
         is_final &= sink is Sink.ACROSS or self.parts == 1
         is_final &= node.dtype is source.dtype
-        return Output(
-            sink, self._cast(term, dtype), operand, shape, dtype if is_final else dtype.wide
-        )
+        stored = dtype if is_final else dtype.wide
+        return Output(sink, self._cast(term, dtype), operand, shape, stored, divisor)
 
     def _other_operand(self, matmul: Node, source: Node, along: Dim) -> Node:
         (a, b), (*batch, left, right) = matmul.inputs, self.scores.layout(source)
@@ -316,7 +342,7 @@ class _Launch:
         """
         if term not in self.own:
             return None
-        weights, total = _quotient(term) or (term, None)
+        weights, total = quotient(term) or (term, None)
         if weights.op is P.Exp and total is not None and total in self.own:
             of_rows = same(total.shape[-1], 1) and not term.dtype.is_half
             if not (of_rows and is_at_most_one(weights)):
@@ -337,17 +363,16 @@ class _Launch:
 
     # Out of it
 
-    def _from_stored(self, node: Node) -> Node:
-        """A value of each row, computed from the reductions that the launch stored."""
-        if node in self._stored or node not in self.own:
-            return self._stored.get(node, node)
-        return self.build(node.op, [self._from_stored(x) for x in node.inputs], *node.params)
+    def _layout_of_export(self, node: Node) -> Layout:
+        """For one that is no sink."""
+        total = self.rewrite.total_behind(node)
+        return self.scores.layout(node) if total is None else self._reduced_layout(total)
 
     def _finished(self, node: Node, output: Output, result: Node) -> Node:
         build, scores, order = self.build, self.scores, self.order
         build.origin = node.origin
         if node not in scores.sinks:
-            return axes.restored(build, result, order, scores.layout(node), node.shape)
+            return axes.restored(build, result, order, self._layout_of_export(node), node.shape)
         if output.operand is not None:
             width, entry = self._features(output.shape[-1])
             across = output.sink is Sink.ACROSS
@@ -366,18 +391,7 @@ class _Launch:
         )
         if rest:
             result = build(node.op if node.op.kind is Kind.REDUCE else P.Sum, [result], rest)
-        if node in self._divisors:
-            total = self._from_stored(self._divisors[node])
-            result = build(P.Div, [result, build.cast(total, result.dtype)])
         return axes.restored(build, build.cast(result, node.dtype), order, layout, node.shape)
-
-
-def _quotient(node: Node) -> tuple[Node, ...] | None:
-    """`a` and `b`, for `a / b` or `a * (1 / b)`."""
-    for a, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
-        if factor.op is P.Div and (one := factor.inputs[0]).op is P.Full and same(one.params[2], 1):
-            return a, factor.inputs[1]
-    return node.inputs if node.op is P.Div else None
 
 
 class _Split(Exception):

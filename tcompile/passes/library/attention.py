@@ -22,8 +22,8 @@ from ...machine.options import CompileOptions
 from ..attention import axes
 from ..attention.axes import Dim, Layout, Obstacle
 from ..attention.find import Scores, Sink, find_attention
-from ..primitives import before_widening
-from .masks import causal_window
+from ..attention.masks import causal_window
+from ..attention.matrices import Matrix, factors, features, mixed_in, width_of
 from .softmax import GRADIENT, WEIGHTS, Algebra, multiple
 
 MOST_MATRICES = 65535  # in the batch, and heads
@@ -44,13 +44,13 @@ class LibraryAttention:
         self._options = options
         self._forwards: dict[Node, _Forward] = {}  # by the softmax's exp
 
-    def statistics(self, since: int) -> list[Node]:
-        """What the forward has for the backward, beside the values that it was traced with.
+    def statistics(self, since: int) -> list[tuple[Node, Node]]:
+        """What the forward has for the backward, each after the value that it belongs to.
 
         The backward's nodes begin at the age `since`, and may hold an attention of their own.
         """
         forwards = self._forwards.items()
-        return [forward.log_sum_exp.viewed() for exp, forward in forwards if exp.age < since]
+        return [(exp, forward.log_sum_exp.viewed()) for exp, forward in forwards if exp.age < since]
 
     def take(self, results: Sequence[Node]) -> list[Note]:
         """Take what it can among the ancestors of `results`. The notes say why it left the rest."""
@@ -61,47 +61,26 @@ class LibraryAttention:
         if not (matches or notes) or not options.libraries.cudnn:  # asking loads the library
             return []
         for match in matches:
-            forward = self._forwards[match.scores.exp] = match.redefine_forward()
+            forward = self._forwards[match.scores.anchor] = match.redefine_forward()
             match.redefine_backward(forward)
         return notes
 
     def take_backward(self, gradients: Sequence[Node]) -> None:
         """For a backward that has been traced since, as for only some of the outputs."""
         for match in self._matches(gradients)[0] if self._forwards else ():
-            if match.scores.exp in self._forwards:
-                match.redefine_backward(self._forwards[match.scores.exp])
+            if match.scores.anchor in self._forwards:
+                match.redefine_backward(self._forwards[match.scores.anchor])
 
     def _matches(self, results: Sequence[Node]) -> tuple[list[_Match], list[Note]]:
         nodes = ancestors([*results, *(forward.matmul for forward in self._forwards.values())])
         found, _ = find_attention(nodes, set(results))
         users, matches, notes = users_of(nodes if found else ()), [], []
-        for scores in found:
+        for scores in (each for each in found if each.is_softmax):
             try:
                 matches.append(_Match(scores, users, set(results), self._options))
             except Obstacle as obstacle:
-                notes.append(Note("cudnn", str(obstacle), scores.exp.origin))
+                notes.append(Note("cudnn", str(obstacle), scores.anchor.origin))
         return matches, notes
-
-
-class _Matrix:
-    """An operand of one of the matmuls, with its casts and views taken off."""
-
-    def __init__(self, build: Builder, node: Node, layout: Layout, sides: tuple[Dim, Dim]) -> None:
-        """`sides` are its positions and its features. Equal operands need the same builder."""
-        self.node, self.layout, self.sides = before_widening(build, node), layout, sides
-        while self.node.op in (P.Reshape, P.Permute, P.Expand):
-            (inner,) = self.node.inputs
-            try:
-                self.node, self.layout = inner, axes.of_operand(self.node, self.layout, inner)
-            except Obstacle:
-                break
-
-    @property
-    def dims(self) -> tuple[Dim, ...]:
-        return axes.flat(dim for dims in self.layout for dim in dims)
-
-    def is_same(self, other: _Matrix) -> bool:
-        return self.node is other.node and self.dims == other.dims
 
 
 class _End(NamedTuple):
@@ -124,8 +103,8 @@ class _Match:
         product, *others = scores.products
         if len(others) > 1:
             raise Obstacle("its scores come from several matmuls")
-        self.depth = _features(product.inputs[0].shape[-1])
-        self.q, self.k = self._factors(product, self.depth)
+        self.depth = features(product.inputs[0].shape[-1])
+        self.q, self.k = factors(self._build, self.scores, product, self.depth)
         self.algebra = Algebra(scores, product, others[0] if others else None)
         if self.algebra.logits is None:
             raise Obstacle("its scores have a mask or a bias from a tensor, or more than a scale")
@@ -142,42 +121,23 @@ class _Match:
 
     # Finding
 
-    def _factors(self, product: Node, features: Dim) -> tuple[_Matrix, _Matrix]:
-        """A product's operand along the rows, and that along the columns."""
-        (a, b), (*batch, left, right) = product.inputs, self.scores.layout(product)
-        pairs = [(a, (*batch, left, (features,))), (b, (*batch, (features,), right))]
-        of_rows, of_columns = pairs if right == (self.scores.column,) else pairs[::-1]
-        sides = (self.scores.row, features), (self.scores.column, features)
-        return _Matrix(self._build, *of_rows, sides[0]), _Matrix(self._build, *of_columns, sides[1])
-
-    def _scores_in(self, sink: Node) -> Node:
-        return next(x for x in sink.inputs if x in self.scores.layouts)
-
-    def _end(self, sink: Node, features: Dim) -> tuple[_Matrix, _End]:
+    def _end(self, sink: Node, width: Dim) -> tuple[Matrix, _End]:
         """The matmul's other operand, and how its result lies."""
-        scores, source = self.scores, self._scores_in(sink)
-        (*batch, left, right), is_left = scores.layout(source), source is sink.inputs[0]
-        if not same(sink.shape[-1 if is_left else -2], features.size):
+        scores = self.scores
+        if not same(width_of(scores, sink), width.size):
             raise Obstacle("its backward is not that of a softmax")
-        along, kept = scores.column, scores.row
-        if scores.sinks[sink] is Sink.DOWN:
-            along, kept = kept, along
-        if is_left:
-            other, own = (*batch, right, (features,)), (*batch, left, (features,))
-        else:
-            other, own = (*batch, (features,), left), (*batch, (features,), right)
-        return _Matrix(self._build, sink.inputs[is_left], other, (along, features)), _End(
-            sink, own, (kept, features)
-        )
+        other, layout = mixed_in(self._build, scores, sink, width)
+        kept = scores.column if scores.sinks[sink] is Sink.DOWN else scores.row
+        return other, _End(sink, layout, (kept, width))
 
     def _find_output(self, ends: list[Node]) -> _End:
         for sink in ends:
-            source = self._scores_in(sink)
+            source = self.scores.operand_of(sink)
             if (
                 self.scores.sinks[sink] is Sink.ACROSS
                 and multiple(self.algebra[source], WEIGHTS) == 1
             ):
-                self.width = _features(sink.shape[-1 if source is sink.inputs[0] else -2])
+                self.width = features(width_of(self.scores, sink))
                 self.v, output = self._end(sink, self.width)
                 return output
         raise Obstacle("its weights are not just a softmax: dropout's mask would not be eager's")
@@ -186,12 +146,12 @@ class _Match:
         unknown = Obstacle("its backward is not that of a softmax")
         if not same(slopes.inputs[0].shape[-1], self.width.size):
             raise unknown
-        self.grad, values = self._factors(slopes, self.width)
+        self.grad, values = factors(self._build, self.scores, slopes, self.width)
         if not values.is_same(self.v):
             raise unknown
         for sink in ends:
             value, is_down = (
-                self.algebra[self._scores_in(sink)],
+                self.algebra[self.scores.operand_of(sink)],
                 self.scores.sinks[sink] is Sink.DOWN,
             )
             if (factor := multiple(value, GRADIENT)) is not None:
@@ -264,9 +224,9 @@ class _Match:
             shared.insert(0, heads.pop())
         return tuple(shared)
 
-    def _operand(self, build: Builder, matrix: _Matrix, without: Sequence[Dim] = ()) -> Node:
+    def _operand(self, build: Builder, matrix: Matrix, without: Sequence[Dim] = ()) -> Node:
         order = [*(dim for dim in self.scores.order[:-2] if dim not in without), *matrix.sides]
-        arranged = axes.arranged(build, _copied(build, matrix.node), matrix.layout, order)
+        arranged = matrix.arranged(build, order)
         whole = build(P.Expand, [arranged], tuple([dim.size for dim in order]))
         return build(P.Reshape, [whole], self._shape(matrix.sides, without))
 
@@ -277,8 +237,8 @@ class _Match:
     def _result(self, end: _End, without: Sequence[Dim] = ()) -> Strided:
         """It is laid out as its users read it, so that merging the heads takes no copy."""
         node, layout = end.node, end.layout
-        features = end.sides[1]
-        while node not in self._results and (features,) in layout:  # until the heads are merged
+        width = end.sides[1]
+        while node not in self._results and (width,) in layout:  # until the heads are merged
             views = [x for x in self._users[node] if x.op in (P.Reshape, P.Permute)]
             if not views or not self._keeps_dims(views[0], layout):
                 break
@@ -358,7 +318,7 @@ class _Match:
         """Whether each of the view's dimensions is made of whole ones of the layout."""
         if view.op is P.Permute:
             return True
-        copies = tuple(tuple(map(_features, (d.size for d in axes.flat(dims)))) for dims in layout)
+        copies = tuple(tuple(map(features, (d.size for d in axes.flat(dims)))) for dims in layout)
         try:
             axes.regrouped(copies, view.shape)
         except Obstacle:
@@ -374,16 +334,3 @@ class _Match:
             split = build(P.Mul, [split, build.constant(end.factor, float32)])
         restored = axes.restored(build, split, order, end.layout, end.node.shape)
         end.node.redefine(build.cast(restored, end.node.dtype))
-
-
-def _copied(build: Builder, node: Node) -> Node:
-    """The views that `before_widening` made are younger than the node to be redefined."""
-    if node.viewed() is node:
-        return node
-    return build(node.op, [_copied(build, node.inputs[0])], *node.params)
-
-
-def _features(size: int) -> Dim:
-    dim = Dim(size)
-    dim.may_split = False
-    return dim

@@ -17,7 +17,7 @@ from ...ir.primitives import Kind
 from ..attention import axes
 from ..attention.axes import Layout, Obstacle
 from ..attention.find import Scores
-from .masks import Steps, combined, constant, steps_of
+from ..attention.masks import Steps, combined, constant, steps_of
 
 
 class Powers(NamedTuple):

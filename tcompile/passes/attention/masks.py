@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from ...ir.dtypes import INTEGER, converted
 from ...ir.graph import Node
 from ...ir.primitives import Kind
 from ...ir.sym import Symbolic
-from ..attention import axes
-from ..attention.axes import Dim, Layout, Obstacle
+from . import axes
+from .axes import Dim, Layout, Obstacle
 
 DEEPEST = 32  # nodes between a mask and its positions
 _COMPARISONS = (P.Less, P.LessEqual, P.Equal, P.NotEqual)
@@ -48,6 +49,13 @@ class _Linear(NamedTuple):
     offset: int
 
 
+class _Absolute(NamedTuple):
+    of: _Linear
+
+
+_Value = Steps | _Linear | _Absolute
+
+
 def steps_of(node: Node, layout: Layout, row: Dim, column: Dim) -> Steps | None:
     """None if the value depends on a tensor, or on more than the distance."""
     try:
@@ -57,7 +65,7 @@ def steps_of(node: Node, layout: Layout, row: Dim, column: Dim) -> Steps | None:
     return found if isinstance(found, Steps) else None
 
 
-def _evaluate(node: Node, layout: Layout, row: Dim, column: Dim, depth: int) -> Steps | _Linear:
+def _evaluate(node: Node, layout: Layout, row: Dim, column: Dim, depth: int) -> _Value:
     if node.op is P.Full and not isinstance(value := node.params[2], Symbolic):
         return constant(converted(value, node.dtype).item() if node.dtype.is_half else value)
     if node.op is P.Iota:
@@ -75,6 +83,8 @@ def _evaluate(node: Node, layout: Layout, row: Dim, column: Dim, depth: int) -> 
     steps = [x for x in operands if isinstance(x, Steps)]
     if len(steps) == len(operands):
         return combined(lambda *values: _in_numpy(node, values), *steps)
+    if any(isinstance(x, _Absolute) for x in operands):
+        return _of_absolute(node, operands[0], operands[-1])
     return _of_positions(node, list(map(_as_linear, operands)))
 
 
@@ -84,15 +94,17 @@ def _in_numpy(node: Node, values: tuple[Any, ...]) -> Any:
         return node.op.evaluate(arrays, node.params, node.dtype).item()
 
 
-def _as_linear(value: Steps | _Linear) -> _Linear:
+def _as_linear(value: _Value) -> _Linear:
     if isinstance(value, _Linear):
         return value
+    if isinstance(value, _Absolute):
+        raise Obstacle
     if value.edges or type(value.values[0]) is not int or abs(value.values[0]) >= 2**30:
         raise Obstacle
     return _Linear(0, 0, value.values[0])
 
 
-def _of_positions(node: Node, operands: list[_Linear]) -> Steps | _Linear:
+def _of_positions(node: Node, operands: list[_Linear]) -> _Value:
     a, b = operands[0], operands[-1]
     difference = _Linear(*[x - y for x, y in zip(a, b)])
     if node.op in _COMPARISONS and (difference.row, difference.column) in ((-1, 1), (1, -1)):
@@ -103,15 +115,32 @@ def _of_positions(node: Node, operands: list[_Linear]) -> Steps | _Linear:
     if node.dtype.kind == INTEGER and node.dtype.itemsize >= 4:  # a shorter one may wrap
         if node.op is P.Mul and not (b.row or b.column):
             return _Linear(*[x * b.offset for x in a])
-        results = {
+        results: dict[P.Primitive, _Value] = {
             P.Add: _Linear(*[x + y for x, y in zip(a, b)]),
             P.Sub: difference,
             P.Neg: _Linear(*[-x for x in a]),
             P.Cast: a,
+            P.Abs: _Absolute(a),
         }
         if node.op in results:
             return results[node.op]
     raise Obstacle
+
+
+def _of_absolute(node: Node, a: _Value, b: _Value) -> _Value:
+    """`|x| < c` holds where both `x < c` and `-x < c` do, and `c < |x|` where either does."""
+    if node.op is P.Cast and node.dtype.kind == INTEGER and node.dtype.itemsize >= 4:
+        return a
+    size, bound = (a, b) if isinstance(a, _Absolute) else (b, a)
+    if node.op not in (P.Less, P.LessEqual) or not isinstance(size, _Absolute):
+        raise Obstacle
+    sides = []
+    for signed in (size.of, _Linear(*[-x for x in size.of])):
+        pair = [signed, _as_linear(bound)]
+        side = _of_positions(node, pair if size is a else pair[::-1])
+        assert isinstance(side, Steps)
+        sides.append(side)
+    return combined(operator.and_ if size is a else operator.or_, *sides)
 
 
 def causal_window(seen: Steps) -> tuple[bool, int | None]:
