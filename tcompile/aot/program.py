@@ -18,7 +18,7 @@ from ..core.tensor import Tensor, alias, counter_of
 from ..core.tracing import TracingContext
 from ..ir.graph import ancestors
 from ..ir.layout import CPU
-from ..ir.sym import concrete
+from ..ir.sym import SymInt, concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
@@ -47,6 +47,8 @@ class Program:
         """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
         self._recording, structure = recording, recording.structure
         self.context = context = TracingContext(plans_for_gpu=options.target not in (None, "cpu"))
+        if options.serves_ones:
+            context.sizes.smallest, context.sizes.one_is_ordinary = 1, SymInt.is_product
         self.symbols = Symbols(context.sizes, structure, rows, all_sizes, factors)
         numbers = iter(self.symbols.numbers)
         with context.active():

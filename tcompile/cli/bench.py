@@ -21,6 +21,7 @@ from ..capture.compile import compile
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, Device, Meta
 from ..ops.convert import tensor
+from ..ops.layouts import in_order
 from ..ops.random import manual_seed
 from ..report.describe import FORMAT, Data, kernel_provenance, library_of
 from ..report.explain import module_of
@@ -50,7 +51,8 @@ def random_arguments(inputs: Inputs, device: Device) -> list[Any]:
             )
         except MemoryError:
             raise UsageError(f"bench needs real inputs, and {list(shape)} is too large") from None
-        return tensor(values, dtype=spec.dtype, device=device).requires_grad_(spec.is_trained)
+        drawn = tensor(values, dtype=spec.dtype, device=device)
+        return in_order(drawn, spec.memory_order()).requires_grad_(spec.is_trained)
 
     return [draw(spec) if isinstance(spec, TensorSpec) else spec for spec in inputs.specs]
 

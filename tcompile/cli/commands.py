@@ -134,13 +134,13 @@ def _show_stage(report: Report, stage: str) -> None:
 
 
 def export(options: Namespace) -> int:
-    from .export import Export
+    from .export.source import Export
 
     if options.target == "cpu":
         raise UsageError("export writes Triton kernels, so its target cannot be cpu")
     checked, inputs = _checked_options(options, options.target), parse_inputs(options.inputs)
     # The file calls the libraries through PyTorch's operators.
-    checked.checked = replace(checked.checked, under_pytorch=True)
+    checked.checked = replace(checked.checked, under_pytorch=True, serves_ones=True)
     state.imagined_gpu = CPU
     subject = load(options.function, inputs)
     check_output(options.output, subject.file)

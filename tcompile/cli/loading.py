@@ -25,7 +25,7 @@ from ..core.dispatch import seams
 from ..core.state import changed_modes, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
-from ..ir.layout import CPU, META, Meta, contiguous_strides, make_meta
+from ..ir.layout import CPU, META, Meta, make_meta, strides_in_order
 from ..ir.lines import PACKAGE
 from ..report.explain import module_of
 from .errors import UsageError, UserCodeError, note, users_code
@@ -229,7 +229,7 @@ def hollow_arguments(specs: list[Any], sizes: dict[str, int]) -> list[Any]:
 
     def hollow(spec: TensorSpec) -> Tensor:
         shape = spec.sized(sizes)
-        meta = make_meta(shape, contiguous_strides(shape), spec.dtype, CPU)
+        meta = make_meta(shape, strides_in_order(shape, spec.memory_order()), spec.dtype, CPU)
         tensor = make_tensor(meta, Storage(None))
         tensor._requires_grad = spec.is_trained
         return tensor

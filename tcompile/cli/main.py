@@ -18,7 +18,7 @@ STAGES = ("summary", "graph", "joint", "partition", "triton", "c", "ptx", "sass"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _INPUTS = """inputs:
   f32[8,1024]       a tensor; also F32[8, 1024], float32[8x1024], bf16, i64, bool, ...
-  f32[8,1024]:grad  one that is trained
+  f32[8,1024]:grad  one that is trained; with 4 or 5 sizes, also :channels_last
   f32[batch=8,64]   one with a named size, which is symbolic
   f32[]             one with no dimensions
   0.5, 3, True      a Python value
@@ -129,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
 
     export = command(
         "export",
-        "write the kernels and an autograd.Function as a file that needs only torch and triton",
+        "write tunable kernels and an autograd.Function as a file that needs only torch and triton",
         "model.py:rms_norm -i 'bf16[8,seq=1024,768]:grad' 'bf16[768]:grad' -o kernels.py",
     )
     _add_function(export, compile_options=False)

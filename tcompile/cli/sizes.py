@@ -6,12 +6,13 @@ import ast
 import itertools
 import linecache
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout, suppress
 from io import StringIO
 from typing import Any, NamedTuple
 
-from ..aot.recording import Recording, Unrecordable, encode
+from ..aot.recording import Recording, Unrecordable, encode, tensors_in
+from ..capture.effects import Effect
 from ..core.tensor import Tensor
 from ..ir.dtypes import INTEGER
 from ..ir.sym import SMALLEST
@@ -33,6 +34,7 @@ class Probe(NamedTuple):
     run: DryRun
     args: list[Any]
     form: Any  # equal for runs that differ only in their numbers
+    results: list[Any]  # what each operator's results were like, apart from their sizes
 
     @property
     def recording(self) -> Recording:
@@ -47,6 +49,32 @@ class Family(NamedTuple):
     probes: list[Probe]
 
 
+class _Run(DryRun):
+    """Notes what sizes of 1 can change unseen: a result's rank, and whether it is a view."""
+
+    def __init__(self, function: Callable[..., Any], fullgraph: bool) -> None:
+        super().__init__(function, fullgraph)
+        self._results: list[tuple[int, bool]] = []
+        self._has_writes = False
+
+    def record(
+        self,
+        operator: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        effect: Effect | None = None,
+    ) -> Any:
+        result = super().record(operator, args, kwargs, effect)
+        given = [x._storage for x in tensors_in([*args, *kwargs.values()])]
+        self._results += [(x.ndim, x._storage in given) for x in tensors_in(result)]
+        self._has_writes |= self.position().writes > 0
+        return result
+
+    def results(self) -> list[Any]:
+        """Only a write can tell a view from a copy."""
+        return [(rank, is_view and self._has_writes) for rank, is_view in self._results]
+
+
 class Prober:
     def __init__(self, subject: Subject, inputs: Inputs) -> None:
         self.subject, self.inputs = subject, inputs
@@ -54,10 +82,10 @@ class Prober:
 
     def run(self, sizes: Sizes, fullgraph: bool = False, observe: bool = True) -> Probe:
         args = hollow_arguments(self.inputs.specs, sizes)
-        run = DryRun(self.subject.function, fullgraph)
+        run = _Run(self.subject.function, fullgraph)
         with users_code(), redirect_stdout(StringIO()):
             run.call(args, observe)
-        return Probe(sizes, run, args, _form(run))
+        return Probe(sizes, run, args, _form(run), run.results())
 
     def at(self, sizes: Sizes) -> Probe | None:
         """None where the function does not take these sizes."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..ir import dtypes
+from ..ir.layout import Shape, channels_last_order
 from .errors import UsageError
 
 UNSTATED_SIZE = 8  # of a name that is given no value
@@ -36,9 +37,14 @@ class TensorSpec(NamedTuple):
     shape: tuple[int | str, ...]  # a name stands for a size that is free
     is_trained: bool = False
     below: int = 2  # where integers are drawn, their bound
+    order: Shape = ()  # of the dimensions in memory, outermost first, unless that is their own
 
     def __str__(self) -> str:
-        return f"{self.dtype.short}[{','.join(map(str, self.shape))}]{':grad' * self.is_trained}"
+        flags = ":grad" * self.is_trained + ":channels_last" * bool(self.order)
+        return f"{self.dtype.short}[{','.join(map(str, self.shape))}]{flags}"
+
+    def memory_order(self) -> Shape:
+        return self.order or tuple(range(len(self.shape)))
 
     def sized(self, sizes: dict[str, int]) -> tuple[int, ...]:
         return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
@@ -133,9 +139,15 @@ def _flagged(spec: TensorSpec, flag: str, text: str) -> TensorSpec:
         if not spec.dtype.is_floating_point:
             raise UsageError(f"the input {text!r} cannot be trained: it is not floating-point")
         return spec._replace(is_trained=True)
+    if flag.replace("-", "_") in ("channels_last", "channels_last_3d"):
+        if len(spec.shape) not in (4, 5):
+            raise UsageError(f"the input {text!r} needs 4 or 5 dimensions to be channels-last")
+        return spec._replace(order=channels_last_order(len(spec.shape)))
     if bound := re.fullmatch(r"below=([1-9][0-9]{0,18})", flag):
         is_integer = spec.dtype.kind == dtypes.INTEGER
         if not is_integer or int(bound[1]) - 1 > dtypes.extreme(spec.dtype, highest=True):
             raise UsageError(f"in the input {text!r}, :below needs an integer dtype that holds it")
         return spec._replace(below=int(bound[1]))
-    raise UsageError(f"the input {text!r} ends in {flag!r}; expected :grad or :below=N")
+    raise UsageError(
+        f"the input {text!r} ends in {flag!r}; expected :grad, :channels_last or :below=N"
+    )

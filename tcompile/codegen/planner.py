@@ -107,6 +107,7 @@ def _printed(step: Step, options: CompileOptions) -> Launch:
     else:
         launch = target.print(step, options, None)
         launch.reprint = lambda names: target.print(step, options, names).code
+        launch.job = step.job
     return launch
 
 

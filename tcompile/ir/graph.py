@@ -14,7 +14,7 @@ from . import primitives as P
 from .dtypes import DType
 from .layout import CPU, Device, Meta, Shape, contiguous_strides, permuted
 from .primitives import Kind, Primitive
-from .sym import SMALLEST, Symbolic, hint, same, same_shape
+from .sym import Symbolic, hint, same, same_shape
 
 Origin = tuple[str, int]  # the user's file and line
 _ROOM = 1 << 10  # between two ages, for nodes that `Builder(before=...)` makes
@@ -64,7 +64,7 @@ class Node:
         self.params = params
         shape, self.dtype = op.infer(list(inputs), *params)
         # Passes take a symbolic size to be no 0 or 1, which broadcast and vanish. Asking guards that.
-        self.shape: Shape = tuple([int(size) if size < SMALLEST else size for size in shape])
+        self.shape: Shape = tuple([int(size) if size <= 1 else size for size in shape])
         self.numel = math.prod(self.shape)
         self.origin = origin
         self.age = next(_ages)  # a node is younger than its inputs

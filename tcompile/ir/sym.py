@@ -36,6 +36,11 @@ class SizeEnv:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.guards: dict[str, None] = {}
+        # For `export`, whose code serves sizes of 1 too. `smallest` is then 1, and this says of
+        # which sizes "is it 1?" only asks for a short cut, so that "no" is a safe answer.
+        self.smallest = SMALLEST
+        self.one_is_ordinary: Callable[[SymInt], bool] | None = None
+        self.widths: dict[str, None] = {}  # there, what `fits_a_tile` would have guarded
 
     def symbol(self, value: int | float) -> Any:
         name = f"{'f' if isinstance(value, float) else 's'}{len(self.values)}"
@@ -81,9 +86,21 @@ def _comparison(symbol: str) -> Callable[[Any, Any], Any]:
             proved = _PROOFS[symbol](self, other)
             if proved is not None:
                 return proved
+            if self.env.one_is_ordinary and _passes_for_more_than_one(self, symbol, other):
+                return symbol == ">"
         return self.env.decide(f"{source(self)} {symbol} {source(other)}")
 
     return method
+
+
+def _passes_for_more_than_one(size: SymInt, symbol: str, other: Any) -> bool:
+    """Whether the comparison only asks if a size is 1, as `n * m == n` does, and need not know."""
+    if symbol == "==" and isinstance(other, SymInt):
+        size, other = divide(*sorted([size, other], key=hint, reverse=True)), 1
+    if not (isinstance(size, SymInt) and same(other, 1) and symbol in ("==", "<=", ">")):
+        return False
+    is_ordinary: Any = size.env.one_is_ordinary
+    return is_ordinary(size) and hint(size) > 1 and size >= 1
 
 
 class Symbolic:
@@ -167,6 +184,11 @@ class SymInt(Symbolic):
             ]
             self._text = " + ".join(parts).replace("+ -", "- ")
         return self._text
+
+    def is_product(self) -> bool:
+        """Whether it is 1 only if each of its symbols is."""
+        (factors, scale), *others = self.terms.items()
+        return scale == 1 and not others and not any(x.startswith("(") for x in factors)
 
     def __index__(self) -> int:
         return self.specialise()
@@ -289,10 +311,19 @@ def at_most(a: Any, b: Any) -> bool:
     for factors, scale in gap.terms.items():
         product: Terms = {(): scale}
         for factor in factors:
-            least = 0 if factor.startswith("(") else SMALLEST
+            least = 0 if factor.startswith("(") else gap.env.smallest
             product = _multiply(product, _add({(factor,): 1}, _terms(least)))
         shifted = _add(shifted, product)
     return all(scale > 0 for scale in shifted.values())
+
+
+def fits_a_tile(size: Any, wide: float) -> bool:
+    """`size <= wide`, for a choice that stays right at any size if a tile is widened to hold it."""
+    if not isinstance(size, SymInt) or size.env.one_is_ordinary is None:
+        return size <= wide
+    if fits := hint(size) <= wide:
+        size.env.widths[f"{size!r} <= {wide}"] = None
+    return fits
 
 
 def _prove_at_most(a: Any, b: Any) -> bool | None:

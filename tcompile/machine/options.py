@@ -36,6 +36,7 @@ class CompileOptions:
     budget_is_strict: bool = field(default=True, repr=False)  # or else as near to it as can be
     target: str | None = None  # for a report: the chip to plan for. Then nothing is built.
     under_pytorch: bool = False  # whether library steps can call PyTorch's operators
+    serves_ones: bool = False  # for `export`: whether a symbolic size may be 1
     # Gives the CPU's memory for results that users get, where ours will not do.
     allocate_result: Callable[[int], Any] | None = field(default=None, repr=False)
 

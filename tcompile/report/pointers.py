@@ -46,16 +46,20 @@ def _launches(half: Half) -> Iterator[tuple[Launch, dict[str, str]]]:
             outputs.pop(launch.buffers[place][0], None)
 
 
-def named_source(launch: Launch, binary: Binary | None, names: dict[str, str]) -> str:
-    """The alternative that was built, or else the first, printed with these names for its pointers."""
+def pointer_arguments(names: dict[str, str]) -> list[str]:
     pointers: list[str] = []
     for plain, name in names.items():
         stem = re.sub(r"[^A-Za-z0-9]+", "_", name)[-_LONGEST:].lstrip("_0123456789").rstrip("_")
         tried = (f"{stem}{n}_ptr" for n in itertools.chain([""], itertools.count(2)))
         is_telling = stem and not re.fullmatch(r"(in|out)\d+", stem)
         pointers.append(next(x for x in tried if x not in pointers) if is_telling else plain)
+    return pointers
+
+
+def named_source(launch: Launch, binary: Binary | None, names: dict[str, str]) -> str:
+    """The alternative that was built, or else the first, printed with these names for its pointers."""
     assert launch.reprint is not None
     sources = [each.source for each in (launch.code, *launch.code.alternatives)]
-    named = launch.reprint(pointers)
+    named = launch.reprint(pointer_arguments(names))
     chosen = 0 if binary is None else sources.index(binary.function.source)
     return (named, *named.alternatives)[chosen].source

@@ -89,10 +89,11 @@ class Launch:
     written: Sequence[int] = ()  # the places in `buffers` of those that it stores to
     nodes: Sequence[Node] = ()  # what it computes
     reprint: Callable[[Sequence[str]], Any] | None = None  # `code`, with these names for buffers
+    job: Any = None  # what it was printed from
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored plan serves any program with this graph, whose lines may be others."""
-        return vars(self) | {"nodes": (), "reprint": None}
+        return vars(self) | {"nodes": (), "reprint": None, "job": None}
 
 
 def scalars_for(launches: Sequence[Launch], symbols: Symbols) -> list[tuple[Any, ...]]:

@@ -17,7 +17,7 @@ from typing import Any
 from ..ir import primitives as P
 from ..ir.checks import checks_among
 from ..ir.graph import Node, ancestors
-from ..ir.sym import divide, hint, same, source
+from ..ir.sym import divide, fits_a_tile, hint, same, source
 from ..machine.options import CompileOptions
 from ..passes.primitives import MATMULS, Realize
 from .index import Axis, Index
@@ -272,7 +272,7 @@ class Scheduler:
         if Role.SCAN in roles and other.columns is not None and not _sweep_alike(first, second):
             return None
         is_mixed = Role.PARTIAL in roles and not roles.isdisjoint((Role.REDUCE, Role.SCAN))
-        if is_mixed and not main.columns <= self.options.traits.widest_mixed:
+        if is_mixed and not fits_a_tile(main.columns, self.options.traits.widest_mixed):
             return None
         if len({source(root.buffer.params[2:]) for root in roots if root.role is Role.PARTIAL}) > 1:
             return None

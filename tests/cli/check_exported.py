@@ -12,7 +12,10 @@ sys.modules["tcompile"] = None
 import exported_programs  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
+import torch._functorch.config  # noqa: E402
 from torch.utils._pytree import tree_flatten, tree_map  # noqa: E402
+
+torch._functorch.config.donated_buffer = False  # which would forbid a second backward
 
 
 def normal(*shape, dtype=torch.float32, grad=True):
@@ -37,7 +40,7 @@ def agree(exported, *args, tolerance=2e-5, oracle=None, weights=()):
     for a, b in zip(got, wanted, strict=True):
         if torch.is_tensor(b):
             scale = max(1.0, float(b.detach().abs().nan_to_num(0, 0, 0).max()))
-            torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * scale)
+            torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
         else:
             assert a == b
 
@@ -47,6 +50,7 @@ def norm_mlp(f):
     for batch in (1, 8, 16, 24, 150):
         agree(f, normal(batch, 16), gain, weight)
     agree(f, normal(16, 5).t(), gain, weight)
+    agree(compiled(f), normal(5, 16), gain, weight)
     for error, text, args in [
         (ValueError, r"x must have the shape \[batch=8, 16\]", (normal(8, 15), gain, weight)),
         (ValueError, "gain must have the shape", (normal(8, 16), normal(1, 16), weight)),
@@ -61,6 +65,73 @@ def norm_mlp(f):
         changed.sum().backward()
 
 
+def compiled(f, backend="aot_eager", **options):
+    """It must be one graph for Dynamo, and for AOTAutograd, which runs on fake tensors."""
+    own = torch.compile(lambda *args: f(*args), backend=backend, fullgraph=True, **options)
+    own.__name__ = f.__name__
+    return own
+
+
+def add_norm(f):
+    def inputs(*shape):
+        return normal(*shape), normal(*shape, grad=False), normal(shape[-1])
+
+    for shape in [(2, 3, 40), (1, 1, 1), (1, 35, 3), (3, 1, 1), (2, 1, 5000)]:
+        agree(f, *inputs(*shape))
+    dynamic = compiled(f, dynamic=True)
+    for shape in [(2, 3, 40), (3, 5, 7)]:
+        agree(dynamic, *inputs(*shape))
+    x, residual, weight = inputs(3, 4, 5)
+    x = x.transpose(0, 1).contiguous().transpose(0, 1)
+    wanted = exported_programs.add_norm(x, residual, weight).stride()
+    assert f(x, residual, weight).stride() == wanted == (5, 15, 1)
+    tuned(f, lambda: agree(f, *inputs(2, 19, 21)))
+
+
+def tuned(f, check):
+    tiles = sys.modules[f.__module__].TILES
+    assert any("BLOCK_COLUMNS" in tile for tile in tiles.values())
+    for rows, columns in [(1, 2), (4, 8), (64, 128)]:
+        for tile in tiles.values():
+            sides = {"BLOCK_ROWS": rows, "BLOCK_COLUMNS": columns}
+            tile.update({side: n for side, n in sides.items() if side in tile})
+        check()
+
+
+def heads(f):
+    """At x = 0, a gradient of zeros for the second result would make NaNs."""
+    for own in (f, compiled(f)):
+        agree(own, normal(3, 4).exp(), normal(3, 4), normal(3, 4), oracle=exported_programs.heads)
+    for used in ([0], [1], [0, 2], [1, 2]):
+        args = normal(3, 4).relu() + (1 in used), normal(3, 4), normal(3, 4)
+        found = []
+        for function in (f, exported_programs.heads):
+            results = function(*args)
+            total = sum(results[n].sum() for n in used)
+            found.append(torch.autograd.grad(total, args, allow_unused=True))
+        torch.testing.assert_close(*found)
+
+
+def image(f):
+    for layout in (torch.channels_last, torch.contiguous_format):
+        x, gain = normal(3, 6, 4, 5).contiguous(memory_format=layout), normal(6)
+        agree(f, x, gain)
+        assert f(x, gain).stride() == compiled(f)(x, gain).stride() == x.stride()
+    tuned(f, lambda: agree(f, x, gain))
+
+
+def running(f):
+    tuned(f, lambda: agree(f, normal(11, 20)))
+
+
+def at_small_sizes(f):
+    for batch in (1, 2, 3, 9):
+        agree(f, normal(batch, 4))
+
+
+squeezed = first_two = ramp = unbiased = apart = at_small_sizes
+
+
 def by_size(f):
     for batch in (1, 2, 3, 11, 70):
         agree(f, normal(batch, 16))
@@ -69,7 +140,8 @@ def by_size(f):
 def loss(f):
     for batch in (1, 5, 40):
         agree(f, normal(batch, 10), torch.randint(10, (batch,)), 0.1)
-    with pytest.raises(IndexError):
+    agree(compiled(f), normal(5, 10), torch.randint(10, (5,)), 0.1)
+    with pytest.raises(RuntimeError, match="an index is out of range at exported_programs"):
         f(normal(2, 10), torch.tensor([1, 10]), 0.1)
     with pytest.raises(ValueError, match=r"smoothing was 0\.1"):
         f(normal(2, 10), torch.tensor([1, 2]), 0.2)
@@ -86,7 +158,8 @@ indexed = gathered
 
 
 def many(f):
-    agree(f, normal(5, 4), normal(5, 4, grad=False))
+    for own in (f, compiled(f)):
+        agree(own, normal(5, 4), normal(5, 4, grad=False))
     with pytest.raises(ValueError, match="no gradient was exported"):
         f(normal(5, 4), normal(5, 4))
 
@@ -122,7 +195,7 @@ def halves(f):
 
 def dropout(f):
     x = normal(40, 50)
-    first, second = f(x), f(x)
+    first, second = f(x), compiled(f)(x)
     assert 0.4 < (first == 0).float().mean() < 0.6 and not torch.equal(first, second)
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], (first != 0) * 2.0)
 
@@ -130,8 +203,8 @@ def dropout(f):
 def Net(f):
     theirs = exported_programs.Net()
     ours = copy.deepcopy(theirs)
-    for batch in (4, 50):
-        agree(f, normal(batch, 6), oracle=theirs, weights=(ours, theirs), tolerance=1e-4)
+    for own, batch in ((f, 4), (f, 50), (compiled(f), 7)):
+        agree(own, normal(batch, 6), oracle=theirs, weights=(ours, theirs), tolerance=1e-4)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
@@ -153,9 +226,11 @@ def compile_only(module):
         built.append(kernel.warmup(*arguments, grid=(programs,), **options, **module._OPTIONS))
 
     module._launch, module._INTERPRETED = launch, True
-    module.by_size(normal(3, 16)).sum().backward()
+    for batch in (1, 3):
+        module.by_size(normal(batch, 16)).sum().backward()
     assert built and all(".target sm_90" in kernel.asm["ptx"] for kernel in built)
     assert any(".param .f64" in kernel.asm["ptx"] for kernel in built)
+    assert any("BLOCK_COLUMNS" in tile for tile in module.TILES.values())
 
 
 if __name__ == "__main__":

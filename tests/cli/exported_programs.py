@@ -73,6 +73,44 @@ class Net(nn.Module):
         return self.norm(self.first(x)).relu()
 
 
+def add_norm(x, residual, weight):
+    h = (x + residual).float()
+    scale = torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+    return (h * scale).to(x.dtype) * weight
+
+
+def heads(x, y, z):
+    return x * y, (x.log() + z).sum(1), z
+
+
+def image(x, gain):
+    return F.silu(x * gain[:, None, None])
+
+
+def running(x):
+    return x.cumsum(1).tanh() + x.flip(0).cumsum(0)
+
+
+def squeezed(x):
+    return x.squeeze().softmax(0).view(x.shape)
+
+
+def first_two(x):
+    return x[:2].sum(0) + x.sum(0)
+
+
+def ramp(x):
+    return x * torch.linspace(1, 2, len(x))[:, None]
+
+
+def unbiased(x):
+    return x.var(0)
+
+
+def apart(x):
+    return x + 1 if len(x) == 1 else x - 1
+
+
 def clamped(x):
     return x / min(x.shape[0], 512)
 

@@ -9,7 +9,7 @@ import pytest
 from command import environment, refused, tcompile
 from support import run_python
 
-from tcompile.cli import formulas
+from tcompile.cli.export import formulas
 from tcompile.cli.sizes import with_leading_size_free
 from tcompile.cli.specs import parse_inputs
 
@@ -19,8 +19,14 @@ PROGRAMS = HERE / "exported_programs.py"
 QUICK = {
     "norm_mlp": "f32[8,16]:grad f32[16]:grad f32[24,16]:grad",
     "by_size": "f32[8,16]:grad",
+    "add_norm": "f32[b=8,s=64,w=96]:grad f32[b,s,w] f32[w]:grad",
+    "heads": "f32[8,4]:grad f32[8,4]:grad f32[8,4]:grad",
+    "squeezed": "f32[8,4]:grad",
 }
 LONG = {
+    "image": "f32[8,6,4,5]:grad:channels_last f32[6]:grad",
+    "running": "f32[8,20]:grad",
+    **dict.fromkeys(["first_two", "ramp", "unbiased", "apart"], "f32[8,4]:grad"),
     "loss": "f32[8,10]:grad i64[8] 0.1",
     "gathered": "f32[8,10]:grad i64[8]",
     "indexed": "f32[8,10]:grad i64[8]",
@@ -48,6 +54,14 @@ def test_exported_files_stand_alone_and_equal_pytorch(cases, tmp_path):
     if cases is QUICK:
         env = environment({"TRITON_CACHE_DIR": str(tmp_path / "triton")})
         run_python(HERE / "check_exported.py", tmp_path, env=env)
+
+
+def test_a_norm_with_free_sizes_is_one_short_function(tmp_path):
+    inputs, file = ["bf16[b=8,s=1024,w=768]:grad", "bf16[b,s,w]", "bf16[w]:grad"], tmp_path / "a.py"
+    tcompile("export", f"{PROGRAMS}:add_norm", "-i", *inputs, "-o", file)
+    source = file.read_text()
+    assert source.count("(torch.autograd.Function)") == 1 and source.count("\n") < 300
+    assert "(x_ptr, residual_ptr, weight_ptr, " in source and ": tl.constexpr)" in source
 
 
 @pytest.mark.parametrize(
@@ -112,6 +126,7 @@ def test_a_formula_holds_beyond_its_points(rule):
 def test_shortened_conditions_mean_the_same():
     rng = random.Random(0)
     sides = ["n", "(n + 31) // 32", "4 * ((n + 7) // 8)", "n * m", "3 * n * m", "64 // n", "n % 4"]
+    sides += ["(n * m + 3) // 4", "2 * ((n + 1) // 2) * m", "(n + 1) // 4", "n * n * m"]
     for _ in range(150):
         conditions = [
             f"{rng.choice(['', 'not '])}{rng.choice(sides)} "

@@ -38,7 +38,7 @@ def generate(kernel: Kernel, options: CompileOptions, names: Names = None) -> La
     bodies: dict[int, str] = {}  # tiles of one width differ only in their warps
     for tile in choices:
         if tile.wide not in bodies:
-            printer = _Printer(head, tile)
+            printer = Printer(head, tile)
             bodies[tile.wide] = printer.program("tl.program_id(0)")
     first, *rest = (head.function(bodies[tile.wide], tile.warps) for tile in choices)
     code = replace(first, alternatives=tuple(rest))
@@ -58,7 +58,7 @@ class Part(NamedTuple):
 def as_part(kernel: Kernel) -> Part:
     if kernel.part is None:
         head, tile = _head_of(kernel, None), next(tiles(kernel))
-        printer = _Printer(head, tile)
+        printer = Printer(head, tile)
         kernel.part = Part(head, printer.program("place"), printer.programs, tile.warps)
     return kernel.part
 
@@ -73,7 +73,7 @@ def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
     return found
 
 
-class _Printer:
+class Printer:
     def __init__(self, head: scalar.Head, tile: Tile) -> None:
         kernel = self.kernel = head.kernel
         self.tile, self.size, self.long = tile, head.scalars, head.is_long
@@ -93,7 +93,8 @@ class _Printer:
         self.in_rows = "in_rows" if "in_rows" in masks else None
         self.in_columns = "in_columns" if "in_columns" in masks else None
         self.in_tile = " & ".join(masks) or None
-        self.ragged = ragged_rows(kernel) if self.flat and tile.wide >= 32 else []
+        ragged = ragged_rows(kernel) if self.flat else []
+        self.ragged = ragged if ragged and tile.wide >= 32 else []
         block_axes = kernel.column_axes if self.flat else ALL_AXES
         self.values = Values(kernel, head.buffers, head.scalars, masks, block_axes)
         if self.in_columns and not self.ragged:

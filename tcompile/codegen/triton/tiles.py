@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...ir import primitives as P
 from ...ir.layout import CPU, Meta
-from ...ir.sym import divide, hint, same
+from ...ir.sym import divide, fits_a_tile, hint, same
 from ...machine.backends import TRAITS
 from ...schedule.index import Index
 from ...schedule.kernel import Kernel, Write
@@ -134,7 +134,7 @@ def _first(kernel: Kernel) -> Tile:
 
     # Holding a symbolic row whole takes a guard on its length. Only column sums are worth that.
     may_hold = fixed_columns or kernel.chunk is not None
-    looped = kernel.has_whole_rows and not (may_hold and kernel.column_count <= wide)
+    looped = kernel.has_whole_rows and not (may_hold and fits_a_tile(kernel.column_count, wide))
     for_each_warp = 512 if kernel.reductions and not (looped or kernel.scans) else 256
     return Tile(tall, wide, min(max(tall * wide // for_each_warp, 1), 16), looped)
 

@@ -6,6 +6,7 @@ import bisect
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
@@ -93,6 +94,7 @@ def _real_fits(term: str, at: list[Any], values: Sequence[float]) -> Iterator[st
 
 _LARGEST = 2**62
 _COMPARISON = re.compile(r"(not )?([\w *+/()]+) (<|<=|==|!=|>=|>) (\d+)")
+_ROUNDED_UP = re.compile(r"\(([\w *]+) \+ (\d+)\) // (\d+)")
 _MULTIPLE = re.compile(r"(?:(\d+) \* )?([a-zA-Z]\w*(?: \* [a-zA-Z]\w*)+) (<=?) (\d+)")
 
 
@@ -113,6 +115,15 @@ def simplified(conditions: Sequence[str]) -> list[str]:
             ranges[name] = range(max(old.start, new.start), min(old.stop, new.stop))
         else:
             others.append(condition)
+    products = {tuple(term.split(" * ")): most for term, most in bounds.items()}
+    others = [each for each in others if not _is_implied(each, products)]
+    for name, span in ranges.items():
+        if len(span) > 1 and _is_implied(f"{name} < {span.stop}", products):
+            ranges[name] = range(span.start, _LARGEST)
+    for factors, most in list(products.items()):
+        larger = {own: n for own, n in products.items() if own != factors}
+        if _is_implied(f"{' * '.join(factors)} < {most + 1}", larger):
+            del products[factors], bounds[" * ".join(factors)]
     tests = [
         f"{name} == {span.start}"
         if len(span) == 1
@@ -120,6 +131,29 @@ def simplified(conditions: Sequence[str]) -> list[str]:
         for name, span in ranges.items()
     ]
     return tests + others + [f"{term} <= {most}" for term, most in bounds.items()]
+
+
+def _is_implied(condition: str, products: dict[tuple[str, ...], int]) -> bool:
+    """Whether it holds for all positive sizes whose `products` are within their bounds.
+
+    It knows only products of numbers, sizes, and such products divided and rounded up.
+    """
+    match = _COMPARISON.fullmatch(condition)
+    if match is None:
+        return False
+    # A quotient that is rounded up lies between 1 and its dividend.
+    text = _ROUNDED_UP.sub(lambda x: x[1] if int(x[2]) + 1 == int(x[3]) else x[0], match[2])
+    factors = re.sub(r"[()]", "", text).split(" * ")
+    if not all(re.fullmatch(r"[1-9]\d*|[a-zA-Z]\w*", factor) for factor in factors):
+        return False
+    test = f"{match[1] or ''}{match[3]}"
+    if (test, int(match[4])) in ((">", 0), (">=", 1), ("not ==", 0)):
+        return True
+    scale = math.prod(int(factor) for factor in factors if factor.isdigit())
+    names = Counter(factor for factor in factors if not factor.isdigit())
+    return test == "<" and any(
+        names <= Counter(own) and scale * most < int(match[4]) for own, most in products.items()
+    )
 
 
 def _as_range(condition: str) -> tuple[str, range] | None:

@@ -1,0 +1,95 @@
+"""The exported file's kernels, each once and under a name of its own, and their tiles."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any, NamedTuple
+
+from ...codegen.triton.helpers import module
+from ...codegen.triton.tunable import annotated, is_tunable, tunable
+from ...ir.sym import SizeEnv
+from ...machine.chips import CHIPS
+from ...report.describe import has_triton
+from ...report.pointers import pointer_arguments
+from ...runtime.plan import Launch
+from ...runtime.triton import toolchain
+from ..errors import UsageError
+from .text import Spell
+
+
+class Defined(NamedTuple):
+    name: str
+    scalars: tuple[
+        Any, ...
+    ]  # as a launch's. They, and the conditions, may mention the tile's sides
+    conditions: list[str]
+    held: Any = None  # the length of a row, if the tile must be as wide as that
+
+
+class Kernels:
+    def __init__(self, target: str, reserved: set[str]) -> None:
+        self._target, self.taken = target, set(reserved)
+        self.imports = dict.fromkeys(["import torch", "import triton"])
+        self.definitions: list[str] = []
+        self.tiles: dict[str, dict[str, int]] = {}  # for each kernel, with its warps and stages
+        self._names: dict[tuple[str, str], str] = {}  # by a definition's code, and its tile
+
+    def add(self, launch: Launch, names: dict[str, str], sizes: SizeEnv, spell: Spell) -> Defined:
+        """The alternative that fits the target. `names` are for its pointers."""
+        if launch.kind != "triton" or launch.reprint is None:
+            raise UsageError(f"{launch.name} has no Triton kernel, so it cannot be exported")
+        choice, pointers = self._choice(launch.code), pointer_arguments(names)
+        named = launch.reprint(pointers)
+        code = (named, *named.alternatives)[choice]
+        tile = {"num_warps": code.warps, "num_stages": code.stages}
+        if not is_tunable(launch.job):
+            head = f"def {code.name}({', '.join(annotated(code.signature))})"
+            source = re.sub(rf"def {code.name}\(.*?\)", head, code.source, count=1)
+            return Defined(self._add_module(source, code.name, tile), launch.scalars, [])
+        found = tunable(launch.job, choice, pointers, sizes, spell)
+        name = self._add_module(module(found.definition), code.name, found.tile | tile)
+        return Defined(name, found.scalars, found.conditions, found.held)
+
+    def _choice(self, code: Any) -> int:
+        if not has_triton():
+            return 0
+        built = toolchain.build(code, CHIPS[self._target]).function
+        forms = [(x.source, x.warps, x.stages) for x in (code, *code.alternatives)]
+        return forms.index((built.source, built.warps, built.stages))
+
+    def _add_module(self, source: str, kernel: str, tile: dict[str, int]) -> str:
+        lines, renamed = source.split("\n"), dict[str, str]()
+        for statement in ast.parse(source).body:
+            first = min(s.lineno for s in [statement, *getattr(statement, "decorator_list", ())])
+            text = "\n".join(lines[first - 1 : statement.end_lineno])
+            if not isinstance(statement, ast.FunctionDef):
+                self.imports[text] = None
+                continue
+            for old, new in renamed.items():
+                text = re.sub(rf"(?<![\w.]){old}\b", new, text) if old != new else text
+            own = statement.name
+            renamed[own] = self._define(text, own, tile if own == kernel else None)
+        return renamed[kernel]
+
+    def _define(self, text: str, own: str, tile: dict[str, int] | None) -> str:
+        """A helper has no tile."""
+        key = toolchain.without_comments(text), repr(tile)
+        if key not in self._names:
+            name = own if tile is None else f"{own}_{len(self.tiles)}"
+            while name in self.taken:
+                name += "_"
+            self.taken.add(name)
+            self._names[key] = name
+            if tile is not None:
+                self.tiles[name] = tile
+            self.definitions.append(text.replace(f"def {own}(", f"def {name}(", 1))
+        return self._names[key]
+
+    def table(self) -> str:
+        rows = [
+            f"    {name!r}: dict({', '.join(f'{key}={n}' for key, n in tile.items())}),\n"
+            for name, tile in self.tiles.items()
+        ]
+        about = "# Each launch reads these, so they can be tuned. A block's side is a power of two."
+        return f"{about}\nTILES = {{\n{''.join(rows)}}}"

@@ -1,0 +1,85 @@
+"""A fused kernel whose tile is `tl.constexpr` arguments, for `export`.
+
+The tile's sides are symbols, so the usual printer assumes nothing of them without a guard. Those
+guards are what a tuner must respect.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...ir.sym import SizeEnv, SymInt, source
+from ...schedule.kernel import Kernel, Write
+from ..arguments import Scalars, buffer_names
+from . import scalar
+from .kernel import Printer
+from .tiles import is_long, tiles
+
+SIDES = {"tall": "BLOCK_ROWS", "wide": "BLOCK_COLUMNS"}
+_TYPES = {"i32": "tl.int32", "i64": "tl.int64", "fp32": "tl.float32", "fp64": "tl.float64"}
+
+
+class Tunable(NamedTuple):
+    definition: str
+    tile: dict[str, int]  # the sides that were chosen
+    scalars: tuple[Any, ...]  # as a launch's, in terms of the sizes and the sides
+    conditions: list[str]  # on the sides
+    held: Any  # the length of a row, if the tile must be as wide as that
+
+
+class _Scalars(Scalars):
+    """What follows from the tile alone stays a constant of the kernel."""
+
+    def __call__(self, value: Any) -> str:
+        names = set(re.findall(r"[A-Za-z]\w*", source(value)))
+        if isinstance(value, SymInt) and names <= set(SIDES.values()):
+            return source(value) if source(value) in names else f"({source(value)})"
+        return super().__call__(value)
+
+
+def is_tunable(job: Any) -> bool:
+    """In a scatter's tile, if it were smaller, two threads would add the same element."""
+    return isinstance(job, Kernel) and all(x.write is not Write.SCATTER for x in job.stores)
+
+
+def tunable(
+    kernel: Kernel,
+    choice: int,
+    pointers: Sequence[str],
+    sizes: SizeEnv,
+    spell: Callable[[Any], str],
+) -> Tunable:
+    """For the kernel's alternative number `choice`. `spell` gives the sizes their names."""
+    with sizes.resumed(list(sizes.values.values())):
+        tile, buffers = list(tiles(kernel))[choice], buffer_names(kernel, pointers)
+        head = scalar.Head(kernel.name(), kernel, buffers, _Scalars(), is_long(kernel))
+        # A side of 1 is printed in another way, with scalars for blocks.
+        sides = {side: SIDES[side] for side in SIDES if getattr(tile, side) > 1}
+        chosen = {own: getattr(tile, side) for side, own in sides.items()}
+        sizes.values |= chosen
+        symbols: Any = {side: SymInt(sizes, {(own,): 1}) for side, own in sides.items()}
+        printer = Printer(head, replace(tile, **symbols))
+        body = printer.program("tl.program_id(0)")
+        conditions = [guard for guard in sizes.guards if any(own in guard for own in chosen)]
+        parameters = [*annotated(head.signature()), *(f"{own}: tl.constexpr" for own in chosen)]
+    by_type: dict[str, list[str]] = {}
+    for buffer, name in buffers.items():
+        shape = ", ".join(map(spell, buffer.shape))
+        by_type.setdefault(f"{buffer.dtype.short}[{shape}]", []).append(name)
+    legend = "".join(f"    # {', '.join(names)}: {kind}\n" for kind, names in by_type.items())
+    holds_rows = kernel.has_whole_rows and not tile.looped and "wide" in sides
+    return Tunable(
+        f"def {head.name}({', '.join(parameters)}):\n{legend}{body}",
+        chosen,
+        (printer.programs, *head.scalars.values),
+        conditions,
+        kernel.column_count if holds_rows else None,
+    )
+
+
+def annotated(signature: Sequence[tuple[str, str]]) -> list[str]:
+    """Without types, Triton would pass a Python float as float32."""
+    return [f"{name}: {_TYPES[kind]}" if kind in _TYPES else name for name, kind in signature]
