@@ -1,7 +1,9 @@
 """Generated attention on a GPU: its launches, the tiles that it skips, and its values."""
 
 import math
+import runpy
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -204,7 +206,7 @@ def test_half_precision_on_a_gpu(fn, cuda):
 
 def test_other_backward_passes_read_the_same_saved_values():
     def fn(q, k, v):
-        out = builtin(tc, q, k, v)
+        out = builtin(tc, q, k, v).transpose(1, 2).flatten(2) @ v.view(32, 40)
         return out.sin(), out.cos()
 
     def scenario(fn):
@@ -220,3 +222,14 @@ def test_other_backward_passes_read_the_same_saved_values():
         assert_same(scenario(tc.compile(fn, backend="triton")), scenario(fn), 3e-2)
     for region in list(filter(None, regions))[1:3]:
         assert "max" not in str(region.graph)
+    attentions = [x for x in list(filter(None, regions))[1].plan.launches if "attention" in x.name]
+    assert len(attentions) == 2
+
+
+def test_a_gpt_with_no_libraries_takes_few_launches(unbuilt):
+    with tc.device("meta"):
+        model = runpy.run_path(str(Path(__file__).parents[2] / "examples/gpt.py"))["GPT"]()
+        ids = tc.empty(8, 1024, dtype=tc.int64)
+    (graph,) = tc.explain(model.bfloat16(), ids, ids, target="sm_90").to_dict()["graphs"]
+    names = [kernel["name"] for kernel in graph["forward"] + graph["backward"]]
+    assert len(names) <= 340 and "pointwise_copy" not in names

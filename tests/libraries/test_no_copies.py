@@ -273,7 +273,7 @@ def test_padded_logits_are_overwritten_by_their_gradient():
 
 @pytest.mark.parametrize(
     ("autocast", "libraries", "launches", "moving"),
-    [(False, True, 68, 3), (True, True, 70, 5), (False, False, 92, 0), (True, False, 94, 2)],
+    [(False, True, 68, 3), (True, True, 70, 5), (False, False, 68, 0), (True, False, 70, 2)],
 )
 def test_the_launches_of_a_transformer(monkeypatch, autocast, libraries, launches, moving):
     monkeypatch.setattr(tc.config, "libraries", libraries)

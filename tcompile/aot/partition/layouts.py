@@ -25,14 +25,24 @@ def in_useful_order(saved: list[Node], joint: Joint) -> list[Node]:
 
 
 def _views_up_to(copied: Collection[Node], node: Node, users: Users) -> list[Node]:
-    """The views through which all uses of the node go, if they lead to one that is copied."""
-    views = []
+    """The views through which its uses go, if they lead to one that is copied. Beside those it may
+    be widened and multiplied, as an attention's output is by its gradient."""
+    views: list[Node] = []
     while node not in copied:
-        if len(users[node]) != 1 or users[node][0].op not in (P.Permute, P.Reshape):
+        uses = [
+            x for x in users[node] if views or node.op is not P.Matmul or not _is_scaled(x, users)
+        ]
+        if len(uses) != 1 or uses[0].op not in (P.Permute, P.Reshape):
             return []
-        (node,) = users[node]
+        (node,) = uses
         views.append(node)
     return views
+
+
+def _is_scaled(user: Node, users: Users) -> bool:
+    if user.op in (P.Permute, P.Reshape, P.Cast):
+        return bool(users[user]) and all(_is_scaled(x, users) for x in users[user])
+    return user.op is P.Mul
 
 
 def _stored_as(node: Node, views: list[Node]) -> Node:

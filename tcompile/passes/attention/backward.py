@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...ir import primitives as P
@@ -49,9 +49,9 @@ class GeneratedAttention:
         found = [each for each in find_attention(nodes, set(results))[0] if len(each.products) > 1]
         for scores in found:
             for sink, kind in scores.sinks.items():
-                output = _sum_by_output(scores, sink) if kind is Sink.ROWS else None
+                output = _sum_by_output(scores, sink, self._outputs) if kind is Sink.ROWS else None
                 if output is not None and since is not None and output.age < since:
-                    self._outputs[scores.operand_of(output)] = output
+                    self._outputs.setdefault(scores.operand_of(output), output)
         users = users_of(ancestors([*results, *self._outputs.values()]) if found else ())
         for scores in found if since is not None else ():
             self._use_log_sum_exp(scores, users, since or 0)
@@ -153,9 +153,12 @@ def _backward_users(weights: Node, scores: Scores, users: Users, since: int) -> 
 # The sum along a row of the weights times their gradients
 
 
-def _sum_by_output(scores: Scores, sink: Node) -> Node | None:
+def _sum_by_output(scores: Scores, sink: Node, saved: Mapping[Node, Node]) -> Node | None:
     """Redefines `sum(weights * (grad @ values.mT))` as `sum(grad * (weights @ values))`, which takes
-    no sweep over the scores. It returns that second matmul, the attention's output."""
+    no sweep over the scores. It returns that second matmul, the attention's output.
+
+    `saved` has the outputs that earlier backwards have read, by their weights.
+    """
     if sink.op is not P.Sum or scores.summed(sink) != (scores.column,):
         return None
     term = _Monomial(scores, sink.inputs[0])
@@ -171,7 +174,8 @@ def _sum_by_output(scores: Scores, sink: Node) -> Node | None:
             if rest is None or not mixed.is_same(values):
                 continue
             build, order, wide = Builder(before=sink), (*scores.order[:-1], width), sink.dtype.wide
-            pair = grad.arranged(build, order), axes.arranged(build, output, layout, order)
+            result = saved.get(scores.operand_of(output), output)
+            pair = grad.arranged(build, order), axes.arranged(build, result, layout, order)
             products = build(P.Mul, [build.cast(x, wide) for x in pair])
             total = build(P.Sum, [products], (len(order) - 1,))
             for op, factor in rest.factors(build, order):
