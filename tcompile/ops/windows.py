@@ -9,9 +9,10 @@ from typing import NamedTuple
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
-from ..ir.layout import Shape
+from ..ir.layout import Shape, inverse
 from .arguments import cast, checked_tensor, integers
 from .creation import iota
+from .layouts import channels_last_order, is_channels_last
 from .padding import padded
 
 __all__ = ["fold", "unfold"]
@@ -82,8 +83,13 @@ def slid(x: Tensor, dim: int, slide: Slide) -> Tensor:
 def windows(x: Tensor, slides: Sequence[Slide], value: float = 0) -> Tensor:
     """From `[..., *lengths]` to `[..., *counts, *sizes]`."""
     numbered = list(enumerate(slides, x.ndim - len(slides)))
+    # The padded tensor keeps the image's format, and so do the loops over its windows.
+    keeps = len(slides) == x.ndim - 2 and is_channels_last(x)
+    order = channels_last_order(x.ndim) if keeps else tuple(range(x.ndim))
+    x = x.permute(order)
     for dim, slide in reversed(numbered):
-        x = padded(x, dim, slide.before, slide.after, value)
+        x = padded(x, order.index(dim), slide.before, slide.after, value)
+    x = x.permute(inverse(order))
     for dim, slide in numbered:
         x = slid(x, dim, slide)
     return x
