@@ -27,7 +27,8 @@ def serves(function: Function, general: Probe, probe: Probe, symbols: dict[str, 
         n for launch in function.launches() for n in launch.scalars if isinstance(n, Symbolic)
     ]
     try:
-        has_zeros = not all(concrete(tuple(scalars), symbols))
+        at_two = {name: 2 if name[0] == "s" and n == 1 else n for name, n in symbols.items()}
+        vanishes = any(concrete(n, at_two) and not concrete(n, symbols) for n in scalars)
         numbers = concrete(tuple(program.symbols.numbers), symbols)
     except ArithmeticError:
         return False
@@ -36,7 +37,7 @@ def serves(function: Function, general: Probe, probe: Probe, symbols: dict[str, 
     made = program.fakes[len(general.run.parts[0].inputs) :]
     shapes = [concrete(fake._meta.shape, symbols) for fake in made]
     return (
-        not has_zeros
+        not vanishes
         and ours == theirs
         and all(math.isclose(a, b, rel_tol=1e-11) for a, b in zip(our_numbers, their_numbers))
         and shapes == [x._meta.shape for x in probe.run.parts[0].outputs]
