@@ -1,5 +1,6 @@
 """Scans inside fused kernels: their values against PyTorch's, and their launches and bytes."""
 
+import random
 from math import inf, nan
 
 import numpy as np
@@ -162,3 +163,32 @@ def test_each_half_is_one_pass(name, shape, target):
             count * x.nbytes for count in tensors
         )
         assert not kernel["spill_bytes"]
+
+
+STEPS = (
+    *["{x}.cumsum({d})", "(1 + {x}.tanh() / 4).cumprod({d})", "{x}.logcumsumexp({d})"] * 2,
+    *("{x}.flip({d}).cumsum({d}).flip({d}, {e})", "{x}.cummax({d})[0]", "{x}.flip({d})"),
+    *("{x} * {y}.tanh()", "{x} + {y}", "{x}.softmax({d})", "{x} - {y}.mean({d}, True)"),
+    *("{x} * ({y} > 0).cumsum({d})", "{x}.mT.reshape({x}.shape)", "{x}.roll(1, {d})"),
+    *("{x}.flatten(1).cumsum(1).view({x}.shape)", "{x}.clone().cumsum_({d})", "{x} * b"),
+)
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("seed", sampled(range(60), every=15))
+def test_random_chains_of_scans(seed, backend):
+    rng, names, lines = random.Random(seed), ["a"], []
+    shape, favourite = rng.sample([1, 2, 3, 8, 13, 33, 70], 3), rng.randrange(3)
+    for number in range(rng.randint(2, 6)):
+        d = rng.choice([favourite, favourite, rng.randrange(3)])
+        step = rng.choice(STEPS).format(x=names[-1], y=rng.choice(names), d=d, e=(d + 1) % 3)
+        lines.append(f"    v{number} = ({step}) / 2")
+        names.append(f"v{number}")
+    lines.append(f"    return {names[-1]} + {rng.choice(names)} * b")
+    scope = {}
+    exec("\n".join(["def fn(a, b):", *lines]), scope)
+
+    def make(xp):
+        return [normal(xp, *each, dtype="float64") for each in (shape, shape[-1:])]
+
+    assert_same(*with_gradients(scope["fn"], backend, make, dynamic=seed % 3 == 0), floor=1.0)
