@@ -42,7 +42,7 @@ def workload(name, dtype):
 
     with patch.object(workloads, "Inputs", Shapes):
         fn, args = workloads.WORKLOADS[name].make(tc, "gpu")
-    return fn, *args
+    return fn, *(x.to("meta") for x in args)
 
 
 def binaries(fn, *args, target="sm_90", **options):
