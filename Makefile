@@ -16,7 +16,7 @@ test-long: lint
 # The venv has the newest Triton that is supported.
 test-oldest-triton: .venv/triton-3.6
 	PYTHONPATH=$< $(BIN)/pytest -n auto tests/triton/test_bundles.py tests/triton/test_cuda_runtime.py \
-		tests/triton/test_kernels.py -k "not interpreter or bundles"
+		tests/triton/test_descriptors.py tests/triton/test_kernels.py -k "not interpreter or bundles"
 
 .venv/triton-3.6: | .venv/installed-for-tests
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0

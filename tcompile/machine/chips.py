@@ -20,6 +20,7 @@ class TileLimits:
     fewest_rows: int = 0  # of a tile, for the quickest instructions
     stages: int = 0  # the most steps that are worth loading ahead
     operand_bytes_per_second: float = 0.0  # from the L2 cache to all units' shared memory
+    has_descriptors: bool = False  # whether hardware copies whole blocks there: NVIDIA's TMA
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ LARGE_SIDE = 8192  # stands for a symbolic size, which may be far larger in the 
 SHORTEST_PIECE = 512
 PIECE_STEP = 64  # A piece is a whole number of these, so its bounds are the same for every tile.
 MOST_PARTIAL_BYTES = 32 << 20  # as much as cuBLAS gets for its workspace
+SHORTEST_DESCRIBED = 10  # in launches
 # Estimates are rough, so what is more common, or needs less memory, stays unless it is beaten by:
 TILE_MARGIN, SPLIT_MARGIN = 1.03, 1.1
 
@@ -113,6 +114,14 @@ class Tiling:
         while tile.stages > FEWEST_STAGES and 2 * self._shared(tile) > self.chip.shared_bytes:
             tile = tile._replace(stages=tile.stages - 1)
         return tile
+
+    def repays_descriptors(self, tile: Tile) -> bool:
+        """They come with one program for each unit, which makes its own. So the tile must keep a
+        unit busy alone, and the matmul must take far longer than making them does."""
+        if not (self.chip.tiles.has_descriptors and self.dtype.is_half and tile.warps > 4):
+            return False
+        is_long = self._busy_seconds(tile) >= SHORTEST_DESCRIBED * self.chip.costs.launch_seconds
+        return is_long and hint(self.piece_depth) >= tile.stages * tile.deep
 
     def is_largest(self, tile: Tile) -> bool:
         """Whether its sums take half of a unit's registers, so that little else fits beside them."""

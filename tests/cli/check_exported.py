@@ -178,6 +178,18 @@ def half(f):
     agree(f, *(normal(n, 16, dtype=torch.bfloat16) for n in (5, 16)), tolerance=2e-2)
 
 
+def described(f):
+    module, weight = sys.modules[f.__module__], normal(128, 192, dtype=torch.bfloat16) / 8
+    launch, launched = module._launch_with_descriptors, []
+    module._launch_with_descriptors = lambda *args, **tile: launched.append(launch(*args, **tile))
+    for start, rows in ((0, 250), (0, 1), (1, 130)):
+        x = normal(start + rows * 192, dtype=torch.bfloat16)[start:].view(rows, 192)
+        launched.clear()
+        f(x, weight.detach())
+        assert len(launched) == (start == 0)
+        agree(f, x, weight.detach(), tolerance=2e-2)
+
+
 def product(f):
     agree(f, normal(3, 5), normal(4))
 

@@ -47,6 +47,10 @@ def half(x, weight):
     return F.silu(x @ weight) * 0.37
 
 
+def described(x, weight):
+    return (x @ weight.T).tanh()
+
+
 def product(x, torch):
     return (x.prod(1, keepdim=True) + torch).minimum(TABLE)
 

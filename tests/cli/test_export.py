@@ -56,6 +56,25 @@ def test_exported_files_stand_alone_and_equal_pytorch(cases, tmp_path):
         run_python(HERE / "check_exported.py", tmp_path, env=env)
 
 
+def test_a_matmul_with_tensor_descriptors_has_a_plain_one_beside_it(tmp_path):
+    """For a chip so small that they pay at sizes which the interpreter can run."""
+    program = tmp_path / "small_chip.py"
+    program.write_text(f"""
+import dataclasses, runpy, tcompile
+from tcompile.machine.chips import CHIPS
+
+costs = dataclasses.replace(CHIPS["sm_90"].costs, launch_seconds=1e-9)
+CHIPS["sm_90"] = dataclasses.replace(CHIPS["sm_90"], units=2, costs=costs)
+tcompile.config.libraries = False
+described = runpy.run_path({str(PROGRAMS)!r})["described"]
+""")
+    inputs, file = ["bf16[n=250,192]:grad", "bf16[128,192]"], tmp_path / "exported_described.py"
+    tcompile("export", f"{program}:described", "-i", *inputs, "-o", file)
+    env = environment({"TRITON_INTERPRET": "1"})
+    done = run_python(HERE / "check_exported.py", tmp_path, "described", env=env)
+    assert not json.loads(done.stdout), done.stdout
+
+
 def test_a_norm_with_free_sizes_is_one_short_function(tmp_path):
     inputs, file = ["bf16[b=8,s=1024,w=768]:grad", "bf16[b,s,w]", "bf16[w]:grad"], tmp_path / "a.py"
     tcompile("export", f"{PROGRAMS}:add_norm", "-i", *inputs, "-o", file)

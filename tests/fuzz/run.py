@@ -23,6 +23,7 @@ MINIATURE = {
     "passes.scatters": {"_pays": lambda scatter, options: True},
     "codegen.triton.tiles": {"WIDEST_ROW": 32},
     "codegen.triton.rows": {"BLOCK": 32},
+    "machine.tiling": {"SHORTEST_PIECE": 16, "PIECE_STEP": 16, "_best_pieces": lambda whole: 3},
     "runtime.memo": {"compiler_version": lambda: "miniature"},  # so that no other plan is taken
 }  # fmt: skip
 

@@ -384,7 +384,8 @@ class Library:
             int.from_bytes(ctypes.string_at(parameters[place], size), "little")
             for place, size in enumerate(sizes)
         ]
-        assert arguments[-2:] == [0, 0]  # so the parameters end where the entry's do
+        scratch, profile = arguments[-2:]  # so the parameters end where the entry's do
+        assert not profile and (not scratch or (self._memory.has(scratch) and scratch % 128 == 0))
         return partial(module.launch, self._memory, programs, shared, arguments)
 
     def _cuLaunchKernel(self, *given):

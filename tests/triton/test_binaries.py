@@ -57,7 +57,9 @@ def binaries(fn, *args, target="sm_90", **options):
 
 
 def loads_128_bits(binary):
-    return re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)|cp\.async\.cg", binary.assembly)
+    return re.search(
+        r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)|cp\.async\.(cg|bulk)", binary.assembly
+    )
 
 
 # The varied ones have odd widths, and join the table when any test imports the benchmarks.

@@ -1,6 +1,7 @@
 """Generated matmuls: tiles for the shape and the chip, and pieces of the inner size."""
 
 import math
+import re
 import runpy
 from dataclasses import replace
 from functools import partial
@@ -37,9 +38,16 @@ def filled(launch, target="sm_90"):
     return waves / math.ceil(waves)
 
 
-def with_units(count):
-    """A small chip gets large tiles at sizes that the interpreter can run."""
-    return patch.dict(CHIPS, sm_90=replace(CHIPS["sm_90"], units=count))
+def on_sm_90(units):
+    """With few units, the large tiles come at sizes that the interpreter can run."""
+    tiles = replace(CHIPS["sm_90"].tiles, has_descriptors=False)
+    return patch.dict(CHIPS, sm_90=replace(CHIPS["sm_90"], units=units, tiles=tiles))
+
+
+def tiles_of(launch):
+    """A persistent kernel has a program for each unit, however its tiles fall into waves."""
+    looped = re.search(r"range\(tl.program_id\(0\), (\d+), tl.num_programs", launch["source"])
+    return {"programs": int(looped[1])} if looped else launch
 
 
 def test_the_gpts_matmuls_fill_their_waves_with_few_more_launches():
@@ -49,10 +57,11 @@ def test_the_gpts_matmuls_fill_their_waves_with_few_more_launches():
     step = launches(*args)
     matmuls = [launch for launch in step if launch["name"].startswith("matmul")]
     assert len(matmuls) >= 12 * 12 + 3 and min(map(filled, matmuls)) >= 0.7
+    assert min(filled(tiles_of(launch)) for launch in matmuls) >= 0.7
     with patch("tcompile.machine.tiling._best_pieces", lambda whole: 1):
         unsplit = launches(*args)
     assert sum(launch["name"] == "matmul_split" for launch in step) >= 36
-    assert len(step) <= len(unsplit) + 6
+    assert len(step) <= min(len(unsplit) + 6, 340)
     assert sum(x["flops"] for x in step) == pytest.approx(sum(x["flops"] for x in unsplit), 1e-3)
 
 
@@ -64,7 +73,7 @@ SHAPES = [(8192, 768, 768), (768, 8192, 768), (16, 4096, 4096), (64, 1 << 18, 64
 def test_most_of_a_chip_has_work(shape, target):
     rows, depth, columns = shape
     first, *_ = launches(tc.matmul, meta(rows, depth), meta(depth, columns), target=target)
-    assert filled(first, target) >= 0.4
+    assert filled(tiles_of(first), target) >= 0.4
 
 
 def test_a_symbolic_size_gets_a_large_tile_and_no_pieces():
@@ -147,7 +156,7 @@ def test_pieces_of_a_symbolic_size_may_be_empty():
 
 def test_the_largest_tile_and_the_smaller_one_that_stands_in_for_it():
     shapes = [(250, 72), (504, 72), (504,)]
-    with with_units(2):
+    with on_sm_90(units=2):
         (launch,) = launches(partial(biased, tc), *(meta(*shape) for shape in shapes))
         assert "tl.zeros((128, 256)" in launch["source"]
         check(biased, tc.compile(partial(biased, tc), backend="triton"), shapes, "bfloat16")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...codegen.triton.helpers import module
@@ -25,6 +26,14 @@ class Defined(NamedTuple):
     ]  # as a launch's. They, and the conditions, may mention the tile's sides
     conditions: list[str]
     held: Any = None  # the length of a row, if the tile must be as wide as that
+    # For a kernel with tensor descriptors: the places of the arguments that must be multiples of
+    # 16, and the kernel for when they are not.
+    needs_aligned: tuple[int, ...] = ()
+    plain: str | None = None
+
+
+def _options(code: Any) -> dict[str, int]:
+    return {"num_warps": code.warps, "num_stages": code.stages}
 
 
 class Kernels:
@@ -42,21 +51,30 @@ class Kernels:
         choice, pointers = self._choice(launch.code), pointer_arguments(names)
         named = launch.reprint(pointers)
         code = (named, *named.alternatives)[choice]
-        tile = {"num_warps": code.warps, "num_stages": code.stages}
+        if code.needs_aligned:
+            plain = (named, *named.alternatives)[self._choice(launch.code, is_plain=True)]
+            places = [n for n, (name, _) in enumerate(code.signature) if name in code.needs_aligned]
+            name, other = self._add_as_it_is(code), self._add_as_it_is(plain)
+            return Defined(name, launch.scalars, [], None, tuple(places), other)
         if not is_tunable(launch.job):
-            head = f"def {code.name}({', '.join(annotated(code.signature))})"
-            source = re.sub(rf"def {code.name}\(.*?\)", head, code.source, count=1)
-            return Defined(self._add_module(source, code.name, tile), launch.scalars, [])
+            return Defined(self._add_as_it_is(code), launch.scalars, [])
         found = tunable(launch.job, choice, pointers, sizes, spell)
-        name = self._add_module(module(found.definition), code.name, found.tile | tile)
+        name = self._add_module(module(found.definition), code.name, found.tile | _options(code))
         return Defined(name, found.scalars, found.conditions, found.held)
 
-    def _choice(self, code: Any) -> int:
-        if not has_triton():
-            return 0
-        built = toolchain.build(code, CHIPS[self._target]).function
-        forms = [(x.source, x.warps, x.stages) for x in (code, *code.alternatives)]
-        return forms.index((built.source, built.warps, built.stages))
+    def _choice(self, code: Any, is_plain: bool = False) -> int:
+        forms = [code, *code.alternatives]
+        built, *rest = (x for x in forms if not (is_plain and x.needs_aligned))
+        if has_triton():
+            built = toolchain.build(
+                replace(built, alternatives=tuple(rest)), CHIPS[self._target]
+            ).function
+        return [(x.source, _options(x)) for x in forms].index((built.source, _options(built)))
+
+    def _add_as_it_is(self, code: Any) -> str:
+        head = f"def {code.name}({', '.join(annotated(code.signature))})"
+        source = re.sub(rf"def {code.name}\(.*?\)", head, code.source, count=1)
+        return self._add_module(source, code.name, _options(code))
 
     def _add_module(self, source: str, kernel: str, tile: dict[str, int]) -> str:
         lines, renamed = source.split("\n"), dict[str, str]()

@@ -182,7 +182,13 @@ class Operator:
             tile = "tile"
         if kernel.conditions:
             yield f"assert {' and '.join(map(spell, kernel.conditions))}"
-        yield f"_launch({', '.join(given)}, **{tile})"
+        if kernel.plain is None:
+            yield f"_launch({', '.join(given)}, **{tile})"
+            return
+        yield f"if _are_aligned({', '.join(given[2 + n] for n in kernel.needs_aligned)}):"
+        yield f"    _launch_with_descriptors({', '.join(given)}, **{tile})"
+        yield "else:"
+        yield f"    _launch({', '.join([kernel.plain, *given[1:]])}, **TILES[{kernel.plain!r}])"
 
     def _library_lines(self, launch: Launch) -> Iterator[str]:
         call, spell = launch.code, self._scope.spell

@@ -106,8 +106,7 @@ class _Printer(MatmulPrinter):
 
     def _multiply_range(self, begin: str, end: str) -> list[str]:
         products, deep = self.tiled.products, self.deep
-        zeros = f"tl.zeros(({self.tall}, {self.wide}), tl.float32)"
-        totals = [self.assign(f"product{number}", zeros) for number in range(len(products))]
+        totals = self._zeros()
         with self.out.block(f"for start in range({begin}, {end}, {deep})"):
             self.assign("k", f"start + tl.arange(0, {deep}){self.widen}")
             across, down = (

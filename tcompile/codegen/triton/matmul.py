@@ -17,8 +17,8 @@ from ...runtime.plan import Launch, Rival
 from ...schedule.kernel import Store, Write
 from ...schedule.tiled import Matrix, Tiled
 from ..arguments import Names
-from . import scalar
-from .tiled import Side, TilePrinter, head_of, launch
+from . import descriptors, scalar
+from .tiled import Side, TilePrinter, head_of
 from .values import Scope
 
 GROUP = 8  # tiles of rows that run together, so that they meet the same columns in the L2 cache
@@ -31,26 +31,45 @@ class Form(NamedTuple):
     tile: Tile
     halved: bool = False  # whether the epilogue takes half of the tile at a time
     looped: bool = False  # whether a program takes many tiles, so that any grid will do
+    described: bool = False  # whether it loads through tensor descriptors. It is looped too.
 
 
 def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
     tiling = _tiling(tiled, options)
 
-    def with_tile(tile: Tile) -> Launch:
-        head = head_of(tiled, names)
-        choices = [
-            (MatmulPrinter(tiled, head, options, tiling, x).program(), x.tile.warps, x.tile.stages)
-            for x in forms_from(tiled, tiling, Form(tile))
-        ]
-        return launch(tiled, head, tiling.count(tile), choices)
+    def form_for(tile: Tile) -> Form:
+        described = tiling.repays_descriptors(tile) and descriptors.can_describe(tiled)
+        return Form(tile, looped=described, described=described)
 
-    chosen = with_tile(tiling.best)
+    first = form_for(tiling.best)
+    chosen = _launch(tiled, options, names, tiling, first)
     if options.tunes:
         # It also tries the tiles that may spill. Timing shows whether they do.
-        tiles = [x for x in replace(tiling, is_crowded=False).ranked if x != tiling.best]
-        others = map(with_tile, tiles[:MOST_RIVALS])
+        tiles = [x for x in replace(tiling, is_crowded=False).ranked if x != first.tile]
+        forms = dict.fromkeys([first, Form(first.tile), *map(form_for, tiles[:MOST_RIVALS])])
+        others = (_launch(tiled, options, None, tiling, form) for form in [*forms][1:])
         chosen.rivals = [Rival(x.code, x.scalars, range(len(tiled.buffers))) for x in others]
     return chosen
+
+
+def _launch(
+    tiled: Tiled, options: CompileOptions, names: Names, tiling: Tiling, first: Form
+) -> Launch:
+    head, forms = head_of(tiled, names), dict.fromkeys(forms_from(tiled, tiling, first))
+    bodies = {form: MatmulPrinter(tiled, head, options, tiling, form).program() for form in forms}
+    functions = []
+    for form, body in bodies.items():
+        function = head.function(body, form.tile.warps, form.tile.stages)
+        functions.append(
+            descriptors.with_needs(function, tiled, head) if form.described else function
+        )
+    code = replace(functions[0], alternatives=tuple(functions[1:]))
+    programs = tiling.count(first.tile)
+    if first.looped:
+        programs = (
+            min(programs, options.chip.units) if isinstance(programs, int) else options.chip.units
+        )
+    return Launch(tiled.name, "triton", code, (programs, *head.scalars.values), tiled.work())
 
 
 def _tiling(tiled: Tiled, options: CompileOptions) -> Tiling:
@@ -84,12 +103,16 @@ def _has_aligned_lines(matrix: Matrix) -> bool:
 def forms_from(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
     """The first, and then those for the same grid that need ever less room."""
     tile = first.tile
-    halves = tile.wide > SMALLEST_SIDE and len(tiled.kernel.loads) > 1
+    # An epilogue's operands need registers, and beside descriptors' stages it needs shared memory.
+    halves = tile.wide > SMALLEST_SIDE and (len(tiled.kernel.loads) > 1 or first.described)
     halvings = (False, True) if halves else (False,)
     if tiling.is_largest(tile):
         yield from (first._replace(halved=halved) for halved in halvings)
         tile = next(each for each in tiling.ranked if not tiling.is_largest(each))
-        first = Form(tile, looped=True)
+        first = first._replace(tile=tile, looped=True)
+    if first.described:
+        yield from (first._replace(halved=halved) for halved in halvings)
+        first = first._replace(described=False)
     # Operands that cannot be copied 16 bytes at a time pass through registers, and may not fit.
     shallower = tile._replace(deep=max(tile.deep // 2, SMALLEST_SIDE))
     for each in (tile, shallower, tile._replace(deep=SMALLEST_SIDE, warps=8)):
@@ -107,17 +130,43 @@ class MatmulPrinter(TilePrinter):
 
     def program(self) -> str:
         first = f"tl.program_id(0){self.widen}"
-        if self.form.looped:
-            count = self.end(self.tiling.count(self.form.tile))
-            with self.out.block(f"for number in range({first}, {count}, tl.num_programs(0))"):
-                self._one_tile("number")
-        else:
+        if not self.form.looped:
             self._one_tile(first)
+            return self.out.text()
+        numbers = f"{first}, {self.end(self.tiling.count(self.form.tile))}, tl.num_programs(0)"
+        if self.form.described:
+            self._described_tiles(numbers)
+        else:
+            with self.out.block(f"for number in range({numbers})"):
+                self._one_tile("number")
         return self.out.text()
 
     def _one_tile(self, number: str) -> None:
         self._choose_tile(number)
-        totals = self._multiply()
+        self._positions()
+        self._finish(self._multiply())
+
+    def _described_tiles(self, numbers: str) -> None:
+        """Flattened, the two loops are one pipeline: the next tile loads during an epilogue."""
+        out, deep, piece = self.out, self.deep, self.tiled.piece
+        blocks = descriptors.make(self.tiled, self.values, self.form.tile)
+        out("# A second counter: Triton cannot pipeline a value that loads and epilogue share.")
+        out("finished = tl.program_id(0) - tl.num_programs(0)")
+        with out.block(f"for number in tl.range({numbers}, flatten=True)"):
+            self._choose_tile("number")
+            totals, each = self._zeros(), self.size(self.tiling.piece_depth)
+            start = f"{piece.name} * {each} + start" if piece else "start"
+            with out.block(f"for start in range(0, {each}, {deep})"):
+                self.assign("left", blocks[0].load("top", start))
+                for right, total in zip(blocks[1:], totals):
+                    self.assign("right", right.load(start, f"tile // height * {self.wide}"))
+                    self.assign(total, self.dot(self.tiling.dtype, "left", "right", total))
+            out("finished += tl.num_programs(0)")
+            self._choose_tile("finished")
+            self._positions()
+            self._finish(totals)
+
+    def _finish(self, totals: list[str]) -> None:
         if self.is_batched:
             self.out(f"row += batch * {self.size(self.tiled.height)}")
         if len(self.kernel.rows) > 1:
@@ -164,9 +213,11 @@ class MatmulPrinter(TilePrinter):
         out(f"height = tl.minimum({size(down)} - top, {GROUP})")
         out(f"tile %= {size(GROUP * across)}")
         out(f"top = (top + tile % height) * {self.tall}")
-        out(f"row = top + tl.arange(0, {self.tall})[:, None]")
+
+    def _positions(self) -> None:
+        self.out(f"row = top + tl.arange(0, {self.tall})[:, None]")
         if self.in_rows:
-            self.assign(self.in_rows, f"row < {size(tiled.height)}")
+            self.assign(self.in_rows, f"row < {self.size(self.tiled.height)}")
         self._columns(f"tile // height * {self.wide}")
 
     def _columns(self, first: str) -> None:
@@ -174,11 +225,13 @@ class MatmulPrinter(TilePrinter):
         if self.in_columns:
             self.assign(self.in_columns, f"column < {self.size(self.tiled.column.extent)}")
 
+    def _zeros(self) -> list[str]:
+        zeros = f"tl.zeros(({self.tall}, {self.wide}), tl.float32)"
+        return [self.assign(f"product{n}", zeros) for n in range(len(self.tiled.products))]
+
     def _multiply(self) -> list[str]:
         products, deep = self.tiled.products, self.deep
-        first, totals = products[0], [f"product{number}" for number in range(len(products))]
-        for total in totals:
-            self.assign(total, f"tl.zeros(({self.tall}, {self.wide}), tl.float32)")
+        first, totals = products[0], self._zeros()
         with self.out.block(f"for start in range({self._inner_range(first.depth)}, {deep})"):
             self.assign("k", f"start + tl.arange(0, {deep}){self.widen}")
             across, down = (self.side(k, first.depth, deep) for k in ("k[None, :]", "k[:, None]"))

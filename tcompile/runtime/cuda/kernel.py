@@ -43,12 +43,14 @@ class Kernel:
             attribute = cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             gpu.call("cuFuncSetAttribute", self._handle, attribute, binary.shared_bytes)
         slots = ["Q" if kind[0] == "*" else _SLOTS[kind] for _, kind in function.signature]
+        slots.append("Q")  # the first of two pointers that Triton appends: to its scratch memory
         self._format = struct.Struct("<" + "".join(slots))
         self._launch = gpu.driver.address_of("cuLaunchKernel")
         self._values, self._pointers = _parameters([0] * len(slots))
 
-    def call(self, programs: int, arguments: Sequence[Any], stream: At) -> Call:
+    def call(self, programs: int, arguments: Sequence[Any], stream: At, scratch: Argument) -> Call:
         """A launch to make many times. The addresses among its arguments are filled in each time."""
+        arguments = [*arguments, scratch]
         packed = self._format.pack(*[0 if type(x) is At else x for x in arguments])
         words = memoryview(packed).cast("Q")
         values, pointers = _parameters(
@@ -57,9 +59,11 @@ class Kernel:
         given = [self._handle, *self._sizes(programs), stream, pointers.address, 0]
         return Call(self._launch, given, (values, pointers))
 
-    def launch(self, stream: int, programs: int, arguments: Sequence[Any]) -> None:
+    def launch(
+        self, stream: int, programs: int, arguments: Sequence[Any], scratch: int = 0
+    ) -> None:
         """It needs `with gpu:`. The driver copies the arguments before it returns."""
-        self._format.pack_into(self._values.array, 0, *arguments)
+        self._format.pack_into(self._values.array, 0, *arguments, scratch)
         given = self._handle, *self._sizes(programs), stream, self._pointers.address, None
         try:
             self._driver.call("cuLaunchKernel", *given)
@@ -73,8 +77,8 @@ class Kernel:
 
 
 def _parameters(arguments: Sequence[Argument]) -> tuple[Words, Words]:
-    """Their values, and a pointer to each. Triton appends two for scratch memory, which is unused."""
-    values = Words([*arguments, 0, 0])
+    """Their values, and a pointer to each. Triton's last argument is for its profiler."""
+    values = Words([*arguments, 0])
     return values, Words(range(values.address, values.address + 8 * len(values.array), 8))
 
 

@@ -23,7 +23,7 @@ from .tuning import KernelLaunch, LibraryLaunch, fastest, variations
 
 class Binding(NamedTuple):
     """A plan with numbers in place of its symbols. A run gives an address for each of its slots,
-    and then has three kinds of its own: the error words, the stream, and the libraries' workspaces."""
+    and then has three kinds of its own: the error words, the stream, and the phases' workspaces."""
 
     gpu: Gpu
     launches: Sequence[Launch]
@@ -52,7 +52,7 @@ class LaunchTable:
         self.binding, self._gpu = binding, binding.gpu
         self._stream_slot = binding.stream_slot
         self.sizes = [*binding.sizes, 8 * len(binding.checks), 0]
-        self.workspaces: dict[int, int] = {}  # a slot for each phase whose libraries need one
+        self.workspaces: dict[int, int] = {}  # a slot for each phase whose launches need one
         self.is_current = True  # until a library step would choose otherwise
         low_bits = [*remainders, *[0] * (len(self.sizes) - len(remainders))]
         self._choices = {
@@ -80,12 +80,13 @@ class LaunchTable:
 
     # Preparing
 
-    def _add_workspace(self, phase: int, nbytes: int) -> None:
+    def _add_workspace(self, phase: int, nbytes: int) -> At:
         if phase not in self.workspaces:
             self.workspaces[phase] = len(self.sizes)
             self.sizes.append(0)
         slot = self.workspaces[phase]
         self.sizes[slot] = max(self.sizes[slot], nbytes)
+        return At(slot)
 
     def _kernel(
         self,
@@ -100,9 +101,10 @@ class LaunchTable:
         buffers = [At(*binding.launches[number].buffers[place]) for place in places]
         errors = At(binding.errors_slot, 8 * binding.words.get(number, 0))
         arguments = function.arguments(buffers, errors, scalars[1:])
-        return KernelLaunch(
-            function.promised(values_of(arguments, low_bits)), scalars[0], arguments
-        )
+        function, programs = function.promised(values_of(arguments, low_bits)), scalars[0]
+        each = max(x.scratch_bytes for x in (function, *function.alternatives))
+        scratch = self._add_workspace(binding.phase_of[number], programs * each) if each else 0
+        return KernelLaunch(function, programs, arguments, scratch)
 
     def _library_arguments(self, number: int) -> tuple[Sequence[At], At | int, At]:
         slot = self.workspaces.get(self.binding.phase_of[number])
@@ -111,8 +113,9 @@ class LaunchTable:
 
     def _calls_for(self, number: int) -> list[Call]:
         if number in self._kernels:
-            function, programs, arguments = self._kernels[number]
-            return [self._gpu.kernel(function).call(programs, arguments, At(self._stream_slot))]
+            function, programs, arguments, scratch = self._kernels[number]
+            stream = At(self._stream_slot)
+            return [self._gpu.kernel(function).call(programs, arguments, stream, scratch)]
         planned = self._planned.get(number)
         return planned.calls(*self._library_arguments(number)) if planned else []
 
@@ -177,7 +180,7 @@ class LaunchTable:
                 begin = number + 1
 
     def _kernel_error(self, number: int, status: int) -> CudaError:
-        function, programs, _ = self._kernels[number]
+        function, programs, *_ = self._kernels[number]
         return at_fault(self._gpu.driver.error("cuLaunchKernel", status), function.name, programs)
 
     def _launch_in_python(self, number: int, pointers: list[int]) -> None:
@@ -251,7 +254,7 @@ class LaunchTable:
             addresses, workspace, _ = self._library_arguments(number)
             arguments = [*addresses, workspace]
         else:
-            arguments = [*self._kernels[number].arguments]
+            arguments = [*self._kernels[number].arguments, self._kernels[number].scratch]
         return [x.slot for x in arguments if type(x) is At]
 
     def kernel_node(self, number: int, pointers: list[int]) -> KernelNode | None:

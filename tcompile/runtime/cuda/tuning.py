@@ -12,7 +12,7 @@ from .. import cache as disk
 from ..memory import size_class
 from ..triton.function import TritonFunction
 from ..triton.toolchain import DoesNotFit, import_triton, without_comments
-from .calls import At, values_of
+from .calls import Argument, At, values_of
 from .device import Gpu
 from .driver import OutOfMemoryError
 
@@ -24,6 +24,7 @@ class KernelLaunch(NamedTuple):
     function: TritonFunction
     programs: int
     arguments: Sequence[Any]  # its addresses are each an `At`
+    scratch: Argument = 0  # room for the tensor descriptors of all its programs
 
 
 class LibraryLaunch(NamedTuple):
@@ -70,7 +71,7 @@ def _described(choice: KernelLaunch | LibraryLaunch) -> Any:
     """Numbers within a factor of two are alike."""
     if isinstance(choice, LibraryLaunch):
         return choice.about
-    code, programs, arguments = choice
+    code, programs, arguments, _ = choice
     numbers = [n.bit_length() for n in (programs, *arguments) if type(n) is int]
     return without_comments(code.source), code.aligned, code.warps, code.stages, numbers
 
@@ -101,8 +102,9 @@ def _times(
         if isinstance(choice, LibraryLaunch):
             run = partial(choice.enqueue, moved)
         else:
-            kernel, values = gpu.kernel(choice.function), values_of(choice.arguments, moved)
-            run = partial(kernel.launch, gpu.current.stream, choice.programs, values)
+            kernel, stream = gpu.kernel(choice.function), gpu.current.stream
+            *values, scratch = values_of([*choice.arguments, choice.scratch], moved)
+            run = partial(kernel.launch, stream, choice.programs, values, scratch)
         gpu.fill(flushing.address, 0, flushing.nbytes)
         return gpu.milliseconds(run)
 

@@ -22,6 +22,9 @@ class TritonFunction:
     stages: int = 1
     has_atomics: bool = False
     alternatives: tuple[TritonFunction, ...] = ()  # launched alike, and needing ever less room
+    # One that makes tensor descriptors needs memory for them, and is wrong without some promises.
+    scratch_bytes: int = 0  # for each program
+    needs_aligned: tuple[str, ...] = ()
 
     @property
     def can_fail(self) -> bool:
@@ -31,10 +34,16 @@ class TritonFunction:
         return [*buffers, *[errors] * self.can_fail, *scalars]
 
     def promised(self, arguments: Sequence[Any]) -> TritonFunction:
-        """With the promises that these arguments keep. Triton does not check them."""
+        """With the promises that these arguments keep. Triton does not check them.
+
+        Whatever needs other promises is left out, and the first alternative that remains leads.
+        """
         aligned = tuple(
             name
             for (name, kind), value in zip(self.signature, arguments)
             if name != "errors" and kind != "fp64" and value % 16 == 0
         )
-        return self if aligned == self.aligned else replace(self, aligned=aligned)
+        if aligned == self.aligned:
+            return self
+        first, *rest = (x for x in (self, *self.alternatives) if set(x.needs_aligned) <= {*aligned})
+        return replace(first, aligned=aligned, alternatives=tuple(rest))

@@ -52,7 +52,10 @@ class TritonInterpreter:
                 errors = np.zeros(len(launch.checks), np.int64)
                 if programs:
                     values = launch.code.arguments(addresses, errors.ctypes.data, scalars)
-                    _interpret(launch.code, programs, values)
+                    code = (
+                        launch.code.promised(values) if launch.code.needs_aligned else launch.code
+                    )
+                    _interpret(code, programs, values)
                 if errors.any():
                     return launch.checks[errors.nonzero()[0][0]].bit
         return 0

@@ -18,6 +18,7 @@ from .function import TritonFunction
 from .pool import WORKER, Pool
 
 _TENSOR_COLUMNS = 512  # Triton compiles a kernel that wants more, and only its launcher refuses
+_SCRATCH_ALIGNMENT = 128  # bytes. Every block of GPU memory has it.
 
 
 @dataclass(frozen=True)
@@ -192,10 +193,12 @@ def _described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> B
         registers = _figure(r"REG:(\d+)", usage)
         spilled = max(_figure(r"STACK:(\d+)", usage) - -(-arrays // 8) * 8, 0)
     # Triton's own launcher would supply these, and ours does not.
-    wants_scratch = about.get("global_scratch_size") or about.get("profile_scratch_size")
-    if wants_scratch or about["num_warps"] != function.warps:
+    fits = (about.get("global_scratch_size") or 0) <= function.scratch_bytes
+    fits = fits and (about.get("global_scratch_align") or 1) <= _SCRATCH_ALIGNMENT
+    if not fits or about.get("profile_scratch_size") or about["num_warps"] != function.warps:
         raise NotImplementedError(
-            f"Triton {about['triton_version']} gave {function.name} scratch memory or more warps"
+            f"Triton {about['triton_version']} gave {function.name} more scratch memory or warps "
+            "than were planned"
         )
     columns = about.get("tmem_size") or 0
     return Binary(function, image, assembly, registers, spilled, about["shared"], columns)
