@@ -13,6 +13,7 @@ from ...ir import primitives as P
 from ...ir.dtypes import float32
 from ...ir.sym import ceil_div, hint, same
 from ...machine.options import CompileOptions
+from ...machine.tiling import SMALLEST_SIDE, fitted
 from ...passes.attention.body import BLOCK
 from ...passes.softmax import shifted_exp
 from ...runtime.plan import Launch
@@ -22,10 +23,8 @@ from ..arguments import Names
 from . import scalar
 from .sweeps import Sweep
 from .tiled import (
-    SMALLEST_SIDE,
     Side,
     TilePrinter,
-    fitted,
     has_tensor_cores,
     head_of,
     launch,

@@ -16,10 +16,8 @@ from ...schedule.kernel import Store
 from ...schedule.tiled import Matrix, Tiled
 from ..arguments import Names, Scalars, buffer_names
 from . import scalar
-from .tiles import needs_wide_offsets, power_of_two
+from .tiles import needs_wide_offsets
 from .values import Scope, Values
-
-SMALLEST_SIDE = 16  # of a `tl.dot`
 
 
 class Side(NamedTuple):
@@ -31,11 +29,6 @@ class Side(NamedTuple):
 
 def has_tensor_cores(dtype: DType, options: CompileOptions) -> bool:
     return dtype.is_half or options.settings.matmul_tf32
-
-
-def fitted(size: int, most: int) -> int:
-    """The side of a block for this many elements."""
-    return min(max(power_of_two(size), SMALLEST_SIDE), most) if isinstance(size, int) else most
 
 
 def is_wide(tiled: Tiled) -> bool:
