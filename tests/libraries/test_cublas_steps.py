@@ -178,7 +178,13 @@ def test_calls_follow_the_current_stream_and_gpu(library):
         assert_same(got, a @ b * 4)
 
 
-def test_a_cuda_graph_holds_library_calls(library):
+@pytest.fixture
+def one_graph(monkeypatch):
+    """So that other addresses update its nodes, and get no graph of their own."""
+    monkeypatch.setattr("tcompile.runtime.cuda.graph.MOST_GRAPHS", 1)
+
+
+def test_a_cuda_graph_holds_library_calls(library, one_graph):
     def block(xp):
         return lambda x, w, b: (xp.nn.functional.linear(x, w, b).softmax(-1) @ w).softmax(-1)
 
@@ -196,7 +202,7 @@ def test_a_cuda_graph_holds_library_calls(library):
 
 
 @pytest.mark.parametrize("step", ["AddChildGraphNode", "ExecChildGraphNodeSetParams"])
-def test_calls_that_a_cuda_graph_refuses_run_outside_it(library, monkeypatch, step):
+def test_calls_that_a_cuda_graph_refuses_run_outside_it(library, one_graph, monkeypatch, step):
     def block(xp):
         return lambda x, w: (x @ w) @ w.T
 
