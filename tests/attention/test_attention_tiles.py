@@ -195,6 +195,39 @@ def test_rows_that_a_tensor_masks_all_through(lowest):
     assert_same(got, step(torch, partial(fn, torch), inputs(torch, [(2, 1, 300, 8)] * 3)), 1e-5)
 
 
+LOWEST = torch.finfo(torch.float32).min
+SECOND_MASKS = {  # each with the shape of its padding
+    "added after": (lambda s, hide, pad: hide(s) + pad, (2, 1, 1, 260)),
+    "for each head": (lambda s, hide, pad: hide(s + pad), (2, 2, 1, 260)),
+    "for each row": (lambda s, hide, pad: hide(s + pad.mT), (2, 1, 1, 260)),
+    "subtracted": (lambda s, hide, pad: hide(s - pad.abs()), (2, 1, 1, 260)),
+    "a logarithm": (lambda s, hide, pad: hide(s + (pad == 0).float().log()), (2, 1, 1, 260)),
+    "a threshold": (lambda s, hide, pad: hide(s.masked_fill(s < 1, LOWEST)), (1, 260)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "c") for name in SECOND_MASKS), ("for each head", "triton")]
+)
+def test_a_second_mask_can_bring_back_what_a_finite_one_hides(name, backend):
+    """A row of left padding then has even weights, on later columns too."""
+
+    def fn(xp, q, k, v):
+        def hide(scores):
+            return scores.masked_fill(distance(xp, q, k) < 0, LOWEST)
+
+        return masked(scaled(q, k), hide, pads[xp]).softmax(-1) @ v
+
+    masked, shape = SECOND_MASKS[name]
+    pads, shapes = {xp: xp.zeros(shape) for xp in (tc, torch)}, [(2, 2, 260, 8)] * 3
+    compiled = tc.compile(partial(fn, tc), backend=backend)
+    for padding in (0, 20):
+        for pad in pads.values():
+            pad[0, ..., :padding] = LOWEST
+        expected = step(torch, partial(fn, torch), inputs(torch, shapes))
+        assert_same(step(tc, compiled, inputs(tc, shapes)), expected, 1e-5)
+
+
 @pytest.mark.parametrize("fn", [soft_capped, "documents"])
 def test_half_precision_on_a_gpu(fn, cuda):
     def with_ids(xp, q, k, v):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, bool_, int32
@@ -43,7 +43,7 @@ def live_scores(
     try:
         zeros = Zeros(build, exp, outputs, own)
         masks = _Masks(build, own, shape, trusts_tensors=not holds_rows)
-        hidden = masks.hidden(zeros.score)
+        hidden = masks.weightless(zeros.score)
         if hidden is not None and (band := _band(hidden, shape)):
             return Live(band, _constant_within(band, outputs, own, shape))
         if hidden is None and not masks.may_be_soft:
@@ -67,25 +67,61 @@ class _Masks:
         """With `trusts_tensors`, one of floats is taken to mask by the lowest number, if at all."""
         self._build, self._own, self._shape = build, own, shape
         self._trusts_tensors, self.may_be_soft = trusts_tensors, False
+        self._read: set[tuple[Node, Node | None]] = set()  # by `hidden`: each mask, with its user
 
-    def hidden(self, node: Node) -> Node | None:
+    def weightless(self, score: Node) -> Node | None:
+        """Where the score has no weight, unless that is so all through its row.
+
+        A finite mask hides only while the row has a higher score, which another mask may take away.
+        """
+        build, hidden = self._build, self.hidden(score)
+        if hidden is None or not any(_may_be_finite(mask) for mask, _ in self._read):
+            return hidden
+        if self._unread(score) and not self._trusts_tensors:
+            self._trusts_tensors = True
+            return self.weightless(score)
+        for mask in self._unread(score):  # if it masks anything, no row is known to see something
+            if mask.op is P.Full:
+                raise Unknown
+            size = build(P.Abs, [build.cast(mask, mask.dtype.wide)])
+            if size.shape:
+                size = build(P.Reshape, [build(P.Max, [size], tuple(range(len(size.shape))))], ())
+            masks = build(P.LessEqual, [build.constant(-LOWEST, size.dtype), size])
+            hidden = build(P.Or, [hidden, masks])
+        return hidden
+
+    def _unread(self, score: Node) -> list[Node]:
+        """What else is added to the score, or takes its place, and may be as large as a mask."""
+        found = []
+        for node in ancestors([score], _Outside(self._own)):
+            if node in self._own and node.op in (P.Add, P.Sub, P.Where, P.Minimum):
+                is_shift = node.op is P.Sub and of_rows(node.inputs[1])
+                operands = node.inputs[:1] if is_shift else node.inputs
+                found += [x for x in operands if (x, node) not in self._read]
+        others = (x for x in dict.fromkeys(found) if x not in self._own)
+        return [x for x in others if x.dtype.kind == FLOAT and _may_be_huge(x)]
+
+    def hidden(self, node: Node, user: Node | None = None) -> Node | None:
         """Where the value is `LOWEST` or lower, as far as the masks alone tell. None is nowhere."""
         build, inputs = self._build, node.inputs
         if node.dtype.kind != FLOAT:
             return None
         if node not in self._own:
-            return self._hidden_by(node)
+            if (by_mask := self._hidden_by(node)) is not None:
+                self._read.add((node, user))
+            return by_mask
+        below = partial(self.hidden, user=node)
         if node.op in (P.Cast, P.Sub):
-            return self.hidden(inputs[0])
+            return below(inputs[0])
         if node.op is P.Add:
-            found = [x for x in map(self.hidden, inputs) if x is not None]
+            found = [x for x in map(below, inputs) if x is not None]
             return reduce(lambda a, b: build(P.Or, [a, b]), found) if found else None
         if node.op in (P.Mul, P.Div):
             scaled, factor = inputs[::-1] if node.op is P.Mul and inputs[0].op is P.Full else inputs
             is_mild = factor.op is P.Full and 1e-4 < _number(factor) < 1e4
-            return self.hidden(scaled) if is_mild else None
+            return below(scaled) if is_mild else None
         if node.op is P.Where and inputs[0] not in self._own:
-            arms = list(map(self.hidden, inputs[1:]))
+            arms = list(map(below, inputs[1:]))
             if arms != [None, None]:
                 return build(
                     P.Where, [inputs[0], *(x or build.constant(False, bool_) for x in arms)]
@@ -93,11 +129,9 @@ class _Masks:
         return None
 
     def _hidden_by(self, mask: Node) -> Node | None:
-        tree = ancestors([mask], Unfusable())
-        numbers = [_number(x) for x in tree if x.op is P.Full and x.dtype.kind == FLOAT]
+        numbers, tensors = _made_of(mask)
         is_soft = any(LOWEST < number <= SOFT for number in numbers)
         is_hard = any(number <= LOWEST for number in numbers)
-        tensors = [x for x in tree if x in Unfusable() and x.dtype.kind == FLOAT]
         # A tensor with a matrix for each head is a bias. Reading it to find out would cost too much.
         has_heads = len(self._shape) > 2 and len(mask.shape) > 2 and not same(mask.shape[-3], 1)
         is_unknown = bool(tensors) and not of_rows(mask) and not (is_soft or is_hard)
@@ -110,6 +144,23 @@ class _Masks:
             return None
         wide = self._build.cast(mask, mask.dtype.wide)
         return self._build(P.LessEqual, [wide, self._build.constant(LOWEST, wide.dtype)])
+
+
+def _made_of(mask: Node) -> tuple[list[float], list[Node]]:
+    """The numbers, and the tensors of floats, that a mask is worked out from."""
+    floats = [x for x in ancestors([mask], Unfusable()) if x.dtype.kind == FLOAT]
+    return [_number(x) for x in floats if x.op is P.Full], [x for x in floats if x in Unfusable()]
+
+
+def _may_be_finite(mask: Node) -> bool:
+    numbers, tensors = _made_of(mask)
+    return bool(tensors) or any(-math.inf < number <= LOWEST for number in numbers)
+
+
+def _may_be_huge(mask: Node) -> bool:
+    numbers, tensors = _made_of(mask)
+    has_log = any(x.op is P.Log for x in ancestors([mask], Unfusable()))  # of zeros and ones
+    return bool(tensors) or has_log or not all(abs(number) < -LOWEST for number in numbers)
 
 
 def _number(full: Node) -> float:
