@@ -65,7 +65,9 @@ def start_download(block: PinnedBlock, address: int, x: Tensor) -> Event:
     source, owner = x._address(), x._storage.owner
     owner.gpu.start_download(address, source, x._meta.span() * x._meta.dtype.itemsize)
     owner.use_on(owner.gpu.current.stream)
-    return block.copied_on(owner.gpu)
+    event = block.copied_on(owner.gpu)
+    block.is_filling = True
+    return event
 
 
 def on_host(x: Tensor) -> Any:

@@ -67,6 +67,8 @@ def copied(
     With `non_blocking`, a copy from the host is ready only for the current stream.
     """
     block = allocate(device, nbytes)
+    if source is CPU:
+        wait_for_downloads(owner)
     if non_blocking and source is CPU and device is not CPU:
         block.gpu.stage_upload(block.address, address, nbytes)
     else:
@@ -81,6 +83,13 @@ def pinned_block(owner: Any) -> PinnedBlock | None:
     while (inner := getattr(owner, "base", None)) is not None:
         owner = inner
     return owner if getattr(owner, "is_page_locked", False) else None
+
+
+def wait_for_downloads(owner: Any) -> None:
+    """Before the host reads memory on its way to a GPU. PyTorch leaves that to the stream, so its
+    users do not synchronise between a copy to page-locked memory and the copy back."""
+    if (pinned := pinned_block(owner)) is not None:
+        pinned.wait_until_filled()
 
 
 def host_bytes(device: Device, address: int, nbytes: int) -> Any:

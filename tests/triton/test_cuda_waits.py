@@ -204,3 +204,18 @@ def test_the_host_stays_within_reach_of_the_copies(library, monkeypatch):
     assert [x.cpu()[-1].item() for x in copies] == list(range(20))
     tc.cuda.empty_cache()
     assert library.calls["cuMemFreeHost"] == library.calls["cuMemHostAlloc"]
+
+
+@pytest.mark.parametrize("count", [4, 1024])
+@pytest.mark.parametrize("way", ["cuda", "copy_", "compiled"])
+def test_an_offloaded_tensor_comes_back_with_no_synchronising(library, count, way):
+    """PyTorch makes both copies in the stream's order."""
+    back = {
+        "cuda": tc.Tensor.cuda,
+        "copy_": tc.zeros(count).cuda().copy_,
+        "compiled": tc.compile(lambda host: host.cuda()),
+    }[way]
+    x, offloaded, library.lazy = tc.ones(count).cuda(), tc.zeros(2, count).pin_memory(), True
+    for number in (1, 2):
+        offloaded[1].copy_(x * number, non_blocking=True)
+        assert back(offloaded[1]).tolist() == [number] * count

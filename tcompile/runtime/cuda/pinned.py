@@ -18,18 +18,25 @@ MOST_BUSY = 1 << 30  # bytes of free blocks that copies still use; then the host
 
 
 class PinnedBlock:
-    __slots__ = ("pool", "address", "nbytes", "events")
+    __slots__ = ("pool", "address", "nbytes", "events", "is_filling")
     is_page_locked = True
 
     def __init__(self, pool: PinnedPool, address: int, nbytes: int) -> None:
         self.pool, self.address, self.nbytes = pool, address, nbytes
         self.events: dict[tuple[Gpu, int], Event] = {}  # after its last copy on each stream
+        self.is_filling = False  # a copy from a GPU may be under way
 
     def copied_on(self, gpu: Gpu) -> Event:
         """Note that the GPU's current stream has been asked for a copy from or to it."""
         stream = gpu.current.stream
         event = self.events[gpu, stream] = gpu.mark(stream)
         return event
+
+    def wait_until_filled(self) -> None:
+        if self.is_filling:
+            for event in list(self.events.values()):
+                event.synchronize()
+            self.is_filling = False
 
     def __del__(self) -> None:
         self.pool.returned.append((self.address, self.nbytes, list(self.events.values())))

@@ -54,6 +54,7 @@ class _Placed:
         for slot in away:
             home, owner, address = devices.home_of(owners[slot]), owners[slot], pointers[slot]
             if home is CPU and sizes[slot] <= _PACKED and slot not in placed.written:
+                devices.wait_for_downloads(owner)
                 small.append(slot)
                 continue
             block = owners[slot] = devices.copied(
