@@ -1,6 +1,7 @@
 """A GPU's allocator, and the workspaces that plans have in it."""
 
 import gc
+import itertools
 import random
 import runpy
 from pathlib import Path
@@ -182,3 +183,36 @@ def test_all_memory_comes_back(dry):
     tc.empty_cache()
     assert dry.allocated == dry.reserved == 0
     assert all(heap.free.bounds == [heap.pages.start, heap.pages.end] for heap in dry.heaps[0])
+
+
+@pytest.mark.parametrize("call", ["cuMemMap", "cuMemRelease", "cuMemSetAccess"])
+@pytest.mark.parametrize("who_maps", ["a tensor", "a plan"])
+def test_an_interrupt_while_pages_are_mapped_loses_no_memory(library, monkeypatch, call, who_maps):
+    def interrupted(name, *arguments):
+        real(name, *arguments)
+        if name == call and next(calls) == 3:
+            raise KeyboardInterrupt
+
+    x, gpu, calls = normal(tc, 1024, 256), cuda_device.open_gpu(0), itertools.count()
+    there, compiled, real = x.cuda(), tc.compile(shrinking), gpu.call
+    run = x.cuda if who_maps == "a tensor" else lambda: compiled(there)
+    monkeypatch.setattr(executor, "_FEW_BUFFERS", 0)
+    monkeypatch.setattr(gpu, "call", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    run()
+    there = None
+    tc.cuda.empty_cache()
+    assert tc.cuda.memory_reserved() == library.memories[0].used == 0
+
+
+def test_memory_that_is_freed_while_the_cache_is_emptied_stays_for_its_copy(library, monkeypatch):
+    def wait_beside_another_thread():
+        wait()
+        gpu.copy(target.data_ptr(), gpu, held.pop().data_ptr(), target.nbytes)
+
+    gpu, library.lazy = cuda_device.open_gpu(0), True
+    held, target, wait = [tc.ones(4096).cuda()], tc.zeros(4096).cuda(), gpu.wait_until_idle
+    monkeypatch.setattr(gpu, "wait_until_idle", wait_beside_another_thread)
+    tc.cuda.empty_cache()
+    assert target.tolist() == [1] * 4096

@@ -139,9 +139,13 @@ class Allocator:
     def _best_fit(self, heap: Heap, nbytes: int) -> int:
         self.collect(heap)
         start = heap.free.take(nbytes) if nbytes <= self.gpu.total_bytes else None
-        if start is not None and self.back(heap, [(start, start + nbytes)]):
-            return start
         if start is not None:
+            try:
+                if self.back(heap, [(start, start + nbytes)]):
+                    return start
+            except BaseException:  # mapping is slow, so this is where an interrupt comes
+                heap.free.add(start, start + nbytes)
+                raise
             heap.free.add(start, start + nbytes)
             self.empty_cache()  # or the pages that it did get would be all of the GPU's
         raise self._out_of_memory(f"{nbytes:,} bytes were asked for")
@@ -229,9 +233,15 @@ class Allocator:
         """Give back each page on which no block lies."""
         with self.gpu.lock:
             self._collect_shared()
-            self.gpu.wait_until_idle()  # kernels may still be using what is free
             for heap in self._all_heaps():
-                self.collect(heap)
+                heap.collect()
+            # Kernels may still be using what is free. What another thread frees during the wait
+            # may have later work, so that is not collected.
+            self.gpu.wait_until_idle()
+            while self._waiting:
+                _, heap, freed = self._waiting.pop()
+                heap.free.add(*freed)
+            for heap in self._all_heaps():
                 self._unmap_free_pages(heap)
 
     def _unmap_free_pages(self, heap: Heap) -> None:

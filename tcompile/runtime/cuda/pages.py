@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from ctypes import byref
 from typing import TYPE_CHECKING
 
@@ -56,13 +57,14 @@ class Pages:
         gpu, size = self._gpu, self.page_bytes
         handle = gpu.get("cuMemCreate", size, byref(_properties(gpu)), 0)
         try:
-            gpu.call("cuMemMap", address, size, 0, handle, 0)
-        finally:
-            gpu.call("cuMemRelease", handle)  # the memory now lasts as long as its mapping
-        try:
+            try:
+                gpu.call("cuMemMap", address, size, 0, handle, 0)
+            finally:
+                gpu.call("cuMemRelease", handle)  # the memory now lasts as long as its mapping
             self.allow(address, readers)
-        except BaseException:
-            self.unmap(address)
+        except BaseException:  # after an interrupt, there is no telling whether it was mapped
+            with suppress(cu.CudaError):
+                self.unmap(address)
             raise
         self._is_mapped[(address - self.start) // size] = 1
 

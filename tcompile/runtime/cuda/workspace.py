@@ -102,8 +102,13 @@ class Workspace:
             after = unpaired(during + self._left_bounds)
             self._before, self._during, self._after = heap.free.bounds.copy(), during, after
         heap.free.bounds = self._during.copy()
-        if not memory.back(heap, self._needed):
-            self.abandon()
+        is_backed = False
+        try:
+            is_backed = memory.back(heap, self._needed)
+        finally:
+            if not is_backed:
+                self.abandon()
+        if not is_backed:
             return False
         memory.most_allocated = max(memory.most_allocated, memory.allocated + self._rise)
         return True
