@@ -171,6 +171,7 @@ class Library:
     def _cuCtxSynchronize(self):
         for stream in [*self._null_streams, *self._objects.values()]:
             if isinstance(stream, Stream) and stream.device == self._device:
+                assert stream.captured is None, "a context cannot be awaited during a capture"
                 stream.run_until()
 
     # Memory

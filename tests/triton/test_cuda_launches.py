@@ -1,11 +1,15 @@
 """The ways in which a plan's launches go out: natively, from Python, as CUDA graphs, and tuned."""
 
+import gc
+from concurrent import futures
+
 import pytest
 from support import assert_same, normal
 
 import tcompile as tc
-from tcompile.runtime.cuda import calls
+from tcompile.runtime.cuda import calls, graph
 from tcompile.runtime.cuda import device as cuda_device
+from tcompile.runtime.cuda.table import LaunchTable
 
 
 def layers(x, weight):
@@ -126,3 +130,43 @@ def test_the_tuned_kernels_go_into_the_graph(library, monkeypatch, tmp_path, mod
         got = compiled(x.cuda(), tc.arange(7).cuda())
         assert_same(got, function(x, tc.arange(7)), 1e-4)
     assert library.calls["cuGraphLaunch"] == graphs and blocks[-1] > 32  # untuned, one warp
+
+
+def test_another_thread_may_synchronise_while_a_graph_is_made(library, monkeypatch):
+    def enqueue_beside_a_wait(*arguments):
+        waits.append(pool.submit(tc.cuda.synchronize))
+        futures.wait(waits[-1:], timeout=0.05)
+        enqueue(*arguments)
+
+    enqueue, waits = LaunchTable.enqueue, []
+    monkeypatch.setattr(LaunchTable, "enqueue", enqueue_beside_a_wait)
+    with futures.ThreadPoolExecutor(1) as pool:
+        assert_same(train("cuda", 2, mode="reduce-overhead"), train("cpu", 2), 1e-4)
+    assert waits and not any(wait.exception() for wait in waits)
+
+
+def test_addresses_that_never_repeat_update_no_graph(library, weight):
+    compiled, x = tc.compile(layers, mode="reduce-overhead"), normal(tc, 16, 16)
+    inputs = [x.cuda() for _ in range(8)]
+    held = [compiled(each, weight) for each in inputs]
+    assert library.calls["cuGraphLaunch"] == graph.MOST_GRAPHS
+    assert not library.calls["cuGraphExecKernelNodeSetParams_v2"]
+    assert_same(held, [layers(x, weight.cpu())] * 8, 1e-4)
+    for _ in range(3):
+        library.calls.clear()
+        compiled(inputs[0], weight)
+    assert (library.calls["cuGraphLaunch"], library.calls["cuLaunchKernel"]) == (1, 0)
+
+
+def test_a_gpus_graphs_have_a_limit(library, weight, monkeypatch):
+    monkeypatch.setattr(graph, "MOST_NODES", 1)
+    x = normal(tc, 16, 16)
+    for _ in range(2):
+        both = [tc.compile(lambda x: layers(x, weight), mode="reduce-overhead") for _ in range(2)]
+        library.calls.clear()
+        for compiled in both * 2:
+            assert_same(compiled(x.cuda()), layers(x, weight.cpu()), 1e-4)
+        assert library.calls["cuGraphInstantiateWithFlags"] == 1
+        both = compiled = None  # which makes room
+        tc.compiler.reset()
+        gc.collect()

@@ -97,6 +97,7 @@ class Gpu:
         self.memory, self.pinned = Allocator(self), PinnedPool(self)
         self.error_words = ErrorWords(self)
         self.plans: dict[Any, Any] = {}  # of eager operators
+        self.graph_nodes = weakref.WeakKeyDictionary[Any, int]()  # how many each CUDA graph has
         self.context = driver.get("cuDevicePrimaryCtxRetain", self.ordinal)
         self._kernels: dict[TritonFunction, Kernel] = {}
         self._streams: defaultdict[int, list[int]] = defaultdict(list)
@@ -105,6 +106,8 @@ class Gpu:
         self._has_uploaded = False  # with that stream alone, and so without waiting
         self._peers: set[Gpu] = set()  # those that it has copied from
         self._capturing_stream: int | None = None
+        # CUDA refuses to wait for a whole context while any thread captures one of its streams.
+        self.capturing_lock = brief_lock()
         self._garbage: list[tuple[str, int]] = []
 
     # The context belongs to the thread, and other libraries choose their GPU by it. So it is put back.
@@ -147,7 +150,8 @@ class Gpu:
     # Streams
 
     def wait_until_idle(self) -> None:
-        self.call("cuCtxSynchronize")
+        with self.capturing_lock:
+            self.call("cuCtxSynchronize")
 
     def synchronize(self) -> None:
         """Wait for all its work, and raise any error that a kernel has found."""

@@ -18,6 +18,7 @@ from . import driver as cu
 from .device import Gpu
 
 MOST_GRAPHS = 4  # for one run of launches
+MOST_NODES = 1 << 16  # in all of a GPU's graphs: each takes memory there that no tensor can have
 _FEW = 4  # a graph is near if no more than one in this many of its nodes need an update
 
 
@@ -53,6 +54,7 @@ class CudaGraph:
                 self._users[slot].append(number)
         self._executable = gpu.memory.with_room("cuGraphInstantiateWithFlags", graph, 0)
         gpu.destroy_with(self, "cuGraphExecDestroy", self._executable)
+        gpu.graph_nodes[self] = len(numbers)
 
     @contextmanager
     def _node(
@@ -63,11 +65,12 @@ class CudaGraph:
             yield True, ctypes.byref(kernel)
             return
         stream, child = self._gpu.capturing_stream(), ctypes.c_void_p()
-        self._call("cuStreamBeginCapture_v2", stream, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            launches.enqueue(number, pointers, stream)
-        finally:
-            self._call("cuStreamEndCapture", stream, ctypes.byref(child))
+        with self._gpu.capturing_lock:
+            try:
+                self._call("cuStreamBeginCapture_v2", stream, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
+                launches.enqueue(number, pointers, stream)
+            finally:
+                self._call("cuStreamEndCapture", stream, ctypes.byref(child))
         try:
             yield False, child
         finally:
@@ -99,8 +102,8 @@ class Graphs:
         self._graphs: list[CudaGraph] = []  # the one that ran last is first
         self._missed: deque[list[int]] = deque(maxlen=2 * MOST_GRAPHS)  # the latest with no graph
 
-    def at(self, launches: Launches, pointers: list[int]) -> CudaGraph:
-        """One whose nodes have these addresses."""
+    def at(self, launches: Launches, pointers: list[int]) -> CudaGraph | None:
+        """One whose nodes have these addresses. None if it is quicker to launch them one by one."""
         graphs = self._graphs
         for place, graph in enumerate(graphs):
             if graph.pointers == pointers:
@@ -108,14 +111,21 @@ class Graphs:
                 return graph
         stale = [graph.stale(pointers) for graph in graphs]
         place = min(range(len(graphs)), key=lambda n: len(stale[n]), default=-1)
-        is_near = bool(graphs) and len(stale[place]) <= len(self.numbers) // _FEW
-        deserves_its_own = not is_near or pointers in self._missed
+        few, missed = len(self.numbers) // _FEW, list(self._missed)
+        is_near = bool(graphs) and len(stale[place]) <= few
+        is_far = bool(graphs) and len(stale[place]) >= len(self.numbers) - few
+        deserves_its_own = not is_near or pointers in missed
         self._missed.append(list(pointers))
-        if deserves_its_own and len(graphs) < MOST_GRAPHS:
+        if deserves_its_own and self._has_room():
             graph = CudaGraph(self._gpu, launches, self.numbers, pointers)
+        elif not graphs or (is_far and all(sum(map(ne, pointers, x)) > few for x in missed)):
+            return None  # an update of nearly all nodes pays only if such addresses come again
         else:
             place = -1 if deserves_its_own else place
             graph = graphs.pop(place)  # so that one whose update is cut short is gone
             graph.update(launches, stale[place], pointers)
         graphs.insert(0, graph)
         return graph
+
+    def _has_room(self) -> bool:
+        return len(self._graphs) < MOST_GRAPHS and sum(self._gpu.graph_nodes.values()) < MOST_NODES

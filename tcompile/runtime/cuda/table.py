@@ -245,6 +245,8 @@ class LaunchTable:
             self._pieces.clear()
             message = f"a CUDA graph cannot hold these library calls ({error}), so they run outside"
             warnings.warn(message, stacklevel=1)
+            graph = None
+        if graph is None:
             self.launch(pointers, graphs.numbers[0], graphs.numbers[-1] + 1)
         else:
             graph.launch(pointers[self._stream_slot])
