@@ -116,12 +116,9 @@ def dry(library, monkeypatch):
     library.capacity = 1 << 29
     monkeypatch.setattr(LaunchTable, "launch", lambda *given: None)
     monkeypatch.setattr(cuda_device.Gpu, "build_kernels", lambda *given: None)
-    monkeypatch.setattr(LaunchTable, "_kernel_call", lambda *given: NO_CALL)
+    monkeypatch.setattr(LaunchTable, "_calls_for", lambda *given: [])
     monkeypatch.setattr(tc.config, "libraries", False)
     return cuda_device.open_gpu(0).memory
-
-
-NO_CALL = type("NoCall", (), {"address": 0})
 
 
 def train(lengths, **options):
