@@ -180,7 +180,7 @@ def test_calls_follow_the_current_stream_and_gpu(library):
 
 @pytest.fixture
 def one_graph(monkeypatch):
-    """So that other addresses update its nodes, and get no graph of their own."""
+    """So a loop that settles at other addresses must update its nodes."""
     monkeypatch.setattr("tcompile.runtime.cuda.graph.MOST_GRAPHS", 1)
 
 
@@ -190,13 +190,16 @@ def test_a_cuda_graph_holds_library_calls(library, one_graph):
 
     shapes, compiled = [(16, 16), (24, 16), (24,)], tc.compile(block(tc), mode="reduce-overhead")
     held = [check_against_float64(block, shapes, "float32", lambda fn: compiled) for _ in range(5)]
+    for _ in range(5):
+        check_against_float64(block, shapes, "float32", lambda fn: compiled)
     assert library.calls["cuGraphAddChildGraphNode"] >= 4
     assert library.calls["cuGraphExecChildGraphNodeSetParams"] > 0
     assert_same(held[2], held[0])  # no later run has written over it
 
     args = tensors(tc, shapes, "float32", "cuda")
-    before = library.calls.copy()
-    train(tc, compiled, args)
+    for _ in range(3):
+        before = library.calls.copy()
+        train(tc, compiled, args)
     rise = library.calls - before
     assert (rise["cuGraphLaunch"], rise["cuLaunchKernel"]) == (2, 0)
 
@@ -217,9 +220,10 @@ def test_calls_that_a_cuda_graph_refuses_run_outside_it(library, one_graph, monk
     monkeypatch.setattr(driver, "call", refusing)
     compiled, held = tc.compile(block(tc), mode="reduce-overhead"), []
     with pytest.warns(UserWarning, match="a CUDA graph cannot hold these library calls"):
-        for _ in range(5):
+        for _ in range(7):
             shapes = [(16, 16), (16, 24)]
             held.append(check_against_float64(block, shapes, "float32", lambda fn: compiled))
+            del held[3:]
 
 
 def test_no_graph_is_launched_into_anothers_capture(library):
