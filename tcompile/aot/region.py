@@ -28,6 +28,7 @@ from ..ir.sym import concrete
 from ..machine.options import CompileOptions
 from ..passes.attention.backward import GeneratedAttention
 from ..passes.library.attention import LibraryAttention
+from ..passes.shortcuts import Shortcuts, choose_shortcuts
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
@@ -114,13 +115,14 @@ class Region:
         spare: Sequence[int] = (),
         instead: Mapping[Node, Node] | None = None,
         rebuilt: Sequence[Node] = (),
+        shortcuts: Shortcuts | None = None,
     ) -> None:
         """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`.
 
         `sources` are the inputs with their strides, and `writes` the new values of some, by place.
         `keep_sources` saves them all, so that the forward can be done again eagerly. The rest is
         for a backward: its nodes are those from the age `since` on, it may write over the `spare`
-        sources, and `instead` and `rebuilt` are the forward's `Saving`'s.
+        sources, `instead` and `rebuilt` are the forward's `Saving`'s, and `shortcuts` the forward's.
         """
         self.context, self.options = context, options
         self._saving = Saving(context, options, is_forward=not since)
@@ -164,9 +166,11 @@ class Region:
 
         values = substituted([storage.owner for storage in storages], instead or {}, since)
         overwritten = {node for place, node in enumerate(sources) if place in writes}
-        saved = self._partition(values, writes, overwritten) if outputs else []
+        saved, gradients = self._partition(values, writes, overwritten) if outputs else ([], [])
         if not outputs:
             self._plan_attention([*values, *writes.values()], None)
+        seen, stored = [*values, *writes.values(), *gradients], {*saved, *self._saving.rebuilt}
+        self._shortcuts = choose_shortcuts(seen, sources, stored, shortcuts or {}, options)
         self.keeps_sources = keep_sources and self._may_run_backward
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
@@ -181,9 +185,9 @@ class Region:
         computed = [] if self.checks_first else [*values, *writes.values()]
         values += extra_checks(context.build, fallible, computed)
         if since:
-            graph = backward_graph(sources, values, rebuilt, since)
+            graph = backward_graph(sources, values, rebuilt, since, self._shortcuts)
         else:
-            graph = self._saving.forward_graph(sources, values, writes)
+            graph = self._saving.forward_graph(sources, values, writes, self._shortcuts)
         self.graph = context.placed(graph, storages)
         self.graph.notes = self._saving.notes
         self.graph.spare = [self.graph.inputs[place] for place in spare]
@@ -237,14 +241,15 @@ class Region:
 
     def _partition(
         self, values: list[Node], writes: dict[int, Node], overwritten: set[Node]
-    ) -> list[Node]:
+    ) -> tuple[list[Node], Sequence[Node]]:
+        """The values to save, and the gradients that they are for."""
         results = [*values, *writes.values()]
         eager = [value for saves in self._eager_saves.values() for value, _ in saves]
         gradients = self._joint_gradients()
         tangents = [tangent._storage.owner for tangent in self.tangents]
         self._plan_attention([*results, *(gradients or ())], tangents[0].age)
         if gradients is None:
-            return []
+            return [], []
         self._statistics = [
             *self._library.statistics(tangents[0].age),
             *self._generated.statistics(),
@@ -264,7 +269,7 @@ class Region:
             }
         # Changing an output that eager saves must stay an error.
         watched = [storage.owner for storage in self.storages if storage in self._keeping.kept_for]
-        return self._saving.between_calls(joint, values, writes, eager, watched)
+        return self._saving.between_calls(joint, values, writes, eager, watched), joint.gradients
 
     def _plan_attention(self, results: list[Node], since: int | None) -> None:
         if self._is_forward:
@@ -412,6 +417,7 @@ class Region:
             since=since,
             instead=instead,
             rebuilt=self._saving.rebuilt,
+            shortcuts=self._shortcuts,
             spare=[slot for slot, place in enumerate(uses) if self.is_private(place)],
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}

@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -340,10 +340,12 @@ def extract(
     writes: dict[int, Node] | None = None,
     since: int = 0,
     late: Container[Node] = (),
+    shortcuts: Mapping[Node, P.Shortcut | None] | None = None,
 ) -> Graph:
     """A graph of its own that computes `outputs` from `leaves`, each given with its strides.
 
     Nodes that are older than `since`, or `late`, are recomputed: they wait for their first use.
+    A node's entry in `shortcuts` becomes its parameter.
     """
     build, writes = Builder(), writes or {}
     new = {leaf: build.input(leaf.shape, leaf.dtype, strides) for leaf, strides in leaves.items()}
@@ -353,7 +355,10 @@ def extract(
         for needed in [node] if ready else ancestors([node], new):
             if needed not in new:
                 assert needed.op is not P.Input, f"{needed} is needed, and is not at hand"
-                new[needed] = build.copy(needed, [new[x] for x in needed.inputs])
+                shortcut = shortcuts.get(needed) if shortcuts else None
+                params = needed.params if shortcut is None else (shortcut,)
+                build.origin = needed.origin
+                new[needed] = build(needed.op, [new[x] for x in needed.inputs], *params)
     return Graph(inputs, [new[x] for x in outputs], {i: new[x] for i, x in writes.items()})
 
 

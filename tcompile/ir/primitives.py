@@ -30,6 +30,17 @@ class Kind(enum.Enum):
     OTHER = "has its own treatment in the code generators"
 
 
+class Shortcut(enum.Enum):
+    """A parameter of some pointwise nodes, which only a GPU's kernels heed: see `passes/shortcuts.py`."""
+
+    QUICK = "an approximate instruction"
+    REFINED = "an approximate reciprocal, and a step of Newton's method"
+    CONTRACTED = "a sum whose product is not rounded"
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+
 class Primitive:
     def __init__(
         self,
@@ -54,6 +65,8 @@ class Primitive:
         """The result in NumPy. Half types are computed in float32, and rounded once."""
         if self.kind in (Kind.POINTWISE, Kind.REDUCE) or self in _ARITHMETIC:
             arrays = [_widen(array) for array in arrays]
+        if params and type(params[0]) is Shortcut:
+            params = ()
         return np.asarray(self.numpy(*arrays, *params)).astype(dtype.numpy, copy=False)
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from .library.matmul import call_cublas
 from .losses.chunk import chunk_losses
 from .prologue import fuse_prologues
 from .scatters import compact_scatters
+from .shortcuts import contract_products
 from .simplify import simplify
 from .sums import stage_sums
 
@@ -28,6 +29,7 @@ PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     order_scatters,
     call_cublas,
     stage_sums,
+    contract_products,
     simplify.apply,  # the scheduler takes only the forms that it leaves
     round_in_matmuls,  # it only marks values to be stored
 ]

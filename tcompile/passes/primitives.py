@@ -36,6 +36,8 @@ def only_in_kernels(*args: Any) -> Any:
 # A value that must have a buffer of its own. Parameters, if any, tell equal copies apart, and keep
 # its readers out of its kernel.
 Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, only_in_kernels, cost=0)
+# `a * b + c` in float32, rounded once.
+MultiplyAdd = Primitive("fma", Kind.POINTWISE, P.Add.infer, only_in_kernels)
 # Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
 # On a GPU there may be a `period`: no chunk then crosses a multiple of that many rows.
 Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)

@@ -236,7 +236,7 @@ class Lowering:
         """Multiplying is quicker, and for a power of two the result is the same."""
         number = moderate_constant(divisor)
         if number is None or abs(math.frexp(number)[0]) != 0.5:
-            return self._expr(P.Div, divisor.dtype, (dividend, divisor))
+            return self._expr(P.Div, divisor.dtype, (dividend, divisor), node.params)
         reciprocal = self._constant(1 / number, divisor.dtype)
         return self._expr(P.Mul, divisor.dtype, (dividend, reciprocal))
 

@@ -111,6 +111,7 @@ FLOATS = {
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "ex2": np.exp2,
     "lg2": np.log2,
+    "tanh": np.tanh,
 }
 INTEGERS = {
     **{name: FLOATS[name] for name in ("neg", "abs", "min", "max")},
@@ -123,6 +124,11 @@ INTEGERS = {
     "popc": np.bitwise_count,
     "clz": lambda a: 8 * a.itemsize - np.array([int(x).bit_length() for x in a]),
 }
+
+
+def approximate(name, nearest, operand):
+    """What an approximate instruction gives for that nearest float32. Tests put errors in here."""
+    return nearest
 
 
 @instruction(*FLOATS, *INTEGERS, "mad", "addc", "subc", "madc")
@@ -139,7 +145,10 @@ def arithmetic(machine, now):
     result = 0
     for shift in (0, 16) if now.words[-1].endswith("x2") else (0,):
         operands = [widened(decode(machine.read(o) >> shift, kind), now) for o in now.operands[1:]]
-        result |= encode(rounded(function(*operands), kind, now)) << shift
+        value = rounded(function(*operands), kind, now)
+        if kind == np.float32 and {"approx", "full"} & set(now.words):
+            value = approximate(now.name, value, operands[-1])
+        result |= encode(value) << shift
     machine.write(now.operands[0], result)
 
 

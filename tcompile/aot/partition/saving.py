@@ -12,6 +12,7 @@ from ...ir import primitives as P
 from ...ir.graph import Graph, Node, Note, ancestors, extract, size_hint
 from ...ir.layout import Shape
 from ...machine.options import CompileOptions
+from ...passes.shortcuts import Shortcuts
 from ...runtime.memo import remembered
 from ...runtime.plan import Plan
 from .budget import Choice, Saved, fit_budget
@@ -114,14 +115,18 @@ class Saving:
         return in_useful_order(saved, joint) if self._is_forward else saved
 
     def forward_graph(
-        self, sources: dict[Node, Shape | None], outputs: list[Node], writes: dict[int, Node]
+        self,
+        sources: dict[Node, Shape | None],
+        outputs: list[Node],
+        writes: dict[int, Node],
+        shortcuts: Shortcuts,
     ) -> Graph:
         """Where the function runs its own backward, with a checkpoint or a budget, the graph is in
         stages, so that the backward is given only what was saved."""
         marks, budget = self._context.marks, self._budget
         backwards = spans(marks, "backward") if self._is_forward else []
         if not backwards or (budget is None and not spans(marks, "checkpoint")):
-            return extract(sources, outputs, writes)
+            return extract(sources, outputs, writes, shortcuts=shortcuts)
         ends, at_hand = [*outputs, *writes.values()], dict(sources)
         stages: list[Saved] = []
         # A stage also ends with each backward but the last, so that none of it is ever repeated.
@@ -144,7 +149,7 @@ class Saving:
                 saved = choice.saved + choice.rebuilt
             stages.append(results + saved)
             at_hand = at_hand | dict.fromkeys(stages[-1])
-        return _in_stages(sources, outputs, writes, stages)
+        return _in_stages(sources, outputs, writes, stages, shortcuts=shortcuts)
 
 
 def _in_place_of_copies(joint: Joint, cut: Saved) -> set[Node]:
@@ -159,11 +164,15 @@ def _in_place_of_copies(joint: Joint, cut: Saved) -> set[Node]:
 
 
 def backward_graph(
-    sources: dict[Node, Shape | None], gradients: list[Node], rebuilt: Sequence[Node], since: int
+    sources: dict[Node, Shape | None],
+    gradients: list[Node],
+    rebuilt: Sequence[Node],
+    since: int,
+    shortcuts: Shortcuts | None = None,
 ) -> Graph:
     needed = set(ancestors(gradients, {*sources, *rebuilt})) if rebuilt else ()
     first = [x for x in rebuilt if x in needed and x not in sources]
-    return _in_stages(sources, gradients, {}, [first] if first else [], since)
+    return _in_stages(sources, gradients, {}, [first] if first else [], since, shortcuts)
 
 
 def _in_stages(
@@ -172,8 +181,10 @@ def _in_stages(
     writes: dict[int, Node],
     stages: list[Saved],
     since: int = 0,
+    shortcuts: Shortcuts | None = None,
 ) -> Graph:
-    graph = extract(sources, [*outputs, *(x for stage in stages for x in stage)], writes, since)
+    wanted = [*outputs, *(x for stage in stages for x in stage)]
+    graph = extract(sources, wanted, writes, since, shortcuts=shortcuts)
     rest = iter(graph.outputs[len(outputs) :])
     graph.stages = [[next(rest) for _ in stage] for stage in stages]
     del graph.outputs[len(outputs) :]

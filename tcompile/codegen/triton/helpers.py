@@ -61,6 +61,15 @@ def pick(x, chosen, axis: tl.constexpr, bits: tl.constexpr):
     found = tl.sum(tl.where(chosen, x.to(bits, bitcast=True), 0), axis, keep_dims=True)
     return found.to(x.dtype, bitcast=True)
 
+def reciprocal(x):
+    """All but correctly rounded, with no branch. Newton's step is NaN only where it is not needed."""
+    rough = 1.0 / x
+    better = tl.fma(rough, tl.fma(x * -1.0, rough, 1.0), rough)
+    return tl.where(better == better, better, rough)
+
+def quick_tanh(x):
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
 def nonzero(divisor):
     return tl.where(divisor == 0, divisor + 1, divisor)
 

@@ -15,8 +15,9 @@ import numpy as np
 from ...ir import primitives as P
 from ...ir.dtypes import BOOL, FLOAT, INTEGER, DType, bool_, converted, float32, uint8
 from ...ir.graph import Node
-from ...ir.primitives import Primitive
+from ...ir.primitives import Primitive, Shortcut
 from ...ir.sym import Symbolic, hint
+from ...passes.primitives import MultiplyAdd
 from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Kernel, Write
 from ..arguments import Scalars
@@ -39,6 +40,7 @@ _ANY = {
 _FLOATS = {
     P.Neg: "{0} * -1.0",  # on Triton 3.6, -x turns 0.0 into +0.0
     P.Div: "{0} / {1}",
+    MultiplyAdd: "tl.fma({0}, {1}, {2})",
     P.Floor: "tl.floor({0})",
     P.Round: "libdevice.rint({0})",
     P.Maximum: "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
@@ -50,6 +52,12 @@ _FLOATS = {
     **{op: f"libdevice.{op.name}({{0}}, {{1}})" for op in (P.Pow, P.Atan2, P.Fmod, P.CopySign)},
 }
 _FLOAT32 = {P.Div: "tl.div_rn({0}, {1})", P.Sqrt: "tl.sqrt_rn({0})"}  # `/` is approximate
+SHORTCUTS: dict[tuple[Any, ...], str] = {  # by an expression's op and parameters
+    (P.Exp, Shortcut.QUICK): "tl.exp({0})",
+    (P.Div, Shortcut.QUICK): "{0} / {1}",
+    (P.Div, Shortcut.REFINED): "reciprocal({1})",
+    (P.Tanh, Shortcut.QUICK): "quick_tanh({0})",
+}
 _INTEGERS = {
     P.Neg: "0 - {0}",
     P.Not: "~{0}",

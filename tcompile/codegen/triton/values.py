@@ -179,6 +179,8 @@ class Values:
             self._report(expr, f"{args[1]} == 0", expr.args[1], None)
         if expr.op is P.Exp and self.quick_exp:
             return f"tl.exp({args[0]})"
+        if shortcut := scalar.SHORTCUTS.get((expr.op, *expr.params[:1])):
+            return shortcut.format(*args)
         return scalar.apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
 
     def _operands(self, expr: Expr, scope: Scope) -> list[str]:
