@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fuzz.run import miniature
-from support import normal, sampled, to_array
+from support import assert_same, normal, sampled, to_array
 
 import tcompile as tc
 
@@ -159,3 +159,34 @@ def test_a_variance_from_pieces_neither_cancels_nor_hides_infinities(layout, cud
     assert len(graph["forward"]) == 2  # the pieces, and the rest
     exact = x.double().var(dims, correction=0).float().numpy()
     np.testing.assert_allclose(got, exact, rtol=1e-6, atol=1e-15)
+
+
+@pytest.mark.parametrize("seed", sampled(range(60), every=6))
+def test_random_norms(seed):
+    """Any axes, layout and scales, with a second result and a second sum, at two sets of sizes."""
+    rng = np.random.default_rng(seed)
+    shape = [int(n) for n in rng.choice([2, 3, 4, 6, 8, 9], rng.integers(3, 5))]
+    order = [int(n) for n in rng.permutation(len(shape))] if seed % 3 == 0 else range(len(shape))
+    dims, pooled, shared = (
+        [d for d in range(len(shape)) if mask >> d & 1]
+        for mask in rng.integers(1, 2 ** len(shape), 3)
+    )
+
+    def fn(x, skip, gain):
+        h = x.permute(*order) + skip
+        centred = h - h.mean(dims, keepdim=True)
+        unit = centred * ((centred * centred).mean(dims, keepdim=True) + 0.1).rsqrt()
+        out = (unit * gain).tanh() * skip
+        return out, out.sum(pooled), h.exp().flip(0)
+
+    def run(xp, fn, shape):
+        seen = [shape[d] for d in order]
+        small = [1 if d in shared else n for d, n in enumerate(seen)]
+        args = [normal(xp, *s, seed=n, grad=True) for n, s in enumerate((shape, seen, small))]
+        outs = fn(*args)
+        return outs, xp.autograd.grad(outs, args, [normal(xp, *x.shape, seed=3) for x in outs])
+
+    compiled = tc.compile(fn, backend="triton", fullgraph=True, dynamic=seed % 2 == 1)
+    for sizes in (shape, [n + d + 1 for d, n in enumerate(shape)])[: 1 + seed % 2]:
+        with miniature():
+            assert_same(run(tc, compiled, sizes), run(torch, fn, sizes), floor=1)
