@@ -29,6 +29,7 @@ from ..machine.options import CompileOptions
 from ..passes.attention.backward import GeneratedAttention
 from ..passes.library.attention import LibraryAttention
 from ..passes.shortcuts import Shortcuts, choose_shortcuts
+from ..passes.sums import peaks_of_repeated_sums
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
@@ -399,7 +400,10 @@ class Region:
         if outputs:  # a higher derivative may need all that was saved for the outputs that arrived
             absent = frozenset(n for n, here in enumerate(request.arrived) if not here)
             uses = sorted({*uses, *self.without(stock, absent).available})
-        peaks = peaks_of_repeated_products([node for node in needed if node not in at_hand])
+        computed = [node for node in needed if node not in at_hand]
+        peaks = peaks_of_repeated_products(computed) | peaks_of_repeated_sums(
+            computed, self.options
+        )
         uses = [place for place in uses if self.kept[place].node not in peaks]
         sources = {self.kept[place].node: self.kept[place].strides for place in uses}
         sources |= {tangent._storage.owner: tangent._meta.strides for tangent in tangents}

@@ -27,7 +27,7 @@ from .targets import target_of
 def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     """The plan has no executor yet: its kernels are source, and nothing has been built."""
     target, notes = target_of(options), list(graph.notes)
-    steps, outputs = plan_stages(graph, lambda stage: _steps(stage, options, notes))
+    steps, outputs = plan_stages(graph, options, lambda stage: _steps(stage, options, notes))
     if target.arguments_of is not None:
         steps = gathered(steps, graph, outputs, options.costs, target.arguments_of)
         steps = bundled(steps, options.costs, target.arguments_of)

@@ -20,6 +20,7 @@ from ..ir.graph import Builder, Graph, Node, can_fuse, users_of
 from ..ir.sym import ceil_div, divide, hint, same, same_shape, source
 from ..machine.backends import Traits
 from ..machine.options import CompileOptions
+from .attention.find import compared_peaks
 from .primitives import Partial, before_widening
 from .simplify import likely_strides, rows_per_chunk
 
@@ -65,7 +66,9 @@ class Stage(NamedTuple):
 
 
 def stage_sums(graph: Graph, options: CompileOptions) -> Graph:
-    stages = {} if options.traits.works_in_cache else _Sums(graph, options.traits).stages()
+    if options.traits.works_in_cache or not any(map(_is_large_sum, graph.nodes())):
+        return graph
+    stages = _Sums(graph, options.traits).stages()
 
     def staged(build: Builder, node: Node, copy: Node) -> Node:
         if node not in stages:
@@ -82,6 +85,17 @@ def stage_sums(graph: Graph, options: CompileOptions) -> Graph:
     return graph.mapped(staged) if stages else graph
 
 
+def peaks_of_repeated_sums(computed: Sequence[Node], options: CompileOptions) -> set[Node]:
+    """Maxima that must be computed again even if they are at hand, since their elements are looked
+    for after a sum. On a GPU the order of its terms depends on what else its kernel does."""
+    summed: set[Node] = set()
+    for node in computed if options.backend == "triton" else ():
+        is_sum = node.op is P.Sum and node.dtype.is_floating_point
+        if is_sum or not summed.isdisjoint(node.inputs):
+            summed.add(node)
+    return compared_peaks(computed, summed)
+
+
 # Which sums, and in what pieces
 
 
@@ -90,11 +104,12 @@ class _Sums:
         nodes = graph.nodes()
         self.traits = traits
         self.runs = {node: _runs(node) for node in nodes if _is_large_sum(node)}
-        if not self.runs:
-            return
         self.users, self.sources = users_of(nodes), _sources(nodes)
+        self.means = {node: mean for node in self.runs if (mean := _mean_in(node)) in self.runs}
+        # These share with no other sum, so a backward that repeats them adds in the same order.
+        self.moments = {*self.means, *self.means.values()}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
-        for node in self.runs:
+        for node in (node for node in self.runs if node not in self.moments):
             for x in self._read_by(node):
                 self.readers[x].append(node)
         stored = [x for node in nodes if not can_fuse(node) for x in node.inputs]
@@ -102,11 +117,11 @@ class _Sums:
         self.passes = Counter(x for end in ends for x in self.sources[end])
 
     def stages(self) -> dict[Node | None, Stage]:
-        means = {node: mean for node in self.runs if (mean := _mean_in(node)) in self.runs}
+        means = self.means
         pieces = {node: self._shared_piece(node) for node in self.runs}
         stages: dict[Node | None, Stage] = {}
         for node in self.runs:
-            has_variance = node in means.values()
+            has_variance = node in self.moments and node not in means
             if node in means:
                 stage = stages.get(means[node])
                 if stage is not None and (stage.is_of_rows or _suits_variance(means[node], stage)):
@@ -122,6 +137,8 @@ class _Sums:
 
     def _peers(self, node: Node) -> list[Node]:
         """The sums that read some of the same memory, over other axes."""
+        if node in self.moments:
+            return []
         found = {other for x in self._read_by(node) for other in self.readers[x]}
         return [other for other in found if source(self.runs[other]) != source(self.runs[node])]
 

@@ -5,28 +5,38 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..ir.graph import Graph, Node, ancestors, extract
+from ..ir.layout import Shape
+from ..machine.options import CompileOptions
+from ..passes.sums import peaks_of_repeated_sums
 from .step import Step
 
 Planned = tuple[list[Step], list[Node]]  # with the buffers of the outputs
 
 
-def plan_stages(graph: Graph, plan: Callable[[Graph], Planned]) -> Planned:
+def plan_stages(graph: Graph, options: CompileOptions, plan: Callable[[Graph], Planned]) -> Planned:
     if not graph.stages:
         return plan(graph)
     at_hand = {node: node.strides for node in graph.inputs}
     parts: list[tuple[list[Node], list[Node], Graph]] = []
     last_reader: dict[Node, int] = {}
     repeated: set[Node] = set()
+
+    def add_part(wanted: list[Node], outputs: list[Node], writes: dict[int, Node]) -> None:
+        computed = [x for x in ancestors([*outputs, *writes.values()], at_hand) if x not in at_hand]
+        peaks = peaks_of_repeated_sums(computed, options)
+        given: dict[Node, Shape | None] = {x: at_hand[x] for x in at_hand if x not in peaks}
+        parts.append((list(given), wanted, extract(given, outputs, writes, late=repeated)))
+
     for values in graph.stages:
         wanted = [node for node in dict.fromkeys(values) if node not in at_hand]
-        parts.append((list(at_hand), wanted, extract(dict(at_hand), wanted, late=repeated)))
+        add_part(wanted, wanted, {})
         repeated.update(ancestors(wanted, at_hand))
         at_hand |= {node: node.strides for node in wanted}
     # An output that an earlier stage has made needs no copy, unless it comes twice.
     first_place = {node: place for place, node in reversed(list(enumerate(graph.outputs)))}
     made = {first_place[n]: n for _, wanted, _ in parts for n in wanted if n in first_place}
     rest = [node for place, node in enumerate(graph.outputs) if place not in made]
-    parts.append((list(at_hand), [], extract(dict(at_hand), rest, graph.writes, late=repeated)))
+    add_part([], rest, graph.writes)
     for number, (given, _, part) in enumerate(parts):
         used = set(ancestors(part.results()))
         last_reader |= {node: number for node, own in zip(given, part.inputs) if own in used}

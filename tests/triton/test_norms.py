@@ -7,6 +7,7 @@ from fuzz.run import miniature
 from support import assert_same, normal, sampled, to_array
 
 import tcompile as tc
+from tcompile.utils.checkpoint import checkpoint
 
 
 def group_norm(xp, x, gain, bias):
@@ -159,6 +160,32 @@ def test_a_variance_from_pieces_neither_cancels_nor_hides_infinities(layout, cud
     assert len(graph["forward"]) == 2  # the pieces, and the rest
     exact = x.double().var(dims, correction=0).float().numpy()
     np.testing.assert_allclose(got, exact, rtol=1e-6, atol=1e-15)
+
+
+@pytest.mark.parametrize("is_one_step", [False, True])
+def test_a_maximum_is_found_again_after_a_sum_in_another_order(is_one_step):
+    """The backward repeats the sum of squares, and in pieces, which it shares with the gain's sum."""
+
+    def peaks(x, gain):
+        return (x * x.square().mean((1, 2), keepdim=True).rsqrt() * gain).amax((1, 2))
+
+    ours, theirs = (
+        [normal(xp, *s, grad=True) for s in ((24, 5, 12), (5, 1))] for xp in (tc, torch)
+    )
+
+    def forward(*args):
+        return checkpoint(peaks, *args, use_reentrant=False)
+
+    def step(*args, forward=forward):
+        args = [x.detach().requires_grad_() for x in args]
+        return tc.autograd.grad(forward(*args).square().sum(), args)
+
+    with miniature():
+        if is_one_step:
+            got = tc.compile(step, backend="triton")(*ours)
+        else:
+            got = step(*ours, forward=tc.compile(forward, backend="triton"))
+    assert_same(got, torch.autograd.grad(peaks(*theirs).square().sum(), theirs))
 
 
 @pytest.mark.parametrize("seed", sampled(range(60), every=6))
