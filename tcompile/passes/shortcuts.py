@@ -93,11 +93,11 @@ def _shortcut(
         return Shortcut.QUICK if way is Way.SCALED or is_coarse else None
     if node.op is P.Div:
         # In a sum, `x / x - 1` must stay 0, and `1 - sigmoid(x)` must get there.
-        is_reciprocal = node.inputs[0].op is P.Full and source(node.inputs[0].params[2]) in (
-            "1",
-            "1.0",
-        )
-        return Shortcut.QUICK if way is Way.SCALED else Shortcut.REFINED if is_reciprocal else None
+        if way is Way.SCALED:
+            return Shortcut.QUICK
+        dividend = node.inputs[0]
+        is_reciprocal = dividend.op is P.Full and source(dividend.params[2]) in ("1", "1.0")
+        return Shortcut.REFINED if is_reciprocal and is_coarse else None
     if node.op is P.Tanh:
         # Its error is a quarter of bfloat16's own rounding, so nothing else may come before that.
         return Shortcut.QUICK if node.dtype is bfloat16 else None

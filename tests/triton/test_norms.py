@@ -176,16 +176,18 @@ def test_a_maximum_is_found_again_after_a_sum_in_another_order(is_one_step):
     def forward(*args):
         return checkpoint(peaks, *args, use_reentrant=False)
 
-    def step(*args, forward=forward):
-        args = [x.detach().requires_grad_() for x in args]
-        return tc.autograd.grad(forward(*args).square().sum(), args)
+    def step(forward, args):
+        out = forward(*args)
+        out.square().sum().backward()
+        return out.detach()
 
     with miniature():
         if is_one_step:
-            got = tc.compile(step, backend="triton")(*ours)
+            tc.compile(lambda *args: step(forward, args), backend="triton", fullgraph=True)(*ours)
         else:
-            got = step(*ours, forward=tc.compile(forward, backend="triton"))
-    assert_same(got, torch.autograd.grad(peaks(*theirs).square().sum(), theirs))
+            step(tc.compile(forward, backend="triton", fullgraph=True), ours)
+    step(peaks, theirs)
+    assert_same([x.grad for x in ours], [x.grad for x in theirs])
 
 
 @pytest.mark.parametrize("seed", sampled(range(60), every=6))

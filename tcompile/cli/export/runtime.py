@@ -13,7 +13,7 @@ _HERE = Path(__file__).parent
 # Read as text, since this process may have no torch.
 _FILES = _HERE / "runtime.txt", _HERE.parent.parent / "torch_backend" / "library_calls.py"
 # The interpreter's corrections that only kernels with this text need.
-_ONLY_FOR = {"dot": "tl.dot(", "scan": "scan("}
+_ONLY_FOR = {"dot": "tl.dot(", "scan": "scan(", "assembly": "inline_asm"}
 
 
 def helpers_for(source: str) -> list[str]:

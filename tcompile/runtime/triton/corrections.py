@@ -6,7 +6,6 @@ Exported files get a copy of this function's source, so it imports all that it n
 
 def _corrections() -> list[tuple[object, str, object]]:
     """What to replace in the interpreter while a kernel runs: each owner, name and replacement."""
-    from types import SimpleNamespace
     from typing import Any
 
     import numpy as np
@@ -56,6 +55,8 @@ def _corrections() -> list[tuple[object, str, object]]:
         return [self.to_tensor(part, x.dtype) for part, x in zip(parts, given)]
 
     def assembly(text: str, constraints: str, values: Any, *rest: Any) -> Any:  # it has none
+        from types import SimpleNamespace
+
         assert text.startswith("tanh.approx.f32")
         result = handle(np.tanh(values[0].data), tl.float32)
         return SimpleNamespace(get_result=lambda number: result)
