@@ -80,6 +80,19 @@ def test_traffic_on_sm_90(case):
         assert not any(k["spill_bytes"] for k in kernels)
 
 
+def test_traffic_of_a_gated_residual_and_its_adaptive_norm():
+    def block(x, branch, gate, scale, shift):
+        h = x + gate[:, None] * branch
+        return h, adaptive_norm(tc, h, scale, shift)
+
+    shapes = [(64, 256, 1152)] * 2 + [(64, 1152)] * 3
+    args = [tc.empty(s, dtype=tc.bfloat16, device="meta", requires_grad=True) for s in shapes]
+    (graph,) = tc.explain(block, *args, target="sm_90").to_dict()["graphs"]
+    one_pass = 6 * args[0].nbytes  # two gradients in and two out, the sum, and the branch
+    assert sum(k["bytes_read"] + k["bytes_written"] for k in graph["backward"]) <= 1.07 * one_pass
+    assert not any(k["spill_bytes"] for k in graph["backward"])
+
+
 def results(xp, norm, shape, dtype, wide=False, wrap=lambda fn: fn, change=lambda x: x):
     """The output and the gradients, as arrays. With `wide`, the same inputs are in float64."""
 
