@@ -50,7 +50,11 @@ def _mix(weights: Tensor, value: Tensor, dtype: DType) -> Tensor:
         raise RuntimeError(
             f"the query is {dtype} and the value {value.dtype}; they must be the same"
         )
-    return _mix_half_values(weights, value) if dtype.is_half else weights @ value
+    if not dtype.is_half:
+        return weights @ value
+    if weights.ndim != 4 and state.grad_enabled and weights.requires_grad:
+        value = value.clone()  # for these ranks PyTorch saves a float32 copy, so it may be changed
+    return _mix_half_values(weights, value)
 
 
 @op

@@ -139,6 +139,14 @@ FOUND = {
         ),
         ("v4",),
     ),
+    "half values of an attention that PyTorch does not fuse may be changed afterwards": Program(
+        {"a0": Input((2, 3, 4), "float16", grad="leaf"), "a1": Input((2, 3, 4), "float16")},
+        (
+            "v0 = F.scaled_dot_product_attention(a0, a0, a1, is_causal=True)",
+            "v1 = a1; a1[::2] *= 3",
+        ),
+        ("v0",),
+    ),
     "a dimension of size 1 has a say in a result's layout": Program(
         {"a0": Input((1, 2, 1)), "a1": Input((1, 2, 1))},
         ("v0 = a0.permute([1, 2, 0]) + a1",),
