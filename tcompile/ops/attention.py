@@ -69,9 +69,6 @@ def _attention_weights(
         )
     if mask is not None and mask.dtype.kind == INTEGER:
         raise RuntimeError(f"an attention mask must be boolean or floating-point, not {mask.dtype}")
-    if query.ndim != 4 and state.grad_enabled and (query.requires_grad or key.requires_grad):
-        # PyTorch does not fuse these ranks, and saves copies, so changing the two later is legal.
-        query, key = query.clone(), key.clone()
     scores = wide_product(query, key.mT, 1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])
@@ -88,6 +85,18 @@ def _shared_among(heads: int, x: Tensor) -> Tensor:
     return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], -1, -1).flatten(-4, -3)
 
 
+def _is_fused_in_pytorch(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
+) -> bool:
+    operands = query, key, value
+    if any(x.ndim != 4 or x.stride(-1) != 1 for x in operands):
+        return False
+    if any(x.shape[:2] != query.shape[:2] for x in operands):
+        return False
+    is_plain = dropout_p == 0 and not (mask is not None and mask.requires_grad)
+    return query.is_cuda or (is_plain and value.shape[-1] == query.shape[-1])
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -101,6 +110,14 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (_shared_among(query.shape[-3], x) for x in (key, value))
+    is_trained = any(x is not None and x.requires_grad for x in (query, key, attn_mask))
+    if state.grad_enabled and is_trained:
+        # Where PyTorch saves a copy of an operand, it is legal to change the operand afterwards.
+        if not _is_fused_in_pytorch(query, key, value, attn_mask, dropout_p):
+            query, key = query.clone(), key.clone()
+            value = value.clone() if value.dtype.is_half else value
+        if attn_mask is not None and attn_mask.dtype.kind == BOOL:
+            attn_mask = attn_mask.clone()
     weights = dropout(_attention_weights(query, key, attn_mask, is_causal, scale), dropout_p)
     return _mix(weights, value, lower_dtype(query) or query.dtype)
 

@@ -166,4 +166,19 @@ FOUND = {
         ("v0 = a0.expand(3, -1).max(1)[0]", "v1 = 7 // (a1.expand(3, -1).amax(1) | 1)"),
         ("v0", "v1"),
     ),
+    "attention that PyTorch does not fuse saves a copy of half values": Program(
+        {"a0": Input((1, 2, 3), "float16", grad="leaf"), "a1": Input((1, 2, 3), "float16")},
+        ("v0 = F.scaled_dot_product_attention(a0, a0, a1)", "v1 = a1; a1[::3] *= 3"),
+        ("v0",),
+    ),
+    "so does attention with narrower values, of its keys and of its mask": Program(
+        {
+            "a0": Input((1, 2, 3, 4), grad="leaf"),
+            "a1": Input((1, 2, 3, 4)),
+            "a2": Input((1, 2, 3, 2)),
+            "a3": Input((3, 3), "bool"),
+        },
+        ("v0 = F.scaled_dot_product_attention(a0, a1, a2, a3)", "v1 = a1.mul_(2); a3.zero_()"),
+        ("v0",),
+    ),
 }
