@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..codegen.backends import resolved
-from ..codegen.triton.foreach import ADDRESSES, PIECE, Foreach, Home, Kept, generate
+from ..codegen.records import ADDRESSES, PIECE, Home, Kept
 from ..core.dispatch import apply
 from ..core.state import state
 from ..core.tensor import Tensor
@@ -21,6 +21,9 @@ from ..passes.pipeline import run_passes
 from ..runtime.counters import counts, log
 from ..schedule.kernel import Kernel
 from ..schedule.steps import schedule
+
+if TYPE_CHECKING:
+    from ..codegen.triton.foreach import Foreach
 
 # From a row and the shared values to nothing, or to a tensor with no dimensions.
 RowFunction = Callable[[list[Tensor], list[Any]], Tensor | None]
@@ -80,6 +83,8 @@ class ForeachProgram:
         self.numbers_of_launches = evaluate(f"lambda {names}: ({each})", {})
 
     def _print(self, graph: Graph, row_type: RowType, size: SymInt) -> list[Foreach]:
+        from ..codegen.triton.foreach import generate  # a process with no GPU needs no printer
+
         log("graphs", lambda: str(graph))
         counts["graphs_compiled"] += 1
         options = resolved(CompileOptions("triton"), row_type.device, state.shared.settings)

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..aot.foreach import ForeachProgram, RowType, SharedType
 from ..aot.region import LOCK
-from ..codegen.triton.foreach import ADDRESSES, FIRST_PIECE, PIECE, SIZE
+from ..codegen.records import ADDRESSES, FIRST_PIECE, PIECE, SIZE
 from ..core.dispatch import check_writable
 from ..core.state import state
 from ..core.storage import Storage

@@ -52,8 +52,6 @@ def _mix(weights: Tensor, value: Tensor, dtype: DType) -> Tensor:
         )
     if not dtype.is_half:
         return weights @ value
-    if weights.ndim != 4 and state.grad_enabled and weights.requires_grad:
-        value = value.clone()  # for these ranks PyTorch saves a float32 copy, so it may be changed
     return _mix_half_values(weights, value)
 
 

@@ -44,12 +44,12 @@ def planned(fn, features=64, length=4096, *more):
 @pytest.mark.parametrize(
     ("fn", "features"),
     [
-        (soft_capped, 64),
         (soft_capped, 256),
+        pytest.param(soft_capped, 64, marks=pytest.mark.long),
         pytest.param(soft_capped, 128, marks=pytest.mark.long),
         pytest.param(builtin, 128, marks=pytest.mark.long),
         pytest.param(builtin, 256, marks=pytest.mark.long),
-        (partial(builtin, dropout_p=0.1), 64),
+        pytest.param(partial(builtin, dropout_p=0.1), 64, marks=pytest.mark.long),
     ],
 )
 def test_causal_attention_has_the_launches_of_a_written_kernel(fn, features):
@@ -162,7 +162,14 @@ def document_ids(xp, length):
     return ids
 
 
-@pytest.mark.parametrize(("length", "dynamic"), [(448, False), (401, False), (401, True)])
+@pytest.mark.parametrize(
+    ("length", "dynamic"),
+    [
+        pytest.param(448, False, marks=pytest.mark.long),
+        pytest.param(401, False, marks=pytest.mark.long),
+        (401, True),
+    ],
+)
 def test_values_with_a_table(length, dynamic):
     def fn(xp, q, k, v):
         return documents(xp, q, k, v, ids[xp])

@@ -10,7 +10,7 @@ from support import assert_same, counted, normal, sampled
 from test_optim import CONFIGS
 
 import tcompile as tc
-from tcompile.codegen.triton.foreach import PIECE
+from tcompile.codegen.records import PIECE
 
 SHAPES = [(3, 5), (2 * PIECE + 7,), (1,), (), (PIECE,), (4, 16), (0, 3)]
 WAITS = ("cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize", "cuMemcpyDtoHAsync_v2")

@@ -1,12 +1,7 @@
-"""One kernel for many tensors: each program looks its tensor up in a table, and works on a piece.
-
-The table is int64s in the GPU's memory: the number of records, and then the records. A record has
-the number of its first piece, its tensors' size, the address of each, and room for temporaries.
-"""
+"""One kernel for many tensors: each program looks its tensor up in a table, and works on a piece."""
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,27 +10,11 @@ from ...ir.graph import Node
 from ...ir.sym import SymFloat, SymInt, same, source
 from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Kernel
+from ..records import FIRST_PIECE, PIECE, SIZE, Home, Kept
 from ..writer import Writer
 from .helpers import module
 from .kernel import Part, as_part
 from .scalar import pointer_type, type_name
-
-PIECE = 8192  # elements: enough to hide the search of the table, and few enough to share out evenly
-FIRST_PIECE, SIZE, ADDRESSES = range(3)  # places in a record
-
-
-class Kept(enum.Enum):
-    """Where a kernel's buffer is."""
-
-    LISTED = "at an address in the record"
-    IN_RECORD = "in the record itself: a temporary of one element"
-    SHARED = "at an address that is an argument, for all records alike"
-    RESULT = "in an array that is an argument, with an element for each program"
-
-
-class Home(NamedTuple):
-    kept: Kept
-    place: int  # in the record, or among the arguments that are addresses
 
 
 class Foreach(NamedTuple):
