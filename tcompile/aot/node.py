@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from ..autograd._engine import reachable
 from ..autograd._node import Edge, Grads, Hooks, Node, changed_in_place, edge_of, graph_freed, pack
 from ..core.state import state
-from ..core.storage import Storage, Versioned
+from ..core.storage import Storage, Unread, Versioned
 from ..core.tensor import Tensor, make_tensor
 from ..core.transfer import laid_out
 from ..ir.layout import CPU, Device, Meta, make_meta, memory_order
 from ..ir.sym import SymInt, concrete
 from ..runtime.devices import copied, home_of
 from ..runtime.plan import BoundPlan, Symbols
+from .lazy import Recipe
 from .region import NeedsRealBackward, Region, Request, Stock, Variant
 
 # A value in memory: its owner and address and, if users can reach it, what counts its
@@ -106,26 +107,71 @@ class BoundRegion:
         kept = self.region.kept
         held: list[Any] = [sources[k.place] if k.is_source else None for k in kept] if kept else []
         pointers, owners = list(map(_ADDRESS, sources)), list(map(_OWNER, sources))
+        recipes = self.region.recipes
+        lazy = [LazyResult(recipe, self, sources) for recipe in recipes] if recipes else ()
         sources.clear()
         blocks = self.plan.run(pointers, owners)
         for storage, block in zip(storages, blocks):
             storage.owner, storage._address = block, block.address
+        for result in lazy:
+            result.wait(blocks, storages)
         if not self.metas:
             return None
         for place, index in self.region.kept_outputs:
-            seen = storages[index] if index < len(storages) else None
-            held[place] = blocks[index], blocks[index].address, seen, seen.version if seen else 0
+            held[place] = _output(blocks, storages, index)
         node = CompiledNode(self, edges, held)
         for place in self.region.kept_beyond_eager:
-            counter = held[place][2]
-            watched = counter and counter.storage
-            if watched is not None and watched.is_shared and watched.is_exposed():
-                node.keep_values_of(watched)  # a write through NumPy would give no warning
-            elif watched is not None:
-                watched.add_reader(node)
+            _warn_of_writes(node, held[place][2])
         if state.saved_hooks is not None:
             node.pack_all()
         return node
+
+
+def _output(blocks: Sequence[Any], storages: Sequence[Storage], index: int) -> Held:
+    seen = storages[index] if index < len(storages) else None
+    return blocks[index], blocks[index].address, seen, seen.version if seen else 0
+
+
+def _warn_of_writes(reader: CompiledNode | LazyResult, counter: Versioned | None) -> None:
+    """Have the reader copy a value before users change it."""
+    if counter is None:
+        return
+    storage = counter.storage
+    if storage.is_shared and storage.is_exposed():
+        reader.keep_values_of(storage)  # a write through NumPy would give no warning
+    else:
+        storage.add_reader(reader)
+
+
+class LazyResult:
+    """What one call keeps in place of a result. Calling it computes the result."""
+
+    def __init__(self, recipe: Recipe, bound: BoundRegion, sources: Sequence[Held]) -> None:
+        self._recipe, self._bound = recipe, bound
+        self.held: list[Any] = [sources[x.place] if x.is_source else None for x in recipe.needs]
+
+    def wait(self, blocks: Sequence[Any], storages: Sequence[Storage]) -> None:
+        """Takes the rest of what it needs from the forward's outputs."""
+        for place, need in enumerate(self._recipe.needs):
+            if not need.is_source:
+                self.held[place] = _output(blocks, storages, need.place)
+        for held in list(self.held):
+            _warn_of_writes(self, held[2])
+        Unread.defer(storages[self._recipe.number], self)
+
+    def meta(self, place: int) -> Meta:
+        node, strides = self._recipe.needs[place][:2]
+        device = home_of(self.held[place][0])
+        return self._bound.meta(make_meta(node.shape, strides, node.dtype, device))
+
+    def keep_values_of(self, storage: Storage) -> None:
+        for place, held in enumerate(self.held):
+            if held[2] is not None and held[2].storage is storage:
+                self.held[place] = copy_of(held[1], self.meta(place))
+
+    def __call__(self) -> Any:
+        plan = self._recipe.bind(self._bound.symbols)
+        return plan.run(list(map(_ADDRESS, self.held)), list(map(_OWNER, self.held)))[0]
 
 
 class BoundVariant:
@@ -285,8 +331,12 @@ class CompiledNode(Node):
         others = [None if n == number else grad for n, grad in enumerate(grads)]
         if all(grad is None for grad in others):
             return own
-        (sent,) = self._differentiate(others, (len(self.edges) + number,), keep=True)
+        sent = self.sent_to(number, others)
         return own if sent is None else sent if own is None else own + sent
+
+    def sent_to(self, number: int, grads: Grads) -> Tensor | None:
+        """The gradient that one output gets from the others. Nothing is freed."""
+        return self._differentiate(grads, (len(self.edges) + number,), keep=True)[0]
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         for number, refusal in self.bound.region.refusals.items():

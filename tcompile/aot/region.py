@@ -24,7 +24,7 @@ from ..ir import primitives as P
 from ..ir.checks import extra_checks
 from ..ir.graph import Node, ancestors
 from ..ir.layout import CPU, Meta, Shape, make_meta, memory_order, strides_in_order
-from ..ir.sym import concrete
+from ..ir.sym import concrete, same
 from ..machine.options import CompileOptions
 from ..passes.attention.backward import GeneratedAttention
 from ..passes.library.attention import LibraryAttention
@@ -35,9 +35,10 @@ from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
 from .keeping import EagerKeeping
+from .lazy import Recipe, defer_results
 from .partition.cut import peaks_of_repeated_products
 from .partition.joint import Joint
-from .partition.losses import substituted
+from .partition.losses import returned_logits, substituted
 from .partition.saving import Saving, backward_graph
 
 MOST_WATCHED = 32  # outputs; with more, working out what each needs would take too long
@@ -167,6 +168,7 @@ class Region:
 
         values = substituted([storage.owner for storage in storages], instead or {}, since)
         overwritten = {node for place, node in enumerate(sources) if place in writes}
+        self.expected = self._expected_arrivals(values)
         saved, gradients = self._partition(values, writes, overwritten) if outputs else ([], [])
         if not outputs:
             self._plan_attention([*values, *writes.values()], None)
@@ -176,6 +178,12 @@ class Region:
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
         self.kept = self._locate(saved, values, overwritten)
+        self.recipes: list[Recipe] = []
+        if options.lazy_outputs and self._is_forward:
+            needed = {kept.place for kept in self.kept if not kept.is_source}
+            self.recipes = defer_results(
+                context, options, sources, overwritten, storages, needed, values, self._shortcuts
+            )
         self.kept_outputs = [(n, k.place) for n, k in enumerate(self.kept) if not k.is_source]
         self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
         self.stock = Stock(tuple(range(len(self.kept))))
@@ -240,6 +248,24 @@ class Region:
         fakes = [saved.tensor for saved in node.saved or () if saved.tensor is not None]
         return [(self.context.value(fake), counter_of(fake)) for fake in fakes]
 
+    def _expected_arrivals(self, values: list[Node]) -> tuple[bool, ...]:
+        """For each output, whether the backward that the cut plans for gets a gradient for it.
+
+        Logits that are returned beside their loss are taken to get none. Any other backward is
+        right too, but may have to compute more again.
+        """
+        losses = [root for root, x in zip(self.roots, self.outputs) if same(x._meta.numel, 1)]
+        if not self._is_forward or len(losses) in (0, len(self.outputs)):
+            return (True,) * len(self.outputs)
+        logits = returned_logits(values, self.sources, self.options.traits.logits)
+        covered = reachable(losses, self._stops) if logits else ()
+        uncovered = self._eager_saves.keys() - covered
+        return tuple(
+            x._storage.owner not in logits
+            or not uncovered.isdisjoint(reachable([root], self._stops))
+            for root, x in zip(self.roots, self.outputs)
+        )
+
     def _partition(
         self, values: list[Node], writes: dict[int, Node], overwritten: set[Node]
     ) -> tuple[list[Node], Sequence[Node]]:
@@ -292,7 +318,7 @@ class Region:
             self._may_run_backward = True
             return [grad._storage.owner for grad in grads if grad is not None]
 
-        together = attempt((True,) * count)
+        together = attempt(self.expected)
         if together is not None or count == 1:
             return together
         apart = [attempt(tuple(n == only for n in range(count))) for only in range(count)]

@@ -199,10 +199,12 @@ class Compiled:
             capture.cannot_be_skipped(Obstacle(reason_text, change.file, change.line))
 
 
-def check_options(dynamic: Any, backend: Any, mode: Any, memory_budget: Any) -> CompileOptions:
+def check_options(
+    dynamic: Any, backend: Any, mode: Any, memory_budget: Any, lazy_outputs: Any = False
+) -> CompileOptions:
     if dynamic not in (None, True, False):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
-    return checked_options(backend, mode, memory_budget)
+    return checked_options(backend, mode, memory_budget, lazy_outputs)
 
 
 def compile(
@@ -213,15 +215,17 @@ def compile(
     backend: str = "auto",
     mode: str | None = None,
     memory_budget: int | float | None = None,
+    lazy_outputs: bool = False,
     disable: bool = False,
 ) -> Any:
     """A function or module that does the same as this one, in fused kernels. Also a decorator.
 
     `fullgraph`: raise `CaptureError` where the call cannot be one graph, or its Python could never
     be skipped. `dynamic`: sizes become symbolic once they change (None), at once, or never.
-    `backend`: "auto", "c", "triton" or "numpy". `mode` concerns GPUs only.
+    `backend`: "auto", "c", "triton" or "numpy". `mode` concerns GPUs only. `lazy_outputs`: a large
+    result is computed only if something reads it.
     """
-    options = check_options(dynamic, backend, mode, memory_budget)
+    options = check_options(dynamic, backend, mode, memory_budget, lazy_outputs)
     again = functools.partial(
         compile,
         fullgraph=fullgraph,
@@ -229,6 +233,7 @@ def compile(
         backend=backend,
         mode=mode,
         memory_budget=memory_budget,
+        lazy_outputs=lazy_outputs,
         disable=disable,
     )
     if fn_or_module is None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.layout import Meta
+from ..runtime.locks import COMPILING
 from ..runtime.memory import array_at
 from ..runtime.ownership import other_holders
 
@@ -114,6 +115,38 @@ class Arriving(Storage):
         if self._address is None:
             self._wait()
         return super().address()
+
+
+_OWNER = vars(Storage)["owner"]  # the slot that `Unread.owner` hides
+
+
+class Unread(Storage):
+    """A storage whose values are computed at the first use of its memory. Then it is a plain one."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def defer(storage: Storage, compute: Callable[[], Any]) -> None:
+        """`compute` gives a block."""
+        storage.owner, storage._address, storage.__class__ = compute, None, Unread
+
+    @property
+    def pending(self) -> Any:
+        return _OWNER.__get__(self)
+
+    @property
+    def owner(self) -> Any:
+        self.address()
+        return self.owner
+
+    def address(self) -> int:
+        with COMPILING:
+            if type(self) is Unread:
+                block = self.pending()
+                _OWNER.__set__(self, block)
+                self._address = block.address
+                self.__class__ = Storage  # type: ignore[assignment]
+        return self.address()
 
 
 class VersionCounter:

@@ -34,6 +34,7 @@ class CompileOptions:
     # Bytes or a fraction. It only chooses among graphs, so nothing cached depends on it.
     memory_budget: int | float | None = field(default=None, repr=False)
     budget_is_strict: bool = field(default=True, repr=False)  # or else as near to it as can be
+    lazy_outputs: bool = False  # whether a large result waits until something reads it
     target: str | None = None  # for a report: the chip to plan for. Then nothing is built.
     under_pytorch: bool = False  # whether library steps can call PyTorch's operators
     serves_ones: bool = False  # for `export`: whether a symbolic size may be 1
@@ -80,12 +81,16 @@ class CompileOptions:
         return None
 
 
-def checked_options(backend: Any, mode: Any, memory_budget: Any) -> CompileOptions:
+def checked_options(
+    backend: Any, mode: Any, memory_budget: Any, lazy_outputs: Any
+) -> CompileOptions:
     """From the arguments of `compile`."""
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(map(repr, MODES))}")
+    if not isinstance(lazy_outputs, bool):
+        raise TypeError(f"lazy_outputs must be True or False, not {lazy_outputs!r}")
     budget = _checked_budget(memory_budget)
-    return CompileOptions(check_backend(backend), mode, budget)
+    return CompileOptions(check_backend(backend), mode, budget, lazy_outputs=lazy_outputs)
 
 
 def _checked_budget(budget: Any) -> int | float | None:

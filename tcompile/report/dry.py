@@ -149,11 +149,12 @@ class Options:
         backend: str = "auto",
         mode: str | None = None,
         memory_budget: float | None = None,
+        lazy_outputs: bool = False,
         disable: bool = False,
     ) -> None:
         if target not in CHIPS:
             raise ValueError(f"target is {target!r}; expected one of {', '.join(CHIPS)}")
-        checked = check_options(dynamic, backend, mode, memory_budget)
+        checked = check_options(dynamic, backend, mode, memory_budget, lazy_outputs)
         if checked.backend not in ("auto", "c" if target == "cpu" else "triton"):
             raise ValueError(f"backend={backend!r} does not build for the target {target}")
         if disable:
@@ -173,8 +174,8 @@ class Options:
 def backward_of(
     region: Region, arrived: tuple[bool, ...] | None = None
 ) -> tuple[Variant | None, list[str]]:
-    """The backward that gives every gradient, if there is one, and the guards that it adds."""
-    arrived = (True,) * len(region.outputs) if arrived is None else arrived
+    """The backward that the cut has planned for, if there is one, and the guards that it adds."""
+    arrived = region.expected if arrived is None else arrived
     targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
     request = Request(region.stock, arrived, targets)
     if not (any(arrived) and region.has_backward(request)):

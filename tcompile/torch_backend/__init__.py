@@ -24,7 +24,7 @@ __all__ = ["backend"]
 
 seams.through_pytorch = ThroughPytorch
 
-_OPTIONS = ("backend", "memory_budget")
+_OPTIONS = ("backend", "memory_budget", "lazy_outputs")
 _REGION_BUDGET = "_region_activation_memory_budget"
 
 
@@ -39,9 +39,9 @@ def backend(
     options = options or {}
     for name in options:
         if name not in _OPTIONS:
-            raise ValueError(f"tcompile has no option {name!r}; it has {' and '.join(_OPTIONS)}")
-    budget = options.get("memory_budget")
-    checked = check_options(None, options.get("backend", "auto"), mode, budget)
+            raise ValueError(f"tcompile has no option {name!r}; it has {', '.join(_OPTIONS)}")
+    budget, lazy = options.get("memory_budget"), options.get("lazy_outputs", False)
+    checked = check_options(None, options.get("backend", "auto"), mode, budget, lazy)
     checked = replace(checked, under_pytorch=True, allocate_result=HostMemory)
     if budget is None and (share := _budget_of_pytorch(module)) < 1:
         checked = replace(checked, memory_budget=share, budget_is_strict=False)

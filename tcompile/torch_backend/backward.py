@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ..core.tensor import Tensor
 from ..ir.layout import Device, Meta
 from .functions import NO_SECOND_DERIVATIVE
 from .gpus import borrowing
+from .lazy import Later, LazyTensor
 from .memory import hand_over
 from .saved import SavedValues
 from .tensors import borrow, in_layout, lender, oddity, tensor_behind
@@ -28,7 +30,29 @@ _wants_everything = torch.autograd._is_checkpoint_valid  # false under `grad` an
 _allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled
 _push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 _pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
-_this_backward = torch._C._current_graph_task_id
+this_backward = torch._C._current_graph_task_id
+
+
+@dataclass(slots=True)
+class RelayPass:
+    """What the nodes of `relay.py` tell the compiled node, in one backward."""
+
+    lazy: weakref.ref[Later] | None = None  # the gradient that the losses have given the logits
+    is_dropped: bool = False  # whether that went unread, and so is still to be accounted for
+    histories: dict[int, torch.Tensor] = field(default_factory=dict)  # the outputs that users hold
+    unpacked: list[torch.Tensor] | None = None  # a checkpoint gives saved tensors out only once
+
+
+@dataclass(slots=True)
+class Relayed:
+    """The numbers of a node's outputs that users get through the nodes of `relay.py`."""
+
+    logits: int
+    losses: Sequence[int]
+    passes: dict[int, RelayPass] = field(default_factory=dict)
+
+    def in_pass(self, number: int) -> RelayPass:
+        return self.passes.setdefault(number, RelayPass())
 
 
 @dataclass(slots=True)
@@ -46,6 +70,7 @@ class Link:
     outputs: Sequence[torch.Tensor] = ()
     # In each backward, what higher derivatives have sent to the node's edges.
     sent: dict[int, Grads] = field(default_factory=dict)
+    relayed: Relayed | None = None
 
     def connect(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
         """The outputs, with the node as their history."""
@@ -73,13 +98,17 @@ class Compiled(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *grads: Any) -> Any:
-        link, results = ctx.link, _differentiate(ctx, list(grads))
-        if link.sent and (sent := link.sent.pop(_this_backward(), None)):
+        link = ctx.link
+        relay = link.relayed and link.relayed.passes.pop(this_backward(), None)
+        if relay and relay.lazy and (later := relay.lazy()):
+            later.get()  # someone has kept it, and its saved values are about to go
+        results = differentiate(ctx, list(grads), None, relay)
+        if link.sent and (sent := link.sent.pop(this_backward(), None)):
             results = _sum(results, sent)
         if link.is_higher:
-            lower = ctx.next_functions[0][0].link
-            earlier = lower.sent.get(_this_backward(), [None] * len(lower.node.edges))
-            lower.sent[_this_backward()] = _sum(results, earlier)
+            lower = _lower(ctx).link
+            earlier = lower.sent.get(this_backward(), [None] * len(lower.node.edges))
+            lower.sent[this_backward()] = _sum(results, earlier)
         return None, *[results[place] for place in link.places]
 
 
@@ -87,7 +116,7 @@ class Compiled(torch.autograd.Function):
 _apply = super(torch.autograd.Function, Compiled).apply
 # Dynamo guards on a node's `saved_tensors` if a gradient edge crosses a graph break. Each read
 # unpacks new tensors, so its guards would fail at once.
-_saved_tensors = Compiled._backward_cls.saved_tensors.__get__
+saved_tensors_of = Compiled._backward_cls.saved_tensors.__get__
 Compiled._backward_cls.saved_tensors = ()
 
 
@@ -102,7 +131,14 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-def _wanted(ctx: Any) -> list[bool]:
+def _lower(ctx: Any) -> Any:
+    """The context of the node that a higher derivative differentiates."""
+    while not isinstance(ctx := ctx.next_functions[0][0], Compiled._backward_cls):
+        pass  # a node of `relay.py`
+    return ctx
+
+
+def wanted_by(ctx: Any) -> list[bool]:
     """For each of the node's edges, whether this backward has a use for its gradient."""
     link, everything = ctx.link, _wants_everything()
     wanted = [False] * len(link.node.edges)
@@ -110,21 +146,24 @@ def _wanted(ctx: Any) -> list[bool]:
     for number, place in enumerate(link.places):
         wanted[place] = everything or _will_run(following[number][0])
     if link.is_higher:  # its edges begin with the lower node's
-        lower = _wanted(following[0][0])
+        lower = wanted_by(_lower(ctx))
         wanted[: len(lower)] = lower
     return wanted
 
 
-def _differentiate(ctx: Any, grads: Grads) -> Grads:
-    """A gradient or None for each of the node's edges."""
-    node, saved, wanted = ctx.link.node, ctx.link.saved, _wanted(ctx)
+def differentiate(ctx: Any, grads: Grads, output: int | None, relay: RelayPass | None) -> Grads:
+    """A gradient or None for each of the node's edges, or only for the `output` of that number."""
+    node, saved = ctx.link.node, ctx.link.saved
+    wanted = wanted_by(ctx) if output is None else [True]
     if True not in wanted or all([grad is None for grad in grads]):
         return [None] * len(wanted)
-    creates_graph, keep = torch.is_grad_enabled(), _keeps_graph()
+    creates_graph = torch.is_grad_enabled()
     if ctx.link.is_higher and not ctx.link.has_second_derivative:
         raise RuntimeError(NO_SECOND_DERIVATIVE)
-    packed = list(_saved_tensors(ctx)) if saved.are_packed or creates_graph else []
+    packed = _unpacked(ctx, relay, output is None) if saved.are_packed or creates_graph else []
     histories, packed = packed[: len(grads)], packed[len(grads) :]
+    if relay is not None:
+        histories = [relay.histories.get(number, x) for number, x in enumerate(histories)]
     if saved.are_packed:
         saved.unpack(packed)
     else:
@@ -132,9 +171,16 @@ def _differentiate(ctx: Any, grads: Grads) -> Grads:
     del packed  # so that each value can go after its last use
     arrivals = list(map(_arrival, grads, node.bound.tangent_metas))
     before, state.grad_enabled = state.grad_enabled, creates_graph
+    if (relayed := ctx.link.relayed) is not None:
+        # The losses' part has reached the logits already, unless it was dropped on the way.
+        has_reached = grads[relayed.logits] is not None or (relay and not relay.is_dropped)
+        node.complete = (relayed.logits,) if has_reached and output is None else ()
     try:
         with borrowing(ctx.link.gpus) if ctx.link.gpus else _NOTHING:
-            results = node.backward(arrivals, wanted, keep)
+            if output is None:
+                results = node.backward(arrivals, wanted, _keeps_graph())
+            else:
+                results = [node.sent_to(output, arrivals)]
     finally:
         state.grad_enabled = before
         if saved.are_packed:
@@ -145,9 +191,19 @@ def _differentiate(ctx: Any, grads: Grads) -> Grads:
     return [None if result is None else exported[id(result)] for result in results]
 
 
+def _unpacked(ctx: Any, relay: RelayPass | None, is_last_use: bool) -> list[torch.Tensor]:
+    if relay is None:
+        return list(saved_tensors_of(ctx))
+    tensors = relay.unpacked or list(saved_tensors_of(ctx))
+    relay.unpacked = None if is_last_use else tensors
+    return tensors
+
+
 def _arrival(grad: torch.Tensor | None, meta: Meta) -> Tensor | None:
     if grad is None:
         return None
+    if isinstance(grad, LazyTensor):
+        grad = grad.view_as(grad)  # a plain tensor
     if type(grad) is not torch.Tensor or grad.is_sparse or not torch._C._has_storage(grad):
         grad = grad.to_dense() if grad.is_sparse else grad
         if what := oddity(grad):

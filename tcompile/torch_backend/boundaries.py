@@ -12,7 +12,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..core.tensor import Tensor
+from ..machine.backends import TRAITS
 from .nodes import Example, Node, example_of, leaves
+
+_WIDE = 8192  # a row this long is taken to be a vocabulary's
 
 
 class Split(BaseException):
@@ -57,6 +60,37 @@ def uses_of_visible(
                     yield flows[last].node, flow.node
                     if flows[last].node is not flow.node:
                         start = place
+
+
+def logits_among(
+    visible: Sequence[Tensor],
+    flows: Sequence[Flow],
+    results: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+) -> Tensor | None:
+    """A large, visible result from which the segment makes only single numbers, as it does a loss.
+
+    It needs no new segment: see `relay.py`.
+    """
+    least_bytes = 2 * TRAITS["c"].logits.nbytes
+    given = set(map(id, inputs))
+    made = set(map(id, results)) - given
+    for x in visible:
+        # A wide one counts whatever its rows, since a segment that is split stays so.
+        is_large = x.numel() * x.dtype.itemsize >= least_bytes or x.shape[-1:] >= (_WIDE,)
+        is_rewritten_view = x._view is not None and x._storage.version
+        if not (x._is_tracked and is_large and id(x) in made) or is_rewritten_view:
+            continue
+        after = {x._storage}
+        for flow in flows:
+            if any(operand._storage in after for operand in flow.operands):
+                after.update(result._storage for result in flow.results)
+        others = [y for y in (*results, *inputs) if y is not x and y._storage in after]
+        is_own = all(y._storage is not x._storage for y in others)
+        is_input = any(id(y) in given for y in others)
+        if others and is_own and not is_input and all(y.numel() == 1 for y in others):
+            return x
+    return None
 
 
 def starts_of_heads(nodes: Sequence[Node], results: Iterable[Node]) -> set[Node]:

@@ -11,14 +11,16 @@ import torch
 from ..aot.node import BoundRegion, hold
 from ..aot.program import BadValues, Program
 from ..aot.recording import tensors_in
-from ..core.storage import Storage
+from ..core.storage import Storage, Unread
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, Meta, Size
 from .backward import Link
-from .gpus import borrowing, random_keys
+from .gpus import borrowing, is_capturing, random_keys
 from .interpreter import GraphTape
+from .lazy import address_getter, lazy_result
 from .memory import hand_over
 from .names import their_constant
+from .relay import connect_with_relay
 from .saved import SavedValues
 from .tensors import Lender, owner_for, replay_view
 
@@ -74,7 +76,10 @@ class Call:
         outputs: Outputs,
         found: tuple[Program, BoundRegion] | None,
         grad_enabled: bool,
+        logits: Tensor | None,
+        finals: Sequence[Any],
     ) -> None:
+        """`logits` is a result that others come from. No later segment reads the `finals`."""
         self._views, self._builders = outputs.views, outputs.builders
         self._grad_enabled = grad_enabled  # afterwards
         self._has_second_derivative, self._bound = tape.has_second_derivative, None
@@ -103,6 +108,7 @@ class Call:
         self._trained = [n for n, edge in edges if edge is not None and n not in unreached]
         self._edges = [None] * len(program.region.edges)
         self._computed = [len(stand_ins) + n - len(inputs) for n in program.computed]
+        self._relay = None if logits is None else _relay(program, logits, [*inputs, *outputs.roots])
 
         # Each root lies within an input, or in one of the program's outputs.
         homes: dict[Storage, int] = {x._storage: places[id(x)] for x in inputs}
@@ -115,6 +121,12 @@ class Call:
             for n, storage in enumerate(owned)
         ]
         self._owners = [len(stand_ins) + n - len(inputs) for n in program.owners]
+        # A result stays lazy if it is one tensor, and goes straight to the user.
+        self._lazy = {
+            ~homes[x._storage]: (x._meta, x._offset)
+            for x in outputs.roots
+            if program.region.recipes and sharers[x._storage] == 1 and any(x is y for y in finals)
+        }
         self._on_gpus = [(n, x.device) for n, x in enumerate(inputs) if x.device is not CPU]
         placement, devices = program.region.graph.placement, {x.device for x in inputs}
         if placement is not None:
@@ -132,7 +144,8 @@ class Call:
         return [build(tensors) for build in self._builders]
 
     def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
-        held: list[Any] = [(x, x.data_ptr(), None, 0) for x in tensors]
+        address_of = torch.Tensor.data_ptr if self._written else address_getter()
+        held: list[Any] = [(x, address_of(x), None, 0) for x in tensors]
         if self._written and _overlaps(held, self._extents):
             return False
         for device, count in self._key_counts:
@@ -146,6 +159,7 @@ class Call:
             self._count_writes(tensors)
             with borrowing(self._gpus):
                 node = bound.run(sources, storages, self._edges)
+                lazy = self._settle(storages)
         else:
             try:
                 node = bound.run(sources, storages, self._edges)
@@ -155,9 +169,8 @@ class Call:
                 self._count_writes(tensors)
                 raise
             self._count_writes(tensors)
+            lazy = self._settle(storages)
 
-        for storage in storages:
-            hand_over(storage)
         wholes = [
             whole and whole.over(storage.owner, storage.address())
             for whole, storage in zip(self._wholes, storages)
@@ -165,33 +178,64 @@ class Call:
         for home, lender in self._roots:
             if home >= 0:
                 tensors.append(lender.within(tensors[home]))
+            elif ~home in lazy:
+                tensors.append(lazy[~home])  # until the others are made
             elif wholes[~home] is not None:
                 tensors.append(lender.within(wholes[~home]))
             else:
                 tensors.append(lender.over(storages[~home].owner, storages[~home].address()))
-        if node is None:
+        if node is None and not lazy:
             return True
 
         seen = {
             storage: tensors[place] if whole is None else whole
             for storage, place, whole in zip(storages, self._owners, wholes)
         }
+        for number, result in lazy.items():
+            tensors[self._owners[number]] = lazy_result(result, *self._lazy[number], seen)
+        if node is None:
+            return True
         inputs = [tensors[self._sources[n]] for n in self._trained]
         outputs = [tensors[place] for place in self._computed]
         outputs += [tensors[place].detach() for place in self._rebased]
         torch._C._set_grad_enabled(True)
         saved = SavedValues(node, seen)
         link = Link(node, self._trained, saved, self._gpus, self._has_second_derivative)
-        outputs = link.connect(inputs, outputs)
+        if self._relay is None:
+            outputs = link.connect(inputs, outputs)
+        else:
+            outputs = connect_with_relay(link, inputs, outputs, *self._relay)
         for place, output in zip(self._computed, outputs):
             tensors[place] = output
         for place, output in zip(self._rebased, outputs[len(self._computed) :]):
             tensors[place].copy_(output)  # of memory onto itself, so it only gives the new history
         return True
 
+    def _settle(self, storages: list[Storage]) -> dict[int, Any]:
+        """Moves the results into PyTorch's memory. Gives those that stay lazy, by their numbers.
+
+        None does in PyTorch's CUDA graph, whose replays run no Python.
+        """
+        lazy = {}
+        for number, storage in enumerate(storages):
+            if number in self._lazy and isinstance(storage, Unread) and not is_capturing():
+                lazy[number] = storage.pending
+            else:
+                hand_over(storage)
+        return lazy
+
     def _count_writes(self, tensors: Tensors) -> None:
         if self._written:
             torch.autograd.graph.increment_version([tensors[place] for place in self._written])
+
+
+def _relay(program: Program, logits: Tensor, tensors: list[Tensor]) -> tuple[int, list[int]] | None:
+    """The logits' number among the node's outputs, and the numbers of those that come from them."""
+    region = program.region
+    number = [tensors[place] is logits for place in program.computed].index(True)
+    place = len(region.edges) + number
+    losses = [n for n in range(len(region.outputs)) if place in region.behind(n)]
+    return (number, losses) if losses else None
 
 
 def _whole(program: Program, number: int) -> Meta:

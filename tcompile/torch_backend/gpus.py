@@ -22,6 +22,10 @@ def capability_of(device: Device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device.index)
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _stream(index: int) -> int:
     return torch.cuda.current_stream(index).cuda_stream
 

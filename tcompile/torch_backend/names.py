@@ -43,8 +43,8 @@ _STATEFUL = frozenset(
 def our_function(target: Any) -> Callable[..., Any] | None:
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         target = _binding(target)
-        if str(target) == "prims.fma":  # Dynamo's `addcmul_`; it is registered only on first use
-            return lambda a, b, c: a * b + c
+        if str(target) in natives.BY_NAME:
+            return natives.BY_NAME[str(target)]
     name = getattr(target, "__name__", "")
     if target in natives.FUNCTIONS:
         return natives.FUNCTIONS[target]

@@ -106,6 +106,14 @@ _COPIED = "diagonal expand narrow permute select split squeeze t transpose unbin
 _SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _RECURRENT = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN_TANH", "rnn_relu": "RNN_RELU"}
 
+# Operators that may not be registered yet.
+BY_NAME: dict[str, Callable[..., Any]] = {
+    "prims.fma": lambda a, b, c: a * b + c,  # Dynamo's `addcmul_`
+    # Hugging Face's experts call it where Inductor has no `grouped_mm`: for all but bfloat16.
+    "transformers.grouped_mm_fallback": lambda input, weight, offs: F.grouped_mm(
+        input, weight, offs=offs.int()
+    ),
+}
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.Size: Size,
     torch.Tensor: Tensor,

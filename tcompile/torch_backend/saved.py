@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..core.storage import Storage
 from ..ir.layout import CPU, Meta
 from ..runtime.devices import home_of
 from ..runtime.memory import LARGE
+from .lazy import address_getter
 from .memory import HostMemory
 from .tensors import copy_in_layout, in_layout, lender, meta_of, owner_for, tensor_behind
 
@@ -29,6 +31,13 @@ def _empty(packed: None) -> torch.Tensor:
     return torch.empty(0, device="cpu")
 
 
+def histories_only() -> AbstractContextManager[None]:
+    """Meanwhile a Function that saves a tensor keeps only its history."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_no_values, _empty)
+
+
 class SavedValues:
     """PyTorch tells no one before a write, and some writes raise no version. So memory that users
     can reach is saved only where eager saves it too. Anything else is copied."""
@@ -41,7 +50,7 @@ class SavedValues:
         self.are_packed = _hooks(True) is not None
         self._marks: dict[int, tuple[int, int]] = {}  # a tensor's version and address at the time
         held: list[Any] = node.held
-        region = node.bound.region
+        region, address_of = node.bound.region, address_getter()
         for place, kept in enumerate(region.kept):
             owner, address, storage, _ = held[place]
             tensor = tensor_behind(owner) if kept.is_source else results.get(storage)
@@ -59,7 +68,7 @@ class SavedValues:
                 if type(tensor) is not torch.nn.Parameter:
                     tensor = tensor.detach()  # with its history, it could come to hold this node
                     held[place] = owner_for(tensor, home_of(owner)), address, None, 0
-                self._marks[place] = tensor._version, tensor.data_ptr()
+                self._marks[place] = tensor._version, address_of(tensor)
 
     def _meta(self, place: int) -> Meta:
         held: Any = self._node.held[place]
@@ -68,7 +77,7 @@ class SavedValues:
     def _tensor(self, place: int) -> torch.Tensor:
         held: Any = self._node.held[place]
         meta, tensor = self._meta(place), tensor_behind(held[0])
-        if tensor is not None and (tensor.data_ptr(), meta_of(tensor)) == (held[1], meta):
+        if tensor is not None and (address_getter()(tensor), meta_of(tensor)) == (held[1], meta):
             return tensor
         return lender(meta).over(*held[:2])
 
@@ -110,17 +119,19 @@ class SavedValues:
 
     def look_again(self) -> None:
         """Find what has been changed since the forward, or moved, as FSDP moves parameters."""
-        held = self._node.held
+        held, address_of = self._node.held, address_getter()
         for place, (version, start) in self._marks.items():
             if (now := held[place]) is None:
                 continue
             tensor = tensor_behind(now[0])
             if tensor._version != version:
                 held[place] = now[0], 0, _CHANGED, 0
-            elif tensor.data_ptr() != start and self._has_moved_whole(place, tensor):
-                held[place] = now[0], now[1] + tensor.data_ptr() - start, None, 0
-                self._marks[place] = version, tensor.data_ptr()
-            elif tensor.data_ptr() != start:
+            elif (address := address_of(tensor)) == start:
+                continue
+            elif self._has_moved_whole(place, tensor):
+                held[place] = now[0], now[1] + address - start, None, 0
+                self._marks[place] = version, address
+            else:
                 held[place] = now[0], 0, _CHANGED, 0
 
     def _has_moved_whole(self, place: int, tensor: torch.Tensor) -> bool:

@@ -22,7 +22,7 @@ from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
-from .boundaries import Flow, Split, uses_of_visible
+from .boundaries import Flow, Split, logits_among, uses_of_visible
 from .call import Call, Outputs
 from .fallbacks import Kind, Obstacle, Values, announce, run_in_pytorch
 from .interpreter import (
@@ -33,6 +33,7 @@ from .interpreter import (
     modes_of_pytorch,
     switches_of_pytorch,
 )
+from .lazy import LazyTensor
 from .names import our_constant
 from .nodes import Example, Node, Odd, example_of, leaves, subgraph_kind
 from .tensors import meta_of, oddity
@@ -71,6 +72,11 @@ class Segment:
         used = dict.fromkeys([each for node in nodes for each in node.all_input_nodes])
         self._inputs = [node for node in used if node not in inside]
         self._outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        self._finals = [
+            node
+            for node in self._outputs
+            if all(user.op == "output" or user in inside for user in node.users)
+        ]
         self._calls: dict[tuple[Any, ...], Call | None] = {}
         self._announced: set[str] = set()
         self.last_uses: Sequence[Node] = ()
@@ -80,6 +86,9 @@ class Segment:
             return self._run_in_pytorch(values, "it is under torch.func or forward-mode autograd")
         tensors: list[torch.Tensor] = []
         given = [values[node] for node in self._inputs]
+        if LazyTensor in map(type, given):  # a view of one is plain, and has its history
+            with torch.enable_grad():
+                given = [x.view_as(x) if type(x) is LazyTensor else x for x in given]
         modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast_of_pytorch()
         key = *modes, switches_of_pytorch(), *_describe(given, tensors)
         call: Any = self._calls.get(key, _UNSEEN)
@@ -124,13 +133,14 @@ class Segment:
         stand_ins: list[Any] = []
         ours = [_stand_in(value, stand_ins) for value in given]
         recorded = self._record(ours, stand_ins)
-        self._check_boundaries(recorded)
+        logits = self._check_boundaries(recorded, stand_ins)
         tape, outputs, found = recorded.tape, recorded.outputs, None
         if outputs.roots or tape.written:
             found = self._program_for(_recording(recorded), ours)
             if found is None:
                 return None
-        return Call(tape, stand_ins, outputs, found, recorded.grad_enabled)
+        finals = [recorded.values[node] for node in self._finals]
+        return Call(tape, stand_ins, outputs, found, recorded.grad_enabled, logits, finals)
 
     def _record(self, given: list[Any], stand_ins: list[Any]) -> _Recorded:
         tape, values = GraphTape(), dict(zip(self._inputs, given))
@@ -141,11 +151,14 @@ class Segment:
             outputs = Outputs([values[node] for node in self._outputs], stand_ins)
             return _Recorded(tape, outputs, state.grad_enabled, interpreter.flows, values)
 
-    def _check_boundaries(self, recorded: _Recorded) -> None:
-        """Raises if the segment would hide a use of a tensor that users can watch."""
+    def _check_boundaries(self, recorded: _Recorded, stand_ins: list[Any]) -> Tensor | None:
+        """Raises if the segment would hide a use of a tensor that users can watch. Gives the one
+        such tensor that it may use, if there is one."""
+        results = tensors_in([recorded.values[node] for node in self._outputs])
         visible = tensors_in([x for node, x in recorded.values.items() if node in self._visible])
+        logits = logits_among(visible, recorded.flows, results, tensors_in(stand_ins))
         starts = set()
-        for maker, user in uses_of_visible(recorded.flows, visible):
+        for maker, user in uses_of_visible(recorded.flows, [x for x in visible if x is not logits]):
             if user is not maker:
                 starts.add(user)
             elif subgraph_kind(user) in TRANSPARENT:  # its inside becomes a graph of its own
@@ -154,6 +167,7 @@ class Segment:
                 raise obstacle
         if starts:
             raise Split(starts)
+        return logits
 
     def _program_for(
         self, recording: Recording, given: list[Any]

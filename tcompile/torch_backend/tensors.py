@@ -61,6 +61,10 @@ def our_device(device: torch.device) -> Device:
     return Device(device.type, device.index)
 
 
+def their_device(device: Device) -> torch.device:
+    return torch.device(device.type, device.index)
+
+
 def meta_of(x: torch.Tensor) -> Meta:
     return make_meta(x.shape, x.stride(), OUR_DTYPES[x.dtype], our_device(x.device))
 

@@ -310,7 +310,7 @@ def test_the_real_peak():
     ("function", "rows", "reason"),
     [
         (head, 100, "not worth chunks"),
-        (lambda h, w, y: (head(h, w, y), h @ w.T), 2048, "are a result"),
+        (lambda h, w, y: (h @ w.T).log_softmax(1), 2048, "are a result"),
         (lambda h, w, y: (h @ w.T).softmax(1).cumsum(1).mean(), 2048, "scan needs the logits"),
         (lambda h, w, y: (h @ w.T).logsumexp(1), 160, "more than one number"),
     ],

@@ -14,6 +14,7 @@ TEXT = dict(
 )
 IDS = dict(pad_token_id=1, bos_token_id=2, eos_token_id=3)
 DECODER = TEXT | IDS | dict(num_key_value_heads=1, head_dim=8)
+EXPERTS = dict(num_experts_per_tok=2, output_router_logits=True)
 VISION = dict(
     hidden_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=8
 )
@@ -77,6 +78,11 @@ ARCHITECTURES = {
         dict(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1]),
         larger_images,
     ),
+    "Qwen3MoeForCausalLM": (
+        DECODER | EXPERTS | dict(num_experts=4, moe_intermediate_size=8, norm_topk_prob=True),
+        text,
+    ),
+    "MixtralForCausalLM": (DECODER | EXPERTS | dict(num_local_experts=4), text),
     "RobertaForMaskedLM": (TEXT, text),
     "AlbertForMaskedLM": (TEXT | dict(embedding_size=8), text),
     "ElectraForMaskedLM": (TEXT | dict(embedding_size=8), text),

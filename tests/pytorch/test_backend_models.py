@@ -8,7 +8,7 @@ from architectures import ARCHITECTURES, build, text
 from support import assert_same, counted
 from twins import compiled
 
-ALWAYS = 7  # the first of the architectures; the rest are long
+ALWAYS = 8  # the first of the architectures; the rest are long
 IN_C = ("GPT2LMHeadModel", "LlamaForCausalLM", "ResNetForImageClassification")
 
 

@@ -21,6 +21,16 @@ from ...passes.losses.find import Logits, find_losses
 from .joint import Joint
 
 
+def returned_logits(
+    results: Sequence[Node], sources: Collection[Node], sizes: ChunkSizes
+) -> set[Node]:
+    """Those of a forward's results that are a loss's logits, if chunks could be worth their while."""
+    if all(isinstance(x.nbytes, int) and x.nbytes < 2 * sizes.nbytes for x in results):
+        return set()
+    losses = find_losses(ancestors(results, sources), results)
+    return {x for loss in losses for x in loss.returned if not loss.too_small(sizes, 0)}
+
+
 def spare_logits(
     joint: Joint, build: Builder, sizes: ChunkSizes, notes: list[Note]
 ) -> dict[Node, Node]:

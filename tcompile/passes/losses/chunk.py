@@ -1,6 +1,7 @@
 """Rewrites a loss to go through its logits a chunk of rows at a time, so that they are never whole.
 
-The result is made of ordinary nodes, so every target can compile it.
+Logits that are also a result are put together from the chunks, and nothing else of their size is
+whole. The result is made of ordinary nodes, so every target can compile it.
 """
 
 from __future__ import annotations
@@ -61,6 +62,7 @@ class _Rewrite:
         self.new = {node: node for node in graph.inputs}
         self.products: set[Node] = set()
         self._graph, self._count, self._passes_made = graph, count, 0
+        self._from_chunks = {*loss.exits, *loss.returned}
 
     def _ranges(self, number: int) -> list[tuple[int, int]]:
         """Each pass has other ranges. Equal nodes would be shared, and stay in memory meanwhile."""
@@ -75,17 +77,17 @@ class _Rewrite:
 
     def graph(self) -> Graph:
         for node in self._graph.nodes():
-            if node not in self.loss.made_from:
+            if node not in self.loss.made_from or node in self.loss.returned:
                 self.whole(node)
         return self._graph.rebuilt(self.new.__getitem__)
 
     def __contains__(self, node: object) -> bool:
-        return node in self.new or node in self.loss.exits
+        return node in self.new or node in self._from_chunks
 
     def whole(self, wanted: Node) -> Node:
         origin = self.build.origin
         for node in () if wanted in self.new else ancestors([wanted], self):
-            while node in self.loss.exits and node not in self.new:
+            while node in self._from_chunks and node not in self.new:
                 self._passes_made += 1
                 self._make_pass(self._passes_made - 1)
             if node not in self.new:
@@ -95,7 +97,7 @@ class _Rewrite:
 
     def _make_pass(self, number: int) -> None:
         loss = self.loss
-        exits = [node for node in loss.exits if loss.pass_of[node] == number]
+        exits = [node for node in (*loss.exits, *loss.returned) if loss.pass_of[node] == number]
         inside = {*loss.places, *(node for node in loss.per_row if loss.pass_of[node] == number)}
         nodes, stack = set(exits), list(exits)
         while stack:
@@ -108,20 +110,22 @@ class _Rewrite:
             chunk = _Chunk(self, start, length)
             for node in sorted(nodes, key=lambda node: node.age):
                 self.build.origin = node.origin
-                if node in pieces:
+                if node in loss.exits:
                     pieces[node].append(chunk.piece(node, *pieces[node][-1:]))
-                else:
-                    chunk.compute(node)
+                    continue
+                chunk.compute(node)
+                if node in loss.returned:
+                    pieces[node].append(chunk.values[node])
         for node in exits:
             self.build.origin = node.origin
             self.new[node] = self._joined(node, pieces[node])
 
     def _joined(self, node: Node, pieces: list[Node]) -> Node:
-        build, x = self.build, self.loss.exits[node]
+        build, x = self.build, self.loss.exits.get(node, node)
         column, part = self.loss.places[x]
-        if _adds_up(node, x, column):
+        if node is not x and _adds_up(node, x, column):
             return build(P.Reshape, [build.cast(pieces[-1], node.dtype)], node.shape)
-        if node.op is P.Matmul:
+        if node is not x and node.op is P.Matmul:
             return build(P.Reshape, [build(P.Cat, pieces, node.inputs.index(x))], node.shape)
         rows, width = build(P.Cat, pieces, 0), pieces[0].shape[1]
         if part is not None:
@@ -394,8 +398,7 @@ class _Chunk:
             self.rewrite.whole(index), table.shape, place
         )
         shape = self.length, node.shape[place.column]
-        has_gradients = any(user.op is P.Matmul for user in self.loss.exits)
-        if not (has_gradients and same(shape[1], 1) and x.dtype.kind == FLOAT):
+        if not (self.loss.has_gradients() and same(shape[1], 1) and x.dtype.kind == FLOAT):
             return build(Realize, [build(P.Gather, [x, index], (0, None), shape)])
         # A kernel that reads its row only in order can write the gradient over it.
         chosen = build(P.Equal, [build(P.Iota, (), x.shape[1:]), index])

@@ -1,7 +1,7 @@
 """Finds a loss by its dataflow: the values as large as a matmul's result, and all that ends them.
 
 Each such value is seen as the matmul's rows, each with some columns, whatever its shape. If they all
-end in something small, any range of rows can be computed alone: see `chunks.py`.
+end in something small, any range of rows can be computed alone: see `chunk.py`.
 """
 
 from __future__ import annotations
@@ -140,6 +140,7 @@ class Logits:
         self.nbytes = seed.numel * seed.inputs[0].dtype.itemsize  # once they are rounded
         self.places: dict[Node, Place] = {}  # the large values that are computed by rows
         self.exits: dict[Node, Node] = {}  # the small values, each with the large one that it ends
+        self.returned: list[Node] = []  # the large values that are results, and so must be whole
         self.obstacle: str | None = None
         self.passes = 1
         self.pass_of: dict[Node, int] = {}  # the first in which a chunk of the value can be had
@@ -222,12 +223,17 @@ class Logits:
             for user, x in self.exits.items()
         )
 
+    def has_gradients(self) -> bool:
+        """Whether a large value goes into a matmul, as the logits' gradient does in a backward."""
+        return any(user.op is P.Matmul for user in self.exits)
+
     def is_worth_a_note(self) -> bool:
         return bool(self._softmaxes())
 
     def examine(self, nodes: Sequence[Node], results: Collection[Node]) -> None:
         """Find what stands in the way, and how often the rows must be gone through."""
-        if not self.made_from.keys().isdisjoint(results):
+        self.returned = [node for node in self.made_from if node in results]
+        if self.returned and not (self.has_gradients() and self.places.keys() >= {*self.returned}):
             self.obstacle = "the logits, or a value as large, are a result or are saved"
         elif self._escapes:
             self.obstacle = f"{self._escapes[0].op} needs the logits whole"
@@ -254,6 +260,7 @@ class Logits:
                 )
                 if along and same_shape(node.shape, with_size(x.shape, place.column, 1)):
                     self.per_row[node] = place.part
+        self.passes = max([self.passes, *(self.pass_of[node] + 1 for node in self.returned)])
         if self.passes > MOST_PASSES:
             self.obstacle = f"the logits would be computed {self.passes} times"
 

@@ -1,0 +1,133 @@
+"""Lets one segment hold both the logits and their loss, though users can watch the logits' gradient.
+
+In PyTorch's autograd graph two small nodes stand between the compiled node and its users:
+
+    compiled node ──► Logits ──► logits ──► Losses ──► losses
+          └────────────────────────────────────┘
+
+`Losses` gives the logits a lazy gradient. If nothing has read it when it reaches `Logits`, it is
+dropped there, and the compiled node takes the losses' gradients all the way by itself.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..ir.layout import Meta
+from .backward import (
+    Grads,
+    Link,
+    Relayed,
+    differentiate,
+    saved_tensors_of,
+    this_backward,
+    wanted_by,
+)
+from .lazy import Later, LazyTensor
+from .saved import histories_only
+from .tensors import THEIR_DTYPES, their_device
+
+
+def connect_with_relay(
+    link: Link,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    logits: int,
+    losses: Sequence[int],
+) -> list[torch.Tensor]:
+    """As `Link.connect`. The outputs with the numbers in `losses` come from the one at `logits`."""
+    link.relayed = Relayed(logits, losses)
+    results, like = list(outputs), outputs[logits]
+    results[logits] = torch.empty_strided(
+        like.shape, [0] * like.ndim, dtype=like.dtype, device=like.device
+    )
+    for number in losses:
+        results[number] = outputs[number].detach()
+    results = list(link.connect(inputs, results))
+    with histories_only():
+        results[logits] = Logits.apply([like], results[logits])
+        finals = Losses.apply(
+            [outputs[n] for n in losses], results[logits], *[results[n] for n in losses]
+        )
+    for number, loss in zip(losses, finals):
+        results[number] = loss
+    return results
+
+
+class Logits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: list[torch.Tensor], stand_in: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*values)
+        return values[0]
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, grad: Any) -> Any:
+        relayed = ctx.next_functions[0][0].link.relayed
+        this = relayed.in_pass(this_backward())
+        if torch.is_grad_enabled() and relayed.logits not in this.histories:
+            (this.histories[relayed.logits],) = saved_tensors_of(ctx)
+        is_unread = isinstance(grad, LazyTensor) and not grad.later.is_computed
+        if is_unread and this.lazy is not None and this.lazy() is grad.later:
+            this.is_dropped = True
+            return None, None
+        return None, grad
+
+
+class Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: list[torch.Tensor], logits: torch.Tensor, *_: torch.Tensor
+    ) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(logits, *values)
+        return tuple(values)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if all(grad is None for grad in grads):
+            return None, None, *grads
+        compiled = ctx.next_functions[1][0]
+        link, relayed = compiled.link, compiled.link.relayed
+        this, meta = relayed.in_pass(this_backward()), link.node.bound.tangent_metas[relayed.logits]
+        arrivals: Grads = [None] * len(link.node.metas)
+        for number, grad in zip(relayed.losses, grads):
+            arrivals[number] = grad
+
+        def gradient() -> Any:
+            (found,) = differentiate(compiled, arrivals, relayed.logits, this)
+            return found
+
+        if torch.is_grad_enabled():
+            this.histories.update(zip((relayed.logits, *relayed.losses), saved_tensors_of(ctx)))
+        if True not in wanted_by(compiled):  # the backward ends at the logits
+            try:
+                return None, gradient(), *grads
+            finally:
+                relayed.passes.pop(this_backward())
+        if torch.is_grad_enabled():
+            return None, gradient(), *grads
+        if link.saved.are_packed:  # a checkpoint cannot run again from inside an operator
+            this.unpacked = list(saved_tensors_of(compiled))
+        later = Later(lambda: _as_promised(gradient(), meta))
+        this.lazy = weakref.ref(later)
+        return None, LazyTensor(later, meta), *grads
+
+
+def _as_promised(grad: torch.Tensor | None, meta: Meta) -> torch.Tensor:
+    """A lazy gradient has said beforehand that it exists, and how it lies in memory."""
+    if grad is not None and grad.stride() == meta.strides and grad.storage_offset() == 0:
+        return grad
+    dtype, device = THEIR_DTYPES[meta.dtype], their_device(meta.device)
+    result = torch.empty_strided(meta.shape, meta.strides, dtype=dtype, device=device)
+    return result.zero_() if grad is None else result.copy_(grad)
+
+
+# As for `Compiled`: Dynamo's guards must not unpack them.
+Logits._backward_cls.saved_tensors = Losses._backward_cls.saved_tensors = ()

@@ -1,0 +1,339 @@
+"""Logits that are returned beside their loss: chunked, lazy, and still eager PyTorch's in every use.
+
+Each scenario runs in eager PyTorch, and then natively or under `torch.compile`.
+"""
+
+import copy
+import io
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from architectures import build, text
+from support import assert_same, counted, normal, sampled
+from torch.utils.checkpoint import checkpoint
+
+import tcompile as tc
+from tcompile.aot import lazy
+from tcompile.machine import backends
+from tcompile.machine.backends import ChunkSizes
+from tcompile.passes import pipeline
+from tcompile.passes.losses.chunk import chunk_losses
+from tcompile.torch_backend import backend
+from tcompile.torch_backend.lazy import LazyTensor
+
+WIDTH, VOCAB = 5, 83
+
+
+@pytest.fixture
+def chunked(monkeypatch):
+    """Takes tiny logits for large ones. Gives a list with an item for each loss that is chunked."""
+    found = []
+
+    def recording(graph, options):
+        graph = chunk_losses(graph, options)
+        found.extend(n for n in graph.notes if n.rewrite == "chunked loss" and not n.obstacle)
+        return graph
+
+    for name, target in backends.TRAITS.items():
+        monkeypatch.setitem(backends.TRAITS, name, replace(target, logits=ChunkSizes(512, 6, 0)))
+    monkeypatch.setattr(lazy, "LEAST_BYTES", 1024)
+    monkeypatch.setattr("tcompile.codegen.backends.remembered", lambda *given: given[3]())
+    passes = [recording if each is chunk_losses else each for each in pipeline.PASSES]
+    monkeypatch.setattr(pipeline, "PASSES", passes)
+    return found
+
+
+def compiled(xp, function, is_lazy, target="numpy", **options):
+    if xp is tc:
+        return tc.compile(function, backend=target, lazy_outputs=is_lazy, **options)
+    settings = {"backend": target, "lazy_outputs": is_lazy}
+    return torch.compile(function, backend=backend, options=settings, **options)
+
+
+def plain(F, x, w, b, y):
+    logits = x.tanh() @ w.T
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten()), logits
+
+
+def shifted(F, x, w, b, y):
+    logits = F.linear(x.tanh(), w, b)
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), y[:, 1:].flatten()), logits
+
+
+def soft_capped(F, x, w, b, y):
+    logits = 3 * (x @ w.T / 3).tanh()
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten()), logits
+
+
+def saved_loss(F, x, w, b, y):
+    loss, logits = plain(F, x, w, b, y)
+    return loss.sqrt(), logits
+
+
+def a_copy(F, x, w, b, y):
+    loss, logits = plain(F, x, w, b, y)
+    return loss, logits.double()
+
+
+def a_part(F, x, w, b, y):
+    loss, logits = shifted(F, x, w, b, y)
+    return loss, logits[:, :-1] * 2
+
+
+def operands(xp, length=11):
+    shapes = (2, length, WIDTH), (VOCAB, WIDTH), (VOCAB,)
+    labels = np.random.default_rng(0).integers(VOCAB, size=(2, length))
+    labels[0, 2] = -100
+    leaves = [normal(xp, *shape, dtype="float32", grad=True).clone() for shape in shapes]
+    return *(x.detach().requires_grad_() for x in leaves), xp.tensor(labels)
+
+
+def backward(xp, loss, logits, leaves):
+    (3 * loss).backward()
+
+
+def second_loss(xp, loss, logits, leaves):
+    (loss + logits.square().mean()).backward()
+
+
+def logits_alone(xp, loss, logits, leaves):
+    logits.sin().sum().backward()
+
+
+def hook_that_changes(xp, loss, logits, leaves):
+    logits.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    loss.backward()
+
+
+def hook_that_keeps(xp, loss, logits, leaves):
+    kept = []
+    logits.register_hook(kept.append)
+    loss.backward()
+    leaves[1].data.zero_()
+    return kept
+
+
+def retained(xp, loss, logits, leaves):
+    logits.retain_grad()
+    (loss + logits.mean()).backward()
+    return logits.grad
+
+
+def grad_of_logits(xp, loss, logits, leaves):
+    first = xp.autograd.grad(loss, logits, retain_graph=True)
+    return first, xp.autograd.grad(loss, [leaves[1], logits])
+
+
+def edge_of_dropped_logits(xp, loss, logits, leaves):
+    edge = xp.autograd.graph.get_gradient_edge(logits)
+    return xp.autograd.grad(loss, [edge, leaves[0]])
+
+
+def second_derivative(xp, loss, logits, leaves):
+    seen = []
+    logits.register_hook(lambda grad: seen.append(grad.detach().clone()))
+    loss.register_hook(lambda grad: seen.append(grad.detach().clone()))
+    (first,) = xp.autograd.grad(loss, leaves[0], create_graph=True)
+    (first.square().sum() + loss).backward()
+    return seen
+
+
+def twice(xp, loss, logits, leaves):
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def logits_overwritten(xp, loss, logits, leaves):
+    logits.mul_(2)
+    loss.backward()
+
+
+def after_the_optimizer(xp, loss, logits, leaves):
+    loss.backward()
+    xp.optim.SGD(leaves, lr=1.0).step()
+
+
+def after_unannounced_writes(xp, loss, logits, leaves):
+    loss.backward()
+    leaves[1].data.mul_(2)
+    leaves[0].detach().numpy()[...] = 0
+
+
+USES = [
+    *(backward, second_loss, logits_alone, hook_that_changes, hook_that_keeps, retained),
+    *(grad_of_logits, edge_of_dropped_logits, second_derivative, twice, logits_overwritten),
+    *(after_the_optimizer, after_unannounced_writes),
+]
+
+
+def outcome(xp, function, use, **sizes):
+    *leaves, labels = operands(xp, **sizes)
+    loss, logits = function(xp.nn.functional, *leaves, labels)
+    extra = use(xp, loss, logits, leaves)
+    return extra, loss.detach() + 0, logits.detach() + 0, [x.grad for x in leaves]
+
+
+def name(x):
+    return x.__name__
+
+
+ENGINES = pytest.mark.parametrize("xp", [tc, torch], ids=name)
+LAZINESS = pytest.mark.parametrize("is_lazy", [False, True], ids=["whole", "lazy"])
+
+
+@ENGINES
+@LAZINESS
+@pytest.mark.parametrize("model", sampled([saved_loss, shifted], 2, name))
+def test_every_use(xp, is_lazy, model, chunked):
+    function = compiled(xp, model, is_lazy)
+    for use in USES:
+        with counted() as rise:
+            got = outcome(xp, function, use)
+        assert_same(got, outcome(torch, model, use), 2e-5)
+        assert rise["fallbacks"] == rise["graph_breaks"] == 0
+
+
+@ENGINES
+@LAZINESS
+@pytest.mark.parametrize("target", sampled(["c", "triton"], 2))
+@pytest.mark.parametrize("model", sampled([shifted, soft_capped, plain, a_copy, a_part], 3, name))
+def test_the_loss_is_chunked(xp, is_lazy, target, model, chunked):
+    function = compiled(xp, model, is_lazy, target, dynamic=True)
+    for length, use in (11, after_the_optimizer), (14, backward):
+        assert_same(
+            outcome(xp, function, use, length=length),
+            outcome(torch, model, use, length=length),
+            2e-5,
+        )
+    assert len(chunked) == 1
+
+
+@pytest.mark.parametrize("use", [backward, hook_that_changes, second_derivative], ids=name)
+@pytest.mark.parametrize("outer", ["checkpoint", "hooks"])
+def test_with_saved_tensors_hooks(use, outer, chunked):
+    def wrapped(function):
+        def run(*args):
+            hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+            if outer == "checkpoint":
+                return checkpoint(function, *args, use_reentrant=False)
+            with hooks:
+                return function(*args)
+
+        return run
+
+    got = outcome(torch, wrapped(compiled(torch, plain, False)), use)
+    assert_same(got, outcome(torch, wrapped(plain), use), 2e-5)
+
+
+@ENGINES
+@pytest.mark.parametrize("grad", [True, False])
+def test_unread_logits_are_never_computed(xp, grad, chunked):
+    function = compiled(xp, plain, True, "c")
+    with nullcontext() if grad else xp.no_grad():
+        loss, logits = function(xp.nn.functional, *operands(xp))
+    if grad:
+        loss.backward()
+    with counted() as looked:
+        alias = logits.detach()
+        assert (alias.shape, alias.dtype, logits.requires_grad) == (
+            (2, 11, VOCAB),
+            xp.float32,
+            grad,
+        )
+    with counted() as read:
+        alias.tolist()
+    with counted() as again:
+        logits.tolist()
+    assert (looked["c"], read["c"] > 0, again["c"]) == (0, True, 0)
+
+
+def through_a_file(x):
+    file = io.BytesIO()
+    torch.save(x, file)
+    file.seek(0)
+    return torch.load(file)
+
+
+READS = [
+    repr,
+    through_a_file,
+    copy.deepcopy,
+    lambda x: torch.tensor(np.asarray(x)),
+    torch.from_dlpack,
+    lambda x: torch.tensor(x.numpy()),
+    lambda x: torch.tensor(x.tolist()),
+    lambda x: torch.cat([x, x]),
+    lambda x: x.transpose_(0, 1).contiguous(),
+    lambda x: (x.view(-1).zero_(), x + 1),
+    lambda x: torch.add(torch.ones(x.shape), 1, out=x) + 0,
+    lambda x: torch.compile(lambda y: y.sin(), backend=backend, fullgraph=True)(x),
+]
+
+
+def test_a_lazy_tensor_is_read_as_any_other(chunked):
+    function = compiled(torch, plain, True)
+    for read in READS:
+        with torch.no_grad():
+            ours, theirs = (f(torch.nn.functional, *operands(torch))[1] for f in (function, plain))
+        assert type(ours) is LazyTensor
+        assert_same(read(ours), read(theirs), 2e-5)
+
+
+def test_a_parameter_keeps_its_memory_and_is_copied_only_when_it_changes(chunked):
+    *leaves, labels = operands(torch)
+    address, function = leaves[1].data_ptr(), compiled(torch, plain, True)
+    results = [function(torch.nn.functional, *leaves, labels) for _ in range(2)]
+    (results[0][0] + results[1][0]).backward()
+    assert torch._C._is_cow_tensor(leaves[1])
+    torch.optim.SGD(leaves, lr=1.0).step()
+    assert leaves[1].data_ptr() == address
+
+
+@ENGINES
+def test_a_bad_index_is_raised_by_the_call(xp, chunked):
+    function = compiled(xp, lambda table, ids: table[ids], True, "c")
+    with pytest.raises(IndexError):
+        function(xp.ones(4, 512), xp.arange(5))
+
+
+def test_the_option_is_checked():
+    with pytest.raises(TypeError, match="lazy_outputs must be True or False"):
+        tc.compile(plain, lazy_outputs="yes")
+
+
+@LAZINESS
+@pytest.mark.parametrize("model", sampled(["LlamaForCausalLM", "Gemma2ForCausalLM"], 2))
+def test_a_hugging_face_model(model, is_lazy, chunked):
+    def steps(wrap):
+        (net, _), arguments = build(model, vocab_size=600, use_cache=False), text(4, 11)
+        forward, optimizer, results = wrap(net), torch.optim.SGD(net.parameters(), lr=0.1), []
+        for _ in range(2):
+            results.append(forward(**arguments))
+            results[-1].loss.backward()
+            optimizer.step()
+        return [(x.loss, x.logits + 0) for x in results], [p.grad for p in net.parameters()]
+
+    got = steps(lambda net: compiled(torch, net, is_lazy, "c"))
+    assert_same(got, steps(lambda net: net), 2e-4, floor=1e-3)
+    assert len(chunked) == 1
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("sm_90", marks=pytest.mark.long)])
+def test_returned_logits_cost_only_themselves(target):
+    def head(h, w, y):
+        logits = h @ w.T
+        return tc.nn.functional.cross_entropy(logits.float(), y), logits
+
+    def peak(function, **options):
+        h, w = (tc.empty(n, 64, device="meta").bfloat16().requires_grad_() for n in (16384, 32000))
+        labels = tc.empty(16384, dtype=tc.int64, device="meta")
+        report = tc.explain(function, h, w, labels, target=target, **options)
+        return report.to_dict()["graphs"][0]["peak_bytes"]
+
+    logits = 16384 * 32000 * 2
+    alone = peak(lambda *args: head(*args)[0])
+    assert peak(head) - alone < 1.05 * logits
+    assert peak(head, lazy_outputs=True) - alone < 0.01 * logits
