@@ -20,6 +20,7 @@ from ..runtime.devices import copied, home_of
 from ..runtime.plan import BoundPlan, Symbols
 from .lazy import Recipe
 from .region import NeedsRealBackward, Region, Request, Stock, Variant
+from .split import BoundParts, SecondPart
 
 # A value in memory: its owner and address and, if users can reach it, what counts its
 # writes and that count.
@@ -98,7 +99,7 @@ class BoundRegion:
 
     def variant(self, request: tuple[Any, ...]) -> BoundVariant:
         variant = self.region.variant(Request(*request), self.symbols)
-        return self.variants.setdefault(request, BoundVariant(variant, self.symbols))
+        return self.variants.setdefault(request, BoundVariant(variant, self))
 
     def run(
         self, sources: list[Held], storages: Sequence[Storage], edges: Sequence[Edge | None]
@@ -134,13 +135,8 @@ def _output(blocks: Sequence[Any], storages: Sequence[Storage], index: int) -> H
 
 def _warn_of_writes(reader: CompiledNode | LazyResult, counter: Versioned | None) -> None:
     """Have the reader copy a value before users change it."""
-    if counter is None:
-        return
-    storage = counter.storage
-    if storage.is_shared and storage.is_exposed():
-        reader.keep_values_of(storage)  # a write through NumPy would give no warning
-    else:
-        storage.add_reader(reader)
+    if counter is not None:
+        counter.storage.warn_of_writes(reader)
 
 
 class LazyResult:
@@ -175,10 +171,12 @@ class LazyResult:
 
 
 class BoundVariant:
-    def __init__(self, variant: Variant, symbols: Symbols) -> None:
-        self.variant = variant
-        self.bound = bound = BoundRegion(variant.region, symbols)
-        region = variant.region
+    def __init__(self, variant: Variant, forward: BoundRegion) -> None:
+        self.variant, region, symbols = variant, variant.region, forward.symbols
+        if variant.parts is None:
+            self.bound = BoundRegion(region, symbols)
+        else:
+            self.parts = BoundParts(variant, forward.region.kept_beyond_eager, symbols)
         memory = [*region.storages, *region.source_storages[len(variant.uses) :]]
         numbers = {id(output): number for number, output in enumerate(region.outputs)}
         # For each target: its memory, metadata, offset, and which output of a new node it is.
@@ -187,12 +185,33 @@ class BoundVariant:
             if g is None
             else (
                 memory.index(g._storage),
-                bound.meta(g._meta),
+                forward.meta(g._meta),
                 concrete(g._offset, symbols),
                 numbers.get(id(g)),
             )
             for g in variant.gradients
         ]
+
+    def results(self, storages: list[Storage], arrivals: list[Tensor], node: Node | None) -> Grads:
+        """For each target, its gradient. `node` is their history, under create_graph."""
+        results: Grads = []
+        for gradient in self.gradients:
+            if gradient is None:
+                results.append(None)
+                continue
+            memory, meta, offset, number = gradient
+            arrival = None if memory < len(storages) else arrivals[memory - len(storages)]
+            if arrival is None:
+                result = make_tensor(meta, storages[memory], offset)
+            else:
+                result = make_tensor(meta, arrival._storage, arrival._offset + offset)
+                result._counter = arrival._counter
+            if number is not None:
+                result._grad_fn, result._output_nr, result._requires_grad = node, number, True
+            elif arrival is not None and arrival._requires_grad and meta is arrival._meta:
+                result = arrival
+            results.append(result)
+        return results
 
 
 class OutputNumber(int):
@@ -352,7 +371,32 @@ class CompiledNode(Node):
             results[place] = grad
         return results
 
-    def _differentiate(self, grads: Grads, targets: tuple[int, ...], keep: bool) -> Grads:
+    def split(
+        self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
+    ) -> tuple[Sequence[Any], SecondPart | None]:
+        results: Grads = [None] * len(now)
+        if all(grad is None for grad in grads):
+            return results, None
+        waiting = tuple(itertools.compress(range(len(later)), later))
+        targets = tuple([place for place in range(len(now)) if now[place] or later[place]])
+        try:
+            chosen, arrivals, sources = self._begin(grads, targets, False, waiting)
+        except NeedsRealBackward:
+            return self.backward(grads, [a or b for a, b in zip(now, later)], False), None
+        storages = [Storage(None) for _ in chosen.variant.region.storages]
+        held = chosen.parts.run_first(sources, storages)
+        postponed: Grads = [None] * len(now)
+        for place, grad in zip(targets, chosen.results(storages, arrivals, None)):
+            is_late = grad is not None and grad._storage.owner is None
+            (postponed if is_late else results)[place] = grad
+        if chosen.parts.second is None:
+            return results, None
+        return results, SecondPart(chosen.parts, held, storages, postponed)
+
+    def _begin(
+        self, grads: Grads, targets: tuple[int, ...], keep: bool, later: tuple[int, ...]
+    ) -> tuple[BoundVariant, list[Tensor], list[Held]]:
+        """The backward for these gradients, those that arrived, and all its sources."""
         # From here on the stock is in use, and a higher derivative may send to any output.
         self.dropped = None
         arrivals, arrived = [], []
@@ -361,20 +405,25 @@ class CompiledNode(Node):
             if grad is not None:
                 arrivals.append(grad if grad._meta is meta else in_layout(grad, meta))
         differentiable = tuple([g._is_tracked for g in arrivals]) if state.grad_enabled else None
-        request = self.stock, tuple(arrived), targets, self.complete, differentiable
-        try:
-            if self.general is not None and self.general.is_needed():
-                raise NeedsRealBackward
-            chosen = self.bound.variants.get(request) or self.bound.variant(request)
-        except NeedsRealBackward:
-            assert self.general is not None
-            return self.general.run(self, grads, targets, self.complete)
+        request = self.stock, tuple(arrived), targets, self.complete, differentiable, later
+        if self.general is not None and self.general.is_needed():
+            raise NeedsRealBackward
+        chosen = self.bound.variants.get(request) or self.bound.variant(request)
         variant = chosen.variant
         for place in variant.only_checked:
             self._fetch(place)
         sources = [*map(self._fetch, variant.uses), *map(hold, arrivals)]
         if not keep:
             self._release_all_but(variant.afterwards)
+        return chosen, arrivals, sources
+
+    def _differentiate(self, grads: Grads, targets: tuple[int, ...], keep: bool) -> Grads:
+        try:
+            chosen, arrivals, sources = self._begin(grads, targets, keep, ())
+        except NeedsRealBackward:
+            assert self.general is not None
+            return self.general.run(self, grads, targets, self.complete)
+        variant = chosen.variant
         storages = [Storage(None) for _ in variant.region.storages]
         edges: Sequence[Edge | None] = ()
         if variant.region.outputs:
@@ -383,24 +432,7 @@ class CompiledNode(Node):
         node = chosen.bound.run(sources, storages, edges)
         if node is not None and self.general is not None:
             node.general = GeneralPath(self.general.is_needed, _refuse_changed_backward)
-        results: Grads = []
-        for gradient in chosen.gradients:
-            if gradient is None:
-                results.append(None)
-                continue
-            memory, meta, offset, number = gradient
-            arrival = None if memory < len(storages) else arrivals[memory - len(storages)]
-            if arrival is None:
-                result = make_tensor(meta, storages[memory], offset)
-            else:
-                result = make_tensor(meta, arrival._storage, arrival._offset + offset)
-                result._counter = arrival._counter
-            if number is not None:
-                result._grad_fn, result._output_nr, result._requires_grad = node, number, True
-            elif arrival is not None and arrival._requires_grad and meta is arrival._meta:
-                result = arrival
-            results.append(result)
-        return results
+        return chosen.results(storages, arrivals, node)
 
     def _release_all_but(self, stock: Stock) -> None:
         self.stock = stock

@@ -40,6 +40,7 @@ from .partition.cut import peaks_of_repeated_products
 from .partition.joint import Joint
 from .partition.losses import returned_logits, substituted
 from .partition.saving import Saving, backward_graph
+from .partition.split import Parts, split_graph
 
 MOST_WATCHED = 32  # outputs; with more, working out what each needs would take too long
 
@@ -72,6 +73,7 @@ class Request(NamedTuple):
     targets: tuple[int, ...]  # places in the region's edges, followed by its outputs
     barriers: tuple[int, ...] = ()  # outputs whose gradients are already complete
     differentiable: tuple[bool, ...] | None = None  # with create_graph, which arrivals require grad
+    later: tuple[int, ...] = ()  # for `split_backward`, the targets that can wait
 
 
 @dataclass(eq=False)
@@ -85,6 +87,9 @@ class Variant:
     afterwards: Stock
     guards: list[str]  # on sizes, that compiling it added
     holds: Callable[..., bool]  # tests those
+    # For a split backward, the region's graph in two parts. One without outputs has no plan.
+    parts: Parts | None = None
+    plans: Sequence[Plan | None] = ()
 
 
 def _dense(meta: Meta) -> Meta:
@@ -118,6 +123,7 @@ class Region:
         instead: Mapping[Node, Node] | None = None,
         rebuilt: Sequence[Node] = (),
         shortcuts: Shortcuts | None = None,
+        runs_whole: bool = True,
     ) -> None:
         """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`.
 
@@ -201,7 +207,8 @@ class Region:
         self.graph.notes = self._saving.notes
         self.graph.spare = [self.graph.inputs[place] for place in spare]
         self._is_partitioned = True
-        if options.target is None:  # planning adds guards, which the caller is about to collect
+        # Planning adds guards, which the caller is about to collect.
+        if options.target is None and runs_whole:
             _ = self.plan
 
     @cached_property
@@ -383,7 +390,7 @@ class Region:
                     return variant
             with events.span("backward", forward=self) as facts:
                 known.append(self.new_variant(request, symbols))
-                facts["region"] = known[-1].region
+                facts["region"], facts["parts"] = known[-1].region, known[-1].parts
             return known[-1]
 
     def has_backward(self, request: Request) -> bool:
@@ -391,7 +398,7 @@ class Region:
         sizes = self.context.sizes
         with LOCK, sizes.resumed(list(sizes.values.values())):
             try:
-                self._trace(*request[1:])
+                self._trace(*request[1:5])
             except (RuntimeError, NeedsRealBackward):
                 return False
         return True
@@ -402,7 +409,7 @@ class Region:
 
     def _compile_variant(self, request: Request) -> Variant:
         stock = request.stock
-        grads, ran = self._trace(*request[1:])
+        grads, ran = self._trace(*request[1:5])
         if not stock.released.isdisjoint(ran):
             raise graph_freed()
         at_hand = {self.kept[place].node: place for place in stock.available}
@@ -449,11 +456,28 @@ class Region:
             rebuilt=self._saving.rebuilt,
             shortcuts=self._shortcuts,
             spare=[slot for slot, place in enumerate(uses) if self.is_private(place)],
+            runs_whole=not request.later,
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
         checks = sorted({at_hand[node] for node in unpacked if node in at_hand}.difference(uses))
+        split = self._split(request, region, grads, uses) if request.later else ()
         sizes, afterwards = self.context.sizes, self._after(stock, ran)
-        return Variant(region, grads, uses, checks, afterwards, list(sizes.guards), sizes.checker())
+        guards = list(sizes.guards)
+        return Variant(region, grads, uses, checks, afterwards, guards, sizes.checker(), *split)
+
+    def _split(
+        self, request: Request, backward: Region, grads: Grads, uses: list[int]
+    ) -> tuple[Parts, list[Plan | None]]:
+        """A backward's graph in two parts, and their plans."""
+        pairs = zip(request.targets, grads)
+        now = {g._storage for place, g in pairs if g is not None and place not in request.later}
+        urgent = {number for number, storage in enumerate(backward.storages) if storage in now}
+        kept = [self.kept[place] for place in uses]
+        weights = [slot for slot, k in enumerate(kept) if k.is_source and k.place in request.later]
+        parts = split_graph(backward.graph, urgent, weights, self.options)
+        if self.options.target is not None:  # a report plans them in its own way
+            return parts, []
+        return parts, [compile_graph(x, self.options) if x.outputs else None for x in parts[:2]]
 
     def _is_freed_by_backward(self, node: AutogradNode) -> bool:
         return node in self._eager_saves or (

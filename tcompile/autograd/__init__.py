@@ -15,6 +15,7 @@ from ._modes import (
     set_detect_anomaly,
     set_grad_enabled,
 )
+from ._split import split_backward
 from .function import Function
 from .gradcheck import gradcheck, gradgradcheck
 
@@ -34,4 +35,5 @@ __all__ = [
     "no_grad",
     "set_detect_anomaly",
     "set_grad_enabled",
+    "split_backward",
 ]

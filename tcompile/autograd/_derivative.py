@@ -19,8 +19,19 @@ from typing import Any
 
 from ..core.dispatch import op, seams
 from ..core.state import state
-from ..core.tensor import Tensor
-from ._node import Edge, Grads, Node, Saved, edge_of, node_name
+from ..core.tensor import Tensor, alias, counter_of
+from ..ir.primitives import Kind
+from ._node import (
+    CopiedOnWrite,
+    Edge,
+    Grads,
+    Node,
+    Rest,
+    Saved,
+    changed_in_place,
+    edge_of,
+    node_name,
+)
 
 Formula = Callable[..., Any]
 _SCALINGS = ("MulBackward0", "DivBackward0")
@@ -73,9 +84,12 @@ class Recipe:
 
 
 class Derivative:
-    def __init__(self, name: str, formulas: Sequence[Formula | None]) -> None:
+    def __init__(
+        self, name: str, formulas: Sequence[Formula | None], is_pointwise: bool = False
+    ) -> None:
         self.formulas = formulas
-        self.node_type = type(node_name(name), (FormulaNode,), {"__slots__": ()})
+        members = {"__slots__": (), "is_pointwise": is_pointwise}
+        self.node_type = type(node_name(name), (FormulaNode,), members)
         self.recipes: dict[int, Recipe] = {}  # by a mask of the operands that require grad
 
     def recipe(self, mask: int) -> Recipe:
@@ -85,6 +99,7 @@ class Derivative:
 
 class FormulaNode(Node):
     __slots__ = ("recipe", "known")
+    is_pointwise: bool
     recipe: Recipe
     known: tuple[tuple[int, Any], ...]  # the arguments that are no tensors, and their places
 
@@ -102,10 +117,53 @@ class FormulaNode(Node):
             self.saved = None
         return results
 
+    def split(
+        self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
+    ) -> tuple[Sequence[Any], Rest | None]:
+        grad = grads[0]
+        if grad is None or self.is_pointwise:  # its result is smaller than what it would keep
+            return super().split(grads, now, later)
+        values: list[Any] = self.unpack()
+        for place, value in self.known:
+            values.insert(place, value)
+        results, postponed = [], []
+        for (formula, places), is_now, is_later in zip(self.recipe.calls, now, later):
+            arguments = [values[place] for place in places]
+            results.append(formula(grad, *arguments) if formula and is_now else None)
+            postponed.append(_Postponed(formula, grad, arguments) if formula and is_later else None)
+        if self.saved:
+            self.saved = None
+        return results, lambda: [each and each.run() for each in postponed]
+
     def saves_a_number(self) -> bool:
         """PyTorch saves the 2 of `x * 2` as a tensor, so a second backward needs retain_graph."""
         scales = type(self).__name__ in _SCALINGS
         return scales and (self.operator is None or self.name() in _SCALINGS)
+
+
+class _Postponed:
+    """A call of a formula, for `finish()`. It holds its own arguments, and no graph."""
+
+    def __init__(self, formula: Formula, grad: Tensor, arguments: list[Any]) -> None:
+        self._formula, self._grad = formula, CopiedOnWrite(grad)
+        self._versions: list[tuple[Tensor, int]] = []
+        self._arguments = self._kept(arguments)
+
+    def _kept(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._kept, value))
+        if not isinstance(value, Tensor):
+            return value
+        kept = alias(value)
+        kept._requires_grad = value._requires_grad  # by which a formula may choose its way
+        self._versions.append((kept, counter_of(kept).version))
+        return kept
+
+    def run(self) -> Any:
+        for tensor, version in self._versions:
+            if counter_of(tensor).version != version:
+                raise changed_in_place(tensor._meta, "finish()")
+        return self._formula(self._grad.tensor, *self._arguments)
 
 
 _DERIVATIVES: dict[Any, Derivative] = {}
@@ -113,7 +171,7 @@ _RECORDERS: dict[Any, Callable[..., Node]] = {}
 
 
 def derivative(primitive: Any, *formulas: Formula | None) -> None:
-    _DERIVATIVES[primitive] = Derivative(primitive.name, formulas)
+    _DERIVATIVES[primitive] = Derivative(primitive.name, formulas, primitive.kind is Kind.POINTWISE)
 
 
 def custom_node(

@@ -87,6 +87,12 @@ class BackwardPass:
         total = grads[number]
         grads[number] = grad if total is None else total + grad
 
+    def capture(self, node: Node, grads: Grads, numbers: Collection[int]) -> None:
+        """As in PyTorch, a result has been through its hooks only if backward stops there."""
+        unhooked = self.before_hooks if True in self.schedule[node] else {}
+        for number in numbers:
+            self.found[node, number] = unhooked.get(number, grads[number])
+
     def run(self, keep: bool, ran: list[Node] | None) -> None:
         inbox, captures, send = self.inbox, self.captures, self.send
         tracer = state.tracer
@@ -97,10 +103,7 @@ class BackwardPass:
             captured = captures.get(node, ())
             node.arrive(grads, captured)
             if captured and not self.accumulate_grad:
-                # As in PyTorch, a result has been through its hooks only if backward stops there.
-                unhooked = self.before_hooks if True in wanted else {}
-                for number in captured:
-                    self.found[node, number] = unhooked.get(number, grads[number])
+                self.capture(node, grads, captured)
             self.before_hooks.clear()
             accumulates = self.accumulate_grad and type(node) is AccumulateGrad
             if captured and not (accumulates or True in wanted):

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..core.state import changed_modes, shared, state
+from ..core.state import changed_modes, recording_on, shared, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, counter_of
 from ..ir.graph import Origin
@@ -20,6 +20,7 @@ from ..runtime.ownership import other_holders
 Grads = list[Tensor | None]
 Edge = tuple["Node", int]  # a node, and which of its outputs
 Hook = Callable[..., Any]
+Rest = Callable[[], Sequence[Any]]  # what a node has put off. It gives a result for each edge.
 
 _sequence = itertools.count()
 _accumulating = brief_lock()
@@ -147,6 +148,13 @@ class Node:
         if self.saved and not keep:
             self.saved = None
         return results
+
+    def split(
+        self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
+    ) -> tuple[Sequence[Any], Rest | None]:
+        """Run for the edges in `now` and `later`, and free what was saved. The work for those in
+        `later` may be put off, and their results are then None."""
+        return self.run(grads, [a or b for a, b in zip(now, later)], False), None
 
     def is_self_contained(self) -> bool:
         """Whether running it calls no user code, which could look at the backward pass."""
@@ -379,6 +387,18 @@ class Saved:
             tensor = alias(tensor)
             (tensor._grad_fn, tensor._output_nr), tensor._requires_grad = edge, True
         return tensor
+
+
+class CopiedOnWrite:
+    """Keeps a tensor's present values. They are copied only just before a write."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = alias(tensor)
+        tensor._storage.warn_of_writes(self)
+
+    def keep_values_of(self, storage: Storage) -> None:
+        with recording_on(None):
+            self.tensor = self.tensor.clone()
 
 
 def pack(tensor: Tensor) -> Callable[[], Tensor]:

@@ -8,10 +8,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..core.state import graph_break, recording_on, state
-from ..core.storage import Storage
-from ..core.tensor import Tensor, alias, counter_of
-from ._node import Node, edge_of
+from ..core.state import graph_break, state
+from ..core.tensor import Tensor, counter_of
+from ._node import CopiedOnWrite, Node, edge_of
 
 __all__ = [
     "GradientEdge",
@@ -86,19 +85,9 @@ def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
         state.saved_hooks_refusal = before
 
 
-class _CopiedOnWrite:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = alias(tensor)
-        tensor._storage.add_reader(self)
-
-    def keep_values_of(self, storage: Storage) -> None:
-        with recording_on(None):
-            self.tensor = self.tensor.clone()
-
-
 def allow_mutation_on_saved_tensors() -> saved_tensors_hooks:
     """What is saved in this block may be changed in place: it is copied just before."""
-    return saved_tensors_hooks(_CopiedOnWrite, lambda kept: kept.tensor)
+    return saved_tensors_hooks(CopiedOnWrite, lambda kept: kept.tensor)
 
 
 def increment_version(tensor: Tensor | Iterable[Tensor]) -> None:

@@ -74,8 +74,11 @@ class Storage:
             owner = inner
         return id(self if owner is None else owner)
 
-    def add_reader(self, reader: Any) -> None:
+    def warn_of_writes(self, reader: Any) -> None:
         """Have `reader.keep_values_of(storage)` called before the next write."""
+        if self.is_shared and self.is_exposed():  # a write through NumPy would give no warning
+            reader.keep_values_of(self)
+            return
         alive = [ref for ref in self.readers or () if ref() is not None]
         self.readers = [*alive, weakref.ref(reader)]
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..aot.node import CompiledNode
+from ..aot.split import SecondPart
 from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor
@@ -56,6 +57,15 @@ class Relayed:
 
 
 @dataclass(slots=True)
+class Postponed:
+    """What a node leaves for the `finish()` of a split backward: see `split.py`."""
+
+    later: list[bool]  # for each of its edges
+    results: Grads = field(default_factory=list)  # of its first part
+    second: SecondPart | None = None
+
+
+@dataclass(slots=True)
 class Link:
     """One compiled node, as PyTorch's engine meets it."""
 
@@ -71,6 +81,7 @@ class Link:
     # In each backward, what higher derivatives have sent to the node's edges.
     sent: dict[int, Grads] = field(default_factory=dict)
     relayed: Relayed | None = None
+    postponed: Postponed | None = None  # while the first part of a split backward runs
 
     def connect(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
         """The outputs, with the node as their history."""
@@ -106,7 +117,7 @@ class Compiled(torch.autograd.Function):
         if link.sent and (sent := link.sent.pop(this_backward(), None)):
             results = _sum(results, sent)
         if link.is_higher:
-            lower = _lower(ctx).link
+            lower = lower_of(ctx).link
             earlier = lower.sent.get(this_backward(), [None] * len(lower.node.edges))
             lower.sent[this_backward()] = _sum(results, earlier)
         return None, *[results[place] for place in link.places]
@@ -131,7 +142,7 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-def _lower(ctx: Any) -> Any:
+def lower_of(ctx: Any) -> Any:
     """The context of the node that a higher derivative differentiates."""
     while not isinstance(ctx := ctx.next_functions[0][0], Compiled._backward_cls):
         pass  # a node of `relay.py`
@@ -146,7 +157,7 @@ def wanted_by(ctx: Any) -> list[bool]:
     for number, place in enumerate(link.places):
         wanted[place] = everything or _will_run(following[number][0])
     if link.is_higher:  # its edges begin with the lower node's
-        lower = wanted_by(_lower(ctx))
+        lower = wanted_by(lower_of(ctx))
         wanted[: len(lower)] = lower
     return wanted
 
@@ -170,6 +181,7 @@ def differentiate(ctx: Any, grads: Grads, output: int | None, relay: RelayPass |
         saved.look_again()
     del packed  # so that each value can go after its last use
     arrivals = list(map(_arrival, grads, node.bound.tangent_metas))
+    postponed = ctx.link.postponed if output is None else None
     before, state.grad_enabled = state.grad_enabled, creates_graph
     if (relayed := ctx.link.relayed) is not None:
         # The losses' part has reached the logits already, unless it was dropped on the way.
@@ -177,7 +189,9 @@ def differentiate(ctx: Any, grads: Grads, output: int | None, relay: RelayPass |
         node.complete = (relayed.logits,) if has_reached and output is None else ()
     try:
         with borrowing(ctx.link.gpus) if ctx.link.gpus else _NOTHING:
-            if output is None:
+            if postponed is not None:
+                results, postponed.second = node.split(arrivals, wanted, postponed.later)
+            elif output is None:
                 results = node.backward(arrivals, wanted, _keeps_graph())
             else:
                 results = [node.sent_to(output, arrivals)]
@@ -185,10 +199,13 @@ def differentiate(ctx: Any, grads: Grads, output: int | None, relay: RelayPass |
         state.grad_enabled = before
         if saved.are_packed:
             saved.drop()
-    exported = _export(results, arrivals)
+    exported = export(results, arrivals)
     if creates_graph:
         _connect_higher(results, exported, arrivals, histories, ctx.link)
-    return [None if result is None else exported[id(result)] for result in results]
+    found = [None if result is None else exported[id(result)] for result in results]
+    if postponed is not None:
+        postponed.results = found
+    return found
 
 
 def _unpacked(ctx: Any, relay: RelayPass | None, is_last_use: bool) -> list[torch.Tensor]:
@@ -216,7 +233,7 @@ def _arrival(grad: torch.Tensor | None, meta: Meta) -> Tensor | None:
     return result
 
 
-def _export(results: Sequence[Tensor | None], arrivals: Sequence[Any]) -> dict[int, torch.Tensor]:
+def export(results: Sequence[Tensor | None], arrivals: Sequence[Any]) -> dict[int, torch.Tensor]:
     """By the ids of ours. A leaf may take a dense gradient as its own, so no two of those overlap."""
     exported = {id(x): tensor_behind(x._storage.owner) for x in arrivals if x is not None}
     earlier: dict[Storage, list[Tensor]] = {}

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..autograd import Function, backward, no_grad
-from ..autograd._node import Saved
+from ..autograd._node import Saved, changed_in_place
 from ..autograd.graph import saved_tensors_hooks
 from ..capture.checkpoints import Conditions, start_checkpoint
 from ..capture.compile import is_compiling
 from ..capture.errors import warn
 from ..core.state import graph_break, recording_on, state
-from ..core.tensor import Tensor
+from ..core.tensor import Tensor, counter_of
 from ..ir.layout import Meta
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential", "set_checkpoint_early_stop"]
@@ -161,8 +161,8 @@ class _Reentrant(Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         if state.backward_pass.is_selective:
             raise RuntimeError(
-                "checkpoint(use_reentrant=True) works with neither grad() nor backward(inputs=...); "
-                "pass use_reentrant=False"
+                "checkpoint(use_reentrant=True) works with neither grad() nor backward(inputs=...), "
+                "nor with split_backward(); pass use_reentrant=False"
             )
         args = [
             plain if x is None else x.detach().requires_grad_(x._is_tracked)
@@ -189,6 +189,7 @@ class _Ticket:
         self.meta = meta
         # Each backward has values of its own, so a retained graph holds none between two.
         self.values: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+        self.versions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class _Frame:
@@ -223,6 +224,9 @@ class _Frame:
         user = state.backward_pass or _Ticket(ticket.meta)  # outside backward, nothing is kept
         if user not in ticket.values:
             self._run_again(user)
+        # A value may be an argument's memory, and a split backward pauses before some are used.
+        if counter_of(ticket.values[user]).version != ticket.versions[user]:
+            raise changed_in_place(ticket.meta, self.name())
         return ticket.values[user]
 
     def _run_again(self, user: Any) -> None:
@@ -248,6 +252,8 @@ class _Frame:
                 self.run(*args)
         if count < len(tickets) or (count > len(tickets) and self.is_complete):
             raise _differs(f"{count} tensors in place of {len(tickets)}")
+        for ticket in filter(None, [ref() for ref in tickets]):
+            ticket.versions[user] = counter_of(ticket.values[user]).version
 
 
 def _differs(what: str) -> CheckpointError:

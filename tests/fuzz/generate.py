@@ -354,7 +354,11 @@ class Grower:
         if rng.random() < 0.15:
             options["memory_budget"] = rng.choice((0.0, 0.3, 0.7))
         backward = rng.choice(
-            ("outside",) * 12 + ("accumulate",) * 10 + ("inside",) * 6 + ("twice",) * 2
+            ("outside",) * 8
+            + ("split",) * 4
+            + ("accumulate",) * 10
+            + ("inside",) * 6
+            + ("twice",) * 2
         )
         miniature = rng.random() < (0.8 if self.has_chain else 0.3)
         return Program(self.inputs, tuple(self.lines), tuple(results), options, backward, miniature)

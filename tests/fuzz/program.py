@@ -1,6 +1,7 @@
 """A program for the fuzzer: lines of source that run on either library, and their inputs."""
 
 import math
+import random
 import zlib
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,6 +9,8 @@ from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
+
+from tcompile.autograd import split_backward
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")  # from the most precise on
 
@@ -44,7 +47,7 @@ class Program:
     lines: tuple[str, ...]
     results: tuple[str, ...]
     options: dict = field(default_factory=dict)  # for `compile`
-    # `grad` "outside" the compiled function, "inside" it, or "twice"; or "accumulate" into `.grad`
+    # `grad` "outside" the compiled function, "inside" it, "twice", or "split"; or "accumulate" into `.grad`
     backward: str = "outside"
     miniature: bool = False  # whether the compiler takes its small tensors for large ones
     # What the caller does between forward and backward: each an action, and a result or an input.
@@ -91,7 +94,7 @@ class Program:
 
         return step
 
-    def run(self, xp, function):
+    def run(self, xp, function, may_split=False):
         """All that a caller can see: outputs, the arguments afterwards, and gradients."""
         leaves, arguments = zip(*[x.make(xp, name) for name, x in self.inputs.items()])
         if self.backward == "inside":
@@ -124,6 +127,8 @@ class Program:
             if roots:
                 xp.autograd.backward(roots, [seed_for(xp, y) for y in roots])
             seen["gradients"] = [x.grad for x in wanted if x.is_leaf]
+        elif self.backward == "split" and may_split:
+            seen["gradients"] = in_two_parts(xp, roots, wanted + edges, self.source())
         else:
             seen["gradients"] = gradients(xp, roots, wanted + edges, self.backward == "twice")
         seen["retained"] = [None if x.grad is None else x.grad.clone() for x in retained]
@@ -174,3 +179,16 @@ def gradients(xp, outputs, inputs, create_graph=False):
         return []
     seeds = [seed_for(xp, y) for y in roots]
     return xp.autograd.grad(roots, inputs, seeds, create_graph=create_graph, allow_unused=True)
+
+
+def in_two_parts(xp, outputs, targets, seed):
+    """The same gradients from `split_backward`, with a random half of the targets as weights."""
+    roots, rng = [y for y in outputs if y.requires_grad], random.Random(seed)
+    if not roots or not targets:
+        return []
+    waits = [rng.random() < 0.5 for _ in targets]
+    inputs, weights = ([x for x, w in zip(targets, waits) if w is kind] for kind in (False, True))
+    seeds = [seed_for(xp, y) for y in roots]
+    first, finish = split_backward(roots, seeds, inputs, weights, allow_unused=True)
+    parts = iter(first), iter(finish())
+    return [next(parts[wait]) for wait in waits]

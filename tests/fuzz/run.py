@@ -46,7 +46,7 @@ def runner(program, way, xp=tcompile, make=ours):
         nonlocal compiled
         try:
             with miniature() if program.miniature else nullcontext():
-                return call.run(xp, compiled)
+                return call.run(xp, compiled, may_split=way != "dynamo")
         except ValueError as refusal:  # a budget that is too low is refused with one that is not
             least = re.search(r"The least that can is ([\d,]+) bytes", str(refusal))
             if not least or not retries:
