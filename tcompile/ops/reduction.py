@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..autograd._derivative import with_derivative
 from ..core.dispatch import apply, op
+from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
@@ -234,14 +235,35 @@ def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _log_softmax(cast(input, checked_dtype(dtype, input.dtype)), wrap_dim(dim, input.ndim))
 
 
-@with_derivative(lambda g, a, out: g * (a - out).exp())
-def _logsumexp(x: Tensor, dims: Shape) -> Tensor:
+def _logsumexp_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[Shape, bool]) -> Tensor:
+    shape = [1 if dim in params[0] else size for dim, size in enumerate(a.shape)]
+    return g.reshape(shape) * (a - out.view(shape)).exp()
+
+
+@with_derivative(_logsumexp_backward)
+def _logsumexp(x: Tensor, dims: Shape, keepdim: bool) -> Tensor:
     top = amax(x, dims, keepdim=True) if x.numel() != 0 else x.new_zeros(())
     top = top.masked_fill(top.isinf(), 0)
-    return sum((x - top).exp(), dims, keepdim=True).log() + top
+    return dropped(sum((x - top).exp(), dims, keepdim=True).log() + top, dims, keepdim)
+
+
+def _rounded_logsumexp_backward(
+    g: Tensor, a: Tensor, b: Tensor, out: Tensor, params: tuple[Shape, bool]
+) -> Tensor:
+    if state.grad_enabled:  # as in PyTorch, a higher derivative goes through the result's hooks
+        b = b + (out - out.detach()).where(out.isfinite(), 0)
+    return _logsumexp_backward(g.float(), a.float(), b, params)
+
+
+@with_derivative(_rounded_logsumexp_backward, None)
+def _rounded_logsumexp(x: Tensor, exact: Tensor, dims: Shape, keepdim: bool) -> Tensor:
+    """Its derivative reads the `exact` result: rounding that would spoil every exponent."""
+    return cast(exact, x.dtype)
 
 
 @op
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     x, dims = floating(input), dims_of(input, dim)
-    return dropped(cast(_logsumexp(cast(x, x.dtype.wide), dims), x.dtype), dims, keepdim)
+    if not x.dtype.is_half:
+        return _logsumexp(x, dims, keepdim)
+    return _rounded_logsumexp(x, _logsumexp(x.detach().float(), dims, keepdim), dims, keepdim)

@@ -95,7 +95,10 @@ class LazyTensor(torch.Tensor):
 
     def _take_memory(self) -> None:
         if not self._has_memory:
-            torch._functionalize_unsafe_set(self, self.later.get())  # `set_`, with no new version
+            values = self.later.get()
+            # Below autograd, so that it counts as no write.
+            with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+                self.set_(values)
             self._has_memory = True
 
     @torch.compiler.disable

@@ -122,7 +122,7 @@ class Losses(torch.autograd.Function):
 
 def _as_promised(grad: torch.Tensor | None, meta: Meta) -> torch.Tensor:
     """A lazy gradient has said beforehand that it exists, and how it lies in memory."""
-    if grad is not None and grad.stride() == meta.strides and grad.storage_offset() == 0:
+    if grad is not None and grad.stride() == meta.strides:
         return grad
     dtype, device = THEIR_DTYPES[meta.dtype], their_device(meta.device)
     result = torch.empty_strided(meta.shape, meta.strides, dtype=dtype, device=device)

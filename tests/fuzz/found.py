@@ -57,6 +57,13 @@ FOUND = {
     "a long sum whose first axis is too short to split": Program(
         {"a0": Input((19, 5, 7))}, ("v0 = a0.sum()",), ("v0",), {"dynamic": True}, miniature=True
     ),
+    "a second derivative of logsumexp goes through the result's hook": Program(
+        {"a0": Input((3, 4), "bfloat16", grad="leaf"), "a1": Input((3, 4), grad="leaf")},
+        ("v0 = a0.logsumexp([0], True)", "v1 = a1.logsumexp(1)"),
+        ("v0", "v1"),
+        backward="twice",
+        between=(("hook", "v0"), ("hook", "v1")),
+    ),
     "a write through windows that do not overlap is compiled": Program(
         {"a0": Input((3, 11, 2), grad="computed"), "a1": Input((1,), "uint8")},
         ("v0 = a0.unfold(1, 2, 4); v0.mul_(3)", "v1 = a1.unfold(0, 1, 2); v1.neg_()"),

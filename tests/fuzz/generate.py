@@ -361,6 +361,10 @@ class Grower:
             + ("twice",) * 2
         )
         miniature = rng.random() < (0.8 if self.has_chain else 0.3)
+        if miniature and self.has_chain and rng.random() < 0.5:
+            results[rng.choice(names)] = None  # such as the logits
+        if miniature and rng.random() < 0.4:
+            options["lazy_outputs"] = True
         return Program(self.inputs, tuple(self.lines), tuple(results), options, backward, miniature)
 
     def with_actions(self, program):

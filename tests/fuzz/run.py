@@ -19,6 +19,7 @@ MINIATURE = {
         "TASK_COST": 256, "STREAMING_BYTES": 0, "LONG_STREAM": 16, "LONG_BLOCK": 32,
         "LONGEST_KEPT_ROW": 32, "WORTH_OVERLAPPING": 0,
     },
+    "aot.lazy": {"LEAST_BYTES": 64},
     "passes.attention.skip": {"SHORTEST": 8},
     "passes.scatters": {"_pays": lambda scatter, options: True},
     "codegen.triton.tiles": {"WIDEST_ROW": 32},

@@ -1,17 +1,20 @@
 """The GPU's side of the bridge. Where PyTorch has no CUDA, its CPU tensors pose as the GPU's."""
 
+import copy
 from contextlib import nullcontext
 
 import gpus
 import pytest
 import torch
 import torch.nn.functional as F
+from architectures import build
 from simulated_gpu.library import Library
 from simulated_gpu.memory import Memory
 from support import assert_same, counted
 from twins import check, compiled, leaf
 
 import tcompile
+from tcompile.aot import lazy
 from tcompile.runtime.cuda import cublas, cudnn, driver
 from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda.provider import Missing
@@ -276,3 +279,40 @@ def test_attentions_that_differ_only_in_their_outputs_layout():
         return [x.cpu() for x in (*results, *torch.autograd.grad(results, leaves, seeds))]
 
     check(both, scenario, "triton", 2e-2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "MixtralForCausalLM"])
+def test_experts_train_with_no_wait(lent, name):
+    model, arguments = build(name, num_hidden_layers=1, use_cache=False)
+    del arguments["attention_mask"]
+    model(**arguments)  # which installs its hooks, as Dynamo cannot
+    twin = copy.deepcopy(model)
+    forward = compiled(twin, "triton", fullgraph=True)
+
+    def step(model, forward):
+        loss = forward(**arguments).loss
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    step(twin, forward)
+    before = lent.library.calls.copy()
+    with counted() as rise:
+        got = step(twin, forward)
+    assert not [call for call in lent.library.calls - before if "Synchronize" in call]
+    assert rise["fallbacks"] == rise["graph_breaks"] == 0
+    assert_same(got, step(model, model), 2e-4, floor=1e-3)
+
+
+def test_a_lazy_result_is_computed_on_pytorchs_stream(lent, monkeypatch):
+    monkeypatch.setattr(lazy, "LEAST_BYTES", 1024)
+    monkeypatch.setattr(
+        "tcompile.torch_backend.lazy.their_device", lambda device: torch.device("cpu")
+    )
+    function = torch.compile(torch.matmul, backend="tcompile", options={"lazy_outputs": True})
+    a, b = torch.arange(64.0).view(32, 2), torch.ones(2, 32)
+    expected, result = a @ b, function(a, b)
+    b.zero_()
+    assert 32 * 32 * 4 not in lent
+    result.data_ptr()
+    assert 32 * 32 * 4 in lent
+    assert_same(result + 0, expected)

@@ -23,6 +23,7 @@ from .find import (
     Logits,
     Part,
     Place,
+    adds_up,
     find_losses,
     is_by_rows,
     operand_places,
@@ -48,7 +49,7 @@ def chunk_losses(graph: Graph, options: CompileOptions) -> Graph:
             if obstacle is None or (loss.is_worth_a_note() and not is_told):
                 notes.append(Note(REWRITE, obstacle, loss.seed.origin))
             if obstacle is None:
-                rewrite = _Rewrite(graph, loss, loss.chunk_count(sizes))
+                rewrite = _Rewrite(graph, loss, loss.chunk_count(sizes, options.lazy_outputs))
                 graph = rewrite.graph()
                 settled = {rewrite.new[n] for n in settled if n in rewrite.new} | rewrite.products
                 break
@@ -123,7 +124,7 @@ class _Rewrite:
     def _joined(self, node: Node, pieces: list[Node]) -> Node:
         build, x = self.build, self.loss.exits.get(node, node)
         column, part = self.loss.places[x]
-        if node is not x and _adds_up(node, x, column):
+        if node is not x and adds_up(node, x, column):
             return build(P.Reshape, [build.cast(pieces[-1], node.dtype)], node.shape)
         if node is not x and node.op is P.Matmul:
             return build(P.Reshape, [build(P.Cat, pieces, node.inputs.index(x))], node.shape)
@@ -136,17 +137,6 @@ class _Rewrite:
         if node.op.kind is Kind.REDUCE and not same(rows.numel, node.numel):
             rows = build(node.op, [rows], tuple(dim for dim in node.params[0] if dim != column))
         return build.cast(rows, node.dtype)
-
-
-def _adds_up(node: Node, x: Node, column: int) -> bool:
-    """Whether each chunk changes all of an exit, and does not give some rows of it."""
-    if node.op is P.Matmul:
-        return column != len(x.shape) - 1 - node.inputs.index(x)
-    if node.op is P.Gather:
-        return not is_by_rows(node, column)
-    if node.op is P.Slice:
-        return node.inputs[0] is not x
-    return node.op.kind is Kind.REDUCE and column not in node.params[0]
 
 
 def _exp(build: Builder, x: Node) -> Node:
@@ -349,22 +339,22 @@ class _Chunk:
         """This chunk's rows of an exit, or all of it so far."""
         build, large = self.build, self.loss.exits[node]
         place, x = self.loss.places[large], self.values[large]
-        adds_up = _adds_up(node, large, place.column)
+        is_total = adds_up(node, large, place.column)
         if node.op is P.Matmul:
             first = node.inputs[0] is large
             other = self._matrix(node.inputs[first])
-            if adds_up:
+            if is_total:
                 other = build.narrow(other, int(not first), self.start, self.length)
-            x = self._transposed(x) if first == adds_up else x
+            x = self._transposed(x) if first == is_total else x
             value = build(P.Matmul, [x, other] if first else [other, x], *node.params)
-            if adds_up and before is not None:
+            if is_total and before is not None:
                 return self._so_far(build(P.Add, [before, value]))
             return value
         if node.op.kind is Kind.REDUCE:
-            value = self._reduced(node, x, place, before if adds_up else None)
-        elif node.op is P.Slice and not adds_up:
+            value = self._reduced(node, x, place, before if is_total else None)
+        elif node.op is P.Slice and not is_total:
             value = build(Realize, [build(P.Slice, [x], 1, *node.params[1:])])
-        elif adds_up:
+        elif is_total:
             row, column, here = self._looked_up(node, place)
             value = build(P.Gather, [x, row, column], (None, None), node.shape)
             value = value if before is None else build(P.Where, [here, value, before])

@@ -21,6 +21,7 @@ from ...machine.backends import ChunkSizes
 MOST_VALUES = 512
 MOST_PASSES = 3
 MOST_CHUNKS = 16
+FEWEST_ROWS_PER_DEPTH = 0.5  # in a chunk, times the inner size
 FREE_DEPTH = 128  # a matmul of this inner size costs about as much as the kernels of a loss
 
 
@@ -303,12 +304,23 @@ class Logits:
         if self.nbytes < least:
             cost = "computing them again" if repeats else "chunks"
             return f"logits of under {least:,} bytes are not worth {cost}"
-        if self.rows < max(sizes.rows, depth):
-            return f"with under {max(sizes.rows, depth):,} rows, the weight would be read too often"
+        # With fewer rows than this, the weight's gradient is larger than the logits.
+        rows = max(sizes.rows, depth if self._trains_the_weight() else depth // 4)
+        if self.rows < rows:
+            return f"with under {rows:,} rows, the weight would be read too often"
         return None
 
-    def chunk_count(self, sizes: ChunkSizes) -> int:
-        rows = max(sizes.rows, sizes.rows_per_depth * hint(self.seed.inputs[0].shape[-1]))
+    def _trains_the_weight(self) -> bool:
+        """Then each chunk also reads and writes all of its gradient."""
+        products = [(user, x) for user, x in self.exits.items() if user.op is P.Matmul]
+        return any(adds_up(user, x, self.places[x].column) for user, x in products)
+
+    def chunk_count(self, sizes: ChunkSizes, saves_memory: bool) -> int:
+        """`saves_memory` if the user has shown that memory matters most."""
+        per_depth = sizes.rows_per_depth
+        if saves_memory or not self._trains_the_weight():
+            per_depth = min(per_depth, FEWEST_ROWS_PER_DEPTH)
+        rows = max(sizes.rows, per_depth * hint(self.seed.inputs[0].shape[-1]))
         most = min(hint(self.nbytes) // sizes.nbytes, int(hint(self.rows) / rows))
         return min(max(most, 2), MOST_CHUNKS)
 
@@ -318,6 +330,17 @@ def _is_flat_for_diagonals(node: Node, place: Place, users: Sequence[Node]) -> b
         return False
     longest = max(map(hint, node.inputs[0].shape))
     return place.part is None and all(x.op is P.Slice and hint(x.numel) <= longest for x in users)
+
+
+def adds_up(node: Node, x: Node, column: int) -> bool:
+    """Whether each chunk changes all of an exit, and does not give some rows of it."""
+    if node.op is P.Matmul:
+        return column != len(x.shape) - 1 - node.inputs.index(x)
+    if node.op is P.Gather:
+        return not is_by_rows(node, column)
+    if node.op is P.Slice:
+        return node.inputs[0] is not x
+    return node.op.kind is Kind.REDUCE and column not in node.params[0]
 
 
 def _ends(user: Node, x: Node, place: Place) -> bool:
