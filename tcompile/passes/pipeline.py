@@ -15,6 +15,7 @@ from .deterministic import order_scatters
 from .epilogues import round_in_matmuls
 from .library.matmul import call_cublas
 from .losses.chunk import chunk_losses
+from .merges import merge_long_sorts
 from .prologue import fuse_prologues
 from .scatters import compact_scatters
 from .shortcuts import contract_products
@@ -27,6 +28,7 @@ PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
     fuse_prologues,
     compact_scatters,
     order_scatters,
+    merge_long_sorts,
     call_cublas,
     stage_sums,
     contract_products,
