@@ -60,7 +60,7 @@ def test_fragments_parse_and_links_lead_somewhere(name):
             assert heading in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], heading
 
 
-@pytest.mark.parametrize("name", ["architecture.md", "CONTRIBUTING.md", "limits.md"])
+@pytest.mark.parametrize("name", ["architecture.md", "CONTRIBUTING.md", "limits.md", "tour.md"])
 def test_the_files_that_the_guides_name_exist(name):
     page = PAGES[name]
     for path in re.findall(r"`([\w/]+/\w+\.(?:py|c|h|md|sh))`", page.read_text()):
