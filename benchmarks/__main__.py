@@ -9,7 +9,6 @@ The other modules here are benchmarks too: python -m benchmarks.start
 """
 
 import argparse
-import ctypes
 import gc
 import json
 import os
@@ -31,16 +30,9 @@ from .chart import bar_chart
 from .contestants import add_choice_of_workloads, chosen_workloads
 from .entrants import OURS, PEERS, Contest, Entrant, Setting
 from .meters import CpuMeter, GpuMeter
+from .timing import restart_with_equal_memory
 
 Row = dict[str, Any]
-
-
-def keep_freed_memory() -> None:
-    """Otherwise the peers spend much of a step faulting in pages that glibc has just given back."""
-    if sys.platform == "linux":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for setting, value in ((mmap_max, 0), (trim_threshold, -1), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def relative_error(result: tuple, expected: tuple) -> float:
@@ -200,7 +192,6 @@ def main() -> int | str:
     names, options = parse()
     device = options.device or ("cuda" if tcompile.cuda.is_available() else "cpu")
     if device == "cpu":
-        keep_freed_memory()
         setting, meter = (
             Setting("cpu", options.size or "cpu", options.dtype, options.dynamic),
             CpuMeter(),
@@ -222,4 +213,5 @@ def main() -> int | str:
 
 
 if __name__ == "__main__":
+    restart_with_equal_memory()
     sys.exit(main())

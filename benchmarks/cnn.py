@@ -7,7 +7,7 @@ import torch
 
 import tcompile
 
-from .timing import race
+from .timing import race, restart_with_equal_memory
 
 
 def lenet(nn):
@@ -92,4 +92,5 @@ def main():
 
 
 if __name__ == "__main__":
+    restart_with_equal_memory()
     main()

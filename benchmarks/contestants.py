@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable
 from functools import partial
 
-from . import varied  # noqa: F401 - adds its workloads
+from . import varied, vision  # noqa: F401 - they add their workloads
 from .workloads import WORKLOADS, make_cotangent, step
 
 # "whole" is tcompile with the backward inside the compiled call, which is what JAX is given.
@@ -19,7 +19,7 @@ LIBRARY = {
 
 
 def has_jax_twin(name: str) -> bool:
-    has_twin = WORKLOADS[name].group not in ("varied", "attention")
+    has_twin = WORKLOADS[name].group not in ("varied", "attention", "vision")
     return has_twin and importlib.util.find_spec("jax") is not None
 
 

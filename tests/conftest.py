@@ -11,6 +11,7 @@ pytest_plugins = ["gpus"]
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the wide sweeps whole")
+    parser.addoption("--emulate", choices=["avx512", "neon"], help="run C kernels in an emulator")
 
 
 def pytest_configure(config):
@@ -19,6 +20,10 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="tcompile-tests-")
         os.environ["TCOMPILE_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+    if machine := config.getoption("--emulate"):
+        import emulated_cpu
+
+        emulated_cpu.install(machine)
 
 
 def pytest_collection_modifyitems(config, items):

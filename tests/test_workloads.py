@@ -5,11 +5,13 @@ import torch
 from support import assert_same, counted, dtype_name, sampled
 
 import tcompile
+from benchmarks import vision  # noqa: F401 - adds its workloads
 from benchmarks.varied import RANDOM
 from benchmarks.workloads import WORKLOADS, make_cotangent, step
 
-MAIN = [name for name, workload in WORKLOADS.items() if workload.group != "varied"]
-VARIED = [name for name in WORKLOADS if name not in MAIN and name not in RANDOM]
+MAIN = [name for name, workload in WORKLOADS.items() if workload.group not in ("varied", "vision")]
+VISION = [name for name, workload in WORKLOADS.items() if workload.group == "vision"]
+VARIED = [name for name in WORKLOADS if name not in (*MAIN, *VISION, *RANDOM)]
 
 
 def check(name, size, backend, **options):
@@ -57,6 +59,11 @@ def test_at_sizes_that_use_threads_and_streaming_stores(name):
 def test_programs_of_other_kinds(case):
     name, size = case
     check(name, "cpu" if size == "cpu" else "tiny", "c", dynamic=size == "symbolic")
+
+
+@pytest.mark.parametrize("name", sampled(VISION, every=3))
+def test_blocks_of_image_models(name):
+    check(name, "tiny", "c")
 
 
 FUSED = {  # launches forward and backward

@@ -15,6 +15,7 @@ from ..ir.lines import check_lines
 from ..machine.backends import TRAITS, resolve_backend
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions, Libraries
+from ..machine.processor import this_processor
 from ..machine.settings import Settings
 from ..runtime.counters import counts, is_logged, log
 from ..runtime.cpu.threads import cores
@@ -46,9 +47,10 @@ def resolved(options: CompileOptions, device: Device, settings: Settings) -> Com
             chip = gpu_of(device).chip
         else:  # Triton's interpreter runs what an H100 would
             chip = CHIPS["sm_90" if backend == "triton" else "cpu"]
-    if chip.vendor == "cpu":
-        chip = replace(chip, units=cores())
     traits = TRAITS["c" if backend == "numpy" else backend]
+    if chip.vendor == "cpu":
+        chip = replace(chip, units=cores(), processor=this_processor())
+        traits = traits.for_cores(chip.units)
     libraries = Libraries()
     if settings.libraries and chip.vendor == "cuda" and options.target is not None:
         libraries = Libraries(cublas=True, cudnn=True, sliding_windows=not options.under_pytorch)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ..ir import primitives as P
 from ..ir.graph import Node
 from ..machine.options import CompileOptions
+from ..passes.primitives import DirectConvolution
 from ..runtime.cpu.executor import CExecutor
 from ..runtime.plan import Executor, Launch
 from ..schedule.grouped import Grouped
@@ -30,21 +31,26 @@ class Target:
 
 def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
     from .c import attention as c_attention
+    from .c import convolution as c_convolution
     from .c import epilogue as c_epilogue
     from .c import grouped as c_grouped
     from .c import kernel as c_kernel
     from .c import matmul as c_matmul
     from .c import rows as c_rows
 
-    job = step.job
+    job, chip = step.job, options.chip
     if isinstance(job, Kernel):
-        return c_kernel.generate(job)
+        return c_kernel.generate(job, chip)
     if isinstance(job, Grouped):
-        return c_grouped.generate(job)
+        return c_grouped.generate(job, chip)
     if isinstance(job, Tiled):
-        return c_epilogue.generate(job) if job.part is None else c_attention.generate(job)
+        return (c_epilogue if job.part is None else c_attention).generate(job, chip)
     assert isinstance(job, Node)
-    templates = {P.Matmul: c_matmul.generate, P.Argsort: c_rows.argsort}
+    if job.op is P.Matmul:
+        return c_matmul.generate(job, chip)
+    if job.op is DirectConvolution:
+        return c_convolution.generate(job, chip)
+    templates = {P.Argsort: c_rows.argsort}
     return templates[job.op](job)
 
 

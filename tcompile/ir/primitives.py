@@ -525,8 +525,8 @@ Argsort = _define(_Argsort, Kind.OTHER)
 Extern = Primitive("extern", Kind.OTHER, lambda types, *params: ((), dtypes.uint8), _never)
 Result = Primitive("result", Kind.OTHER, _stated, _never)  # of one: shape, dtype, number
 
-# What operators apply on a GPU, which a graph has as an Extern. Parameters: a
-# `routines.Convolution`, and the result's shape. The result comes in memory's order.
+# What operators apply on a GPU or under `compile`, which a graph has as an Extern. Parameters:
+# a `routines.Convolution`, and the result's shape. The result comes in memory's order.
 Convolve = Primitive(
     "convolve",
     Kind.OTHER,

@@ -223,7 +223,7 @@ class Convolution(Routine):
     dilation: Shape
     groups: int
     channels_last: bool  # the layout of all three
-    # It is written in operators, which the CPU runs too: see `ops/convolution.py`.
+    # It is written in operators, which eager runs on the CPU: see `ops/convolve.py`.
     plain: Callable[[Convolution, Builder, Sequence[Node], Shape], Node] = field(repr=False)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.dtypes import DType, bfloat16, float16, float32, float64
 from ..ir.layout import CPU, Device
@@ -24,9 +24,11 @@ class Traits:
     matmul_dtypes: tuple[DType, ...]
     parallel_rows: int  # a long reduction with fewer rows than this is done in two steps
     chunks: int  # how many chunks of rows a column reduction aims for
+    shortest_chunk: int = 32  # rows
     widest_mixed: float = math.inf  # the most columns at which row and column reductions fuse
     logits: ChunkSizes = ChunkSizes()
     has_plain_matmul: bool = False  # a routine of its own, for a matmul without an epilogue
+    has_convolution: bool = False  # a routine of its own, in place of the plain definition
     # A matmul takes an epilogue only within these sizes. With few rows or columns C's plain kernel
     # is quicker, and a deep product dwarfs its epilogue.
     smallest_with_epilogue: tuple[int, int] = (0, 0)
@@ -36,6 +38,15 @@ class Traits:
     # Whether a kernel passes values between its loops in small buffers, which stay in cache.
     works_in_cache: bool = False
 
+    def for_cores(self, cores: int) -> Traits:
+        """With enough rows and chunks for each of a CPU's cores."""
+        return replace(
+            self,
+            parallel_rows=max(self.parallel_rows, cores),
+            chunks=max(self.chunks, 2 * cores),
+            shortest_chunk=self.shortest_chunk if 2 * cores <= self.chunks else 8,
+        )
+
 
 TRAITS = {
     "c": Traits(
@@ -43,6 +54,7 @@ TRAITS = {
         parallel_rows=16,
         chunks=32,
         has_plain_matmul=True,
+        has_convolution=True,
         smallest_with_epilogue=(64, 32),
         deepest_with_epilogue=768,
         holds_rows=True,

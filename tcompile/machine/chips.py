@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .costs import Costs
+from .processor import Processor
 
 DATA = Path(__file__).with_name("chips.json")
 
@@ -34,6 +35,7 @@ class Chip:
     source: str  # where its costs come from
     costs: Costs
     tiles: TileLimits
+    processor: Processor = field(default_factory=Processor)  # of a CPU
 
 
 CHIPS = {

@@ -1,4 +1,4 @@
-"""Convolutions. On a GPU each is one node, for cuDNN. Its plain definition is in `convolve.py`.
+"""Convolutions. On a GPU or in a graph each is one node. Its plain definition is in `convolve.py`.
 
 A convolution is bilinear, so it and its two gradients are each other's derivatives, to any order.
 """
@@ -49,28 +49,9 @@ class _Geometry(NamedTuple):
     channels_last: bool  # the layout of the results
 
 
-def _weight_gradient(g: Tensor, a: Tensor, params: tuple[_Geometry]) -> Tensor:
-    """Where it can, the plain definition slides over the gradient and not the input.
-
-    The input's gradient needs the same windows, so a graph copies them once, and the input's
-    windows need not be kept for the backward.
-    """
-    (geometry,) = params
-    slides, groups, _ = geometry
-    can_mirror = all(s.stride == 1 and s.before < s.span and 0 <= s.after < s.span for s in slides)
-    if _is_one_node(a, g) or not a.requires_grad or not can_mirror:
-        return _correlated(a, g, geometry)
-    mirrored = [
-        s._replace(before=s.span - 1 - s.before, after=s.span - 1 - s.after) for s in slides
-    ]
-    total = _correlated(g, a, _Geometry(mirrored, groups, False))
-    total = total.unflatten(0, (groups, a.shape[1] // groups)).transpose(1, 2)
-    return _laid_out(total.flip(tuple(range(3, total.ndim))).contiguous().flatten(0, 1), geometry)
-
-
 @with_derivative(
     lambda g, a_shape, b, params: _transposed(g, b, None, params[0], a_shape[2:]),
-    _weight_gradient,
+    lambda g, a, params: _correlated(a, g, params[0]),
     lambda g: g,
 )
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
@@ -101,30 +82,29 @@ def _transposed(
     return _compute("image", x, weight, bias, geometry, shape)
 
 
-def _is_one_node(a: Tensor, b: Tensor) -> bool:
-    is_for_gpu = a.device.type == "cuda" or (
-        state.tracer is not None and state.tracer.plans_for_gpu
-    )
-    return is_for_gpu and a.is_floating_point() and a.numel() != 0 and b.numel() != 0
+def _is_for_gpu(x: Tensor) -> bool:
+    return x.device.type == "cuda" or (state.tracer is not None and state.tracer.plans_for_gpu)
 
 
 def _compute(
     gives: Role, a: Tensor, b: Tensor, bias: Tensor | None, geometry: _Geometry, shape: Shape
 ) -> Tensor:
-    """Only the plain definition takes a `bias`, which it adds before it rounds."""
-    slides, groups, channels_last = geometry
-    if bias is not None:
-        wide = _laid_out(convolve(gives, a, b, slides, groups, shape, a.dtype.wide), geometry)
-        return cast(wide + cast(bias, wide.dtype), a.dtype)
-    if not _is_one_node(a, b):
-        return _laid_out(convolve(gives, a, b, slides, groups, shape, a.dtype), geometry)
-    from ..ir.routines import Convolution  # `import tcompile` does without the graph's routines
+    """On the CPU, half types are computed in float32, and `bias` is added before the rounding."""
+    dtype, (slides, groups, channels_last) = a.dtype, geometry
+    if not _is_for_gpu(a):
+        a, b = cast(a, dtype.wide), cast(b, dtype.wide)
+    is_compiled = _is_for_gpu(a) or state.tracer is not None
+    if is_compiled and a.is_floating_point() and a.numel() != 0 and b.numel() != 0:
+        from ..ir.routines import Convolution  # `import tcompile` does without the graph's routines
 
-    _, stride, before, after, dilation = (tuple(map(int, each)) for each in zip(*slides))
-    routine = Convolution(
-        gives, stride, before, after, dilation, int(groups), channels_last, plain_definition
-    )
-    return apply(P.Convolve, (a, b), routine, shape).permute(inverse(routine.order))
+        _, stride, before, after, dilation = (tuple(map(int, each)) for each in zip(*slides))
+        routine = Convolution(
+            gives, stride, before, after, dilation, int(groups), channels_last, plain_definition
+        )
+        result = apply(P.Convolve, (a, b), routine, shape).permute(inverse(routine.order))
+    else:
+        result = _laid_out(convolve(gives, a, b, slides, groups, shape), geometry)
+    return cast(result if bias is None else result + cast(bias, result.dtype), dtype)
 
 
 def _laid_out(x: Tensor, geometry: _Geometry) -> Tensor:
@@ -180,7 +160,7 @@ def _run(
     geometry = _Geometry(slides, groups, channels_last)
     # As in PyTorch, a half type is rounded once on the CPU, and on a GPU also before the bias.
     early = None
-    if bias is not None and x.dtype.is_half and not _is_one_node(x, weight):
+    if bias is not None and x.dtype.is_half and not _is_for_gpu(x):
         early, bias = trailing(bias, len(slides)), None
     if lengths is None:
         result = _convolution(x, weight, early, geometry)

@@ -11,11 +11,10 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir import primitives as P
-from ..ir.dtypes import DType
 from ..ir.graph import Builder, Node, ancestors
 from ..ir.layout import CPU, Shape, make_meta
 from ..ir.sym import ceil_div
-from .arguments import cast, constant
+from .arguments import constant
 from .padding import padded
 from .windows import Slide, counts_of, slid, windows
 
@@ -27,15 +26,12 @@ Role = Literal["output", "image", "weight"]
 
 
 def convolve(
-    gives: Role, a: Tensor, b: Tensor, slides: Slides, groups: int, shape: Shape, dtype: DType
+    gives: Role, a: Tensor, b: Tensor, slides: Slides, groups: int, shape: Shape
 ) -> Tensor:
-    """The operands are as for a `Convolution`. The result is contiguous, and has `shape`.
-
-    Its `dtype` is that of the operands, or float32 to leave half products unrounded.
-    """
+    """The operands are as for a `Convolution`. The result is contiguous, and has `shape`."""
     if gives == "image":
-        return _transposed(a, b, slides, groups, shape[2:], dtype)
-    return (_convolution if gives == "output" else _correlated)(a, b, slides, groups, dtype)
+        return _transposed(a, b, slides, groups, shape[2:])
+    return (_convolution if gives == "output" else _correlated)(a, b, slides, groups)
 
 
 def plain_definition(
@@ -50,9 +46,7 @@ def plain_definition(
     with context.active():
         state.grad_enabled, state.autocast, state.operator = False, None, "convolution"
         a, b = (context.input(make_meta(x.shape, None, x.dtype, CPU)) for x in operands)
-        result = context.value(
-            convolve(routine.gives, a, b, slides, routine.groups, shape, a.dtype)
-        )
+        result = context.value(convolve(routine.gives, a, b, slides, routine.groups, shape))
     new, origin = dict(zip((context.value(a), context.value(b)), operands)), build.origin
     for node in ancestors([result], new):
         if node not in new:
@@ -75,26 +69,30 @@ def _columns(x: Tensor, slides: Slides, groups: int) -> Tensor:
     return slid(rows, 1, first).movedim(-1, 2).flatten(2, 3)
 
 
-def _product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
-    return apply(P.Matmul, (a, b)) if dtype is a.dtype else apply(P.Matmul, (a, b), dtype)
-
-
-def _convolution(x: Tensor, weight: Tensor, slides: Slides, groups: int, dtype: DType) -> Tensor:
+def _convolution(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> Tensor:
     columns = _columns(x, slides, groups)
     filters = weight.transpose(1, 2).flatten(1).unflatten(0, (groups, 1, weight.shape[0] // groups))
-    product = _product(filters.expand(*columns.shape[:2], -1, -1), columns, dtype)
+    product = apply(P.Matmul, (filters.expand(*columns.shape[:2], -1, -1), columns))
     product = product.unflatten(3, (x.shape[0], *counts_of(x.shape[3:], slides[1:])))
     return product.permute(3, 0, 2, 1, *range(4, product.ndim)).contiguous().flatten(1, 2)
 
 
-def _correlated(x: Tensor, grad: Tensor, slides: Slides, groups: int, dtype: DType) -> Tensor:
-    """The gradient of a convolution's weight."""
-    grad = grad.unflatten(1, (groups, grad.shape[1] // groups))
-    rows = grad.permute(1, 3, 2, 0, *range(4, grad.ndim)).flatten(3)
-    total = cast(_product(_columns(x, slides, groups), rows.mT, x.dtype.wide).sum(1), dtype)
-    first, *others = (slide.size for slide in slides)
-    total = total.mT.unflatten(2, (first, x.shape[1] // groups, *others))
-    return total.transpose(2, 3).contiguous().flatten(0, 1)
+def _correlated(x: Tensor, grad: Tensor, slides: Slides, groups: int) -> Tensor:
+    """The gradient of a convolution's weight: a product for each row of the kernel, over all pixels.
+
+    As in `_columns`, only the later spatial dimensions are unrolled.
+    """
+    first, rest, channels = slides[0], len(slides) - 1, x.shape[1] // groups
+    x = windows(x.unflatten(1, (groups, channels)), slides[1:])
+    x = x.permute(1, 2, *range(4 + rest, 4 + 2 * rest), 3, 0, *range(4, 4 + rest))
+    rows = padded(x, 2 + rest, first.before, first.after).contiguous().flatten(1, 1 + rest)
+    # [group, row of the kernel, channel and place in that row, output row and sample and column]
+    rows = slid(rows, 2, first).movedim(-1, 1).flatten(3)
+    grad = grad.unflatten(1, (groups, 1, grad.shape[1] // groups))
+    grad = grad.permute(1, 2, 3, 4, 0, *range(5, grad.ndim)).flatten(3)
+    total = apply(P.Matmul, (grad.expand(-1, first.size, -1, -1), rows.mT))
+    total = total.unflatten(3, (channels, *[slide.size for slide in slides[1:]]))
+    return total.movedim(1, 3).contiguous().flatten(0, 1)
 
 
 class _Phases(NamedTuple):
@@ -129,9 +127,7 @@ def _phases_of(slide: Slide, length: int, given: int) -> list[_Phases]:
     return found
 
 
-def _transposed(
-    x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths: Shape, dtype: DType
-) -> Tensor:
+def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths: Shape) -> Tensor:
     """The gradient of a convolution's input, which has `lengths`.
 
     Places that are a stride apart meet the same taps of the kernel. Each such phase is a plain
@@ -163,9 +159,9 @@ def _transposed(
         places = own.shape[2 : 2 + rank]
         plain = [phases.slide for phases in chosen if phases.slide is not None]
         if len(plain) < rank:
-            return constant(0, dtype, x.device, (x.shape[0], channels, *places, *counts))
+            return constant(0, x.dtype, x.device, (x.shape[0], channels, *places, *counts))
         own = own[(..., *[phases.taps for phases in chosen])].flatten(0, 1 + rank)
-        return _cropping_convolution(x, own, plain, groups, dtype).unflatten(1, (channels, *places))
+        return _cropping_convolution(x, own, plain, groups).unflatten(1, (channels, *places))
 
     result = computed([]).permute(0, 1, *[d for n in range(2, 2 + rank) for d in (n + rank, n)])
     if result.shape[-1] != 1:
@@ -179,13 +175,11 @@ def _transposed(
     return result.contiguous()
 
 
-def _cropping_convolution(
-    x: Tensor, weight: Tensor, slides: list[Slide], groups: int, dtype: DType
-) -> Tensor:
+def _cropping_convolution(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tensor:
     """Padding comes first, since a crop at one end may reach into the other's padding."""
     for number, (_, _, before, after, _) in enumerate(slides):
         if before < 0 or after < 0:
             x = padded(x, 2 + number, max(before, 0), max(after, 0))
             x = padded(x, 2 + number, min(before, 0), min(after, 0))
             slides[number] = slides[number]._replace(before=0, after=0)
-    return _convolution(x, weight, slides, groups, dtype)
+    return _convolution(x, weight, slides, groups)

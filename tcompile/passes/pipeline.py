@@ -11,6 +11,7 @@ from collections.abc import Callable
 from ..ir.graph import Graph
 from ..machine.options import CompileOptions
 from .attention.rewrite import fuse_attention
+from .convolution import convolve_directly
 from .deterministic import order_scatters
 from .epilogues import round_in_matmuls
 from .library.matmul import call_cublas
@@ -23,6 +24,7 @@ from .simplify import simplify
 from .sums import stage_sums
 
 PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
+    convolve_directly,
     chunk_losses,
     fuse_attention,
     fuse_prologues,

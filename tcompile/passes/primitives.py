@@ -9,7 +9,7 @@ from typing import Any
 from ..ir import primitives as P
 from ..ir.dtypes import DType, float32, uint8
 from ..ir.graph import Builder, Node, strided
-from ..ir.layout import Shape, inverse
+from ..ir.layout import Shape, inverse, permuted
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import ceil_div
 
@@ -29,6 +29,12 @@ def _split_shape(types: list[Any], pieces: int) -> tuple[Shape, DType]:
     return (pieces, *types[0].shape[:-1], types[1].shape[-1]), float32
 
 
+def _convolution_shape(
+    types: list[Any], routine: Any, shape: Shape, pieces: int
+) -> tuple[Shape, DType]:
+    return (pieces, *permuted(shape, routine.order)), types[0].dtype
+
+
 def only_in_kernels(*args: Any) -> Any:
     raise AssertionError("this primitive exists only between preparation and lowering")
 
@@ -43,6 +49,9 @@ MultiplyAdd = Primitive("fma", Kind.POINTWISE, P.Add.infer, only_in_kernels)
 Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
 # A matmul's product for each of so many pieces of its inner size, along a new first dimension.
 SplitMatmul = Primitive("split_matmul", Kind.OTHER, _split_shape, only_in_kernels)
+# The CPU's kernel for a `routines.Convolution`, with its result's shape. The result is in memory's
+# order, as so many pieces to be added, along a new first dimension.
+DirectConvolution = Primitive("convolution", Kind.OTHER, _convolution_shape, only_in_kernels)
 # A generated launch whose outputs are `Result`s. Its parameter is an `attention.body.Body`.
 Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
 MATMULS = (P.Matmul, P.GroupedMatmul)  # they take epilogues
@@ -50,7 +59,15 @@ MATMULS = (P.Matmul, P.GroupedMatmul)  # they take epilogues
 
 def is_template(node: Node) -> bool:
     """Whether it is a launch of its own, which reads its operands from memory."""
-    return node.op in (*MATMULS, SplitMatmul, P.Argsort, Attention, P.Extern, P.Result)
+    return node.op in (
+        *MATMULS,
+        SplitMatmul,
+        DirectConvolution,
+        P.Argsort,
+        Attention,
+        P.Extern,
+        P.Result,
+    )
 
 
 def before_widening(build: Builder, x: Node) -> Node:

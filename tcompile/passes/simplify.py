@@ -16,7 +16,15 @@ from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
 from ..machine.backends import Traits
-from .primitives import Attention, Partial, Realize, addressable, before_widening, half_operands
+from .primitives import (
+    Attention,
+    DirectConvolution,
+    Partial,
+    Realize,
+    addressable,
+    before_widening,
+    half_operands,
+)
 from .split import split_matmul
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
@@ -253,7 +261,7 @@ def likely_strides(x: Node) -> Shape:
 
 def rows_per_chunk(rows: int, traits: Traits) -> int:
     """A power of two, so that a matmul's tile has whole chunks."""
-    wanted = min(max(ceil_div(rows, traits.chunks), SHORT_COLUMN), 128)
+    wanted = min(max(ceil_div(rows, traits.chunks), traits.shortest_chunk), 128)
     return 1 << (wanted.bit_length() - 1)
 
 
@@ -408,6 +416,13 @@ def lay_out_operands(build: Rewriter, node: Node) -> Node | None:
 
     operands = tuple([readable(*pair) for pair in enumerate(node.inputs)])
     return None if operands == node.inputs else build(P.Extern, operands, *node.params)
+
+
+@simplify.rule(DirectConvolution)
+def lower_convolution(build: Rewriter, node: Node) -> Node | None:
+    """Its kernel takes any strides."""
+    operands = tuple(addressable(build, x) for x in node.inputs)
+    return None if operands == node.inputs else build(node.op, operands, *node.params)
 
 
 @simplify.rule(P.GroupedMatmul)

@@ -27,7 +27,7 @@ class Call:
     results: Sequence[tuple[Strided, int]]
 
 
-# A node is one that is a launch of its own: a matmul or a sort.
+# A node is one that is a launch of its own: a matmul, a convolution or a sort.
 Job = Kernel | Tiled | Node | Call | Bundle
 
 

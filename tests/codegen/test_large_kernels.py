@@ -1,5 +1,7 @@
 """What only large kernels do: several vectors a step, streaming stores, and sharing among threads."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -31,8 +33,10 @@ PROGRAMS = {  # of a matrix
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    for threshold in ("WORTH_OVERLAPPING", "STREAMING_BYTES", "CACHED_BYTES", "TASK_COST"):
+    for threshold in ("WORTH_OVERLAPPING", "TASK_COST"):
         monkeypatch.setattr(c_schedule, threshold, 1)
+    tiny_caches = replace(backends.this_processor(), second_cache=1, last_cache=1)
+    monkeypatch.setattr(backends, "this_processor", lambda: tiny_caches)
     monkeypatch.setattr(backends, "remembered", lambda folder, nodes, roles, run, options: run())
     threads = tcompile.get_num_threads()
     yield

@@ -16,10 +16,13 @@ MINIATURE = {
     "passes.sums": {"LARGE": 32, "SHORTEST": 4, "HELD": 32, "SWEPT": 64, "TALL": 8},
     "schedule.revise": {"LARGE": 32, "SHORTEST_STRETCH": 2},
     "codegen.c.schedule": {
-        "TASK_COST": 256, "STREAMING_BYTES": 0, "LONG_STREAM": 16, "LONG_BLOCK": 32,
+        "TASK_COST": 256, "LONG_STREAM": 16, "LONG_BLOCK": 32,
         "LONGEST_KEPT_ROW": 32, "WORTH_OVERLAPPING": 0,
     },
     "aot.lazy": {"LEAST_BYTES": 64},
+    "machine.processor.Processor": {"should_stream": lambda self, nbytes: True},
+    "passes.convolution": {"SHORTEST_PIECE": 8},
+    "codegen.c.convolution": {"MOST_POSITIONS": 20, "WIDEST_BLOCK": 8},
     "passes.attention.skip": {"SHORTEST": 8},
     "passes.scatters": {"_pays": lambda scatter, options: True},
     "codegen.triton.tiles": {"WIDEST_ROW": 32},
@@ -72,7 +75,8 @@ def last_alternatives():
 
 @contextmanager
 def miniature():
-    traits = {name: replace(x, logits=ChunkSizes(64, 6, 0)) for name, x in TRAITS.items()}
+    small = {"logits": ChunkSizes(64, 6, 0), "shortest_chunk": 4}
+    traits = {name: replace(x, **small) for name, x in TRAITS.items()}
     with patch.dict(TRAITS, traits), last_alternatives(), ExitStack() as patches:
         for module, values in MINIATURE.items():
             patches.enter_context(patch.multiple(f"tcompile.{module}", **values))

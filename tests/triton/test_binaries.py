@@ -63,7 +63,9 @@ def loads_128_bits(binary):
 
 
 # The varied ones have odd widths, and join the table when any test imports the benchmarks.
-ALIGNED = [name for name, each in workloads.WORKLOADS.items() if each.group != "varied"]
+ALIGNED = [
+    name for name, each in workloads.WORKLOADS.items() if each.group not in ("varied", "vision")
+]
 CASES = [(name, dtype) for name in ALIGNED for dtype in ("bfloat16", "float32")]
 
 

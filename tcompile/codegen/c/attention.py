@@ -8,19 +8,21 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 
+from ...machine.chips import Chip
 from ...runtime.plan import Launch
 from ...schedule.kernel import Store, Write
 from ...schedule.tiled import Contraction, Tiled
 from .body import Names
-from .tiled import WIDEST_PANEL, TilePrinter, padded
+from .matmul import WIDEST_PANEL
+from .tiled import TilePrinter, padded
 
 HEIGHT = 48
 
 
-def generate(tiled: Tiled) -> Launch:
+def generate(tiled: Tiled, chip: Chip) -> Launch:
     for contraction in tiled.contractions:  # stored last, it can take the place of a product
         contraction.store.write = Write.IN_PLACE
-    return _Printer(tiled).launch()
+    return _Printer(tiled, chip).launch()
 
 
 class _Printer(TilePrinter):

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 
-from ...ir.sym import ceil_div, hint
+from ...ir.sym import hint
+from ...machine.chips import Chip
 from ...runtime.plan import Launch
 from ...schedule.kernel import Store, Write
 from ...schedule.tiled import Product, Tiled
-from .matmul import SHARE_COLUMNS, SHARE_ROWS
+from .matmul import share_out
 from .tiled import TilePrinter, padded
 
 HEIGHT, WIDTH = 96, 256
-PACKED = 48 << 10  # elements of the right operands that stay in the second cache beside the rest
 
 
-def generate(tiled: Tiled) -> Launch:
-    return EpiloguePrinter(tiled).launch()
+def generate(tiled: Tiled, chip: Chip) -> Launch:
+    return EpiloguePrinter(tiled, chip).launch()
 
 
 def _homes(tiled: Tiled) -> dict[Product, Store]:
@@ -35,9 +35,9 @@ def _homes(tiled: Tiled) -> dict[Product, Store]:
 class EpiloguePrinter(TilePrinter):
     height = HEIGHT  # the most rows of a block
 
-    def __init__(self, tiled: Tiled) -> None:
+    def __init__(self, tiled: Tiled, chip: Chip) -> None:
         self.homes = _homes(tiled)
-        super().__init__(tiled)
+        super().__init__(tiled, chip)
         there = [store for each, store in self.homes.items() if store.value is each.load]
         for sweep in self.schedule.passes:
             sweep.stores = [store for store in sweep.stores if store not in there]
@@ -45,18 +45,25 @@ class EpiloguePrinter(TilePrinter):
     def launch(self) -> Launch:
         tiled, out, size, chunk = self.tiled, self.out, self.size, self.kernel.chunk
         rows, columns = tiled.height, tiled.column.extent
-        self.width = padded(min(PACKED // hint(sum(tiled.depths)), WIDTH, hint(columns)) or 1)
-        by_columns = 4 * hint(columns) >= hint(rows) and hint(columns) > SHARE_COLUMNS
-        strip = SHARE_COLUMNS if by_columns else chunk.extent if chunk else SHARE_ROWS
-        length = columns if by_columns else rows
-        strips = ceil_div(length, strip)
+        # The right operands stay in the second cache, beside a block of products.
+        packed = self.chip.processor.block_bytes * 3 // 4 // tiled.products[0].load.dtype.itemsize
+        self.width = padded(min(packed // hint(sum(tiled.depths)), WIDTH, hint(columns)) or 1)
+        matrices = math.prod(axis.extent for axis in tiled.batch)
+        row_strip = chunk.extent if chunk else self.chip.processor.tile_rows
+        shares = share_out(matrices, rows, columns, row_strip, False, self.chip)
+        strip, strips = shares.strip, size(shares.strips)
+        length, other = map(size, (columns, rows) if shares.by_columns else (rows, columns))
         with out.block("for (i64 unit = begin, count; unit < end; unit += count)"):
-            self.name_axes(tiled.batch, f"unit / {size(strips)}")
-            out(f"const i64 strip = unit % {size(strips)};")
-            out(f"count = least(end - unit, {size(strips)} - strip);")
-            share = f"strip * {strip}", f"least((strip + count) * {strip}, {size(length)})"
-            top, bottom = ("0", size(rows)) if by_columns else share
-            left, right = share if by_columns else ("0", size(columns))
+            matrix = f"unit / {size(shares.units)}"
+            self.name_axes(tiled.batch, matrix)
+            out(f"const i64 strip = unit % {strips};")
+            out(f"count = least(end - unit, {strips} - strip);")
+            share = f"strip * {strip}", f"least((strip + count) * {strip}, {length})"
+            part = "0", other
+            if shares.parts > 1:
+                out(f"const i64 part = unit / {strips} % {shares.parts} * {size(shares.part)};")
+                part = "part", f"least(part + {size(shares.part)}, {other})"
+            (top, bottom), (left, right) = (part, share) if shares.by_columns else (share, part)
             first, last = self.first, self.last
             with out.block(
                 f"for (i64 {first} = {left}; {first} < {right}; {first} += {self.width})"
@@ -66,8 +73,8 @@ class EpiloguePrinter(TilePrinter):
                 self._pack()
                 with out.block(f"for (i64 top = {top}; top < {bottom}; top += {HEIGHT})"):
                     out(f"const i64 height = least({HEIGHT}, {bottom} - top);")
-                    self._block(f"unit / {size(strips)} * {size(rows)}" if tiled.batch else None)
-        return self.finish(math.prod(axis.extent for axis in tiled.batch) * strips, 0)
+                    self._block(f"{matrix} * {size(rows)}" if tiled.batch else None)
+        return self.finish(matrices * shares.units, 0)
 
     def _pack(self) -> None:
         for number, each in enumerate(self.tiled.products):

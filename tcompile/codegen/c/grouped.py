@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...ir.sym import ceil_div, hint
+from ...machine.chips import Chip
 from ...runtime.plan import Launch
 from ...schedule.grouped import Grouped
 from ...schedule.tiled import Product
@@ -13,8 +14,8 @@ TALL = 768  # rows that share the cost of packing the right operand
 WIDE, DEEP = 192, 256  # of a packed block, which stays in the second cache
 
 
-def generate(tiled: Grouped) -> Launch:
-    return _Printer(tiled).launch()
+def generate(tiled: Grouped, chip: Chip) -> Launch:
+    return _Printer(tiled, chip).launch()
 
 
 class _Printer(EpiloguePrinter):

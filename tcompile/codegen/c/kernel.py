@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...ir import primitives as P
 from ...ir.dtypes import INTEGER, DType, float32
 from ...ir.sym import ceil_div, hint
+from ...machine.chips import Chip
 from ...runtime.cpu.toolchain import SYMBOL, CFunction
 from ...runtime.plan import Launch
 from ...schedule.index import Axis, coordinates
@@ -16,7 +17,7 @@ from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 from ..writer import Writer
 from .body import Body, Names
 from .scalar import combiner, constant, register
-from .schedule import NARROWEST_VECTOR, SHORT_SUM, WIDEST_VECTOR, Schedule
+from .schedule import NARROWEST_VECTOR, SHORT_SUM, Schedule
 
 
 class _Total(NamedTuple):
@@ -27,10 +28,10 @@ class _Total(NamedTuple):
     wide: str | None  # the float64 that a long float32 sum moves on into
 
 
-def generate(kernel: Kernel) -> Launch:
-    schedule = Schedule(kernel)
+def generate(kernel: Kernel, chip: Chip) -> Launch:
+    schedule = Schedule(kernel, chip)
     printer = Printer(schedule)
-    code = CFunction(printer.source())
+    code = CFunction(printer.source(), chip.processor.flags)
     scalars = *schedule.sharing(), *printer.size.values, *printer.starts
     return Launch(kernel.name(), "c", code, scalars, kernel.work())
 
@@ -147,7 +148,8 @@ class Printer:
         """Steps of `copies` whole vectors, and then the lanes that are left."""
         out, axis = self.out, self.schedule.vector
         j, (first, last) = axis.name, self._bounds(axis)
-        whole = isinstance(axis.extent, int) and axis.extent % (copies * WIDEST_VECTOR) == 0
+        lengths = axis.extent, self.schedule.blocks.get(axis, 0)
+        whole = all(isinstance(n, int) and n % (copies * self.schedule.lanes) == 0 for n in lengths)
         if self._runs_back(axis):
             return self._vector_loop_back(body, whole)
         with out.block(""):
@@ -284,7 +286,8 @@ class Printer:
         places = [(x, f"{body.source_of(x)} + {self.size(n)}") for x, n in schedule.prefetched()]
         places += [(x, body.row_ahead(x, rows)) for x, rows in schedule.looked_ahead()]
         for load, place in places:
-            once_a_line = f"if (u % {8 // load.dtype.itemsize} == 0) " * (body.copies > 1)
+            in_a_line = ceil_div(64, schedule.lanes * load.dtype.itemsize)
+            once_a_line = f"if (u % {in_a_line} == 0) " * (body.copies > 1)
             body.each(f"{once_a_line}__builtin_prefetch({place}, 0, 2);")
 
     def _for_totals(self, statement: str) -> None:

@@ -4,39 +4,87 @@ from __future__ import annotations
 
 import math
 from functools import cache
+from typing import Any, NamedTuple
 
 from ...ir.dtypes import DType, float32
 from ...ir.graph import Node, operand_bytes, strided
 from ...ir.sym import ceil_div, hint, same
+from ...machine.chips import Chip
 from ...machine.costs import Work
+from ...machine.processor import Processor
 from ...runtime.cpu.toolchain import CFunction, bundled
 from ...runtime.plan import Launch
 
-SHARE_ROWS, SHARE_COLUMNS = 6, 32
-SCRATCH_BYTES = 257 * 1024
+WIDEST_PANEL = 32  # columns; a range of them begins at a multiple
 PARALLEL_PRODUCTS = 1 << 18  # fewer multiplications than this are not worth a second thread
 
 
 @cache
-def library(dtype: DType) -> CFunction:
-    flags = f"-DT={'float' if dtype is float32 else 'double'}", "-ffp-contract=fast"
-    return CFunction(bundled("matmul.c"), flags, alone=True)
+def tile_library(file: str, dtype: DType, processor: Processor, *flags: str) -> CFunction:
+    """One of the bundled files that include `tiles.h`."""
+    kind = f"-DT={'float' if dtype is float32 else 'double'}"
+    flags = kind, "-ffp-contract=fast", *processor.flags, *flags
+    return CFunction(bundled(file), flags, alone=True)
 
 
-def generate(node: Node) -> Launch:
+def library(dtype: DType, processor: Processor) -> CFunction:
+    return tile_library("matmul.c", dtype, processor, f"-DBLOCK_BYTES={processor.block_bytes}")
+
+
+class Shares(NamedTuple):
+    """How threads share a product. One side is cut into strips, of which each thread takes a run.
+    With many threads the other side is cut too, into a few parts."""
+
+    by_columns: bool  # whether the strips are of columns, or of rows
+    strip: int
+    strips: Any
+    parts: int
+    part: Any  # its length
+
+    @property
+    def units(self) -> Any:
+        """For each matrix."""
+        return self.parts * self.strips
+
+
+def share_out(
+    matrices: Any, rows: Any, columns: Any, row_strip: int, packs_rows: bool, chip: Chip
+) -> Shares:
+    """Each thread packs its columns of B. It reads its rows of A, which is cheaper unless it
+    `packs_rows` too. A range of rows begins at a multiple of `row_strip`."""
+    m, n, column_cost = hint(rows), hint(columns), 1 if packs_rows else 4
+    by_columns = n * column_cost >= m and n > WIDEST_PANEL
+    length, other = (columns, rows) if by_columns else (rows, columns)
+    strip, step = (WIDEST_PANEL, row_strip) if by_columns else (row_strip, WIDEST_PANEL)
+    strips = ceil_div(length, strip)
+
+    def part_length(parts: int, size: Any) -> Any:
+        return ceil_div(size, parts * step) * step
+
+    def cost(parts: int) -> float:
+        """Of the busiest thread, in multiplications for each step of the inner size."""
+        taken = ceil_div(hint(matrices) * parts * hint(strips), chip.units)
+        runs, wide = ceil_div(taken, hint(strips)), part_length(parts, hint(other))
+        along, across = taken * strip, runs * wide
+        read_rows, packed_columns = (across, along) if by_columns else (along, across)
+        return along * wide + chip.processor.lanes * (read_rows / column_cost + packed_columns)
+
+    parts = min(range(1, min(chip.units, ceil_div(hint(other), step)) + 1), key=cost)
+    return Shares(by_columns, strip, strips, parts, part_length(parts, other))
+
+
+def generate(node: Node, chip: Chip) -> Launch:
     *batch, m, n = node.shape
-    depth = node.inputs[0].shape[-1]
+    depth, processor = node.inputs[0].shape[-1], chip.processor
     a, b = map(strided, node.inputs)
     assert a is not None and b is not None
-    # Threads that share out the rows each pack all of B. With columns, each reads all of A, which
-    # needs no packing if its rows are contiguous.
-    by_columns = hint(n) * (4 if same(a[0][-1], 1) else 1) >= hint(m) and hint(n) > SHARE_COLUMNS
-    strips = ceil_div(n, SHARE_COLUMNS) if by_columns else ceil_div(m, SHARE_ROWS)
-    units = math.prod(batch) * strips
-    products = node.numel * depth
+    shares = share_out(math.prod(batch), m, n, processor.tile_rows, not same(a[0][-1], 1), chip)
+    units, products = math.prod(batch) * shares.units, node.numel * depth
     grain = units if isinstance(products, int) and products < PARALLEL_PRODUCTS else 0
-    scalars = [units, grain, SCRATCH_BYTES, m, n, depth, int(by_columns)]
+    scratch = processor.block_bytes * 257 // 256  # panels are padded by a row
+    scalars = [units, grain, scratch, m, n, depth]
+    scalars += [int(shares.by_columns), shares.strip, shares.parts, shares.part]
     scalars += [a[1], *a[0][-2:], b[1], *b[0][-2:], len(batch)]
     scalars += [number for dim in zip(batch, a[0], b[0]) for number in dim]
     work = Work(operand_bytes(node), hint(node.nbytes), 2 * hint(products), node.dtype)
-    return Launch("matmul", "library", library(node.dtype), tuple(scalars), work)
+    return Launch("matmul", "library", library(node.dtype, processor), tuple(scalars), work)

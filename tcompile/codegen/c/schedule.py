@@ -8,16 +8,17 @@ from typing import Any
 from ...ir import primitives as P
 from ...ir.dtypes import INTEGER, float32
 from ...ir.sym import at_most, ceil_div, divide, hint, same
+from ...machine.chips import Chip
 from ...schedule.index import Axis, Index, Lookup
 from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 
-NARROWEST_VECTOR, WIDEST_VECTOR = 4, 8  # lanes
+NARROWEST_VECTOR = 4  # lanes
+WORTH_TRANSPOSING = 8  # elements, on each side
 TASK_COST = 1 << 18  # rough instructions that are worth handing to another thread
-STREAMING_BYTES = 24 << 20  # a kernel that moves more than this would only flush the cache
-CACHED_BYTES = 1 << 19  # a smaller table stays in the core's own cache
 WORTH_KEEPING = 10  # instructions that cost more to repeat than a store and a load in the cache
 LONGEST_KEPT_ROW = 1 << 17
-LONG_BLOCK = 4096
+LONG_BLOCK, SHORT_BLOCK = 4096, 256  # elements
+TASKS_A_THREAD = 16  # so that none waits long for the last
 LONG_STREAM = 256  # elements; a shorter row is not worth aligning
 SHORT_SUM = 64  # additions in a lane, after which a float32 sum moves on into a float64 one
 SHORT_ROW = 16  # up to here, a row costs more to combine than its columns cost to gather
@@ -44,7 +45,9 @@ class Schedule:
     Loads that are contiguous along another axis are transposed first, a tile at a time.
     """
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, chip: Chip) -> None:
+        self.processor, self.threads = chip.processor, max(chip.units, 2)
+        self.lanes = chip.processor.lanes  # at most: the C compiler may have narrower vectors
         self.kernel, self.passes = kernel, kernel.passes()
         rows, columns = kernel.rows, kernel.columns
         self.across = self._goes_across()
@@ -56,7 +59,7 @@ class Schedule:
         self.owned = self._choose_destination()
         self.blocks = {} if self.owned else self._choose_blocks()
         self.has_long_rows = not at_most(self.steps_in_a_row(), SHORT_SUM)
-        self.streams = kernel.work().nbytes > STREAMING_BYTES and not self.across
+        self.streams = chip.processor.should_stream(kernel.work().nbytes) and not self.across
         self.kept = self._values_to_keep()
         self.longest_pass = max(self.passes, key=self._own_cost, default=None)
         self.row_copies = self._choose_row_copies()
@@ -83,7 +86,7 @@ class Schedule:
         found = [
             a for a in store.address.terms if isinstance(a, Lookup) and not self.varies(a.value)
         ]
-        is_wide = hint(self.vector.extent) >= 2 * WIDEST_VECTOR
+        is_wide = hint(self.vector.extent) >= SHORT_ROW
         return max(found, key=lambda a: hint(a.extent)) if found and is_wide else None
 
     def _overlap(self, exprs: list[Expr]) -> int:
@@ -94,7 +97,7 @@ class Schedule:
         wide = [e for e in exprs if e.dtype.itemsize == 8 and e.op is not P.Iota]
         if any(e.axes & self.vector.axes for e in wide):
             return 1  # these already take two registers
-        fitting = (n for n in (4, 2) if 4 * (extent % (n * WIDEST_VECTOR)) <= extent)
+        fitting = (n for n in (4, 2) if 4 * (extent % (n * self.lanes)) <= extent)
         statements = sum(not expr.converts_half() for expr in exprs)
         return next((n for n in fitting if n * statements <= LONGEST_STEP), 1)
 
@@ -107,7 +110,7 @@ class Schedule:
         """Short loops over columns, innermost first. Unrolled, their passes can share loads."""
         statements = self.row_copies * sum(
             # A gathered load is a statement for each lane.
-            WIDEST_VECTOR if self._is_gathered(expr) else 1
+            self.lanes if self._is_gathered(expr) else 1
             for sweep in self.passes
             for expr in reachable(sweep.needs(), lambda e: not self.varies(e))
         )
@@ -129,7 +132,7 @@ class Schedule:
             s.write is Write.SCATTER for s in sweep.stores
         ):
             return 1
-        ragged = divide(self.vector.extent, 4 * WIDEST_VECTOR) is None
+        ragged = divide(self.vector.extent, 4 * self.lanes) is None
         if sweep.reductions and self.has_long_rows and len(self.kernel.columns) > 1 and ragged:
             return 1  # a sum must move into float64 at the same places in every kernel
         return self._overlap(inside)
@@ -149,22 +152,33 @@ class Schedule:
         def is_transposed(index: Index | None, axis: Axis) -> bool:
             if index is None or not all(isinstance(atom, Axis) for atom in index.terms):
                 return False
-            return same(index.stride(axis), 1) and hint(index.stride(self.vector)) >= WIDEST_VECTOR
+            return (
+                same(index.stride(axis), 1) and hint(index.stride(self.vector)) >= WORTH_TRANSPOSING
+            )
 
-        wide = [axis for axis in kernel.rows if hint(axis.extent) >= WIDEST_VECTOR]
+        wide = [axis for axis in kernel.rows if hint(axis.extent) >= WORTH_TRANSPOSING]
         choices = [(a, [x for x in kernel.loads if is_transposed(x.index, a)]) for a in wide]
         axis, loads = max(choices, key=lambda choice: len(choice[1]), default=(None, []))
         return (axis, loads[:4]) if loads else (None, [])  # more would not fit the first cache
 
     def _choose_blocks(self) -> dict[Axis, int]:
         if self.across:
-            return {self.vector: 4 * WIDEST_VECTOR}
+            return {self.vector: 4 * self.lanes}
         if self.tile_axis is not None:
             return {self.vector: TILE, self.tile_axis: TILE}
         # With few rows, and no reduction or scan along them, the rows are shared out in pieces.
         divisible = not self.kernel.has_whole_rows and len(self.kernel.columns) == 1
-        long = not at_most(self.vector.extent, LONG_BLOCK)
-        return {self.vector: LONG_BLOCK} if divisible and long and hint(self.tasks) < 64 else {}
+        tasks, block = hint(self.tasks), LONG_BLOCK
+        if not divisible or tasks >= max(64, 4 * self.threads):
+            return {}
+        while block > SHORT_BLOCK and self._leaves_threads_idle(tasks, block):
+            block //= 2
+        return {} if at_most(self.vector.extent, block) else {self.vector: block}
+
+    def _leaves_threads_idle(self, tasks: int, block: int) -> bool:
+        elements = hint(self.kernel.row_count) * hint(self.kernel.column_count)
+        wanted = min(2 * self.threads, elements * LONG_CHAIN // TASK_COST)
+        return tasks * ceil_div(hint(self.vector.extent), block) < wanted
 
     def _cost(self, roots: list[Expr], at_hand: set[Expr]) -> int:
         computed = reachable(roots, lambda e: e in at_hand or not self.varies(e))
@@ -221,7 +235,7 @@ class Schedule:
 
     def _is_aligned(self, store: Store) -> bool:
         steps = [step for atom, step in store.address.terms.items() if atom is not self.vector]
-        return all(hint(step) % WIDEST_VECTOR == 0 for step in (*steps, store.address.offset))
+        return all(hint(step) % self.lanes == 0 for step in (*steps, store.address.offset))
 
     def _may_shift(self, sweep: Pass) -> bool:
         """Aligning shifts the lanes, which kept values and reproducible sums cannot bear."""
@@ -255,7 +269,8 @@ class Schedule:
             if load.args and load.index is not None and same(load.index.stride(self.vector), 1):
                 given = [index_load(value) for value in load.args]
                 steps = [x and x.index and x.index.stride(self.outer[-1]) for x in given]
-                if hint(load.params[0].nbytes) > CACHED_BYTES and all(same(s, 1) for s in steps):
+                is_large = hint(load.params[0].nbytes) > self.processor.second_cache
+                if is_large and all(same(s, 1) for s in steps):
                     found.append((load, rows))
         return found
 
@@ -265,8 +280,12 @@ class Schedule:
         units = self.tasks * math.prod(ceil_div(a.extent, size) for a, size in self.blocks.items())
         each = sum(self._own_cost(sweep) + 4 * len(sweep.stores) + 2 for sweep in self.passes)
         total = hint(kernel.row_count) * hint(kernel.column_count) * (each + 3 * len(kernel.loads))
-        grain = max(TASK_COST * hint(units) // max(total, 1), hint(units) // 32, 1)
-        scratch = self.steps_in_a_row() * self.row_copies * len(self.kept) * WIDEST_VECTOR * 8
+        grain = max(
+            TASK_COST * hint(units) // max(total, 1),
+            hint(units) // (TASKS_A_THREAD * self.threads),
+            1,
+        )
+        scratch = self.steps_in_a_row() * self.row_copies * len(self.kept) * self.lanes * 8
         if self.owned is not None:
             return self.owned.extent, 0 if total > 2 * TASK_COST else self.owned.extent, scratch
         for store in kernel.stores:

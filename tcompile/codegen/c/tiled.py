@@ -6,6 +6,7 @@ from typing import Any
 
 from ...ir.dtypes import DType
 from ...ir.sym import ceil_div, same
+from ...machine.chips import Chip
 from ...runtime.cpu.toolchain import CFunction
 from ...runtime.plan import Launch
 from ...schedule.index import Index
@@ -14,17 +15,15 @@ from ...schedule.tiled import Matrix, Tiled
 from ..arguments import buffer_names
 from ..writer import Writer
 from .kernel import Printer
-from .matmul import PARALLEL_PRODUCTS, library
+from .matmul import PARALLEL_PRODUCTS, WIDEST_PANEL, library
 from .schedule import Schedule
-
-WIDEST_PANEL = 32  # columns; a range of them begins and ends at a multiple
 
 
 class _TileSchedule(Schedule):
     """Vectors run along a range of the columns, which the kernel's own loops choose."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
+    def __init__(self, kernel: Kernel, chip: Chip) -> None:
+        super().__init__(kernel, chip)
         self.streams, self.blocks = False, {self.vector: WIDEST_PANEL}
 
     def _goes_across(self) -> bool:
@@ -35,11 +34,11 @@ class _TileSchedule(Schedule):
 
 
 class TilePrinter(Printer):
-    def __init__(self, tiled: Tiled) -> None:
+    def __init__(self, tiled: Tiled, chip: Chip) -> None:
         for each in tiled.products:  # each row has a pointer to its part of a tile
             each.load.index = Index({tiled.column: 1})
-        super().__init__(_TileSchedule(tiled.kernel))
-        self.tiled, self.names = tiled, buffer_names(tiled)
+        super().__init__(_TileSchedule(tiled.kernel, chip))
+        self.tiled, self.chip, self.names = tiled, chip, buffer_names(tiled)
         self.body.buffers |= self.names
         self.body.starts = dict.fromkeys([*self.body.starts, *self.names], 0)
         self.first, self.last = self._bounds(tiled.column)
@@ -60,8 +59,9 @@ class TilePrinter(Printer):
         work = tiled.kernel.row_count * tiled.kernel.column_count * sum(tiled.depths)
         grain = units if isinstance(work, int) and work < PARALLEL_PRODUCTS else grain
         scalars = units, grain, self._scratch_bytes, *self.size.values
-        called = map(library, self._libraries)
-        return Launch(tiled.name, "c", CFunction(source), (*scalars, *called), tiled.work())
+        called = [library(dtype, self.chip.processor) for dtype in self._libraries]
+        code = CFunction(source, self.chip.processor.flags)
+        return Launch(tiled.name, "c", code, (*scalars, *called), tiled.work())
 
     def reserve(self, name: str, dtype: DType, count: Any) -> str:
         self._scratch(

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...ir.graph import VERIFY
+from ...machine.processor import features
 from .. import cache as disk
 from ..counters import counts
 from ..processes import BuildTimeoutError, ProcessGroup, time_limit
@@ -99,21 +100,13 @@ def compiler_command(chosen: str | None) -> list[str]:
     raise ToolchainError(f"CC names {chosen!r}, which is not found" if chosen else "none is found")
 
 
-def _cpu_features() -> str:
-    try:
-        with open("/proc/cpuinfo") as info:
-            return next(line for line in info if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        return platform.processor()
-
-
 @cache
 def _identity(chosen: str | None) -> str:
     """Everything but a function's source that its machine code depends on."""
     command = compiler_command(chosen)
     binary = os.stat(command[0])
     headers = [path.read_text() for path in sorted(_INCLUDE.glob("*.h"))]
-    machine = platform.machine(), _cpu_features()
+    machine = platform.machine(), features()
     return disk.key(*command, f"{binary.st_size} {binary.st_mtime}", _FLAGS, *machine, *headers)
 
 
@@ -138,8 +131,11 @@ def load(functions: Sequence[CFunction], jobs: int) -> list[Loaded]:
             with suppress(ToolchainError):
                 take(_Library(content), wanted)  # it mostly has the neighbours too
     missing = [function for function in wanted if function not in found]
-    shared = sorted((f for f in missing if not f.alone), key=lambda f: len(f.source))
-    files = [[f] for f in missing if f.alone] + [shared[i::jobs] for i in range(jobs)]
+    files = [[f] for f in missing if f.alone]
+    for flags in dict.fromkeys(f.flags for f in missing if not f.alone):
+        shared = [f for f in missing if not f.alone and f.flags == flags]
+        shared.sort(key=lambda f: len(f.source))
+        files += [shared[i::jobs] for i in range(jobs)]
     files = [file for file in files if file]
     for file, content in zip(files, _build(files) if files else ()):
         take(_Library(content), file)

@@ -1,14 +1,7 @@
 /* What matmul.c offers to generated kernels that multiply a block at a time. Strides count elements. */
 #ifndef TCOMPILE_BLOCKS_H
 #define TCOMPILE_BLOCKS_H
-
-#if defined(__AVX512F__)
-#define VECTOR_BYTES 64
-#elif defined(__AVX__)
-#define VECTOR_BYTES 32
-#else
-#define VECTOR_BYTES 16
-#endif
+#include "processor.h"
 
 /* A packed matrix is in panels of two vectors of columns, and is entered only where one begins.
  * The distance between panels is padded, or they would all fall into the same cache sets. */

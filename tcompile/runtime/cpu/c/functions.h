@@ -11,7 +11,14 @@
 #define F(x) splat_f32(x)
 
 /* `at_most` and `at_least` keep a NaN in x. */
-#ifdef AVX2
+#if defined(AVX512)
+INLINE vf32 mad(vf32 a, vf32 b, vf32 c) { return __builtin_ia32_vfmaddps512_mask(a, b, c, ALL_LANES, USUAL_ROUNDING); }
+INLINE vf32 at_most(vf32 x, vf32 top) { return INSTRUCTION("vminps %2, %1, %0", vf32, "v"(top), "v"(x)); }
+INLINE vf32 at_least(vf32 x, vf32 bottom) { return INSTRUCTION("vmaxps %2, %1, %0", vf32, "v"(bottom), "v"(x)); }
+INLINE vf32 sqrt_f32(vf32 x) { return INSTRUCTION("vsqrtps %1, %0", vf32, "v"(x)); }
+INLINE vf32 floor_f32(vf32 x) { return INSTRUCTION("vrndscaleps $9, %1, %0", vf32, "v"(x)); }
+INLINE vf32 round_f32(vf32 x) { return INSTRUCTION("vrndscaleps $8, %1, %0", vf32, "v"(x)); }
+#elif defined(AVX2)
 INLINE vf32 mad(vf32 a, vf32 b, vf32 c) { return __builtin_ia32_vfmaddps256(a, b, c); }
 INLINE vf32 at_most(vf32 x, vf32 top) { return __builtin_ia32_minps256(top, x); }
 INLINE vf32 at_least(vf32 x, vf32 bottom) { return __builtin_ia32_maxps256(bottom, x); }
@@ -19,12 +26,19 @@ INLINE vf32 sqrt_f32(vf32 x) { return __builtin_ia32_sqrtps256(x); }
 INLINE vf32 floor_f32(vf32 x) { return __builtin_ia32_roundps256(x, 9); }
 INLINE vf32 round_f32(vf32 x) { return __builtin_ia32_roundps256(x, 8); }
 #else
-INLINE vf32 mad(vf32 a, vf32 b, vf32 c) { return a * b + c; }
 INLINE vf32 at_most(vf32 x, vf32 top) { return select_f32(top < x, top, x); }
 INLINE vf32 at_least(vf32 x, vf32 bottom) { return select_f32(bottom > x, bottom, x); }
+#ifdef NEON
+INLINE vf32 mad(vf32 a, vf32 b, vf32 c) { return INSTRUCTION("fmla %0.4s, %1.4s, %2.4s", vf32, "w"(a), "w"(b), "0"(c)); }
+INLINE vf32 sqrt_f32(vf32 x) { return INSTRUCTION("fsqrt %0.4s, %1.4s", vf32, "w"(x)); }
+INLINE vf32 floor_f32(vf32 x) { return INSTRUCTION("frintm %0.4s, %1.4s", vf32, "w"(x)); }
+INLINE vf32 round_f32(vf32 x) { return INSTRUCTION("frintn %0.4s, %1.4s", vf32, "w"(x)); }
+#else
+INLINE vf32 mad(vf32 a, vf32 b, vf32 c) { return a * b + c; }
 BY_LANE(sqrt, f32, __builtin_sqrtf(a[l]))
 BY_LANE(floor, f32, __builtin_floorf(a[l]))
 BY_LANE(round, f32, __builtin_rintf(a[l]))
+#endif
 #endif
 
 INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & ~SIGN_BIT); }
@@ -232,7 +246,8 @@ INLINE vf32 random_from(vi64 key, i64 first) { /* for counters in a row, with no
 #define ADD(a, b) ((a) + (b))
 #define MUL(a, b) ((a) * (b))
 #define ACROSS_LANES(combine, v)                                                                   \
-    if (W == 8) v = combine(v, SWAP_LANES(v, W / 2));                                              \
+    if (W == 16) v = combine(v, SWAP_LANES(v, 8 % W));                                             \
+    if (W >= 8) v = combine(v, SWAP_LANES(v, 4 % W));                                              \
     v = combine(v, SWAP_LANES(v, 2));                                                              \
     v = combine(v, SWAP_LANES(v, 1))
 

@@ -42,7 +42,11 @@ INLINE hf64 clamp_half(hf64 x, f64 low, f64 high) { /* keeps a NaN */
 }
 UNARY_BY_HALVES(abs, abs_half(a))
 BY_HALVES(copysign_f64, f64, signed_half(abs_half(a), b))
-#ifdef AVX2
+#if defined(AVX512)
+UNARY_BY_HALVES(sqrt, INSTRUCTION("vsqrtpd %1, %0", hf64, "v"(a)))
+#elif defined(NEON)
+UNARY_BY_HALVES(sqrt, INSTRUCTION("fsqrt %0.2d, %1.2d", hf64, "w"(a)))
+#elif defined(AVX2)
 UNARY_BY_HALVES(sqrt, __builtin_ia32_sqrtpd256(a))
 #else
 LIBM(sqrt, sqrt)

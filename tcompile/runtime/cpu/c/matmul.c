@@ -5,22 +5,12 @@
  * summed in the same order however the work is shared out.
  */
 #include "blocks.h"
+#include "tiles.h"
 
-typedef long long i64;
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 6")
-
-/* SHARE_ROWS, SHARE_COLUMNS and the scratch size are mirrored in codegen/c/matmul.py. */
-enum { V = VECTOR_BYTES / sizeof(T), MR = 6, NR = 2 * V, MC = 48, KC = 256, NC = 1024 / sizeof(T) };
-enum { LINE = 64 / sizeof(T), STRIP = MR * (KC + 2) };
-enum { SHARE_ROWS = MR, SHARE_COLUMNS = 32 };
-typedef T vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
-typedef T quad __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
+/* BLOCK_BYTES, a packed block's share of the L2 cache, comes from codegen/c/matmul.py. */
+enum { MC = 48, KC = 256, NC = BLOCK_BYTES / KC / sizeof(T), STRIP = MR * (KC + 2) };
 typedef struct { const T *at; i64 row, column; } Matrix;
 typedef struct { const T *at; i64 depth; } Panels; /* and how deep they were packed */
-
-INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
 typedef struct { T *at; i64 row, rows, columns; int add; } Tile; /* of C */
 
@@ -64,28 +54,17 @@ INLINE void multiply_tile(int height, int vectors, i64 depth, Matrix a, const T 
 
 static __attribute__((noinline)) void tile(i64 depth, const Matrix *a, const T *panel, const Tile *c) {
     if (c->columns <= V) multiply_tile(MR, 1, depth, *a, panel, NR, 0, *c);
-    else if (c->rows > 4) multiply_tile(MR, 2, depth, *a, panel, NR, 0, *c);
-    else multiply_tile(4, 2, depth, *a, panel, NR, 0, *c);
+    else if (c->rows > 4 && c->rows <= 8 && MR > 8) multiply_tile(8, 2, depth, *a, panel, NR, 0, *c);
+    else if (c->rows <= 4) multiply_tile(4, 2, depth, *a, panel, NR, 0, *c);
+    /* Tall tiles have too few registers for their rows' addresses and a step as well. */
+    else if (MR > 8 && a->column == 1) multiply_tile(MR, 2, depth, (Matrix){a->at, a->row, 1}, panel, NR, 0, *c);
+    else if (MR > 8 && a->row == 1 && c->rows == MR)
+        multiply_tile(MR, 2, depth, (Matrix){a->at, 1, a->column}, panel, NR, 0, (Tile){c->at, c->row, MR, c->columns, c->add});
+    else multiply_tile(MR, 2, depth, *a, panel, NR, 0, *c);
 }
 
 static __attribute__((noinline, nonnull)) void tile_and_pack(i64 depth, const Matrix *a, const T *b, i64 b_row, T *panel, const Tile *c) {
     multiply_tile(MR, 2, depth, *a, b, b_row, panel, *c);
-}
-
-#ifdef __clang__
-#define PICK __builtin_shufflevector
-#else
-typedef __typeof__(__builtin_choose_expr(sizeof(T) == 4, 0, 0LL)) picks __attribute__((vector_size(4 * sizeof(T))));
-#define PICK(a, b, ...) __builtin_shuffle(a, b, (picks){__VA_ARGS__})
-#endif
-
-INLINE void transpose_4x4(const T *from, i64 stride, T *to) {
-    quad a = *(quad *)from, b = *(quad *)(from + stride);
-    quad c = *(quad *)(from + 2 * stride), d = *(quad *)(from + 3 * stride);
-    quad ab0 = PICK(a, b, 0, 4, 1, 5), ab1 = PICK(a, b, 2, 6, 3, 7);
-    quad cd0 = PICK(c, d, 0, 4, 1, 5), cd1 = PICK(c, d, 2, 6, 3, 7);
-    *(quad *)to = PICK(ab0, cd0, 0, 1, 4, 5), *(quad *)(to + NR) = PICK(ab0, cd0, 2, 3, 6, 7);
-    *(quad *)(to + 2 * NR) = PICK(ab1, cd1, 0, 1, 4, 5), *(quad *)(to + 3 * NR) = PICK(ab1, cd1, 2, 3, 6, 7);
 }
 
 static void pack_b(Matrix b, i64 depth, i64 columns, T *packed) {
@@ -110,7 +89,7 @@ static void pack_b(Matrix b, i64 depth, i64 columns, T *packed) {
             T *to = PANEL(packed, j / NR * NR, depth) + j % NR;
             for (i64 k = 0; k < done_depth; k += 4) {
                 __builtin_prefetch(b.at + (j + 8 + k / 4 % 4) * b.column + k);
-                transpose_4x4(b.at + j * b.column + k, b.column, to + k * NR);
+                transpose_4x4(b.at + j * b.column + k, b.column, to + k * NR, NR);
             }
         }
     }
@@ -136,6 +115,13 @@ static void pack_a(Matrix a, i64 rows, i64 depth, T *packed) {
     }
 }
 
+/* Rows that are a multiple of 2 KiB apart fall into a few sets of the L1 cache, and a tall tile has
+ * more rows than those hold. */
+INLINE Matrix spread_out(Matrix strip, i64 rows, i64 depth, T *to) {
+    for (i64 i = 0; i < rows; i++) __builtin_memcpy(to + i * (KC + LINE), strip.at + i * strip.row, depth * sizeof(T));
+    return (Matrix){to, KC + LINE, 1};
+}
+
 /* `depth` is at most KC. Each tile fetches a little of what will be read of A next. */
 static void multiply_panels(i64 depth, Matrix a, Panels b, Tile c) {
     T packed[MC / MR * STRIP];
@@ -148,6 +134,8 @@ static void multiply_panels(i64 depth, Matrix a, Panels b, Tile c) {
         for (i64 i = 0; i < rows; i += MR) {
             Matrix strip = is_packed ? (Matrix){packed + i / MR * STRIP, 1, MR} : (Matrix){a.at + i * a.row, a.row, a.column};
             const T *ahead = is_packed ? a.at + MC * a.row + i / MR * runs * along : strip.at + MR * a.row;
+            if (MR > 8 && tiles > 1 && a.column == 1 && a.row * sizeof(T) % 2048 == 0)
+                strip = spread_out(strip, least(MR, rows - i), depth, packed);
             for (i64 j = 0, left = runs; j < c.columns; j += NR) {
                 for (i64 n = least(each, left); n > 0; n--, left--, ahead += along)
                     UNROLL for (int x = 0; x < MR; x++) __builtin_prefetch(ahead + x * across, 0, 2);
@@ -156,12 +144,6 @@ static void multiply_panels(i64 depth, Matrix a, Panels b, Tile c) {
             }
         }
     }
-}
-
-/* Equal steps through `depth`, of at most `most`. */
-INLINE i64 step_through(i64 depth, i64 most) {
-    i64 steps = (depth + most - 1) / most;
-    return (depth + steps - 1) / steps;
 }
 
 static void multiply(Matrix a, Matrix b, T *c, i64 c_row, i64 m, i64 n, i64 depth, int few_rows, T *packed) {
@@ -200,26 +182,28 @@ static void multiply_block(void *c, i64 c_row, const void *a, i64 a_row, i64 a_c
         }
 }
 
-/* Scalars: m, n, depth; whether a unit is a strip of columns (or of rows); each operand's offset
- * and two strides; the number of batch dimensions, and for each its size and both strides. */
+/* Scalars: m, n, depth; whether a unit is a strip of columns (or of rows), and its width; the number
+ * of parts that the other side is cut into, and their length; each operand's offset and two strides;
+ * the number of batch dimensions, and for each its size and both strides. */
 int KERNEL(void *const *buffers, const i64 *s, i64 begin, i64 end, char *scratch) {
     if (!buffers) return *(Blocks *)scratch = (Blocks){pack_block, multiply_block}, 0;
-    i64 m = s[0], n = s[1], depth = s[2], by_columns = s[3];
-    i64 strip = by_columns ? SHARE_COLUMNS : SHARE_ROWS, length = by_columns ? n : m;
-    i64 strips = (length + strip - 1) / strip;
-    for (i64 batch = begin / strips; batch * strips < end; batch++) {
-        Matrix a = {(T *)buffers[0] + s[4], s[5], s[6]}, b = {(T *)buffers[1] + s[7], s[8], s[9]};
-        for (i64 d = s[10] - 1, rest = batch; d >= 0; d--) {
-            const i64 *dim = s + 11 + 3 * d;
+    i64 m = s[0], n = s[1], depth = s[2], by_columns = s[3], strip = s[4], parts = s[5], part = s[6];
+    i64 length = by_columns ? n : m, strips = (length + strip - 1) / strip;
+    for (i64 run = begin / strips; run * strips < end; run++) {
+        Matrix a = {(T *)buffers[0] + s[7], s[8], s[9]}, b = {(T *)buffers[1] + s[10], s[11], s[12]};
+        for (i64 d = s[13] - 1, rest = run / parts; d >= 0; d--) {
+            const i64 *dim = s + 14 + 3 * d;
             a.at += rest % dim[0] * dim[1], b.at += rest % dim[0] * dim[2];
             rest /= dim[0];
         }
-        i64 first = begin > batch * strips ? (begin - batch * strips) * strip : 0;
-        i64 count = least((end - batch * strips) * strip, length) - first;
-        T *c = (T *)buffers[2] + batch * m * n;
-        if (by_columns) b.at += first * b.column, c += first;
-        else a.at += first * a.row, c += first * n;
-        multiply(a, b, c, n, by_columns ? m : count, by_columns ? count : n, depth, m <= MC && b.column == 1, (T *)scratch);
+        i64 first = begin > run * strips ? (begin - run * strips) * strip : 0;
+        i64 count = least((end - run * strips) * strip, length) - first;
+        i64 part_first = run % parts * part, part_count = least(part, (by_columns ? m : n) - part_first);
+        i64 top = by_columns ? part_first : first, rows = by_columns ? part_count : count;
+        i64 left = by_columns ? first : part_first, columns = by_columns ? count : part_count;
+        a.at += top * a.row, b.at += left * b.column;
+        T *c = (T *)buffers[2] + (run / parts * m + top) * n + left;
+        if (part_count > 0) multiply(a, b, c, n, rows, columns, depth, m <= MC && b.column == 1, (T *)scratch);
     }
     return 0;
 }

@@ -16,6 +16,8 @@
 #define ADD(x, value) __atomic_fetch_add(&(x), value, __ATOMIC_SEQ_CST)
 #if defined(__x86_64__)
 #define RELAX() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define RELAX() __asm__ volatile("isb" ::: "memory")
 #else
 #define RELAX() __asm__ volatile("" ::: "memory")
 #endif
@@ -55,8 +57,8 @@ static char *scratch_memory(int64_t size) {
 #endif
     if (!own || own->size < size) {
         free(own);
-        if ((own = malloc(size + 128)))
-            *own = (Scratch){size, (char *)(((uintptr_t)own + 127) & -64)};
+        if ((own = malloc(size + 256)))
+            *own = (Scratch){size, (char *)(((uintptr_t)own + 255) & -128)};
         pthread_setspecific(scratch_key, own);
     }
     return own ? own->memory : 0;
@@ -89,6 +91,7 @@ static void *worker(void *number) {
             pthread_mutex_unlock(&sleep_lock);
             spins = 0;
         }
+        if ((intptr_t)number >= LOAD(job.threads)) continue; /* a small job need not wait for them all */
         ADD(job.inside, 1);
         if (LOAD(job.open) == seen && (intptr_t)number < job.threads) work();
         ADD(job.inside, -1);
@@ -113,9 +116,11 @@ static int launch(Kernel kernel, void *const *buffers, const int64_t *scalars, i
     /* While another caller has the pool, this one works alone. */
     if (threads == 1 || units <= grain || __atomic_exchange_n(&taken, 1, __ATOMIC_ACQUIRE))
         return run_units(kernel, buffers, scalars, 0, units);
+    if (threads > (units + grain - 1) / grain) threads = (units + grain - 1) / grain;
     if (workers < threads - 1) hire(threads);
     job.kernel = kernel, job.buffers = buffers, job.scalars = scalars;
-    job.grain = grain, job.threads = threads, job.errors = 0, job.next = 0;
+    job.grain = grain, job.errors = 0, job.next = 0;
+    STORE(job.threads, threads);
     STORE(job.open, ++jobs);
     if (LOAD(job.asleep)) {
         pthread_mutex_lock(&sleep_lock);

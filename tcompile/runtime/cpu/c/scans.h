@@ -8,11 +8,15 @@
 #include "functions.h"
 
 #define TWO_BACK(i, n, ...) IF_LANE(i + 1, n, __VA_ARGS__) IF_LANE(i, n, __VA_ARGS__)
-#define IN_ORDER(...)                                                                              \
-    if (!back) FOR_LANES(n, __VA_ARGS__)                                                           \
-    else { TWO_BACK(6, n, __VA_ARGS__) TWO_BACK(4, n, __VA_ARGS__) TWO_BACK(2, n, __VA_ARGS__) TWO_BACK(0, n, __VA_ARGS__) }
+#define FOUR_BACK(i, n, ...) TWO_BACK(i + 2, n, __VA_ARGS__) TWO_BACK(i, n, __VA_ARGS__)
+#if W == 16
+#define FOR_LANES_BACK(n, ...) { FOUR_BACK(12, n, __VA_ARGS__) FOUR_BACK(8, n, __VA_ARGS__) FOUR_BACK(4, n, __VA_ARGS__) FOUR_BACK(0, n, __VA_ARGS__) }
+#else
+#define FOR_LANES_BACK(n, ...) { FOUR_BACK(4, n, __VA_ARGS__) FOUR_BACK(0, n, __VA_ARGS__) }
+#endif
+#define IN_ORDER(...) if (!back) FOR_LANES(n, __VA_ARGS__) else FOR_LANES_BACK(n, __VA_ARGS__)
 /* A vector of the value of `next` after each lane. Setting a wide vector's lanes would be slow. */
-#define RUNNING(T, next) ({ T each[8] = {0}; IN_ORDER(each[l] = next;) (v##T)EACH_LANE(W, each[l]); })
+#define RUNNING(T, next) ({ T each[W < 8 ? 8 : W] = {0}; IN_ORDER(each[l] = next;) (v##T)EACH_LANE(W, each[l]); })
 
 #define SCAN(name, T, next, combine)                                                               \
     INLINE v##T name##_along_##T(T *total, v##T x, int n, int back) { return RUNNING(T, *total = next); } \

@@ -6,31 +6,62 @@
  */
 #ifndef TCOMPILE_VECTOR_H
 #define TCOMPILE_VECTOR_H
+#include "processor.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#if defined(__AVX2__) && defined(__FMA__)
-#define AVX2 1
+#if VECTOR_BYTES == 64
+#define W 16
+#define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+#define EVEN_LANES(low, high) PICK(low, high, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30)
+#define ALTERNATE_LANES(low, high) PICK(low, high, 0, 2, 4, 6, 8, 10, 12, 14, 17, 19, 21, 23, 25, 27, 29, 31)
+#define EACH_LANE(n, x) {FOUR_LANES(0, n, x), FOUR_LANES(4, n, x), FOUR_LANES(8, n, x), FOUR_LANES(12, n, x)}
+#define FOR_LANES(n, ...) { EIGHT_LANES(0, n, __VA_ARGS__) EIGHT_LANES(8, n, __VA_ARGS__) }
+#elif VECTOR_BYTES == 32
 #define W 8
 #define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7}
+#define EVEN_LANES(low, high) PICK(low, high, 0, 2, 4, 6, 8, 10, 12, 14)
+#define ALTERNATE_LANES(low, high) PICK(low, high, 0, 2, 4, 6, 9, 11, 13, 15)
 #define EACH_LANE(n, x) {FOUR_LANES(0, n, x), FOUR_LANES(4, n, x)}
+#define FOR_LANES(n, ...) { EIGHT_LANES(0, n, __VA_ARGS__) }
 #else
 #define W 4
 #define LANE_NUMBERS {0, 1, 2, 3}
+#define EVEN_LANES(low, high) PICK(low, high, 0, 2, 4, 6)
+#define ALTERNATE_LANES(low, high) PICK(low, high, 0, 2, 5, 7)
 #define EACH_LANE(n, x) {FOUR_LANES(0, n, x)}
+#define FOR_LANES(n, ...) { TWO_LANES(0, n, __VA_ARGS__) TWO_LANES(2, n, __VA_ARGS__) }
 #endif
+
+/* The instruction set whose registers hold just one vector, if it is one that has special cases. */
+#if W == 16 && NATIVE_BYTES == 64
+#define AVX512 1
+#define ALL_LANES ((u16)-1)
+#define USUAL_ROUNDING 4
+#elif W == 8 && NATIVE_BYTES >= 32
+#define AVX2 1
+#elif W == 4 && defined(__aarch64__)
+#define NEON 1
+#endif
+/* One instruction, where GCC and Clang share no builtin for it. */
+#ifdef NEON
+#define INSTRUCTION(text, T, ...) ({ T result; __asm__(text : "=w"(result) : __VA_ARGS__); result; })
+#else
+#define INSTRUCTION(text, T, ...) ({ T result; __asm__(text : "=v"(result) : __VA_ARGS__); result; })
+#endif
+
 /* EACH_LANE is an initialiser, with x evaluated for each lane l below n. */
 #define LANE(i, n, x) ({ const int l = i; l < (n) ? (x) : 0; })
 #define FOUR_LANES(i, n, x) LANE(i, n, x), LANE(i + 1, n, x), LANE(i + 2, n, x), LANE(i + 3, n, x)
 #define LANES(n) for (int l = 0; l < (n); l++)
-#define UNROLLED_LANES(n) _Pragma("GCC unroll 8") LANES(n)
+#define UNROLLED_LANES(n) _Pragma("GCC unroll 16") LANES(n)
 #define BY_LANE(name, T, expression)                                                               \
     INLINE v##T name##_##T(v##T a) { LANES(W) a[l] = expression; return a; }
 #define BY_LANE2(name, T, expression)                                                              \
     INLINE v##T name##_##T(v##T a, v##T b) { LANES(W) a[l] = expression; return a; }
-/* A statement for each lane l below n. */
+/* FOR_LANES is a statement for each lane l below n. */
 #define IF_LANE(i, n, ...) { enum { l = i }; if (l < W && l < (n)) { __VA_ARGS__ } }
 #define TWO_LANES(i, n, ...) IF_LANE(i, n, __VA_ARGS__) IF_LANE(i + 1, n, __VA_ARGS__)
-#define FOR_LANES(n, ...) { TWO_LANES(0, n, __VA_ARGS__) TWO_LANES(2, n, __VA_ARGS__) TWO_LANES(4, n, __VA_ARGS__) TWO_LANES(6, n, __VA_ARGS__) }
+#define EIGHT_LANES(i, n, ...) TWO_LANES(i, n, __VA_ARGS__) TWO_LANES(i + 2, n, __VA_ARGS__) TWO_LANES(i + 4, n, __VA_ARGS__) TWO_LANES(i + 6, n, __VA_ARGS__)
 /* A statement for each of 2 or 4 neighbouring vectors u. Their long chains of operations then overlap. */
 #define X2(...) { enum { u = 0 }; __VA_ARGS__ } { enum { u = 1 }; __VA_ARGS__ }
 #define X4(...) X2(__VA_ARGS__) { enum { u = 2 }; __VA_ARGS__ } { enum { u = 3 }; __VA_ARGS__ }
@@ -59,10 +90,16 @@ INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE f64 as_f64(i64 bits) { f64 x; __builtin_memcpy(&x, &bits, 8); return x; }
 INLINE vi32 first_lanes(int n) { return (vi32)LANE_NUMBERS < n; }
 INLINE int any(vi32 mask) {
-#ifdef AVX2
+#if defined(AVX512)
+    return __builtin_ia32_cvtd2mask512(mask) != 0;
+#elif defined(AVX2)
     return __builtin_ia32_movmskps256((vf32)mask) != 0;
+#elif defined(NEON)
+    return INSTRUCTION("umaxv %s0, %1.4s", vi32, "w"(mask))[0] != 0;
 #else
-    return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+    i32 found = 0;
+    UNROLLED_LANES(W) found |= mask[l];
+    return found != 0;
 #endif
 }
 
@@ -109,11 +146,43 @@ INLINE void write_word(u8 *p, u64 word, int bytes) {
         if (__builtin_constant_p(n)) __builtin_memcpy(p, &v, n * sizeof(T));                       \
         else __builtin_ia32_maskstoreps256((vf32 *)p, first_lanes(n), (vf32)v);                    \
     }
-SHORT_PART(u8) SHORT_PART(i8) SHORT_PART(i16) SHORT_PART(u16) PART_BY_LANE(i64) PART_BY_LANE(f64)
+/* AVX-512 masks any load or store. `load` and `store` take a pointer and a vector of type AS. */
+#define FIRST_BITS(n) ((u16)((1u << (n)) - 1))
+#define PART_BY_BITS(T, AS, load, store)                                                           \
+    INLINE v##T read_part_##T(const T *p, int n) { return (v##T)load((const void *)p, (AS){0}, FIRST_BITS(n)); } \
+    INLINE void write_part_##T(T *p, v##T v, int n) { store((void *)p, (AS)v, FIRST_BITS(n)); }
+#define WIDE_PART_BY_BITS(T) /* two registers */                                                   \
+    INLINE v##T read_part_##T(const T *p, int n) {                                                 \
+        union { doubles8 half[2]; v##T whole; } x = {{                                             \
+            __builtin_ia32_loadupd512_mask((const void *)p, (doubles8){0}, (u8)FIRST_BITS(n)),     \
+            __builtin_ia32_loadupd512_mask((const void *)(p + 8), (doubles8){0}, FIRST_BITS(n) >> 8)}}; \
+        return x.whole;                                                                            \
+    }                                                                                              \
+    INLINE void write_part_##T(T *p, v##T v, int n) {                                              \
+        union { v##T whole; doubles8 half[2]; } x = {v};                                           \
+        __builtin_ia32_storeupd512_mask((void *)p, x.half[0], (u8)FIRST_BITS(n));                  \
+        __builtin_ia32_storeupd512_mask((void *)(p + 8), x.half[1], FIRST_BITS(n) >> 8);           \
+    }
+typedef char bytes16 __attribute__((vector_size(16)));
+#if defined(AVX512)
+typedef f64 doubles8 __attribute__((vector_size(64)));
+#define BYTES_PART(T) PART_BY_BITS(T, bytes16, __builtin_ia32_loaddquqi128_mask, __builtin_ia32_storedquqi128_mask)
+#define SHORTS_PART(T) PART_BY_BITS(T, vi16, __builtin_ia32_loaddquhi256_mask, __builtin_ia32_storedquhi256_mask)
+#define WORDS_PART(T) PART_BY_BITS(T, vf32, __builtin_ia32_loadups512_mask, __builtin_ia32_storeups512_mask)
+BYTES_PART(u8) BYTES_PART(i8) SHORTS_PART(i16) SHORTS_PART(u16) WORDS_PART(i32) WORDS_PART(f32)
+WIDE_PART_BY_BITS(i64) WIDE_PART_BY_BITS(f64)
+#else
+SHORT_PART(u8) SHORT_PART(i8) PART_BY_LANE(i64) PART_BY_LANE(f64)
+#if W <= 8
+SHORT_PART(i16) SHORT_PART(u16)
+#else
+PART_BY_LANE(i16) PART_BY_LANE(u16)
+#endif
 #ifdef AVX2
 MASKED_PART(i32) MASKED_PART(f32)
 #else
 PART_BY_LANE(i32) PART_BY_LANE(f32)
+#endif
 #endif
 
 #define PLAIN_ACCESS(T)                                                                            \
@@ -131,11 +200,7 @@ PLAIN_ACCESS(i32) PLAIN_ACCESS(i64) PLAIN_ACCESS(f32) PLAIN_ACCESS(f64)
 INLINE vf32 load_alternate_f32(const f32 *p, int n) {
     if (n != W) return (vf32)EACH_LANE(n, p[2 * l]);
     const vi32 low = (vi32)read_f32(p, W), high = (vi32)read_f32(p + W - 1, W);
-#if W == 8
-    return (vf32)PICK(low, high, 0, 2, 4, 6, 9, 11, 13, 15);
-#else
-    return (vf32)PICK(low, high, 0, 2, 5, 7);
-#endif
+    return (vf32)ALTERNATE_LANES(low, high);
 }
 
 /* tile[j][i] = from[i * stride + j], for elements of `size` bytes. */
@@ -163,19 +228,23 @@ INLINE i64 lanes_to_boundary(const f32 *p) { return -(i64)p / 4 & (W - 1); }
 
 /* Past the cache, for results too large to stay there. The kernel ends with `fence`. */
 INLINE void stream_f32(f32 *p, vf32 v, int n) {
-#if defined(AVX2) && !defined(__clang__)
+#if (defined(AVX2) || defined(AVX512)) && !defined(__clang__)
+#ifdef AVX512
+    if (__builtin_expect(n == W && (i64)p % 64 == 0, 1)) return __builtin_ia32_movntps512(p, v);
+#else
     if (__builtin_expect(n == W && (i64)p % 32 == 0, 1)) return __builtin_ia32_movntps256(p, v);
+#endif
     if (n < W) { /* a plain store would fetch the line that its neighbours are streaming past */
         LANES(n) __builtin_ia32_movnti((i32 *)p + l, ((vi32)v)[l]);
         return;
     }
-#elif defined(AVX2)
-    if (n == W && (i64)p % 32 == 0) return __builtin_nontemporal_store(v, (vf32 *)p);
+#elif defined(AVX2) || defined(AVX512)
+    if (n == W && (i64)p % VECTOR_BYTES == 0) return __builtin_nontemporal_store(v, (vf32 *)p);
 #endif
     write_f32(p, v, n);
 }
 INLINE void fence(void) {
-#ifdef AVX2
+#if defined(AVX2) || defined(AVX512)
     __builtin_ia32_sfence();
 #endif
 }
@@ -204,11 +273,6 @@ INLINE vf64 select_f64(vi32 mask, vf64 a, vf64 b) { return (vf64)select_i64(mask
         vi32 low = (vi32)(x.part[0] op y.part[0]), high = (vi32)(x.part[1] op y.part[1]);          \
         return EVEN_LANES(low, high);                                                              \
     }
-#if W == 8
-#define EVEN_LANES(low, high) PICK(low, high, 0, 2, 4, 6, 8, 10, 12, 14)
-#else
-#define EVEN_LANES(low, high) PICK(low, high, 0, 2, 4, 6)
-#endif
 #define COMPARE(name, op)                                                                          \
     INLINE vi32 name##_f32(vf32 a, vf32 b) { return a op b; }                                      \
     INLINE vi32 name##_i32(vi32 a, vi32 b) { return a op b; }                                      \
@@ -218,8 +282,11 @@ COMPARE(less, <) COMPARE(less_equal, <=) COMPARE(equal, ==) COMPARE(not_equal, !
 /* The narrow types: widen_ brings stored bits into a register, narrow_ takes them back. */
 
 typedef short shorts8 __attribute__((vector_size(16)));
-#if defined(AVX2) && !defined(__clang__) /* GCC converts by halves, in a dozen instructions */
-typedef char bytes16 __attribute__((vector_size(16)));
+#if defined(AVX512) && !defined(__clang__) /* GCC converts by halves, in a dozen instructions */
+INLINE vi32 widen_u8(vu8 v) { return __builtin_ia32_pmovzxbd512_mask((bytes16)v, (vi32){0}, ALL_LANES); }
+INLINE vi32 widen_u16(vu16 v) { return __builtin_ia32_pmovzxwd512_mask((vi16)v, (vi32){0}, ALL_LANES); }
+INLINE vu16 narrow_u16(vi32 v) { return (vu16)__builtin_ia32_pmovdw512_mask(v, (vi16){0}, ALL_LANES); }
+#elif defined(AVX2) && !defined(__clang__)
 typedef i64 longs2 __attribute__((vector_size(16)));
 INLINE vi32 widen_u8(vu8 v) { return __builtin_ia32_pmovzxbd256((bytes16)(longs2){(i64)v}); }
 INLINE vi32 widen_u16(vu16 v) { return __builtin_ia32_pmovzxwd256((shorts8)v); }
@@ -248,7 +315,11 @@ INLINE vf32 fit_bf16(vf32 x) { return select_f32(x != x, splat_f32(__builtin_nan
 INLINE vf32 widen_bf16(vu16 v) { return (vf32)(widen_u16(v) << 16); }
 INLINE vu16 narrow_bf16(vf32 x) { return narrow_u16((vi32)((vu32)x >> 16)); }
 
-#if defined(AVX2) && defined(__F16C__)
+#if defined(AVX512)
+INLINE vu16 narrow_f16(vf32 x) { return (vu16)__builtin_ia32_vcvtps2ph512_mask(x, 0, (vi16){0}, ALL_LANES); }
+INLINE vf32 widen_f16(vu16 v) { return __builtin_ia32_vcvtph2ps512_mask((vi16)v, (vf32){0}, ALL_LANES, USUAL_ROUNDING); }
+INLINE vf32 fit_f16(vf32 x) { return widen_f16(narrow_f16(x)); }
+#elif defined(AVX2) && defined(__F16C__)
 INLINE vu16 narrow_f16(vf32 x) { return (vu16)__builtin_ia32_vcvtps2ph256(x, 0); }
 #ifdef __clang__
 typedef __fp16 halves __attribute__((vector_size(16)));
@@ -257,7 +328,7 @@ INLINE vf32 widen_f16(vu16 v) { return CONVERT((halves)v, vf32); }
 INLINE vf32 widen_f16(vu16 v) { return __builtin_ia32_vcvtph2ps256((shorts8)v); }
 #endif
 INLINE vf32 fit_f16(vf32 x) { return widen_f16(narrow_f16(x)); }
-#elif defined(__aarch64__)
+#elif defined(NEON)
 typedef __fp16 halves __attribute__((vector_size(8)));
 INLINE vu16 narrow_f16(vf32 x) { return (vu16)CONVERT(x, halves); }
 INLINE vf32 widen_f16(vu16 v) { return CONVERT((halves)v, vf32); }
