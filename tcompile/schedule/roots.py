@@ -124,6 +124,7 @@ def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[No
 def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOptions) -> set[Node]:
     """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
     realized, demand, users = set(forced), Counter[Node](), Counter[Node]()
+    along_rows: set[Node] = set()  # broadcast, but not the same all along a row
     for node in nodes:
         if is_template(node):
             realized.update(x.viewed() for x in node.inputs)
@@ -132,6 +133,13 @@ def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOption
             for x in set(node.inputs):
                 demand[x.viewed()] += hint(node.numel if each else x.numel)
                 users[x.viewed()] += 1
+                if (
+                    each
+                    and x.shape
+                    and not same(x.shape[-1], 1)
+                    and hint(x.numel) < hint(node.numel)
+                ):
+                    along_rows.add(x.viewed())
     masks: set[Node] = set()  # inlined, and made by simple ops from far smaller values
     inlined: dict[Node, tuple[int, int, frozenset[Node]]] = {}  # cost, depth, buffers read
     for node in nodes:
@@ -149,7 +157,10 @@ def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOption
         stays_cached = is_broadcast or options.traits.works_in_cache
         cheap = options.costs.is_cheaper_to_repeat(cost, stays_cached=stays_cached)
         cheap = cheap and sum(4 * hint(x.numel) > size for x in read) <= 1  # or it adds traffic
-        if node.shape[-1:] and same(node.shape[-1], 1) and demand[node] >= LONG_ROW * size:
+        # A GPU's tile computes a column's value once too. A CPU would for every element.
+        is_for_rows = node not in along_rows or not options.traits.works_in_cache
+        is_for_rows = is_for_rows and bool(node.shape) and same(node.shape[-1], 1)
+        if is_for_rows and demand[node] >= LONG_ROW * size:
             cheap, cost = cost <= ROW_INSTRUCTIONS, 0
         is_mask = node.op.cost <= 1 and all(x in masks or 64 * hint(x.numel) <= size for x in bases)
         if is_mask and size >= LARGE_MASK and not is_broadcast:

@@ -71,7 +71,9 @@ class Avx512:
         link = "-nostdlib", "-static", "-Wl,-Ttext=0x7c00,--oformat=binary,--build-id=none"
         command("gcc", *link, HERE / "boot.s", "-o", "boot", cwd=folder)
         command("objcopy", "-O", "binary", "program", "flat", cwd=folder)
-        program = bytes(first_section(folder / "program") - LINKED_AT) + (folder / "flat").read_bytes()
+        program = (
+            bytes(first_section(folder / "program") - LINKED_AT) + (folder / "flat").read_bytes()
+        )
         program = program.ljust(symbols["_end"] - LINKED_AT, b"\0")
         rest = padded(program, SECTOR) + job
         boot = bytearray((folder / "boot").read_bytes())

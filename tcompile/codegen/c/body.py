@@ -23,6 +23,7 @@ from .scalar import apply, constant, register
 from .schedule import Schedule, index_load
 
 Names = dict[Expr, str]
+_IN_STEP = (P.Exp, P.Tanh, P.Erf)  # `functions.h` has forms of these for several vectors
 
 
 class Body:
@@ -103,6 +104,10 @@ class Body:
             if expr in names:
                 continue
             assert expr.op.kind is not Kind.REDUCE
+            if self.copies > 1 and expr.op in _IN_STEP and expr.dtype is float32:
+                names[expr] = self.declare("vf32", self.name(expr), names[expr.args[0]])
+                self.out(f"{expr.op.name}_each({self.name(expr)}, {self.copies});")
+                continue
             value = self._value(expr, names)
             if expr.converts_half() and not expr.dtype.is_half:  # its register is float32 already
                 names[expr] = value

@@ -122,7 +122,9 @@ class _Problem:
         self.processor, self.threads = chip.processor, chip.units
         self.lanes = chip.processor.vector_bytes // self.itemsize
         self.is_weight = routine.gives == "weight"
-        self.source, other = map(_operand, node.inputs)
+        self.source, other = _operand(node.inputs[0]), _operand(node.inputs[1])
+        self.target: tuple[Strided, Any]
+        self.weight: tuple[Strided, Any]
         result = Strided.dense(shape, routine.order, node.dtype), 0
         self.target, self.weight = (other, result) if self.is_weight else (result, other)
         self.axes = _axes(routine, self.source[0], self.target[0], self.weight[0])

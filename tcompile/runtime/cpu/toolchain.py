@@ -27,6 +27,7 @@ from ..processes import BuildTimeoutError, ProcessGroup, time_limit
 # No -ffast-math, which flushes denormals for the whole process. No contraction, so that a value
 # is the same in every kernel that recomputes it, and the same as in eager.
 _FLAGS = "-O2 -shared -fPIC -pipe -w -fwrapv -fno-math-errno -fno-strict-aliasing -ffp-contract=off"
+_FLAGS += " -fno-tree-ter"  # or GCC undoes the interleaving of neighbouring vectors' operations
 _INCLUDE = Path(__file__).parent / "c"
 SYMBOL = "KERNEL"  # what a function's source calls it
 

@@ -70,41 +70,65 @@ INLINE i64 checked_index(i64 index, i64 size, int wraps, int *errors, int error)
     return *errors |= error, 0;
 }
 
-/* Splits x into k ln 2 + r, and returns r. The low bits of `biased` are k + bias. */
-INLINE vf32 exp_remainder(vf32 x, f32 bias, vu32 *biased) {
-    vf32 shifted = mad(x, F(1.44269504f), F(0x1.8p23f + bias)), minus_k = (0x1.8p23f + bias) - shifted;
-    *biased = (vu32)shifted;
-    return mad(minus_k, F(-2.12194440e-4f), mad(minus_k, F(0.693359375f), x));
+/* The functions that end in _each work in place on `count` vectors, a constant up to 4, and take each
+ * step for all of them in turn. A processor looks too few instructions ahead to overlap whole
+ * functions, whose steps each wait for the last. */
+#define EACH(...) { IF_VECTOR(0, __VA_ARGS__) IF_VECTOR(1, __VA_ARGS__) IF_VECTOR(2, __VA_ARGS__) IF_VECTOR(3, __VA_ARGS__) }
+#define IF_VECTOR(i, ...) if (i < count) { enum { u = i }; __VA_ARGS__; }
+#define FOR_ONE_VECTOR(name) INLINE vf32 name##_f32(vf32 x) { return name##_each(&x, 1), x; }
+
+/* Splits x into k ln 2 + r, and leaves r. The low bits of `biased` are k + bias. */
+INLINE void exp_remainder_each(vf32 *x, f32 bias, vu32 *biased, int count) {
+    vf32 minus_k[4];
+    EACH(biased[u] = (vu32)mad(x[u], F(1.44269504f), F(0x1.8p23f + bias)))
+    EACH(minus_k[u] = (0x1.8p23f + bias) - (vf32)biased[u])
+    EACH(x[u] = mad(minus_k[u], F(0.693359375f), x[u]))
+    EACH(x[u] = mad(minus_k[u], F(-2.12194440e-4f), x[u]))
 }
-INLINE vf32 exp_series(vf32 r) { /* (e^r - 1 - r) / r^2 */
-    vf32 p = mad(mad(F(1.388250758e-03f), r, F(8.366580475e-03f)), r, F(4.166720182e-02f));
-    return mad(mad(p, r, F(1.666654318e-01f)), r, F(4.999999814e-01f));
+INLINE void exp_series_each(vf32 *p, const vf32 *r, int count) { /* (e^r - 1 - r) / r^2 */
+    EACH(p[u] = mad(F(1.388250758e-03f), r[u], F(8.366580475e-03f)))
+    EACH(p[u] = mad(p[u], r[u], F(4.166720182e-02f)))
+    EACH(p[u] = mad(p[u], r[u], F(1.666654318e-01f)))
+    EACH(p[u] = mad(p[u], r[u], F(4.999999814e-01f)))
 }
 /* e^r 2^k, given k + 254. Two factors reach the denormals, and overflow. At the lower clamp both
  * are zero, so that a masked softmax does not pay for an underflow. */
 INLINE vf32 exp_clamp(vf32 x) { return at_least(at_most(x, F(89.f)), F(-176.f)); }
-INLINE vf32 exp_scaled(vf32 r, vu32 biased) {
-    vu32 half = biased >> 1 << 23;
-    return mad(mad(exp_series(r), r, F(1.f)), r, F(1.f)) * (vf32)half * (vf32)((biased << 23) - half);
+INLINE void exp_scaled_each(vf32 *r, const vu32 *biased, int count) {
+    vf32 p[4];
+    exp_series_each(p, r, count);
+    EACH(p[u] = mad(p[u], r[u], F(1.f)))
+    EACH(p[u] = mad(p[u], r[u], F(1.f)))
+    EACH(const vu32 half = biased[u] >> 1 << 23; r[u] = p[u] * (vf32)half * (vf32)((biased[u] << 23) - half))
 }
-INLINE vf32 exp_f32(vf32 x) {
-    vu32 biased;
-    vf32 r = exp_remainder(exp_clamp(x), 254, &biased);
-    return exp_scaled(r, biased);
+INLINE void exp_each(vf32 *x, int count) {
+    vu32 biased[4];
+    EACH(x[u] = exp_clamp(x[u]))
+    exp_remainder_each(x, 254, biased, count);
+    exp_scaled_each(x, biased, count);
 }
+FOR_ONE_VECTOR(exp)
 
-INLINE vf32 small_expm1(vf32 x) { /* |x| < 80 */
-    vu32 biased;
-    vf32 r = exp_remainder(x, 127, &biased), scale = (vf32)(biased << 23);
-    return mad(mad(exp_series(r), r * r, r), scale, scale - 1.f);
+INLINE void small_expm1_each(vf32 *x, int count) { /* |x| < 80 */
+    vu32 biased[4];
+    vf32 p[4];
+    exp_remainder_each(x, 127, biased, count);
+    exp_series_each(p, x, count);
+    EACH(p[u] = mad(p[u], x[u] * x[u], x[u]))
+    EACH(const vf32 scale = (vf32)(biased[u] << 23); x[u] = mad(p[u], scale, scale - 1.f))
 }
+FOR_ONE_VECTOR(small_expm1)
 INLINE vf32 expm1_f32(vf32 x) {
-    return with_sign_of(select_f32(x > 20.f, exp_f32(x), small_expm1(at_least(x, F(-20.f)))), x);
+    return with_sign_of(select_f32(x > 20.f, exp_f32(x), small_expm1_f32(at_least(x, F(-20.f)))), x);
 }
-INLINE vf32 tanh_f32(vf32 x) {
-    vf32 t = small_expm1(at_most(abs_f32(x + x), F(20.f)));
-    return with_sign_of(t / (t + 2.f), x);
+INLINE void tanh_each(vf32 *x, int count) {
+    vf32 t[4];
+    EACH(t[u] = at_most(abs_f32(x[u] + x[u]), F(20.f)))
+    small_expm1_each(t, count);
+    EACH(t[u] = t[u] / (t[u] + 2.f))
+    EACH(x[u] = with_sign_of(t[u], x[u]))
 }
+FOR_ONE_VECTOR(tanh)
 
 /* The lanes that are not positive, normal and finite. */
 INLINE vi32 unusual(vf32 x) { return (vi32)x + 0x7f800000 > (i32)0xfeffffff; }
@@ -184,22 +208,36 @@ INLINE vf32 pow_f32(vf32 x, vf32 y) {
     vf32 high = CONVERT(exponent, vf32), clamped = exp_clamp(high);
     vf32 low = (vf32)((vi32)CONVERT(exponent - CONVERT(high, vf64), vf32) & (high == clamped));
     vu32 biased;
-    vf32 r = exp_remainder(clamped, 254, &biased);
+    vf32 r = clamped;
+    exp_remainder_each(&r, 254, &biased, 1);
+    r += low;
+    exp_scaled_each(&r, &biased, 1);
     vi32 odd = CONVERT(y, vi32) << 31, whole = round_f32(y) == y;
-    vi32 bits = ((vi32)exp_scaled(r + low, biased) & ~zero) | ((vi32)x & odd & whole) | ((x < 0.f) & ~whole);
+    vi32 bits = ((vi32)r & ~zero) | ((vi32)x & odd & whole) | ((x < 0.f) & ~whole);
     vi32 rare = unusual(size) | ~(abs_f32(y) < 0x1p30f);
     return __builtin_expect(any(rare), 0) ? rare_pow(rare, x, y, (vf32)bits) : (vf32)bits;
 }
 
-INLINE vf32 erf_f32(vf32 x) {
-    vf32 a = at_most(abs_f32(x), F(4.f)), s = a * a;
-    vf32 p = mad(mad(F(-6.222420876e-04f), s, F(5.035871815e-03f)), s, F(-2.679395463e-02f));
-    p = mad(mad(mad(p, s, F(1.128252417e-01f)), s, F(-3.761255715e-01f)), s, F(1.283791585e-01f));
-    vf32 q = mad(mad(F(-9.750579362e-06f), a, F(3.080314154e-04f)), a, F(-3.582617473e-03f));
-    q = mad(mad(q, a, F(2.363603574e-02f)), a, F(-1.060912799e-01f));
-    q = mad(mad(q, a, F(-6.352388576e-01f)), a, F(-1.286270734e-01f)); /* log(erfc a) / a + 1 */
-    return with_sign_of(select_f32(a < 0.875f, mad(p, a, a), abs_f32(small_expm1(mad(q, a, -a)))), x);
+INLINE void erf_each(vf32 *x, int count) {
+    vf32 a[4], s[4], p[4], q[4];
+    EACH(a[u] = at_most(abs_f32(x[u]), F(4.f)))
+    EACH(q[u] = mad(F(-9.750579362e-06f), a[u], F(3.080314154e-04f)))
+    EACH(q[u] = mad(q[u], a[u], F(-3.582617473e-03f)))
+    EACH(q[u] = mad(q[u], a[u], F(2.363603574e-02f)))
+    EACH(q[u] = mad(q[u], a[u], F(-1.060912799e-01f)))
+    EACH(q[u] = mad(q[u], a[u], F(-6.352388576e-01f)))
+    EACH(q[u] = mad(q[u], a[u], F(-1.286270734e-01f))) /* log(erfc a) / a + 1 */
+    EACH(q[u] = mad(q[u], a[u], -a[u]))
+    small_expm1_each(q, count);
+    EACH(s[u] = a[u] * a[u])
+    EACH(p[u] = mad(F(-6.222420876e-04f), s[u], F(5.035871815e-03f)))
+    EACH(p[u] = mad(p[u], s[u], F(-2.679395463e-02f)))
+    EACH(p[u] = mad(p[u], s[u], F(1.128252417e-01f)))
+    EACH(p[u] = mad(p[u], s[u], F(-3.761255715e-01f)))
+    EACH(p[u] = mad(p[u], s[u], F(1.283791585e-01f)))
+    EACH(x[u] = with_sign_of(select_f32(a[u] < 0.875f, mad(p[u], a[u], a[u]), abs_f32(q[u])), x[u]))
 }
+FOR_ONE_VECTOR(erf)
 
 /* sin(x + phase pi). The remainder is taken in float64, with pi in two parts. */
 INLINE vf32 shifted_sine(vf32 x, f32 phase) {
