@@ -47,6 +47,7 @@ def resolved(options: CompileOptions, device: Device, settings: Settings) -> Com
             chip = gpu_of(device).chip
         else:  # Triton's interpreter runs what an H100 would
             chip = CHIPS["sm_90" if backend == "triton" else "cpu"]
+            settings = settings._replace(convolution_tf32=False)  # that switch is for CUDA tensors
     traits = TRAITS["c" if backend == "numpy" else backend]
     if chip.vendor == "cpu":
         chip = replace(chip, units=cores(), processor=this_processor())
