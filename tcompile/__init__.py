@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from .ops import methods as _methods  # isort: skip # gives Tensor its methods
 
 from . import autograd, backends, linalg, random, special
+from . import integrations as _integrations
 from .autograd import enable_grad, inference_mode, no_grad, set_grad_enabled
 from .autograd._modes import is_anomaly_enabled, is_grad_enabled, is_inference_mode_enabled
 from .backends import (
@@ -18,6 +19,8 @@ from .core.tensor import Tensor
 from .ir.dtypes import DType as dtype
 from .ir.dtypes import (
     bfloat16,
+    complex64,
+    complex128,
     float16,
     float32,
     float64,
@@ -33,9 +36,11 @@ from .ir.layout import Device as device
 from .ir.layout import Size
 from .ops import deferred as _deferred
 from .ops import foreach as _foreach
+from .ops import missing as _missing
 from .ops import spellings as _spellings
 from .ops.activation import celu, hardshrink, prelu, selu, threshold
 from .ops.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
+from .ops.complex import *
 from .ops.convert import *
 from .ops.convolution import *
 from .ops.creation import *
@@ -60,6 +65,7 @@ from .ops.pointwise import *
 from .ops.pooling import adaptive_avg_pool1d, avg_pool1d, max_pool1d, max_pool2d, max_pool3d
 from .ops.printing import *
 from .ops.random import *
+from .ops.ranges import record_function as _record_function
 from .ops.rearrange import *
 from .ops.reduction import *
 from .ops.resample import channel_shuffle, pixel_shuffle, pixel_unshuffle
@@ -75,25 +81,36 @@ from .runtime.devices import empty_cache
 from .version import __version__
 
 half, float, double = float16, float32, float64
+cfloat, cdouble = complex64, complex128
 short, int, long = int16, int32, int64
 newaxis = None
 clamp_, relu_, sigmoid_, tanh_ = Tensor.clamp_, Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_
 exp_, index_put_, nan_to_num_ = Tensor.exp_, Tensor.index_put_, Tensor.nan_to_num_
 
+vars(autograd)["profiler"] = _deferred.importable(
+    "tcompile.autograd.profiler", record_function=_record_function
+)
+_missing.advise_on_missing_names(
+    __name__, "autograd", "autograd.functional", "autograd.graph", "backends", "random"
+)
 globals().update(_foreach.functions())
 _spellings.publish(globals())
 
 # The rest is imported on first use. Add a name to both branches.
 if _TYPE_CHECKING:
     from . import (
+        _dynamo,
+        _inductor,
         accelerator,
         amp,
         compiler,
         cuda,
+        distributed,
         distributions,
         func,
         nn,
         optim,
+        profiler,
         safetensors,
         serialization,
         testing,
@@ -110,14 +127,18 @@ else:
     _deferred.defer(
         globals(),
         {
+            "_dynamo": ".",
+            "_inductor": ".",
             "accelerator": ".",
             "amp": ".",
             "compiler": ".",
             "cuda": ".",
+            "distributed": ".",
             "distributions": ".",
             "func": ".",
             "nn": ".",
             "optim": ".",
+            "profiler": ".",
             "safetensors": ".",
             "serialization": ".",
             "testing": ".",

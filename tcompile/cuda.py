@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .amp import _cuda as amp
 from .core.state import graph_break, note_effect, state
@@ -31,6 +31,7 @@ from .ops.gpus import (
 )
 from .ops.gpus import gpu_index as _index
 from .ops.gpus import named_gpu as _gpu
+from .ops.missing import missing_names
 from .runtime.cuda import device as _runtime
 from .runtime.cuda import driver as _cu
 from .runtime.cuda.driver import CudaError, OutOfMemoryError
@@ -352,3 +353,7 @@ def get_rng_state_all() -> list[Tensor]:
 def set_rng_state_all(new_states: list[Tensor]) -> None:
     for new_state in new_states:
         _random.set_rng_state(new_state)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

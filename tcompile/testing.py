@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .core.tensor import Tensor
 from .ir import dtypes
 from .ops.convert import tensor
+from .ops.missing import missing_names
 
 __all__ = ["assert_close"]
 
@@ -72,3 +73,7 @@ def assert_close(
 
     if found := difference(actual, expected):
         raise AssertionError(found if msg is None else msg if isinstance(msg, str) else msg(found))
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

@@ -1,5 +1,6 @@
 """What the tests share: PyTorch as the oracle, counters, and sampling of wide sweeps."""
 
+import socket
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ import tcompile
 ROOT = Path(__file__).resolve().parent.parent
 # Relative to a tensor's largest entry.
 TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def sampled(cases, every, ids=str):
@@ -105,3 +107,14 @@ def run_python(source, *arguments, env=None, check=True):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def torchrun(*arguments, env):
+    """What two processes print, which talk over gloo on the loopback interface."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
+    done = subprocess.run(command, env=env | LOOPBACK, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

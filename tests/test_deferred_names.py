@@ -19,7 +19,7 @@ def test_importing_loads_only_the_eager_rooms():
         (tcompile.ones(2, requires_grad=True) * 2).sum().backward()
         loaded = set(sys.modules) - before
         rooms = {name.split(".")[1] for name in loaded if name.count(".") > 1 and "tcompile" in name}
-        assert rooms <= {"ir", "machine", "runtime", "core", "autograd", "ops", "backends"}, rooms
+        assert rooms <= {"ir", "machine", "runtime", "core", "autograd", "ops", "backends", "integrations"}, rooms
         assert not loaded & {"hashlib", "shutil", "subprocess", "tempfile", "zipfile"}
         assert {"nn", "compile", "save"} <= set(dir(tcompile))
 

@@ -221,7 +221,7 @@ def test_foreign_and_oversized_files(monkeypatch):
         (pickle.dumps([1]), "not a checkpoint"),
         (arrays.getvalue(), "no data.pkl"),
         (b"version https://git-lfs.github.com/spec/v1", "LFS"),
-        (saved(torch, torch.ones(1, dtype=torch.complex64)), "ComplexFloatStorage"),
+        (saved(torch, torch.zeros(1, dtype=torch.float8_e5m2)), "tcompile cannot rebuild"),
         (
             rewritten(good, lambda name, data: data.replace(b"K\x07t", b"J\xff\xff\xff\x7ft")),
             "claims",

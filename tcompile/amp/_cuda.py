@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..ir.dtypes import DType, float16
 from ..ops import autocast_mode
+from ..ops.missing import missing_names
 from . import _scaler
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
@@ -26,3 +27,7 @@ class GradScaler(_scaler.GradScaler):
 
 custom_fwd = functools.partial(autocast_mode.custom_fwd, device_type="cuda")
 custom_bwd = functools.partial(autocast_mode.custom_bwd, device_type="cuda")
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

@@ -18,7 +18,7 @@ from ..autograd._node import Edge, Node
 from ..core.state import Autocast, changed_modes, state
 from ..core.tensor import Tensor, View, alias, counter_of
 from ..core.tracing import TracingContext
-from ..ir.dtypes import DType
+from ..ir.dtypes import ComplexDType, DType
 from ..ir.graph import Origin, site
 from ..ir.layout import Device, Meta, Size, make_meta
 from ..ir.sym import SMALLEST
@@ -49,7 +49,7 @@ class Opaque:
 
 
 _TENSOR, _INT, _FLOAT = Hole
-_PLAIN = {type(None), str, DType, Device, type(...), type}
+_PLAIN = {type(None), str, DType, ComplexDType, Device, type(...), type}
 _LOWEST_DIM = -8
 
 

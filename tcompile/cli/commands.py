@@ -27,7 +27,8 @@ from ..report.stages import KERNEL_STAGES, printable
 from ..runtime import cache as disk
 from ..runtime import devices
 from .errors import UsageError, check_output, note, write_output
-from .loading import load, read_source
+from .loading import load
+from .run import named_script
 from .sizes import Prober, with_leading_size_free
 from .specs import parse_inputs
 
@@ -160,10 +161,7 @@ def export(options: Namespace) -> int:
 def trace(options: Namespace) -> int:
     from .trace import Trace, report
 
-    if not options.script:
-        raise UsageError("name the script to run, as in `tcompile trace train.py`")
-    script, *arguments = options.script[options.script[0] == "--" :] or ["--"]
-    read_source(script)
+    script, *arguments = named_script(options.script, "trace")
     for path in (options.json, options.html):
         check_output(path, script)
     # The script may change the working folder.

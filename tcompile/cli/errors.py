@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..ir.lines import PACKAGE
+from ..runtime.alias import ADVICE
 from ..runtime.atomic import replacing
 
 
@@ -36,6 +37,7 @@ def print_traceback(error: BaseException) -> None:
     shown = traceback.TracebackException.from_exception(error)
     ours: tuple[str, ...] = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
     is_refusal = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
+    is_refusal |= isinstance(error, AttributeError | ImportError) and ADVICE in str(error)
     if shown.stack and shown.stack[-1].filename.startswith(PACKAGE) and not is_refusal:
         ours = ours[1:]
     shown.stack[:] = [

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 from ..version import __version__
@@ -116,6 +117,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print the whole report as JSON")
     add("--html", metavar="FILE", help="also write the report as one page")
 
+    run = command("run", "run a script with `torch` meaning tcompile", "train.py --epochs 1")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="SCRIPT.py and its arguments")
+    run.usage = "%(prog)s [-h] SCRIPT.py [ARGS...]"
+
     trace = command(
         "trace",
         "run a script, and report each compile, recompile and break",
@@ -163,10 +168,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    if hasattr(sys.stdout, "reconfigure") and options.command != "trace":
+    if hasattr(sys.stdout, "reconfigure") and options.command not in ("run", "trace"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from . import commands  # slow to import, and --help does not need it
+        # Slow to import, and neither --help nor a script needs it.
+        commands = import_module(".run" if options.command == "run" else ".commands", __package__)
 
         status = getattr(commands, options.command)(options)
         sys.stdout.flush()

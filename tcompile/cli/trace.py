@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import runpy
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ from ..report.stages import printable, short_place
 from ..report.summary import Rows, duration, plural, title
 from ..runtime import events
 from ..runtime.counters import stats
-from .errors import print_traceback
+from .run import run_script
 
 
 class Trace:
@@ -61,20 +60,8 @@ class Trace:
 
     def run(self, arguments: Sequence[str]) -> int:
         """The script's exit status."""
-        sys.argv[:] = self._script, *arguments
-        sys.path[0] = os.path.dirname(os.path.realpath(self._script))
-        try:
-            with events.listening(self):
-                runpy.run_path(self._script, run_name="__main__")
-        except SystemExit as stop:
-            if isinstance(stop.code, int | None):
-                return stop.code or 0
-            print(stop.code, file=sys.stderr)
-            return 1
-        except BaseException as error:
-            print_traceback(error)
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
-        return 0
+        with events.listening(self):
+            return run_script(self._script, arguments)
 
     def content(self, target: str | None, with_kernels: bool) -> Data:
         """Without a target, the kernels are shown as they were run."""

@@ -58,7 +58,41 @@ ALL = (bool_, uint8, int8, int16, int32, int64, float16, bfloat16, float32, floa
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 
+class NotForComplex(NotImplementedError, TypeError):
+    """Something that is defined for real numbers alone has met a complex tensor or dtype."""
+
+    def __str__(self) -> str:
+        return (
+            f"{super().__str__()}. Complex tensors go only as far as rotary embeddings need "
+            "(docs/scripts.md): compute on view_as_real(z), or run on PyTorch itself, with "
+            'torch.compile(model, backend="tcompile")'
+        )
+
+
+class ComplexDType(DType):
+    """The dtype of a pair of floats (`ops/complex.py`). No primitive takes it: asking for its kind raises."""
+
+    def __init__(self, part: DType) -> None:
+        self.name, self.short = f"complex{16 * part.itemsize}", f"c{16 * part.itemsize}"
+        self.part, self.itemsize = part, 2 * part.itemsize
+        self.is_floating_point, self.is_complex, self.is_signed = False, True, True
+
+    def _refuse(self) -> Any:
+        raise NotForComplex(f"this operator does not take {self}")
+
+    kind = is_half = numpy = property(_refuse)
+
+    def __reduce__(self) -> Any:
+        return self.name
+
+
+complex64, complex128 = ComplexDType(float32), ComplexDType(float64)
+COMPLEX_OF = {float32: complex64, float64: complex128}
+
+
 def by_name(name: str) -> DType:
+    if name.startswith("complex"):
+        raise NotForComplex(f"a tensor cannot be made from {name} data")
     if name not in _BY_NAME:
         raise TypeError(f"tcompile has no dtype {name}; it has {', '.join(_BY_NAME)}")
     return _BY_NAME[name]

@@ -68,7 +68,7 @@ TRAITS = {
         logits=ChunkSizes(32 << 20, 1024, 3),
     ),
 }
-_ALIASES = {"inductor": "auto", "eager": "numpy", "aot_eager": "numpy"}
+_ALIASES = {"tcompile": "auto", "inductor": "auto", "eager": "numpy", "aot_eager": "numpy"}
 
 
 def check_backend(name: object, what: str = "backend") -> str:

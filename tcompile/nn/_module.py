@@ -259,7 +259,7 @@ class Module(Stateful):
         return self
 
     def to(self, *args: Any, memory_format: Any = None, **kwargs: Any) -> Self:
-        """Takes what `Tensor.to` takes. A dtype applies to the floating-point tensors only."""
+        """Takes what `Tensor.to` takes. A dtype applies to floating-point and complex tensors."""
         if "copy" in kwargs or sum(isinstance(arg, bool) for arg in args) > 1:
             raise RuntimeError("a module is converted in place, so its to() takes no copy")
         probe = empty(0, dtype=dtypes.float32, device="cpu").to(*args, **kwargs)
@@ -271,7 +271,8 @@ class Module(Stateful):
                 {"memory_format": memory_format} if memory_format and tensor.ndim in (4, 5) else {}
             )
             moved = tensor.to(*args, **kwargs, **layout)
-            return moved if tensor.is_floating_point() else tensor.to(moved.device)
+            follows_dtype = tensor.is_floating_point() or tensor.is_complex()
+            return moved if follows_dtype else tensor.to(moved.device)
 
         return self._apply(convert)
 
@@ -290,17 +291,20 @@ class Module(Stateful):
     def cpu(self) -> Self:
         return Module.to(self, "cpu")
 
+    def __cast(self, dtype: dtypes.DType) -> Self:
+        return self._apply(lambda x: x.to(dtype) if x.is_floating_point() else x)
+
     def half(self) -> Self:
-        return Module.to(self, dtypes.float16)
+        return self.__cast(dtypes.float16)
 
     def bfloat16(self) -> Self:
-        return Module.to(self, dtypes.bfloat16)
+        return self.__cast(dtypes.bfloat16)
 
     def double(self) -> Self:
-        return Module.to(self, dtypes.float64)
+        return self.__cast(dtypes.float64)
 
     def float(self) -> Self:
-        return Module.to(self, dtypes.float32)
+        return self.__cast(dtypes.float32)
 
     # Printing
 

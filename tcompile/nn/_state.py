@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..autograd import no_grad
 from ..core.tensor import Tensor
+from ..ops.exchange import adopted
 from ._hooks import Hooked
 from .parameter import Parameter
 
@@ -119,10 +120,10 @@ class Stateful(Hooked):
                     missing_keys.append(key)
             elif name == _EXTRA:
                 self.set_extra_state(state_dict[key])
-            elif problem := _misfit(key, state_dict[key], tensor, assign):
+            elif problem := _misfit(key, given := adopted(state_dict[key]), tensor, assign):
                 error_msgs.append(problem)
             elif not local_metadata.get("check_only"):
-                self.__take(name, tensor, state_dict[key], assign)
+                self.__take(name, tensor, given, assign)
         for key in state_dict:
             if key.startswith(prefix) and (name := key[len(prefix) :]) not in own:
                 child, dot, _ = name.partition(".")

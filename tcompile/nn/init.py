@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import float64
 from ..ops.convert import from_numpy
 from ..ops.creation import eye
+from ..ops.missing import missing_names
 from ..ops.random import Generator, rand, randn
 
 __all__ = [
@@ -182,3 +184,7 @@ def sparse_(
     order = rand(tensor.shape, generator=generator, device=tensor.device).argsort(0)
     dropped = order < math.ceil(sparsity * tensor.shape[0])
     return normal_(tensor, 0, std, generator).masked_fill_(dropped, 0)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

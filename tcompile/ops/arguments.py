@@ -40,7 +40,9 @@ def kind_of(number: Any) -> int:
     kind = _KINDS.get(type(number))
     if kind is not None:
         return kind
-    if not is_number(number) or isinstance(number, np.complexfloating):
+    if isinstance(number, complex | np.complexfloating):
+        raise dtypes.NotForComplex("this operator does not take a complex number")
+    if not is_number(number):
         raise TypeError(f"expected a tensor or a number, not {type(number).__name__}")
     return (
         BOOL
@@ -197,8 +199,10 @@ def device_of(device: DeviceLike) -> Device:
 
 
 def checked_dtype(dtype: Any, otherwise: DType) -> DType:
-    if dtype is None or isinstance(dtype, DType):
+    if dtype is None or type(dtype) is DType:
         return dtype or otherwise
+    if isinstance(dtype, dtypes.ComplexDType):
+        raise dtypes.NotForComplex(f"this operator does not take dtype={dtype}")
     if dtype in (bool, int, float):
         return {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}[dtype]
     raise TypeError(f"dtype must be one of tcompile's, such as tcompile.float32, not {dtype!r}")

@@ -5,6 +5,7 @@ that stand for PyTorch's files.
 from __future__ import annotations
 
 import sys
+import warnings
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -43,4 +44,19 @@ def importable(name: str, /, **members: Any) -> Any:
     """A module without a file, for scripts that import by a path such as `optim.adamw`."""
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(members, __getattr__=missing_names(name))
+    return module
+
+
+class _UnusedSettings(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not isinstance(value, ModuleType):
+            theirs = self.__name__.replace("tcompile", "torch", 1)
+            warnings.warn(f"tcompile: {theirs}.{name} has no effect here", stacklevel=2)
+        super().__setattr__(name, value)
+
+
+def unused_settings(name: str) -> Any:
+    """A module for the settings of PyTorch's own compiler. It takes any, with a warning."""
+    module = importable(name)
+    module.__class__ = _UnusedSettings
     return module

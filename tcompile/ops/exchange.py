@@ -219,6 +219,16 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
     return asarray(result, device=device, copy=copy)
 
 
+def is_pytorchs(value: Any) -> bool:
+    theirs = getattr(sys.modules.get("torch"), "Tensor", ())
+    return isinstance(value, theirs) and not isinstance(value, Tensor)
+
+
+def adopted(value: Any) -> Any:
+    """Ours over the memory of one of PyTorch's tensors, as a library may give a script. Else the value."""
+    return from_dlpack(value.detach()) if is_pytorchs(value) else value
+
+
 def _capsule_of(source: Any) -> Any:
     if not hasattr(source, "__dlpack__"):
         return source
@@ -227,8 +237,7 @@ def _capsule_of(source: Any) -> Any:
     ours = {}  # the stream that the source must make wait for its own work
     if device is not CPU:
         ours["stream"] = devices.gpu_of(device).current.stream or _NULL_STREAM
-    is_pytorchs = isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
-    with current_in_pytorch(device) if is_pytorchs else nullcontext():
+    with current_in_pytorch(device) if is_pytorchs(source) else nullcontext():
         try:  # only the newer capsule says whether the memory may be written to
             newest = (1, 0) if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else None
             return source.__dlpack__(max_version=newest, **ours)

@@ -17,7 +17,7 @@ from ..ir.dtypes import DType, uint8
 from ..ir.layout import Shape, make_meta, memory_order
 from ..runtime.ownership import other_holders
 from . import convert, shape
-from .arguments import new_shape
+from .arguments import checked_dtype, new_shape
 from .creation import zeros
 
 __all__ = [
@@ -136,8 +136,8 @@ def view_bits(x: Tensor, dtype: DType) -> Tensor:
 def view(
     self: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None
 ) -> Tensor:
-    if dtype is not None or (sizes and type(sizes[0]) is DType):
-        return view_bits(self, dtype or sizes[0])
+    if dtype is not None or (sizes and isinstance(sizes[0], DType)):
+        return view_bits(self, checked_dtype(dtype or sizes[0], self.dtype))
     return shape.view(self, *sizes) if size is None else shape.view(self, size)
 
 

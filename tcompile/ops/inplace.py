@@ -13,6 +13,7 @@ from ..core.transfer import start_download
 from ..runtime.devices import pinned_block
 from .arguments import Operand, constant, fitting
 from .creation import places_along
+from .exchange import adopted
 
 
 def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -27,6 +28,7 @@ def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @op
 def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    src = src if isinstance(src, Tensor) else adopted(src)
     source = (
         src
         if isinstance(src, Tensor)

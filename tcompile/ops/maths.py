@@ -100,11 +100,15 @@ def positive(input: Tensor) -> Tensor:
 
 
 def real(input: Tensor) -> Tensor:
-    """There are no complex tensors, so each is its own real part and its own conjugate."""
+    return input.real if input.is_complex() else input
+
+
+def conj(input: Tensor) -> Tensor:
+    return input.conj() if input.is_complex() else input
+
+
+def resolve_conj(input: Tensor) -> Tensor:
     return input
-
-
-conj = resolve_conj = real
 
 
 @op

@@ -103,7 +103,8 @@ class OperatorMethods:
     bitwise_right_shift = maths.bitwise_right_shift
     clamp_max = maths.clamp_max
     clamp_min = maths.clamp_min
-    conj = resolve_conj = maths.conj
+    conj = maths.conj
+    resolve_conj = maths.resolve_conj
     copysign = maths.copysign
     cosh = maths.cosh
     deg2rad = maths.deg2rad

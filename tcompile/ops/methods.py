@@ -30,6 +30,7 @@ from . import (
     special,
 )
 from .arguments import Operand, is_number
+from .complex import ARITHMETIC, ComplexTensor
 from .method_table import OperatorMethods
 from .missing import MISSING_METHODS, Missing
 from .spellings import parameters, spelled
@@ -41,6 +42,8 @@ def _method(function: Callable[..., Tensor]) -> Operator:
     """The method for an operator such as `+`. It leaves a foreign type its own turn."""
 
     def method(self: Tensor, other: Any) -> Any:
+        if type(other) is ComplexTensor or type(other) is complex:
+            return ARITHMETIC.get(function.__name__, function)(self, other)
         if isinstance(other, Tensor) or is_number(other):
             return function(self, other)
         return (
@@ -64,7 +67,14 @@ def _arithmetic(function: Callable[..., Tensor], primitive: P.Primitive) -> Oper
 
 
 def _reflected(function: Callable[..., Tensor]) -> Operator:
-    return _method(lambda self, other: function(other, self))
+    general = _method(lambda self, other: function(other, self))
+
+    def method(self: Tensor, other: Any) -> Any:
+        if type(other) is complex:
+            return ARITHMETIC.get(function.__name__, function)(other, self)
+        return general(self, other)
+
+    return method
 
 
 def _in_place(function: Callable[..., Tensor]) -> Operator:

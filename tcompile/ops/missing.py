@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from ..runtime.alias import ADVICE
+
 
 def lacking(owner: str, name: str) -> AttributeError:
-    advice = ". If PyTorch has it, tcompile does not yet: docs/operators.md lists what is supported"
-    return AttributeError(f"{owner} has no attribute {name!r}{'' if name[:1] == '_' else advice}")
+    advice = "" if name.startswith("__") else f". {ADVICE}"
+    return AttributeError(f"{owner} has no attribute {name!r}{advice}")
+
+
+def advise_on_missing_names(package: str, *submodules: str) -> None:
+    """Gives that `__getattr__` to modules of a package that have been imported."""
+    for name in submodules:
+        vars(sys.modules[f"{package}.{name}"])["__getattr__"] = missing_names(f"{package}.{name}")
 
 
 def missing_names(module: str) -> Callable[[str], NoReturn]:
@@ -31,9 +40,19 @@ class Missing:
 
 
 MISSING_METHODS = """
-    align_as align_to angle apply_ as_strided_ as_strided_scatter as_subclass cholesky
-    cholesky_inverse cholesky_solve coalesce conj_physical frexp gcd geqrf histogram i0 igamma
-    igammac imag indices isreal istft lcm lu lu_solve map_ matrix_exp mvlgamma names narrow_copy
-    nextafter nonzero_static pinverse qr refine_names rename set_ share_memory_ sparse_mask stft
-    storage svd to_dense to_sparse to_sparse_csr triangular_solve values
+    align_as align_to angle apply_ as_strided_ as_strided_scatter as_subclass ccol_indices cdouble
+    cfloat chalf cholesky cholesky_inverse cholesky_solve coalesce col_indices conj_physical
+    conj_physical_ const_data_ptr crow_indices dense_dim dequantize dim_order eig frexp gcd gcd_
+    geqrf grad_dtype hardshrink hash_tensor histogram i0 i0_ igamma igamma_ igammac igammac_ imag
+    index indices int_repr ipu is_coalesced is_conj is_distributed is_ipu is_maia is_mkldnn is_mtia
+    is_neg is_nonzero is_same_size is_set_to is_shared is_sparse_csr is_vulkan is_xla isreal istft
+    lcm lcm_ lstsq lu lu_solve map2_ map_ matrix_exp module_load mtia mvlgamma mvlgamma_ name names
+    narrow_copy new_empty_strided nextafter nextafter_ nonzero_static orgqr ormqr pinverse
+    polygamma_ prelu q_per_channel_axis q_per_channel_scales q_per_channel_zero_points q_scale
+    q_zero_point qr qscheme refine_names reinforce rename resize resize_as resize_as_sparse_
+    resolve_neg row_indices set_ share_memory_ slice_inverse smm solve sparse_dim sparse_mask
+    sparse_resize_ sparse_resize_and_clear_ sspaddmm stft storage storage_type svd symeig to_dense
+    to_mkldnn to_padded_tensor to_sparse to_sparse_bsc to_sparse_bsr to_sparse_coo to_sparse_csc
+    to_sparse_csr triangular_solve unsafe_chunk unsafe_split unsafe_split_with_sizes values volatile
+    xpu
 """.split()  # noqa: SIM905

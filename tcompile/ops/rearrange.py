@@ -44,8 +44,9 @@ def _with_rank(x: Tensor, least: int, name: str) -> Tensor:
 
 
 def adjoint(input: Tensor) -> Tensor:
+    input = input.conj()
     return (
-        input if input.ndim == 0 else transpose(_with_rank(input, 2, "a matrix transpose"), -2, -1)
+        input if input.ndim == 0 else _with_rank(input, 2, "a matrix transpose").transpose(-2, -1)
     )
 
 

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from ..core.state import state
 from ..core.tensor import Tensor
+from ..ir.dtypes import NotForComplex
+from .complex_calls import call_with_complex
 from .formats import in_format, strided
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,8 +27,13 @@ def spelled(function: Function, name: str | None = None, module: str | None = No
     def public(*args: Any, **kwargs: Any) -> Any:
         try:
             if kwargs and not _SHARED.isdisjoint(kwargs):
-                return _call(function, args, kwargs)
+                return _call(function, args, dict(kwargs))
             return function(*args, **kwargs)
+        except NotForComplex:
+            result = call_with_complex(public.__name__, function, args, kwargs)
+            if result is NotImplemented:
+                raise
+            return result
         except AttributeError as error:  # so that each operator need not check each argument
             if isinstance(error.obj, Tensor) or not hasattr(Tensor, error.name or ""):
                 raise

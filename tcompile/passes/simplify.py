@@ -149,6 +149,17 @@ def pointwise_of_cat(build: Rewriter, node: Node) -> Node | None:
     return build(P.Cat, pieces, dim)
 
 
+@simplify.rule(P.Cast)
+def cast_of_reshaped_cat(build: Rewriter, node: Node) -> Node | None:
+    """A cast may come before a reshape. Interleaved pairs are then stored in their final dtype."""
+    (view,) = node.inputs
+    if build.options.traits.works_in_cache:  # C stores half types with gaps one by one
+        return None
+    if view.op is not P.Reshape or build.uses[view] > 1 or not _movable(build, view.inputs[0]):
+        return None
+    return build(P.Reshape, [build(P.Cast, view.inputs, *node.params)], *view.params)
+
+
 def _is_zero(node: Node) -> bool:
     return node.op is P.Full and repr(node.params[2]) in ("0", "0.0")
 

@@ -1,5 +1,8 @@
 """Checkpoints in PyTorch's format. docs/files.md describes it."""
 
+from typing import TYPE_CHECKING
+
+from ..ops.missing import missing_names
 from ._load import load
 from ._names import add_safe_globals, clear_safe_globals, get_safe_globals, safe_globals
 from ._save import save
@@ -12,3 +15,7 @@ __all__ = [
     "safe_globals",
     "save",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

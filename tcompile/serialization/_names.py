@@ -20,6 +20,8 @@ STORAGE_CLASSES = {
     dtypes.bfloat16: "BFloat16Storage",
     dtypes.float32: "FloatStorage",
     dtypes.float64: "DoubleStorage",
+    dtypes.complex64: "ComplexFloatStorage",
+    dtypes.complex128: "ComplexDoubleStorage",
 }
 
 

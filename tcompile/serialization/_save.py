@@ -12,14 +12,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..capture.compile import disable
 from ..core.tensor import Tensor, make_tensor
-from ..ir.dtypes import DType
+from ..ir.dtypes import DType, uint8
 from ..ir.layout import META, Device, Size, make_meta
 from ..nn import Buffer, Parameter
+from ..ops.complex import ComplexTensor
 from ..ops.formats import layout, memory_format
+from ..runtime.alias import TorchVersion
 from ..runtime.atomic import replacing
 from . import _safetensors
 from ._names import STORAGE_CLASSES
@@ -92,6 +92,8 @@ class _Pickler(pickle._Pickler):
             obj = _Name("torch", obj.name)
         elif isinstance(obj, type):
             obj = _CLASSES.get(obj, obj)
+        elif isinstance(obj, TorchVersion):
+            obj = str(obj)
         if isinstance(obj, _Name):
             self.buffer.write(obj.opcode)
         elif isinstance(obj, _Blank):
@@ -112,6 +114,8 @@ class _Pickler(pickle._Pickler):
             return _Name("torch.serialization", "_get_layout"), (f"torch.{obj.name}",)
         if not isinstance(obj, Tensor):
             return NotImplemented
+        if isinstance(obj, ComplexTensor):
+            return self._plain(_as_stored(obj))
         if isinstance(obj, Parameter):
             parts: tuple[Any, ...] = obj.detach(), obj.requires_grad, OrderedDict()
             if vars(obj):
@@ -143,6 +147,14 @@ class _Pickler(pickle._Pickler):
         )
 
 
+def _as_stored(z: ComplexTensor) -> Tensor:
+    """A copy, as a plain tensor of the complex dtype. Only its bytes may be read."""
+    copied: Any = z.detach().clone()
+    stored = make_tensor(copied._meta, copied._pairs._storage)
+    stored._requires_grad = z.requires_grad
+    return stored
+
+
 def _extent(uses: list[_Use]) -> tuple[int, int]:
     """The elements of a storage, from the first that a saved tensor shows to the last."""
     tensors = [use.tensor for use in uses if use.tensor.numel()]
@@ -156,8 +168,9 @@ def _records(obj: Any, protocol: int) -> Iterator[tuple[str, Any]]:
     yield "byteorder", b"little"
     for key, uses in pickler.uses.items():
         (start, end), x = _extent(uses), uses[0].tensor
-        whole = make_tensor(make_meta((end - start,), None, x.dtype, x.device), x._storage, start)
-        yield f"data/{key}", whole.cpu()._numpy().view(np.uint8)
+        size = x.dtype.itemsize
+        meta = make_meta(((end - start) * size,), None, uint8, x.device)
+        yield f"data/{key}", make_tensor(meta, x._storage, start * size).cpu()._numpy()
     yield "version", b"3\n"
 
 

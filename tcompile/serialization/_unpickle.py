@@ -23,6 +23,7 @@ from ..ir.dtypes import DType
 from ..ir.layout import META, Device, Size, make_meta
 from ..nn import Buffer, Parameter
 from ..nn._module import wrapped_again
+from ..ops.complex import ComplexTensor
 from ..ops.convert import make_subclass
 from ..ops.creation import empty
 from ..ops.formats import memory_format, strided
@@ -54,6 +55,10 @@ def _tensor(
 ) -> Tensor:
     if len(shape) != len(strides) or not _are_counts(offset, *shape, *strides):
         raise Unreadable("a tensor has an impossible shape, strides or offset")
+    if isinstance(storage, ComplexTensor):
+        sizes = 2 * offset, (*shape, 2), (*[2 * stride for stride in strides], 1)
+        z = ComplexTensor(_tensor(storage._pairs, *sizes, False, hooks, metadata))
+        return (z.conj() if metadata and metadata.get("conj") else z).requires_grad_(requires_grad)
     meta = make_meta(shape, tuple(strides), storage.dtype, storage.device)
     stored = storage._meta
     if not stored.is_contiguous() or (meta.numel and offset + meta.span() > stored.numel):
@@ -66,7 +71,15 @@ def _tensor(
 
 def _meta_tensor(dtype: DType, shape: Any, strides: Any, requires_grad: bool) -> Tensor:
     count = make_meta(shape, tuple(strides), dtype, META).span()
-    return _tensor(empty(count, dtype=dtype, device=META), 0, shape, strides, requires_grad)
+    storage = _elements(lambda dtype, count: empty(count, dtype=dtype, device=META), dtype, count)
+    return _tensor(storage, 0, shape, strides, requires_grad)
+
+
+def _elements(get: Callable[[DType, int], Tensor], dtype: DType, count: int) -> Tensor:
+    """A whole storage, by a function that knows only real dtypes."""
+    if isinstance(dtype, dtypes.ComplexDType):
+        return ComplexTensor(get(dtype.part, 2 * count).view(count, 2))
+    return get(dtype, count)
 
 
 def _check_attributes(state: Any) -> None:
@@ -154,7 +167,7 @@ def _known() -> dict[str, Any]:
         "torch.serialization._get_layout": _layout,
         **{f"torch.{each.name}": each for each in memory_format},
         "torch.torch_version.TorchVersion": str,
-        **{f"torch.{dtype.name}": dtype for dtype in dtypes.ALL},
+        **{f"torch.{dtype.name}": dtype for dtype in STORAGE_CLASSES},
         **{
             f"{home}.{name}": _StorageClass(dtype)
             for dtype, name in STORAGE_CLASSES.items()
@@ -259,7 +272,9 @@ class Unpickler(pickle._Unpickler):
         ):
             raise Unreadable("it refers to something other than a whole storage")
         if (key, cls.dtype) not in self._storages:
-            self._storages[key, cls.dtype] = self._fetch(key, cls.dtype, location, count)
+            self._storages[key, cls.dtype] = _elements(
+                lambda dtype, count: self._fetch(key, dtype, location, count), cls.dtype, count
+            )
         return self._storages[key, cls.dtype]
 
     def _call(self) -> None:

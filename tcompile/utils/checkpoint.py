@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..autograd import Function, backward, no_grad
 from ..autograd._node import Saved, changed_in_place
@@ -16,6 +16,8 @@ from ..capture.errors import warn
 from ..core.state import graph_break, recording_on, state
 from ..core.tensor import Tensor, counter_of
 from ..ir.layout import Meta
+from ..ops.complex import ComplexTensor
+from ..ops.missing import missing_names
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential", "set_checkpoint_early_stop"]
 
@@ -48,6 +50,8 @@ def checkpoint(
         raise ValueError(
             f'determinism_check must be "default" or "none", not {determinism_check!r}'
         )
+    if any(type(x) is ComplexTensor for x in args):
+        function, args = _taking_pairs(function, args)
     reentrant = use_reentrant is None or use_reentrant
     if reentrant and (kwargs or context_fn):
         raise ValueError(f"passing {', '.join(kwargs) or 'context_fn'} needs use_reentrant=False")
@@ -94,6 +98,20 @@ def checkpoint(
             result = _call_in(first, function, args, kwargs)
     frame.is_complete = True
     return result
+
+
+def _taking_pairs(
+    function: Callable[..., Any], args: tuple[Any, ...]
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The same call with real arguments, since only those can be saved."""
+    are_complex = [type(x) is ComplexTensor for x in args]
+
+    def call(*given: Any, **kwargs: Any) -> Any:
+        return function(
+            *[ComplexTensor(x) if c else x for x, c in zip(given, are_complex)], **kwargs
+        )
+
+    return call, tuple([x._pairs if c else x for x, c in zip(args, are_complex)])
 
 
 def _call_in(context: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -261,3 +279,7 @@ def _differs(what: str) -> CheckpointError:
         f"when checkpoint() ran its function again, that saved {what}. It must do the same both "
         "times, so nothing that it reads may change between forward and backward."
     )
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

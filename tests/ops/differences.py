@@ -99,7 +99,10 @@ DIFFERENCES = [
     ),
     Difference("The gradient of an exactly singular matrix's determinant is a `LinAlgError`."),
     Difference("`empty` and its kin give zeros."),
-    Difference("There are no complex, sparse or quantized tensors, and at most 32 dimensions."),
+    Difference(
+        "There are no sparse or quantized tensors, "
+        "[few operators on complex ones](scripts.md#complex-numbers), and at most 32 dimensions."
+    ),
     Difference("A `uint8` index is refused. PyTorch reads it as a mask, with a warning."),
     Difference(
         "Results have PyTorch's strides, but for some dimensions of size 1, for some operands whose "

@@ -26,6 +26,7 @@ _CALLS = {
     "nn.functional.embedding_bag": lambda f, weight, ids, **options: f(ids, weight, **options),
 }
 _FILLS = {"cauchy", "exponential", "geometric", "log_normal", "uniform", "normal/in_place"}
+_COMPLEX = {"complex", "polar", "view_as_complex"}  # see tests/scripts/test_complex.py
 _UNINITIALISED = {"empty", "empty_like", "new_empty", "resize_", "resize_as_"}
 
 
@@ -57,6 +58,7 @@ def _dtypes(entry):
 
 
 OFFERED = [e for e in op_db if _dtypes(e) and find(tcompile, _name(e)) and find(torch, _name(e))]
+OFFERED = [e for e in OFFERED if e.name not in _COMPLEX]
 
 
 def _converted(library, value):
@@ -86,7 +88,7 @@ def _converted(library, value):
     if isinstance(value, tuple | list):
         return (list if isinstance(value, list) else tuple)(_converted(library, x) for x in value)
     if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
-        if not hasattr(library, str(value).removeprefix("torch.")):
+        if "complex" in str(value) or not hasattr(library, str(value).removeprefix("torch.")):
             raise Foreign
         return getattr(library, str(value).removeprefix("torch."))
     if isinstance(value, torch.Generator):

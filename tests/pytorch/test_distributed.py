@@ -2,18 +2,16 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import LOOPBACK, ROOT, torchrun
 
 import tcompile
 
 HERE = Path(__file__).parent
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 @pytest.fixture(scope="module")
@@ -45,19 +43,8 @@ def test_gradients_are_those_of_one_process(two_ranks, scenario):
 @pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["ddp", "fsdp"])
 def test_the_torchrun_example_learns(installed, flags):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = subprocess.run(
-        [*torchrun, ROOT / "examples/torchrun_gpt2.py", *flags],
-        env=installed | LOOPBACK,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    losses = list(map(float, re.findall(r"loss +(\d\.\d+)", done.stdout)))
+    printed = torchrun(ROOT / "examples/torchrun_gpt2.py", *flags, env=installed)
+    losses = list(map(float, re.findall(r"loss +(\d\.\d+)", printed)))
     assert losses[-1] < losses[0] * 0.75
 
 

@@ -54,7 +54,11 @@ _UNOBSERVED = (
     weakref.WeakSet.add.__code__.co_filename,
 )
 # `typing_extensions` puts functions of its own into `typing`.
-_OUR_LIBRARIES = sys.stdlib_module_names | {"tcompile", "ml_dtypes", "typing_extensions"}
+_OUR_LIBRARIES = sys.stdlib_module_names | {"tcompile", "ml_dtypes", "typing_extensions", "einops"}
+# The functions of einops depend only on their arguments, but keep recipes in caches that no snapshot
+# could take. Its layers hold state, and are observed.
+_EINOPS_FILES = tuple(f"{os.sep}einops{os.sep}{name}.py" for name in ("einops", "packing"))
+_EINOPS_FUNCTIONS = ("rearrange", "reduce", "repeat", "einsum", "parse_shape", "pack", "unpack")
 _CONCURRENT = ("threading", "queue", "multiprocessing", "concurrent", "asyncio")
 
 # Using one of these attributes can read any other, whatever names the code mentions.
@@ -136,11 +140,15 @@ _IMMUTABLE_TYPE = 1 << 8  # in a class's flags: no class statement made it
 
 
 def is_trusted(code: types.CodeType) -> bool:
-    return code.co_filename.startswith(_TRUSTED)
+    return code.co_filename.startswith(_TRUSTED) or _is_einops_function(code)
 
 
 def is_unobserved(code: types.CodeType) -> bool:
-    return code.co_filename.startswith(_UNOBSERVED)
+    return code.co_filename.startswith(_UNOBSERVED) or _is_einops_function(code)
+
+
+def _is_einops_function(code: types.CodeType) -> bool:
+    return code.co_name in _EINOPS_FUNCTIONS and code.co_filename.endswith(_EINOPS_FILES)
 
 
 def is_machinery(code: types.CodeType) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...aot.program import BadValues
 from ...core.tensor import Tensor
+from ...ops.complex import ComplexTensor
 from ..capture import Capture, Segment
 from ..errors import Unguardable
 from ..tape import allocation, overlap
@@ -87,6 +88,10 @@ class GuardedEntry:
             return lambda found, outputs: found[place]
         if allowlist.is_plain(value) or (allowlist.is_pure(value) and not allowlist.held_by(value)):
             return lambda found, outputs: value
+        if kind is ComplexTensor and id(value) not in self._built and not vars(value):
+            self._built.add(id(value))
+            pairs = self._builder(value._pairs, depth)
+            return lambda found, outputs: ComplexTensor(pairs(found, outputs))
         if depth >= MAX_NESTING:
             raise Unguardable(f"its result is nested more than {MAX_NESTING} deep")
         is_tuple = isinstance(value, tuple) and not getattr(value, "__dict__", None)

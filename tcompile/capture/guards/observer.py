@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...autograd.function import FunctionCtx
+from ...runtime import alias
 from ..errors import Obstacle, Unguardable
 from . import allowlist
 from .mentions import Mention, Mentions, mentions_of
@@ -135,7 +136,7 @@ class Observer:
                 name = importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
             except ImportError:
                 raise Unguardable(f"it imports {name}") from None
-            snapshot.mention_module(name)
+            snapshot.mention_module(alias.meant(name, frame.f_globals))
         elif use == "call":
             snapshot.mention(frame.f_code)
         elif use == "special":

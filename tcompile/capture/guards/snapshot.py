@@ -21,6 +21,7 @@ import numpy as np
 
 from ...autograd._node import Node
 from ...core.tensor import Tensor
+from ...ops.complex import ComplexTensor
 from ...ops.deferred import DEFERRED
 from ..errors import Unguardable
 from . import allowlist
@@ -223,6 +224,10 @@ class Snapshot(GuardSource):
             self._visit(*self._entry(vars(value.module), value.name, path))
         elif id(value) in self._variables:
             self._check(f"{expression} is {self.variable(value)}", f"{path} is shared as before")
+        elif kind is ComplexTensor:
+            name = self._typed(expression, value, path, distinct=True)
+            self._attributes(name, vars(value), path)
+            self._queue.append((f"{name}._pairs", value._pairs, f"view_as_real({path})"))
         elif issubclass(kind, Tensor):
             self._tensor(expression, value, path)
         elif value is ABSENT or issubclass(kind, allowlist.SINGLETONS):

@@ -1,8 +1,9 @@
 """The paths under `torch.nn.modules` by which scripts import layers and their base classes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...ops.deferred import importable
+from ...ops.missing import missing_names
 from .. import (
     _activations,
     _containers,
@@ -63,3 +64,7 @@ for _names, _sources in {
 _publish(
     "utils", {"_ntuple": _ntuple, "_single": _ntuple(1), "_pair": _ntuple(2), "_triple": _ntuple(3)}
 )
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(__name__)

@@ -10,6 +10,7 @@ from ...core.state import graph_break, state
 from ...core.tensor import Tensor
 from ...ir.layout import Device
 from ...ops.arguments import device_of
+from ...ops.complex import view_as_real
 from ...ops.exchange import current_in_pytorch, from_dlpack
 from ...ops.shape import cat
 from .._module import CompiledModule, Module
@@ -71,9 +72,15 @@ class DistributedDataParallel(Module):
         self._reducer: Reducer | None = None
         _pytorch().distributed.get_world_size(process_group)  # raises if there is no group yet
         if init_sync:
-            tensors = [*module.parameters(), *(module.buffers() if broadcast_buffers else ())]
+            tensors = self._shared(module.named_parameters())
+            tensors += self._shared(module.named_buffers()) if broadcast_buffers else []
             self._check_alike(tensors)
             self._broadcast(tensors)
+
+    def _shared(self, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
+        """Those that the module does not ask to have left alone. A complex one comes as its pairs."""
+        ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+        return [view_as_real(x) if x.is_complex() else x for n, x in named if n not in ignored]
 
     def _check_alike(self, tensors: list[Tensor]) -> None:
         distributed = _pytorch().distributed
@@ -109,7 +116,7 @@ class DistributedDataParallel(Module):
     def _run(self, module: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         graph_break("DistributedDataParallel communicates; compile it, or the module inside it")
         if self.broadcast_buffers and self.require_forward_param_sync:
-            self._broadcast(self.module.buffers())
+            self._broadcast(self._shared(self.module.named_buffers()))
         self.require_forward_param_sync = state.grad_enabled and self.require_backward_grad_sync
         if state.grad_enabled:
             reducer = self._current_reducer()
@@ -120,7 +127,7 @@ class DistributedDataParallel(Module):
 
     def _current_reducer(self) -> Reducer:
         """Parameters may have been frozen, thawed or converted since the last step."""
-        parameters: list[Tensor] = [x for x in self.module.parameters() if x.requires_grad]
+        parameters = [x for x in self._shared(self.module.named_parameters()) if x.requires_grad]
         if self._reducer is None or self._reducer.signature != signature(parameters):
             if self._reducer is not None:
                 self._reducer.remove()

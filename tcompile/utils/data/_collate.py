@@ -11,6 +11,7 @@ import numpy as np
 from ...core.tensor import Tensor
 from ...ir.dtypes import float64
 from ...ops.convert import as_tensor, tensor
+from ...ops.exchange import adopted, is_pytorchs
 from ...ops.shape import stack
 
 
@@ -36,6 +37,8 @@ def default_convert(data: Any) -> Any:
     """One sample, with its arrays of numbers as tensors."""
     if isinstance(data, np.ndarray | np.generic) and data.dtype.kind not in "OUS":
         return as_tensor(data)
+    if is_pytorchs(data):
+        return adopted(data)
     if isinstance(data, Mapping):
         return like(data, {key: default_convert(value) for key, value in data.items()})
     return like(data, [default_convert(item) for item in data]) if is_sequence(data) else data
@@ -46,6 +49,8 @@ def default_collate(batch: Any) -> Any:
     first = batch[0]
     if isinstance(first, Tensor):
         return stack(list(batch))
+    if is_pytorchs(first):  # as torchvision's datasets give
+        return stack(list(map(adopted, batch)))
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, np.ndarray):

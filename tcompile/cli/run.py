@@ -1,0 +1,73 @@
+"""`tcompile run`: runs a script with `torch` meaning tcompile."""
+
+from __future__ import annotations
+
+import multiprocessing.spawn
+import os
+import runpy
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from ..runtime import alias
+from ..version import __version__
+from .errors import UsageError, print_traceback
+
+PYTORCH_RELEASE = "2.13.0"  # whose names and behaviour the tests compare with
+
+
+def run(options: Namespace) -> int:
+    script, *arguments = named_script(options.script, "run")
+    read_torch_as_tcompile()
+    return run_script(script, arguments)
+
+
+def named_script(words: Sequence[str], command: str) -> Sequence[str]:
+    """A script that can be read, and its arguments."""
+    words = words[1:] if words and words[0] == "--" else words
+    if not words:
+        raise UsageError(f"name the script to run, as in `tcompile {command} train.py`")
+    try:
+        with open(words[0], "rb"):
+            return words
+    except OSError as error:
+        raise UsageError(f"cannot read {words[0]}: {error.strerror}") from None
+
+
+def run_script(script: str, arguments: Sequence[str]) -> int:
+    """As `python` would. Gives the script's exit status."""
+    sys.argv[:] = script, *arguments
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        print_traceback(error)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def read_torch_as_tcompile() -> None:
+    """In this process, and in those that `multiprocessing` starts from it."""
+    alias.install()
+    # Scripts choose their features by this number.
+    release = alias.TorchVersion(f"{PYTORCH_RELEASE}+tcompile.{__version__}")
+    vars(sys.modules["tcompile"])["__version__"] = release
+
+    # A child that is not forked unpickles this data, and then imports the script again.
+    data_for_child = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: {
+        **data_for_child(name),
+        "tcompile": _AliasInChild(),
+    }
+    multiprocessing.set_forkserver_preload([])  # or the server could import the script before that
+
+
+class _AliasInChild:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return read_torch_as_tcompile, ()
