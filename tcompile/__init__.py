@@ -121,6 +121,7 @@ if _TYPE_CHECKING:
     from .capture.config import config
     from .capture.errors import CaptureError
     from .cuda import OutOfMemoryError
+    from .func import vmap
     from .report.explain import explain
     from .serialization import load, save
 else:
@@ -151,5 +152,6 @@ else:
             "explain": ".report.explain",
             "load": ".serialization",
             "save": ".serialization",
+            "vmap": ".func",
         },
     )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..autograd._engine import reachable
 from ..autograd._node import Edge, Grads, Hooks, Node, changed_in_place, edge_of, graph_freed, pack
+from ..autograd._plain_backward import is_transformed, on_plain_gradients
 from ..core.state import state
 from ..core.storage import Storage, Unread, Versioned
 from ..core.tensor import Tensor, make_tensor
@@ -418,6 +419,8 @@ class CompiledNode(Node):
         return chosen, arrivals, sources
 
     def _differentiate(self, grads: Grads, targets: tuple[int, ...], keep: bool) -> Grads:
+        if state.transforms is not None and is_transformed(grads):
+            return on_plain_gradients(lambda g, k: self._differentiate(g, targets, k), grads, keep)
         try:
             chosen, arrivals, sources = self._begin(grads, targets, keep, ())
         except NeedsRealBackward:

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd._node import Edge, Node
-from ..core.state import Autocast, changed_modes, state
+from ..core.state import Autocast, Transforms, changed_modes, state
 from ..core.tensor import Tensor, View, alias, counter_of
 from ..core.tracing import TracingContext
 from ..ir.dtypes import ComplexDType, DType
 from ..ir.graph import Origin, site
-from ..ir.layout import Device, Meta, Size, make_meta
+from ..ir.layout import Device, Level, Meta, Size, make_meta
 from ..ir.sym import SMALLEST
 
 Template = Any
@@ -49,7 +49,7 @@ class Opaque:
 
 
 _TENSOR, _INT, _FLOAT = Hole
-_PLAIN = {type(None), str, DType, ComplexDType, Device, type(...), type}
+_PLAIN = {type(None), str, DType, ComplexDType, Device, Level, type(...), type}
 _LOWEST_DIM = -8
 
 
@@ -194,6 +194,7 @@ class Call(NamedTuple):
     grad_enabled: bool
     inference: bool
     autocast: Autocast | None
+    transforms: Transforms | None = None
 
 
 class Structure(NamedTuple):
@@ -267,8 +268,10 @@ class Replay:
 
     def run(self, calls: Sequence[Call], grad_enabled: bool = True) -> Replay:
         """Each call runs in the modes that it was recorded in, or without gradients."""
+        outer = state.transforms  # around a Function's traced backward
         with changed_modes():
             for call in calls:
+                state.transforms = call.transforms or outer
                 state.grad_enabled = call.grad_enabled and grad_enabled
                 state.inference, state.autocast = call.inference, call.autocast
                 self._run_one(call)

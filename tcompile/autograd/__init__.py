@@ -2,6 +2,7 @@
 
 from . import (
     _rules,  # noqa: F401 - registers the primitives' derivatives
+    forward_ad,
     function,
     functional,
     graph,
@@ -25,6 +26,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "forward_ad",
     "function",
     "functional",
     "grad",

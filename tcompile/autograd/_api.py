@@ -12,7 +12,9 @@ from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.layout import Meta
 from ._engine import run_backward, run_one_step
+from ._modes import set_grad_enabled
 from ._node import Edge, Grads, Hook, Hooks, Node, RemovableHandle, edge_of
+from ._vmap import mapping, one_sample, stacked_samples
 from .graph import GradientEdge
 
 Place = Tensor | GradientEdge
@@ -168,12 +170,12 @@ def _run_batched(
         raise RuntimeError(
             "is_grads_batched needs grad_outputs whose first dimensions are equal, and not empty"
         )
-    (size,), rows = sizes, []
-    for number in range(size):
-        seeds = _seeds(roots, [batch[number] for batch in batches])
-        keep = True if number < size - 1 else retain_graph
-        rows.append(_run(roots, seeds, targets, False, keep, create_graph))
-    return [None if column[0] is None else _stack(list(column)) for column in zip(*rows)]
+    (size,) = sizes
+    with mapping(size) as level:
+        seeds = _seeds(roots, [one_sample(batch, 0, level) for batch in batches])
+        grads = _run(roots, seeds, targets, False, retain_graph, create_graph)
+        with set_grad_enabled(create_graph):
+            return [None if g is None else stacked_samples(g, level, size) for g in grads]
 
 
 def backward(
@@ -185,6 +187,10 @@ def backward(
     inputs: Places | None = None,
 ) -> None:
     """Add the gradients of `tensors` to the `.grad` of every leaf, or of `inputs` alone."""
+    if state.vmaps and state.backward_pass is None:
+        raise RuntimeError(
+            "vmap: backward() cannot store a gradient for each sample in .grad; use func.grad"
+        )
     roots = _places(tensors, "tensors")
     targets = None if inputs is None else _places(inputs, "inputs")
     _run(roots, _seeds(roots, grad_tensors), targets, True, retain_graph, create_graph)

@@ -1,12 +1,13 @@
 """How a derivative is declared, and the node that applies one.
 
 A derivative is a formula for each operand, written in Tensor ops, so it has a derivative itself.
-A formula's argument names say what it uses, and only that is saved:
+Forward mode uses the same formulas (`_forward.py`). A formula's argument names say what it uses,
+and only that is saved:
 
     g             the gradient of the result
     a, b, c, d    the first four operands
     out           the result
-    a_shape, ...  an operand's shape or strides, without its values
+    a_shape, ...  an operand's shape, strides or batch, without its values
     rest          the operands after those that have formulas
     params        the parameters
 """
@@ -181,6 +182,24 @@ def custom_node(
     _RECORDERS[primitive] = make
 
 
+def formulas_of(key: Any) -> Sequence[Formula | None]:
+    """Of a primitive, or of a function under `with_derivative`."""
+    if key not in _DERIVATIVES:
+        raise NotImplementedError(f"{key} has no derivative in forward mode")
+    return _DERIVATIVES[key].formulas
+
+
+def arguments_of(
+    formula: Formula, operands: Sequence[Any], rest: Sequence[Any], result: Tensor, params: Any
+) -> list[Any]:
+    """What a formula takes after `g`, straight from the call."""
+    named = {**dict(zip("abcd", operands)), "rest": list(rest), "out": result, "params": params}
+    return [
+        named[name] if name in named else getattr(named[name[0]]._meta, name[2:])
+        for name in _uses(formula)
+    ]
+
+
 def _record(key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any, ...]) -> None:
     rule = _DERIVATIVES.get(key)
     if rule is None:
@@ -229,8 +248,11 @@ def with_derivative(
         @functools.wraps(function)
         def composite(*args: Any) -> Tensor:
             operands = args[: len(formulas)]
+            modes = state.__dict__
+            if modes["transforms"] is not None and modes["transforms"].dual:
+                return seams.push_composite(function, operands, args[len(formulas) :])
             if not (
-                state.grad_enabled
+                modes["grad_enabled"]
                 and any(isinstance(x, Tensor) and x._is_tracked for x in operands)
             ):
                 return function(*args)

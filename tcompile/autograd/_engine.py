@@ -14,6 +14,7 @@ from ..core.tensor import Tensor
 from ..ir.graph import backward_site
 from ..ir.layout import META, Meta
 from ._node import AccumulateGrad, Edge, Grads, Hooks, Node, accumulate_all, checked_replacement
+from ._vmap import summed_over_samples
 
 Schedule = dict[Node, list[bool]]  # oldest first; for each edge, whether its gradient is wanted
 
@@ -283,6 +284,8 @@ def _forward_line(node: Node) -> str:
 def _conform(grad: Tensor, meta: Meta | None, sender: Node | None) -> Tensor:
     """Sum a gradient over the dimensions that its input was broadcast along, and cast it."""
     assert meta is not None
+    if grad._meta.batch:
+        grad = summed_over_samples(grad, meta)
     shape = grad._meta.shape
     if len(shape) != len(meta.shape) or shape != meta.shape:  # ranks first, or sizes leave guards
         extra = len(shape) - len(meta.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.batching import batched_like
 from ..core.dispatch import replay_view, set_history, view_again, write
 from ..core.state import state
 from ..core.tensor import Tensor
@@ -28,7 +29,7 @@ class WriteBackward(Node):
         if not self.steps:
             return filled_like(meta, 0) if wanted[0] else None, grad
         # The steps need the base's layout.
-        rest = grad._copy_in_order(memory_order(meta.shape, [meta]))
+        rest = batched_like(grad, meta)._copy_in_order(memory_order(meta.shape, [meta]))
         part = replay_view(rest, self.steps)
         written = part.clone() if wanted[1] else None
         assign(part, filled_like(part._meta, 0))

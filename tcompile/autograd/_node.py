@@ -351,7 +351,7 @@ class Saved:
         self.packed: Any = None
         if state.saved_hooks is not None:
             edge = edge_of(tensor) if output_nr is None else None
-            self.tensor, self.packed = None, (pack(tensor), edge)
+            self.tensor, self.packed = None, (pack(tensor), edge, tensor._dual)
         elif state.tracer is not None:
             state.tracer.note_save(tensor, self._move_fake)
 
@@ -370,8 +370,11 @@ class Saved:
     def unpack(self, node: Node, with_history: bool = False) -> Tensor:
         tensor, edge = self.tensor, None
         if tensor is None:
-            unpack, edge = self.packed
+            unpack, edge, dual = self.packed
             tensor = unpack()
+            if dual is not None and tensor._dual is not dual:  # hooks pass on values alone
+                tensor = alias(tensor)
+                tensor._dual = dual
         elif (tensor._counter or tensor._storage).version != self.version:
             raise changed_in_place(tensor._meta, node.name())
         elif self.had_history and tensor._grad_fn is None:

@@ -7,12 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.batching import levels_of, reveal
 from ..core.dispatch import apply
 from ..core.tensor import Maker, Tensor
 from ..ir import primitives as P
-from ..ir.layout import Shape, inverse
+from ..ir.layout import Batch, Shape, inverse
 from ._derivative import custom_node, derivative, in_float32
 from ._node import Grads, Node, edge_of
+from ._vmap import finished_dims
 
 
 def _zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -149,22 +151,35 @@ derivative(P.Prod, _product)
 # The rest
 
 
-def matmul_like(left: Tensor, right: Tensor, strides: Shape) -> Tensor:
-    """A transposed operand gets a transposed gradient, which its base can then take without a copy."""
+def matmul_like(left: Tensor, right: Tensor, strides: Shape, batch: Batch) -> Tensor:
+    """The gradient of an operand that has these strides and this batch.
+
+    A transposed operand gets a transposed gradient, which its base can then take without a copy.
+    One that the samples of a finished `vmap` shared gets their sum, with no product for each.
+    """
+    for dim in finished_dims(left, batch):
+        if dim.level in levels_of(right):
+            left = reveal(left, dim.level).movedim(0, -2).flatten(-2)
+            right = reveal(right, dim.level).movedim(0, -3).flatten(-3, -2)
     if strides[-2] == 1 and strides[-1] != 1:
         return apply(P.Matmul, (right.mT, left.mT)).mT
     return apply(P.Matmul, (left, right))
 
 
-def _ungather(g: Tensor, a_shape: Shape, rest: list[Tensor], params: tuple[Any, ...]) -> Tensor:
-    wide = g.to(g.dtype.wide)
-    return apply(P.Scatter, (_zeros(wide, a_shape), wide, *rest), params[0], P.Sum)
+def _ungather(
+    g: Tensor, a_shape: Shape, a_batch: Batch, rest: list[Tensor], params: tuple[Any, ...]
+) -> Tensor:
+    wide, axes = g.to(g.dtype.wide), params[0]
+    for level, _, _ in finished_dims(g, a_batch):  # all samples add into one table
+        wide, axes = reveal(wide, level), tuple(None if a is None else a + 1 for a in axes)
+        rest = [reveal(x, level) if level in levels_of(x) else x.unsqueeze(0) for x in rest]
+    return apply(P.Scatter, (_zeros(wide, a_shape), wide, *rest), axes, P.Sum)
 
 
 derivative(
     P.Matmul,
-    lambda g, b, a_strides: matmul_like(g, b.mT, a_strides),
-    lambda g, a, b_strides: matmul_like(a.mT, g, b_strides),
+    lambda g, b, a_strides, a_batch: matmul_like(g, b.mT, a_strides, a_batch),
+    lambda g, a, b_strides, b_batch: matmul_like(a.mT, g, b_strides, b_batch),
 )
 derivative(P.Gather, _ungather)
 derivative(

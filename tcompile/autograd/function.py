@@ -8,10 +8,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from ..core.batching import batch_sizes
 from ..core.dispatch import make_view
 from ..core.state import state
 from ..core.tensor import Maker, Tensor, alias, counter_of
 from ._api import filled_like
+from ._function_transforms import (
+    forward_by_vmap_rule,
+    prepare_outputs,
+    push_through_jvp,
+    tangents_of_arguments,
+)
 from ._inplace import check_history_may_change, overwritten, rebase
 from ._node import Grads, Node, Saved, edge_of
 
@@ -26,6 +33,8 @@ class FunctionCtx:
     __slots__ = (
         "needs_input_grad",
         "_to_save",
+        "_for_forward",
+        "_in_jvp",
         "_dirty",
         "_constant",
         "_materialize",
@@ -37,6 +46,8 @@ class FunctionCtx:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self._to_save: tuple[Tensor | None, ...] = ()
+        self._for_forward: tuple[Tensor | None, ...] = ()
+        self._in_jvp: tuple[Tensor | None, ...] | None = None  # `saved_tensors`, while it runs
         self._dirty: tuple[Tensor, ...] = ()
         self._constant: tuple[Tensor, ...] = ()
         self._materialize = True
@@ -45,8 +56,14 @@ class FunctionCtx:
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self._to_save = tensors
 
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """These are the `saved_tensors` that `jvp` sees."""
+        self._for_forward = tensors
+
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
+        if self._in_jvp is not None:
+            return self._in_jvp
         if self._node is None:
             return self._to_save
         node = self._node()
@@ -82,7 +99,10 @@ class Function:
     """Subclass it with static `forward` and `backward` methods, and call `apply`.
 
     `forward` takes a `ctx` first, unless the class also defines `setup_context(ctx, inputs, output)`.
+    Forward mode needs a `jvp`. `vmap` maps `forward` itself, unless there is a `vmap` method.
     """
+
+    generate_vmap_rule = False  # PyTorch needs it. Here a Function without `vmap` is always mapped.
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -98,6 +118,14 @@ class Function:
 
     vjp = backward
 
+    @staticmethod
+    def jvp(ctx: Any, *grad_inputs: Any) -> Any:
+        raise NotImplementedError("a Function must define jvp to be differentiated in forward mode")
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Any:
+        raise NotImplementedError("this Function's forward is mapped as it is")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(
             f"call {type(self).__name__}.apply(...), on the class, and not an instance"
@@ -108,25 +136,38 @@ class Function:
         separate = cls.setup_context is not Function.setup_context
         if separate or kwargs:
             args = _positional(cls, args, kwargs, separate)
-        recording = state.grad_enabled
+        recording, transforms = state.grad_enabled, state.transforms
         ctx = FunctionCtx(tuple([isinstance(x, Tensor) and x._is_tracked for x in args]))
-        state.grad_enabled = False
+        tangents = None if transforms is None else tangents_of_arguments(args)
+        if tangents and cls.jvp is Function.jvp:
+            raise NotImplementedError(
+                f"the Function {cls.__name__} must define jvp to be differentiated in forward mode"
+            )
+        state.grad_enabled, state.transforms = False, transforms and transforms._replace(dual=())
         try:
-            result = cls.forward(*args) if separate else cls.forward(ctx, *args)
+            if separate and cls.vmap is not Function.vmap and batch_sizes(args):
+                result = forward_by_vmap_rule(cls, args)
+            else:
+                result = cls.forward(*args) if separate else cls.forward(ctx, *args)
             if separate:
                 cls.setup_context(ctx, args, result)
         finally:
-            state.grad_enabled = recording
-        outputs = result if isinstance(result, tuple) else (result,)
+            state.grad_enabled, state.transforms = recording, transforms
+        outputs, constant = result if isinstance(result, tuple) else (result,), ctx._constant
+        if tangents:
+            prepare_outputs(args, outputs)
         if recording and any(ctx.needs_input_grad):
             _check_saved(ctx)
             tape = state.tape
             traced = None if tape is None else tape.attach_function(cls, ctx, args, outputs)
-            outputs = traced or attach(cls.__name__, backward_of(cls), ctx, args, outputs)
+            results = traced or attach(cls.__name__, backward_of(cls), ctx, args, outputs)
         else:
             _count_writes(cls.__name__, ctx, outputs)
-            outputs = tuple([_without_history(x, args, ctx._dirty) for x in outputs])
-        return outputs if isinstance(result, tuple) else outputs[0]
+            results = tuple([_without_history(x, args, ctx._dirty) for x in outputs])
+        if tangents:
+            push_through_jvp(cls, ctx, args, tangents, outputs, results, constant)
+        ctx._for_forward = ()
+        return results if isinstance(result, tuple) else results[0]
 
 
 def backward_of(cls: type[Function]) -> Callable[..., Any]:

@@ -11,7 +11,10 @@ from typing import Any
 
 from ..core.tensor import Tensor
 from ._api import filled_like, grad, stacked
-from ._modes import enable_grad
+from ._basis import unit_vectors
+from ._forward import dual_numbers, tangents_of, with_tangent, without_history
+from ._modes import enable_grad, set_grad_enabled
+from ._vmap import mapping, one_sample, stacked_samples
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 
@@ -33,6 +36,10 @@ def _in_form_of(model: Any, items: Sequence[Any]) -> Any:
     return tuple(items) if isinstance(model, tuple) else items[0]
 
 
+def _leaf(x: Tensor, keeps_tangents: bool) -> Tensor:
+    return (without_history(x) if keeps_tangents else x.detach()).requires_grad_()
+
+
 class _Point:
     """A function, evaluated on tensors of its own so that one given twice counts as two."""
 
@@ -40,7 +47,7 @@ class _Point:
         self.inputs, self.create_graph, self.strict = inputs, create_graph, strict
         with enable_grad():
             self.xs = tuple(
-                x.view_as(x) if create_graph and x._is_tracked else x.detach().requires_grad_()
+                x.view_as(x) if create_graph and x._is_tracked else _leaf(x, create_graph)
                 for x in _tensors(inputs, "inputs")
             )
             self.result = func(*self.xs)
@@ -80,16 +87,22 @@ class _Point:
             raise RuntimeError("a Hessian needs a function that returns one tensor of one element")
         return self.pull(self.ys, self.xs, (filled_like(self.result._meta, 1),), again=True)
 
-    def jacobians(self, y: Tensor) -> Any:
+    def jacobians(self, y: Tensor, vectorize: bool) -> Any:
+        if vectorize:
+            with mapping(y.numel()) as level, set_grad_enabled(self.create_graph):
+                rows = self.pull((y,), self.xs, (one_sample(unit_vectors([y])[0], 0, level),))
+                stacks = [stacked_samples(row, level, y.numel()) for row in rows]
+                return self.shown(self.inputs, [x.reshape(y.shape + x.shape[1:]) for x in stacks])
+
         def unit(place: int) -> Tensors:
             flat = filled_like(y._meta, 0).reshape(-1)
             flat[place] = 1
             return (flat.reshape(y.shape),)
 
-        rows = [self.pull((y,), self.xs, unit(place)) for place in range(y.numel())]
+        all_rows = [self.pull((y,), self.xs, unit(place)) for place in range(y.numel())]
         with enable_grad():
             blocks = [
-                stacked([row[n] for row in rows], x._meta).reshape(y.shape + x.shape)
+                stacked([row[n] for row in all_rows], x._meta).reshape(y.shape + x.shape)
                 for n, x in enumerate(self.xs)
             ]
         return self.shown(self.inputs, blocks)
@@ -99,6 +112,26 @@ class _Point:
 
     def answer(self, model: Any, values: Sequence[Tensor]) -> tuple[Any, Any]:
         return self.shown(self.result, self.ys), self.shown(model, values)
+
+
+def _forward_jacobian(func: Func, inputs: Any, create_graph: bool) -> Any:
+    xs = _tensors(inputs, "inputs")
+    sizes = [x.numel() for x in xs]
+    with mapping(sum(sizes)) as batch, dual_numbers() as level:
+        units = [one_sample(unit, 0, batch) for unit in unit_vectors(xs)]
+        with set_grad_enabled(create_graph):
+            result = func(*[with_tangent(x, unit, level) for x, unit in zip(xs, units)])
+            ys, rows = _tensors(result, "what the function returns"), []
+            for y, tangent in zip(ys, tangents_of(list(ys), level)):
+                tangent = filled_like(y._meta, 0) if tangent is None else tangent
+                parts = stacked_samples(tangent, batch, sum(sizes), y.ndim).split(sizes, -1)
+                blocks = [part.reshape(y.shape + x.shape) for part, x in zip(parts, xs)]
+                rows.append(_in_form_of(inputs, blocks))
+    return _in_form_of(result, rows)
+
+
+def _detached(blocks: Any) -> Any:
+    return tuple(map(_detached, blocks)) if isinstance(blocks, tuple) else blocks.detach()
 
 
 def _vectors(v: Any, like: Tensors) -> Tensors:
@@ -116,10 +149,10 @@ def _vectors(v: Any, like: Tensors) -> Tensors:
 def _check_strategy(strategy: str, strict: bool, vectorize: bool) -> None:
     if strict and vectorize:
         raise RuntimeError("strict=True checks each row on its own, so vectorize must be False")
-    if strategy == "forward-mode":
-        raise NotImplementedError('there is no forward-mode differentiation; use "reverse-mode"')
-    if strategy != "reverse-mode":
-        raise ValueError(f'the strategy must be "reverse-mode", not {strategy!r}')
+    if strategy not in ("forward-mode", "reverse-mode"):
+        raise ValueError(f'the strategy must be "forward-mode" or "reverse-mode", not {strategy!r}')
+    if strategy == "forward-mode" and not vectorize:
+        raise NotImplementedError('the "forward-mode" strategy needs vectorize=True')
 
 
 def vjp(
@@ -164,11 +197,13 @@ def jacobian(
 ) -> Any:
     """`result[i][j]` has the dimensions of output `i`, then those of input `j`.
 
-    `vectorize` allows rows to be computed together; they are computed one by one all the same.
+    With `vectorize`, all rows are computed together, under `vmap`.
     """
     _check_strategy(strategy, strict, vectorize)
+    if strategy == "forward-mode":
+        return _forward_jacobian(func, inputs, create_graph)
     at = _Point(func, inputs, create_graph, strict)
-    return _in_form_of(at.result, [at.jacobians(y) for y in at.ys])
+    return _in_form_of(at.result, [at.jacobians(y, vectorize) for y in at.ys])
 
 
 def hessian(
@@ -181,5 +216,13 @@ def hessian(
 ) -> Any:
     """The `jacobian` of the gradient of a function that returns one element."""
     _check_strategy(outer_jacobian_strategy, strict, vectorize)
+
+    def gradient(*xs: Tensor) -> Any:
+        at = _Point(func, xs, True, False)
+        return _in_form_of(inputs, at.gradient())
+
+    if outer_jacobian_strategy == "forward-mode":
+        found = _forward_jacobian(gradient, inputs, create_graph)
+        return found if create_graph else _detached(found)
     at = _Point(func, inputs, create_graph, strict)
-    return _in_form_of(inputs, [at.jacobians(g) for g in at.gradient()])
+    return _in_form_of(inputs, [at.jacobians(g, vectorize) for g in at.gradient()])

@@ -12,6 +12,7 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import float64
 from ..ir.layout import Meta
 from ._api import filled_like, grad
+from ._forward import dual_numbers, tangents_of, with_tangent
 from ._modes import enable_grad
 from .function import Function
 
@@ -42,11 +43,9 @@ def gradcheck(
     """Whether the gradients of `func(*inputs)` agree with central differences. Use float64.
 
     `fast_mode` compares one random projection of each Jacobian, in place of every entry. The engine
-    casts gradients and runs a batch one by one, so `check_grad_dtypes` and `check_batched_grad`
-    hold whenever the rest does.
+    casts gradients, so `check_grad_dtypes` always holds. `check_forward_ad` checks forward mode too,
+    and `check_batched_grad` that backward gives the same under `vmap`.
     """
-    if check_forward_ad:
-        raise NotImplementedError("there is no forward-mode differentiation to check")
     args = _as_tuple(inputs)
     trained = _trained(args)
     try:
@@ -70,7 +69,11 @@ def gradcheck(
                         f"the Jacobian of output {number} with respect to input {which} is wrong."
                         f"\nFinite differences give\n{numerical}\nand backward gives\n{analytical}"
                     )
+        for which, along, measured in zip(trained, directions, slopes) if check_forward_ad else ():
+            _check_forward_mode(func, args, which, along, dict(zip(chosen, measured)), rtol, atol)
         roots = [y for y in outputs if _requires_grad(y)]
+        for y in roots if check_batched_grad else ():
+            _check_batched(y, list(trained.values()))
         if roots:
             _check_nothing_gives_nothing(roots, list(trained.values()), check_undefined_grad)
     except GradcheckError:
@@ -208,6 +211,44 @@ def _pulled_back(
             "backward gave two answers to one question. If that is meant, raise nondet_tol."
         )
     return first
+
+
+def _check_forward_mode(
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    which: int,
+    directions: Array | None,
+    slopes: dict[int, Array],
+    rtol: float,
+    atol: float,
+) -> None:
+    """`slopes` are by the number of their output."""
+    x = args[which]
+    for column, row in enumerate(_rows(directions, x)):
+        with dual_numbers() as level:
+            dual = with_tangent(x, _tensor(row, x), level)
+            outputs = _as_tuple(func(*[dual if each is x else each for each in args]))
+            tangents = tangents_of([outputs[number] for number in slopes], level)
+        for (number, numerical), tangent in zip(slopes.items(), tangents):
+            analytical = 0 if tangent is None else _flat(tangent)
+            if not np.allclose(analytical, numerical[:, column], rtol, atol):
+                raise GradcheckError(
+                    f"the Jacobian of output {number} with respect to input {which} is wrong in "
+                    f"forward mode.\nFinite differences give\n{numerical[:, column]}\nand forward "
+                    f"mode gives\n{analytical}"
+                )
+
+
+def _check_batched(y: Tensor, xs: list[Tensor]) -> None:
+    seeds = _tensor(np.random.default_rng(y.numel()).uniform(-1, 1, (2, *y.shape)), y)
+    try:
+        stacks = grad(y, xs, seeds, retain_graph=True, allow_unused=True, is_grads_batched=True)
+    except RuntimeError as error:
+        raise GradcheckError(f"backward cannot take batched gradients: {error}") from error
+    for n, seed in enumerate(seeds):
+        for g, stack in zip(grad(y, xs, seed, retain_graph=True, allow_unused=True), stacks):
+            if g is not None and not np.allclose(_flat(stack[n]), _flat(g), equal_nan=True):
+                raise GradcheckError("backward gives other gradients when they are batched")
 
 
 class _SendsNone(Function):

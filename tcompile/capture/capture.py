@@ -12,7 +12,7 @@ from ..aot.recording import Recording, Replay, Steps
 from ..autograd._node import Grads
 from ..autograd.function import Function, FunctionCtx
 from ..core.dispatch import mark_up_to_date
-from ..core.state import recording_on
+from ..core.state import recording_on, state
 from ..core.tensor import Tensor
 from ..ir.layout import META
 from ..ir.lines import user_line
@@ -128,18 +128,21 @@ class Capture(Tape):
         self._grad_changes.append(_GradChange(len(self.calls), tensor, before))
 
     def differentiate(self, *request: Any) -> Grads | None:
-        return differentiate(self, *request)
+        return None if self.is_paused() else differentiate(self, *request)
 
     def attach_function(
         self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
     ) -> tuple[Any, ...] | None:
-        return attach_function(self, cls, ctx, args, outputs)
+        return None if self.is_paused() else attach_function(self, cls, ctx, args, outputs)
 
     def flush(self, describe: bool = False) -> Segment:
         inputs, outputs = self.inputs, self.alive()
         functions, snapshots = self.functions, self.snapshots
         recording = self.recording([tensor._place[1] for tensor in outputs])
         steps = eager_steps(self) if self.checkpoints else None
+        self.sits_out_transform = True
+        if state.transforms is not None or any([x._meta.batch for x in inputs + outputs]):
+            steps = steps or ()
         blanks, earlier = [], list(inputs)
         for tensor in outputs if describe else ():
             blanks.append(Blank.describe(tensor, earlier, tensor._place[2]))
@@ -178,7 +181,7 @@ class Capture(Tape):
         snapshots: dict[int, Held],
         steps: Steps | None,
     ) -> tuple[Any, Any, Any]:
-        """There are `steps` inside a checkpoint, where the tape is run eagerly."""
+        """There are `steps` inside a checkpoint or a transform, where the tape is run eagerly."""
         on_meta = any(tensor.device is META for tensor in inputs + outputs)
         try:
             is_wanted = steps is None and not (on_meta or self.is_given_up)
@@ -219,7 +222,7 @@ class Capture(Tape):
     ) -> None:
         self.ran_eagerly, replay = True, Replay.of(recording, inputs)
         try:
-            with _as_recorded(inputs, snapshots):
+            with _as_recorded(inputs, snapshots), _outside_transforms():
                 run_eagerly(recording, replay, outputs, steps)
         except Exception:
             for calls, tensor, before in reversed(self._grad_changes):
@@ -230,6 +233,16 @@ class Capture(Tape):
                 elif before < len(replay.made):
                     tensor._grad = replay(before)
             raise
+
+
+@contextmanager
+def _outside_transforms() -> Iterator[None]:
+    """Each call has its own. Other modes that the replay changes, such as hooks, must last."""
+    before, state.transforms = state.transforms, None
+    try:
+        yield
+    finally:
+        state.transforms = before
 
 
 @contextmanager
@@ -266,6 +279,7 @@ def _take_over(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Each pending tensor gets the memory and the history of its real one."""
     for tensor, real in pairs:
         tensor._storage, tensor._counter = real._storage, real._counter
+        tensor._dual = real._dual
         tensor._grad_fn, tensor._output_nr = real.grad_fn, real._output_nr
         if real._accumulator is not None and (node := real._accumulator()) is not None:
             tensor._accumulator, node.variable = real._accumulator, tensor

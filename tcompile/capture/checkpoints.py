@@ -30,7 +30,7 @@ class Conditions:
     """What the second run must share with the first, beside the arguments."""
 
     def __init__(self, preserve_rng_state: bool) -> None:
-        self.modes = state.autocast, state.device
+        self.modes = state.autocast, state.device, state.transforms, state.vmaps
         with recording_on(None):
             self.random = default_generator.get_state() if preserve_rng_state else None
 
@@ -45,7 +45,7 @@ class Conditions:
             present._install()
 
     def _install(self) -> None:
-        state.autocast, state.device = self.modes
+        state.autocast, state.device, state.transforms, state.vmaps = self.modes
         if self.random is not None:
             default_generator.set_state(self.random)
 

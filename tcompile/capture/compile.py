@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..autograd._levels import running
 from ..core.state import graph_break, modes, recording_on, shared, state
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
@@ -20,7 +21,7 @@ from ..runtime.counters import log
 from .capture import Capture, Segment
 from .differentiate import forget_probes
 from .effects import forget_effects
-from .errors import CaptureError, Obstacle, Unguardable, refusal
+from .errors import CaptureError, Obstacle, Unguardable, refusal, warn
 from .functions import forget_traces
 from .guards.entry import FAILED, MISS, GuardedEntry
 from .guards.snapshot import Snapshot
@@ -59,6 +60,10 @@ def name_of(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 class Compiled:
     def __init__(
         self,
@@ -70,6 +75,8 @@ class Compiled:
         self.function, self.fullgraph = function, fullgraph
         self.name = name_of(function)
         self._options = dynamic, options
+        self._around: Compiled | None = None
+        self._has_warned = False
         self.reset()
         _ALL.add(self)
 
@@ -82,8 +89,11 @@ class Compiled:
         self.written: list[weakref.ref[Tensor]] = []  # inputs that the last observed call wrote to
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if state.tape is not None or state.tracer is not None or shared.anomaly:
+        own = state.__dict__
+        if own["tape"] is not None or own["tracer"] is not None or shared.anomaly:
             return self.function(*args, **kwargs)
+        if own["transforms"] is not None:
+            return self._call_in_transform(args, kwargs)
         key = modes()
         for x in args:
             if isinstance(x, Tensor):
@@ -109,6 +119,27 @@ class Compiled:
         if failed:
             log("guards", lambda: f"{self.name}: no longer true: {failed}")
         return self._run(signature, args, kwargs, self._observer_is_due(signature))
+
+    def around(self, transformed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a transform of something that calls this function, compiled with the same options."""
+        if self._around is None:
+            self._around = Compiled(_call, False, *self._options)
+            self._around.name = f"a transform of {self.name}"
+        return self._around.call((transformed, *args), kwargs)
+
+    def _call_in_transform(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        transforms = running()
+        if transforms.mapped or transforms.dual:  # a tape that starts there only counts fallbacks
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"{self.name} runs eagerly inside vmap or a dual level; compile around those")
+            with recording_on(Capture(self.name, self.programs, False)):
+                return self.function(*args, **kwargs)
+        state.transforms = None  # `func.grad` needs only the autograd node of any call
+        try:
+            return self.call(args, kwargs)
+        finally:
+            state.transforms = transforms
 
     def _observer_is_due(self, signature: _Signature) -> bool:
         signature.debt = max(signature.debt - signature.hits // _HITS_PER_MISS, 0) + 1
@@ -248,6 +279,7 @@ def compile(
     def call(*args: Any, **kwargs: Any) -> Any:
         return compiled.call(args, kwargs)
 
+    vars(call)["_compile_around"] = compiled.around  # for `func`'s transforms
     return _like(fn_or_module, call, again)
 
 

@@ -162,8 +162,8 @@ def _probe(
 ) -> tuple[Effect, list[int]] | None:
     """Which gradients there will be, and which inputs backward reaches, from a run on fakes."""
     slots = tuple(tuple(tape.slot(x) for x in group) for group in (roots, seeds, targets))
-    structure, row, _ = tape.recording(())
-    key = structure, tuple(n for n in row if type(n) is int), slots, options
+    (structure, row, _), transforms = tape.recording(()), state.transforms
+    key = structure, tuple(n for n in row if type(n) is int), slots, options, transforms
     with suppress(KeyError):
         return _probes[key]
     context, numbers, probed = TracingContext(), iter(row), None
@@ -174,7 +174,7 @@ def _probe(
         edges += [edge_of(fake._view.base) if fake._view else None for fake in inputs]
         in_slot = Replay(inputs, numbers).run(structure.calls)
         fakes: Any = [[in_slot(slot) for slot in group] for group in slots]
-        nodes = reachable(edges_of(fakes[0]))
+        nodes, state.transforms = reachable(edges_of(fakes[0])), transforms
         effect = describe_result(_gradients(*fakes, *options), tensors_in(fakes))
         reached = {n % len(inputs) for n, edge in enumerate(edges) if edge and edge[0] in nodes}
         probed = effect, sorted(reached)

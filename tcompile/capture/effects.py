@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 from ..aot.recording import (
     NeedsFixedSize,
+    Recording,
+    Replay,
     Template,
     call_operator,
     decode,
     encode,
     fake_input,
+    fake_inputs,
     tensors_in,
 )
 from ..core.dispatch import make_view
-from ..core.state import NeedsValue, modes
+from ..core.state import NeedsValue, modes, state
 from ..core.storage import Storage, VersionCounter
 from ..core.tensor import Maker, Step, Tensor, make_tensor
 from ..core.tracing import OVERLAPPING_WRITE, TracingContext
@@ -175,6 +178,27 @@ def effect_of(
         with suppress(NeedsFixedSize, NeedsValue):  # then it is asked for each float
             if _find_effect(context, operator, template, tensors, symbolic) == effect:
                 _for_floats[general].append((context.sizes.checker(), effect))
+    return effect
+
+
+def effect_after(
+    recording: Recording, operator: Callable[..., Any], args: Any, slots: tuple[int, ...]
+) -> Effect:
+    """Of a call that writes nothing, with all that came before it run on the same fakes.
+
+    The arguments are tensors, which are in these slots, and values that are no numbers.
+    """
+    structure, row, _ = recording
+    template, transforms = encode(args, [], []), state.transforms
+    sizes = tuple([n for n in row if type(n) is int])
+    key = operator, template, slots, modes(), transforms, structure, sizes
+    if (effect := _effects.get(key)) is None:
+        context, numbers = TracingContext(), iter(row)
+        with unobserved(), context.active():
+            in_slot = Replay(fake_inputs(context, structure, numbers), numbers).run(structure.calls)
+            fakes, state.transforms = list(map(in_slot, slots)), transforms
+            result = operator(*decode(template, iter(fakes), iter(())))
+            effect = _effects[key] = describe_result(result, fakes)
     return effect
 
 

@@ -70,6 +70,9 @@ class StrictTape(Tape):
     def draw(self, generator: Any) -> Tensor:
         raise Unsound("it draws random numbers")
 
+    def new_level(self) -> None:
+        raise Unsound("it uses a transform of `func`")
+
     def attach_function(self, *call: Any) -> None:
         raise Unsound("it differentiates another Function")
 
@@ -230,8 +233,8 @@ def _find_traces(
 ) -> dict[Arrived, Trace]:
     if not config.capture_autograd_function:
         raise Unsound("config.capture_autograd_function is off")
-    if cls.vjp is not Function.vjp or hasattr(cls, "jvp"):
-        raise Unsound("it defines vjp or jvp")
+    if cls.vjp is not Function.vjp:
+        raise Unsound("it defines vjp")
     saved = tuple([None if x is None else x._meta for x in ctx._to_save])
     named = tuple([(name, x._meta) for name, x in on_ctx.items()])
     backward = backward_of(cls)
@@ -297,7 +300,7 @@ def _trace(
     try:
         observer.snapshot.add_roots(backward=backward, ctx=values)
         # With gradients on, a replay follows create_graph.
-        with changed_modes(tape=tape, grad_enabled=True, autocast=None), observer:
+        with changed_modes(tape=tape, grad_enabled=True, autocast=None, transforms=None), observer:
             result = backward(ctx, *arrivals)
         guard = observer.snapshot.guard([])
         changed = any(vars(ctx).get(name) is not value for name, value in attributes.items())

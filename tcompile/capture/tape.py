@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -19,17 +20,19 @@ from ..aot.recording import (
     Unrecordable,
     decode,
     encode_call,
+    tensors_in,
 )
 from ..autograd._inplace import check_history_may_change, is_recorded
+from ..autograd._levels import is_taken
 from ..core.state import NeedsValue, defaults, recording_on, shared, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
-from ..ir.layout import may_overlap
+from ..ir.layout import Level, may_overlap
 from ..ir.lines import user_line
 from ..runtime.counters import counts
 from ..runtime.devices import copy, host_bytes
-from .effects import Effect, Pending, effect_of
+from .effects import Effect, Pending, effect_after, effect_of
 
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
@@ -55,7 +58,20 @@ class Tape:
         self.prefers_breaks = False  # where one graph would have an autograd graph unlike eager's
         self.checkpoints: list[Checkpoint] = []  # those that are open, and all inside them
         self.eager_checkpoints: set[Origin] = set()  # the lines of those that could not be traced
+        # A graph cannot take or give a batched tensor, or a tangent. So a transform that was
+        # running at a graph break goes on eagerly to its end.
+        self.sits_out_transform = True
+        self._levels = map(Level, itertools.count())
         self.clear()
+
+    def is_paused(self) -> bool:
+        return state.transforms is not None and self.sits_out_transform
+
+    def new_level(self) -> Level | None:
+        if self.is_paused():
+            return None
+        self.sits_out_transform = False
+        return next(level for level in self._levels if not is_taken(level))
 
     def clear(self) -> None:
         self.inputs: list[Tensor] = []
@@ -145,11 +161,14 @@ class Tape:
         kwargs: dict[str, Any],
         effect: Effect | None = None,
     ) -> Any:
-        if shared.anomaly:  # it checks each operator on its own
+        transforms = state.transforms
+        # Anomaly mode checks each operator on its own.
+        if shared.anomaly or (transforms is not None and self.sits_out_transform):
             counts["fallbacks"] += 1
             return self._run_now(operator, args, kwargs)
         if len(self.calls) >= MAX_OPERATORS:
             self.interrupt(f"a graph has at most {MAX_OPERATORS:,} operators")
+            return self.record(operator, args, kwargs, effect)
         tensors: list[Tensor] = []
         numbers: list[Any] = []
         try:
@@ -175,7 +194,15 @@ class Tape:
         self._numbers += numbers
         self._origins.append(user_line() if self.notes_origins else None)
         self.calls.append(  # last, so that Ctrl-C leaves no call without its numbers
-            Call(operator, template, slots, state.grad_enabled, state.inference, state.autocast)
+            Call(
+                operator,
+                template,
+                slots,
+                state.grad_enabled,
+                state.inference,
+                state.autocast,
+                transforms,
+            )
         )
         if effect.written or effect.rebased or effect.switched:
             self._change(tensors, effect)
@@ -193,6 +220,17 @@ class Tape:
         if effect.result is _ONE_TENSOR:
             return tensors[count]
         return decode(effect.result, iter(tensors[count:]), iter(effect.numbers))
+
+    def record_in_context(self, operator: Callable[..., Any], *args: Any) -> Any:
+        """As `record`, for an operator whose result depends on how its arguments were computed."""
+        tensors, effect = tensors_in(args), None
+        if not (shared.anomaly or self.is_paused() or self.avoid(tensors)):
+            slots = tuple(map(self.slot, tensors))
+            try:
+                effect = effect_after(self.recording(()), operator, args, slots)
+            except NeedsValue as obstacle:
+                self.interrupt(str(obstacle))
+        return self.record(operator, args, {}, effect)
 
     def avoid(self, tensors: Sequence[Tensor], written: tuple[int, ...] = ()) -> bool:
         """Break the graph if it could not use these tensors, and write to some. Whether it did."""

@@ -79,9 +79,15 @@ def _forget_unreachable_base(tensor: Any) -> None:
 
 
 class seams:
-    """Autograd installs its hook here, and so do autocast and eager operators on a GPU."""
+    """Autograd installs its hooks here, and so do `vmap`, autocast and eager operators on a GPU."""
 
     record: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...]], None]
+    # In place of `record` while there are transforms. It is told whether to record, too.
+    push: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...], bool], None]
+    push_composite: Callable[[Callable[..., Tensor], Sequence[Any], tuple[Any, ...]], Tensor]
+    push_write: Callable[[Tensor, Tensor], None]
+    batched: Callable[[Primitive, Sequence[Any], tuple[Any, ...], Device | None], Tensor]
+    batched_write: Callable[[Tensor, Tensor], None]
     autocast: Callable[[str, Any, Any], tuple[Any, Any]]
     gpu: Callable[[], Any]  # gives the module with `compute` and `write`, which is imported late
     # Told before a tensor is made on the CPU from no other. The command line may refuse its size.
@@ -171,8 +177,9 @@ def apply(
     primitive: Primitive, operands: Sequence[Any], *params: Any, device: Device | None = None
 ) -> Tensor:
     """Run a primitive, and let autograd record it. `device` is for those that have no operands."""
-    key, arrays, tracked = [primitive, params, device], [], False
-    tracer = state.tracer
+    key: list[Any] = [primitive, params, device]
+    arrays, tracked, modes = [], False, state.__dict__
+    tracer = modes["tracer"]
     for x in operands:
         if isinstance(x, Tensor):
             if x._view is not None:
@@ -186,7 +193,11 @@ def apply(
     is_static = not tracer or _is_static(key[3:], params)  # else inferring may add guards
     outcome = _outcomes.get(tuple(key)) if is_static else None
     if outcome is None:
-        outcome = infer(primitive, key[3:], params, device)  # type: ignore[arg-type]
+        if primitive.kind is Kind.BATCH or any([m and m.batch for m in key[3:]]):
+            result = seams.batched(primitive, operands, params, device)
+            differentiate(primitive, result, operands, params, tracked)
+            return result
+        outcome = infer(primitive, key[3:], params, device)
         if is_static:
             if primitive.strides is None and outcome.meta.numel * outcome.meta.dtype.itemsize >> 63:
                 raise RuntimeError(f"a {outcome.meta} tensor would take 2^63 bytes or more")
@@ -210,11 +221,25 @@ def apply(
             result = make_tensor(outcome.meta, Storage(None))
         else:
             result = seams.gpu().compute(primitive, operands, params, outcome)
-        if state.inference:
+        if modes["inference"]:
             result._flags = INFERENCE
-    if tracked and state.grad_enabled and outcome.meta.dtype.is_floating_point:
+    if modes["transforms"] is not None:
+        differentiate(primitive, result, operands, params, tracked)
+    elif tracked and modes["grad_enabled"] and outcome.meta.dtype.is_floating_point:
         seams.record(primitive, result, operands, params)
     return result
+
+
+def differentiate(
+    key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any, ...], tracked: bool
+) -> None:
+    """Give a new result its history and its tangents. `tracked` is whether an operand requires grad."""
+    tracked = tracked and state.grad_enabled and result._meta.dtype.is_floating_point
+    tracked = tracked and not result._flags & INFERENCE
+    if state.transforms is not None:
+        seams.push(key, result, operands, params, tracked)
+    elif tracked:
+        seams.record(key, result, operands, params)
 
 
 def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
@@ -235,6 +260,7 @@ def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
         or other is None
         or a._view is not None
         or modes["lifter"]
+        or modes["transforms"]
     ):
         return None
     if modes["tape"] is not None or modes["tracer"] is not None or modes["inference"]:
@@ -377,6 +403,15 @@ def count_write(tensor: Tensor, times: int = 1) -> None:
 
 def write(destination: Tensor, source: Tensor) -> None:
     """Copy values of the same dtype in, broadcasting them. Autograd's side is in `autograd/_inplace.py`."""
+    if destination._meta.batch or source._meta.batch:
+        seams.batched_write(destination, source)
+    else:
+        write_values(destination, source)
+    if state.transforms is not None:
+        seams.push_write(destination, source)
+
+
+def write_values(destination: Tensor, source: Tensor) -> None:
     check_writable(destination)
     device = source._meta.device
     if device is not destination._meta.device and (source._meta.shape or device is not CPU):

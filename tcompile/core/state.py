@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
 from ..ir.dtypes import DType, float32
-from ..ir.layout import CPU, Device
+from ..ir.layout import CPU, Device, Level
 from ..machine.settings import Settings
 
 
@@ -20,6 +21,15 @@ class Autocast(NamedTuple):
 
     cpu: DType | None
     cuda: DType | None
+
+
+class Transforms(NamedTuple):
+    """The transforms that are running, outermost first. With none, the mode is None."""
+
+    mapped: tuple[Level, ...] = ()
+    dual: tuple[Level, ...] = ()  # those whose tangents are being carried forward
+    depth: int = 0  # how many in all, with those of `func.grad` and `func.vjp`
+    applied: set[Any] | None = None  # if given, it collects the primitives that run
 
 
 if TYPE_CHECKING:
@@ -53,6 +63,12 @@ class Recorder(Protocol):
     def differentiate(self, *request: Any) -> list[Tensor | None] | None:
         """Record a backward pass. None, after a graph break, if it has to run for real."""
 
+    def record_in_context(self, operator: Callable[..., Any], *args: Any) -> Any:
+        """As `record`, for an operator whose result depends on how its arguments were computed."""
+
+    def new_level(self) -> Level | None:
+        """A level that the next call will get here too. None if operators are not being recorded."""
+
     def attach_function(
         self, cls: Any, ctx: Any, args: Sequence[Any], outputs: Sequence[Any], /
     ) -> tuple[Any, ...] | None:
@@ -84,6 +100,10 @@ class _State(threading.local):
         self.tracer: TracingContext | None = None
         # While set, it makes the operators' calls, for code that is written for scalars.
         self.lifter: Callable[..., Any] | None = None
+        self.transforms: Transforms | None = None
+        # For each running `vmap`, its size and its `randomness`. Operators may not read this.
+        self.vmaps: dict[Level, tuple[int, str]] = {}
+        self.tangents: WeakSet[Any] = WeakSet()  # all that real tensors hold
         self.shared = shared  # but for a thread that has PyTorch's modes for a while
         self.operator: str | None = None  # the outermost one that is running, which names nodes
         self.saved_hooks: SavedHooks | None = None

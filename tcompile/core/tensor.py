@@ -54,7 +54,7 @@ class Tensor(TensorMethods):
     __slots__ = (
         *("_meta", "_storage", "_offset", "_array", "_flags", "_counter"),
         *("_requires_grad", "_grad_fn", "_output_nr", "_view", "_grad", "_accumulator", "_hooks"),
-        *("_place", "__dict__", "__weakref__"),
+        *("_place", "_dual", "__dict__", "__weakref__"),
     )
     if TYPE_CHECKING:
         _meta: Meta
@@ -71,6 +71,7 @@ class Tensor(TensorMethods):
         _accumulator: Any  # a weak reference to a leaf's node
         _hooks: Any
         _place: Any  # pending: (tape, slot). Fake: the steps from the storage's value. Else None.
+        _dual: Any  # where its tangents are: see `autograd/_forward.py`
 
     __array_priority__ = 1000
 
@@ -236,7 +237,16 @@ class Tensor(TensorMethods):
 
     # Memory
 
+    def _check_not_batched(self, need: str) -> None:
+        if self._meta.batch:
+            raise RuntimeError(
+                f"vmap: {need}. This tensor stands for a whole batch of samples, so that can be "
+                "done only with what the mapped function returns."
+            )
+
     def _address(self) -> int:
+        if self._meta.batch:
+            self._check_not_batched("a tensor's memory is needed")
         if self._place is not None:
             self._place[0].interrupt("another thread needs a tensor's values")
         return self._storage.address() + self._offset * self._meta.dtype.itemsize
@@ -262,7 +272,7 @@ def make_tensor(
     tensor._array = array
     tensor._flags = tensor._output_nr = 0
     tensor._requires_grad = False
-    tensor._grad_fn = tensor._view = tensor._grad = None
+    tensor._grad_fn = tensor._view = tensor._grad = tensor._dual = None
     tensor._accumulator = tensor._hooks = tensor._place = tensor._counter = None
     return tensor
 
@@ -271,6 +281,7 @@ def alias(tensor: Tensor, cls: type[Tensor] = Tensor) -> Tensor:
     """The same memory, without history. For real and fake tensors; a pending one needs `detach`."""
     result = make_tensor(tensor._meta, tensor._storage, tensor._offset, tensor._array, cls)
     result._flags, result._place, result._counter = tensor._flags, tensor._place, tensor._counter
+    result._dual = tensor._dual
     return result
 
 

@@ -19,6 +19,7 @@ from ..ir.graph import Builder, Graph, Node, Placement, now
 from ..ir.layout import CPU, Device, Meta, Shape, inverse, may_overlap, memory_order
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import SizeEnv, same_shape
+from .batching import whole_meta
 from .dispatch import Outcome, number_dtype
 from .state import NeedsValue, changed_modes
 from .storage import Storage
@@ -83,9 +84,15 @@ class TracingContext:
         return self._gpu or CPU
 
     def active(self) -> AbstractContextManager[None]:
-        return changed_modes(tracer=self, tape=None, saved_hooks=None, operator=None, batch=None)
+        return changed_modes(
+            tracer=self, tape=None, saved_hooks=None, operator=None, batch=None, transforms=None
+        )
 
     def input(self, meta: Meta) -> Tensor:
+        if meta.batch:
+            fake = self.input(whole_meta(meta))
+            fake._meta = meta
+            return fake
         return self._fake(meta, self.build.input(meta.shape, meta.dtype, meta.strides))
 
     def _fake(self, meta: Meta, value: Node, steps: tuple[Step, ...] = ()) -> Tensor:

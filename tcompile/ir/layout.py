@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from .dtypes import DType
@@ -66,12 +66,34 @@ _DEVICES: dict[str, Device] = {}
 CPU, META = Device("cpu"), Device("meta")
 
 
+class Level(int):
+    """Tells one call of `vmap` or `jvp` from the others. Unlike an int, it never becomes a symbol."""
+
+    __slots__ = ()
+
+
+class BatchDim(NamedTuple):
+    """A dimension that a `vmap` hides from the function that it calls."""
+
+    level: Level
+    size: int
+    stride: int
+
+
+Batch = tuple[BatchDim, ...]  # in the order of their levels
+
+
 class Meta:
-    """All that is known of a tensor but its values. Build one with `make_meta`."""
+    """All that is known of a tensor but its values. Build one with `make_meta`.
 
-    __slots__ = ("shape", "size", "strides", "dtype", "device", "numel", "__weakref__")
+    With a `batch`, the rest describes one sample: see `core/batching.py`.
+    """
 
-    def __init__(self, shape: Shape, strides: Shape, dtype: DType, device: Device) -> None:
+    __slots__ = ("shape", "size", "strides", "dtype", "device", "batch", "numel", "__weakref__")
+
+    def __init__(
+        self, shape: Shape, strides: Shape, dtype: DType, device: Device, batch: Batch = ()
+    ) -> None:
         if len(shape) > MAX_RANK:
             raise RuntimeError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}")
         self.shape = shape
@@ -79,6 +101,7 @@ class Meta:
         self.strides = strides
         self.dtype = dtype
         self.device = device
+        self.batch = batch
         self.numel = math.prod(shape)
         if type(self.numel) is int and self.numel >= 2**63:
             raise RuntimeError(f"a tensor of shape {list(shape)} has 2^63 elements or more")
@@ -107,14 +130,16 @@ class Meta:
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Meta] = WeakValueDictionary()
 
 
-def make_meta(shape: Sequence[int], strides: Shape | None, dtype: DType, device: Device) -> Meta:
+def make_meta(
+    shape: Sequence[int], strides: Shape | None, dtype: DType, device: Device, batch: Batch = ()
+) -> Meta:
     """Equal static metadata is one object, so that a guard on a tensor costs one `is`."""
     shape = tuple(shape)
     if strides is None:
         strides = contiguous_strides(shape)
-    if SymInt in map(type, shape + strides):
-        return Meta(shape, strides, dtype, device)
-    key = shape, strides, dtype, device
+    if SymInt in map(type, sum(batch, shape + strides) if batch else shape + strides):
+        return Meta(shape, strides, dtype, device, batch)
+    key = shape, strides, dtype, device, batch
     return _INTERNED.get(key) or _INTERNED.setdefault(key, Meta(*key))
 
 

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     POINTWISE = "each element comes from the operands' elements at the same place"
     VIEW = "each element is one of the operand's, at a place known from the shapes"
     REDUCE = "combines the elements along some dimensions, and keeps those with size 1"
+    BATCH = "changes which dimensions `vmap` hides, and never gets into a graph"
     OTHER = "has its own treatment in the code generators"
 
 

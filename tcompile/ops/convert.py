@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dispatch import apply, op, seams
+from ..core.batching import hide, reveal
+from ..core.dispatch import apply, differentiate, op, seams
 from ..core.state import graph_break, note_effect, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, make_tensor
@@ -174,6 +175,7 @@ def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool = False) 
 
 def values(x: Tensor, why: str) -> Any:
     """The tensor's own array, or a copy of a GPU's, for reading now."""
+    x._check_not_batched(why)
     graph_break(why)
     return on_host(x)
 
@@ -212,6 +214,7 @@ def numpy(self: Tensor, *, force: bool = False) -> Any:
         raise RuntimeError(
             "a tensor that requires grad cannot become an array; use tensor.detach().numpy()"
         )
+    self._check_not_batched("numpy() needs the values of a tensor")
     graph_break("numpy() needs the values of a tensor")
     if force and self.is_cuda:
         return on_host(self)
@@ -292,15 +295,16 @@ def _to_copy(x: Tensor, device: Device, non_blocking: bool) -> Tensor:
     order = result_order(x._meta.shape, [x._meta])
     if state.tracer is not None:
         return apply(P.Copy, (x,), order, device=device)
-    dense = x if x._meta.is_dense() else apply(P.Copy, (alias(x),), order)
-    there = (started if non_blocking else moved)(dense, device)
-    result = make_tensor(
-        make_meta(x.shape, strides_in_order(x._meta.shape, order), x.dtype, device),
-        there._storage,
-    )
+    if x._meta.batch:
+        level, samples = x._meta.batch[0].level, apply(P.Copy, (x.detach(),), order)
+        result = alias(hide(_to_copy(reveal(samples, level), device, non_blocking), level))
+    else:
+        dense = x if x._meta.is_dense() else apply(P.Copy, (x.detach(),), order)
+        there = (started if non_blocking else moved)(dense, device)
+        meta = make_meta(x.shape, strides_in_order(x._meta.shape, order), x.dtype, device)
+        result = make_tensor(meta, there._storage)
     result._flags = INFERENCE if state.inference else 0
-    if state.grad_enabled and x._is_tracked:
-        seams.record(P.Copy, result, (x,), (order,))
+    differentiate(P.Copy, result, (x,), (order,), x._is_tracked)
     return result
 
 

@@ -10,16 +10,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..autograd._derivative import with_derivative
+from ..autograd._vmap import stacked_samples
+from ..core.batching import batch_sizes, hide, levels_of
 from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.dtypes import float32
-from ..ir.layout import Shape, channels_last_order, inverse
+from ..ir.layout import Shape, channels_last_order, inverse, with_size
 from .arguments import cast, checked_tensor, integer
 from .autocast import lower_precision
 from .convolve import Role, Slides, convolve, plain_definition
-from .layouts import is_channels_last
+from .layouts import in_order, is_channels_last
 from .temporaries import gives_view
 from .windows import (
     Sizes,
@@ -94,7 +96,9 @@ def _compute(
     if not _is_for_gpu(a):
         a, b = cast(a, dtype.wide), cast(b, dtype.wide)
     is_compiled = _is_for_gpu(a) or state.tracer is not None
-    if is_compiled and a.is_floating_point() and a.numel() != 0 and b.numel() != 0:
+    if a._meta.batch or b._meta.batch:
+        result = _for_all_samples(gives, a, b, geometry, shape)
+    elif is_compiled and a.is_floating_point() and a.numel() != 0 and b.numel() != 0:
         from ..ir.routines import Convolution  # `import tcompile` does without the graph's routines
 
         _, stride, before, after, dilation = (tuple(map(int, each)) for each in zip(*slides))
@@ -105,6 +109,24 @@ def _compute(
     else:
         result = _laid_out(convolve(gives, a, b, slides, groups, shape), geometry)
     return cast(result if bias is None else result + cast(bias, result.dtype), dtype)
+
+
+def _for_all_samples(
+    gives: Role, a: Tensor, b: Tensor, geometry: _Geometry, shape: Shape
+) -> Tensor:
+    """Under `vmap`, samples that share a weight are more images, and others are more groups."""
+    level, size = batch_sizes((a, b)).popitem()
+    a, dim = stacked_samples(a, level, size), 0
+    if gives != "weight" and level not in levels_of(b):
+        a, wider = a.flatten(0, 1), geometry
+    else:
+        a, wider = a.movedim(0, 1).flatten(1, 2), geometry._replace(groups=size * geometry.groups)
+        dim = int(gives != "weight")  # of the result's channels; those of `b` are the other
+        b = stacked_samples(b, level, size, 1 - dim).flatten(1 - dim, 2 - dim)
+    whole = _compute(gives, a, b, None, wider, with_size(shape, dim, size * shape[dim]))
+    stack = whole.unflatten(dim, (size, shape[dim])).movedim(dim, 0)
+    order = channels_last_order(len(shape)) if geometry.channels_last else range(len(shape))
+    return hide(in_order(stack, (0, *[dim + 1 for dim in order])), level)
 
 
 def _laid_out(x: Tensor, geometry: _Geometry) -> Tensor:

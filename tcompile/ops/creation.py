@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.batching import batched_like
 from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor
@@ -83,7 +84,7 @@ def scalar_tensor(s: Number, *, dtype: DType | None = None, **options: Any) -> T
 
 
 def laid_out_as(x: Tensor, like: Tensor) -> Tensor:
-    order = result_order(like._meta.shape, [like._meta])
+    x, order = batched_like(x, like._meta), result_order(like._meta.shape, [like._meta])
     return x if order == tuple(range(x.ndim)) else apply(P.Copy, (x,), order)
 
 
@@ -123,13 +124,15 @@ def new_full(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    return full(
-        size,
-        fill_value,
-        dtype=dtype or self.dtype,
-        device=device or self.device,
-        requires_grad=requires_grad,
-    )
+    filled = full(size, fill_value, dtype=dtype or self.dtype, device=device or self.device)
+    if self._meta.batch:  # so that each sample can write its own values into it
+        filled = _batched_like(filled, self)
+    return filled.requires_grad_(requires_grad) if requires_grad else filled
+
+
+@op
+def _batched_like(x: Tensor, like: Tensor) -> Tensor:
+    return batched_like(x, like._meta)
 
 
 def new_zeros(

@@ -102,7 +102,8 @@ def as_strided(
         x = x[..., : sum(spans[dim:]) + 1].unfold(-1, sum(spans[dim + 1 :]) + 1, max(step, 1))
         x = x.expand(*sizes[:dim], n, -1)
     result = x[..., 0]
-    result._meta = make_meta(sizes, tuple(stride), x.dtype, x.device)  # those of size 1 too
+    # The strides of dimensions of size 1 too.
+    result._meta = make_meta(sizes, tuple(stride), x.dtype, x.device, result._meta.batch)
     return result
 
 
@@ -113,11 +114,12 @@ def view_bits(x: Tensor, dtype: DType) -> Tensor:
         return x.view(x.shape)
     graph_break("a view as another dtype reads a tensor's bits")
     sizes, strides, old, new = x._meta.shape, x._meta.strides, x.dtype.itemsize, dtype.itemsize
+    between = [dim.stride for dim in x._meta.batch]  # one sample and the next
     if old != new:
         if (
             not sizes
             or strides[-1] != 1
-            or any(n * old % new for n in (sizes[-1], x._offset, *strides[:-1]))
+            or any(n * old % new for n in (sizes[-1], x._offset, *strides[:-1], *between))
         ):
             raise RuntimeError(
                 f"{x._meta} with strides {list(strides)} cannot be viewed as {dtype}"
@@ -126,8 +128,9 @@ def view_bits(x: Tensor, dtype: DType) -> Tensor:
             (*sizes[:-1], sizes[-1] * old // new),
             (*[n * old // new for n in strides[:-1]], 1),
         )
+    batch = tuple([dim._replace(stride=dim.stride * old // new) for dim in x._meta.batch])
     result = make_tensor(
-        make_meta(sizes, strides, dtype, x.device), x._storage, x._offset * old // new
+        make_meta(sizes, strides, dtype, x.device, batch), x._storage, x._offset * old // new
     )
     result._flags, result._counter = x._flags, x._counter
     return result
@@ -177,7 +180,7 @@ def _become_view(x: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, 
     for other in _views_of(x):
         other._view = other._view._replace(base=old)  # type: ignore[union-attr]
     x._meta, x._offset, x._array, x._view = new._meta, new._offset, new._array, new._view
-    x._grad_fn, x._output_nr = new._grad_fn, new._output_nr
+    x._grad_fn, x._output_nr, x._dual = new._grad_fn, new._output_nr, new._dual
     counter_of(x).version += 1
     return x
 
@@ -211,6 +214,7 @@ def _grow(x: Tensor, nbytes: int) -> None:
 @op
 def resize_(self: Tensor, *sizes: Any) -> Tensor:
     """The tensor shows its memory in another shape. Memory that no tensor showed has zeros."""
+    self._check_not_batched("resize_() moves a tensor's elements in memory")
     graph_break("resize_() changes a tensor's shape in place")
     meta = make_meta(new_shape(sizes), None, self.dtype, self.device)
     if meta.shape == self.shape:

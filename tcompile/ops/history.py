@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..autograd._derivative import with_derivative
+from ..autograd._forward import dual_of, has_tangents
 from ..core.dispatch import op
 from ..core.state import graph_break, state
 from ..core.storage import VersionCounter
@@ -15,7 +16,9 @@ __all__ = ["detach"]
 
 @op
 def detach(input: Tensor) -> Tensor:
-    return alias(input)
+    result = alias(input)
+    result._dual = None
+    return result
 
 
 def _refuse(g: Tensor, params: tuple[Tensor, Exception]) -> Tensor:
@@ -29,7 +32,7 @@ def _no_derivative(source: Tensor, result: Tensor, error: Exception) -> Tensor:
 
 def without_derivative(result: Tensor, source: Tensor, error: Exception) -> Tensor:
     """The result, which requires grad if its source does, and whose backward raises the error."""
-    if not (state.grad_enabled and source._is_tracked):
+    if not ((state.grad_enabled and source._is_tracked) or has_tangents(source)):
         return result
     graph_break(f"{error}, which only its backward may say")
     return _no_derivative(source, result.detach(), error)
@@ -38,7 +41,7 @@ def without_derivative(result: Tensor, source: Tensor, error: Exception) -> Tens
 @op
 def get_data(self: Tensor) -> Tensor:
     result = alias(self)
-    result._counter = VersionCounter(self._storage)
+    result._counter, result._dual = VersionCounter(self._storage), None
     return result
 
 
@@ -50,7 +53,7 @@ def set_data(self: Tensor, new: Tensor) -> None:
     if self._is_tracked and new.dtype.kind != FLOAT:
         raise RuntimeError(f"a tensor that requires grad cannot take {new.dtype} data")
     if new._meta is not self._meta:
-        self._accumulator = None
+        self._accumulator = self._dual = None
     if new._storage is not self._storage:  # the version stays with the tensor
         self._counter = VersionCounter(new._storage, counter_of(self).version)
     self._meta, self._storage, self._offset, self._array = (
@@ -82,6 +85,7 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
 
 @op
 def _set_requires_grad(x: Tensor, requires_grad: bool) -> Tensor:
+    dual_of(x)  # a view finds its tangents through its base
     x._requires_grad, x._view = requires_grad, None
     return x
 
@@ -90,5 +94,5 @@ def detach_(self: Tensor) -> Tensor:
     graph_break("detach_() changes a tensor's history")
     if self._view is not None:
         raise RuntimeError("a view cannot be detached in place; use detach()")
-    self._grad_fn, self._output_nr, self._requires_grad = None, 0, False
+    self._grad_fn, self._output_nr, self._requires_grad, self._dual = None, 0, False, None
     return self

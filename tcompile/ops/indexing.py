@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd._inplace import assign, overwritten
+from ..core.batching import clone_to_hold
 from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
@@ -142,7 +143,7 @@ def scatter_with(
     updated = _put(part, selection, source, reduction)
     if part is x:
         return updated
-    result = x.clone()
+    result = clone_to_hold(x, updated)
     result[tuple([slice(size) for size in part.shape])] = updated
     return result
 
@@ -192,6 +193,10 @@ def _is_whole(part: Any) -> bool:
 
 def _is_mask(part: Any) -> bool:
     return isinstance(part, Tensor) and part.dtype.kind == BOOL
+
+
+def _is_one_place(part: Tensor) -> bool:
+    return part.ndim == 0 and part.dtype.kind == INTEGER and not part._meta.batch
 
 
 def _slice(x: Tensor, dim: int, part: slice) -> Tensor:
@@ -255,7 +260,7 @@ def _locate(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, Selection | None]:
 @op
 def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     tensors = [part for part in key if isinstance(part, Tensor)]
-    if tensors and all(part.ndim == 0 and part.dtype.kind == INTEGER for part in tensors):
+    if tensors and all(_is_one_place(part) for part in tensors):
         why = "an index with no dimensions gives a view, so its value is needed; use index_select()"
         key = tuple([int(values(p, why)) if isinstance(p, Tensor) else p for p in key])
     view, selection = _locate(x, key)

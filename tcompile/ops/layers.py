@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ..autograd._derivative import in_float32, with_derivative
+from ..autograd._forward import with_tangents_of
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes
@@ -107,12 +108,13 @@ def _look_up(
     ids = checked_index(input, rows)
     indices, axes, shape = select_by(weight, {0: ids})
     found = apply(P.Gather, (weight, *indices), axes, shape)
+    plain = found
     if scale_grad_by_freq:
         counts = ids.new_zeros(rows).index_add(0, ids.flatten(), ids.new_ones(ids.numel()))
         found = _shared_out(found, counts[indices[0]])
-    if padding_idx is None:
-        return found
-    return found.where(indices[0] != padding_idx % rows, found.detach())
+    if padding_idx is not None:
+        found = found.where(indices[0] != padding_idx % rows, found.detach())
+    return with_tangents_of(found, plain)
 
 
 def embedding_bag(

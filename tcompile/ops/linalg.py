@@ -122,8 +122,8 @@ def wide_product(a: Tensor, b: Tensor, factor: Number) -> Tensor:
 
 @with_derivative(
     lambda g, a_shape: g.sum_to_size(a_shape),  # first, so that its partial sums go early
-    lambda g, c, b_strides: matmul_like(g, c.mT, b_strides),
-    lambda g, b, c_strides: matmul_like(b.mT, g, c_strides),
+    lambda g, c, b_strides, b_batch: matmul_like(g, c.mT, b_strides, b_batch),
+    lambda g, b, c_strides, c_batch: matmul_like(b.mT, g, c_strides, c_batch),
 )
 def _rounded_sum(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """`a + b @ c` for a half type, rounded once. The compiler knows it as a `rounded_product`."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd._derivative import with_derivative
+from ..autograd._forward import is_differentiated
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes
@@ -141,7 +142,7 @@ def _first_maxima(
     rank = len(coordinates)
     inner, lengths = tuple(range(x.ndim, view.ndim)), x.shape[-rank:]
     maxima = view.amax(inner)
-    if not return_indices and not x.requires_grad:
+    if not return_indices and not is_differentiated(x):
         return maxima
     chosen = view == trailing(maxima, rank)
     origin: Any = 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..autograd._vmap import stacked_samples
 from ..core.state import note_effect, state
 from ..core.tensor import Tensor
 from ..ir import dtypes
@@ -83,6 +84,9 @@ def _body(array: Any) -> str:
 
 
 def text(self: Tensor) -> str:
+    if self._meta.batch:
+        level, size, _ = self._meta.batch[0]
+        return f"BatchedTensor({stacked_samples(self.detach(), level, size)})"
     notes = [] if self.device is CPU else [f"device='{self.device}'"]
     plain_dtypes = [state.shared.dtype]
     if self.device is META or self.numel() == 0:
@@ -106,5 +110,5 @@ def text(self: Tensor) -> str:
 
 
 def formatted(self: Tensor, spec: str) -> str:
-    is_number = self.ndim == 0 and self.device is not META
+    is_number = self.ndim == 0 and self.device is not META and not self._meta.batch
     return format(item(self), spec) if is_number else object.__format__(self, spec)

@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from ..autograd._vmap import running_vmaps
+from ..core.batching import hide
 from ..core.dispatch import apply, op
 from ..core.state import note_effect, state
 from ..core.tensor import Tensor
@@ -24,7 +26,7 @@ from ..core.transfer import finish_batch
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
-from ..ir.layout import Device
+from ..ir.layout import CPU, Device, Level
 from ..runtime.locks import brief_lock
 from .arguments import (
     DeviceLike,
@@ -174,7 +176,23 @@ def fork_rng(
 def draw_key(generator: Generator | None = None) -> Tensor:
     assert state.tracer is None, "keys are drawn outside operators"
     generator = generator or default_generator
-    return generator._next_key() if state.tape is None else state.tape.draw(generator)
+    vmaps = running_vmaps()
+    if any(randomness == "error" for _, _, randomness in vmaps):
+        raise RuntimeError(
+            'vmap: the function draws random numbers. Pass randomness="different" to give each '
+            'sample its own, or "same" to share them.'
+        )
+    key = generator._next_key() if state.tape is None else state.tape.draw(generator)
+    for level, size, randomness in vmaps:
+        if randomness == "different":
+            key = _key_for_each_sample(key, level, size)
+    return key
+
+
+@op
+def _key_for_each_sample(key: Tensor, level: Level, size: int) -> Tensor:
+    """The odd factors spread the samples' keys over all 64 bits, at each level differently."""
+    return key * 0x2545F4914F6CDD1D + hide(iota((size,), CPU), level) * 0x61C8864680B583EB
 
 
 def unit_uniform(key: Tensor, shape: Sequence[int], device: Device, stream: int = 0) -> Tensor:

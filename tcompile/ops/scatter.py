@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..autograd._derivative import in_float32, with_derivative
+from ..core.batching import clone_to_hold
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes
@@ -207,7 +208,7 @@ def index_put(
     key = tuple(slice(None) if index is None else checked_tensor(index) for index in indices)
     if accumulate:
         return put_by_key(input, key, values, P.Sum)
-    result = input.clone()
+    result = clone_to_hold(input, values, *key)
     result[key] = values
     return result
 
@@ -310,14 +311,14 @@ def slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Tensor:
-    result = input.clone()
+    result = clone_to_hold(input, src)
     _written(result[(*[slice(None)] * wrap_dim(dim, input.ndim), slice(start, end, step))], src)
     return result
 
 
 @op
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    result = input.clone()
+    result = clone_to_hold(input, src)
     _written(result.select(dim, index), src)
     return result
 
@@ -326,6 +327,6 @@ def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
 def diagonal_scatter(
     input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
-    result = input.clone()
+    result = clone_to_hold(input, src)
     _written(result.diagonal(offset, dim1, dim2), src)
     return result

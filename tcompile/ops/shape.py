@@ -96,7 +96,7 @@ def _with_ones(x: Tensor, shape: Shape, strides: Shape) -> Tensor:
     results out by them."""
     result = apply(P.Reshape, (x,), shape)
     if not same_shape(strides, result._meta.strides) and 0 not in shape:
-        result._meta = make_meta(shape, strides, x.dtype, x.device)
+        result._meta = make_meta(shape, strides, x.dtype, x.device, result._meta.batch)
     return result
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd._derivative import with_derivative
+from ..autograd._vmap import stacked_samples
+from ..core.batching import batch_sizes, hide
 from ..core.dispatch import op
 from ..core.state import state
 from ..core.tensor import Tensor
@@ -37,6 +39,10 @@ def _square(x: Tensor, name: str) -> Tensor:
 
 
 def _by_numpy(function: Callable[..., Any], *operands: Tensor) -> Tensor:
+    if levels := sorted(batch_sizes(operands).items()):  # NumPy's functions take stacks of matrices
+        (level, size), rank = levels[0], max(x.ndim for x in operands)
+        stacks = [stacked_samples(x[(None,) * (rank - x.ndim)], level, size) for x in operands]
+        return hide(_by_numpy(function, *stacks), level)
     why = "inverses, determinants and factors are computed by NumPy"
     arrays, like = [values(cast(x.detach(), x.dtype.wide), why) for x in operands], operands[0]
     try:

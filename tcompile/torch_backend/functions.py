@@ -11,7 +11,7 @@ import torch
 
 from ..autograd.function import Function, FunctionCtx
 from ..capture.functions import StrictTape, Trace
-from ..core.state import state
+from ..core.state import changed_modes
 from ..core.tensor import Tensor
 from ..ir.layout import make_meta
 from ..ops.creation import full
@@ -114,10 +114,7 @@ def trace_backward(
         else None
         for x in outputs
     ]
-    outer, state.tape = state.tape, tape
-    try:
+    with changed_modes(tape=tape, transforms=None):
         result = cls.backward(stand_in, *grads)
-    finally:
-        state.tape = outer
     results = result if isinstance(result, tuple | list) else (result,)
     return {tuple([grad is not None for grad in grads]): tape.trace(results, lambda *state: ())}

@@ -17,6 +17,7 @@ from .fallbacks import InPyTorch, Kind, Obstacle, Values
 from .interpreter import TRANSPARENT, obstacle_of
 from .nodes import Node, hint, stream_of, subgraph_kind
 from .segment import Compiler, Segment
+from .transforms import marker_of, spans_of
 
 # The count that we last took from PyTorch. Until that changes, `set_num_threads` of ours holds.
 _threads_of_pytorch = (
@@ -106,6 +107,7 @@ class CompiledGraph:
         self._steps: list[Step] = [self._step_in_pytorch(n, Obstacle(Kind.MODE)) for n in floats]
         body = [node for node in body if node not in floats]
         starts = starts_of_heads(nodes, output.all_input_nodes)
+        starts.difference_update(*[span.nodes[1:] for span in spans_of(body)])
         starts.update(b for a, b in itertools.pairwise(body) if stream_of(a) != stream_of(b))
         obstacles = {node: found for node in body if (found := obstacle_of(node))}
         self._steps += self._split(body, obstacles, starts)
@@ -113,6 +115,7 @@ class CompiledGraph:
     def _split(
         self, nodes: Sequence[Node], obstacles: dict[Node, Obstacle], starts: Collection[Node] = ()
     ) -> list[Step]:
+        obstacles, starts = _around_transforms(nodes, obstacles, starts)
         runs: list[list[Node]] = []
         for node in nodes:
             if not runs or node in starts or node in obstacles or runs[-1][-1] in obstacles:
@@ -172,6 +175,20 @@ class CompiledGraph:
                 continue
             steps = self._steps = [*steps[:done], *parts, *steps[done + 1 :]]
         return torch.fx.node.map_arg(self._result, values.__getitem__)
+
+
+def _around_transforms(
+    nodes: Sequence[Node], obstacles: dict[Node, Obstacle], starts: Collection[Node]
+) -> tuple[dict[Node, Obstacle], set[Node]]:
+    """A transform lies within one segment, or else PyTorch runs its markers, and so all of it."""
+    obstacles, starts = dict(obstacles), set(starts)
+    for span, is_closed in spans_of(nodes):
+        is_cut = not starts.isdisjoint(span[1:])
+        if is_closed and obstacles.keys().isdisjoint(span) and not (is_cut and span[0] is nodes[0]):
+            starts = starts - set(span) | {span[0]} if is_cut else starts
+        else:
+            obstacles = {node: Obstacle(Kind.MODE) for node in span if marker_of(node)} | obstacles
+    return obstacles, starts
 
 
 def _is_float_argument(node: Node) -> bool:

@@ -15,6 +15,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from ..aot.recording import tensors_in
 from ..autograd import function as our_functions
 from ..autograd.function import Function, FunctionCtx
+from ..capture.differentiate import differentiate
 from ..capture.effects import Effect
 from ..capture.functions import attach_function
 from ..capture.tape import Tape
@@ -42,6 +43,7 @@ from .nodes import (
     subgraph_kind,
 )
 from .tensors import DEVICE_TYPES, OUR_DTYPES, our_device
+from .transforms import Markers, marker_of
 
 _set_grad_enabled = torch._C._set_grad_enabled
 # Subgraphs whose operators each have an autograd node in eager, unlike a Function's.
@@ -59,6 +61,8 @@ class GraphTape(Tape):
         self.has_second_derivative = True
         self.rebased: list[Tensor] = []  # by each write that gives a tensor a new history
         self.functions: list[Any] = []  # never checked again: Dynamo guards what they read
+        self.conditions: list[Any] = []  # a transform's backward ends inside it, so they all hold
+        self.reads_grads = False
 
     def interrupt(self, reason: str) -> None:
         raise Obstacle(Kind.BREAK, reason)
@@ -72,6 +76,9 @@ class GraphTape(Tape):
         """Only a stand-in: each call takes its keys from PyTorch's generator."""
         self.keys.append(wrap(np.zeros((), np.int64)))
         return self.keys[-1]
+
+    def differentiate(self, *request: Any) -> list[Tensor | None] | None:
+        return differentiate(self, *request)  # type: ignore[arg-type]
 
     def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
         super()._change(tensors, effect)
@@ -93,6 +100,8 @@ def modes_of_pytorch() -> AbstractContextManager[None]:
         tape=None,
         tracer=None,
         saved_hooks=None,
+        transforms=None,
+        vmaps={},
         grad_enabled=torch.is_grad_enabled(),
         inference=False,
         autocast=autocast_of_pytorch(),
@@ -149,7 +158,7 @@ def obstacle_of(node: Node) -> Obstacle | None:
     """What can be told without running the node."""
     kinds = leaves([example_of(each) for each in (node, *node.all_input_nodes)])
     odd = [kind.what for kind in kinds if isinstance(kind, Odd)]
-    if not odd and _function_of(node) is not None:
+    if not odd and (marker_of(node) or _function_of(node) is not None):
         return None
     if not (odd or Example in map(type, kinds)) or (odd and _only_looks(node)):
         return Obstacle(Kind.MODE)
@@ -176,7 +185,7 @@ class Interpreter:
     """Use it under `modes_of_pytorch`, with a tape in `state`."""
 
     def __init__(self, tape: GraphTape) -> None:
-        self._tape = tape
+        self._tape, self._markers = tape, Markers()
         self.flows: list[Flow] = []
         self._outermost: Node | None = None  # of the nodes that are running
 
@@ -219,7 +228,8 @@ class Interpreter:
             self.flows.append(Flow(outermost, operands, made))
 
     def _value(self, node: Node, values: Values) -> Any:
-        function: Any = _function_of(node)
+        is_marker = marker_of(node) is not None
+        function: Any = self._markers.function_of(node) if is_marker else _function_of(node)
         given: list[Tensor] = []
 
         def ours(value: Any) -> Any:

@@ -7,6 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _functorch
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 
@@ -48,9 +49,15 @@ def annotate(module: torch.fx.GraphModule) -> None:
             node.meta["tcompile"] = None if id(fake) in unknown else _example(fake)
             # An operator that returns its operand, as `contiguous` may, returns the same fake.
             node.meta["tcompile_identity"] = id(fake if isinstance(fake, torch.Tensor) else node)
+            node.meta["tcompile_is_wrapped"] = any(map(_is_wrapped, leaves(fake)))
             node.meta["tcompile_is_weight"] = (
                 isinstance(fake, torch.nn.Parameter) and fake.requires_grad
             )
+
+
+def _is_wrapped(fake: Any) -> bool:
+    """Whether it is a tensor inside a transform of `torch.func`."""
+    return isinstance(fake, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(fake)
 
 
 def subgraph_kind(node: Node) -> str | None:
@@ -80,7 +87,10 @@ def _example(fake: Any) -> Any:
         return _expression(fake)
     if not isinstance(fake, torch.Tensor):
         return None
-    if what := oddity(fake, (FakeTensor, torch.Tensor, torch.nn.Parameter)):
+    inner = fake
+    while _is_wrapped(inner):
+        inner = _functorch.get_unwrapped(inner)
+    if what := oddity(inner, (FakeTensor, torch.Tensor, torch.nn.Parameter)):
         return Odd(what)
     dtype, device = OUR_DTYPES[fake.dtype], our_device(fake.device)
     layout = tuple(fake.shape), fake.stride()

@@ -122,7 +122,6 @@ def twice_backward():
         (lambda: autograd.backward(leaf().sum(), [None, None]), "2 gradients .* 1 outputs"),
         (lambda: Twice()(leaf()), r"Twice\.apply"),
         (lambda: (leaf() * 1).unbind()[0].add_(1), r"unbind\(\).*clone"),
-        (lambda: autograd.gradcheck(tc.sin, leaf(), check_forward_ad=True), "forward-mode"),
         (lambda: checkpoint(tc.sin, leaf(), use_reentrant=False, debug=True), "not supported"),
     ],
 )

@@ -147,10 +147,11 @@ def test_an_unsound_function_runs_eagerly(name):
     assert reason in reported["reason"] and reported["file"] == __file__
 
 
-def test_a_jvp_is_not_traced():
-    cls = make(saving, lambda ctx, g: g, jvp=lambda ctx, g: g)
-    with pytest.raises(tc.CaptureError, match="jvp"):
-        quick(around(cls), fullgraph=True)(normal(tc, 2, 3, grad=True))
+def test_a_jvp_changes_nothing_for_the_backward():
+    cls = make(saving, lambda ctx, g: g * 3, jvp=lambda ctx, g: g)
+    x = normal(tc, 2, 3, grad=True)
+    functions = quick(around(cls), fullgraph=True), around(cls)
+    assert_same(*[tc.autograd.grad(f(x).sum(), x) for f in functions])
 
 
 def test_the_settings_hold_for_later_calls(monkeypatch):

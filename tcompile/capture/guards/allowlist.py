@@ -167,7 +167,7 @@ def is_our_library(frame: types.FrameType) -> bool:
 def called_unobserved(cls: type) -> tuple[str, ...]:
     """The methods of a user's class that unobserved code calls by name."""
     if issubclass(cls, Function):
-        return "forward", "setup_context"
+        return "forward", "setup_context", "jvp", "vmap"
     return ("_missing_",) if issubclass(cls, enum.Enum) else ()
 
 

@@ -1,15 +1,13 @@
-"""Calling a module with other weights, spelled as in `torch.func`."""
+"""Calling a module with other weights."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .core.tensor import Tensor
-from .nn import Module
-from .ops.missing import missing_names
-
-__all__ = ["functional_call"]
+from ..core.tensor import Tensor
+from ..nn import Module
+from ..ops.shape import stack
 
 Weights = Mapping[str, Tensor]
 
@@ -73,5 +71,23 @@ def _with_ties(given: Weights, own: dict[str, Any]) -> dict[str, Tensor]:
     return {**given, **{name: by_tensor[x] for name, x in own.items() if x in by_tensor}}
 
 
-if not TYPE_CHECKING:
-    __getattr__ = missing_names(__name__)
+def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The parameters and the buffers of like modules, stacked for `vmap`. They are new leaves."""
+    if len(models) == 0:
+        raise RuntimeError("stack_module_state needs at least one module")
+    if len({(type(model), model.training) for model in models}) > 1:
+        raise RuntimeError(
+            "stack_module_state needs modules of one class, all in training mode or all in eval mode"
+        )
+
+    def stacked(tables: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        return {name: _stacked_leaf(name, [table[name] for table in tables]) for name in tables[0]}
+
+    parameters = stacked([dict(model.named_parameters()) for model in models])
+    return parameters, stacked([dict(model.named_buffers()) for model in models])
+
+
+def _stacked_leaf(name: str, tensors: list[Tensor]) -> Tensor:
+    if len({x.requires_grad for x in tensors}) > 1:
+        raise RuntimeError(f"{name!r} requires grad in some of the modules, and not in others")
+    return stack([x.detach() for x in tensors]).requires_grad_(tensors[0].requires_grad)

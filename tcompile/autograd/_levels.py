@@ -1,0 +1,68 @@
+"""The levels that tell the calls of `vmap` and `jvp` apart, and the mode that lists those running."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ..core.state import Transforms, state
+from ..ir.layout import Level
+
+# A tape counts from 0 in each call, so that equal calls give equal recordings.
+_eager_levels = itertools.count(2**32)
+# The level of each real node that leads back into a `vmap`. A tape must not give those out again.
+in_graphs: WeakKeyDictionary[Any, Level] = WeakKeyDictionary()
+
+
+def new_level() -> Level:
+    level = None if state.tape is None else state.tape.new_level()
+    return Level(next(_eager_levels)) if level is None else level
+
+
+def is_taken(level: Level) -> bool:
+    now = running()
+    return level in now.mapped or level in now.dual or level in in_graphs.values()
+
+
+def running() -> Transforms:
+    return state.transforms or Transforms()
+
+
+def start(kind: str | None = None) -> Level:
+    """Start a transform. `kind` is the field of `Transforms` that lists its level, if any does."""
+    level, now = new_level(), running()
+    listed: Any = {kind: (*getattr(now, kind), level)} if kind else {}
+    state.transforms = now._replace(depth=now.depth + 1, **listed)
+    return level
+
+
+def finish(level: Level) -> None:
+    mapped, dual, depth, _ = running()
+    rest = [tuple([other for other in levels if other != level]) for levels in (mapped, dual)]
+    state.transforms = Transforms(rest[0], rest[1], depth - 1) if depth > 1 else None
+
+
+@contextmanager
+def differentiating(kind: str | None = None) -> Iterator[Level]:
+    """Around a transform that takes derivatives, which it does even in inference mode."""
+    level, inference = start(kind), state.inference
+    state.inference = False
+    try:
+        yield level
+    finally:
+        state.inference = inference
+        finish(level)
+
+
+@contextmanager
+def only_dual(levels: tuple[Level, ...], applied: set[Any] | None = None) -> Iterator[None]:
+    """For a while, the other levels' tangents are not carried forward."""
+    before = state.transforms
+    state.transforms = running()._replace(dual=levels, applied=applied)
+    try:
+        yield
+    finally:
+        state.transforms = before

@@ -1,0 +1,60 @@
+"""A transform around a compiled function is compiled whole, since a graph takes no batched tensor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any
+
+from ..autograd._levels import running
+from ..core.state import state
+from ..nn import Module
+
+Function = Callable[..., Any]
+
+
+def whole_if_compiled(transformed: Function) -> Function:
+    """`transformed` is a transform's result, or `jvp` itself, which is given its function."""
+
+    @functools.wraps(transformed)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if state.tape is None and not (running().mapped or running().dual):
+            compile_around = _compiler_within([transformed, *args[:1]])
+            if compile_around is not None:
+                return compile_around(transformed, *args, **kwargs)
+        return transformed(*args, **kwargs)
+
+    return call
+
+
+def _compiler_within(waiting: list[Any]) -> Function | None:
+    """That of a compiled function which these callables name, directly or through others."""
+    seen = {}
+    while waiting:
+        each = waiting.pop()
+        if not callable(each) or id(each) in seen:
+            continue
+        seen[id(each)] = each
+        if type(each) is FunctionType and "_compile_around" in vars(each):
+            return vars(each)["_compile_around"]
+        waiting += _named_by(each)
+    return None
+
+
+def _named_by(function: Any) -> list[Any]:
+    if isinstance(function, Module):
+        return [vars(function).get("forward"), *function.children()]
+    if isinstance(function, functools.partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if isinstance(function, MethodType):
+        return [function.__func__, function.__self__]
+    if not isinstance(function, FunctionType):
+        return []
+    is_ours = str(function.__module__).startswith("tcompile.")
+    named = [] if is_ours else list(map(function.__globals__.get, function.__code__.co_names))
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is empty
+            named.append(cell.cell_contents)
+    return named
