@@ -81,7 +81,8 @@ class BoundRegion:
 
     def __init__(self, region: Region, symbols: Symbols) -> None:
         self.region, self.symbols = region, symbols
-        self.plan = region.plan.bind(symbols)
+        # A report plans the graph in its own way, and runs nothing.
+        self.plan: Any = None if region.options.target else region.plan.bind(symbols)
         if region.options.allocate_result is not None and isinstance(self.plan, BoundPlan):
             self.plan.allocate_results(len(region.storages), region.options.allocate_result)
         self.metas = [self.meta(output._meta) for output in region.outputs]

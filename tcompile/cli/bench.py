@@ -14,15 +14,13 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
-from ..aot.recording import tensors_in
-from ..autograd import backward, grad
 from ..autograd._node import GraphFreed
 from ..capture.compile import compile
 from ..core.tensor import Tensor
+from ..ir.dtypes import float32
 from ..ir.layout import CPU, Device, Meta
 from ..ops.convert import tensor
 from ..ops.layouts import in_order
-from ..ops.random import manual_seed
 from ..report.describe import FORMAT, Data, kernel_provenance, library_of
 from ..report.explain import module_of
 from ..report.joint import Half, Joint
@@ -58,42 +56,84 @@ def random_arguments(inputs: Inputs, device: Device) -> list[Any]:
 
 
 class _Step:
-    """Forward and backward. The outputs' gradients are random, so that no work can be skipped."""
+    """Forward and backward. The outputs' gradients are random, so that no work can be skipped.
 
-    def __init__(self, subject: Subject, inputs: Inputs, device: Device) -> None:
-        self._args, self._device = random_arguments(inputs, device), device
+    `library` is tcompile or PyTorch, which are spelt alike.
+    """
+
+    def __init__(self, library: Any, subject: Subject, inputs: Inputs, device: Device) -> None:
+        self._library, self._inputs, self._device = library, inputs, device
+        self._args = self._drawn(inputs)
         module = module_of(subject.function)
-        weights = list(module.to(device).parameters()) if module is not None else []
+        weights = list(module.to(str(device)).parameters()) if module is not None else []
         self._trained = [x for x in self._args + weights if getattr(x, "requires_grad", False)]
         self._seeds: list[Tensor] = []
         self._has_backward = False  # whether the function is a whole training step
 
+    def _drawn(self, inputs: Inputs) -> list[Any]:
+        drawn = random_arguments(inputs, self._device)
+        if self._library.Tensor is Tensor:
+            return drawn
+        return [
+            self._library.from_dlpack(x.detach()).clone().requires_grad_(x.requires_grad)
+            if isinstance(x, Tensor)
+            else x
+            for x in drawn
+        ]
+
+    def _tensors_in(self, result: Any) -> list[Tensor]:
+        if isinstance(result, dict | list | tuple):
+            items = result.values() if isinstance(result, dict) else result
+            return [x for item in items for x in self._tensors_in(item)]
+        return [result] if isinstance(result, self._library.Tensor) else []
+
     def is_repeatable(self) -> bool:
         """Whether the calls so far have left its inputs and weights as they were."""
-        changed = any(x._version for x in self._args if isinstance(x, Tensor))
+        changed = any(x._version for x in self._tensors_in(self._args))
         return not (self._has_backward or changed)
 
     def __call__(self, function: Callable[..., Any]) -> list[Tensor]:
-        result = function(*self._args)
-        outputs = tensors_in(list(result.values()) if isinstance(result, dict) else result)
-        roots = [output for output in outputs if output.requires_grad and not self._has_backward]
+        args, kwargs = self._inputs.arguments(self._args)
+        result = function(*args, **kwargs)
+        outputs = self._tensors_in(result)
+        ends = [result["loss"]] if isinstance(result, dict) and "loss" in result else outputs
+        roots = [x for x in self._tensors_in(ends) if x.requires_grad and not self._has_backward]
         if roots and not self._seeds:
-            specs = [TensorSpec(root.dtype, tuple(root.shape)) for root in roots]
-            self._seeds = random_arguments(Inputs(specs, {}), self._device)
+            specs = [TensorSpec(float32, tuple(root.shape)) for root in roots]
+            self._seeds = [x.to(r.dtype) for x, r in zip(self._drawn(Inputs(specs, {})), roots)]
         try:
             outputs += self._gradients(roots) if roots else []
-        except GraphFreed:
+        except RuntimeError as error:
+            if not isinstance(error, GraphFreed) and "a second time" not in str(error):
+                raise  # PyTorch has no class for that one
             self._has_backward = True
         if self._device is not CPU:
             devices.gpu_of(self._device).synchronize()
         return outputs
 
     def _gradients(self, roots: list[Tensor]) -> list[Tensor]:
+        autograd = self._library.autograd
         if not self._trained:  # it trains tensors from outside
-            backward(roots, self._seeds)
+            autograd.backward(roots, self._seeds)
             return []
-        found = grad(roots, self._trained, self._seeds, allow_unused=True)
+        found = autograd.grad(roots, self._trained, self._seeds, allow_unused=True)
         return [gradient for gradient in found if gradient is not None]
+
+    def compiled(self, function: Callable[..., Any], options: Data) -> Any:
+        """Afresh, with the options of our `compile`."""
+        if self._library.Tensor is Tensor:
+            return compile(function, **options)
+        from ..torch_backend import backend
+
+        ours = {name: options[name] for name in ("backend", "memory_budget", "lazy_outputs")}
+        return self._library.compile(
+            function,
+            backend=lambda graph, inputs: backend(
+                graph, inputs, mode=options["mode"], options=ours
+            ),
+            fullgraph=options["fullgraph"],
+            dynamic=options["dynamic"],
+        )
 
 
 def _runs(work: Callable[[], Any], seconds: float) -> list[tuple[float, float]]:
@@ -174,11 +214,11 @@ def _difference(got: list[Tensor], wanted: list[Tensor]) -> float:
 
 
 def bench(
-    subject: Subject, inputs: Inputs, device: Device, seconds: float, options: Data
+    library: Any, subject: Subject, inputs: Inputs, device: Device, seconds: float, options: Data
 ) -> tuple[Data, Data]:
     """The results, and the last timed step in Chrome's trace format."""
-    function, step = subject.function, _Step(subject, inputs, device)
-    compiled, watches = compile(function, **options), list[tuple[events.Event, _Stopwatch]]()
+    function, step = subject.function, _Step(library, subject, inputs, device)
+    compiled, watches = step.compiled(function, options), list[tuple[events.Event, _Stopwatch]]()
 
     def watch(event: events.Event) -> None:
         region = event.facts.get("region")
@@ -186,9 +226,9 @@ def bench(
             watches.append((event, _Stopwatch(region, device)))
 
     with users_code(), redirect_stdout(StringIO()):  # it would print in every run
-        manual_seed(0)
+        library.manual_seed(0)
         wanted = [x.detach().clone() for x in step(function)]
-        manual_seed(0)
+        library.manual_seed(0)
         start = time.perf_counter()
         got = step(compiled)
         first_call = time.perf_counter() - start
@@ -197,7 +237,7 @@ def bench(
         whole = _runs(lambda: step(compiled), seconds)
         # A copy is timed launch by launch, which a CUDA graph would hide.
         mode: Any = None if options["mode"] == "reduce-overhead" else options["mode"]
-        watched = compile(function, **options | {"mode": mode})
+        watched = step.compiled(function, options | {"mode": mode})
         with events.listening(watch):
             step(watched)
         last = _runs(lambda: step(watched), seconds)[-1]

@@ -8,7 +8,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -19,22 +19,24 @@ from ..capture.compile import check_options
 from ..core.state import state
 from ..ir.layout import CPU, Device
 from ..report import summary
-from ..report.describe import Data, has_triton
+from ..report.describe import Data, Tracker, has_triton
 from ..report.dry import Options
-from ..report.explain import Report, check_stage, report_on, tensor_names
+from ..report.explain import Report, check_stage, named_arguments, report_on, tensor_names
+from ..report.outside import reachable
 from ..report.page import page
+from ..report.pytorch import report_on_pytorch
 from ..report.stages import KERNEL_STAGES, printable
 from ..runtime import cache as disk
 from ..runtime import devices
-from .errors import UsageError, check_output, note, write_output
-from .loading import load
+from .errors import UsageError, check_output, note, users_code, write_output
+from .loading import Subject, load, pytorch_arguments
 from .run import named_script
 from .sizes import Prober, with_leading_size_free
-from .specs import parse_inputs
+from .specs import Inputs, parse_inputs
 
 
 @contextmanager
-def _as_usage(*kinds: type[Exception]) -> Iterator[None]:
+def _as_usage(*kinds: type[BaseException]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
@@ -42,13 +44,15 @@ def _as_usage(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def _compile_options(options: Namespace) -> Data:
-    names = ("fullgraph", "dynamic", "backend", "mode", "memory_budget")
+    names = ("fullgraph", "dynamic", "backend", "mode", "memory_budget", "lazy_outputs")
     return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
 def _checked_options(options: Namespace, target: str) -> Options:
     with _as_usage(ValueError, TypeError, NotImplementedError):
-        return Options(target, **_compile_options(options))
+        names = [name for name in ("optimizer_states", "device_memory") if name in options]
+        more = {name: getattr(options, name) for name in names}
+        return Options(target, **_compile_options(options), **more)
 
 
 def _json(content: Any) -> str:
@@ -78,19 +82,11 @@ def inspect(options: Namespace) -> int:
         note("Triton is not installed, so registers, spills and shared memory are left out")
     inputs = parse_inputs(options.inputs)
     state.imagined_gpu = None if checked.target == "cpu" else CPU
-    subject = load(options.function, inputs)
+    subject = load(options.function, inputs, under_pytorch=options.torch)
     check_output(options.html, subject.file)
-    prober = Prober(subject, inputs)
-    example = prober.run(inputs.sizes, fullgraph=checked.fullgraph)
-    example.run.name = subject.name
     needs_binaries = options.html or stage in ("summary", "triton")
-    report = report_on(
-        example.run,
-        tensor_names(subject.function, example.args),
-        checked,
-        prober.like(example),
-        _progress if needs_binaries else None,
-    )
+    make = _report_under_pytorch if options.torch else _report
+    report = make(subject, inputs, checked, _progress if needs_binaries else None)
     if options.html:
         write_output(options.html, report.to_html())
         note(f"wrote {options.html}")
@@ -103,6 +99,24 @@ def inspect(options: Namespace) -> int:
     else:
         _show_stage(report, stage)
     return 0
+
+
+def _report(subject: Subject, inputs: Inputs, options: Options, track: Tracker | None) -> Report:
+    prober = Prober(subject, inputs)
+    example = prober.run(inputs.sizes, fullgraph=options.fullgraph)
+    example.run.name = subject.name
+    names = tensor_names(subject.function, *inputs.arguments(example.args))
+    return report_on(example.run, names, options, prober.like(example), track)
+
+
+def _report_under_pytorch(
+    subject: Subject, inputs: Inputs, options: Options, track: Tracker | None
+) -> Report:
+    args, kwargs = inputs.arguments(pytorch_arguments(inputs))
+    reached = reachable(subject.function, named_arguments(subject.function, args) | kwargs)
+    with users_code(), redirect_stdout(sys.stderr):
+        content, joints = report_on_pytorch(subject.function, args, kwargs, reached, options, track)
+    return Report(content | {"function": subject.name}, joints)
 
 
 def _keep_matching(content: Data, patterns: list[str]) -> None:
@@ -135,16 +149,30 @@ def _show_stage(report: Report, stage: str) -> None:
 
 
 def export(options: Namespace) -> int:
-    from .export.source import Export
-
     if options.target == "cpu":
         raise UsageError("export writes Triton kernels, so its target cannot be cpu")
     checked, inputs = _checked_options(options, options.target), parse_inputs(options.inputs)
+    if inputs.keywords:
+        raise UsageError(
+            "export takes no keyword inputs; name a lambda: 'FILE.py:lambda x: f(k=x)'"
+        )
     # The file calls the libraries through PyTorch's operators.
     checked.checked = replace(checked.checked, under_pytorch=True, serves_ones=True)
     state.imagined_gpu = CPU
-    subject = load(options.function, inputs)
+    subject = load(options.function, inputs, under_pytorch=options.torch)
     check_output(options.output, subject.file)
+    if not options.torch:
+        return _export(subject, inputs, checked, options)
+    from ..torch_backend.translated import Translated, Untranslatable
+
+    subject = subject._replace(function=Translated(subject.function), is_observable=False)
+    with _as_usage(Untranslatable):
+        return _export(subject, inputs, checked, options)
+
+
+def _export(subject: Subject, inputs: Inputs, checked: Options, options: Namespace) -> int:
+    from .export.source import Export
+
     if not options.fixed:
         Prober(subject, inputs).run(inputs.sizes, observe=False)  # its own errors come first
         freer = with_leading_size_free(subject, inputs)
@@ -192,10 +220,12 @@ def bench(options: Namespace) -> int:
         if name == "numpy":
             raise ValueError("the back end numpy has no kernels to time")
     inputs = parse_inputs(options.inputs)
-    subject = load(options.function, inputs, needs_values=True)
+    subject = load(options.function, inputs, needs_values=True, under_pytorch=options.torch)
     check_output(options.chrome_trace, subject.file)
     with summary.console(sys.stderr).status("Timing"):
-        content, spans = bench(subject, inputs, device, options.seconds, _compile_options(options))
+        library = sys.modules["torch" if options.torch else "tcompile"]
+        chosen = _compile_options(options)
+        content, spans = bench(library, subject, inputs, device, options.seconds, chosen)
     if options.chrome_trace:
         write_output(options.chrome_trace, _json(spans))
     if options.json:

@@ -13,7 +13,7 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import AbstractContextManager, redirect_stdout, suppress
 from importlib.machinery import PathFinder
 from itertools import takewhile
 from pathlib import Path
@@ -38,9 +38,12 @@ class Subject(NamedTuple):
     function: Callable[..., Any]
     name: str
     file: str | None
+    is_observable: bool = True  # or else Dynamo reads its Python, and our observer must not
 
 
-def load(text: str, inputs: Inputs, needs_values: bool = False) -> Subject:
+def load(
+    text: str, inputs: Inputs, needs_values: bool = False, under_pytorch: bool = False
+) -> Subject:
     """`text` is FILE.py:NAME or module:NAME, where NAME may be any expression."""
     match = re.fullmatch(r"(.+?\.py):(.+)", text, re.I | re.S) or re.fullmatch(r"(.+?):(.+)", text)
     if match is None:
@@ -50,15 +53,23 @@ def load(text: str, inputs: Inputs, needs_values: bool = False) -> Subject:
         tree = ast.parse(expression, mode="eval")
     except (SyntaxError, ValueError):
         raise UsageError(f"{expression!r} is neither a name nor a call") from None
+    if under_pytorch and importlib.util.find_spec("torch") is None:
+        raise UsageError("--torch needs PyTorch, which is not installed")
     try:
-        subject = None if needs_values else _load_lightly(where, tree)
-        subject = subject or _load(where, tree)
+        if under_pytorch:
+            subject = _load_under_pytorch(where, tree, needs_values)
+        else:
+            lightly = None if needs_values else _load_lightly(where, tree)
+            subject = lightly or _load(where, tree)
     except UserCodeError as error:
         is_aliased = sys.modules.get("torch") is sys.modules["tcompile"]
         if is_aliased and isinstance(error.__cause__, ImportError | AttributeError):
-            error.__cause__.add_note("Code that needs PyTorch itself is for `tcompile trace`.")
+            error.__cause__.add_note("For code that needs PyTorch itself, add --torch.")
         raise
-    _check_arguments(subject, len(inputs.specs))
+    kinds = type(subject.function).__mro__
+    if not under_pytorch and any(kind.__module__.startswith("torch.") for kind in kinds):
+        raise UsageError(f"{expression} is PyTorch's own; add --torch")
+    _check_arguments(subject, inputs)
     return subject
 
 
@@ -66,24 +77,48 @@ class _TooLarge(BaseException):
     pass
 
 
-def _load_lightly(where: str, tree: ast.Expression) -> Subject | None:
-    """None for a file that is large, and needs its values all the same."""
-    made = 0
+class _Allowance:
+    def __init__(self) -> None:
+        self._left = MOST_REAL_BYTES
 
-    def count(meta: Meta) -> None:
-        nonlocal made
-        made += meta.numel * meta.dtype.itemsize
-        if made > MOST_REAL_BYTES:
+    def take(self, nbytes: int) -> None:
+        self._left -= nbytes
+        if self._left < 0:
             raise _TooLarge
 
-    with suppress(_TooLarge), patch.object(seams, "creating", count):
-        return _load(where, tree)
+    def take_for(self, meta: Meta) -> None:
+        self.take(meta.numel * meta.dtype.itemsize)
+
+
+def _load_on_meta(where: str, tree: ast.Expression, meta: AbstractContextManager[Any]) -> Any:
+    """None for a file that needs its values."""
     note(f"{where} makes large tensors, so it is loaded again on the meta device, without values")
     try:
-        with changed_modes(device=META, imagined_gpu=state.imagined_gpu and META):
-            subject = _load(where, tree)
+        with meta:
+            return _load(where, tree)
     except UserCodeError as error:
         note(f"that failed ({error.__cause__}), so it is loaded with its values")
+        return None
+
+
+def _load_under_pytorch(where: str, tree: ast.Expression, needs_values: bool) -> Subject:
+    from ..torch_backend import making, posing  # they import PyTorch, so its name is taken
+
+    if needs_values:
+        return _load(where, tree)
+    with posing.one_autocast():
+        with suppress(_TooLarge), making.Loading(_Allowance().take):
+            return _load(where, tree)
+        with making.Loading(lambda nbytes: None):
+            return _load_on_meta(where, tree, making.on_meta()) or _load(where, tree)
+
+
+def _load_lightly(where: str, tree: ast.Expression) -> Subject | None:
+    """None for a file that is large, and needs its values all the same."""
+    with suppress(_TooLarge), patch.object(seams, "creating", _Allowance().take_for):
+        return _load(where, tree)
+    meta = changed_modes(device=META, imagined_gpu=state.imagined_gpu and META)
+    if (subject := _load_on_meta(where, tree, meta)) is None:
         return None
     for x in gc.get_objects():  # so that they meet the function's own tensors on one device
         if isinstance(x, Tensor) and x._meta.device is META:
@@ -105,8 +140,6 @@ def _load(where: str, tree: ast.Expression) -> Subject:
         raise UsageError(
             f"{ast.unparse(tree)} is a {type(function).__name__}, and cannot be called"
         )
-    if any(kind.__module__.startswith("torch.") for kind in type(function).__mro__):
-        raise UsageError(f"{ast.unparse(tree)} is PyTorch's own; `tcompile trace` reports on those")
     name = getattr(tree.body, "attr", None) or getattr(called, "id", "function")
     return Subject(_uncompiled(function), name, getattr(module, "__file__", None))
 
@@ -210,7 +243,7 @@ def _read_torch_as_tcompile(source: bytes) -> None:
         sys.meta_path.insert(0, _Alias())
 
 
-def _check_arguments(subject: Subject, count: int) -> None:
+def _check_arguments(subject: Subject, inputs: Inputs) -> None:
     function = subject.function
     called = function.forward if function is module_of(function) else function
     try:
@@ -218,10 +251,26 @@ def _check_arguments(subject: Subject, count: int) -> None:
     except (TypeError, ValueError):
         return
     try:
-        signature.bind(*range(count))
+        positional, keywords = inputs.arguments(inputs.specs)
+        signature.bind(*positional, **keywords)
     except TypeError as error:
-        names = ", ".join(signature.parameters)
+        names, count = ", ".join(signature.parameters), len(inputs.specs)
         raise UsageError(f"{subject.name}({names}) cannot take {count} of -i: {error}") from None
+
+
+def pytorch_arguments(inputs: Inputs) -> list[Any]:
+    """PyTorch's tensors, on its meta device."""
+    from ..torch_backend import making
+
+    def hollow(spec: TensorSpec) -> Any:
+        shape = spec.sized(inputs.sizes)
+        free = [dim for dim, size in enumerate(spec.shape) if isinstance(size, str)]
+        tensor = making.hollow(
+            shape, strides_in_order(shape, spec.memory_order()), spec.dtype, free
+        )
+        return tensor.requires_grad_(spec.is_trained)
+
+    return [hollow(spec) if isinstance(spec, TensorSpec) else spec for spec in inputs.specs]
 
 
 def hollow_arguments(specs: list[Any], sizes: dict[str, int]) -> list[Any]:

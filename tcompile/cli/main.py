@@ -23,6 +23,7 @@ _INPUTS = """inputs:
   f32[batch=8,64]   one with a named size, which is symbolic
   f32[]             one with no dimensions
   0.5, 3, True      a Python value
+  labels=i64[8]     any of these as a keyword argument
 
 """
 
@@ -62,6 +63,12 @@ def _budget(text: str) -> int | float:
     return int(number * _UNITS[match[3] or ""])
 
 
+def _bytes(text: str) -> int:
+    if not text.strip()[-1:].isalpha():
+        raise argparse.ArgumentTypeError(f"{text!r} has no unit, as in 24GB")
+    return int(_budget(text))
+
+
 def _add_function(parser: argparse.ArgumentParser, compile_options: bool = True) -> None:
     add = parser.add_argument
     add(
@@ -79,11 +86,13 @@ def _add_function(parser: argparse.ArgumentParser, compile_options: bool = True)
         default=[],
         help="its arguments, in order",
     )
+    add("--torch", action="store_true", help="load the file under PyTorch itself")
     add = parser.add_argument_group("options of compile").add_argument
     add("--memory-budget", metavar="N", type=_budget, help="bytes (64MB) or a fraction (0.5)")
     if compile_options:
         add("--fullgraph", action="store_true", help="fail where the call is not one graph")
         add("--dynamic", action=argparse.BooleanOptionalAction, help="make every size symbolic")
+        add("--lazy-outputs", action="store_true", help="compute no large result that is unread")
         add("--backend", default="auto", help="auto, c or triton")
         add("--mode", help="default, reduce-overhead, or max-autotune[-no-cudagraphs]")
 
@@ -114,6 +123,14 @@ def _parser() -> argparse.ArgumentParser:
     add = inspect.add_argument
     add("--show", choices=STAGES, type=str.lower, default="summary", help="default: summary")
     add("-k", "--kernel", action="append", help="only kernels with this id, name or op")
+    add("--device-memory", metavar="N", type=_bytes, help="as in 24GB; default: the target's")
+    add(
+        "--optimizer-states",
+        metavar="N",
+        type=float,
+        default=2,
+        help="the optimizer's tensors for each parameter; default: AdamW's 2",
+    )
     add("--json", action="store_true", help="print the whole report as JSON")
     add("--html", metavar="FILE", help="also write the report as one page")
 

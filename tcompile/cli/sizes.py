@@ -84,7 +84,8 @@ class Prober:
         args = hollow_arguments(self.inputs.specs, sizes)
         run = _Run(self.subject.function, fullgraph)
         with users_code(), redirect_stdout(StringIO()):
-            run.call(args, observe)
+            positional, keywords = self.inputs.arguments(args)
+            run.call(positional, observe and self.subject.is_observable, keywords)
         return Probe(sizes, run, args, _form(run), run.results())
 
     def at(self, sizes: Sizes) -> Probe | None:

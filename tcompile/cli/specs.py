@@ -28,6 +28,7 @@ _TENSOR = re.compile(
     r"(?:(?:torch|tcompile)\.)?([a-z]\w*)\s*(?:\[([^][]*)\]|\(([^()]*)\))?\s*((?::[^:]*)*)",
     re.I | re.A,
 )
+_KEYWORD = re.compile(r"\s*([a-zA-Z_]\w*) *=(.+)", re.A | re.S)
 _BETWEEN_SIZES = re.compile(r"\s*[,*\u00d7]\s*|\s+[xX]\s+|(?<=[\dA-Z])x(?=[\dA-Z])|(?<=\d)[xX]|\s+")
 _SIZE = re.compile(r"(?:([a-zA-Z]\w*)=)?(\d(?:_?\d){0,18})|([a-zA-Z]\w*)", re.A)
 
@@ -53,18 +54,32 @@ class TensorSpec(NamedTuple):
 class Inputs(NamedTuple):
     specs: list[Any]  # a TensorSpec, or the Python value itself
     sizes: dict[str, int]  # of the names
+    keywords: tuple[str, ...] = ()  # the last specs are given by these
+
+    def arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword ones, from a value for each spec."""
+        count = len(values) - len(self.keywords)
+        return list(values[:count]), dict(zip(self.keywords, values[count:]))
 
 
 def parse_inputs(words: Sequence[str]) -> Inputs:
     stated: dict[str, int] = {}
-    specs = [_parse(text, stated) for text in _rejoined(words)]
+    specs, keywords = [], list[str]()
+    for text in _rejoined(words):
+        if named := _KEYWORD.fullmatch(text):
+            if named[1] in keywords:
+                raise UsageError(f"the input {named[1]} is given twice")
+            keywords.append(named[1])
+        elif keywords:
+            raise UsageError(f"the input {text!r} has no keyword, and follows one that has")
+        specs.append(_parse(named[2] if named else text, stated))
     tensors = [spec for spec in specs if isinstance(spec, TensorSpec)]
     names = [size for spec in tensors for size in spec.shape if isinstance(size, str)]
     sizes = {name: stated.get(name, UNSTATED_SIZE) for name in names}
     for spec in tensors:
         if math.prod(max(n, 1) for n in spec.sized(sizes)) * spec.dtype.itemsize >= 2**63:
             raise UsageError(f"an input of shape {list(spec.sized(sizes))} has 2**63 bytes or more")
-    return Inputs(specs, sizes)
+    return Inputs(specs, sizes, tuple(keywords))
 
 
 def _rejoined(words: Sequence[str]) -> Iterator[str]:
@@ -96,8 +111,8 @@ def _parse(text: str, stated: dict[str, int]) -> Any:
             if not text.startswith("["):  # which is more likely a shape without its dtype
                 return ast.literal_eval(text)
         advice = ""
-        if re.match(r"\w+ *=|[\[({]+ *[a-zA-Z'\"]", text):
-            advice = "; for a keyword or a list, name a lambda: 'FILE.py:lambda x, y: f([x], k=y)'"
+        if re.match(r"[\[({]+ *[a-zA-Z'\"]", text):
+            advice = "; for a list, name a lambda: 'FILE.py:lambda x, y: f([x, y])'"
         raise UsageError(
             f"the input {text!r} is neither a tensor, as in f32[8,1024]:grad, nor a Python value"
             + advice

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from ..report.describe import Data, describe, heading
 from ..report.joint import Joint, place
+from ..report.pytorch import dynamo_breaks
 from ..report.stages import printable, short_place
 from ..report.summary import Rows, duration, plural, title
 from ..runtime import events
@@ -86,7 +87,7 @@ class Trace:
         functions = [self._described(function) for function in self._functions.values()]
         return heading(os.path.basename(self._script), target) | {
             "compiles": compiles,
-            "breaks": [*self._breaks.values(), *{repr(b): b for b in _dynamo_breaks()}.values()],
+            "breaks": [*self._breaks.values(), *{repr(b): b for b in dynamo_breaks()}.values()],
             "functions": functions,
             "stats": stats(),
             "replayed": next(filter(None, (f["replayed"] for f in functions)), None),
@@ -124,19 +125,6 @@ def _dynamo_cause(function: str) -> str | None:
             reason = str(getattr(failed[-1], "reason", failed[-1])).partition("\n")[0]
             return "Dynamo: " + re.sub(r"^[\d/]+: ", "", reason)
     return None
-
-
-def _dynamo_breaks() -> Iterator[Data]:
-    """Under `torch.compile`, PyTorch splits a function before the back end sees it."""
-    for found in getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", ()):
-        frame = found.user_stack[-1] if found.user_stack else None
-        explained = re.search(r"Explanation: (.*)", found.reason)
-        yield {
-            "function": frame.name if frame else "a function",
-            "reason": "Dynamo: " + (explained[1] if explained else found.reason.partition("\n")[0]),
-            **place((frame.filename, frame.lineno) if frame else None),
-            "count": None,
-        }
 
 
 def report(content: Data) -> Iterator[RenderableType]:

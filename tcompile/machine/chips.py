@@ -36,6 +36,7 @@ class Chip:
     costs: Costs
     tiles: TileLimits
     processor: Processor = field(default_factory=Processor)  # of a CPU
+    memory_bytes: int | None = None  # as its maker says; only reports read it
 
 
 CHIPS = {

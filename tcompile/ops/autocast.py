@@ -33,7 +33,7 @@ def _common(lower: DType, given: set[DType]) -> DType:
 
 # PyTorch has other lists for CUDA, in ATen/autocast_mode.h. These go by the name of the operator
 # that the user calls, and are applied before the decorators.
-_FULL_ON_CUDA = """
+FULL_ON_CUDA = """
     acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow square
     softplus layer_norm rms_norm group_norm cosine_similarity poisson_nll_loss
     cosine_embedding_loss nll_loss cross_entropy hinge_embedding_loss kl_div l1_loss smooth_l1_loss
@@ -42,9 +42,9 @@ _FULL_ON_CUDA = """
     logsumexp nearest filtered prod softmax softmin log_softmax cumprod cumsum vector_norm matrix_norm
     norm normalize sum local_response_norm pairwise_distance multilabel_soft_margin_loss
     lp_pool1d lp_pool2d lp_pool3d
-"""
+""".split()  # noqa: SIM905
 _ON_CUDA: dict[str, Choice] = {
-    **dict.fromkeys(_FULL_ON_CUDA.split(), _full),
+    **dict.fromkeys(FULL_ON_CUDA, _full),
     **dict.fromkeys(("addmv", "addr", "mv"), _lower),
     **dict.fromkeys(("addcdiv", "addcmul", "atan2", "bilinear", "cross", "grid_sample"), _common),
 }

@@ -12,7 +12,7 @@ from ..ir.primitives import Kind
 from ..ir.sym import hint
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions
-from ..runtime.plan import Launch, LibraryCall, Plan
+from ..runtime.plan import Launch, LibraryCall
 from ..runtime.triton import installation
 from ..runtime.triton import toolchain as triton_toolchain
 from .joint import Joint, Value, place
@@ -48,13 +48,11 @@ def describe(joint: Joint, track: Tracker | None = iter) -> Data:
         triton_toolchain.start_building(codes, joint.options.chip)
         binaries = {code: triton_toolchain.build(code, joint.options.chip) for code in track(codes)}
     saved, pointers = _saved(joint), pointer_names(joint)
-    live = {"forward": _live_bytes(joint.forward.plan, symbols, {})}
+    live = {"forward": joint.live_bytes(joint.forward, symbols)}
     if joint.backward is not None:
         # Backward holds the forward's results, and lets a saved value go after its last use.
         results = sum(size_hint(x.node) for x in joint.forward.outputs[: len(region.storages)])
-        private = {value for n, value in enumerate(joint.kept) if region.is_private(n)}
-        given = {n: size_hint(x.node) for n, x in enumerate(joint.backward.inputs) if x in private}
-        live["backward"] = [results + n for n in _live_bytes(joint.backward.plan, symbols, given)]
+        live["backward"] = [results + n for n in joint.live_bytes(joint.backward, symbols)]
     data: Data = {
         "saved_bytes": sum(entry["bytes"] for entry in saved if not entry["is_input"]),
         "peak_bytes": max((n for half in live.values() for n in half), default=0),
@@ -125,12 +123,6 @@ def _kernel(launch: Launch, binary: Any, values: list[Value], options: CompileOp
         "nodes": [value.number for value in values],
         "source": source,
     }
-
-
-def _live_bytes(plan: Plan, symbols: Data, given: dict[int, int]) -> list[int]:
-    """During each launch."""
-    during = zip(plan.phases, plan.bytes_in_use(symbols, given))
-    return [nbytes for phase, nbytes in during for _ in range(phase.begin, phase.end)]
 
 
 def _saved(joint: Joint) -> list[Data]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import gc
+import math
+import numbers
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -57,14 +60,17 @@ class DryRun(Capture):
         self._changed: set[int] = set()
         self._checks_before_obstacle: int | None = None
 
-    def call(self, args: Sequence[Any], observe: bool = True) -> None:
+    def call(
+        self, args: Sequence[Any], observe: bool = True, kwargs: dict[str, Any] | None = None
+    ) -> None:
         watch: Any = nullcontext()
+        kwargs = kwargs or {}
         if observe:
-            watch = self.observer(self._function, tuple(args), {}, goes_on=True)
+            watch = self.observer(self._function, tuple(args), kwargs, goes_on=True)
             self.guards, self._undo = watch.snapshot.descriptions, watch.snapshot.undo
         try:
             with recording_on(self), suppress(_Stopped), watch:
-                self.result = self._function(*args)
+                self.result = self._function(*args, **kwargs)
         finally:
             self.flush()
             for tensor, old in self.old_grads.values():
@@ -138,7 +144,7 @@ def _is_owed_values(tensor: Tensor | None) -> bool:
 
 
 class Options:
-    """A target, and the options of `compile`, checked."""
+    """A target, the options of `compile`, and what else takes memory, checked."""
 
     def __init__(
         self,
@@ -151,6 +157,8 @@ class Options:
         memory_budget: float | None = None,
         lazy_outputs: bool = False,
         disable: bool = False,
+        optimizer_states: float = 2,
+        device_memory: float | None = None,
     ) -> None:
         if target not in CHIPS:
             raise ValueError(f"target is {target!r}; expected one of {', '.join(CHIPS)}")
@@ -161,6 +169,21 @@ class Options:
             raise ValueError("with disable=True nothing is compiled, so there is nothing to show")
         self.target, self.fullgraph, self.dynamic = target, fullgraph, dynamic
         self.checked = replace(checked, target=target)
+        self.given: dict[str, Any] = {
+            "backend": backend,
+            "mode": mode,
+            "memory_budget": memory_budget,
+        }
+        self.given["lazy_outputs"] = lazy_outputs
+        self.optimizer_states = _amount("optimizer_states", optimizer_states)
+        self.device_memory = CHIPS[target].memory_bytes
+        if device_memory is not None:
+            self.device_memory = int(_amount("device_memory", device_memory))
+
+    def with_budget(self, budget: float) -> Options:
+        other = copy.copy(self)
+        other.checked = replace(self.checked, memory_budget=budget)
+        return other
 
     def compile(self, part: Part, like: Sequence[Recording] = ()) -> Program | None:
         """Numbers that are others in the recordings `like` it become symbols."""
@@ -169,6 +192,14 @@ class Options:
             programs.expect(recording)
         found = programs.find(part.recording, bool(part.functions))
         return None if found is None else found[0]
+
+
+def _amount(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, and is {value}")
+    return float(value)
 
 
 def backward_of(

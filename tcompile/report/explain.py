@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
+import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 from ..aot.recording import Recording, tensors_in
 from ..capture.errors import CaptureError
 from ..core.state import changed_modes, state
 from ..core.tensor import Tensor
+from ..ir.graph import size_hint
 from ..ir.layout import CPU, META
 from ..ops.random import fork_rng
 from ..runtime.devices import gpu_count
 from . import stages
 from .describe import Data, Tracker, describe, heading
 from .dry import DryRun, Options, backward_of
+from .fit import Usage, memory
 from .joint import Joint
+from .outside import reachable
+from .pytorch import is_pytorchs, report_on_pytorch
 
 
 class Report:
@@ -43,10 +50,13 @@ class Report:
         if name == "guards":
             return "".join(f"{stages.printable(guard)}\n" for guard in content["guards"])
         if name in stages.GRAPH_STAGES:
-            return "\n\n".join(stages.graph_text(joint, name) for joint in self._joints)
+            return "\n\n".join(
+                stages.graph_text(joint, name) for joint in dict.fromkeys(self._joints)
+            )
         kernels = [
             (kernel, half.plan.launches[int(kernel["id"][1:])])
             for graph, joint in zip(content["graphs"], self._joints)
+            if graph["same_as"] is None
             for key, half in joint.halves.items()
             for kernel in graph[key]
         ]
@@ -73,30 +83,50 @@ def check_stage(name: str, target: str) -> None:
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, target: str = "sm_90", **compile_options: Any
+    fn: Callable[..., Any], /, *args: Any, target: str = "sm_90", **keywords: Any
 ) -> Report:
     """Compile `fn(*args)` and its backward for a target, and run neither. It needs no GPU.
+
+    `fn` may be a module or function of PyTorch's own. Keywords are the options of `compile`,
+    `optimizer_states` (how many tensors the optimizer keeps for each parameter: AdamW's 2) and
+    `device_memory` (in bytes, in place of the target's). Any others are given to `fn`.
 
     Where the function needs a tensor's value, the report has that break and goes no further.
     What its Python changes, such as an optimizer's state, is put back.
     """
-    options = Options(target, **compile_options)
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
-    run, names = DryRun(fn, options.fullgraph), tensor_names(fn, args)
+    own, kwargs = _options_among(keywords, fn)
+    options = Options(target, **own)
+    if "torch" in sys.modules:
+        reached = reachable(fn, named_arguments(fn, args) | kwargs)
+        if is_pytorchs(reached):
+            return Report(*report_on_pytorch(fn, args, kwargs, reached, options))
+    run, names = DryRun(fn, options.fullgraph), tensor_names(fn, args, kwargs)
     with changed_modes(), fork_rng():
         if target != "cpu" and not gpu_count():
-            given = tensors_in([list(x.values()) if isinstance(x, dict) else x for x in args])
+            values = [*args, *kwargs.values()]
+            given = tensors_in([list(x.values()) if isinstance(x, dict) else x for x in values])
             state.imagined_gpu = META if any(x.is_meta for x in given) else CPU
         try:
             with changed_modes():
-                run.call(args)
+                run.call(args, kwargs=kwargs)
         except (CaptureError, KeyboardInterrupt) as error:
             traceback.clear_frames(error.__traceback__)  # or their tensors would be computed
             raise
         finally:
             run.take_back()
         return report_on(run, names, options)
+
+
+def _options_among(keywords: Data, function: Any) -> tuple[Data, Data]:
+    """Ours, and the function's. One that takes any keyword would swallow a misspelt option."""
+    known = inspect.signature(Options).parameters
+    theirs = {name: value for name, value in keywords.items() if name not in known}
+    for name in theirs.keys() - _parameters_of(function):
+        if similar := difflib.get_close_matches(name, known, 1, 0.85):
+            raise TypeError(f"explain has no option {name!r}; it has {similar[0]!r}")
+    return {name: value for name, value in keywords.items() if name in known}, theirs
 
 
 def report_on(
@@ -107,7 +137,26 @@ def report_on(
     track: Tracker | None = iter,
 ) -> Report:
     """`like` has recordings of the call at other sizes, which make those sizes symbolic."""
-    joints, size_guards = [], list[str]()
+    joints, size_guards = _joints(run, names, options, like)
+
+    def usage_at(budget: float) -> Usage:
+        return _usage(run, _joints(run, names, options.with_budget(budget), like)[0])
+
+    content = heading(run.name, options.target) | {
+        "breaks": [obstacle._asdict() | {"ends_report": True} for obstacle in run.breaks],
+        "replayed": None if run.obstacle is None else str(run.obstacle),
+        "guards": run.guards + size_guards,
+        "memory": memory(_usage(run, joints), usage_at, options),
+        "graphs": [describe(joint, track) | {"same_as": None} for joint in joints],
+    }
+    return Report(content, joints)
+
+
+def _joints(
+    run: DryRun, names: dict[int, str], options: Options, like: Sequence[Recording]
+) -> tuple[list[Joint], list[str]]:
+    """With the guards on their sizes."""
+    joints, guards = [], list[str]()
     for part in run.parts:
         if (program := options.compile(part, like)) is not None:
             variant, added = backward_of(program.region)
@@ -115,18 +164,38 @@ def report_on(
                 names.get(id(x)) or f"{'key' if id(x) in run.keys else 'in'}{number}"
                 for number, x in enumerate(part.inputs)
             ]
-            backward = variant.region if variant else None
-            joints.append(Joint(program.region, backward, options.target, named))
-            if variant is not None:
-                joints[-1].name_gradients(variant)
-            size_guards += dict.fromkeys([*program.context.sizes.guards, *added])
-    content = heading(run.name, options.target) | {
-        "breaks": [obstacle._asdict() for obstacle in run.breaks],
-        "replayed": None if run.obstacle is None else str(run.obstacle),
-        "guards": run.guards + size_guards,
-        "graphs": [describe(joint, track) for joint in joints],
-    }
-    return Report(content, joints)
+            joints.append(Joint.of(program.region, variant, options.target, named))
+            guards += dict.fromkeys([*program.context.sizes.guards, *added])
+    return joints, guards
+
+
+def _usage(run: DryRun, joints: Sequence[Joint]) -> Usage:
+    left = gradients = working = 0
+    for joint in joints:
+        region, outputs = joint.region, [size_hint(x.node) for x in joint.forward.outputs]
+        results = sum(outputs[: len(region.storages)])
+        arrivals = sum(
+            size_hint(x._storage.owner) for x in compress(region.tangents, region.expected)
+        )
+        peak = joint.peak_bytes(region.context.sizes.values, left, left + results + arrivals)
+        left, working = left + sum(outputs), max(working, peak)
+        gradients += sum(size_hint(x.node) for x in joint.backward.outputs) if joint.backward else 0
+    given = [x for part in run.parts for x in part.inputs]
+    weights = [x for x in given if type(x) is not Tensor]
+    # A whole step has no backward half, and its optimizer's state is among its tensors already.
+    trained = [x for x in weights if x.requires_grad and gradients]
+    inputs = _nbytes(given) - _nbytes(weights)
+    is_whole = not run.breaks
+    return Usage(_nbytes(weights), _nbytes(trained), inputs, left, gradients, working, is_whole)
+
+
+def _nbytes(tensors: Sequence[Tensor]) -> int:
+    """Memory that several share counts once."""
+    ends: dict[Any, int] = {}
+    for x in tensors:
+        end = (x._offset + x._meta.span()) * x.dtype.itemsize
+        ends[x._storage] = max(end, ends.get(x._storage, 0))
+    return sum(ends.values())
 
 
 def module_of(function: Any) -> Any:
@@ -135,13 +204,22 @@ def module_of(function: Any) -> Any:
     return owner if hasattr(owner, "named_buffers") else None
 
 
-def argument_names(function: Any, count: int) -> list[str]:
-    names = []
-    with suppress(TypeError, ValueError):  # it has no signature
+def _parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
         called = function.forward if function is module_of(function) else function
-        parameters = inspect.signature(called).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return inspect.signature(called).parameters
+    except (TypeError, ValueError):  # it has no signature
+        return {}
+
+
+def argument_names(function: Any, count: int) -> list[str]:
+    parameters = _parameters_of(function).values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return names[:count] + [f"arg{number}" for number in range(len(names), count)]
+
+
+def named_arguments(function: Any, args: Sequence[Any]) -> Data:
+    return dict(zip(argument_names(function, len(args)), args))
 
 
 def weights_of(module: Any) -> dict[int, str]:
@@ -149,13 +227,16 @@ def weights_of(module: Any) -> dict[int, str]:
     return {id(tensor): name for name, tensor in named}
 
 
-def tensor_names(function: Any, args: Sequence[Any]) -> dict[int, str]:
+def tensor_names(function: Any, args: Sequence[Any], kwargs: Data | None = None) -> dict[int, str]:
     """What the user calls the tensors that a call may read, by their ids."""
     outside = dict(getattr(function, "__globals__", {}))
     with suppress(TypeError, ValueError):  # it is no plain function, or a cell is empty
         outside |= inspect.getclosurevars(function).nonlocals
     names = {}
-    for name, value in [*outside.items(), *zip(argument_names(function, len(args)), args)]:
+    for name, value in [
+        *outside.items(),
+        *(named_arguments(function, args) | (kwargs or {})).items(),
+    ]:
         if isinstance(value, Tensor):
             names[id(value)] = name
         elif hasattr(type(value), "named_buffers"):

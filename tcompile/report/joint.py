@@ -13,7 +13,8 @@ from ..codegen.planner import plan_kernels
 from ..ir.dtypes import DType
 from ..ir.graph import Graph, Node, Origin, Site
 from ..ir.primitives import Full
-from ..runtime.plan import Launch, Plan
+from ..ir.sym import concrete
+from ..runtime.plan import Launch, Plan, Symbols
 
 
 @dataclass(eq=False)
@@ -103,6 +104,32 @@ class Joint:
                 for source, node in zip(backward.sources, backward.graph.inputs)
             ]
             self.backward = self._half("backward", backward.graph, inputs)
+
+    @classmethod
+    def of(
+        cls, region: Region, variant: Variant | None, target: str, names: Sequence[str]
+    ) -> Joint:
+        """`variant` is the backward for all the inputs' gradients."""
+        joint = cls(region, variant.region if variant else None, target, names)
+        if variant is not None:
+            joint.name_gradients(variant)
+        return joint
+
+    def live_bytes(self, half: Half, symbols: Symbols) -> list[int]:
+        """During each launch. Of the inputs, only those count that go after their last use."""
+        private = {value for n, value in enumerate(self.kept) if self.region.is_private(n)}
+        inputs = enumerate(half.inputs)
+        given = {slot: concrete(x.node.nbytes, symbols) for slot, x in inputs if x in private}
+        plan = half.plan
+        if self.options.under_pytorch and self.options.chip.vendor != "cpu":
+            plan = replace(plan, donors={})  # in PyTorch's memory no input is written over
+        during = zip(plan.phases, plan.bytes_in_use(symbols, given))
+        return [nbytes for phase, nbytes in during for _ in range(phase.begin, phase.end)]
+
+    def peak_bytes(self, symbols: Symbols, beside_forward: int, beside_backward: int) -> int:
+        """The most in use at once, if so many other bytes are in use during each half."""
+        halves = zip(self.halves.values(), (beside_forward, beside_backward))
+        return max(beside + max(self.live_bytes(x, symbols), default=0) for x, beside in halves)
 
     def name_gradients(self, variant: Variant) -> None:
         """After their inputs, given the variant that has them all."""

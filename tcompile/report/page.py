@@ -10,6 +10,7 @@ import linecache
 from pathlib import Path
 
 from .describe import Data
+from .summary import distinct_graphs, memory_sentence
 
 _WEB = Path(__file__).parent / "web"
 CONTEXT_LINES = 12  # of a long file, only this many lines around each used one are shown
@@ -23,10 +24,14 @@ def page(content: Data) -> str:
         return kernel | {"source": sources.setdefault(kernel["source"], len(sources))}
 
     graphs = [
-        graph | {half: list(map(slim, graph[half])) for half in ("forward", "backward")}
-        for graph in content["graphs"]
+        graph
+        | {half: list(map(slim, graph[half])) for half in ("forward", "backward")}
+        | {"number": number, "times": times}
+        for number, graph, times in distinct_graphs(content)
     ]
     data = content | {"graphs": graphs, "sources": list(sources), "files": _files(content)}
+    if "memory" in content and graphs:
+        data["memory_sentence"] = memory_sentence(content["memory"])
     script = (_WEB / "charts.js").read_text("utf-8") + (_WEB / "report.js").read_text("utf-8")
     return (
         (_WEB / "report.html")

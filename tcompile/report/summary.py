@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
@@ -21,6 +22,13 @@ from .stages import printable, short_lines, short_place
 PIPE_WIDTH = 160
 NARROW = 100
 MOST_OPS = 8
+_PARTS = (
+    ("parameters", "parameter_bytes", "all along"),
+    ("optimizer state", "optimizer_bytes", "all along"),
+    ("inputs and buffers", "input_bytes", "all along"),
+    ("activations", "activation_bytes", "after the forward; the backward lets them go"),
+    ("gradients", "gradient_bytes", "after the backward"),
+)
 
 
 def console(file: IO[str] | None = None, width: int | None = None) -> Console:
@@ -104,6 +112,13 @@ def alike(entries: Iterable[Data], key: Callable[[Data], Hashable]) -> list[list
     return list(groups.values())
 
 
+def distinct_graphs(content: Data) -> list[tuple[int, Data, int]]:
+    """Each with its place, and how often it is run."""
+    graphs = content["graphs"]
+    repeats = Counter(graph.get("same_as") for graph in graphs)
+    return [(n, x, 1 + repeats[n]) for n, x in enumerate(graphs) if x.get("same_as") is None]
+
+
 def _times(group: Sequence[Any]) -> str:
     return f" x{len(group)}" if len(group) > 1 else ""
 
@@ -182,11 +197,13 @@ def summary(content: Data) -> Iterator[RenderableType]:
         f" for {content['target']} ({machine['name']}): {plural(len(graphs), 'graph')}, ",
         f"{plural(len(content['breaks']), 'break')}, {plural(len(content['guards']), 'guard')}",
     )
-    for number, graph in enumerate(graphs, 1):
+    for number, graph, times in distinct_graphs(content):
         if len(graphs) > 1:
-            yield title(f"Graph {number}")
+            yield title(f"Graph {number + 1}{_times(range(times))}")
         yield from _graph(graph)
     yield from obstacles(content)
+    if graphs and "memory" in content:
+        yield from _memory(content["memory"])
     if graphs:
         yield Text(
             f"\nTimes are the cost model's estimates, from {machine['source']}. Nothing was run.",
@@ -247,13 +264,41 @@ def _graph(graph: Data) -> Iterator[RenderableType]:
         yield Text.assemble(what, (short_place(first), "green"), " ", first["reason"])
 
 
+def _memory(memory: Data) -> Iterator[RenderableType]:
+    yield title("Memory", f": {memory_sentence(memory)}")
+    if memory["parameter_bytes"]:
+        parts = table("", ">", "")
+        for name, key, when in _PARTS:
+            parts.add_row(name, size(memory[key]), when)
+        yield parts
+
+
+def memory_sentence(memory: Data) -> str:
+    peak, capacity = f"{size(memory['peak_bytes'])} at a step's peak", memory["device_bytes"]
+    return f"{peak}." if capacity is None else f"{peak}, of {size(capacity)}. {_verdict(memory)}"
+
+
+def _verdict(memory: Data) -> str:
+    if memory["fits"] is None:
+        return "That is only as far as the report goes."
+    if memory["fits"]:
+        return "It fits."
+    if memory["fitting_budget"] is None:
+        return "It does not fit, and no memory_budget was found with which it would."
+    return (
+        f"It does not fit, but it does with memory_budget={memory['fitting_budget']}, "
+        f"in {size(memory['peak_bytes_at_budget'])}."
+    )
+
+
 def obstacles(content: Data) -> Iterator[RenderableType]:
     for found in content["breaks"]:
         yield Text.assemble(
             (f"\nBreak at {short_place(found)}", "bold yellow"),
-            f": {printable(found['reason'])}.\n",
-            "What follows it needs real values: `tcompile trace` shows the rest.",
+            f": {printable(found['reason']).rstrip('.')}.",
         )
+        if found.get("ends_report", True):
+            yield Text("What follows it needs real values: `tcompile trace` shows the rest.")
     if content["replayed"]:
         yield Text.assemble(
             ("\nThe Python runs on every call", "bold yellow"),

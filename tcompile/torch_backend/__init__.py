@@ -36,7 +36,13 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Takes one of Dynamo's graphs. It is compiled when it is called, for the tensors it is given."""
-    options = options or {}
+    return CompiledGraph(module, compiler_for(module, mode, options or {}))
+
+
+def compiler_for(
+    module: torch.fx.GraphModule, mode: str | None, options: dict[str, Any]
+) -> Compiler:
+    """Checks the options, and notes on the graph what only Dynamo's compilation knows."""
     for name in options:
         if name not in _OPTIONS:
             raise ValueError(f"tcompile has no option {name!r}; it has {', '.join(_OPTIONS)}")
@@ -50,7 +56,7 @@ def backend(
     annotate(module)
     annotate_backwards(module, traced)
     function = traced[0].co_qualname if traced else "forward"
-    return CompiledGraph(module, Compiler(function, checked, traced_sizes(module)))
+    return Compiler(function, checked, traced_sizes(module))
 
 
 backend.reset = fallbacks.named.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it

@@ -144,6 +144,8 @@ def switches_of_pytorch() -> tuple[Any, ...]:
 def autocast_of_pytorch() -> Autocast | None:
     if not torch._C._is_any_autocast_enabled():
         return None
+    if state.imagined_gpu:  # see `posing.py`
+        return Autocast(None, _autocast_dtype("cpu", torch.is_autocast_enabled("cpu")))
     return Autocast(
         *[_autocast_dtype(kind, torch.is_autocast_enabled(kind)) for kind in Autocast._fields]
     )
@@ -309,7 +311,7 @@ class Interpreter:
         if kind in Autocast._fields:
             now = before or Autocast(None, None)
             dtype = _autocast_dtype(kind, enabled, dtype or getattr(now, kind))
-            now = now._replace(**{kind: dtype})
+            now = now._replace(**{"cuda" if state.imagined_gpu else kind: dtype})
             state.autocast = now if any(now) else None
         return before
 

@@ -19,7 +19,7 @@ from .tensors import OUR_DTYPES, oddity, our_device
 # Dynamo has one fake tensor for before and after these, so it tells nothing of before.
 RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_PYTORCH = os.path.dirname(torch.__file__) + os.sep
+PYTORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Example(NamedTuple):
@@ -126,7 +126,7 @@ def stream_of(node: Node) -> int | None:
 def origin_of(node: Node) -> Origin | None:
     """The innermost line that led to the node, outside PyTorch if there is one."""
     frames = frames_of(node)
-    frames = [frame for frame in frames if not frame[0].startswith(_PYTORCH)] or frames
+    frames = [frame for frame in frames if not frame[0].startswith(PYTORCH)] or frames
     return frames[-1] if frames else None
 
 

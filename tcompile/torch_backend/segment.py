@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -52,6 +52,7 @@ class Compiler:
     traced_sizes: dict[Any, int]
     # The layers of a model are mostly alike, and one program serves them all.
     programs: dict[Any, tuple[Program, BoundRegion]] = field(default_factory=dict)
+    call: Callable[..., Call] = Call  # a report's runs no kernel
 
 
 class _Recorded(NamedTuple):
@@ -140,7 +141,8 @@ class Segment:
             if found is None:
                 return None
         finals = [recorded.values[node] for node in self._finals]
-        return Call(tape, stand_ins, outputs, found, recorded.grad_enabled, logits, finals)
+        call = self._compiler.call
+        return call(tape, stand_ins, outputs, found, recorded.grad_enabled, logits, finals)
 
     def _record(self, given: list[Any], stand_ins: list[Any]) -> _Recorded:
         tape, values = GraphTape(), dict(zip(self._inputs, given))

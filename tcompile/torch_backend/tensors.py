@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 
+from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Step, Tensor, make_tensor
 from ..ir import dtypes
@@ -36,9 +38,13 @@ _VIEWS = {
 }
 
 
+class Planning(FakeTensorMode):
+    """The mode of a report's fake tensors. They pass for plain ones, as no kernel will read them."""
+
+
 def oddity(x: torch.Tensor, plain: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)) -> str:
     """What keeps our kernels from reading the tensor, if anything does."""
-    if type(x) not in plain:
+    if type(x) not in plain and not isinstance(getattr(x, "fake_mode", None), Planning):
         return f"a {type(x).__name__}"
     if x.layout is not torch.strided or x.is_nested or x.is_neg():
         return "a tensor that is not plainly strided"
@@ -58,7 +64,7 @@ def _old_gpu(device: Device) -> str:
 
 
 def our_device(device: torch.device) -> Device:
-    return Device(device.type, device.index)
+    return state.imagined_gpu or Device(device.type, device.index)
 
 
 def their_device(device: Device) -> torch.device:

@@ -23,6 +23,10 @@ SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0.02, 0
 Saved = list[Node]
 
 
+class BudgetTooLow(ValueError):
+    """No choice of saved values meets the budget."""
+
+
 class Choice(NamedTuple):
     saved: Saved
     rebuilt: Saved  # computed from those before all else, and then used as if they had been saved
@@ -69,8 +73,8 @@ def fit_budget(
     return best
 
 
-def _refusal(budget: Any, least: int, full: int) -> ValueError:
-    return ValueError(
+def _refusal(budget: Any, least: int, full: int) -> BudgetTooLow:
+    return BudgetTooLow(
         f"memory_budget={budget} cannot be met. The least that can is {least} bytes, or "
         f"{-(-1000 * least // full) / 1000} of the default. The rest are results that the backward "
         "needs, inputs that are changed in place, or values whose loss would raise the peak."

@@ -113,19 +113,69 @@ function rowsOf(graph) {
   return ordered;
 }
 
+/** The longest run of equal stretches that begins at `start`: their length, and how many there are. */
+function repeatAt(keys, next, start) {
+  let best = { period: 1, times: 1 };
+  for (let other = next[start], tries = 0; other !== undefined && tries < 64; other = next[other], tries++) {
+    const period = other - start;
+    let length = 0;
+    while (other + length < keys.length && keys[start + length] === keys[other + length]) length++;
+    const times = 1 + Math.floor(length / period);
+    if (times > 1 && period * (times - 1) > best.period * (best.times - 1)) best = { period, times };
+    if (other + length >= keys.length) break;
+  }
+  return best;
+}
+
+/** Equal layers are shown once. The rows of the first stand for those of the others too. */
+function folded(graph, rows) {
+  const keys = rows.map((row) => [row.op, row.node.file, row.node.line, row.node.type, row.saved.length].join());
+  const next = [], latest = new Map(), shown = [];
+  keys.forEach((key, n) => {
+    if (latest.has(key)) next[latest.get(key)] = n;
+    latest.set(key, n);
+  });
+  for (let start = 0; start < rows.length;) {
+    const { period, times } = repeatAt(keys, next, start);
+    if (period * (times - 1) < 8) {
+      shown.push(rows[start++]);
+      continue;
+    }
+    const first = rows.slice(start, start + period);
+    Object.assign(first[0], { period, times });
+    rows.slice(start + period, start + period * times).forEach((row, n) => {
+      const twin = first[n % period];
+      for (const number of [...row.forward, ...row.backward]) graph.nodes[number].standIn = twin;
+      for (const side of ["forward", "backward", "again"]) twin[side].push(...row[side]);
+    });
+    shown.push(...first);
+    start += period * times;
+  }
+  return shown;
+}
+
 const VIEWS = new Set(["reshape", "permute", "expand", "slice", "flip", "window"]);
 
 function drawGraph(pane, graph, link) {
-  const rows = rowsOf(graph), pitch = 26, top = 36, tall = 19, margin = 34, gap = 46;
+  const rows = folded(graph, rowsOf(graph)), pitch = 26, top = 36, tall = 19, margin = 34, gap = 46;
   const width = Math.max(pane.clientWidth, 340), middle = width / 2, wide = middle - margin - gap;
   const lefts = { forward: margin, backward: middle + gap };
-  rows.forEach((row, n) => { row.y = top + n * pitch; });
-  const height = top + rows.length * pitch, edges = new Map(), boxes = [];
+  const edges = new Map(), boxes = [], frames = [];
+  let height = top;
+  for (const row of rows) {
+    if (row.times) {
+      frames.push(make("rect", { class: "layer", x: 2, y: height - 11, width: width - 4, height: (row.period + 1) * pitch - 2, rx: 6 }),
+        label(margin, height + 6, `${row.times} equal layers, shown once`, "start"));
+      height += pitch;
+    }
+    row.y = height;
+    height += pitch;
+  }
   const saved = new Set(graph.saved.map((entry) => entry.node));
   const recomputed = new Set(graph.recomputed.flatMap((entry) => entry.nodes));
 
   function connect(from, to, isSaved) {
-    const a = from.row.y, b = to.row.y;
+    const a = (from.standIn ?? from.row).y, b = (to.standIn ?? to.row).y;
     if (isSaved) {
       const end = lefts.backward, start = middle + 24;
       edges.set(`M${start},${a} C${end},${a} ${start},${b} ${end},${b}`, "crossing");
@@ -140,7 +190,7 @@ function drawGraph(pane, graph, link) {
     node.varies = !node.halves.length || node.inputs.some((number) => graph.nodes[number].varies);
     for (const number of node.row ? node.inputs : []) {
       const from = graph.nodes[number];
-      if (!from.row || !(from.varies || saved.has(number))) continue;
+      if (!from.row || (from.standIn && node.standIn) || !(from.varies || saved.has(number))) continue;
       connect(from, node, false);
       if (saved.has(number) && node.halves.includes("backward")) connect(from, node, true);
     }
@@ -167,7 +217,7 @@ function drawGraph(pane, graph, link) {
       make("title", {}, row.saved.map((entry) => `${entry.type}: ${entry.reason}`).join("\n"))),
     row.saved.map((entry) => entry.node), "forward"));
   }
-  pane.replaceChildren(make("svg", { width, height },
+  pane.replaceChildren(make("svg", { width, height }, frames,
     label(margin + wide / 2, 16, "forward"), label(lefts.backward + wide / 2, 16, "backward"),
     graph.backward.length ? [label(middle, 16, "the cut", "middle", "on-cut"),
       make("line", { class: "cut", x1: middle, x2: middle, y1: 22, y2: height })] : [],

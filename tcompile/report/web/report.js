@@ -9,7 +9,8 @@ const tokens = (comment) => new RegExp(
   /\b(def|class|return|import|from|as|for|in|if|elif|else|while|with|and|or|not|lambda|int|float|double|const|void|static)\b/.source,
   "g");
 const PYTHON = tokens("#"), C = tokens("//");
-let graph, kernels, links, picked = null;
+const total = (kernel) => kernel.times * kernel.estimated_seconds;
+let graph, kernels, distinct, links, picked = null;
 
 function highlighted(code, language = PYTHON) {
   const parts = [];
@@ -32,7 +33,7 @@ function link(element, nodes, half = null, kernel = null) {
   element.addEventListener("keydown", (event) => event.key === "Enter" && pick(entry));
   return element;
 }
-const linkKernel = (element, kernel) => link(element, kernel.nodes, kernel.half, kernel);
+const linkKernel = (element, kernel) => link(element, kernel.first.allNodes, kernel.half, kernel.first);
 
 function pick(entry) {
   picked = entry;
@@ -111,7 +112,7 @@ function aboutKernel(kernel) {
 function aboutNodes(numbers) {
   const chosen = new Set(numbers), saved = graph.saved.filter((entry) => chosen.has(entry.node));
   const kept = new Set(saved.map((entry) => entry.node));
-  const text = numbers.map((number) => {
+  const text = numbers.filter((number, n) => !n || !graph.nodes[number].standIn).map((number) => {
     const node = graph.nodes[number], again = node.halves.includes("backward") && node.side === "forward";
     const remark = kept.has(number) ? "saved" : again ? "recomputed" : node.op;
     return `${node.name}: ${node.type} = ${node.primitive}(${node.arguments.join(", ")})  # ${remark}`;
@@ -144,16 +145,29 @@ function drawSource() {
   if (first) reveal(byId("source"), first);
 }
 
-function drawKernels() {
-  const slowest = most(kernels, (kernel) => kernel.estimated_seconds) || 1;
-  const built = kernels.some((kernel) => kernel.registers !== null), cell = (text, attributes = {}) => make("td", attributes, text);
+/** Equal layers have equal launches. The first of each kind stands for all. */
+function distinctKernels() {
+  const firsts = new Map();
   for (const kernel of kernels) {
+    const key = JSON.stringify([kernel.half, kernel.name, kernel.source, kernel.bytes_read, kernel.flops, kernel.lines, kernel.ops]);
+    if (!firsts.has(key)) firsts.set(key, Object.assign(kernel, { times: 0, allNodes: [] }));
+    kernel.first = firsts.get(key);
+    kernel.first.times++;
+    kernel.first.allNodes.push(...kernel.nodes);
+  }
+  return [...firsts.values()];
+}
+
+function drawKernels() {
+  const slowest = most(distinct, total) || 1;
+  const built = kernels.some((kernel) => kernel.registers !== null), cell = (text, attributes = {}) => make("td", attributes, text);
+  for (const kernel of distinct) {
     const ops = kernel.ops.map((op) => op.replaceAll(" backward", "′")).join(" ");
     kernel.row = linkKernel(make("tr", { class: kernel.half },
-      cell(kernel.id), make("td", { title: `${kernel.name}: ${ops}` }, ops, make("span", { class: "faint" }, `${ops && " · "}${kernel.name}`)),
+      cell(kernel.times > 1 ? `${kernel.id} ×${kernel.times}` : kernel.id), make("td", { title: `${kernel.name}: ${ops}` }, ops, make("span", { class: "faint" }, `${ops && " · "}${kernel.name}`)),
       cell(size(traffic(kernel))), cell(count(kernel.flops)),
       built ? cell(`${kernel.registers ?? ""}`, kernel.spill_bytes ? { class: "spills", title: "It spills" } : {}) : [],
-      cell(duration(kernel.estimated_seconds), { class: "time", style: `--share:${100 * kernel.estimated_seconds / slowest}%` })), kernel);
+      cell(duration(kernel.estimated_seconds), { class: "time", style: `--share:${100 * total(kernel) / slowest}%` })), kernel);
   }
   const names = ["id", "fused ops", "bytes", "FLOPs", ...(built ? ["regs"] : []), "estimate"];
   byId("kernels").replaceChildren(make("table", {}, make("thead", {}, make("tr", {}, names.map((name) => make("th", {}, name)))), make("tbody")));
@@ -162,8 +176,8 @@ function drawKernels() {
 
 function arrangeKernels() {
   const wanted = byId("filter").value.trim().toLowerCase();
-  const shown = kernels.filter((k) => [k.id, k.name, ...k.ops].join(" ").toLowerCase().includes(wanted));
-  if (byId("order").value === "time") shown.sort((a, b) => b.estimated_seconds - a.estimated_seconds);
+  const shown = distinct.filter((k) => [k.id, k.name, ...k.ops].join(" ").toLowerCase().includes(wanted));
+  if (byId("order").value === "time") shown.sort((a, b) => total(b) - total(a));
   byId("kernels").querySelector("tbody").replaceChildren(...shown.map((kernel) => kernel.row));
 }
 
@@ -171,6 +185,7 @@ function draw() {
   const nothing = { forward: [], backward: [], saved: [], recomputed: [], rewrites: [], nodes: [], symbols: {}, saved_bytes: 0, peak_bytes: 0 };
   graph = report.graphs[Number(byId("graphs").value)] ?? nothing;
   kernels = ["forward", "backward"].flatMap((half) => graph[half].map((kernel) => Object.assign(kernel, { half })));
+  distinct = distinctKernels();
   links = [];
   const totals = [
     [`${graph.forward.length} + ${graph.backward.length}`, "launches"], [size(sum(kernels, traffic)), "moved"],
@@ -180,6 +195,7 @@ function draw() {
   ];
   byId("totals").replaceChildren(...totals.map(([figure, what]) => make("span", {}, make("b", {}, figure), ` ${what}`)));
   const notices = [
+    ...(report.memory_sentence ? [["Memory", report.memory_sentence]] : []),
     ...(graph.cause ? [["Recompiled", graph.cause]] : []),
     ...report.breaks.map((found) => [`Break ${where(found)}`, found.reason]),
     ...(report.replayed ? [["The Python runs on every call", report.replayed]] : []),
@@ -189,13 +205,13 @@ function draw() {
   drawGraph(byId("graph"), graph, link);
   drawKernels();
   drawMemory(byId("memory"), graph, kernels, linkKernel);
-  drawRoofline(byId("roofline"), report.machine, kernels, linkKernel);
+  drawRoofline(byId("roofline"), report.machine, distinct, linkKernel);
   pick(null);
 }
 
 byId("machine").textContent = `estimates for ${report.machine.name}; larger is slower`;
 byId("graphs").hidden = report.graphs.length < 2;
-byId("graphs").append(...report.graphs.map((each, n) => make("option", { value: n }, `graph ${n + 1} ${each.function ?? ""}`)));
+byId("graphs").append(...report.graphs.map((each, n) => make("option", { value: n }, `graph ${each.number + 1}${each.times > 1 ? ` ×${each.times}` : ""} ${each.function ?? ""}`)));
 byId("graphs").addEventListener("change", draw);
 byId("filter").addEventListener("input", arrangeKernels);
 byId("order").addEventListener("change", arrangeKernels);
