@@ -7,6 +7,7 @@ Memory is the rise of the process's peak. With --gpu the step is planned for an 
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
@@ -45,6 +46,43 @@ def indexed_loop(steps):
         return out.square().sum()
 
     return function, [leaf(steps, 4, 16), leaf(16, 16)]
+
+
+def stacked_loops(steps):
+    """Two layers, of which the second indexes what the first has stacked."""
+
+    def function(x, *weights):
+        for w in weights:
+            state = x[0]
+            x = tcompile.stack([state := (row + state @ w).tanh() for row in x.unbind()])
+        return x.square().sum()
+
+    return function, [leaf(steps, 4, 16), leaf(16, 16), leaf(16, 16)]
+
+
+def loss_at_each_step(steps):
+    table, w, head = leaf(64, 8), leaf(8, 8), leaf(8, 64)
+
+    def function(tokens):
+        state, total = table[:4], 0
+        for now, following in itertools.pairwise(tokens.unbind()):
+            state = (table[now] + state @ w).tanh()
+            total = total + F.cross_entropy(state @ head, following)
+        return total
+
+    return function, [tcompile.randint(64, (steps + 1, 4))]
+
+
+def gated_layers(layers):
+    """Llama's, whose wide matmuls could be taken for logits."""
+
+    def function(x, *weights):
+        for gate, up, down in zip(*[iter(weights)] * 3):
+            h = F.rms_norm(x, (16,))
+            x = x + (F.silu(h @ gate) * (h @ up)) @ down.T
+        return x.sum()
+
+    return function, [leaf(8, 16), *[leaf(16, 64) for _ in range(3 * layers)]]
 
 
 def chain(operators):
@@ -118,7 +156,10 @@ GRAPHS = {
     gru: 30,
     lstm: 30,
     indexed_loop: 30,
+    stacked_loops: 30,
+    loss_at_each_step: 20,
     chain: 500,
+    gated_layers: 12,
     transformer: 6,
     checkpoints: 30,
     convolutions: 10,
@@ -167,11 +208,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=[graph.__name__ for graph in GRAPHS])
     parser.add_argument("--gpu", action="store_true")
     options = parser.parse_args()
-    print(f"{'':13}{'size':>14}{'seconds':>24}{'MB':>22}{'kernels':>12}")
+    print(f"{'':18}{'size':>14}{'seconds':>24}{'MB':>22}{'kernels':>12}")
     for name in options.names:
         size = GRAPHS[globals()[name]]
         small, large = (in_new_process(name, n, options.gpu) for n in (size, 10 * size))
-        row = f"{name:13}{size:7}{10 * size:7}"
+        row = f"{name:18}{size:7}{10 * size:7}"
         for key, digits in (("seconds", 2), ("megabytes", 0)):
             growth = large[key] / max(small[key], 0.01)
             row += f"{small[key]:9.{digits}f}{large[key]:7.{digits}f}{growth:6.1f}x"

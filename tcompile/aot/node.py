@@ -180,13 +180,14 @@ class BoundVariant:
         else:
             self.parts = BoundParts(variant, forward.region.kept_beyond_eager, symbols)
         memory = [*region.storages, *region.source_storages[len(variant.uses) :]]
+        places = {storage: place for place, storage in reversed(list(enumerate(memory)))}
         numbers = {id(output): number for number, output in enumerate(region.outputs)}
         # For each target: its memory, metadata, offset, and which output of a new node it is.
         self.gradients = [
             None
             if g is None
             else (
-                memory.index(g._storage),
+                places[g._storage],
                 forward.meta(g._meta),
                 concrete(g._offset, symbols),
                 numbers.get(id(g)),

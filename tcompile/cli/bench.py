@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -214,9 +215,15 @@ def _difference(got: list[Tensor], wanted: list[Tensor]) -> float:
 
 
 def bench(
-    library: Any, subject: Subject, inputs: Inputs, device: Device, seconds: float, options: Data
+    subject: Subject,
+    inputs: Inputs,
+    device: Device,
+    seconds: float,
+    options: Data,
+    under_pytorch: bool = False,
 ) -> tuple[Data, Data]:
     """The results, and the last timed step in Chrome's trace format."""
+    library = sys.modules["torch" if under_pytorch else "tcompile"]
     function, step = subject.function, _Step(library, subject, inputs, device)
     compiled, watches = step.compiled(function, options), list[tuple[events.Event, _Stopwatch]]()
 

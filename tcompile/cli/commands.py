@@ -223,9 +223,8 @@ def bench(options: Namespace) -> int:
     subject = load(options.function, inputs, needs_values=True, under_pytorch=options.torch)
     check_output(options.chrome_trace, subject.file)
     with summary.console(sys.stderr).status("Timing"):
-        library = sys.modules["torch" if options.torch else "tcompile"]
         chosen = _compile_options(options)
-        content, spans = bench(library, subject, inputs, device, options.seconds, chosen)
+        content, spans = bench(subject, inputs, device, options.seconds, chosen, options.torch)
     if options.chrome_trace:
         write_output(options.chrome_trace, _json(spans))
     if options.json:

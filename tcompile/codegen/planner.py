@@ -14,6 +14,7 @@ from ..passes.pipeline import run_passes
 from ..runtime.plan import Check, Launch, Plan, Rival
 from ..schedule.buffers import lay_out
 from ..schedule.bundle import bundled
+from ..schedule.constants import pass_numbers
 from ..schedule.gather import gathered
 from ..schedule.kernel import Kernel, Write
 from ..schedule.stages import Planned, plan_stages
@@ -28,6 +29,7 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     """The plan has no executor yet: its kernels are source, and nothing has been built."""
     target, notes = target_of(options), list(graph.notes)
     steps, outputs = plan_stages(graph, options, lambda stage: _steps(stage, options, notes))
+    pass_numbers(steps)
     if target.arguments_of is not None:
         steps = gathered(steps, graph, outputs, options.costs, target.arguments_of)
         steps = bundled(steps, options.costs, target.arguments_of)

@@ -21,7 +21,11 @@ def extra_checks(build: Builder, fallible: Sequence[Node], results: Sequence[Nod
 def checks_among(outputs: Sequence[Node]) -> list[Node]:
     """The outputs that `extra_checks` may have made, whatever the passes have done to them since."""
     small = [x for x in outputs if same(x.numel, 1) and not x.dtype.is_floating_point]
-    return [x for x in small if any(node.op in P.FALLIBLE for node in ancestors([x]))]
+    checked: set[Node] = set()
+    for node in ancestors(small):
+        if node.op in P.FALLIBLE or not checked.isdisjoint(node.inputs):
+            checked.add(node)
+    return [x for x in small if x in checked]
 
 
 def _is_safe(node: Node) -> bool:

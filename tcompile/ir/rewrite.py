@@ -50,6 +50,7 @@ class Rewriter(Builder):
         self.uses: Counter[Node] = Counter()  # in the graph being rewritten
         self.replaced: dict[Node, Node] = {}  # what a rule made each of its results from
         self.depths: Counter[Node] = Counter()  # for a rule that limits how deep something nests
+        self.starts: dict[Node, list[int]] = {}  # of each cat's pieces, once they are asked for
         self._table = rules.table
         self._settled: dict[Node, Node] = {}
 

@@ -28,6 +28,7 @@ from .primitives import (
 from .split import split_matmul
 
 MAX_PIECES = 16  # beyond this, a cat stays where it is
+LONG_CAT = 64  # pieces. It stays whole in another, or each part written would list all before it.
 MAX_RESHAPES = 6
 LONG_ROW = 1 << 14
 SHORT_COLUMN = 32
@@ -69,8 +70,10 @@ def cast_to_what_it_was(build: Rewriter, node: Node) -> Node | None:
 # Cats move outward, until their pieces are stored straight into place and no kernel has a branch.
 
 
-def _starts(cat: Node) -> list[int]:
-    return [0, *itertools.accumulate(x.shape[cat.params[0]] for x in cat.inputs)]
+def _starts(build: Rewriter, cat: Node) -> list[int]:
+    if cat not in build.starts:
+        build.starts[cat] = [0, *itertools.accumulate(x.shape[cat.params[0]] for x in cat.inputs)]
+    return build.starts[cat]
 
 
 def _movable(build: Rewriter, node: Node) -> bool:
@@ -85,13 +88,13 @@ def flatten_cats(build: Rewriter, node: Node) -> Node | None:
 
 
 def _pieces_of(build: Rewriter, x: Node, dim: int) -> Sequence[Node]:
-    if _movable(build, x) and x.params[0] == dim:
+    if _movable(build, x) and x.params[0] == dim and len(x.inputs) < LONG_CAT:
         return x.inputs
     cat = x.inputs[0] if x.op is P.Slice and x.params[0] == dim and same(x.params[3], 1) else None
     if cat is None or cat.op is not P.Cat or cat.params[0] != dim:
         return [x]
-    starts, begin, end = _starts(cat), x.params[1], x.params[1] + x.params[2]
-    if not all(isinstance(bound, int) for bound in (*starts, begin, end)):
+    starts, begin, end = _starts(build, cat), x.params[1], x.params[1] + x.params[2]
+    if not all(isinstance(bound, int) for bound in (starts[-1], begin, end)):
         return [x]
     first, last = bisect.bisect_right(starts, begin) - 1, bisect.bisect_left(starts, end) - 1
     pieces = list(cat.inputs[first : last + 1])
@@ -99,7 +102,7 @@ def _pieces_of(build: Rewriter, x: Node, dim: int) -> Sequence[Node]:
     pieces[0] = build.narrow(
         pieces[0], dim, begin - starts[first], pieces[0].shape[dim] - begin + starts[first]
     )
-    return pieces
+    return pieces if len(pieces) < LONG_CAT else [build(P.Cat, pieces, dim)]
 
 
 @simplify.rule(P.Slice)
@@ -108,11 +111,11 @@ def slice_of_cat(build: Rewriter, node: Node) -> Node | None:
     (cat,), (dim, start, length, step) = node.inputs, node.params
     if cat.op is not P.Cat or cat.params[0] != dim:
         return None
-    for piece, begin in zip(cat.inputs, _starts(cat)):
-        if at_most(begin, start) and at_most(
-            start + (length - 1) * step + 1, begin + piece.shape[dim]
-        ):
-            return build(P.Slice, [piece], dim, start - begin, length, step)
+    starts = _starts(build, cat)
+    place = bisect.bisect_right(starts, hint(start), hi=len(cat.inputs), key=hint) - 1
+    begin, end = starts[place : place + 2]
+    if at_most(begin, start) and at_most(start + (length - 1) * step + 1, end):
+        return build(P.Slice, [cat.inputs[place]], dim, start - begin, length, step)
     return None
 
 
@@ -131,10 +134,10 @@ def permute_of_cat(build: Rewriter, node: Node) -> Node | None:
 def pointwise_of_cat(build: Rewriter, node: Node) -> Node | None:
     """An op on a cat is the cat of that op on the pieces."""
     cats = [x for x in node.inputs if _movable(build, x) and same_shape(x.shape, node.shape)]
-    if not cats or node.op is Realize:
+    if not cats or node.op is Realize or len(cats[0].inputs) > MAX_PIECES:
         return None
     dim = cats[0].params[0]
-    starts = {hint(s): s for cat in cats if cat.params[0] == dim for s in _starts(cat)}
+    starts = {hint(s): s for cat in cats if cat.params[0] == dim for s in _starts(build, cat)}
     ranges = list(itertools.pairwise(starts[key] for key in sorted(starts)))
     if len(ranges) > MAX_PIECES or not all(at_most(a + 1, b) for a, b in ranges):
         return None

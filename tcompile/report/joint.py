@@ -16,6 +16,8 @@ from ..ir.primitives import Full
 from ..ir.sym import concrete
 from ..runtime.plan import Launch, Plan, Symbols
 
+MOST_SWALLOWED = 256  # for one launch, or each step of a loop could list all the earlier ones
+
 
 @dataclass(eq=False)
 class Value:
@@ -192,7 +194,8 @@ def _computed(launches: Sequence[Launch], within: set[Value]) -> list[list[Value
     unclaimed = within.difference(*marked)
     for values in marked:
         stack = list(values)
-        while stack:
+        most = len(values) + MOST_SWALLOWED
+        while stack and len(values) < most:
             found = unclaimed.intersection(stack.pop().inputs) - values
             values |= found
             stack += found

@@ -186,10 +186,10 @@ class BoundPlan:
 
     def allocate_results(self, count: int, allocate: Callable[[int], Any]) -> None:
         """Have the first `count` outputs in memory from `allocate`, with no bytes to spare."""
-        plan = self._plan
+        plan, results = self._plan, set(self._plan.outputs[:count])
         for entries, *_ in self._phases:
             for place, (slot, *_) in enumerate(entries):
-                if slot in plan.outputs[:count]:
+                if slot in results:
                     nbytes = concrete(plan.sizes[slot - plan.inputs], self._symbols)
                     entries[place] = slot, nbytes, None, allocate
 

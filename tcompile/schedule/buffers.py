@@ -76,6 +76,7 @@ class _Layout:
         self._gaps: dict[int, list[int]] = defaultdict(list)  # in the shared slot, by their sizes
         self._idle: dict[str, list[int]] = defaultdict(list)  # dead slots, by their sizes
         self._dead: dict[int, int] = {}  # the slots to release, inputs' too, with their bytes
+        self._dead_bytes = 0
 
     def place(self, new: dict[Node, Node | None], kept: set[Node]) -> None:
         """One launch's new buffers, each with the one that it may overwrite."""
@@ -89,10 +90,10 @@ class _Layout:
             elif old is None and self._idle[source(nbytes)]:
                 slot = self._idle[source(nbytes)].pop()
                 self.addresses[buffer] = slot, 0
-                del self._dead[slot]
+                self._dead_bytes -= self._dead.pop(slot)
             else:
                 fresh.append(buffer)
-        if fresh and sum(self._dead.values()) >= LARGE:
+        if fresh and self._dead_bytes >= LARGE:
             end = self._end_phase()
             self.phases.append(Phase(end, end, [], []))
         for buffer in fresh:
@@ -118,13 +119,14 @@ class _Layout:
         if slot == self._shared:
             self._gaps[_aligned(buffer.nbytes)].append(offset)
             return
+        self._dead_bytes += size_hint(buffer) - self._dead.get(slot, 0)
         self._dead[slot] = size_hint(buffer)
         if slot > self._shared:
             self._idle[source(buffer.nbytes)].append(slot)
 
     def _end_phase(self) -> int:
         self.phases[-1].release = list(self._dead)
-        self._dead.clear()
+        self._dead, self._dead_bytes = {}, 0
         self._idle.clear()
         return self.phases[-1].end
 

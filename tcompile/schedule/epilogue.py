@@ -48,13 +48,13 @@ def join_matmuls(scheduler: Scheduler) -> None:
     traits = scheduler.options.traits
     roots = [root for group in scheduler.groups for root in group.roots]
     latest: dict[Node, Root] = {}
-    for root in roots:
+    for root in scheduler.revisit(roots):
         if _is_matmul(root) and _takes_epilogue(root.buffer, traits) and _is_narrow(root.buffer):
             sibling = latest.get(root.buffer.inputs[0])
             if sibling is not None:
                 _try_to_join(scheduler, sibling, root, NEAR)
             latest[root.buffer.inputs[0]] = root
-    for root in roots:
+    for root in scheduler.revisit(roots):
         for matmul in sorted(root.products, key=lambda r: -scheduler.group_of[r].place):
             if _takes_epilogue(matmul.buffer, traits):
                 _try_to_join(scheduler, matmul, root, MAX_DISTANCE)

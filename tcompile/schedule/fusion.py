@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of, sca
 
 MAX_EXPRS = 320
 MAX_BUFFERS = 32
+MANY_PIECES = 32  # of a cat
 MAX_DISTANCE = 128  # in launches; fusing across more keeps too much memory alive
 
 Pattern = tuple[Any, ...]
@@ -114,6 +115,7 @@ class Scheduler:
         self._patterns: dict[Root, dict[Pattern, int]] = {}  # with the elements that each touches
         self._overwritten: dict[Root, Pattern] = {}
         self._reordered: dict[Node, Pattern] = {}  # how each value in `orders` is stored
+        self._first_reader: dict[tuple[Node, int], Root] = {}
         self._finisher: dict[Root, Root] = {}
         self._readers: dict[Pattern, list[Root]] = defaultdict(list)
         self._kernels = Shared[Kernel]()
@@ -152,8 +154,16 @@ class Scheduler:
                 self._overwritten[root] = _pattern(kernel, *store)
             group.strides = [math.prod(a.extent for a in axes[i:]) for i in range(1, len(axes))]
             group.exprs = sum(not expr.converts_half() for expr in kernel.exprs)
+        leaders = []
         for buffer, in_step in reads:
             root.reads.add(buffer)
+            pieces = len(self._writers[buffer])
+            if pieces > MANY_PIECES and root.role is not Role.OVERWRITE:
+                # Waiting for its first reader is waiting for all its pieces, and is one need.
+                leader = self._first_reader.setdefault((buffer, pieces), root)
+                if leader is not root:
+                    leaders.append(leader)
+                    continue
             for writer in self._writers[buffer]:
                 apart = buffer.op is Realize and bool(buffer.params)
                 fuses = in_step and writer.role in _IN_REGISTERS and not apart
@@ -162,6 +172,7 @@ class Scheduler:
         root.products = [
             r for r in root.needs if r.buffer.op in MATMULS and r.buffer not in out_of_step
         ]
+        root.needs |= {leader: False for leader in leaders if leader not in root.needs}
         if root.role is Role.SCATTER:
             root.needs[self._writers[root.buffer][0]] = False
         if root.role is not Role.OVERWRITE:
@@ -229,6 +240,19 @@ class Scheduler:
             )
             if first is not second and second.place - first.place <= MAX_DISTANCE:
                 self.merge_if_possible(first, second, self._merged(first, second))
+
+    def revisit(self, roots: list[Root]) -> Iterator[Root]:
+        """Gives each root while the groups after its own are set aside, as they were when it was
+        added. A merge then has few groups to number again. `roots` must be all there are."""
+        later, self.groups = dict.fromkeys(self.groups), []
+        following = iter(list(later))
+        for root in roots:
+            while self.group_of[root] in later:
+                group = next(following)
+                del later[group]
+                group.place = len(self.groups)
+                self.groups.append(group)
+            yield root
 
     def merge_if_possible(self, first: Group, second: Group, merged: Group | None) -> None:
         earlier = None if merged is None else self._needed_between(first, second)

@@ -12,6 +12,8 @@ from ..ir.dtypes import DType
 from .posing import is_gpu
 from .tensors import THEIR_DTYPES
 
+_MAKERS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+
 
 class Loading(TorchFunctionMode):
     """Under this mode nothing goes to a GPU, and `note` hears of the bytes of each new tensor."""
@@ -28,10 +30,9 @@ class Loading(TorchFunctionMode):
             args = [home if is_gpu(x) else x for x in args]
         if is_gpu(kwargs.get("device")):
             kwargs["device"] = home
-        result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and not any(isinstance(x, torch.Tensor) for x in args):
-            self._note(result.numel() * result.element_size())
-        return result
+        if func in _MAKERS and "out" not in kwargs:  # beforehand, since it may not fit
+            self._note(func(*args, **kwargs | {"device": "meta"}).nbytes)
+        return func(*args, **kwargs)
 
 
 def on_meta() -> torch.device:

@@ -283,7 +283,7 @@ def test_no_text_crashes_the_parser():
         ]
         words[0] = rng.choice(["{}", "f32[{}]", "u8[2]:{}"]).format(words[0])
         try:
-            specs, sizes = parse_inputs(words)
+            specs, sizes, _ = parse_inputs(words)
         except UsageError:
             continue
         for spec in specs:

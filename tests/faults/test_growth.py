@@ -4,12 +4,16 @@ import gc
 import sys
 import tracemalloc
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 from support import assert_same, normal, sampled
 
 import tcompile as tc
+from benchmarks import growth as graphs
+from tcompile.report.dry import DryRun, Options
+from tcompile.report.explain import report_on
 
 
 def growth(action, warm, count):
@@ -135,6 +139,59 @@ def test_compiling_is_near_linear(name, tmp_path, monkeypatch):
         calls_made(lambda n=n: tc.explain(chain(name, n), x, x * 1, target="cpu")) for n in (15, 60)
     )
     assert long < 5 * short
+
+
+@pytest.mark.parametrize(
+    "graph, size, target",
+    [
+        (graphs.gru, 6, "cpu"),
+        *[
+            pytest.param(graph, size // 2, target, marks=pytest.mark.long)
+            for graph, size in graphs.GRAPHS.items()
+            for target in ("cpu", "gfx942")
+        ],
+    ],
+    ids=lambda x: getattr(x, "__name__", x),
+)
+def test_ten_times_the_graph_takes_at_most_twelve_times_the_work(
+    graph, size, target, tmp_path, monkeypatch
+):
+    def plan(function, args):
+        run = DryRun(function)
+        run.call(args)
+        report_on(run, {}, Options(target), track=None)
+
+    monkeypatch.setenv("TCOMPILE_CACHE_DIR", str(tmp_path))
+    plan(*graph(2))
+    small, large = (calls_made(partial(plan, *graph(n))) for n in (size, 10 * size))
+    assert large <= 12 * small
+
+
+@pytest.mark.parametrize("graph, steps", [(graphs.stacked_loops, 35), (graphs.indexed_loop, 67)])
+def test_long_cats_equal_eager(graph, steps):
+    """They have more pieces than `MANY_PIECES` and `LONG_CAT`."""
+    function, args = graph(steps)
+    got, wanted = (tc.autograd.grad(f(*args), args) for f in (tc.compile(function), function))
+    assert_same(got, wanted, 1e-4, floor=1e-2)
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("dtype", sampled(["float32", "bfloat16", "float64"], 3))
+def test_steps_that_differ_only_in_numbers_share_their_kernels(backend, dtype):
+    def loop(steps, x, w):
+        for step in range(steps):
+            x = (x @ w * (0.3 + step / 70)).tanh() - (step + 1) / 300
+        return x
+
+    def sources(steps):
+        report = tc.explain(loop, steps, x, w, target="cpu").to_dict()
+        return {kernel["source"] for kernel in report["graphs"][0]["forward"]}
+
+    x, w = (normal(tc, 16, 16, seed=seed, dtype=dtype) for seed in (0, 1))
+    assert len(sources(20)) == len(sources(10)) < 5
+    tolerance = {"float32": 1e-4, "bfloat16": 3e-2, "float64": 1e-12}[dtype]
+    got = tc.compile(loop, backend=backend)(10, x, w / 4)
+    assert_same(got, loop(10, x, w / 4), tolerance, floor=1.0)
 
 
 @pytest.mark.long

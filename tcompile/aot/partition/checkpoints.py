@@ -36,8 +36,10 @@ def spans(marks: Marks, what: str) -> list[Span]:
             continue
         if begins and not depth:
             found.append((age, math.inf))
-        elif not begins and depth <= 1:
-            found = [*found[:-1], (found[-1][0], age)] if depth else [(0, age)]
+        elif not begins and depth == 1:
+            found[-1] = found[-1][0], age
+        elif not begins and not depth:
+            found = [(0, age)]
         depth = max(depth + (1 if begins else -1), 0)
     return found
 

@@ -6,6 +6,7 @@ end in something small, any range of rows can be computed alone: see `chunk.py`.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -129,13 +130,17 @@ def _user_place(user: Node, x: Node, place: Place) -> Place | None:
         return None if same(user.shape[column], 1) else place
     if op is P.Slice:
         return _part(x, column, *user.params[:3])
-    return Place(column) if op is P.Cat else None
+    return Place(column) if op is P.Cat and place.part is not None else None
 
 
 class Logits:
     """All that is joined to one matmul's result, if `column` is the dimension along its rows."""
 
-    def __init__(self, seed: Node, column: int, users: dict[Node, list[Node]]) -> None:
+    def __init__(
+        self, seed: Node, column: int, users: dict[Node, list[Node]], hopeless: dict[Node, Place]
+    ) -> None:
+        """`hopeless` has the values of searches that were given up. One that meets any is as well,
+        or each layer of a deep network would search all the others. This adds to them."""
         self.seed = seed
         self.rows = math.prod(with_size(seed.shape, column, 1))
         self.nbytes = seed.numel * seed.inputs[0].dtype.itemsize  # once they are rounded
@@ -148,7 +153,10 @@ class Logits:
         self.per_row: dict[Node, Part | None] = {}  # values that have one element for each row
         self.diagonals: set[Node] = set()  # exits that step through a flattened matrix
         self._escapes: list[Node] = []  # the users that need a value whole
-        derived = self._spread(Place(column), users)
+        self._is_repeat = False
+        derived = self._spread(Place(column), users, hopeless)
+        if self.obstacle or self._is_repeat:
+            hopeless.update({node: self.places[node] for node in derived})
         self.products = [node for node in self.places if node.op is P.Matmul]
         self.made_from: dict[Node, frozenset[Node]] = {}  # the products that each value comes from
         for node in sorted(derived, key=lambda node: node.age):
@@ -157,7 +165,7 @@ class Logits:
         # The matmuls of a backward multiply by the products' own operands.
         factors = {x.viewed() for product in self.products for x in product.inputs}
         for x, place in self.places.items():
-            for user in users[x]:
+            for user in () if x.op is P.Full else users[x]:  # all layers may share a constant
                 others = [other.viewed() for other in user.inputs if other is not x]
                 is_layer = user.op is P.Matmul and factors.isdisjoint(others)
                 if user in self.places:
@@ -174,7 +182,9 @@ class Logits:
                 if not fits and x in derived:
                     self._escapes.append(user)
 
-    def _spread(self, first: Place, users: dict[Node, list[Node]]) -> set[Node]:
+    def _spread(
+        self, first: Place, users: dict[Node, list[Node]], hopeless: dict[Node, Place]
+    ) -> set[Node]:
         """Gives the values that come from a product. They decide where the rows lie; the others,
         such as one-hot labels, may well be used in two ways."""
         derived: set[Node] = set()
@@ -183,6 +193,9 @@ class Logits:
         while (down or up) and not self.obstacle:
             is_derived = bool(down)
             node, place = (down or up).pop()
+            if node in hopeless and _equal(hopeless[node], place):
+                self._is_repeat = True
+                break
             operands = operand_places(node, place)
             if operands is None:
                 continue
@@ -210,7 +223,7 @@ class Logits:
     def is_loss(self) -> bool:
         """Not a layer of a network, whose rows go on into another matmul, nor attention's backward,
         in which the softmax is multiplied by another product."""
-        if any(user.op is P.Matmul for user in self._escapes):
+        if self._is_repeat or any(user.op is P.Matmul for user in self._escapes):
             return False
         if softmaxes := self._softmaxes():
             scores = frozenset[Node]().union(*map(self.made_from.__getitem__, softmaxes))
@@ -241,7 +254,9 @@ class Logits:
         if self.obstacle:
             return
         whole_from: dict[Node, int] = defaultdict(int)  # the first pass that can read all of it
-        for node in nodes:
+        ages = [node.age for node in (*self.places, *self.exits)]
+        first = bisect.bisect_left(nodes, min(ages), key=lambda node: node.age)
+        for node in nodes[first : bisect.bisect_right(nodes, max(ages), key=lambda node: node.age)]:
             whole_from[node] = max(map(whole_from.__getitem__, node.inputs), default=0)
             if node not in self.places and node not in self.exits and not self._adds_per_row(node):
                 continue
@@ -365,7 +380,7 @@ def find_losses(nodes: Sequence[Node], results: Collection[Node]) -> Iterator[Lo
         and max(map(hint, node.shape)) >= 2 * hint(node.inputs[0].shape[-1]) > 0
     ]
     users = users_of(nodes if seeds else ())
-    seen: set[Node] = set()
+    seen, hopeless, results = set[Node](), dict[Node, Place](), set(results)
     for seed in seeds:
         if seed in seen or any(same(size, 1) for size in seed.shape[-2:]):
             continue
@@ -375,7 +390,7 @@ def find_losses(nodes: Sequence[Node], results: Collection[Node]) -> Iterator[Lo
             for d in (rank - 1, rank - 2)
             if hint(seed.shape[d]) >= 2 * hint(seed.inputs[0].shape[-1])
         ]
-        ways = [Logits(seed, column, users) for column in wide]
+        ways = [Logits(seed, column, users, hopeless) for column in wide]
         seen.update(product for way in ways for product in way.products)
         losses = [way for way in ways if way.is_loss()]
         for loss in losses:
