@@ -100,6 +100,20 @@ def test_kernels_use_pytorchs_stream_and_memory(lent, hooks):
     assert lent
 
 
+def test_a_split_backward_uses_pytorchs_stream_and_memory(lent):
+    def function(x, a, b):
+        return ((x @ a).tanh() + b[0]) @ b
+
+    x, *weights = leaf(16, 16), leaf(16, 16, seed=1), leaf(16, 16, seed=2)
+    seed, y = torch.ones(16, 16), compiled(function, "triton")(x, *weights)
+    expected = torch.autograd.grad(function(x, *weights), [x, *weights], seed)
+    first, finish = tcompile.autograd.split_backward(y, seed, x, weights)
+    seed.zero_()
+    lent.clear()
+    assert_same((*first, *finish()), expected)
+    assert lent
+
+
 @pytest.mark.parametrize("has_front_end", [True, False])
 def test_library_steps_use_pytorchs_stream_and_memory(lent, monkeypatch, has_front_end):
     """Without cuDNN's front end, attention and convolutions are PyTorch's operators."""

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import LOOPBACK, ROOT, torchrun
+from support import LOOPBACK, ROOT, run_python, torchrun
 
 import tcompile
 
@@ -34,7 +34,13 @@ def two_ranks(installed, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "scenario",
-    ["pytorch_ddp", "pytorch_fsdp", "own_ddp", "own_ddp_with_unused_and_shared_parameters"],
+    [
+        "pytorch_ddp",
+        "pytorch_fsdp",
+        "own_ddp",
+        "own_ddp_with_unused_and_shared_parameters",
+        "zero_bubble_pipeline",
+    ],
 )
 def test_gradients_are_those_of_one_process(two_ranks, scenario):
     assert len(re.findall(rf"{scenario}\b", two_ranks.partition("Traceback")[0])) == 2, two_ranks
@@ -46,6 +52,13 @@ def test_the_torchrun_example_learns(installed, flags):
     printed = torchrun(ROOT / "examples/torchrun_gpt2.py", *flags, env=installed)
     losses = list(map(float, re.findall(r"loss +(\d\.\d+)", printed)))
     assert losses[-1] < losses[0] * 0.75
+
+
+@pytest.mark.long
+def test_the_zero_bubble_example_runs(installed):
+    printed = run_python(ROOT / "examples/zero_bubble.py", env=installed).stdout
+    differences = re.findall(r"within (\S+)", printed)
+    assert len(differences) == 2 and max(map(float, differences)) < 2e-5, printed
 
 
 def test_bad_uses_of_the_wrapper_are_named():

@@ -4,13 +4,15 @@ python two_ranks.py RANK MEETING_FILE
 """
 
 import copy
+import runpy
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_same, counted, normal
+from support import ROOT, assert_same, counted, normal
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from twins import compiled
@@ -131,8 +133,25 @@ def own_ddp_with_unused_and_shared_parameters():
         assert_same(gradients(model), expected([0], uneven))
 
 
+def zero_bubble_pipeline():
+    example = SimpleNamespace(**runpy.run_path(ROOT / "examples/zero_bubble.py"))
+    stages, whole = example.make_stages(), example.make_stages()
+    with counted() as rise:
+        example.run_stage(compiled(stages[RANK]), example.make_batches())
+    assert rise["numpy"] and not rise["fallbacks"]
+    for tokens in example.make_batches():
+        example.loss_of(whole[1](whole[0](tokens)), tokens).backward()
+    assert_same(*([weight.grad for weight in x[RANK].parameters()] for x in (stages, whole)))
+
+
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=RANK, world_size=2)
-for scenario in (pytorch_ddp, pytorch_fsdp, own_ddp, own_ddp_with_unused_and_shared_parameters):
+for scenario in (
+    pytorch_ddp,
+    pytorch_fsdp,
+    own_ddp,
+    own_ddp_with_unused_and_shared_parameters,
+    zero_bubble_pipeline,
+):
     scenario()
     print(f"{scenario.__name__}\n", end="", flush=True)  # one write: the ranks share a log
 dist.destroy_process_group()
