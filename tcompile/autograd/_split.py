@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, Protocol
 
-from ..core.state import changed_modes, graph_break, shared
+from ..core.state import changed_modes, graph_break, shared, state
 from ..core.tensor import Tensor
 from ._api import Places, Seeds, _places, _seeds, edges_of
 from ._engine import BackwardPass, _run_watched
@@ -48,7 +48,7 @@ def split_backward(
     The graph is freed, but for the least that `finish()` needs. No `.grad` changes. It takes
     tensors and GradientEdges, of tcompile or of PyTorch. `inputs` or `weights` may be empty.
     """
-    graph_break("split_backward() needs the real autograd graph")
+    _leave_graphs("split_backward()")
     roots, firsts, seconds = _listed(outputs), _listed(inputs), _listed(weights)
     if not (firsts or seconds):
         raise RuntimeError("`inputs` and `weights` are empty, so there is no gradient to compute")
@@ -77,7 +77,7 @@ class _Finish:
         self._versions = _versions(halves.weights)
 
     def __call__(self) -> Any:
-        graph_break("the finish() of split_backward() needs the real autograd graph")
+        _leave_graphs("the finish() of split_backward()")
         halves = self._halves
         if halves is None:
             raise RuntimeError(
@@ -91,6 +91,12 @@ class _Finish:
                 )
         self._halves = None
         return _returned(halves.run_second(), self._keys, "weight", self._allow_unused)
+
+
+def _leave_graphs(what: str) -> None:
+    if state.transforms is not None:
+        raise NotImplementedError(f"{what} cannot run inside vmap, forward mode or func.grad")
+    graph_break(f"{what} needs the real autograd graph")
 
 
 def _versions(weights: Sequence[Any]) -> list[int | None]:

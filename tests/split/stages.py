@@ -183,6 +183,12 @@ def learned_keys(xp, wrap, *tensors):
     return wrap(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v)(*tensors)
 
 
+@stage((6, 4), (3, 4, 4), (4, 4))
+def mapped(xp, wrap, *tensors):
+    each = xp.func.vmap(lambda x, a, b: layer(layer(x, a), b), (None, 0, None))
+    return wrap(each)(*tensors)
+
+
 def losses(xp, wrap, reduction, *tensors):
     labels = xp.arange(len(tensors[0]), device=tensors[0].device) * 7 % 83
 

@@ -480,3 +480,9 @@ def test_a_reentrant_checkpoint_is_refused():
     y = tcompile.utils.checkpoint.checkpoint(layer, x, w, use_reentrant=True)
     with pytest.raises(RuntimeError, match=r"split_backward.*use_reentrant=False"):
         split_backward(y, seed_for(tcompile, y), x, w)
+
+
+def test_it_is_refused_inside_a_transform():
+    xp, y, _, x, a, _ = two_layers("eager")
+    with pytest.raises(NotImplementedError, match="inside vmap"):
+        xp.func.vmap(lambda seed: split_backward(y, seed, x, a)[0])(xp.stack([y, y]).detach())
