@@ -22,9 +22,18 @@ from ..ir.sym import SymInt, concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
-from .recording import Recording, Replay, fake_inputs, make_view_of_its_part, replay_on
+from .recording import (
+    InSlot,
+    Recording,
+    Replay,
+    Structure,
+    count_numbers,
+    fake_inputs,
+    make_view_of_its_part,
+    replay_on,
+)
 from .region import Region
-from .symbols import BetterSymbols, Factors, Row, Symbols
+from .symbols import Advice, Row, Symbols
 
 
 class BadValues(Exception):
@@ -42,14 +51,14 @@ class Program:
         all_sizes: bool,
         options: CompileOptions,
         has_functions: bool,
-        factors: Factors | None = None,
+        advice: Advice | None = None,
     ) -> None:
         """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
         self._recording, structure = recording, recording.structure
         self.context = context = TracingContext(plans_for_gpu=options.target not in (None, "cpu"))
         if options.serves_ones:
             context.sizes.smallest, context.sizes.one_is_ordinary = 1, SymInt.is_product
-        self.symbols = Symbols(context.sizes, structure, rows, all_sizes, factors)
+        self.symbols = Symbols(context.sizes, structure, rows, all_sizes, advice)
         numbers = iter(self.symbols.numbers)
         with context.active():
             state.grad_enabled = True
@@ -60,10 +69,9 @@ class Program:
             in_slot = Replay(inputs, numbers, recording.origins).run(structure.calls)
             self.fakes = fakes = inputs + [in_slot(slot) for slot in structure.outputs]
             now = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
-        if factors is None and context.sizes.values:
+        if len(rows) > 1 or context.sizes.values:
             nodes = ancestors([fake._storage.owner for fake in fakes])
-            if found := self.symbols.factors(nodes):
-                raise BetterSymbols(found)
+            self.symbols.review(nodes, _among_floats(structure, in_slot))
 
         # Places count through the inputs, and then the outputs.
         outputs = range(len(inputs), len(fakes))
@@ -206,6 +214,16 @@ class Program:
             create_graph=create_graph,
             barriers={*edges, *(roots[number] for number in complete)},
         )
+
+
+def _among_floats(structure: Structure, in_slot: InSlot) -> set[int]:
+    """The places in a row of the numbers that operators get beside floating tensors alone."""
+    place, found = sum(count_numbers(given.layout) for given in structure.inputs), set[int]()
+    for call in structure.calls:
+        start, place = place, place + count_numbers(call.arguments)
+        if call.slots and all(in_slot(slot).is_floating_point() for slot in call.slots):
+            found.update(range(start, place))
+    return found
 
 
 def _has_sound_history(fake: Tensor) -> bool:

@@ -126,6 +126,21 @@ def count_numbers(template: Template) -> int:
     return template is _INT or template is _FLOAT
 
 
+def _opened(template: Template, spelled: list[Any]) -> Template:
+    """With a hole for each finite number. `spelled` gets those numbers, and None for the old holes."""
+    if template is _INT or template is _FLOAT:
+        spelled.append(None)
+    elif type(template) is int and -(2**63) < template < 2**63:
+        spelled.append(template)
+    elif template == (float, "0.0"):
+        spelled.append(0.0)
+    elif type(template) is tuple:
+        return tuple([_opened(part, spelled) for part in template])
+    else:
+        return template
+    return _INT  # for a float too: only the row tells
+
+
 def tensors_in(result: Any) -> list[Tensor]:
     if isinstance(result, tuple | list):
         return [tensor for item in result for tensor in tensors_in(item)]
@@ -208,6 +223,26 @@ class Recording(NamedTuple):
     structure: Structure
     numbers: tuple[Any, ...]  # the inputs', then the calls'
     origins: Sequence[Origin | None] = ()
+
+
+class Opened(NamedTuple):
+    """A structure that spells no number out. Recordings that differ in a 0, a 1 or a small negative
+    number, or in whether a number is an int or a float, have the same one."""
+
+    structure: Structure
+    spelled: list[Any]
+
+    @staticmethod
+    def of(closed: Structure) -> Opened:
+        spelled: list[Any] = []
+        inputs = [x._replace(layout=_opened(x.layout, spelled)) for x in closed.inputs]
+        calls = [x._replace(arguments=_opened(x.arguments, spelled)) for x in closed.calls]
+        return Opened(closed._replace(inputs=tuple(inputs), calls=tuple(calls)), spelled)
+
+    def row(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
+        """From the numbers of the closed structure."""
+        given = iter(numbers)
+        return tuple([next(given) if number is None else number for number in self.spelled])
 
 
 def fake_inputs(

@@ -12,7 +12,8 @@ from ..core.dispatch import apply
 from ..core.tensor import Maker, Tensor
 from ..ir import primitives as P
 from ..ir.layout import Batch, Shape, inverse
-from ._derivative import custom_node, derivative, in_float32
+from ..ir.sym import has_changed, may_vanish
+from ._derivative import custom_node, derivative, in_float32, with_derivative
 from ._node import Grads, Node, edge_of
 from ._vmap import finished_dims
 
@@ -32,6 +33,9 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> Shape:
 def _pow_base(g: Tensor, a: Tensor, b: Any) -> Tensor:
     if isinstance(b, Tensor):
         return (g * (b * a ** (b - 1))).where(b != 0, 0)
+    if has_changed(b):
+        b = g.new_full((), b)
+        return (g * (b * a ** (b - 1).where(b != 0, 0))).where(b != 0, 0)
     return _zeros(g, g.shape) if b == 0 else g * (b * a ** (b - 1))
 
 
@@ -83,6 +87,23 @@ derivative(P.Where, None, lambda g, a: g.where(a, 0), lambda g, a: g._masked(a, 
 # Views
 
 
+@with_derivative(
+    lambda g, a_shape, params: shifted(g, params[0], -params[1], a_shape[params[0]], 0)
+)
+def shifted(x: Tensor, dim: int, start: int, length: int, value: float) -> Tensor:
+    """`length` elements along `dim`: those of `x` from `start` on, and `value` around them.
+
+    It picks each element, so unlike a cat it is one graph whether or not there is anything around.
+    """
+    if x.shape[dim] == 0:
+        return x.new_full(_resized(x.shape, dim, length), value)
+    places = apply(P.Iota, (), _resized([1] * x.ndim, dim, length), device=x.device) - start
+    inside = (places >= 0) & (places < x.shape[dim])
+    axes = tuple([None if each == dim else each for each in range(x.ndim)])
+    found = apply(P.Gather, (x, places.where(inside, 0)), axes, _resized(x.shape, dim, length))
+    return found.where(inside, x.new_full((), value))
+
+
 def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     shape, (dim, start, length, step) = a_shape, params
     if length == 0:
@@ -93,6 +114,8 @@ def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
             P.Cat, (spaced, _zeros(g, _resized(spaced.shape, dim + 1, step - 1))), dim + 1
         )
         g = spaced.flatten(dim, dim + 1).narrow(dim, 0, (length - 1) * step + 1)
+    if may_vanish(start) or may_vanish(shape[dim] - start - g.shape[dim]):
+        return shifted(g, dim, start, shape[dim], 0)
     before, after = (
         _zeros(g, _resized(shape, dim, n)) for n in (start, shape[dim] - start - g.shape[dim])
     )

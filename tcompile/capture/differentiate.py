@@ -22,6 +22,7 @@ from .effects import Effect, describe_result, unobserved
 if TYPE_CHECKING:
     from .capture import Capture
 
+REMEMBERED = 256
 _probes: dict[Any, tuple[Effect, list[int]] | None] = {}
 
 
@@ -178,7 +179,7 @@ def _probe(
         effect = describe_result(_gradients(*fakes, *options), tensors_in(fakes))
         reached = {n % len(inputs) for n, edge in enumerate(edges) if edge and edge[0] in nodes}
         probed = effect, sorted(reached)
-    if len(_probes) > 256:
+    if len(_probes) > REMEMBERED:
         _probes.clear()
     _probes[key] = probed
     return probed

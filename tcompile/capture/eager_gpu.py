@@ -38,6 +38,7 @@ _NUMBERS = {
     P.Slice: (1, 2),
     P.CheckIndex: (0,),
     P.Gather: (1,),
+    P.TopK: (1,),
     P.Convolve: (1,),
 }
 

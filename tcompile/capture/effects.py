@@ -141,6 +141,7 @@ class _OneCall(TracingContext):
         super().write(destination, source)
 
 
+REMEMBERED = 20_000
 _effects: dict[tuple[Any, ...], Effect] = {}
 # For calls that differ only in floats: effects, each with the test of the floats that it holds for.
 _for_floats: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Effect]]] = {}
@@ -167,7 +168,7 @@ def effect_of(
     for holds, effect in _for_floats.get(general, ()):
         if holds(*floats):
             return effect
-    if len(_effects) > 20_000:
+    if len(_effects) > REMEMBERED:
         forget_effects()
     effect = _effects[exact] = _find_effect(_OneCall(), operator, template, tensors, numbers)
     if floats and general not in _for_floats:

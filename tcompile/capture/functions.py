@@ -217,6 +217,7 @@ def attach_function(
     return tuple([output if result is None else result for result, output in zip(results, outputs)])
 
 
+REMEMBERED = 1024
 _traces: dict[Any, list[Trace]] = {}
 
 
@@ -270,7 +271,7 @@ def _find_trace(backward: Any, needs: Any, values: dict[str, Any], *metas: Any) 
             return trace
     with unobserved():
         trace = _trace(backward, needs, values, *metas)
-    if len(_traces) > 1024:
+    if len(_traces) > REMEMBERED:
         _traces.clear()
     _traces[key] = [trace, *_traces.get(key, ())[:3]]
     return trace

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..aot.node import BoundRegion
 from ..aot.program import Program
-from ..aot.recording import Call, Given, NeedsFixedSize, Recording, Structure, count_numbers
+from ..aot.recording import Call, Given, NeedsFixedSize, Opened, Recording, Structure, count_numbers
 from ..aot.region import LOCK
-from ..aot.symbols import BetterSymbols, Row
+from ..aot.symbols import Advice, BetterSymbols, Freedom, Row
 from ..core.state import NeedsValue
+from ..ir.sym import SMALLEST
 from ..machine.options import CompileOptions
 from ..runtime import events
 from ..runtime.collector import collector_paused
@@ -18,17 +21,38 @@ from .config import config
 from .errors import warn
 
 REMEMBERED_ROWS = 512
+REMEMBERED_FAMILIES = 64  # of those that have no program of their own
+Found = tuple[Program, BoundRegion]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Family:
-    """The programs for recordings that differ only in their numbers."""
+    """The programs for recordings that differ only in their numbers.
 
+    Families with the same opened structure are relatives. They learn from each other's rows, and
+    share the programs that are made for that structure.
+    """
+
+    structure: Structure
     programs: list[Program] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)  # that each was compiled for
+    shared: list[Program] | None = None  # None until it has met a relative
+    rows: list[Row] = field(default_factory=list)  # that made a program necessary
     untraceable: str | None = None  # why no graph can express them
     why_fixed: str | None = None  # why their sizes could not become symbols
-    bound: dict[Row, tuple[Program, BoundRegion]] = field(default_factory=dict)
+    bound: dict[Row, Found] = field(default_factory=dict)
+
+    @cached_property
+    def opened(self) -> Opened:
+        return Opened.of(self.structure)
+
+    def bind(self, row: Row) -> Found | None:
+        return _bind(self.programs, row) or (
+            _bind(self.shared, self.opened.row(row)) if self.shared else None
+        )
+
+
+def _bind(programs: Sequence[Program], row: Row) -> Found | None:
+    return next(((p, bound) for p in reversed(programs) if (bound := p.bind(row))), None)
 
 
 class Programs:
@@ -43,18 +67,17 @@ class Programs:
 
     def expect(self, recording: Recording) -> None:
         """Let the next program of this structure serve these numbers too."""
-        self._families.setdefault(recording.structure, _Family()).rows.append(recording.numbers)
+        self._family(recording.structure).rows.append(recording.numbers)
 
-    def find(self, recording: Recording, has_functions: bool) -> tuple[Program, BoundRegion] | None:
+    def find(self, recording: Recording, has_functions: bool) -> Found | None:
         """None if it has to run eagerly: past the limit, or where no graph can express it."""
         row = recording.numbers
         with LOCK:
-            family = self._families.get(recording.structure) or _Family()
+            family = self._family(recording.structure)
             found = family.bound.get(row)
             if found is not None or family.untraceable:
                 return found
-            fitting = ((p, bound) for p in reversed(family.programs) if (bound := p.bind(row)))
-            if (found := next(fitting, None)) is None:
+            if (found := family.bind(row)) is None:
                 with collector_paused():
                     found = self._compile(family, recording, has_functions)
             if found is not None:
@@ -63,18 +86,44 @@ class Programs:
                 family.bound[row] = found
             return found
 
+    def _family(self, structure: Structure) -> _Family:
+        family = self._families.get(structure)
+        if family is None:
+            idle = [each for each in self._families.values() if not each.rows]
+            if len(idle) >= REMEMBERED_FAMILIES:
+                del self._families[idle[0].structure]
+            family = _Family(structure)
+            if relatives := self._relatives(family):
+                shared = next((x.shared for x in relatives if x.shared is not None), [])
+                for each in (*relatives, family):
+                    each.shared = shared
+            self._families[structure] = family
+        return family
+
+    def _relatives(self, family: _Family) -> list[_Family]:
+        """Those that have rows. With `dynamic=True` a first graph's guesses are as good as rows of
+        other layouts."""
+        own = family.structure
+        return [
+            other
+            for other in self._families.values()
+            if other.rows
+            and other is not family
+            and len(other.structure.calls) == len(own.calls)
+            and not (self._dynamic and other.structure.inputs != own.inputs)
+            and other.opened.structure == family.opened.structure
+        ]
+
     def why_not_found(self, recording: Recording) -> str:
         """The reason, after `find` has given None."""
         with LOCK:
-            family = self._families.get(recording.structure) or _Family()
+            family = self._family(recording.structure)
             return family.untraceable or (
                 f"it has reached tcompile.config.recompile_limit ({config.recompile_limit} graphs), "
                 f"and this call fits none of them: {self._why(family, recording)}"
             )
 
-    def _compile(
-        self, family: _Family, recording: Recording, has_functions: bool
-    ) -> tuple[Program, BoundRegion] | None:
+    def _compile(self, family: _Family, recording: Recording, has_functions: bool) -> Found | None:
         row = recording.numbers
         if self._count >= config.recompile_limit:
             events.emit("eager", function=self._name, reason="it has reached the recompile limit")
@@ -83,20 +132,26 @@ class Programs:
         if self._count:
             log("recompiles", lambda: f"{self._name}: {self._why(family, recording)}")
         cause = self._why(family, recording) if self._count and events.listeners else None
-        self._families[recording.structure] = family
+        programs, rows, traced = family.programs, [*family.rows, row], recording
+        relatives = self._relatives(family) if family.shared is not None else []
+        if relatives and family.shared is not None:
+            programs, opened = family.shared, family.opened
+            rows = [x.opened.row(r) for x in relatives for r in x.rows] + [*map(opened.row, rows)]
+            traced = recording._replace(structure=opened.structure, numbers=rows[-1])
+        earlier = sum(len(x.programs) for x in (family, *relatives)) + len(family.shared or ())
         try:
             with events.span("compile", function=self._name, cause=cause) as facts:
-                program = self._trace(family, recording, has_functions)
+                program = self._trace(family, traced, rows, earlier, has_functions)
                 facts["region"] = program.region
         except NeedsValue as obstacle:
             family.untraceable = why = str(obstacle)
             self._warn_once(recording)
             events.emit("eager", function=self._name, reason=why)
             return None
-        bound = program.bind(row)
+        bound = program.bind(traced.numbers)
         assert bound is not None
         self._count += 1
-        family.programs.append(program)
+        programs.append(program)
         family.rows.append(row)
         return program, bound
 
@@ -105,35 +160,66 @@ class Programs:
             self._warned = True
             warn(f"{self._name} runs eagerly, since {self.why_not_found(recording)}")
 
-    def _trace(self, family: _Family, recording: Recording, has_functions: bool) -> Program:
+    def _trace(
+        self,
+        family: _Family,
+        recording: Recording,
+        rows: list[Row],
+        earlier: int,
+        has_functions: bool,
+    ) -> Program:
+        """`earlier` programs have been made for the `rows` before the last."""
         row = recording.numbers
-        rows = [*family.rows, row]
         if self._dynamic is False:  # sizes stay fixed, but floats may still become arguments
-            rows = [r for r in rows if all(a == b or isinstance(a, float) for a, b in zip(r, row))]
-        if len(rows) > 1 or self._dynamic:
-            arguments = bool(self._dynamic), self._options, has_functions
+            rows = [r for r in rows if all(a == b or isinstance(b, float) for a, b in zip(r, row))]
+        freedom = Freedom.NONE if self._dynamic is False else _freedom(recording, rows, earlier)
+        advice, arguments = Advice(freedom), (bool(self._dynamic), self._options, has_functions)
+        while len(rows) > 1 or self._dynamic:
             try:
-                try:
-                    return Program(recording, rows, *arguments)
-                except BetterSymbols as better:
-                    return Program(recording, rows, *arguments, better.factors)
+                return Program(recording, rows, *arguments, advice)
+            except BetterSymbols as better:
+                advice = better.advice
             except NeedsFixedSize as reason:
+                if advice.freedom is not Freedom.NONE:
+                    advice = Advice(Freedom(advice.freedom - 1))
+                    continue
                 family.why_fixed = f"its sizes stay fixed, since {reason}"
                 log("recompiles", lambda: f"{self._name}: {family.why_fixed}")
+                break
         return Program(recording, [row], False, self._options, has_functions)
 
     def _why(self, family: _Family, recording: Recording) -> str:
         """What tells the recording from the latest one that was compiled."""
-        structure, row = recording.structure, recording.numbers
-        if not family.programs:
-            why = _difference(next(reversed(self._families), structure), structure)
-        elif (place := (symbols := family.programs[-1].symbols).misfit(row)) is None:
+        structure, row, programs = recording.structure, recording.numbers, family.programs
+        if family.shared and (family.rows or len(family.shared) > 1):
+            structure, row, programs = (
+                family.opened.structure,
+                family.opened.row(row),
+                family.shared,
+            )
+        if not programs:
+            compiled = [x.structure for x in self._families.values() if x.rows or x.untraceable]
+            why = _difference(compiled[-1] if compiled else structure, structure)
+        elif (place := (symbols := programs[-1].symbols).misfit(row)) is None:
             why = symbols.failed_guard(row)
         else:
             why = f"{_owners(structure)[place]} was {symbols.numbers[place]}, and is {row[place]}"
         if family.why_fixed:
             why += f"; {family.why_fixed}"
         return f"`{self.failed_guard}` is no longer true; {why}" if self.failed_guard else why
+
+
+def _freedom(recording: Recording, rows: Sequence[Row], earlier: int) -> Freedom:
+    """The more graphs the operators' numbers have cost, the less is assumed of them."""
+    if not earlier:
+        return Freedom.NONE
+    start = sum(count_numbers(given.layout) for given in recording.structure.inputs)
+    columns = [column for column in list(zip(*rows))[start:] if len(set(column)) > 1]
+    if earlier >= 3 and any(len(set(column[:-1])) == 1 for column in columns):
+        return Freedom.ALL  # yet another has begun to change, so the rest may follow one by one
+    ints = [column for column in columns if type(column[-1]) is int]
+    is_no_size = any(min(column) < SMALLEST or float in map(type, column) for column in ints)
+    return Freedom.CHANGING if earlier >= 2 or is_no_size else Freedom.NONE
 
 
 def _difference(old: Structure, new: Structure) -> str:

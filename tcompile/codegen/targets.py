@@ -50,7 +50,7 @@ def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
         return c_matmul.generate(job, chip)
     if job.op is DirectConvolution:
         return c_convolution.generate(job, chip)
-    templates = {P.Argsort: c_rows.argsort}
+    templates = dict.fromkeys(P.ORDERS, c_rows.generate)
     return templates[job.op](job)
 
 
@@ -73,7 +73,7 @@ def _print_triton(step: Step, options: CompileOptions, names: Names) -> Launch:
     if isinstance(job, Bundle):
         return triton_bundle.generate(step)
     assert isinstance(job, Node)
-    return triton_rows.argsort(job)
+    return triton_rows.generate(job)
 
 
 def _triton_arguments(kernel: Kernel) -> int | None:

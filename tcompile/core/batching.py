@@ -199,7 +199,7 @@ _RULES: dict[Primitive, Rule] = {
     P.Expand: _expand,
     **dict.fromkeys([P.Slice, P.Window, P.Cat], _along_dim),
     **dict.fromkeys([P.Flip, *P.COMBINE], _along_dims),
-    **dict.fromkeys([P.Diagonal, P.Argsort], _along_last),
+    **dict.fromkeys([P.Diagonal, *P.ORDERS], _along_last),
     **dict.fromkeys(P.SCANS, _scan),
     P.Matmul: _matmul,
     P.Gather: _gather,

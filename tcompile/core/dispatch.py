@@ -156,6 +156,7 @@ def infer(
     return Outcome(make_meta(shape, strides, dtype, device), offset, order, direct)
 
 
+REMEMBERED = 20_000
 _outcomes: dict[tuple[Any, ...], Outcome] = {}
 _plain: set[Meta] = set()
 
@@ -201,7 +202,7 @@ def apply(
         if is_static:
             if primitive.strides is None and outcome.meta.numel * outcome.meta.dtype.itemsize >> 63:
                 raise RuntimeError(f"a {outcome.meta} tensor would take 2^63 bytes or more")
-            if len(_outcomes) > 20_000:
+            if len(_outcomes) > REMEMBERED:
                 _outcomes.clear()
                 _plain.clear()
             _outcomes[tuple(key)] = outcome

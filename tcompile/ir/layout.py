@@ -163,10 +163,9 @@ def may_overlap(shape: Shape, strides: Shape) -> bool:
 
 
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
-    return 0 in shape or all(
-        size == 1 or stride == wanted
-        for size, stride, wanted in zip(shape, strides, contiguous_strides(shape))
-    )
+    """From the innermost out, so that a stride that equals a product by chance costs no guard."""
+    dims = zip(shape[::-1], strides[::-1], contiguous_strides(shape)[::-1])
+    return 0 in shape or all(size == 1 or stride == wanted for size, stride, wanted in dims)
 
 
 def with_size(shape: Shape, dim: int, size: int) -> Shape:

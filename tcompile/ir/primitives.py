@@ -7,13 +7,14 @@ pointwise primitive broadcast, and may be Python numbers. Parameters are positio
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import dtypes, scans, special
+from . import dtypes, gathers, orders, reductions, scans, special
 from .dtypes import DType
 from .layout import Shape, broadcast_shapes, inverse, permuted, reshaped_strides, with_size
 
@@ -341,18 +342,7 @@ def _reduction(name: str, ufunc: np.ufunc) -> Primitive:
     def infer(types: list[Type], dims: Shape) -> Inferred:
         return tuple(1 if d in dims else n for d, n in enumerate(types[0].shape)), types[0].dtype
 
-    def numpy(x: Array, dims: Shape) -> Array:
-        # NumPy adds pairwise along the innermost dimension only; float64 makes up for the others.
-        serial = (
-            ufunc is np.add and x.dtype == np.float32 and x.size > 256 and not _is_inner(x, dims)
-        )
-        return ufunc.reduce(x, dims, np.float64 if serial else x.dtype, keepdims=True)
-
-    return Primitive(name, Kind.REDUCE, infer, numpy)
-
-
-def _is_inner(x: Array, dims: Shape) -> bool:
-    return x.flags.c_contiguous and dims[0] == x.ndim - len(dims)
+    return Primitive(name, Kind.REDUCE, infer, functools.partial(reductions.reduce, ufunc))
 
 
 Sum = _reduction("sum", np.add)
@@ -428,22 +418,7 @@ class _Cat:
 Cat = _define(_Cat, Kind.OTHER)
 
 
-Axes = tuple[int | None, ...]
-
-
-def _numpy_index(indices: list[Array], axes: Axes, shape: Shape) -> tuple[Array, ...]:
-    """Trailing dimensions that are taken whole are left out, since NumPy then copies rows."""
-    rank, used = len(shape), len(axes)
-    while axes[used - 1] == rank - 1 and all(i.shape[rank - 1] == 1 for i in indices):
-        rank, used = rank - 1, used - 1
-    given = (index.reshape(index.shape[:rank]) for index in indices)
-    return tuple(
-        np.broadcast_to(
-            next(given) if a is None else np.arange(shape[a]).reshape(-1, *[1] * (rank - a - 1)),
-            shape[:rank],
-        )
-        for a in axes[:used]
-    )
+Axes = gathers.Axes
 
 
 class _Gather:
@@ -460,7 +435,7 @@ class _Gather:
     @staticmethod
     def numpy(x: Array, *rest: Any) -> Array:
         *indices, axes, shape = rest
-        return np.array(x[_numpy_index(indices, axes, shape)], copy=None if shape else True)
+        return gathers.gather(x, indices, axes, shape)
 
 
 Gather = _define(_Gather, Kind.OTHER, 2)
@@ -477,11 +452,8 @@ class _Scatter:
     @staticmethod
     def numpy(base: Array, values: Array, *rest: Any) -> Array:
         *indices, axes, reduction = rest
-        result, where = base.copy(), _numpy_index(indices, axes, values.shape)
-        if reduction is None:
-            result[where] = values
-        else:
-            COMBINE[reduction].numpy.at(result, where, values)  # type: ignore[attr-defined]
+        result = base.copy()
+        gathers.scatter_into(result, values, indices, axes, reduction and COMBINE[reduction].numpy)
         return result
 
 
@@ -504,21 +476,20 @@ DecayedSum = Primitive("decayedsum", Kind.OTHER, _unchanged, scans.decayed_sum, 
 SCANS = (Scan, Recurrence, DecayedSum)
 
 
-class _Argsort:
-    """The stable order along the last dimension; NaN counts as the largest value."""
-
-    @staticmethod
-    def infer(types: list[Type], descending: bool) -> Inferred:
-        return types[0].shape, dtypes.int64
-
-    @staticmethod
-    def numpy(x: Array, descending: bool) -> Array:
-        if not descending:
-            return np.argsort(x, kind="stable")
-        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+# Places in the stable order of the last dimension, in which NaN counts as the largest value.
 
 
-Argsort = _define(_Argsort, Kind.OTHER)
+def _top_places(types: list[Type], descending: bool, count: int) -> Inferred:
+    return (*types[0].shape[:-1], count), dtypes.int64
+
+
+Argsort = Primitive(  # all of them
+    "argsort", Kind.OTHER, lambda types, descending: (types[0].shape, dtypes.int64), orders.argsort
+)
+TopK = Primitive("topk", Kind.OTHER, _top_places, orders.top)  # the first few
+# The one with each row's rank in the rising order. The ranks are an operand, and are in range.
+Kth = Primitive("kth", Kind.OTHER, lambda types: (types[1].shape, dtypes.int64), orders.kth)
+ORDERS = (Argsort, TopK, Kth)
 
 
 # A launch with several results, and no value itself. Parameters: an `extern.Routine`, and the
@@ -535,4 +506,4 @@ Convolve = Primitive(
     lambda a, b, routine, shape: routine.in_numpy(a, b, shape),
 )
 
-_ARITHMETIC = {Matmul, GroupedMatmul, Scatter, *SCANS, Argsort}
+_ARITHMETIC = {Matmul, GroupedMatmul, Scatter, *SCANS, *ORDERS}

@@ -35,6 +35,7 @@ class Rules:
         build, nodes = Rewriter(self, options), graph.nodes()
         uses = Counter([x for node in nodes for x in set(node.inputs)] + graph.results())
         new = {node: node for node in graph.inputs}
+        build.written = {graph.inputs[position] for position in graph.writes}
         for node in nodes:
             new[node] = build.copy(node, [new[x] for x in node.inputs])
             build.uses[new[node]] += uses[node]
@@ -48,6 +49,7 @@ class Rewriter(Builder):
         super().__init__()
         self.options = options
         self.uses: Counter[Node] = Counter()  # in the graph being rewritten
+        self.written: set[Node] = set()  # its inputs that get new values
         self.replaced: dict[Node, Node] = {}  # what a rule made each of its results from
         self.depths: Counter[Node] = Counter()  # for a rule that limits how deep something nests
         self.starts: dict[Node, list[int]] = {}  # of each cat's pieces, once they are asked for

@@ -22,14 +22,26 @@ def running(x: Array, combine: Any, dim: int, reverse: bool) -> Array:
     return result
 
 
-def _by_doubling(
-    step: Callable[[Array, Array, int], None], terms: Array, other: Array, dim: int, reverse: bool
+def _in_a_tree(
+    step: Callable[[Array, Array, slice, slice], None],
+    terms: Array,
+    other: Array,
+    dim: int,
+    reverse: bool,
 ) -> Array:
-    """Each `step` doubles the number of terms that an element has taken in."""
-    result, other, reach = terms.astype(np.float64, "C"), other.astype(np.float64), 1
-    while reach < result.shape[dim]:
-        step(_in_order(result, dim, reverse), _in_order(other, dim, reverse), reach)
-        reach *= 2
+    """Brent and Kung's scan. A `step` adds what some earlier elements have taken in to later ones.
+
+    Going up the tree, each joins two runs of equal length. Going down, it fills in those between.
+    """
+    result, length = terms.astype(np.float64, "C"), terms.shape[dim]
+    views = [_in_order(each, dim, reverse) for each in (result, other.astype(np.float64))]
+    reaches = [1 << level for level in range(length.bit_length() - 1)]
+    for first, reach in [(n - 1, n) for n in reaches] + [(2 * n - 1, n) for n in reaches[::-1]]:
+        earlier, later = (
+            slice(first, length - reach, 2 * reach),
+            slice(first + reach, None, 2 * reach),
+        )
+        step(views[0], views[1], earlier, later)
     return result
 
 
@@ -37,16 +49,16 @@ def recurrence(terms: Array, factors: Array, dim: int, reverse: bool) -> Array:
     def times(a: Array, b: Array) -> Array:
         return np.where((a == 0) | (b == 0), 0, a * b)
 
-    def step(totals: Array, factors: Array, reach: int) -> None:
-        totals[reach:] += times(factors[reach:], totals[:-reach])
-        factors[reach:] = times(factors[reach:], factors[:-reach])
+    def step(totals: Array, factors: Array, earlier: slice, later: slice) -> None:
+        totals[later] += times(factors[later], totals[earlier])
+        factors[later] = times(factors[later], factors[earlier])
 
-    return _by_doubling(step, terms, np.roll(factors, -1 if reverse else 1, dim), dim, reverse)
+    return _in_a_tree(step, terms, np.roll(factors, -1 if reverse else 1, dim), dim, reverse)
 
 
 def decayed_sum(terms: Array, levels: Array, dim: int, reverse: bool) -> Array:
-    def step(totals: Array, levels: Array, reach: int) -> None:
-        earlier, later = levels[:-reach], levels[reach:]
-        totals[reach:] += totals[:-reach] * np.where(earlier == later, 1, np.exp(earlier - later))
+    def step(totals: Array, levels: Array, earlier: slice, later: slice) -> None:
+        low, high = levels[earlier], levels[later]
+        totals[later] += totals[earlier] * np.where(low == high, 1, np.exp(low - high))
 
-    return _by_doubling(step, terms, levels, dim, reverse)
+    return _in_a_tree(step, terms, levels, dim, reverse)

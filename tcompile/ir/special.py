@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 Array = Any
+BLOCK = 1 << 13
 
 # erfc(x) = exp(-x^2) * t * P(t) with t = 1 / (1 + x / 2): a fit over [0, 6], good to 2e-10.
 _ERFC = (
@@ -38,6 +39,10 @@ def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
 def erf(x: Array) -> Array:
     if x.dtype == np.float64:
         return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
+    if x.size > BLOCK:  # its float64 temporaries then stay in the cache
+        flat = x.reshape(-1)
+        parts = [erf(flat[start : start + BLOCK]) for start in range(0, x.size, BLOCK)]
+        return np.concatenate(parts).reshape(x.shape)
     size = np.minimum(np.abs(x), 6, dtype=np.float64)
     t, square = 1 / (1 + size / 2), size * size
     far = 1 - np.exp(-square) * t * _polynomial(_ERFC, t)

@@ -9,6 +9,7 @@ symbols: at worst it is valid for fewer sizes. Optimisations ask with `same`, `a
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -18,6 +19,8 @@ Monomial = tuple[str, ...]  # sorted factors; each is a symbol's name or a brack
 Terms = dict[Monomial, int]
 
 SMALLEST = 2  # 0 and 1 change what broadcasting and striding mean, so they are never symbolic
+# The kinds of int symbols, as the first letter of their names: from SMALLEST on, from 0 on, and any.
+SIZE, NATURAL, INTEGER = "s", "k", "z"
 _GLOBALS = {"inf": math.inf, "nan": math.nan}
 
 
@@ -36,14 +39,15 @@ class SizeEnv:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.guards: dict[str, None] = {}
+        self.changing: set[str] = set()  # the symbols that have had more than one value
         # For `export`, whose code serves sizes of 1 too. `smallest` is then 1, and this says of
         # which sizes "is it 1?" only asks for a short cut, so that "no" is a safe answer.
         self.smallest = SMALLEST
         self.one_is_ordinary: Callable[[SymInt], bool] | None = None
         self.widths: dict[str, None] = {}  # there, what `fits_a_tile` would have guarded
 
-    def symbol(self, value: int | float) -> Any:
-        name = f"{'f' if isinstance(value, float) else 's'}{len(self.values)}"
+    def symbol(self, value: int | float, kind: str = SIZE) -> Any:
+        name = f"{'f' if isinstance(value, float) else kind}{len(self.values)}"
         self.values[name] = value
         return SymFloat(self, name) if isinstance(value, float) else SymInt(self, {(name,): 1})
 
@@ -311,10 +315,29 @@ def at_most(a: Any, b: Any) -> bool:
     for factors, scale in gap.terms.items():
         product: Terms = {(): scale}
         for factor in factors:
-            least = 0 if factor.startswith("(") else gap.env.smallest
+            if factor[0] == INTEGER:
+                return False
+            least = gap.env.smallest if factor[0] == SIZE else 0
             product = _multiply(product, _add({(factor,): 1}, _terms(least)))
         shifted = _add(shifted, product)
     return all(scale > 0 for scale in shifted.values())
+
+
+def symbols_in(value: Any) -> list[str]:
+    return re.findall(r"\b[a-z]\d+", repr(value)) if isinstance(value, Symbolic) else []
+
+
+def has_changed(value: Any) -> bool:
+    """Whether it has had other values, so that a short cut for some would cost a graph for each."""
+    return isinstance(value, Symbolic) and not value.env.changing.isdisjoint(symbols_in(value))
+
+
+def may_vanish(size: Any) -> bool:
+    """Whether it is small, and may well be 0 or 1 in another call, as a padding or a remainder is.
+
+    A tensor of such a size would need graphs of their own for those.
+    """
+    return isinstance(size, SymInt) and not at_most(1, size) and abs(hint(size)) < 64
 
 
 def fits_a_tile(size: Any, wide: float) -> bool:

@@ -12,6 +12,7 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType
 from .arguments import cast
 from .autocast import lower_dtype, lower_precision
+from .chunks import in_chunks, needs_chunks
 from .creation import arange
 from .dropout import dropout
 from .layers import linear
@@ -58,9 +59,17 @@ def _mix(weights: Tensor, value: Tensor, dtype: DType) -> Tensor:
 @op
 @lower_precision
 def _attention_weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    numbers: Tensor | None = None,
 ) -> Tensor:
-    """For half types they are float32: scores in half precision would lose most of their digits."""
+    """For half types they are float32: scores in half precision would lose most of their digits.
+
+    If the queries are only some of all, `numbers` is a column that says which.
+    """
     if query.dtype is not key.dtype or query.dtype.kind != FLOAT:
         raise RuntimeError(
             f"the query is {query.dtype} and the key {key.dtype}; they must be of one floating dtype"
@@ -70,7 +79,9 @@ def _attention_weights(
     scores = wide_product(query, key.mT, 1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])
-        scores = scores.masked_fill(rows.unsqueeze(1) < columns, -math.inf)
+        scores = scores.masked_fill(
+            (rows.unsqueeze(1) if numbers is None else numbers) < columns, -math.inf
+        )
     if mask is None:
         return scores.softmax(-1)
     scores = scores.where(mask, -math.inf) if mask.dtype.kind == BOOL else scores + mask
@@ -95,6 +106,37 @@ def _is_fused_in_pytorch(
     return query.is_cuda or (is_plain and value.shape[-1] == query.shape[-1])
 
 
+def _has_many_scores(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
+    if min(query.ndim, key.ndim) < 2:
+        return False
+    if not needs_chunks(query, math.prod(query.shape[:-1]) * key.shape[-2]):
+        return False
+    return mask is None or mask.ndim < 2 or mask.shape[-2] in (1, query.shape[-2])
+
+
+def _attend_in_chunks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """The scores of a few queries at a time, so that memory grows with the length and not its square."""
+    dtype, count = lower_dtype(query) or query.dtype, query.shape[-2]
+    has_rows = mask is not None and mask.ndim > 1 and mask.shape[-2] == count
+
+    def attend(
+        query: Tensor, rows: Tensor, mask: Tensor | None, key: Tensor, value: Tensor
+    ) -> Tensor:
+        weights = _attention_weights(query, key, mask, is_causal, scale, rows)
+        return _mix(weights, value, dtype)
+
+    operands = query, arange(count, device=query.device).unsqueeze(1), mask, key, value
+    elements = math.prod(query.shape[:-1]) * key.shape[-2]
+    return in_chunks(attend, -2, elements, operands[: 2 + has_rows], *operands[2 + has_rows :])
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -116,6 +158,8 @@ def scaled_dot_product_attention(
             value = value.clone() if value.dtype.is_half else value
         if attn_mask is not None and attn_mask.dtype.kind == BOOL:
             attn_mask = attn_mask.clone()
+    if dropout_p == 0 and _has_many_scores(query, key, attn_mask):
+        return _attend_in_chunks(query, key, value, attn_mask, is_causal, scale)
     weights = dropout(_attention_weights(query, key, attn_mask, is_causal, scale), dropout_p)
     return _mix(weights, value, lower_dtype(query) or query.dtype)
 

@@ -172,7 +172,8 @@ def _transposed(x: Tensor, weight: Tensor, slides: Slides, groups: int, lengths:
     result = result.reshape(*sizes[:2], *[a * b for a, b in zip(sizes[2::2], sizes[3::2])])
     for dim, (slide, length) in enumerate(zip(slides, lengths), 2):
         result = result.narrow(dim, slide.before % slide.stride, length)
-    return result.contiguous()
+    # In a graph a copy is free, and asking whether anything was cut off would cost a guard.
+    return result._copy_in_order(tuple(range(result.ndim))) if state.tracer else result.contiguous()
 
 
 def _cropping_convolution(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tensor:

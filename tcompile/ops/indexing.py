@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd._inplace import assign, overwritten
+from ..autograd._inplace import assign, is_recorded, overwritten
 from ..core.batching import clone_to_hold
-from ..core.dispatch import apply, op
+from ..core.dispatch import apply, check_writable, op
 from ..core.state import state
-from ..core.tensor import Tensor, wrap_dim
-from ..ir import dtypes
+from ..core.tensor import Tensor, alias, wrap_dim
+from ..ir import dtypes, gathers
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER
 from ..ir.layout import Shape, broadcast_shapes, make_meta, result_order
 from ..ir.primitives import Axes, Primitive
 from ..ir.sym import ceil_div
 from .arguments import Operand, cast, checked_tensor, constant, integer, is_number
+from .chunks import runs_in_numpy
 from .convert import tensor, values, wrap
 from .layouts import in_order
 
@@ -42,6 +43,24 @@ def _take(x: Tensor, selection: Selection) -> Tensor:
     return apply(P.Gather, (x, *indices), axes, shape)
 
 
+class Spare(Tensor):
+    """A tensor that is about to take the result of a scatter into it, so that needs no copy of it."""
+
+    __slots__ = ()
+
+
+def spare(x: Tensor, *others: Any) -> Tensor:
+    """`x`, marked as `Spare` if neither autograd nor one of the other operands needs its values."""
+    if not runs_in_numpy(x) or is_recorded(x, *others):
+        return x
+    for other in [each._storage for each in others if isinstance(each, Tensor)]:
+        if other.allocation() == x._storage.allocation() or (
+            other.is_shared and x._storage.is_shared
+        ):
+            return x
+    return alias(x, Spare)
+
+
 def _put(x: Tensor, selection: Selection, source: Operand, reduction: Primitive | None) -> Tensor:
     indices, axes, shape = selection
     if not isinstance(source, Tensor):
@@ -52,7 +71,14 @@ def _put(x: Tensor, selection: Selection, source: Operand, reduction: Primitive 
         )
     dtype = x.dtype if reduction is None else x.dtype.wide
     operands = cast(x, dtype), cast(source, dtype).expand(shape), *indices
-    return cast(apply(P.Scatter, operands, axes, reduction), x.dtype)
+    if type(operands[0]) is not Spare or not all(each.is_cpu for each in operands):
+        return cast(apply(P.Scatter, operands, axes, reduction), x.dtype)
+    check_writable(x)
+    x._storage.before_write()
+    base, updates, *places = (each._numpy() for each in operands)
+    combine = reduction and P.COMBINE[reduction].numpy
+    state.quiet.run(gathers.scatter_into, base, updates, places, axes, combine)
+    return x
 
 
 def select_by(x: Tensor, indices: dict[int, Tensor]) -> Selection:
@@ -321,9 +347,8 @@ def _set(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
         source = source.squeeze(0)
     if selection is not None:
         plain = source.dtype.kind != FLOAT or source.ndim == 0
-        source = _put(
-            overwritten(view), selection, cast(source, x.dtype) if plain else source, None
-        )
+        base = spare(overwritten(view), source)
+        source = _put(base, selection, cast(source, x.dtype) if plain else source, None)
     assign(view, source)
 
 

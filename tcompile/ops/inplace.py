@@ -12,8 +12,9 @@ from ..core.tensor import Tensor
 from ..core.transfer import start_download
 from ..runtime.devices import pinned_block
 from .arguments import Operand, constant, fitting
-from .creation import places_along
+from .creation import iota, places_along
 from .exchange import adopted
+from .indexing import spare
 
 
 def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -24,6 +25,16 @@ def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     changed.__name__ = changed.__qualname__ = f"{function.__name__}_"
     return op(changed)
+
+
+def scatter_in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`in_place`, for an operator that ends in one scatter. It touches only the places that change."""
+
+    def into_spare(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return function(spare(input, *args, *kwargs.values()), *args, **kwargs)
+
+    into_spare.__name__ = function.__name__
+    return in_place(into_spare)
 
 
 @op
@@ -81,6 +92,10 @@ def zero_(self: Tensor) -> Tensor:
 def fill_diagonal_(self: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
     if self.ndim < 2 or (self.ndim > 2 and any(size != self.shape[0] for size in self.shape)):
         raise RuntimeError(f"fill_diagonal_ needs a matrix, or equal sizes; got {list(self.shape)}")
+    if not (wrap or isinstance(fill_value, Tensor) or is_recorded(self)):
+        places = iota((min(self.shape),), self.device)
+        self[(places,) * self.ndim] = fitting(fill_value, self.dtype)
+        return self
     rows = places_along(self, 0) % (self.shape[1] + 1) if wrap else places_along(self, 0)
     on_diagonal = rows == places_along(self, 1)
     for dim in range(2, self.ndim):

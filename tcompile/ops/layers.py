@@ -12,6 +12,7 @@ from ..ir import dtypes
 from ..ir import primitives as P
 from .arguments import cast, integer
 from .autocast import full_precision, lower_precision
+from .chunks import in_chunks
 from .creation import arange
 from .indexing import checked_index, select_by
 from .layouts import gives_contiguous
@@ -58,8 +59,13 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
         raise RuntimeError(
             f"bilinear cannot combine {list(input1.shape)} and {list(input2.shape)} by a weight of {list(weight.shape)}"
         )
-    halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    product = (halves * input1.unsqueeze(-2)).sum(-1)
+
+    def products(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
+        halves = linear(second, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+        return (halves * first.unsqueeze(-2)).sum(-1)
+
+    elements = input1.numel() * weight.shape[0] if input1.ndim > 1 else 0
+    product = in_chunks(products, 0, elements, [input1, input2], weight)
     return product if bias is None else product + bias
 
 

@@ -11,6 +11,7 @@ from ..core.tensor import Tensor
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, bool_, float32
 from ..ir.layout import META, Shape, broadcast_shapes
+from ..ir.sym import hint, same
 from .arguments import Number, as_number, cast, checked_tensor
 from .autocast import common_precision, full_precision, lower_precision
 from .layouts import gives_contiguous
@@ -35,6 +36,13 @@ def _checked_factors(input: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
+def _is_costly_to_repeat(matrix: Tensor, vectors: int) -> bool:
+    """Whether a gradient of it for each item of a batch, which has so many vectors, would be far
+    larger than those vectors and their products."""
+    rows, columns = map(hint, matrix.shape[-2:])
+    return matrix.requires_grad and rows * columns > 4 * hint(vectors) * (rows + columns)
+
+
 @op
 @lower_precision
 def matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -45,6 +53,10 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         return matmul(a.unsqueeze(0), b).squeeze(-2)
     if b.ndim == 2 and a.ndim > 2:  # one tall product, whose gradient for b needs no sum
         return apply(P.Matmul, (a.flatten(0, -2), b)).view(*a.shape[:-1], b.shape[1])
+    if b.ndim == a.ndim == 3 and same(b.shape[0], 1) and _is_costly_to_repeat(b, a.shape[1]):
+        return matmul(a, b.squeeze(0))
+    if b.ndim > 2 and a.ndim == 2 and _is_costly_to_repeat(a, b.shape[-1]):
+        return matmul(b.mT, a.mT).mT.contiguous()
     batch = broadcast_shapes(a._meta.shape[:-2], b._meta.shape[:-2])
     return apply(
         P.Matmul, [x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (a, b)]

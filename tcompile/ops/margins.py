@@ -10,6 +10,7 @@ from ..ir import dtypes
 from ..ir.layout import broadcast_shapes
 from .activation import logsigmoid
 from .arguments import cast
+from .chunks import in_chunks, runs_in_numpy
 from .creation import iota
 from .losses import Legacy, loss, reduced, reduction_of, require
 from .rearrange import triu_indices
@@ -51,8 +52,9 @@ def pairwise_distance(
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"pdist takes a matrix, not {list(input.shape)}")
-    first, second = triu_indices(len(input), len(input), 1, device=input.device)
-    return (input[first] - input[second]).norm(p, 1)
+    pairs = triu_indices(len(input), len(input), 1, device=input.device).unbind()
+    elements = len(pairs[0]) * input.shape[1]
+    return in_chunks(lambda i, j, x: (x[i] - x[j]).norm(p, 1), 0, elements, pairs, input)
 
 
 def _same_rank(*tensors: Tensor) -> None:
@@ -176,8 +178,17 @@ def multilabel_margin_loss(
     listed = (target < 0).cumsum(-1) == 0  # the labels end at the first negative one
     labels = target.where(listed, 0)
     wrong = target.new_zeros(target.shape).scatter_add(-1, labels, cast(listed, dtypes.int64)) == 0
-    excess = (1 - input.gather(-1, labels).unsqueeze(-1) + input.unsqueeze(-2)).relu()
-    losses = excess.where(listed.unsqueeze(-1) & wrong.unsqueeze(-2), 0).sum(-2).mean(-1)
+
+    def of_labels(right: Tensor, listed: Tensor, scores: Tensor, wrong: Tensor) -> Tensor:
+        excess = (1 - right.unsqueeze(-1) + scores.unsqueeze(-2)).relu()
+        return excess.where(listed.unsqueeze(-1) & wrong.unsqueeze(-2), 0).sum(-1)
+
+    if runs_in_numpy(input) and input.numel():  # a graph cannot know how short the lists are
+        longest = max(int(listed.sum(-1).max()), 1)
+        labels, listed = labels[..., :longest], listed[..., :longest]
+    right, elements = input.gather(-1, labels), labels.numel() * input.shape[-1]
+    losses = in_chunks(of_labels, -1, elements, [right, listed], input, wrong)
+    losses = losses.sum(-1) / input.shape[-1]
     return reduced(losses, reduction_of(size_average, reduce, reduction))
 
 

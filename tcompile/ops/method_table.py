@@ -23,7 +23,7 @@ from . import (
 )
 from . import scatter as scatter_ops
 from . import shape as shape_ops
-from .inplace import in_place
+from .inplace import in_place, scatter_in_place
 
 
 class OperatorMethods:
@@ -436,15 +436,15 @@ class OperatorMethods:
     cumprod_ = in_place(cumprod)
     cumsum_ = in_place(cumsum)
     renorm_ = in_place(renorm)
-    index_add_ = in_place(index_add)
-    index_copy_ = in_place(index_copy)
-    index_fill_ = in_place(index_fill)
-    index_put_ = in_place(index_put)
+    index_add_ = scatter_in_place(index_add)
+    index_copy_ = scatter_in_place(index_copy)
+    index_fill_ = scatter_in_place(index_fill)
+    index_put_ = scatter_in_place(index_put)
     index_reduce_ = in_place(index_reduce)
     masked_scatter_ = in_place(masked_scatter)
     put_ = in_place(put)
-    scatter_ = in_place(scatter)
-    scatter_add_ = in_place(scatter_add)
+    scatter_ = scatter_in_place(scatter)
+    scatter_add_ = scatter_in_place(scatter_add)
     scatter_reduce_ = in_place(scatter_reduce)
     addbmm_ = in_place(addbmm)
     addmm_ = in_place(addmm)

@@ -9,9 +9,10 @@ from ..autograd._derivative import with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir.dtypes import FLOAT, DType, promote_types
-from ..ir.layout import Shape
+from ..ir.layout import Shape, broadcast_shapes
 from .arguments import Dims, cast, dims_of, widened
 from .autocast import full_precision
+from .chunks import in_chunks
 from .layouts import gives_contiguous
 from .pointwise import where
 from .reduction import dropped, root
@@ -162,7 +163,12 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESS
         a, b = widened(x1, "cdist"), widened(x2, "cdist")
         squares = (a * a).sum(-1).unsqueeze(-1) + (b * b).sum(-1).unsqueeze(-2) - 2 * (a @ b.mT)
         return cast(root(squares.clamp(min=0)), x1.dtype)
-    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+    def distances(a: Tensor, b: Tensor) -> Tensor:
+        return vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+    elements = math.prod(broadcast_shapes(x1.shape[:-2], x2.shape[:-2]) + x1._meta.shape[-2:])
+    return in_chunks(distances, -2, elements * x2.shape[-2], [x1], x2)
 
 
 @op

@@ -9,7 +9,8 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL
-from .arguments import Operand, cast
+from ..ir.sym import hint
+from .arguments import Operand, cast, constant, integer
 from .indexing import pick
 from .layouts import gives_contiguous, keeps_layout
 from .maths import tensor_pair
@@ -17,6 +18,8 @@ from .pointwise import where
 from .reduction import ValuesAndIndices
 
 __all__ = ["argsort", "bucketize", "isin", "kthvalue", "msort", "searchsorted", "sort", "topk"]
+
+SHORT_ROW = 64
 
 
 def orderable(x: Tensor) -> Tensor:
@@ -63,20 +66,31 @@ def topk(
         raise RuntimeError(
             f"topk cannot take {k} elements along dimension {dim} of {list(input.shape)}"
         )
-    order = argsort(input, dim, largest)
-    order = order.narrow(dim, 0, k).contiguous() if input.ndim else order
+    if input.ndim == 0:
+        return ValuesAndIndices(input.clone(), argsort(input, dim))
+    if 4 * hint(k) > hint(input.size(dim)) > SHORT_ROW:  # so many are quicker to sort than to pick
+        order = argsort(input, dim, largest).narrow(dim, 0, k)
+        order = order._copy_in_order(tuple(range(order.ndim)))
+    else:
+        order = apply(P.TopK, (orderable(input).transpose(dim, -1),), bool(largest), integer(k))
+        order = order.transpose(dim, -1).contiguous()
     return ValuesAndIndices(input.gather(dim, order), order)
 
 
-def ranked(
-    x: Tensor, dim: int, keepdim: bool, choose: Callable[[Tensor], Tensor]
-) -> ValuesAndIndices:
-    """One element along `dim`. `choose` takes the sorted order, and gives one place of it."""
+def place_of_rank(x: Tensor, dim: int, ranks: Tensor) -> Tensor:
+    """Along `dim`, where the element is that the rising order has at each rank. Nothing is sorted."""
+    rows = orderable(x).transpose(dim, -1)
+    ranks = ranks.transpose(dim, -1) if ranks.ndim else ranks
+    return apply(P.Kth, (rows, ranks.expand(*rows.shape[:-1], 1))).transpose(dim, -1)
+
+
+def ranked(x: Tensor, dim: int, keepdim: bool, choose: Callable[[], Tensor]) -> ValuesAndIndices:
+    """One element along `dim`, whose place `choose` gives."""
     if x.ndim == 0:
         return ValuesAndIndices(x.clone(), argsort(x, dim))
     if x.size(dim) == 0:
         raise IndexError(f"dimension {dim} has no elements to choose from")
-    place = choose(argsort(x, dim)).contiguous()
+    place = choose().contiguous()
     return ValuesAndIndices(
         *(y if keepdim else y.squeeze(dim) for y in (x.gather(dim, place), place))
     )
@@ -87,7 +101,8 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Val
     size = input.size(dim) if input.ndim else 1
     if size != 0 and not 1 <= k <= size:
         raise RuntimeError(f"kthvalue's k must be from 1 to {size}, not {k}")
-    return ranked(input, dim, keepdim, lambda order: order.narrow(dim, k - 1, 1))
+    rank = constant(integer(k) - 1, dtypes.int64, input.device)
+    return ranked(input, dim, keepdim, lambda: place_of_rank(input, dim, rank))
 
 
 # Searching

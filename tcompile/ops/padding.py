@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..autograd._rules import shifted
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P
+from ..ir.layout import contiguous_strides, with_size
+from ..ir.sym import may_vanish, same_shape
 from .arguments import checked_tensor, constant, integers
 from .autocast import full_precision
+from .creation import iota
 from .layouts import in_image_format, is_channels_last, laid_out, laid_out_like
 
 __all__ = ["pad"]
@@ -33,8 +37,17 @@ def _joined(pieces: list[Tensor], dim: int) -> Tensor:
     return filled[0] if len(filled) == 1 else apply(P.Cat, filled, dim)
 
 
+def _are_slight(x: Tensor, dim: int, before: int, after: int) -> bool:
+    """Whether the amounts may be 0 or 1 in another call of this graph. They leave some of `x`."""
+    if not (may_vanish(before) or may_vanish(after)):
+        return False
+    return all(x.shape[dim] + amount > 0 for amount in (before, after, before + after))
+
+
 def padded(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
     """With a constant at the ends of one dimension. A negative amount crops. May return a view."""
+    if _are_slight(x, dim, before, after):
+        return shifted(x, dim, before, x.shape[dim] + before + after, value)
     x = _cropped(x, dim, before, after)
 
     def border(size: int) -> list[Tensor]:
@@ -44,8 +57,24 @@ def padded(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Te
     return _joined([*border(before), x, *border(after)], dim)
 
 
+def _looked_up(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
+    """`_continued` as one gather, which has no piece that could be empty."""
+    last, length = x.shape[dim] - 1, x.shape[dim] + before + after
+    places = iota(with_size((1,) * x.ndim, dim, length), x.device) - before
+    if mode == "reflect":
+        places = last - (last - places.abs()).abs()
+    else:
+        places = places % (last + 1) if mode == "circular" else places.clamp(0, last)
+    axes = tuple([None if each == dim else each for each in range(x.ndim)])
+    return apply(P.Gather, (x, places), axes, with_size(x._meta.shape, dim, length))
+
+
 def _continued(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
     """Padded with its own elements."""
+    if _are_slight(x, dim, before, after) and before >= 0 and after >= 0:
+        most = x.shape[dim] - (mode == "reflect")
+        if mode == "replicate" or (before <= most and after <= most):
+            return _looked_up(x, dim, before, after, mode)
     if mode == "circular":
         x, before, after = _cropped(x, dim, before, after), max(before, 0), max(after, 0)
     size, first, last = x.shape[dim], max(before, 0), max(after, 0)
@@ -68,7 +97,8 @@ def _continued(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tenso
 def _pad_layout(result: Tensor, input: Tensor, *options: Any) -> Tensor:
     mode = next((each for each in options if isinstance(each, str)), "constant")
     amounts = next(each for each in options if isinstance(each, tuple | list))
-    if mode == "constant" and all(amount <= 0 for amount in amounts):
+    is_plain = same_shape(input._meta.strides, contiguous_strides(input._meta.shape))
+    if mode == "constant" and not is_plain and all(amount <= 0 for amount in amounts):
         return laid_out_like(result, input)
     keeps = mode == "constant" or (mode != "circular" and not input.is_cuda)
     return in_image_format(result, keeps and is_channels_last(input))

@@ -11,8 +11,9 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT
-from ..ir.layout import broadcast_shapes
+from ..ir.layout import broadcast_shapes, contiguous_strides
 from ..ir.primitives import Primitive
+from ..ir.sym import has_changed, same_shape
 from .arguments import (
     Operand,
     cast,
@@ -220,9 +221,11 @@ def _pow(x: Tensor, exponent: float) -> Tensor:
 def pow(input: Operand, exponent: Operand) -> Tensor:
     base, power = promoted(input, exponent)
     if not isinstance(power, Tensor):
-        if power < 0 and base.dtype.kind != FLOAT:
+        if base.dtype.kind != FLOAT and power < 0:
             raise RuntimeError("an integer tensor cannot be raised to a negative integer power")
-        for simple in _POWERS:
+        # Only the roots differ from `Pow` by more than rounding, or than the order of strides.
+        is_plain = same_shape(base._meta.strides, contiguous_strides(base._meta.shape))
+        for simple in (0.5, -0.5) if has_changed(power) and is_plain else _POWERS:
             if power == simple:
                 return _pow(base, simple)
     return apply(P.Pow, (base, power))
@@ -308,8 +311,11 @@ addcmul, addcdiv = _adding("addcmul", _addcmul), _adding("addcdiv", _addcdiv)
 def _lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """From the nearer end, so that both ends are exact."""
     gap = end - input
-    if isinstance(weight, Tensor):
-        return where(abs(weight) < 0.5, input + weight * gap, end - gap * (1 - weight))
+    if isinstance(weight, Tensor) or has_changed(weight):
+        size = (
+            weight if isinstance(weight, Tensor) else constant(weight, dtypes.float64, gap.device)
+        )
+        return where(abs(size) < 0.5, input + weight * gap, end - gap * (1 - weight))
     return input + weight * gap if -0.5 < weight < 0.5 else end - gap * (1 - weight)
 
 

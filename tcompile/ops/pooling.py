@@ -15,9 +15,10 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.layout import Shape, contiguous_strides
-from ..ir.sym import ceil_div
+from ..ir.sym import SymInt, ceil_div, divide, hint
 from .arguments import cast, integer, widened
 from .autocast import full_precision
+from .chunks import in_chunks
 from .creation import iota
 from .indexing import checked_index
 from .layouts import in_image_format, is_channels_last, laid_out
@@ -105,7 +106,10 @@ def _slides(
     for number, (slide, length) in enumerate(zip(slides, x.shape[-rank:])):
         if slide.before > slide.size // 2:
             raise RuntimeError(f"a padding of {padding} is more than half of a kernel of {size}")
-        if ceil_mode:  # a last, partial window counts unless it starts in the padding
+        # With `ceil_mode`, a last, partial window counts unless it starts in the padding.
+        if ceil_mode and isinstance(length, SymInt):  # the most that any length needs
+            slides[number] = slide._replace(after=min(slide.before + slide.stride, slide.span) - 1)
+        elif ceil_mode:
             steps = ceil_div(length + 2 * slide.before - slide.span, slide.stride)
             steps = min(steps, (length + slide.before - 1) // slide.stride)
             needed = steps * slide.stride + slide.span - length - slide.before
@@ -140,10 +144,20 @@ def _first_maxima(
 ) -> Any:
     """`view` has the windows. Each dimension's coordinates are their starts, and offsets in them."""
     rank = len(coordinates)
-    inner, lengths = tuple(range(x.ndim, view.ndim)), x.shape[-rank:]
-    maxima = view.amax(inner)
+    maxima = view.amax(tuple(range(x.ndim, view.ndim)))
     if not return_indices and not is_differentiated(x):
         return maxima
+    find = functools.partial(_places_of, lengths=x.shape[-rank:], coordinates=coordinates)
+    dim = max(range(x.ndim - rank), key=lambda dim: hint(x.shape[dim]))
+    places = in_chunks(find, dim, view.numel(), [view, maxima])
+    maxima = _max_pool_at(x, places, maxima, rank)
+    return (maxima, places) if return_indices else maxima
+
+
+def _places_of(
+    view: Tensor, maxima: Tensor, lengths: Shape, coordinates: list[tuple[Tensor, Tensor]]
+) -> Tensor:
+    rank, inner = len(coordinates), tuple(range(maxima.ndim, view.ndim))
     chosen = view == trailing(maxima, rank)
     origin: Any = 0
     offset: Any = 0
@@ -157,9 +171,7 @@ def _first_maxima(
     # As in PyTorch, the first of equal maxima wins, but the last of several NaNs.
     first = (-offset).where(view != view, offset.where(chosen, 2**31 - 1)).amin(inner).abs()
     # A dilated window can miss every element.
-    places = (origin + first).clamp(max=math.prod(lengths) - 1)
-    maxima = _max_pool_at(x, places, maxima, rank)
-    return (maxima, places) if return_indices else maxima
+    return (origin + first).clamp(max=math.prod(lengths) - 1)
 
 
 def _max_pool(
@@ -226,7 +238,13 @@ def _spread(g: Tensor, a_shape: Shape, params: tuple[Sequence[Slide]]) -> Tensor
     return g
 
 
-@with_derivative(_spread)
+def _spread_in_chunks(g: Tensor, a_shape: Shape, params: tuple[Sequence[Slide]]) -> Tensor:
+    dim = max(range(g.ndim - len(params[0])), key=lambda dim: hint(g.shape[dim]))
+    overlap = max(hint(slide.size) // hint(slide.stride) for slide in params[0])
+    return in_chunks(lambda g: _spread(g, a_shape, params), dim, math.prod(a_shape) * overlap, [g])
+
+
+@with_derivative(_spread_in_chunks)
 def _window_sum(x: Tensor, slides: Sequence[Slide]) -> Tensor:
     return windows(x, slides).sum(tuple(range(x.ndim, x.ndim + len(slides))))
 
@@ -292,7 +310,9 @@ def _bins(x: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Where each bin starts, its size, and offsets enough for the largest."""
     length, number, count = x.shape[dim], iota((count,), x.device), max(count, 1)
     start, end = number * length // count, ((number + 1) * length + count - 1) // count
-    widest = length // count if length % count == 0 else min(length // count + 2, length)
+    if (widest := divide(length, count)) is None:
+        widest = length // count + 2
+        widest = widest if isinstance(widest, SymInt) else min(widest, length)
     return start, end - start, iota((widest,), x.device)
 
 
@@ -300,8 +320,9 @@ def _adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize) -> Ten
     counts, x = _counts(input, rank, output_size), widened(input, "adaptive_avg_pool")
     if all(count == 1 for count in counts):
         return cast(x.mean(tuple(range(-rank, 0)), keepdim=True), input.dtype)
-    if all(count != 0 and n % count == 0 for n, count in zip(x.shape[-rank:], counts)):
-        return _avg_pool(rank, input, [n // count for n, count in zip(x.shape[-rank:], counts)])
+    widths = list(map(divide, x.shape[-rank:], counts))
+    if all(isinstance(width, int) for width in widths):
+        return _avg_pool(rank, input, widths)
     for dim, count in enumerate(counts, x.ndim - rank):
         (start, size, steps), after = _bins(x, dim, count), x.ndim - dim - 1
         inside = steps < size[:, None]

@@ -8,18 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from ..autograd._derivative import with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import layout
 from ..ir import primitives as P
 from ..ir.dtypes import INTEGER, DType, int64
 from ..ir.layout import Size
+from ..ir.sym import has_changed
 from .arguments import DeviceLike, Dims, Operand, checked_tensor, integer, integers, new_shape
 from .convert import tensor
-from .creation import arange, places_along
-from .layouts import laid_out_like
+from .creation import arange, iota, places_along
+from .layouts import is_channels_last, laid_out_like
 from .shape import cat, movedim, stack, transpose
 from .temporaries import gives_view
+from .windows import along
 
 __all__ = [
     "adjoint", "atleast_1d", "atleast_2d", "atleast_3d", "block_diag", "broadcast_shapes",
@@ -79,15 +82,24 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return flipped.transpose(*dims) if turns % 2 else flipped
 
 
+@with_derivative(lambda g, params: _rolled(g, -params[0], params[1]))
+def _rolled(x: Tensor, step: int, dim: int) -> Tensor:
+    """As one gather. A cat's pieces would need graphs of their own where they are 0 or 1 long."""
+    return along(x, dim, (iota((x.shape[dim],), x.device) - step) % x.shape[dim])
+
+
 @op
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
-    steps, along = integers([shifts]), () if dims is None else integers([dims])
-    if len(steps) == 1 and not along:
+    steps, chosen = integers([shifts]), () if dims is None else integers([dims])
+    if len(steps) == 1 and not chosen:
         return roll(input.reshape(-1), steps, 0).view(input.shape)
-    if len(steps) != len(along) or not steps:
+    if len(steps) != len(chosen) or not steps:
         raise RuntimeError(f"roll needs a dimension for each shift; got {shifts} and {dims}")
-    for step, dim in zip(steps, along):
+    for step, dim in zip(steps, chosen):
         size = input.size(dim)
+        if has_changed(step) and size != 0 and not is_channels_last(input):
+            input = _rolled(input, step, wrap_dim(dim, input.ndim))
+            continue
         cut = size - step % size if size != 0 else 0
         input = cat([input.narrow(dim, cut, size - cut), input.narrow(dim, 0, cut)], dim)
     return input

@@ -10,7 +10,8 @@ from typing import Any
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir import dtypes
-from .arguments import cast, integers, widened
+from ..ir.sym import same, same_shape
+from .arguments import cast, constant, integers, widened
 from .autocast import full_precision
 from .creation import iota
 from .layouts import is_channels_last, keeps_channels_last, keeps_channels_last_on_cpu
@@ -59,6 +60,13 @@ def _nearest(input: Tensor, counts: Sequence[int], scales: Sequence[Any], shift:
     return x.movedim(-1, 1) if first == 1 else x
 
 
+def _step(length: int, count: int, scale: float | None, corners: bool) -> float:
+    """How far apart the results lie, in elements of the input."""
+    if corners:
+        return (length - 1) / (count - 1) if count > 1 else 0.0
+    return length / count if scale is None else 1 / scale
+
+
 @op
 @keeps_channels_last
 def _filtered(
@@ -67,31 +75,33 @@ def _filtered(
     scales: Sequence[Any],
     cubic: bool,
     corners: bool,
-    antialias: bool,
+    antialias: Sequence[tuple[float, int]] | None,
 ) -> Tensor:
-    """One dimension at a time, each element is a weighted sum of a few neighbours."""
+    """One dimension at a time, each element is a weighted sum of a few neighbours.
+
+    `antialias` has, for each, how far the filter is stretched and how many neighbours it reaches.
+    """
     is_bytes = input.dtype is dtypes.uint8 and input.ndim == 4
     wide = cast(input, dtypes.float32) if is_bytes else widened(input, "interpolate")
-    if not cubic and tuple(counts) == input.shape[2:]:
+    if not cubic and same_shape(counts, input.shape[2:]):
         return input.clone()
     x, first = _as_stored(wide)
-    radius = 2 if cubic else 1
     for dim in reversed(range(first, first + len(counts))):
         length, count, scale = x.shape[dim], counts[dim - first], scales[dim - first]
-        if count == length and not cubic:
+        if same(count, length) and not cubic:
             continue
-        step = length / count if scale is None else 1 / scale
-        if corners:
-            step = (length - 1) / (count - 1) if count > 1 else 0.0
+        step = _step(length, count, scale, corners)
         place = cast(iota((count, 1), x.device), x.dtype)
         centre = place * step if corners and not antialias else (place + 0.5) * step - 0.5
-        stretch = step if antialias and step > 1 else 1.0
-        reach = math.ceil(float(radius * stretch))
-        taps = centre.floor() + iota((2 * reach,), x.device) - (reach - 1)
+        stretch, width = antialias[dim - first] if antialias else (1.0, 4 if cubic else 2)
+        taps = centre.floor() + iota((width,), x.device) - (width // 2 - 1)
         weights = _weights((taps - centre) / stretch, cubic, -0.5 if antialias else -0.75)
         if antialias:  # taps beyond the edge are dropped, where otherwise they repeat it
             weights = weights.where((taps >= 0) & (taps < length), 0)
             weights = weights / weights.sum(1, keepdim=True)
+        if not cubic and not isinstance(count - length, int):  # in another call they may be equal
+            differ = constant(count - length, dtypes.int64, x.device) != 0
+            taps, weights = taps.where(differ, place), weights.where(differ, 1 / width)
         found = along(x, dim, cast(taps, dtypes.int64).clamp(0, length - 1))
         x = (found * trailing(weights, x.ndim - dim - 1)).sum(dim + 1)
         if is_bytes:  # as in PyTorch, each pass gives bytes
@@ -137,7 +147,12 @@ def interpolate(
             input, counts
         )
     if mode in _SMOOTH:
-        return _filtered(input, counts, scales, mode == "bicubic", bool(align_corners), antialias)
+        cubic, corners, filters = mode == "bicubic", bool(align_corners), None
+        if antialias:  # out here the sizes are plain, so rounding them costs no graph
+            steps = map(_step, input.shape[2:], counts, scales, [corners] * rank)
+            stretches = [max(float(step), 1.0) for step in steps]
+            filters = [(each, 2 * math.ceil(each * (2 if cubic else 1))) for each in stretches]
+        return _filtered(input, counts, scales, cubic, corners, filters)
     return _nearest(input, counts, scales, 0.5 if mode == "nearest-exact" else 0.0)
 
 

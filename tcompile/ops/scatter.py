@@ -14,9 +14,9 @@ from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT
 from ..ir.layout import broadcast_shapes
 from ..ir.primitives import Primitive
-from .arguments import Operand, cast, checked_tensor, constant
+from .arguments import Operand, cast, checked_tensor, constant, fitting
 from .autocast import common_precision
-from .indexing import checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
+from .indexing import Spare, checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
 from .layouts import gives_contiguous, keeps_layout
 from .pointwise import where as select_where
 from .rounding import rounds_once
@@ -172,6 +172,10 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
     if index.ndim > 1:
         raise RuntimeError(f"the index must have one dimension, not {index.ndim}")
     dim = wrap_dim(dim, input.ndim)
+    if type(input) is Spare and input.ndim and not isinstance(value, Tensor):
+        places = checked_index(index.reshape(-1), input.shape[dim], wrap=True)
+        fill = constant(fitting(value, input.dtype), input.dtype, input.device)
+        return put_by_key(input, (*[slice(None)] * dim, places), fill, None)
     unmarked = index.new_zeros(input.shape[dim] if input.ndim else 1)
     marked = (
         unmarked.scatter(0, checked_index(index.reshape(-1), unmarked.numel(), wrap=True), 1) != 0
@@ -208,7 +212,8 @@ def index_put(
     key = tuple(slice(None) if index is None else checked_tensor(index) for index in indices)
     if accumulate:
         return put_by_key(input, key, values, P.Sum)
-    result = clone_to_hold(input, values, *key)
+    # Through `data`, since the in-place form counts the write itself.
+    result = input.data if type(input) is Spare else clone_to_hold(input, values, *key)
     result[key] = values
     return result
 

@@ -18,7 +18,7 @@ from .autocast import full_precision
 from .convert import values, wrap
 from .creation import places_along
 from .history import without_derivative
-from .order import ranked
+from .order import place_of_rank, ranked
 from .pointwise import where
 from .reduction import ValuesAndIndices, root
 from .rounding import rounds_once
@@ -140,10 +140,11 @@ def corrcoef(input: Tensor) -> Tensor:
 
 
 def _median_along(x: Tensor, dim: int, keepdim: bool, skip_nan: bool) -> ValuesAndIndices:
-    def choose(order: Tensor) -> Tensor:
+    def choose() -> Tensor:
         count = (~x.isnan()).sum(dim, keepdim=True)  # NaNs sort last
         middle = (count - 1).clamp(min=0) // 2
-        return order.gather(dim, middle if skip_nan else middle.where(count == x.shape[dim], count))
+        rank = middle if skip_nan else middle.where(count == x.shape[dim], count)
+        return place_of_rank(x, dim, rank)
 
     return ranked(x, dim, keepdim, choose)
 
@@ -175,7 +176,8 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The smallest of the commonest values, at its last place."""
 
-    def choose(order: Tensor) -> Tensor:
+    def choose() -> Tensor:
+        order = input.argsort(dim)
         x, places = input.gather(dim, order), places_along(input, wrap_dim(dim, input.ndim))
         run_starts = where(x != x.roll(1, dim), places, 0).cummax(dim).values
         return order.gather(dim, (places - run_starts).argmax(dim, keepdim=True))

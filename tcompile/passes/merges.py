@@ -13,6 +13,7 @@ from ..ir.dtypes import BOOL, FLOAT, extreme, int32, int64, uint8
 from ..ir.graph import Builder, Graph, Node
 from ..ir.sym import hint
 from ..machine.options import CompileOptions
+from .orders import block_width
 from .primitives import Realize
 
 RUN = 1024  # what one program sorts at once
@@ -21,16 +22,28 @@ MERGED = 32  # runs that become one in a round. The last round may take twice as
 
 def merge_long_sorts(graph: Graph, options: CompileOptions) -> Graph:
     def is_long(node: Node) -> bool:
-        if (
-            node.op is not P.Argsort
-            or not 0 < hint(math.prod(node.shape[:-1])) < options.chip.units
-        ):
+        if node.op not in P.ORDERS or not 0 < hint(math.prod(node.shape[:-1])) < options.chip.units:
             return False
-        return 2 * RUN < node.shape[-1] < 2**30
+        length = node.inputs[0].shape[-1]
+        if node.op is P.Argsort:
+            return 2 * RUN < length < 2**30
+        # One program would select from a very long row more slowly than many sort it.
+        is_narrowed = node.op is P.TopK and block_width(length, node.shape[-1]) is not None
+        return not is_narrowed and hint(length) > 16 * RUN and node.numel != 0 and length < 2**30
 
     if options.traits.holds_rows or not any(map(is_long, graph.nodes())):
         return graph
-    return graph.mapped(lambda build, node, copy: _in_runs(build, copy) if is_long(node) else copy)
+    return graph.mapped(
+        lambda build, node, copy: _by_merging(build, copy) if is_long(node) else copy
+    )
+
+
+def _by_merging(build: Builder, node: Node) -> Node:
+    x, last = node.inputs[0], len(node.shape) - 1
+    order = _in_runs(build, build(P.Argsort, [x], node.op is not P.Kth and node.params[0]))
+    if node.op is P.Kth:
+        return build(P.Gather, [order, node.inputs[1]], (*range(last), None), node.shape)
+    return build.narrow(order, last, 0, node.shape[-1])
 
 
 def _in_runs(build: Builder, node: Node) -> Node:

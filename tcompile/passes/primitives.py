@@ -63,7 +63,7 @@ def is_template(node: Node) -> bool:
         *MATMULS,
         SplitMatmul,
         DirectConvolution,
-        P.Argsort,
+        *P.ORDERS,
         Attention,
         P.Extern,
         P.Result,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from ..ir import primitives as P
-from ..ir.dtypes import BOOL, FLOAT, float32, int32, uint8
+from ..ir.dtypes import FLOAT, float32, int32
 from ..ir.extern import Strided
 from ..ir.graph import Builder, Node, strided
 from ..ir.layout import Shape, contiguous_strides, inverse, is_contiguous
@@ -16,6 +16,7 @@ from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
 from ..ir.sym import SMALLEST, at_most, ceil_div, hint, same, same_shape
 from ..machine.backends import Traits
+from .orders import lower_order, narrow_down
 from .primitives import (
     Attention,
     DirectConvolution,
@@ -360,19 +361,8 @@ def scan_one_element(build: Rewriter, node: Node) -> Node | None:
     return node.inputs[0] if same(node.shape[node.params[-2]], 1) else None
 
 
-@simplify.rule(P.Argsort)
-def lower_sort(build: Rewriter, node: Node) -> Node | None:
-    """Its templates read contiguous rows of a dtype that C has."""
-    (x,) = node.inputs
-    if same(node.numel, 0):
-        return None
-    if x.dtype.is_half or x.dtype.kind == BOOL:
-        wide = build(P.Cast, [x], float32 if x.dtype.is_half else uint8)
-        return build(node.op, [wide], *node.params)
-    layout = strided(x)
-    if layout is not None and same(layout[1], 0) and is_contiguous(x.shape, layout[0]):
-        return None
-    return build(node.op, [build(Realize, [x])], *node.params)
+simplify.rule(P.TopK)(narrow_down)
+simplify.rule(*P.ORDERS)(lower_order)
 
 
 def scatter_one_per_row(build: Builder, node: Node) -> Node | None:
@@ -389,7 +379,12 @@ def scatter_one_per_row(build: Builder, node: Node) -> Node | None:
     return build(P.Where, [build(P.Equal, [places, indices[0]]), updated, base])
 
 
-simplify.rule(P.Scatter)(scatter_one_per_row)
+@simplify.rule(P.Scatter)
+def compare_in_place_of_scatter(build: Rewriter, node: Node) -> Node | None:
+    """Not for a small change to a large input, such as a cache of keys, which is made in place."""
+    base, values = node.inputs[:2]
+    is_small_change = base in build.written and hint(base.numel) > hint(values.numel) + LONG_ROW
+    return None if is_small_change else scatter_one_per_row(build, node)
 
 
 @simplify.rule(P.Scatter)

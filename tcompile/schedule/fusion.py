@@ -99,14 +99,24 @@ class Scheduler:
         options: CompileOptions,
         orders: dict[Node, tuple[int, ...]] | None = None,
         repeated: Collection[Node] = (),
+        updated: Collection[Node] = (),
     ) -> None:
-        """Some pointwise values may be given `orders` for their loops, or be `repeated` by each user."""
-        self.options, self.orders = options, orders or {}
+        """Some pointwise values may be given `orders` for their loops, or be `repeated` by each user.
+
+        The scatters in `updated` will be given the memory of their bases, which are inputs.
+        """
+        self.options, self.orders, self._updated = options, orders or {}, updated
         parts = [part for each in writes.values() for part, _ in each]
         # No input is changed before every index is checked, so a failed call can be done again.
         self._checks = checks_among(outputs) if writes else []
         nodes = list(dict.fromkeys(ancestors(self._checks) + ancestors([*outputs, *parts])))
         self.kept = kept = {*outputs, *(v.viewed() for v in parts)}
+        bases = {scatter.inputs[0] for scatter in updated}
+        self._gathers = (
+            [x for x in nodes if x.op is P.Gather and x.inputs[0] in bases] if bases else []
+        )
+        kept.update(self._gathers)
+        writes = {base: each for base, each in writes.items() if base not in bases}
         self.realized = choose_realized(nodes, kept, options).difference(repeated)
         self.places = choose_places(nodes, kept, options)
         self.groups: list[Group] = []
@@ -121,6 +131,7 @@ class Scheduler:
         self._kernels = Shared[Kernel]()
 
         roots = [r for node in nodes if node in self.realized for r in roots_of(node, self.places)]
+        roots = [r for r in roots if r.role is not Role.FILL or r.buffer not in updated]
         for root in roots:
             root.order = self.orders.get(root.buffer, root.order)
         alone = [self._examine(root) for root in roots]
@@ -173,7 +184,10 @@ class Scheduler:
             r for r in root.needs if r.buffer.op in MATMULS and r.buffer not in out_of_step
         ]
         root.needs |= {leader: False for leader in leaders if leader not in root.needs}
-        if root.role is Role.SCATTER:
+        if root.role is Role.SCATTER and root.buffer in self._updated:
+            earlier = [x for x in self._gathers if x.inputs[0] is root.buffer.inputs[0]]
+            root.needs.update((r, False) for x in self._checks + earlier for r in self._writers[x])
+        elif root.role is Role.SCATTER:
             root.needs[self._writers[root.buffer][0]] = False
         if root.role is not Role.OVERWRITE:
             self._writers[root.buffer].append(root)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..ir.graph import Node, ancestors, can_fuse, size_hint
 from ..ir.sym import hint, same, same_shape
@@ -21,15 +21,17 @@ MOST_INSTRUCTIONS = 96  # for each element of a value that is computed again
 SHORTEST_STRETCH = 32  # elements that reordered loops must still find side by side
 
 
-def best_schedule(outputs: list[Node], writes: Writes, options: CompileOptions) -> Scheduler:
-    best = Scheduler(outputs, writes, options)
+def best_schedule(
+    outputs: list[Node], writes: Writes, options: CompileOptions, updated: Collection[Node] = ()
+) -> Scheduler:
+    best = Scheduler(outputs, writes, options, updated=updated)
     if options.traits.works_in_cache:
         return best
     if orders := _orders_of_reductions(best):
-        other = Scheduler(outputs, writes, options, orders)
+        other = Scheduler(outputs, writes, options, orders, updated=updated)
         best = min(best, other, key=_traffic)
     if repeated := _cheaper_to_repeat(best):
-        other = Scheduler(outputs, writes, options, best.orders, repeated)
+        other = Scheduler(outputs, writes, options, best.orders, repeated, updated)
         best = min(best, other, key=_traffic)
     return best
 

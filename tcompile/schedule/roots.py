@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..ir import primitives as P
-from ..ir.graph import Builder, Graph, Node, can_fuse, strided
+from ..ir.checks import checks_among
+from ..ir.graph import Builder, Graph, Node, ancestors, can_fuse, strided, users_of
 from ..ir.layout import CPU, Meta, Shape, memory_order
 from ..ir.primitives import Kind
 from ..ir.sym import at_most, hint, same, same_shape
@@ -92,6 +93,31 @@ def own_buffers(graph: Graph, may_pad: bool) -> tuple[list[Node], Writes]:
             for part, offset in parts
         ]
     return outputs, writes
+
+
+def scatters_in_place(graph: Graph) -> dict[Node, Node]:
+    """The scatters that give an input its new value, and can do so in that input's own memory.
+
+    Whatever else reads the old value must come first. So it may only be gathered from, earlier.
+    """
+    found = {
+        value: graph.inputs[position]
+        for position, value in graph.writes.items()
+        if value.op is P.Scatter and value.inputs[0] is graph.inputs[position]
+    }
+    if not found:
+        return {}
+    users, shown = users_of(graph.nodes()), Counter(x.viewed() for x in graph.results())
+    checked = set(ancestors(checks_among(graph.outputs)))
+
+    def is_alone(scatter: Node, base: Node) -> bool:
+        earlier = ancestors(scatter.inputs[1:])
+        others = [x for x in users[base] if x is not scatter]
+        is_gathered = all(x.op is P.Gather and x.inputs[0] is base and x in earlier for x in others)
+        is_dense = same_shape(base.strides, scatter.strides) and base not in scatter.inputs[1:]
+        return is_gathered and is_dense and not shown[base] and shown[scatter] == 1
+
+    return {x: base for x, base in found.items() if x not in checked and is_alone(x, base)}
 
 
 def _holder(output: Node, may_pad: bool) -> Node:

@@ -21,19 +21,20 @@ from .order import low_peak_order
 from .outline import Shared, outline
 from .places import Places, as_result
 from .revise import best_schedule
-from .roots import Role, Root, own_buffers
+from .roots import Role, Root, own_buffers, scatters_in_place
 from .stages import Planned
 from .step import Call, Step
 
 
 def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Planned:
     """With `may_pad`, an output's buffer may be a little longer than the output."""
+    updated = scatters_in_place(graph)
     outputs, writes = own_buffers(graph, may_pad)
-    scheduler = best_schedule(outputs, writes, options)
+    scheduler = best_schedule(outputs, writes, options, updated)
     join_matmuls(scheduler)
-    lasting = set(graph.inputs).difference(graph.spare).union(outputs)
+    lasting = set(graph.inputs).difference(graph.spare).union(outputs, updated)
 
-    stored = {*outputs, *writes}
+    stored = {*outputs, *writes, *updated}
     for root, group in scheduler.group_of.items():
         stored.update(
             r.buffer
@@ -50,7 +51,7 @@ def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Pla
         dying = {b for b in read - lasting if last_reader[b] is group}
         steps.append(_shared_step(shared, group, scheduler, stored, dying, begun, computed[group]))
         begun.update(steps[-1].written)
-    return steps, outputs
+    return [step.on(updated) for step in steps] if updated else steps, outputs
 
 
 def _shared_step(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,6 +42,8 @@ from .tensors import meta_of, oddity
 _is_transformed = torch._C._are_functorch_transforms_active
 _UNSEEN = object()
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
+# Those of the latest segment with these operators on these sizes, for as long as Dynamo keeps it.
+_latest_programs: weakref.WeakValueDictionary[Any, Programs] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -177,6 +180,7 @@ class Segment:
         known, key = self._compiler.programs, (recording.structure, recording.numbers)
         if key not in known:
             if not self._calls:
+                self._inherit_programs(recording, given)
                 self._expect_other_sizes(given)
             found = self._programs.find(recording, has_functions=False)
             if found is None:
@@ -185,6 +189,17 @@ class Segment:
                 del known[next(iter(known))]
             known[key] = found
         return known[key]
+
+    def _inherit_programs(self, recording: Recording, given: list[Any]) -> None:
+        """Dynamo makes a new graph for each number that begins to change. One that takes numbers
+        goes on with the programs of the one before, which may well serve it."""
+        examples = [x for x in map(example_of, self._inputs) if isinstance(x, Example) and x.shape]
+        sizes = [tuple([n if isinstance(n, int) else None for n in x.shape]) for x in examples]
+        operators = [call.operator for call in recording.structure.calls]
+        key = self._function, self._compiler.options, frozenset(sizes), *operators
+        if any(type(value) in (int, float) for value in given):
+            self._programs = _latest_programs.get(key, self._programs)
+        _latest_programs[key] = self._programs
 
     def _expect_other_sizes(self, given: list[Any]) -> None:
         """Record at other values of Dynamo's symbols, so that the first program has them too."""

@@ -6,6 +6,7 @@ from support import assert_same, counted, dtype_name, is_tensor, normal, sampled
 from table import gather
 
 import tcompile
+from tcompile.aot.symbols import Freedom
 
 ROWS, ERRORS = gather()
 
@@ -74,6 +75,12 @@ def check_compiled(row, backend, dtype, order, sizes=(5,), dynamic=None):
 @pytest.mark.parametrize("row", sampled(ROWS, 3))
 def test_symbolic_sizes(row):
     check_compiled(row, "numpy", "float64", 2, sizes=(5, 6, 9), dynamic=True)
+
+
+@pytest.mark.parametrize("row", sampled([row for row in ROWS if row.inputs], 29))
+def test_every_number_may_become_a_symbol(row, monkeypatch):
+    monkeypatch.setattr("tcompile.capture.programs._freedom", lambda *_: Freedom.ALL)
+    check_compiled(row, "numpy", "float64", 1, sizes=(5, 6, 9))
 
 
 @pytest.mark.parametrize("row", sampled(ROWS, 12))

@@ -32,3 +32,13 @@ def test_a_routers_choices_are_sorted_by_many_programs():
     (graph,) = tc.explain(lambda x: x.argsort(), experts, target="sm_90").to_dict()["graphs"]
     assert len(graph["forward"]) <= 6 and min(k["programs"] for k in graph["forward"]) >= 32
     assert sum(k["bytes_written"] for k in graph["forward"]) < 8 * 65536 * 8
+
+
+@pytest.mark.long
+def test_selections_from_one_very_long_row(monkeypatch):
+    monkeypatch.setattr(merges, "RUN", 2)
+    monkeypatch.setattr("tcompile.codegen.backends.remembered", lambda *given: given[3]())
+    function = lambda x: (x.median(0), x.topk(5))  # noqa: E731
+    values = np.random.default_rng(0).standard_normal(37)
+    compiled = tc.compile(function, backend="triton")
+    assert_same(compiled(tc.tensor(values)), function(torch.tensor(values)))

@@ -199,7 +199,7 @@ class Head(NamedTuple):
             if isinstance(hint(value), float):
                 kind = "fp64"
             else:
-                kind = "i64" if self.is_long or not abs(value) < 2**31 else "i32"
+                kind = "i64" if self.is_long or not -(2**31) < value < 2**31 else "i32"
             signature.append((f"n{number}", kind))
         return signature
 

@@ -55,7 +55,7 @@ class LibraryStep:
         found = next((each for each in self._plain if each[2](*values)), None)
         if found is None:
             env = SizeEnv()
-            layouts = self.call.sized({name: env.symbol(value) for name, value in symbols.items()})
+            layouts = self.call.sized({name: env.symbol(n, name[0]) for name, n in symbols.items()})
             found = self._generate(self.call.routine, *layouts), list(env.values), env.checker()
             self._plain.append(found)
         return found[0](dict(zip(found[1], values)))
