@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ...ir.sym import hint
+from ...ir.dtypes import DType
+from ...ir.graph import size_hint
+from ...ir.sym import hint, same
 from ...machine.chips import Chip
 from ...runtime.plan import Launch
 from ...schedule.kernel import Store, Write
@@ -13,6 +15,7 @@ from .matmul import share_out
 from .tiled import TilePrinter, padded
 
 HEIGHT, WIDTH = 96, 256
+ROWS_AHEAD = 4
 
 
 def generate(tiled: Tiled, chip: Chip) -> Launch:
@@ -75,6 +78,26 @@ class EpiloguePrinter(TilePrinter):
                     out(f"const i64 height = least({HEIGHT}, {bottom} - top);")
                     self._block(f"{matrix} * {size(rows)}" if tiled.batch else None)
         return self.finish(matrices * shares.units, 0)
+
+    def places_ahead(self) -> list[tuple[DType, str]]:
+        """A block's rows are short pieces of memory, which the processor does not foresee."""
+        body, rows, places = self.body, self.kernel.rows, super().places_ahead()
+        accesses = [
+            (x.params[0], x.index, body.source_of(x)) for x in self.kernel.loads if not x.args
+        ]
+        for store in self.kernel.stores:
+            if store.write is Write.PLAIN and store not in self.homes.values():
+                accesses.append((store.buffer, store.address, body.destination(store, {})))
+        for buffer, index, place in accesses:
+            if index is None or not rows:
+                continue
+            step, is_large = (
+                index.stride(rows[-1]),
+                size_hint(buffer) > self.chip.processor.second_cache,
+            )
+            if is_large and hint(step) and same(index.stride(self.tiled.column), 1):
+                places.append((buffer.dtype, f"{place} + {self.size(ROWS_AHEAD * step)}"))
+        return places
 
     def _pack(self) -> None:
         for number, each in enumerate(self.tiled.products):

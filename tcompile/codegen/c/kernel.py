@@ -281,12 +281,17 @@ class Printer:
         for total in totals:
             outside[total.reduction] = self._finish(total)
 
-    def _prefetch(self) -> None:
+    def places_ahead(self) -> list[tuple[DType, str]]:
+        """Pointers to what a later step will need."""
         body, schedule = self.body, self.schedule
         places = [(x, f"{body.source_of(x)} + {self.size(n)}") for x, n in schedule.prefetched()]
         places += [(x, body.row_ahead(x, rows)) for x, rows in schedule.looked_ahead()]
-        for load, place in places:
-            in_a_line = ceil_div(64, schedule.lanes * load.dtype.itemsize)
+        return [(load.dtype, place) for load, place in places]
+
+    def _prefetch(self) -> None:
+        body, schedule = self.body, self.schedule
+        for dtype, place in self.places_ahead():
+            in_a_line = ceil_div(64, schedule.lanes * dtype.itemsize)
             once_a_line = f"if (u % {in_a_line} == 0) " * (body.copies > 1)
             body.each(f"{once_a_line}__builtin_prefetch({place}, 0, 2);")
 
