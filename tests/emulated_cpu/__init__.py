@@ -2,6 +2,7 @@
 
 `pytest --emulate neon` needs Debian's qemu-user and gcc-aarch64-linux-gnu. QEMU has no AVX-512, so
 `--emulate avx512` needs bochs, bochsbios, vgabios and bochs-term. Both check values, and nothing of speed.
+Bochs 2.7 rounds ties to float16 away from zero, so the test of exact conversions fails there.
 """
 
 import ctypes
@@ -53,7 +54,6 @@ def first_section(program):
 
 class Neon:
     processor = Processor(16, 32, 1 << 20, 32 << 20)
-    programs = "aarch64-linux-gnu-gcc", "qemu-aarch64"
     compiler = os.environ.get("EMULATED_CC", "aarch64-linux-gnu-gcc").split()
     linker = ("aarch64-linux-gnu-gcc",)
 
@@ -63,9 +63,8 @@ class Neon:
 
 class Avx512:
     processor = Processor(64, 32, 2 << 20, 32 << 20)
-    programs = "gcc", "bochs"
     compiler = *os.environ.get("EMULATED_CC", "gcc").split(), "-march=skylake-avx512"
-    linker = "gcc", "-DBARE", "-nostartfiles"
+    linker = "gcc", "-DBARE"
 
     def run(self, folder, symbols, job):
         link = "-nostdlib", "-static", "-Wl,-Ttext=0x7c00,--oformat=binary,--build-id=none"
@@ -77,7 +76,7 @@ class Avx512:
         program = program.ljust(symbols["_end"] - LINKED_AT, b"\0")
         rest = padded(program, SECTOR) + job
         boot = bytearray((folder / "boot").read_bytes())
-        struct.pack_into("II", boot, 502, 1 + len(rest) // SECTOR, symbols["_start"])
+        struct.pack_into("II", boot, 502, 1 + len(rest) // SECTOR, symbols["main"])
         (folder / "disk").write_bytes(padded(boot + rest, CYLINDER))
         (folder / "bochsrc").write_text(BOCHSRC)
         (folder / "commands").write_text("continue\nquit\n")  # for its debugger

@@ -65,7 +65,7 @@ extern struct { void **place; i64 kind; void *(*choose)(void); } __rela_iplt_sta
 extern char _end[];
 
 /* The job follows the program. It is written back to the start of the disk. */
-void _start(void) {
+int main(void) {
     for (__auto_type each = __rela_iplt_start; each < __rela_iplt_end; each++) *each->place = each->choose();
     i64 *job = (i64 *)(((i64)_end + 511) & -512);
     run(job);

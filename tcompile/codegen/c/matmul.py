@@ -23,7 +23,8 @@ PARALLEL_PRODUCTS = 1 << 18  # fewer multiplications than this are not worth a s
 def tile_library(file: str, dtype: DType, processor: Processor, *flags: str) -> CFunction:
     """One of the bundled files that include `tiles.h`."""
     kind = f"-DT={'float' if dtype is float32 else 'double'}"
-    flags = kind, "-ffp-contract=fast", *processor.flags, *flags
+    # On ARM, GCC would move a tile's loads so early that its sums no longer fit the registers.
+    flags = kind, "-ffp-contract=fast", "-fno-schedule-insns", *processor.flags, *flags
     return CFunction(bundled(file), flags, alone=True)
 
 

@@ -182,7 +182,7 @@ class _Launch:
         summed = {dim for node in tiles for dim in self.scores.summed(node)}
         tasks = math.prod(hint(dim.size) for dim in self.order[:-2] if dim not in summed)
         wanted = self.options.attention_threads * (1 if Sink.DOWN in kinds else 2)
-        return max(min(ceil_div(wanted, tasks), hint(self.scores.row.size) // 96), 1)
+        return max(min(ceil_div(wanted, tasks), hint(self.scores.row.size) // 48), 1)
 
     # Into the launch
 

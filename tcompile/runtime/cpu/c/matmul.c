@@ -31,6 +31,8 @@ INLINE void multiply_tile(int height, int vectors, i64 depth, Matrix a, const T 
     }
     _Pragma("GCC unroll 4") for (i64 k = 0, at = 0; k < depth; k++, at += a.column, b += b_row) {
         vec left = *(vec *)b, right = *(vec *)(b + V);
+        /* At two lines a step, a panel comes from L2 quicker than the processor asks for it. */
+        if (!pack && VECTOR_BYTES == 64) __builtin_prefetch(b + 8 * NR), __builtin_prefetch(b + 8 * NR + V);
         if (pack) {
             __builtin_prefetch(b + 2 * NR, 0, 2);
             *(vec *)(pack + k * NR) = left, *(vec *)(pack + k * NR + V) = right;
