@@ -24,13 +24,13 @@ from .simplify import simplify
 from .sums import stage_sums
 
 PASSES: list[Callable[[Graph, CompileOptions], Graph]] = [
-    convolve_directly,
     chunk_losses,
     fuse_attention,
     fuse_prologues,
     compact_scatters,
     order_scatters,
     merge_long_sorts,
+    convolve_directly,  # late, so that no matmul of its making is taken for a loss's or attention's
     call_cublas,
     stage_sums,
     contract_products,

@@ -89,6 +89,16 @@ def test_random_convolutions_in_many_boxes_and_blocks(seed, small_blocks):
     check(random_case(seed), dynamic=seed % 3 == 0)
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["conv2d", pytest.param("conv_transpose2d", marks=pytest.mark.long)]
+)
+@pytest.mark.parametrize("layout", ["plain", "channels last", "stepped"])
+def test_windows_of_one_pixel(layout, name, dynamic):
+    weight = (130, 140, 1, 1) if name == "conv2d" else (140, 130, 1, 1)
+    check((name, [(2, 140, 11, 13), weight], [layout] * 3, {}), dynamic=dynamic)
+
+
 @pytest.mark.parametrize("groups", [1, 2, 12])
 def test_one_graph_serves_all_sizes_of_image(groups):
     def convolve(xp, x):

@@ -62,6 +62,7 @@ typedef struct {
     i64 first[AXES], count[AXES]; /* the positions of the present box */
     i64 positions, *in_band, *in_stage; /* where each of them is */
     i64 taps, *tap_in_band, *tap_in_weight; /* the taps, in the order of their phases */
+    int taps_run_on; /* whether they are neighbours in the weight, in that order */
     i64 phases, *phase_end;
     i64 *window, *window_in_sums; /* for each tap, and each channel of a block */
     T *band, *stage, *weights;
@@ -70,6 +71,7 @@ typedef struct {
 static void list_taps(const Problem *p, Workspace *w) {
     const Axis *x = p->axes;
     i64 phase[AXES], tap[AXES], listed = 0;
+    w->taps_run_on = 1;
 #define EACH_PHASE(d) for (phase[d] = 0; phase[d] < x[d].phases; phase[d]++)
 #define EACH_TAP(d) for (tap[d] = 0; tap[d] < x[d].taps; tap[d]++) if (phase_of(p, x + d, tap[d]) == phase[d])
     i64 *end = w->phase_end;
@@ -80,6 +82,7 @@ static void list_taps(const Problem *p, Workspace *w) {
                 i64 place = x[d].taps_apart ? tap[d] * x[d].box : shift_of(p, x + d, tap[d]) - least_shift(p, x + d);
                 in_band += place * w->band_strides[d], in_weight += tap[d] * x[d].weight_stride;
             }
+            w->taps_run_on &= in_weight == listed;
             w->tap_in_band[listed] = in_band, w->tap_in_weight[listed++] = in_weight;
         }
         *end++ = listed;
@@ -148,6 +151,11 @@ static __attribute__((noinline)) void copy(T *to, i64 to_row, i64 to_column, con
             for (i64 j = 0; j < columns - V; j += V) *(vec *)(to + j) = *(vec *)(from + j);
             *(vec *)(to + columns - V) = *(vec *)(from + columns - V);
         }
+    } else if (to_column == 1 && from_column == 1 && columns >= 4) {
+        for (i64 j = 0; j < columns; j += 4) {
+            j = least(j, columns - 4);
+            for (i64 i = 0; i < rows; i++) *(quad *)(to + i * to_row + j) = *(quad *)(from + i * from_row + j);
+        }
     } else if (to_column == 1 && from_row == 1 && rows >= 4 && columns >= 4) {
         for (i64 j = 0; j < columns; j += 4) {
             j = least(j, columns - 4);
@@ -189,7 +197,23 @@ static void fill_band(const Problem *p, const Workspace *w, int d, T *band, cons
     }
 }
 
-/* Moves the box from the stage to the target, or for the weight's gradient the other way. */
+/* Moves a matrix from the scratch memory, where its rows are contiguous, or else to there. */
+INLINE void move(int is_outward, T *own, i64 own_row, T *other, i64 other_row, i64 other_column, i64 rows, i64 columns) {
+    if (is_outward) copy(other, other_row, other_column, own, own_row, 1, rows, columns);
+    else copy(own, own_row, 1, other, other_row, other_column, rows, columns);
+}
+
+/* To `own`, which has a row for each tap and channel. For the weight's gradient, from there. */
+static void move_weights(const Problem *p, const Workspace *w, T *own, i64 pitch, T *weight, i64 channels, i64 columns) {
+    const i64 is_outward = p->gives == WEIGHT, down = p->weight_channel_stride, across = p->weight_column_stride;
+    if (w->taps_run_on && w->taps >= 4)
+        for (i64 c = 0; c < channels; c++) move(is_outward, own + c * pitch, channels * pitch, weight + c * down, 1, across, w->taps, columns);
+    else
+        for (i64 tap = 0; tap < w->taps; tap++)
+            move(is_outward, own + tap * channels * pitch, pitch, weight + w->tap_in_weight[tap], down, across, channels, columns);
+}
+
+/* The box goes from the stage to the target. For the weight's gradient, the other way. */
 static void move_stage(const Problem *p, const Workspace *w, int d, T *stage, T *target, i64 columns) {
     const Axis *x = p->axes + d;
     i64 first = w->first[d] * x->phases, length = least(w->count[d] * x->phases, x->target_length - first);
@@ -199,8 +223,7 @@ static void move_stage(const Problem *p, const Workspace *w, int d, T *stage, T 
         d++, length *= x[1].target_length, stride = p->stage_pitch, target_stride = x[1].target_stride; /* its rows run on */
     if (d < LAST)
         for (i64 i = 0; i < length; i++) move_stage(p, w, d + 1, stage + i * stride, target + i * target_stride, columns);
-    else if (p->gives == WEIGHT) copy(stage, stride, 1, target, target_stride, p->target_column_stride, length, columns);
-    else copy(target, target_stride, p->target_column_stride, stage, stride, 1, length, columns);
+    else move(p->gives != WEIGHT, stage, stride, target, target_stride, p->target_column_stride, length, columns);
 }
 
 /* Products */
@@ -291,13 +314,11 @@ static Block block_at(const Problem *p, void *const *buffers, i64 number) {
     };
 }
 
-/* Into panels of NR columns, with a row for each tap and channel. */
+/* Into panels of NR columns. */
 static void pack_weights(const Problem *p, const Workspace *w, Block block) {
-    T *to = w->weights;
     for (i64 j = 0; j < block.columns; j += NR)
-        for (i64 tap = 0; tap < w->taps; tap++, to += block.channels * NR)
-            copy(to, NR, 1, block.weight + j * p->weight_column_stride + w->tap_in_weight[tap], p->weight_channel_stride,
-                 p->weight_column_stride, block.channels, least(NR, block.columns - j));
+        move_weights(p, w, w->weights + j * w->taps * block.channels, NR, block.weight + j * p->weight_column_stride,
+                     block.channels, least(NR, block.columns - j));
 }
 
 /* A unit is one box of one block of columns. */
@@ -334,9 +355,7 @@ static void correlate(const Problem *p, Workspace *w, void *const *buffers, i64 
                                w->in_band, rows, w->positions, p->stage_pitch, 1};
             multiply(product, block.columns, 1);
         }
-        for (i64 tap = 0; tap < w->taps; tap++)
-            copy(block.weight + piece * p->piece_stride + w->tap_in_weight[tap], p->weight_channel_stride, p->weight_column_stride,
-                 w->weights + tap * block.channels * p->stage_pitch, p->stage_pitch, 1, block.channels, block.columns);
+        move_weights(p, w, w->weights, p->stage_pitch, block.weight + piece * p->piece_stride, block.channels, block.columns);
     }
 }
 
