@@ -36,6 +36,27 @@ def test_the_kernel_tests_pass_with(compiler):
     )
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("machine", "programs"),
+    [
+        ("neon", ["qemu-aarch64", "aarch64-linux-gnu-gcc"]),
+        pytest.param("avx512", ["bochs"], marks=on_x86),
+    ],
+)
+@pytest.mark.parametrize(
+    "name", ["c_functions", "dtypes", "matmul", "large_kernels", "convolution"]
+)
+def test_the_kernel_tests_pass_in_an_emulator(name, machine, programs):
+    for program in programs:
+        need(program)
+    chosen = "not triton and not long_sums"
+    if machine == "avx512":  # see tests/emulated_cpu
+        chosen += " and not (convert_exactly and not bfloat16)"
+    arguments = f"tests/codegen/test_{name}.py", "--emulate", machine, "-k", chosen
+    run_python("import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))", *arguments)
+
+
 @pytest.mark.parametrize(
     "compiler",
     [
@@ -60,10 +81,11 @@ def test_it_cross_compiles_with(compiler, tmp_path):
         "-O1",
         "-w",
         "-c",
-        "-DT=float",
+        *("-DT=float", "-DBLOCK_BYTES=262144", "-DDEPTHWISE=0", "-DWIDEST_VECTOR=64"),
         f"-I{INCLUDE}",
         kernels,
         INCLUDE / "matmul.c",
+        INCLUDE / "convolution.c",
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

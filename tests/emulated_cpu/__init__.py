@@ -2,6 +2,7 @@
 
 `pytest --emulate neon` needs Debian's qemu-user and gcc-aarch64-linux-gnu. QEMU has no AVX-512, so
 `--emulate avx512` needs bochs, bochsbios, vgabios and bochs-term. Both check values, and nothing of speed.
+`EMULATED_CC` names another compiler, such as `clang --target=aarch64-linux-gnu`.
 Bochs 2.7 rounds ties to float16 away from zero, so the test of exact conversions fails there.
 """
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from codegen.convolution_cases import random_case
 from support import ROOT, run_python, sampled
 
 from .generate import generate
@@ -69,6 +70,19 @@ def test_scratch_memory_holds_all_the_rows_that_go_side_by_side(cache):
     lines = "v0 = a0 @ a1.mT / 8", "v1 = v0.softmax(-1) @ a2"
     done = sanitized([Program(inputs, lines, ("v1", "v0"), miniature=True)], cache)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("block", range(4))
+def test_random_convolutions(block, cache):
+    programs = []
+    for seed in range(40 * block, 40 * block + 40):
+        name, shapes, _, options = random_case(seed)
+        inputs = {f"a{n}": Input(shape, "float32", grad="leaf") for n, shape in enumerate(shapes)}
+        line = f"v0 = xp.{name}(a0, a1, **{options})"
+        programs.append(Program(inputs, (line,), ("v0",), miniature=seed % 2 == 0))
+    done = sanitized(programs, cache)
+    assert done.returncode == 0, done.stdout[-1500:] + done.stderr
 
 
 def test_a_buffer_that_is_too_short_is_noticed(cache):

@@ -280,7 +280,11 @@ INLINE vf32 random_from(vi64 key, i64 first) { /* for counters in a row, with no
 }
 
 /* Combines the lanes as a tree, and leaves the result in all of them. */
+#ifdef __clang__
 #define SWAP_LANES(v, gap) ({ __typeof__(v) other; UNROLLED_LANES(W) other[l] = v[l ^ (gap)]; other; })
+#else
+#define SWAP_LANES(v, gap) __builtin_shuffle(v, __builtin_choose_expr(sizeof v[0] == 4, (vi32)LANE_NUMBERS, (vi64)LANE_NUMBERS) ^ (gap))
+#endif
 #define ADD(a, b) ((a) + (b))
 #define MUL(a, b) ((a) * (b))
 #define ACROSS_LANES(combine, v)                                                                   \

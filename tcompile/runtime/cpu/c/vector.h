@@ -42,7 +42,7 @@
 #elif W == 4 && defined(__aarch64__)
 #define NEON 1
 #endif
-/* One instruction, where GCC and Clang share no builtin for it. */
+/* One instruction, where GCC and Clang share no builtin that gives it. */
 #ifdef NEON
 #define INSTRUCTION(text, T, ...) ({ T result; __asm__(text : "=w"(result) : __VA_ARGS__); result; })
 #else
@@ -329,9 +329,8 @@ INLINE vf32 widen_f16(vu16 v) { return __builtin_ia32_vcvtph2ps256((shorts8)v); 
 #endif
 INLINE vf32 fit_f16(vf32 x) { return widen_f16(narrow_f16(x)); }
 #elif defined(NEON)
-typedef __fp16 halves __attribute__((vector_size(8)));
-INLINE vu16 narrow_f16(vf32 x) { return (vu16)CONVERT(x, halves); }
-INLINE vf32 widen_f16(vu16 v) { return CONVERT((halves)v, vf32); }
+INLINE vu16 narrow_f16(vf32 x) { return INSTRUCTION("fcvtn %0.4h, %1.4s", vu16, "w"(x)); }
+INLINE vf32 widen_f16(vu16 v) { return INSTRUCTION("fcvtl %0.4s, %1.4h", vf32, "w"(v)); }
 INLINE vf32 fit_f16(vf32 x) { return widen_f16(narrow_f16(x)); }
 #else
 INLINE vf32 fit_f16(vf32 x) {
