@@ -52,7 +52,8 @@ def test_fragments_parse_and_links_lead_somewhere(name):
     page = PAGES[name]
     for block in blocks(page, "py"):
         ast.parse(block)
-    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())  # `kernel[grid](x)` is no link
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / (file or name)
         assert target.exists(), f"{name} links to {file}"
         if heading:

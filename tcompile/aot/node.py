@@ -416,6 +416,9 @@ class CompiledNode(Node):
         for place in variant.only_checked:
             self._fetch(place)
         sources = [*map(self._fetch, variant.uses), *map(hold, arrivals)]
+        for slot in variant.region.graph.writes:  # by the user's kernels
+            if (counter := sources[slot][2]) is not None:
+                counter.storage.before_write()
         if not keep:
             self._release_all_but(variant.afterwards)
         return chosen, arrivals, sources

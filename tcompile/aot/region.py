@@ -34,6 +34,7 @@ from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING as LOCK
 from ..runtime.plan import Plan
+from . import backward_writes
 from .keeping import EagerKeeping
 from .lazy import Recipe, defer_results
 from .partition.cut import peaks_of_repeated_products
@@ -148,6 +149,7 @@ class Region:
         self._behind: dict[int, set[int]] = {}
         self._smaller: dict[tuple[Stock, frozenset[int]], Stock] = {}
         self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
+        self._backward_writes: dict[Any, dict[Storage, Storage]] = {}  # of each trace
 
         fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
         nodes = reachable(self.roots, self._stops)
@@ -172,7 +174,8 @@ class Region:
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
 
-        values = substituted([storage.owner for storage in storages], instead or {}, since)
+        values = substituted([*(x.owner for x in storages), *writes.values()], instead or {}, since)
+        values, writes = values[: len(storages)], dict(zip(writes, values[len(storages) :]))
         overwritten = {node for place, node in enumerate(sources) if place in writes}
         self.expected = self._expected_arrivals(values)
         saved, gradients = self._partition(values, writes, overwritten) if outputs else ([], [])
@@ -184,6 +187,8 @@ class Region:
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
         self.kept = self._locate(saved, values, overwritten)
+        self._stand_ins = backward_writes.stand_ins(context, source_storages, writes)
+        self.kept += [Kept(x, x.strides, True, place, True) for place, x in self._stand_ins.items()]
         self.recipes: list[Recipe] = []
         if options.lazy_outputs and self._is_forward:
             needed = {kept.place for kept in self.kept if not kept.is_source}
@@ -197,10 +202,11 @@ class Region:
         self.watches_outputs = is_divisible and 1 < len(outputs) <= MOST_WATCHED
         # On a GPU a bad index is found only later, so nothing there can wait for the checks.
         self.checks_first = bool(writes) and context.device is CPU and options.backend != "triton"
+        self.checks_first &= not context.calls_custom_ops  # one may raise at any time
         computed = [] if self.checks_first else [*values, *writes.values()]
         values += extra_checks(context.build, fallible, computed)
         if since:
-            graph = backward_graph(sources, values, rebuilt, since, self._shortcuts)
+            graph = backward_graph(sources, values, rebuilt, since, self._shortcuts, writes)
         else:
             graph = self._saving.forward_graph(sources, values, writes, self._shortcuts)
         self.graph = context.placed(graph, storages)
@@ -368,6 +374,7 @@ class Region:
         ran: list[AutogradNode] = []
         with self.context.active():
             self.context.build.origin = None
+            self.context.backward_writes = self._backward_writes[key] = {}
             grads = run_backward(
                 [root for root, here in zip(self.roots, arrived) if here],
                 seeds,
@@ -428,8 +435,11 @@ class Region:
             self._library.take_backward([storage.owner for storage in storages])
             self._generated.take_backward([storage.owner for storage in storages], since)
         instead = self._saving.instead if request.differentiable is None else {}
-        needed = ancestors(substituted([s.owner for s in storages], instead, since), at_hand)
+        changed = self._changed_by(request)
+        results = [*(s.owner for s in storages), *changed.values()]
+        needed = ancestors(substituted(results, instead, since), at_hand)
         uses = [at_hand[n] for n in needed if n in at_hand]
+        uses += [place for place in changed if place not in uses]
         if outputs:  # a higher derivative may need all that was saved for the outputs that arrived
             absent = frozenset(n for n, here in enumerate(request.arrived) if not here)
             uses = sorted({*uses, *self.without(stock, absent).available})
@@ -448,7 +458,7 @@ class Region:
             sources,
             [None] * len(uses) + arrivals,
             storages,
-            {},
+            {uses.index(place): value for place, value in changed.items()},
             edges,
             outputs,
             since=since,
@@ -479,6 +489,17 @@ class Region:
             return parts, []
         return parts, [compile_graph(x, self.options) if x.outputs else None for x in parts[:2]]
 
+    def _changed_by(self, request: Request) -> dict[int, Node]:
+        """The saved values that this backward writes to and the caller can see, with their new ones."""
+        copies, changed = self._backward_writes[request[1:5]], {}
+        for place in request.stock.available if copies else ():
+            kept = self.kept[place]
+            seen = self.source_storages if kept.is_source else self.storages
+            if not self.is_private(place) and (storage := seen[kept.place]) in copies:
+                value = copies[storage].owner
+                changed[place] = self.context.build(P.Reshape, [value], kept.node.shape)
+        return changed
+
     def _is_freed_by_backward(self, node: AutogradNode) -> bool:
         return node in self._eager_saves or (
             isinstance(node, FormulaNode) and bool(node.known) and node.saves_a_number()
@@ -497,6 +518,7 @@ class Region:
             moved = [
                 x for x in self._saving.instead.values() if tangents.isdisjoint(ancestors([x]))
             ]
+            moved += self._stand_ins.values()
             left = self._left(stock, stock.released | gone, moved) if gone else stock
             smaller = len(left.available) < len(stock.available)
             self._smaller[stock, dropped] = left if smaller else stock

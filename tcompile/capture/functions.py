@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..aot.recording import Opaque, Replay, Structure
+from ..aot.backward_writes import safe_to_write
+from ..aot.recording import Call, Opaque, Replay, Structure
 from ..aot.region import NeedsRealBackward
 from ..autograd._node import Saved
 from ..autograd.function import Function, FunctionCtx, _locked_view, attach, backward_of
@@ -23,7 +24,7 @@ from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
 from ..ir.lines import user_line
 from .config import config
-from .effects import unobserved
+from .effects import Effect, unobserved
 from .errors import Obstacle, Unguardable
 from .guards.observer import Observer
 from .guards.source import Guard
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
 Arrived = tuple[bool, ...]  # for each output, whether it has a gradient
 _MOST_OUTPUTS = 3  # for which a backward is traced with each choice of missing gradients
+# A kernel must be told these. They are as in the trace, since gradients are made contiguous for it.
+_FOR_KERNELS = ("stride", "is_contiguous", "is_cuda", "is_floating_point")
 
 
 class Unsound(BaseException):
@@ -47,6 +50,16 @@ class Unsound(BaseException):
 class StrictTape(Tape):
     """Records a backward, and refuses what a graph could not do again."""
 
+    changes_inputs = False
+
+    def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
+        """Kernels often leave a gradient in the memory of what they read. Other code may not."""
+        if not _runs_users_code(self.calls[-1]) and any(
+            self.root(tensors[place]) is not None for place in effect.written
+        ):
+            self.changes_inputs = True
+        super()._change(tensors, effect)
+
     def placeholder(self, meta: Meta) -> Tensor:
         """A new input."""
         tensor = make_tensor(meta, Storage(None))
@@ -54,10 +67,14 @@ class StrictTape(Tape):
         return tensor
 
     def trace(self, results: Sequence[Any], guard: Guard) -> Trace:
-        if self.written:
+        if self.changes_inputs:
             raise Unsound("it changes a gradient or a saved tensor in place")
         structure, numbers, _ = self.recording([self.slot(x) for x in results if x is not None])
-        return Trace(structure, list(numbers), tuple([x is not None for x in results]), guard)
+        returned = tuple([x is not None for x in results])
+        runs_users_code = any(map(_runs_users_code, structure.calls))
+        return Trace(
+            structure, list(numbers), returned, guard, frozenset(self.written), runs_users_code
+        )
 
     def interrupt(self, reason: str) -> None:
         raise Unsound(reason, *user_line())
@@ -84,6 +101,12 @@ class Trace(NamedTuple):
     numbers: list[Any]
     returned: tuple[bool, ...]  # for each of its results, whether that is a tensor
     guard: Guard
+    written: frozenset[int]  # the inputs that the user's kernels change
+    is_first_order: bool  # it runs such code, and has lost any derivative that that was given
+
+
+def _runs_users_code(call: Call) -> bool:
+    return hasattr(call.operator, "runs_users_code")
 
 
 class FunctionCall:
@@ -129,12 +152,19 @@ class TracedBackward(Opaque):
         if arrived not in self.traces:
             raise NeedsRealBackward
         trace, given = self.traces[arrived], [x for x in ctx.saved_tensors if x is not None]
-        given += [g.contiguous() for g in grads if g is not None]
+        if state.grad_enabled and trace.is_first_order:
+            raise NeedsRealBackward
+        if state.tracer is not None:
+            given = safe_to_write(state.tracer, given, trace.written)
+        for grad in (g.contiguous() for g in grads if g is not None):
+            given.append(grad.clone() if len(given) in trace.written else grad)  # it may be shared
         structure, remaining = trace.structure, iter(numbers[list(self.traces).index(arrived)])
         for each in structure.inputs:
             each.meta(remaining)
         in_slot = Replay(given, remaining).run(structure.calls, state.grad_enabled)
         results = map(in_slot, structure.outputs)
+        if trace.written:  # a gradient must not stay in the memory of a saved tensor
+            results = map(Tensor.clone, results)
         return tuple([next(results) if is_tensor else None for is_tensor in trace.returned])
 
 
@@ -297,7 +327,7 @@ def _trace(
     vars(ctx).update(values, **{name: placeholder(meta) for name, meta in named})
     arrivals, attributes = list(map(placeholder, grads)), dict(vars(ctx))
     count = len(tape.inputs)
-    observer = Observer(stop, config.strict_backward_banned)
+    observer = Observer(stop, config.strict_backward_banned, _FOR_KERNELS)
     try:
         observer.snapshot.add_roots(backward=backward, ctx=values)
         # With gradients on, a replay follows create_graph.
@@ -318,6 +348,8 @@ def _trace(
         if isinstance(error, Exception):  # the real backward will raise it, if it is ever run
             raise Unsound(f"it raises {type(error).__name__}") from None
         raise
+    if observer.excused and not any(map(_runs_users_code, tape.calls)):
+        stop(observer.excused)
     results = result if isinstance(result, tuple) else (result,)
     if not all(x is None or isinstance(x, Tensor) for x in results):
         raise Unsound("it returns something that is no tensor")

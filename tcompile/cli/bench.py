@@ -159,6 +159,7 @@ class _Stopwatch:
 
     def _one_by_one(self, prepared: Any, pointers: list[int], begin: int, end: int) -> int:
         is_plain = self._device is CPU and not self.region.context.sizes.values
+        is_plain = is_plain and all(x.kind != "user" for x in self.region.plan.launches)
         if self.inputs is None and is_plain:
             self.inputs = [
                 array_at(address, Meta(x.shape, x.strides, x.dtype, CPU)).copy(order="K")

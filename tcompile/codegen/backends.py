@@ -12,6 +12,7 @@ from ..ir.extern import Layouts, Routine, stand_in
 from ..ir.graph import Graph, Node
 from ..ir.layout import CPU, Device
 from ..ir.lines import check_lines
+from ..ir.user import user_routine
 from ..machine.backends import TRAITS, resolve_backend
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions, Libraries
@@ -23,6 +24,7 @@ from ..runtime.cpu.toolchain import ToolchainError
 from ..runtime.devices import gpu_of
 from ..runtime.memo import remembered
 from ..runtime.plan import Plan
+from ..runtime.user_steps import WithUserSteps
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
 from .targets import target_of
@@ -64,7 +66,7 @@ def resolved(options: CompileOptions, device: Device, settings: Settings) -> Com
 
 def with_libraries_for(nodes: Sequence[Node], options: CompileOptions) -> CompileOptions:
     """Without the libraries that no plan of these nodes could call, so that those stay unloaded."""
-    wanted = {node.params[0].library for node in nodes if node.op is P.Extern}
+    wanted = {node.params[0].library for node in nodes if node.op is P.Extern} - {"user"}
     if wanted or any(node.op is P.Matmul for node in nodes):  # plain definitions have matmuls
         wanted.add("cublas")
     given = options.libraries
@@ -83,8 +85,12 @@ def compile_graph(graph: Graph, options: CompileOptions) -> Any:
     if options.backend == "numpy":
         return NumpyPlan(graph, is_fallback=False)
     plan = _cached_plan(graph, options)
+    executor, slots = target_of(options).executor, plan.inputs + len(plan.sizes)
     try:
-        plan.executor = target_of(options).executor(plan.launches, plan.inputs + len(plan.sizes))
+        if any(launch.kind == "user" for launch in plan.launches):
+            plan.executor = WithUserSteps(plan.launches, slots, executor)
+        else:
+            plan.executor = executor(plan.launches, slots)
     except ToolchainError as error:
         _warn_once(str(error))
         return NumpyPlan(graph, is_fallback=True)
@@ -128,13 +134,18 @@ def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
 
     if is_logged("kernels"):  # a stored plan's comments may quote another program's lines
         plan = run()
-        sources = (launch.code.source for launch in plan.launches if launch.kind != "library")
+        sources = (x.code.source for x in plan.launches if x.kind not in ("library", "user"))
         log("kernels", lambda: "\n".join(dict.fromkeys(sources)))
         return plan
     roles = graph.outputs, written, list(graph.writes.values()), graph.spare, *graph.stages
     lines = check_lines(graph)
     shared_lines = list(map(lines.index, lines))  # a plan knows a check's line by its place
-    return remembered("plans", nodes, roles, run, (options, shared_lines))
+    plan = remembered("plans", nodes, roles, run, (options, shared_lines))
+    if calls := [launch for launch in plan.launches if launch.kind == "user"]:
+        routines = {x.number: x for x in map(user_routine, nodes) if x is not None}
+        for launch in calls:  # a stored plan has none of the user's code
+            launch.code = routines[launch.code.number]
+    return plan
 
 
 _reasons: list[str] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..ir.extern import Strided
 from ..ir.graph import strided
+from ..ir.user import UserRoutine
 from ..machine.costs import extern_work
 from ..runtime.plan import Launch, LibraryCall
 from ..schedule.step import Call
@@ -15,6 +16,10 @@ def library_launch(call: Call) -> Launch:
         layout = strided(x)
         assert layout is not None
         operands.append((Strided(x.shape, layout[0], x.dtype), layout[1]))
-    code = LibraryCall(routine, tuple(x for x, _ in operands), tuple(x for x, _ in call.results))
     offsets = tuple(start * x.dtype.itemsize for x, start in (*operands, *call.results))
+    if isinstance(routine, UserRoutine):
+        within, numbers = call.node.params[2]
+        scalars = tuple(routine.pointers(offsets, within)), numbers
+        return Launch(routine.name, "user", routine, scalars, extern_work(call.node))
+    code = LibraryCall(routine, tuple(x for x, _ in operands), tuple(x for x, _ in call.results))
     return Launch(routine.name, "library", code, offsets, extern_work(call.node))

@@ -6,9 +6,9 @@ tensor reads it through its chain of views, and a write puts a new value back th
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from ..ir import primitives as P
 from ..ir.dtypes import int64
 from ..ir.extern import Strided, call
 from ..ir.graph import Builder, Graph, Node, Placement, now
-from ..ir.layout import CPU, Device, Meta, Shape, inverse, may_overlap, memory_order
+from ..ir.layout import CPU, Device, Meta, Shape, inverse, make_meta, may_overlap, memory_order
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import SizeEnv, same_shape
 from .batching import whole_meta
@@ -47,6 +47,11 @@ class TracingContext:
         self._moves: dict[Storage, list[Callable[[Storage], None]]] = {}
         self._gpu: Device | None = None  # where its graphs run, if any tensor is on one
         self._homes: WeakKeyDictionary[Storage, Device] = WeakKeyDictionary()
+        self._inputs: dict[Storage, Meta] = {}
+        self.user_calls = itertools.count()  # numbers them: see `ir/user.py`
+        self.calls_custom_ops = False
+        # Once backward passes are traced: see `aot/backward_writes.py`. Each storage has its copy.
+        self.backward_writes: dict[Storage, Storage] | None = None
 
     def mark(self, what: str, begins: bool) -> None:
         self.marks.append((what, begins, now()))
@@ -93,7 +98,33 @@ class TracingContext:
             fake = self.input(whole_meta(meta))
             fake._meta = meta
             return fake
-        return self._fake(meta, self.build.input(meta.shape, meta.dtype, meta.strides))
+        tensor = self._fake(meta, self.build.input(meta.shape, meta.dtype, meta.strides))
+        self._inputs[tensor._storage] = meta
+        return tensor
+
+    def in_memory(self, meta: Meta, value: Node, order: Shape) -> Tensor:
+        """A new tensor. `value` has its dimensions in that order, which is their order in memory."""
+        return self._fake(meta, value, ((P.Permute, (inverse(order),)),))
+
+    def whole(self, storage: Storage) -> Tensor:
+        """The tensor that shows a storage's value as it is, with the strides that eager has for it."""
+        value, home = storage.owner, self.home_of(storage)
+        if not isinstance(value, Node):
+            raise NeedsValue("an operator used a tensor that is not among its arguments")
+        meta = self._inputs.get(storage) or make_meta(value.shape, None, value.dtype, home)
+        tensor = make_tensor(meta, storage)
+        tensor._place = ()
+        return tensor
+
+    def overwrite(self, whole: Tensor, value: Node) -> None:
+        self.write(whole, self._fake(whole._meta, value))
+
+    def copy_of(self, storage: Storage) -> Storage:
+        """With the same value, and the same layout."""
+        meta = self.whole(storage)._meta
+        copy = self._fake(meta, storage.owner)._storage
+        self._inputs[copy] = meta
+        return copy
 
     def _fake(self, meta: Meta, value: Node, steps: tuple[Step, ...] = ()) -> Tensor:
         tensor = make_tensor(meta, Storage(value))
@@ -143,7 +174,7 @@ class TracingContext:
         if order is None:
             return self._fake(meta, build(primitive, inputs, *params))
         value = build(primitive, [self._in_order(x, order) for x in inputs], *params)
-        return self._fake(meta, value, ((P.Permute, (inverse(order),)),))
+        return self.in_memory(meta, value, order)
 
     def _in_order(self, x: Node, order: Shape) -> Node:
         if not x.shape:
@@ -158,7 +189,7 @@ class TracingContext:
                 move(Storage(destination._storage.owner))
         value = self.build(P.Expand, [self.value(source)], destination._meta.shape)
         along, steps = self._values_along(destination), destination._place
-        if any(_may_repeat(step[0], *pair) for step, pair in zip(steps, pairwise(along))):
+        if any(_may_repeat(step[0], *pair) for step, pair in zip(steps, itertools.pairwise(along))):
             value = self._scattered(along[0], destination, value)
         else:
             for old, step in reversed(list(zip(along, steps))):

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import accelerate, einops
+from . import accelerate, einops, triton
 
 # By package: the module that defines a class, the class's name, and what to do with it, once.
 _WAITING: dict[str, tuple[str, str, Callable[[Any], None]]] = {
     "accelerate": ("accelerate.utils.dataclasses", "DynamoBackend", accelerate.register),
     "einops": ("einops._backends", "AbstractBackend", einops.register),
+    "triton": ("triton.runtime.jit", "KernelInterface", triton.register),
 }
 
 

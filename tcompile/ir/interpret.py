@@ -10,8 +10,9 @@ import numpy as np
 from . import primitives as P
 from .extern import Strided, definition
 from .graph import Graph, Node
-from .layout import contiguous_strides
+from .layout import CPU, contiguous_strides
 from .sym import concrete
+from .user import UserRoutine
 
 
 def interpret(graph: Graph, arrays: Sequence[Any], symbols: dict[str, Any]) -> list[Any]:
@@ -34,7 +35,28 @@ def _evaluate(node: Node, operands: list[Any], params: tuple[Any, ...]) -> Any:
         return operands[0][params[2]]
     if node.op is not P.Extern:
         return node.op.evaluate(operands, params, node.dtype)
+    if isinstance(params[0], UserRoutine):
+        return _call_users_code(operands, *params)
     given = zip(operands, node.inputs)
     layouts = [Strided(x.shape, contiguous_strides(x.shape), own.dtype) for x, own in given]
     results = [Strided(*result) for result in params[1]]
     return interpret(definition(params[0], layouts, results), operands, {})
+
+
+def _call_users_code(
+    operands: list[Any], routine: UserRoutine, layouts: Any, call: Any
+) -> list[Any]:
+    offsets, numbers = call
+    arrays = [
+        x if place in routine.with_gaps else np.ascontiguousarray(x)
+        for place, x in enumerate(operands)
+    ]
+    results = [np.zeros(shape, dtype.numpy) for shape, _, dtype in layouts]
+    for result, start in zip(results, routine.starts):
+        if start.operand is not None:
+            result.reshape(-1)[:] = arrays[start.operand]
+        elif start.fill is not None:
+            result[...] = start.fill
+    buffers = [x.ctypes.data for x in (*arrays, *results)]
+    routine.callee.run(CPU, routine.pointers(buffers, offsets), numbers)
+    return results

@@ -493,7 +493,7 @@ ORDERS = (Argsort, TopK, Kth)
 
 
 # A launch with several results, and no value itself. Parameters: an `extern.Routine`, and the
-# shape, strides and dtype of each result.
+# shape, strides and dtype of each result. One for the user's code has a third: see `user.py`.
 Extern = Primitive("extern", Kind.OTHER, lambda types, *params: ((), dtypes.uint8), _never)
 Result = Primitive("result", Kind.OTHER, _stated, _never)  # of one: shape, dtype, number
 

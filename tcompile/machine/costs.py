@@ -109,7 +109,7 @@ class Costs:
 
 
 def extern_work(node: Node) -> Work:
-    routine, results = node.params
+    routine, results = node.params[:2]
     operands, shapes = (
         [tuple(map(hint, x.shape)) for x in each] for each in (node.inputs, results)
     )
@@ -118,6 +118,6 @@ def extern_work(node: Node) -> Work:
         operand_bytes(node),
         sum(math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, results)),
         flops,
-        node.inputs[0].dtype,
+        node.inputs[0].dtype if node.inputs else None,
         int(flops * routine.skipped_share(operands)),
     )

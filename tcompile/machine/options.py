@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..ir.extern import Routine
 from ..ir.routines import Convolution
+from ..ir.user import UserRoutine
 from .backends import TRAITS, Traits, check_backend
 from .chips import CHIPS, Chip
 from .costs import Costs
@@ -72,6 +73,8 @@ class CompileOptions:
         return replace(self, settings=self.settings._replace(matmul_precision=precision))
 
     def reason_to_generate(self, routine: Routine) -> str | None:
+        if isinstance(routine, UserRoutine):  # it has no plain definition
+            return None
         if not getattr(self.libraries, routine.library):
             return (
                 "cuDNN is not installed" if self.settings.libraries else "config.libraries is off"

@@ -10,6 +10,7 @@ from ..ir import primitives as P
 from ..ir.graph import can_fuse, rounded_product, size_hint
 from ..ir.primitives import Kind
 from ..ir.sym import hint
+from ..ir.user import user_routine
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions
 from ..runtime.plan import Launch, LibraryCall
@@ -17,6 +18,7 @@ from ..runtime.triton import installation
 from ..runtime.triton import toolchain as triton_toolchain
 from .joint import Joint, Value, place
 from .pointers import named_source, pointer_names
+from .users import users_binary, users_entry
 
 Data = dict[str, Any]
 Tracker = Callable[[list[Any]], Iterable[Any]]  # wraps slow work, to show progress
@@ -70,7 +72,11 @@ def describe(joint: Joint, track: Tracker | None = iter) -> Data:
     for name, half in joint.halves.items():
         for number, (launch, values) in enumerate(zip(half.plan.launches, half.computed)):
             binary = binaries.get(launch.code) if launch.kind == "triton" else None
+            if launch.kind == "user" and track:
+                binary = users_binary(launch, symbols, joint.options.chip)
             kernel = {"id": f"{name[0]}{number}", **_kernel(launch, binary, values, joint.options)}
+            if launch.kind == "user":
+                kernel |= users_entry(launch, symbols)
             if launch.kind == "triton":
                 if launch.code not in sources:
                     sources[launch.code] = named_source(launch, binary, pointers[launch.code])
@@ -101,7 +107,7 @@ def library_of(launch: Launch) -> str | None:
 
 
 def _kernel(launch: Launch, binary: Any, values: list[Value], options: CompileOptions) -> Data:
-    is_library, library = launch.kind == "library", library_of(launch)
+    is_library, library = launch.kind in ("library", "user"), library_of(launch)
     if library is not None:
         options = options.for_routine(launch.code.routine)
     tf32 = options.settings.matmul_tf32
@@ -111,6 +117,7 @@ def _kernel(launch: Launch, binary: Any, values: list[Value], options: CompileOp
         "name": launch.name,
         "kind": launch.kind,
         "library": library,
+        "user": False,
         "programs": None if is_library else hint(launch.scalars[0]),
         **kernel_provenance(values),
         "bytes_read": launch.work.bytes_read,
@@ -138,6 +145,8 @@ def _saved(joint: Joint) -> list[Data]:
         if not can_fuse(value.node):
             op = (rounded_product(value.node) or value.node).op
             name = "library call" if op is P.Result else op.name
+            if op is P.Result and user_routine(value.node.inputs[0]):
+                name = "call of your own code"
             return f"computing it again would repeat a {name}"
         if value in multiplied:
             return "a matmul in backward reads it from memory"

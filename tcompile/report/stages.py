@@ -118,7 +118,8 @@ def kernel_texts(kernels: Sequence[tuple[Data, Launch]], stage: str, target: str
     comment = KERNEL_STAGES[stage][1]
     distinct: dict[Any, list[Data]] = {}
     for kernel, launch in kernels:
-        distinct.setdefault(launch.code, []).append(kernel)
+        code = (kernel["name"], kernel["source"]) if kernel["user"] else launch.code
+        distinct.setdefault(code, []).append(kernel)
     for code, uses in distinct.items():
         head = [f"{uses[0]['name']}: launched as {', '.join(use['id'] for use in uses)}"]
         head += dict.fromkeys(f"{short_lines(u['lines'])}  {', '.join(u['ops'])}" for u in uses)
@@ -127,6 +128,8 @@ def kernel_texts(kernels: Sequence[tuple[Data, Launch]], stage: str, target: str
             for role, layouts in (("reads", code.operands), ("writes", code.results)):
                 lines += [f"{role} {x.meta}, with strides {list(x.strides)}" for x in layouts]
             body = "".join(f"{comment} {line}\n" for line in lines)
+        elif uses[0]["user"] and stage != "triton":
+            body = f"{comment} your own code: only a kernel's Triton source is shown\n"
         elif uses[0]["kind"] == "library":
             body = f"{comment} a library call: no source is generated for it\n"
         elif stage in ("triton", "c"):

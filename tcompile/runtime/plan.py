@@ -78,7 +78,9 @@ class Rival(NamedTuple):
 @dataclass
 class Launch:
     name: str
-    kind: str  # "c", "triton", or "library": NVIDIA's, or the bundled matmul
+    # "c", "triton", or "library": NVIDIA's, or the bundled matmul. Or "user": then its code is a
+    # `UserRoutine`, and its scalars are the offsets of that one's pointers, and its numbers.
+    kind: str
     code: Any  # what the executor of that kind runs
     scalars: tuple[Any, ...] = ()  # sizes and numbers, any of them symbolic
     work: Work = field(default_factory=Work)

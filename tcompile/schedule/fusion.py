@@ -108,8 +108,8 @@ class Scheduler:
         self.options, self.orders, self._updated = options, orders or {}, updated
         parts = [part for each in writes.values() for part, _ in each]
         # No input is changed before every index is checked, so a failed call can be done again.
-        self._checks = checks_among(outputs) if writes else []
-        nodes = list(dict.fromkeys(ancestors(self._checks) + ancestors([*outputs, *parts])))
+        self.checks = checks_among(outputs) if writes else []
+        nodes = list(dict.fromkeys(ancestors(self.checks) + ancestors([*outputs, *parts])))
         self.kept = kept = {*outputs, *(v.viewed() for v in parts)}
         bases = {scatter.inputs[0] for scatter in updated}
         self._gathers = (
@@ -222,7 +222,7 @@ class Scheduler:
                 root.needs[reader] = patterns == {self._overwritten[root]} and root.needs.get(
                     reader, True
                 )
-            root.needs.update((r, False) for check in self._checks for r in self._writers[check])
+            root.needs.update((r, False) for check in self.checks for r in self._writers[check])
             after[max(numbers[r] for r in root.needs)].append(group)
         return after
 

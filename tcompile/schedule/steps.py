@@ -24,6 +24,7 @@ from .revise import best_schedule
 from .roots import Role, Root, own_buffers, scatters_in_place
 from .stages import Planned
 from .step import Call, Step
+from .updates import Updates
 
 
 def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Planned:
@@ -45,12 +46,17 @@ def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Pla
     computed = {group: _computed_by(group.roots, scheduler.realized) for group in scheduler.groups}
     groups = low_peak_order(scheduler, stored, lasting, computed.__getitem__)
     last_reader = {b: group for group in groups for root in group.roots for b in root.reads}
-    steps, shared, begun = [], Shared[Step](), set[Node]()
+    # An input changes only once every index has been checked.
+    updates = Updates({} if scheduler.checks else writes, lambda x: schedule(x, options, False))
+    shared, begun = Shared[Step](), set[Node]()
     for group in groups:
         read = {b for root in group.roots for b in root.reads if b in stored or b.op is P.Input}
-        dying = {b for b in read - lasting if last_reader[b] is group}
-        steps.append(_shared_step(shared, group, scheduler, stored, dying, begun, computed[group]))
-        begun.update(steps[-1].written)
+        read_last = {b for b in read if last_reader[b] is group}
+        dying = read_last - lasting
+        step = _shared_step(shared, group, scheduler, stored, dying, begun, computed[group])
+        updates.add(step, dying, read_last)
+        begun.update(step.written)
+    steps = updates.finished(outputs)
     return [step.on(updated) for step in steps] if updated else steps, outputs
 
 
@@ -109,7 +115,7 @@ def _extern_step(
     node: Node, wanted: dict[int, Node], places: Places, dying: set[Node], nodes: list[Node]
 ) -> Step:
     """A library writes all of its results, wanted or not."""
-    routine, layouts = node.params
+    routine, layouts = node.params[:2]
     results = [wanted.get(n) or result_of(Builder(), node, n) for n in range(len(layouts))]
     operands, reuse = [x.viewed() for x in node.inputs], {}
     for result, operand in routine.updates.items():

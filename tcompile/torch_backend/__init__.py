@@ -13,6 +13,7 @@ from ..capture.compile import check_options
 from ..runtime.cuda.libraries import seams
 from . import fallbacks
 from .flex import drop_unmasked_tables
+from .floats import read_floats_outside
 from .functions import annotate_backwards
 from .graph import CompiledGraph
 from .library import ThroughPytorch
@@ -53,6 +54,7 @@ def compiler_for(
         checked = replace(checked, memory_budget=share, budget_is_strict=False)
     traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
     drop_unmasked_tables(module)
+    read_floats_outside(module)
     annotate(module)
     annotate_backwards(module, traced)
     function = traced[0].co_qualname if traced else "forward"

@@ -23,7 +23,8 @@ _MODE_NAMES = {"no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", 
 _MODE_NAMES |= {"ctx_factory"}  # what PyTorch calls those where they are decorators
 NO_SECOND_DERIVATIVE = (
     "there is no second derivative of compiled code with a Function whose backward is "
-    "once_differentiable, or sets or reads the grad mode. Call it under torch.compiler.disable."
+    "once_differentiable, sets or reads the grad mode, or calls a Triton kernel or a custom operator. "
+    "Call it under torch.compiler.disable."
 )
 
 
@@ -117,4 +118,6 @@ def trace_backward(
     with changed_modes(tape=tape, transforms=None):
         result = cls.backward(stand_in, *grads)
     results = result if isinstance(result, tuple | list) else (result,)
-    return {tuple([grad is not None for grad in grads]): tape.trace(results, lambda *state: ())}
+    # There is no real backward to turn to, so the interpreter refuses a second derivative instead.
+    trace = tape.trace(results, lambda *state: ())._replace(is_first_order=False)
+    return {tuple([grad is not None for grad in grads]): trace}

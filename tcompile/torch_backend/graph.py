@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from ..runtime.cpu import threads
 from .boundaries import Split, starts_of_heads, visible_nodes
 from .fallbacks import InPyTorch, Kind, Obstacle, Values
+from .floats import is_float_argument
 from .interpreter import TRANSPARENT, obstacle_of
-from .nodes import Node, hint, stream_of, subgraph_kind
+from .nodes import Node, stream_of, subgraph_kind
 from .segment import Compiler, Segment
 from .transforms import marker_of, spans_of
 
@@ -103,7 +104,7 @@ class CompiledGraph:
         watched = [x for node in body if _watches_gradients(node) for x in node.all_input_nodes]
         self._visible = visible_nodes(nodes, [*output.all_input_nodes, *watched])
         self._has_streams = any(stream_of(node) is not None for node in body)
-        floats = list(filter(_is_float_argument, body))
+        floats = list(filter(is_float_argument, body))
         self._steps: list[Step] = [self._step_in_pytorch(n, Obstacle(Kind.MODE)) for n in floats]
         body = [node for node in body if node not in floats]
         starts = starts_of_heads(nodes, output.all_input_nodes)
@@ -189,14 +190,6 @@ def _around_transforms(
         else:
             obstacles = {node: Obstacle(Kind.MODE) for node in span if marker_of(node)} | obstacles
     return obstacles, starts
-
-
-def _is_float_argument(node: Node) -> bool:
-    """Dynamo passes a float that changes between calls as a tensor, and reads it in the graph."""
-    if node.target != "item" or node.args[0].op != "placeholder":
-        return False
-    number = node.meta.get("example_value")
-    return isinstance(number, float | torch.SymFloat) and hint(number) is not None
 
 
 def _watches_gradients(node: Node) -> bool:

@@ -27,9 +27,11 @@ from ..machine.settings import Settings
 from ..ops.convert import wrap
 from ..utils.checkpoint import checkpoint
 from .boundaries import Flow
+from .custom_ops import call_custom_op, definition_of
 from .fallbacks import Kind, Obstacle, Values
 from .flex import flex_attention
 from .functions import GradModes, apply_function, grad_modes_of, trace_backward
+from .kernels import launch_kernel
 from .names import is_ours, our_constant, our_function, our_method
 from .nodes import (
     RESHAPE_IN_PLACE,
@@ -180,7 +182,9 @@ def _function_of(node: Node) -> Callable[..., Any] | None:
         return our_method(node.target)
     if node.op != "call_function" or (node.target is getattr and not is_ours(node.args[1])):
         return None
-    return _SPECIAL.get(subgraph_kind(node) or node.target) or our_function(node.target)
+    ours = _SPECIAL.get(subgraph_kind(node) or node.target) or our_function(node.target)
+    is_users = subgraph_kind(node) == "triton_kernel_wrapper_mutation" or definition_of(node.target)
+    return ours or (Interpreter._users_code if is_users else None)
 
 
 class Interpreter:
@@ -246,6 +250,8 @@ class Interpreter:
 
         try:
             args, kwargs = _mapped((node.args, node.kwargs), ours)
+            if function is Interpreter._users_code:
+                return self._users_code(node, args, kwargs)
             if function in _SPECIAL.values():
                 return function(self, *args, **kwargs)
             if node.target in RESHAPE_IN_PLACE and _is_computed_here(args[0]):
@@ -300,6 +306,13 @@ class Interpreter:
         body = [node for node in nodes[:-1] if node not in values]
         self.run([n for n in body if sets_grad_mode or n.target is not _set_grad_enabled], values)
         return _mapped(nodes[-1].args[0], lambda x: values[x] if isinstance(x, Node) else x)
+
+    def _users_code(self, node: Node, args: Any, kwargs: Any) -> Any:
+        # In a backward it gets no history, since the trace's tensors require no grad.
+        self._tape.has_second_derivative &= state.tape is self._tape
+        if definition := definition_of(node.target):
+            return call_custom_op(self.call, definition, args, kwargs)
+        return launch_kernel(node, **kwargs)
 
     def _set_grad_enabled(self, mode: bool) -> None:
         state.grad_enabled = mode

@@ -21,6 +21,7 @@ from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
+from ..library._operator_call import UnlikeItsFake
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .boundaries import Flow, Split, logits_among, uses_of_visible
@@ -109,6 +110,9 @@ class Segment:
         try:
             results = call.run(tensors)
         except BadValues as failure:
+            if isinstance(failure.error, UnlikeItsFake):  # as under autocast, which fakes ignore
+                self._calls[key] = None
+                return self._run_in_pytorch(values, str(failure.error))
             raise self._error_of_pytorch(values, failure.error) from None
         if results is None:
             return self._run_in_pytorch(values, "tensors share memory, and one is changed in place")

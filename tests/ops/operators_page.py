@@ -32,6 +32,7 @@ MODULES = [
     "utils.data",
     "distributions",
     "func",
+    "library",
     "testing",
 ]
 

@@ -289,7 +289,7 @@ def custom_write(x):
         (lambda x: torch.linalg.norm(x.sin(), "nuc") * 2, 1),
         (under_autocast, 1),
         (several_results, 1),
-        (custom_write, 1),
+        (custom_write, 0),
     ],
 )
 def test_fallbacks_in_every_setting(function, fallbacks):

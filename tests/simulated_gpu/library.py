@@ -375,7 +375,7 @@ class Library:
         *block, shared, parameters, extra = rest
         module, device = self._objects[function]
         assert device == self._device, "the kernel is another context's"
-        assert programs > 0 and (y, z) == (1, 1) and not extra
+        assert programs > 0 and 0 < y < 2**16 and 0 < z < 2**16 and not extra
         assert block == [module.threads, 1, 1]
         assert shared <= self._shared_limits.get(function, 48 << 10)
         sizes = module.signatures[module.entry][1].values()
@@ -387,7 +387,7 @@ class Library:
         ]
         scratch, profile = arguments[-2:]  # so the parameters end where the entry's do
         assert not profile and (not scratch or (self._memory.has(scratch) and scratch % 128 == 0))
-        return partial(module.launch, self._memory, programs, shared, arguments)
+        return partial(module.launch, self._memory, (programs, y, z), shared, arguments)
 
     def _cuLaunchKernel(self, *given):
         *sizes, stream, parameters, extra = given

@@ -1,5 +1,6 @@
 """Reads PTX, and runs it with one NumPy lane for each thread. Registers hold raw bits."""
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -79,18 +80,19 @@ class Module:
             Instruction(function, statement, name, words, operands, guard, bool(negated))
         )
 
-    def launch(self, memory, programs, shared_bytes, arguments):
-        step = max(MOST_LANES // self.threads, 1)
+    def launch(self, memory, grid, shared_bytes, arguments):
+        step, programs = max(MOST_LANES // self.threads, 1), math.prod(grid)
         with np.errstate(all="ignore"):
             for first in range(0, programs, step):
                 blocks = np.arange(first, min(first + step, programs))
-                Machine(self, memory, blocks, programs, shared_bytes, arguments).run()
+                Machine(self, memory, blocks, grid, shared_bytes, arguments).run()
 
 
 class Machine:
     """Some whole programs of one launch. `active` says which lanes the current instruction is for."""
 
-    def __init__(self, module, memory, blocks, programs, shared_bytes, arguments):
+    def __init__(self, module, memory, blocks, grid, shared_bytes, arguments):
+        places = np.unravel_index(np.repeat(blocks, module.threads), grid, order="F")
         self.module, self.lanes = module, len(blocks) * module.threads
         self.lane = np.arange(self.lanes)
         self.memory = memory
@@ -99,9 +101,9 @@ class Machine:
         self.special = {
             "%tid.x": self.lane % module.threads,
             "%laneid": self.lane % 32,
-            "%ctaid.x": np.repeat(blocks, module.threads),
+            **{f"%ctaid.{axis}": place for axis, place in zip("xyz", places)},
             "%ntid.x": module.threads,
-            "%nctaid.x": programs,
+            **{f"%nctaid.{axis}": size for axis, size in zip("xyz", grid)},
             **module.symbols,
             # A parameter's address, which code takes to choose among them.
             **{name: 8 * n for n, name in enumerate(module.signatures[module.entry][1])},

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ...ir.graph import Node, ancestors, size_hint
 from ...ir.sym import hint
+from ...ir.user import is_from_custom_op
 from ...machine.costs import Costs
 from ...runtime.memory import LARGE
 
@@ -88,7 +89,7 @@ def _candidates(
     nbytes: Callable[[Saved], int],
     costs: Costs,
 ) -> Iterator[Saved]:
-    always = set(completed([]))
+    always = {*completed([]), *filter(is_from_custom_op, default)}
     saved = dict.fromkeys(default)
     order = _cheapest_first(
         [x for x in default if x not in always and x not in sources], {*saved, *sources}, costs

@@ -13,6 +13,7 @@ from ...core.state import state
 from ...ir import primitives as P
 from ...ir.graph import Node, ancestors, can_fuse
 from ...ir.primitives import Kind
+from ...ir.user import is_from_custom_op
 from .joint import Joint
 
 Marks = Sequence[tuple[str, bool, int]]
@@ -74,7 +75,7 @@ def honour_checkpoints(joint: Joint, marks: Marks) -> None:
     for node, number in stretch.items():
         if number % 2 == 0 or node in joint.sources or node.op.kind is Kind.VIEW:
             continue
-        if not is_read_later(node):
+        if not is_read_later(node) and not is_from_custom_op(node):
             joint.never_saved.add(node)
         elif node in costly and node not in joint.never_saved:
             joint.never_repeated.add(node)

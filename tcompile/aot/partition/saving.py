@@ -169,10 +169,12 @@ def backward_graph(
     rebuilt: Sequence[Node],
     since: int,
     shortcuts: Shortcuts | None = None,
+    writes: dict[int, Node] | None = None,
 ) -> Graph:
-    needed = set(ancestors(gradients, {*sources, *rebuilt})) if rebuilt else ()
+    writes = writes or {}
+    needed = set(ancestors([*gradients, *writes.values()], {*sources, *rebuilt})) if rebuilt else ()
     first = [x for x in rebuilt if x in needed and x not in sources]
-    return _in_stages(sources, gradients, {}, [first] if first else [], since, shortcuts)
+    return _in_stages(sources, gradients, writes, [first] if first else [], since, shortcuts)
 
 
 def _in_stages(

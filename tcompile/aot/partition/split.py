@@ -38,6 +38,8 @@ def split_graph(
     """The first part gives the `urgent` outputs, and any other that costs least to finish there,
     such as a bias's gradient. The inputs in `weights` stay in memory whatever is kept."""
     nodes, outputs = graph.nodes(), graph.outputs
+    if graph.writes:  # the second part might need what a user's kernel has written over
+        return Parts(graph, Graph([], []), list(range(len(outputs))), [], [])
     in_first, fused = _first_part(graph, [outputs[place] for place in urgent], options)
     postponed: set[Node] = set()
     for node in nodes:

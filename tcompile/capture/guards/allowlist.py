@@ -31,11 +31,13 @@ from ...core.state import shared, state
 from ...ir.dtypes import DType
 from ...ir.layout import Device, Size
 from ...ir.lines import PACKAGE
+from ...runtime.triton import installation
 
 # These rooms read no state but the modes, and tell the tape of their effects. `nn` and `optim` are
 # observed like anyone's code.
-_ROOMS = ("ir", "machine", "core", "autograd", "ops", "aot", "capture")
+_ROOMS = ("ir", "machine", "core", "autograd", "ops", "aot", "library", "capture")
 _TRUSTED = tuple(PACKAGE + room + os.sep for room in _ROOMS)
+_TRUSTED += (os.path.join(PACKAGE, "integrations", "triton.py"),)
 # The machinery of classes and of patterns. It has caches, but no state that shows.
 _STABLE_MODULES = ("abc", "copyreg", "enum", "typing")
 _STABLE = (
@@ -50,6 +52,7 @@ _UNOBSERVED = (
     *_STABLE,
     *_MACHINERY,
     os.path.dirname(np.__file__) + os.sep,
+    (installation.folder() or "?") + os.sep,
     weakref.__file__,
     weakref.WeakSet.add.__code__.co_filename,
 )
@@ -169,6 +172,19 @@ def called_unobserved(cls: type) -> tuple[str, ...]:
     if issubclass(cls, Function):
         return "forward", "setup_context", "jvp", "vmap"
     return ("_missing_",) if issubclass(cls, enum.Enum) else ()
+
+
+def parts_of_tritons(value: Any) -> list[str] | None:
+    """For a kernel, a type or a constant of Triton's, the attributes to guard: those that lead to
+    the next decorator, or to the user's own Python. None for anything else."""
+    kinds = {x.__name__ for x in type(value).__mro__ if x.__module__.startswith("triton.")}
+    if "ConstexprFunction" in kinds:
+        return [] if is_unobserved(value.fn.__code__) else ["fn"]
+    if "KernelInterface" in kinds:
+        inner = ["fn"] if kinds & {"Autotuner", "Heuristics"} else ["pre_run_hooks"]
+        names = *inner, "values", "configs", "early_config_prune", "perf_model", "configs_top_k"
+        return [name for name in names if hasattr(value, name)]
+    return ["value"] if "constexpr" in kinds else [] if "dtype" in kinds else None
 
 
 def special_methods_of(function: Any) -> list[str]:

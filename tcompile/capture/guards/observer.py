@@ -27,8 +27,15 @@ class Observer:
     is_observer = True
 
     def __init__(
-        self, refuse: Callable[[Obstacle], None], banned: Sequence[str] = (), goes_on: bool = False
+        self,
+        refuse: Callable[[Obstacle], None],
+        banned: Sequence[str] = (),
+        excusable: Sequence[str] = (),
+        goes_on: bool = False,
     ) -> None:
+        """Of the `banned` names, those that are `excusable` are only noted, for the caller to judge."""
+        self.excused: Obstacle | None = None
+        self._excusable = excusable
         self.snapshot = Snapshot(goes_on)
         self._refuse, self._banned, self._goes_on = refuse, banned, goes_on
         self._unseen: dict[tuple[types.CodeType, int], Mentions] = {}
@@ -158,7 +165,12 @@ class Observer:
         else:
             reads = use == "attribute" or (use == "global" and callable(frame.f_globals.get(name)))
         if reads and any(fnmatch.fnmatchcase(name, pattern) for pattern in self._banned):
-            raise Unguardable(f"it reads {name}, which may differ when the backward really runs")
+            reason = f"it reads {name}, which may differ when the backward really runs"
+            if name not in self._excusable:
+                raise Unguardable(reason)
+            self.excused = self.excused or Obstacle(
+                reason, frame.f_code.co_filename, frame.f_lineno
+            )
 
     def _stop(self, reason: str, frame: types.FrameType) -> None:
         if not self._goes_on:

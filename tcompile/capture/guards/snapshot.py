@@ -254,6 +254,8 @@ class Snapshot(GuardSource):
             raise Unguardable(f"it uses {path}, a node of the real autograd graph")
         elif self._goes_on and allowlist.is_concurrent(kind):
             raise Unguardable(f"it uses {path}, a {kind.__name__} that other threads may change")
+        elif (parts := allowlist.parts_of_tritons(value)) is not None:
+            self._tritons(expression, value, path, parts)
         elif allowlist.is_transparent(kind) or issubclass(kind, enum.Enum):
             self._instance(expression, value, path)
         else:
@@ -370,6 +372,19 @@ class Snapshot(GuardSource):
         self._attributes(self._constant(function), vars(function), path)
         self._queue.append((self._constant(innermost), innermost, path))
 
+    def _tritons(self, expression: str, value: Any, path: str, parts: list[str]) -> None:
+        """As Triton does, we take a kernel's source and its configurations never to change."""
+        name = self._bind(expression, value, path)
+        self._identical(name, value, path)
+        for part in parts:
+            visit = f"{name}.{part}", getattr(value, part), f"{path}.{part}"
+            if part == "configs":
+                self._identical(*visit)
+                hooks = [x.pre_hook for x in value.configs if x.pre_hook]
+                self._queue += [(self._constant(hook), hook, visit[2]) for hook in hooks]
+            else:
+                self._queue.append(visit)
+
     def _module(self, expression: str, module: types.ModuleType, path: str) -> None:
         self._identical(self._bind(expression, module, path), module, path)
         scope, library = vars(module), allowlist.is_library(module)
@@ -458,6 +473,8 @@ class Snapshot(GuardSource):
             self._slot(name, value, member, content, f"{path}.{member.__name__}")
         if kind.__dictoffset__:
             self._attributes(name, object.__getattribute__(value, "__dict__"), path)
+        for attribute in getattr(kind, "_holds_code_in", ()) if ours else ():
+            self._release(attribute)
 
     def _slot(self, name: str, owner: Any, member: Any, value: Any, path: str) -> None:
         visit = f"{self._constant(slot_value)}({self._constant(member)}, {name})", value, path

@@ -15,6 +15,7 @@ from ...report.describe import kernel_provenance
 from ...report.joint import Half
 from ...report.stages import printable, short_lines
 from ...runtime.plan import Launch, LibraryCall
+from ..errors import UsageError
 from .kernels import Kernels
 from .text import Namer, Spell, commas, indented, is_row_major, laid_out
 
@@ -59,6 +60,8 @@ class Operator:
         self._types = {slot: x.node.dtype for slot, x in enumerate(half.inputs)}
         self._types |= {slot: x.node.dtype for slot, x in zip(plan.outputs, half.outputs)}
         for launch in plan.launches:
+            if launch.kind == "user":
+                raise UsageError(f"{launch.name} is your own code, which cannot be exported")
             for (slot, _), dtype in zip(launch.buffers, _buffer_types(launch)):
                 self._types.setdefault(slot, dtype)
 

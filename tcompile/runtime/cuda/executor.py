@@ -48,7 +48,7 @@ class CudaExecutor:
         for number, launch in enumerate(plan.launches):
             if isinstance(launch.code, LibraryCall):
                 self.steps[number] = LibraryStep(launch, gpu, options, generate)
-            elif launch.kind != "triton":
+            elif launch.kind not in ("triton", "user"):
                 raise NotImplementedError(f"there is no GPU kernel for this {launch.name}")
         self.phase_of = [n for n, x in enumerate(plan.phases) for _ in range(x.begin, x.end)]
         self.replays, self.tunes = options.uses_cuda_graphs, options.tunes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,8 @@ _UNKNOWN_IMAGE = (
     cu.CUDA_ERROR_NO_BINARY_FOR_GPU,
     cu.CUDA_ERROR_INVALID_SOURCE,
 )
-_SLOTS = {"i32": "i4x", "i64": "q", "fp64": "d"}  # eight bytes each; pointers are "Q"
+_SLOTS = {"i32": "i4x", "i64": "q", "fp64": "d", "bits": "Q"}  # eight bytes each, as pointers are
+Grid = int | tuple[int, int, int]  # a generated kernel's has one dimension
 
 
 class Kernel:
@@ -48,7 +50,7 @@ class Kernel:
         self._launch = gpu.driver.address_of("cuLaunchKernel")
         self._values, self._pointers = _parameters([0] * len(slots))
 
-    def call(self, programs: int, arguments: Sequence[Any], stream: At, scratch: Argument) -> Call:
+    def call(self, programs: Grid, arguments: Sequence[Any], stream: At, scratch: Argument) -> Call:
         """A launch to make many times. The addresses among its arguments are filled in each time."""
         arguments = [*arguments, scratch]
         packed = self._format.pack(*[0 if type(x) is At else x for x in arguments])
@@ -60,7 +62,7 @@ class Kernel:
         return Call(self._launch, given, (values, pointers))
 
     def launch(
-        self, stream: int, programs: int, arguments: Sequence[Any], scratch: int = 0
+        self, stream: int, programs: Grid, arguments: Sequence[Any], scratch: int = 0
     ) -> None:
         """It needs `with gpu:`. The driver copies the arguments before it returns."""
         self._format.pack_into(self._values.array, 0, *arguments, scratch)
@@ -70,7 +72,9 @@ class Kernel:
         except cu.CudaError as error:
             raise at_fault(error, self._name, programs) from None
 
-    def _sizes(self, programs: int) -> tuple[int, ...]:
+    def _sizes(self, programs: Grid) -> tuple[int, ...]:
+        if isinstance(programs, tuple):
+            return *programs, *self._block
         if not 0 < programs < 2**31:
             raise ValueError(f"a launch has between 1 and 2**31 - 1 programs, not {programs:,}")
         return programs, 1, 1, *self._block
@@ -82,7 +86,8 @@ def _parameters(arguments: Sequence[Argument]) -> tuple[Words, Words]:
     return values, Words(range(values.address, values.address + 8 * len(values.array), 8))
 
 
-def at_fault(error: cu.CudaError, name: str, programs: int) -> cu.CudaError:
+def at_fault(error: cu.CudaError, name: str, programs: Grid) -> cu.CudaError:
     """With CUDA_LAUNCH_BLOCKING=1, the launch that fails is that of the kernel at fault."""
-    error.add_note(f"The kernel was {name}, with {programs:,} programs.")
+    count = math.prod(programs) if isinstance(programs, tuple) else programs
+    error.add_note(f"The kernel was {name}, with {count:,} programs.")
     return error

@@ -7,7 +7,8 @@ import itertools
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..plan import Check, Launch, Rival
 from ..triton.function import TritonFunction
@@ -19,6 +20,9 @@ from .kernel import at_fault
 from .library_step import BoundStep
 from .provider import LibraryError, Refused
 from .tuning import KernelLaunch, LibraryLaunch, fastest, variations
+
+if TYPE_CHECKING:
+    from .user_kernels import Choices
 
 
 class Binding(NamedTuple):
@@ -66,7 +70,7 @@ class LaunchTable:
         self._kernels = {
             number: self._kernel(number, launch.code, scalars, range(len(launch.buffers)), low_bits)
             for number, (launch, scalars) in enumerate(zip(binding.launches, binding.scalars))
-            if number not in binding.steps and scalars[0]
+            if launch.kind == "triton" and scalars[0]
         }
         self._gpu.build_kernels(each.function for each in self._kernels.values())
         self._untuned = {  # each with its rivals
@@ -74,6 +78,11 @@ class LaunchTable:
             for number, rivals in enumerate(binding.rivals if tunes else ())
             if number in self._kernels or (rivals and self._planned.get(number))
         }
+        self._operators: set[int] = set()  # the user's, which are Python
+        self._user_choices: dict[int, Choices] = {}  # of the user's kernels that are not tuned yet
+        for number, launch in enumerate(binding.launches):
+            if launch.kind == "user":
+                self._add_users(number, low_bits)
         self._calls_of = list(map(self._calls_for, range(len(binding.launches))))
         self._pack()
         self._pieces: dict[tuple[int, int], list[Graphs | range]] = {}
@@ -106,6 +115,26 @@ class LaunchTable:
         scratch = self._add_workspace(binding.phase_of[number], programs * each) if each else 0
         return KernelLaunch(function, programs, arguments, scratch)
 
+    def _users_pointers(self, number: int) -> list[At]:
+        launch, (offsets, _) = self.binding.launches[number], self.binding.scalars[number]
+        buffers = [launch.buffers[place] for place in launch.code.places]
+        return [At(slot, start + offset) for (slot, start), offset in zip(buffers, offsets)]
+
+    def _add_users(self, number: int, low_bits: Sequence[int]) -> None:
+        from .user_kernels import Choices  # few plans need it
+
+        binding, pointers = self.binding, self._users_pointers(number)
+        callee, numbers = binding.launches[number].code.callee, binding.scalars[number][1]
+        if not callee.is_kernel:
+            self._operators.add(number)
+            return
+        scratch = partial(self._add_workspace, binding.phase_of[number])
+        choices = Choices(self._gpu, callee, pointers, low_bits, numbers, scratch)
+        if choices.launches:
+            self._kernels[number] = choices.launches[0]
+        if len(choices.launches) > 1:
+            self._user_choices[number] = choices
+
     def _library_arguments(self, number: int) -> tuple[Sequence[At], At | int, At]:
         slot = self.workspaces.get(self.binding.phase_of[number])
         workspace = 0 if slot is None else At(slot)
@@ -124,7 +153,13 @@ class LaunchTable:
         self._starts = [0, *itertools.accumulate(map(len, calls))]  # of each launch's calls
         self._calls = Calls(self._gpu, [call for each in calls for call in each], len(self.sizes))
         # The launches that need Python: to be made, or to be tuned.
-        self._stops = sorted({*self._untuned, *(n for n in self._planned if not calls[n])})
+        made = [*self._operators, *(n for n in self._planned if not calls[n])]
+        self._stops = sorted({*made, *self._untuned, *self._user_choices})
+
+    def _tune_users(self, number: int, pointers: list[int]) -> None:
+        self._kernels[number] = self._user_choices.pop(number).fastest(pointers, self.sizes)
+        self._calls_of[number] = self._calls_for(number)
+        self._pack()
 
     def _tune(self, number: int, pointers: list[int]) -> None:
         own: Sequence[KernelLaunch | LibraryLaunch]
@@ -160,6 +195,8 @@ class LaunchTable:
                 self._launch_packed(pointers, packed, begin, number)
                 if number in self._untuned:  # on the values that the earlier launches give it
                     self._tune(number, pointers)
+                elif number in self._user_choices:
+                    self._tune_users(number, pointers)
                 if self._calls_of[number]:
                     begin = number
                 else:
@@ -184,6 +221,14 @@ class LaunchTable:
         return at_fault(self._gpu.driver.error("cuLaunchKernel", status), function.name, programs)
 
     def _launch_in_python(self, number: int, pointers: list[int]) -> None:
+        if number in self._operators:
+            callee, numbers = (
+                self.binding.launches[number].code.callee,
+                self.binding.scalars[number][1],
+            )
+            return callee.run(
+                self._gpu.device, values_of(self._users_pointers(number), pointers), numbers
+            )
         step, choice = self.binding.steps[number], self._choices[number]
         if choice.planned is None:
             step.run_plain(values_of(step.arguments, pointers))
@@ -224,7 +269,7 @@ class LaunchTable:
         """A graph reaches from one launch that it cannot hold to the next."""
         planned, pieces = self._planned, list[Graphs | range]()
         outside = [n for n, x in planned.items() if x is None or not x.can_be_captured]
-        for stop in [*(n for n in outside if begin <= n < end), end]:
+        for stop in [*(n for n in sorted([*outside, *self._operators]) if begin <= n < end), end]:
             numbers = [n for n in range(begin, stop) if n in planned or n in self._kernels]
             pieces.append(Graphs(self._gpu, numbers) if len(numbers) > 1 else range(begin, stop))
             if stop < end:

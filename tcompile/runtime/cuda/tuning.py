@@ -15,6 +15,7 @@ from ..triton.toolchain import DoesNotFit, import_triton, without_comments
 from .calls import Argument, At, values_of
 from .device import Gpu
 from .driver import OutOfMemoryError
+from .kernel import Grid
 
 RUNS = 7
 MARGIN = 0.98  # the default stays unless another beats it by more than noise
@@ -22,7 +23,7 @@ MARGIN = 0.98  # the default stays unless another beats it by more than noise
 
 class KernelLaunch(NamedTuple):
     function: TritonFunction
-    programs: int
+    programs: Grid
     arguments: Sequence[Any]  # its addresses are each an `At`
     scratch: Argument = 0  # room for the tensor descriptors of all its programs
 
@@ -72,7 +73,8 @@ def _described(choice: KernelLaunch | LibraryLaunch) -> Any:
     if isinstance(choice, LibraryLaunch):
         return choice.about
     code, programs, arguments, _ = choice
-    numbers = [n.bit_length() for n in (programs, *arguments) if type(n) is int]
+    grid = programs if isinstance(programs, tuple) else (programs,)
+    numbers = [n.bit_length() for n in (*grid, *arguments) if type(n) is int]
     return without_comments(code.source), code.aligned, code.warps, code.stages, numbers
 
 
@@ -94,8 +96,6 @@ def _times(
     moved = list(pointers)
     for slot in slots:
         moved[slot] = copies[pointers[slot]].address + pointers[slot] % 16
-    for base, nbytes in regions.items():
-        gpu.copy(copies[base].address + base % 16, gpu, base, nbytes)
     flushing = gpu.allocate(size_class(2 * gpu.l2_bytes))
 
     def once(choice: KernelLaunch | LibraryLaunch) -> float:
@@ -105,6 +105,8 @@ def _times(
             kernel, stream = gpu.kernel(choice.function), gpu.current.stream
             *values, scratch = values_of([*choice.arguments, choice.scratch], moved)
             run = partial(kernel.launch, stream, choice.programs, values, scratch)
+        for base, nbytes in regions.items():  # each time, since a kernel may count on its values
+            gpu.copy(copies[base].address + base % 16, gpu, base, nbytes)
         gpu.fill(flushing.address, 0, flushing.nbytes)
         return gpu.milliseconds(run)
 

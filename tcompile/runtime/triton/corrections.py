@@ -35,9 +35,13 @@ def _corrections() -> list[tuple[object, str, object]]:
         left, right = (cast(x, tl.float32).data.astype(np.float64) for x in (a, b))
         return handle((left @ right + total.data).astype(total.data.dtype), total.dtype.scalar)
 
-    def binary(*operands: Any) -> Any:  # it labels a comparison with its operands' type
-        result = plain_binary(*operands)
-        return handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+    def binary(a: Any, b: Any, function: Any) -> Any:
+        """It labels a comparison with its operands' type, and computes on bfloat16's raw bits."""
+        is_half = a.dtype.scalar == tl.bfloat16
+        result = plain_binary(*(cast(x, tl.float32) if is_half else x for x in (a, b)), function)
+        if result.data.dtype == np.bool_:
+            return handle(result.data, tl.int1)
+        return cast(result, tl.bfloat16) if is_half else result
 
     def scan(self: Any, given: Any) -> Any:
         """It would take one element at a time. A GPU, too, joins ever longer stretches."""
@@ -57,7 +61,8 @@ def _corrections() -> list[tuple[object, str, object]]:
     def assembly(text: str, constraints: str, values: Any, *rest: Any) -> Any:  # it has none
         from types import SimpleNamespace
 
-        assert text.startswith("tanh.approx.f32")
+        if not text.startswith("tanh.approx.f32"):
+            raise NotImplementedError("inline assembly runs only on a GPU")
         result = handle(np.tanh(values[0].data), tl.float32)
         return SimpleNamespace(get_result=lambda number: result)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -25,6 +25,7 @@ class TritonFunction:
     # One that makes tensor descriptors needs memory for them, and is wrong without some promises.
     scratch_bytes: int = 0  # for each program
     needs_aligned: tuple[str, ...] = ()
+    binary: Any = field(default=None, compare=False, repr=False)  # a user's kernel comes built
 
     @property
     def can_fail(self) -> bool:

@@ -23,7 +23,7 @@ from .corrections import _corrections
 from .function import TritonFunction
 from .toolchain import import_triton, without_comments
 
-_LIBDEVICE = {
+LIBDEVICE = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
     **{name: getattr(np, name) for name in ("sqrt", "rint", "fmod", "copysign")},
     "atan2": np.arctan2,
@@ -61,19 +61,21 @@ class TritonInterpreter:
         return 0
 
 
-def _interpret(function: TritonFunction, programs: int, values: list[Any]) -> None:
+def typed(value: Any, type_name: str) -> Any:
+    """A number or an address as a kernel's argument."""
     import triton.language as tl
     from triton.runtime import interpreter
 
-    def argument(value: Any, type_name: str) -> Any:
-        pointer = type_name.startswith("*")
-        kind = tl.str_to_ty(type_name, None)
-        data = np.array([value], np.uint64 if pointer else interpreter._get_np_dtype(kind))
-        return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+    pointer = type_name.startswith("*")
+    kind = tl.str_to_ty(type_name, None)
+    data = np.array([value], np.uint64 if pointer else interpreter._get_np_dtype(kind))
+    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
+
+def _interpret(function: TritonFunction, programs: int, values: list[Any]) -> None:
     kernel = _interpreted(_kernel(function).fn)
-    arguments = [argument(value, kind) for value, (_, kind) in zip(values, function.signature)]
-    with _corrected_interpreter():
+    arguments = [typed(value, kind) for value, (_, kind) in zip(values, function.signature)]
+    with corrected_interpreter():
         kernel[(programs,)](*arguments)
 
 
@@ -82,7 +84,7 @@ def _kernel(function: TritonFunction) -> Any:
     from .worker import define  # its imports are slow
 
     namespace = define(without_comments(function.source))
-    namespace["libdevice"] = SimpleNamespace(**{n: _on_blocks(f) for n, f in _LIBDEVICE.items()})
+    namespace["libdevice"] = SimpleNamespace(**{n: on_blocks(f) for n, f in LIBDEVICE.items()})
     namespace.update({name: _along_axis(ufunc) for name, ufunc in _REDUCTIONS.items()})
     return namespace[function.name]
 
@@ -94,7 +96,7 @@ def _interpreted(function: Callable[..., Any]) -> Any:
     return interpreter.InterpretedFunction(function)
 
 
-def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
+def on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
     """The interpreter has no libdevice."""
 
     def call(*blocks: Any) -> Any:
@@ -124,7 +126,7 @@ def _along_axis(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 @contextmanager
-def _corrected_interpreter() -> Iterator[None]:
+def corrected_interpreter() -> Iterator[None]:
     import triton
     from triton.runtime import interpreter
 

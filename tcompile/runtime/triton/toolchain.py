@@ -80,7 +80,7 @@ def build_all(functions: Sequence[TritonFunction], chip: Chip) -> None:
 @cache
 def build(function: TritonFunction, chip: Chip) -> Binary:
     """The first alternative that fits the chip and does not spill, or else the least spilling."""
-    binaries = []
+    binaries = [function.binary] if function.binary else []
     with TRITON:
         for choice, path in _finish(function, chip):
             outcome = _outcomes[path]
@@ -114,7 +114,7 @@ def _finish(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, 
 def _progress(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, Path]] | None:
     """The choices that were tried, if they settle it. If not, the next one is now being built."""
     tried = []
-    for choice in _choices(function):
+    for choice in () if function.binary else _choices(function):
         request = _request(choice, chip)
         # Binaries are kept in our cache, since Triton neither checks nor bounds its own.
         identity = installation.version(), installation.settings(), _our_version()
@@ -140,7 +140,7 @@ def _collect_one() -> None:
     try:
         if isinstance(answer, RuntimeError):
             raise answer
-        _outcomes[path] = binary = _described(answer, choice, chip)
+        _outcomes[path] = binary = described(answer, choice, chip)
     except RuntimeError as error:
         _outcomes[path] = error
         return
@@ -180,7 +180,7 @@ def _our_version() -> str:
     return disk.key(*(Path(file).read_text("utf-8") for file in (__file__, WORKER)))
 
 
-def _described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> Binary:
+def described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> Binary:
     """`about` is the worker's answer."""
     if chip.vendor == "hip":
         image, assembly = about["hsaco"], about["amdgcn"]

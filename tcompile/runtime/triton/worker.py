@@ -38,16 +38,21 @@ def _compile(
     target: tuple[str, int | str, int],
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    """The binary and its assembly, under Triton's names for them, and the kernel's metadata."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     hints = {(list(signature).index(each),): [["tt.divisibility", 16]] for each in aligned}
     kernel = triton.compiler.ASTSource(define(source)[name], signature, {}, hints)
-    built = triton.compile(kernel, target=GPUTarget(*target), options=options)
+    return summary(triton.compile(kernel, target=GPUTarget(*target), options=options), target[0])
+
+
+def summary(built: Any, vendor: str) -> dict[str, Any]:
+    """The binary and its assembly, under Triton's names for them, and the kernel's metadata."""
+    import triton
+
     # Only plain values, or reading the answer would import Triton.
     about = {k: v for k, v in built.metadata._asdict().items() if isinstance(v, (int, str))}
-    if target[0] == "hip":
+    if vendor == "hip":
         return about | {form: built.asm[form] for form in ("hsaco", "amdgcn")}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(built.asm["cubin"])

@@ -1,0 +1,66 @@
+"""The arguments of users' code, as a template with the tensors and the numbers taken out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..aot.recording import Opaque, Template, decode, encode
+from ..core.tensor import Tensor
+
+
+class Constant(Opaque):
+    """A value that stays in the template, and so never becomes a symbol."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._key = value, _key_of(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+
+def _key_of(value: Any) -> Any:
+    """Tells 1 from 1.0 and True, and one function from another of its name."""
+    if isinstance(value, tuple | list):
+        return type(value), *map(_key_of, value)
+    if type(value).__name__ == "constexpr":
+        return type(value), _key_of(value.value)
+    return id(value) if callable(value) else (type(value), repr(value))
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """With the function applied to all that is no list, tuple or dict."""
+    if isinstance(value, dict):
+        return {name: mapped(item, function) for name, item in value.items()}
+    if isinstance(value, list):
+        return [mapped(item, function) for item in value]
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([mapped(item, function) for item in value])
+    return function(value)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(value, found.append)
+    return found
+
+
+def take_apart(value: Any) -> tuple[Template, list[Tensor], list[Any]]:
+    def held(leaf: Any) -> Any:
+        is_hole = isinstance(leaf, Tensor | Constant | np.number) or type(leaf) in (int, float)
+        return leaf if is_hole else Constant(leaf)
+
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    return encode(mapped(value, held), tensors, numbers), tensors, numbers
+
+
+def put_together(template: Template, tensors: Iterable[Any], numbers: Iterator[Any]) -> Any:
+    """The `tensors` may be anything, but no tuples."""
+    value = decode(template, iter(tensors), numbers)
+    return mapped(value, lambda leaf: leaf.value if type(leaf) is Constant else leaf)
