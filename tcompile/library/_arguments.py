@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,11 @@ def _key_of(value: Any) -> Any:
         return type(value), *map(_key_of, value)
     if type(value).__name__ == "constexpr":
         return type(value), _key_of(value.value)
-    return id(value) if callable(value) else (type(value), repr(value))
+    if isinstance(value, float):
+        return repr(value)
+    return (
+        (type(value), value) if isinstance(value, Hashable) and not callable(value) else id(value)
+    )
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:

@@ -6,18 +6,22 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 from typing import Any
 
+from ..autograd._function_transforms import tangents_of_arguments
 from ..autograd.function import Function, FunctionCtx
 from ..core.dispatch import count_write, op
 from ..core.state import NeedsValue, changed_modes, state
 from ..core.tensor import Tensor
+from ..ir.dtypes import DType
 from ..ir.layout import META, Device
 from ._arguments import Constant, leaves_of, put_together, take_apart
 from ._lists import filled, gradients_of, outline_of, tensors_of, with_tensors
 from ._operator_call import OperatorCall
 
 DeviceTypes = str | Sequence[str] | None  # None is for all
+_PLAIN = (Real, str, DType, Device, type(None))
 _defined: dict[str, CustomOpDef] = {}
 
 
@@ -84,8 +88,7 @@ class CustomOpDef:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
-        if tensors_of(kwargs):
-            raise NotImplementedError(f"{self._name} takes a tensor only by keyword")
+        self._check_arguments(args, kwargs)
         with changed_modes(grad_enabled=False):
             body = self._traced_body
             result = self._record(bound) if body is None else body(*args, **kwargs)
@@ -93,6 +96,18 @@ class CustomOpDef:
         if not (state.grad_enabled and results and any(x._is_tracked for x in tensors)):
             return result
         return with_tensors(result, self._function.apply((args, kwargs, result), *tensors))
+
+    def _check_arguments(self, args: Any, kwargs: Any) -> None:
+        for value in leaves_of((args, kwargs)):
+            if value.is_complex() if isinstance(value, Tensor) else not isinstance(value, _PLAIN):
+                raise TypeError(
+                    f"{self._name} is given a {type(value).__name__}. An operator takes real tensors, "
+                    "numbers, strings, dtypes, devices, None, and lists of those."
+                )
+        if tensors_of(kwargs):
+            raise NotImplementedError(f"{self._name} takes a tensor only by keyword")
+        if state.transforms is not None and tangents_of_arguments(tensors_of(args)):
+            raise NotImplementedError(f"{self._name} has no derivative in forward mode")
 
     def _record(self, bound: inspect.BoundArguments) -> Any:
         template, tensors, numbers = take_apart((bound.args, bound.kwargs))
@@ -133,6 +148,8 @@ def _return_nothing(*args: Any, **kwargs: Any) -> None:
 def custom_operator(
     call: OperatorCall, fake: Constant, tensors: list[Tensor], numbers: list[Any]
 ) -> Any:
+    if any(x._meta.batch for x in tensors):
+        raise NotImplementedError(f"{call.name} has no rule for vmap")
     args, kwargs = put_together(call.arguments, tensors, iter(numbers))
     has_values = state.tracer is None and not any(x.device is META for x in tensors)
     if not has_values and fake.value is None:

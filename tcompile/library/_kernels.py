@@ -215,6 +215,8 @@ def _check_argument(function: Any, name: str, value: Any, is_constant: bool) -> 
             raise TypeError(
                 f"{name} of {function.__name__} is a tl.constexpr, and is given a tensor"
             )
+        if isinstance(leaf, Tensor) and leaf.is_complex():
+            raise TypeError(f"{name} of {function.__name__} is complex; give it view_as_real()")
         if not isinstance(leaf, Tensor) and (
             hasattr(leaf, "data_ptr") or hasattr(leaf, "block_shape")
         ):
@@ -256,6 +258,8 @@ def triton_kernel(
     call: KernelCall, tensors: list[Tensor], numbers: tuple[Any, ...], unset: Constant
 ) -> None:
     """As in PyTorch, what it writes gets no new version."""
+    if any(x._meta.batch for x in tensors):
+        raise NotImplementedError(f"the kernel {call.name} cannot be given vmap's batched tensors")
     homes = sorted({x.device for x in tensors}, key=str)
     if len(homes) > 1:
         raise ValueError(

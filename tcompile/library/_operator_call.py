@@ -73,7 +73,9 @@ class OperatorCall(Opaque):
         """Each tensor and each result has an address, and its metadata."""
         loan = _Loan()
         tensors, still_lent = [_tensor_at(*place, loan) for place in given], weakref.ref(loan)
-        with changed_modes(tape=None, operator=None, grad_enabled=False, inference=False):
+        with changed_modes(
+            tape=None, operator=None, grad_enabled=False, inference=False, transforms=None
+        ):
             self._fill(tensors, [_tensor_at(*place, _Loan()) for place in wanted], numbers)
         del tensors, loan
         if still_lent() is not None:

@@ -186,7 +186,7 @@ class Scheduler:
         root.needs |= {leader: False for leader in leaders if leader not in root.needs}
         if root.role is Role.SCATTER and root.buffer in self._updated:
             earlier = [x for x in self._gathers if x.inputs[0] is root.buffer.inputs[0]]
-            root.needs.update((r, False) for x in self._checks + earlier for r in self._writers[x])
+            root.needs.update((r, False) for x in self.checks + earlier for r in self._writers[x])
         elif root.role is Role.SCATTER:
             root.needs[self._writers[root.buffer][0]] = False
         if root.role is not Role.OVERWRITE:

@@ -143,6 +143,17 @@ def test_an_operator_that_breaks_the_rules_is_named(body, fake, message):
     kept.clear()
 
 
+def test_what_an_operator_cannot_take_is_refused():
+    wave, x = operators(tcompile).wave, tcompile.ones(2, 3)
+    with pytest.raises(NotImplementedError, match="no rule for vmap"):
+        tcompile.func.vmap(wave)(x)
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        tcompile.func.jvp(wave, (x,), (x,))
+    with pytest.raises(TypeError, match="is given a ndarray"):
+        wave(x, x.numpy())
+    assert_same(tcompile.func.grad(lambda x: wave(x).sum())(x), x.cos())
+
+
 def test_an_operator_without_a_fake_is_a_break():
     operator = custom_op("kernel_tests::positive", lambda x: x[x > 0], mutates_args=())
     with counted() as rise:

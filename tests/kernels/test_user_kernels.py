@@ -231,6 +231,7 @@ def test_a_kernel_that_follows_a_table_of_addresses_is_a_break():
         (lambda x: half_kernel[(1,)](x, x, 4, num_ctas=2), NotImplementedError, "num_ctas=2"),
         (lambda x: half_kernel[(1,)](x, torch.ones(4), 4), NotImplementedError, "torch.Tensor"),
         (lambda x: half_kernel[(1,)](x, x.to("meta"), 4), ValueError, "on cpu and meta"),
+        (lambda x: tcompile.func.vmap(total)(x), NotImplementedError, "vmap"),
         (lambda x: axpy(tcompile, x[:0], x[:0]), None, None),
     ],
 )
