@@ -18,6 +18,7 @@ import triton.language  # noqa: F401 - once, and not in each block
 
 from .compare import UNSTABLE, WAYS, build_together, compare
 from .generate import generate
+from .nested import generate_nested
 from .shrink import shrink
 
 BLOCK = 50
@@ -33,7 +34,7 @@ def report(seed, program, found):
     print(f"FAILED seed {seed}, {found.way}, {found.kind}\n{small}\n{found.details}", flush=True)
 
 
-def run_block(seeds, ways, verdicts):
+def run_block(seeds, generate, ways, verdicts):
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
     programs = [generate(seed) for seed in seeds]
     if "c" in ways:
@@ -48,17 +49,17 @@ def run_block(seeds, ways, verdicts):
         verdicts.put(verdict)
 
 
-def run_apart(seeds, ways):
+def run_apart(seeds, generate, ways):
     """A verdict for each seed, up to one that ends the process."""
     context = multiprocessing.get_context("fork")
     queue, verdicts = context.SimpleQueue(), []
-    child = context.Process(target=run_block, args=(seeds, ways, queue), daemon=True)
+    child = context.Process(target=run_block, args=(seeds, generate, ways, queue), daemon=True)
     child.start()
     child.join()
     while not queue.empty():
         verdicts.append(queue.get())
     if not verdicts and len(seeds) > 1:  # it may have ended while all were being built together
-        return [verdict for seed in seeds for verdict in run_apart([seed], ways)]
+        return [verdict for seed in seeds for verdict in run_apart([seed], generate, ways)]
     if len(verdicts) < len(seeds):
         seed = seeds[len(verdicts)]
         print(f"FAILED seed {seed}, exit code {child.exitcode}\n{generate(seed)}", flush=True)
@@ -71,14 +72,18 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
     parser.add_argument("--ways", nargs="+", default=WAYS, help="eager, pytorch, or back ends")
+    parser.add_argument("--nested", action="store_true", help="put programs under transforms")
     asked, counts = parser.parse_args(), Counter(clean=0, unstable=0, failed=0)
-    seed = asked.first
+    seed, make = asked.first, generate_nested if asked.nested else generate
+    asked.ways = [way for way in asked.ways if not (asked.nested and way == "pytorch")]
     torch.set_num_threads(1)  # its OpenMP pool hangs in a forked child
     with tempfile.TemporaryDirectory(prefix="tcompile-fuzz-") as folder:
         os.environ["TCOMPILE_CACHE_DIR"] = folder
-        compare(generate(0), asked.ways)  # each block inherits the imports and the thread pool
+        compare(make(0), asked.ways)  # each block inherits the imports and the thread pool
         while seed <= asked.last:
-            counts.update(run_apart(range(seed, min(seed + BLOCK, asked.last + 1)), asked.ways))
+            counts.update(
+                run_apart(range(seed, min(seed + BLOCK, asked.last + 1)), make, asked.ways)
+            )
             seed = asked.first + counts.total()
             tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
             print(

@@ -72,7 +72,8 @@ class Precision(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and result.is_floating_point():
             self.dtypes.add(str(result.dtype).removeprefix("torch."))
-            if self.noise and not op.is_view and not op._schema.is_mutable:
+            is_fresh = not (op.is_view or op._schema.is_mutable or result._is_zerotensor())
+            if self.noise and is_fresh:
                 # A function of the value, so that ties stay ties.
                 x, step = result.double(), 2 * torch.finfo(result.dtype).eps
                 wobble = (x.frexp().mantissa * self.noise * (1e9 if step < 1e-9 else 1)).sin()

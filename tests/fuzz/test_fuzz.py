@@ -8,6 +8,7 @@ from tcompile.ir import primitives as P
 from .compare import UNSTABLE, build_together, compare
 from .found import FOUND
 from .generate import generate
+from .nested import generate_nested
 from .program import Input, Program
 from .shrink import shrink
 
@@ -22,6 +23,15 @@ def test_random_programs_equal_pytorch(block):
     for program, found in differences:
         assert found.kind == UNSTABLE, f"{found.way}: {found.details}\n{program}"
     assert len(differences) <= 2
+
+
+@pytest.mark.parametrize("block", sampled(range(40), every=40))
+def test_nested_transforms_equal_pytorch(block):
+    programs = [generate_nested(seed) for seed in range(block * 12, (block + 1) * 12)]
+    build_together(programs[:4])
+    for number, program in enumerate(programs):
+        found = compare(program, ["eager", "c" if number < 4 else "numpy"])
+        assert not found or found.kind == UNSTABLE, f"{found.way}: {found.details}\n{program}"
 
 
 @pytest.mark.parametrize("name", FOUND)
