@@ -351,6 +351,62 @@ def test_a_compiled_backward_takes_batched_and_dual_gradients():
     assert_same(run(tc, compiled, *inputs(tc)), expected)
 
 
+def blank(*shape, dtype=tc.bfloat16, grad=True):
+    return tc.zeros(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def report_of(function, *args):
+    (graph,) = tc.explain(function, *args).to_dict()["graphs"]
+    return graph
+
+
+def test_attention_is_found_under_transforms():
+    def attend(q, k, v):
+        return tc.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    operands = tuple(blank(4, 8, 512, 64, grad=False) for _ in range(3))
+    gradients = tc.vmap(func.grad(lambda *qkv: attend(*qkv).sum(), (0, 1, 2)))
+    for function in (tc.vmap(attend), gradients, lambda *qkv: func.jvp(attend, qkv, qkv)):
+        graph = report_of(function, *operands)
+        assert "attention" in [kernel["name"] for kernel in graph["forward"]]
+        assert graph["peak_bytes"] < 4 * 8 * 512 * 512 * 2  # the scores
+
+
+def test_a_loss_is_chunked_under_vmap():
+    def one(x, w, target):
+        return tc.nn.functional.cross_entropy(x @ w.T, target)
+
+    operands = blank(8, 1024, 768), blank(50000, 768), blank(8, 1024, dtype=tc.int64, grad=False)
+    by_sequence = tc.vmap(one, (0, None, 0))
+    for losses in (by_sequence, tc.vmap(by_sequence, (0, None, 0))):
+        graph = report_of(lambda *args, losses=losses: losses(*args).mean(), *operands)
+        assert graph["peak_bytes"] < 8 * 1024 * 50000  # half of the logits
+
+
+@pytest.mark.parametrize("name", ["per_sample_gradients", "tangent_of_a_gradient_of_a_map"])
+def test_on_cuda(name, on_cuda):
+    expected = outcome(torch, bound(torch, name))
+    assert_same(outcome(tc, tc.compile(bound(tc, name), fullgraph=True)), expected)
+
+
+@pytest.mark.long
+def test_eager_on_cuda(on_cuda):
+    def f(xp, x):
+        return xp.vmap(xp.func.jacfwd(lambda p: (p.cpu().sin().to(x.device) * p).cumsum(0)))(x)
+
+    assert_same(f(tc, inputs(tc)[1]), f(torch, inputs(torch)[1]))
+    noise = tc.vmap(tc.rand_like, randomness="different")(tc.zeros(2, 8))
+    assert noise.is_cuda and (noise[0] != noise[1]).all()
+
+
+def test_gradcheck_checks_forward_mode():
+    x = normal(tc, 3, dtype="float64", grad=True)
+    options = {"check_forward_ad": True, "check_batched_grad": True}
+    assert tc.autograd.gradcheck(lambda p: p.softmax(0), x, **options)
+    with pytest.raises(RuntimeError, match="forward mode"):
+        tc.autograd.gradcheck(lambda p: OURS.apply(p, 2), x, **options)
+
+
 def test_a_function_with_its_own_vmap_may_use_numpy():
     class Sine(tc.autograd.Function):
         @staticmethod

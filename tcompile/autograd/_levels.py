@@ -12,8 +12,9 @@ from ..core.state import Transforms, state
 from ..ir.layout import Level
 
 # A tape counts from 0 in each call, so that equal calls give equal recordings.
-_eager_levels = itertools.count(2**32)
-# The level of each real node that leads back into a `vmap`. A tape must not give those out again.
+FIRST_EAGER_LEVEL = 2**32
+_eager_levels = itertools.count(FIRST_EAGER_LEVEL)
+# After a tape has run eagerly, real nodes lead back into its levels, which are not free till they go.
 in_graphs: WeakKeyDictionary[Any, Level] = WeakKeyDictionary()
 
 

@@ -16,7 +16,7 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import Batch, BatchDim, Level, Meta, Shape
 from ._derivative import custom_node, derivative
-from ._levels import finish, in_graphs, running, start
+from ._levels import FIRST_EAGER_LEVEL, finish, in_graphs, running, start
 from ._node import Grads, Node, edge_of
 
 RANDOMNESS = ("error", "different", "same")
@@ -91,7 +91,7 @@ class RevealBackward(Node):
     def __init__(self, result: Tensor, operands: Sequence[Tensor], params: Any) -> None:
         super().__init__([edge_of(operands[0])], (result._meta,))
         self.level = params[0]
-        if state.tracer is None:
+        if state.tracer is None and self.level < FIRST_EAGER_LEVEL:
             in_graphs[self] = self.level
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
@@ -114,11 +114,14 @@ derivative(Spread, lambda g: g)
 
 
 def finished_dims(grad: Tensor, target: Batch) -> list[BatchDim]:
-    """The dimensions of a gradient that are summed on its way to a tensor with this batch."""
+    """The dimensions of a gradient that are summed on its way to a tensor with this batch.
+
+    The innermost is first, so that revealing each in turn keeps their order in memory.
+    """
     if not grad._meta.batch:
         return []
     kept = {*running().mapped, *[dim.level for dim in target]}
-    return [dim for dim in grad._meta.batch if dim.level not in kept]
+    return [dim for dim in reversed(grad._meta.batch) if dim.level not in kept]
 
 
 def summed_over_samples(grad: Tensor, target: Meta) -> Tensor:

@@ -161,6 +161,10 @@ class _Tap(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         return None, *ctx.callback(grads)
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        return tangents[1:]
+
 
 def _trained(values: Sequence[Any]) -> list[int]:
     return [n for n, x in enumerate(values) if isinstance(x, Tensor) and x._is_tracked]
