@@ -290,6 +290,59 @@ def test_transforms_around_a_compiled_function():
         assert (rise["graphs_compiled"] == 0) == repeated
 
 
+def test_a_compiled_function_is_found_through_an_attribute():
+    class Trainer:
+        def __init__(self):
+            self.model = tc.compile(network, backend="numpy")
+
+        def loss(self, w, x):
+            return self.model(w, x).square().sum()
+
+    with counted() as rise:
+        found = tc.vmap(func.grad(Trainer().loss), (None, 0))(*inputs(tc))
+    assert_same(found, per_sample_gradients(torch, *inputs(torch)))
+    assert rise["fallbacks"] == 0 and rise["graphs_compiled"] == 1
+
+
+def test_a_dual_tensor_gives_back_its_tangent_until_either_changes():
+    x, tangent = tc.ones(2), tc.ones(2)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        assert forward_ad.unpack_dual(dual).tangent is tangent
+        assert forward_ad.unpack_dual(dual[1:]).tangent.tolist() == [1]
+        assert forward_ad.unpack_dual(dual.mul_(3)).tangent.tolist() == x.tolist() == [3, 3]
+
+
+def test_a_function_that_works_in_place_has_a_tangent():
+    class Double(tc.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x.mul_(2))
+            return x
+
+        @staticmethod
+        def backward(ctx, g):
+            return 2 * g
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return tangent.mul_(2)
+
+    def f(x):
+        y = x + 1
+        Double.apply(y[1:])
+        return y
+
+    for wrap in (lambda f: f, tc.compile):
+        assert wrap(func.jacfwd(f))(tc.zeros(2)).tolist() == [[1, 0], [0, 2]]
+
+
+def escape(xp, x):
+    kept = []
+    xp.vmap(lambda p: kept.append(p.sin()) or p)(x)
+    return kept[0] + 1
+
+
 def test_a_compiled_function_in_a_dual_level_says_that_it_runs_eagerly():
     w, x = inputs(tc)
     with (
@@ -365,7 +418,7 @@ def test_attention_is_found_under_transforms():
         return tc.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     operands = tuple(blank(4, 8, 512, 64, grad=False) for _ in range(3))
-    gradients = tc.vmap(func.grad(lambda *qkv: attend(*qkv).sum(), (0, 1, 2)))
+    gradients = tc.vmap(func.grad(lambda *qkv: attend(*qkv).square().sum(), (0, 1, 2)))
     for function in (tc.vmap(attend), gradients, lambda *qkv: func.jvp(attend, qkv, qkv)):
         graph = report_of(function, *operands)
         assert "attention" in [kernel["name"] for kernel in graph["forward"]]
@@ -490,6 +543,7 @@ MISUSES = {
     "samples share": lambda xp, x: xp.vmap(lambda p: xp.zeros(4).add_(p))(x),
     "running statistics": lambda xp, x: xp.vmap(xp.nn.BatchNorm1d(1))(x[..., None].float()),
     "use func.grad": lambda xp, x: xp.vmap(lambda p: p.sum().backward())(x.requires_grad_()),
+    "escaped": escape,
     "one size": lambda xp, x: xp.vmap(xp.add)(x, x.T),
     "no dimension 2": lambda xp, x: xp.vmap(xp.sin, 2)(x),
     "does not fit arguments": lambda xp, x: xp.vmap(xp.sin, (0, 0))(x),

@@ -1,6 +1,7 @@
 """Automatic differentiation, spelled as in `torch.autograd`."""
 
 from . import (
+    _forward,  # noqa: F401 - installs forward mode
     _rules,  # noqa: F401 - registers the primitives' derivatives
     forward_ad,
     function,

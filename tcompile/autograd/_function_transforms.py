@@ -10,7 +10,7 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import Level
 from ._api import filled_like
-from ._forward import dual_levels, outside_of, own_tangents, set_tangent, tangents_of
+from ._tangents import dual_levels, outside_of, own_tangents, set_tangent, tangents_of
 from ._vmap import one_sample, stacked_samples
 
 Tangents = dict[Level, list[Tensor | None]]  # for each argument

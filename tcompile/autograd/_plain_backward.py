@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from ..core.batching import batch_sizes
 from ._api import stacked
-from ._forward import has_tangents, primal_of, tangents_of, with_tangent
 from ._levels import only_dual, running
 from ._node import Grads
+from ._tangents import has_tangents, primal_of, tangents_of, with_tangent
 from ._vmap import one_sample, stacked_samples
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from ..core.dispatch import make_view, op, set_history
 from ..core.state import state
 from ..core.tensor import Maker, Tensor
-from ._forward import without_history
 from ._node import Grads, Node, edge_of
+from ._tangents import without_history
 
 
 class VariableBackward(Node):

@@ -9,8 +9,15 @@ from typing import NamedTuple
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import Level
-from ._forward import forget_tangents, primal_of, tangents_of, with_tangent
 from ._levels import finish, running, start
+from ._tangents import (
+    forget_tangents,
+    note_given,
+    primal_of,
+    tangents_of,
+    unchanged_given,
+    with_tangent,
+)
 
 __all__ = [
     "UnpackedDualTensor",
@@ -75,7 +82,9 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
     """A tensor with the same values, from which operators carry `tangent` forward."""
     found = _level(level, "make_dual")
     check_tangent(tensor, tangent, "make_dual")
-    return with_tangent(tensor, tangent, found)
+    dual = with_tangent(tensor, tangent, found)
+    note_given(dual, tangent, found)
+    return dual
 
 
 def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTensor:
@@ -83,4 +92,6 @@ def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTens
     if not running().dual or state.inference:
         return UnpackedDualTensor(tensor, None)
     found = _level(level, "unpack_dual")
-    return UnpackedDualTensor(primal_of(tensor, found), tangents_of([tensor], found)[0])
+    given = unchanged_given(tensor, found)
+    tangent = tangents_of([tensor], found)[0] if given is None else given
+    return UnpackedDualTensor(primal_of(tensor, found), tangent)

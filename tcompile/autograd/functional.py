@@ -12,8 +12,8 @@ from typing import Any
 from ..core.tensor import Tensor
 from ._api import filled_like, grad, stacked
 from ._basis import unit_vectors
-from ._forward import dual_numbers, tangents_of, with_tangent, without_history
 from ._modes import enable_grad, set_grad_enabled
+from ._tangents import dual_numbers, tangents_of, with_tangent, without_history
 from ._vmap import mapping, one_sample, stacked_samples
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]

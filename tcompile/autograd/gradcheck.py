@@ -12,8 +12,8 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import float64
 from ..ir.layout import Meta
 from ._api import filled_like, grad
-from ._forward import dual_numbers, tangents_of, with_tangent
 from ._modes import enable_grad
+from ._tangents import dual_numbers, tangents_of, with_tangent
 from .function import Function
 
 __all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]

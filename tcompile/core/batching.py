@@ -286,5 +286,19 @@ def _below_transforms(function: Callable[..., Any]) -> Callable[..., Any]:
     return below
 
 
-seams.batched = _below_transforms(_batched)
+def _checked_batched(primitive: Primitive, operands: Sequence[Any], *rest: Any) -> Tensor:
+    """After a `vmap`, only its backward computes on its tensors. Views and copies are for tangents."""
+    computes = primitive.kind not in (Kind.VIEW, Kind.BATCH) and primitive is not P.Copy
+    if computes and state.backward_pass is None and state.tracer is None:
+        running = () if state.transforms is None else state.transforms.mapped
+        if not batch_sizes(operands).keys() <= set(running):
+            raise RuntimeError(
+                "vmap: a tensor has escaped from the mapped function, and is used after it. "
+                "Return it from the function instead."
+            )
+    return _on_wholes(primitive, operands, *rest)
+
+
+_on_wholes = _below_transforms(_batched)
+seams.batched = _checked_batched
 seams.batched_write = _below_transforms(_batched_write)

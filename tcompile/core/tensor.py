@@ -71,7 +71,7 @@ class Tensor(TensorMethods):
         _accumulator: Any  # a weak reference to a leaf's node
         _hooks: Any
         _place: Any  # pending: (tape, slot). Fake: the steps from the storage's value. Else None.
-        _dual: Any  # where its tangents are: see `autograd/_forward.py`
+        _dual: Any  # where its tangents are: see `autograd/_tangents.py`
 
     __array_priority__ = 1000
 

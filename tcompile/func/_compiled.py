@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from ..autograd._levels import running
@@ -43,18 +43,26 @@ def _compiler_within(waiting: list[Any]) -> Function | None:
     return None
 
 
-def _named_by(function: Any) -> list[Any]:
+def _named_by(function: Any, owner: Any = None) -> list[Any]:
     if isinstance(function, Module):
         return [vars(function).get("forward"), *function.children()]
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.values()]
     if isinstance(function, MethodType):
-        return [function.__func__, function.__self__]
+        return [*_named_by(function.__func__, function.__self__), function.__self__]
     if not isinstance(function, FunctionType):
         return []
-    is_ours = str(function.__module__).startswith("tcompile.")
-    named = [] if is_ours else list(map(function.__globals__.get, function.__code__.co_names))
+    if "_compile_around" in vars(function):  # a compiled method
+        return [function]
+    names = [] if str(function.__module__).startswith("tcompile.") else _names_in(function.__code__)
+    named = list(map(function.__globals__.get, names))
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is empty
             named.append(cell.cell_contents)
-    return named
+    owners = [x for x in (*named, owner) if hasattr(x, "__dict__")]  # as in `self.model`
+    return named + [vars(x).get(name) for x in owners for name in names]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in _names_in(x)]
+    return [*code.co_names, *inner]

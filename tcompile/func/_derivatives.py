@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import autograd
-from ..autograd._forward import dual_numbers, tangents_of, with_tangent
 from ..autograd._levels import differentiating
 from ..autograd._modes import enable_grad, is_grad_enabled
+from ..autograd._tangents import dual_numbers, tangents_of, with_tangent
 from ..autograd._variables import released, variable
 from ..autograd.forward_ad import check_tangent
 from ..core.tensor import Tensor

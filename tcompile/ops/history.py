@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..autograd._derivative import with_derivative
-from ..autograd._forward import dual_of, has_tangents
+from ..autograd._tangents import dual_of, has_tangents
 from ..core.dispatch import op
 from ..core.state import graph_break, state
 from ..core.storage import VersionCounter

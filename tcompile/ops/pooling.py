@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd._derivative import with_derivative
-from ..autograd._forward import is_differentiated
+from ..autograd._tangents import is_differentiated
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import autograd
-from ..autograd._forward import forget_tangents, primal_of, tangents_of, with_tangent
 from ..autograd._levels import finish, running, start
+from ..autograd._tangents import forget_tangents, primal_of, tangents_of, with_tangent
 from ..autograd._variables import released, variable
 from ..autograd._vmap import finish_vmap, one_sample, stacked_samples, start_vmap
 from ..core.state import state
