@@ -27,12 +27,8 @@ from .targets import target_of
 
 def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     """The plan has no executor yet: its kernels are source, and nothing has been built."""
-    target, notes = target_of(options), list(graph.notes)
-    steps, outputs = plan_stages(graph, options, lambda stage: _steps(stage, options, notes))
-    pass_numbers(steps)
-    if target.arguments_of is not None:
-        steps = gathered(steps, graph, outputs, options.costs, target.arguments_of)
-        steps = bundled(steps, options.costs, target.arguments_of)
+    notes = list(graph.notes)
+    steps, outputs = _all_steps(graph, options, notes)
     printed: dict[int, Launch] = {}
     launches = [_launch(step, options, printed) for step in steps]
     plan = lay_out(graph.inputs, outputs, steps, launches)
@@ -42,6 +38,22 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
         if launch.kind == "triton" and launch.code.can_fail:
             launch.checks = _checks(step, lines)
     return plan
+
+
+def plan_memory(graph: Graph, options: CompileOptions) -> Plan:
+    """The same plan with no kernel printed, which is enough to find its peak."""
+    steps, outputs = _all_steps(graph, options, [])
+    return lay_out(graph.inputs, outputs, steps, [Launch("", "", None) for _ in steps])
+
+
+def _all_steps(graph: Graph, options: CompileOptions, notes: list[Note]) -> Planned:
+    target = target_of(options)
+    steps, outputs = plan_stages(graph, options, lambda stage: _steps(stage, options, notes))
+    pass_numbers(steps)
+    if target.arguments_of is not None:
+        steps = gathered(steps, graph, outputs, options.costs, target.arguments_of)
+        steps = bundled(steps, options.costs, target.arguments_of)
+    return steps, outputs
 
 
 def _checks(step: Step, lines: list[Origin | None]) -> list[Check]:

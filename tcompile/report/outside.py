@@ -58,8 +58,10 @@ def put_back(objects: list[Any]) -> Iterator[None]:
         yield
     finally:
         for table, items in old_tables:
-            if [(k, id(v)) for k, v in table.items()] != [(k, id(v)) for k, v in items]:
+            if list(map(id, table)) != [id(key) for key, _ in items]:
                 table.clear()
-                table.update(items)
+            for key, item in items:
+                if key not in table or table[key] is not item:
+                    table[key] = item
         for items, old in old_lists:
             items[:] = old

@@ -54,7 +54,7 @@ def report_on_pytorch(
 
     def step_at(budget: float | None) -> Step:
         with put_back(objects):
-            return dry.step(args, kwargs, budget)
+            return dry.step(args, kwargs, objects, budget)
 
     def joints_of(step: Step) -> list[Joint]:
         for run in step.runs:
@@ -69,7 +69,7 @@ def report_on_pytorch(
             for run, joint in zip(step.runs, joints_of(step))
         ]
         working, is_whole = max([step.most, *peaks]), step.stop is None
-        return Usage(*step.resident(objects), step.after_forward, step.gradients, working, is_whole)
+        return Usage(*step.resident(), step.after_forward, step.gradients, working, is_whole)
 
     with leaving_no_trace():
         dry = DryCompile(

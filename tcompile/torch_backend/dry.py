@@ -32,20 +32,17 @@ class Step(NamedTuple):
     """A forward and a backward. Its figures are bytes, without those that were there before."""
 
     runs: list[Run]
-    given: list[torch.Tensor]  # the real tensors that it reads
+    given: list[torch.Tensor]  # the real tensors that it reads, and the rest of its modules'
     after_forward: int
     gradients: int
     most: int  # between the runs
     stop: tuple[str, Origin | None] | None  # why it ended early, and where
 
-    def resident(self, objects: Sequence[Any]) -> tuple[int, int, int]:
-        """The bytes of the parameters, of those that are trained, and of the other inputs.
-
-        Parameters among `objects` take memory even if the step does not read them.
-        """
-        weights = [x for x in (*objects, *self.given) if isinstance(x, torch.nn.Parameter)]
-        trained = [x for x in self.given if isinstance(x, torch.nn.Parameter) and x.requires_grad]
-        return _nbytes(weights), _nbytes(trained), _nbytes(weights + self.given) - _nbytes(weights)
+    def resident(self) -> tuple[int, int, int]:
+        """The bytes of the parameters, of those that are trained, and of the other inputs."""
+        weights = [x for x in self.given if isinstance(x, torch.nn.Parameter)]
+        trained = [x for x in weights if x.requires_grad and (self.gradients or self.stop)]
+        return _nbytes(weights), _nbytes(trained), _nbytes(self.given) - _nbytes(weights)
 
 
 class _Differentiates(BaseException):
@@ -97,12 +94,20 @@ class DryCompile:
 
         return run
 
-    def step(self, args: Sequence[Any], kwargs: dict[str, Any], budget: float | None) -> Step:
-        """With a `budget`, in place of that in the options."""
+    def step(
+        self, args: Any, kwargs: dict[str, Any], objects: Sequence[Any], budget: float | None
+    ) -> Step:
+        """It changes the modules among `objects`. A `budget` replaces that in the options."""
         mode = Imagined(self._names)
         self._rehearsal, self._budget, self._graphs = Rehearsal(mode), budget, {}
         result, roots, stop = None, [], None
         with posing(self._target != "cpu"), mode, torch.set_grad_enabled(torch.is_grad_enabled()):
+            for module in (x for x in objects if isinstance(x, torch.nn.Module)):
+                mode.replace_weights(module)
+            args = [mode.twin(x) if isinstance(x, torch.Tensor) else x for x in args]
+            kwargs = {
+                k: mode.twin(x) if isinstance(x, torch.Tensor) else x for k, x in kwargs.items()
+            }
             try:
                 with patch.object(torch.autograd, "_engine_run_backward", _stop_at_backward):
                     result = self._compiled(*args, **kwargs)

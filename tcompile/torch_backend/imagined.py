@@ -51,11 +51,19 @@ class Imagined(Planning):
         if id(x) not in self.twins:
             with patch.object(self, "_is_inside", True):
                 fake = self.from_tensor(x, static_shapes=True)
+            vars(fake).update({k: v for k, v in vars(x).items() if k.startswith("_dynamo_")})
             self.twins[id(x)] = x, fake
             self._known.update(storages_in(fake))
             if id(x) in self._names:
                 self.names[id(fake)] = self._names[id(x)]
         return self.twins[id(x)][1]
+
+    def replace_weights(self, module: torch.nn.Module) -> None:
+        """By their twins, for code that runs outside Dynamo's graphs. The caller puts them back."""
+        for table in (module._parameters, module._buffers, vars(module)):
+            for name, x in table.items():
+                if isinstance(x, torch.Tensor):
+                    table[name] = self.twin(x)
 
     def memory(self, nbytes: int, counted: int) -> torch.Tensor:
         """So many bytes, for which the ledger counts another number."""

@@ -1,11 +1,10 @@
 """The commands with `--torch`."""
 
 import json
-import runpy
 
 import pytest
-import torch
-from command import refused, tcompile
+from command import environment, refused, tcompile
+from support import run_python
 
 MODEL = """\
 import torch
@@ -56,17 +55,20 @@ def test_bench_compares_with_eager_pytorch(model):
 
 
 @pytest.mark.long
-def test_export_equals_eager_pytorch(model, tmp_path, monkeypatch):
+def test_export_equals_eager_pytorch(model, tmp_path):
     file = tmp_path / "kernels.py"
     tcompile("export", "--torch", f"{model}:Net", "-i", "f32[8,16]:grad", "-o", file)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    exported, net = runpy.run_path(str(file))["Net"], runpy.run_path(str(model))["Net"]()
-    x = torch.randn(5, 16, requires_grad=True)
-    got, wanted = exported(x, net)["y"], net(x)["y"]
-    gradients = [
-        torch.autograd.grad(y.square().sum(), [x, *net.parameters()]) for y in (got, wanted)
-    ]
-    torch.testing.assert_close((got, gradients[0]), (wanted, gradients[1]), rtol=1e-4, atol=1e-4)
+    check = f"""
+        import runpy, torch
+        exported, net = runpy.run_path({str(file)!r})["Net"], runpy.run_path({str(model)!r})["Net"]()
+        x = torch.randn(5, 16, requires_grad=True)
+        got, wanted = (
+            (y, torch.autograd.grad(y.square().sum(), [x, *net.parameters()]))
+            for y in (exported(x, net)["y"], net(x)["y"])
+        )
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+    """
+    run_python(check, env=environment({"TRITON_INTERPRET": "1"}))
     said = tcompile(
         "export", "--torch", f"{model}:spectrum", "-i", "f32[4,4]", "-o", file, status=2
     )

@@ -38,7 +38,11 @@ def batch(rows=64, width=32):
 
 
 def on_meta(value):
-    return copy.deepcopy(value).to("meta") if isinstance(value, torch.Tensor | nn.Module) else value
+    """Unlike `Module.to`, it keeps weights tied."""
+    if isinstance(value, nn.Module):
+        memo = {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in value.parameters()}
+        return copy.deepcopy(value, memo | {id(x): x.to("meta") for x in value.buffers()})
+    return value.to("meta") if isinstance(value, torch.Tensor) else value
 
 
 def explained(model, *args, **keywords):
@@ -74,6 +78,14 @@ def test_the_plans_are_those_that_the_back_end_runs(name):
         ran = really_run(lambda: compiled(model, "c")(**arguments).loss.backward())
     assert planned(report) == ran
     assert rise["c"] == sum(len(g["forward"]) + len(g["backward"]) for g in report["graphs"])
+
+
+@pytest.mark.long
+def test_gradient_checkpointing():
+    model, arguments = build("LlamaForCausalLM", use_cache=False)
+    model.gradient_checkpointing_enable()
+    report = explained(model, **arguments, target="cpu")
+    assert planned(report) == really_run(lambda: compiled(model, "c")(**arguments).loss.backward())
 
 
 @pytest.mark.parametrize("keeps_states", [False, True])
@@ -213,6 +225,15 @@ def test_it_goes_on_past_breaks_until_a_value_is_needed():
     operators = {op for g in report["graphs"] for kernel in g["forward"] for op in kernel["ops"]}
     assert {"sin", "cos", "exp"} <= operators and "tanh" not in operators
     assert report["memory"]["fits"] is None
+
+
+def test_a_layer_that_dynamo_leaves_to_eager():
+    layer, x = nn.LSTM(8, 8, device="meta"), torch.empty(5, 2, 8, device="meta")
+    weights = list(layer.parameters())
+    report = tcompile.explain(lambda x: layer(x)[0].sin().sum(), x, target="cpu").to_dict()
+    assert "LSTM" in report["breaks"][0]["reason"]
+    assert report["memory"]["gradient_bytes"] == nbytes(weights)
+    assert all(a is b is c for a, b, c in zip(weights, layer.parameters(), layer._flat_weights))
 
 
 def test_a_whole_step_ends_at_its_backward():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...codegen.planner import plan_kernels
+from ...codegen.planner import plan_memory
 from ...core.tracing import TracingContext
 from ...ir import primitives as P
 from ...ir.graph import Graph, Node, Note, ancestors, extract, size_hint
@@ -34,7 +34,7 @@ class Saving:
         self._budget = options.memory_budget if is_forward else None
 
     def _plan(self, graph: Graph) -> Plan:
-        return plan_kernels(graph, self._options)
+        return plan_memory(graph, self._options)
 
     def _cut(self, joint: Joint) -> Saved:
         if self._is_forward:
