@@ -72,6 +72,9 @@ class WithoutEmbeddingHook(TrainerCallback):
 def main() -> None:
     options = parse_options()
     set_seed(0)
+    # With the `kernels` package installed, Llama's attention sets a global for the length of its
+    # call. Dynamo would break the graph at each checkpoint for that.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     arguments = TrainingArguments(

@@ -17,10 +17,10 @@ from .core.tensor import Tensor
 from .ir.layout import Device
 from .ops.complex import ComplexTensor, view_as_real
 from .ops.exchange import current_in_pytorch, from_dlpack
-from .ops.missing import lacking
+from .ops.missing import from_pytorch
 from .runtime.alias import pytorch
 
-# What is asked or set up without a tensor, and so needs no graph break.
+# These communicate nothing, and so need no graph break.
 _QUESTIONS = ("get_", "is_")
 
 
@@ -123,8 +123,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """PyTorch's other functions, wrapped likewise, and its classes and constants as they are."""
-        if name.startswith("__") or not hasattr(pytorch("torch.distributed"), name):
-            raise lacking(f"module {__name__!r}", name)
-        theirs = getattr(pytorch("torch.distributed"), name)
+        theirs = from_pytorch(__name__, name)
         is_function = isinstance(theirs, FunctionType)
         return globals().setdefault(name, _handed_over(name) if is_function else theirs)

@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .ops.missing import lacking
+from .ops.missing import from_pytorch, lacking
 from .ops.ranges import record_function
-from .runtime.alias import pytorch
 
 __all__ = ["record_function"]
 
@@ -21,4 +20,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _PYTORCHS:
             raise lacking(f"module {__name__!r}", name)
-        return getattr(pytorch("torch.profiler"), name)
+        return from_pytorch(__name__, name)

@@ -9,6 +9,7 @@ import numpy as np
 
 from .core.tensor import Tensor
 from .ir import dtypes
+from .ops.complex import view_as_real
 from .ops.convert import tensor
 from .ops.missing import missing_names
 
@@ -59,6 +60,7 @@ def assert_close(
         ):
             if checked and first != second:
                 return f"the {name} are {first} and {second}"
+        a, b = (view_as_real(x) if x.is_complex() else x for x in (a, b))
         usual = max(_TOLERANCES.get(x.dtype, (0.0, 0.0)) for x in (a, b))
         relative, absolute = usual if rtol is None or atol is None else (rtol, atol)
         a, b = a.cpu(), b.cpu()

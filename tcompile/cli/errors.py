@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..ir.lines import PACKAGE
-from ..runtime.alias import ADVICE
+from ..runtime import alias
 from ..runtime.atomic import replacing
 
 
@@ -35,9 +35,10 @@ def users_code() -> Iterator[None]:
 def print_traceback(error: BaseException) -> None:
     """Without tcompile's own frames, unless the fault may be in one."""
     shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if frame.filename != alias.__file__]
     ours: tuple[str, ...] = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
     is_refusal = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
-    is_refusal |= isinstance(error, AttributeError | ImportError) and ADVICE in str(error)
+    is_refusal |= isinstance(error, AttributeError) and alias.ADVICE in str(error)
     if shown.stack and shown.stack[-1].filename.startswith(PACKAGE) and not is_refusal:
         ours = ours[1:]
     shown.stack[:] = [

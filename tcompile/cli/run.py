@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from ..ops.deferred import importable
 from ..runtime import alias
 from ..version import __version__
 from .errors import UsageError, print_traceback
@@ -47,6 +48,7 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
         print(stop.code, file=sys.stderr)
         return 1
     except BaseException as error:
+        alias.advise(error)
         print_traceback(error)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
@@ -58,6 +60,7 @@ def read_torch_as_tcompile() -> None:
     # Scripts choose their features by this number.
     release = alias.TorchVersion(f"{PYTORCH_RELEASE}+tcompile.{__version__}")
     vars(sys.modules["tcompile"])["__version__"] = release
+    importable("tcompile.onnx")  # empty: scripts import it for an option that is seldom used
 
     # A child that is not forked unpickles this data, and then imports the script again.
     data_for_child = multiprocessing.spawn.get_preparation_data

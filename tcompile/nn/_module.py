@@ -15,6 +15,7 @@ from ..autograd import no_grad
 from ..capture.compile import compile, disable
 from ..core.tensor import Tensor
 from ..ir import dtypes
+from ..ops.complex import ComplexTensor
 from ..ops.creation import empty, empty_like
 from ._hooks import TABLES
 from ._state import Stateful
@@ -96,8 +97,10 @@ class Module(Stateful):
             _register(self, self._parameters, name, value, Parameter, replace=True)
         elif isinstance(value, Module) or name in own.get("_modules", ()):
             _register(self, self._modules, name, value, Module, replace=True)
-        elif isinstance(value, Buffer):
-            self.register_buffer(name, value, value.persistent)
+        elif isinstance(value, Buffer) or (
+            type(value) is ComplexTensor and "_is_buffer" in vars(value)
+        ):
+            self.register_buffer(name, value, vars(value)["persistent"])
         elif name in own.get("_buffers", ()):
             _register(self, self._buffers, name, value, Tensor)
         else:

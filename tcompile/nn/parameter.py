@@ -28,6 +28,10 @@ class Buffer(Tensor):
 
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Any:
         data = empty(0) if data is None else data
+        if data.is_complex():  # it cannot change its class, so it is marked as PyTorch's are
+            marked = data.detach().requires_grad_(data.requires_grad)
+            vars(marked).update(_is_buffer=True, persistent=persistent)
+            return marked
         return Tensor._make_subclass(cls, data, data.requires_grad)
 
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:

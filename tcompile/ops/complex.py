@@ -179,7 +179,11 @@ def _along(name: str, place: int) -> Callable[..., Any]:
 
 def _to_shape(name: str, last: int) -> Callable[..., Any]:
     """A method that takes a number for each dimension. The pairs' own is `last`."""
-    return lambda self, *sizes: _wrapped(getattr(self._pairs, name)((*integers(sizes), last)))
+
+    def method(self: ComplexTensor, *sizes: Any, size: Any = None, shape: Any = None) -> Any:
+        return _wrapped(getattr(self._pairs, name)((*integers(sizes or size or shape or ()), last)))
+
+    return method
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -239,6 +243,7 @@ class ComplexTensor(Tensor):
     gather, repeat_interleave = _part_by_part("gather"), _part_by_part("repeat_interleave")
     is_leaf, grad_fn = _of_pairs("is_leaf"), _of_pairs("grad_fn")
     requires_grad = _of_pairs("requires_grad").setter(lambda self, to: self.requires_grad_(to))
+    data = property(lambda self: ComplexTensor(self._pairs.data), _refuse)
     real = property(lambda self: self._pairs.select(-1, 0))
     imag = property(lambda self: self._pairs.select(-1, 1))
     grad = property(lambda self: None if (g := self._pairs.grad) is None else _wrapped(g))

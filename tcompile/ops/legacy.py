@@ -15,10 +15,11 @@ from ..ir.layout import CPU, Size
 from .arguments import device_of
 from .convert import make_subclass, tensor
 from .creation import zeros
+from .defaults import set_default_device, set_default_dtype
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
-    "HalfTensor", "IntTensor", "LongTensor", "ShortTensor",
+    "HalfTensor", "IntTensor", "LongTensor", "ShortTensor", "set_default_tensor_type",
 ]  # fmt: skip
 
 
@@ -85,6 +86,15 @@ def on_cuda(cpu_type: _TensorType) -> Any:
     return _TensorType(cpu_type.__name__, (), attributes)
 
 
+def set_default_tensor_type(t: _TensorType) -> None:
+    """The older way to set the default dtype and device, both at once."""
+    if not isinstance(t, _TensorType):
+        raise TypeError(f"expected a type of tensor, such as FloatTensor, not {t!r}")
+    device = device_of(t.device_type)
+    set_default_dtype(t.dtype)
+    set_default_device(device)
+
+
 def tensor_type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The names are PyTorch's, such as "torch.FloatTensor", since scripts compare with those."""
     if dtype is None:
@@ -92,7 +102,7 @@ def tensor_type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> 
         return f"torch.{place}{_TensorType.by_dtype[self.dtype].__name__}"
     if isinstance(dtype, str):
         *prefix, name = dtype.split(".")[1:] or [dtype]
-        if name not in __all__:
+        if not isinstance(globals().get(name), _TensorType):
             raise ValueError(f"{dtype!r} names no type of tensor")
         return self.to(".".join(prefix) or CPU, globals()[name].dtype, non_blocking)
     if not isinstance(dtype, _TensorType):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from ..runtime.alias import ADVICE
+from ..runtime.alias import ADVICE, pytorch
 
 
 def lacking(owner: str, name: str) -> AttributeError:
@@ -27,6 +27,17 @@ def missing_names(module: str) -> Callable[[str], NoReturn]:
         raise lacking(f"module {module!r}", name)
 
     return __getattr__
+
+
+def from_pytorch(module: str, name: str) -> Any:
+    """For the `__getattr__` of a module that hands over to PyTorch's of the same name."""
+    try:
+        theirs = None if name[:1] == "_" else pytorch(module.replace("tcompile", "torch", 1))
+    except ModuleNotFoundError as error:  # so that `hasattr` works without PyTorch
+        raise AttributeError(f"{error}, for {name!r}") from None
+    if theirs is None or not hasattr(theirs, name):
+        raise lacking(f"module {module!r}", name)
+    return getattr(theirs, name)
 
 
 class Missing:

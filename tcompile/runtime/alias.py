@@ -11,9 +11,10 @@ import importlib
 import operator
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 ADVICE = (
@@ -25,15 +26,18 @@ ADVICE = (
 _WITH_MODELS = frozenset(
     {"accelerate", "diffusers", "peft", "timm", "torchaudio", "torchvision", "transformers"}
 )
-_KEEP_PYTORCH = _WITH_MODELS | {
-    *("torch", "torchgen", "functorch", "triton", "cuda", "cudnn", "optree", "tvm_ffi"),
-    *("huggingface_hub", "safetensors", "tensorboard", "pickle", "tcompile"),
+_BUILT_ON_PYTORCH = _WITH_MODELS | {
+    *("torch", "torchgen", "functorch", "triton", "cudnn"),
+    *("huggingface_hub", "safetensors", "tensorboard"),
 }
+_KEEP_PYTORCH = _BUILT_ON_PYTORCH | {"pickle", "tcompile"}
 # The parts of PyTorch that a script gets as they are.
-_HANDED_OVER = re.compile(r"torch\.(distributed\.\w+|multiprocessing|utils\.tensorboard)\b")
+_HANDED_OVER = re.compile(r"torch\.(distributed\.\w+|multiprocessing\.\w+|utils\.tensorboard)\b")
 
 _import, _import_module = builtins.__import__, importlib.import_module
 _announced: set[str] = set()
+# Single modules that keep PyTorch. In this one einops recognises PyTorch's tensors.
+_kept: set[str | None] = {"einops._backends"}
 
 
 def install() -> None:
@@ -47,8 +51,20 @@ def _package(name: object) -> str:
 
 def _is_aliased_in(importer: Mapping[str, Any]) -> bool:
     name = importer.get("__name__")
-    # einops recognises PyTorch's tensors there. Its layers are for the script.
-    return _package(name) not in _KEEP_PYTORCH and name != "einops._backends"
+    return _package(name) not in _KEEP_PYTORCH and name not in _kept
+
+
+def _is_loaded_for_pytorch(frame: FrameType | None) -> bool:
+    """Whether this is the top level of a module that a package built on PyTorch is loading, such
+    as a plug-in or generated code."""
+    while frame is not None:
+        package = _package(frame.f_globals.get("__name__"))
+        if package in _BUILT_ON_PYTORCH:
+            return True
+        if frame.f_code.co_name != "<module>" and package not in ("importlib", "tcompile"):
+            return False
+        frame = frame.f_back
+    return False
 
 
 def meant(name: str, importer: Mapping[str, Any]) -> str:
@@ -76,6 +92,9 @@ def _aliased_import(
         module = _import(name, globals, locals, fromlist, level)
         _announce(_package(name))
         return module
+    if _is_loaded_for_pytorch(sys._getframe(1)):
+        _kept.add(importer.get("__name__"))
+        return _import(name, globals, locals, fromlist, level)
     module = _stand_in(name)
     for member in fromlist or ():
         if member != "*" and not hasattr(module, member):
@@ -93,7 +112,7 @@ def _stand_in(name: str) -> ModuleType:
     """What a script gets for one of PyTorch's modules."""
     if root := _HANDED_OVER.match(name):
         parent, _, child = root[0].rpartition(".")
-        setattr(_stand_in(parent), child, pytorch(root[0]))
+        vars(_stand_in(parent)).setdefault(child, pytorch(root[0]))
         return pytorch(name)
     ours = name.replace("torch", "tcompile", 1)
     try:
@@ -113,6 +132,16 @@ def _announce(package: str) -> None:
             f"tcompile: {package} needs PyTorch itself, so its tensors and models are PyTorch's. To "
             'train such a model, run the script with python, and use backend="tcompile"',
             stacklevel=3,
+        )
+
+
+def advise(error: BaseException) -> None:
+    """Adds a note to an error that came from PyTorch itself, which cannot tell what it was given."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if builtins.__import__ is not _import and _package(frame.f_globals.get("__name__")) == "torch":
+        error.add_note(
+            "This came from PyTorch itself, which takes none of tcompile's tensors and modules. For "
+            'that, run the script with python, and use torch.compile(model, backend="tcompile").'
         )
 
 

@@ -58,7 +58,8 @@ def check_training_and_resuming(model, text, steps, monkeypatch):
         output = text.parent / name
         words = [text, "--model", model, "--output", output, "--steps", steps, "--save-every", 2]
         monkeypatch.setattr(sys, "argv", ["trainer_lora.py", *map(str, words), *flags])
-        trainer_lora.main()
+        with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):
+            trainer_lora.main()  # which changes that for the process
         return outcome(output, steps)
 
     expected, _ = train("eager", "--eager")

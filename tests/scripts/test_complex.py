@@ -39,7 +39,7 @@ EXPRESSIONS = """
     xp.polar(x.abs(), x); xp.polar(x.abs().double(), z.real.double()); xp.complex(x, z.imag)
     xp.exp(1j * x); z.abs(); abs(z * 0); z.angle(); (z * 0).angle(); xp.real(z); xp.imag(z)
     z[1]; z[:, 1:]; z[..., ::2]; z[None, ..., None]; z[1, 2, 3]; w[xp.tensor([[2, 0], [1, 1]])]
-    w[[0, 2]]; z[..., [3, 1]]; z.view(6, -1); z.transpose(0, -1).reshape(-1); w.view_as(x)
+    w[[0, 2]]; z[..., [3, 1]]; z.view(size=(6, -1)); z.transpose(0, -1).reshape(-1); w.view_as(x)
     z.permute(2, 0, -2); z.unsqueeze(-1); xp.unsqueeze(z, 1); z[:1, :, :1].squeeze(); w.T
     z[..., :1].squeeze(-1); z.flatten(1); z.flatten(); z.unflatten(-1, (2, 2)); z.narrow(-1, 1, 2)
     w.expand(2, -1, -1); w.repeat(2, 1, 2); w.repeat_interleave(2, dim=-1); z.select(-1, 2)
@@ -212,6 +212,16 @@ def test_a_checkpoint_takes_a_complex_argument(reentrant, compiled):
     assert_same(trained(tcompile, layer, 6, reentrant=reentrant), expected)
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_buffer_may_be_assigned(persistent):
+    def names(xp):
+        layer = xp.nn.Module()
+        layer.turns = xp.nn.Buffer(rotary_layer(xp).turns, persistent=persistent)
+        return list(layer.state_dict()), [name for name, _ in layer.named_buffers()]
+
+    assert names(tcompile) == names(torch)
+
+
 def test_a_compiled_call_sees_a_buffer_change():
     def steps(xp, wrap):
         layer = rotary_layer(xp)
@@ -258,6 +268,7 @@ def test_python_sees_a_tensor_of_complex_numbers():
     z, expected = rotary_layer(tcompile).turns, rotary_layer(torch).turns
     assert isinstance(z, tcompile.Tensor) and z.dtype is tcompile.cfloat and z.nbytes == 16 * 8 * 8
     for same in (z, copy.deepcopy(z), pickle.loads(pickle.dumps(z))):
+        tcompile.testing.assert_close(same.data, z)
         assert tcompile.equal(same, z) and tcompile.allclose(same, z)
         np.testing.assert_allclose(np.asarray(same), expected.numpy(), atol=1e-6)
     assert not tcompile.equal(z, z.conj()) and not tcompile.allclose(z, z.conj())

@@ -10,7 +10,7 @@ import tcompile
 
 MODULES = """
     accelerator amp autograd autograd.functional autograd.graph autograd.profiler backends compiler
-    cuda cuda.amp distributed distributions func linalg nn nn.functional nn.init nn.modules
+    cuda cuda.amp distributed distributions func linalg multiprocessing nn nn.functional nn.init nn.modules
     nn.parallel nn.utils optim profiler random serialization special testing utils utils.checkpoint
     utils.data
 """

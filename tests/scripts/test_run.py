@@ -76,6 +76,7 @@ def test_every_way_to_import_gives_tcompile(run):
     run("""
         import importlib, sys, tcompile, warnings
         import torch.nn.functional as F, torch.optim.lr_scheduler, torch.backends.cudnn as cudnn
+        import torch.multiprocessing as mp, torch.onnx
         from torch import *
         from torch.cuda.amp import autocast
         from torch.nn.modules.utils import _pair
@@ -85,6 +86,10 @@ def test_every_way_to_import_gives_tcompile(run):
         assert torch is tcompile is __import__("torch") and Tensor is tcompile.Tensor
         assert F is tcompile.nn.functional is importlib.import_module("torch.nn.functional")
         assert load_file is tcompile.safetensors.load_file and "torch" not in sys.modules
+
+        assert mp.Process and not hasattr(torch, "onnx")
+        torch.set_default_tensor_type(torch.DoubleTensor)
+        assert torch.ones(1).dtype is torch.float64 and "torch" not in sys.modules
 
         @torch.compile(fullgraph=True, backend="eager")
         def f(x):
@@ -131,13 +136,15 @@ def test_arguments_errors_and_the_status_are_the_scripts(run, tmp_path):
     assert done.stdout == "['--help', '-x', '--']\n"
     shown = run("import torch\ntorch.fft.rfft", status=1).stderr
     assert "line 2" in shown and 'backend="tcompile"' in shown and "runpy" not in shown
+    assert run("import absent", status=1).stderr.count("File ") == 1
     for arguments in ([], [tmp_path / "absent.py"]):
         assert python(*RUN, *arguments, status=2).stderr.count("\n") == 1
 
 
 @pytest.mark.long
 def test_a_library_that_needs_pytorch_gets_it_and_its_weights_can_be_copied(run):
-    done = run("""
+    done = run(
+        """
         import torch
         from transformers import GPT2Config, GPT2Model
 
@@ -146,7 +153,13 @@ def test_a_library_that_needs_pytorch_gets_it_and_its_weights_can_be_copied(run)
         ours.load_state_dict(theirs.state_dict())
         other.copy_(theirs.weight.t())
         assert ours.weight.tolist() == other.T.tolist() == theirs.weight.tolist()
-    """)
+
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        ZeroRedundancyOptimizer(ours.parameters(), torch.optim.Adam)
+    """,
+        status=1,
+    )
+    assert "in _verify_and_init_params" in done.stderr and "came from PyTorch itself" in done.stderr
     assert done.stderr.count("transformers needs PyTorch itself") == 1
 
 
@@ -156,7 +169,7 @@ def test_without_pytorch_only_its_use_is_an_error(run):
         import sys
         sys.modules["torch"] = None
         from torch.distributed import init_process_group, is_initialized
-        assert not is_initialized()
+        assert not is_initialized() and not hasattr(sys.modules["tcompile.distributed"], "ReduceOp")
         init_process_group("gloo")
         """,
         status=1,
