@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import gc
 import importlib
-import importlib.abc
 import importlib.util
 import inspect
 import os
@@ -28,7 +27,9 @@ from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import CPU, META, Meta, make_meta, strides_in_order
 from ..ir.lines import PACKAGE
 from ..report.explain import module_of
+from ..runtime import alias
 from .errors import UsageError, UserCodeError, note, users_code
+from .run import read_torch_as_tcompile
 from .specs import Inputs, TensorSpec
 
 MOST_REAL_BYTES = 128 << 20  # a file that makes more than this is loaded without values
@@ -62,8 +63,7 @@ def load(
             lightly = None if needs_values else _load_lightly(where, tree)
             subject = lightly or _load(where, tree)
     except UserCodeError as error:
-        is_aliased = sys.modules.get("torch") is sys.modules["tcompile"]
-        if is_aliased and isinstance(error.__cause__, ImportError | AttributeError):
+        if alias.is_installed() and isinstance(error.__cause__, ImportError | AttributeError):
             error.__cause__.add_note("For code that needs PyTorch itself, add --torch.")
         raise
     kinds = type(subject.function).__mro__
@@ -201,12 +201,14 @@ def _run_file(where: str) -> types.ModuleType:
 def _import(name: str) -> types.ModuleType:
     sys.path.insert(0, os.getcwd())
     _read_torch_as_tcompile(b"" if _is_torch(name) else _source_of(name))
+    if (meant := alias.meant(name, {})) != name:
+        _note_or_refuse("torch")
     with users_code():
         try:
             if all(part.isidentifier() for part in name.split(".")):
-                return importlib.import_module(name)
+                return importlib.import_module(meant)
         except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
+            if not f"{meant}.".startswith(f"{error.name}."):
                 raise
     raise UsageError(f"there is no module {name!r}; a file's name ends in .py")
 
@@ -225,22 +227,17 @@ def _is_torch(name: str) -> bool:
     return name.partition(".")[0] == "torch"
 
 
-class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        return importlib.util.spec_from_loader(name, self) if _is_torch(name) else None
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        name = module.__name__
-        if name == "torch":
-            note("`import torch` is read as `import tcompile as torch`")
-        sys.modules[name] = importlib.import_module(name.replace("torch", "tcompile", 1))
+def _note_or_refuse(package: str) -> None:
+    if package != "torch":
+        raise UsageError(f"{package} needs PyTorch itself; add --torch")
+    note("`import torch` is read as `import tcompile as torch`")
 
 
 def _read_torch_as_tcompile(source: bytes) -> None:
     """Unless the file knows of tcompile. It lasts, since a function may import when it is called."""
     knows = re.search(rb"^\W*(?:import|from) +(?:[\w. ]+, *)*tcompile\b", source, re.M)
-    if not knows and "torch" not in sys.modules:
-        sys.meta_path.insert(0, _Alias())
+    if not knows and "torch" not in sys.modules and not alias.is_installed():
+        read_torch_as_tcompile(_note_or_refuse)
 
 
 def _check_arguments(subject: Subject, inputs: Inputs) -> None:

@@ -7,13 +7,13 @@ import os
 import runpy
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..ops.deferred import importable
 from ..runtime import alias
 from ..version import __version__
-from .errors import UsageError, print_traceback
+from .errors import UsageError, note, print_traceback
 
 PYTORCH_RELEASE = "2.13.0"  # whose names and behaviour the tests compare with
 
@@ -54,9 +54,17 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
     return 0
 
 
-def read_torch_as_tcompile() -> None:
+def _note_packages(package: str) -> None:
+    if package != "torch":
+        note(
+            f"{package} needs PyTorch itself, so its tensors and models are PyTorch's. To train "
+            'such a model, run the script with python, and use backend="tcompile"'
+        )
+
+
+def read_torch_as_tcompile(listener: Callable[[str], None] = _note_packages) -> None:
     """In this process, and in those that `multiprocessing` starts from it."""
-    alias.install()
+    alias.install(listener)
     # Scripts choose their features by this number.
     release = alias.TorchVersion(f"{PYTORCH_RELEASE}+tcompile.{__version__}")
     vars(sys.modules["tcompile"])["__version__"] = release
@@ -73,4 +81,8 @@ def read_torch_as_tcompile() -> None:
 
 class _AliasInChild:
     def __reduce__(self) -> tuple[Any, ...]:
-        return read_torch_as_tcompile, ()
+        return read_torch_as_tcompile, (_stay_quiet,)
+
+
+def _stay_quiet(package: str) -> None:
+    """The parent has said it all."""

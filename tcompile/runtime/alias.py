@@ -12,7 +12,6 @@ import operator
 import re
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, ModuleType
 from typing import Any
@@ -35,14 +34,21 @@ _KEEP_PYTORCH = _BUILT_ON_PYTORCH | {"pickle", "tcompile"}
 _HANDED_OVER = re.compile(r"torch\.(distributed\.\w+|multiprocessing\.\w+|utils\.tensorboard)\b")
 
 _import, _import_module = builtins.__import__, importlib.import_module
+_listeners: list[Callable[[str], None]] = []
 _announced: set[str] = set()
 # Single modules that keep PyTorch. In this one einops recognises PyTorch's tensors.
 _kept: set[str | None] = {"einops._backends"}
 
 
-def install() -> None:
-    """For the rest of the process."""
+def install(listener: Callable[[str], None]) -> None:
+    """For the rest of the process. The listener is told, once each, when the user's code imports
+    "torch" and when it imports a package whose models are PyTorch's."""
+    _listeners[:] = [listener]
     builtins.__import__, importlib.import_module = _aliased_import, _aliased_import_module
+
+
+def is_installed() -> bool:
+    return bool(_listeners)
 
 
 def _package(name: object) -> str:
@@ -70,7 +76,7 @@ def _is_loaded_for_pytorch(frame: FrameType | None) -> bool:
 def meant(name: str, importer: Mapping[str, Any]) -> str:
     """The module that an absolute name stands for, given the globals of the one that imports it."""
     is_ours = _package(name) == "torch" and not _HANDED_OVER.match(name)
-    if is_ours and builtins.__import__ is not _import and _is_aliased_in(importer):
+    if is_ours and is_installed() and _is_aliased_in(importer):
         return name.replace("torch", "tcompile", 1)
     return name
 
@@ -90,11 +96,13 @@ def _aliased_import(
         return _import_module("tcompile.safetensors")
     if _package(name) != "torch":
         module = _import(name, globals, locals, fromlist, level)
-        _announce(_package(name))
+        if _package(name) in _WITH_MODELS:
+            _announce(_package(name))
         return module
     if _is_loaded_for_pytorch(sys._getframe(1)):
         _kept.add(importer.get("__name__"))
         return _import(name, globals, locals, fromlist, level)
+    _announce("torch")
     module = _stand_in(name)
     for member in fromlist or ():
         if member != "*" and not hasattr(module, member):
@@ -126,19 +134,15 @@ def _stand_in(name: str) -> ModuleType:
 
 
 def _announce(package: str) -> None:
-    if package in _WITH_MODELS and package not in _announced:
+    if package not in _announced:
         _announced.add(package)
-        warnings.warn(
-            f"tcompile: {package} needs PyTorch itself, so its tensors and models are PyTorch's. To "
-            'train such a model, run the script with python, and use backend="tcompile"',
-            stacklevel=3,
-        )
+        _listeners[0](package)
 
 
 def advise(error: BaseException) -> None:
     """Adds a note to an error that came from PyTorch itself, which cannot tell what it was given."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if builtins.__import__ is not _import and _package(frame.f_globals.get("__name__")) == "torch":
+    if is_installed() and _package(frame.f_globals.get("__name__")) == "torch":
         error.add_note(
             "This came from PyTorch itself, which takes none of tcompile's tensors and modules. For "
             'that, run the script with python, and use torch.compile(model, backend="tcompile").'

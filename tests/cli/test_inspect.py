@@ -193,8 +193,11 @@ def test_torch_is_read_as_tcompile_wherever_it_is_imported(tmp_path, function):
 
 
 def test_a_file_that_needs_pytorch_itself_is_sent_to_trace(tmp_path):
-    (tmp_path / "deep.py").write_text("import torch._dynamo")
+    (tmp_path / "deep.py").write_text("import torch.fx")
     assert "add --torch" in tcompile("inspect", "deep.py:f", cwd=tmp_path, status=1).stderr
+    (tmp_path / "large.py").write_text("import accelerate")
+    (tmp_path / "accelerate.py").touch()
+    assert "add --torch" in refused("inspect", "large.py:f", cwd=tmp_path)
 
 
 def test_an_error_in_the_users_code_shows_their_traceback(model):
