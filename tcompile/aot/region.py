@@ -6,7 +6,7 @@ forward's own tracing context. So missing gradients, pruning and errors are eage
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -81,6 +81,7 @@ class Request(NamedTuple):
 class Variant:
     """One backward. Its region's sources are the saved values in `uses`, then the arrivals."""
 
+    request: Request
     region: Region
     gradients: Grads  # fakes, for each target
     uses: list[int]
@@ -88,9 +89,9 @@ class Variant:
     afterwards: Stock
     guards: list[str]  # on sizes, that compiling it added
     holds: Callable[..., bool]  # tests those
-    # For a split backward, the region's graph in two parts. One without outputs has no plan.
-    parts: Parts | None = None
-    plans: Sequence[Plan | None] = ()
+    # For a split backward, the region's graph in two parts. One that does nothing has no plan.
+    parts: Parts | None
+    plans: Sequence[Plan | None]
 
 
 def _dense(meta: Meta) -> Meta:
@@ -397,7 +398,7 @@ class Region:
                     return variant
             with events.span("backward", forward=self) as facts:
                 known.append(self.new_variant(request, symbols))
-                facts["region"], facts["parts"] = known[-1].region, known[-1].parts
+                facts["region"], facts["variant"] = known[-1].region, known[-1]
             return known[-1]
 
     def has_backward(self, request: Request) -> bool:
@@ -470,24 +471,29 @@ class Region:
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
         checks = sorted({at_hand[node] for node in unpacked if node in at_hand}.difference(uses))
-        split = self._split(request, region, grads, uses) if request.later else ()
         sizes, afterwards = self.context.sizes, self._after(stock, ran)
-        guards = list(sizes.guards)
-        return Variant(region, grads, uses, checks, afterwards, guards, sizes.checker(), *split)
+        parts, plans = None, []
+        if request.later:
+            parts = self.split(region, dict(zip(request.targets, grads)), uses, request.later)
+            plans = [compile_graph(x, self.options) if x.results() else None for x in parts[:2]]
+        guards, holds = list(sizes.guards), sizes.checker()
+        return Variant(
+            request, region, grads, uses, checks, afterwards, guards, holds, parts, plans
+        )
 
-    def _split(
-        self, request: Request, backward: Region, grads: Grads, uses: list[int]
-    ) -> tuple[Parts, list[Plan | None]]:
-        """A backward's graph in two parts, and their plans."""
-        pairs = zip(request.targets, grads)
-        now = {g._storage for place, g in pairs if g is not None and place not in request.later}
+    def split(
+        self,
+        backward: Region,
+        grads: Mapping[int, Tensor | None],
+        uses: Sequence[int],
+        later: Collection[int],
+    ) -> Parts:
+        """A backward's graph in two parts. `grads` are by their targets, of which `later` can wait."""
+        now = {g._storage for place, g in grads.items() if g is not None and place not in later}
         urgent = {number for number, storage in enumerate(backward.storages) if storage in now}
         kept = [self.kept[place] for place in uses]
-        weights = [slot for slot, k in enumerate(kept) if k.is_source and k.place in request.later]
-        parts = split_graph(backward.graph, urgent, weights, self.options)
-        if self.options.target is not None:  # a report plans them in its own way
-            return parts, []
-        return parts, [compile_graph(x, self.options) if x.outputs else None for x in parts[:2]]
+        weights = [slot for slot, k in enumerate(kept) if k.is_source and k.place in later]
+        return split_graph(backward.graph, urgent, weights, self.options)
 
     def _changed_by(self, request: Request) -> dict[int, Node]:
         """The saved values that this backward writes to and the caller can see, with their new ones."""

@@ -287,8 +287,11 @@ def _kernels(
     for event, forward in watches:
         if event.kind != "compile":
             continue
-        backward = next((w for e, w in watches if e.facts.get("forward") is forward.region), None)
-        joint = Joint(forward.region, backward.region if backward else None, None)
+        backwards = (
+            (e.facts["variant"], w) for e, w in watches if e.facts.get("forward") is forward.region
+        )
+        variant, backward = next(backwards, (None, None))
+        joint = Joint(forward.region, variant, None)
         counted: set[Any] = set()  # eager computes nothing twice
         for (name, half), watch in zip(joint.halves.items(), filter(None, (forward, backward))):
             in_numpy = watch.in_numpy(half) if watch.inputs is not None else None

@@ -25,6 +25,7 @@ from ..report.explain import Report, check_stage, named_arguments, report_on, te
 from ..report.outside import reachable
 from ..report.page import page
 from ..report.pytorch import report_on_pytorch
+from ..report.split import NoSuchWeight
 from ..report.stages import KERNEL_STAGES, printable
 from ..runtime import cache as disk
 from ..runtime import devices
@@ -52,6 +53,8 @@ def _checked_options(options: Namespace, target: str) -> Options:
     with _as_usage(ValueError, TypeError, NotImplementedError):
         names = [name for name in ("optimizer_states", "device_memory") if name in options]
         more = {name: getattr(options, name) for name in names}
+        if (weights := getattr(options, "split_backward", None)) is not None:
+            more["split_backward"] = weights or True
         return Options(target, **_compile_options(options), **more)
 
 
@@ -86,7 +89,8 @@ def inspect(options: Namespace) -> int:
     check_output(options.html, subject.file)
     needs_binaries = options.html or stage in ("summary", "triton")
     make = _report_under_pytorch if options.torch else _report
-    report = make(subject, inputs, checked, _progress if needs_binaries else None)
+    with _as_usage(NoSuchWeight):
+        report = make(subject, inputs, checked, _progress if needs_binaries else None)
     if options.html:
         write_output(options.html, report.to_html())
         note(f"wrote {options.html}")

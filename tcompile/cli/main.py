@@ -131,6 +131,12 @@ def _parser() -> argparse.ArgumentParser:
         default=2,
         help="the optimizer's tensors for each parameter; default: AdamW's 2",
     )
+    add(
+        "--split-backward",
+        metavar="WEIGHT",
+        nargs="*",
+        help="show the backward's two parts; default weights: the Parameters",
+    )
     add("--json", action="store_true", help="print the whole report as JSON")
     add("--html", metavar="FILE", help="also write the report as one page")
 

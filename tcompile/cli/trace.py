@@ -74,13 +74,14 @@ class Trace:
             facts, region = event.facts, event.facts["region"]
             names[region] = facts.get("function") or names.get(facts["forward"], "a function")
             again = event.kind == "compile" and facts["cause"] is not None
+            plans = getattr(facts.get("variant"), "plans", ()) or [region.plan]  # two, if split
             compiles.append(
                 {
                     "function": names[region],
                     "kind": "recompile" if again else event.kind,
                     "cause": facts.get("cause"),
                     "seconds": event.seconds,
-                    "launches": len(getattr(region.plan, "launches", ())) or None,
+                    "launches": sum(len(getattr(x, "launches", ())) for x in plans) or None,
                     **place(next(filter(None, (n.origin for n in region.graph.nodes())), None)),
                 }
             )
@@ -101,11 +102,13 @@ class Trace:
 
     def _graph(self, event: events.Event, target: str | None) -> Data:
         region = event.facts["region"]
-        backwards = (e.facts["region"] for e in self._compiles if e.facts.get("forward") is region)
+        variants = (e.facts["variant"] for e in self._compiles if e.facts.get("forward") is region)
+        variant = next(variants, None)
+        weights = () if variant is None else variant.request.later
         return {
             "function": event.facts["function"],
             "cause": event.facts["cause"],
-            **describe(Joint(region, next(backwards, None), target)),
+            **describe(Joint(region, variant, target, weights=weights)),
         }
 
 

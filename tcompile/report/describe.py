@@ -62,6 +62,7 @@ def describe(joint: Joint, track: Tracker | None = iter) -> Data:
         "forward": [],
         "backward": [],
         "saved": saved,
+        "split": None if joint.split is None else _split(joint),
         "recomputed": _recomputed(joint),
         "rewrites": [],
         "not_in_library": [],
@@ -81,6 +82,8 @@ def describe(joint: Joint, track: Tracker | None = iter) -> Data:
                 if launch.code not in sources:
                     sources[launch.code] = named_source(launch, binary, pointers[launch.code])
                 kernel["source"] = sources[launch.code]
+            if name == "backward" and joint.split is not None:
+                kernel["part"] = 1 if number < joint.split.first_launches else 2
             data[name].append(kernel | {"live_bytes": live[name][number]})
         for note in half.plan.notes:
             about = {"half": name, "reason": note.obstacle, **place(note.origin)}
@@ -166,6 +169,21 @@ def _saved(joint: Joint) -> list[Data]:
         }
         for kept, value in zip(joint.region.kept, joint.kept)
     ]
+
+
+def _split(joint: Joint) -> Data:
+    kept = [
+        {
+            "node": value.number,
+            "op": value.operator if value.halves else value.name,
+            "type": value.type,
+            "bytes": size_hint(value.node),
+            "is_input": value in joint.forward.inputs,
+            **place(value.origin),
+        }
+        for value in joint.kept_for_finish()
+    ]
+    return {"kept_bytes": sum(x["bytes"] for x in kept if not x["is_input"]), "kept": kept}
 
 
 def _viewed(value: Value) -> Value:

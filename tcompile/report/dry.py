@@ -159,6 +159,7 @@ class Options:
         disable: bool = False,
         optimizer_states: float = 2,
         device_memory: float | None = None,
+        split_backward: bool | Sequence[str] = False,
     ) -> None:
         if target not in CHIPS:
             raise ValueError(f"target is {target!r}; expected one of {', '.join(CHIPS)}")
@@ -175,6 +176,10 @@ class Options:
             "memory_budget": memory_budget,
         }
         self.given["lazy_outputs"] = lazy_outputs
+        names = split_backward if isinstance(split_backward, list | tuple) else [None]
+        if not (isinstance(split_backward, bool) or all(isinstance(x, str) for x in names)):
+            raise TypeError("split_backward is True, False, or a list of the weights' names")
+        self.split_backward = split_backward
         self.optimizer_states = _amount("optimizer_states", optimizer_states)
         self.device_memory = CHIPS[target].memory_bytes
         if device_memory is not None:

@@ -26,6 +26,7 @@ from .fit import Usage, memory
 from .joint import Joint
 from .outside import reachable
 from .pytorch import is_pytorchs, report_on_pytorch
+from .split import check_weights, weight_places
 
 
 class Report:
@@ -89,7 +90,8 @@ def explain(
 
     `fn` may be a module or function of PyTorch's own. Keywords are the options of `compile`,
     `optimizer_states` (how many tensors the optimizer keeps for each parameter: AdamW's 2) and
-    `device_memory` (in bytes, in place of the target's). Any others are given to `fn`.
+    `device_memory` (in bytes, in place of the target's). `split_backward` shows the backward's two
+    parts: with True the Parameters are the weights, or it lists their names. Any others go to `fn`.
 
     Where the function needs a tensor's value, the report has that break and goes no further.
     What its Python changes, such as an optimizer's state, is put back.
@@ -164,8 +166,11 @@ def _joints(
                 names.get(id(x)) or f"{'key' if id(x) in run.keys else 'in'}{number}"
                 for number, x in enumerate(part.inputs)
             ]
-            joints.append(Joint.of(program.region, variant, options.target, named))
+            is_parameter = [type(x) is not Tensor for x in part.inputs]
+            weights = weight_places(options.split_backward, named, is_parameter, variant)
+            joints.append(Joint.of(program.region, variant, options.target, named, weights))
             guards += dict.fromkeys([*program.context.sizes.guards, *added])
+    check_weights(options.split_backward, joints)
     return joints, guards
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..aot.region import Region, Variant
 from ..codegen.backends import resolved
@@ -15,6 +16,7 @@ from ..ir.graph import Graph, Node, Origin, Site
 from ..ir.primitives import Full
 from ..ir.sym import concrete
 from ..runtime.plan import Launch, Plan, Symbols
+from .split import in_sequence
 
 MOST_SWALLOWED = 256  # for one launch, or each step of a loop could list all the earlier ones
 
@@ -78,12 +80,26 @@ class Half:
     output_names: list[str]
 
 
+class Split(NamedTuple):
+    first_launches: int  # those after them are `finish()`'s
+    kept: list[Node]  # between the two parts
+
+
 class Joint:
     def __init__(
-        self, region: Region, backward: Region | None, target: str | None, names: Sequence[str] = ()
+        self,
+        region: Region,
+        variant: Variant | None,
+        target: str | None,
+        names: Sequence[str] = (),
+        weights: Collection[int] = (),
     ) -> None:
-        """`names` are those of the inputs. With no `target`, the plans are those that were run."""
+        """`names` are those of the inputs. With no `target`, the plans are those that were run.
+
+        With `weights`, which are places among the inputs, the backward is split.
+        """
         self.region, self.options = region, region.options
+        backward = None if variant is None else variant.region
         self.regions = [region] if backward is None else [region, backward]
         if target is not None:
             asked = replace(region.options, target=target)
@@ -92,30 +108,54 @@ class Joint:
         self._by_key: dict[Any, Value] = {}
         names = names or [f"in{n}" for n in range(len(region.graph.inputs))]
         inputs = [self._new(node, [], name) for node, name in zip(region.graph.inputs, names)]
+        self.trained = [x.name for x, edge in zip(inputs, region.edges) if edge is not None]
         self.forward = self._half("forward", region.graph, inputs)
         self.forward.output_names[: len(region.storages)] = ["result"] * len(region.storages)
         self.kept = [
             (inputs if kept.is_source else self.forward.outputs)[kept.place] for kept in region.kept
         ]
         self.backward: Half | None = None
-        if backward is not None:
+        self.split: Split | None = None
+        if variant is not None and backward is not None:
             known = {kept.node: value for kept, value in zip(region.kept, self.kept)}
             tangents = {x._storage.owner: f"grad{n}" for n, x in enumerate(region.tangents)}
             inputs = [
                 known.get(source) or self._new(node, [], tangents.get(source))
                 for source, node in zip(backward.sources, backward.graph.inputs)
             ]
-            self.backward = self._half("backward", backward.graph, inputs)
+            plan = partial(self._plan_in_parts, variant, weights) if weights else None
+            self.backward = self._half("backward", backward.graph, inputs, plan)
 
     @classmethod
     def of(
-        cls, region: Region, variant: Variant | None, target: str, names: Sequence[str]
+        cls,
+        region: Region,
+        variant: Variant | None,
+        target: str,
+        names: Sequence[str],
+        weights: Collection[int] = (),
     ) -> Joint:
         """`variant` is the backward for all the inputs' gradients."""
-        joint = cls(region, variant.region if variant else None, target, names)
+        joint = cls(region, variant, target, names, weights)
         if variant is not None:
             joint.name_gradients(variant)
         return joint
+
+    def _plan_in_parts(self, variant: Variant, weights: Collection[int]) -> Plan:
+        grads, graph = dict(zip(variant.request.targets, variant.gradients)), variant.region.graph
+        if all(place in weights for place in grads):  # then the node runs whole, in `finish()`
+            self.split = Split(0, list(graph.inputs))
+            return plan_kernels(graph, self.options)
+        parts = self.region.split(variant.region, grads, variant.uses, weights)
+        first, second = (plan_kernels(part, self.options) for part in (parts.first, parts.second))
+        kept = [graph.inputs[place] for place in parts.reread] + parts.handed
+        self.split = Split(len(first.launches), kept)
+        return in_sequence(parts, first, second)
+
+    def kept_for_finish(self) -> list[Value]:
+        if self.split is None or self.backward is None:
+            return []
+        return [self.backward.value_of[node] for node in self.split.kept]
 
     def live_bytes(self, half: Half, symbols: Symbols) -> list[int]:
         """During each launch. Of the inputs, only those count that go after their last use."""
@@ -154,7 +194,13 @@ class Joint:
         self.values.append(Value(number, name or f"v{number}", node, inputs, origin, is_constant))
         return self.values[-1]
 
-    def _half(self, name: str, graph: Graph, inputs: list[Value]) -> Half:
+    def _half(
+        self,
+        name: str,
+        graph: Graph,
+        inputs: list[Value],
+        planner: Callable[[], Plan] | None = None,
+    ) -> Half:
         value_of, nodes = dict(zip(graph.inputs, inputs)), graph.nodes()
         origins = [node.origin for node in nodes]
         for node in nodes:
@@ -168,7 +214,8 @@ class Joint:
                 node.origin = mark = _Mark(node.origin)
                 mark.operator, mark.value = value.operator, value
         try:
-            plan = plan_kernels(graph, self.options)  # a stored plan would not know its lines
+            # A stored plan would not know its lines.
+            plan = plan_kernels(graph, self.options) if planner is None else planner()
         finally:
             for node, origin in zip(nodes, origins):
                 node.origin = origin

@@ -15,6 +15,7 @@ from .dry import Options
 from .fit import Usage, memory
 from .joint import Joint, place
 from .outside import put_back
+from .split import check_weights, weight_places
 from .stages import printable
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def report_on_pytorch(
 
     function = getattr(function, "_orig_mod", function)
     objects, names = [x for _, x in reached], {id(x): printable(name) for name, x in reached}
+    parameter = sys.modules["torch"].nn.Parameter
+    parameters = {names[id(x)] for x in objects if isinstance(x, parameter)}
     joints: dict[Any, Joint] = {}  # equal layers share their program
     breaks: list[Data] = []
 
@@ -60,7 +63,9 @@ def report_on_pytorch(
         for run in step.runs:
             if (key := (run.bound.region, run.backward)) not in joints:
                 named = [name or f"in{number}" for number, name in enumerate(run.names)]
-                joints[key] = Joint.of(*key, options.target, named)
+                is_parameter = [name in parameters for name in named]
+                weights = weight_places(options.split_backward, named, is_parameter, run.backward)
+                joints[key] = Joint.of(*key, options.target, named, weights)
         return [joints[run.bound.region, run.backward] for run in step.runs]
 
     def usage_of(step: Step) -> Usage:
@@ -79,6 +84,7 @@ def report_on_pytorch(
             step = step_at(None)
         breaks[:0] = [{key: x[key] for key in ("reason", "file", "line")} for x in dynamo_breaks()]
         own, guards = joints_of(step), dry.guards()
+        check_weights(options.split_backward, own)
         fit = memory(usage_of(step), lambda budget: usage_of(step_at(budget)), options)
     breaks = [x | {"ends_report": False} for x in {repr(x): x for x in breaks}.values()]
     if step.stop is not None:

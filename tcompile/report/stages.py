@@ -49,6 +49,12 @@ def graph_text(joint: Joint, stage: str) -> str:
         forward.outputs,
         lambda v: f"saved, {hint(v.node.nbytes):,} bytes" if v in saved else "",
     )
+    kept = set(joint.kept_for_finish())
+
+    def remark(value: Value) -> str:
+        is_recomputed = value.is_recomputed and not value.is_constant
+        return ", ".join(["recomputed"] * is_recomputed + ["kept for finish()"] * (value in kept))
+
     if backward is not None:
         text += "\n\n" + _function(
             "backward",
@@ -56,7 +62,7 @@ def graph_text(joint: Joint, stage: str) -> str:
             backward.values,
             {},
             backward.outputs,
-            lambda v: "recomputed" if v.is_recomputed and not v.is_constant else "",
+            remark,
         )
     return head + text
 

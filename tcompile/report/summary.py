@@ -22,6 +22,7 @@ from .stages import printable, short_lines, short_place
 PIPE_WIDTH = 160
 NARROW = 100
 MOST_OPS = 8
+_BACKWARDS = {None: "Backward", 1: "Backward, first part", 2: "Backward, in finish()"}
 _PARTS = (
     ("parameters", "parameter_bytes", "all along"),
     ("optimizer state", "optimizer_bytes", "all along"),
@@ -215,12 +216,15 @@ def _graph(graph: Data) -> Iterator[RenderableType]:
     if graph["symbols"]:
         values = ", ".join(f"{name} = {value}" for name, value in graph["symbols"].items())
         yield Text(f"Sizes are symbolic. The figures are for {values}.")
-    for half in ("forward", "backward"):
-        if kernels := graph[half]:
+    stages = {"Forward": graph["forward"]}
+    for part, name in _BACKWARDS.items():
+        stages[name] = [kernel for kernel in graph["backward"] if kernel.get("part") == part]
+    for name, kernels in stages.items():
+        if kernels:
             moved = sum(kernel["bytes_read"] + kernel["bytes_written"] for kernel in kernels)
             seconds = sum(kernel["estimated_seconds"] for kernel in kernels)
             yield title(
-                half.title(),
+                name,
                 f": {plural(len(kernels), 'launch')}, {size(moved)} moved, "
                 f"{duration(seconds)} estimated",
             )
@@ -242,6 +246,8 @@ def _graph(graph: Data) -> Iterator[RenderableType]:
         saved.add_row(op, where, Text(first["type"]), total, first["reason"])
     if made:
         yield saved
+    if graph.get("split"):
+        yield from _kept_for_finish(graph["split"])
     if graph["recomputed"]:
         lines = alike(graph["recomputed"], lambda entry: (entry["file"], entry["line"]))
         said = (
@@ -262,6 +268,22 @@ def _graph(graph: Data) -> Iterator[RenderableType]:
         first = group[0]
         what = f"  {LIBRARIES[first['library']]}{_times(group)} ({first['half']}) "
         yield Text.assemble(what, (short_place(first), "green"), " ", first["reason"])
+
+
+def _kept_for_finish(split: Data) -> Iterator[RenderableType]:
+    made = [entry for entry in split["kept"] if not entry["is_input"]]
+    inputs = len(split["kept"]) - len(made)
+    also = f", and {plural(inputs, 'input')}" if inputs else ""
+    yield title("Kept for finish()", f": {size(split['kept_bytes'])}{also}")
+    rows = Rows("result of", "line", "type", ">size")
+    groups = alike(made, lambda e: (e["op"], e["file"], e["line"], e["type"]))
+    for group in sorted(groups, key=lambda group: -len(group) * group[0]["bytes"]):
+        first = group[0]
+        op = Text(printable(first["op"]).replace(" backward", "'") + _times(group))
+        where = Text(short_place(first), "green")
+        rows.add_row(op, where, Text(first["type"]), size(len(group) * first["bytes"]))
+    if made:
+        yield rows
 
 
 def _memory(memory: Data) -> Iterator[RenderableType]:

@@ -3,7 +3,7 @@
 | kind | is | facts |
 | --- | --- | --- |
 | "compile" | a forward graph is compiled | `function`, `cause` (None the first time), `region` |
-| "backward" | a backward of the region `forward` is | `forward`, `region` |
+| "backward" | a backward of the region `forward` is | `forward`, `region`, `variant` |
 | "break" | a call is split | `function`, `reason`, `file`, `line` |
 | "python" | a call runs its Python | `function`, `capture` |
 | "run" | what that Python recorded is run | |

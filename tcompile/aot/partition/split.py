@@ -25,11 +25,12 @@ _POSTPONED = (P.Matmul, P.GroupedMatmul, P.Extern, P.Scatter)
 class Parts(NamedTuple):
     """Numbers are places among the whole graph's inputs and outputs."""
 
-    first: Graph  # from all the inputs, to the `early` outputs and then the values handed over
-    second: Graph  # from the `reread` inputs and then the values handed over, to the `late` outputs
+    first: Graph  # from all the inputs, to the `early` outputs and then the `handed` values
+    second: Graph  # from the `reread` inputs and then the `handed` values, to the `late` outputs
     early: list[int]
     late: list[int]
     reread: list[int]
+    handed: list[Node]  # of the whole graph
 
 
 def split_graph(
@@ -39,7 +40,7 @@ def split_graph(
     such as a bias's gradient. The inputs in `weights` stay in memory whatever is kept."""
     nodes, outputs = graph.nodes(), graph.outputs
     if graph.writes:  # the second part might need what a user's kernel has written over
-        return Parts(graph, Graph([], []), list(range(len(outputs))), [], [])
+        return Parts(graph, Graph([], []), list(range(len(outputs))), [], [], [])
     in_first, fused = _first_part(graph, [outputs[place] for place in urgent], options)
     postponed: set[Node] = set()
     for node in nodes:
@@ -67,7 +68,7 @@ def split_graph(
     private = {*graph.spare, *handed}
     first = _part(graph, graph.inputs, early, handed, private.difference(passed), ())
     second = _part(graph, passed + handed, late, [], private, in_first)
-    return Parts(first, second, early, late, reread)
+    return Parts(first, second, early, late, reread, handed)
 
 
 def _first_part(

@@ -249,7 +249,7 @@ class Export:
             variant, own = backward_of(region, arrived)
             if variant is None:
                 raise UsageError(f"the backward of {self._subject.name} cannot be one graph")
-            joint = Joint(region, variant.region, self._options.target, names)
+            joint = Joint(region, variant, self._options.target, names)
             joint.name_gradients(variant)
             backwards.append(Backward(places, variant, joint))
             guards += own

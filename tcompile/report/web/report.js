@@ -196,6 +196,7 @@ function draw() {
   byId("totals").replaceChildren(...totals.map(([figure, what]) => make("span", {}, make("b", {}, figure), ` ${what}`)));
   const notices = [
     ...(report.memory_sentence ? [["Memory", report.memory_sentence]] : []),
+    ...(graph.split ? [["Split backward", `${graph.backward.filter((kernel) => kernel.part === 2).length} launches, the last ones, wait for finish(), for which ${size(graph.split.kept_bytes)} is kept`]] : []),
     ...(graph.cause ? [["Recompiled", graph.cause]] : []),
     ...report.breaks.map((found) => [`Break ${where(found)}`, found.reason]),
     ...(report.replayed ? [["The Python runs on every call", report.replayed]] : []),
