@@ -537,6 +537,15 @@ def test_forward_mode_keeps_the_stable_formulas(name):
     assert_same(run(tc, func.jacfwd), run(torch, torch.func.jacrev), floor=1)
 
 
+@pytest.mark.parametrize("name", ["logsumexp", "softmax", "var", "cumsum"])
+def test_half_types_in_forward_mode(name):
+    def run(xp, dtype):
+        x = inputs(xp)[1].bfloat16().to(dtype)
+        return xp.func.jvp(lambda p: getattr(p, name)(0), (x,), (x,))[1]
+
+    assert_same(run(tc, tc.bfloat16), run(torch, torch.float64).bfloat16())
+
+
 MISUSES = {
     "whole batch": lambda xp, x: xp.vmap(lambda p: p if p.sum() > 0 else -p)(x),
     "decides a shape": lambda xp, x: xp.vmap(lambda p: p[p > 0])(x),

@@ -152,7 +152,10 @@ def _push_composite(
         state.grad_enabled = before
     result._view = result._dual = None  # of a temporary, which nothing else can reach
     kinds = {primitive.kind for primitive in applied - {P.Full, Spread}}
-    _push(function, result, operands, params, tracked, kinds == {Kind.POINTWISE})
+    # A tensor without a formula may have been computed from the others, in any way.
+    others = [x for x, formula in zip(operands, formulas_of(function)) if not formula] + [*params]
+    is_pointwise = kinds == {Kind.POINTWISE} and not any(isinstance(x, Tensor) for x in others)
+    _push(function, result, operands, params, tracked, is_pointwise)
     return result
 
 

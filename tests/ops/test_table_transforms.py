@@ -135,6 +135,40 @@ def test_vmap_over_each_input_alone(row):
         check_vmap(row, tuple(0 if k == n else None for k in range(len(row.inputs))), eagerly)
 
 
+def scaled_by_vmap(jvp):
+    """A batch of tangents gives the batch of their results, which here are multiples of one."""
+
+    def batched(function, primals, tangents):
+        factors = tcompile.tensor([1.0, 2.0], dtype=tangents[0].dtype)
+        values, slopes = tcompile.vmap(
+            lambda k: jvp(function, primals, tuple([(t * k).to(t.dtype) for t in tangents]))
+        )(factors)
+        return [y[1] for y in values], [t[1] / 2 for t in slopes]
+
+    return batched
+
+
+@pytest.mark.parametrize("row", sampled(DIFFERENTIABLE, 7))
+def test_batched_tangents_and_cotangents(row):
+    def pulled(library):
+        inputs = row.arguments(library, "float64")
+        outputs = [y for y in tensors_in(row.function(library)(*inputs)) if y.requires_grad]
+        trained = [x for x in inputs if x.requires_grad]
+        seeds = [normal(library, 2, *y.shape, dtype=dtype_name(y)) for y in outputs]
+
+        def pull(*given):
+            found = library.autograd.grad(outputs, trained, given, True, allow_unused=True)
+            return [library.zeros_like(x) + (0 if g is None else g) for g, x in zip(found, trained)]
+
+        if library is tcompile:
+            return outputs and tcompile.vmap(pull)(*seeds)
+        return outputs and list(map(torch.stack, zip(*[pull(*each) for each in zip(*seeds)])))
+
+    assert_same(pulled(tcompile), pulled(torch), row.tolerance)
+    if not any(word in row.code for word in ("normal", "bernoulli")):  # `vmap` refuses draws
+        check_forward_mode(row, scaled_by_vmap)
+
+
 @pytest.mark.parametrize("row", sampled(MAPPABLE, 23))
 def test_compiled(row):
     with counted() as rise:
