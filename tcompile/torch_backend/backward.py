@@ -34,7 +34,7 @@ _pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 this_backward = torch._C._current_graph_task_id
 
 
-@dataclass(slots=True)
+@dataclass
 class RelayPass:
     """What the nodes of `relay.py` tell the compiled node, in one backward."""
 
@@ -50,10 +50,17 @@ class Relayed:
 
     logits: int
     losses: Sequence[int]
-    passes: dict[int, RelayPass] = field(default_factory=dict)
+    passes: weakref.WeakValueDictionary[int, RelayPass] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
     def in_pass(self, number: int) -> RelayPass:
-        return self.passes.setdefault(number, RelayPass())
+        this = self.passes.get(number)
+        if this is None:
+            this = self.passes[number] = RelayPass()
+            # The engine holds it, so that it goes with the backward, even if that fails.
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: this)
+        return this
 
 
 @dataclass(slots=True)

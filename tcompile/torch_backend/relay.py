@@ -106,12 +106,8 @@ class Losses(torch.autograd.Function):
 
         if torch.is_grad_enabled():
             this.histories.update(zip((relayed.logits, *relayed.losses), saved_tensors_of(ctx)))
-        if True not in wanted_by(compiled):  # the backward ends at the logits
-            try:
-                return None, gradient(), *grads
-            finally:
-                relayed.passes.pop(this_backward())
-        if torch.is_grad_enabled():
+        ends_at_logits = True not in wanted_by(compiled)
+        if ends_at_logits or torch.is_grad_enabled():
             return None, gradient(), *grads
         if link.saved.are_packed:  # a checkpoint cannot run again from inside an operator
             this.unpacked = list(saved_tensors_of(compiled))

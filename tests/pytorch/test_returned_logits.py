@@ -4,6 +4,7 @@ Each scenario runs in eager PyTorch, and then natively or under `torch.compile`.
 """
 
 import copy
+import gc
 import io
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tcompile as tc
 from tcompile.aot import lazy
+from tcompile.aot.node import CompiledNode
 from tcompile.machine import backends
 from tcompile.machine.backends import ChunkSizes
 from tcompile.passes import pipeline
@@ -248,6 +250,20 @@ def test_unread_logits_are_never_computed(xp, grad, chunked):
     with counted() as again:
         logits.tolist()
     assert (looked["c"], read["c"] > 0, again["c"]) == (0, True, 0)
+
+
+def test_a_backward_that_fails_leaves_nothing_behind(chunked):
+    def nodes():
+        gc.collect()
+        return sum(type(x) is CompiledNode for x in gc.get_objects())
+
+    before, inputs = nodes(), operands(torch)
+    loss, logits = compiled(torch, plain, False)(torch.nn.functional, *inputs)
+    logits.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        torch.autograd.grad(loss, inputs[0], create_graph=True)
+    del loss, logits
+    assert nodes() == before
 
 
 def through_a_file(x):
