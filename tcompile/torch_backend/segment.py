@@ -270,8 +270,11 @@ def _other_sizes(
             pairs += zip(a.shape + a.strides, b.shape + b.stride()) if is_tensor else [(a, b)]
     symbols = {s: traced.get(s, 16) for size, _ in pairs for s in getattr(size, "free_symbols", ())}
     symbols.update({size: value for size, value in pairs if getattr(size, "is_Symbol", False)})
-    if symbols:
-        steps = list(zip(sorted(symbols.items(), key=str), itertools.cycle(_PRIMES)))
+    apart = list(zip(sorted(symbols.items(), key=str), itertools.cycle(_PRIMES)))
+    # Two symbols may have to be equal, as the lengths of a batch and of its labels do.
+    by_value = dict(zip(sorted(set(symbols.values())), itertools.cycle(_PRIMES)))
+    together = [(item, by_value[item[1]]) for item in symbols.items()]
+    for steps in (apart, together) if symbols else ():
         yield {symbol: value * step for (symbol, value), step in steps}
         yield {symbol: value + step for (symbol, value), step in steps}
         yield {symbol: max(value - step, 2) for (symbol, value), step in steps}

@@ -448,3 +448,19 @@ def test_each_of_pytorchs_switches_is_in_a_calls_key(monkeypatch):
             assert interpreter.switches_of_pytorch() != key
         finally:
             setattr(owner, name, before)
+
+
+def test_symbols_that_must_be_equal_need_no_second_program():
+    """Dynamo knows only that the products of two pairs of symbols are equal."""
+
+    def loss(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    function = compiled(loss)
+    with counted() as rise:
+        for shape in ((3, 9), (3, 14), (4, 23)):
+            logits, labels = normal(torch, *shape, 7), torch.ones(shape, dtype=torch.long)
+            for each in (logits, labels):
+                torch._dynamo.maybe_mark_dynamic(each, [0, 1])
+            assert_same(function(logits, labels), loss(logits, labels))
+    assert rise["graphs_compiled"] == 1
