@@ -20,7 +20,7 @@ def test_importing_loads_only_the_eager_rooms():
         loaded = set(sys.modules) - before
         rooms = {name.split(".")[1] for name in loaded if name.count(".") > 1 and "tcompile" in name}
         assert rooms <= {"ir", "machine", "runtime", "core", "autograd", "ops", "backends", "integrations"}, rooms
-        assert not loaded & {"hashlib", "shutil", "subprocess", "tempfile", "zipfile"}
+        assert not loaded & {"hashlib", "pathlib", "traceback", "shutil", "subprocess", "tempfile", "zipfile"}
         assert {"nn", "compile", "save"} <= set(dir(tcompile))
 
         from tcompile import *

@@ -6,6 +6,7 @@ import multiprocessing.spawn
 import os
 import runpy
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,10 +49,20 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
         print(stop.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        alias.advise(error)
+        _advise(error)
         print_traceback(error)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _advise(error: BaseException) -> None:
+    """PyTorch's own errors do not say that it was given a tensor or a module of ours."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if alias.is_installed() and str(frame.f_globals.get("__name__")).startswith("torch."):
+        error.add_note(
+            "This came from PyTorch itself, which takes none of tcompile's tensors and modules. For "
+            'that, run the script with python, and use torch.compile(model, backend="tcompile").'
+        )
 
 
 def _note_packages(package: str) -> None:

@@ -7,12 +7,10 @@ records nothing, so nothing is loaded and `compile` follows these calls without 
 from __future__ import annotations
 
 import ctypes
-import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ..core.state import graph_break
@@ -27,6 +25,9 @@ _is_profiled = "NVTX_INJECTION64_PATH" in os.environ
 @cache
 def _library() -> Any:
     """From NVIDIA's wheel if that is installed, and else from the system."""
+    import importlib.util  # these two are slow to import, and few processes are profiled
+    from pathlib import Path
+
     wheels = importlib.util.find_spec("nvidia")
     folders = [] if wheels is None else list(wheels.submodule_search_locations or ())
     paths = [str(p) for f in folders for name in _NAMES for p in Path(f).glob(f"*/lib/{name}")]

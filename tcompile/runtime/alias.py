@@ -11,7 +11,6 @@ import importlib
 import operator
 import re
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, ModuleType
 from typing import Any
@@ -137,16 +136,6 @@ def _announce(package: str) -> None:
     if package not in _announced:
         _announced.add(package)
         _listeners[0](package)
-
-
-def advise(error: BaseException) -> None:
-    """Adds a note to an error that came from PyTorch itself, which cannot tell what it was given."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if is_installed() and _package(frame.f_globals.get("__name__")) == "torch":
-        error.add_note(
-            "This came from PyTorch itself, which takes none of tcompile's tensors and modules. For "
-            'that, run the script with python, and use torch.compile(model, backend="tcompile").'
-        )
 
 
 def pytorch(name: str) -> Any:
