@@ -39,6 +39,7 @@ def print_traceback(error: BaseException) -> None:
     ours: tuple[str, ...] = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
     is_refusal = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
     is_refusal |= isinstance(error, AttributeError) and alias.ADVICE in str(error)
+    is_refusal |= isinstance(error, SyntaxError)
     if shown.stack and shown.stack[-1].filename.startswith(PACKAGE) and not is_refusal:
         ours = ours[1:]
     shown.stack[:] = [

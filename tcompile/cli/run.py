@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import multiprocessing.spawn
 import os
-import runpy
 import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..ops.deferred import importable
@@ -41,8 +42,11 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
     """As `python` would. Gives the script's exit status."""
     sys.argv[:] = script, *arguments
     sys.path[0] = os.path.dirname(os.path.realpath(script))
+    # `runpy` would leave `__file__` relative, and take the module away before threads have ended.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = path = os.path.abspath(script)
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
             return stop.code or 0

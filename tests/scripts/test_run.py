@@ -16,10 +16,10 @@ TRAIN, RUN = HERE / "llama/train.py", ("-m", "tcompile", "run")
 ENV = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
-def python(*arguments, status=0, env=None):
+def python(*arguments, status=0, env=None, cwd=None):
     command = [sys.executable, *arguments]
     done = subprocess.run(
-        command, env=ENV | (env or {}), capture_output=True, text=True, timeout=900
+        command, env=ENV | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -131,11 +131,19 @@ def test_workers_that_import_the_script_again_get_tcompile(run, method):
     assert run(source, method).stdout == "('tcompile',) tensor([1.])\n"
 
 
+def test_the_script_sees_what_python_shows_it(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import sys; print(__name__, __file__, __spec__, sys.argv, sys.path[0])")
+    assert (
+        python(*RUN, script.name, cwd=tmp_path).stdout == python(script.name, cwd=tmp_path).stdout
+    )
+
+
 def test_arguments_errors_and_the_status_are_the_scripts(run, tmp_path):
     done = run("import sys; print(sys.argv[1:]); sys.exit(3)", "--help", "-x", "--", status=3)
     assert done.stdout == "['--help', '-x', '--']\n"
     shown = run("import torch\ntorch.fft.rfft", status=1).stderr
-    assert "line 2" in shown and 'backend="tcompile"' in shown and "runpy" not in shown
+    assert "line 2" in shown and 'backend="tcompile"' in shown and shown.count("File ") == 1
     assert run("import absent", status=1).stderr.count("File ") == 1
     for arguments in ([], [tmp_path / "absent.py"]):
         assert python(*RUN, *arguments, status=2).stderr.count("\n") == 1
