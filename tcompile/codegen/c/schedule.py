@@ -59,7 +59,9 @@ class Schedule:
         self.owned = self._choose_destination()
         self.blocks = {} if self.owned else self._choose_blocks()
         self.has_long_rows = not at_most(self.steps_in_a_row(), SHORT_SUM)
-        self.streams = chip.processor.should_stream(kernel.work().nbytes) and not self.across
+        nbytes = 0 if self.across else kernel.work().nbytes
+        self.streams = chip.processor.should_stream(nbytes)
+        self.leaves_the_core = self.streams or nbytes > 8 * chip.processor.second_cache
         self.kept = self._values_to_keep()
         self.longest_pass = max(self.passes, key=self._own_cost, default=None)
         self.row_copies = self._choose_row_copies()
@@ -249,13 +251,22 @@ class Schedule:
         return streamed[0] if streamed and not self._is_aligned(streamed[0]) else None
 
     def prefetched(self) -> list[tuple[Expr, int]]:
-        """Loads, each with the distance to its next row. Later passes would leave memory idle."""
+        """Loads, each with how far ahead to fetch it.
+
+        Where there are later passes, which would leave memory idle, that is its next row.
+        """
         direct = [(x, x.index) for x in self.kernel.loads if x.index is not None and not x.args]
         if self.row_copies > 1:  # the columns are too many streams for the processor to follow
             along = [x for x, i in direct if same(i.stride(self.vector), 1) and self.varies(x)]
             return [(load, self.blocks[self.vector]) for load in along]
-        if not self.streams or len(self.passes) < 2 or not self.outer:
+        if not self.leaves_the_core:
             return []
+        if len(self.passes) < 2 or not self.outer:  # a core's own prefetcher stops at each page
+            size = self.processor.second_cache
+            long = [x for x, i in direct if self.kernel.bytes_at(x.params[0], i) > size]
+            return [
+                (x, LOOK_AHEAD) for x, i in direct if x in long and same(i.stride(self.vector), 1)
+            ]
         steps = [(x, i.stride(self.outer[-1])) for x, i in direct if same(i.stride(self.vector), 1)]
         return [(load, step) for load, step in steps if step is not None and not same(step, 0)]
 

@@ -24,7 +24,8 @@ class _TileSchedule(Schedule):
 
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
         super().__init__(kernel, chip)
-        self.streams, self.blocks = False, {self.vector: WIDEST_PANEL}
+        self.streams = self.leaves_the_core = False
+        self.blocks = {self.vector: WIDEST_PANEL}
 
     def _goes_across(self) -> bool:
         return False
