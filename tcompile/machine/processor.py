@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+PANEL_BYTES = 64 << 10  # every packed panel of a matmul divides this
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Processor:
     @property
     def block_bytes(self) -> int:
         """The most of an operand that stays in the core's own cache while the others pass by."""
-        return min(max(self.second_cache // (128 << 10), 2), 16) * (64 << 10)  # half of it
+        half = min(max(self.second_cache // 2, 128 << 10), 1 << 20)
+        return half // PANEL_BYTES * PANEL_BYTES
 
     def should_stream(self, nbytes: int) -> bool:
         """Whether a kernel that moves so much would only flush the cache with its results."""

@@ -41,6 +41,7 @@ def test_in_c(layouts, dtype):
         ((), 97, 33, 259),
         ((), 7, 530, 64),
         ((), 400, 17, 515),
+        ((), 31, 70, 509),  # rows of A that are a power of two apart
         ((3, 2), 50, 70, 31),
     ]:
         check("c", batch, m, n, k, layouts, dtype)

@@ -12,6 +12,12 @@ enum { MC = 48, KC = 256, NC = BLOCK_BYTES / KC / sizeof(T), STRIP = MR * (KC + 
 typedef struct { const T *at; i64 row, column; } Matrix;
 typedef struct { const T *at; i64 depth; } Panels; /* and how deep they were packed */
 
+#if REGISTERS == 16
+#define UNROLL_STEPS _Pragma("GCC unroll 4")
+#else /* a step is twice as long, and more would be slow to build */
+#define UNROLL_STEPS _Pragma("GCC unroll 2")
+#endif
+
 typedef struct { T *at; i64 row, rows, columns; int add; } Tile; /* of C */
 
 INLINE void store_columns(T *out, vec sum, i64 columns, int add) {
@@ -29,9 +35,9 @@ INLINE void multiply_tile(int height, int vectors, i64 depth, Matrix a, const T 
         sum[i][0] = sum[i][1] = (vec){0};
         __builtin_prefetch(c.at + i * c.row + NR - 1, 1);
     }
-    _Pragma("GCC unroll 4") for (i64 k = 0, at = 0; k < depth; k++, at += a.column, b += b_row) {
+    UNROLL_STEPS for (i64 k = 0, at = 0; k < depth; k++, at += a.column, b += b_row) {
         vec left = *(vec *)b, right = *(vec *)(b + V);
-        /* At two lines a step, a panel comes from L2 quicker than the processor asks for it. */
+        /* A step of 64-byte vectors takes two lines from L2, so they are asked for early. */
         if (!pack && VECTOR_BYTES == 64) __builtin_prefetch(b + 8 * NR), __builtin_prefetch(b + 8 * NR + V);
         if (pack) {
             __builtin_prefetch(b + 2 * NR, 0, 2);
