@@ -132,8 +132,8 @@ def _opened(template: Template, spelled: list[Any]) -> Template:
         spelled.append(None)
     elif type(template) is int and -(2**63) < template < 2**63:
         spelled.append(template)
-    elif template == (float, "0.0"):
-        spelled.append(0.0)
+    elif template in ((float, "0.0"), (float, "-0.0")):
+        spelled.append(float(template[1]))
     elif type(template) is tuple:
         return tuple([_opened(part, spelled) for part in template])
     else:
@@ -238,6 +238,11 @@ class Opened(NamedTuple):
         inputs = [x._replace(layout=_opened(x.layout, spelled)) for x in closed.inputs]
         calls = [x._replace(arguments=_opened(x.arguments, spelled)) for x in closed.calls]
         return Opened(closed._replace(inputs=tuple(inputs), calls=tuple(calls)), spelled)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its rows tell all. In a row, -0.0 equals 0.0."""
+        return "-0.0" not in map(repr, self.spelled)
 
     def row(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
         """From the numbers of the closed structure."""

@@ -129,7 +129,7 @@ class Symbols:
         ones = [[min(row[at], SMALLEST) for at, _ in holes] for row in self._rows]
         alike = [n for n, each in enumerate(ones) if each == ones[-1]]
         products = [shape[dim] for dim, stride in enumerate(strides) if stride == 1]
-        for at, dim in sorted(holes, key=lambda hole: self._columns[hole[0]][-1]):
+        for at, dim in sorted(holes, key=lambda hole: (self._columns[hole[0]][-1], -hole[1])):
             column = self._columns[at]
             fitting = [p for values, p in products if all(values[n] == column[n] for n in alike)]
             if fitting and column[-1] >= SMALLEST:
@@ -183,11 +183,10 @@ class Symbols:
             return
         key = (type(column[-1]), kind, *column)
         if key not in self._known:
-            found = (
-                next(self._explanations(column, varies), None)
-                if isinstance(column[-1], int)
-                else None
-            )
+            # Two values of a small amount, such as a padding, fit many a formula by chance.
+            is_telling = kind == SIZE or len(set(column)) > 2
+            is_sought = isinstance(column[-1], int) and is_telling
+            found = next(self._explanations(column, varies), None) if is_sought else None
             if found is None and not (varies or force):
                 return
             self._known[key] = (

@@ -93,10 +93,10 @@ class Programs:
             if len(idle) >= REMEMBERED_FAMILIES:
                 del self._families[idle[0].structure]
             family = _Family(structure)
-            if relatives := self._relatives(family):
+            if (relatives := self._relatives(family)) and family.opened.is_exact:
                 shared = next((x.shared for x in relatives if x.shared is not None), [])
                 for each in (*relatives, family):
-                    each.shared = shared
+                    each.shared = shared if each.opened.is_exact else None
             self._families[structure] = family
         return family
 
@@ -191,7 +191,7 @@ class Programs:
     def _why(self, family: _Family, recording: Recording) -> str:
         """What tells the recording from the latest one that was compiled."""
         structure, row, programs = recording.structure, recording.numbers, family.programs
-        if family.shared and (family.rows or len(family.shared) > 1):
+        if family.shared:
             structure, row, programs = (
                 family.opened.structure,
                 family.opened.row(row),

@@ -10,13 +10,15 @@ from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
+from . import chunks
 from .arguments import cast, integer
 from .autocast import full_precision, lower_precision
-from .chunks import in_chunks
-from .creation import arange
-from .indexing import checked_index, select_by
+from .chunks import in_chunks, needs_chunks, runs_in_numpy
+from .creation import arange, iota
+from .indexing import checked_index, scatter_with, select_by, spare
 from .layouts import gives_contiguous
 from .linalg import addmm
+from .shape import cat
 from .temporaries import gives_view
 
 __all__ = ["bilinear", "embedding", "embedding_bag", "linear", "one_hot"]
@@ -77,6 +79,8 @@ def _shared_out(x: Tensor, counts: Tensor) -> Tensor:
 @op
 def _limit_rows(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
     places = checked_index(ids.reshape(-1), table.shape[0])
+    if runs_in_numpy(table) and places.shape[0] > table.shape[0]:
+        places = places.unique()
     used = table[places]
     norms = used.norm(norm_type, -1, keepdim=True)
     table[places] = used * (max_norm / (norms + 1e-7)).where(norms > max_norm, 1)
@@ -91,6 +95,19 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
+    _prepare_look_up(input, weight, padding_idx, max_norm, norm_type, sparse)
+    return _look_up(input, weight, padding_idx, scale_grad_by_freq)
+
+
+def _prepare_look_up(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    sparse: bool,
+) -> None:
+    """Checks the arguments, and shortens the rows that are longer than `max_norm`."""
     if weight.ndim != 2 or input.dtype not in (dtypes.int32, dtypes.int64):
         raise RuntimeError(
             f"embedding needs int32 or int64 ids and a matrix, not {input._meta} and {weight._meta}"
@@ -102,7 +119,6 @@ def embedding(
         raise AssertionError(f"padding_idx {padding_idx} is outside the table of {rows} rows")
     if max_norm is not None:  # an operator of its own, so that a tape sees a write without history
         _limit_rows(weight.detach(), input, max_norm, norm_type)
-    return _look_up(input, weight, padding_idx, scale_grad_by_freq)
 
 
 @op
@@ -148,26 +164,68 @@ def embedding_bag(
         raise ValueError(f"per_sample_weights must be {list(input.shape)}, as the ids are")
     if per_sample_weights is not None and mode != "sum":
         raise NotImplementedError('per_sample_weights needs mode="sum"')
-    found = embedding(
-        input.flatten(), weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-    )
+    _prepare_look_up(input, weight, padding_idx, max_norm, norm_type, sparse)
     padding = None if padding_idx is None else padding_idx % weight.shape[0]
-    return _into_bags(found, input, offsets, mode, per_sample_weights, include_last_offset, padding)
+    options = include_last_offset, padding, scale_grad_by_freq
+    return _into_bags(weight, input, offsets, mode, per_sample_weights, *options)
+
+
+def _batches(table: Tensor, count: int) -> list[slice]:
+    """Of so many rows that are looked up. Eager takes a few at a time, where a graph fuses them."""
+    if not needs_chunks(table, count * table.shape[1]):
+        return [slice(None)]
+    rows = max(chunks.CHUNK // table.shape[1], 1)
+    return [slice(start, start + rows) for start in range(0, count, rows)]
+
+
+@with_derivative(
+    lambda g, a_shape, b, c, d: _summed_rows(g, b, d, c, a_shape[0]),
+    lambda g, a, c, d: cat([(g[d[s]] * a[c[s]]).sum(1) for s in _batches(a, c.shape[0])]),
+    None,
+    None,
+)
+def _summed_rows(
+    table: Tensor, scales: Tensor | None, sources: Tensor, targets: Tensor, count: int
+) -> Tensor:
+    """`count` rows, in a wide type. To each target, the table's row at its source is added."""
+    total = table.new_zeros((count, table.shape[1]), dtype=table.dtype.wide)
+    for part in _batches(table, sources.shape[0]):
+        rows = cast(table[sources[part]], total.dtype)
+        rows = rows if scales is None else rows * cast(scales[part, None], total.dtype)
+        total = spare(total).index_add(0, targets[part], rows)
+    return total
+
+
+def _largest_rows(table: Tensor, ids: Tensor, bags: Tensor, count: int) -> Tensor:
+    """As in PyTorch, only the first of equal entries gets a gradient."""
+    values, length = table.detach(), ids.shape[0]
+    peaks = values.new_full((count, table.shape[1]), -math.inf)
+    firsts, places = ids.new_full(peaks.shape, length - 1), iota((length, 1), ids.device)
+    for part in _batches(table, length):
+        rows = values[ids[part]]
+        peaks = scatter_with(spare(peaks), 0, bags[part, None].expand(rows.shape), rows, P.Max)
+    for part in _batches(table, length):
+        rows = values[ids[part]]
+        own = places[part].where((rows == peaks[bags[part]]) | rows.isnan(), length - 1)
+        firsts = scatter_with(spare(firsts), 0, bags[part, None].expand(own.shape), own, P.Min)
+    return table.gather(0, ids[firsts])
 
 
 @op
 def _into_bags(
-    rows: Tensor,
+    table: Tensor,
     input: Tensor,
     offsets: Tensor | None,
     mode: str,
     per_sample_weights: Tensor | None,
     include_last_offset: bool,
     padding: int | None,
+    scale_grad_by_freq: bool,
 ) -> Tensor:
-    ids, length, found = input.flatten(), input.numel(), cast(rows, rows.dtype.wide)
-    if per_sample_weights is not None:
-        found = found * per_sample_weights.reshape(length, 1)
+    ids, length = checked_index(input.flatten(), table.shape[0]), input.numel()
+    if scale_grad_by_freq:
+        counts = ids.new_zeros(table.shape[0]).index_add(0, ids, ids.new_ones(length))
+        table = _shared_out(table, counts.clamp(min=1)[:, None])
     if offsets is None:
         offsets, include_last_offset = (
             arange(input.shape[0], device=ids.device) * input.shape[1],
@@ -179,13 +237,13 @@ def _into_bags(
     if padding is not None:  # padding goes into a last bag, which is dropped
         bags = bags.masked_fill(ids == padding, count)
     sizes = bags.new_zeros(count + 1).index_add(0, bags, bags.new_ones(length))[:count, None]
-    result = found.new_full((count + 1, rows.shape[1]), -math.inf if mode == "max" else 0)
-    if mode == "max":
-        result = result.scatter_reduce(0, bags[:, None].expand(found.shape), found, "amax")
+    if mode == "max" and length != 0:
+        result = _largest_rows(table, ids, bags, count + 1)
     else:
-        result = result.index_add(0, bags, found)
+        scales = None if per_sample_weights is None else per_sample_weights.reshape(length)
+        result = _summed_rows(table, scales, ids, bags, count + 1)
     result = result[:count] / sizes.clamp(min=1) if mode == "mean" else result[:count]
-    return cast(result.where(sizes > 0, 0), rows.dtype)
+    return cast(result.where(sizes > 0, 0), table.dtype)
 
 
 @op

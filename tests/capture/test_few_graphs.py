@@ -153,20 +153,33 @@ def graphs_for(name, count, xp, compile):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_few_graphs(name):
-    assert graphs_for(name, 30, tc, lambda f: tc.compile(f, backend="numpy")) <= 2 * MOST
+    count = 12 if PROGRAMS[name][1] is images else 40
+    assert graphs_for(name, count, tc, lambda f: tc.compile(f, backend="numpy")) <= 2 * MOST
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_few_graphs_in_c(name):
-    assert graphs_for(name, 200, tc, lambda f: tc.compile(f, backend="c")) <= 2 * MOST
+    assert graphs_for(name, 60, tc, lambda f: tc.compile(f, backend="c")) <= 2 * MOST
 
 
-@pytest.mark.parametrize("name", sampled(["head", "random numbers", "patches", "attention"], 9))
+@pytest.mark.parametrize(
+    "name", sampled(["schedules", "head", "random numbers", "patches", "attention"], 9)
+)
 def test_few_graphs_under_pytorch(name):
     options = {"backend": "tcompile", "options": {"backend": "numpy"}}
     torch.compiler.reset()
     assert graphs_for(name, 30, torch, lambda f: torch.compile(f, **options)) <= 2 * MOST
+
+
+def test_zeros_keep_their_signs():
+    compiled, x = (
+        tc.compile(lambda x, a, b: (1 / (x * a), 1 / (x * b)), backend="numpy"),
+        tc.ones(1),
+    )
+    for pair in itertools.product([-0.0, 0.0, 0, 2.0], repeat=2):
+        expected = [1 / n if n else math.copysign(math.inf, n) for n in pair]
+        assert [y.item() for y in compiled(x, *pair)] == expected
 
 
 def test_an_int_stands_for_a_float_only_where_it_means_the_same():

@@ -123,6 +123,12 @@ BLOATED = {
     "return F.scaled_dot_product_attention(a, b, b, is_causal=True)": [(2, 301, 4), (2, 290, 4)],
     "return F.scaled_dot_product_attention(a, b, b, c)": [(2, 301, 4), (2, 290, 4), (290,)],
     "return F.scaled_dot_product_attention(a, a, a, b)": [(24, 85, 2), (85, 85)],
+    "return F.embedding_bag((b.detach() * 5).abs().long(), a)": [(40, 64), (9, 300)],
+    "return F.embedding_bag((b.detach() * 5).abs().long(), a, mode='max')": [(40, 64), (9, 300)],
+    "return F.embedding_bag(b.abs().long(), a, mode='sum', per_sample_weights=b)": [
+        (9, 64),
+        (9, 300),
+    ],
     "return a @ b": [(64, 64), (48, 64, 2)],
     "return a @ b ": [(48, 2, 64), (1, 64, 64)],
 }

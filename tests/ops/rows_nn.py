@@ -151,6 +151,13 @@ for mode in ("sum", "mean", "max"):
     bags = ints(6, N), real(6, 3), given([0, 2, 2, 3])
     row(f"F.embedding_bag(a, b, c, mode='{mode}', padding_idx=3)", *bags, order=1)
     row(f"F.embedding_bag(a, b, mode='{mode}')", ints(6, N, 2), real(6, 3), order=1)
+row(
+    "F.embedding_bag(a, b.round() + (b - b.detach()), mode='max')",
+    ints(6, N, 4),
+    real(6, 3),
+    order=1,
+    half=False,
+)
 row("F.embedding_bag(a, b, max_norm=1.0)", ints(6, N, 2), real(6, 3), order=1)
 row(
     "F.embedding_bag(a, b, c, mode='sum', per_sample_weights=d, include_last_offset=True)",
