@@ -126,10 +126,10 @@ def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
 def _unwindow(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     dim, size, step = params
     if not 0 < size <= 16:  # one scatter, where a sum of shifted parts would be long
-        starts = apply(P.Iota, (), (g.shape[dim], 1), device=g.device) * step
-        places = starts + apply(P.Iota, (), (size,), device=g.device)
-        flat = g.movedim(-1, dim + 1).flatten(dim, dim + 1)
-        return _zeros(g, a_shape).index_add(dim, places.flatten(), flat)
+        starts = apply(P.Iota, (), _resized([1] * g.ndim, dim, g.shape[dim]), device=g.device)
+        places = starts * step + apply(P.Iota, (), (size,), device=g.device)
+        axes = tuple([None if each == dim else each for each in range(len(a_shape))])
+        return apply(P.Scatter, (_zeros(g, a_shape), g, places), axes, P.Sum)
     parts = [_unslice(g.select(-1, k), a_shape, (dim, k, g.shape[dim], step)) for k in range(size)]
     return sum(parts[1:], parts[0])
 

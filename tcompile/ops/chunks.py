@@ -18,7 +18,7 @@ from ..ir import primitives as P
 from .arguments import cast
 
 CHUNK = 1 << 19  # elements of the largest temporary
-FEWEST_CHUNKS = 8  # for fewer, running twice costs more than the memory is worth
+FEWEST_CHUNKS = 32  # for fewer, running twice costs more than the memory is worth
 
 
 def runs_in_numpy(x: Tensor) -> bool:
@@ -39,9 +39,13 @@ def in_chunks(
 
     Its result has those rows along `dim` too, and its largest temporary has so many `elements`.
     """
-    if not needs_chunks(cut[0], elements) or cut[0].shape[dim] == 1:
+    if not needs_chunks(cut[0], elements):
         return function(*cut, *whole)
-    rows = max(CHUNK * cut[0].shape[dim] // elements, 1)
+    # Each chunk gives a gradient of all the whole operands, which must not be most of its work.
+    most = max(CHUNK, 2 * sum(x.numel() for x in whole if x is not None))
+    rows = max(most * cut[0].shape[dim] // elements, 1)
+    if 4 * rows > cut[0].shape[dim]:
+        return function(*cut, *whole)
     chunks = _Chunks(function, dim, rows, len(cut), state.autocast, state.operator)
     return _InChunks.apply(chunks, *cut, *whole)
 

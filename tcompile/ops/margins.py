@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from ..core.dispatch import op
@@ -10,9 +11,11 @@ from ..ir import dtypes
 from ..ir.layout import broadcast_shapes
 from .activation import logsigmoid
 from .arguments import cast
-from .chunks import in_chunks, runs_in_numpy
+from .chunks import in_chunks
 from .creation import iota
 from .losses import Legacy, loss, reduced, reduction_of, require
+from .order import searchsorted
+from .padding import padded
 from .rearrange import triu_indices
 
 __all__ = [
@@ -178,17 +181,13 @@ def multilabel_margin_loss(
     listed = (target < 0).cumsum(-1) == 0  # the labels end at the first negative one
     labels = target.where(listed, 0)
     wrong = target.new_zeros(target.shape).scatter_add(-1, labels, cast(listed, dtypes.int64)) == 0
-
-    def of_labels(right: Tensor, listed: Tensor, scores: Tensor, wrong: Tensor) -> Tensor:
-        excess = (1 - right.unsqueeze(-1) + scores.unsqueeze(-2)).relu()
-        return excess.where(listed.unsqueeze(-1) & wrong.unsqueeze(-2), 0).sum(-1)
-
-    if runs_in_numpy(input) and input.numel():  # a graph cannot know how short the lists are
-        longest = max(int(listed.sum(-1).max()), 1)
-        labels, listed = labels[..., :longest], listed[..., :longest]
-    right, elements = input.gather(-1, labels), labels.numel() * input.shape[-1]
-    losses = in_chunks(of_labels, -1, elements, [right, listed], input, wrong)
-    losses = losses.sum(-1) / input.shape[-1]
+    # The wrong scores above a label's bar are the end of their sorted row, so no pair is formed.
+    scores = cast(input, dtypes.float64)
+    rising, bars = scores.where(wrong, -math.inf).sort(-1).values, scores.gather(-1, labels) - 1
+    first = searchsorted(rising, bars, right=True)
+    totals = padded(rising.flip(-1).cumsum(-1).flip(-1), input.ndim - 1, 0, 1).gather(-1, first)
+    counts = input.shape[-1] - first
+    losses = cast((totals - counts * bars).where(listed & (counts > 0), 0).mean(-1), input.dtype)
     return reduced(losses, reduction_of(size_average, reduce, reduction))
 
 

@@ -15,13 +15,14 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.layout import Shape, contiguous_strides
-from ..ir.sym import SymInt, ceil_div, divide, hint
+from ..ir.sym import SymInt, ceil_div, divide, hint, same
 from .arguments import cast, integer, widened
 from .autocast import full_precision
 from .chunks import in_chunks
 from .creation import iota
 from .indexing import checked_index
 from .layouts import in_image_format, is_channels_last, laid_out
+from .padding import padded
 from .temporaries import gives_view
 from .windows import (
     Sizes,
@@ -30,6 +31,7 @@ from .windows import (
     check_spatial,
     counts_of,
     per_dim,
+    slid,
     slides_of,
     trailing,
     windows,
@@ -228,6 +230,10 @@ def _max_unpool(
 def _spread(g: Tensor, a_shape: Shape, params: tuple[Sequence[Slide]]) -> Tensor:
     """Each element gathers from the windows that hold it, so that nothing is scattered."""
     for dim, slide in enumerate(params[0], g.ndim - len(params[0])):
+        if same(slide.stride, 1) and hint(slide.size) > 8:  # a sum of windows again, with no table
+            g = padded(g, dim, slide.size - 1 - slide.before, slide.size - 1 - slide.after)
+            g = slid(g, dim, slide).sum(-1)
+            continue
         place = iota((a_shape[dim], 1), g.device) + slide.before
         window = place // slide.stride - iota((ceil_div(slide.size, slide.stride),), g.device)
         holds = (
@@ -238,13 +244,7 @@ def _spread(g: Tensor, a_shape: Shape, params: tuple[Sequence[Slide]]) -> Tensor
     return g
 
 
-def _spread_in_chunks(g: Tensor, a_shape: Shape, params: tuple[Sequence[Slide]]) -> Tensor:
-    dim = max(range(g.ndim - len(params[0])), key=lambda dim: hint(g.shape[dim]))
-    overlap = max(hint(slide.size) // hint(slide.stride) for slide in params[0])
-    return in_chunks(lambda g: _spread(g, a_shape, params), dim, math.prod(a_shape) * overlap, [g])
-
-
-@with_derivative(_spread_in_chunks)
+@with_derivative(_spread)
 def _window_sum(x: Tensor, slides: Sequence[Slide]) -> Tensor:
     return windows(x, slides).sum(tuple(range(x.ndim, x.ndim + len(slides))))
 

@@ -8,6 +8,7 @@ import torch
 from support import assert_same, normal, sampled
 
 import tcompile as tc
+from tcompile.ir import gathers, scans
 from tcompile.ops import chunks
 
 
@@ -119,6 +120,7 @@ BLOATED = {
     "return F.bilinear(a, b, c)": [(301, 24), (301, 2), (24, 24, 2)],
     "return F.max_pool2d(a, 9, 1, 4)": [(2, 21, 8, 8)],
     "return F.avg_pool1d(a, 48, 1)": [(25, 2, 80)],
+    "return a.unfold(1, 120, 1).sum(2)": [(24, 180)],
     "return F.multilabel_margin_loss(a, b.detach().abs().long() * 7)": [(2, 300), (2, 300)],
     "return F.scaled_dot_product_attention(a, b, b, is_causal=True)": [(2, 301, 4), (2, 290, 4)],
     "return F.scaled_dot_product_attention(a, b, b, c)": [(2, 301, 4), (2, 290, 4), (290,)],
@@ -149,6 +151,7 @@ def step(xp, code, order=1):
 def test_eager_temporaries_stay_small(code, monkeypatch):
     """Whole, one of them would have about 170,000 elements or more."""
     monkeypatch.setattr(chunks, "CHUNK", 4096)
+    monkeypatch.setattr(gathers, "BATCH", 4096)
     assert_same(step(tc, code), step(torch, code))
     assert peak_of(lambda: step(tc, code))[1] < 8 * 100_000
 
@@ -157,6 +160,7 @@ def test_eager_temporaries_stay_small(code, monkeypatch):
 def test_chunks_have_second_derivatives(code, monkeypatch):
     whole = step(tc, code, 2)
     monkeypatch.setattr(chunks, "CHUNK", 16_384)
+    monkeypatch.setattr(chunks, "FEWEST_CHUNKS", 4)
     assert_same(step(tc, code, 2), whole)
 
 
@@ -189,7 +193,7 @@ def test_an_embeddings_gradient_takes_numpys_flat_loop():
             ranks.append((result.ndim, np.ndim(index), values.ndim))
 
     index = np.zeros((500, 1), np.int64)
-    tc.ir.gathers.scatter_into(np.zeros((9, 64)), np.ones((500, 64)), [index], (None, 1), Noting())
+    gathers.scatter_into(np.zeros((9, 64)), np.ones((500, 64)), [index], (None, 1), Noting())
     assert ranks == [(1, 1, 1)]
 
 
@@ -202,5 +206,12 @@ def test_a_recurrence_takes_two_steps_for_each_element(length):
         steps.append(len(totals[later]))
 
     terms = np.arange(1.0, length + 1)
-    assert tc.ir.scans._in_a_tree(add, terms, terms, 0, False).tolist() == terms.cumsum().tolist()
+    assert scans._in_a_tree(add, terms, terms, 0, False).tolist() == terms.cumsum().tolist()
     assert sum(steps) < 2 * length
+
+
+def test_a_compiled_margin_loss_forms_no_pairs_of_classes():
+    scores, labels = tc.empty(2, 4096, requires_grad=True), tc.zeros(2, 4096, dtype=tc.int64)
+    report = tc.explain(tc.nn.functional.multilabel_margin_loss, scores, labels, target="cpu")
+    (graph,) = report.to_dict()["graphs"]
+    assert sum(kernel["flops"] for kernel in graph["forward"] + graph["backward"]) < 4096**2
