@@ -124,7 +124,7 @@ BLOATED = {
     "return F.multilabel_margin_loss(a, b.detach().abs().long() * 7)": [(2, 300), (2, 300)],
     "return F.scaled_dot_product_attention(a, b, b, is_causal=True)": [(2, 301, 4), (2, 290, 4)],
     "return F.scaled_dot_product_attention(a, b, b, c)": [(2, 301, 4), (2, 290, 4), (290,)],
-    "return F.scaled_dot_product_attention(a, a, a, b)": [(24, 85, 2), (85, 85)],
+    "return F.scaled_dot_product_attention(a, a, a, b)": [(40, 66, 1), (66, 66)],
     "return F.embedding_bag((b.detach() * 5).abs().long(), a)": [(40, 64), (9, 300)],
     "return F.embedding_bag((b.detach() * 5).abs().long(), a, mode='max')": [(40, 64), (9, 300)],
     "return F.embedding_bag(b.abs().long(), a, mode='sum', per_sample_weights=b)": [
