@@ -130,6 +130,14 @@ def jvp(xp, function, primals):
 TRANSFORMS = {"vmap": vmap, "jvp": jvp, "vjp": vjp}
 
 
+def in_float64(program):
+    def widened(text):
+        return text.replace("float32", "float64").replace(".float()", ".double()")
+
+    inputs = {name: x._replace(dtype=widened(x.dtype)) for name, x in program.inputs.items()}
+    return replace(program, inputs=inputs, lines=tuple(map(widened, program.lines)))
+
+
 def generate_nested(seed):
     rng = random.Random(seed)
     while True:
@@ -139,6 +147,8 @@ def generate_nested(seed):
         if program.mentions(*UNSUITED) or not is_precise or not dtypes & {"float32", "float64"}:
             continue
         nest = [(rng.choice([*TRANSFORMS]), rng.randrange(100)) for _ in range(rng.randint(1, 3))]
+        if sum(name != "vmap" for name, _ in nest) > 1:  # high derivatives magnify rounding
+            program = in_float64(program)
         nested = Nested(**vars(replace(program, backward="outside", between=())), nest=tuple(nest))
         if is_valid(nested):
             return nested
