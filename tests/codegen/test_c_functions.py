@@ -163,3 +163,11 @@ def test_a_nan_survives_arithmetic_on_half_types(name):
     x = tcompile.arange(40.0).view(2, 20).to(getattr(tcompile, name))
     x[0, 3] = math.nan
     assert_same(tcompile.compile(fn, backend="c")(x), fn(x))
+
+
+def test_sines_and_cosines_reach_their_peaks():
+    angles = tcompile.tensor([0, np.pi, -np.pi, 2 * np.pi])
+    cosines, sines = tcompile.compile(lambda x: (x.cos(), (x + np.pi / 2).sin()), backend="c")(
+        angles
+    )
+    assert cosines.tolist() == sines.tolist() == [1, -1, -1, 1]

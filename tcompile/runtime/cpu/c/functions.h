@@ -246,7 +246,10 @@ INLINE vf32 shifted_sine(vf32 x, f32 phase) {
     vf32 r = CONVERT(CONVERT(x, vf64) - turns * 0x1.921fb544p1 - turns * 0x1.0b4611a626331p-33, vf32);
     vf32 s = r * r, p = mad(mad(F(-2.388714854e-08f), s, F(2.752541256e-06f)), s, F(-1.984087169e-04f));
     p = mad(mad(p, s, F(8.333331162e-03f)), s, F(-1.666666663e-01f));
-    return (vf32)((vi32)mad(p * s, r, r) ^ CONVERT(n, vi32) << 31);
+    /* The polynomial stops one step short of a peak, and cos(0) must be 1. */
+    vi32 is_peak = abs_f32(abs_f32(r) - 1.57079637f) < 0x1p-12f;
+    vf32 y = select_f32(is_peak, select_f32(r < 0.f, F(-1.f), F(1.f)), mad(p * s, r, r));
+    return (vf32)((vi32)y ^ CONVERT(n, vi32) << 31);
 }
 BY_LANE(far_sin, f32, __builtin_sinf(a[l]))
 BY_LANE(far_cos, f32, __builtin_cosf(a[l]))
