@@ -100,6 +100,21 @@ def test_a_backward_writes_to_the_saved_tensors_that_the_caller_can_see():
     assert got[1].tolist() == [211, 211] and not rise["fallbacks"]
 
 
+def test_a_split_backward_that_writes_runs_in_its_first_part():
+    def forward(lib, wrap):
+        square, calls = square_function(lib), lib.zeros(2)
+        x, w = normal(lib, 5, grad=True), normal(lib, 5, 5, grad=True)
+        return wrap(lambda x, w, calls: square.apply(x @ w, calls).sum())(x, w, calls), x, w, calls
+
+    y, x, w, calls = forward(torch, lambda f: f)
+    expected = *torch.autograd.grad(y, [x, w]), calls
+    for wrap in (lambda f: f, tcompile.compile):
+        y, x, w, calls = forward(tcompile, wrap)
+        first, finish = tcompile.autograd.split_backward(y, None, x, w)
+        written = calls.clone()
+        assert_same((*first, *finish(), written), expected)
+
+
 def test_a_gradient_that_a_kernel_writes_over_stays_whole_for_others():
     """In eager, the kernel would spoil the one that goes straight to `x`."""
     softmax = softmax_function(tcompile)

@@ -167,6 +167,31 @@ def custom_function(xp, wrap, *tensors):
     return wrap(lambda x, a, b: layer(function.apply(x, a).sin(), b))(*tensors)
 
 
+@cache
+def product_operator(xp):
+    @xp.library.custom_op(
+        "stages::product", mutates_args=(), schema="(Tensor a, Tensor b) -> Tensor"
+    )
+    def multiply(a, b):
+        return (a @ b).contiguous()
+
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return multiply(grad, b.T), multiply(a.T, grad)
+
+    multiply.register_fake(lambda a, b: a.new_empty(len(a), b.shape[1]))
+    multiply.register_autograd(
+        backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+    )
+    return multiply
+
+
+@stage((6, 4), (4, 4), (4, 4))
+def custom_operator(xp, wrap, *tensors):
+    multiply = product_operator(xp)
+    return wrap(lambda x, a, b: layer(multiply(x, a).sin(), b))(*tensors)
+
+
 @stage((2, 40, 16), (48, 16), (16, 16))
 def attention(xp, wrap, *tensors):
     def forward(x, qkv, out):
