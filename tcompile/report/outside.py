@@ -18,7 +18,8 @@ def reachable(function: Any, arguments: Mapping[str, Any]) -> list[tuple[str, An
     seen = {id(value) for _, value in found}
     for name, value in found:  # which grows
         for key, inner in _inside(value, is_called=not name):
-            if id(inner) not in seen:
+            is_globals = isinstance(inner, dict) and "__builtins__" in inner
+            if id(inner) not in seen and not is_globals:
                 seen.add(id(inner))
                 found.append((".".join(filter(None, (name, key))), inner))
     return found

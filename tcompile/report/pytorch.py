@@ -11,7 +11,7 @@ from ..capture.compile import name_of
 from ..core.tensor import Tensor
 from ..runtime import events
 from .describe import Data, Tracker, describe, heading
-from .dry import Options
+from .dry import Options, backward_of
 from .fit import Usage, memory
 from .joint import Joint, place
 from .outside import put_back
@@ -63,9 +63,11 @@ def report_on_pytorch(
         for run in step.runs:
             if (key := (run.bound.region, run.backward)) not in joints:
                 named = [name or f"in{number}" for number, name in enumerate(run.names)]
+                # One that the step never got to is shown with its likeliest backward.
+                variant = run.backward or (backward_of(key[0])[0] if step.stop else None)
                 is_parameter = [name in parameters for name in named]
-                weights = weight_places(options.split_backward, named, is_parameter, run.backward)
-                joints[key] = Joint.of(*key, options.target, named, weights)
+                weights = weight_places(options.split_backward, named, is_parameter, variant)
+                joints[key] = Joint.of(key[0], variant, options.target, named, weights)
         return [joints[run.bound.region, run.backward] for run in step.runs]
 
     def usage_of(step: Step) -> Usage:

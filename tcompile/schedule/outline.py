@@ -11,6 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ..ir import primitives as P
 from ..ir.graph import Node, exact_key
 from ..ir.primitives import Kind
+from ..passes.attention.body import Body
+from ..passes.primitives import Attention
 from .places import Places
 from .roots import Role, Root
 
@@ -73,7 +75,25 @@ def outline(
             key.append(exact_key((node.shape, node.strides, node.dtype, value)))
         else:
             operands = tuple(map(number, node.inputs))
-            line = node.origin, getattr(node.origin, "operator", None)
-            key.append((node.op, exact_key(node.params), operands, node in realized, line))
+            params = _body_key(*node.params) if node.op is Attention else exact_key(node.params)
+            key.append((node.op, params, operands, node in realized, _line(node)))
     key += [tuple([node in marked for node in nodes]) for marked in marks]
     return Outline((exact_key(sizes), *key), nodes)
+
+
+def _line(node: Node) -> Hashable:
+    return node.origin, getattr(node.origin, "operator", None)
+
+
+def _body_key(body: Body) -> Hashable:
+    """Its graph and all its other fields, with each node's place for the node."""
+    nodes = [*body.graph.inputs, *body.graph.nodes()]
+    numbers = {node: ("node", number) for number, node in enumerate(nodes)}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(plain, value))
+        return numbers[value] if isinstance(value, Node) else exact_key(value)
+
+    fields = [value for name, value in vars(body).items() if name != "graph"]
+    return plain(fields), *[(x.op, plain((x.params, x.inputs)), _line(x)) for x in nodes]

@@ -70,8 +70,14 @@ def _shared_step(
     nodes: list[Node],
 ) -> Step:
     """`_step`, with the job of an earlier group if that does the same work."""
-    make = partial(_step, group, scheduler, stored, dying, begun, nodes)
+    first = group.roots[0].buffer
     is_template = group.roots[0].role is Role.TEMPLATE and not matmuls_of(group)
+    if first.op is Attention:
+        is_template, nodes = (
+            False,
+            [*first.params[0].graph.nodes(), *(r.value for r in group.roots)],
+        )
+    make = partial(_step, group, scheduler, stored, dying, begun, nodes)
     if is_template or any(node.op in P.FALLIBLE for node in nodes):  # an error names its own node
         return make()
     sizes, marks = (group.count, group.columns), (stored, dying, begun)
@@ -96,7 +102,6 @@ def _step(
         if node.op is P.Extern:
             return _extern_step(node, results, places, dying, nodes)
         tiled, buffers = lower_attention(node, {n: places.get(x, x) for n, x in results.items()})
-        nodes = [*node.params[0].graph.nodes(), node, *results.values()]
         return Step(tiled, buffers, tiled.written, nodes)
     matmuls = matmuls_of(group)
     is_plain = len(group.roots) == 1 and node.op is P.Matmul

@@ -27,6 +27,8 @@ from .nodes import PYTORCH
 from .posing import posing
 from .rehearsal import Rehearsal, Run
 
+_entries = eval_frame._debug_get_cache_entry_list
+
 
 class Step(NamedTuple):
     """A forward and a backward. Its figures are bytes, without those that were there before."""
@@ -50,8 +52,10 @@ class _Differentiates(BaseException):
         self.roots = roots
 
 
-def _stop_at_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-    raise _Differentiates(tensors)
+def _stop_at_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch._guards.TracingContext.try_get() is None:  # else it is Dynamo's, on its own fakes
+        raise _Differentiates(tensors)
+    return torch.autograd.graph._engine_run_backward(tensors, *args, **kwargs)
 
 
 class DryCompile:
@@ -127,9 +131,6 @@ class DryCompile:
         entries = [e for code in dict.fromkeys(self._traced) for e in _entries(code)]
         own = [e for e in entries if _unwrapped(e.backend) == self._backend]
         return [guard for entry in own for guard in entry.guard_manager.code_parts]
-
-
-_entries = eval_frame._debug_get_cache_entry_list
 
 
 def _unwrapped(backend: Any) -> Any:

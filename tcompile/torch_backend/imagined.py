@@ -39,6 +39,7 @@ class Imagined(Planning):
     def __init__(self, names: Mapping[int, str]) -> None:
         """`names` are those of real tensors, by their ids."""
         super().__init__(allow_non_fake_inputs=True)
+        self._allow_unsafe_data_ptr_access = False  # or a user's kernel could be launched on null
         self.ledger, self._names = Ledger(), names
         self.twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the real one's id
         self.names: dict[int, str] = {}  # by the twin's id

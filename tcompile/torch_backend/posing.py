@@ -17,6 +17,8 @@ import torch
 from torch._dynamo import utils
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._subclasses.meta_utils import MetaTensorDescriber
+from torch.nn.attention import flex_attention
+from torch.utils import _triton
 
 from ..core.state import changed_modes
 from ..ir.layout import CPU
@@ -35,6 +37,8 @@ def posing(as_gpu: bool) -> Iterator[None]:
             stack.enter_context(changed_modes(imagined_gpu=CPU))
             stack.enter_context(patch.object(utils, "run_node", _example_as_on_gpu))
             stack.enter_context(patch.object(TensorVariable, "method_attr_is_cuda", _true))
+            stack.enter_context(patch.object(flex_attention, "_validate_device", _any_device))
+            stack.enter_context(patch.object(_triton, "has_triton", _triton.has_triton_package))
             stack.enter_context(one_autocast())
             if torch.is_autocast_enabled("cuda"):
                 stack.enter_context(torch.autocast("cuda"))
@@ -61,6 +65,10 @@ def _on_the_cpu(*args: Any, **kwargs: Any) -> Any:
 
 def _true(*args: Any) -> Any:
     return ConstantVariable.create(True)
+
+
+def _any_device(*operands: torch.Tensor) -> None:
+    """PyTorch refuses to train through `flex_attention` on the CPU."""
 
 
 def is_gpu(device: Any) -> bool:

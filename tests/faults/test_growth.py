@@ -6,14 +6,17 @@ import tracemalloc
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import assert_same, normal, sampled
 
 import tcompile as tc
 from benchmarks import growth as graphs
+from tcompile.nn import functional as F
 from tcompile.report.dry import DryRun, Options
 from tcompile.report.explain import report_on
+from tcompile.schedule import steps as scheduling
 
 
 def growth(action, warm, count):
@@ -165,6 +168,25 @@ def test_ten_times_the_graph_takes_at_most_twelve_times_the_work(
     plan(*graph(2))
     small, large = (calls_made(partial(plan, *graph(n))) for n in (size, 10 * size))
     assert large <= 12 * small
+
+
+def test_equal_attentions_are_lowered_once_and_others_apart():
+    def function(x, layers):
+        for layer in range(layers):
+            x = F.scaled_dot_product_attention(x, x, x, is_causal=layer % 2 == 0).tanh()
+        return x
+
+    def lowerings(layers):
+        with mock.patch.object(
+            scheduling, "lower_attention", wraps=scheduling.lower_attention
+        ) as lower:
+            tc.explain(function, x, layers, target="cpu")
+        return lower.call_count
+
+    x = normal(tc, 1, 2, 32, 8, grad=True)
+    assert 0 < lowerings(8) == lowerings(4)
+    got, wanted = (tc.autograd.grad(f(x, 4).sum(), x) for f in (tc.compile(function), function))
+    assert_same(got, wanted, 1e-4, floor=1e-2)
 
 
 @pytest.mark.parametrize("graph, steps", [(graphs.stacked_loops, 35), (graphs.indexed_loop, 67)])

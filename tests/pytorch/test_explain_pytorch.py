@@ -210,6 +210,28 @@ def test_code_for_a_gpu_needs_none(device_type):
     assert graph["nodes"][0]["name"] in ("x", "layer.weight")
 
 
+@pytest.mark.long
+def test_flex_attention_and_a_users_kernel_need_no_gpu():
+    import triton
+    import triton.language as tl
+    from torch.nn.attention.flex_attention import flex_attention
+
+    @triton.jit
+    def doubled(x, out, BLOCK: tl.constexpr):
+        places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + places, 2 * tl.load(x + places))
+
+    def function(q, scales):
+        doubled[(1,)](scales, out := torch.empty_like(scales), BLOCK=64)
+        return flex_attention(q * out, q, q)
+
+    q = torch.empty(2, 4, 128, 64, device="meta", requires_grad=True)
+    report = tcompile.explain(function, q, torch.empty(64, device="meta")).to_dict()
+    (graph,) = report["graphs"]
+    assert not report["breaks"] and "doubled" in [kernel["name"] for kernel in graph["forward"]]
+    assert any("attention" in kernel["name"] for kernel in graph["backward"])
+
+
 def test_it_goes_on_past_breaks_until_a_value_is_needed():
     def function(x):
         y = torch.fft.rfft(x.sin()).abs().cos()
@@ -224,7 +246,7 @@ def test_it_goes_on_past_breaks_until_a_value_is_needed():
     assert [x["line"] - first for x in report["breaks"] if x["ends_report"]] == [4]
     operators = {op for g in report["graphs"] for kernel in g["forward"] for op in kernel["ops"]}
     assert {"sin", "cos", "exp"} <= operators and "tanh" not in operators
-    assert report["memory"]["fits"] is None
+    assert report["memory"]["fits"] is None and all(g["backward"] for g in report["graphs"][:2])
 
 
 def test_a_layer_that_dynamo_leaves_to_eager():
