@@ -316,7 +316,7 @@ def _verdict(memory: Data) -> str:
 def obstacles(content: Data) -> Iterator[RenderableType]:
     for found in content["breaks"]:
         yield Text.assemble(
-            (f"\nBreak at {short_place(found)}", "bold yellow"),
+            (f"\nBreak at {short_place(found)}" if found["file"] else "\nBreak", "bold yellow"),
             f": {printable(found['reason']).rstrip('.')}.",
         )
         if found.get("ends_report", True):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import CodeType
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..ir.graph import Origin
 from ..ir.lines import PACKAGE
+from ..runtime import events
 from ..runtime.counters import counts
 from . import compiler_for, fallbacks
 from .graph import CompiledGraph
@@ -56,6 +58,23 @@ def _stop_at_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if torch._guards.TracingContext.try_get() is None:  # else it is Dynamo's, on its own fakes
         raise _Differentiates(tensors)
     return torch.autograd.graph._engine_run_backward(tensors, *args, **kwargs)
+
+
+@contextmanager
+def _launching_nothing() -> Iterator[None]:
+    """A Triton kernel that Dynamo leaves out of its graphs only fills tensors, so it is skipped."""
+
+    @torch.compiler.disable
+    def skip(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        name = getattr(kernel, "base_fn", kernel).__name__
+        reason = f"the Triton kernel {name} is launched outside any graph"
+        events.emit("break", function=name, reason=reason, file=None, line=None)
+
+    triton = sys.modules.get("triton")
+    with ExitStack() as stack:
+        for kind in (triton.JITFunction, triton.runtime.Autotuner) if triton else ():
+            stack.enter_context(patch.object(kind, "run", skip))
+        yield
 
 
 class DryCompile:
@@ -113,7 +132,10 @@ class DryCompile:
                 k: mode.twin(x) if isinstance(x, torch.Tensor) else x for k, x in kwargs.items()
             }
             try:
-                with patch.object(torch.autograd, "_engine_run_backward", _stop_at_backward):
+                with (
+                    patch.object(torch.autograd, "_engine_run_backward", _stop_at_backward),
+                    _launching_nothing(),
+                ):
                     result = self._compiled(*args, **kwargs)
                 roots = _losses(result)
             except (DataDependentOutputException, DynamicOutputShapeException) as error:
