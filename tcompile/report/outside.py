@@ -34,9 +34,11 @@ def _inside(value: Any, is_called: bool) -> Iterator[tuple[str, Any]]:
         yield from (("", value.func), ("args", value.args), ("", value.keywords))
     elif inspect.ismethod(value):
         yield "", value.__self__
+    elif inspect.isfunction(value) and hasattr(value, "__wrapped__"):
+        yield "", value.__wrapped__
     elif inspect.isfunction(value) and is_called:
         with suppress(ValueError):  # a cell is empty
-            variables = inspect.getclosurevars(inspect.unwrap(value))
+            variables = inspect.getclosurevars(value)
             yield from (*variables.nonlocals.items(), *variables.globals.items())
     if _has_own_state(value):
         yield from (("" if key in _TABLES else key, x) for key, x in vars(value).items())

@@ -82,6 +82,8 @@ def test_twelve_layers_stay_usable(page, tmp_path):
     assert file.stat().st_size < 3e6
     page.goto(file.as_uri())
     assert page.evaluate("document.documentElement.scrollHeight") <= 900
+    assert page.locator("#graph .layer").count() == 1 and page.locator(".op.forward").count() < 120
+    assert page.locator("#kernels tbody tr").count() < page.locator("#memory .mark").count() / 4
     page.click("#kernels tbody tr.forward >> nth=-8")
     pane, box = (page.locator(name).first.bounding_box() for name in ("#graph", ".op.lit"))
     assert pane["y"] < box["y"] < pane["y"] + pane["height"]  # it was scrolled into view

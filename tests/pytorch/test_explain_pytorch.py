@@ -272,6 +272,17 @@ def test_a_whole_step_ends_at_its_backward():
     assert all(p.grad is None for p in model.parameters())
 
 
+def test_a_decorated_module_with_no_tensor_among_its_arguments():
+    class Table(nn.Embedding):
+        def forward(self, rows):
+            return self.weight[:rows] @ self.weight.T
+
+    function = torch.autocast("cpu", torch.bfloat16)(Table(8, 4, device="meta"))
+    (graph,) = tcompile.explain(function, 3, target="cpu").to_dict()["graphs"]
+    assert graph["nodes"][0]["name"] == "weight"
+    assert "bf16[3, 8]" in [node["type"] for node in graph["nodes"]]
+
+
 def test_bad_arguments():
     model, (x, labels) = Net(1), batch()
     with pytest.raises(TypeError, match="no option 'memory_budgt'; it has 'memory_budget'"):
