@@ -31,6 +31,7 @@ from .contestants import add_choice_of_workloads, chosen_workloads
 from .entrants import OURS, PEERS, Contest, Entrant, Setting
 from .meters import CpuMeter, GpuMeter
 from .timing import restart_with_equal_memory
+from .workloads import WORKLOADS
 
 Row = dict[str, Any]
 
@@ -65,6 +66,8 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
 
     eager_error = checked_step(contest.entrant("eager"))[1] or 0
     tolerance = max(3e-2 if is_half else 1e-4, 2 * eager_error)
+    if WORKLOADS[contest.name].group == "vision":
+        tolerance = max(tolerance, 1e-2)  # rounding takes some ReLU's input across zero
 
     torch.cuda.empty_cache()  # the reference's memory, which tcompile's allocator cannot take
 
