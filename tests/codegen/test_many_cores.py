@@ -5,7 +5,7 @@ import torch
 from support import assert_same, normal, sampled
 
 import tcompile
-from tcompile.codegen import backends
+from tcompile.codegen import backends, planner
 from tcompile.ir.sym import ceil_div
 
 CORES = 64
@@ -57,15 +57,15 @@ PROGRAMS = {
 @pytest.fixture
 def launches(monkeypatch):
     """Those of the plans that are made for 64 cores."""
-    found, plan_kernels = [], backends.plan_kernels
+    found, lay_out = [], planner.lay_out
 
-    def noting(graph, options):
-        plan = plan_kernels(graph, options)
+    def noting(*arguments):
+        plan = lay_out(*arguments)
         found.extend(plan.launches)
         return plan
 
     monkeypatch.setattr(backends, "cores", lambda: CORES)
-    monkeypatch.setattr(backends, "plan_kernels", noting)
+    monkeypatch.setattr(planner, "lay_out", noting)
     return found
 
 
