@@ -56,7 +56,9 @@ class KernelCall(Opaque):
     @property
     def is_interpreted(self) -> bool:
         """Whether `TRITON_INTERPRET=1` has made it, so that it cannot be built."""
-        return self.function is not self.jitted.value
+        from triton import knobs
+
+        return knobs.runtime.interpret or self.function is not self.jitted.value
 
     def variants(self, pointers: Sequence[int], numbers: Any) -> list[Callable[[], Variant]]:
         from ..runtime.triton.user_kernel import Pointer, Variant

@@ -16,6 +16,7 @@ from .flex import drop_unmasked_tables
 from .floats import read_floats_outside
 from .functions import annotate_backwards
 from .graph import CompiledGraph
+from .interpreted import show_dynamo_all_kernels
 from .library import ThroughPytorch
 from .memory import HostMemory
 from .nodes import annotate, traced_sizes
@@ -24,6 +25,7 @@ from .segment import Compiler
 __all__ = ["backend"]
 
 seams.through_pytorch = ThroughPytorch
+show_dynamo_all_kernels()
 
 _OPTIONS = ("backend", "memory_budget", "lazy_outputs")
 _REGION_BUDGET = "_region_activation_memory_budget"

@@ -1,7 +1,6 @@
 """PyTorch is the oracle. It has no GPU here, so its launches go to Triton's own interpreter."""
 
 import torch
-import torch._dynamo
 import triton
 from triton.runtime import interpreter
 
@@ -9,8 +8,7 @@ from tcompile.runtime.triton.interpreter import corrected_interpreter
 
 
 def interpret_pytorchs_launches(monkeypatch):
-    """As TRITON_INTERPRET=1 does, but so that Dynamo takes the kernels. Gives the names of those
-    that PyTorch launches from now on."""
+    """As TRITON_INTERPRET=1 would. Gives the names of the kernels that it launches from now on."""
     ran = []
 
     @torch.compiler.disable
@@ -21,5 +19,4 @@ def interpret_pytorchs_launches(monkeypatch):
 
     monkeypatch.setattr(triton.JITFunction, "run", run)
     monkeypatch.setattr(triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [1.0] * 3)
-    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda: True)
     return ran

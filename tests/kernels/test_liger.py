@@ -56,15 +56,13 @@ def test_norm_rope_and_swiglu_are_one_graph(dynamic, pytorch_launches):
 
 def test_a_patched_llama_trains_as_the_plain_one_does():
     """In a process of its own, since Liger patches `transformers` for good."""
-    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests", ROOT / "tests" / "kernels"]))
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
     script = """
-        import pytest, torch
-        from launches import interpret_pytorchs_launches
+        import torch
         from support import assert_same, counted
         from transformers import LlamaConfig, LlamaForCausalLM
         from tcompile.torch_backend import backend
 
-        ran = interpret_pytorchs_launches(pytest.MonkeyPatch())
         torch.manual_seed(0)
         sizes = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
         model = LlamaForCausalLM(LlamaConfig(vocab_size=96, num_hidden_layers=2, use_cache=False, **sizes))
@@ -83,8 +81,6 @@ def test_a_patched_llama_trains_as_the_plain_one_does():
         with counted() as rise:
             assert_same(step(torch.compile(model, backend=backend)), expected)
         assert rise["fallbacks"] == rise["graph_breaks"] == 0
-        assert rise["triton"] >= 14, rise  # five norms and two gates, both ways
-        # Liger keeps Dynamo from these.
-        assert set(ran) <= {"_triton_rope", "element_mul_kernel"}, ran
+        assert rise["triton"] >= 15, rise  # five norms and two gates both ways, and the loss
     """
-    run_python(script, env=os.environ | {"PYTHONPATH": paths})
+    run_python(script, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths})

@@ -1,11 +1,14 @@
 """Users' kernels and operators under `torch.compile`, against eager PyTorch."""
 
+import os
+
 import pytest
 import torch
-from support import assert_same, counted, normal
-from user_kernels import PROGRAMS, axpy, train
+from support import ROOT, assert_same, counted, normal, run_python
+from user_kernels import PROGRAMS, axpy, softmax_function, train
 from user_operators import OPERATOR_PROGRAMS, operators
 
+import tcompile
 from tcompile.torch_backend import backend
 
 ALL = PROGRAMS | OPERATOR_PROGRAMS
@@ -46,6 +49,39 @@ def test_what_a_kernel_leaves_unwritten_in_zeros_is_zero(pytorch_launches):
     with counted() as rise:
         compiled(lambda x: axpy(torch, x, x), fullgraph=True)(x)
     assert (rise["triton"], rise["c"]) == (1, 0)  # nothing fills what comes straight from `empty`
+
+
+@pytest.mark.long
+def test_under_triton_interpret():
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests", ROOT / "tests" / "kernels"]))
+    script = """
+        import torch
+        from support import assert_same
+        from user_kernels import PROGRAMS, train
+        from tcompile.torch_backend import backend
+
+        plain = {
+            "function": lambda x, y: (x * y)[:, 1:].softmax(1).log() * x[:, :-1].softmax(1),
+            "tuned": lambda x, y: x * y.exp().sum() + y[0].sum(),
+        }
+        for name, function in plain.items():
+            compiled = torch.compile(PROGRAMS[name](torch), backend=backend, fullgraph=True)
+            assert_same(train(torch, compiled, (6, 20)), train(torch, function, (6, 20)))
+    """
+    run_python(script, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths})
+
+
+def test_explain_lists_the_kernels_and_operators_of_pytorchs_functions():
+    softmax, wave = softmax_function(torch), operators(torch).wave
+    x = torch.empty(8, 16, device="meta", requires_grad=True)
+    report = tcompile.explain(lambda x: wave(softmax.apply(x)), x, target="cpu").to_dict()
+    (graph,) = report["graphs"]
+    assert [[x["name"] for x in graph[half] if x["user"]] for half in ("forward", "backward")] == [
+        ["softmax_kernel", "kernel_tests::wave"],
+        ["kernel_tests::wave", "softmax_backward_kernel"],
+    ]
+    assert not report["breaks"]
+    torch.compiler.reset()
 
 
 def test_an_operator_may_keep_its_argument():

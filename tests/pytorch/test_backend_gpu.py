@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import build
+import triton
+import triton.language as tl
 from simulated_gpu.library import Library
 from simulated_gpu.memory import Memory
 from support import assert_same, counted
@@ -19,6 +21,7 @@ from tcompile.runtime.cuda import cublas, cudnn, driver
 from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda.provider import Missing
 from tcompile.runtime.memory import bytes_at
+from tcompile.torch_backend import custom_ops
 from tcompile.torch_backend import gpus as bridge
 from tcompile.torch_backend import library as through_pytorch
 from tcompile.torch_backend import tensors
@@ -98,6 +101,32 @@ def test_kernels_use_pytorchs_stream_and_memory(lent, hooks):
 
     check(function, scenario, "triton")
     assert lent
+
+
+@triton.jit
+def shift_kernel(x, by, N: tl.constexpr):
+    tl.store(x + tl.arange(0, N), tl.load(x + tl.arange(0, N)) + by)
+
+
+@torch.library.custom_op("tests::sorted_rows", mutates_args=())
+def sorted_rows(x: torch.Tensor) -> torch.Tensor:
+    return x.sort().values
+
+
+sorted_rows.register_fake(lambda x: torch.empty_like(x))
+
+
+def test_users_kernels_and_operators_use_pytorchs_stream_and_memory(lent, monkeypatch):
+    def function(x):
+        y = sorted_rows(x.exp())
+        shift_kernel[(1,)](y, 0.5, 16)
+        return y * x
+
+    monkeypatch.setattr(custom_ops, "_their_device", lambda device: torch.device("cpu"))
+    x = leaf(4, 4).detach()
+    with counted() as rise:
+        assert_same(compiled(function, "triton", fullgraph=True)(x), (x.exp().sort()[0] + 0.5) * x)
+    assert (rise["triton"], rise["fallbacks"]) == (4, 0) and lent
 
 
 def test_a_split_backward_uses_pytorchs_stream_and_memory(lent):
