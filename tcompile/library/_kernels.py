@@ -212,7 +212,7 @@ def _check_names(function: Any, given: Keywords) -> None:
 
 
 def _check_argument(function: Any, name: str, value: Any, is_constant: bool) -> None:
-    for leaf in leaves_of(value):
+    for leaf in () if type(value) in (int, float, bool) else leaves_of(value):
         if isinstance(leaf, Tensor) and is_constant:
             raise TypeError(
                 f"{name} of {function.__name__} is a tl.constexpr, and is given a tensor"

@@ -40,9 +40,8 @@ def _is_launched(value: Any) -> bool:
 
 def _is_ours(backend: Any) -> bool:
     backend = getattr(backend, "_torchdynamo_orig_backend", backend)
-    return getattr(getattr(backend, "compiler_fn", backend), "__module__", "").startswith(
-        "tcompile."
-    )
+    backend = getattr(backend, "compiler_fn", backend)
+    return str(getattr(backend, "__module__", "")).startswith("tcompile.")
 
 
 @cache

@@ -164,6 +164,34 @@ def test_a_stored_plan_runs_the_kernel_that_is_called():
     assert x.tolist() == [11, 0, 0]
 
 
+@triton.jit
+def doubled(x):
+    return 2 * x
+
+
+@triton.jit(do_not_specialize=["by"])
+def apply_kernel(x, out, by, FUNCTION: tl.constexpr, TYPE: tl.constexpr = tl.int64):
+    value = tl.load(x) + by
+    tl.store(out, (value if FUNCTION is None else FUNCTION(value)).to(TYPE))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.long)])
+def test_arguments_of_every_kind(device, request):
+    if device == "cuda":
+        request.getfixturevalue("cuda")
+
+    def function(x, by, inner):
+        out, kind = x.new_zeros(1).sum(0), {tcompile.int64: tl.int64}[x.dtype]
+        apply_kernel[[triton.cdiv(1, 4)]](x, out, by, inner, TYPE=tl.constexpr(kind))
+        return out
+
+    compiled = tcompile.compile(function, fullgraph=True, backend="auto")
+    x = tcompile.ones(1, dtype=tcompile.int64, device=device)
+    for by, inner in [(1, None), (5, None), (-99, None), (2**40, None), (True, None), (5, doubled)]:
+        expected = (1 + by) * (2 if inner else 1)
+        assert function(x, by, inner).item() == compiled(x, by, inner).item() == expected
+
+
 def test_what_a_heuristic_or_a_hook_reads_is_guarded():
     settings = {"factor": 2}
 
@@ -255,19 +283,21 @@ def test_bad_launches_are_named(wrap, launch, error, message):
         wrap(launch)(tcompile.ones(4))
 
 
-@pytest.mark.parametrize("first, second", [("triton", "tcompile"), ("tcompile", "triton")])
-def test_under_triton_interpret_and_without_pytorch(first, second):
+@pytest.mark.parametrize(
+    "first, second, interpret", [("triton", "tcompile", "1"), ("tcompile", "triton", "0")]
+)
+def test_in_a_new_process_without_pytorch(first, second, interpret):
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "kernels")])
     script = f"""
         import sys
         sys.modules["torch"] = None
         import {first}, {second}
-        from user_kernels import softmax_function
+        from user_kernels import softmax_function, square_function
 
-        softmax = softmax_function(tcompile)
-        function = tcompile.compile(lambda x: softmax.apply(x)[:, 0].sum(), fullgraph=True)
+        softmax, square, calls = softmax_function(tcompile), square_function(tcompile), tcompile.ones(1)
+        function = lambda x: square.apply(softmax.apply(x) * 1, calls)[:, 0].sum()
         x = tcompile.zeros(3, 2, requires_grad=True)
-        function(x).backward()
-        assert x.grad.tolist() == [[0.25, -0.25]] * 3
+        tcompile.compile(function, fullgraph=True)(x).backward()
+        assert x.grad.tolist() == [[0.25, -0.25]] * 3 and not tcompile.stats()["fallbacks"]
     """
-    run_python(script, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths})
+    run_python(script, env=os.environ | {"TRITON_INTERPRET": interpret, "PYTHONPATH": paths})

@@ -175,8 +175,11 @@ def called_unobserved(cls: type) -> tuple[str, ...]:
 
 
 def parts_of_tritons(value: Any) -> list[str] | None:
-    """For a kernel, a type or a constant of Triton's, the attributes to guard: those that lead to
+    """For a kernel, or a part of Triton's language, the attributes to guard: those that lead to
     the next decorator, or to the user's own Python. None for anything else."""
+    owner = value if type(value) in (type, types.FunctionType) else type(value)
+    if not any(str(x.__module__).startswith("triton.") for x in (owner, *type(value).__bases__)):
+        return None
     kinds = {x.__name__ for x in type(value).__mro__ if x.__module__.startswith("triton.")}
     if "ConstexprFunction" in kinds:
         return [] if is_unobserved(value.fn.__code__) else ["fn"]
@@ -184,7 +187,11 @@ def parts_of_tritons(value: Any) -> list[str] | None:
         inner = ["fn"] if kinds & {"Autotuner", "Heuristics"} else ["pre_run_hooks"]
         names = *inner, "values", "configs", "early_config_prune", "perf_model", "configs_top_k"
         return [name for name in names if hasattr(value, name)]
-    return ["value"] if "constexpr" in kinds else [] if "dtype" in kinds else None
+    if "constexpr" in kinds:
+        return ["value"]
+    return (
+        [] if owner.__module__.startswith("triton.language") else None
+    )  # they act only in kernels
 
 
 def special_methods_of(function: Any) -> list[str]:
@@ -306,6 +313,6 @@ def is_library(module: types.ModuleType) -> bool:
     """Whether its attributes are too many to check, and no name computed at run time finds an effect."""
     top = module.__name__.partition(".")[0]
     if top not in sys.stdlib_module_names:
-        return top == "tcompile" or module is np
+        return top in ("tcompile", "triton") or module is np
     public = [value for name, value in vars(module).items() if name[0] != "_"]
     return all(is_pure(value) for value in public if type(value) is types.BuiltinFunctionType)

@@ -236,6 +236,8 @@ class Snapshot(GuardSource):
             self._value(expression, value, path)
         elif kind is not enum.property and allowlist.is_pure(value):
             self._pure(expression, value, path)
+        elif "triton" in sys.modules and (parts := allowlist.parts_of_tritons(value)) is not None:
+            self._tritons(expression, value, path, parts)
         elif kind is types.FunctionType:
             self._function(expression, value, path)
         elif issubclass(kind, types.ModuleType):
@@ -254,8 +256,6 @@ class Snapshot(GuardSource):
             raise Unguardable(f"it uses {path}, a node of the real autograd graph")
         elif self._goes_on and allowlist.is_concurrent(kind):
             raise Unguardable(f"it uses {path}, a {kind.__name__} that other threads may change")
-        elif (parts := allowlist.parts_of_tritons(value)) is not None:
-            self._tritons(expression, value, path, parts)
         elif allowlist.is_transparent(kind) or issubclass(kind, enum.Enum):
             self._instance(expression, value, path)
         else:
@@ -393,6 +393,8 @@ class Snapshot(GuardSource):
             same = f"len({self._constant(scope)}) == {names}.count or {names}.only_loaded_more()"
             for name in DEFERRED[module.__name__].keys() - scope.keys():
                 self._when_named(name, ("", _Unloaded(module, name), f"{path}.{name}"))
+        elif module.__name__.partition(".")[0] == "triton":  # a first launch imports more of it
+            same = "True"
         elif library:
             same = f"len({self._constant(scope)}) == {len(scope)}"
         else:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..triton.user_kernel import Pointer, UserKernel, buildable
+from ..triton.user_kernel import Pointer, UserKernel, buildable, check_globals
 from .calls import Argument, At, values_of
 from .device import Gpu
 from .tuning import KernelLaunch, fastest
 
+REMEMBERED = 20_000  # eager launches, with the plans of eager operators
 # Eager and compiled launches share the choice, so that they give the same bits.
 _chosen: dict[Any, int] = {}
 
@@ -28,6 +29,7 @@ class Choices:
         scratch: Callable[[int], Argument],
     ) -> None:
         """Of the `slots`, only the alignment counts. `scratch` gives room for so many bytes."""
+        check_globals(kernel.function)
         variants = kernel.variants(values_of(pointers, slots), numbers)
         # Sizes within a factor of two are alike.
         scales = [n.bit_length() for n in numbers if type(n) is int]
@@ -62,15 +64,23 @@ def launch_now(
     numbers: Any,
 ) -> None:
     """`slots` and `sizes` are those of the blocks of memory that the pointers lie in."""
-    blocks = []
+    check_globals(kernel.function)
+    key = kernel, numbers, *pointers, *[slot & 15 for slot in slots]
+    launch, blocks = gpu.plans.get(key), []
 
     def scratch(nbytes: int) -> int:
         blocks.append(gpu.allocate(nbytes))
         return blocks[-1].address
 
     with gpu:
-        choices = Choices(gpu, kernel, pointers, slots, numbers, scratch)
-        if choices.launches:
-            function, grid, arguments, room = choices.fastest(slots, sizes)
-            *values, address = values_of([*arguments, room], slots)
-            gpu.kernel(function).launch(gpu.current.stream, grid, values, address)
+        if launch is None:
+            choices = Choices(gpu, kernel, pointers, slots, numbers, scratch)
+            if not choices.launches:
+                return
+            launch = choices.fastest(slots, sizes)
+            if len(gpu.plans) > REMEMBERED:
+                gpu.plans.clear()
+            if not blocks:
+                gpu.plans[key] = launch
+        *values, room = values_of([*launch.arguments, launch.scratch], slots)
+        gpu.kernel(launch.function).launch(gpu.current.stream, launch.programs, values, room)

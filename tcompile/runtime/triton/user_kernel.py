@@ -100,10 +100,14 @@ def built(function: Any, variant: Variant, chip: Chip) -> tuple[TritonFunction, 
         with TRITON:
             packed = function._pack_args(backend, options, bound, specialization, options)
             _built[key] = _build(function, chip, backend, len(passed), *packed)
+    return _built[key], passed
+
+
+def check_globals(function: Any) -> None:
+    """As Triton does before a launch: a binary has the values that they had when it was built."""
     for (name, _), (value, scope) in function.used_global_vals.items():
         if scope.get(name) is not value and scope.get(name) != value:
             raise RuntimeError(f"{name} has changed since the kernel {function.__name__} was built")
-    return _built[key], passed
 
 
 def _passed(kinds: Any, values: Any) -> Iterator[Any]:
