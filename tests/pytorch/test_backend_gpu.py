@@ -7,9 +7,9 @@ import gpus
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import build
 import triton
 import triton.language as tl
+from architectures import build
 from simulated_gpu.library import Library
 from simulated_gpu.memory import Memory
 from support import assert_same, counted
@@ -21,10 +21,9 @@ from tcompile.runtime.cuda import cublas, cudnn, driver
 from tcompile.runtime.cuda import device as cuda_device
 from tcompile.runtime.cuda.provider import Missing
 from tcompile.runtime.memory import bytes_at
-from tcompile.torch_backend import custom_ops
+from tcompile.torch_backend import custom_ops, tensors
 from tcompile.torch_backend import gpus as bridge
 from tcompile.torch_backend import library as through_pytorch
-from tcompile.torch_backend import tensors
 
 GPU_GENERATOR = torch.Generator()
 
