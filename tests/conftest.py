@@ -1,5 +1,9 @@
+import gc
 import os
+import sys
 import tempfile
+
+import pytest
 
 # Tests run side by side, and a BLAS that spins in each of them slows them all.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -30,3 +34,24 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def process_wide_modes():
+    from tcompile.core.state import modes, state
+
+    return {
+        "modes": modes(),
+        "capture": (state.tape, state.tracer, state.transforms, state.saved_hooks),
+        "anomaly": state.shared.anomaly,
+        "trace function": sys.gettrace(),
+        "profile function": sys.getprofile(),
+        "collector": gc.isenabled(),
+    }
+
+
+@pytest.fixture(autouse=True)
+def no_mode_is_left_behind():
+    """Such a test fails itself, and not those that happen to run after it."""
+    before = process_wide_modes()
+    yield
+    assert process_wide_modes() == before

@@ -60,7 +60,7 @@ class GeneralPath(NamedTuple):
     """For a region with traced Functions, whose backward may turn out not to be the traced one."""
 
     is_needed: Callable[[], bool]
-    run: Callable[[CompiledNode, Grads, tuple[int, ...], tuple[int, ...]], Grads]
+    run: Callable[..., Grads]  # a node calls it with itself, its gradients, targets and `complete`
 
 
 def _refuse_changed_backward(*request: Any) -> Grads:

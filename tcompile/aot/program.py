@@ -21,6 +21,7 @@ from ..ir.layout import CPU
 from ..ir.sym import SymInt, concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
+from .backward_writes import ChangedInput, WriteThrough
 from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
 from .recording import (
     InSlot,
@@ -149,7 +150,9 @@ class Program:
                 counter_of(inputs[place]).version -= times
             raise BadValues(found) from None
         if node is not None:
-            node.general = general if self.region.keeps_sources else None
+            if general is not None and self.region.keeps_sources:
+                changed = {place: ChangedInput(inputs[place]) for place in self.written}
+                node.general = GeneralPath(general.is_needed, partial(general.run, changed))
             for number, place in enumerate(self.computed):
                 tensor = tensors[place]
                 number = node.output_number(number) if self.region.watches_outputs else number
@@ -183,6 +186,7 @@ class Program:
     def _differentiate_eagerly(
         self,
         recording: Recording,
+        changed: dict[int, ChangedInput],
         node: CompiledNode,
         grads: Grads,
         targets: tuple[int, ...],
@@ -205,7 +209,9 @@ class Program:
         roots: list[Any] = [edge_of(tensors[place]) for place in self.computed + self.rebased]
         edges: list[Any] = [*node.edges[: len(inputs)], *[edge_of(tensors[i]) for i in self.leaves]]
         edges += parts
-        return run_backward(
+        originals = {place: given.tensor() for place, given in changed.items()}
+        copies = [WriteThrough(inputs[n], x) for n, x in originals.items() if x is not None]
+        results = run_backward(
             [root for root, grad in zip(roots, grads) if grad is not None],
             [grad for grad in grads if grad is not None],
             [(edges + roots)[place] for place in targets],
@@ -214,6 +220,9 @@ class Program:
             create_graph=create_graph,
             barriers={*edges, *(roots[number] for number in complete)},
         )
+        for copy in copies:
+            copy.finish()
+        return results
 
 
 def _among_floats(structure: Structure, in_slot: InSlot) -> set[int]:

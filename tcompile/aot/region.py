@@ -190,6 +190,8 @@ class Region:
         self.kept = self._locate(saved, values, overwritten)
         self._stand_ins = backward_writes.stand_ins(context, source_storages, writes)
         self.kept += [Kept(x, x.strides, True, place, True) for place, x in self._stand_ins.items()]
+        if self._stand_ins:  # the backward was traced before they existed
+            self._traced.clear()
         self.recipes: list[Recipe] = []
         if options.lazy_outputs and self._is_forward:
             needed = {kept.place for kept in self.kept if not kept.is_source}

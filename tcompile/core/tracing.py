@@ -52,6 +52,8 @@ class TracingContext:
         self.calls_custom_ops = False
         # Once backward passes are traced: see `aot/backward_writes.py`. Each storage has its copy.
         self.backward_writes: dict[Storage, Storage] | None = None
+        # For an input that both directions write: what its memory holds when the backward starts.
+        self.stand_ins: dict[Storage, Node] = {}
 
     def mark(self, what: str, begins: bool) -> None:
         self.marks.append((what, begins, now()))

@@ -71,7 +71,8 @@ def _put(x: Tensor, selection: Selection, source: Operand, reduction: Primitive 
         )
     dtype = x.dtype if reduction is None else x.dtype.wide
     operands = cast(x, dtype), cast(source, dtype).expand(shape), *indices
-    if type(operands[0]) is not Spare or not all(each.is_cpu for each in operands):
+    is_plain = all(each.is_cpu and not each._meta.batch for each in operands)
+    if type(operands[0]) is not Spare or not is_plain:
         return cast(apply(P.Scatter, operands, axes, reduction), x.dtype)
     check_writable(x)
     x._storage.before_write()

@@ -19,6 +19,7 @@ from .split import SMALL_RESULT
 
 MOST_PIECES = 64
 SHORTEST_PIECE = 1024  # positions; fewer would not repay storing a copy of the weight
+SHORTEST_DEPTHWISE_PIECE = 256  # its weight has one input channel, so a copy is small
 PIECES_BYTES = 8 << 20  # a larger weight has enough blocks of its own to share out
 FEWEST_CHANNELS, FEWEST_PIXELS = 8, 128  # for a matmul's tiles to be full
 
@@ -80,5 +81,6 @@ def _pieces(output: Node, weight: Node) -> int:
     Only sizes decide, so the sum has the same bits on any number of cores.
     """
     positions = hint(output.shape[0] * math.prod(output.shape[2:]))
-    most = min(positions // SHORTEST_PIECE, PIECES_BYTES // hint(weight.nbytes), MOST_PIECES)
+    shortest = SHORTEST_DEPTHWISE_PIECE if same(weight.shape[1], 1) else SHORTEST_PIECE
+    most = min(positions // shortest, PIECES_BYTES // hint(weight.nbytes), MOST_PIECES)
     return 1 << (max(most, 1).bit_length() - 1)

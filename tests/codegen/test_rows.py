@@ -48,9 +48,12 @@ def test_rows_longer_than_a_block(backend):
 
 
 def test_they_compile_for_a_gpu():
-    x = tcompile.zeros(64, 5000, device="meta")
-    (graph,) = tcompile.explain(lambda x: (x.cumsum(1), x.argsort(1)), x).to_dict()["graphs"]
-    assert [(k["name"], k["spill_bytes"]) for k in graph["forward"]] == [
-        ("scan", 0),
-        ("argsort", 0),
-    ]
+    def kernels(fn, length):
+        x = tcompile.zeros(64, length, device="meta")
+        (graph,) = tcompile.explain(fn, x).to_dict()["graphs"]
+        return [(k["name"], k["spill_bytes"]) for k in graph["forward"]]
+
+    assert kernels(lambda x: x.cumsum(1), 5000) == [("scan", 0)]
+    assert kernels(lambda x: x.argsort(1), 1000) == [("argsort", 0)]
+    merged = kernels(lambda x: x.argsort(1), 5000)  # programs sort pieces of a long row
+    assert ("argsort", 0) in merged and not any(spilled for _, spilled in merged)

@@ -100,6 +100,23 @@ def test_a_backward_writes_to_the_saved_tensors_that_the_caller_can_see():
     assert got[1].tolist() == [211, 211] and not rise["fallbacks"]
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_both_directions_write_to_one_input(create_graph):
+    """With `create_graph` the Function's real backward runs, after the forward ran again on a copy."""
+
+    def scenario(lib, wrap):
+        square, calls = square_function(lib), lib.zeros(2)
+        function = wrap(lambda x, calls: square.apply(x.sin(), calls).sum())
+        x = normal(lib, 5, grad=True)
+        results = [function(x, calls) for _ in range(2)]
+        grads = [lib.autograd.grad(y, x, create_graph=create_graph)[0].detach() for y in results]
+        return grads, calls
+
+    got = scenario(tcompile, tcompile.compile)
+    assert_same(got, scenario(torch, lambda f: f))
+    assert got[1].tolist() == [211, 211]
+
+
 def test_a_split_backward_that_writes_runs_in_its_first_part():
     def forward(lib, wrap):
         square, calls = square_function(lib), lib.zeros(2)
