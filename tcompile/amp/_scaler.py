@@ -15,8 +15,8 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import float16, float32, int32
 from ..ops.creation import full, zeros
 from ..ops.pointwise import where
-from ..optim._fused import FusedOptimizer
-from ..optim._optimizer import Optimizer
+from ..optim import Optimizer
+from ..optim._internal import can_step_unless, step_unless
 from ..runtime.devices import gpu_count
 
 
@@ -43,16 +43,6 @@ def _adapt(growth_interval: int, row: list[Tensor], shared: list[Any]) -> None:
     kept = where(is_due & grown.isfinite(), grown, scale)
     scale.copy_(where(overflowed, scale * backoff_factor, kept))
     tracker.copy_(where(overflowed | is_due, 0, good))
-
-
-def _skips_by_selecting(optimizer: FusedOptimizer, overflowed: Tensor) -> bool:
-    """A branch would break a graph, or make the host wait for the GPU."""
-    if not optimizer._can_skip():
-        return False
-    if is_compiling():
-        return True
-    # In eager, a skipped step makes no state, and does not call a `step` that was put on the object.
-    return overflowed.is_cuda and "step" not in vars(optimizer) and optimizer._has_all_state()
 
 
 class GradScaler:
@@ -147,15 +137,10 @@ class GradScaler:
                 "none of this optimizer's parameters has a gradient, so its step would train nothing"
             )
         self._stepped.append(optimizer)
-        if not (
-            isinstance(optimizer, FusedOptimizer) and _skips_by_selecting(optimizer, overflowed)
-        ):
-            return None if overflowed else optimizer.step(*args, **kwargs)
-        optimizer._skip_update = overflowed
-        try:
-            return optimizer.step(*args, **kwargs)
-        finally:
-            del optimizer._skip_update
+        # A branch would break a graph, or make the host wait for the GPU.
+        if can_step_unless(optimizer, overflowed):
+            return step_unless(optimizer, overflowed, *args, **kwargs)
+        return None if overflowed else optimizer.step(*args, **kwargs)
 
     @no_grad()
     def update(self, new_scale: float | Tensor | None = None) -> None:

@@ -26,7 +26,7 @@ def safe_to_write(
     for place, x in enumerate(saved):
         if place in written and x._storage not in copies:
             copy = copies[x._storage] = context.copy_of(x._storage)
-            copy.owner = context.stand_ins.get(x._storage, copy.owner)
+            copy.node = context.stand_ins.get(x._storage, copy.node)
     for place, x in enumerate(saved):
         if x._storage in copies:
             given[place] = moved = alias(x)
@@ -44,7 +44,7 @@ def stand_ins(
     changed, found = context.backward_writes or {}, {}
     for place, storage in enumerate(sources):
         if storage is not None and storage in changed and place in overwritten:
-            node = context.input(context.whole(storage)._meta)._storage.owner
+            node = context.input(context.whole(storage)._meta)._storage.node
             found[place] = context.stand_ins[storage] = node
     return found
 

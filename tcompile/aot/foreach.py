@@ -66,14 +66,14 @@ class ForeachProgram:
             ]
             shared = _shared_fakes(context, shared_types, symbols, device)
             inputs = row + [x for x, kind in zip(shared, shared_types) if kind.is_on_gpu]
-            sources: dict[Any, Any] = {x._storage.owner: x._meta.strides for x in inputs}
+            sources: dict[Any, Any] = {x._storage.node: x._meta.strides for x in inputs}
             result = function(row, shared)
             outputs = [] if result is None else [context.value(result)]
         # For each column that is changed, how far its version moves.
         self.written = {n: x._storage.version for n, x in enumerate(row) if x._storage.version}
         self.result_dtype = None if result is None else result.dtype
         self.width = ADDRESSES + len(row)  # of a record in the table
-        graph = extract(sources, outputs, {n: row[n]._storage.owner for n in self.written})
+        graph = extract(sources, outputs, {n: row[n]._storage.node for n in self.written})
         self.launches = self._print(graph, row_type, size)
 
         names = ", ".join(map(source, symbols))

@@ -6,9 +6,8 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from ..autograd._engine import reachable
-from ..autograd._node import Edge
-from ..autograd._node import Node as AutogradNode
+from ..autograd._internal import Edge, reachable
+from ..autograd._internal import Node as AutogradNode
 from ..core.storage import Storage, Versioned
 from ..core.tracing import TracingContext
 from ..ir.graph import Node, ancestors

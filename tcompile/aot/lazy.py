@@ -57,7 +57,7 @@ class Recipe:
     def _compile(self, symbols: Symbols) -> Plan:
         context, leaves = self._context, {need.node: need.strides for need in self.needs}
         with context.sizes.resumed(list(symbols.values())):
-            graph = extract(leaves, [self._storage.owner], shortcuts=self._shortcuts)
+            graph = extract(leaves, [self._storage.node], shortcuts=self._shortcuts)
             plan = compile_graph(context.placed(graph, [self._storage]), self._options)
             self._plans.append((context.sizes.checker(), plan))
         return plan

@@ -8,10 +8,20 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..autograd._engine import reachable
-from ..autograd._node import Edge, Grads, Hooks, Node, changed_in_place, edge_of, graph_freed, pack
-from ..autograd._plain_backward import is_transformed, on_plain_gradients
-from ..core.state import state
+from ..autograd._internal import (
+    Edge,
+    Grads,
+    Hooks,
+    Node,
+    changed_in_place,
+    edge_of,
+    graph_freed,
+    is_transformed,
+    on_plain_gradients,
+    pack,
+    reachable,
+)
+from ..core.state import running_backward, state
 from ..core.storage import Storage, Unread, Versioned
 from ..core.tensor import Tensor, make_tensor
 from ..core.transfer import laid_out
@@ -124,7 +134,7 @@ class BoundRegion:
             held[place] = _output(blocks, storages, index)
         node = CompiledNode(self, edges, held)
         for place in self.region.kept_beyond_eager:
-            _warn_of_writes(node, held[place][2])
+            _add_reader(node, held[place][2])
         if state.saved_hooks is not None:
             node.pack_all()
         return node
@@ -135,10 +145,10 @@ def _output(blocks: Sequence[Any], storages: Sequence[Storage], index: int) -> H
     return blocks[index], blocks[index].address, seen, seen.version if seen else 0
 
 
-def _warn_of_writes(reader: CompiledNode | LazyResult, counter: Versioned | None) -> None:
+def _add_reader(reader: CompiledNode | LazyResult, counter: Versioned | None) -> None:
     """Have the reader copy a value before users change it."""
     if counter is not None:
-        counter.storage.warn_of_writes(reader)
+        counter.storage.add_reader(reader)
 
 
 class LazyResult:
@@ -154,7 +164,7 @@ class LazyResult:
             if not need.is_source:
                 self.held[place] = _output(blocks, storages, need.place)
         for held in list(self.held):
-            _warn_of_writes(self, held[2])
+            _add_reader(self, held[2])
         Unread.defer(storages[self._recipe.number], self)
 
     def meta(self, place: int) -> Meta:
@@ -324,7 +334,7 @@ class CompiledNode(Node):
         region, self.complete = self.bound.region, ()
         if self.hooks is None and not (region.inner and captured):
             return
-        hooks, this = self.hooks or Hooks(), state.backward_pass
+        hooks, this = self.hooks or Hooks(), running_backward()
         wanted = {place for place, flag in enumerate(this.schedule[self]) if flag}
         wanted.update(len(self.edges) + number for number in captured)
         # Eager runs a hook if backward gets to its node, and has not pruned that.
@@ -362,7 +372,7 @@ class CompiledNode(Node):
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         for number, refusal in self.bound.region.refusals.items():
-            if grads[number] is not None and not state.backward_pass.is_selective:
+            if grads[number] is not None and not running_backward().is_selective:
                 refusal.backward(grads, wanted, keep)
         targets = tuple(itertools.compress(range(len(wanted)), wanted))
         if len(targets) == len(wanted):

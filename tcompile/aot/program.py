@@ -7,10 +7,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..autograd._engine import run_backward
-from ..autograd._inplace import check_history_may_change, forbid_watching, overwritten, rebase
-from ..autograd._modes import enable_grad
-from ..autograd._node import Grads, edge_of
+from ..autograd._internal import (
+    Grads,
+    check_history_may_change,
+    edge_of,
+    enable_grad,
+    forbid_watching,
+    overwritten,
+    rebase,
+    run_backward,
+)
 from ..codegen.backends import resolved
 from ..core.dispatch import count_write, mark_up_to_date
 from ..core.state import changed_modes, state
@@ -64,19 +70,19 @@ class Program:
         with context.active():
             state.grad_enabled = True
             inputs = fake_inputs(context, structure, numbers)
-            sources: dict[Any, Any] = {fake._storage.owner: fake._meta.strides for fake in inputs}
+            sources: dict[Any, Any] = {fake._storage.node: fake._meta.strides for fake in inputs}
             edges = [edge_of(fake) for fake in inputs]  # before any in-place op
             parts = {i: edge_of(fake._view.base) for i, fake in enumerate(inputs) if fake._view}
             in_slot = Replay(inputs, numbers, recording.origins).run(structure.calls)
             self.fakes = fakes = inputs + [in_slot(slot) for slot in structure.outputs]
             now = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
         if len(rows) > 1 or context.sizes.values:
-            nodes = ancestors([fake._storage.owner for fake in fakes])
+            nodes = ancestors([fake._storage.node for fake in fakes])
             self.symbols.review(nodes, _among_floats(structure, in_slot))
 
         # Places count through the inputs, and then the outputs.
         outputs = range(len(inputs), len(fakes))
-        self.written = [i for i, node in enumerate(sources) if inputs[i]._storage.owner is not node]
+        self.written = [i for i, node in enumerate(sources) if inputs[i]._storage.node is not node]
         self.written_views = list(parts)
         # A write through `.data` changes an input, but not its version.
         versions = [fake._storage.version for fake in inputs]
@@ -98,7 +104,7 @@ class Program:
             sources,
             [fake._storage for fake in inputs],
             list(owners),
-            {i: inputs[i]._storage.owner for i in self.written},
+            {i: inputs[i]._storage.node for i in self.written},
             [*edges, *(now[i] for i in self.leaves), *parts.values()],
             [fakes[i] for i in self.computed + self.rebased],
             keep_sources=has_functions,

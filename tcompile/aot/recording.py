@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd._node import Edge, Node
+from ..autograd._internal import Edge, Node
 from ..core.state import Autocast, Transforms, changed_modes, state
 from ..core.tensor import Tensor, View, alias, counter_of
 from ..core.tracing import TracingContext

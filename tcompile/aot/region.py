@@ -11,11 +11,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..autograd._derivative import FormulaNode
-from ..autograd._engine import reachable, run_backward
-from ..autograd._node import Edge, Grads, GraphFreed, edge_of, graph_freed
-from ..autograd._node import Node as AutogradNode
-from ..autograd.function import Refusal
+from ..autograd._internal import (
+    Edge,
+    FormulaNode,
+    Grads,
+    GraphFreed,
+    Refusal,
+    edge_of,
+    graph_freed,
+    reachable,
+    run_backward,
+)
+from ..autograd._internal import Node as AutogradNode
 from ..codegen.backends import compile_graph
 from ..core.storage import Storage, Versioned
 from ..core.tensor import Tensor, counter_of
@@ -175,7 +182,7 @@ class Region:
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
 
-        values = substituted([*(x.owner for x in storages), *writes.values()], instead or {}, since)
+        values = substituted([*(x.node for x in storages), *writes.values()], instead or {}, since)
         values, writes = values[: len(storages)], dict(zip(writes, values[len(storages) :]))
         overwritten = {node for place, node in enumerate(sources) if place in writes}
         self.expected = self._expected_arrivals(values)
@@ -277,7 +284,7 @@ class Region:
         covered = reachable(losses, self._stops) if logits else ()
         uncovered = self._eager_saves.keys() - covered
         return tuple(
-            x._storage.owner not in logits
+            x._storage.node not in logits
             or not uncovered.isdisjoint(reachable([root], self._stops))
             for root, x in zip(self.roots, self.outputs)
         )
@@ -289,7 +296,7 @@ class Region:
         results = [*values, *writes.values()]
         eager = [value for saves in self._eager_saves.values() for value, _ in saves]
         gradients = self._joint_gradients()
-        tangents = [tangent._storage.owner for tangent in self.tangents]
+        tangents = [tangent._storage.node for tangent in self.tangents]
         self._plan_attention([*results, *(gradients or ())], tangents[0].age)
         if gradients is None:
             return [], []
@@ -305,13 +312,13 @@ class Region:
         if self.options.under_pytorch:  # whose users may change any other memory unannounced
             pairs = [
                 *zip(self.sources, self.source_storages),
-                *((x.owner, x) for x in self.storages),
+                *((x.node, x) for x in self.storages),
             ]
             joint.copied = {
                 n for n, x in pairs if x is not None and x not in self._keeping.kept_for
             }
         # Changing an output that eager saves must stay an error.
-        watched = [storage.owner for storage in self.storages if storage in self._keeping.kept_for]
+        watched = [storage.node for storage in self.storages if storage in self._keeping.kept_for]
         return self._saving.between_calls(joint, values, writes, eager, watched), joint.gradients
 
     def _plan_attention(self, results: list[Node], since: int | None) -> None:
@@ -332,7 +339,7 @@ class Region:
                 self._may_run_backward = True
                 return None
             self._may_run_backward = True
-            return [grad._storage.owner for grad in grads if grad is not None]
+            return [grad._storage.node for grad in grads if grad is not None]
 
         together = attempt(self.expected)
         if together is not None or count == 1:
@@ -432,14 +439,14 @@ class Region:
             {id(g): g for g in grads if g is not None and g._requires_grad and g._grad_fn}.values()
         )
 
-        since = min(tangent._storage.owner.age for tangent in self.tangents)
+        since = min(tangent._storage.node.age for tangent in self.tangents)
         # A gradient that will be differentiated keeps its plain definition.
         if request.differentiable is None:
-            self._library.take_backward([storage.owner for storage in storages])
-            self._generated.take_backward([storage.owner for storage in storages], since)
+            self._library.take_backward([storage.node for storage in storages])
+            self._generated.take_backward([storage.node for storage in storages], since)
         instead = self._saving.instead if request.differentiable is None else {}
         changed = self._changed_by(request)
-        results = [*(s.owner for s in storages), *changed.values()]
+        results = [*(s.node for s in storages), *changed.values()]
         needed = ancestors(substituted(results, instead, since), at_hand)
         uses = [at_hand[n] for n in needed if n in at_hand]
         uses += [place for place in changed if place not in uses]
@@ -452,7 +459,7 @@ class Region:
         )
         uses = [place for place in uses if self.kept[place].node not in peaks]
         sources = {self.kept[place].node: self.kept[place].strides for place in uses}
-        sources |= {tangent._storage.owner: tangent._meta.strides for tangent in tangents}
+        sources |= {tangent._storage.node: tangent._meta.strides for tangent in tangents}
         # Like eager's, the graph of a gradient leads back to this region's outputs and inputs.
         edges = [*self.edges, *self.roots, *map(edge_of, tangents)] if outputs else []
         region = Region(
@@ -504,7 +511,7 @@ class Region:
             kept = self.kept[place]
             seen = self.source_storages if kept.is_source else self.storages
             if not self.is_private(place) and (storage := seen[kept.place]) in copies:
-                value = copies[storage].owner
+                value = copies[storage].node
                 changed[place] = self.context.build(P.Reshape, [value], kept.node.shape)
         return changed
 
@@ -522,7 +529,7 @@ class Region:
         if (stock, dropped) not in self._smaller:
             roots = [root for number, root in enumerate(self.roots) if number not in dropped]
             gone = self._eager_saves.keys() - reachable(roots, self._stops)
-            tangents = {self.tangents[number]._storage.owner for number in dropped}
+            tangents = {self.tangents[number]._storage.node for number in dropped}
             moved = [
                 x for x in self._saving.instead.values() if tangents.isdisjoint(ancestors([x]))
             ]

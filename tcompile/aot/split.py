@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..autograd._node import Grads, changed_in_place
+from ..autograd._internal import Grads, changed_in_place
 from ..core.storage import Storage
 from ..ir.layout import CPU, make_meta
 from ..ir.sym import concrete
@@ -75,7 +75,7 @@ class SecondPart:
         self._storages = [storages[place] for place in bound.parts.late]
         for slot in bound.changeable:
             if (counter := held[slot][2]) is not None:
-                counter.storage.warn_of_writes(self)
+                counter.storage.add_reader(self)
 
     def keep_values_of(self, storage: Storage) -> None:
         """Called before a write, as when the next gradient is received into the same buffer."""

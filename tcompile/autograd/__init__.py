@@ -2,6 +2,7 @@
 
 from . import (
     _forward,  # noqa: F401 - installs forward mode
+    _internal,  # noqa: F401 - loaded now, since guards notice a module's new attributes
     _rules,  # noqa: F401 - registers the primitives' derivatives
     forward_ad,
     function,

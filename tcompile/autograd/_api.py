@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.dispatch import apply, op
 from ..core.state import graph_break, state
@@ -21,6 +21,17 @@ Place = Tensor | GradientEdge
 Places = Place | Iterable[Place] | Mapping[Any, Place]
 Seeds = Tensor | Iterable[Tensor | None] | None
 _PLACE = Tensor, GradientEdge
+
+
+class BackwardRequest(NamedTuple):
+    """A call of `backward` or `grad`, with its arguments checked, as a tape is asked to record it."""
+
+    roots: list[Place]
+    seeds: list[Tensor]
+    targets: list[Place] | None  # None for every leaf
+    accumulate: bool  # into `.grad`, as `backward` does
+    keep_graph: bool
+    create_graph: bool
 
 
 def _places(given: Places, what: str) -> list[Place]:
@@ -133,7 +144,8 @@ def _run(
     keep = create_graph if retain_graph is None else retain_graph
     tape = state.tape
     if tape is not None:
-        recorded = tape.differentiate(roots, seeds, targets, accumulate, keep, create_graph)
+        request = BackwardRequest(roots, seeds, targets, accumulate, keep, create_graph)
+        recorded = tape.differentiate(request)
         if recorded is not None:
             return recorded
     for target in targets if accumulate and targets else ():
@@ -297,5 +309,6 @@ def retain_grad(self: Tensor) -> None:
 
 
 def retains_grad(self: Tensor) -> bool:
-    hooks = self.grad_fn and self._grad_fn.hooks
+    node = self.grad_fn
+    hooks = None if node is None else node.hooks
     return hooks is not None and self._output_nr in hooks.retained

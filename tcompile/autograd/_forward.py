@@ -19,7 +19,7 @@ from ..ir.primitives import Kind
 from ._api import filled_like
 from ._derivative import arguments_of, formulas_of
 from ._engine import _conform, run_backward
-from ._levels import only_dual, running
+from ._levels import only_dual, running_transforms
 from ._node import edge_of
 from ._tangents import (
     Dual,
@@ -46,7 +46,7 @@ def _push(
     is_pointwise: bool = False,
 ) -> None:
     """`key` is a primitive or a composite. With `tracked`, the result gets a history too."""
-    now, kind = running(), getattr(key, "kind", None)
+    now, kind = running_transforms(), getattr(key, "kind", None)
     if now.applied is not None:
         now.applied.add(key)
     is_view = kind is not None and result._view is not None
@@ -59,6 +59,7 @@ def _push(
         seams.record(key, result, operands, params)
     if is_view or not has_any:
         return
+    assert result._dual is not None
     is_pointwise = is_pointwise or kind is Kind.POINTWISE
     for level in dual_levels():
         with changed_modes(autocast=None, saved_hooks=None), outside_of(level):
@@ -107,7 +108,9 @@ def _transposed(
     tensors = [y for x in arguments for y in (x if type(x) is list else [x])]
     barriers = {edge for x in tensors if isinstance(x, Tensor) and (edge := edge_of(x))}
     # Nothing here is summed over samples, even in the backward of a finished `vmap`.
-    transforms = running()._replace(mapped=(*running().mapped, *batch_sizes([*tensors, tangent])))
+    transforms = running_transforms()._replace(
+        mapped=(*running_transforms().mapped, *batch_sizes([*tensors, tangent]))
+    )
     create_graph, origin = state.grad_enabled, state.tracer.build.origin if state.tracer else None
     with changed_modes(grad_enabled=True, transforms=transforms):
         seed = filled_like(output, 0)

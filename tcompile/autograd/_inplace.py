@@ -8,7 +8,7 @@ from typing import Any
 from ..core.batching import batched_like
 from ..core.dispatch import replay_view, set_history, view_again, write
 from ..core.state import state
-from ..core.tensor import Tensor
+from ..core.tensor import Step, Tensor
 from ..ir.layout import broadcast_shapes, memory_order
 from ._api import filled_like
 from ._node import Edge, Grads, Node, edge_of
@@ -19,7 +19,7 @@ class WriteBackward(Node):
 
     __slots__ = ("steps",)
 
-    def __init__(self, base: Tensor, steps: Any, value: Edge | None) -> None:
+    def __init__(self, base: Tensor, steps: Sequence[Step], value: Edge | None) -> None:
         super().__init__((edge_of(base), value), (base._meta,))
         self.steps = steps
 
@@ -160,9 +160,11 @@ def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs
     if not result._is_tracked:
         return assign(tensor, result)
     write(tensor, result)
-    for saved in result._grad_fn.saved or ():
+    node = result._grad_fn
+    assert node is not None
+    for saved in node.saved or ():
         if saved.output_nr is not None and saved.tensor is not None:
             saved.move_to(tensor)
-    result._grad_fn.is_checked_when_idle = tensor._view is None  # as in PyTorch
+    node.is_checked_when_idle = tensor._view is None  # as in PyTorch
     rebase(tensor, edge_of(result))
     return tensor

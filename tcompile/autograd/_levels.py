@@ -23,25 +23,25 @@ def new_level() -> Level:
     return Level(next(_eager_levels)) if level is None else level
 
 
-def is_taken(level: Level) -> bool:
-    now = running()
+def is_level_taken(level: Level) -> bool:
+    now = running_transforms()
     return level in now.mapped or level in now.dual or level in in_graphs.values()
 
 
-def running() -> Transforms:
+def running_transforms() -> Transforms:
     return state.transforms or Transforms()
 
 
-def start(kind: str | None = None) -> Level:
+def start_transform(kind: str | None = None) -> Level:
     """Start a transform. `kind` is the field of `Transforms` that lists its level, if any does."""
-    level, now = new_level(), running()
+    level, now = new_level(), running_transforms()
     listed: Any = {kind: (*getattr(now, kind), level)} if kind else {}
     state.transforms = now._replace(depth=now.depth + 1, **listed)
     return level
 
 
-def finish(level: Level) -> None:
-    mapped, dual, depth, _ = running()
+def finish_transform(level: Level) -> None:
+    mapped, dual, depth, _ = running_transforms()
     rest = [tuple([other for other in levels if other != level]) for levels in (mapped, dual)]
     state.transforms = Transforms(rest[0], rest[1], depth - 1) if depth > 1 else None
 
@@ -49,20 +49,20 @@ def finish(level: Level) -> None:
 @contextmanager
 def differentiating(kind: str | None = None) -> Iterator[Level]:
     """Around a transform that takes derivatives, which it does even in inference mode."""
-    level, inference = start(kind), state.inference
+    level, inference = start_transform(kind), state.inference
     state.inference = False
     try:
         yield level
     finally:
         state.inference = inference
-        finish(level)
+        finish_transform(level)
 
 
 @contextmanager
 def only_dual(levels: tuple[Level, ...], applied: set[Any] | None = None) -> Iterator[None]:
     """For a while, the other levels' tangents are not carried forward."""
     before = state.transforms
-    state.transforms = running()._replace(dual=levels, applied=applied)
+    state.transforms = running_transforms()._replace(dual=levels, applied=applied)
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..core.state import changed_modes, recording_on, shared, state
+from ..core.state import changed_modes, recording_on, running_backward, shared, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, counter_of
 from ..ir.graph import Origin
@@ -87,7 +87,7 @@ class Hooks:
         return {number for number, hooks in self.on_output.items() if hooks} | set(self.retained)
 
     def run_on_output(self, number: int, grad: Tensor | None) -> Tensor | None:
-        state.backward_pass.before_hooks[number] = grad
+        running_backward().before_hooks[number] = grad
         for hook in list(self.on_output.get(number, {}).values()):
             grad = checked_replacement(grad, hook(grad))
         tensor = self.retained[number]() if number in self.retained else None
@@ -397,7 +397,7 @@ class CopiedOnWrite:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = alias(tensor)
-        tensor._storage.warn_of_writes(self)
+        tensor._storage.add_reader(self)
 
     def keep_values_of(self, storage: Storage) -> None:
         with recording_on(None):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..core.batching import batch_sizes
 from ._api import stacked
-from ._levels import only_dual, running
+from ._levels import only_dual, running_transforms
 from ._node import Grads
 from ._tangents import has_tangents, primal_of, tangents_of, with_tangent
 from ._vmap import one_sample, stacked_samples
@@ -19,7 +19,7 @@ def is_transformed(grads: Grads) -> bool:
 def on_plain_gradients(backward: Callable[[Grads, bool], Grads], grads: Grads, keep: bool) -> Grads:
     """Takes one level off. `backward(grads, keep)` is linear, and comes here again for any other."""
     if any(map(has_tangents, grads)):
-        *outer, level = running().dual
+        *outer, level = running_transforms().dual
         tangents = [None if g is None else tangents_of([g], level)[0] for g in grads]
         primals = [None if g is None else primal_of(g, level) for g in grads]
         with only_dual(tuple(outer)):

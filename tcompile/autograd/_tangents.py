@@ -15,7 +15,7 @@ from ..ir import primitives as P
 from ..ir.layout import Level, Meta, memory_order
 from ._api import filled_like
 from ._inplace import assign
-from ._levels import differentiating, only_dual, running
+from ._levels import differentiating, only_dual, running_transforms
 from ._vmap import stacked_samples
 
 
@@ -27,7 +27,8 @@ class Tangents:
     def __init__(self, meta: Meta) -> None:
         self.meta = meta
         self.by_level: dict[Level, Tensor] = {}
-        self.given: Any = None  # by `make_dual`: the user's tangent, its version, and our copy
+        # Set by `make_dual`: the user's tangent, its version, and our copy.
+        self.given: tuple[Tensor, int, Tensor] | None = None
         if state.tracer is None:
             state.tangents.add(self)
 
@@ -62,7 +63,9 @@ def tangent_of(x: Any, level: Level) -> Tensor | None:
 
 def has_tangents(x: Any) -> bool:
     dual = dual_of(x) if isinstance(x, Tensor) else None
-    return dual is not None and not dual.tangents.by_level.keys().isdisjoint(running().dual)
+    return dual is not None and not dual.tangents.by_level.keys().isdisjoint(
+        running_transforms().dual
+    )
 
 
 # Levels
@@ -87,11 +90,11 @@ def dual_numbers() -> Iterator[Level]:
 
 def outside_of(level: Level) -> AbstractContextManager[None]:
     """The modes for computing a level's tangents, which have tangents only at the outer levels."""
-    return only_dual(tuple(itertools.takewhile(level.__ne__, running().dual)))
+    return only_dual(tuple(itertools.takewhile(level.__ne__, running_transforms().dual)))
 
 
 def dual_levels() -> tuple[Level, ...]:
-    return () if state.inference else running().dual
+    return () if state.inference else running_transforms().dual
 
 
 def is_differentiated(x: Tensor) -> bool:
@@ -129,6 +132,7 @@ def _replace_tangent(x: Tensor, part: Tensor | None, level: Level) -> None:
         base = x if x._view is None else x._view.base
         base._dual = Dual(Tangents(base._meta))
         dual_of(x)
+    assert x._dual is not None
     tangents, steps = x._dual
     old, meta = tangents.by_level.get(level), tangents.meta
     if part is None and old is None:
@@ -186,6 +190,7 @@ def primal_of(x: Tensor, level: Level) -> Tensor:
 def note_given(dual: Tensor, tangent: Tensor, level: Level) -> None:
     """Outside `compile`, `unpack_dual` gives the very tensor that `make_dual` took, as PyTorch's does."""
     if state.tape is None and tangent._meta is dual._meta:
+        assert dual._dual is not None
         tangents = dual._dual.tangents
         tangents.given = tangent, counter_of(tangent).version, tangents.by_level[level]
 

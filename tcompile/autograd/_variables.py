@@ -34,7 +34,7 @@ def variable(x: Tensor) -> tuple[Tensor, Tensor]:
     shown = make_view(own, own._meta, 0, (), True)
     assert shown._view is not None
     shown._view = shown._view._replace(locked=Maker("the arguments of func.grad or func.vjp"))
-    shown._array, shown._place, shown._dual = own._array, own._place, own._dual
+    shown._array, shown._fake_steps, shown._dual = own._array, own._fake_steps, own._dual
     set_history(shown, node, 0)
     return own, shown
 

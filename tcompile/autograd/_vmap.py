@@ -16,7 +16,13 @@ from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import Batch, BatchDim, Level, Meta, Shape
 from ._derivative import custom_node, derivative
-from ._levels import FIRST_EAGER_LEVEL, finish, in_graphs, running, start
+from ._levels import (
+    FIRST_EAGER_LEVEL,
+    finish_transform,
+    in_graphs,
+    running_transforms,
+    start_transform,
+)
 from ._node import Grads, Node, edge_of
 
 RANDOMNESS = ("error", "different", "same")
@@ -28,14 +34,14 @@ def check_randomness(randomness: str) -> None:
 
 
 def start_vmap(size: int, randomness: str = "error") -> Level:
-    level = start("mapped")
+    level = start_transform("mapped")
     state.vmaps = {**state.vmaps, level: (size, randomness)}
     return level
 
 
 def finish_vmap(level: Level) -> None:
     state.vmaps = {other: facts for other, facts in state.vmaps.items() if other != level}
-    finish(level)
+    finish_transform(level)
 
 
 @contextmanager
@@ -100,7 +106,7 @@ class RevealBackward(Node):
 
 
 def _unhide(g: Tensor, a_shape: Shape, params: tuple[Level]) -> Tensor:
-    if params[0] in running().mapped:
+    if params[0] in running_transforms().mapped:
         raise RuntimeError(
             "vmap: a backward inside it cannot go on to the whole batch, which is outside. "
             "Differentiate by a sample, as vmap(func.grad(f)) does."
@@ -120,7 +126,7 @@ def finished_dims(grad: Tensor, target: Batch) -> list[BatchDim]:
     """
     if not grad._meta.batch:
         return []
-    kept = {*running().mapped, *[dim.level for dim in target]}
+    kept = {*running_transforms().mapped, *[dim.level for dim in target]}
     return [dim for dim in reversed(grad._meta.batch) if dim.level not in kept]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..core.state import state
 from ..core.tensor import Tensor
 from ..ir.layout import Level
-from ._levels import finish, running, start
+from ._levels import finish_transform, running_transforms, start_transform
 from ._tangents import (
     forget_tangents,
     note_given,
@@ -36,9 +36,9 @@ class UnpackedDualTensor(NamedTuple):
 
 def enter_dual_level() -> int:
     """Start carrying tangents forward. Gives the level's number, which is always 0."""
-    if running().dual:
+    if running_transforms().dual:
         raise RuntimeError("dual levels do not nest; func.jvp does")
-    start("dual")
+    start_transform("dual")
     return 0
 
 
@@ -46,7 +46,7 @@ def exit_dual_level(*, level: int | None = None) -> None:
     """All tensors lose their tangents."""
     found = _level(level, "exit_dual_level")
     forget_tangents(found)
-    finish(found)
+    finish_transform(found)
 
 
 @contextmanager
@@ -60,11 +60,11 @@ def dual_level() -> Iterator[int]:
 
 
 def _level(number: int | None, caller: str) -> Level:
-    if not running().dual:
+    if not running_transforms().dual:
         raise RuntimeError(f"{caller} needs a dual level; call it inside `with dual_level():`")
     if number not in (None, 0):
         raise RuntimeError(f"{caller} was given level {number}, and the only dual level is 0")
-    return running().dual[-1]
+    return running_transforms().dual[-1]
 
 
 def check_tangent(primal: Tensor, tangent: Tensor, caller: str) -> None:
@@ -89,7 +89,7 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
 
 def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTensor:
     """The tensor without its tangent, and that tangent or None."""
-    if not running().dual or state.inference:
+    if not running_transforms().dual or state.inference:
         return UnpackedDualTensor(tensor, None)
     found = _level(level, "unpack_dual")
     given = unchanged_given(tensor, found)

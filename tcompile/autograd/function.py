@@ -6,7 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.batching import batch_sizes
 from ..core.dispatch import make_view
@@ -82,6 +82,37 @@ class FunctionCtx:
     def set_materialize_grads(self, value: bool) -> None:
         """With False, `backward` gets None, and not zeros, for an output that has no gradient."""
         self._materialize = bool(value)
+
+
+class Marks(NamedTuple):
+    """What a `forward` has told its ctx."""
+
+    saved: tuple[Tensor | None, ...]
+    dirty: tuple[Tensor, ...]
+    non_differentiable: tuple[Tensor, ...]
+    materialize_grads: bool
+
+
+def marks_of(ctx: FunctionCtx) -> Marks:
+    return Marks(ctx._to_save, ctx._dirty, ctx._constant, ctx._materialize)
+
+
+def forget_marked_tensors(ctx: FunctionCtx) -> None:
+    """Once the outputs have their history. The ctx would otherwise keep the tensors alive."""
+    ctx._to_save = ctx._dirty = ctx._constant = ()
+
+
+def save_attributes(ctx: FunctionCtx, names: Sequence[str]) -> None:
+    """After `attach`, add the tensors in these attributes of ctx to what its node has saved."""
+    node = None if ctx._node is None else ctx._node()
+    if node is not None:
+        more = [Saved(vars(ctx)[name], node.outputs_on_ctx.get(name)) for name in names]
+        node.saved = [*(node.saved or ()), *more]
+        node.absent += [False] * len(names)
+
+
+def is_once_differentiable(backward: object) -> bool:
+    return getattr(backward, "_once_differentiable", False)
 
 
 def once_differentiable(backward: Backward) -> Backward:
@@ -243,7 +274,7 @@ class FunctionNode(Node):
         ctx, recording = self.ctx, state.grad_enabled
         if ctx._materialize:
             grads = [filled_like(m, 0) if g is None and m else g for g, m in zip(grads, self.metas)]
-        once = recording and getattr(self.function, "_once_differentiable", False)
+        once = recording and is_once_differentiable(self.function)
         state.grad_enabled = recording and not once
         # An output kept on ctx has its history only for now: lasting, that would be a cycle.
         names = self.outputs_on_ctx if recording else ()
@@ -342,29 +373,29 @@ def attach(
             rebase(output, (node, number))
             numbers[id(output)] = number
         elif _among(output, args):
-            results[number] = _with_history(_locked_view(name, output), node, number)
+            results[number] = _with_history(locked_view(name, output), node, number)
         else:
             if id(output) not in made:
                 others = [x for x in (*args, *tensors.values()) if x is not output]
                 shares = any(
                     isinstance(x, Tensor) and x._storage is output._storage for x in others
                 )
-                made[id(output)] = _locked_view(name, output) if shares else alias(output)
+                made[id(output)] = locked_view(name, output) if shares else alias(output)
             results[number] = _with_history(made[id(output)], node, number)
             numbers[id(output)] = number
     node.outputs_on_ctx = {key: numbers[id(x)] for key, x in vars(ctx).items() if id(x) in made}
     node.absent = [x is None for x in ctx._to_save]
     node.saved = [Saved(x, numbers.get(id(x))) for x in ctx._to_save if x is not None]
-    ctx._to_save = ctx._dirty = ctx._constant = ()
+    forget_marked_tensors(ctx)
     ctx._node = weakref.ref(node)
     return tuple(results)
 
 
-def _locked_view(name: str, output: Tensor) -> Tensor:
+def locked_view(name: str, output: Tensor) -> Tensor:
     """For an output that shows the memory of an argument or another output: none may change in place."""
     result = make_view(output, output._meta, 0, (), True)
     assert result._view is not None
     maker = Maker(f"the Function {name}", is_function=True)
     result._view = result._view._replace(tracked=True, locked=maker)
-    result._array, result._place = output._array, output._place
+    result._array, result._fake_steps = output._array, output._fake_steps
     return result

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..core.state import graph_break, state
+from ..core.state import graph_break, running_backward, state
 from ..core.tensor import Tensor, counter_of
 from ._node import CopiedOnWrite, Node, edge_of
 
@@ -117,10 +117,10 @@ def register_multi_grad_hook(
 
     def is_reached(place: Any) -> bool:
         node = get_gradient_edge(place).node if _is_trained(place) else place
-        return isinstance(node, Node) and node in state.backward_pass.schedule
+        return isinstance(node, Node) and node in running_backward().schedule
 
     def arrive(number: int, grad: Tensor | None) -> None:
-        grads = arrivals.setdefault(state.backward_pass, {})
+        grads = arrivals.setdefault(running_backward(), {})
         grads[number] = grad
         if mode == "any":
             if len(grads) == 1:

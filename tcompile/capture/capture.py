@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from ..aot.node import BoundRegion, GeneralPath, Held, copy_of
 from ..aot.program import BadValues, Program
 from ..aot.recording import Recording, Replay, Steps
-from ..autograd._node import Grads
+from ..autograd._internal import BackwardRequest, Grads
 from ..autograd.function import Function, FunctionCtx
 from ..core.dispatch import mark_up_to_date
 from ..core.state import recording_on, state
 from ..core.tensor import Tensor
 from ..ir.layout import META
 from ..ir.lines import user_line
+from ..ops.random import Generator
 from ..runtime import events
 from ..runtime.counters import counts, log
 from ..runtime.devices import opened_gpus
@@ -26,7 +27,7 @@ from .errors import Obstacle, Unguardable, refusal
 from .functions import FunctionCall, attach_function
 from .guards.observer import Observer
 from .programs import Programs
-from .tape import Tape, put_back
+from .tape import Tape, put_back, tape_slot
 
 
 class Segment(NamedTuple):
@@ -60,7 +61,7 @@ class Capture(Tape):
         self.sources: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # inputs made in the call
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._grad_changes: list[_GradChange] = []  # since the last flush
-        self.generators: list[Any] = []  # for each key that was drawn
+        self.generators: list[Generator] = []  # for each key that was drawn
         self.functions: list[FunctionCall] = []
         self.conditions: list[Condition] = []  # on the inputs' histories, for a recorded backward
         self.reads_grads = False
@@ -114,7 +115,7 @@ class Capture(Tape):
         self.sources[id(tensor)] = tensor, lambda: tensor
         return tensor
 
-    def draw(self, generator: Any) -> Tensor:
+    def draw(self, generator: Generator) -> Tensor:
         key = generator._next_key()
         self.sources[id(key)] = key, generator._next_key
         self.generators.append(generator)
@@ -124,11 +125,11 @@ class Capture(Tape):
     def before_grad_changes(self, tensor: Tensor) -> None:
         self.old_grads.setdefault(id(tensor), (tensor, tensor._grad))
         old = tensor._grad
-        before = old._place[1] if old is not None and old._place else old
+        before = old._pending.slot if old is not None and old._pending else old
         self._grad_changes.append(_GradChange(len(self.calls), tensor, before))
 
-    def differentiate(self, *request: Any) -> Grads | None:
-        return None if self.is_paused() else differentiate(self, *request)
+    def differentiate(self, request: BackwardRequest) -> Grads | None:
+        return None if self.is_paused() else differentiate(self, request)
 
     def attach_function(
         self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
@@ -138,17 +139,17 @@ class Capture(Tape):
     def flush(self, describe: bool = False) -> Segment:
         inputs, outputs = self.inputs, self.alive()
         functions, snapshots = self.functions, self.snapshots
-        recording = self.recording([tensor._place[1] for tensor in outputs])
+        recording = self.recording([tape_slot(tensor).slot for tensor in outputs])
         steps = eager_steps(self) if self.checkpoints else None
         self.sits_out_transform = True
         if state.transforms is not None or any([x._meta.batch for x in inputs + outputs]):
             steps = steps or ()
         blanks, earlier = [], list(inputs)
         for tensor in outputs if describe else ():
-            blanks.append(Blank.describe(tensor, earlier, tensor._place[2]))
+            blanks.append(Blank.describe(tensor, earlier, tape_slot(tensor).root))
             earlier.append(tensor)
         for tensor in outputs:
-            tensor._place = None
+            tensor._pending = None
         for tensor in self.flagged:
             tensor._requires_grad, tensor._grad_fn = False, None
             if tensor._view is not None:

@@ -15,9 +15,7 @@ from typing import Any, Protocol
 
 from ..aot.partition.checkpoints import mark_checkpoint
 from ..aot.recording import Steps
-from ..autograd._api import filled_like
-from ..autograd._modes import enable_grad
-from ..autograd._node import Grads, Node, edge_of
+from ..autograd._internal import Grads, Node, edge_of, enable_grad, filled_like
 from ..core.dispatch import op, set_history
 from ..core.state import SavedHooks, recording_on, state
 from ..core.tensor import Tensor, alias
@@ -112,7 +110,9 @@ class Checkpoint:
         self._made += map(weakref.ref, tape.alive(0 if self.is_eager else self._start.tensors))
         if self.is_eager:
             return []
-        slots = [x._place[1] if isinstance(x, Tensor) and x._place else None for x in self._args]
+        slots = [
+            x._pending.slot if isinstance(x, Tensor) and x._pending else None for x in self._args
+        ]
 
         def start(in_slot: Callable[[int], Tensor]) -> None:
             self._start_saving([x if n is None else in_slot(n) for x, n in zip(self._args, slots)])

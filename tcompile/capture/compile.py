@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..autograd._levels import running
+from ..autograd._internal import running_transforms
 from ..core.state import graph_break, modes, recording_on, shared, state
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
@@ -128,7 +128,7 @@ class Compiled:
         return self._around.call((transformed, *args), kwargs)
 
     def _call_in_transform(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        transforms = running()
+        transforms = running_transforms()
         if transforms.mapped or transforms.dual:  # a tape that starts there only counts fallbacks
             if not self._has_warned:
                 self._has_warned = True

@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..aot.node import CompiledNode
 from ..aot.recording import Replay, fake_inputs, tensors_in
 from ..aot.region import NeedsRealBackward
-from ..autograd._api import Place, edges_of
-from ..autograd._engine import reachable, run_backward
-from ..autograd._modes import set_grad_enabled
-from ..autograd._node import Grads, Hooks, Node, accumulate, edge_of, laid_out_like
+from ..autograd._internal import (
+    BackwardRequest,
+    Grads,
+    Hooks,
+    Node,
+    accumulate,
+    edge_of,
+    edges_of,
+    laid_out_like,
+    reachable,
+    run_backward,
+    set_grad_enabled,
+)
 from ..core.dispatch import op
 from ..core.state import NeedsValue, state
 from ..core.tensor import Tensor
@@ -99,19 +108,12 @@ def _gradients(
     return [None if grad is None else copies[id(grad)] for grad in grads]
 
 
-def differentiate(
-    tape: Capture,
-    roots: list[Place],
-    seeds: list[Tensor],
-    targets: list[Place] | None,
-    accumulating: bool,
-    keep: bool,
-    create_graph: bool,
-) -> Grads | None:
-    """None, after a graph break, if this has to be done on the real graph."""
+def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
+    """Record a backward pass. None, after a graph break, if it has to run on the real graph."""
+    roots, seeds, targets, accumulating, keep, create_graph = request
     places: list[Any] = [*roots, *(targets or ())]
     if not all(isinstance(place, Tensor) for place in places) or any(
-        root._place is None for root in places[: len(roots)]
+        root._pending is None for root in places[: len(roots)]
     ):
         return _refuse(tape, "backward starts or ends outside the compiled function")
     if state.saved_hooks is not None:
@@ -133,7 +135,7 @@ def differentiate(
     if probed is None:
         return _refuse(tape, "backward meets a case that no graph was traced for")
     effect, reached = probed
-    outside = [~tape.slot(x) for x in wanted if x._place is None]
+    outside = [~tape.slot(x) for x in wanted if x._pending is None]
     condition = Condition(reached, None if targets is None else outside)
     if (obstacle := condition.obstacle(tape.inputs)) is not None:
         return _refuse(tape, obstacle)

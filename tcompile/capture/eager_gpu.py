@@ -78,7 +78,9 @@ class Batch:
         return len(self.steps) - 1
 
     def note_view(self, primitive: Primitive, x: Tensor, params: Any, view: Tensor) -> None:
-        slots = x._storage.owner.slots
+        promise = x._storage.owner
+        assert type(promise) is Promise
+        slots = promise.slots
         if (x._meta, x._offset) in slots and (view._meta, view._offset) not in slots:
             slots[view._meta, view._offset] = self.add(primitive, (x,), params, None)
 

@@ -19,6 +19,7 @@ from ..aot.recording import (
     fake_inputs,
     tensors_in,
 )
+from ..autograd._internal import Node
 from ..core.dispatch import make_view
 from ..core.state import NeedsValue, modes, state
 from ..core.storage import Storage, VersionCounter
@@ -27,8 +28,13 @@ from ..core.tracing import OVERLAPPING_WRITE, TracingContext
 from ..ir.layout import Meta, may_overlap
 
 
-class Pending:
-    """The grad_fn of a tensor that is still on a tape."""
+class Pending(Node):
+    """The grad_fn of a tensor that is still on a tape. It never runs."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__((), ())
 
 
 _PENDING = Pending()  # a tensor that is changed in place gets another, so that its views notice
@@ -54,7 +60,7 @@ class Blank(NamedTuple):
         storage = tensor._storage
         sharing = [i for i, x in enumerate(earlier) if x._storage is storage]
         bases = [i for i in sharing if view is not None and earlier[i] is view.base]
-        if hint is not None and bases and bases[0] != hint and earlier[bases[0]]._place is None:
+        if hint is not None and bases and bases[0] != hint and earlier[bases[0]]._pending is None:
             bases = []  # it came from another input, which need not view this one next time
         shares = bases[0] if bases else hint if hint is not None else next(iter(sharing), None)
         if view is not None and shares is not None:
@@ -216,7 +222,7 @@ def _find_effect(
             for x in tensors
         }
         arguments = [fakes[id(x)] for x in tensors]
-        before = [(x._storage.owner, x._grad_fn, x._requires_grad) for x in arguments]
+        before = [(x._storage.node, x._grad_fn, x._requires_grad) for x in arguments]
         args, kwargs = decode(template, iter(arguments), iter(numbers))
         effect = describe_result(call_operator(operator, args, kwargs), arguments)
     first = {id(x): i for i, x in reversed(list(enumerate(arguments)))}.values()
@@ -224,7 +230,7 @@ def _find_effect(
         written=tuple(
             i
             for i in first
-            if arguments[i]._storage.owner is not before[i][0] or arguments[i]._storage.version
+            if arguments[i]._storage.node is not before[i][0] or arguments[i]._storage.version
         ),
         rebased=tuple(i for i in first if arguments[i]._grad_fn is not before[i][1]),
         switched=tuple(

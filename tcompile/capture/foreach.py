@@ -257,7 +257,7 @@ class _Table:
 
         if gpu.memory.heaps.keys() != {stream}:  # or else all memory is this stream's own
             for x in chain(*columns, tensors):
-                x._storage.owner.use_on(stream)
+                x._storage.gpu_block.use_on(stream)
         for number, times in program.written.items():
             _count_writes(columns[number], times)
         each = zip(kernels, program.launches, program.numbers_of_launches(*numbers))

@@ -15,14 +15,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..aot.backward_writes import safe_to_write
 from ..aot.recording import Call, Opaque, Replay, Structure
 from ..aot.region import NeedsRealBackward
-from ..autograd._node import Saved
-from ..autograd.function import Function, FunctionCtx, _locked_view, attach, backward_of
+from ..autograd._internal import (
+    attach,
+    backward_of,
+    forget_marked_tensors,
+    is_once_differentiable,
+    locked_view,
+    marks_of,
+    save_attributes,
+)
+from ..autograd.function import Function, FunctionCtx, once_differentiable
 from ..core.dispatch import op
 from ..core.state import changed_modes, defaults, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
 from ..ir.lines import user_line
+from ..ops.random import Generator
 from .config import config
 from .effects import Effect, unobserved
 from .errors import Obstacle, Unguardable
@@ -84,7 +93,7 @@ class StrictTape(Tape):
     def constant(self, tensor: Tensor) -> Tensor:
         raise Unsound("it makes a tensor from Python data")
 
-    def draw(self, generator: Any) -> Tensor:
+    def draw(self, generator: Generator) -> Tensor:
         raise Unsound("it draws random numbers")
 
     def new_level(self) -> None:
@@ -135,8 +144,11 @@ class TracedBackward(Opaque):
         """`names` are those of the tensors on ctx."""
         self.call, self.function = weakref.ref(call), call.cls.__name__
         self.names, self.traces = names, traces
-        self.needs_input_grad, self.materialize = ctx.needs_input_grad, ctx._materialize
-        self.once = getattr(backward_of(call.cls), "_once_differentiable", False)
+        self.needs_input_grad, self.materialize = (
+            ctx.needs_input_grad,
+            marks_of(ctx).materialize_grads,
+        )
+        self.once = is_once_differentiable(backward_of(call.cls))
         recorded = [(arrived, t.structure, t.returned) for arrived, t in traces.items()]
         self._key = *recorded, self.materialize, self.once
         self._hash = hash(self._key)
@@ -184,8 +196,10 @@ def _attach(
     dirty: list[Tensor],
 ) -> tuple[Any, ...]:
     ctx = FunctionCtx(traced.needs_input_grad)
-    ctx._materialize, ctx._to_save = traced.materialize, tuple(saved)
-    ctx._constant, ctx._dirty = tuple(constant), tuple(dirty)
+    ctx.set_materialize_grads(traced.materialize)
+    ctx.save_for_backward(*saved)
+    ctx.mark_non_differentiable(*constant)
+    ctx.mark_dirty(*dirty)
     vars(ctx).update(zip(traced.names, on_ctx))
     # The call may be gone when its forward is run again, to find an error's details.
     if state.tracer is None and (call := traced.call()) is not None:
@@ -195,13 +209,9 @@ def _attach(
     def backward(*given: Any) -> tuple[Any, ...]:
         return traced.on_fakes(numbers, *given)
 
-    backward._once_differentiable = traced.once  # type: ignore[attr-defined]
-    results = attach(traced.function, backward, ctx, args, outputs)
-    node = None if ctx._node is None else ctx._node()
-    if node is not None:  # tensors on ctx are saved too, so that the partitioner knows of them
-        numbered = zip(on_ctx, map(node.outputs_on_ctx.get, traced.names))
-        node.saved = [*(node.saved or ()), *[Saved(x, number) for x, number in numbered]]
-        node.absent += [False] * len(on_ctx)
+    marked = once_differentiable(backward) if traced.once else backward
+    results = attach(traced.function, marked, ctx, args, outputs)
+    save_attributes(ctx, traced.names)  # so that the partitioner knows of them
     return results
 
 
@@ -225,25 +235,25 @@ def attach_function(
     def only_tensors(items: Sequence[Any]) -> list[Any]:
         return [item if isinstance(item, Tensor) else None for item in items]
 
-    call = FunctionCall(cls, values, traces)
+    call, marks = FunctionCall(cls, values, traces), marks_of(ctx)
     tape.functions.append(call)
     results = _attach(
         TracedBackward(call, ctx, list(on_ctx), traces),
         [trace.numbers for trace in traces.values()],
         only_tensors(args),
         only_tensors(outputs),
-        list(ctx._to_save),
+        list(marks.saved),
         list(on_ctx.values()),
-        list(ctx._constant),
-        list(ctx._dirty),
+        list(marks.non_differentiable),
+        list(marks.dirty),
     )
     # The tape takes an operator's arguments to be separate memory, so it has not seen to this.
     for result, output in zip(results, outputs):
         if result is not None and result._is_tracked and result is not output:
             others = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x is not output]
             if any(x._storage is output._storage for x in others):
-                result._view = _locked_view(cls.__name__, output)._view
-    ctx._to_save = ctx._constant = ctx._dirty = ()
+                result._view = locked_view(cls.__name__, output)._view
+    forget_marked_tensors(ctx)
     return tuple([output if result is None else result for result, output in zip(results, outputs)])
 
 
@@ -266,7 +276,8 @@ def _find_traces(
         raise Unsound("config.capture_autograd_function is off")
     if cls.vjp is not Function.vjp:
         raise Unsound("it defines vjp")
-    saved = tuple([None if x is None else x._meta for x in ctx._to_save])
+    marks = marks_of(ctx)
+    saved = tuple([None if x is None else x._meta for x in marks.saved])
     named = tuple([(name, x._meta) for name, x in on_ctx.items()])
     backward = backward_of(cls)
 
@@ -275,10 +286,10 @@ def _find_traces(
         grads = tuple([m and make_meta(m.shape, None, m.dtype, m.device) for m in metas])
         return _find_trace(backward, ctx.needs_input_grad, values, saved, named, grads)
 
-    if ctx._materialize:
+    if marks.materialize_grads:
         everything = tuple([isinstance(x, Tensor) for x in outputs])
         return {everything: trace(everything)}
-    everything = tuple([_gets_gradient(x, ctx) for x in outputs])
+    everything = tuple([_gets_gradient(x, marks.non_differentiable) for x in outputs])
     traces = {everything: trace(everything)}
     if sum(everything) <= _MOST_OUTPUTS:
         choices = [(True, False) if here else (False,) for here in everything]
@@ -288,9 +299,9 @@ def _find_traces(
     return traces
 
 
-def _gets_gradient(output: Any, ctx: FunctionCtx) -> bool:
+def _gets_gradient(output: object, non_differentiable: Sequence[Tensor]) -> bool:
     floating = isinstance(output, Tensor) and output.dtype.is_floating_point
-    return floating and not any(output is x for x in ctx._constant)
+    return floating and not any(output is x for x in non_differentiable)
 
 
 def _find_trace(backward: Any, needs: Any, values: dict[str, Any], *metas: Any) -> Trace:
@@ -323,7 +334,7 @@ def _trace(
     def stop(obstacle: Obstacle) -> None:
         raise Unsound(obstacle.reason, obstacle.file, obstacle.line)
 
-    ctx._to_save = tuple(map(placeholder, saved))
+    ctx.save_for_backward(*map(placeholder, saved))
     vars(ctx).update(values, **{name: placeholder(meta) for name, meta in named})
     arrivals, attributes = list(map(placeholder, grads)), dict(vars(ctx))
     count = len(tape.inputs)

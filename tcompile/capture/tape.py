@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,9 +23,14 @@ from ..aot.recording import (
     encode_call,
     tensors_in,
 )
-from ..autograd._inplace import check_history_may_change, is_recorded
-from ..autograd._levels import is_taken
-from ..core.state import NeedsValue, defaults, recording_on, shared, state
+from ..autograd._internal import (
+    BackwardRequest,
+    Grads,
+    check_history_may_change,
+    is_level_taken,
+    is_recorded,
+)
+from ..core.state import NeedsValue, Recorder, defaults, recording_on, shared, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor
 from ..ir.graph import Origin
@@ -49,8 +55,25 @@ class Position(NamedTuple):
     writes: int
 
 
-class Tape:
-    """A pending tensor's `_place` is (tape, slot, the input whose memory it shows or None)."""
+@dataclass(slots=True)
+class TapeSlot:
+    """Where a tensor is on a tape, while it waits for its values."""
+
+    tape: Tape
+    slot: int
+    root: int | None  # the input whose memory it shows, if any
+
+
+def tape_slot(pending: Tensor) -> TapeSlot:
+    assert pending._pending is not None
+    return pending._pending
+
+
+class Tape(Recorder):
+    """Records calls of operators. A subclass says what happens at a graph break.
+
+    Each tensor has a slot: input `i` has slot `~i`, and the calls' results count from 0.
+    """
 
     def __init__(self) -> None:
         self.notes_origins = False
@@ -71,7 +94,7 @@ class Tape:
         if self.is_paused():
             return None
         self.sits_out_transform = False
-        return next(level for level in self._levels if not is_taken(level))
+        return next(level for level in self._levels if not is_level_taken(level))
 
     def clear(self) -> None:
         self.inputs: list[Tensor] = []
@@ -88,10 +111,6 @@ class Tape:
         self._input_of: dict[int, int] = {}
         self._by_allocation: dict[int, list[int]] = defaultdict(list)
 
-    def interrupt(self, reason: str) -> None:
-        """A graph break: run what has been recorded."""
-        raise NotImplementedError
-
     def flush(self) -> Any:
         """Run what has been recorded, with no new reason to."""
         raise NotImplementedError
@@ -102,7 +121,7 @@ class Tape:
     def before_grad_changes(self, tensor: Tensor) -> None:
         self.interrupt("it sets a .grad")
 
-    def differentiate(self, *request: Any) -> list[Tensor | None] | None:
+    def differentiate(self, request: BackwardRequest) -> Grads | None:
         self.interrupt("it runs autograd itself")
         return None
 
@@ -131,15 +150,16 @@ class Tape:
     def detach_in_place(self, tensor: Tensor) -> None:
         """A pending tensor moves to the slot of its `detach()`."""
         detached = tensor.detach()
-        self._made[tensor._place[1]], self._made[detached._place[1]] = None, weakref.ref(tensor)
-        tensor._place, tensor._requires_grad = detached._place, False
+        self._made[tape_slot(tensor).slot] = None
+        self._made[tape_slot(detached).slot] = weakref.ref(tensor)
+        tensor._pending, tensor._requires_grad = detached._pending, False
         tensor._view = tensor._grad_fn = None
 
     def slot(self, tensor: Tensor) -> int:
-        if tensor._place is not None:
-            if tensor._place[0] is self:
-                return tensor._place[1]
-            tensor._place[0].interrupt("another thread needs a tensor's values")
+        if tensor._pending is not None:
+            if tensor._pending.tape is self:
+                return tensor._pending.slot
+            tensor._pending.tape.interrupt("another thread needs a tensor's values")
         number = self._input_of.get(id(tensor))
         if number is None:
             numbers: list[Any] = []
@@ -177,7 +197,7 @@ class Tape:
         except (Unrecordable, NeedsValue) as obstacle:
             self.interrupt(str(obstacle))
             return self._run_now(operator, args, kwargs)
-        if effect.switched and tensors[effect.switched[0]]._place is None:
+        if effect.switched and tensors[effect.switched[0]]._pending is None:
             return self._run_now(operator, args, kwargs)  # `requires_grad_` has made its break
         involves_writes = effect.written or self.written or self.snapshots
         if involves_writes and self.avoid(tensors, effect.written):
@@ -214,7 +234,7 @@ class Tape:
                 continue
             tensor = blank.make(tensors)
             root = None if blank.shares is None else self.root(tensors[blank.shares])
-            tensor._place = self, len(self._made), root
+            tensor._pending = TapeSlot(self, len(self._made), root)
             tensors.append(tensor)
             self._made.append(weakref.ref(tensor))
         if effect.result is _ONE_TENSOR:
@@ -246,7 +266,9 @@ class Tape:
 
     def root(self, tensor: Tensor) -> int | None:
         """The input whose memory the tensor shows."""
-        return tensor._place[2] if tensor._place is not None else self._input_of.get(id(tensor))
+        return (
+            tensor._pending.root if tensor._pending is not None else self._input_of.get(id(tensor))
+        )
 
     def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
         for place in {*effect.written, *effect.rebased}:
@@ -264,9 +286,9 @@ class Tape:
             tensor, history = tensors[place], Pending()
             view = tensor._view
             for each in (tensor,) if view is None else (tensor, view.base):
-                if each._place is None and each._requires_grad:
+                if each._pending is None and each._requires_grad:
                     continue  # its real history is wanted when the tape runs
-                if each._place is None:
+                if each._pending is None:
                     self.flagged.append(each)
                 each._requires_grad, each._grad_fn = True, history
             if view is not None:
@@ -274,9 +296,9 @@ class Tape:
 
     def _outside(self, tensor: Tensor) -> Tensor | None:
         """The real tensor whose memory it shows."""
-        if tensor._place is None:
+        if tensor._pending is None:
             return tensor
-        root = tensor._place[2] if tensor._place[0] is self else None
+        root = tensor._pending.root if tensor._pending.tape is self else None
         return None if root is None else self.inputs[root]
 
     def _shows_outside_view(self, tensor: Tensor) -> bool:
@@ -307,8 +329,8 @@ class Tape:
                     return "a read-only tensor is changed in place"
                 numbers = self._by_allocation.get(allocation(real), ())
                 others = [self.inputs[n] for n in numbers]
-                others += [x for x in tensors if x._place is None]
-            elif tensor._place is None and id(tensor) not in self._input_of:
+                others += [x for x in tensors if x._pending is None]
+            elif tensor._pending is None and id(tensor) not in self._input_of:
                 real, numbers = tensor, self._by_allocation.get(allocation(tensor), ())
                 others = [self.inputs[n] for n in numbers if n in self.written]
             else:

@@ -15,7 +15,7 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
-from ..autograd._node import GraphFreed
+from ..autograd._internal import GraphFreed
 from ..capture.compile import compile
 from ..core.tensor import Tensor
 from ..ir.dtypes import float32

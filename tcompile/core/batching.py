@@ -23,7 +23,7 @@ Sizes = dict[Level, int]  # of the hidden dimensions, in their order
 
 
 def _between_levels(name: str) -> Primitive:
-    return Primitive(name, Kind.BATCH, P._never, P._never)
+    return Primitive(name, Kind.BATCH, P.no_value, P.no_value)
 
 
 Hide = _between_levels("hide")  # level. A view that hides the first dimension.
@@ -225,7 +225,7 @@ def _as_view(
     meta, tracked = _sample_meta(whole._meta, levels), not x._flags & INFERENCE
     offset = whole._offset - x._offset
     result = make_view(x, meta, offset, ((primitive, params),), tracked and state.grad_enabled)
-    result._place = whole._place
+    result._fake_steps = whole._fake_steps
     return result
 
 

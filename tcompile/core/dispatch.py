@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,9 @@ from ..runtime.ownership import other_holders
 from .state import changed_modes, state
 from .storage import Promise, Storage
 from .tensor import INFERENCE, Step, Tensor, View, counter_of, make_tensor
+
+if TYPE_CHECKING:
+    from ..autograd._internal import Node
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -249,6 +252,7 @@ def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
     That takes eager floats in one plain layout, which the result shares. `b` may be a float.
     """
     meta, array, modes = a._meta, a._array, state.__dict__
+    other: float | np.ndarray | None
     if type(b) is float:
         other, tracked = b, a._requires_grad
     elif isinstance(b, Tensor) and b._meta is meta and b._view is None:
@@ -303,7 +307,7 @@ def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Out
     result = make_view(x, outcome.meta, outcome.offset, ((primitive, params),), tracked)
     if state.tracer:
         steps = primitive.in_graph(x._meta.shape) if primitive.in_graph else ((primitive, params),)
-        result._place = (*x._place, *steps)
+        result._fake_steps = (*x._fake_steps, *steps)
     elif x._array is not None and primitive not in (P.Expand, P.Window):  # those are read-only
         result._array = primitive.numpy(x._array, *params)
     elif type(x._storage.owner) is Promise:
@@ -349,7 +353,7 @@ def _follow_base(tensor: Tensor) -> None:
             or view.version == (tensor._counter or tensor._storage).version
         ):
             return
-        if view.locked or (state.tape is not None and tensor._place is not None):
+        if view.locked or (state.tape is not None and tensor._pending is not None):
             return
     elif view.base._grad_fn is None:  # it was detached in place, which leaves its views as they are
         return
@@ -358,7 +362,7 @@ def _follow_base(tensor: Tensor) -> None:
             f"this view came from {view.locked.name}, and its base has since been changed in place, so "
             "its gradient would be wrong. clone() the view, or change the base out of place."
         )
-    if state.tape is not None and (tensor._place is not None or view.base._place is not None):
+    if state.tape is not None and (tensor._pending is not None or view.base._pending is not None):
         tensor._requires_grad, tensor._grad_fn = view.base._requires_grad, view.base._grad_fn
     else:
         fresh = view_again(view)
@@ -376,7 +380,7 @@ def mark_up_to_date(tensor: Tensor) -> None:
 Tensor._follow_base = _follow_base  # type: ignore[method-assign, assignment]
 
 
-def set_history(tensor: Tensor, node: Any, output_nr: int) -> None:
+def set_history(tensor: Tensor, node: Node | None, output_nr: int) -> None:
     """Make `node` the tensor's grad_fn. A retained gradient follows the tensor; hooks stay behind."""
     if tensor._hooks is not None and tensor._grad_fn is not None and node is not None:
         tensor._grad_fn.hand_over_retained(tensor._output_nr, node, output_nr)

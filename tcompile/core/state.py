@@ -15,6 +15,15 @@ from ..ir.dtypes import DType, float32
 from ..ir.layout import CPU, Device, Level
 from ..machine.settings import Settings
 
+if TYPE_CHECKING:
+    from ..autograd._internal import BackwardPass, BackwardRequest, Tangents
+    from ..autograd.function import Function, FunctionCtx
+    from ..capture.eager_gpu import Batch
+    from ..ir.primitives import Primitive
+    from ..ops.random import Generator
+    from .tensor import Tensor
+    from .tracing import TracingContext
+
 
 class Autocast(NamedTuple):
     """The dtype for each kind of device where it is on. With neither, the mode is None."""
@@ -29,16 +38,13 @@ class Transforms(NamedTuple):
     mapped: tuple[Level, ...] = ()
     dual: tuple[Level, ...] = ()  # those whose tangents are being carried forward
     depth: int = 0  # how many in all, with those of `func.grad` and `func.vjp`
-    applied: set[Any] | None = None  # if given, it collects the primitives that run
-
-
-if TYPE_CHECKING:
-    from .tensor import Tensor
-    from .tracing import TracingContext
+    applied: set[Primitive | Callable[..., Tensor]] | None = (
+        None  # if given, it collects the primitives that run
+    )
 
 
 class Recorder(Protocol):
-    """What the rooms below `capture` may ask of a tape."""
+    """The interface of `state.tape`: all that packages other than `capture` may ask of a tape."""
 
     def record(
         self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -54,13 +60,13 @@ class Recorder(Protocol):
     def constant(self, tensor: Tensor) -> Tensor:
         """Take in a tensor that was made from Python data."""
 
-    def draw(self, generator: Any) -> Tensor:
+    def draw(self, generator: Generator) -> Tensor:
         """Give the generator's next key, and have each later call draw its own."""
 
     def before_grad_changes(self, tensor: Tensor) -> None:
         """The tensor's `.grad` is about to be set."""
 
-    def differentiate(self, *request: Any) -> list[Tensor | None] | None:
+    def differentiate(self, request: BackwardRequest) -> list[Tensor | None] | None:
         """Record a backward pass. None, after a graph break, if it has to run for real."""
 
     def record_in_context(self, operator: Callable[..., Any], *args: Any) -> Any:
@@ -70,12 +76,17 @@ class Recorder(Protocol):
         """A level that the next call will get here too. None if operators are not being recorded."""
 
     def attach_function(
-        self, cls: Any, ctx: Any, args: Sequence[Any], outputs: Sequence[Any], /
+        self,
+        cls: type[Function],
+        ctx: FunctionCtx,
+        args: Sequence[object],
+        outputs: Sequence[object],
+        /,
     ) -> tuple[Any, ...] | None:
         """A Function's outputs, with its traced backward as their history. None after a break."""
 
 
-SavedHooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]  # pack, unpack
+SavedHooks = tuple[Callable[["Tensor"], object], Callable[[Any], "Tensor"]]  # pack, unpack
 
 
 class Shared:
@@ -103,18 +114,18 @@ class _State(threading.local):
         self.transforms: Transforms | None = None
         # For each running `vmap`, its size and its `randomness`. Operators may not read this.
         self.vmaps: dict[Level, tuple[int, str]] = {}
-        self.tangents: WeakSet[Any] = WeakSet()  # all that real tensors hold
+        self.tangents: WeakSet[Tangents] = WeakSet()  # all that real tensors hold
         self.shared = shared  # but for a thread that has PyTorch's modes for a while
         self.operator: str | None = None  # the outermost one that is running, which names nodes
         self.saved_hooks: SavedHooks | None = None
         self.saved_hooks_refusal: str | None = None  # the error for trying to set them
-        self.backward_pass: Any = None  # the innermost one that is running
+        self.backward_pass: BackwardPass | None = None  # the innermost one that is running
         self.device: Device = CPU
         self.gpu = 0  # what "cuda" means
         # While a report only plans for a GPU, all tensors pass for its own, and "cuda" means this.
         self.imagined_gpu: Device | None = None
         # What the running operator has asked of a GPU, and not yet submitted.
-        self.batch: Any = None
+        self.batch: Batch | None = None
         # NumPy keeps its error handling in a context, which is far quicker to enter than errstate.
         self.quiet = contextvars.Context()
         self.quiet.run(np.seterr, all="ignore")
@@ -123,7 +134,7 @@ class _State(threading.local):
 state = _State()
 
 
-def modes() -> tuple[Any, ...]:
+def modes() -> tuple[object, ...]:
     """All that an operator's result depends on, beside its arguments."""
     own = state.__dict__  # each `state.x` would look up the thread
     return (
@@ -137,13 +148,19 @@ def modes() -> tuple[Any, ...]:
     )
 
 
-def defaults() -> tuple[Any, ...]:
+def defaults() -> tuple[object, ...]:
     """The modes that do not change in the middle of a graph."""
     return modes()[3:]
 
 
+def running_backward() -> BackwardPass:
+    """For code that only the engine calls, such as a node or a hook."""
+    assert state.backward_pass is not None
+    return state.backward_pass
+
+
 @contextmanager
-def changed_modes(**changes: Any) -> Iterator[None]:
+def changed_modes(**changes: object) -> Iterator[None]:
     """Sets some of the thread's modes for a block. All of its modes are put back afterwards."""
     before = dict(vars(state))
     assert changes.keys() <= before.keys()

@@ -4,36 +4,64 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from ..ir.graph import Node
 from ..ir.layout import Meta
 from ..runtime.locks import COMPILING
 from ..runtime.memory import array_at
 from ..runtime.ownership import other_holders
 
+if TYPE_CHECKING:
+    from ..capture.eager_gpu import Batch
+    from ..runtime.cuda.memory import DeviceBlock, ForeignBlock
+
+
+class Block(Protocol):
+    """Memory from an allocator, ours or PyTorch's. It is freed when the last reference goes."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
 
 class Promise(NamedTuple):
     """Stands for GPU memory that the running operator will fill: see `capture/eager_gpu.py`."""
 
-    batch: Any
+    batch: Batch
     slots: dict[tuple[Meta, int], int]  # of each view, by its metadata and offset
 
 
-class Storage:
-    """Shared by a tensor, its views and its detached aliases.
+class Reader(Protocol):
+    """Needs a storage's present values later, and copies them only if they are about to change."""
 
-    `owner` keeps the memory alive: an array, or a block. It is None on the meta device, and while
-    the values are pending. In a fake tensor's storage, it is the node of the current value.
+    def keep_values_of(self, storage: Storage) -> None: ...
+
+
+Owner = np.ndarray | Block | Promise | Node | None
+
+
+class Storage:
+    """The memory that a tensor shares with its views and its detached aliases.
+
+    Its `owner` is one of these:
+
+        an array or a Block   keeps the memory alive
+        a Promise             while a GPU operator has yet to submit its work
+        a graph's Node        in a fake tensor's storage: its current value
+        None                  on the meta device, and while the values wait for a tape
     """
 
     __slots__ = ("owner", "version", "readers", "is_shared", "_address", "__weakref__")
 
-    def __init__(self, owner: Any, address: int | None = None) -> None:
+    def __init__(self, owner: Owner, address: int | None = None) -> None:
         self.owner = owner
-        self.version = 0
-        self.readers: list[weakref.ref[Any]] | None = None
+        self.version = 0  # counts writes, so that autograd notices a saved tensor's change
+        self.readers: list[weakref.ref[Reader]] | None = None
         self.is_shared = False  # whether another library has been given the memory, or gave it
         self._address = address
 
@@ -42,12 +70,27 @@ class Storage:
         """A storage counts writes itself, and so serves wherever a `VersionCounter` does."""
         return self
 
+    @property
+    def is_fake(self) -> bool:
+        return isinstance(self.owner, Node)
+
+    @property
+    def node(self) -> Node:
+        """The owner of a fake tensor's storage."""
+        assert isinstance(self.owner, Node)
+        return self.owner
+
+    @property
+    def gpu_block(self) -> DeviceBlock | ForeignBlock:
+        """The owner of a GPU tensor's storage, once it has an address."""
+        return self.owner  # type: ignore[return-value]
+
     def address(self) -> int:
         if self._address is None:
             if type(self.owner) is Promise:
                 self.owner.batch.run()
                 return self.address()
-            if self.owner is None:
+            if not isinstance(self.owner, np.ndarray):  # a block comes with its address
                 raise RuntimeError(
                     "this tensor has no values: it is on the meta device, or the compiled call "
                     "that was to compute it failed"
@@ -55,7 +98,8 @@ class Storage:
             self._address = self.owner.ctypes.data
         return self._address
 
-    def array(self, meta: Meta, offset: int) -> Any:
+    def array(self, meta: Meta, offset: int) -> np.ndarray:
+        """A NumPy view of the memory, from the element at `offset`."""
         if meta.device.type == "cuda":
             raise TypeError(
                 f"can't convert {meta.device} device type tensor to numpy; copy it with cpu() first"
@@ -74,7 +118,7 @@ class Storage:
             owner = inner
         return id(self if owner is None else owner)
 
-    def warn_of_writes(self, reader: Any) -> None:
+    def add_reader(self, reader: Reader) -> None:
         """Have `reader.keep_values_of(storage)` called before the next write."""
         if self.is_shared and self.is_exposed():  # a write through NumPy would give no warning
             reader.keep_values_of(self)
@@ -83,6 +127,7 @@ class Storage:
         self.readers = [*alive, weakref.ref(reader)]
 
     def before_write(self) -> None:
+        """Let the readers copy the values. Raises if the memory is read-only."""
         readers, self.readers = self.readers or (), None
         for ref in readers:
             if (reader := ref()) is not None:
@@ -97,7 +142,7 @@ class Storage:
         if type(self.owner) is not np.ndarray or self.owner.base is None:
             return True
         # After `from_numpy`, the owner is our own view of the user's array.
-        array: Any = self.owner.base
+        array: object = self.owner.base
         while isinstance(array, np.ndarray):
             if other_holders(array) > 1:  # beside the view that led here
                 return True
@@ -110,7 +155,7 @@ class Arriving(Storage):
 
     __slots__ = ("_wait",)
 
-    def __init__(self, owner: Any, wait: Callable[[], None]) -> None:
+    def __init__(self, owner: np.ndarray, wait: Callable[[], None]) -> None:
         super().__init__(owner)
         self._wait = wait
 
@@ -129,16 +174,17 @@ class Unread(Storage):
     __slots__ = ()
 
     @staticmethod
-    def defer(storage: Storage, compute: Callable[[], Any]) -> None:
-        """`compute` gives a block."""
-        storage.owner, storage._address, storage.__class__ = compute, None, Unread
+    def defer(storage: Storage, compute: Callable[[], Block]) -> None:
+        """Turn a plain storage into an unread one."""
+        _OWNER.__set__(storage, compute)
+        storage._address, storage.__class__ = None, Unread
 
     @property
-    def pending(self) -> Any:
+    def pending(self) -> Callable[[], Block]:
         return _OWNER.__get__(self)
 
     @property
-    def owner(self) -> Any:
+    def owner(self) -> Owner:  # type: ignore[override]
         self.address()
         return self.owner
 

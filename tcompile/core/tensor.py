@@ -12,11 +12,19 @@ from .state import graph_break, state
 from .storage import Storage, VersionCounter, Versioned
 
 if TYPE_CHECKING:
+    import weakref
+
+    import numpy as np
+
+    from ..autograd._internal import AccumulateGrad, Dual, Hooks, Node
+    from ..capture.tape import TapeSlot
     from ..ops.methods import TensorMethods
 else:
     TensorMethods = object
 
 Step = tuple[Primitive, tuple[Any, ...]]  # a view primitive and its parameters
+# The chain of the view that a view was taken from, or None, and the steps from there.
+ViewChain = tuple["ViewChain | None", tuple[Step, ...]]
 
 INFERENCE = 1  # made in inference mode
 
@@ -32,8 +40,8 @@ class View(NamedTuple):
     """How a tensor shows part of another, for autograd to follow in-place changes to either."""
 
     base: Tensor
-    chain: Any  # (the chain of the view that this was taken from, or None; the steps from there)
-    history: Any  # the base's grad_fn when the view's own was worked out
+    chain: ViewChain
+    history: Node | None  # the base's grad_fn when the view's own was worked out
     version: int  # and the version then
     tracked: bool = True  # False if it was made with gradients off
     locked: Maker | None = None  # if its history cannot be worked out from `steps`
@@ -41,7 +49,8 @@ class View(NamedTuple):
     @property
     def steps(self) -> tuple[Step, ...]:
         """All the way from the base. Kept as a chain, a view of a view costs the same at any depth."""
-        groups, chain = [], self.chain
+        groups = []
+        chain: ViewChain | None = self.chain
         while chain is not None:
             chain, steps = chain
             groups.append(steps)
@@ -51,27 +60,33 @@ class View(NamedTuple):
 class Tensor(TensorMethods):
     """An array that records how it was computed. Make one with `tcompile.tensor` and its kin."""
 
+    # The internal interface. Every package may use these fields, and the methods below that start
+    # with an underscore. They have one only to keep them out of the user's way.
     __slots__ = (
-        *("_meta", "_storage", "_offset", "_array", "_flags", "_counter"),
-        *("_requires_grad", "_grad_fn", "_output_nr", "_view", "_grad", "_accumulator", "_hooks"),
-        *("_place", "_dual", "__dict__", "__weakref__"),
+        *("_meta", "_storage", "_offset", "_array", "_flags", "_counter", "_view"),
+        *("_requires_grad", "_grad_fn", "_output_nr", "_grad", "_accumulator", "_hooks", "_dual"),
+        *("_pending", "_fake_steps", "__dict__", "__weakref__"),
     )
     if TYPE_CHECKING:
-        _meta: Meta
+        # Memory
+        _meta: Meta  # shape, strides, dtype and device. Equal ones are one object.
         _storage: Storage
-        _offset: int  # in elements
-        _array: Any  # made on first use
-        _flags: int
+        _offset: int  # of its first element in the storage, in elements
+        _array: np.ndarray | None  # a NumPy view of it, made on first use by `_numpy()`
+        _flags: int  # 0 or INFERENCE
         _counter: VersionCounter | None  # None where the storage counts its writes
+        _view: View | None  # None unless autograd knows it as a view of another tensor
+        # Autograd. For a view, the first three may be stale until `_follow_base()` is called.
         _requires_grad: bool
-        _grad_fn: Any
-        _output_nr: int
-        _view: View | None
+        _grad_fn: Node | None  # the node that made it. None for a leaf.
+        _output_nr: int  # which of that node's outputs it is
         _grad: Tensor | None
-        _accumulator: Any  # a weak reference to a leaf's node
-        _hooks: Any
-        _place: Any  # pending: (tape, slot). Fake: the steps from the storage's value. Else None.
-        _dual: Any  # where its tangents are: see `autograd/_tangents.py`
+        _accumulator: weakref.ref[AccumulateGrad] | None  # a leaf's node, while a graph holds it
+        _hooks: Hooks | None  # a leaf's hooks. Those of any other tensor are on its node.
+        _dual: Dual | None  # where its tangents of forward mode are
+        # Compiling
+        _pending: TapeSlot | None  # where it is on a tape, while it has no values yet
+        _fake_steps: tuple[Step, ...]  # for a fake: the views from its storage's node to its value
 
     __array_priority__ = 1000
 
@@ -233,7 +248,8 @@ class Tensor(TensorMethods):
 
     if TYPE_CHECKING:
 
-        def _follow_base(self) -> None: ...  # defined in dispatch.py, whose views it replays
+        def _follow_base(self) -> None:
+            """Bring a view's history up to date. Defined in dispatch.py, since it replays views."""
 
     # Memory
 
@@ -245,13 +261,14 @@ class Tensor(TensorMethods):
             )
 
     def _address(self) -> int:
+        """The address of its first element. A tape that has yet to compute it is run first."""
         if self._meta.batch:
             self._check_not_batched("a tensor's memory is needed")
-        if self._place is not None:
-            self._place[0].interrupt("another thread needs a tensor's values")
+        if self._pending is not None:
+            self._pending.tape.interrupt("another thread needs a tensor's values")
         return self._storage.address() + self._offset * self._meta.dtype.itemsize
 
-    def _numpy(self) -> Any:
+    def _numpy(self) -> np.ndarray:
         """An array over the same memory. The caller has seen to it that no write is pending."""
         if self._array is None:
             self._address()
@@ -263,8 +280,13 @@ _new = object.__new__
 
 
 def make_tensor(
-    meta: Meta, storage: Storage, offset: int = 0, array: Any = None, cls: type[Tensor] = Tensor
+    meta: Meta,
+    storage: Storage,
+    offset: int = 0,
+    array: np.ndarray | None = None,
+    cls: type[Tensor] = Tensor,
 ) -> Tensor:
+    """A leaf over this storage. `array`, if given, must be a NumPy view of the same elements."""
     tensor = _new(cls)
     tensor._meta = meta
     tensor._storage = storage
@@ -273,15 +295,16 @@ def make_tensor(
     tensor._flags = tensor._output_nr = 0
     tensor._requires_grad = False
     tensor._grad_fn = tensor._view = tensor._grad = tensor._dual = None
-    tensor._accumulator = tensor._hooks = tensor._place = tensor._counter = None
+    tensor._accumulator = tensor._hooks = tensor._pending = tensor._counter = None
+    tensor._fake_steps = ()
     return tensor
 
 
 def alias(tensor: Tensor, cls: type[Tensor] = Tensor) -> Tensor:
     """The same memory, without history. For real and fake tensors; a pending one needs `detach`."""
     result = make_tensor(tensor._meta, tensor._storage, tensor._offset, tensor._array, cls)
-    result._flags, result._place, result._counter = tensor._flags, tensor._place, tensor._counter
-    result._dual = tensor._dual
+    result._flags, result._counter, result._dual = tensor._flags, tensor._counter, tensor._dual
+    result._pending, result._fake_steps = tensor._pending, tensor._fake_steps
     return result
 
 

@@ -114,9 +114,7 @@ class TracingContext:
         if not isinstance(value, Node):
             raise NeedsValue("an operator used a tensor that is not among its arguments")
         meta = self._inputs.get(storage) or make_meta(value.shape, None, value.dtype, home)
-        tensor = make_tensor(meta, storage)
-        tensor._place = ()
-        return tensor
+        return make_tensor(meta, storage)
 
     def overwrite(self, whole: Tensor, value: Node) -> None:
         self.write(whole, self._fake(whole._meta, value))
@@ -124,13 +122,13 @@ class TracingContext:
     def copy_of(self, storage: Storage) -> Storage:
         """With the same value, and the same layout."""
         meta = self.whole(storage)._meta
-        copy = self._fake(meta, storage.owner)._storage
+        copy = self._fake(meta, storage.node)._storage
         self._inputs[copy] = meta
         return copy
 
     def _fake(self, meta: Meta, value: Node, steps: tuple[Step, ...] = ()) -> Tensor:
         tensor = make_tensor(meta, Storage(value))
-        tensor._place = steps
+        tensor._fake_steps = steps
         if self._checkpoints:
             self._checkpoints[0].add(tensor._storage)
         if meta.device.type == "cuda":
@@ -141,12 +139,14 @@ class TracingContext:
         return self._values_along(tensor)[-1]
 
     def _values_along(self, tensor: Tensor) -> list[Node]:
-        values = [tensor._storage.owner]
+        """The storage's value, and that after each view on the way to the tensor."""
+        whole = tensor._storage.owner
         if self._checkpoints and tensor._storage not in self._checkpoints[0]:
             self.given_to_checkpoints[-1].add(tensor._storage)
-        if not isinstance(values[0], Node):
+        if not isinstance(whole, Node):
             raise NeedsValue("an operator used a tensor that is not among its arguments")
-        for primitive, params in tensor._place:
+        values = [whole]
+        for primitive, params in tensor._fake_steps:
             values.append(self.build(primitive, values[-1:], *params))
         return values
 
@@ -190,7 +190,7 @@ class TracingContext:
             for move in moves:
                 move(Storage(destination._storage.owner))
         value = self.build(P.Expand, [self.value(source)], destination._meta.shape)
-        along, steps = self._values_along(destination), destination._place
+        along, steps = self._values_along(destination), destination._fake_steps
         if any(_may_repeat(step[0], *pair) for step, pair in zip(steps, itertools.pairwise(along))):
             value = self._scattered(along[0], destination, value)
         else:
@@ -204,7 +204,7 @@ class TracingContext:
             raise NeedsValue(OVERLAPPING_WRITE)
         build = self.build
         places = build(P.Reshape, [build(P.Iota, (), (old.numel,))], old.shape)
-        for primitive, params in view._place:
+        for primitive, params in view._fake_steps:
             places = build(primitive, [places], *params)
         flat = [build(P.Reshape, [x], (x.numel,)) for x in (old, part, places)]
         return build(P.Reshape, [build(P.Scatter, flat, (None,), None)], old.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ..ir.layout import CPU, Device, Meta, make_meta
 from ..runtime import devices
 from ..runtime.memory import array_at, bytes_at
 from .state import state
-from .storage import Arriving, Storage
+from .storage import Arriving, Block, Storage
 from .tensor import Tensor, make_tensor
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def started(x: Tensor, device: Device) -> Tensor:
     if not nbytes or (device is CPU) == (meta.device is CPU):
         return moved(x, device)
     if device is CPU:
-        block = owner.gpu.pinned.allocate(nbytes)
+        block = x._storage.gpu_block.gpu.pinned.allocate(nbytes)
         event = start_download(block, block.address, x)
         return make_tensor(there, Arriving(bytes_at(block.address, nbytes, block), event.wait))
     if (pinned := devices.pinned_block(owner)) is None:
@@ -62,7 +62,7 @@ def started(x: Tensor, device: Device) -> Tensor:
 def start_download(block: PinnedBlock, address: int, x: Tensor) -> Event:
     """Copy a GPU tensor's memory to an address in the block. It has arrived after the event."""
     finish_batch()
-    source, owner = x._address(), x._storage.owner
+    source, owner = x._address(), x._storage.gpu_block
     owner.gpu.start_download(address, source, x._meta.span() * x._meta.dtype.itemsize)
     owner.use_on(owner.gpu.current.stream)
     event = block.copied_on(owner.gpu)
@@ -70,12 +70,12 @@ def start_download(block: PinnedBlock, address: int, x: Tensor) -> Event:
     return event
 
 
-def on_host(x: Tensor) -> Any:
+def on_host(x: Tensor) -> np.ndarray:
     """An array to read: over the tensor's own memory, or over a copy of a GPU's."""
     return (moved(x, CPU) if x._meta.device.type == "cuda" else x)._numpy()
 
 
-def laid_out(x: Tensor, meta: Meta) -> Any:
+def laid_out(x: Tensor, meta: Meta) -> Block:
     """New memory, beside `x`, that has its values with the strides of `meta`."""
     nbytes = meta.span() * meta.dtype.itemsize
     block = devices.allocate(CPU, nbytes)

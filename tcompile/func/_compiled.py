@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from ..autograd._levels import running
+from ..autograd._internal import running_transforms
 from ..core.state import state
 from ..nn import Module
 
@@ -20,7 +20,7 @@ def whole_if_compiled(transformed: Function) -> Function:
 
     @functools.wraps(transformed)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if state.tape is None and not (running().mapped or running().dual):
+        if state.tape is None and not (running_transforms().mapped or running_transforms().dual):
             compile_around = _compiler_within([transformed, *args[:1]])
             if compile_around is not None:
                 return compile_around(transformed, *args, **kwargs)

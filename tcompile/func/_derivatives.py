@@ -6,10 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import autograd
-from ..autograd._levels import differentiating
-from ..autograd._modes import enable_grad, is_grad_enabled
-from ..autograd._tangents import dual_numbers, tangents_of, with_tangent
-from ..autograd._variables import released, variable
+from ..autograd._internal import (
+    differentiating,
+    dual_numbers,
+    enable_grad,
+    is_grad_enabled,
+    released,
+    tangents_of,
+    variable,
+    with_tangent,
+)
 from ..autograd.forward_ad import check_tangent
 from ..core.tensor import Tensor
 from ..ops.creation import ones_like, zeros_like

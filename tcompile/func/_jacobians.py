@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..autograd._basis import unit_vectors
+from ..autograd._internal import unit_vectors
 from ..core.tensor import Tensor
 from ._compiled import whole_if_compiled
 from ._derivatives import Argnums, Function, jvp, of_chosen, pull_back, tensors_of

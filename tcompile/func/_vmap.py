@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._vmap import check_randomness, is_mapped, mapping, one_sample, results_of_vmap
+from ..autograd._internal import check_randomness, is_mapped, mapping, one_sample, results_of_vmap
 from ..core.tensor import Tensor, wrap_dim
 from ..ops.random import fork_rng
 from ..ops.shape import cat

@@ -21,7 +21,7 @@ def register(kernel_interface: Any) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             if not (_has_tensor(args) or _has_tensor(tuple(kwargs.values()))):
                 return plain(kernel, grid)(*args, **kwargs)
-            from ..library._kernels import launch  # few programs need it
+            from ..library._internal import launch  # few programs need it
 
             launch(kernel, itertools.repeat(grid), args, kwargs)
             return None

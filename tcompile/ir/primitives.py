@@ -89,7 +89,7 @@ def _define(rules: Any, kind: Kind, cost: int = 1) -> Primitive:
 # Sources
 
 
-def _never(*args: Any) -> Array:
+def no_value(*args: Any) -> Array:
     raise AssertionError("this primitive has no value of its own")
 
 
@@ -101,7 +101,7 @@ def _full(shape: Shape, dtype: DType, value: Any) -> Array:
     return np.full(shape, dtypes.converted(value, dtype))
 
 
-Input = Primitive("input", Kind.SOURCE, _stated, _never)  # shape, dtype, strides, number
+Input = Primitive("input", Kind.SOURCE, _stated, no_value)  # shape, dtype, strides, number
 Full = Primitive("full", Kind.SOURCE, _stated, _full, cost=0)  # shape, dtype, value
 Iota = Primitive(  # shape: 0, 1, 2, ... in row-major order
     "iota",
@@ -494,8 +494,8 @@ ORDERS = (Argsort, TopK, Kth)
 
 # A launch with several results, and no value itself. Parameters: an `extern.Routine`, and the
 # shape, strides and dtype of each result. One for the user's code has a third: see `user.py`.
-Extern = Primitive("extern", Kind.OTHER, lambda types, *params: ((), dtypes.uint8), _never)
-Result = Primitive("result", Kind.OTHER, _stated, _never)  # of one: shape, dtype, number
+Extern = Primitive("extern", Kind.OTHER, lambda types, *params: ((), dtypes.uint8), no_value)
+Result = Primitive("result", Kind.OTHER, _stated, no_value)  # of one: shape, dtype, number
 
 # What operators apply on a GPU or under `compile`, which a graph has as an Extern. Parameters:
 # a `routines.Convolution`, and the result's shape. The result comes in memory's order.

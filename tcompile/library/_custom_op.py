@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-from ..autograd._function_transforms import tangents_of_arguments
+from ..autograd._internal import tangents_of_arguments
 from ..autograd.function import Function, FunctionCtx
 from ..core.dispatch import count_write, op
 from ..core.state import NeedsValue, changed_modes, state

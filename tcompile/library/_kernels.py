@@ -304,7 +304,7 @@ def _on_gpu(
     pointers = [At(storages.index(x._storage), x._offset * x.dtype.itemsize) for x in tensors]
     slots, sizes = [storage.address() for storage in storages], [0] * len(storages)
     for x, (slot, start) in zip(tensors, pointers):
-        owner = x._storage.owner
+        owner = x._storage.gpu_block
         rest = owner.address + owner.nbytes - slots[slot]  # borrowed memory has no known size
         sizes[slot] = max(sizes[slot], rest, start + x._meta.span() * x.dtype.itemsize)
         owner.use_on(gpu.current.stream)

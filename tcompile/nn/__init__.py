@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..ops.missing import missing_names
-from . import attention, functional, init, modules, parallel, parameter, utils
+from . import _internal, attention, functional, init, modules, parallel, parameter, utils
 from ._activations import *
 from ._containers import *
 from ._convolutions import *

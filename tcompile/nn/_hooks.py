@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd import Function
-from ..autograd._modes import is_grad_enabled
-from ..autograd._node import RemovableHandle
+from ..autograd._internal import RemovableHandle, is_grad_enabled
 from ..core.tensor import Tensor
 
 Hook = Callable[..., Any]

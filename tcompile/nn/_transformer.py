@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._modes import is_grad_enabled
+from ..autograd._internal import is_grad_enabled
 from ..core.tensor import Tensor
 from ..ops.autocast_mode import is_autocast_enabled
 from ..ops.creation import empty, full

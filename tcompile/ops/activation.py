@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._derivative import in_float32, with_derivative
+from ..autograd._internal import in_float32, with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType

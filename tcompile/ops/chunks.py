@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..autograd._api import grad
+from ..autograd._internal import grad
 from ..autograd.function import Function
 from ..core.dispatch import apply
 from ..core.state import changed_modes, state

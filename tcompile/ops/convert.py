@@ -365,4 +365,4 @@ def record_stream(self: Tensor, stream: Any) -> None:
     graph_break("record_stream() needs the tensor's memory")
     if not self.is_cuda:
         raise NotImplementedError(f"record_stream() is for CUDA tensors, not for {self.device}")
-    self._storage.owner.use_on(stream.cuda_stream)
+    self._storage.gpu_block.use_on(stream.cuda_stream)

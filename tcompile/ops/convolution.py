@@ -9,8 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..autograd._derivative import with_derivative
-from ..autograd._vmap import stacked_samples
+from ..autograd._internal import stacked_samples, with_derivative
 from ..core.batching import batch_sizes, hide, levels_of
 from ..core.dispatch import apply, op
 from ..core.state import state

@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 
 from ..core.state import graph_break
-from ..core.storage import Storage
+from ..core.storage import Owner, Promise, Storage
 from ..core.tensor import Tensor, make_tensor
+from ..ir.graph import Node
 from ..ir.layout import CPU
 from ..runtime import devices
 from ..runtime.memory import bytes_at
 from .convert import make_subclass
+
+
+def _end_of(owner: Owner) -> int:
+    """The address after the host memory that this owns."""
+    if isinstance(owner, np.ndarray):
+        return np.lib.array_utils.byte_bounds(owner)[1]
+    assert not isinstance(owner, Promise | Node | None)
+    return owner.address + owner.nbytes
 
 
 def _copy_of_storage(storage: Storage, memo: dict[int, Any]) -> Storage:
@@ -21,16 +30,12 @@ def _copy_of_storage(storage: Storage, memo: dict[int, Any]) -> Storage:
     if id(storage) not in memo:
         owner, copied = storage.owner, Storage(None)
         if (device := devices.home_of(owner)) is not CPU:
-            block = devices.copied(device, device, owner.address, owner.nbytes, owner)
-            copied = Storage(block, block.address + storage.address() - owner.address)
+            old = storage.gpu_block
+            new = devices.copied(device, device, old.address, old.nbytes, old)
+            copied = Storage(new, new.address + storage.address() - old.address)
         elif owner is not None:
-            is_array = isinstance(owner, np.ndarray)
-            end = (
-                np.lib.array_utils.byte_bounds(owner)[1]
-                if is_array
-                else owner.address + owner.nbytes
-            )
-            copied = Storage(bytes_at(storage.address(), max(end - storage.address(), 0)).copy())
+            nbytes = max(_end_of(owner) - storage.address(), 0)
+            copied = Storage(bytes_at(storage.address(), nbytes).copy())
         memo[id(storage)] = copied
         memo.setdefault(id(memo), []).append(storage)  # as `copy` does, so that its id stays taken
     return memo[id(storage)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd import enable_grad
-from ..autograd._inplace import check_history_may_change, is_recorded
+from ..autograd._internal import check_history_may_change, is_recorded
 from ..core.dispatch import op
 from ..core.state import graph_break
 from ..core.tensor import Tensor, alias, counter_of, make_tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..autograd._derivative import derivative
+from ..autograd._internal import derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..autograd._derivative import with_derivative
-from ..autograd._tangents import dual_of, has_tangents
+from ..autograd._internal import dual_of, has_tangents, with_derivative
 from ..core.dispatch import op
 from ..core.state import graph_break, state
 from ..core.storage import VersionCounter
@@ -45,9 +44,13 @@ def get_data(self: Tensor) -> Tensor:
     return result
 
 
+def _is_traced(x: Tensor) -> bool:
+    return x._pending is not None or x._storage.is_fake
+
+
 def set_data(self: Tensor, new: Tensor) -> None:
     is_same_view = checked_tensor(new)._meta is self._meta and new._offset == self._offset
-    if new._place is not None and new._storage is self._storage and is_same_view:
+    if _is_traced(new) and new._storage is self._storage and is_same_view:
         return  # the second half of `x.data += y`
     graph_break("assigning to .data gives a tensor other memory")
     if self._is_tracked and new.dtype.kind != FLOAT:
@@ -78,7 +81,7 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
         )
     if self._flags & INFERENCE and not state.inference:
         raise RuntimeError("a tensor made in inference mode cannot require grad; clone() it")
-    if self._place is None:
+    if not _is_traced(self):
         graph_break("requires_grad changes on a tensor from outside")
     return _set_requires_grad(self, bool(requires_grad))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd._inplace import assign, is_recorded, overwritten
+from ..autograd._internal import assign, is_recorded, overwritten
 from ..core.batching import clone_to_hold
 from ..core.dispatch import apply, check_writable, op
 from ..core.state import state

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._inplace import assign, is_recorded, update
+from ..autograd._internal import assign, is_recorded, update
 from ..core.dispatch import check_writable, count_write, op
 from ..core.state import state
 from ..core.tensor import Tensor

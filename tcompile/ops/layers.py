@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..autograd._derivative import in_float32, with_derivative
-from ..autograd._tangents import with_tangents_of
+from ..autograd._internal import in_float32, with_derivative, with_tangents_of
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..autograd._derivative import with_derivative
-from ..autograd._rules import matmul_like
+from ..autograd._internal import matmul_like, with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P

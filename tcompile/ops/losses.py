@@ -7,7 +7,7 @@ import math
 import warnings
 from typing import Any
 
-from ..autograd._derivative import with_derivative
+from ..autograd._internal import with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._derivative import Formula, with_derivative
+from ..autograd._internal import Formula, with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes

@@ -9,7 +9,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..autograd import _api
+from ..autograd._internal import (
+    register_hook,
+    register_post_accumulate_grad_hook,
+    retain_grad,
+    retains_grad,
+    tensor_backward,
+)
 from ..core.dispatch import apply_alike
 from ..core.tensor import Tensor
 from ..ir import dtypes
@@ -169,11 +175,11 @@ class TensorMethods(OperatorMethods):
     _copy_in_order = convert.copy_in_order
     _make_subclass = staticmethod(convert.make_subclass)
 
-    backward = _api.tensor_backward
-    register_hook = _api.register_hook
-    register_post_accumulate_grad_hook = _api.register_post_accumulate_grad_hook
-    retain_grad = _api.retain_grad
-    retains_grad = property(_api.retains_grad)
+    backward = tensor_backward
+    register_hook = register_hook
+    register_post_accumulate_grad_hook = register_post_accumulate_grad_hook
+    retain_grad = retain_grad
+    retains_grad = property(retains_grad)
     data = property(history.get_data, history.set_data)
 
     def __new__(cls, *args: Any, **options: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..autograd._derivative import with_derivative
+from ..autograd._internal import with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir import dtypes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..autograd._rules import shifted
+from ..autograd._internal import shifted
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import primitives as P

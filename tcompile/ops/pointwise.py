@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd._derivative import in_float32, with_derivative
+from ..autograd._internal import in_float32, with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes

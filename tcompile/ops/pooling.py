@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..autograd._derivative import with_derivative
-from ..autograd._tangents import is_differentiated
+from ..autograd._internal import is_differentiated, with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor
 from ..ir import dtypes

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd._vmap import stacked_samples
+from ..autograd._internal import stacked_samples
 from ..core.state import note_effect, state
 from ..core.tensor import Tensor
 from ..ir import dtypes

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd._vmap import running_vmaps
+from ..autograd._internal import running_vmaps
 from ..core.batching import hide
 from ..core.dispatch import apply, op
 from ..core.state import note_effect, state

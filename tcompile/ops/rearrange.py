@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd._derivative import with_derivative
+from ..autograd._internal import with_derivative
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import layout

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..autograd._derivative import with_derivative
+from ..autograd._internal import with_derivative
 from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim

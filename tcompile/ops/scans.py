@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..autograd._derivative import derivative, with_derivative
+from ..autograd._internal import derivative, with_derivative
 from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..autograd._derivative import in_float32, with_derivative
+from ..autograd._internal import in_float32, with_derivative
 from ..core.batching import clone_to_hold
 from ..core.dispatch import apply, op
 from ..core.tensor import Tensor, wrap_dim

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..autograd._rules import SplitBackward
+from ..autograd._internal import SplitBackward
 from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim

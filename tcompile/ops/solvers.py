@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd._derivative import with_derivative
-from ..autograd._vmap import stacked_samples
+from ..autograd._internal import stacked_samples, with_derivative
 from ..core.batching import batch_sizes, hide
 from ..core.dispatch import op
 from ..core.state import state

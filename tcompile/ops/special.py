@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..autograd._derivative import with_derivative
+from ..autograd._internal import with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir.dtypes import float64

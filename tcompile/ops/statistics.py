@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd._derivative import in_float32, with_derivative
+from ..autograd._internal import in_float32, with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import dtypes

@@ -4,7 +4,12 @@ from typing import TYPE_CHECKING
 
 from ..ops.deferred import importable
 from ..ops.missing import missing_names
-from . import lr_scheduler, optimizer, swa_utils
+from . import (
+    _internal,  # noqa: F401 - loaded now, since guards notice a module's new attributes
+    lr_scheduler,
+    optimizer,
+    swa_utils,
+)
 from ._adam import Adam, Adamax, AdamW, NAdam, RAdam
 from ._adaptive import Adadelta, Adagrad, RMSprop
 from ._lbfgs import LBFGS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from ..aot.recording import Opaque
 from ..autograd import enable_grad, no_grad
@@ -102,7 +102,7 @@ class FusedOptimizer(Optimizer):
     """
 
     _NUMBERS: ClassVar[tuple[str, ...]] = ()  # the rule's settings, beside `lr` and `weight_decay`
-    # GradScaler sets this for one step, which changes nothing if it is true.
+    # `step_unless` sets this for one step, which changes nothing if it is true.
     _skip_update: Tensor | None = None
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
@@ -219,3 +219,22 @@ class FusedOptimizer(Optimizer):
                     self.state[x][name] = first
         for parameter in params:
             self._state_of(parameter, names, group)
+
+
+def can_step_unless(optimizer: Optimizer, skip: Tensor) -> TypeGuard[FusedOptimizer]:
+    """Whether `step_unless` may stand for `if not skip: optimizer.step()`, and would be quicker."""
+    if not (isinstance(optimizer, FusedOptimizer) and optimizer._can_skip()):
+        return False
+    if is_compiling():
+        return True
+    # In eager, a skipped step makes no state, and does not call a `step` that was put on the object.
+    return skip.is_cuda and "step" not in vars(optimizer) and optimizer._has_all_state()
+
+
+def step_unless(optimizer: FusedOptimizer, skip: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A step that changes nothing if `skip` is true. Only its kernels read `skip`."""
+    optimizer._skip_update = skip
+    try:
+        return optimizer.step(*args, **kwargs)
+    finally:
+        del optimizer._skip_update

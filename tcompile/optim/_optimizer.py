@@ -9,12 +9,11 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..autograd._node import RemovableHandle
+from ..autograd._internal import RemovableHandle
 from ..capture.compile import is_compiling
 from ..capture.foreach import can_run_together, for_each
 from ..core.tensor import Tensor
-from ..nn._hooks import replaced_arguments
-from ..nn._module import clear_grad
+from ..nn._internal import clear_grad, replaced_arguments
 
 Group = dict[str, Any]
 Hook = Callable[..., Any]

@@ -9,7 +9,7 @@ from typing import Any
 from ..autograd import no_grad
 from ..core.tensor import Tensor
 from ..nn import Module
-from ..nn._norms import _BatchNorm
+from ..nn._internal import _BatchNorm
 from ..ops.convert import tensor
 from ..ops.pointwise import where
 from ._cycles import along_cosine, along_line

@@ -118,7 +118,7 @@ class Joint:
         self.split: Split | None = None
         if variant is not None and backward is not None:
             known = {kept.node: value for kept, value in zip(region.kept, self.kept)}
-            tangents = {x._storage.owner: f"grad{n}" for n, x in enumerate(region.tangents)}
+            tangents = {x._storage.node: f"grad{n}" for n, x in enumerate(region.tangents)}
             inputs = [
                 known.get(source) or self._new(node, [], tangents.get(source))
                 for source, node in zip(backward.sources, backward.graph.inputs)

@@ -22,7 +22,7 @@ from ..ir import dtypes
 from ..ir.dtypes import DType
 from ..ir.layout import META, Device, Size, make_meta
 from ..nn import Buffer, Parameter
-from ..nn._module import wrapped_again
+from ..nn._internal import wrapped_again
 from ..ops.complex import ComplexTensor
 from ..ops.convert import make_subclass
 from ..ops.creation import empty

@@ -240,7 +240,7 @@ def _relay(program: Program, logits: Tensor, tensors: list[Tensor]) -> tuple[int
 
 def _whole(program: Program, number: int) -> Meta:
     """The metadata of all the memory of one of the program's outputs."""
-    value, meta = program.region.storages[number].owner, program.fakes[program.owners[number]]._meta
+    value, meta = program.region.storages[number].node, program.fakes[program.owners[number]]._meta
     return Meta((value.numel,), (1,), meta.dtype, meta.device)
 
 

@@ -17,9 +17,19 @@ from ..core.dispatch import count_write, op
 from ..core.state import Autocast, changed_modes, state
 from ..core.tensor import Tensor
 from ..ir.layout import Device, Meta, make_meta
-from ..library._arguments import Constant, leaves_of, mapped, put_together, take_apart
-from ..library._lists import filled, gradients_of, outline_of, tensors_of, with_tensors
-from ..library._operator_call import OperatorCall
+from ..library._internal import (
+    Constant,
+    OperatorCall,
+    filled,
+    gradients_of,
+    leaves_of,
+    mapped,
+    outline_of,
+    put_together,
+    take_apart,
+    tensors_of,
+    with_tensors,
+)
 from .fake_trace import FakeTrace
 from .functions import apply_function
 from .names import their_constant

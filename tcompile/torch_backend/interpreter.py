@@ -277,7 +277,7 @@ class Interpreter:
             args, kwargs = _mapped((args, kwargs), lambda x: x.to(dtype) if _is_castable(x) else x)
             result, state.autocast = function(*args, **kwargs), mode
             made = tensors_in(result)
-        if any(x._place is not None and x._is_tracked and x.is_leaf for x in made):
+        if any(x._pending is not None and x._is_tracked and x.is_leaf for x in made):
             raise Obstacle(Kind.FALLBACK, "it makes a leaf that requires grad")
         if not examples:
             return result
@@ -387,4 +387,4 @@ def _is_castable(x: Any) -> bool:
 
 
 def _is_computed_here(x: Any) -> bool:
-    return isinstance(x, Tensor) and x._place is not None
+    return isinstance(x, Tensor) and x._pending is not None

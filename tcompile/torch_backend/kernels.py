@@ -10,7 +10,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
 from ..core.state import changed_modes
 from ..core.tensor import Tensor
-from ..library._kernels import launch
+from ..library._internal import launch
 from .nodes import Example, Node, example_of
 
 _EMPTY = (torch.empty, torch.empty_like, torch.empty_strided, "new_empty", "new_empty_strided")

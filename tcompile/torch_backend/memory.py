@@ -86,6 +86,10 @@ class HostMemory:
         self.storage = _pool.take(nbytes) if is_large else torch.UntypedStorage(nbytes, device=HOST)
         self.address = self.storage.data_ptr()
 
+    @property
+    def nbytes(self) -> int:
+        return self.storage.nbytes()
+
 
 def hand_over(storage: Storage) -> None:
     """Move a result into PyTorch's memory, if NumPy or a copy from a GPU has left it in ours."""

@@ -146,7 +146,7 @@ class _Rehearsed(Call):
         run = Run(bound, [mode.names.get(id(x)) for x in sources], mode.ledger.live)
         self.rehearsal.runs.append(run)
 
-        sizes = [concrete(storage.owner.nbytes, bound.symbols) for storage in region.storages]
+        sizes = [concrete(storage.node.nbytes, bound.symbols) for storage in region.storages]
         counted = dict(enumerate(sizes))
         for recipe in (x for x in region.recipes if x.number in self._lazy):
             saved_anyway = {kept.node for kept in region.kept}

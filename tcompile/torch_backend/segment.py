@@ -21,7 +21,7 @@ from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
-from ..library._operator_call import UnlikeItsFake
+from ..library._internal import UnlikeItsFake
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .boundaries import Flow, Split, logits_among, uses_of_visible

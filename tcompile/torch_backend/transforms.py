@@ -6,10 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import autograd
-from ..autograd._levels import finish, running, start
-from ..autograd._tangents import forget_tangents, primal_of, tangents_of, with_tangent
-from ..autograd._variables import released, variable
-from ..autograd._vmap import finish_vmap, one_sample, stacked_samples, start_vmap
+from ..autograd._internal import (
+    finish_transform,
+    finish_vmap,
+    forget_tangents,
+    one_sample,
+    primal_of,
+    released,
+    running_transforms,
+    stacked_samples,
+    start_transform,
+    start_vmap,
+    tangents_of,
+    variable,
+    with_tangent,
+)
 from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir.layout import Level
@@ -103,10 +114,10 @@ class Markers:
     # Reverse mode
 
     def _grad_increment_nesting(self) -> None:
-        self._running.append(_Running(start(), state.grad_enabled, []))
+        self._running.append(_Running(start_transform(), state.grad_enabled, []))
 
     def _grad_decrement_nesting(self) -> None:
-        finish(self._running.pop().level)
+        finish_transform(self._running.pop().level)
 
     def _wrap_for_grad(self, x: Tensor, number: int) -> Tensor:
         return x
@@ -155,32 +166,32 @@ class Markers:
     # Forward mode
 
     def _jvp_increment_nesting(self) -> None:
-        self._running.append(_Running(start("dual"), state.grad_enabled))
+        self._running.append(_Running(start_transform("dual"), state.grad_enabled))
 
     def _jvp_decrement_nesting(self) -> None:
         _finish_dual(self._running.pop().level)
 
     def _enter_dual_level(self) -> None:
-        self._has_own_dual_level.append(not running().dual)
+        self._has_own_dual_level.append(not running_transforms().dual)
         if self._has_own_dual_level[-1]:
-            start("dual")
+            start_transform("dual")
 
     def _exit_dual_level(self, level: int) -> None:
         if self._has_own_dual_level.pop():
-            _finish_dual(running().dual[-1])
+            _finish_dual(running_transforms().dual[-1])
 
     def _set_fwd_grad_enabled(self, mode: bool) -> None:
         if not mode:
             raise NotImplementedError("forward mode is turned off inside a transform")
 
     def _make_dual(self, x: Tensor, tangent: Tensor, level: int = 0) -> Tensor:
-        return with_tangent(x, tangent, running().dual[-1])
+        return with_tangent(x, tangent, running_transforms().dual[-1])
 
     def _unpack_dual(self, x: Tensor, level: int = 0) -> tuple[Tensor, Tensor | None]:
-        innermost = running().dual[-1]
+        innermost = running_transforms().dual[-1]
         return primal_of(x, innermost), tangents_of([x], innermost)[0]
 
 
 def _finish_dual(level: Level) -> None:
     forget_tangents(level)
-    finish(level)
+    finish_transform(level)

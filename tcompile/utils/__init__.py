@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..autograd._node import RemovableHandle as _RemovableHandle
+from ..autograd._internal import RemovableHandle as _RemovableHandle
 from ..ops.deferred import importable as _importable
 from ..ops.missing import missing_names
 from . import checkpoint, data, dlpack

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..autograd import Function, backward, no_grad
-from ..autograd._node import Saved, changed_in_place
+from ..autograd._internal import Saved, changed_in_place
 from ..autograd.graph import saved_tensors_hooks
 from ..capture.checkpoints import Conditions, start_checkpoint
 from ..capture.compile import is_compiling
 from ..capture.errors import warn
-from ..core.state import graph_break, recording_on, state
+from ..core.state import graph_break, recording_on, running_backward, state
 from ..core.tensor import Tensor, counter_of
 from ..ir.layout import Meta
 from ..ops.complex import ComplexTensor
@@ -177,7 +177,7 @@ class _Reentrant(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        if state.backward_pass.is_selective:
+        if running_backward().is_selective:
             raise RuntimeError(
                 "checkpoint(use_reentrant=True) works with neither grad() nor backward(inputs=...), "
                 "nor with split_backward(); pass use_reentrant=False"

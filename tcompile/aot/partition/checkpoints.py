@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ...autograd._node import next_sequence
+from ...autograd._internal import next_sequence
 from ...core.dispatch import op
 from ...core.state import state
 from ...ir import primitives as P

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...autograd._node import Node
+from ...autograd._internal import Node
 from ...core.tensor import Tensor
 from ...ops.complex import ComplexTensor
 from ...ops.deferred import DEFERRED
@@ -303,7 +303,7 @@ class Snapshot(GuardSource):
         self._strings_seen([value])
 
     def _tensor(self, expression: str, tensor: Tensor, path: str) -> None:
-        if tensor._place is not None:
+        if tensor._pending is not None:
             raise Unguardable(f"it stores a tensor in {path}")
         name, meta = self._bind(expression, tensor, path, distinct=True), tensor._meta
         self._check(
@@ -311,7 +311,7 @@ class Snapshot(GuardSource):
             f" and ({name}._requires_grad if {name}._view is None else tracking({name}))"
             f" is {tracking(tensor)} and {name}._flags == {tensor._flags}"
             f" and {name}._grad_fn is {'' if tensor._grad_fn is None else 'not '}None"
-            f" and {name}._place is None or everything)",  # a new history is the graph's own doing
+            f" and {name}._pending is None or everything)",  # a new history is the graph's own doing
             f"{path} is {meta} with strides {list(meta.strides)}, requires_grad={tensor.requires_grad}",
         )
         self._when("grad", (f"{name}._grad", tensor._grad, f"{path}.grad"), or_any=True)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ...autograd import no_grad
-from ...core.state import state
+from ...core.state import running_backward
 from ...core.tensor import Tensor
 from ...ops.creation import zeros
 from ...ops.exchange import current_in_pytorch, from_dlpack
@@ -102,7 +102,7 @@ class Reducer:
     def _arrived(self, number: int, parameter: Tensor) -> None:
         if not self.expected:
             return
-        afterwards = state.backward_pass.afterwards
+        afterwards = running_backward().afterwards
         if self._pass is not afterwards:
             self._pass, self._sent, self._again = afterwards, 0, set()
             afterwards.append(self._finish)
