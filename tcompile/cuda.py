@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .amp import _cuda as amp
-from .core.state import graph_break, note_effect, state
+from .core.state import graph_break, note_side_effect, state
 from .core.tensor import Tensor
 from .ir.layout import Device
 from .ops import legacy as _legacy
@@ -137,7 +137,7 @@ class ExternalStream(Stream):
 
 
 def current_stream(device: Any = None) -> Stream:
-    note_effect("it asks for the current stream")
+    note_side_effect("it asks for the current stream")
     return ExternalStream(_gpu(device).current.stream, device)
 
 
@@ -147,7 +147,7 @@ def default_stream(device: Any = None) -> Stream:
 
 def is_current_stream_capturing() -> bool:
     """Whether another library is recording this stream's work into a CUDA graph."""
-    note_effect("it asks whether the current stream is being captured")
+    note_side_effect("it asks whether the current stream is being captured")
     gpu = _opened(None)
     return gpu is not None and gpu.is_capturing()
 
@@ -202,11 +202,11 @@ class Event:
             _gpu(stream.device, "Event.wait()").wait(stream.cuda_stream, self._event)
 
     def query(self) -> bool:
-        note_effect("it asks whether an event has happened")
+        note_side_effect("it asks whether an event has happened")
         return self._event is None or self._event.is_done()
 
     def synchronize(self) -> None:
-        note_effect("it waits for an event")
+        note_side_effect("it waits for an event")
         if self._event is not None:
             self._event.wait()
 
@@ -303,7 +303,7 @@ def mem_get_info(device: Any = None) -> tuple[int, int]:
 
 def empty_cache() -> None:
     """Give the GPUs' cached memory back to the driver."""
-    note_effect("it empties the cache of GPU memory")
+    note_side_effect("it empties the cache of GPU memory")
     for gpu in _opened_gpus():
         gpu.empty_cache()
 

@@ -22,7 +22,7 @@ from ..autograd._internal import (
     reachable,
 )
 from ..core.state import running_backward, state
-from ..core.storage import Storage, Unread, Versioned
+from ..core.storage import LazyStorage, Storage, Versioned
 from ..core.tensor import Tensor, make_tensor
 from ..core.transfer import laid_out
 from ..ir.layout import CPU, Device, Meta, make_meta, memory_order
@@ -165,7 +165,7 @@ class LazyResult:
                 self.held[place] = _output(blocks, storages, need.place)
         for held in list(self.held):
             _add_reader(self, held[2])
-        Unread.defer(storages[self._recipe.number], self)
+        LazyStorage.defer(storages[self._recipe.number], self)
 
     def meta(self, place: int) -> Meta:
         node, strides = self._recipe.needs[place][:2]

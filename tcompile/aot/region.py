@@ -517,7 +517,7 @@ class Region:
 
     def _is_freed_by_backward(self, node: AutogradNode) -> bool:
         return node in self._eager_saves or (
-            isinstance(node, FormulaNode) and bool(node.known) and node.saves_a_number()
+            isinstance(node, FormulaNode) and bool(node.constants) and node.saves_a_number()
         )
 
     def _after(self, stock: Stock, ran: list[AutogradNode]) -> Stock:

@@ -17,25 +17,25 @@ from ._node import Edge, Grads, Hook, Hooks, Node, RemovableHandle, edge_of
 from ._vmap import mapping, one_sample, stacked_samples
 from .graph import GradientEdge
 
-Place = Tensor | GradientEdge
-Places = Place | Iterable[Place] | Mapping[Any, Place]
+Endpoint = Tensor | GradientEdge
+Endpoints = Endpoint | Iterable[Endpoint] | Mapping[Any, Endpoint]
 Seeds = Tensor | Iterable[Tensor | None] | None
-_PLACE = Tensor, GradientEdge
+_ENDPOINT = Tensor, GradientEdge
 
 
 class BackwardRequest(NamedTuple):
     """A call of `backward` or `grad`, with its arguments checked, as a tape is asked to record it."""
 
-    roots: list[Place]
+    roots: list[Endpoint]
     seeds: list[Tensor]
-    targets: list[Place] | None  # None for every leaf
+    targets: list[Endpoint] | None  # None for every leaf
     accumulate: bool  # into `.grad`, as `backward` does
     keep_graph: bool
     create_graph: bool
 
 
-def _places(given: Places, what: str) -> list[Place]:
-    if isinstance(given, _PLACE):
+def checked_endpoints(given: Endpoints, what: str) -> list[Endpoint]:
+    if isinstance(given, _ENDPOINT):
         places = [given]
     elif type(given) is list or not isinstance(given, Mapping):  # the second test is slow
         places = list(given)
@@ -46,7 +46,7 @@ def _places(given: Places, what: str) -> list[Place]:
     for number, place in enumerate(places):
         if isinstance(place, Tensor) and place._requires_grad and place._view is None:
             continue
-        if not isinstance(place, _PLACE):
+        if not isinstance(place, _ENDPOINT):
             raise RuntimeError(
                 f"`{what}` takes tensors and GradientEdges, not {type(place).__name__}"
             )
@@ -70,7 +70,7 @@ def _check_edge(edge: GradientEdge) -> None:
         raise RuntimeError(f"{node.name()} has no tensor as its output {number}")
 
 
-def edges_of(places: Sequence[Place]) -> list[Edge]:
+def edges_of(places: Sequence[Endpoint]) -> list[Edge]:
     edges = []
     for place in places:
         edge = edge_of(place) if isinstance(place, Tensor) else (place.node, place.output_nr)
@@ -79,7 +79,7 @@ def edges_of(places: Sequence[Place]) -> list[Edge]:
     return edges
 
 
-def _meta(place: Place) -> Meta:
+def _meta(place: Endpoint) -> Meta:
     meta = place._meta if isinstance(place, Tensor) else place.node.metas[place.output_nr]
     assert meta is not None
     return meta
@@ -110,7 +110,7 @@ def _listed(given: Seeds, count: int) -> list[Tensor | None]:
     return [given] if isinstance(given, Tensor) else list(given)
 
 
-def _seeds(roots: list[Place], given: Seeds) -> list[Tensor]:
+def checked_seeds(roots: list[Endpoint], given: Seeds) -> list[Tensor]:
     if type(given) is Tensor and len(roots) == 1 and given._meta is _meta(roots[0]):
         return [given]
     listed = _listed(given, len(roots))
@@ -134,9 +134,9 @@ def _seeds(roots: list[Place], given: Seeds) -> list[Tensor]:
 
 
 def _run(
-    roots: list[Place],
+    roots: list[Endpoint],
     seeds: list[Tensor],
-    targets: list[Place] | None,
+    targets: list[Endpoint] | None,
     accumulate: bool,
     retain_graph: bool | None,
     create_graph: bool,
@@ -148,9 +148,10 @@ def _run(
         recorded = tape.differentiate(request)
         if recorded is not None:
             return recorded
-    for target in targets if accumulate and targets else ():
-        if isinstance(target, Tensor):
-            retain_grad(target)
+    if accumulate and targets:
+        for target in targets:
+            if isinstance(target, Tensor):
+                retain_grad(target)
     state.tape = None  # the tape has been run, and backward is on real tensors
     try:
         starts, ends = edges_of(roots), None if targets is None else edges_of(targets)
@@ -171,9 +172,9 @@ def _run(
 
 
 def _run_batched(
-    roots: list[Place],
+    roots: list[Endpoint],
     batches: list[Any],
-    targets: list[Place],
+    targets: list[Endpoint],
     retain_graph: bool | None,
     create_graph: bool,
 ) -> Grads:
@@ -184,33 +185,33 @@ def _run_batched(
         )
     (size,) = sizes
     with mapping(size) as level:
-        seeds = _seeds(roots, [one_sample(batch, 0, level) for batch in batches])
+        seeds = checked_seeds(roots, [one_sample(batch, 0, level) for batch in batches])
         grads = _run(roots, seeds, targets, False, retain_graph, create_graph)
         with set_grad_enabled(create_graph):
             return [None if g is None else stacked_samples(g, level, size) for g in grads]
 
 
 def backward(
-    tensors: Places,
+    tensors: Endpoints,
     grad_tensors: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
-    inputs: Places | None = None,
+    inputs: Endpoints | None = None,
 ) -> None:
     """Add the gradients of `tensors` to the `.grad` of every leaf, or of `inputs` alone."""
     if state.vmaps and state.backward_pass is None:
         raise RuntimeError(
             "vmap: backward() cannot store a gradient for each sample in .grad; use func.grad"
         )
-    roots = _places(tensors, "tensors")
-    targets = None if inputs is None else _places(inputs, "inputs")
-    _run(roots, _seeds(roots, grad_tensors), targets, True, retain_graph, create_graph)
+    roots = checked_endpoints(tensors, "tensors")
+    targets = None if inputs is None else checked_endpoints(inputs, "inputs")
+    _run(roots, checked_seeds(roots, grad_tensors), targets, True, retain_graph, create_graph)
 
 
 def grad(
-    outputs: Places,
-    inputs: Places,
+    outputs: Endpoints,
+    inputs: Endpoints,
     grad_outputs: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
@@ -229,12 +230,14 @@ def grad(
         raise ValueError(
             "materialize_grads=True gives zeros for unused inputs, so allow_unused cannot be False"
         )
-    roots, targets = _places(outputs, "outputs"), _places(inputs, "inputs")
+    roots, targets = checked_endpoints(outputs, "outputs"), checked_endpoints(inputs, "inputs")
     if is_grads_batched:
         batches = _listed(grad_outputs, len(roots))
         grads = _run_batched(roots, batches, targets, retain_graph, create_graph)
     else:
-        grads = _run(roots, _seeds(roots, grad_outputs), targets, False, retain_graph, create_graph)
+        grads = _run(
+            roots, checked_seeds(roots, grad_outputs), targets, False, retain_graph, create_graph
+        )
     for number, found in enumerate(grads):
         if found is None and materialize_grads:
             target = targets[number]
@@ -274,7 +277,7 @@ def tensor_backward(
     gradient: Tensor | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    inputs: Places | None = None,
+    inputs: Endpoints | None = None,
 ) -> None:
     backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 

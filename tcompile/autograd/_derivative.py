@@ -24,11 +24,11 @@ from ..core.tensor import Tensor, alias, counter_of
 from ..ir.primitives import Kind
 from ._node import (
     CopiedOnWrite,
+    DeferredWork,
     Edge,
     Grads,
     Node,
-    Rest,
-    Saved,
+    SavedTensor,
     changed_in_place,
     edge_of,
     node_name,
@@ -65,7 +65,7 @@ def _uses(formula: Formula) -> tuple[str, ...]:
     return code.co_varnames[1 : code.co_argcount]
 
 
-class Recipe:
+class SavePlan:
     """What to save, and how to call the formulas, for one choice of operands that require grad."""
 
     def __init__(self, formulas: Sequence[Formula | None]) -> None:
@@ -91,44 +91,46 @@ class Derivative:
         self.formulas = formulas
         members = {"__slots__": (), "is_pointwise": is_pointwise}
         self.node_type = type(node_name(name), (FormulaNode,), members)
-        self.recipes: dict[int, Recipe] = {}  # by a mask of the operands that require grad
+        self.plans: dict[int, SavePlan] = {}  # by a mask of the operands that require grad
 
-    def recipe(self, mask: int) -> Recipe:
+    def plan(self, mask: int) -> SavePlan:
         needed = [f if mask >> place & 1 else None for place, f in enumerate(self.formulas)]
-        return self.recipes.setdefault(mask, Recipe(needed))
+        return self.plans.setdefault(mask, SavePlan(needed))
 
 
 class FormulaNode(Node):
-    __slots__ = ("recipe", "known")
+    __slots__ = ("plan", "constants")
     is_pointwise: bool
-    recipe: Recipe
-    known: tuple[tuple[int, Any], ...]  # the arguments that are no tensors, and their places
+    plan: SavePlan
+    constants: tuple[
+        tuple[int, object], ...
+    ]  # the arguments that are not tensors, and their places
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         values: list[Any] = self.unpack()
-        for place, value in self.known:
+        for place, value in self.constants:
             values.insert(place, value)
         results = []
-        for (formula, places), needed in zip(self.recipe.calls, wanted):
+        for (formula, places), needed in zip(self.plan.calls, wanted):
             if formula and needed:
                 results.append(formula(grads[0], *map(values.__getitem__, places)))
             else:
                 results.append(None)
-        if self.known and not keep and self.saves_a_number():
+        if self.constants and not keep and self.saves_a_number():
             self.saved = None
         return results
 
     def split(
         self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
-    ) -> tuple[Sequence[Any], Rest | None]:
+    ) -> tuple[Sequence[Any], DeferredWork | None]:
         grad = grads[0]
         if grad is None or self.is_pointwise:  # its result is smaller than what it would keep
             return super().split(grads, now, later)
         values: list[Any] = self.unpack()
-        for place, value in self.known:
+        for place, value in self.constants:
             values.insert(place, value)
         results, postponed = [], []
-        for (formula, places), is_now, is_later in zip(self.recipe.calls, now, later):
+        for (formula, places), is_now, is_later in zip(self.plan.calls, now, later):
             arguments = [values[place] for place in places]
             results.append(formula(grad, *arguments) if formula and is_now else None)
             postponed.append(_Postponed(formula, grad, arguments) if formula and is_later else None)
@@ -215,20 +217,20 @@ def _record(key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any
         edges.append(edge)
         bit += bit
     node = rule.node_type(edges, (result._meta,))
-    node.recipe = recipe = rule.recipes.get(mask) or rule.recipe(mask)
-    node.known = ()
+    node.plan = plan = rule.plans.get(mask) or rule.plan(mask)
+    node.constants = ()
     node.saved = saved = []
     result._grad_fn, result._requires_grad = node, True
-    for place, attribute in recipe.sources:
+    for place, attribute in plan.sources:
         value: Any = operands[place] if place >= 0 else (result, params)[place]
         if attribute:
             value = getattr(value._meta, attribute)
         if isinstance(value, Tensor):
-            saved.append(Saved(value, 0 if value is result else None))
+            saved.append(SavedTensor(value, 0 if value is result else None))
         else:
-            node.known += ((len(saved) + len(node.known), value),)
-    if recipe.saves_rest:
-        saved += map(Saved, operands[len(edges) :])
+            node.constants += ((len(saved) + len(node.constants), value),)
+    if plan.saves_rest:
+        saved += map(SavedTensor, operands[len(edges) :])
 
 
 seams.record = _record

@@ -77,7 +77,7 @@ class BackwardPass:
     def send(self, edge: Edge, grad: Tensor, sender: Node | None) -> None:
         node, number = edge
         if grad._meta is not node.metas[number]:
-            grad = _conform(grad, node.metas[number], sender)
+            grad = conform(grad, node.metas[number], sender)
         if sender is not None and self.sinks and edge in self.sinks:
             total = self.found.get(edge)
             self.found[edge] = grad if total is None else total + grad
@@ -110,14 +110,16 @@ class BackwardPass:
             if captured and not (accumulates or True in wanted):
                 hooks = node.hooks
                 if self.accumulate_grad and hooks is not None and (hooks.before or hooks.after):
-                    _run_watched(node, grads, wanted, True)  # PyTorch runs it, so its hooks see it
+                    run_with_hooks(
+                        node, grads, wanted, True
+                    )  # PyTorch runs it, so its hooks see it
                 continue
             if ran is not None:
                 ran.append(node)
             if node.hooks is None and not shared.anomaly:
                 results = node.run(grads, wanted, keep)
             else:
-                results = _run_watched(node, grads, wanted, keep)
+                results = run_with_hooks(node, grads, wanted, keep)
             for edge, needed, grad in zip(node.edges, wanted, results):
                 if needed and grad is not None:
                     send(edge, grad, node)  # type: ignore[arg-type]
@@ -152,8 +154,9 @@ def run_backward(
             this.run(keep_graph, ran)
         else:
             _on_a_fresh_stack(lambda: this.run(keep_graph, ran))
-        for callback in this.afterwards if this.depth == 1 else ():
-            callback()
+        if this.depth == 1:
+            for callback in this.afterwards:
+                callback()
     finally:
         state.grad_enabled, state.inference, state.autocast, state.backward_pass = modes
         state.operator = caller
@@ -191,13 +194,13 @@ def run_one_step(
     try:
         grads: Grads = [None] * len(node.metas)
         meta = node.metas[number]
-        grads[number] = seed if seed._meta is meta else _conform(seed, meta, None)
+        grads[number] = seed if seed._meta is meta else conform(seed, meta, None)
         node.arrive(grads, ())
         results = list(node.run(grads, wanted, keep_graph))
         for leaf, place in places.items():
             grad, meta = results[place], leaf.metas[0]
             if grad is not None and grad._meta is not meta:
-                results[place] = _conform(grad, meta, node)
+                results[place] = conform(grad, meta, node)
         if targets is not None:
             return list(map(results.__getitem__, chosen))
         grads.clear()
@@ -228,7 +231,7 @@ def reachable(roots: Sequence[Edge], barriers: Collection[Edge] = ()) -> Collect
     return seen.keys()
 
 
-def _run_watched(node: Node, grads: Grads, wanted: list[bool], keep: bool) -> Sequence[Any]:
+def run_with_hooks(node: Node, grads: Grads, wanted: list[bool], keep: bool) -> Sequence[Any]:
     """With the node's hooks, and the checks of anomaly mode."""
     hooks = node.hooks or Hooks()
     for hook in list(hooks.before.values()):
@@ -244,7 +247,7 @@ def _run_watched(node: Node, grads: Grads, wanted: list[bool], keep: bool) -> Se
         _refuse_nans(node, results)
     if given:
         results = [
-            None if grad is None or edge is None else _conform(grad, edge[0].metas[edge[1]], node)
+            None if grad is None or edge is None else conform(grad, edge[0].metas[edge[1]], node)
             for grad, edge in zip(results, node.edges)
         ]
         for hook in list(hooks.after.values()):
@@ -281,7 +284,7 @@ def _forward_line(node: Node) -> str:
     return f"Its forward was at\n  {file}:{line}    {linecache.getline(file, line).strip()}"
 
 
-def _conform(grad: Tensor, meta: Meta | None, sender: Node | None) -> Tensor:
+def conform(grad: Tensor, meta: Meta | None, sender: Node | None) -> Tensor:
     """Sum a gradient over the dimensions that its input was broadcast along, and cast it."""
     assert meta is not None
     if grad._meta.batch:

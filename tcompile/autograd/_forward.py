@@ -18,7 +18,7 @@ from ..ir.layout import Meta
 from ..ir.primitives import Kind
 from ._api import filled_like
 from ._derivative import arguments_of, formulas_of
-from ._engine import _conform, run_backward
+from ._engine import conform, run_backward
 from ._levels import only_dual, running_transforms
 from ._node import edge_of
 from ._tangents import (
@@ -115,7 +115,7 @@ def _transposed(
     with changed_modes(grad_enabled=True, transforms=transforms):
         seed = filled_like(output, 0)
         seed._requires_grad = True
-        root, target = edge_of(_conform(formula(seed, *arguments), input, None)), edge_of(seed)
+        root, target = edge_of(conform(formula(seed, *arguments), input, None)), edge_of(seed)
         if root is None or target is None:
             return []
         found = run_backward(

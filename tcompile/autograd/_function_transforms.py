@@ -13,7 +13,7 @@ from ._api import filled_like
 from ._tangents import dual_levels, outside_of, own_tangents, set_tangent, tangents_of
 from ._vmap import one_sample, stacked_samples
 
-Tangents = dict[Level, list[Tensor | None]]  # for each argument
+ArgumentTangents = dict[Level, list[Tensor | None]]  # for each argument
 
 
 class VmapInfo(NamedTuple):
@@ -48,7 +48,7 @@ def forward_by_vmap_rule(cls: Any, args: Sequence[Any]) -> Any:
     return tuple(samples) if isinstance(result, tuple) else samples[0]
 
 
-def tangents_of_arguments(args: Sequence[Any]) -> Tangents:
+def tangents_of_arguments(args: Sequence[Any]) -> ArgumentTangents:
     """For the levels at which there is any."""
     tensors, found = [x for x in args if isinstance(x, Tensor)], {}
     for level in dual_levels():
@@ -74,7 +74,7 @@ def push_through_jvp(
     cls: Any,
     ctx: Any,
     args: Sequence[Any],
-    tangents: Tangents,
+    tangents: ArgumentTangents,
     outputs: Sequence[Any],
     results: Sequence[Any],
     constant: Sequence[Tensor],

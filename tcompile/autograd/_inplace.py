@@ -8,7 +8,7 @@ from typing import Any
 from ..core.batching import batched_like
 from ..core.dispatch import replay_view, set_history, view_again, write
 from ..core.state import state
-from ..core.tensor import Step, Tensor
+from ..core.tensor import Tensor, ViewStep
 from ..ir.layout import broadcast_shapes, memory_order
 from ._api import filled_like
 from ._node import Edge, Grads, Node, edge_of
@@ -19,7 +19,7 @@ class WriteBackward(Node):
 
     __slots__ = ("steps",)
 
-    def __init__(self, base: Tensor, steps: Sequence[Step], value: Edge | None) -> None:
+    def __init__(self, base: Tensor, steps: Sequence[ViewStep], value: Edge | None) -> None:
         super().__init__((edge_of(base), value), (base._meta,))
         self.steps = steps
 

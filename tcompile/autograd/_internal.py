@@ -2,7 +2,7 @@
 
 from ._api import (
     BackwardRequest,
-    Place,
+    Endpoint,
     edges_of,
     filled_like,
     grad,
@@ -41,7 +41,7 @@ from ._node import (
     Hooks,
     Node,
     RemovableHandle,
-    Saved,
+    SavedTensor,
     accumulate,
     changed_in_place,
     edge_of,

@@ -20,7 +20,9 @@ from ..runtime.ownership import other_holders
 Grads = list[Tensor | None]
 Edge = tuple["Node", int]  # a node, and which of its outputs
 Hook = Callable[..., Any]
-Rest = Callable[[], Sequence[Any]]  # what a node has put off. It gives a result for each edge.
+DeferredWork = Callable[
+    [], Sequence[Any]
+]  # what a node has put off. It gives a result for each edge.
 
 _sequence = itertools.count()
 _accumulating = brief_lock()
@@ -125,7 +127,7 @@ class Node:
     def __init__(self, edges: Sequence[Edge | None], metas: Sequence[Meta | None]) -> None:
         self.edges = edges
         self.metas = metas  # of the outputs
-        self.saved: Sequence[Saved] | None = ()  # None once freed
+        self.saved: Sequence[SavedTensor] | None = ()  # None once freed
         self.sequence = next(_sequence)
         self.hooks: Hooks | None = None
         self.is_checked_when_idle = True
@@ -151,7 +153,7 @@ class Node:
 
     def split(
         self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
-    ) -> tuple[Sequence[Any], Rest | None]:
+    ) -> tuple[Sequence[Any], DeferredWork | None]:
         """Run for the edges in `now` and `later`, and free what was saved. The work for those in
         `later` may be put off, and their results are then None."""
         return self.run(grads, [a or b for a, b in zip(now, later)], False), None
@@ -334,7 +336,7 @@ def edge_of(tensor: Tensor) -> Edge | None:
     return node, 0
 
 
-class Saved:
+class SavedTensor:
     """A tensor kept for backward. An output is kept without its history, which would be a cycle."""
 
     __slots__ = ("tensor", "version", "had_history", "output_nr", "packed")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.batching import levels_of, reveal
 from ..core.dispatch import apply
-from ..core.tensor import Maker, Tensor
+from ..core.tensor import Tensor, ViewMaker
 from ..ir import primitives as P
 from ..ir.layout import Batch, Shape, inverse
 from ..ir.sym import has_changed, may_vanish
@@ -240,7 +240,7 @@ class SplitBackward(Node):
         for number, piece in enumerate(pieces):
             assert piece._view is not None
             piece._grad_fn, piece._output_nr, piece._requires_grad = self, number, True
-            piece._view = piece._view._replace(tracked=True, locked=Maker(maker))
+            piece._view = piece._view._replace(tracked=True, locked=ViewMaker(maker))
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
         like = next(grad for grad in grads if grad is not None)

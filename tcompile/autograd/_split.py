@@ -14,9 +14,9 @@ from typing import Any, Protocol
 
 from ..core.state import changed_modes, graph_break, shared, state
 from ..core.tensor import Tensor
-from ._api import Places, Seeds, _places, _seeds, edges_of
-from ._engine import BackwardPass, _run_watched
-from ._node import CopiedOnWrite, Edge, Grads, Node, Rest
+from ._api import Endpoints, Seeds, checked_endpoints, checked_seeds, edges_of
+from ._engine import BackwardPass, run_with_hooks
+from ._node import CopiedOnWrite, DeferredWork, Edge, Grads, Node
 
 
 class Halves(Protocol):
@@ -35,10 +35,10 @@ class Halves(Protocol):
 
 
 def split_backward(
-    outputs: Places,
+    outputs: Endpoints,
     grad_outputs: Seeds,
-    inputs: Places,
-    weights: Places,
+    inputs: Endpoints,
+    weights: Endpoints,
     *,
     allow_unused: bool = False,
 ) -> tuple[Any, Callable[[], Any]]:
@@ -60,10 +60,11 @@ def split_backward(
         halves = under_pytorch.PytorchHalves(roots, grad_outputs, firsts, seconds)
     else:
         halves = _OwnHalves(roots, grad_outputs, firsts, seconds)
-    for place in () if allow_unused else halves.unreached():  # before the graph is used up
-        if place < len(firsts):
-            raise _unused("input", place)
-        raise _unused("weight", place - len(firsts))
+    if not (allow_unused):  # before the graph is used up
+        for place in halves.unreached():
+            if place < len(firsts):
+                raise _unused("input", place)
+            raise _unused("weight", place - len(firsts))
     input_grads = _returned(halves.run_first(), _keys(inputs), "input", allow_unused)
     return input_grads, _Finish(halves, _keys(weights), allow_unused)
 
@@ -140,17 +141,17 @@ class _OwnHalves(BackwardPass):
     def __init__(
         self, outputs: list[Any], grad_outputs: Seeds, inputs: list[Any], weights: list[Any]
     ) -> None:
-        roots = _places(outputs, "outputs")
-        self._seeds = list(zip(edges_of(roots), _seeds(roots, grad_outputs)))
-        self._inputs = edges_of(_places(inputs, "inputs")) if inputs else []
-        self.weights, self._weights = weights, edges_of(_places(weights, "weights"))
+        roots = checked_endpoints(outputs, "outputs")
+        self._seeds = list(zip(edges_of(roots), checked_seeds(roots, grad_outputs)))
+        self._inputs = edges_of(checked_endpoints(inputs, "inputs")) if inputs else []
+        self.weights, self._weights = weights, edges_of(checked_endpoints(weights, "weights"))
         super().__init__(edges_of(roots), self._inputs + self._weights, (), accumulate_grad=False)
         self._urgent = {node for node, _ in self._inputs}
         for node in self.schedule:  # oldest first
             if any(edge is not None and edge[0] in self._urgent for edge in node.edges):
                 self._urgent.add(node)
         # What has been put off: a node's edges towards weights, and the rest of its work.
-        self._rests: list[tuple[list[Edge | None], Rest]] = []
+        self._rests: list[tuple[list[Edge | None], DeferredWork]] = []
         # What has been sent towards weights, or found for them, and waits for the second part.
         self._sent: list[tuple[Edge, CopiedOnWrite]] = []
         self._found: dict[Edge, CopiedOnWrite] = {}
@@ -186,7 +187,7 @@ class _OwnHalves(BackwardPass):
         later = [flag and not is_urgent for flag, is_urgent in zip(wanted, now)]
         hooks, rest = node.hooks, None
         if shared.anomaly or (hooks is not None and (hooks.before or hooks.after)):
-            results = _run_watched(node, grads, wanted, False)  # which must see all the results
+            results = run_with_hooks(node, grads, wanted, False)  # which must see all the results
         elif True in later:
             results, rest = node.split(grads, now, later)
         else:
@@ -221,11 +222,12 @@ class _OwnHalves(BackwardPass):
             while self._rests:  # each frees what it kept before the next one runs
                 self._run_rest(*self._rests.pop())
             self.run(keep=False, ran=None)
-            for callback in self.afterwards if self.depth == 1 else ():
-                callback()
+            if self.depth == 1:
+                for callback in self.afterwards:
+                    callback()
         return [self.found.get(edge) for edge in self._weights]
 
-    def _run_rest(self, edges: list[Edge | None], rest: Rest) -> None:
+    def _run_rest(self, edges: list[Edge | None], rest: DeferredWork) -> None:
         for edge, grad in zip(edges, rest()):
             if edge is not None and grad is not None:
                 self.send(edge, grad, None)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..core.batching import Reveal, batched_like, levels_of
 from ..core.dispatch import apply, op, replay_view, seams
 from ..core.state import state
-from ..core.tensor import Step, Tensor, alias, counter_of
+from ..core.tensor import Tensor, ViewStep, alias, counter_of
 from ..ir import primitives as P
 from ..ir.layout import Level, Meta, memory_order
 from ._api import filled_like
@@ -37,7 +37,7 @@ class Dual(NamedTuple):
     """Where a tensor's tangents are: they are these views of those."""
 
     tangents: Tangents
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ViewStep, ...] = ()
 
 
 def dual_of(x: Tensor) -> Dual | None:
@@ -74,9 +74,10 @@ def has_tangents(x: Any) -> bool:
 @op
 def forget_tangents(level: Level) -> None:
     """When a level ends. A tangent's history may lead to its own tensor, which would be a cycle."""
-    for tangents in list(state.tangents) if state.tracer is None else ():
-        tangents.by_level.pop(level, None)
-        tangents.given = None
+    if state.tracer is None:
+        for tangents in list(state.tangents):
+            tangents.by_level.pop(level, None)
+            tangents.given = None
 
 
 @contextmanager

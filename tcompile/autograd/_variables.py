@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.dispatch import make_view, op, set_history
 from ..core.state import state
-from ..core.tensor import Maker, Tensor
+from ..core.tensor import Tensor, ViewMaker
 from ._node import Grads, Node, edge_of
 from ._tangents import without_history
 
@@ -33,7 +33,7 @@ def variable(x: Tensor) -> tuple[Tensor, Tensor]:
     set_history(own, node, 0)
     shown = make_view(own, own._meta, 0, (), True)
     assert shown._view is not None
-    shown._view = shown._view._replace(locked=Maker("the arguments of func.grad or func.vjp"))
+    shown._view = shown._view._replace(locked=ViewMaker("the arguments of func.grad or func.vjp"))
     shown._array, shown._fake_steps, shown._dual = own._array, own._fake_steps, own._dual
     set_history(shown, node, 0)
     return own, shown

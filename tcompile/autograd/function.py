@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..core.batching import batch_sizes
 from ..core.dispatch import make_view
 from ..core.state import state
-from ..core.tensor import Maker, Tensor, alias, counter_of
+from ..core.tensor import Tensor, ViewMaker, alias, counter_of
 from ._api import filled_like
 from ._function_transforms import (
     forward_by_vmap_rule,
@@ -20,7 +20,7 @@ from ._function_transforms import (
     tangents_of_arguments,
 )
 from ._inplace import check_history_may_change, overwritten, rebase
-from ._node import Grads, Node, Saved, edge_of
+from ._node import Grads, Node, SavedTensor, edge_of
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -106,7 +106,7 @@ def save_attributes(ctx: FunctionCtx, names: Sequence[str]) -> None:
     """After `attach`, add the tensors in these attributes of ctx to what its node has saved."""
     node = None if ctx._node is None else ctx._node()
     if node is not None:
-        more = [Saved(vars(ctx)[name], node.outputs_on_ctx.get(name)) for name in names]
+        more = [SavedTensor(vars(ctx)[name], node.outputs_on_ctx.get(name)) for name in names]
         node.saved = [*(node.saved or ()), *more]
         node.absent += [False] * len(names)
 
@@ -385,7 +385,7 @@ def attach(
             numbers[id(output)] = number
     node.outputs_on_ctx = {key: numbers[id(x)] for key, x in vars(ctx).items() if id(x) in made}
     node.absent = [x is None for x in ctx._to_save]
-    node.saved = [Saved(x, numbers.get(id(x))) for x in ctx._to_save if x is not None]
+    node.saved = [SavedTensor(x, numbers.get(id(x))) for x in ctx._to_save if x is not None]
     forget_marked_tensors(ctx)
     ctx._node = weakref.ref(node)
     return tuple(results)
@@ -395,7 +395,7 @@ def locked_view(name: str, output: Tensor) -> Tensor:
     """For an output that shows the memory of an argument or another output: none may change in place."""
     result = make_view(output, output._meta, 0, (), True)
     assert result._view is not None
-    maker = Maker(f"the Function {name}", is_function=True)
+    maker = ViewMaker(f"the Function {name}", is_function=True)
     result._view = result._view._replace(tracked=True, locked=maker)
     result._array, result._fake_steps = output._array, output._fake_steps
     return result

@@ -69,11 +69,15 @@ def gradcheck(
                         f"the Jacobian of output {number} with respect to input {which} is wrong."
                         f"\nFinite differences give\n{numerical}\nand backward gives\n{analytical}"
                     )
-        for which, along, measured in zip(trained, directions, slopes) if check_forward_ad else ():
-            _check_forward_mode(func, args, which, along, dict(zip(chosen, measured)), rtol, atol)
+        if check_forward_ad:
+            for which, along, measured in zip(trained, directions, slopes):
+                _check_forward_mode(
+                    func, args, which, along, dict(zip(chosen, measured)), rtol, atol
+                )
         roots = [y for y in outputs if _requires_grad(y)]
-        for y in roots if check_batched_grad else ():
-            _check_batched(y, list(trained.values()))
+        if check_batched_grad:
+            for y in roots:
+                _check_batched(y, list(trained.values()))
         if roots:
             _check_nothing_gives_nothing(roots, list(trained.values()), check_undefined_grad)
     except GradcheckError:

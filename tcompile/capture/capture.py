@@ -22,7 +22,7 @@ from ..runtime.counters import counts, log
 from ..runtime.devices import opened_gpus
 from .checkpoints import eager_steps
 from .differentiate import Condition, differentiate
-from .effects import Blank, unobserved
+from .effects import TensorSpec, unobserved
 from .errors import Obstacle, Unguardable, refusal
 from .functions import FunctionCall, attach_function
 from .guards.observer import Observer
@@ -30,7 +30,7 @@ from .programs import Programs
 from .tape import Tape, put_back, tape_slot
 
 
-class Segment(NamedTuple):
+class Flushed(NamedTuple):
     """What one flush ran."""
 
     program: Program | None
@@ -38,7 +38,7 @@ class Segment(NamedTuple):
     general: GeneralPath | None
     inputs: list[Tensor]
     outputs: list[Tensor]
-    blanks: list[Blank]
+    specs: list[TensorSpec]
     functions: list[FunctionCall]
 
 
@@ -54,7 +54,7 @@ class Capture(Tape):
     def __init__(self, name: str, programs: Programs, fullgraph: bool) -> None:
         super().__init__()
         self.name, self.programs, self.fullgraph = name, programs, fullgraph
-        self.fears_numpy, self.prefers_breaks = True, not fullgraph
+        self.numpy_may_run, self.prefers_breaks = True, not fullgraph
         # A GPU reports a bad index later, when only the graph can say which line it was on.
         self.notes_origins = bool(events.listeners or opened_gpus())
         self.obstacle: Obstacle | None = None  # the first reason why the Python cannot be skipped
@@ -66,31 +66,33 @@ class Capture(Tape):
         self.conditions: list[Condition] = []  # on the inputs' histories, for a recorded backward
         self.reads_grads = False
         self.ran_eagerly = False
-        self.is_given_up = False  # then what is recorded still has to run, but is not compiled
+        self.is_abandoned = False  # then what is recorded still has to run, but is not compiled
 
-    def observer(self, function: Any, args: Any, kwargs: Any, goes_on: bool = False) -> Observer:
+    def observer(
+        self, function: Any, args: Any, kwargs: Any, keeps_watching: bool = False
+    ) -> Observer:
         """To watch this run with. It stops at NumPy code that could reach a tensor's memory."""
-        self.notes_origins, self.fears_numpy = True, False
-        observer = Observer(self.cannot_be_skipped, goes_on=goes_on)
+        self.notes_origins, self.numpy_may_run = True, False
+        observer = Observer(self.cannot_be_skipped, keeps_watching=keeps_watching)
         observer.snapshot.origin = user_line()
         try:
             observer.snapshot.add_roots(function=function, args=args, kwargs=kwargs)
         except Unguardable as reason:
-            self.effect(str(reason))
+            self.side_effect(str(reason))
         return observer
 
-    def effect(self, reason: str) -> None:
+    def side_effect(self, reason: str) -> None:
         self.cannot_be_skipped(Obstacle(reason, *user_line()))
 
     def cannot_be_skipped(self, obstacle: Obstacle) -> None:
         if self.obstacle is None:
             self.obstacle = obstacle
-        if not self.fears_numpy:
-            self.fears_numpy = True
+        if not self.numpy_may_run:
+            self.numpy_may_run = True
             if any(x._storage.is_exposed() for x in self.inputs):
-                self.give_way_to_numpy("NumPy code may run while the graph shares an array")
+                self.break_for_numpy("NumPy code may run while the graph shares an array")
 
-    def give_way_to_numpy(self, reason: str) -> None:
+    def break_for_numpy(self, reason: str) -> None:
         """Only a call whose Python is not vouched for needs this, so it is no error by itself."""
         self.note_break(reason)
         self.flush()
@@ -136,21 +138,22 @@ class Capture(Tape):
     ) -> tuple[Any, ...] | None:
         return None if self.is_paused() else attach_function(self, cls, ctx, args, outputs)
 
-    def flush(self, describe: bool = False) -> Segment:
+    def flush(self, describe: bool = False) -> Flushed:
         inputs, outputs = self.inputs, self.alive()
         functions, snapshots = self.functions, self.snapshots
         recording = self.recording([tape_slot(tensor).slot for tensor in outputs])
         steps = eager_steps(self) if self.checkpoints else None
-        self.sits_out_transform = True
+        self.runs_transform_eagerly = True
         if state.transforms is not None or any([x._meta.batch for x in inputs + outputs]):
             steps = steps or ()
-        blanks, earlier = [], list(inputs)
-        for tensor in outputs if describe else ():
-            blanks.append(Blank.describe(tensor, earlier, tape_slot(tensor).root))
-            earlier.append(tensor)
+        specs, earlier = [], list(inputs)
+        if describe:
+            for tensor in outputs:
+                specs.append(TensorSpec.describe(tensor, earlier, tape_slot(tensor).root))
+                earlier.append(tensor)
         for tensor in outputs:
             tensor._pending = None
-        for tensor in self.flagged:
+        for tensor in self.will_require_grad:
             tensor._requires_grad, tensor._grad_fn = False, None
             if tensor._view is not None:
                 tensor._view = tensor._view._replace(history=None)
@@ -158,13 +161,13 @@ class Capture(Tape):
         self.functions = []
         if not recording.structure.calls:
             self._grad_changes = []
-            return Segment(None, None, None, inputs, [], [], [])
+            return Flushed(None, None, None, inputs, [], [], [])
         try:
             with recording_on(None), unobserved(), events.span("run"):
                 program, bound, general = self._run(
                     recording, inputs, outputs, functions, snapshots, steps
                 )
-            return Segment(program, bound, general, inputs, outputs, blanks, functions)
+            return Flushed(program, bound, general, inputs, outputs, specs, functions)
         except BaseException:
             for tensor, old in self.old_grads.values():
                 if tensor._grad is not None and tensor._grad._storage.owner is None:
@@ -185,10 +188,10 @@ class Capture(Tape):
         """There are `steps` inside a checkpoint or a transform, where the tape is run eagerly."""
         on_meta = any(tensor.device is META for tensor in inputs + outputs)
         try:
-            is_wanted = steps is None and not (on_meta or self.is_given_up)
+            is_wanted = steps is None and not (on_meta or self.is_abandoned)
             found = self.programs.find(recording, bool(functions)) if is_wanted else None
         except KeyboardInterrupt:  # tensors that the call has stored must still get their values
-            self.is_given_up = True
+            self.is_abandoned = True
             self._run(recording, inputs, outputs, functions, snapshots, steps)
             raise
         if found is None:

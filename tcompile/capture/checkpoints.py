@@ -24,7 +24,7 @@ from ..ops.random import default_generator
 from .tape import Position, Tape
 
 
-class Conditions:
+class ForwardModes:
     """What the second run must share with the first, beside the arguments."""
 
     def __init__(self, preserve_rng_state: bool) -> None:
@@ -34,7 +34,7 @@ class Conditions:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        present = Conditions(self.random is not None)
+        present = ForwardModes(self.random is not None)
         self._install()
         try:
             with enable_grad():

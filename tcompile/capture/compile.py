@@ -18,7 +18,7 @@ from ..ir.graph import Origin
 from ..machine.options import CompileOptions, checked_options
 from ..runtime import events
 from ..runtime.counters import log
-from .capture import Capture, Segment
+from .capture import Capture, Flushed
 from .differentiate import forget_probes
 from .effects import forget_effects
 from .errors import CaptureError, Obstacle, Unguardable, refusal, warn
@@ -39,7 +39,7 @@ class _Signature:
 
     entries: list[GuardedEntry] = field(default_factory=list)
     hits: int = 0  # since the last miss
-    debt: int = 0  # misses that hits have not made up for
+    misses: int = 0  # misses that hits have not made up for
     unsettled: list[frozenset[int]] = field(default_factory=list)  # see `_never_settles`
 
 
@@ -85,7 +85,7 @@ class Compiled:
         self.signatures: dict[tuple[Any, ...], _Signature] = {}
         self.eager_checkpoints: set[Origin] = set()
         # Calls since an observation found that the Python cannot be skipped; else 0.
-        self.replays = 0
+        self.unskippable_calls = 0
         self.written: list[weakref.ref[Tensor]] = []  # inputs that the last observed call wrote to
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -142,15 +142,15 @@ class Compiled:
             state.transforms = transforms
 
     def _observer_is_due(self, signature: _Signature) -> bool:
-        signature.debt = max(signature.debt - signature.hits // _HITS_PER_MISS, 0) + 1
+        signature.misses = max(signature.misses - signature.hits // _HITS_PER_MISS, 0) + 1
         signature.hits = 0
-        if signature.debt == 2 * MAX_ENTRIES:  # something changes on every call, such as a float
+        if signature.misses == 2 * MAX_ENTRIES:  # something changes on every call, such as a float
             signature.entries = [entry for entry in signature.entries if entry.was_used]
-        is_first_call = signature.debt == 1 and not signature.entries
+        is_first_call = signature.misses == 1 and not signature.entries
         if is_first_call and len(self.signatures) > MAX_ENTRIES:
             return False  # one shape of many, which may never come again
         # An obstacle seldom goes away, so its count backs off four times as soon.
-        return _is_due(signature.debt) and _is_due(self.replays * 4)
+        return _is_due(signature.misses) and _is_due(self.unskippable_calls * 4)
 
     def _run(
         self,
@@ -171,26 +171,28 @@ class Compiled:
             ):
                 result = self.function(*args, **kwargs)
             if modes() != before:
-                capture.effect("it leaves a mode, such as grad mode, changed")
+                capture.side_effect("it leaves a mode, such as grad mode, changed")
         except (KeyboardInterrupt, CaptureError):
-            capture.is_given_up = True
+            capture.is_abandoned = True
             raise
         finally:
             state.tape = None
-            segment = capture.flush(describe=observe)
+            flushed = capture.flush(describe=observe)
         if observer is None or not observe:
-            if self.replays:
-                self.replays += 1
+            if self.unskippable_calls:
+                self.unskippable_calls += 1
             return result
         if capture.obstacle is None and not capture.ran_eagerly:
-            self._add_entry(signature, observer.snapshot, capture, segment, (args, kwargs), result)
-        written = segment.program.written if segment.program and not capture.obstacle else ()
-        self.written = [weakref.ref(segment.inputs[place]) for place in written]
-        self.replays = self.replays + 1 if capture.obstacle or capture.ran_eagerly else 0
+            self._add_entry(signature, observer.snapshot, capture, flushed, (args, kwargs), result)
+        written = flushed.program.written if flushed.program and not capture.obstacle else ()
+        self.written = [weakref.ref(flushed.inputs[place]) for place in written]
+        self.unskippable_calls = (
+            self.unskippable_calls + 1 if capture.obstacle or capture.ran_eagerly else 0
+        )
         if capture.obstacle is not None:
             log("guards", lambda: f"{self.name} runs its Python on every call: {capture.obstacle}")
             if self.fullgraph:
-                self.replays = signature.debt = 0
+                self.unskippable_calls = signature.misses = 0
                 raise refusal(self.name, capture.obstacle)
         return result
 
@@ -204,14 +206,14 @@ class Compiled:
         signature: _Signature,
         snapshot: Snapshot,
         capture: Capture,
-        segment: Segment,
+        flushed: Flushed,
         given: Any,
         result: Any,
     ) -> None:
         try:
-            entry = GuardedEntry(snapshot, capture, segment, result)
+            entry = GuardedEntry(snapshot, capture, flushed, result)
         except Unguardable as reason:
-            return capture.effect(str(reason))
+            return capture.side_effect(str(reason))
         # Changes to `.grad` are ones that the entry repeats, so they are set aside for this check.
         new_grads = [(tensor, tensor._grad) for tensor, _ in capture.old_grads.values()]
         for tensor, old in capture.old_grads.values():

@@ -128,7 +128,7 @@ def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
     wanted = list({id(x): x for x in wanted}.values()) if accumulating else wanted
     if accumulating and not all(x.is_leaf for x in wanted):
         return _refuse(tape, "backward is asked to fill the .grad of a tensor that is no leaf")
-    if tape.avoid([*seeds, *wanted]):
+    if tape.break_on_hazard([*seeds, *wanted]):
         return None
     arguments = (roots, seeds, wanted, keep, create_graph, accumulating)
     probed = _probe(tape, *arguments)

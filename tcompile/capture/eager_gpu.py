@@ -14,12 +14,12 @@ from ..aot.recording import Given, Structure, decode, encode, fake_inputs
 from ..aot.region import LOCK
 from ..aot.symbols import Row, Symbols
 from ..codegen.backends import plan_for_gpu, resolved
-from ..core.dispatch import Outcome, apply
+from ..core.dispatch import ResultLayout, apply
 from ..core.state import state
 from ..core.storage import Promise, Storage
 from ..core.tensor import Tensor, make_tensor
 from ..core.tracing import TracingContext
-from ..core.transfer import moved
+from ..core.transfer import copy_to
 from ..ir import primitives as P
 from ..ir.graph import extract
 from ..ir.layout import Device, Meta, memory_order
@@ -47,7 +47,7 @@ class _Number(NamedTuple):
     template: Any
 
 
-class Batch:
+class GpuWork:
     """Slot ~i is input i, and slot i is the result of step i."""
 
     def __init__(self, device: Device) -> None:
@@ -85,7 +85,7 @@ class Batch:
             slots[view._meta, view._offset] = self.add(primitive, (x,), params, None)
 
     def run(self) -> None:
-        state.batch = None if state.batch is self else state.batch
+        state.gpu_work = None if state.gpu_work is self else state.gpu_work
         if self.has_run:
             return
         self.has_run = True
@@ -174,28 +174,30 @@ class _Graph:
         return self._plan.bind(symbols) if symbols is not None and self._holds(**symbols) else None
 
 
-def _batch_for(device: Device, operands: Sequence[Any]) -> Batch:
-    batch = state.batch
-    if batch is not None and not batch.has_run:
-        fits = batch.device is device and batch.written is None and len(batch.steps) < MOST_STEPS
+def _work_for(device: Device, operands: Sequence[Any]) -> GpuWork:
+    work = state.gpu_work
+    if work is not None and not work.has_run:
+        fits = work.device is device and work.written is None and len(work.steps) < MOST_STEPS
         for x in operands:
             if isinstance(x, Tensor) and type(owner := x._storage.owner) is Promise:
                 fits = fits and (x._meta, x._offset) in owner.slots
         if fits:
-            return batch
-        batch.run()
-    state.batch = Batch(device)
-    return state.batch
+            return work
+        work.run()
+    state.gpu_work = GpuWork(device)
+    return state.gpu_work
 
 
-def compute(primitive: Primitive, operands: Sequence[Any], params: Any, outcome: Outcome) -> Tensor:
+def compute(
+    primitive: Primitive, operands: Sequence[Any], params: Any, outcome: ResultLayout
+) -> Tensor:
     meta = outcome.meta
-    batch = _batch_for(meta.device, operands)
-    slot = batch.add(primitive, operands, params, outcome.order)
-    storage = Storage(Promise(batch, {(meta, 0): slot}))
-    batch.made.append((weakref.ref(storage), slot))
+    work = _work_for(meta.device, operands)
+    slot = work.add(primitive, operands, params, outcome.order)
+    storage = Storage(Promise(work, {(meta, 0): slot}))
+    work.made.append((weakref.ref(storage), slot))
     if state.operator is None:
-        batch.run()
+        work.run()
     return make_tensor(meta, storage)
 
 
@@ -207,12 +209,12 @@ def write(destination: Tensor, source: Tensor) -> None:
         is_lent = storage.is_shared and other[0].is_shared
         return other != key and (is_lent or other[0].allocation() == storage.allocation())
 
-    batch = state.batch
-    if batch is not None and (type(storage.owner) is Promise or any(map(clashes, batch.inputs))):
-        batch.run()
+    work = state.gpu_work
+    if work is not None and (type(storage.owner) is Promise or any(map(clashes, work.inputs))):
+        work.run()
     if clashes((source._storage, source._meta, source._offset)):
-        source = moved(source, source.device)
-    batch = _batch_for(destination.device, (source,))
-    batch.written = batch.slot(destination), batch.slot(source)
+        source = copy_to(source, source.device)
+    work = _work_for(destination.device, (source,))
+    work.written = work.slot(destination), work.slot(source)
     if state.operator is None:
-        batch.run()
+        work.run()

@@ -23,12 +23,12 @@ from ..autograd._internal import Node
 from ..core.dispatch import make_view
 from ..core.state import NeedsValue, modes, state
 from ..core.storage import Storage, VersionCounter
-from ..core.tensor import Maker, Step, Tensor, make_tensor
+from ..core.tensor import Tensor, ViewMaker, ViewStep, make_tensor
 from ..core.tracing import OVERLAPPING_WRITE, TracingContext
 from ..ir.layout import Meta, may_overlap
 
 
-class Pending(Node):
+class PendingNode(Node):
     """The grad_fn of a tensor that is still on a tape. It never runs."""
 
     __slots__ = ()
@@ -37,10 +37,10 @@ class Pending(Node):
         super().__init__((), ())
 
 
-_PENDING = Pending()  # a tensor that is changed in place gets another, so that its views notice
+_PENDING = PendingNode()  # a tensor that is changed in place gets another, so that its views notice
 
 
-class Blank(NamedTuple):
+class TensorSpec(NamedTuple):
     """How to make a tensor that has no values yet, from the tensors that came before it."""
 
     meta: Meta
@@ -49,12 +49,14 @@ class Blank(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     shares: int | None  # an earlier tensor with the same storage
-    view: tuple[tuple[Step, ...], bool, Maker | None] | None  # of `shares`: steps, tracked, locked
+    view: (
+        tuple[tuple[ViewStep, ...], bool, ViewMaker | None] | None
+    )  # of `shares`: steps, tracked, locked
     counts_with: int | None  # an earlier tensor with the same version
     counts_apart: bool  # from its storage, if there is no such tensor
 
     @staticmethod
-    def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> Blank:
+    def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> TensorSpec:
         """`hint` says which of the earlier tensors it came from, where several share memory."""
         view, seen = tensor._view, None
         storage = tensor._storage
@@ -73,7 +75,7 @@ class Blank(NamedTuple):
                 )
         alike = [i for i in sharing if earlier[i]._counter is tensor._counter]
         offset = tensor._offset - (0 if shares is None else earlier[shares]._offset)
-        return Blank(
+        return TensorSpec(
             tensor._meta,
             offset,
             tensor._flags,
@@ -107,7 +109,7 @@ class Blank(NamedTuple):
 class Effect(NamedTuple):
     result: Template
     numbers: tuple[Any, ...]
-    tensors: list[Blank | int]  # an int is an argument, or an earlier result, returned again
+    tensors: list[TensorSpec | int]  # an int is an argument, or an earlier result, returned again
     written: tuple[int, ...] = ()
     rebased: tuple[int, ...] = ()  # arguments that got a new history
     switched: tuple[int, ...] = ()  # leaves whose requires_grad was changed
@@ -130,10 +132,10 @@ def unobserved() -> Iterator[None]:
 def describe_result(result: Any, arguments: Sequence[Tensor]) -> Effect:
     numbers: list[Any] = []
     template, earlier = encode(result, [], numbers), list(arguments)
-    tensors: list[Blank | int] = []
+    tensors: list[TensorSpec | int] = []
     for tensor in tensors_in(result):
         again = next((i for i, x in enumerate(earlier) if x is tensor), None)
-        tensors.append(Blank.describe(tensor, earlier) if again is None else again)
+        tensors.append(TensorSpec.describe(tensor, earlier) if again is None else again)
         earlier.append(tensor)
     return Effect(template, tuple(numbers), tensors)
 

@@ -22,7 +22,7 @@ from ..core.dispatch import check_writable
 from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, make_tensor
-from ..core.transfer import moved
+from ..core.transfer import copy_to
 from ..ir.layout import CPU, Device, Meta, make_meta
 from ..machine.backends import resolve_backend
 from ..runtime import devices
@@ -37,7 +37,7 @@ _UPLOAD_BYTES = 64 << 10  # CUDA may wait for the stream before a larger copy fr
 _NUMBER = SharedType(None, False)
 
 
-class Outcome(NamedTuple):
+class ForEachResult(NamedTuple):
     results: list[Tensor]  # for each type of row, what the function gave for each piece
     left: Sequence[int]  # the rows that are still to do, in their order
 
@@ -58,7 +58,7 @@ def for_each(
     columns: Sequence[Column],
     shared: Shared = (),
     anchor: Tensor | None = None,
-) -> Outcome:
+) -> ForEachResult:
     """`function(options, row, shared)` for each row, which has a tensor from each column.
 
     The function reads only its arguments, and changes the row in place, element by element. Beside
@@ -71,7 +71,7 @@ def for_each(
     tensors = columns[0] if len(columns) == 1 else [*chain(*columns)]
     shared_tensors = [x for x in shared if type(x) is not float and isinstance(x, Tensor)]
     if not tensors or [x for x in shared_tensors if x._meta.numel != 1]:
-        return Outcome([], range(len(columns[0])))
+        return ForEachResult([], range(len(columns[0])))
     kept, key = {} if anchor is None else _kept_with(anchor), (function, options, len(columns))
     # They are taken out while in use, so neither another thread nor an error leaves them half changed.
     rows, metas = kept.pop(key, None), [x._meta for x in tensors]
@@ -92,7 +92,7 @@ def for_each(
         own = [[column[n] for n in table.rows] for column in columns] if rows.is_mixed else columns
         if (result := table.run(function, options, own, shared)) is not None:
             results.append(result)
-    done = Outcome(results, rows.left)
+    done = ForEachResult(results, rows.left)
     kept[key] = rows
     return done
 
@@ -210,7 +210,7 @@ class _Rows:
         address = shared._address()
         before = self._starts.searchsorted(address, "right")
         is_inside = before > 0 and address < self._reach[before - 1]
-        return moved(shared, shared.device) if is_inside else shared
+        return copy_to(shared, shared.device) if is_inside else shared
 
 
 class _Loaded(NamedTuple):
@@ -305,7 +305,7 @@ def _sorted_out(
             numbers.append(float(x.item()))
         else:
             types.append(SharedType(x._meta.dtype, True))
-            tensors.append(x if x._meta.device is device else moved(x, device))
+            tensors.append(x if x._meta.device is device else copy_to(x, device))
     return tuple(types), numbers, tensors
 
 

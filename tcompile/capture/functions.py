@@ -88,7 +88,7 @@ class StrictTape(Tape):
     def interrupt(self, reason: str) -> None:
         raise Unsound(reason, *user_line())
 
-    effect = interrupt
+    side_effect = interrupt
 
     def constant(self, tensor: Tensor) -> Tensor:
         raise Unsound("it makes a tensor from Python data")

@@ -38,7 +38,7 @@ from ..ir.layout import Level, may_overlap
 from ..ir.lines import user_line
 from ..runtime.counters import counts
 from ..runtime.devices import copy, host_bytes
-from .effects import Effect, Pending, effect_after, effect_of
+from .effects import Effect, PendingNode, effect_after, effect_of
 
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
@@ -77,23 +77,23 @@ class Tape(Recorder):
 
     def __init__(self) -> None:
         self.notes_origins = False
-        self.fears_numpy = False  # whether NumPy code may run before the tape does
+        self.numpy_may_run = False  # whether NumPy code may run before the tape does
         self.prefers_breaks = False  # where one graph would have an autograd graph unlike eager's
         self.checkpoints: list[Checkpoint] = []  # those that are open, and all inside them
         self.eager_checkpoints: set[Origin] = set()  # the lines of those that could not be traced
         # A graph cannot take or give a batched tensor, or a tangent. So a transform that was
         # running at a graph break goes on eagerly to its end.
-        self.sits_out_transform = True
+        self.runs_transform_eagerly = True
         self._levels = map(Level, itertools.count())
         self.clear()
 
     def is_paused(self) -> bool:
-        return state.transforms is not None and self.sits_out_transform
+        return state.transforms is not None and self.runs_transform_eagerly
 
     def new_level(self) -> Level | None:
         if self.is_paused():
             return None
-        self.sits_out_transform = False
+        self.runs_transform_eagerly = False
         return next(level for level in self._levels if not is_level_taken(level))
 
     def clear(self) -> None:
@@ -101,7 +101,9 @@ class Tape(Recorder):
         self.calls: list[Call] = []
         self.written: set[int] = set()  # inputs
         self.snapshots: dict[int, Held] = {}  # of inputs that NumPy code could change
-        self.flagged: list[Tensor] = []  # real tensors that will require grad once the tape has run
+        self.will_require_grad: list[
+            Tensor
+        ] = []  # real tensors that will require grad once the tape has run
         self._givens: list[Given] = []
         self._input_numbers: list[Any] = []
         self._numbers: list[Any] = []
@@ -115,7 +117,7 @@ class Tape(Recorder):
         """Run what has been recorded, with no new reason to."""
         raise NotImplementedError
 
-    def give_way_to_numpy(self, reason: str) -> None:
+    def break_for_numpy(self, reason: str) -> None:
         self.interrupt(reason)
 
     def before_grad_changes(self, tensor: Tensor) -> None:
@@ -170,7 +172,7 @@ class Tape(Recorder):
             self._givens += [given]
             self._input_numbers += numbers
             self._by_allocation[allocation(tensor)].append(number)
-            if self.fears_numpy and tensor._storage.is_exposed():
+            if self.numpy_may_run and tensor._storage.is_exposed():
                 self.snapshots[number] = copy_of(tensor._address(), tensor._meta)
         return ~number
 
@@ -183,7 +185,7 @@ class Tape(Recorder):
     ) -> Any:
         transforms = state.transforms
         # Anomaly mode checks each operator on its own.
-        if shared.anomaly or (transforms is not None and self.sits_out_transform):
+        if shared.anomaly or (transforms is not None and self.runs_transform_eagerly):
             counts["fallbacks"] += 1
             return self._run_now(operator, args, kwargs)
         if len(self.calls) >= MAX_OPERATORS:
@@ -200,11 +202,12 @@ class Tape(Recorder):
         if effect.switched and tensors[effect.switched[0]]._pending is None:
             return self._run_now(operator, args, kwargs)  # `requires_grad_` has made its break
         involves_writes = effect.written or self.written or self.snapshots
-        if involves_writes and self.avoid(tensors, effect.written):
+        if involves_writes and self.break_on_hazard(tensors, effect.written):
             return self._run_now(operator, args, kwargs)
-        for place in {*effect.written, *effect.rebased} if state.grad_enabled else ():
-            if place in effect.rebased or is_recorded(tensors[place]):
-                check_history_may_change(tensors[place])
+        if state.grad_enabled:
+            for place in {*effect.written, *effect.rebased}:
+                if place in effect.rebased or is_recorded(tensors[place]):
+                    check_history_may_change(tensors[place])
         if self.prefers_breaks and any(
             self._shows_outside_view(tensors[p]) for p in effect.rebased
         ):
@@ -227,13 +230,13 @@ class Tape(Recorder):
         if effect.written or effect.rebased or effect.switched:
             self._change(tensors, effect)
         count = len(tensors)
-        for blank in effect.tensors:
-            if isinstance(blank, int):
-                tensors.append(tensors[blank])
+        for spec in effect.tensors:
+            if isinstance(spec, int):
+                tensors.append(tensors[spec])
                 self._made.append(None)
                 continue
-            tensor = blank.make(tensors)
-            root = None if blank.shares is None else self.root(tensors[blank.shares])
+            tensor = spec.make(tensors)
+            root = None if spec.shares is None else self.root(tensors[spec.shares])
             tensor._pending = TapeSlot(self, len(self._made), root)
             tensors.append(tensor)
             self._made.append(weakref.ref(tensor))
@@ -244,7 +247,7 @@ class Tape(Recorder):
     def record_in_context(self, operator: Callable[..., Any], *args: Any) -> Any:
         """As `record`, for an operator whose result depends on how its arguments were computed."""
         tensors, effect = tensors_in(args), None
-        if not (shared.anomaly or self.is_paused() or self.avoid(tensors)):
+        if not (shared.anomaly or self.is_paused() or self.break_on_hazard(tensors)):
             slots = tuple(map(self.slot, tensors))
             try:
                 effect = effect_after(self.recording(()), operator, args, slots)
@@ -252,10 +255,10 @@ class Tape(Recorder):
                 self.interrupt(str(obstacle))
         return self.record(operator, args, {}, effect)
 
-    def avoid(self, tensors: Sequence[Tensor], written: tuple[int, ...] = ()) -> bool:
+    def break_on_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...] = ()) -> bool:
         """Break the graph if it could not use these tensors, and write to some. Whether it did."""
         if hazard := self._numpy_hazard(tensors, written):
-            self.give_way_to_numpy(hazard)
+            self.break_for_numpy(hazard)
         elif hazard := self._memory_hazard(tensors, written):
             self.interrupt(hazard)
         return hazard is not None
@@ -283,13 +286,13 @@ class Tape(Recorder):
             leaf = tensors[place]
             leaf._requires_grad, leaf._view = not leaf._requires_grad, None
         for place in effect.rebased:
-            tensor, history = tensors[place], Pending()
+            tensor, history = tensors[place], PendingNode()
             view = tensor._view
             for each in (tensor,) if view is None else (tensor, view.base):
                 if each._pending is None and each._requires_grad:
                     continue  # its real history is wanted when the tape runs
                 if each._pending is None:
-                    self.flagged.append(each)
+                    self.will_require_grad.append(each)
                 each._requires_grad, each._grad_fn = True, history
             if view is not None:
                 tensor._view = view._replace(history=view.base._grad_fn)
@@ -306,14 +309,18 @@ class Tape(Recorder):
         return real is not None and real._view is not None
 
     def _numpy_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
-        for tensor in tensors if self.snapshots else ():
-            root = self.root(tensor)
-            if root in self.snapshots and not _same_bytes(self.inputs[root], self.snapshots[root]):
-                return "NumPy code changed a tensor that the graph reads"
-        for place in written if self.fears_numpy else ():
-            real = self._outside(tensors[place])
-            if real is not None and real._storage.is_exposed():
-                return "a tensor that shares memory with a NumPy array is changed in place"
+        if self.snapshots:
+            for tensor in tensors:
+                root = self.root(tensor)
+                if root in self.snapshots and not _same_bytes(
+                    self.inputs[root], self.snapshots[root]
+                ):
+                    return "NumPy code changed a tensor that the graph reads"
+        if self.numpy_may_run:
+            for place in written:
+                real = self._outside(tensors[place])
+                if real is not None and real._storage.is_exposed():
+                    return "a tensor that shares memory with a NumPy array is changed in place"
         return None
 
     def _memory_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:

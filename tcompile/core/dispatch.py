@@ -29,7 +29,7 @@ from ..ir.sym import same
 from ..runtime.ownership import other_holders
 from .state import changed_modes, state
 from .storage import Promise, Storage
-from .tensor import INFERENCE, Step, Tensor, View, counter_of, make_tensor
+from .tensor import INFERENCE, Tensor, View, ViewStep, counter_of, make_tensor
 
 if TYPE_CHECKING:
     from ..autograd._internal import Node
@@ -60,8 +60,8 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
             result: Any = function(*args, **kwargs)
         finally:
             modes["operator"] = outer
-            if modes["batch"] is not None and outer is None:
-                modes["batch"].run()
+            if modes["gpu_work"] is not None and outer is None:
+                modes["gpu_work"].run()
         if type(result) is Tensor and result._view and not (args and result is args[0]):
             _forget_unreachable_base(result)
         elif isinstance(result, tuple):
@@ -98,7 +98,7 @@ class seams:
 
 
 @dataclass(slots=True)
-class Outcome:
+class ResultLayout:
     meta: Meta
     offset: int  # added by a view
     order: Shape | None  # of the dimensions in memory, unless that is their own
@@ -133,7 +133,7 @@ def infer(
     metas: Sequence[Meta | None],
     params: tuple[Any, ...],
     device: Device | None,
-) -> Outcome:
+) -> ResultLayout:
     tensors = [meta for meta in metas if meta is not None]
     # As in PyTorch, a CPU tensor with no dimensions may meet tensors from anywhere.
     devices = {meta.device for meta in tensors if meta.shape or meta.device is not CPU}
@@ -156,11 +156,11 @@ def infer(
         order = _with_ones_in_place(shape, order)
     order = None if order == tuple(range(len(shape))) else order
     direct = not dtype.is_half and not any(meta.dtype.is_half for meta in tensors)
-    return Outcome(make_meta(shape, strides, dtype, device), offset, order, direct)
+    return ResultLayout(make_meta(shape, strides, dtype, device), offset, order, direct)
 
 
 REMEMBERED = 20_000
-_outcomes: dict[tuple[Any, ...], Outcome] = {}
+_outcomes: dict[tuple[Any, ...], ResultLayout] = {}
 _plain: set[Meta] = set()
 
 
@@ -270,7 +270,7 @@ def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
         return None
     if modes["tape"] is not None or modes["tracer"] is not None or modes["inference"]:
         return None
-    array = modes["quiet"].run(primitive.numpy, array, other)
+    array = modes["quiet_numpy"].run(primitive.numpy, array, other)
     result = make_tensor(meta, Storage(array), 0, array)
     if tracked and modes["grad_enabled"]:
         seams.record(primitive, result, (a, b), ())
@@ -282,7 +282,7 @@ def _compute(
     operands: Sequence[Any],
     arrays: list[Any],
     params: tuple[Any, ...],
-    outcome: Outcome,
+    outcome: ResultLayout,
 ) -> Tensor:
     meta, order = outcome.meta, outcome.order
     for array in arrays:
@@ -290,11 +290,11 @@ def _compute(
             arrays = [x._numpy() if isinstance(x, Tensor) else x for x in operands]
             break
     if outcome.direct:
-        array = state.quiet.run(primitive.numpy, *arrays, *params)
+        array = state.quiet_numpy.run(primitive.numpy, *arrays, *params)
         if type(array) is not np.ndarray or array.dtype is not meta.dtype.numpy:
             array = np.asarray(array, meta.dtype.numpy)
     else:
-        array = state.quiet.run(primitive.evaluate, arrays, params, meta.dtype)
+        array = state.quiet_numpy.run(primitive.evaluate, arrays, params, meta.dtype)
     if order is not None:
         array = np.ascontiguousarray(array.transpose(order)).transpose(inverse(order))
     elif not array.flags.c_contiguous:
@@ -302,7 +302,9 @@ def _compute(
     return make_tensor(meta, Storage(array), 0, array)
 
 
-def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Outcome) -> Tensor:
+def _view(
+    primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: ResultLayout
+) -> Tensor:
     tracked = state.grad_enabled and not x._flags & INFERENCE
     result = make_view(x, outcome.meta, outcome.offset, ((primitive, params),), tracked)
     if state.tracer:
@@ -311,11 +313,13 @@ def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: Out
     elif x._array is not None and primitive not in (P.Expand, P.Window):  # those are read-only
         result._array = primitive.numpy(x._array, *params)
     elif type(x._storage.owner) is Promise:
-        x._storage.owner.batch.note_view(primitive, x, params, result)
+        x._storage.owner.work.note_view(primitive, x, params, result)
     return result
 
 
-def make_view(x: Tensor, meta: Meta, offset: int, steps: tuple[Step, ...], tracked: bool) -> Tensor:
+def make_view(
+    x: Tensor, meta: Meta, offset: int, steps: tuple[ViewStep, ...], tracked: bool
+) -> Tensor:
     result = make_tensor(meta, x._storage, x._offset + offset)
     result._flags, result._counter = x._flags, x._counter
     version = (x._counter or x._storage).version
@@ -329,7 +333,7 @@ def make_view(x: Tensor, meta: Meta, offset: int, steps: tuple[Step, ...], track
     return result
 
 
-def replay_view(x: Tensor, steps: Sequence[Step]) -> Tensor:
+def replay_view(x: Tensor, steps: Sequence[ViewStep]) -> Tensor:
     for primitive, params in steps:
         x = apply(primitive, (x,), *params)
     return x

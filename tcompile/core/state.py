@@ -18,7 +18,7 @@ from ..machine.settings import Settings
 if TYPE_CHECKING:
     from ..autograd._internal import BackwardPass, BackwardRequest, Tangents
     from ..autograd.function import Function, FunctionCtx
-    from ..capture.eager_gpu import Batch
+    from ..capture.eager_gpu import GpuWork
     from ..ir.primitives import Primitive
     from ..ops.random import Generator
     from .tensor import Tensor
@@ -54,7 +54,7 @@ class Recorder(Protocol):
     def interrupt(self, reason: str) -> None:
         """A graph break: run what has been recorded."""
 
-    def effect(self, reason: str) -> None:
+    def side_effect(self, reason: str) -> None:
         """The call does something that its graph would not repeat."""
 
     def constant(self, tensor: Tensor) -> Tensor:
@@ -125,10 +125,10 @@ class _State(threading.local):
         # While a report only plans for a GPU, all tensors pass for its own, and "cuda" means this.
         self.imagined_gpu: Device | None = None
         # What the running operator has asked of a GPU, and not yet submitted.
-        self.batch: Batch | None = None
+        self.gpu_work: GpuWork | None = None
         # NumPy keeps its error handling in a context, which is far quicker to enter than errstate.
-        self.quiet = contextvars.Context()
-        self.quiet.run(np.seterr, all="ignore")
+        self.quiet_numpy = contextvars.Context()
+        self.quiet_numpy.run(np.seterr, all="ignore")
 
 
 state = _State()
@@ -200,7 +200,7 @@ def graph_break(reason: str) -> None:
         raise NeedsValue(reason)
 
 
-def note_effect(reason: str) -> None:
+def note_side_effect(reason: str) -> None:
     """Under `compile`, say that this call's Python must not be skipped next time."""
     if state.tape is not None:
-        state.tape.effect(reason)
+        state.tape.side_effect(reason)

@@ -15,7 +15,7 @@ from ..runtime.memory import array_at
 from ..runtime.ownership import other_holders
 
 if TYPE_CHECKING:
-    from ..capture.eager_gpu import Batch
+    from ..capture.eager_gpu import GpuWork
     from ..runtime.cuda.memory import DeviceBlock, ForeignBlock
 
 
@@ -32,7 +32,7 @@ class Block(Protocol):
 class Promise(NamedTuple):
     """Stands for GPU memory that the running operator will fill: see `capture/eager_gpu.py`."""
 
-    batch: Batch
+    work: GpuWork
     slots: dict[tuple[Meta, int], int]  # of each view, by its metadata and offset
 
 
@@ -88,7 +88,7 @@ class Storage:
     def address(self) -> int:
         if self._address is None:
             if type(self.owner) is Promise:
-                self.owner.batch.run()
+                self.owner.work.run()
                 return self.address()
             if not isinstance(self.owner, np.ndarray):  # a block comes with its address
                 raise RuntimeError(
@@ -150,7 +150,7 @@ class Storage:
         return array is not None
 
 
-class Arriving(Storage):
+class DownloadingStorage(Storage):
     """Host memory that a copy from a GPU is filling. Its first use waits for that."""
 
     __slots__ = ("_wait",)
@@ -168,7 +168,7 @@ class Arriving(Storage):
 _OWNER = vars(Storage)["owner"]  # the slot that `Unread.owner` hides
 
 
-class Unread(Storage):
+class LazyStorage(Storage):
     """A storage whose values are computed at the first use of its memory. Then it is a plain one."""
 
     __slots__ = ()
@@ -177,7 +177,7 @@ class Unread(Storage):
     def defer(storage: Storage, compute: Callable[[], Block]) -> None:
         """Turn a plain storage into an unread one."""
         _OWNER.__set__(storage, compute)
-        storage._address, storage.__class__ = None, Unread
+        storage._address, storage.__class__ = None, LazyStorage
 
     @property
     def pending(self) -> Callable[[], Block]:
@@ -190,7 +190,7 @@ class Unread(Storage):
 
     def address(self) -> int:
         with COMPILING:
-            if type(self) is Unread:
+            if type(self) is LazyStorage:
                 block = self.pending()
                 _OWNER.__set__(self, block)
                 self._address = block.address

@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 else:
     TensorMethods = object
 
-Step = tuple[Primitive, tuple[Any, ...]]  # a view primitive and its parameters
+ViewStep = tuple[Primitive, tuple[Any, ...]]  # a view primitive and its parameters
 # The chain of the view that a view was taken from, or None, and the steps from there.
-ViewChain = tuple["ViewChain | None", tuple[Step, ...]]
+ViewChain = tuple["ViewChain | None", tuple[ViewStep, ...]]
 
 INFERENCE = 1  # made in inference mode
 
 
-class Maker(NamedTuple):
+class ViewMaker(NamedTuple):
     """What made a view and gave it a history of its own, as `split` or a custom Function does."""
 
     name: str
@@ -44,10 +44,10 @@ class View(NamedTuple):
     history: Node | None  # the base's grad_fn when the view's own was worked out
     version: int  # and the version then
     tracked: bool = True  # False if it was made with gradients off
-    locked: Maker | None = None  # if its history cannot be worked out from `steps`
+    locked: ViewMaker | None = None  # if its history cannot be worked out from `steps`
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[ViewStep, ...]:
         """All the way from the base. Kept as a chain, a view of a view costs the same at any depth."""
         groups = []
         chain: ViewChain | None = self.chain
@@ -86,7 +86,9 @@ class Tensor(TensorMethods):
         _dual: Dual | None  # where its tangents of forward mode are
         # Compiling
         _pending: TapeSlot | None  # where it is on a tape, while it has no values yet
-        _fake_steps: tuple[Step, ...]  # for a fake: the views from its storage's node to its value
+        _fake_steps: tuple[
+            ViewStep, ...
+        ]  # for a fake: the views from its storage's node to its value
 
     __array_priority__ = 1000
 

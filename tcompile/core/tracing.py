@@ -20,10 +20,10 @@ from ..ir.layout import CPU, Device, Meta, Shape, inverse, make_meta, may_overla
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import SizeEnv, same_shape
 from .batching import whole_meta
-from .dispatch import Outcome, number_dtype
+from .dispatch import ResultLayout, number_dtype
 from .state import NeedsValue, changed_modes
 from .storage import Storage
-from .tensor import Step, Tensor, make_tensor
+from .tensor import Tensor, ViewStep, make_tensor
 
 OVERLAPPING_WRITE = "a write through overlapping windows may reach an element twice"
 
@@ -92,7 +92,7 @@ class TracingContext:
 
     def active(self) -> AbstractContextManager[None]:
         return changed_modes(
-            tracer=self, tape=None, saved_hooks=None, operator=None, batch=None, transforms=None
+            tracer=self, tape=None, saved_hooks=None, operator=None, gpu_work=None, transforms=None
         )
 
     def input(self, meta: Meta) -> Tensor:
@@ -126,7 +126,7 @@ class TracingContext:
         self._inputs[copy] = meta
         return copy
 
-    def _fake(self, meta: Meta, value: Node, steps: tuple[Step, ...] = ()) -> Tensor:
+    def _fake(self, meta: Meta, value: Node, steps: tuple[ViewStep, ...] = ()) -> Tensor:
         tensor = make_tensor(meta, Storage(value))
         tensor._fake_steps = steps
         if self._checkpoints:
@@ -155,7 +155,7 @@ class TracingContext:
         primitive: Primitive,
         operands: Sequence[Any],
         params: tuple[Any, ...],
-        outcome: Outcome,
+        outcome: ResultLayout,
     ) -> Tensor:
         build, meta, order = self.build, outcome.meta, outcome.order
         metas = [x._meta if isinstance(x, Tensor) else None for x in operands]
@@ -209,7 +209,7 @@ class TracingContext:
         flat = [build(P.Reshape, [x], (x.numel,)) for x in (old, part, places)]
         return build(P.Reshape, [build(P.Scatter, flat, (None,), None)], old.shape)
 
-    def _put_back(self, old: Node, step: Step, part: Node) -> Node:
+    def _put_back(self, old: Node, step: ViewStep, part: Node) -> Node:
         """`old`, with what the view shows of it replaced by `part`."""
         build, (primitive, params) = self.build, step
         if primitive is P.Permute:

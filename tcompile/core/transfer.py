@@ -10,7 +10,7 @@ from ..ir.layout import CPU, Device, Meta, make_meta
 from ..runtime import devices
 from ..runtime.memory import array_at, bytes_at
 from .state import state
-from .storage import Arriving, Block, Storage
+from .storage import Block, DownloadingStorage, Storage
 from .tensor import Tensor, make_tensor
 
 if TYPE_CHECKING:
@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from ..runtime.cuda.pinned import PinnedBlock
 
 
-def finish_batch() -> None:
+def submit_gpu_work() -> None:
     """Submit what the running operator has asked of a GPU so far."""
-    if state.batch is not None:
-        state.batch.run()
+    if state.gpu_work is not None:
+        state.gpu_work.run()
 
 
-def moved(x: Tensor, device: Device) -> Tensor:
+def copy_to(x: Tensor, device: Device) -> Tensor:
     """A copy with the same strides, and no history."""
-    finish_batch()
+    submit_gpu_work()
     meta, address = x._meta, x._address()
     nbytes = meta.span() * meta.dtype.itemsize
     there = make_meta(meta.shape, meta.strides, meta.dtype, device)
@@ -38,18 +38,20 @@ def moved(x: Tensor, device: Device) -> Tensor:
     return make_tensor(there, Storage(block, block.address))
 
 
-def started(x: Tensor, device: Device) -> Tensor:
-    """As `moved`, but the host does not wait for a copy between it and a GPU."""
-    finish_batch()
+def start_copy_to(x: Tensor, device: Device) -> Tensor:
+    """As `copy_to`, but the host does not wait for a copy between it and a GPU."""
+    submit_gpu_work()
     meta, address, owner = x._meta, x._address(), x._storage.owner
     nbytes = meta.span() * meta.dtype.itemsize
     there = make_meta(meta.shape, meta.strides, meta.dtype, device)
     if not nbytes or (device is CPU) == (meta.device is CPU):
-        return moved(x, device)
+        return copy_to(x, device)
     if device is CPU:
         block = x._storage.gpu_block.gpu.pinned.allocate(nbytes)
         event = start_download(block, block.address, x)
-        return make_tensor(there, Arriving(bytes_at(block.address, nbytes, block), event.wait))
+        return make_tensor(
+            there, DownloadingStorage(bytes_at(block.address, nbytes, block), event.wait)
+        )
     if (pinned := devices.pinned_block(owner)) is None:
         target = devices.copied(device, CPU, address, nbytes, non_blocking=True)
     else:
@@ -61,7 +63,7 @@ def started(x: Tensor, device: Device) -> Tensor:
 
 def start_download(block: PinnedBlock, address: int, x: Tensor) -> Event:
     """Copy a GPU tensor's memory to an address in the block. It has arrived after the event."""
-    finish_batch()
+    submit_gpu_work()
     source, owner = x._address(), x._storage.gpu_block
     owner.gpu.start_download(address, source, x._meta.span() * x._meta.dtype.itemsize)
     owner.use_on(owner.gpu.current.stream)
@@ -72,7 +74,7 @@ def start_download(block: PinnedBlock, address: int, x: Tensor) -> Event:
 
 def on_host(x: Tensor) -> np.ndarray:
     """An array to read: over the tensor's own memory, or over a copy of a GPU's."""
-    return (moved(x, CPU) if x._meta.device.type == "cuda" else x)._numpy()
+    return (copy_to(x, CPU) if x._meta.device.type == "cuda" else x)._numpy()
 
 
 def laid_out(x: Tensor, meta: Meta) -> Block:

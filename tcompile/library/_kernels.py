@@ -212,21 +212,22 @@ def _check_names(function: Any, given: Keywords) -> None:
 
 
 def _check_argument(function: Any, name: str, value: Any, is_constant: bool) -> None:
-    for leaf in () if type(value) in (int, float, bool) else leaves_of(value):
-        if isinstance(leaf, Tensor) and is_constant:
-            raise TypeError(
-                f"{name} of {function.__name__} is a tl.constexpr, and is given a tensor"
-            )
-        if isinstance(leaf, Tensor) and leaf.is_complex():
-            raise TypeError(f"{name} of {function.__name__} is complex; give it view_as_real()")
-        if not isinstance(leaf, Tensor) and (
-            hasattr(leaf, "data_ptr") or hasattr(leaf, "block_shape")
-        ):
-            kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
-            raise NotImplementedError(
-                f"{name} of {function.__name__} is a {kind}. A launch on tcompile's tensors takes "
-                "no other kind, and no descriptor: make one with tl.make_tensor_descriptor."
-            )
+    if type(value) not in (int, float, bool):
+        for leaf in leaves_of(value):
+            if isinstance(leaf, Tensor) and is_constant:
+                raise TypeError(
+                    f"{name} of {function.__name__} is a tl.constexpr, and is given a tensor"
+                )
+            if isinstance(leaf, Tensor) and leaf.is_complex():
+                raise TypeError(f"{name} of {function.__name__} is complex; give it view_as_real()")
+            if not isinstance(leaf, Tensor) and (
+                hasattr(leaf, "data_ptr") or hasattr(leaf, "block_shape")
+            ):
+                kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
+                raise NotImplementedError(
+                    f"{name} of {function.__name__} is a {kind}. A launch on tcompile's tensors takes "
+                    "no other kind, and no descriptor: make one with tl.make_tensor_descriptor."
+                )
 
 
 def _sizes_of(grid: Any) -> list[int]:

@@ -249,13 +249,15 @@ class Module(Stateful):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Converts every tensor. Parameters stay the same objects, so optimizers and ties hold."""
-        for child in self.children() if recurse else ():
-            child._apply(fn)
+        if recurse:
+            for child in self.children():
+                child._apply(fn)
         with no_grad():
             for parameter in self._parameters.values():
-                for tensor in () if parameter is None else (parameter, parameter.grad):
-                    if tensor is not None and (converted := fn(tensor)) is not tensor:
-                        tensor.data = converted
+                if parameter is not None:
+                    for tensor in (parameter, parameter.grad):
+                        if tensor is not None and (converted := fn(tensor)) is not tensor:
+                            tensor.data = converted
         for name, buffer in self._buffers.items():
             if buffer is not None:
                 self._buffers[name] = fn(buffer)

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..core.batching import hide, reveal
 from ..core.dispatch import apply, differentiate, op, seams
-from ..core.state import graph_break, note_effect, state
+from ..core.state import graph_break, note_side_effect, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, make_tensor
-from ..core.transfer import moved, on_host, started
+from ..core.transfer import copy_to, on_host, start_copy_to
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
@@ -94,7 +94,7 @@ def from_numpy(array: Any) -> Tensor:
         )
     if not array.flags.aligned:
         raise ValueError("the array's elements are not aligned in memory; pass array.copy()")
-    note_effect("from_numpy() shares memory with an array")
+    note_side_effect("from_numpy() shares memory with an array")
     result = wrap(array.view(np.ndarray))
     result._storage.is_shared = True
     return result
@@ -146,7 +146,7 @@ def tensor(
     dtype = checked_dtype(dtype, state.shared.dtype)
     if dtype.kind == INTEGER and not typed and array.dtype != dtype.numpy:
         _check_range(array, dtype)
-    result = wrap(state.quiet.run(dtypes.converted, array, dtype, copy=False))
+    result = wrap(state.quiet_numpy.run(dtypes.converted, array, dtype, copy=False))
     if state.tape is not None:
         result = state.tape.constant(result).clone()
     return to(result, device_of(device)).requires_grad_(requires_grad)
@@ -300,7 +300,7 @@ def _to_copy(x: Tensor, device: Device, non_blocking: bool) -> Tensor:
         result = alias(hide(_to_copy(reveal(samples, level), device, non_blocking), level))
     else:
         dense = x if x._meta.is_dense() else apply(P.Copy, (x.detach(),), order)
-        there = (started if non_blocking else moved)(dense, device)
+        there = (start_copy_to if non_blocking else copy_to)(dense, device)
         meta = make_meta(x.shape, strides_in_order(x._meta.shape, order), x.dtype, device)
         result = make_tensor(meta, there._storage)
     result._flags = INFERENCE if state.inference else 0

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.state import graph_break, note_effect, state
+from ..core.state import graph_break, note_side_effect, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir import dtypes
@@ -107,7 +107,7 @@ def _borrowed(array: Any, device: Device) -> Tensor:
         None if array.flags.c_contiguous else tuple(n // array.itemsize for n in array.strides)
     )
     meta = make_meta(array.shape, strides, dtypes.by_name(array.dtype.name), device)
-    note_effect("a tensor shares memory with another library")
+    note_side_effect("a tensor shares memory with another library")
     result = over_gpu_memory(array.ctypes.data, meta, array)
     result._storage.is_shared = True
     return result

@@ -12,7 +12,7 @@ from ..autograd._internal import check_history_may_change, is_recorded
 from ..core.dispatch import op
 from ..core.state import graph_break
 from ..core.tensor import Tensor, alias, counter_of, make_tensor
-from ..core.transfer import finish_batch
+from ..core.transfer import submit_gpu_work
 from ..ir.dtypes import DType, uint8
 from ..ir.layout import Shape, make_meta, memory_order
 from ..runtime.ownership import other_holders
@@ -205,7 +205,7 @@ def _grow(x: Tensor, nbytes: int) -> None:
     storage.before_write()
     memory = zeros(nbytes, dtype=uint8, device=x.device)
     memory[:used] = make_tensor(make_meta((used,), None, uint8, x.device), storage)
-    finish_batch()  # a GPU must be given the old address for that copy
+    submit_gpu_work()  # a GPU must be given the old address for that copy
     storage._address, storage.owner = memory._address(), memory._storage.owner
     for y in sharing:
         y._array = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ..core.state import graph_break, note_effect, state
+from ..core.state import graph_break, note_side_effect, state
 from ..ir.layout import Device
 from ..runtime.devices import describe_gpu, gpu_count, gpu_of, is_usable_gpu, opened_gpus
 
@@ -43,7 +43,7 @@ def init() -> None:
 
 
 def is_initialized() -> bool:
-    note_effect("it asks whether CUDA is initialized")
+    note_side_effect("it asks whether CUDA is initialized")
     return bool(opened_gpus())
 
 

@@ -78,7 +78,7 @@ def _put(x: Tensor, selection: Selection, source: Operand, reduction: Primitive 
     x._storage.before_write()
     base, updates, *places = (each._numpy() for each in operands)
     combine = reduction and P.COMBINE[reduction].numpy
-    state.quiet.run(gathers.scatter_into, base, updates, places, axes, combine)
+    state.quiet_numpy.run(gathers.scatter_into, base, updates, places, axes, combine)
     return x
 
 

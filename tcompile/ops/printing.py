@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd._internal import stacked_samples
-from ..core.state import note_effect, state
+from ..core.state import note_side_effect, state
 from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.layout import CPU, META
@@ -36,7 +36,7 @@ def set_printoptions(
     """A tensor of more than `threshold` elements shows `edgeitems` at each end of each dimension."""
     if profile is not None and profile not in _PROFILES:
         raise ValueError(f"profile is one of {', '.join(_PROFILES)}; not {profile!r}")
-    note_effect("the print options change")
+    note_side_effect("the print options change")
     given = dict(precision=precision, threshold=threshold, edgeitems=edgeitems, linewidth=linewidth)
     _options.update(_PROFILES.get(profile or "", {}), sci_mode=sci_mode)
     _options.update({name: value for name, value in given.items() if value is not None})

@@ -20,9 +20,9 @@ import numpy as np
 from ..autograd._internal import running_vmaps
 from ..core.batching import hide
 from ..core.dispatch import apply, op
-from ..core.state import note_effect, state
+from ..core.state import note_side_effect, state
 from ..core.tensor import Tensor
-from ..core.transfer import finish_batch
+from ..core.transfer import submit_gpu_work
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, INTEGER, DType
@@ -94,7 +94,7 @@ class Generator:
         self.manual_seed(67280421310721)
 
     def manual_seed(self, seed: int) -> Generator:
-        note_effect("a generator is seeded")
+        note_side_effect("a generator is seeded")
         self._seed, self._drawn = int(seed) & _MASK, 0
         return self
 
@@ -103,14 +103,14 @@ class Generator:
         return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
 
     def initial_seed(self) -> int:
-        note_effect("a generator's seed is read")
+        note_side_effect("a generator's seed is read")
         return self._seed
 
     def get_state(self) -> Tensor:
         return self._state_for(self.device.type)
 
     def _state_for(self, device_type: str) -> Tensor:
-        note_effect("a generator's state is read")
+        note_side_effect("a generator's state is read")
         encode = _SHORT_STATE.pack if device_type == "cuda" else _as_twister
         return wrap(np.frombuffer(encode(self._seed, self._drawn), np.uint8).copy())
 
@@ -361,7 +361,7 @@ def required(result: Tensor, valid: Tensor, message: str) -> Tensor:
     """A bad parameter becomes a bad index, which a kernel can report without a graph break."""
     try:
         zero = apply(P.CheckIndex, (cast(~valid, dtypes.int64),), 1, False, RuntimeError)
-        finish_batch()
+        submit_gpu_work()
     except RuntimeError:
         raise RuntimeError(message) from None
     return result + cast(zero, result.dtype)

@@ -134,8 +134,9 @@ def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
             f"movedim needs one place for each dimension; got {source} and {destination}"
         )
     order = [dim for dim in range(input.ndim) if dim not in moved]
-    for place, dim in sorted(zip(places, moved)) if input.ndim else ():
-        order.insert(place, dim)
+    if input.ndim:
+        for place, dim in sorted(zip(places, moved)):
+            order.insert(place, dim)
     return permute(input, order)
 
 

@@ -45,7 +45,7 @@ def _by_numpy(function: Callable[..., Any], *operands: Tensor) -> Tensor:
     why = "inverses, determinants and factors are computed by NumPy"
     arrays, like = [values(cast(x.detach(), x.dtype.wide), why) for x in operands], operands[0]
     try:
-        result = state.quiet.run(function, *arrays)
+        result = state.quiet_numpy.run(function, *arrays)
     except np.linalg.LinAlgError as error:
         raise LinAlgError(f"linalg.{function.__name__}: {str(error).lower()}") from None
     return wrap(np.array(result, order="C")).to(like)

@@ -133,9 +133,10 @@ class FusedOptimizer(Optimizer):
         """Whether the next step would make none."""
         for group in self.param_groups:
             names = set(self._state_names(group))
-            for x in group["params"] if names else ():
-                if x._grad is not None and not self.state.get(x, {}).keys() >= names:
-                    return False
+            if names:
+                for x in group["params"]:
+                    if x._grad is not None and not self.state.get(x, {}).keys() >= names:
+                        return False
         return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -55,7 +55,7 @@ class _Kernels:
 
     def _record(self, key: tuple[Any, ...], row: Row, shared: Sequence[Tensor]) -> None:
         capture = Capture("an optimizer's step", self._programs, fullgraph=False)
-        capture.fears_numpy = False  # nothing else runs before the flush
+        capture.numpy_may_run = False  # nothing else runs before the flush
         with recording_on(capture):
             self._update(row, *shared)
         segment = capture.flush()

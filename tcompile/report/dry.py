@@ -55,7 +55,7 @@ class DryRun(Capture):
         self.guards: list[str] = []
         self.keys: set[int] = set()  # the ids of the inputs that are random keys
         self.result: Any = None  # held, so that its tensors count as outputs
-        self.notes_origins, self.fears_numpy = True, False
+        self.notes_origins, self.numpy_may_run = True, False
         self._function, self._undo = function, Undo()
         self._changed: set[int] = set()
         self._checks_before_obstacle: int | None = None
@@ -66,7 +66,7 @@ class DryRun(Capture):
         watch: Any = nullcontext()
         kwargs = kwargs or {}
         if observe:
-            watch = self.observer(self._function, tuple(args), kwargs, goes_on=True)
+            watch = self.observer(self._function, tuple(args), kwargs, keeps_watching=True)
             self.guards, self._undo = watch.snapshot.descriptions, watch.snapshot.undo
         try:
             with recording_on(self), suppress(_Stopped), watch:

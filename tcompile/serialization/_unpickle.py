@@ -85,11 +85,10 @@ def _elements(get: Callable[[DType, int], Tensor], dtype: DType, count: int) -> 
 def _check_attributes(state: Any) -> None:
     """Unpickling calls these methods of an object, so the file may not supply them."""
     for attributes in state if type(state) is tuple else (state,):
-        for name in (
-            ("append", "extend", "add", "__setstate__") if isinstance(attributes, dict) else ()
-        ):
-            if callable(dict.get(attributes, name)):
-                raise Unreadable(f"it would replace an object's {name}, and load runs no code")
+        if isinstance(attributes, dict):
+            for name in ("append", "extend", "add", "__setstate__"):
+                if callable(dict.get(attributes, name)):
+                    raise Unreadable(f"it would replace an object's {name}, and load runs no code")
 
 
 def _with_attributes(tensor: Tensor, attributes: Any) -> Tensor:

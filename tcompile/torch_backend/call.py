@@ -11,7 +11,7 @@ import torch
 from ..aot.node import BoundRegion, hold
 from ..aot.program import BadValues, Program
 from ..aot.recording import tensors_in
-from ..core.storage import Storage, Unread
+from ..core.storage import LazyStorage, Storage
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, Meta, Size
 from .backward import Link
@@ -218,7 +218,7 @@ class Call:
         """
         lazy = {}
         for number, storage in enumerate(storages):
-            if number in self._lazy and isinstance(storage, Unread) and not is_capturing():
+            if number in self._lazy and isinstance(storage, LazyStorage) and not is_capturing():
                 lazy[number] = storage.pending
             else:
                 hand_over(storage)

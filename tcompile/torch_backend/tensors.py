@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 from ..core.state import state
 from ..core.storage import Storage
-from ..core.tensor import Step, Tensor, make_tensor
+from ..core.tensor import Tensor, ViewStep, make_tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.layout import CPU, Device, Meta, make_meta
@@ -162,7 +162,7 @@ class Lender:
 lender = functools.lru_cache(4096)(Lender)
 
 
-def replay_view(x: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
+def replay_view(x: torch.Tensor, steps: Sequence[ViewStep]) -> torch.Tensor:
     """A view that PyTorch's autograd knows of, so that either tensor may be changed in place."""
     for primitive, params in steps:
         x = _VIEWS[primitive](x, *params)

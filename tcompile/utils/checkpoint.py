@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..autograd import Function, backward, no_grad
-from ..autograd._internal import Saved, changed_in_place
+from ..autograd._internal import SavedTensor, changed_in_place
 from ..autograd.graph import saved_tensors_hooks
-from ..capture.checkpoints import Conditions, start_checkpoint
+from ..capture.checkpoints import ForwardModes, start_checkpoint
 from ..capture.compile import is_compiling
 from ..capture.errors import warn
 from ..core.state import graph_break, recording_on, running_backward, state
@@ -67,7 +67,7 @@ def checkpoint(
     first, again = context_fn() if context_fn else (None, None)
     if not state.grad_enabled:
         return _call_in(first, function, args, kwargs)
-    conditions = Conditions(preserve_rng_state)
+    conditions = ForwardModes(preserve_rng_state)
     stop = early_stop if _early_stop is None else _early_stop
 
     def make_frame(given: Sequence[Any]) -> _Frame:
@@ -169,7 +169,9 @@ class _Reentrant(Function):
     """Runs with gradients off. Its backward builds the graph, and runs a backward of its own."""
 
     @staticmethod
-    def forward(ctx: Any, function: Any, first_run: Any, conditions: Conditions, *args: Any) -> Any:
+    def forward(
+        ctx: Any, function: Any, first_run: Any, conditions: ForwardModes, *args: Any
+    ) -> Any:
         ctx.function, ctx.conditions = function, conditions
         ctx.plain = [None if isinstance(x, Tensor) else x for x in args]
         ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in args])
@@ -217,7 +219,7 @@ class _Frame:
         self,
         run: Callable[..., None],
         args: Sequence[Any],
-        conditions: Conditions,
+        conditions: ForwardModes,
         early_stop: bool,
         checked: bool,
     ) -> None:
@@ -225,7 +227,7 @@ class _Frame:
         self.early_stop, self.checked = early_stop, checked
         # Saved like any tensor, so an enclosing checkpoint need not keep them either.
         self.args = [
-            Saved(x) if isinstance(x, Tensor) and not x.is_inference() else x for x in args
+            SavedTensor(x) if isinstance(x, Tensor) and not x.is_inference() else x for x in args
         ]
         self.tickets: list[weakref.ref[_Ticket]] = []
         self.is_complete = False
@@ -265,7 +267,7 @@ class _Frame:
 
         reader: Any = self
         with self.conditions.restored(), contextlib.suppress(_Enough):
-            args = [x.unpack(reader) if isinstance(x, Saved) else x for x in self.args]
+            args = [x.unpack(reader) if isinstance(x, SavedTensor) else x for x in self.args]
             with saved_tensors_hooks(refill, lambda value: value):
                 self.run(*args)
         if count < len(tickets) or (count > len(tickets) and self.is_complete):

@@ -12,7 +12,7 @@ from typing import Any
 from ...aot.program import BadValues
 from ...core.tensor import Tensor
 from ...ops.complex import ComplexTensor
-from ..capture import Capture, Segment
+from ..capture import Capture, Flushed
 from ..errors import Unguardable
 from ..tape import allocation, overlap
 from . import allowlist
@@ -22,7 +22,7 @@ from .source import ABSENT, slots_of
 MISS = object()
 FAILED = object()  # on a bad index or divisor, with nothing changed
 Found = tuple[Any, ...]  # the objects that the guard came across and the entry needs
-Builder = Callable[[Found, list[Tensor]], Any]
+Rebuilder = Callable[[Found, list[Tensor]], Any]
 _MUTABLE = (
     collections.OrderedDict,
     collections.defaultdict,
@@ -35,36 +35,36 @@ MAX_NESTING = 100
 
 
 class GuardedEntry:
-    def __init__(self, snapshot: Snapshot, capture: Capture, segment: Segment, result: Any) -> None:
+    def __init__(self, snapshot: Snapshot, capture: Capture, flushed: Flushed, result: Any) -> None:
         """Raises `Unguardable` if the call's inputs or result cannot be accounted for."""
         if capture.reads_grads:
             snapshot.mention("grad")
-        if any(vars(tensor) for tensor in segment.outputs):
+        if any(vars(tensor) for tensor in flushed.outputs):
             raise Unguardable("it sets an attribute of a tensor")
         self.was_used = False
         self._snapshot: Any = snapshot
         self._conditions = capture.conditions
         self._built: set[int] = set()
-        self._outputs = {id(tensor): number for number, tensor in enumerate(segment.outputs)}
-        self._program, self._bound, self._general = segment[:3]
+        self._outputs = {id(tensor): number for number, tensor in enumerate(flushed.outputs)}
+        self._program, self._bound, self._general = flushed[:3]
         self._generators = capture.generators
-        self._blanks = segment.blanks
+        self._specs = flushed.specs
         made = {id(tensor): make for tensor, make in capture.sources.values()}
         # The guard gives the inputs first, and in order.
-        self._count = len(segment.inputs)
-        self._wanted = ["None" if id(x) in made else self._input(x) for x in segment.inputs]
-        changed = {*segment.program.written, *segment.program.rebased} if segment.program else ()
-        for tensor in (segment.inputs[place] for place in sorted(changed)):
+        self._count = len(flushed.inputs)
+        self._wanted = ["None" if id(x) in made else self._input(x) for x in flushed.inputs]
+        changed = {*flushed.program.written, *flushed.program.rebased} if flushed.program else ()
+        for tensor in (flushed.inputs[place] for place in sorted(changed)):
             if tensor._grad_fn is not None and id(tensor) not in made:
                 snapshot.check_is_view(tensor)
         self._made_inputs = [
-            (n, made[id(x)]) for n, x in enumerate(segment.inputs) if id(x) in made
+            (n, made[id(x)]) for n, x in enumerate(flushed.inputs) if id(x) in made
         ]
         self._grads = [
             (self._builder(x), self._builder(x._grad)) for x, _ in capture.old_grads.values()
         ]
         self._result = self._builder(result)
-        on_ctx = [x for function in segment.functions for x in function.values.values()]
+        on_ctx = [x for function in flushed.functions for x in function.values.values()]
         if not all(map(allowlist.is_plain, on_ctx)):
             snapshot.pin(False, "a Function's ctx holds an object")
         self.guard, self.descriptions = snapshot.guard(self._wanted), snapshot.descriptions
@@ -76,7 +76,7 @@ class GuardedEntry:
             raise Unguardable("it uses a tensor that cannot be found again from its arguments")
         return variable
 
-    def _builder(self, value: Any, depth: int = 0) -> Builder:
+    def _builder(self, value: Any, depth: int = 0) -> Rebuilder:
         """What gives a later call its own of this value, which lies inside `depth` others."""
         kind, variable = type(value), self._snapshot.variable(value)
         if id(value) in self._outputs:
@@ -102,7 +102,7 @@ class GuardedEntry:
             raise Unguardable(f"it returns a {kind.__name__}, whose class the call defines")
         return builder
 
-    def _tuple_builder(self, value: tuple[Any, ...], depth: int) -> Builder:
+    def _tuple_builder(self, value: tuple[Any, ...], depth: int) -> Rebuilder:
         kind = type(value)
         if kind is tuple and len(value) > 1 and all(id(x) in self._outputs for x in value):
             pick = operator.itemgetter(*[self._outputs[id(x)] for x in value])
@@ -110,7 +110,7 @@ class GuardedEntry:
         parts = [self._builder(item, depth) for item in value]
         return lambda found, outputs: tuple.__new__(kind, [part(found, outputs) for part in parts])
 
-    def _object_builder(self, value: Any, depth: int) -> Builder:
+    def _object_builder(self, value: Any, depth: int) -> Rebuilder:
         kind = type(value)
         base: Any = next((b for b in _MUTABLE if isinstance(value, b)), object)
         if (
@@ -158,8 +158,8 @@ class GuardedEntry:
         for number, make in self._made_inputs:
             tensors[number] = make()
         count = self._count
-        for blank in self._blanks:
-            tensors.append(blank.make(tensors))
+        for spec in self._specs:
+            tensors.append(spec.make(tensors))
         outputs = tensors[count:]
         if program is not None and self._bound is not None:
             try:

@@ -21,7 +21,7 @@ from .snapshot import Snapshot
 class Observer:
     """A context manager. `refuse` is called before the first line that cannot be vouched for.
 
-    That ends the watch, unless it `goes_on`: then the snapshot can undo later changes too.
+    That ends the watch, unless it `keeps_watching`: then the snapshot can undo later changes too.
     """
 
     is_observer = True
@@ -31,13 +31,13 @@ class Observer:
         refuse: Callable[[Obstacle], None],
         banned: Sequence[str] = (),
         excusable: Sequence[str] = (),
-        goes_on: bool = False,
+        keeps_watching: bool = False,
     ) -> None:
         """Of the `banned` names, those that are `excusable` are only noted, for the caller to judge."""
         self.excused: Obstacle | None = None
         self._excusable = excusable
-        self.snapshot = Snapshot(goes_on)
-        self._refuse, self._banned, self._goes_on = refuse, banned, goes_on
+        self.snapshot = Snapshot(keeps_watching)
+        self._refuse, self._banned, self._keeps_watching = refuse, banned, keeps_watching
         self._unseen: dict[tuple[types.CodeType, int], Mentions] = {}
         self._refused = self._is_importing = False
 
@@ -68,7 +68,7 @@ class Observer:
             if (culprit := self._culprit(frame)) is not None:
                 self._stop(f"it calls {code.co_qualname} by a way that cannot be guarded", culprit)
             is_import = code.co_name == "<module>" and "__spec__" in frame.f_globals
-            return self._watch_import() if is_import and self._goes_on else None
+            return self._watch_import() if is_import and self._keeps_watching else None
         key = code, id(frame.f_globals)
         if key not in self._unseen:
             certain, conditional, offsets = mentions_of(code, code.co_filename)
@@ -173,7 +173,7 @@ class Observer:
             )
 
     def _stop(self, reason: str, frame: types.FrameType) -> None:
-        if not self._goes_on:
+        if not self._keeps_watching:
             self._refused = True
             self._stand_down()
         self._refuse(Obstacle(reason, frame.f_code.co_filename, frame.f_lineno))

@@ -66,11 +66,11 @@ class _Unloaded(NamedTuple):
 
 
 class Snapshot(GuardSource):
-    def __init__(self, goes_on: bool = False) -> None:
-        """With `goes_on`, what cannot be guarded raises only once all the rest has been taken."""
+    def __init__(self, keeps_watching: bool = False) -> None:
+        """With `keeps_watching`, what cannot be guarded raises only once all the rest has been taken."""
         super().__init__()
         self.undo = Undo()  # of changes to what has been reached
-        self._goes_on = goes_on
+        self._keeps_watching = keeps_watching
         self.codes: set[types.CodeType] = set()  # of the functions that have been reached
         self.is_wide = False  # whether any attribute may be read
         self.special_methods: set[str] = set()  # that operators and builtins may have called
@@ -205,7 +205,7 @@ class Snapshot(GuardSource):
                 self._make_room(1)
                 self._visit(expression, value, path[-_LONGEST_PATH:])
             except Unguardable as reason:
-                if not self._goes_on:
+                if not self._keeps_watching:
                     raise
                 refusal = refusal or str(reason)
         if refusal:
@@ -254,7 +254,7 @@ class Snapshot(GuardSource):
             self._array(expression, value, path)
         elif issubclass(kind, Node):
             raise Unguardable(f"it uses {path}, a node of the real autograd graph")
-        elif self._goes_on and allowlist.is_concurrent(kind):
+        elif self._keeps_watching and allowlist.is_concurrent(kind):
             raise Unguardable(f"it uses {path}, a {kind.__name__} that other threads may change")
         elif allowlist.is_transparent(kind) or issubclass(kind, enum.Enum):
             self._instance(expression, value, path)
@@ -475,8 +475,9 @@ class Snapshot(GuardSource):
             self._slot(name, value, member, content, f"{path}.{member.__name__}")
         if kind.__dictoffset__:
             self._attributes(name, object.__getattribute__(value, "__dict__"), path)
-        for attribute in getattr(kind, "_holds_code_in", ()) if ours else ():
-            self._release(attribute)
+        if ours:
+            for attribute in getattr(kind, "_holds_code_in", ()):
+                self._release(attribute)
 
     def _slot(self, name: str, owner: Any, member: Any, value: Any, path: str) -> None:
         visit = f"{self._constant(slot_value)}({self._constant(member)}, {name})", value, path
