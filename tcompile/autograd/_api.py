@@ -10,14 +10,15 @@ from ..core.dispatch import apply, op
 from ..core.state import graph_break, state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
-from ..ir.layout import Meta
+from ..ir.dtypes import DType
+from ..ir.layout import Device, Meta
 from ._engine import run_backward, run_one_step
 from ._modes import set_grad_enabled
 from ._node import Edge, Grads, Hook, Hooks, Node, RemovableHandle, edge_of
 from ._vmap import mapping, one_sample, stacked_samples
 from .graph import GradientEdge
 
-Endpoint = Tensor | GradientEdge
+Endpoint = Tensor | GradientEdge  # where a backward starts or ends
 Endpoints = Endpoint | Iterable[Endpoint] | Mapping[Any, Endpoint]
 Seeds = Tensor | Iterable[Tensor | None] | None
 _ENDPOINT = Tensor, GradientEdge
@@ -36,28 +37,28 @@ class BackwardRequest(NamedTuple):
 
 def checked_endpoints(given: Endpoints, what: str) -> list[Endpoint]:
     if isinstance(given, _ENDPOINT):
-        places = [given]
+        endpoints = [given]
     elif type(given) is list or not isinstance(given, Mapping):  # the second test is slow
-        places = list(given)
+        endpoints = list(given)
     else:
-        places = list(given.values())
-    if not places and what == "inputs":
+        endpoints = list(given.values())
+    if not endpoints and what == "inputs":
         raise RuntimeError("`inputs` is empty, so there is no gradient to compute")
-    for number, place in enumerate(places):
-        if isinstance(place, Tensor) and place._requires_grad and place._view is None:
+    for number, endpoint in enumerate(endpoints):
+        if isinstance(endpoint, Tensor) and endpoint._requires_grad and endpoint._view is None:
             continue
-        if not isinstance(place, _ENDPOINT):
+        if not isinstance(endpoint, _ENDPOINT):
             raise RuntimeError(
-                f"`{what}` takes tensors and GradientEdges, not {type(place).__name__}"
+                f"`{what}` takes tensors and GradientEdges, not {type(endpoint).__name__}"
             )
-        if isinstance(place, GradientEdge):
-            _check_edge(place)
-        elif not place._is_tracked:
+        if isinstance(endpoint, GradientEdge):
+            _check_edge(endpoint)
+        elif not endpoint._is_tracked:
             raise RuntimeError(
                 f"element {number} of `{what}` does not require grad. It was computed under "
                 "no_grad(), or from tensors of which none has requires_grad=True."
             )
-    return places
+    return endpoints
 
 
 def _check_edge(edge: GradientEdge) -> None:
@@ -70,23 +71,29 @@ def _check_edge(edge: GradientEdge) -> None:
         raise RuntimeError(f"{node.name()} has no tensor as its output {number}")
 
 
-def edges_of(places: Sequence[Endpoint]) -> list[Edge]:
+def edges_of(endpoints: Sequence[Endpoint]) -> list[Edge]:
     edges = []
-    for place in places:
-        edge = edge_of(place) if isinstance(place, Tensor) else (place.node, place.output_nr)
+    for endpoint in endpoints:
+        edge = (
+            edge_of(endpoint)
+            if isinstance(endpoint, Tensor)
+            else (endpoint.node, endpoint.output_nr)
+        )
         if edge is not None:
             edges.append(edge)
     return edges
 
 
-def _meta(place: Endpoint) -> Meta:
-    meta = place._meta if isinstance(place, Tensor) else place.node.metas[place.output_nr]
+def _meta(endpoint: Endpoint) -> Meta:
+    meta = (
+        endpoint._meta if isinstance(endpoint, Tensor) else endpoint.node.metas[endpoint.output_nr]
+    )
     assert meta is not None
     return meta
 
 
 @op
-def _filled(shape: Sequence[int], dtype: Any, device: Any, value: int) -> Tensor:
+def _filled(shape: Sequence[int], dtype: DType, device: Device, value: int) -> Tensor:
     return apply(P.Full, (), tuple(shape), dtype, value, device=device)
 
 
@@ -100,7 +107,7 @@ def _stack(rows: list[Tensor]) -> Tensor:
 
 
 def stacked(rows: list[Tensor], meta: Meta) -> Tensor:
-    """Along a new first dimension. `meta` describes a row, since there may be none."""
+    """Stack along a new first dimension. `meta` describes a row, since there may be none."""
     return _stack(rows) if rows else _filled((0, *meta.shape), meta.dtype, meta.device, 0)
 
 
@@ -111,6 +118,7 @@ def _listed(given: Seeds, count: int) -> list[Tensor | None]:
 
 
 def checked_seeds(roots: list[Endpoint], given: Seeds) -> list[Tensor]:
+    """The gradient that each root starts with: the user's, or 1 for a single element."""
     if type(given) is Tensor and len(roots) == 1 and given._meta is _meta(roots[0]):
         return [given]
     listed = _listed(given, len(roots))
@@ -261,7 +269,7 @@ class _VariableType(type):
             raise TypeError(f"a Variable is made from a tensor, not {type(data).__name__}")
         return data.detach().requires_grad_(requires_grad)
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor)
 
 

@@ -18,10 +18,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.dispatch import op, seams
+from ..core.dispatch import Differentiable, op, seams
 from ..core.state import state
-from ..core.tensor import Tensor, alias, counter_of
-from ..ir.primitives import Kind
+from ..core.tensor import Operand, Tensor, alias, counter_of
+from ..ir.primitives import Kind, Primitive
 from ._node import (
     CopiedOnWrite,
     DeferredWork,
@@ -34,26 +34,26 @@ from ._node import (
     node_name,
 )
 
-Formula = Callable[..., Any]
+Formula = Callable[..., Tensor]
 _SCALINGS = ("MulBackward0", "DivBackward0")
 _PLACES = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -2, "params": -1}
 
 
 def in_float32(formula: Formula) -> Formula:
-    """For a formula of several steps: half types are widened, so that only the engine rounds.
+    """Make a formula of several steps compute in float32, so that a half type is rounded once.
 
     What is saved stays in its own dtype.
     """
 
-    def widened(x: Any) -> Any:
+    def widened(x: object) -> object:
         return x.float() if isinstance(x, Tensor) and x._meta.dtype.is_half else x
 
     @op  # which a GPU runs as one kernel
-    def derivative(*args: Any) -> Any:
+    def derivative(*args: object) -> Tensor:
         return formula(*map(widened, args))
 
     @functools.wraps(formula)
-    def choosing(g: Tensor, *args: Any) -> Any:
+    def choosing(g: Tensor, *args: object) -> Tensor:
         return derivative(g, *args) if g._meta.dtype.is_half else formula(g, *args)
 
     return choosing
@@ -85,6 +85,8 @@ class SavePlan:
 
 
 class Derivative:
+    """The formulas of one primitive, and the class of its nodes."""
+
     def __init__(
         self, name: str, formulas: Sequence[Formula | None], is_pointwise: bool = False
     ) -> None:
@@ -99,6 +101,8 @@ class Derivative:
 
 
 class FormulaNode(Node):
+    """The node of a primitive whose derivative is declared by formulas."""
+
     __slots__ = ("plan", "constants")
     is_pointwise: bool
     plan: SavePlan
@@ -106,11 +110,11 @@ class FormulaNode(Node):
         tuple[int, object], ...
     ]  # the arguments that are not tensors, and their places
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         values: list[Any] = self.unpack()
         for place, value in self.constants:
             values.insert(place, value)
-        results = []
+        results: Grads = []
         for (formula, places), needed in zip(self.plan.calls, wanted):
             if formula and needed:
                 results.append(formula(grads[0], *map(values.__getitem__, places)))
@@ -122,7 +126,7 @@ class FormulaNode(Node):
 
     def split(
         self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
-    ) -> tuple[Sequence[Any], DeferredWork | None]:
+    ) -> tuple[Sequence[Tensor | None], DeferredWork | None]:
         grad = grads[0]
         if grad is None or self.is_pointwise:  # its result is smaller than what it would keep
             return super().split(grads, now, later)
@@ -136,10 +140,13 @@ class FormulaNode(Node):
             postponed.append(_Postponed(formula, grad, arguments) if formula and is_later else None)
         if self.saved:
             self.saved = None
-        return results, lambda: [each and each.run() for each in postponed]
+        return results, lambda: [None if each is None else each.run() for each in postponed]
 
     def saves_a_number(self) -> bool:
-        """PyTorch saves the 2 of `x * 2` as a tensor, so a second backward needs retain_graph."""
+        """Whether PyTorch would save a number here, such as the 2 of `x * 2`.
+
+        It saves that as a tensor, so a second backward needs retain_graph.
+        """
         scales = type(self).__name__ in _SCALINGS
         return scales and (self.operator is None or self.name() in _SCALINGS)
 
@@ -162,47 +169,60 @@ class _Postponed:
         self._versions.append((kept, counter_of(kept).version))
         return kept
 
-    def run(self) -> Any:
+    def run(self) -> Tensor:
         for tensor, version in self._versions:
             if counter_of(tensor).version != version:
                 raise changed_in_place(tensor._meta, "finish()")
         return self._formula(self._grad.tensor, *self._arguments)
 
 
-_DERIVATIVES: dict[Any, Derivative] = {}
-_RECORDERS: dict[Any, Callable[..., Node]] = {}
+_DERIVATIVES: dict[Differentiable, Derivative] = {}
+_RECORDERS: dict[Differentiable, Callable[..., Node]] = {}
 
 
-def derivative(primitive: Any, *formulas: Formula | None) -> None:
+def derivative(primitive: Primitive, *formulas: Formula | None) -> None:
+    """Declare a primitive's derivative: a formula for each operand, or None if it has none."""
     _DERIVATIVES[primitive] = Derivative(primitive.name, formulas, primitive.kind is Kind.POINTWISE)
 
 
 def custom_node(
-    primitive: Any, make: Callable[[Tensor, Sequence[Any], tuple[Any, ...]], Node]
+    primitive: Primitive, make: Callable[[Tensor, Sequence[Any], tuple[Any, ...]], Node]
 ) -> None:
-    """For a primitive whose operands vary in number: `make(result, operands, params)`."""
+    """Have `make(result, operands, params)` build a primitive's node, where formulas cannot."""
     _RECORDERS[primitive] = make
 
 
-def formulas_of(key: Any) -> Sequence[Formula | None]:
-    """Of a primitive, or of a function under `with_derivative`."""
+def formulas_of(key: Differentiable) -> Sequence[Formula | None]:
+    """The formulas that were declared, for forward mode."""
     if key not in _DERIVATIVES:
         raise NotImplementedError(f"{key} has no derivative in forward mode")
     return _DERIVATIVES[key].formulas
 
 
 def arguments_of(
-    formula: Formula, operands: Sequence[Any], rest: Sequence[Any], result: Tensor, params: Any
+    formula: Formula,
+    operands: Sequence[Operand],
+    rest: Sequence[Operand],
+    result: Tensor,
+    params: tuple[object, ...],
 ) -> list[Any]:
     """What a formula takes after `g`, straight from the call."""
-    named = {**dict(zip("abcd", operands)), "rest": list(rest), "out": result, "params": params}
+    named: dict[str, Any] = {
+        **dict(zip("abcd", operands)),
+        "rest": list(rest),
+        "out": result,
+        "params": params,
+    }
     return [
         named[name] if name in named else getattr(named[name[0]]._meta, name[2:])
         for name in _uses(formula)
     ]
 
 
-def _record(key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any, ...]) -> None:
+def _record(
+    key: Differentiable, result: Tensor, operands: Sequence[Any], params: tuple[object, ...]
+) -> None:
+    """Give the result a node, which saves what the formulas of its tracked operands use."""
     rule = _DERIVATIVES.get(key)
     if rule is None:
         result._grad_fn, result._requires_grad = _RECORDERS[key](result, operands, params), True

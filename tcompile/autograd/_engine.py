@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from ..core.state import shared, state
 from ..core.tensor import Tensor
@@ -37,20 +36,24 @@ class BackwardPass:
         self.depth: int = 1 if outer is None else outer.depth + 1
         # To be called when the outermost pass has ended.
         self.afterwards: list[Callable[[], None]] = [] if outer is None else outer.afterwards
-        self.is_selective = targets is not None
+        self.is_selective = targets is not None  # only nodes that lead to a target run
         self.accumulate_grad = accumulate_grad
+        # Targets that are barriers too: what is sent there is the result, and goes no further.
         self.sinks = {edge for edge in targets or () if edge in barriers}
-        self.captures: dict[Node, set[int]] = {}
+        self.captures: dict[Node, set[int]] = {}  # the other targets, as outputs of each node
         for node, number in set(targets or ()) - self.sinks:
             node.check_may_be_watched()
             self.captures.setdefault(node, set()).add(number)
         self.schedule = self._schedule(roots, barriers)
-        self.inbox: dict[Node, Grads] = {}
+        self.inbox: dict[Node, Grads] = {}  # the sums that have reached each node's outputs
         self.before_hooks: dict[int, Tensor | None] = {}  # at the outputs of the present node
-        self.found: dict[Edge, Tensor | None] = {}
+        self.found: dict[Edge, Tensor | None] = {}  # the gradient of each target
 
     def _schedule(self, roots: Sequence[Edge], barriers: Collection[Edge]) -> Schedule:
-        """A leaf runs right after the last node that sends to it, which frees its gradient."""
+        """Choose the nodes that run, and their order.
+
+        A leaf runs right after the last node that sends to it, which frees its gradient early.
+        """
         schedule: Schedule = {}
         everything, captures = not self.is_selective, self.captures
         for node in sorted(reachable(roots, barriers), key=operator.attrgetter("sequence")):
@@ -75,6 +78,7 @@ class BackwardPass:
         return schedule
 
     def send(self, edge: Edge, grad: Tensor, sender: Node | None) -> None:
+        """Add a gradient to what has reached the edge. The sender is None for a root's seed."""
         node, number = edge
         if grad._meta is not node.metas[number]:
             grad = conform(grad, node.metas[number], sender)
@@ -89,7 +93,7 @@ class BackwardPass:
         grads[number] = grad if total is None else total + grad
 
     def capture(self, node: Node, grads: Grads, numbers: Collection[int]) -> None:
-        """As in PyTorch, a result has been through its hooks only if backward stops there."""
+        """Keep the gradients of targets. As in PyTorch, hooks apply only if backward stops here."""
         unhooked = self.before_hooks if True in self.schedule[node] else {}
         for number in numbers:
             self.found[node, number] = unhooked.get(number, grads[number])
@@ -125,6 +129,12 @@ class BackwardPass:
                     send(edge, grad, node)  # type: ignore[arg-type]
             grad, results = None, ()  # a leaf takes its gradient as it is if nothing else holds it
 
+    def finish(self) -> None:
+        """Call what waits for the end of the outermost pass, if this is that."""
+        if self.depth == 1:
+            for callback in self.afterwards:
+                callback()
+
 
 def run_backward(
     roots: Sequence[Edge],
@@ -154,9 +164,7 @@ def run_backward(
             this.run(keep_graph, ran)
         else:
             _on_a_fresh_stack(lambda: this.run(keep_graph, ran))
-        if this.depth == 1:
-            for callback in this.afterwards:
-                callback()
+        this.finish()
     finally:
         state.grad_enabled, state.inference, state.autocast, state.backward_pass = modes
         state.operator = caller
@@ -166,7 +174,7 @@ def run_backward(
 def run_one_step(
     root: Edge, seed: Tensor, targets: Sequence[Edge] | None, keep_graph: bool
 ) -> Grads | None:
-    """A short cut for `run_backward` from a compiled call of leaves, or None where it does not serve.
+    """A fast path of `run_backward` for one compiled call on leaves. None where it does not serve.
 
     It returns the gradients of the `targets`, or without them adds to each leaf's `.grad`.
     """
@@ -212,7 +220,7 @@ def run_one_step(
 
 
 def _on_a_fresh_stack(work: Callable[[], None]) -> None:
-    """So that backwards nested in each other are not bound by the recursion limit."""
+    """Do the work in a new thread, so that nested backwards escape the recursion limit."""
     from concurrent.futures import ThreadPoolExecutor  # slow to import, and seldom needed
 
     modes = dict(vars(state))
@@ -221,6 +229,7 @@ def _on_a_fresh_stack(work: Callable[[], None]) -> None:
 
 
 def reachable(roots: Sequence[Edge], barriers: Collection[Edge] = ()) -> Collection[Node]:
+    """The nodes of the roots, and all that their edges lead to."""
     seen = dict.fromkeys([node for node, _ in roots])
     stack = list(seen)
     while stack:
@@ -231,8 +240,10 @@ def reachable(roots: Sequence[Edge], barriers: Collection[Edge] = ()) -> Collect
     return seen.keys()
 
 
-def run_with_hooks(node: Node, grads: Grads, wanted: list[bool], keep: bool) -> Sequence[Any]:
-    """With the node's hooks, and the checks of anomaly mode."""
+def run_with_hooks(
+    node: Node, grads: Grads, wanted: list[bool], keep: bool
+) -> Sequence[Tensor | None]:
+    """Run a node with its hooks, and with the checks of anomaly mode."""
     hooks = node.hooks or Hooks()
     for hook in list(hooks.before.values()):
         grads = _replaced(grads, hook(tuple(grads)))
@@ -255,7 +266,7 @@ def run_with_hooks(node: Node, grads: Grads, wanted: list[bool], keep: bool) -> 
     return results
 
 
-def _replaced(grads: Grads, new: Any) -> Grads:
+def _replaced(grads: Grads, new: object) -> Grads:
     if new is None:
         return grads
     if not isinstance(new, tuple):
@@ -267,7 +278,7 @@ def _replaced(grads: Grads, new: Any) -> Grads:
     return [None if b is None else checked_replacement(a, b) for a, b in zip(grads, new)]
 
 
-def _refuse_nans(node: Node, results: Sequence[Any]) -> None:
+def _refuse_nans(node: Node, results: Sequence[Tensor | None]) -> None:
     for place, grad in enumerate(results):
         if grad is not None and (grad != grad).any():
             raise RuntimeError(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.batching import Spread, batch_sizes
-from ..core.dispatch import apply, seams
+from ..core.dispatch import Differentiable, apply, seams
 from ..core.state import changed_modes, state
 from ..core.tensor import INFERENCE, Tensor
 from ..ir import primitives as P
@@ -38,14 +38,14 @@ _LINEAR = {P.Sum, P.Flip, P.Gather, P.Matmul, P.GroupedMatmul, Spread}
 
 
 def _push(
-    key: Any,
+    key: Differentiable,
     result: Tensor,
     operands: Sequence[Any],
     params: tuple[Any, ...],
     tracked: bool,
     is_pointwise: bool = False,
 ) -> None:
-    """`key` is a primitive or a composite. With `tracked`, the result gets a history too."""
+    """Give the result its tangents. With `tracked`, it gets a history too."""
     now, kind = running_transforms(), getattr(key, "kind", None)
     if now.applied is not None:
         now.applied.add(key)
@@ -71,7 +71,7 @@ def _push(
 
 
 def _terms(
-    key: Any,
+    key: Differentiable,
     result: Tensor,
     operands: Sequence[Any],
     params: tuple[Any, ...],
@@ -103,7 +103,10 @@ def _terms(
 def _transposed(
     formula: Callable[..., Tensor], arguments: list[Any], output: Meta, input: Meta, tangent: Tensor
 ) -> list[Tensor]:
-    """The formula runs on zeros, which a graph drops, since the transpose does not read them."""
+    """Apply the transpose of a backward formula to the tangent, by differentiating the formula.
+
+    The formula runs on zeros. A graph drops that work, since the transpose does not read it.
+    """
     arguments = [_savable(x) for x in arguments]
     tensors = [y for x in arguments for y in (x if type(x) is list else [x])]
     barriers = {edge for x in tensors if isinstance(x, Tensor) and (edge := edge_of(x))}
@@ -132,8 +135,8 @@ def _transposed(
     return [x for x in found if x is not None]
 
 
-def _savable(x: Any) -> Any:
-    """The transpose is over before a tensor from inference mode could be changed."""
+def _savable(x: object) -> object:
+    """Let a tensor from inference mode be saved. The transpose is over before it could change."""
     if type(x) is list:
         return list(map(_savable, x))
     if isinstance(x, Tensor) and x._flags & INFERENCE:

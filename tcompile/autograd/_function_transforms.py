@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.batching import batch_sizes, levels_of
 from ..core.state import state
@@ -13,6 +13,9 @@ from ._api import filled_like
 from ._tangents import dual_levels, outside_of, own_tangents, set_tangent, tangents_of
 from ._vmap import one_sample, stacked_samples
 
+if TYPE_CHECKING:
+    from .function import Function, FunctionCtx
+
 ArgumentTangents = dict[Level, list[Tensor | None]]  # for each argument
 
 
@@ -21,7 +24,7 @@ class VmapInfo(NamedTuple):
     randomness: str
 
 
-def forward_by_vmap_rule(cls: Any, args: Sequence[Any]) -> Any:
+def forward_by_vmap_rule(cls: type[Function], args: Sequence[Any]) -> Any:
     """The values of a Function that has a `vmap` method. Its derivatives stay its own."""
     level, size = batch_sizes(args).popitem()
     dims = tuple([0 if isinstance(x, Tensor) and level in levels_of(x) else None for x in args])
@@ -48,8 +51,8 @@ def forward_by_vmap_rule(cls: Any, args: Sequence[Any]) -> Any:
     return tuple(samples) if isinstance(result, tuple) else samples[0]
 
 
-def tangents_of_arguments(args: Sequence[Any]) -> ArgumentTangents:
-    """For the levels at which there is any."""
+def tangents_of_arguments(args: Sequence[object]) -> ArgumentTangents:
+    """Each argument's tangent, at the levels where any argument has one."""
     tensors, found = [x for x in args if isinstance(x, Tensor)], {}
     for level in dual_levels():
         tangents = tangents_of(tensors, level)
@@ -59,27 +62,30 @@ def tangents_of_arguments(args: Sequence[Any]) -> ArgumentTangents:
     return found
 
 
-def _is_new(output: Any, args: Sequence[Any]) -> bool:
+def _is_new(output: Any, args: Sequence[object]) -> bool:
     return isinstance(output, Tensor) and not any(output is x for x in args)
 
 
-def prepare_outputs(args: Sequence[Any], outputs: Sequence[Any]) -> None:
-    """Before they are saved for backward, so that what is saved gets the tangents too."""
+def prepare_outputs(args: Sequence[object], outputs: Sequence[object]) -> None:
+    """Give new outputs a place for tangents, before they are saved, so that the saved ones share it."""
     for output in outputs:
         if _is_new(output, args):
             own_tangents(output)
 
 
 def push_through_jvp(
-    cls: Any,
-    ctx: Any,
-    args: Sequence[Any],
+    cls: type[Function],
+    ctx: FunctionCtx,
+    args: Sequence[object],
     tangents: ArgumentTangents,
-    outputs: Sequence[Any],
+    outputs: Sequence[object],
     results: Sequence[Any],
-    constant: Sequence[Tensor],
+    non_differentiable: Sequence[Tensor],
 ) -> None:
-    """`outputs` are what `forward` returned, and `results` the same with their histories."""
+    """Set the results' tangents with the Function's `jvp`.
+
+    `outputs` are what `forward` returned, and `results` the same with their histories.
+    """
     for output, result in zip(outputs, results):
         if result is not output and isinstance(output, Tensor):
             own_tangents(result, output if _is_new(output, args) else None)
@@ -100,7 +106,7 @@ def push_through_jvp(
                 f"{cls.__name__}.jvp returned {len(found)} tangents for {len(results)} outputs"
             )
         for output, result, tangent in zip(outputs, results, found):
-            if tangent is None or any(output is x for x in constant):
+            if tangent is None or any(output is x for x in non_differentiable):
                 continue
             if not isinstance(tangent, Tensor) or tangent.shape != getattr(result, "shape", None):
                 raise RuntimeError(

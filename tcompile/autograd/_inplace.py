@@ -23,7 +23,7 @@ class WriteBackward(Node):
         super().__init__((edge_of(base), value), (base._meta,))
         self.steps = steps
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         grad, meta = grads[0], self.metas[0]
         assert grad is not None and meta is not None
         if not self.steps:
@@ -41,7 +41,7 @@ class _Unwatchable(Node):
 
     __slots__ = ()
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         return grads
 
     def check_may_be_watched(self) -> None:
@@ -53,13 +53,17 @@ class _Unwatchable(Node):
 
 
 def forbid_watching(view: Tensor) -> None:
-    """For a view whose latest value has uses that go past the histories of it and of its base."""
+    """Make it an error to hook a view or its base, or to ask for their gradients.
+
+    This is for a view whose latest value has uses inside a compiled call, which bypass both.
+    """
     assert view._view is not None
     for tensor in (view._view.base, view):
         set_history(tensor, _Unwatchable((edge_of(tensor),), (tensor._meta,)), 0)
 
 
 def check_history_may_change(tensor: Tensor) -> None:
+    """Raise where PyTorch refuses an in-place change that autograd would have to record."""
     view = tensor._view
     base = tensor if view is None else view.base
     if view is not None and not view.tracked:
@@ -83,7 +87,7 @@ def is_recorded(tensor: Tensor, *others: Any) -> bool:
     if not state.grad_enabled or not tensor._meta.dtype.is_floating_point:
         return False
     base = tensor if tensor._view is None else tensor._view.base
-    return base._requires_grad or True in [x._is_tracked for x in others if isinstance(x, Tensor)]
+    return base._requires_grad or any([x._is_tracked for x in others if isinstance(x, Tensor)])
 
 
 def overwritten(tensor: Tensor) -> Tensor:

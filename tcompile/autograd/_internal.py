@@ -45,8 +45,8 @@ from ._node import (
     accumulate,
     changed_in_place,
     edge_of,
+    grad_laid_out_for,
     graph_freed,
-    laid_out_like,
     next_sequence,
     pack,
 )

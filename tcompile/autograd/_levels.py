@@ -5,17 +5,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Literal
 from weakref import WeakKeyDictionary
 
+from ..core.dispatch import Differentiable
 from ..core.state import Transforms, state
 from ..ir.layout import Level
+from ._node import Node
+
+Kind = Literal["mapped", "dual"]
 
 # A tape counts from 0 in each call, so that equal calls give equal recordings.
 FIRST_EAGER_LEVEL = 2**32
 _eager_levels = itertools.count(FIRST_EAGER_LEVEL)
-# After a tape has run eagerly, real nodes lead back into its levels, which are not free till they go.
-in_graphs: WeakKeyDictionary[Any, Level] = WeakKeyDictionary()
+# The levels that real nodes still use, after a tape has run eagerly. No new tape may take them.
+in_graphs: WeakKeyDictionary[Node, Level] = WeakKeyDictionary()
 
 
 def new_level() -> Level:
@@ -32,22 +36,26 @@ def running_transforms() -> Transforms:
     return state.transforms or Transforms()
 
 
-def start_transform(kind: str | None = None) -> Level:
-    """Start a transform. `kind` is the field of `Transforms` that lists its level, if any does."""
+def start_transform(kind: Kind | None = None) -> Level:
+    """Start `vmap` ("mapped"), forward mode ("dual"), or `func.grad` or `func.vjp` (None)."""
     level, now = new_level(), running_transforms()
-    listed: Any = {kind: (*getattr(now, kind), level)} if kind else {}
-    state.transforms = now._replace(depth=now.depth + 1, **listed)
+    if kind == "mapped":
+        now = now._replace(mapped=(*now.mapped, level))
+    elif kind == "dual":
+        now = now._replace(dual=(*now.dual, level))
+    state.transforms = now._replace(depth=now.depth + 1)
     return level
 
 
 def finish_transform(level: Level) -> None:
     mapped, dual, depth, _ = running_transforms()
-    rest = [tuple([other for other in levels if other != level]) for levels in (mapped, dual)]
-    state.transforms = Transforms(rest[0], rest[1], depth - 1) if depth > 1 else None
+    mapped = tuple([other for other in mapped if other != level])
+    dual = tuple([other for other in dual if other != level])
+    state.transforms = Transforms(mapped, dual, depth - 1) if depth > 1 else None
 
 
 @contextmanager
-def differentiating(kind: str | None = None) -> Iterator[Level]:
+def differentiating(kind: Kind | None = None) -> Iterator[Level]:
     """Around a transform that takes derivatives, which it does even in inference mode."""
     level, inference = start_transform(kind), state.inference
     state.inference = False
@@ -59,7 +67,9 @@ def differentiating(kind: str | None = None) -> Iterator[Level]:
 
 
 @contextmanager
-def only_dual(levels: tuple[Level, ...], applied: set[Any] | None = None) -> Iterator[None]:
+def only_dual(
+    levels: tuple[Level, ...], applied: set[Differentiable] | None = None
+) -> Iterator[None]:
     """For a while, the other levels' tangents are not carried forward."""
     before = state.transforms
     state.transforms = running_transforms()._replace(dual=levels, applied=applied)

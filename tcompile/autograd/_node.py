@@ -6,7 +6,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.state import changed_modes, recording_on, running_backward, shared, state
 from ..core.storage import Storage
@@ -17,12 +17,13 @@ from ..ir.lines import user_line
 from ..runtime.locks import brief_lock
 from ..runtime.ownership import other_holders
 
+if TYPE_CHECKING:
+    from ._tangents import Dual
+
 Grads = list[Tensor | None]
 Edge = tuple["Node", int]  # a node, and which of its outputs
 Hook = Callable[..., Any]
-DeferredWork = Callable[
-    [], Sequence[Any]
-]  # what a node has put off. It gives a result for each edge.
+DeferredWork = Callable[[], Sequence[Tensor | None]]  # from `Node.split`; a gradient for each edge
 
 _sequence = itertools.count()
 _accumulating = brief_lock()
@@ -75,20 +76,21 @@ def next_sequence() -> int:
 
 
 class Hooks:
-    """Of a node, or of a leaf tensor, whose node comes and goes."""
+    """The hooks of a node, or of a leaf tensor, which outlives its node. Each has its handle's id."""
 
     def __init__(self) -> None:
-        self.on_output: dict[int, dict[int, Hook]] = {}
-        self.retained: dict[int, weakref.ref[Tensor]] = {}
-        self.before: dict[int, Hook] = {}
-        self.after: dict[int, Hook] = {}
-        self.accumulated: dict[int, Hook] = {}
-        self.metadata: dict[Any, Any] = {}
+        self.on_output: dict[int, dict[int, Hook]] = {}  # `Tensor.register_hook`, for each output
+        self.retained: dict[int, weakref.ref[Tensor]] = {}  # `retain_grad`, for each output
+        self.before: dict[int, Hook] = {}  # `Node.register_prehook`
+        self.after: dict[int, Hook] = {}  # `Node.register_hook`
+        self.accumulated: dict[int, Hook] = {}  # `register_post_accumulate_grad_hook`
+        self.metadata: dict[Any, Any] = {}  # `Node.metadata`
 
     def watched_outputs(self) -> set[int]:
         return {number for number, hooks in self.on_output.items() if hooks} | set(self.retained)
 
     def run_on_output(self, number: int, grad: Tensor | None) -> Tensor | None:
+        """Pass an output's gradient through its hooks, and store it if it is retained."""
         running_backward().before_hooks[number] = grad
         for hook in list(self.on_output.get(number, {}).values()):
             grad = checked_replacement(grad, hook(grad))
@@ -99,7 +101,8 @@ class Hooks:
         return grad
 
 
-def checked_replacement(grad: Tensor | None, new: Any) -> Tensor | None:
+def checked_replacement(grad: Tensor | None, new: object) -> Tensor | None:
+    """The gradient after a hook that has returned `new`."""
     if new is None:
         return grad
     if not isinstance(new, Tensor):
@@ -125,22 +128,27 @@ class Node:
     takes_missing_grads = False  # whether it runs even when no gradient has arrived
 
     def __init__(self, edges: Sequence[Edge | None], metas: Sequence[Meta | None]) -> None:
-        self.edges = edges
+        self.edges = edges  # for each input, where its gradient goes
         self.metas = metas  # of the outputs
         self.saved: Sequence[SavedTensor] | None = ()  # None once freed
-        self.sequence = next(_sequence)
+        self.sequence = next(_sequence)  # later nodes have higher numbers, and run first
         self.hooks: Hooks | None = None
-        self.is_checked_when_idle = True
-        self.operator: str | None = state.operator
+        self.is_checked_when_idle = True  # whether `saved` is checked even if no gradient arrives
+        self.operator: str | None = state.operator  # which made it, for its name
         self.origin: Origin | None = user_line() if shared.anomaly else None
         if state.tracer is not None:
             self.origin = state.tracer.build.origin
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
-        """A gradient or None for each edge. It need not have the input's exact shape or dtype."""
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
+        """Compute a gradient or None for each edge, from those of the outputs.
+
+        Only the `wanted` ones are used. The engine sums each to its input's shape, and casts it.
+        `keep` is whether the graph is retained.
+        """
         raise NotImplementedError
 
-    def run(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def run(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
+        """Call `backward` if a gradient has arrived, and then free what was saved."""
         if grads[0] is not None or self.takes_missing_grads or any(g is not None for g in grads):
             results = self.backward(grads, wanted, keep)
         else:
@@ -153,7 +161,7 @@ class Node:
 
     def split(
         self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
-    ) -> tuple[Sequence[Any], DeferredWork | None]:
+    ) -> tuple[Sequence[Tensor | None], DeferredWork | None]:
         """Run for the edges in `now` and `later`, and free what was saved. The work for those in
         `later` may be put off, and their results are then None."""
         return self.run(grads, [a or b for a, b in zip(now, later)], False), None
@@ -169,12 +177,13 @@ class Node:
                 grads[number] = self.hooks.run_on_output(number, grads[number])
 
     def unpack(self, with_history: bool = False) -> list[Tensor]:
+        """The saved tensors. Raises if they have been freed, or changed in place."""
         if self.saved is None:
             raise graph_freed()
         return [saved.unpack(self, with_history) for saved in self.saved]
 
     def check_may_be_watched(self) -> None:
-        """Before the gradient at an output is asked for, or hooked."""
+        """Raise if the gradient at an output may not be asked for, or hooked."""
 
     def hook_table(self) -> Hooks:
         if self.hooks is None:
@@ -217,7 +226,7 @@ class AccumulateGrad(Node):
     takes_missing_grads = True  # for its hooks
 
     def __init__(self, leaf: Tensor) -> None:
-        """Without `Node.__init__`, which would double the cost: each step makes one for each leaf."""
+        # `Node.__init__` would double the cost, and each training step makes one for each leaf.
         self.variable, self.metas, self.sequence = leaf, (leaf._meta,), next(_sequence)
         self.edges = self.saved = ()
         self.hooks = self.operator = None
@@ -228,7 +237,7 @@ class AccumulateGrad(Node):
         if self.variable._hooks is not None:
             grads[0] = self.variable._hooks.run_on_output(0, grads[0])
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         leaf, grad = self.variable, grads[0]
         grads[0] = None
         if leaf._grad_fn is not None and grad is not None:
@@ -258,7 +267,10 @@ def _owns_its_memory(tensor: Tensor) -> bool:
 
 
 def accumulate_all(leaves: Iterable[tuple[AccumulateGrad, int]], grads: Grads) -> None:
-    """Run leaves that have no hooks, with gradients off. Each takes its place of `grads` over."""
+    """Add `grads[place]` to each leaf's `.grad`, and clear that entry so that it can be reused.
+
+    This is a fast path for leaves without hooks, while gradients are off.
+    """
     for node, place in leaves:
         leaf, grad, grads[place] = node.variable, grads[place], None
         if grad is None:
@@ -287,7 +299,7 @@ def _may_become_grad(grad: Tensor, leaf: Tensor) -> bool:
 
 
 def accumulate(leaf: Tensor, grad: Tensor, unshared: bool) -> None:
-    """`.grad` is memory of its own, laid out as the leaf is. An unshared gradient is taken as it is."""
+    """Add to the leaf's `.grad`. A first gradient is copied, unless it is `unshared` and fits."""
     modes = state.__dict__
     may_take = unshared and not modes["grad_enabled"]
     is_real = modes["tape"] is None and modes["tracer"] is None
@@ -300,12 +312,13 @@ def accumulate(leaf: Tensor, grad: Tensor, unshared: bool) -> None:
         elif may_take and is_real and grad._meta is leaf._meta and _layout(leaf._meta)[0]:
             leaf._grad = alias(grad)  # as below, without the checks that it cannot fail
         else:
-            leaf.grad = laid_out_like(leaf, grad, may_take)
+            leaf.grad = grad_laid_out_for(leaf, grad, may_take)
     finally:
         _unlock()
 
 
-def laid_out_like(leaf: Tensor, grad: Tensor, may_take: bool) -> Tensor:
+def grad_laid_out_for(leaf: Tensor, grad: Tensor, may_take: bool) -> Tensor:
+    """The gradient with the leaf's strides. With `may_take`, it is copied only if need be."""
     is_dense, order = (_layout.__wrapped__ if state.tracer else _layout)(leaf._meta)
     if may_take and grad._meta is leaf._meta and is_dense:
         return grad.detach()
@@ -350,7 +363,8 @@ class SavedTensor:
         self.had_history = output_nr is None and tensor._grad_fn is not None
         self.output_nr = output_nr
         self.tensor: Tensor | None = tensor if output_nr is None else alias(tensor)
-        self.packed: Any = None
+        # In place of `tensor` under saved-tensor hooks: how to unpack it, its edge and its tangents.
+        self.packed: tuple[Callable[[], Tensor], Edge | None, Dual | None] | None = None
         if state.saved_hooks is not None:
             edge = edge_of(tensor) if output_nr is None else None
             self.tensor, self.packed = None, (pack(tensor), edge, tensor._dual)
@@ -372,6 +386,7 @@ class SavedTensor:
     def unpack(self, node: Node, with_history: bool = False) -> Tensor:
         tensor, edge = self.tensor, None
         if tensor is None:
+            assert self.packed is not None
             unpack, edge, dual = self.packed
             tensor = unpack()
             if dual is not None and tensor._dual is not dual:  # hooks pass on values alone

@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ..core.batching import levels_of, reveal
 from ..core.dispatch import apply
-from ..core.tensor import Tensor, ViewMaker
+from ..core.tensor import Operand, Tensor, ViewMaker
 from ..ir import primitives as P
 from ..ir.layout import Batch, Shape, inverse
 from ..ir.sym import has_changed, may_vanish
@@ -30,7 +29,7 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> Shape:
 
 
 @in_float32
-def _pow_base(g: Tensor, a: Tensor, b: Any) -> Tensor:
+def _pow_base(g: Tensor, a: Tensor, b: Operand) -> Tensor:
     if isinstance(b, Tensor):
         return (g * (b * a ** (b - 1))).where(b != 0, 0)
     if has_changed(b):
@@ -40,7 +39,7 @@ def _pow_base(g: Tensor, a: Tensor, b: Any) -> Tensor:
 
 
 @in_float32
-def _pow_exponent(g: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
+def _pow_exponent(g: Tensor, a: Operand, b: Tensor, out: Tensor) -> Tensor:
     base = a if isinstance(a, Tensor) else b.new_full((), a)
     return g * (out * base.log()).where((base != 0) | (b < 0), 0)
 
@@ -190,7 +189,7 @@ def matmul_like(left: Tensor, right: Tensor, strides: Shape, batch: Batch) -> Te
 
 
 def _ungather(
-    g: Tensor, a_shape: Shape, a_batch: Batch, rest: list[Tensor], params: tuple[Any, ...]
+    g: Tensor, a_shape: Shape, a_batch: Batch, rest: list[Tensor], params: tuple[P.Axes, Shape]
 ) -> Tensor:
     wide, axes = g.to(g.dtype.wide), params[0]
     for level, _, _ in finished_dims(g, a_batch):  # all samples add into one table
@@ -221,10 +220,11 @@ class CatBackward(Node):
         super().__init__([edge_of(piece) for piece in pieces], (result._meta,))
         self.dim, self.sizes = params[0], [piece.shape[params[0]] for piece in pieces]
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
-        starts = itertools.accumulate(self.sizes, initial=0)
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
+        (grad,), starts = grads, itertools.accumulate(self.sizes, initial=0)
+        assert grad is not None
         return [
-            apply(P.Slice, grads, self.dim, start, size, 1) if needed else None
+            apply(P.Slice, (grad,), self.dim, start, size, 1) if needed else None
             for start, size, needed in zip(starts, self.sizes, wanted)
         ]
 
@@ -242,7 +242,7 @@ class SplitBackward(Node):
             piece._grad_fn, piece._output_nr, piece._requires_grad = self, number, True
             piece._view = piece._view._replace(tracked=True, locked=ViewMaker(maker))
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         like = next(grad for grad in grads if grad is not None)
         pieces = [
             _zeros(like, m.shape) if g is None and m else g for g, m in zip(grads, self.metas)

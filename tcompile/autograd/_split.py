@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from ..core.state import changed_modes, graph_break, shared, state
 from ..core.tensor import Tensor
-from ._api import Endpoints, Seeds, checked_endpoints, checked_seeds, edges_of
+from ._api import Endpoint, Endpoints, Seeds, checked_endpoints, checked_seeds, edges_of
 from ._engine import BackwardPass, run_with_hooks
 from ._node import CopiedOnWrite, DeferredWork, Edge, Grads, Node
 
@@ -60,11 +60,10 @@ def split_backward(
         halves = under_pytorch.PytorchHalves(roots, grad_outputs, firsts, seconds)
     else:
         halves = _OwnHalves(roots, grad_outputs, firsts, seconds)
-    if not (allow_unused):  # before the graph is used up
-        for place in halves.unreached():
-            if place < len(firsts):
-                raise _unused("input", place)
-            raise _unused("weight", place - len(firsts))
+    if not allow_unused and (unreached := halves.unreached()):  # before the graph is used up
+        if unreached[0] < len(firsts):
+            raise _unused("input", unreached[0])
+        raise _unused("weight", unreached[0] - len(firsts))
     input_grads = _returned(halves.run_first(), _keys(inputs), "input", allow_unused)
     return input_grads, _Finish(halves, _keys(weights), allow_unused)
 
@@ -139,19 +138,23 @@ class _OwnHalves(BackwardPass):
     """One pass for both parts, since checkpoints and hooks know a backward by its pass."""
 
     def __init__(
-        self, outputs: list[Any], grad_outputs: Seeds, inputs: list[Any], weights: list[Any]
+        self,
+        outputs: list[Endpoint],
+        grad_outputs: Seeds,
+        inputs: list[Endpoint],
+        weights: list[Endpoint],
     ) -> None:
         roots = checked_endpoints(outputs, "outputs")
         self._seeds = list(zip(edges_of(roots), checked_seeds(roots, grad_outputs)))
         self._inputs = edges_of(checked_endpoints(inputs, "inputs")) if inputs else []
         self.weights, self._weights = weights, edges_of(checked_endpoints(weights, "weights"))
         super().__init__(edges_of(roots), self._inputs + self._weights, (), accumulate_grad=False)
-        self._urgent = {node for node, _ in self._inputs}
+        self._urgent = {node for node, _ in self._inputs}  # the nodes that lead to an input
         for node in self.schedule:  # oldest first
             if any(edge is not None and edge[0] in self._urgent for edge in node.edges):
                 self._urgent.add(node)
         # What has been put off: a node's edges towards weights, and the rest of its work.
-        self._rests: list[tuple[list[Edge | None], DeferredWork]] = []
+        self._deferred: list[tuple[list[Edge | None], DeferredWork]] = []
         # What has been sent towards weights, or found for them, and waits for the second part.
         self._sent: list[tuple[Edge, CopiedOnWrite]] = []
         self._found: dict[Edge, CopiedOnWrite] = {}
@@ -196,10 +199,12 @@ class _OwnHalves(BackwardPass):
             if needed and edge is not None and grad is not None:
                 self.send(edge, grad, node)
         if rest is not None:
-            self._rests.append(([e if flag else None for e, flag in zip(node.edges, later)], rest))
+            self._deferred.append(
+                ([e if flag else None for e, flag in zip(node.edges, later)], rest)
+            )
 
     def _keep_only_the_second_part(self) -> None:
-        """The nodes that have run would keep the inputs alive."""
+        """Drop the nodes that have run, which would keep the inputs alive."""
         for node, grads in self.inbox.items():
             self._sent += [
                 ((node, n), CopiedOnWrite(g)) for n, g in enumerate(grads) if g is not None
@@ -218,16 +223,14 @@ class _OwnHalves(BackwardPass):
             for edge, kept in self._sent:
                 self.send(edge, kept.tensor, None)
             self._sent.clear()
-            self._rests.reverse()
-            while self._rests:  # each frees what it kept before the next one runs
-                self._run_rest(*self._rests.pop())
+            self._deferred.reverse()
+            while self._deferred:  # each frees what it kept before the next one runs
+                self._run_deferred(*self._deferred.pop())
             self.run(keep=False, ran=None)
-            if self.depth == 1:
-                for callback in self.afterwards:
-                    callback()
+            self.finish()
         return [self.found.get(edge) for edge in self._weights]
 
-    def _run_rest(self, edges: list[Edge | None], rest: DeferredWork) -> None:
+    def _run_deferred(self, edges: list[Edge | None], rest: DeferredWork) -> None:
         for edge, grad in zip(edges, rest()):
             if edge is not None and grad is not None:
                 self.send(edge, grad, None)

@@ -20,7 +20,7 @@ from ._vmap import stacked_samples
 
 
 class Tangents:
-    """Those of a tensor that is no view, by level. A write replaces them, and changes none."""
+    """The tangents of a tensor that is no view, by level. A write replaces them with new tensors."""
 
     __slots__ = ("meta", "by_level", "given", "__weakref__")
 
@@ -34,7 +34,7 @@ class Tangents:
 
 
 class Dual(NamedTuple):
-    """Where a tensor's tangents are: they are these views of those."""
+    """Where a tensor's tangents are: each is found by taking `steps` from one in `tangents`."""
 
     tangents: Tangents
     steps: tuple[ViewStep, ...] = ()
@@ -73,7 +73,7 @@ def has_tangents(x: Any) -> bool:
 
 @op
 def forget_tangents(level: Level) -> None:
-    """When a level ends. A tangent's history may lead to its own tensor, which would be a cycle."""
+    """Drop the tangents of a level that ends. Their histories may form cycles with their tensors."""
     if state.tracer is None:
         for tangents in list(state.tangents):
             tangents.by_level.pop(level, None)
@@ -128,7 +128,7 @@ def _push_write(destination: Tensor, source: Tensor) -> None:
 
 
 def _replace_tangent(x: Tensor, part: Tensor | None, level: Level) -> None:
-    """Of a view, that is part of its base's."""
+    """Make `part` the tangent of `x`, or zeros if it is None. A view's is part of its base's."""
     if dual_of(x) is None:
         base = x if x._view is None else x._view.base
         base._dual = Dual(Tangents(base._meta))
@@ -205,7 +205,10 @@ def unchanged_given(x: Tensor, level: Level) -> Tensor | None:
 
 
 def with_tangents_of(x: Tensor, source: Tensor) -> Tensor:
-    """For a new tensor with the values of `source`, and a backward that is no true derivative."""
+    """Give `x`, a new tensor with the values of `source`, its tangents too.
+
+    This is for operators whose backward is no true derivative.
+    """
     if x is not source and has_tangents(source):
         _push_write(x, source)
     return x
@@ -219,14 +222,14 @@ def own_tangents(x: Tensor, shared_with: Tensor | None = None) -> None:
 
 @op
 def set_tangent(x: Tensor, tangent: Tensor, level: Level) -> None:
-    """It takes a copy, which later writes to `tangent` do not reach."""
+    """Give `x` a copy of the tangent, which later writes to that do not reach."""
     with outside_of(level):
         _replace_tangent(x, fitted(tangent, x._meta).clone(), level)
 
 
 @op
 def _copies_of_tangents(tensors: list[Tensor], level: Level) -> list[Tensor | None]:
-    """A tangent may show any tensor's memory, which a tape could not describe."""
+    """Copies, since a tangent may alias any tensor, which a tape could not describe."""
     with outside_of(level):
         tangents = [tangent_of(x, level) for x in tensors]
         return [None if tangent is None else tangent.clone() for tangent in tangents]

@@ -7,7 +7,6 @@ something from outside the transform, so it requires grad just where PyTorch's d
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..core.dispatch import make_view, op, set_history
 from ..core.state import state
@@ -20,7 +19,7 @@ class VariableBackward(Node):
     __slots__ = ("is_open",)
     is_open: bool  # whether the function that is being differentiated is still running
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         return grads
 
 
@@ -40,12 +39,16 @@ def variable(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _leads_outside(start: Node, inside: set[Node]) -> bool:
-    """`inside` holds nodes that are known not to, and is added to."""
+    """Whether the history reaches a leaf or a variable of an outer transform.
+
+    `inside` holds nodes that are known not to, and is added to.
+    """
     seen, waiting = {start}, [start]
     while waiting:
         node = waiting.pop()
         ahead = [edge[0] for edge in node.edges if edge is not None]
-        if node.is_open if isinstance(node, VariableBackward) else not node.edges:
+        is_outside = node.is_open if isinstance(node, VariableBackward) else not node.edges
+        if is_outside:
             return True
         new = set(ahead) - seen - inside
         seen |= new

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from ..core.batching import Hide, Reveal, Spread, hide, levels_of, reveal
 from ..core.dispatch import op
@@ -94,13 +93,15 @@ def results_of_vmap(results: Sequence[tuple[Tensor, int]], level: Level, size: i
 class RevealBackward(Node):
     __slots__ = ("level",)
 
-    def __init__(self, result: Tensor, operands: Sequence[Tensor], params: Any) -> None:
+    def __init__(
+        self, result: Tensor, operands: Sequence[Tensor], params: tuple[Level, int]
+    ) -> None:
         super().__init__([edge_of(operands[0])], (result._meta,))
         self.level = params[0]
         if state.tracer is None and self.level < FIRST_EAGER_LEVEL:
             in_graphs[self] = self.level
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         assert grads[0] is not None
         return [hide(grads[0], self.level)]
 

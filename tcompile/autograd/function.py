@@ -36,7 +36,7 @@ class FunctionCtx:
         "_for_forward",
         "_in_jvp",
         "_dirty",
-        "_constant",
+        "_non_differentiable",
         "_materialize",
         "_node",
         "__dict__",
@@ -49,7 +49,7 @@ class FunctionCtx:
         self._for_forward: tuple[Tensor | None, ...] = ()
         self._in_jvp: tuple[Tensor | None, ...] | None = None  # `saved_tensors`, while it runs
         self._dirty: tuple[Tensor, ...] = ()
-        self._constant: tuple[Tensor, ...] = ()
+        self._non_differentiable: tuple[Tensor, ...] = ()
         self._materialize = True
         self._node: weakref.ref[FunctionNode] | None = None  # which holds this ctx
 
@@ -77,7 +77,7 @@ class FunctionCtx:
         self._dirty = tensors
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._constant = tensors
+        self._non_differentiable = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
         """With False, `backward` gets None, and not zeros, for an output that has no gradient."""
@@ -94,12 +94,12 @@ class Marks(NamedTuple):
 
 
 def marks_of(ctx: FunctionCtx) -> Marks:
-    return Marks(ctx._to_save, ctx._dirty, ctx._constant, ctx._materialize)
+    return Marks(ctx._to_save, ctx._dirty, ctx._non_differentiable, ctx._materialize)
 
 
 def forget_marked_tensors(ctx: FunctionCtx) -> None:
     """Once the outputs have their history. The ctx would otherwise keep the tensors alive."""
-    ctx._to_save = ctx._dirty = ctx._constant = ()
+    ctx._to_save = ctx._dirty = ctx._non_differentiable = ()
 
 
 def save_attributes(ctx: FunctionCtx, names: Sequence[str]) -> None:
@@ -164,9 +164,9 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        separate = cls.setup_context is not Function.setup_context
-        if separate or kwargs:
-            args = _positional(cls, args, kwargs, separate)
+        has_setup_context = cls.setup_context is not Function.setup_context
+        if has_setup_context or kwargs:
+            args = _positional(cls, args, kwargs, has_setup_context)
         recording, transforms = state.grad_enabled, state.transforms
         ctx = FunctionCtx(tuple([isinstance(x, Tensor) and x._is_tracked for x in args]))
         tangents = None if transforms is None else tangents_of_arguments(args)
@@ -176,15 +176,18 @@ class Function:
             )
         state.grad_enabled, state.transforms = False, transforms and transforms._replace(dual=())
         try:
-            if separate and cls.vmap is not Function.vmap and batch_sizes(args):
+            if has_setup_context and cls.vmap is not Function.vmap and batch_sizes(args):
                 result = forward_by_vmap_rule(cls, args)
             else:
-                result = cls.forward(*args) if separate else cls.forward(ctx, *args)
-            if separate:
+                result = cls.forward(*args) if has_setup_context else cls.forward(ctx, *args)
+            if has_setup_context:
                 cls.setup_context(ctx, args, result)
         finally:
             state.grad_enabled, state.transforms = recording, transforms
-        outputs, constant = result if isinstance(result, tuple) else (result,), ctx._constant
+        outputs, non_differentiable = (
+            result if isinstance(result, tuple) else (result,),
+            ctx._non_differentiable,
+        )
         if tangents:
             prepare_outputs(args, outputs)
         if recording and any(ctx.needs_input_grad):
@@ -196,7 +199,7 @@ class Function:
             _count_writes(cls.__name__, ctx, outputs)
             results = tuple([_without_history(x, args, ctx._dirty) for x in outputs])
         if tangents:
-            push_through_jvp(cls, ctx, args, tangents, outputs, results, constant)
+            push_through_jvp(cls, ctx, args, tangents, outputs, results, non_differentiable)
         ctx._for_forward = ()
         return results if isinstance(result, tuple) else results[0]
 
@@ -212,16 +215,16 @@ def _refuse_two_backwards(ctx: Any, *grad_outputs: Any) -> Any:
 
 
 def _positional(
-    cls: type[Function], args: tuple[Any, ...], kwargs: dict[str, Any], separate: bool
+    cls: type[Function], args: tuple[Any, ...], kwargs: dict[str, Any], has_setup_context: bool
 ) -> tuple[Any, ...]:
-    """Backward answers by position, so each keyword needs one. `setup_context` sees the defaults."""
-    ctx = () if separate else (None,)
+    """The arguments by position, as `backward` answers for them. `setup_context` sees defaults too."""
+    ctx = () if has_setup_context else (None,)
     bound = inspect.signature(cls.forward).bind(*ctx, *args, **kwargs)
-    if separate:
+    if has_setup_context:
         bound.apply_defaults()
-    for name in kwargs.keys() & bound.kwargs.keys():
+    if unplaced := kwargs.keys() & bound.kwargs.keys():
         raise TypeError(
-            f"{cls.__name__}.apply() cannot give `{name}` a position; pass it, and the arguments "
+            f"{cls.__name__}.apply() cannot give `{min(unplaced)}` a position; pass it, and the arguments "
             "before it, without keywords"
         )
     return bound.args[len(ctx) :]
@@ -235,7 +238,7 @@ def _check_saved(ctx: FunctionCtx) -> None:
             )
 
 
-def _count_writes(name: str, ctx: FunctionCtx, outputs: Sequence[Any]) -> None:
+def _count_writes(name: str, ctx: FunctionCtx, outputs: Sequence[object]) -> None:
     for tensor in ctx._dirty:
         if not _among(tensor, outputs):
             raise RuntimeError(f"{name}.forward marked a tensor as dirty, and did not return it")
@@ -243,7 +246,7 @@ def _count_writes(name: str, ctx: FunctionCtx, outputs: Sequence[Any]) -> None:
             counter_of(tensor).version += 1  # it may have been written through NumPy
 
 
-def _without_history(output: Any, args: Sequence[Any], dirty: Sequence[Tensor]) -> Any:
+def _without_history(output: Any, args: Sequence[object], dirty: Sequence[Tensor]) -> Any:
     if not isinstance(output, Tensor):
         return output
     unchanged = _among(output, args) and not _among(output, dirty)
@@ -255,12 +258,14 @@ def _among(tensor: Any, tensors: Sequence[Any]) -> bool:
 
 
 class FunctionNode(Node):
+    """The node of one call of a Function. It runs the user's `backward`."""
+
     __slots__ = ("function", "ctx", "absent", "is_tensor", "outputs_on_ctx", "takes_missing_grads")
     function: Callable[..., Any]
     ctx: FunctionCtx
     absent: list[bool]  # for each argument of save_for_backward, whether it was None
     is_tensor: list[bool]  # for each argument of apply; only tensors have edges
-    outputs_on_ctx: dict[str, int]
+    outputs_on_ctx: dict[str, int]  # the attributes of ctx that hold an output, and its number
 
     def name(self) -> str:
         return type(self).__name__
@@ -270,7 +275,7 @@ class FunctionNode(Node):
             raise AttributeError(name)
         return getattr(self.ctx, name)
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         ctx, recording = self.ctx, state.grad_enabled
         if ctx._materialize:
             grads = [filled_like(m, 0) if g is None and m else g for g, m in zip(grads, self.metas)]
@@ -320,7 +325,7 @@ class Refusal(Node):
     __slots__ = ("_name",)
     _name: str
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         raise RuntimeError(
             f"{self._name} is marked once_differentiable, and is being differentiated"
         )
@@ -341,8 +346,8 @@ def attach(
     name: str,
     backward: Callable[..., Any],
     ctx: FunctionCtx,
-    args: Sequence[Any],
-    outputs: Sequence[Any],
+    args: Sequence[object],
+    outputs: Sequence[object],
 ) -> tuple[Any, ...]:
     """What `forward` returned, with `backward` as its history."""
     operands = [x for x in args if isinstance(x, Tensor)]
@@ -366,7 +371,7 @@ def attach(
     for number, output in enumerate(outputs):
         if not isinstance(output, Tensor):
             continue
-        if _among(output, ctx._constant) or not output.dtype.is_floating_point:
+        if _among(output, ctx._non_differentiable) or not output.dtype.is_floating_point:
             results[number] = _without_history(output, args, ctx._dirty)
         elif _among(output, ctx._dirty):
             check_history_may_change(output)
@@ -392,7 +397,7 @@ def attach(
 
 
 def locked_view(name: str, output: Tensor) -> Tensor:
-    """For an output that shows the memory of an argument or another output: none may change in place."""
+    """A view that may not change in place, for an output that aliases an argument or another output."""
     result = make_view(output, output._meta, 0, (), True)
     assert result._view is not None
     maker = ViewMaker(f"the Function {name}", is_function=True)

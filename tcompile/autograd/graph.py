@@ -6,9 +6,9 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
-from ..core.state import graph_break, running_backward, state
+from ..core.state import SavedHooks, graph_break, running_backward, state
 from ..core.tensor import Tensor, counter_of
 from ._node import CopiedOnWrite, Node, edge_of
 
@@ -47,7 +47,7 @@ class saved_tensors_hooks:
         self, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
     ) -> None:
         self._hooks = pack_hook, unpack_hook
-        self._before: list[Any] = []
+        self._before: list[SavedHooks | None] = []
 
     def __enter__(self) -> None:
         if state.saved_hooks_refusal is not None:
@@ -113,7 +113,9 @@ def register_multi_grad_hook(
         raise ValueError(f'mode must be "all" or "any", not {mode!r}')
     # Weakly, since these nodes hold the hooks. A leaf's node comes and goes.
     places = [weakref.ref(x if x.is_leaf else get_gradient_edge(x).node) for x in tensors]
-    arrivals: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+    arrivals: weakref.WeakKeyDictionary[object, dict[int, Tensor | None]] = (
+        weakref.WeakKeyDictionary()
+    )
 
     def is_reached(place: Any) -> bool:
         node = get_gradient_edge(place).node if _is_trained(place) else place
@@ -137,5 +139,5 @@ def register_multi_grad_hook(
     return handles
 
 
-def _is_trained(place: Any) -> bool:
+def _is_trained(place: object) -> TypeGuard[Tensor]:
     return isinstance(place, Tensor) and place._is_tracked

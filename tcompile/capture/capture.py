@@ -21,7 +21,7 @@ from ..runtime import events
 from ..runtime.counters import counts, log
 from ..runtime.devices import opened_gpus
 from .checkpoints import eager_steps
-from .differentiate import Condition, differentiate
+from .differentiate import BackwardAssumption, differentiate
 from .effects import TensorSpec, unobserved
 from .errors import Obstacle, Unguardable, refusal
 from .functions import FunctionCall, attach_function
@@ -31,7 +31,7 @@ from .tape import Tape, put_back, tape_slot
 
 
 class Flushed(NamedTuple):
-    """What one flush ran."""
+    """What one flush ran, from which a guarded entry can repeat it."""
 
     program: Program | None
     bound: BoundRegion | None
@@ -51,6 +51,8 @@ class _GradChange(NamedTuple):
 
 
 class Capture(Tape):
+    """The tape of one call. At each graph break, and at the end, `flush` compiles and runs it."""
+
     def __init__(self, name: str, programs: Programs, fullgraph: bool) -> None:
         super().__init__()
         self.name, self.programs, self.fullgraph = name, programs, fullgraph
@@ -63,15 +65,21 @@ class Capture(Tape):
         self._grad_changes: list[_GradChange] = []  # since the last flush
         self.generators: list[Generator] = []  # for each key that was drawn
         self.functions: list[FunctionCall] = []
-        self.conditions: list[Condition] = []  # on the inputs' histories, for a recorded backward
+        self.conditions: list[
+            BackwardAssumption
+        ] = []  # on the inputs' histories, for a recorded backward
         self.reads_grads = False
         self.ran_eagerly = False
-        self.is_abandoned = False  # then what is recorded still has to run, but is not compiled
+        self.is_abandoned = False  # after an error: what is recorded still runs, but eagerly
 
     def observer(
-        self, function: Any, args: Any, kwargs: Any, keeps_watching: bool = False
+        self,
+        function: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        keeps_watching: bool = False,
     ) -> Observer:
-        """To watch this run with. It stops at NumPy code that could reach a tensor's memory."""
+        """An observer for this call. It reports any NumPy code that could reach a tensor's memory."""
         self.notes_origins, self.numpy_may_run = True, False
         observer = Observer(self.cannot_be_skipped, keeps_watching=keeps_watching)
         observer.snapshot.origin = user_line()
@@ -85,6 +93,7 @@ class Capture(Tape):
         self.cannot_be_skipped(Obstacle(reason, *user_line()))
 
     def cannot_be_skipped(self, obstacle: Obstacle) -> None:
+        """Note that later calls must run the Python too. From here on, nothing is observed."""
         if self.obstacle is None:
             self.obstacle = obstacle
         if not self.numpy_may_run:
@@ -93,11 +102,12 @@ class Capture(Tape):
                 self.break_for_numpy("NumPy code may run while the graph shares an array")
 
     def break_for_numpy(self, reason: str) -> None:
-        """Only a call whose Python is not vouched for needs this, so it is no error by itself."""
+        """A graph break that is no error under `fullgraph`, since an observed call would not need it."""
         self.note_break(reason)
         self.flush()
 
     def note_break(self, reason: str) -> Obstacle:
+        """Count and log a graph break."""
         obstacle = Obstacle(reason, *user_line())
         counts["graph_breaks"] += 1
         log("breaks", lambda: f"{self.name}: {obstacle}")
@@ -113,7 +123,7 @@ class Capture(Tape):
         self.cannot_be_skipped(obstacle)
 
     def constant(self, tensor: Tensor) -> Tensor:
-        """A tensor made from Python data, which the user never holds."""
+        """Take in a tensor made from Python data. The user never holds it, so later calls reuse it."""
         self.sources[id(tensor)] = tensor, lambda: tensor
         return tensor
 
@@ -134,11 +144,16 @@ class Capture(Tape):
         return None if self.is_paused() else differentiate(self, request)
 
     def attach_function(
-        self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
+        self,
+        cls: type[Function],
+        ctx: FunctionCtx,
+        args: Sequence[object],
+        outputs: Sequence[object],
     ) -> tuple[Any, ...] | None:
         return None if self.is_paused() else attach_function(self, cls, ctx, args, outputs)
 
     def flush(self, describe: bool = False) -> Flushed:
+        """Run what has been recorded, and start a new tape. `describe` asks for the outputs' specs."""
         inputs, outputs = self.inputs, self.alive()
         functions, snapshots = self.functions, self.snapshots
         recording = self.recording([tape_slot(tensor).slot for tensor in outputs])
@@ -184,8 +199,11 @@ class Capture(Tape):
         functions: list[FunctionCall],
         snapshots: dict[int, Held],
         steps: Steps | None,
-    ) -> tuple[Any, Any, Any]:
-        """There are `steps` inside a checkpoint or a transform, where the tape is run eagerly."""
+    ) -> tuple[Program | None, BoundRegion | None, GeneralPath | None]:
+        """Find or compile a program, and run it.
+
+        Inside a checkpoint or a transform `steps` is not None, and the tape is run eagerly.
+        """
         on_meta = any(tensor.device is META for tensor in inputs + outputs)
         try:
             is_wanted = steps is None and not (on_meta or self.is_abandoned)
@@ -241,7 +259,10 @@ class Capture(Tape):
 
 @contextmanager
 def _outside_transforms() -> Iterator[None]:
-    """Each call has its own. Other modes that the replay changes, such as hooks, must last."""
+    """Switch transforms off, since each recorded call has its own.
+
+    `changed_modes` would also take back what the replay must keep, such as a checkpoint's hooks.
+    """
     before, state.transforms = state.transforms, None
     try:
         yield

@@ -25,7 +25,7 @@ from .tape import Position, Tape
 
 
 class ForwardModes:
-    """What the second run must share with the first, beside the arguments."""
+    """The modes and the random state of a checkpoint's first run, which its second must have too."""
 
     def __init__(self, preserve_rng_state: bool) -> None:
         self.modes = state.autocast, state.device, state.transforms, state.vmaps
@@ -64,15 +64,15 @@ class Checkpoint:
     def __init__(
         self,
         tape: Tape,
-        args: Sequence[Any],
+        args: Sequence[object],
         is_reentrant: bool,
-        make_frame: Callable[[Sequence[Any]], Frame],
+        make_frame: Callable[[Sequence[object]], Frame],
     ) -> None:
         self._tape, self._args, self._make_frame = tape, args, make_frame
         self._is_reentrant, self._site = is_reentrant, user_line()
         self._start = tape.position()
         self._end: Position | None = None
-        self.is_eager = False  # whether its start has been run, under the hooks
+        self.is_eager = False  # whether a graph break has made it run as in eager
         self._frame: Frame | None = None
         self._outer_hooks: SavedHooks | None = None
         self._made: list[weakref.ref[Tensor]] = []  # by the parts that have been run
@@ -122,7 +122,7 @@ class Checkpoint:
         tape.eager_checkpoints.add(self._site)
         return [(self._start.calls, start)]
 
-    def _start_saving(self, args: Sequence[Any]) -> None:
+    def _start_saving(self, args: Sequence[object]) -> None:
         self.is_eager, self._outer_hooks = True, state.saved_hooks
         if self._is_reentrant and self._end is None:  # its graph is about to be thrown away
             state.saved_hooks = Tensor.detach, Tensor.detach
@@ -138,7 +138,7 @@ class Checkpoint:
     # A reentrant checkpoint is a Function, whose forward has gradients off.
 
     def forget_histories(self) -> None:
-        """Of all that the function has made, after it was run eagerly."""
+        """Detach all that the function has made, after it was run eagerly."""
         for tensor in (ref() for ref in self._made):
             if tensor is not None and tensor._grad_fn is not None:
                 tensor._view = None
@@ -162,9 +162,12 @@ class Checkpoint:
 
 
 def start_checkpoint(
-    args: Sequence[Any], is_reentrant: bool, make_frame: Callable[[Sequence[Any]], Frame]
+    args: Sequence[object], is_reentrant: bool, make_frame: Callable[[Sequence[object]], Frame]
 ) -> Checkpoint | None:
-    """None if it is going to be eager. A break at once then lets what came before be compiled."""
+    """A checkpoint to record, or None if it is known to be eager.
+
+    The caller then breaks the graph at once, so that what came before is still compiled.
+    """
     tape = state.tape
     assert isinstance(tape, Tape)
     if user_line() in tape.eager_checkpoints or any(each.is_eager for each in tape.checkpoints):
@@ -173,7 +176,7 @@ def start_checkpoint(
 
 
 def eager_steps(tape: Tape) -> Steps:
-    """For a tape that is about to be run inside a checkpoint. Afterwards only open ones are left."""
+    """When to set and clear the hooks, as the tape is run eagerly. It forgets ended checkpoints."""
     steps = [step for checkpoint in tape.checkpoints for step in checkpoint.steps()]
     tape.checkpoints = [each for each in tape.checkpoints if each._end is None]
     return sorted(steps, key=lambda step: step[0])
@@ -182,7 +185,7 @@ def eager_steps(tape: Tape) -> Steps:
 class _ZerosForUnused(Node):
     __slots__ = ()
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         pairs = zip(grads, self.metas)
         return [filled_like(meta, 0) if g is None and meta else g for g, meta in pairs]
 

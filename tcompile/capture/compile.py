@@ -44,19 +44,19 @@ class _Signature:
 
 
 def _is_due(count: int) -> bool:
-    """Observing is slow, so what has not paid off is tried ever more seldom."""
-    return count <= MAX_ENTRIES or count & (count - 1) == 0 or count % 1024 == 0
+    """Whether to observe again after this many failures. It is slow, so the tries back off."""
+    return count <= MAX_ENTRIES or count.bit_count() == 1 or count % 1024 == 0
 
 
 def _never_settles(unsettled: list[frozenset[int]]) -> bool:
-    """Given the objects that each of the latest calls reached, all of which changed state.
+    """Whether every call will change outside state, given the objects that the latest ones reached.
 
     An object may change in its first call, as an optimizer does. If it does so again, it always will.
     """
     return unsettled[-1] in unsettled[:-1] or len(unsettled) > 3
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
@@ -65,6 +65,8 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Compiled:
+    """One compiled function: its programs, and the guarded entries that skip its Python."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -82,13 +84,14 @@ class Compiled:
 
     def reset(self) -> None:
         self.programs = Programs(self.name, *self._options, self.fullgraph)
-        self.signatures: dict[tuple[Any, ...], _Signature] = {}
+        self.signatures: dict[tuple[object, ...], _Signature] = {}
         self.eager_checkpoints: set[Origin] = set()
         # Calls since an observation found that the Python cannot be skipped; else 0.
         self.unskippable_calls = 0
         self.written: list[weakref.ref[Tensor]] = []  # inputs that the last observed call wrote to
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the first entry whose guard passes, or else the function's Python."""
         own = state.__dict__
         if own["tape"] is not None or own["tracer"] is not None or shared.anomaly:
             return self.function(*args, **kwargs)
@@ -129,7 +132,7 @@ class Compiled:
 
     def _call_in_transform(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         transforms = running_transforms()
-        if transforms.mapped or transforms.dual:  # a tape that starts there only counts fallbacks
+        if transforms.mapped or transforms.dual:  # the tape below only counts the fallbacks
             if not self._has_warned:
                 self._has_warned = True
                 warn(f"{self.name} runs eagerly inside vmap or a dual level; compile around those")
@@ -142,6 +145,7 @@ class Compiled:
             state.transforms = transforms
 
     def _observer_is_due(self, signature: _Signature) -> bool:
+        """Count a miss, and say whether this call should be observed, to make a new entry."""
         signature.misses = max(signature.misses - signature.hits // _HITS_PER_MISS, 0) + 1
         signature.hits = 0
         if signature.misses == 2 * MAX_ENTRIES:  # something changes on every call, such as a float
@@ -159,6 +163,7 @@ class Compiled:
         kwargs: dict[str, Any],
         observe: bool,
     ) -> Any:
+        """Run the function's Python on a tape. With `observe`, try to make an entry of the call."""
         capture, before = Capture(self.name, self.programs, self.fullgraph), modes()
         capture.eager_checkpoints = self.eager_checkpoints
         watch = observe or (sys.gettrace() is None and self._writes_where_numpy_sees())
@@ -197,7 +202,10 @@ class Compiled:
         return result
 
     def _writes_where_numpy_sees(self) -> bool:
-        """Then each write would be a break, unless an observer vouches that no array is read."""
+        """Whether the last call wrote to memory that NumPy code holds.
+
+        Each such write is a graph break, unless an observer shows that no array is read.
+        """
         tensors = [tensor for ref in self.written if (tensor := ref()) is not None]
         return any([x._storage.is_shared and x._storage.is_exposed() for x in tensors])
 
@@ -207,9 +215,10 @@ class Compiled:
         snapshot: Snapshot,
         capture: Capture,
         flushed: Flushed,
-        given: Any,
-        result: Any,
+        given: tuple[tuple[object, ...], dict[str, object]],
+        result: object,
     ) -> None:
+        """Keep an entry for the observed call, unless that has changed what its own guard checks."""
         try:
             entry = GuardedEntry(snapshot, capture, flushed, result)
         except Unguardable as reason:
@@ -233,7 +242,11 @@ class Compiled:
 
 
 def check_options(
-    dynamic: Any, backend: Any, mode: Any, memory_budget: Any, lazy_outputs: Any = False
+    dynamic: bool | None,
+    backend: str,
+    mode: str | None,
+    memory_budget: float | None,
+    lazy_outputs: bool = False,
 ) -> CompileOptions:
     if dynamic not in (None, True, False):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
@@ -259,7 +272,7 @@ def compile(
     result is computed only if something reads it.
     """
     options = check_options(dynamic, backend, mode, memory_budget, lazy_outputs)
-    again = functools.partial(
+    rewrap = functools.partial(
         compile,
         fullgraph=fullgraph,
         dynamic=dynamic,
@@ -270,7 +283,7 @@ def compile(
         disable=disable,
     )
     if fn_or_module is None:
-        return again
+        return rewrap
     if not callable(fn_or_module):
         raise TypeError(f"compile takes a function or a module, not {type(fn_or_module).__name__}")
     if disable:
@@ -282,16 +295,16 @@ def compile(
         return compiled.call(args, kwargs)
 
     vars(call)["_compile_around"] = compiled.around  # for `func`'s transforms
-    return _like(fn_or_module, call, again)
+    return _like(fn_or_module, call, rewrap)
 
 
 def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None) -> Any:
     """Decorates a function that always runs eagerly: calling it under `compile` is a graph break."""
     if not recursive:
         raise NotImplementedError("compiler.disable(recursive=False) is not supported")
-    again = functools.partial(disable, reason=reason)
+    rewrap = functools.partial(disable, reason=reason)
     if fn is None:
-        return again
+        return rewrap
     why = f"{name_of(fn)} is marked with compiler.disable"
 
     @functools.wraps(fn, updated=())
@@ -300,33 +313,33 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
         with recording_on(None):
             return fn(*args, **kwargs)
 
-    return _like(fn, eagerly, again)
+    return _like(fn, eagerly, rewrap)
 
 
 class CompiledCallable(functools.partial[Any]):
     """A compiled method or object. Its deep copy compiles the copy of that, with that one's state."""
 
     __wrapped__: Callable[..., Any]
-    _again: Callable[..., Any]
+    _rewrap: Callable[..., Any]
 
-    def __new__(cls, call: Any, again: Callable[..., Any]) -> CompiledCallable:
+    def __new__(cls, call: Any, rewrap: Callable[..., Any]) -> CompiledCallable:
         self = super().__new__(cls, call)
         functools.update_wrapper(self, call.__wrapped__, updated=())
-        self._again = again
+        self._rewrap = rewrap
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._again, (self.__wrapped__,)
+        return self._rewrap, (self.__wrapped__,)
 
 
-def _like(original: Any, call: Callable[..., Any], again: Callable[..., Any]) -> Any:
-    """What stands for the original: it is copied, and bound to an instance, as that would be."""
+def _like(original: Any, call: Callable[..., Any], rewrap: Callable[..., Any]) -> Any:
+    """Wrap `call` so that it is copied, and bound to an instance, as the original would be."""
     if hasattr(type(original), "_with_compiled_call"):
-        return original._with_compiled_call(call, again)
+        return original._with_compiled_call(call, rewrap)
     is_function = hasattr(type(original), "__get__") or isinstance(original, type)
     if is_function and not isinstance(original, types.MethodType | functools.partial):
         return call
-    return CompiledCallable(call, again)
+    return CompiledCallable(call, rewrap)
 
 
 def reset() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ..autograd._internal import (
     accumulate,
     edge_of,
     edges_of,
-    laid_out_like,
+    grad_laid_out_for,
     reachable,
     run_backward,
     set_grad_enabled,
@@ -32,21 +32,23 @@ if TYPE_CHECKING:
     from .capture import Capture
 
 REMEMBERED = 256
-_probes: dict[Any, tuple[Effect, list[int]] | None] = {}
+_probes: dict[Hashable, tuple[Effect, list[int]] | None] = {}
 
 
 def forget_probes() -> None:
     _probes.clear()
 
 
-class Condition(NamedTuple):
-    """A recorded backward ends at the graph's inputs. That is right only if eager's would too."""
+class BackwardAssumption(NamedTuple):
+    """What a recorded backward assumes of the graph's inputs: that eager's would end there too."""
 
-    reached: list[int]
+    reached: list[int]  # the inputs that it sends gradients to
     targets: list[int] | None  # None for every leaf
 
-    def obstacle(self, inputs: Sequence[Any]) -> str | None:
-        ends = [inputs[n] for n in (self.reached if self.targets is None else self.targets)]
+    def obstacle(self, inputs: Sequence[Tensor]) -> str | None:
+        """Why it does not hold for these inputs, or None if it does."""
+        numbers = self.reached if self.targets is None else self.targets
+        ends = [inputs[n] for n in numbers]
         if state.saved_hooks is not None or any(map(_is_watched, ends)):
             return "backward reaches a hook"
         for tensor in (inputs[n] for n in self.reached if inputs[n]._grad_fn is not None):
@@ -67,7 +69,9 @@ def _has_hooks(hooks: Hooks | None) -> bool:
 
 
 def _leads_to(tensor: Tensor, targets: list[Tensor]) -> bool:
-    start: Any = edge_of(tensor)
+    """Whether the history of a tensor that is no leaf reaches another of the targets."""
+    start = edge_of(tensor)
+    assert start is not None
     others = [edge for x in targets if x is not tensor and (edge := edge_of(x))]
     if not others:
         return False
@@ -86,13 +90,13 @@ def _gradients(
     create_graph: bool,
     accumulating: bool,
 ) -> Grads:
-    places: Any = roots, targets
+    """The operator that stands for a backward pass on a tape."""
     if state.tracer:
         state.tracer.mark("backward", True)
     grads = run_backward(
-        edges_of(places[0]),
+        edges_of(roots),
         seeds,
-        edges_of(places[1]),
+        edges_of(targets),
         accumulate_grad=False,
         keep_graph=keep,
         create_graph=create_graph,
@@ -103,29 +107,27 @@ def _gradients(
     with set_grad_enabled(create_graph):
         if accumulating:
             pairs = zip(targets, grads)
-            return [None if g is None else laid_out_like(x, g, may_take=False) for x, g in pairs]
+            return [
+                None if g is None else grad_laid_out_for(x, g, may_take=False) for x, g in pairs
+            ]
         copies = {id(grad): grad.clone() for grad in grads if grad is not None}
     return [None if grad is None else copies[id(grad)] for grad in grads]
 
 
 def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
     """Record a backward pass. None, after a graph break, if it has to run on the real graph."""
-    roots, seeds, targets, accumulating, keep, create_graph = request
-    places: list[Any] = [*roots, *(targets or ())]
-    if not all(isinstance(place, Tensor) for place in places) or any(
-        root._pending is None for root in places[: len(roots)]
-    ):
+    _, seeds, _, accumulating, keep, create_graph = request
+    roots, targets = tensors_in(request.roots), tensors_in(request.targets)
+    has_edges = len(roots) < len(request.roots) or len(targets) < len(request.targets or ())
+    if has_edges or any(root._pending is None for root in roots):
         return _refuse(tape, "backward starts or ends outside the compiled function")
     if state.saved_hooks is not None:
         return _refuse(tape, "backward runs under saved_tensors_hooks")
     if not all(function.still_holds() for function in tape.functions):
         return _refuse(tape, "what a Function's backward reads has changed since its forward")
-    wanted = (
-        places[len(roots) :]
-        if targets
-        else [x for x in tape.inputs + tape.alive() if x._is_tracked and x.is_leaf]
-    )
-    wanted = list({id(x): x for x in wanted}.values()) if accumulating else wanted
+    wanted = targets or [x for x in tape.inputs + tape.alive() if x._is_tracked and x.is_leaf]
+    if accumulating:
+        wanted = list({id(x): x for x in wanted}.values())
     if accumulating and not all(x.is_leaf for x in wanted):
         return _refuse(tape, "backward is asked to fill the .grad of a tensor that is no leaf")
     if tape.break_on_hazard([*seeds, *wanted]):
@@ -136,7 +138,7 @@ def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
         return _refuse(tape, "backward meets a case that no graph was traced for")
     effect, reached = probed
     outside = [~tape.slot(x) for x in wanted if x._pending is None]
-    condition = Condition(reached, None if targets is None else outside)
+    condition = BackwardAssumption(reached, None if request.targets is None else outside)
     if (obstacle := condition.obstacle(tape.inputs)) is not None:
         return _refuse(tape, obstacle)
     tape.conditions.append(condition)
@@ -152,13 +154,14 @@ def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
     return grads
 
 
-def _refuse(tape: Capture, reason: str) -> Any:
+def _refuse(tape: Capture, reason: str) -> Grads | None:
     tape.interrupt(reason)
+    return None
 
 
 def _probe(
     tape: Capture,
-    roots: Any,
+    roots: list[Tensor],
     seeds: list[Tensor],
     targets: list[Tensor],
     *options: bool,

@@ -7,25 +7,30 @@ ends; then those that something still refers to are computed. Sizes are the kern
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..aot.recording import Given, Structure, decode, encode, fake_inputs
+from ..aot.recording import Given, Structure, Template, decode, encode, fake_inputs
 from ..aot.region import LOCK
 from ..aot.symbols import Row, Symbols
 from ..codegen.backends import plan_for_gpu, resolved
 from ..core.dispatch import ResultLayout, apply
 from ..core.state import state
 from ..core.storage import Promise, Storage
-from ..core.tensor import Tensor, make_tensor
+from ..core.tensor import Operand, Tensor, make_tensor
 from ..core.tracing import TracingContext
 from ..core.transfer import copy_to
 from ..ir import primitives as P
-from ..ir.graph import extract
-from ..ir.layout import Device, Meta, memory_order
+from ..ir.graph import Node, extract
+from ..ir.layout import Device, Meta, Shape, memory_order
 from ..ir.primitives import Primitive
 from ..machine.options import CompileOptions
+from ..machine.settings import Settings
 from ..runtime.devices import gpu_of
+from ..runtime.plan import Bound
+
+if TYPE_CHECKING:
+    from ..runtime.cuda.placement import PlacedPlan
 
 MOST_STEPS = 96  # an operator that loops is cut into pieces, which mostly repeat
 REMEMBERED = 20_000
@@ -44,17 +49,28 @@ _NUMBERS = {
 
 
 class _Number(NamedTuple):
-    template: Any
+    """An operand or a parameter whose numbers have been taken out, to be the kernel's arguments."""
+
+    template: Template
+
+
+# A primitive, its operands, its parameters and its result's order. An int operand is a slot.
+_Step = tuple[Primitive, tuple[int | _Number, ...], tuple[object, ...], Shape | None]
+# All that shapes a graph but its inputs: the steps, the outputs' slots, the write and the settings.
+_Job = tuple[tuple[_Step, ...], tuple[int, ...], tuple[int, int] | None, Settings]
 
 
 class GpuWork:
-    """Slot ~i is input i, and slot i is the result of step i."""
+    """The primitives that the running operator has asked of a GPU, until `run` submits them.
+
+    Slot ~i is input i, and slot i is the result of step i.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device, self.has_run = device, False
         self.inputs: dict[tuple[Storage, Meta, int], int] = {}
-        self.steps: list[tuple[Any, ...]] = []
-        self.numbers: list[Any] = []
+        self.steps: list[_Step] = []
+        self.numbers: list[float] = []
         self.made: list[tuple[weakref.ref[Storage], int]] = []
         self.written: tuple[int, int] | None = None  # the destination's slot and the source's
 
@@ -64,7 +80,14 @@ class GpuWork:
             return owner.slots[x._meta, x._offset]
         return self.inputs.setdefault((x._storage, x._meta, x._offset), ~len(self.inputs))
 
-    def add(self, primitive: Primitive, operands: Sequence[Any], params: Any, order: Any) -> int:
+    def add(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Operand],
+        params: Sequence[object],
+        order: Shape | None,
+    ) -> int:
+        """Append a step, and return its slot."""
         numbers = self.numbers
         slots = [
             self.slot(x) if isinstance(x, Tensor) else _Number(encode(x, [], numbers))
@@ -77,7 +100,10 @@ class GpuWork:
         self.steps.append((primitive, tuple(slots), tuple(params), order))
         return len(self.steps) - 1
 
-    def note_view(self, primitive: Primitive, x: Tensor, params: Any, view: Tensor) -> None:
+    def note_view(
+        self, primitive: Primitive, x: Tensor, params: Sequence[object], view: Tensor
+    ) -> None:
+        """Append a step for a view of a value that has yet to be computed."""
         promise = x._storage.owner
         assert type(promise) is Promise
         slots = promise.slots
@@ -85,7 +111,9 @@ class GpuWork:
             slots[view._meta, view._offset] = self.add(primitive, (x,), params, None)
 
     def run(self) -> None:
-        state.gpu_work = None if state.gpu_work is self else state.gpu_work
+        """Launch the steps, and give memory to the results that something still refers to."""
+        if state.gpu_work is self:
+            state.gpu_work = None
         if self.has_run:
             return
         self.has_run = True
@@ -95,18 +123,18 @@ class GpuWork:
         if not (alive or self.written or any(step[0] is P.CheckIndex for step in self.steps)):
             return
         metas = tuple([meta for _, meta, _ in self.inputs])
-        work = (
+        job = (
             tuple(self.steps),
             tuple([slot for _, slot in alive]),
             self.written,
             state.shared.settings,
         )
-        plans, key = gpu_of(self.device).plans, (work, metas, *self.numbers)
+        plans, key = gpu_of(self.device).plans, (job, metas, *self.numbers)
         bound = plans.get(key)
         if bound is None:
             if len(plans) > REMEMBERED:
                 plans.clear()
-            bound = plans[key] = self._bind(plans, work)
+            bound = plans[key] = self._bind(plans, job)
         pointers = [x.address() + at * meta.dtype.itemsize for x, meta, at in self.inputs]
         blocks = bound.run(pointers, [x.owner for x, _, _ in self.inputs])
         for (storage, _), block in zip(alive, blocks):
@@ -115,8 +143,9 @@ class GpuWork:
     def _tensors(self) -> list[Tensor]:
         return [make_tensor(meta, storage, offset) for storage, meta, offset in self.inputs]
 
-    def _bind(self, plans: dict[Any, Any], work: tuple[Any, ...]) -> Any:
-        numbers: list[Any] = []
+    def _bind(self, plans: dict[Any, Any], job: _Job) -> Bound:
+        """A plan for the sizes at hand, from a graph that is compiled if none serves them."""
+        numbers: list[float] = []
         inputs = self._tensors()
         givens = tuple([Given.describe(x, numbers) for x in inputs])
         row = (*numbers, *self.numbers)
@@ -124,21 +153,22 @@ class GpuWork:
         scales = tuple([(abs(n) >> 7).bit_length() // 2 for n in row if type(n) is int])
         orders = tuple([memory_order(x._meta.shape, [x._meta]) for x in inputs])
         with LOCK:
-            graphs = plans.setdefault((work, givens, orders, scales), [])
+            graphs = plans.setdefault((job, givens, orders, scales), [])
             for graph in reversed(graphs):
                 if (bound := graph.bind(row)) is not None:
                     return bound
             rows = [*(graph.row for graph in graphs), row]
-            graphs.append(_Graph(self.device, givens, rows, work))
+            graphs.append(_compile(self.device, givens, rows, job))
             return graphs[-1].bind(row)
 
 
-def _replay(steps: Any, inputs: list[Tensor], numbers: Any, device: Device) -> list[Tensor]:
-    """A list that slots index."""
+def _replay(
+    steps: Sequence[_Step], inputs: list[Tensor], numbers: Iterator[float], device: Device
+) -> list[Tensor]:
+    """Apply the steps to fake inputs. The result has each tensor at the index of its slot."""
     made: list[Any] = [None] * len(steps) + inputs[::-1]
-    numbers = iter(numbers)
 
-    def filled(value: Any) -> Any:
+    def filled(value: object) -> Any:
         return decode(value.template, iter(()), numbers) if type(value) is _Number else value
 
     for place, (primitive, slots, params, _) in enumerate(steps):
@@ -147,34 +177,46 @@ def _replay(steps: Any, inputs: list[Tensor], numbers: Any, device: Device) -> l
     return made
 
 
-class _Graph:
-    def __init__(self, device: Device, givens: Any, rows: list[Row], work: Any) -> None:
-        (steps, outputs, written, settings), self.row = work, rows[-1]
-        context, structure = TracingContext(), Structure(givens, (), (), ())
-        self._symbols = Symbols(context.sizes, structure, rows, True)
-        numbers = iter(self._symbols.numbers)
-        with context.active():
-            state.grad_enabled = False
-            inputs = fake_inputs(context, structure, numbers)
-            sources: Any = {x._storage.owner: x._meta.strides for x in inputs}
-            made, writes = _replay(steps, inputs, numbers, device), {}
-            storages = [made[slot]._storage for slot in outputs]
-            values = [storage.owner for storage in storages]
-            if not (values or written):  # only its checks are wanted
-                values = [x._storage.owner for x, s in zip(made, steps) if s[0] is P.CheckIndex]
-            if written:
-                context.write(made[written[0]], made[written[1]])
-                writes[~written[0]] = made[written[0]]._storage.owner
-        graph = context.placed(extract(sources, values, writes), storages)
-        self._plan = plan_for_gpu(graph, resolved(CompileOptions("triton"), device, settings))
-        self._holds = context.sizes.checker()
+class _Compiled(NamedTuple):
+    """A job's plan, for all the sizes that its guards allow."""
 
-    def bind(self, row: Row) -> Any:
-        symbols = self._symbols.bind(row)
-        return self._plan.bind(symbols) if symbols is not None and self._holds(**symbols) else None
+    row: Row  # the numbers that it was compiled for
+    symbols: Symbols
+    guards_hold: Callable[..., bool]
+    plan: PlacedPlan
+
+    def bind(self, row: Row) -> Bound | None:
+        symbols = self.symbols.bind(row)
+        if symbols is None or not self.guards_hold(**symbols):
+            return None
+        return self.plan.bind(symbols)
 
 
-def _work_for(device: Device, operands: Sequence[Any]) -> GpuWork:
+def _compile(device: Device, givens: tuple[Given, ...], rows: list[Row], job: _Job) -> _Compiled:
+    steps, outputs, written, settings = job
+    context, structure = TracingContext(), Structure(givens, (), (), ())
+    symbols = Symbols(context.sizes, structure, rows, True)
+    numbers = iter(symbols.numbers)
+    with context.active():
+        state.grad_enabled = False
+        inputs = fake_inputs(context, structure, numbers)
+        sources: dict[Node, Shape | None] = {x._storage.node: x._meta.strides for x in inputs}
+        made, writes = _replay(steps, inputs, numbers, device), {}
+        storages = [made[slot]._storage for slot in outputs]
+        values = [storage.node for storage in storages]
+        if not (values or written):  # only its checks are wanted
+            values = [x._storage.node for x, step in zip(made, steps) if step[0] is P.CheckIndex]
+        if written:
+            destination, source = written
+            context.write(made[destination], made[source])
+            writes[~destination] = made[destination]._storage.node
+    graph = context.placed(extract(sources, values, writes), storages)
+    plan = plan_for_gpu(graph, resolved(CompileOptions("triton"), device, settings))
+    return _Compiled(rows[-1], symbols, context.sizes.checker(), plan)
+
+
+def _work_for(device: Device, operands: Sequence[Operand]) -> GpuWork:
+    """The pending work if it can take a step on these operands. Otherwise that is run first."""
     work = state.gpu_work
     if work is not None and not work.has_run:
         fits = work.device is device and work.written is None and len(work.steps) < MOST_STEPS
@@ -189,11 +231,15 @@ def _work_for(device: Device, operands: Sequence[Any]) -> GpuWork:
 
 
 def compute(
-    primitive: Primitive, operands: Sequence[Any], params: Any, outcome: ResultLayout
+    primitive: Primitive,
+    operands: Sequence[Operand],
+    params: tuple[object, ...],
+    layout: ResultLayout,
 ) -> Tensor:
-    meta = outcome.meta
+    """Queue a primitive. Its result gets its memory when the running operator ends."""
+    meta = layout.meta
     work = _work_for(meta.device, operands)
-    slot = work.add(primitive, operands, params, outcome.order)
+    slot = work.add(primitive, operands, params, layout.order)
     storage = Storage(Promise(work, {(meta, 0): slot}))
     work.made.append((weakref.ref(storage), slot))
     if state.operator is None:
@@ -202,7 +248,7 @@ def compute(
 
 
 def write(destination: Tensor, source: Tensor) -> None:
-    """It is the batch's last step. A graph takes its inputs to be separate memory."""
+    """Queue a write, as the last step. What overlaps the destination is run or copied first."""
     key = storage, _, _ = destination._storage, destination._meta, destination._offset
 
     def clashes(other: tuple[Storage, Meta, int]) -> bool:

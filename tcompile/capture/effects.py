@@ -57,22 +57,24 @@ class TensorSpec(NamedTuple):
 
     @staticmethod
     def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> TensorSpec:
-        """`hint` says which of the earlier tensors it came from, where several share memory."""
+        """The spec of a tensor. Where several earlier ones share memory, `hint` is its source."""
         view, seen = tensor._view, None
         storage = tensor._storage
         sharing = [i for i, x in enumerate(earlier) if x._storage is storage]
         bases = [i for i in sharing if view is not None and earlier[i] is view.base]
         if hint is not None and bases and bases[0] != hint and earlier[bases[0]]._pending is None:
             bases = []  # it came from another input, which need not view this one next time
-        shares = bases[0] if bases else hint if hint is not None else next(iter(sharing), None)
+        if bases:
+            shares: int | None = bases[0]
+        elif hint is not None:
+            shares = hint
+        else:
+            shares = next(iter(sharing), None)
         if view is not None and shares is not None:
             own = earlier[shares]._view
             if bases or (own is not None and own.base is view.base):
-                seen = (
-                    view.steps[0 if bases or own is None else len(own.steps) :],
-                    view.tracked,
-                    view.locked,
-                )
+                skipped = 0 if bases or own is None else len(own.steps)
+                seen = view.steps[skipped:], view.tracked, view.locked
         alike = [i for i in sharing if earlier[i]._counter is tensor._counter]
         offset = tensor._offset - (0 if shares is None else earlier[shares]._offset)
         return TensorSpec(
@@ -107,17 +109,19 @@ class TensorSpec(NamedTuple):
 
 
 class Effect(NamedTuple):
+    """What a call returns, and what it does to its tensor arguments, which are given by place."""
+
     result: Template
-    numbers: tuple[Any, ...]
+    numbers: tuple[float, ...]  # in the result
     tensors: list[TensorSpec | int]  # an int is an argument, or an earlier result, returned again
-    written: tuple[int, ...] = ()
+    written: tuple[int, ...] = ()  # arguments that are changed in place
     rebased: tuple[int, ...] = ()  # arguments that got a new history
     switched: tuple[int, ...] = ()  # leaves whose requires_grad was changed
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """The compiler's own work is none of the observer's business, and a trace function slows it."""
+    """Pause the observer while the compiler works, which its trace function would slow down."""
     before = sys.gettrace()
     ours = getattr(before, "is_observer", False)
     if ours:
@@ -129,8 +133,9 @@ def unobserved() -> Iterator[None]:
             sys.settrace(before)
 
 
-def describe_result(result: Any, arguments: Sequence[Tensor]) -> Effect:
-    numbers: list[Any] = []
+def describe_result(result: object, arguments: Sequence[Tensor]) -> Effect:
+    """The effect of a call that has returned this, and changed no argument."""
+    numbers: list[float] = []
     template, earlier = encode(result, [], numbers), list(arguments)
     tensors: list[TensorSpec | int] = []
     for tensor in tensors_in(result):
@@ -141,7 +146,7 @@ def describe_result(result: Any, arguments: Sequence[Tensor]) -> Effect:
 
 
 class _OneCall(TracingContext):
-    """Its fakes show no views, so it tells from strides what a whole graph would refuse to write."""
+    """Traces one operator. Its fakes have no view steps, so it finds overlaps from their strides."""
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         if may_overlap(destination._meta.shape, destination._meta.strides):
@@ -150,9 +155,9 @@ class _OneCall(TracingContext):
 
 
 REMEMBERED = 20_000
-_effects: dict[tuple[Any, ...], Effect] = {}
+_effects: dict[tuple[object, ...], Effect] = {}
 # For calls that differ only in floats: effects, each with the test of the floats that it holds for.
-_for_floats: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Effect]]] = {}
+_for_floats: dict[tuple[object, ...], list[tuple[Callable[..., bool], Effect]]] = {}
 
 
 def forget_effects() -> None:
@@ -161,8 +166,9 @@ def forget_effects() -> None:
 
 
 def effect_of(
-    operator: Callable[..., Any], template: Template, tensors: list[Tensor], numbers: list[Any]
+    operator: Callable[..., Any], template: Template, tensors: list[Tensor], numbers: list[float]
 ) -> Effect:
+    """The effect of a call, from the cache, or else from running the operator on fakes."""
     key = [operator, template, modes()]
     ids = list(map(id, tensors))
     for x in tensors:
@@ -191,9 +197,12 @@ def effect_of(
 
 
 def effect_after(
-    recording: Recording, operator: Callable[..., Any], args: Any, slots: tuple[int, ...]
+    recording: Recording,
+    operator: Callable[..., Any],
+    args: tuple[object, ...],
+    slots: tuple[int, ...],
 ) -> Effect:
-    """Of a call that writes nothing, with all that came before it run on the same fakes.
+    """The effect of a call that writes nothing, found after the whole recording has run on fakes.
 
     The arguments are tensors, which are in these slots, and values that are no numbers.
     """
@@ -227,17 +236,14 @@ def _find_effect(
         before = [(x._storage.node, x._grad_fn, x._requires_grad) for x in arguments]
         args, kwargs = decode(template, iter(arguments), iter(numbers))
         effect = describe_result(call_operator(operator, args, kwargs), arguments)
-    first = {id(x): i for i, x in reversed(list(enumerate(arguments)))}.values()
-    return effect._replace(
-        written=tuple(
-            i
-            for i in first
-            if arguments[i]._storage.node is not before[i][0] or arguments[i]._storage.version
-        ),
-        rebased=tuple(i for i in first if arguments[i]._grad_fn is not before[i][1]),
-        switched=tuple(
-            i
-            for i in first
-            if arguments[i]._grad_fn is None and arguments[i]._requires_grad != before[i][2]
-        ),
-    )
+    written, rebased, switched = [], [], []
+    first_places = {id(x): i for i, x in reversed(list(enumerate(arguments)))}
+    for place in first_places.values():
+        fake, (node, grad_fn, requires_grad) = arguments[place], before[place]
+        if fake._storage.node is not node or fake._storage.version:
+            written.append(place)
+        if fake._grad_fn is not grad_fn:
+            rebased.append(place)
+        if fake._grad_fn is None and fake._requires_grad != requires_grad:
+            switched.append(place)
+    return effect._replace(written=tuple(written), rebased=tuple(rebased), switched=tuple(switched))

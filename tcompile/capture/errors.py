@@ -5,12 +5,14 @@ from __future__ import annotations
 import linecache
 import sys
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..ir.lines import PACKAGE
 
 
 class Obstacle(NamedTuple):
+    """The reason for a graph break, or for running the Python again, and the user's line."""
+
     reason: str
     file: str
     line: int
@@ -39,7 +41,7 @@ def refusal(function: str, obstacle: Obstacle) -> CaptureError:
 
 def warn(message: str) -> None:
     """Gives a warning at the user's line."""
-    frame: Any = sys._getframe()
+    frame = sys._getframe()
     level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1

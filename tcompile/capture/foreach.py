@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from ..aot.region import LOCK
 from ..codegen.records import ADDRESSES, FIRST_PIECE, PIECE, SIZE
 from ..core.dispatch import check_writable
 from ..core.state import state
-from ..core.storage import Storage
+from ..core.storage import Block, Storage
 from ..core.tensor import INFERENCE, Tensor, make_tensor
 from ..core.transfer import copy_to
 from ..ir.layout import CPU, Device, Meta, make_meta
@@ -28,9 +28,14 @@ from ..machine.backends import resolve_backend
 from ..runtime import devices
 from ..runtime.counters import launches
 
+if TYPE_CHECKING:
+    from ..runtime.cuda.device import Gpu, Kernel
+
 Column = Sequence[Tensor]
 Shared = Sequence[float | Tensor]
-Places = tuple[list[Any], list[int]]  # the address of each tensor's storage, and each one's offset
+Places = tuple[
+    list[int | None], list[int]
+]  # the address of each tensor's storage, and each one's offset
 Function = Callable[[Any, list[Tensor], list[Any]], Tensor | None]
 
 _UPLOAD_BYTES = 64 << 10  # CUDA may wait for the stream before a larger copy from pageable memory
@@ -72,9 +77,10 @@ def for_each(
     shared_tensors = [x for x in shared if type(x) is not float and isinstance(x, Tensor)]
     if not tensors or [x for x in shared_tensors if x._meta.numel != 1]:
         return ForEachResult([], range(len(columns[0])))
-    kept, key = {} if anchor is None else _kept_with(anchor), (function, options, len(columns))
+    cache = {} if anchor is None else _cache_for(anchor)
+    key = function, options, len(columns)
     # They are taken out while in use, so neither another thread nor an error leaves them half changed.
-    rows, metas = kept.pop(key, None), [x._meta for x in tensors]
+    rows, metas = cache.pop(key, None), [x._meta for x in tensors]
     if rows is None or rows.metas != metas:
         rows = _Rows(metas, len(columns))
     if rows.places != (places := _places(tensors)):
@@ -93,7 +99,7 @@ def for_each(
         if (result := table.run(function, options, own, shared)) is not None:
             results.append(result)
     done = ForEachResult(results, rows.left)
-    kept[key] = rows
+    cache[key] = rows
     return done
 
 
@@ -118,19 +124,19 @@ def _fill(options: None, row: list[Tensor], shared: list[Any]) -> None:
 
 
 def _places(tensors: Column) -> Places:
-    """Two lists are quicker to make than the sums."""
+    """Where each tensor lies. Two lists are quicker to make than one of addresses."""
     return [x._storage._address for x in tensors], [x._offset for x in tensors]
 
 
-_kept: dict[int, dict[Hashable, _Rows]] = {}  # by the id of an anchor
+_cache: dict[int, dict[Hashable, _Rows]] = {}  # by the id of an anchor
 
 
-def _kept_with(anchor: Tensor) -> dict[Hashable, _Rows]:
-    kept = _kept.get(id(anchor))
-    if kept is None:
-        kept = _kept[id(anchor)] = {}
-        weakref.finalize(anchor, _kept.pop, id(anchor), None)
-    return kept
+def _cache_for(anchor: Tensor) -> dict[Hashable, _Rows]:
+    cache = _cache.get(id(anchor))
+    if cache is None:
+        cache = _cache[id(anchor)] = {}
+        weakref.finalize(anchor, _cache.pop, id(anchor), None)
+    return cache
 
 
 @functools.lru_cache(maxsize=4096)
@@ -151,7 +157,7 @@ def _classified(row: tuple[Meta, ...]) -> tuple[RowType | None, int]:
 
 @functools.lru_cache(maxsize=4096)
 def _span_bytes(meta: Meta) -> int:
-    return meta.span() * meta.dtype.itemsize if meta.device.type == "cuda" else 0
+    return meta.span_bytes() if meta.device.type == "cuda" else 0
 
 
 class _Rows:
@@ -192,7 +198,7 @@ class _Rows:
             if row_type is not None
         ]
 
-    def _find_overlaps(self, starts: Any, ends: Any) -> Any:
+    def _find_overlaps(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """For each tensor, whether another reaches into its memory. All GPUs share one address space."""
         order = np.argsort(starts)
         order = order[ends[order] > starts[order]]
@@ -216,24 +222,26 @@ class _Rows:
 class _Loaded(NamedTuple):
     """A program and its table on a GPU. Each stream needs its own, to follow the upload."""
 
-    purpose: tuple[Any, ...]  # the GPU, the stream, and the types of what is shared
+    purpose: tuple[
+        Gpu, int, tuple[SharedType, ...]
+    ]  # the GPU, the stream, and the types of what is shared
     program: ForeachProgram
-    table: Any  # on the host
-    block: Any  # the table's memory on the GPU
-    kernels: list[Any]
+    table: np.ndarray  # on the host
+    block: Block  # the table's memory on the GPU
+    kernels: list[Kernel]
     result: Meta | None
 
 
 class _Table:
     """Rows of one type."""
 
-    def __init__(self, row_type: RowType, rows: list[int], sizes: Any) -> None:
+    def __init__(self, row_type: RowType, rows: list[int], sizes: np.ndarray) -> None:
         self.rows, self._type, self._sizes = rows, row_type, sizes
         pieces = -(-sizes // PIECE)
         self._first_pieces, self._pieces = np.cumsum(pieces) - pieces, int(pieces.sum())
         self._loaded: _Loaded | None = None
 
-    def move_to(self, addresses: Any) -> None:
+    def move_to(self, addresses: np.ndarray) -> None:
         self._addresses, self._is_uploaded = addresses, False
 
     def run(
@@ -251,9 +259,9 @@ class _Table:
         if not self._is_uploaded:
             self._upload(gpu, table, block)
         result = None if result_meta is None else _unfilled(result_meta)
-        addresses = [x._address() for x in tensors] + (
-            [] if result is None else [result._address()]
-        )
+        addresses = [x._address() for x in tensors]
+        if result is not None:
+            addresses.append(result._address())
 
         if gpu.memory.heaps.keys() != {stream}:  # or else all memory is this stream's own
             for x in chain(*columns, tensors):
@@ -270,7 +278,9 @@ class _Table:
         launches["triton"] += len(kernels)
         return result
 
-    def _load(self, purpose: tuple[Any, ...], program: ForeachProgram) -> _Loaded:
+    def _load(
+        self, purpose: tuple[Gpu, int, tuple[SharedType, ...]], program: ForeachProgram
+    ) -> _Loaded:
         gpu, functions = purpose[0], [launch.function for launch in program.launches]
         gpu.build_kernels(functions)
         table = np.zeros(1 + len(self.rows) * program.width, np.int64)
@@ -281,8 +291,8 @@ class _Table:
         result = None if dtype is None else make_meta((self._pieces,), (1,), dtype, gpu.device)
         return _Loaded(purpose, program, table, block, list(map(gpu.kernel, functions)), result)
 
-    def _upload(self, gpu: Any, table: Any, block: Any) -> None:
-        """It follows the earlier launches that read the block, and the driver copies it at once."""
+    def _upload(self, gpu: Gpu, table: np.ndarray, block: Block) -> None:
+        """Copy the table to the GPU, after the earlier launches that read the old one."""
         records = table[1:].reshape(len(self.rows), -1)
         records[:, ADDRESSES : ADDRESSES + len(self._type.dtypes)] = self._addresses
         for start in range(0, table.nbytes, _UPLOAD_BYTES):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,12 +45,13 @@ if TYPE_CHECKING:
 
 Arrived = tuple[bool, ...]  # for each output, whether it has a gradient
 _MOST_OUTPUTS = 3  # for which a backward is traced with each choice of missing gradients
-# A kernel must be told these. They are as in the trace, since gradients are made contiguous for it.
+# A backward that launches a kernel may read these. They will be as in the trace, since its gradients
+# are made contiguous.
 _FOR_KERNELS = ("stride", "is_contiguous", "is_cuda", "is_floating_point")
 
 
 class Unsound(BaseException):
-    """Not an Exception, so that the user's code cannot catch it. The line is in the backward."""
+    """A backward cannot be traced. It is no Exception, so that the user's code cannot catch it."""
 
     def __init__(self, reason: str, file: str | None = None, line: int = 0) -> None:
         super().__init__(f"{reason} ({file}:{line})" if file else reason)
@@ -62,7 +63,7 @@ class StrictTape(Tape):
     changes_inputs = False
 
     def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
-        """Kernels often leave a gradient in the memory of what they read. Other code may not."""
+        """Note a write to an input. Only the user's kernels may do that, to store a gradient there."""
         if not _runs_users_code(self.calls[-1]) and any(
             self.root(tensors[place]) is not None for place in effect.written
         ):
@@ -75,7 +76,7 @@ class StrictTape(Tape):
         self.slot(tensor)
         return tensor
 
-    def trace(self, results: Sequence[Any], guard: Guard) -> Trace:
+    def trace(self, results: Sequence[Tensor | None], guard: Guard) -> Trace:
         if self.changes_inputs:
             raise Unsound("it changes a gradient or a saved tensor in place")
         structure, numbers, _ = self.recording([self.slot(x) for x in results if x is not None])
@@ -99,7 +100,7 @@ class StrictTape(Tape):
     def new_level(self) -> None:
         raise Unsound("it uses a transform of `func`")
 
-    def attach_function(self, *call: Any) -> None:
+    def attach_function(self, *call: object) -> None:
         raise Unsound("it differentiates another Function")
 
 
@@ -111,7 +112,7 @@ class Trace(NamedTuple):
     returned: tuple[bool, ...]  # for each of its results, whether that is a tensor
     guard: Guard
     written: frozenset[int]  # the inputs that the user's kernels change
-    is_first_order: bool  # it runs such code, and has lost any derivative that that was given
+    is_first_order: bool  # it runs the user's kernels, whose derivatives are not recorded
 
 
 def _runs_users_code(call: Call) -> bool:
@@ -136,7 +137,7 @@ class FunctionCall:
 
 
 class TracedBackward(Opaque):
-    """What a tape holds of that call. Those with equal recordings are equal, and share a program."""
+    """What a tape holds of a FunctionCall. Two with equal recordings are equal, and share a program."""
 
     def __init__(
         self, call: FunctionCall, ctx: FunctionCtx, names: list[str], traces: dict[Arrived, Trace]
@@ -159,7 +160,10 @@ class TracedBackward(Opaque):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TracedBackward) and self._key == other._key
 
-    def on_fakes(self, numbers: list[list[Any]], ctx: FunctionCtx, *grads: Any) -> tuple[Any, ...]:
+    def on_fakes(
+        self, numbers: list[list[Any]], ctx: FunctionCtx, *grads: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        """Replay the trace that fits these gradients, as the backward of the joint graph."""
         arrived = tuple([g is not None for g in grads])
         if arrived not in self.traces:
             raise NeedsRealBackward
@@ -180,7 +184,7 @@ class TracedBackward(Opaque):
         return tuple([next(results) if is_tensor else None for is_tensor in trace.returned])
 
 
-def _settings() -> tuple[Any, ...]:
+def _settings() -> tuple[object, ...]:
     return config.capture_autograd_function, *config.strict_backward_banned
 
 
@@ -188,13 +192,14 @@ def _settings() -> tuple[Any, ...]:
 def _attach(
     traced: TracedBackward,
     numbers: list[list[Any]],
-    args: list[Any],
-    outputs: list[Any],
-    saved: list[Any],
+    args: list[Tensor | None],
+    outputs: list[Tensor | None],
+    saved: list[Tensor | None],
     on_ctx: list[Tensor],
     constant: list[Tensor],
     dirty: list[Tensor],
 ) -> tuple[Any, ...]:
+    """The operator that gives a Function's outputs their history."""
     ctx = FunctionCtx(traced.needs_input_grad)
     ctx.set_materialize_grads(traced.materialize)
     ctx.save_for_backward(*saved)
@@ -206,8 +211,8 @@ def _attach(
         vars(ctx).update(call.values)
         return attach(traced.function, backward_of(call.cls), ctx, args, outputs)
 
-    def backward(*given: Any) -> tuple[Any, ...]:
-        return traced.on_fakes(numbers, *given)
+    def backward(ctx: FunctionCtx, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return traced.on_fakes(numbers, ctx, *grads)
 
     marked = once_differentiable(backward) if traced.once else backward
     results = attach(traced.function, marked, ctx, args, outputs)
@@ -219,7 +224,7 @@ def attach_function(
     tape: Capture,
     cls: type[Function],
     ctx: FunctionCtx,
-    args: Sequence[Any],
+    args: Sequence[object],
     outputs: Sequence[Any],
     find_traces: Callable[..., dict[Arrived, Trace]] | None = None,
 ) -> tuple[Any, ...] | None:
@@ -232,7 +237,7 @@ def attach_function(
         tape.interrupt(f"the Function {cls.__name__} is not traced, since {unsound}")
         return None
 
-    def only_tensors(items: Sequence[Any]) -> list[Any]:
+    def only_tensors(items: Sequence[object]) -> list[Tensor | None]:
         return [item if isinstance(item, Tensor) else None for item in items]
 
     call, marks = FunctionCall(cls, values, traces), marks_of(ctx)
@@ -247,7 +252,8 @@ def attach_function(
         list(marks.non_differentiable),
         list(marks.dirty),
     )
-    # The tape takes an operator's arguments to be separate memory, so it has not seen to this.
+    # An output that aliases another tensor is a locked view. `_attach` could not tell on fakes,
+    # which are all separate memory.
     for result, output in zip(results, outputs):
         if result is not None and result._is_tracked and result is not output:
             others = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x is not output]
@@ -258,7 +264,7 @@ def attach_function(
 
 
 REMEMBERED = 1024
-_traces: dict[Any, list[Trace]] = {}
+_traces: dict[Hashable, list[Trace]] = {}
 
 
 def forget_traces() -> None:
@@ -272,6 +278,7 @@ def _find_traces(
     on_ctx: dict[str, Tensor],
     outputs: Sequence[Any],
 ) -> dict[Arrived, Trace]:
+    """A trace of the backward for each choice of outputs that may get gradients."""
     if not config.capture_autograd_function:
         raise Unsound("config.capture_autograd_function is off")
     if cls.vjp is not Function.vjp:
@@ -304,7 +311,9 @@ def _gets_gradient(output: object, non_differentiable: Sequence[Tensor]) -> bool
     return floating and not any(output is x for x in non_differentiable)
 
 
-def _find_trace(backward: Any, needs: Any, values: dict[str, Any], *metas: Any) -> Trace:
+def _find_trace(
+    backward: Callable[..., object], needs: tuple[bool, ...], values: dict[str, Any], *metas: Any
+) -> Trace:
     inner = getattr(backward, "__wrapped__", backward)
     key = getattr(inner, "__code__", None), needs, *metas, _settings(), defaults()
     for trace in _traces.get(key, ()):
@@ -326,6 +335,7 @@ def _trace(
     named: Sequence[tuple[str, Meta]],
     grads: Sequence[Meta | None],
 ) -> Trace:
+    """Run the backward on placeholders, and record it. Raises `Unsound` if a graph could not repeat it."""
     tape, ctx = StrictTape(), FunctionCtx(needs_input_grad)
 
     def placeholder(meta: Meta | None) -> Tensor | None:

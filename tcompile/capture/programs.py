@@ -52,10 +52,15 @@ class _Family:
 
 
 def _bind(programs: Sequence[Program], row: Row) -> Found | None:
-    return next(((p, bound) for p in reversed(programs) if (bound := p.bind(row))), None)
+    for program in reversed(programs):
+        if (bound := program.bind(row)) is not None:
+            return program, bound
+    return None
 
 
 class Programs:
+    """Finds the program for a recording, and compiles one where none fits."""
+
     def __init__(
         self, name: str, dynamic: bool | None, options: CompileOptions, fullgraph: bool = False
     ) -> None:
@@ -70,7 +75,10 @@ class Programs:
         self._family(recording.structure).rows.append(recording.numbers)
 
     def find(self, recording: Recording, has_functions: bool) -> Found | None:
-        """None if it has to run eagerly: past the limit, or where no graph can express it."""
+        """A program, bound to the recording's numbers.
+
+        None if it has to run eagerly: past the limit, or where no graph can express it.
+        """
         row = recording.numbers
         with LOCK:
             family = self._family(recording.structure)
@@ -101,8 +109,11 @@ class Programs:
         return family
 
     def _relatives(self, family: _Family) -> list[_Family]:
-        """Those that have rows. With `dynamic=True` a first graph's guesses are as good as rows of
-        other layouts."""
+        """The other families with the same opened structure that have compiled something.
+
+        With `dynamic=True`, those whose inputs have other layouts are left out: a first graph
+        already makes every size a symbol.
+        """
         own = family.structure
         return [
             other
@@ -143,8 +154,8 @@ class Programs:
             with events.span("compile", function=self._name, cause=cause) as facts:
                 program = self._trace(family, traced, rows, earlier, has_functions)
                 facts["region"] = program.region
-        except NeedsValue as obstacle:
-            family.untraceable = why = str(obstacle)
+        except NeedsValue as reason:
+            family.untraceable = why = str(reason)
             self._warn_once(recording)
             events.emit("eager", function=self._name, reason=why)
             return None
@@ -168,7 +179,11 @@ class Programs:
         earlier: int,
         has_functions: bool,
     ) -> Program:
-        """`earlier` programs have been made for the `rows` before the last."""
+        """Compile a program in which the numbers that differ between `rows` are symbols.
+
+        `earlier` programs have been made for the rows before the last. If an operator needs a fixed
+        number, it tries again with fewer symbols, and at last with none.
+        """
         row = recording.numbers
         if self._dynamic is False:  # sizes stay fixed, but floats may still become arguments
             rows = [r for r in rows if all(a == b or isinstance(b, float) for a, b in zip(r, row))]
@@ -210,7 +225,7 @@ class Programs:
 
 
 def _freedom(recording: Recording, rows: Sequence[Row], earlier: int) -> Freedom:
-    """The more graphs the operators' numbers have cost, the less is assumed of them."""
+    """How little to assume of operators' numbers. The more recompiles they have cost, the less."""
     if not earlier:
         return Freedom.NONE
     start = sum(count_numbers(given.layout) for given in recording.structure.inputs)

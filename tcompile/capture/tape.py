@@ -38,6 +38,7 @@ from ..ir.layout import Level, may_overlap
 from ..ir.lines import user_line
 from ..runtime.counters import counts
 from ..runtime.devices import copy, host_bytes
+from .aliasing import allocation, overlap
 from .effects import Effect, PendingNode, effect_after, effect_of
 
 if TYPE_CHECKING:
@@ -76,9 +77,9 @@ class Tape(Recorder):
     """
 
     def __init__(self) -> None:
-        self.notes_origins = False
+        self.notes_origins = False  # whether each call keeps the line of the user's that made it
         self.numpy_may_run = False  # whether NumPy code may run before the tape does
-        self.prefers_breaks = False  # where one graph would have an autograd graph unlike eager's
+        self.prefers_breaks = False  # break where one graph's histories would not be eager's
         self.checkpoints: list[Checkpoint] = []  # those that are open, and all inside them
         self.eager_checkpoints: set[Origin] = set()  # the lines of those that could not be traced
         # A graph cannot take or give a batched tensor, or a tangent. So a transform that was
@@ -88,6 +89,7 @@ class Tape(Recorder):
         self.clear()
 
     def is_paused(self) -> bool:
+        """Whether operators run at once, inside a transform that has met a graph break."""
         return state.transforms is not None and self.runs_transform_eagerly
 
     def new_level(self) -> Level | None:
@@ -99,22 +101,22 @@ class Tape(Recorder):
     def clear(self) -> None:
         self.inputs: list[Tensor] = []
         self.calls: list[Call] = []
-        self.written: set[int] = set()  # inputs
+        self.written: set[int] = set()  # the numbers of the inputs that are changed in place
         self.snapshots: dict[int, Held] = {}  # of inputs that NumPy code could change
         self.will_require_grad: list[
             Tensor
         ] = []  # real tensors that will require grad once the tape has run
         self._givens: list[Given] = []
-        self._input_numbers: list[Any] = []
-        self._numbers: list[Any] = []
+        self._input_numbers: list[float] = []  # the inputs' sizes and strides
+        self._numbers: list[float] = []  # the calls' arguments
         self._origins: list[Origin | None] = []
-        self._made: list[weakref.ref[Tensor] | None] = []
+        self._made: list[weakref.ref[Tensor] | None] = []  # by slot
         self._overwritten: list[Storage] = []  # by each write
-        self._input_of: dict[int, int] = {}
+        self._input_of: dict[int, int] = {}  # each input's number, by its id
         self._by_allocation: dict[int, list[int]] = defaultdict(list)
 
-    def flush(self) -> Any:
-        """Run what has been recorded, with no new reason to."""
+    def flush(self) -> object:
+        """Run what has been recorded. Unlike `interrupt`, it counts no graph break."""
         raise NotImplementedError
 
     def break_for_numpy(self, reason: str) -> None:
@@ -128,11 +130,12 @@ class Tape(Recorder):
         return None
 
     def recording(self, outputs: Iterable[int]) -> Recording:
+        """The calls so far, with the tensors in these slots as their outputs."""
         structure = Structure(tuple(self._givens), tuple(self.calls), tuple(outputs), defaults())
         return Recording(structure, (*self._input_numbers, *self._numbers), self._origins)
 
     def set_origins(self, start: int, origin: Origin | None) -> None:
-        """For the calls from number `start` on that have none."""
+        """Give this line to the calls from number `start` on that have none."""
         self._origins[start:] = [known or origin for known in self._origins[start:]]
 
     def alive(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
@@ -158,6 +161,7 @@ class Tape(Recorder):
         tensor._view = tensor._grad_fn = None
 
     def slot(self, tensor: Tensor) -> int:
+        """The tensor's slot. A real one becomes an input on its first use."""
         if tensor._pending is not None:
             if tensor._pending.tape is self:
                 return tensor._pending.slot
@@ -167,7 +171,7 @@ class Tape(Recorder):
             numbers: list[Any] = []
             given = Given.describe(tensor, numbers)
             number = self._input_of[id(tensor)] = len(self.inputs)
-            # No call comes between these, so Ctrl-C cannot either.
+            # Python handles Ctrl-C at calls, so with `+=` these lists cannot get out of step.
             self.inputs += [tensor]
             self._givens += [given]
             self._input_numbers += numbers
@@ -183,6 +187,10 @@ class Tape(Recorder):
         kwargs: dict[str, Any],
         effect: Effect | None = None,
     ) -> Any:
+        """Note a call of an operator, and give its result, whose tensors have no values yet.
+
+        A call that cannot be recorded is a graph break, and then runs eagerly.
+        """
         transforms = state.transforms
         # Anomaly mode checks each operator on its own.
         if shared.anomaly or (transforms is not None and self.runs_transform_eagerly):
@@ -192,27 +200,18 @@ class Tape(Recorder):
             self.interrupt(f"a graph has at most {MAX_OPERATORS:,} operators")
             return self.record(operator, args, kwargs, effect)
         tensors: list[Tensor] = []
-        numbers: list[Any] = []
+        numbers: list[float] = []
         try:
             template = encode_call(args, kwargs, tensors, numbers)
             effect = effect or effect_of(operator, template, tensors, numbers)
-        except (Unrecordable, NeedsValue) as obstacle:
-            self.interrupt(str(obstacle))
+        except (Unrecordable, NeedsValue) as reason:
+            self.interrupt(str(reason))
             return self._run_now(operator, args, kwargs)
-        if effect.switched and tensors[effect.switched[0]]._pending is None:
-            return self._run_now(operator, args, kwargs)  # `requires_grad_` has made its break
-        involves_writes = effect.written or self.written or self.snapshots
-        if involves_writes and self.break_on_hazard(tensors, effect.written):
+        changes_arguments = effect.written or effect.rebased or effect.switched
+        may_break = changes_arguments or self.written or self.snapshots
+        if may_break and self._breaks_for(tensors, effect):
             return self._run_now(operator, args, kwargs)
-        if state.grad_enabled:
-            for place in {*effect.written, *effect.rebased}:
-                if place in effect.rebased or is_recorded(tensors[place]):
-                    check_history_may_change(tensors[place])
-        if self.prefers_breaks and any(
-            self._shows_outside_view(tensors[p]) for p in effect.rebased
-        ):
-            self.interrupt("a view from outside gets a new history, which its base must share")
-            return self._run_now(operator, args, kwargs)
+
         slots = tuple(map(self.slot, tensors))
         self._numbers += numbers
         self._origins.append(user_line() if self.notes_origins else None)
@@ -227,9 +226,10 @@ class Tape(Recorder):
                 transforms,
             )
         )
-        if effect.written or effect.rebased or effect.switched:
+        if changes_arguments:
             self._change(tensors, effect)
-        count = len(tensors)
+
+        count = len(tensors)  # the results follow the arguments, since they may be views of them
         for spec in effect.tensors:
             if isinstance(spec, int):
                 tensors.append(tensors[spec])
@@ -243,6 +243,23 @@ class Tape(Recorder):
         if effect.result is _ONE_TENSOR:
             return tensors[count]
         return decode(effect.result, iter(tensors[count:]), iter(effect.numbers))
+
+    def _breaks_for(self, tensors: Sequence[Tensor], effect: Effect) -> bool:
+        """Break the graph if in-place changes keep it from holding this call. Whether it did."""
+        if effect.switched and tensors[effect.switched[0]]._pending is None:
+            return True  # `requires_grad_` has made its break
+        involves_writes = effect.written or self.written or self.snapshots
+        if involves_writes and self.break_on_hazard(tensors, effect.written):
+            return True
+        if state.grad_enabled:
+            for place in {*effect.written, *effect.rebased}:
+                if place in effect.rebased or is_recorded(tensors[place]):
+                    check_history_may_change(tensors[place])
+        rebased = [tensors[place] for place in effect.rebased]
+        if self.prefers_breaks and any(map(self._shows_outside_view, rebased)):
+            self.interrupt("a view from outside gets a new history, which its base must share")
+            return True
+        return False
 
     def record_in_context(self, operator: Callable[..., Any], *args: Any) -> Any:
         """As `record`, for an operator whose result depends on how its arguments were computed."""
@@ -263,7 +280,9 @@ class Tape(Recorder):
             self.interrupt(hazard)
         return hazard is not None
 
-    def _run_now(self, operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_now(
+        self, operator: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Any:
         with recording_on(None):
             return operator(*args, **kwargs)
 
@@ -274,6 +293,7 @@ class Tape(Recorder):
         )
 
     def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
+        """Make the call's in-place changes to the metadata of its arguments."""
         for place in {*effect.written, *effect.rebased}:
             root = self.root(tensors[place])
             if root is not None and place in effect.written:
@@ -309,6 +329,7 @@ class Tape(Recorder):
         return real is not None and real._view is not None
 
     def _numpy_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
+        """Why NumPy code could tell that the call has been put off, if it could."""
         if self.snapshots:
             for tensor in tensors:
                 root = self.root(tensor)
@@ -324,7 +345,7 @@ class Tape(Recorder):
         return None
 
     def _memory_hazard(self, tensors: Sequence[Tensor], written: tuple[int, ...]) -> str | None:
-        """A graph takes its inputs to be separate memory, which only it changes."""
+        """Why a graph, which takes its inputs to be separate memory, would be wrong, if it would."""
         for place, tensor in enumerate(tensors):
             if place in written:
                 real = self._outside(tensor)
@@ -352,28 +373,12 @@ def _follows_its_base(tensor: Tensor) -> bool:
     return tensor._view is not None and tensor._view.tracked and not tensor._view.locked
 
 
-def allocation(tensor: Tensor) -> int:
-    """Equal for tensors that may overlap. Memory that has left the library can come back as any."""
-    return 0 if tensor._storage.is_shared else tensor._storage.allocation()
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    if allocation(a) != allocation(b):
-        return False
-    if a._storage.owner is None:
-        return True
-    (a_start, a_end), (b_start, b_end) = ((x._address(), x._address() + _nbytes(x)) for x in (a, b))
-    return a_start < b_end and b_start < a_end
-
-
-def _nbytes(tensor: Tensor) -> int:
-    return tensor._meta.span() * tensor._meta.dtype.itemsize
-
-
 def put_back(tensor: Tensor, snapshot: Held) -> None:
-    copy(tensor.device, tensor._address(), tensor.device, snapshot[1], _nbytes(tensor))
+    copy(tensor.device, tensor._address(), tensor.device, snapshot[1], tensor._meta.span_bytes())
 
 
 def _same_bytes(tensor: Tensor, snapshot: Held) -> bool:
     places = tensor._address(), snapshot[1]
-    return np.array_equal(*(host_bytes(tensor.device, at, _nbytes(tensor)) for at in places))
+    return np.array_equal(
+        *(host_bytes(tensor.device, at, tensor._meta.span_bytes()) for at in places)
+    )

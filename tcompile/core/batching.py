@@ -15,9 +15,9 @@ from ..ir import primitives as P
 from ..ir.layout import BatchDim, Device, Level, Meta, Shape, make_meta
 from ..ir.primitives import Axes, Kind, Primitive
 from ..ir.sym import same
-from .dispatch import apply, infer, make_view, seams, write_values
+from .dispatch import Parameters, Result, apply, infer, make_view, seams, write_values
 from .state import state
-from .tensor import INFERENCE, Tensor, alias
+from .tensor import INFERENCE, Operand, Tensor, alias
 
 Sizes = dict[Level, int]  # of the hidden dimensions, in their order
 
@@ -43,7 +43,8 @@ def levels_of(x: Tensor) -> list[Level]:
     return [dim.level for dim in x._meta.batch]
 
 
-def batch_sizes(operands: Sequence[Any]) -> Sizes:
+def batch_sizes(operands: Sequence[object]) -> Sizes:
+    """The size at each level at which any of the operands is batched."""
     dims = [dim for x in operands if isinstance(x, Tensor) for dim in x._meta.batch]
     return dict(sorted({level: size for level, size, _ in dims}.items()))
 
@@ -54,8 +55,8 @@ def batched_like(x: Tensor, like: Meta, but: Collection[Level] = ()) -> Tensor:
     return apply(Spread, (x,), tuple(missing)) if missing else x
 
 
-def clone_to_hold(x: Tensor, *others: Any) -> Tensor:
-    """A copy into which values can be written that come from the others."""
+def clone_to_hold(x: Tensor, *others: object) -> Tensor:
+    """A copy of `x` that is batched wherever the others are, so it can take their values."""
     for other in others:
         x = batched_like(x, other._meta) if isinstance(other, Tensor) else x
     return x.clone()
@@ -75,7 +76,7 @@ def _sample_meta(whole: Meta, levels: Sequence[Level]) -> Meta:
 
 
 def _whole(x: Tensor) -> Tensor:
-    """It has no history: autograd records what happens to a sample."""
+    """The same memory with its hidden dimensions in front, and no history."""
     whole = alias(x)
     if x._meta.batch:
         whole._meta = whole_meta(x._meta)
@@ -97,7 +98,7 @@ def _expanded(x: Tensor, sizes: Sizes) -> Tensor:
     return apply(P.Expand, (_aligned(x, sizes),), (*sizes.values(), *x._meta.shape))
 
 
-def _shifted(dims: Sequence[Any], count: int) -> tuple[Any, ...]:
+def _shifted(dims: Sequence[int | None], count: int) -> Axes:
     return tuple([None if dim is None else dim + count for dim in dims])
 
 
@@ -111,15 +112,19 @@ Rule = Callable[..., Tensor]
 
 
 def _pointwise(
-    primitive: Primitive, sizes: Sizes, operands: Any, *params: Any, device: Device | None
+    primitive: Primitive,
+    sizes: Sizes,
+    operands: Sequence[Operand],
+    *params: Any,
+    device: Device | None,
 ) -> Tensor:
     rank = max([x.ndim for x in operands if isinstance(x, Tensor)])
-    if primitive is P.Random and operands[0]._meta.batch:
+    if primitive is P.Random and batch_sizes(operands[:1]):
         # Kernels take one key, so the samples' keys move their counters.
-        keys, counters = _aligned(operands[0], sizes, rank), _aligned(operands[1], sizes, rank)
+        keys, counters = [_aligned(x, sizes, rank) for x in operands if isinstance(x, Tensor)]
         return apply(P.Random, (keys.sum(), counters + keys.to(counters.device)))
 
-    def broadcastable(x: Any) -> Any:
+    def broadcastable(x: Operand) -> Operand:
         if not isinstance(x, Tensor):
             return x
         if not x._meta.batch:
@@ -133,20 +138,24 @@ def _pointwise(
 
 
 def _with_params(change: Callable[..., tuple[Any, ...]]) -> Rule:
-    """For a primitive that treats leading dimensions alike. `change` gets their sizes first."""
+    """A rule that only shifts the parameters, as `change(batch_shape, *params)` says."""
 
-    def rule(primitive: Primitive, sizes: Sizes, operands: Any, *params: Any) -> Tensor:
+    def rule(
+        primitive: Primitive, sizes: Sizes, operands: Sequence[Tensor], *params: object
+    ) -> Tensor:
         wholes = [_expanded(x, sizes) for x in operands]
         return apply(primitive, wholes, *change(tuple(sizes.values()), *params))
 
     return rule
 
 
-def _expand(primitive: Primitive, sizes: Sizes, operands: Any, shape: Shape) -> Tensor:
+def _expand(primitive: Primitive, sizes: Sizes, operands: Sequence[Tensor], shape: Shape) -> Tensor:
     return apply(P.Expand, (_aligned(operands[0], sizes, len(shape)),), (*sizes.values(), *shape))
 
 
-def _matmul(primitive: Primitive, sizes: Sizes, operands: Any, *params: Any) -> Tensor:
+def _matmul(
+    primitive: Primitive, sizes: Sizes, operands: Sequence[Tensor], *params: object
+) -> Tensor:
     """Samples that share the other matrix become more rows of one product."""
     a, b = operands
     last = next(reversed(sizes))
@@ -166,22 +175,32 @@ def _transposed(x: Tensor) -> Tensor:
     return alias(x).mT
 
 
-def _gather(primitive: Primitive, sizes: Sizes, operands: Any, axes: Axes, shape: Shape) -> Tensor:
+def _gather(
+    primitive: Primitive, sizes: Sizes, operands: Sequence[Tensor], axes: Axes, shape: Shape
+) -> Tensor:
     source, *indices = operands
     axes = (*map(list(sizes).index, levels_of(source)), *_shifted(axes, len(sizes)))
     wholes = [_whole(source), *[_aligned(index, sizes) for index in indices]]
     return apply(P.Gather, wholes, axes, (*sizes.values(), *shape))
 
 
-def _scatter(primitive: Primitive, sizes: Sizes, operands: Any, axes: Axes, combine: Any) -> Tensor:
+def _scatter(
+    primitive: Primitive,
+    sizes: Sizes,
+    operands: Sequence[Tensor],
+    axes: Axes,
+    combine: Primitive | None,
+) -> Tensor:
     base, values, *indices = operands
     wholes = [_expanded(base, sizes), _expanded(values, sizes)]
     wholes += [_aligned(index, sizes) for index in indices]
     return apply(P.Scatter, wholes, _behind_batch(axes, len(sizes)), combine)
 
 
-def _one_by_one(primitive: Primitive, sizes: Sizes, operands: Any, *params: Any) -> Tensor:
-    """For a primitive that has no leading dimensions."""
+def _one_by_one(
+    primitive: Primitive, sizes: Sizes, operands: Sequence[Tensor], *params: object
+) -> Tensor:
+    """Apply the primitive to each sample in turn, for one that takes no batch dimensions."""
     count = math.prod(sizes.values())
     samples = [_expanded(x, sizes).reshape(count, *x.shape) for x in operands]
     results = [apply(primitive, [x[n] for x in samples], *params) for n in range(count)]
@@ -220,7 +239,11 @@ def _moved_between_levels(primitive: Primitive, x: Tensor, params: tuple[Any, ..
 
 
 def _as_view(
-    x: Tensor, whole: Tensor, levels: Sequence[Level], primitive: Primitive, params: Any
+    x: Tensor,
+    whole: Tensor,
+    levels: Sequence[Level],
+    primitive: Primitive,
+    params: tuple[object, ...],
 ) -> Tensor:
     meta, tracked = _sample_meta(whole._meta, levels), not x._flags & INFERENCE
     offset = whole._offset - x._offset
@@ -272,22 +295,30 @@ def _batched_write(destination: Tensor, source: Tensor) -> None:
     )
 
 
-def _below_transforms(function: Callable[..., Any]) -> Callable[..., Any]:
-    """What happens to the whole is no part of a sample's derivatives."""
+def _below_transforms(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Run the function with transforms and autocast off, since those act on samples."""
 
-    def below(*args: Any) -> Any:
+    def below(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         modes = state.transforms, state.autocast
         state.transforms = state.autocast = None
         try:
-            return function(*args)
+            return function(*args, **kwargs)
         finally:
             state.transforms, state.autocast = modes
 
     return below
 
 
-def _checked_batched(primitive: Primitive, operands: Sequence[Any], *rest: Any) -> Tensor:
-    """After a `vmap`, only its backward computes on its tensors. Views and copies are for tangents."""
+def _checked_batched(
+    primitive: Primitive,
+    operands: Sequence[Operand],
+    params: tuple[object, ...],
+    device: Device | None,
+) -> Tensor:
+    """`_batched`, but an error for a tensor that has escaped from its `vmap`.
+
+    A backward may still compute on such a tensor, and its tangents need views and copies.
+    """
     computes = primitive.kind not in (Kind.VIEW, Kind.BATCH) and primitive is not P.Copy
     if computes and state.backward_pass is None and state.tracer is None:
         running = () if state.transforms is None else state.transforms.mapped
@@ -296,7 +327,7 @@ def _checked_batched(primitive: Primitive, operands: Sequence[Any], *rest: Any) 
                 "vmap: a tensor has escaped from the mapped function, and is used after it. "
                 "Return it from the function instead."
             )
-    return _on_wholes(primitive, operands, *rest)
+    return _on_wholes(primitive, operands, params, device)
 
 
 _on_wholes = _below_transforms(_batched)

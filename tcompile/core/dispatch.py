@@ -1,11 +1,16 @@
-"""The two levels of dispatch: an operator may go on a tape, and a primitive may go into a graph."""
+"""The two levels of dispatch.
+
+`op` wraps an operator: under `compile` its call goes on the tape, and otherwise its body runs. That
+body calls `apply` for each primitive, which adds a node to the graph that is being traced, or else
+computes the result with NumPy or on a GPU. Either way, autograd then records it.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -29,7 +34,7 @@ from ..ir.sym import same
 from ..runtime.ownership import other_holders
 from .state import changed_modes, state
 from .storage import Promise, Storage
-from .tensor import INFERENCE, Tensor, View, ViewStep, counter_of, make_tensor
+from .tensor import INFERENCE, Number, Operand, Tensor, View, ViewStep, counter_of, make_tensor
 
 if TYPE_CHECKING:
     from ..autograd._internal import Node
@@ -73,36 +78,64 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     return operator
 
 
-def _forget_unreachable_base(tensor: Any) -> None:
-    """An operator that ends by viewing a temporary returns a plain tensor, as most of PyTorch's do.
-    For the others, see `ops/temporaries.py`."""
+def _forget_unreachable_base(tensor: Tensor) -> None:
+    """Make a view a plain tensor, if nothing else refers to its base.
+
+    An operator that ends by viewing a temporary then returns no view, as most of PyTorch's do. For
+    the others, see `ops/temporaries.py`.
+    """
+    assert tensor._view is not None
     base = tensor._view.base
     if other_holders(base) == 1:  # the view
         tensor._view = None
 
 
-class seams:
-    """Autograd installs its hooks here, and so do `vmap`, autocast and eager operators on a GPU."""
+# What a derivative is declared for: a primitive, or a function under `with_derivative`.
+Differentiable = Primitive | Callable[..., Tensor]
 
-    record: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...]], None]
-    # In place of `record` while there are transforms. It is told whether to record, too.
-    push: Callable[[Any, Tensor, Sequence[Any], tuple[Any, ...], bool], None]
-    push_composite: Callable[[Callable[..., Tensor], Sequence[Any], tuple[Any, ...]], Tensor]
+
+class GpuDispatch(Protocol):
+    """Eager primitives on a GPU. It is the module `capture/eager_gpu.py`."""
+
+    def compute(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Operand],
+        params: tuple[object, ...],
+        layout: ResultLayout,
+    ) -> Tensor: ...
+
+    def write(self, destination: Tensor, source: Tensor) -> None: ...
+
+
+class seams:
+    """The functions that dispatch calls in packages that it may not import. They install them."""
+
+    # Autograd: gives a result its history. It takes what ran, the result, operands and parameters.
+    record: Callable[[Differentiable, Tensor, Sequence[Operand], tuple[object, ...]], None]
+    # Forward mode: `push` takes the place of `record` under a transform, and is told whether to
+    # record too. The others carry tangents through a function under `with_derivative`, and a write.
+    push: Callable[[Differentiable, Tensor, Sequence[Operand], tuple[object, ...], bool], None]
+    push_composite: Callable[[Callable[..., Tensor], Sequence[Operand], tuple[object, ...]], Tensor]
     push_write: Callable[[Tensor, Tensor], None]
-    batched: Callable[[Primitive, Sequence[Any], tuple[Any, ...], Device | None], Tensor]
+    # `vmap`: a primitive, and a write, on batched tensors.
+    batched: Callable[[Primitive, Sequence[Operand], tuple[object, ...], Device | None], Tensor]
     batched_write: Callable[[Tensor, Tensor], None]
-    autocast: Callable[[str, Any, Any], tuple[Any, Any]]
-    gpu: Callable[[], Any]  # gives the module with `compute` and `write`, which is imported late
+    # Autocast: casts the arguments of the operator with this name.
+    autocast: Callable[[str, tuple[object, ...], dict[str, Any]], tuple[Any, Any]]
+    gpu: Callable[[], GpuDispatch]  # imported on first use
     # Told before a tensor is made on the CPU from no other. The command line may refuse its size.
     creating: Callable[[Meta], None] | None = None
 
 
 @dataclass(slots=True)
 class ResultLayout:
+    """What follows for a primitive's result from its operands' metadata."""
+
     meta: Meta
     offset: int  # added by a view
     order: Shape | None  # of the dimensions in memory, unless that is their own
-    direct: bool  # NumPy's function needs no help with half types
+    direct: bool  # no half type is involved, so NumPy's function can be called as it is
 
 
 class _Number(NamedTuple):
@@ -111,11 +144,11 @@ class _Number(NamedTuple):
 
 
 def number_dtype(metas: Sequence[Meta | None]) -> DType:
-    """What a Python number among these operands counts as."""
+    """The dtype of a Python number among operands with this metadata. Its own entry is None."""
     return [meta for meta in metas if meta is not None][-1].dtype.wide
 
 
-def _mixed(devices: set[Device]) -> RuntimeError:
+def _mixed_devices(devices: set[Device]) -> RuntimeError:
     return RuntimeError(
         "Expected all tensors to be on the same device, but found at least two devices, "
         f"{' and '.join(sorted(map(str, devices), reverse=True))}! Move them with to()."
@@ -134,11 +167,12 @@ def infer(
     params: tuple[Any, ...],
     device: Device | None,
 ) -> ResultLayout:
+    """Work out the result's shape, dtype, device and strides, by PyTorch's rules."""
     tensors = [meta for meta in metas if meta is not None]
     # As in PyTorch, a CPU tensor with no dimensions may meet tensors from anywhere.
     devices = {meta.device for meta in tensors if meta.shape or meta.device is not CPU}
     if len(devices) > 1:
-        raise _mixed(devices)
+        raise _mixed_devices(devices)
     device = device or next(iter(devices), CPU)
     shape, dtype = primitive.infer([m or _Number((), number_dtype(metas)) for m in metas], *params)
     strides, offset, order = None, 0, None
@@ -160,8 +194,8 @@ def infer(
 
 
 REMEMBERED = 20_000
-_outcomes: dict[tuple[Any, ...], ResultLayout] = {}
-_plain: set[Meta] = set()
+_layouts: dict[tuple[object, ...], ResultLayout] = {}
+_plain: set[Meta] = set()  # layouts that `apply_alike` may take
 
 
 def _is_plain(meta: Meta) -> bool:
@@ -169,7 +203,7 @@ def _is_plain(meta: Meta) -> bool:
     return native and meta.shape != () and meta.strides == contiguous_strides(meta.shape)
 
 
-def _is_static(metas: Sequence[Any], params: tuple[Any, ...]) -> bool:
+def _is_static(metas: Sequence[Meta | None], params: tuple[Any, ...]) -> bool:
     """Whether there is surely no symbol among them."""
     values = [n for meta in metas if meta is not None for n in meta.shape + meta.strides]
     for param in params:
@@ -178,11 +212,12 @@ def _is_static(metas: Sequence[Any], params: tuple[Any, ...]) -> bool:
 
 
 def apply(
-    primitive: Primitive, operands: Sequence[Any], *params: Any, device: Device | None = None
+    primitive: Primitive, operands: Sequence[Operand], *params: object, device: Device | None = None
 ) -> Tensor:
     """Run a primitive, and let autograd record it. `device` is for those that have no operands."""
     key: list[Any] = [primitive, params, device]
-    arrays, tracked, modes = [], False, state.__dict__
+    arrays: list[np.ndarray | Number | None] = []
+    tracked, modes = False, state.__dict__
     tracer = modes["tracer"]
     for x in operands:
         if isinstance(x, Tensor):
@@ -195,47 +230,51 @@ def apply(
             key.append(None)
             arrays.append(x)
     is_static = not tracer or _is_static(key[3:], params)  # else inferring may add guards
-    outcome = _outcomes.get(tuple(key)) if is_static else None
-    if outcome is None:
+    layout = _layouts.get(tuple(key)) if is_static else None
+    if layout is None:
         if primitive.kind is Kind.BATCH or any([m and m.batch for m in key[3:]]):
             result = seams.batched(primitive, operands, params, device)
             differentiate(primitive, result, operands, params, tracked)
             return result
-        outcome = infer(primitive, key[3:], params, device)
+        layout = infer(primitive, key[3:], params, device)
         if is_static:
-            if primitive.strides is None and outcome.meta.numel * outcome.meta.dtype.itemsize >> 63:
-                raise RuntimeError(f"a {outcome.meta} tensor would take 2^63 bytes or more")
-            if len(_outcomes) > REMEMBERED:
-                _outcomes.clear()
+            if primitive.strides is None and layout.meta.numel * layout.meta.dtype.itemsize >> 63:
+                raise RuntimeError(f"a {layout.meta} tensor would take 2^63 bytes or more")
+            if len(_layouts) > REMEMBERED:
+                _layouts.clear()
                 _plain.clear()
-            _outcomes[tuple(key)] = outcome
-            if _is_plain(outcome.meta):
-                _plain.add(outcome.meta)
+            _layouts[tuple(key)] = layout
+            if _is_plain(layout.meta):
+                _plain.add(layout.meta)
     if primitive.strides is not None:
-        result = _view(primitive, operands[0], params, outcome)
+        result = _view(primitive, operands[0], params, layout)  # type: ignore[arg-type]
         tracked = tracked and not result._flags & INFERENCE
     else:
         if tracer:
-            result = tracer.compute(primitive, operands, params, outcome)
-        elif outcome.meta.device is CPU:
+            result = tracer.compute(primitive, operands, params, layout)
+        elif layout.meta.device is CPU:
             if not operands and seams.creating is not None:
-                seams.creating(outcome.meta)
-            result = _compute(primitive, operands, arrays, params, outcome)
-        elif outcome.meta.device is META:
-            result = make_tensor(outcome.meta, Storage(None))
+                seams.creating(layout.meta)
+            result = _compute(primitive, operands, arrays, params, layout)
+        elif layout.meta.device is META:
+            result = make_tensor(layout.meta, Storage(None))
         else:
-            result = seams.gpu().compute(primitive, operands, params, outcome)
+            result = seams.gpu().compute(primitive, operands, params, layout)
         if modes["inference"]:
             result._flags = INFERENCE
     if modes["transforms"] is not None:
         differentiate(primitive, result, operands, params, tracked)
-    elif tracked and modes["grad_enabled"] and outcome.meta.dtype.is_floating_point:
+    elif tracked and modes["grad_enabled"] and layout.meta.dtype.is_floating_point:
         seams.record(primitive, result, operands, params)
     return result
 
 
 def differentiate(
-    key: Any, result: Tensor, operands: Sequence[Any], params: tuple[Any, ...], tracked: bool
+    key: Differentiable,
+    result: Tensor,
+    operands: Sequence[Operand],
+    params: tuple[object, ...],
+    tracked: bool,
 ) -> None:
     """Give a new result its history and its tangents. `tracked` is whether an operand requires grad."""
     tracked = tracked and state.grad_enabled and result._meta.dtype.is_floating_point
@@ -246,10 +285,10 @@ def differentiate(
         seams.record(key, result, operands, params)
 
 
-def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
-    """A short cut for arithmetic that is NumPy's ufunc and no more, or None where it is not.
+def apply_alike(primitive: Primitive, a: Tensor, b: object) -> Tensor | None:
+    """A fast path of `apply` for eager arithmetic. Returns None where it does not serve.
 
-    That takes eager floats in one plain layout, which the result shares. `b` may be a float.
+    It takes contiguous float32 or float64 CPU tensors with the same metadata. `b` may be a float.
     """
     meta, array, modes = a._meta, a._array, state.__dict__
     other: float | np.ndarray | None
@@ -279,17 +318,18 @@ def apply_alike(primitive: Primitive, a: Tensor, b: Any) -> Tensor | None:
 
 def _compute(
     primitive: Primitive,
-    operands: Sequence[Any],
-    arrays: list[Any],
+    operands: Sequence[Operand],
+    arrays: list[np.ndarray | Number | None],
     params: tuple[Any, ...],
-    outcome: ResultLayout,
+    layout: ResultLayout,
 ) -> Tensor:
-    meta, order = outcome.meta, outcome.order
+    """Run a primitive with NumPy. `arrays` has None for a tensor whose array is not made yet."""
+    meta, order = layout.meta, layout.order
     for array in arrays:
         if array is None:
             arrays = [x._numpy() if isinstance(x, Tensor) else x for x in operands]
             break
-    if outcome.direct:
+    if layout.direct:
         array = state.quiet_numpy.run(primitive.numpy, *arrays, *params)
         if type(array) is not np.ndarray or array.dtype is not meta.dtype.numpy:
             array = np.asarray(array, meta.dtype.numpy)
@@ -302,11 +342,9 @@ def _compute(
     return make_tensor(meta, Storage(array), 0, array)
 
 
-def _view(
-    primitive: Primitive, x: Tensor, params: tuple[Any, ...], outcome: ResultLayout
-) -> Tensor:
+def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], layout: ResultLayout) -> Tensor:
     tracked = state.grad_enabled and not x._flags & INFERENCE
-    result = make_view(x, outcome.meta, outcome.offset, ((primitive, params),), tracked)
+    result = make_view(x, layout.meta, layout.offset, ((primitive, params),), tracked)
     if state.tracer:
         steps = primitive.in_graph(x._meta.shape) if primitive.in_graph else ((primitive, params),)
         result._fake_steps = (*x._fake_steps, *steps)
@@ -320,6 +358,7 @@ def _view(
 def make_view(
     x: Tensor, meta: Meta, offset: int, steps: tuple[ViewStep, ...], tracked: bool
 ) -> Tensor:
+    """A view of `x` without history. `offset` counts from that of `x`."""
     result = make_tensor(meta, x._storage, x._offset + offset)
     result._flags, result._counter = x._flags, x._counter
     version = (x._counter or x._storage).version
@@ -405,7 +444,7 @@ def check_writable(tensor: Tensor) -> None:
 
 
 def count_write(tensor: Tensor, times: int = 1) -> None:
-    """Call this before the memory changes."""
+    """Raise the tensor's version, and warn its storage's readers. Call it before the write."""
     tensor._storage.before_write()
     (tensor._counter or tensor._storage).version += times
 
@@ -421,10 +460,11 @@ def write(destination: Tensor, source: Tensor) -> None:
 
 
 def write_values(destination: Tensor, source: Tensor) -> None:
+    """The part of `write` below `vmap` and forward mode."""
     check_writable(destination)
     device = source._meta.device
     if device is not destination._meta.device and (source._meta.shape or device is not CPU):
-        raise _mixed({destination._meta.device, device})
+        raise _mixed_devices({destination._meta.device, device})
     count_write(destination)
     if state.tracer:
         state.tracer.write(destination, source)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Autocast(NamedTuple):
-    """The dtype for each kind of device where it is on. With neither, the mode is None."""
+    """Autocast's dtype for each kind of device. Where it is off for both, the mode is None."""
 
     cpu: DType | None
     cuda: DType | None
@@ -73,7 +73,7 @@ class Recorder(Protocol):
         """As `record`, for an operator whose result depends on how its arguments were computed."""
 
     def new_level(self) -> Level | None:
-        """A level that the next call will get here too. None if operators are not being recorded."""
+        """A level for a transform, numbered alike in every call. None while recording is paused."""
 
     def attach_function(
         self,
@@ -109,20 +109,24 @@ class _State(threading.local):
         self.tape: Recorder | None = None  # while set, operators are recorded and not run
         # While set, primitives build a graph on fake tensors.
         self.tracer: TracingContext | None = None
-        # While set, it makes the operators' calls, for code that is written for scalars.
+        # While set, it intercepts each operator, to run scalar code on whole tensors: see
+        # `ops/each_score.py`.
         self.lifter: Callable[..., Any] | None = None
         self.transforms: Transforms | None = None
         # For each running `vmap`, its size and its `randomness`. Operators may not read this.
         self.vmaps: dict[Level, tuple[int, str]] = {}
-        self.tangents: WeakSet[Tangents] = WeakSet()  # all that real tensors hold
-        self.shared = shared  # but for a thread that has PyTorch's modes for a while
+        self.tangents: WeakSet[Tangents] = (
+            WeakSet()
+        )  # of all real tensors, to clear when a level ends
+        self.shared = shared  # under torch.compile, a thread has its own copy for a while
         self.operator: str | None = None  # the outermost one that is running, which names nodes
         self.saved_hooks: SavedHooks | None = None
         self.saved_hooks_refusal: str | None = None  # the error for trying to set them
         self.backward_pass: BackwardPass | None = None  # the innermost one that is running
-        self.device: Device = CPU
-        self.gpu = 0  # what "cuda" means
-        # While a report only plans for a GPU, all tensors pass for its own, and "cuda" means this.
+        self.device: Device = CPU  # where new tensors go by default
+        self.gpu = 0  # the index that "cuda" means
+        # Set while a report plans for a GPU without using one. Every tensor then claims to be on a
+        # GPU, and "cuda" means this device.
         self.imagined_gpu: Device | None = None
         # What the running operator has asked of a GPU, and not yet submitted.
         self.gpu_work: GpuWork | None = None
@@ -135,7 +139,7 @@ state = _State()
 
 
 def modes() -> tuple[object, ...]:
-    """All that an operator's result depends on, beside its arguments."""
+    """A key of all the modes that an operator's result depends on."""
     own = state.__dict__  # each `state.x` would look up the thread
     return (
         own["grad_enabled"],
@@ -182,6 +186,7 @@ def recording_on(tape: Recorder | None) -> Iterator[None]:
 
 
 def change_settings(**changes: Any) -> None:
+    """Change settings that kernels depend on, for all threads."""
     settings = shared.settings._replace(**changes)
     if settings != shared.settings:
         graph_break("a setting that kernels depend on changes")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from ..ir.dtypes import DType
-from ..ir.layout import Device, Meta, Size
+from ..ir.layout import Device, Meta, Shape, Size
 from ..ir.primitives import Primitive
 from .state import graph_break, state
 from .storage import Storage, VersionCounter, Versioned
@@ -44,11 +44,11 @@ class View(NamedTuple):
     history: Node | None  # the base's grad_fn when the view's own was worked out
     version: int  # and the version then
     tracked: bool = True  # False if it was made with gradients off
-    locked: ViewMaker | None = None  # if its history cannot be worked out from `steps`
+    locked: ViewMaker | None = None  # set if its history cannot be worked out from `steps`
 
     @property
     def steps(self) -> tuple[ViewStep, ...]:
-        """All the way from the base. Kept as a chain, a view of a view costs the same at any depth."""
+        """The steps from the base. They are stored as a chain, so that making a view is O(1)."""
         groups = []
         chain: ViewChain | None = self.chain
         while chain is not None:
@@ -94,10 +94,11 @@ class Tensor(TensorMethods):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in vars(cls).keys() & {"__torch_function__", "__torch_dispatch__"}:
-            raise NotImplementedError(
-                f"{cls.__name__}.{name} is not supported: nothing would call it"
-            )
+        for name in ("__torch_function__", "__torch_dispatch__"):
+            if name in vars(cls):
+                raise NotImplementedError(
+                    f"{cls.__name__}.{name} is not supported: nothing would call it"
+                )
 
     @property
     def shape(self) -> Size:
@@ -130,10 +131,18 @@ class Tensor(TensorMethods):
     def dim(self) -> int:
         return len(self._meta.shape)
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Size | int:
         return self._meta.size if dim is None else self._meta.shape[self._existing_dim(dim)]
 
-    def stride(self, dim: int | None = None) -> Any:
+    @overload
+    def stride(self, dim: None = None) -> Shape: ...
+    @overload
+    def stride(self, dim: int) -> int: ...
+    def stride(self, dim: int | None = None) -> Shape | int:
         return self._meta.strides if dim is None else self._meta.strides[self._existing_dim(dim)]
 
     def _existing_dim(self, dim: int) -> int:
@@ -199,7 +208,7 @@ class Tensor(TensorMethods):
         self.requires_grad_(value)
 
     @property
-    def grad_fn(self) -> Any:
+    def grad_fn(self) -> Node | None:
         graph_break("grad_fn needs the real autograd graph")
         if self._view is not None:
             self._follow_base()
@@ -277,6 +286,9 @@ class Tensor(TensorMethods):
             self._array = self._storage.array(self._meta, self._offset)
         return self._array
 
+
+Number = bool | int | float  # while tracing, it may be a symbol that acts as one
+Operand = Tensor | Number
 
 _new = object.__new__
 

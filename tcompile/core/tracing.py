@@ -56,6 +56,7 @@ class TracingContext:
         self.stand_ins: dict[Storage, Node] = {}
 
     def mark(self, what: str, begins: bool) -> None:
+        """Note that a "checkpoint" or a "backward" begins or ends before the next node."""
         self.marks.append((what, begins, now()))
 
     def mark_checkpoint(self, begins: bool) -> None:
@@ -70,8 +71,11 @@ class TracingContext:
             self.given_to_checkpoints = [set[Storage]().union(*self.given_to_checkpoints)]
 
     def note_save(self, tensor: Tensor, move: Callable[[Storage], None]) -> None:
-        """Eager computes a checkpoint's values again, so a write after its end cannot spoil them.
-        Just before such a write, `move` is given a storage that keeps the old value."""
+        """Note that autograd saves a tensor, which matters if a running checkpoint has made it.
+
+        Eager computes such a value again, so a write after the checkpoint's end cannot spoil it.
+        Just before such a write, `move` is given a storage that keeps the old value.
+        """
         if self._is_of_running_checkpoint(tensor._storage):
             self._moves.setdefault(tensor._storage, []).append(move)
 
@@ -79,7 +83,7 @@ class TracingContext:
         return bool(self._checkpoints) and storage in self._checkpoints[0]
 
     def placed(self, graph: Graph, storages: Sequence[Storage]) -> Graph:
-        """The graph, whose first outputs are the values of these storages, told where it runs."""
+        """Set the graph's device, and those of its first outputs, which fill these storages."""
         graph.placement = Placement(self.device, tuple(map(self.home_of, storages)))
         return graph
 
@@ -91,11 +95,13 @@ class TracingContext:
         return self._gpu or CPU
 
     def active(self) -> AbstractContextManager[None]:
+        """A block in which primitives add nodes to this context's graph."""
         return changed_modes(
             tracer=self, tape=None, saved_hooks=None, operator=None, gpu_work=None, transforms=None
         )
 
     def input(self, meta: Meta) -> Tensor:
+        """A fake tensor for a new input of the graph."""
         if meta.batch:
             fake = self.input(whole_meta(meta))
             fake._meta = meta
@@ -120,7 +126,7 @@ class TracingContext:
         self.write(whole, self._fake(whole._meta, value))
 
     def copy_of(self, storage: Storage) -> Storage:
-        """With the same value, and the same layout."""
+        """A new fake storage with the same value and layout."""
         meta = self.whole(storage)._meta
         copy = self._fake(meta, storage.node)._storage
         self._inputs[copy] = meta
@@ -136,6 +142,7 @@ class TracingContext:
         return tensor
 
     def value(self, tensor: Tensor) -> Node:
+        """The node of a fake tensor's current value."""
         return self._values_along(tensor)[-1]
 
     def _values_along(self, tensor: Tensor) -> list[Node]:
@@ -155,9 +162,10 @@ class TracingContext:
         primitive: Primitive,
         operands: Sequence[Any],
         params: tuple[Any, ...],
-        outcome: ResultLayout,
+        layout: ResultLayout,
     ) -> Tensor:
-        build, meta, order = self.build, outcome.meta, outcome.order
+        """Add a primitive that is no view to the graph, and return its fake result."""
+        build, meta, order = self.build, layout.meta, layout.order
         metas = [x._meta if isinstance(x, Tensor) else None for x in operands]
         inputs = [
             self.value(x) if isinstance(x, Tensor) else build.constant(x, number_dtype(metas))
@@ -185,6 +193,7 @@ class TracingContext:
         return self.build(P.Permute, [aligned], order)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
+        """Give the destination's storage a new node, in which its part is `source`."""
         moves = self._moves.pop(destination._storage, [])
         if not self._is_of_running_checkpoint(destination._storage):
             for move in moves:
@@ -199,7 +208,10 @@ class TracingContext:
         destination._storage.owner = value
 
     def _scattered(self, old: Node, view: Tensor, part: Node) -> Node:
-        """Views that repeat elements have no inverse, but they can show each element's place."""
+        """`old`, with `part` scattered into the places that the view shows.
+
+        This is for views that can repeat elements, which have no inverse.
+        """
         if may_overlap(view._meta.shape, view._meta.strides):
             raise NeedsValue(OVERLAPPING_WRITE)
         build = self.build

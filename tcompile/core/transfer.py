@@ -25,10 +25,10 @@ def submit_gpu_work() -> None:
 
 
 def copy_to(x: Tensor, device: Device) -> Tensor:
-    """A copy with the same strides, and no history."""
+    """A copy on the device, with the same strides and no history."""
     submit_gpu_work()
     meta, address = x._meta, x._address()
-    nbytes = meta.span() * meta.dtype.itemsize
+    nbytes = meta.span_bytes()
     there = make_meta(meta.shape, meta.strides, meta.dtype, device)
     if device is CPU:  # not from the pool, which would keep a whole checkpoint's memory
         array = np.empty(nbytes, np.uint8)
@@ -42,7 +42,7 @@ def start_copy_to(x: Tensor, device: Device) -> Tensor:
     """As `copy_to`, but the host does not wait for a copy between it and a GPU."""
     submit_gpu_work()
     meta, address, owner = x._meta, x._address(), x._storage.owner
-    nbytes = meta.span() * meta.dtype.itemsize
+    nbytes = meta.span_bytes()
     there = make_meta(meta.shape, meta.strides, meta.dtype, device)
     if not nbytes or (device is CPU) == (meta.device is CPU):
         return copy_to(x, device)
@@ -65,7 +65,7 @@ def start_download(block: PinnedBlock, address: int, x: Tensor) -> Event:
     """Copy a GPU tensor's memory to an address in the block. It has arrived after the event."""
     submit_gpu_work()
     source, owner = x._address(), x._storage.gpu_block
-    owner.gpu.start_download(address, source, x._meta.span() * x._meta.dtype.itemsize)
+    owner.gpu.start_download(address, source, x._meta.span_bytes())
     owner.use_on(owner.gpu.current.stream)
     event = block.copied_on(owner.gpu)
     block.is_filling = True
@@ -78,8 +78,8 @@ def on_host(x: Tensor) -> np.ndarray:
 
 
 def laid_out(x: Tensor, meta: Meta) -> Block:
-    """New memory, beside `x`, that has its values with the strides of `meta`."""
-    nbytes = meta.span() * meta.dtype.itemsize
+    """New memory on the device of `x`, with its values in the strides of `meta`."""
+    nbytes = meta.span_bytes()
     block = devices.allocate(CPU, nbytes)
     array_at(block.address, meta)[...] = on_host(x)
     return block if x.device is CPU else devices.copied(x.device, CPU, block.address, nbytes)

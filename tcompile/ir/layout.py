@@ -123,6 +123,9 @@ class Meta:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
 
+    def span_bytes(self) -> int:
+        return self.span() * self.dtype.itemsize
+
     def __repr__(self) -> str:
         return f"{self.dtype.short}{list(self.shape)}"
 

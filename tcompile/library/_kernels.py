@@ -307,7 +307,7 @@ def _on_gpu(
     for x, (slot, start) in zip(tensors, pointers):
         owner = x._storage.gpu_block
         rest = owner.address + owner.nbytes - slots[slot]  # borrowed memory has no known size
-        sizes[slot] = max(sizes[slot], rest, start + x._meta.span() * x.dtype.itemsize)
+        sizes[slot] = max(sizes[slot], rest, start + x._meta.span_bytes())
         owner.use_on(gpu.current.stream)
     if copied_back is None:
         return launch_now(gpu, call, pointers, slots, sizes, numbers)

@@ -55,7 +55,7 @@ class OperatorCall(Opaque):
         metas = [make_meta(*layout) for layout in layouts]
         # A plan keeps all its values on one device, wherever eager has them.
         copies = {
-            n: devices.copied(meta.device, device, pointers[n], _nbytes(meta))
+            n: devices.copied(meta.device, device, pointers[n], meta.span_bytes())
             for n, meta in enumerate(metas)
             if meta.device is not device
         }
@@ -65,7 +65,9 @@ class OperatorCall(Opaque):
         self._run_at(places[:count], places[count:], rest)
         for n, copy in copies.items():
             if n in self.written or n >= count:
-                devices.copy(device, pointers[n], metas[n].device, copy.address, _nbytes(metas[n]))
+                devices.copy(
+                    device, pointers[n], metas[n].device, copy.address, metas[n].span_bytes()
+                )
 
     def _run_at(
         self, given: Sequence[tuple[int, Meta]], wanted: Sequence[tuple[int, Meta]], numbers: Any
@@ -105,18 +107,14 @@ class OperatorCall(Opaque):
             raise RuntimeError(f"{self.name} changes an argument that is not in its mutates_args")
 
 
-def _nbytes(meta: Meta) -> int:
-    return meta.span() * meta.dtype.itemsize
-
-
 class _Loan:
     """It lives as long as any tensor or array over the memory that was lent."""
 
 
 def _tensor_at(address: int, meta: Meta, loan: _Loan) -> Tensor:
     if meta.device is CPU:
-        return make_tensor(meta, Storage(bytes_at(address, _nbytes(meta), loan), address))
+        return make_tensor(meta, Storage(bytes_at(address, meta.span_bytes(), loan), address))
     from ..runtime.cuda.memory import ForeignBlock  # only GPUs need it
 
-    block = ForeignBlock(devices.gpu_of(meta.device), address, _nbytes(meta), loan)
+    block = ForeignBlock(devices.gpu_of(meta.device), address, meta.span_bytes(), loan)
     return make_tensor(meta, Storage(block, address))

@@ -19,8 +19,6 @@ from ..ir.layout import Device, Shape
 from ..ir.sym import Symbolic, SymFloat, SymInt
 from ..runtime.devices import gpu_of
 
-Number = bool | int | float
-Operand = Tensor | Number
 Dims = int | Sequence[int] | None
 DeviceLike = Device | str | int | None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.batching import hide, reveal
-from ..core.dispatch import apply, differentiate, op, seams
+from ..core.dispatch import GpuDispatch, apply, differentiate, op, seams
 from ..core.state import graph_break, note_side_effect, state
 from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, alias, make_tensor
@@ -44,7 +44,7 @@ __all__ = [
 
 
 @functools.cache
-def _eager_on_gpus() -> Any:
+def _eager_on_gpus() -> GpuDispatch:
     return importlib.import_module("..capture.eager_gpu", __package__)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.batching import batched_like
 from ..core.dispatch import apply, op
 from ..core.state import state
-from ..core.tensor import Tensor
+from ..core.tensor import Number, Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, DType
@@ -17,7 +17,6 @@ from ..ir.layout import result_order
 from ..ir.sym import ceil_div
 from .arguments import (
     DeviceLike,
-    Number,
     cast,
     checked_dtype,
     constant,

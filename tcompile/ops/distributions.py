@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from ..core.dispatch import op
-from ..core.tensor import Tensor
+from ..core.tensor import Operand, Tensor
 from ..ir import dtypes
 from ..ir.dtypes import FLOAT
 from ..ir.layout import broadcast_shapes
-from .arguments import Operand, cast, widened
+from .arguments import cast, widened
 from .creation import iota
 from .limits import finfo
 from .pointwise import where

@@ -94,7 +94,7 @@ def over_gpu_memory(address: int, meta: Meta, owner: Any) -> Tensor:
     """A tensor over another library's memory on `meta.device`, which `owner` keeps alive."""
     from ..runtime.cuda.memory import ForeignBlock
 
-    nbytes = meta.span() * meta.dtype.itemsize
+    nbytes = meta.span_bytes()
     block = ForeignBlock(devices.gpu_of(meta.device), address, nbytes, owner)
     return make_tensor(meta, Storage(block, address))
 

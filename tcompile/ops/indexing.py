@@ -11,14 +11,14 @@ from ..autograd._internal import assign, is_recorded, overwritten
 from ..core.batching import clone_to_hold
 from ..core.dispatch import apply, check_writable, op
 from ..core.state import state
-from ..core.tensor import Tensor, alias, wrap_dim
+from ..core.tensor import Operand, Tensor, alias, wrap_dim
 from ..ir import dtypes, gathers
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER
 from ..ir.layout import Shape, broadcast_shapes, make_meta, result_order
 from ..ir.primitives import Axes, Primitive
 from ..ir.sym import ceil_div
-from .arguments import Operand, cast, checked_tensor, constant, integer, is_number
+from .arguments import cast, checked_tensor, constant, integer, is_number
 from .chunks import runs_in_numpy
 from .convert import tensor, values, wrap
 from .layouts import in_order

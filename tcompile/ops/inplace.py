@@ -8,10 +8,10 @@ from typing import Any
 from ..autograd._internal import assign, is_recorded, update
 from ..core.dispatch import check_writable, count_write, op
 from ..core.state import state
-from ..core.tensor import Tensor
+from ..core.tensor import Operand, Tensor
 from ..core.transfer import start_download
 from ..runtime.devices import pinned_block
-from .arguments import Operand, constant, fitting
+from .arguments import constant, fitting
 from .creation import iota, places_along
 from .exchange import adopted
 from .indexing import spare

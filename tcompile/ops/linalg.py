@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from ..autograd._internal import matmul_like, with_derivative
 from ..core.dispatch import apply, op
-from ..core.tensor import Tensor
+from ..core.tensor import Number, Tensor
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, bool_, float32
 from ..ir.layout import META, Shape, broadcast_shapes
 from ..ir.sym import hint, same
-from .arguments import Number, as_number, cast, checked_tensor
+from .arguments import as_number, cast, checked_tensor
 from .autocast import common_precision, full_precision, lower_precision
 from .layouts import gives_contiguous
 from .rounding import rounds_once

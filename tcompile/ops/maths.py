@@ -9,12 +9,12 @@ from typing import Any
 
 from ..autograd._internal import Formula, with_derivative
 from ..core.dispatch import apply, op
-from ..core.tensor import Tensor
+from ..core.tensor import Number, Operand, Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER
 from . import pointwise
-from .arguments import Number, Operand, cast, constant, floating, promoted, result_type
+from .arguments import cast, constant, floating, promoted, result_type
 from .layouts import follows_operands
 from .limits import finfo
 from .pointwise import atan2, maximum, minimum, where

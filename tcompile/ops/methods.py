@@ -17,7 +17,7 @@ from ..autograd._internal import (
     tensor_backward,
 )
 from ..core.dispatch import apply_alike
-from ..core.tensor import Tensor
+from ..core.tensor import Operand, Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from . import (
@@ -35,7 +35,7 @@ from . import (
     rearrange,
     special,
 )
-from .arguments import Operand, is_number
+from .arguments import is_number
 from .complex import ARITHMETIC, ComplexTensor
 from .method_table import OperatorMethods
 from .missing import MISSING_METHODS, Missing

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..core.dispatch import apply, op
-from ..core.tensor import Tensor
+from ..core.tensor import Operand, Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL
 from ..ir.sym import hint
-from .arguments import Operand, cast, constant, integer
+from .arguments import cast, constant, integer
 from .indexing import pick
 from .layouts import gives_contiguous, keeps_layout
 from .maths import tensor_pair

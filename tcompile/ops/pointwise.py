@@ -7,23 +7,14 @@ from typing import Any
 
 from ..autograd._internal import in_float32, with_derivative
 from ..core.dispatch import apply, op
-from ..core.tensor import Tensor
+from ..core.tensor import Operand, Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT
 from ..ir.layout import broadcast_shapes, contiguous_strides
 from ..ir.primitives import Primitive
 from ..ir.sym import has_changed, same_shape
-from .arguments import (
-    Operand,
-    cast,
-    checked_tensor,
-    constant,
-    fitting,
-    floating,
-    promoted,
-    result_type,
-)
+from .arguments import cast, checked_tensor, constant, fitting, floating, promoted, result_type
 from .layouts import follows_operands, gives_contiguous, laid_out_like
 from .rounding import rounds_once
 

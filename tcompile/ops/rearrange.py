@@ -10,13 +10,13 @@ import numpy as np
 
 from ..autograd._internal import with_derivative
 from ..core.dispatch import apply, op
-from ..core.tensor import Tensor, wrap_dim
+from ..core.tensor import Operand, Tensor, wrap_dim
 from ..ir import layout
 from ..ir import primitives as P
 from ..ir.dtypes import INTEGER, DType, int64
 from ..ir.layout import Size
 from ..ir.sym import has_changed
-from .arguments import DeviceLike, Dims, Operand, checked_tensor, integer, integers, new_shape
+from .arguments import DeviceLike, Dims, checked_tensor, integer, integers, new_shape
 from .convert import tensor
 from .creation import arange, iota, places_along
 from .layouts import is_channels_last, laid_out_like

@@ -8,13 +8,13 @@ from typing import Any
 from ..autograd._internal import in_float32, with_derivative
 from ..core.batching import clone_to_hold
 from ..core.dispatch import apply, op
-from ..core.tensor import Tensor, wrap_dim
+from ..core.tensor import Operand, Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT
 from ..ir.layout import broadcast_shapes
 from ..ir.primitives import Primitive
-from .arguments import Operand, cast, checked_tensor, constant, fitting
+from .arguments import cast, checked_tensor, constant, fitting
 from .autocast import common_precision
 from .indexing import Spare, checked_index, covered, gather, nonzero, pick, put_by_key, scatter_with
 from .layouts import gives_contiguous, keeps_layout

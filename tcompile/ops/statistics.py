@@ -10,10 +10,10 @@ import numpy as np
 
 from ..autograd._internal import in_float32, with_derivative
 from ..core.dispatch import op
-from ..core.tensor import Tensor, wrap_dim
+from ..core.tensor import Operand, Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir.dtypes import FLOAT, INTEGER, DType
-from .arguments import Dims, Operand, cast, constant, dims_of, floating, result_type, widened
+from .arguments import Dims, cast, constant, dims_of, floating, result_type, widened
 from .autocast import full_precision
 from .convert import values, wrap
 from .creation import places_along

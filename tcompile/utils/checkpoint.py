@@ -67,14 +67,14 @@ def checkpoint(
     first, again = context_fn() if context_fn else (None, None)
     if not state.grad_enabled:
         return _call_in(first, function, args, kwargs)
-    conditions = ForwardModes(preserve_rng_state)
+    modes = ForwardModes(preserve_rng_state)
     stop = early_stop if _early_stop is None else _early_stop
 
     def make_frame(given: Sequence[Any]) -> _Frame:
         def run(*saved: Any) -> None:
             _call_in(again, function, saved, kwargs)
 
-        return _Frame(run, given, conditions, stop, determinism_check != "none")
+        return _Frame(run, given, modes, stop, determinism_check != "none")
 
     if context_fn is None and is_compiling():
         recorded = start_checkpoint(args, reentrant, make_frame)
@@ -87,12 +87,12 @@ def checkpoint(
                 return recorded.as_outputs(result)
             recorded.forget_histories()
             with recording_on(None):
-                return _Reentrant.apply(function, lambda *given: result, conditions, *args)
+                return _Reentrant.apply(function, lambda *given: result, modes, *args)
     # The second run is eager, so the first must be too, or they would save different tensors.
     graph_break("this checkpoint() has to call its function again in backward")
     with recording_on(None):
         if reentrant:
-            return _Reentrant.apply(function, function, conditions, *args)
+            return _Reentrant.apply(function, function, modes, *args)
         frame = make_frame(args)
         with saved_tensors_hooks(frame.pack, frame.unpack):
             result = _call_in(first, function, args, kwargs)
@@ -169,10 +169,8 @@ class _Reentrant(Function):
     """Runs with gradients off. Its backward builds the graph, and runs a backward of its own."""
 
     @staticmethod
-    def forward(
-        ctx: Any, function: Any, first_run: Any, conditions: ForwardModes, *args: Any
-    ) -> Any:
-        ctx.function, ctx.conditions = function, conditions
+    def forward(ctx: Any, function: Any, first_run: Any, modes: ForwardModes, *args: Any) -> Any:
+        ctx.function, ctx.modes = function, modes
         ctx.plain = [None if isinstance(x, Tensor) else x for x in args]
         ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in args])
         return first_run(*args)
@@ -188,7 +186,7 @@ class _Reentrant(Function):
             plain if x is None else x.detach().requires_grad_(x._is_tracked)
             for plain, x in zip(ctx.plain, ctx.saved_tensors)
         ]
-        with ctx.conditions.restored():
+        with ctx.modes.restored():
             result = ctx.function(*args)
         outputs = result if isinstance(result, tuple) else (result,)
         pairs = [(y, g) for y, g in zip(outputs, grads) if isinstance(y, Tensor) and y._is_tracked]
@@ -219,11 +217,11 @@ class _Frame:
         self,
         run: Callable[..., None],
         args: Sequence[Any],
-        conditions: ForwardModes,
+        modes: ForwardModes,
         early_stop: bool,
         checked: bool,
     ) -> None:
-        self.run, self.conditions = run, conditions
+        self.run, self.modes = run, modes
         self.early_stop, self.checked = early_stop, checked
         # Saved like any tensor, so an enclosing checkpoint need not keep them either.
         self.args = [
@@ -266,7 +264,7 @@ class _Frame:
             return value
 
         reader: Any = self
-        with self.conditions.restored(), contextlib.suppress(_Enough):
+        with self.modes.restored(), contextlib.suppress(_Enough):
             args = [x.unpack(reader) if isinstance(x, SavedTensor) else x for x in self.args]
             with saved_tensors_hooks(refill, lambda value: value):
                 self.run(*args)

@@ -196,9 +196,11 @@ def test_forward_and_backward_share_their_fakes(monkeypatch):
     y = quick(layer, dynamic=True)(x, w)
     (forward,) = regions
     made = [saved.tensor for node in forward._eager_saves for saved in node.saved]
-    unpack = tc.autograd._node.Saved.unpack
+    unpack = tc.autograd._node.SavedTensor.unpack
     monkeypatch.setattr(
-        tc.autograd._node.Saved, "unpack", lambda *a: unpacked.append(unpack(*a)) or unpacked[-1]
+        tc.autograd._node.SavedTensor,
+        "unpack",
+        lambda *a: unpacked.append(unpack(*a)) or unpacked[-1],
     )
     grad(y, x, tc.ones(4, 5))  # a variant that the partitioner has not traced
     backward = regions[1]

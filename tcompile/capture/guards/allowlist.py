@@ -216,7 +216,7 @@ def is_numpys(value: Any) -> bool:
     return str(owner.__module__).startswith("numpy") and not isinstance(value, np.dtype)
 
 
-def runs_code(member: Any) -> bool:
+def runs_code(member: types.MemberDescriptorType) -> bool:
     """Whether a class's member is a method, or a descriptor that may stand for one."""
     return callable(member) or (hasattr(type(member), "__get__") and not is_pure(member))
 

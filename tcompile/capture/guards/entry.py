@@ -12,15 +12,15 @@ from typing import Any
 from ...aot.program import BadValues
 from ...core.tensor import Tensor
 from ...ops.complex import ComplexTensor
+from ..aliasing import written_input_overlaps
 from ..capture import Capture, Flushed
 from ..errors import Unguardable
-from ..tape import allocation, overlap
 from . import allowlist
 from .snapshot import Snapshot
 from .source import ABSENT, slots_of
 
-MISS = object()
-FAILED = object()  # on a bad index or divisor, with nothing changed
+MISS = object()  # the entry does not serve this call after all
+FAILED = object()  # the program met a bad index or divisor, and has changed nothing
 Found = tuple[Any, ...]  # the objects that the guard came across and the entry needs
 Rebuilder = Callable[[Found, list[Tensor]], Any]
 _MUTABLE = (
@@ -35,6 +35,8 @@ MAX_NESTING = 100
 
 
 class GuardedEntry:
+    """Repeats an observed call without its Python. Call `guard`, and give `run` what that found."""
+
     def __init__(self, snapshot: Snapshot, capture: Capture, flushed: Flushed, result: Any) -> None:
         """Raises `Unguardable` if the call's inputs or result cannot be accounted for."""
         if capture.reads_grads:
@@ -42,11 +44,11 @@ class GuardedEntry:
         if any(vars(tensor) for tensor in flushed.outputs):
             raise Unguardable("it sets an attribute of a tensor")
         self.was_used = False
-        self._snapshot: Any = snapshot
+        self._snapshot = snapshot
         self._conditions = capture.conditions
         self._built: set[int] = set()
         self._outputs = {id(tensor): number for number, tensor in enumerate(flushed.outputs)}
-        self._program, self._bound, self._general = flushed[:3]
+        self._program, self._bound, self._general = flushed.program, flushed.bound, flushed.general
         self._generators = capture.generators
         self._specs = flushed.specs
         made = {id(tensor): make for tensor, make in capture.sources.values()}
@@ -77,7 +79,7 @@ class GuardedEntry:
         return variable
 
     def _builder(self, value: Any, depth: int = 0) -> Rebuilder:
-        """What gives a later call its own of this value, which lies inside `depth` others."""
+        """A function that makes a later call's counterpart of this value, nested `depth` deep."""
         kind, variable = type(value), self._snapshot.variable(value)
         if id(value) in self._outputs:
             number = self._outputs[id(value)]
@@ -149,7 +151,11 @@ class GuardedEntry:
         tensors = list(found[: self._count])
         if self._general is not None and self._general.is_needed():
             return MISS
-        if program is not None and program.written and _overlap(tensors, program.written):
+        if (
+            program is not None
+            and program.written
+            and written_input_overlaps(tensors, program.written)
+        ):
             return MISS
         for condition in self._conditions:
             if condition.obstacle(tensors):
@@ -171,19 +177,3 @@ class GuardedEntry:
         for tensor, grad in self._grads:
             tensor(found, outputs)._grad = grad(found, outputs)
         return self._result(found, outputs)
-
-
-def _overlap(inputs: list[Any], written: list[int]) -> bool:
-    """Whether an input that is written to shares memory with another."""
-    storages = [x._storage for x in inputs if x is not None]
-    if len(set(storages)) == len(storages) and not any([s.is_shared for s in storages]):
-        return False
-    sharing = collections.defaultdict(list)
-    for x in inputs:
-        if x is not None:
-            sharing[allocation(x)].append(x)
-    return any(
-        other is not x and overlap(x, other)
-        for x in map(inputs.__getitem__, written)
-        for other in sharing[allocation(x)]
-    )

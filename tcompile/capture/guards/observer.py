@@ -19,9 +19,10 @@ from .snapshot import Snapshot
 
 
 class Observer:
-    """A context manager. `refuse` is called before the first line that cannot be vouched for.
+    """A context manager that watches its block through `sys.settrace`.
 
-    That ends the watch, unless it `keeps_watching`: then the snapshot can undo later changes too.
+    `refuse` is called before the first line that cannot be guarded. That ends the watch, unless
+    `keeps_watching` is set, so that the snapshot can undo later changes too.
     """
 
     is_observer = True
@@ -60,7 +61,8 @@ class Observer:
             gc.enable()
             self._collecting = False  # the rest of the call may turn it off for itself
 
-    def __call__(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+    def __call__(self, frame: types.FrameType, event: str, argument: object) -> Any:
+        """Python calls this as each function starts. It returns the tracer of its lines, if any."""
         code = frame.f_code
         if self._refused or allowlist.is_unobserved(code):
             return None
@@ -77,12 +79,12 @@ class Observer:
         return self._on_event if any(self._unseen[key][:2]) else None
 
     def _watch_import(self) -> Any:
-        """A module runs only once, so what it changes, such as a registry, must not be undone."""
+        """Keep what an import changes, such as a registry, from being undone: it runs only once."""
         if self._is_importing:
             return None
         self._is_importing, earlier = True, self.snapshot.undo.present()
 
-        def on_event(frame: types.FrameType, event: str, argument: Any) -> Any:
+        def on_event(frame: types.FrameType, event: str, argument: object) -> Any:
             if event == "return":
                 self._is_importing = False
                 self.snapshot.undo.keep_changes_since(earlier)
@@ -106,7 +108,7 @@ class Observer:
             caller = caller.f_back
         return frame
 
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+    def _on_event(self, frame: types.FrameType, event: str, argument: object) -> Any:
         if self._refused:
             return None
         certain, conditional, offsets = self._unseen[frame.f_code, id(frame.f_globals)]
@@ -121,6 +123,7 @@ class Observer:
         return self._on_event
 
     def _report(self, frame: types.FrameType, mentions: Sequence[Mention]) -> None:
+        """Have the snapshot take what these names can reach, before the line runs."""
         self.snapshot.origin = frame.f_code.co_filename, frame.f_lineno
         for use, name in mentions:
             try:
@@ -158,6 +161,7 @@ class Observer:
             snapshot.mention(name)
 
     def _check_ban(self, frame: types.FrameType, use: str, name: str) -> None:
+        """Raise if a traced backward reads one of the banned attributes."""
         if self.snapshot.is_wide:
             raise Unguardable("it reads attributes whose names are not written out")
         if use == "own attribute":  # `ctx.stride` is a plain value

@@ -14,7 +14,7 @@ import operator
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +66,8 @@ class _Unloaded(NamedTuple):
 
 
 class Snapshot(GuardSource):
+    """Visits each object that the call can reach, and adds the checks for it to a guard."""
+
     def __init__(self, keeps_watching: bool = False) -> None:
         """With `keeps_watching`, what cannot be guarded raises only once all the rest has been taken."""
         super().__init__()
@@ -75,31 +77,39 @@ class Snapshot(GuardSource):
         self.is_wide = False  # whether any attribute may be read
         self.special_methods: set[str] = set()  # that operators and builtins may have called
         self._uses_addresses = self._uses_numpy = False
-        self._mentioned: set[Any] = set()
-        self._waiting: dict[Any, list[Visit]] = defaultdict(list)
+        self._mentioned: set[Hashable] = set()
+        self._waiting: dict[Hashable, list[Visit]] = defaultdict(list)
         self._waiting_for_any: list[tuple[str, Visit]] = []
         self._strings: list[tuple[str, str]] = []
         self._queue: collections.deque[Visit] = collections.deque()
         self._classes: dict[int, type] = {}
         self._tensors: dict[str, Tensor] = {}
-        self._arrays: dict[str, Any] = {}
+        self._arrays: dict[str, np.ndarray] = {}
 
     # What the observer reports
 
-    def add_roots(self, **roots: Any) -> None:
+    def add_roots(self, **roots: object) -> None:
+        """Visit these objects, which become the guard's parameters."""
         self._roots += roots
         self._queue += [(name, value, name) for name, value in roots.items()]
         self._drain()
 
-    def mention(self, key: Any) -> None:
-        """An attribute's name, ("cell", name), ("string", text), or a code object being called."""
+    def mention(self, key: Hashable) -> None:
+        """Visit all that waits for this key.
+
+        It is an attribute's name, ("cell", name), ("string", text), or a code object being called.
+        """
         self._release(key)
         self._drain()
 
     def mention_global(
         self, namespace: dict[str, Any], fallback: dict[str, Any], name: str, is_lookup: bool
     ) -> None:
-        """`is_lookup`: if it is `getattr` or its kin, the attribute's name has been mentioned."""
+        """Visit a global or a builtin.
+
+        With `is_lookup`, a function such as `getattr` does not widen the snapshot, since the name
+        that it reads has been mentioned.
+        """
         if (id(namespace), name, is_lookup) in self._mentioned:
             return
         self._mentioned.add((id(namespace), name, is_lookup))
@@ -134,7 +144,7 @@ class Snapshot(GuardSource):
                 self._check(f"{name} is {self._constant(value)}", f"{path} is the same, as {why}")
 
     def check_is_view(self, tensor: Tensor) -> None:
-        """Accept a view in its place only if it is one: a write gives the two other histories."""
+        """Check whether the tensor is a view, since that decides the history that a write gives it."""
         name, _, path, _ = self._variables[id(tensor)]
         word = "not " if tensor._view else ""
         self._check(f"{name}._view is {word}None", f"{path} is {'a' if word else 'no'} view")
@@ -157,7 +167,7 @@ class Snapshot(GuardSource):
         return super().guard(wanted)
 
     def _check_our_methods(self, cls: type) -> None:
-        """Our classes' code is not observed, but the user may replace what the call has named."""
+        """Check that the user has not replaced the methods that the call names on a class of ours."""
         members = vars(cls)
         strings = [key[1] for key in self._mentioned if type(key) is tuple and key[0] == "string"]
         names = sorted(members.keys() & {*self._mentioned, *self.special_methods, *strings})
@@ -178,7 +188,8 @@ class Snapshot(GuardSource):
         expression = f"{self._constant(scope)}.get({self._key(name)}, ABSENT)"
         return expression, scope.get(name, ABSENT), path
 
-    def _when(self, key: Any, visit: Visit, or_any: bool = False) -> None:
+    def _when(self, key: Hashable, visit: Visit, or_any: bool = False) -> None:
+        """Make the visit once the key is mentioned, or with `or_any` once the snapshot is wide."""
         if key in self._mentioned or (or_any and self.is_wide):
             self._queue.append(visit)
             return
@@ -187,11 +198,11 @@ class Snapshot(GuardSource):
             self._waiting_for_any.append((key, visit))
 
     def _when_named(self, name: str, visit: Visit) -> None:
-        """For what `getattr` is taken to reach only with a string that the call has come across."""
+        """Make the visit once the name is mentioned, or is a string that `getattr` could be given."""
         self._when(name, visit)
         self._when(("string", name), visit)
 
-    def _release(self, key: Any) -> None:
+    def _release(self, key: Hashable) -> None:
         if type(key) is tuple and key[0] == "string" and not self.is_wide:
             return self._strings.append(key)  # a string names an attribute only through getattr
         self._mentioned.add(key)
@@ -237,7 +248,7 @@ class Snapshot(GuardSource):
         elif kind is not enum.property and allowlist.is_pure(value):
             self._pure(expression, value, path)
         elif "triton" in sys.modules and (parts := allowlist.parts_of_tritons(value)) is not None:
-            self._tritons(expression, value, path, parts)
+            self._triton_kernel(expression, value, path, parts)
         elif kind is types.FunctionType:
             self._function(expression, value, path)
         elif issubclass(kind, types.ModuleType):
@@ -321,7 +332,7 @@ class Snapshot(GuardSource):
         if self._arrays and not are_apart(self._arrays.values(), [tensor]):
             raise Unguardable(f"it uses a NumPy array that shares memory with {path}")
 
-    def _array(self, expression: str, array: Any, path: str) -> None:
+    def _array(self, expression: str, array: np.ndarray, path: str) -> None:
         if not are_apart([array], self._tensors.values()):
             raise Unguardable(f"it uses {path}, a NumPy array that shares memory with a tensor")
         name = self._typed(expression, array, path, distinct=True)
@@ -372,8 +383,8 @@ class Snapshot(GuardSource):
         self._attributes(self._constant(function), vars(function), path)
         self._queue.append((self._constant(innermost), innermost, path))
 
-    def _tritons(self, expression: str, value: Any, path: str, parts: list[str]) -> None:
-        """As Triton does, we take a kernel's source and its configurations never to change."""
+    def _triton_kernel(self, expression: str, value: Any, path: str, parts: list[str]) -> None:
+        """Visit a Triton kernel. As Triton does, we take its source and configurations not to change."""
         name = self._bind(expression, value, path)
         self._identical(name, value, path)
         for part in parts:
@@ -454,7 +465,7 @@ class Snapshot(GuardSource):
         return expression, vars(cls)[name], f"{cls.__name__}.{name}"
 
     def _enum_members(self, cls: type[enum.Enum]) -> None:
-        """Unobserved code finds them, as in `Mode("sum")`, and reads their values."""
+        """Visit an enum's members, which unobserved code finds and reads, as in `Mode("sum")`."""
         for label, member in cls.__members__.items():
             for name, value in vars(member).items():
                 visit = self._entry(vars(member), name, f"{cls.__name__}.{label}.{name}")
@@ -479,7 +490,9 @@ class Snapshot(GuardSource):
             for attribute in getattr(kind, "_holds_code_in", ()):
                 self._release(attribute)
 
-    def _slot(self, name: str, owner: Any, member: Any, value: Any, path: str) -> None:
+    def _slot(
+        self, name: str, owner: Any, member: types.MemberDescriptorType, value: Any, path: str
+    ) -> None:
         visit = f"{self._constant(slot_value)}({self._constant(member)}, {name})", value, path
         if allowlist.is_pure(member.__objclass__):  # a partial's parts, or a defaultdict's factory
             return self._queue.append(visit)
@@ -516,7 +529,9 @@ class Snapshot(GuardSource):
             values = list(base.values(value))
             self._each(f"{name}_values", f"(*{of_base}.values({name}),)", values, path, labels)
 
-    def _each(self, name: str, listed: str, items: list[Any], path: str, labels: Any) -> None:
+    def _each(
+        self, name: str, listed: str, items: list[Any], path: str, labels: Iterable[object]
+    ) -> None:
         self._lines.append(f"{name} = {listed}")
         kinds = tuple(map(type, items))
         if len(items) <= _ONE_BY_ONE or not {*kinds} <= {int, str}:
@@ -548,9 +563,7 @@ class Snapshot(GuardSource):
             self._attribute(key, (f"{name}_own[{self._key(key)}]", value, f"{path}.{key}"))
 
     def _attribute(self, key: str, visit: Visit, or_any: bool = True) -> None:
-        if key == "keys" and callable(
-            visit[1]
-        ):  # `dict(obj)` and `**obj` call it without naming it
+        if key == "keys" and callable(visit[1]):  # `**obj` calls it without naming it
             self._queue.append(visit)
         else:
             self._when(key, visit, or_any)

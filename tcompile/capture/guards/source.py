@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.tensor import Tensor
 from ...ir.graph import Origin
 from ...ir.layout import CPU
 from ...ops.deferred import DEFERRED
@@ -35,7 +36,7 @@ def cell_value(cell: types.CellType) -> Any:
         return ABSENT
 
 
-def slot_value(member: Any, owner: Any) -> Any:
+def slot_value(member: types.MemberDescriptorType, owner: Any) -> Any:
     try:
         return member.__get__(owner)
     except AttributeError:
@@ -52,12 +53,12 @@ def slots_of(value: Any) -> list[tuple[Any, Any]]:
     ]
 
 
-def tracking(tensor: Any) -> bool | None:
+def tracking(tensor: Tensor) -> bool | None:
     """`requires_grad`, or None for a view that only shows its base's."""
     return tensor._is_tracked or (None if tensor.requires_grad else False)
 
 
-def array_contents(array: Any) -> tuple[Any, ...]:
+def array_contents(array: np.ndarray) -> tuple[Any, ...]:
     elements = array.nbytes <= MAX_ARRAY_BYTES and array.tobytes()
     return array.shape, array.strides, array.dtype, array.flags.writeable, elements
 
@@ -66,7 +67,7 @@ def numpy_settings() -> tuple[Any, ...]:
     return np.geterr(), np.get_printoptions()
 
 
-def are_apart(arrays: Any, tensors: Any) -> bool:
+def are_apart(arrays: Collection[np.ndarray], tensors: Iterable[Tensor]) -> bool:
     """Whether none of the arrays shares memory with one of the tensors."""
     shared = [x._numpy() for x in tensors if x._storage.is_shared and x.device is CPU]
     return not any(np.may_share_memory(array, other) for array in arrays for other in shared)
@@ -98,6 +99,8 @@ class Variable(NamedTuple):
 
 
 class GuardSource:
+    """The lines of a guard, as they are gathered, and the constants that they name."""
+
     def __init__(self) -> None:
         self.descriptions: list[str] = []  # of each check
         self.origin: Origin = ("<arguments>", 0)  # the line on whose behalf checks are being added
@@ -116,6 +119,7 @@ class GuardSource:
         return self._variables[id(value)].name if id(value) in self._variables else None
 
     def guard(self, wanted: Sequence[str]) -> Guard:
+        """Build the guard. If all checks pass, it returns the values of the `wanted` expressions."""
         if len(self._distinct) > 1:
             ids = ", ".join(f"id({each.name})" for each in self._distinct)
             self._check(
@@ -143,13 +147,13 @@ class GuardSource:
         return None
 
     def _constant(self, value: Any) -> str:
-        """Its name holds no address, so that the next process has the same source."""
+        """A name for the object. It holds no address, so that the next process has the same source."""
         name = self._constant_names.setdefault(id(value), f"c{len(self._constant_names)}")
         self._constants[name] = value
         return name
 
     def _key(self, key: Any) -> str:
-        """An attribute's name need not be a plain string: `setattr` takes a StrEnum."""
+        """An expression for an attribute's name, which may be a StrEnum and no plain string."""
         return repr(key) if type(key) is str else self._constant(key)
 
     def _check(self, condition: str, description: str) -> None:

@@ -24,7 +24,7 @@ class Undo:
         self._contents: list[Contents] = []
 
     def run(self) -> None:
-        """What has not changed is left alone, since someone may be iterating over it."""
+        """Put back all that has changed. The rest is not touched, since it may be being iterated over."""
         while self._places:
             (read, write, where), old = self._places.pop(), self._contents.pop()
             if not _are_same(read(*where), old):
@@ -34,7 +34,7 @@ class Undo:
         return [read(*where) for read, _, where in self._places]
 
     def keep_changes_since(self, earlier: list[Contents]) -> None:
-        """Given what `present` was. A place that has changed since then will stay as it is now."""
+        """Let `run` keep the changes that were made since `present` gave `earlier`."""
         for number, now in enumerate(self.present()):
             if number >= len(earlier) or not _are_same(now, earlier[number]):
                 self._contents[number] = now
@@ -54,13 +54,13 @@ class Undo:
     def members(self, cls: type) -> None:
         self._note(_read_members, _write_members, cls)
 
-    def slot(self, member: Any, owner: Any) -> None:
+    def slot(self, member: types.MemberDescriptorType, owner: Any) -> None:
         self._note(_read_slot, _write_slot, member, owner)
 
     def cell(self, cell: types.CellType) -> None:
         self._note(_read_cell, _write_cell, cell)
 
-    def array(self, array: Any) -> None:
+    def array(self, array: np.ndarray) -> None:
         if array.flags.writeable:
             self._note(_read_array, _write_array, array)
 
@@ -110,11 +110,11 @@ def _write_members(cls: type, old: Contents) -> None:
             type.__setattr__(cls, name, member)
 
 
-def _read_slot(member: Any, owner: Any) -> Contents:
+def _read_slot(member: types.MemberDescriptorType, owner: Any) -> Contents:
     return [slot_value(member, owner)]
 
 
-def _write_slot(member: Any, owner: Any, old: Contents) -> None:
+def _write_slot(member: types.MemberDescriptorType, owner: Any, old: Contents) -> None:
     if old[0] is ABSENT:
         member.__delete__(owner)
     else:
@@ -132,9 +132,9 @@ def _write_cell(cell: types.CellType, old: Contents) -> None:
         cell.cell_contents = old[0]
 
 
-def _read_array(array: Any) -> Contents:
+def _read_array(array: np.ndarray) -> Contents:
     return [array.tobytes()]
 
 
-def _write_array(array: Any, old: Contents) -> None:
+def _write_array(array: np.ndarray, old: Contents) -> None:
     array[...] = np.frombuffer(old[0], array.dtype).reshape(array.shape)
