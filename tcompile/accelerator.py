@@ -33,7 +33,10 @@ __all__ = [
 
 
 def current_accelerator(check_available: bool = False) -> Device | None:
-    """None without a GPU. With `check_available`, the driver is started to see that it works."""
+    """The CUDA device, or None without a GPU.
+
+    With `check_available`, the driver is started to see that it works.
+    """
     return Device("cuda") if (is_available() if check_available else device_count()) else None
 
 

@@ -46,7 +46,7 @@ def _sdp_switch(kernel: str, name: str) -> dict[str, Any]:
 
 
 class _Precision:
-    """For a class that has `allow_tf32`: the newer spelling of that."""
+    """Gives a class that has `allow_tf32` its newer spelling, `fp32_precision`."""
 
     __slots__ = ()
 

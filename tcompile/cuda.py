@@ -13,6 +13,7 @@ from .ir.layout import Device
 from .ops import legacy as _legacy
 from .ops import nvtx
 from .ops import random as _random
+from .ops.arguments import DeviceLike
 from .ops.gpus import (
     current_device,
     device,
@@ -74,7 +75,7 @@ ShortTensor = _legacy.on_cuda(_legacy.ShortTensor)
 class Stream:
     """A queue of work on one GPU. A lower `priority` goes first."""
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
+    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
         gpu = _gpu(device, "Stream()")
         self.device, self.priority = gpu.device, priority
         self.cuda_stream = gpu.new_stream(priority)
@@ -131,17 +132,17 @@ class Stream:
 class ExternalStream(Stream):
     """Another library's stream, by its handle. That library must keep it alive."""
 
-    def __init__(self, stream_ptr: int, device: Any = None) -> None:
+    def __init__(self, stream_ptr: int, device: DeviceLike = None) -> None:
         self.device, self.cuda_stream = _gpu(device).device, stream_ptr
         self.priority, self._outer = 0, []
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: DeviceLike = None) -> Stream:
     note_side_effect("it asks for the current stream")
     return ExternalStream(_gpu(device).current.stream, device)
 
 
-def default_stream(device: Any = None) -> Stream:
+def default_stream(device: DeviceLike = None) -> Stream:
     return ExternalStream(0, device)
 
 
@@ -153,7 +154,7 @@ def is_current_stream_capturing() -> bool:
 
 
 def set_stream(stream: Stream | None) -> None:
-    """For this thread. The stream's GPU becomes the current one."""
+    """Make the stream this thread's current one, and its GPU too."""
     if stream is not None:
         _gpu(stream.device, "set_stream()").set_stream(stream.cuda_stream)
         set_device(stream.device)
@@ -184,7 +185,7 @@ class Event:
 
     @property
     def cuda_event(self) -> int:
-        """Its handle, which is 0 until it is first recorded."""
+        """The event's handle, which is 0 until it is first recorded."""
         return 0 if self._event is None else self._event.handle
 
     def record(self, stream: Stream | None = None) -> None:
@@ -211,7 +212,7 @@ class Event:
             self._event.wait()
 
     def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds."""
+        """The milliseconds from this event to `end_event`."""
         if (self._flags | end_event._flags) & _cu.CU_EVENT_DISABLE_TIMING:
             raise ValueError("both events must be made with enable_timing=True")
         if self._event is None or end_event._event is None:
@@ -224,20 +225,20 @@ class Event:
 # Memory
 
 
-def _opened(device: Any) -> _runtime.Gpu | None:
+def _opened(device: DeviceLike) -> _runtime.Gpu | None:
     """The GPU, if it is in use. As in PyTorch, a question takes no memory on one that is not."""
     index = _index(device)
     return next((gpu for gpu in _opened_gpus() if gpu.device.index == index), None)
 
 
-def _memory(device: Any) -> Any:
+def _memory(device: DeviceLike) -> Any:
     graph_break("cuda's memory statistics depend on the work that was submitted before")
     gpu = _opened(device)
     return None if gpu is None else gpu.memory
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
-    """Those of PyTorch's statistics that this allocator has."""
+def memory_stats(device: DeviceLike = None) -> dict[str, int]:
+    """The allocator's statistics, under PyTorch's names. It has only some of them."""
     memory = _memory(device)
     if memory is None:
         return {}
@@ -251,23 +252,23 @@ def memory_stats(device: Any = None) -> dict[str, int]:
     }
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: DeviceLike = None) -> int:
     return memory_stats(device).get("allocated_bytes.all.current", 0)
 
 
-def max_memory_allocated(device: Any = None) -> int:
+def max_memory_allocated(device: DeviceLike = None) -> int:
     return memory_stats(device).get("allocated_bytes.all.peak", 0)
 
 
-def memory_reserved(device: Any = None) -> int:
+def memory_reserved(device: DeviceLike = None) -> int:
     return memory_stats(device).get("reserved_bytes.all.current", 0)
 
 
-def max_memory_reserved(device: Any = None) -> int:
+def max_memory_reserved(device: DeviceLike = None) -> int:
     return memory_stats(device).get("reserved_bytes.all.peak", 0)
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     _describe(_index(device))  # raises if there is no such GPU
     if (memory := _memory(device)) is not None:
         memory.most_allocated, memory.most_reserved = memory.allocated, memory.reserved
@@ -276,13 +277,13 @@ def reset_peak_memory_stats(device: Any = None) -> None:
 reset_max_memory_allocated = reset_peak_memory_stats  # the older name
 
 
-def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
     """A table of `memory_stats`, which is as short as PyTorch's abbreviated one either way."""
     rows = [f"{name:<30}{value:>18,}" for name, value in memory_stats(device).items()]
     return "\n".join([f"tcompile's memory on cuda:{_index(device)}", *(rows or ["none"])])
 
 
-def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
+def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
     """Reserving more than this share of the GPU's memory raises `OutOfMemoryError`."""
     if not isinstance(fraction, float):
         raise TypeError(f"the fraction must be a float, not {type(fraction).__name__}")
@@ -293,10 +294,10 @@ def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None
 
 
 def ipc_collect() -> None:
-    """PyTorch frees what it has shared with other processes. tcompile shares nothing so."""
+    """Does nothing. PyTorch frees GPU memory that it has shared with other processes here."""
 
 
-def mem_get_info(device: Any = None) -> tuple[int, int]:
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     """The GPU's free and total bytes."""
     return _gpu(device, "mem_get_info()").free_and_total()
 
@@ -336,12 +337,12 @@ def initial_seed() -> int:
     return _random.initial_seed()
 
 
-def get_rng_state(device: Any = "cuda") -> Tensor:
+def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
     _describe(_index(device))
     return _random.default_generator._state_for("cuda")
 
 
-def set_rng_state(new_state: Tensor, device: Any = "cuda") -> None:
+def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
     _describe(_index(device))
     _random.set_rng_state(new_state)
 

@@ -76,7 +76,7 @@ def _for_pytorch(value: Any, lent: list[Any]) -> Any:
 
 
 def _catch_up(lent: list[Any]) -> None:
-    """On a GPU, only PyTorch's stream has waited for a collective. This puts ours behind that."""
+    """Make our stream wait for a collective on a GPU, for which only PyTorch's has waited."""
     for tensor in lent:
         if tensor.is_cuda:
             from_dlpack(tensor)

@@ -74,7 +74,9 @@ def assert_close(
         )
 
     if found := difference(actual, expected):
-        raise AssertionError(found if msg is None else msg if isinstance(msg, str) else msg(found))
+        if msg is None:
+            raise AssertionError(found)
+        raise AssertionError(msg if isinstance(msg, str) else msg(found))
 
 
 if not TYPE_CHECKING:

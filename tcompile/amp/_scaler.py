@@ -13,6 +13,7 @@ from ..capture.compile import is_compiling
 from ..capture.foreach import can_run_together, for_each
 from ..core.tensor import Tensor
 from ..ir.dtypes import float16, float32, int32
+from ..ops.arguments import DeviceLike
 from ..ops.creation import full, zeros
 from ..ops.pointwise import where
 from ..optim import Optimizer
@@ -56,7 +57,7 @@ class GradScaler:
 
     def __init__(
         self,
-        device: Any = "cuda",
+        device: DeviceLike = "cuda",
         init_scale: float = 2.0**16,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,

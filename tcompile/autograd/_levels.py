@@ -70,7 +70,7 @@ def differentiating(kind: Kind | None = None) -> Iterator[Level]:
 def only_dual(
     levels: tuple[Level, ...], applied: set[Differentiable] | None = None
 ) -> Iterator[None]:
-    """For a while, the other levels' tangents are not carried forward."""
+    """A block in which only these levels' tangents are carried forward."""
     before = state.transforms
     state.transforms = running_transforms()._replace(dual=levels, applied=applied)
     try:

@@ -204,7 +204,7 @@ class Node:
 
     @property
     def metadata(self) -> dict[Any, Any]:
-        """For the user's own notes."""
+        """A dict for the user's own notes."""
         return self.hook_table().metadata
 
     def register_prehook(self, hook: Hook) -> RemovableHandle:

@@ -230,7 +230,7 @@ class CatBackward(Node):
 
 
 class SplitBackward(Node):
-    """For views that together cover a tensor along `dim`: their gradients make one cat."""
+    """The node of views that together cover a tensor along `dim`. It cats their gradients."""
 
     __slots__ = ("dim", "shape")
 

@@ -135,7 +135,10 @@ def _unused(what: str, number: int) -> RuntimeError:
 
 
 class _OwnHalves(BackwardPass):
-    """One pass for both parts, since checkpoints and hooks know a backward by its pass."""
+    """A split backward on tcompile's tensors.
+
+    Both parts are one pass, since checkpoints and hooks know a backward by its pass.
+    """
 
     def __init__(
         self,

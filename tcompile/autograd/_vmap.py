@@ -77,7 +77,10 @@ def is_mapped(x: Tensor, level: Level) -> bool:
 
 
 def results_of_vmap(results: Sequence[tuple[Tensor, int]], level: Level, size: int) -> list[Tensor]:
-    """Each stacked along its dimension. Autograd forgets which are views of which, so none may be."""
+    """Stack each result along its dimension.
+
+    Autograd forgets which results are views of which, so all but the first of those are copied.
+    """
     stacks, seen = [], set()
     for x, dim in results:
         base = x if x._view is None else x._view.base

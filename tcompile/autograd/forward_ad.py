@@ -43,7 +43,7 @@ def enter_dual_level() -> int:
 
 
 def exit_dual_level(*, level: int | None = None) -> None:
-    """All tensors lose their tangents."""
+    """End forward mode. All tensors lose their tangents."""
     found = _level(level, "exit_dual_level")
     forget_tangents(found)
     finish_transform(found)

@@ -57,7 +57,7 @@ class FunctionCtx:
         self._to_save = tensors
 
     def save_for_forward(self, *tensors: Tensor | None) -> None:
-        """These are the `saved_tensors` that `jvp` sees."""
+        """Keep tensors for `jvp`, which finds them in `saved_tensors`."""
         self._for_forward = tensors
 
     @property
@@ -98,7 +98,7 @@ def marks_of(ctx: FunctionCtx) -> Marks:
 
 
 def forget_marked_tensors(ctx: FunctionCtx) -> None:
-    """Once the outputs have their history. The ctx would otherwise keep the tensors alive."""
+    """Drop the ctx's references to the marked tensors, once the outputs have their history."""
     ctx._to_save = ctx._dirty = ctx._non_differentiable = ()
 
 

@@ -14,11 +14,11 @@ from ..ir.layout import Meta
 from ._api import filled_like, grad
 from ._modes import enable_grad
 from ._tangents import dual_numbers, tangents_of, with_tangent
-from .function import Function
+from .function import Function, FunctionCtx
 
 __all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]
 
-Array = Any
+Array = np.ndarray
 
 
 class GradcheckError(RuntimeError):
@@ -153,7 +153,7 @@ def _tensor(values: Array, like: Tensor) -> Tensor:
 
 
 def _directions(tensor: Tensor, fast: bool) -> Array | None:
-    """One random unit vector, as a row. None stands for the identity, which may be large."""
+    """The directions to check, as rows: one random unit vector, or None for the whole identity."""
     if not fast:
         return None
     row = np.random.default_rng(tensor.numel()).uniform(0.5, 1, (1, tensor.numel()))
@@ -173,7 +173,10 @@ def _slopes(
     directions: Array | None,
     eps: float,
 ) -> list[Array]:
-    """For each chosen output, a column for each direction. `x` itself moves: `call` may hold it."""
+    """Finite differences: for each chosen output, a column for each direction.
+
+    `x` itself is changed, since `call` may hold it.
+    """
     memory, start = x.data, x.detach().clone()
     unmoved: dict[int, Meta] = {}
 
@@ -202,10 +205,12 @@ def _slopes(
 def _pulled_back(
     y: Tensor, xs: list[Tensor], seeds: Array | None, nondet_tol: float
 ) -> list[Array]:
-    """For each input, a row for each seed."""
+    """Backward's Jacobians: for each input, a row for each seed."""
     count = y.numel() if seeds is None else len(seeds)
     first, second = ([np.zeros((count, x.numel())) for x in xs] for _ in range(2))
-    for number, row in enumerate(_rows(seeds, y) if y._is_tracked else ()):
+    if not y._is_tracked:
+        return first
+    for number, row in enumerate(_rows(seeds, y)):
         for jacobians in (first, second):
             found = grad(y, xs, _tensor(row, y), retain_graph=True, allow_unused=True)
             for jacobian, g in zip(jacobians, found):
@@ -257,7 +262,7 @@ def _check_batched(y: Tensor, xs: list[Tensor]) -> None:
 
 class _SendsNone(Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, y: Tensor) -> Tensor:
         return y.sum()
 
     @staticmethod

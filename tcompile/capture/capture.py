@@ -272,7 +272,7 @@ def _outside_transforms() -> Iterator[None]:
 
 @contextmanager
 def _as_recorded(inputs: list[Tensor], snapshots: dict[int, Held]) -> Iterator[None]:
-    """For a while, inputs that NumPy code may have changed have the values that the tape saw."""
+    """A block in which inputs that NumPy code may have changed have the values that the tape saw."""
     writable = [n for n in snapshots if inputs[n]._storage.is_writable()]
     latest = {n: copy_of(inputs[n]._address(), inputs[n]._meta) for n in writable}
 
@@ -301,7 +301,7 @@ def run_eagerly(
 
 
 def _take_over(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Each pending tensor gets the memory and the history of its real one."""
+    """Give each pending tensor the memory and the history of its real one."""
     for tensor, real in pairs:
         tensor._storage, tensor._counter = real._storage, real._counter
         tensor._dual = real._dual

@@ -304,7 +304,7 @@ class _Table:
 def _sorted_out(
     shared: Shared, device: Device
 ) -> tuple[tuple[SharedType, ...], list[float], list[Tensor]]:
-    """Each one's type, the values of those that the host has, and the rest on the device."""
+    """Split shared values into their types, the host's numbers, and tensors on the device."""
     types, numbers, tensors = [], [], []
     for x in shared:
         if type(x) is float or not isinstance(x, Tensor):

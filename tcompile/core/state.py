@@ -158,7 +158,7 @@ def defaults() -> tuple[object, ...]:
 
 
 def running_backward() -> BackwardPass:
-    """For code that only the engine calls, such as a node or a hook."""
+    """The innermost backward pass, for code that only the engine calls, such as a node or a hook."""
     assert state.backward_pass is not None
     return state.backward_pass
 

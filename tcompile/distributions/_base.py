@@ -111,7 +111,10 @@ class Distribution:
         return Size((*sample_shape, *self.batch_shape, *self.event_shape))
 
     def _require(self, holds: Tensor, what: str) -> None:
-        """Under `compile` the kernels check it, as they do an index, so the graph stays whole."""
+        """Raise unless `holds` is true everywhere, if arguments are validated.
+
+        Under `compile` the kernels check it, as they do an index, so the graph stays whole.
+        """
         if self._validate_args:
             try:
                 required(holds, holds, what)

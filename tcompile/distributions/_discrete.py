@@ -23,7 +23,7 @@ def _the_given(probs: Any, logits: Any) -> Any:
 
 
 def _inside(probs: Tensor) -> Tensor:
-    """As in PyTorch, logits that come from probabilities are finite."""
+    """Clamp probabilities away from 0 and 1, so that their logits are finite, as in PyTorch."""
     eps = finfo(probs.dtype).eps
     return probs.clamp(eps, 1 - eps)
 
@@ -85,7 +85,7 @@ class _OverClasses(Distribution):
         else:
             self.probs = x / x.sum(-1, keepdim=True)
             self.logits = _inside(self.probs).log()
-        super().__init__(x.shape[:-1], x.shape[-1:] * self._is_one_hot, validate_args)
+        super().__init__(x.shape[:-1], x.shape[-1:] if self._is_one_hot else (), validate_args)
         self._require(self.probs >= 0, "probabilities that are not negative, and no NaN")
 
     def _classes(self, sample_shape: Sequence[int]) -> Tensor:

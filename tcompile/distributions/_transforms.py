@@ -12,7 +12,10 @@ from ._base import Parameter, broadcast
 
 
 class Transform:
-    """With `cache_size=1`, `inv` of the latest result is its very input, even where that saturates."""
+    """An invertible function of samples.
+
+    With `cache_size=1`, `inv` of the latest result is its very input, even where that saturates.
+    """
 
     def __init__(self, cache_size: int = 0) -> None:
         if cache_size not in (0, 1):

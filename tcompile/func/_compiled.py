@@ -30,7 +30,7 @@ def whole_if_compiled(transformed: Function) -> Function:
 
 
 def _compiler_within(waiting: list[Any]) -> Function | None:
-    """That of a compiled function which these callables name, directly or through others."""
+    """`Compiled.around` of a compiled function that these callables name, directly or not."""
     seen = {}
     while waiting:
         each = waiting.pop()

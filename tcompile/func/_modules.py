@@ -48,7 +48,8 @@ def functional_call(
             raise NotImplementedError(
                 f"{name!r} is no parameter or buffer, so it cannot be replaced"
             )
-    args = () if args is None else args if isinstance(args, tuple) else (args,)
+    if not isinstance(args, tuple):
+        args = () if args is None else (args,)
     try:
         for name, (table, key) in places.items():
             if name in new:

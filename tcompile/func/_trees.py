@@ -61,5 +61,5 @@ def matched(given: Tree, model: Tree, broadcast: bool = False) -> list[Any] | No
 
 
 def form_of(tree: Tree) -> str:
-    """For messages."""
+    """The tree's structure as text, for messages."""
     return repr(rebuilt(tree, ["*"] * len(leaves_of(tree)))).replace("'*'", "*")

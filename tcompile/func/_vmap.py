@@ -7,6 +7,7 @@ from typing import Any
 
 from ..autograd._internal import check_randomness, is_mapped, mapping, one_sample, results_of_vmap
 from ..core.tensor import Tensor, wrap_dim
+from ..ir.layout import Level
 from ..ops.random import fork_rng
 from ..ops.shape import cat
 from ._compiled import whole_if_compiled
@@ -64,7 +65,7 @@ def check_chunk_size(chunk_size: int | None, caller: str) -> None:
 
 
 def _input_dims(in_dims: Tree, args: Tree, leaves: list[Any]) -> tuple[list[int | None], int]:
-    """For each leaf, and the number of samples."""
+    """The mapped dimension of each leaf, and the number of samples."""
     if not isinstance(in_dims, int | tuple):
         raise ValueError(f"vmap: in_dims must be an int or a tuple, not {type(in_dims).__name__}")
     dims = matched(in_dims, args, broadcast=True)
@@ -101,7 +102,7 @@ def _output_dims(out_dims: Tree, result: Tree) -> list[int | None]:
     return dims
 
 
-def _stacked(result: Tree, out_dims: Tree, level: Any, size: int) -> Tree:
+def _stacked(result: Tree, out_dims: Tree, level: Level, size: int) -> Tree:
     leaves, dims = leaves_of(result), _output_dims(out_dims, result)
     for x, dim in zip(leaves, dims):
         if dim is None and isinstance(x, Tensor) and is_mapped(x, level):

@@ -38,7 +38,7 @@ def _key_of(value: Any) -> Any:
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """With the function applied to all that is no list, tuple or dict."""
+    """A copy of nested lists, tuples and dicts, with the function applied to each leaf."""
     if isinstance(value, dict):
         return {name: mapped(item, function) for name, item in value.items()}
     if isinstance(value, list):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -32,7 +32,11 @@ class CustomOpDef:
     _holds_code_in = ("_traced_body", "_fake", "_setup_context", "_function")
 
     def __init__(
-        self, name: str, body: Callable[..., Any], mutates_args: Any, schema: str | None
+        self,
+        name: str,
+        body: Callable[..., Any],
+        mutates_args: str | Iterable[str],
+        schema: str | None,
     ) -> None:
         if not re.fullmatch(r"\w+::\w+", name):
             raise ValueError(f'an operator is named as in "namespace::name", and not {name!r}')
@@ -41,8 +45,8 @@ class CustomOpDef:
         if isinstance(mutates_args, str) and mutates_args != "unknown":
             raise ValueError(f'mutates_args is a list of names, or "unknown", not {mutates_args!r}')
         self._mutated = frozenset(parameters if mutates_args == "unknown" else mutates_args)
-        for unknown in self._mutated.difference(parameters):
-            raise ValueError(f"mutates_args has {unknown!r}, which is no parameter of {name}")
+        if unknown := self._mutated.difference(parameters):
+            raise ValueError(f"mutates_args has {min(unknown)!r}, which is no parameter of {name}")
         if any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters.values()):
             raise ValueError(f"{name} has *args or **kwargs, which an operator cannot have")
         if schema is None:
@@ -97,7 +101,7 @@ class CustomOpDef:
             return result
         return with_tensors(result, self._function.apply((args, kwargs, result), *tensors))
 
-    def _check_arguments(self, args: Any, kwargs: Any) -> None:
+    def _check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         for value in leaves_of((args, kwargs)):
             if value.is_complex() if isinstance(value, Tensor) else not isinstance(value, _PLAIN):
                 raise TypeError(
@@ -174,7 +178,10 @@ custom_operator.runs_users_code = True  # type: ignore[attr-defined]
 def _function_of(
     name: str, setup_context: Callable[..., Any] | None, derivative: Callable[..., Any] | None
 ) -> type[Function]:
-    """It gives a history to results that have been computed. Its tensors are not in lists."""
+    """A Function that gives a history to an operator's results, once they are computed.
+
+    It takes and returns tensors one by one, never in lists.
+    """
 
     def forward(ctx: FunctionCtx, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs, result = call

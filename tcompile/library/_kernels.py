@@ -89,13 +89,12 @@ class _Place(int):
 
 @cache
 def _jit_function(jitted: Constant) -> Any:
-    """Under `TRITON_INTERPRET=1`, `triton.jit` makes something that knows less."""
+    """The kernel as a `JITFunction`, even where `TRITON_INTERPRET=1` has made it something else."""
     from triton import JITFunction
     from triton.runtime.jit import mangle_type
 
-    if (
-        sys.modules.get("torch", sys) is None
-    ):  # Triton's first look at a type takes that for PyTorch
+    # `None` there blocks the import, but Triton's first look at a type takes it for PyTorch.
+    if "torch" in sys.modules and sys.modules["torch"] is None:
         del sys.modules["torch"]
         try:
             mangle_type(0)
@@ -207,27 +206,27 @@ def _check_names(function: Any, given: Keywords) -> None:
     for name in function.arg_names:
         if name not in given:
             raise TypeError(f"the kernel {function.__name__} needs the argument {name}")
-    for name in given.keys() - {*function.arg_names, *CUDAOptions.__dataclass_fields__}:
-        raise TypeError(f"the kernel {function.__name__} has no parameter or option {name}")
+    if unknown := given.keys() - {*function.arg_names, *CUDAOptions.__dataclass_fields__}:
+        raise TypeError(f"the kernel {function.__name__} has no parameter or option {min(unknown)}")
 
 
 def _check_argument(function: Any, name: str, value: Any, is_constant: bool) -> None:
-    if type(value) not in (int, float, bool):
-        for leaf in leaves_of(value):
-            if isinstance(leaf, Tensor) and is_constant:
+    if type(value) in (int, float, bool):
+        return
+    for leaf in leaves_of(value):
+        if isinstance(leaf, Tensor):
+            if is_constant:
                 raise TypeError(
                     f"{name} of {function.__name__} is a tl.constexpr, and is given a tensor"
                 )
-            if isinstance(leaf, Tensor) and leaf.is_complex():
+            if leaf.is_complex():
                 raise TypeError(f"{name} of {function.__name__} is complex; give it view_as_real()")
-            if not isinstance(leaf, Tensor) and (
-                hasattr(leaf, "data_ptr") or hasattr(leaf, "block_shape")
-            ):
-                kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
-                raise NotImplementedError(
-                    f"{name} of {function.__name__} is a {kind}. A launch on tcompile's tensors takes "
-                    "no other kind, and no descriptor: make one with tl.make_tensor_descriptor."
-                )
+        elif hasattr(leaf, "data_ptr") or hasattr(leaf, "block_shape"):
+            kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
+            raise NotImplementedError(
+                f"{name} of {function.__name__} is a {kind}. A launch on tcompile's tensors takes "
+                "no other kind, and no descriptor: make one with tl.make_tensor_descriptor."
+            )
 
 
 def _sizes_of(grid: Any) -> list[int]:
@@ -260,7 +259,10 @@ def _writes(call: KernelCall) -> tuple[list[int], bool]:
 def triton_kernel(
     call: KernelCall, tensors: list[Tensor], numbers: tuple[Any, ...], unset: Constant
 ) -> None:
-    """As in PyTorch, what it writes gets no new version."""
+    """The operator that launches a user's kernel.
+
+    As in PyTorch, what it writes gets no new version.
+    """
     if any(x._meta.batch for x in tensors):
         raise NotImplementedError(f"the kernel {call.name} cannot be given vmap's batched tensors")
     homes = sorted({x.device for x in tensors}, key=str)
@@ -297,7 +299,10 @@ def _on_gpu(
     numbers: tuple[Any, ...],
     copied_back: list[int] | None,
 ) -> None:
-    """With `copied_back`, it is interpreted on the host's copies of the tensors."""
+    """Launch the kernel on a GPU.
+
+    With `copied_back`, it is interpreted on the host's copies of the tensors.
+    """
     from ..runtime.cuda.calls import At, values_of
     from ..runtime.cuda.user_kernels import launch_now
 

@@ -29,7 +29,7 @@ def outline_of(values: Sequence[Any]) -> Outline:
 
 
 def filled(outline: Outline, items: Iterable[Any], other: Any) -> Any:
-    """With an item in the place of each tensor, and `other` elsewhere."""
+    """Values shaped as the outline, with an item for each tensor and `other` elsewhere."""
     remaining, parts = iter(items), []
     for part in outline:
         if isinstance(part, tuple):
@@ -40,7 +40,7 @@ def filled(outline: Outline, items: Iterable[Any], other: Any) -> Any:
 
 
 def gradients_of(name: str, outline: Outline, result: Any) -> list[Any]:
-    """One for each tensor, from what an operator's backward has returned for each argument."""
+    """A gradient for each tensor, from what an operator's backward has returned for each argument."""
     results = result if isinstance(result, tuple) else (result,)
     if len(results) < len(outline) or any(x is not None for x in results[len(outline) :]):
         raise RuntimeError(

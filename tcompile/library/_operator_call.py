@@ -26,7 +26,7 @@ class UnlikeItsFake(RuntimeError):
 
 @dataclass(frozen=True)
 class OperatorCall(Opaque):
-    """All but its tensors and its numbers."""
+    """A call of a custom operator, without its tensors and its numbers."""
 
     is_kernel: ClassVar[bool] = False
 
@@ -39,7 +39,7 @@ class OperatorCall(Opaque):
     def trace(
         self, tensors: Sequence[Tensor], numbers: Sequence[Any], examples: Sequence[Meta]
     ) -> list[Tensor]:
-        """Its results, on fake tensors. They are like the examples, but have no gaps."""
+        """Add the call to the graph. Its fake results are like the examples, but have no gaps."""
         results = [
             make_meta(
                 x.shape, strides_in_order(x.shape, memory_order(x.shape, [x])), x.dtype, x.device
@@ -72,7 +72,7 @@ class OperatorCall(Opaque):
     def _run_at(
         self, given: Sequence[tuple[int, Meta]], wanted: Sequence[tuple[int, Meta]], numbers: Any
     ) -> None:
-        """Each tensor and each result has an address, and its metadata."""
+        """Call the operator on tensors at the `given` addresses, and copy its results to the `wanted`."""
         loan = _Loan()
         tensors, still_lent = [_tensor_at(*place, loan) for place in given], weakref.ref(loan)
         with changed_modes(
@@ -99,7 +99,10 @@ class OperatorCall(Opaque):
     def _check(
         self, outputs: Sequence[Any], results: Sequence[Any], changed: Collection[int]
     ) -> None:
-        """Both are tensors of one library. `changed` are places among the arguments."""
+        """Raise if the results are unlike the fake's, or it has changed an argument unannounced.
+
+        The tensors may be PyTorch's. `changed` are places among the arguments.
+        """
         promised, found = ([(x.dtype, list(x.shape)) for x in each] for each in (outputs, results))
         if promised != found:
             raise UnlikeItsFake(f"{self.name} returned {found}, and its fake returned {promised}")
@@ -108,7 +111,7 @@ class OperatorCall(Opaque):
 
 
 class _Loan:
-    """It lives as long as any tensor or array over the memory that was lent."""
+    """A token that lives as long as any tensor or array over the memory that was lent."""
 
 
 def _tensor_at(address: int, meta: Meta, loan: _Loan) -> Tensor:

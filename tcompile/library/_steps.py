@@ -115,7 +115,7 @@ def _shown(build: Builder, memory: Node, meta: Meta) -> Node:
 
 
 def _places(build: Builder, meta: Meta) -> Node:
-    """Where in memory each element is."""
+    """A node with each element's offset in memory, flattened."""
     total = build(P.Full, (), meta.shape, int64, 0)
     for dim, (size, stride) in enumerate(zip(meta.shape, meta.strides)):
         along = build(P.Iota, (), (size, *[1] * (len(meta.shape) - dim - 1)))

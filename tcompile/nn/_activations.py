@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..core.tensor import Tensor
+from ..ir.dtypes import DType
+from ..ops.arguments import DeviceLike
 from ..ops.creation import empty
 from . import functional as F
 from ._module import Module
@@ -129,7 +129,7 @@ class Hardtanh(Settings):
     max_val: float = 1.0
     inplace: bool = False
 
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         if self.max_val <= self.min_val:
             raise AssertionError(f"max_val, {self.max_val}, must be above min_val, {self.min_val}")
 
@@ -237,7 +237,11 @@ class RReLU(Settings):
 
 class PReLU(Module):
     def __init__(
-        self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         self.num_parameters, self.init = num_parameters, init

@@ -222,7 +222,10 @@ class ParameterDict(_Keyed):
         self.update(parameters or {})
 
     def update(self, entries: Any) -> None:
-        """PyTorch sorts a plain dict's keys, and optimizers' saved state goes by that order."""
+        """Add the entries. A plain dict's keys are sorted first.
+
+        PyTorch sorts them, and optimizers' saved state goes by that order.
+        """
         is_unordered = isinstance(entries, Mapping) and not isinstance(entries, OrderedDict)
         super().update(sorted(entries.items()) if is_unordered else entries)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.tensor import Tensor
+from ..ir.dtypes import DType
+from ..ops.arguments import DeviceLike
 from ..ops.windows import Sizes
 from . import functional as F
 from ._layers import Weighted
@@ -31,8 +33,8 @@ class _ConvNd(Weighted):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
@@ -52,7 +54,9 @@ class _ConvNd(Weighted):
         modes = ("zeros",) if self.transposed else ("zeros", "reflect", "replicate", "circular")
         if padding_mode not in modes:
             raise ValueError(f"padding_mode must be one of {modes}, not {padding_mode!r}")
-        rows, columns = (in_channels, out_channels)[:: 1 if self.transposed else -1]
+        rows, columns = (
+            (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
+        )
         shape = (rows, columns // groups, *self.kernel_size)
         self._create(shape, out_channels if bias else None, device=device, dtype=dtype)
 
@@ -104,8 +108,8 @@ class _ConvTranspose(_ConvNd):
         bias: bool = True,
         dilation: Sizes = 1,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         geometry = kernel_size, stride, padding, dilation, groups
         super().__init__(in_channels, out_channels, *geometry, bias, padding_mode, device, dtype)

@@ -13,9 +13,9 @@ __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "Fe
 class _DropoutNd(Settings):
     p: float = 0.5
     inplace: bool = False
-    _usually_unsaid: frozenset[str] = frozenset()
+    _hidden_if_default: frozenset[str] = frozenset()
 
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         check_probability(self.p)
 
 

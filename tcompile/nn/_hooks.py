@@ -110,7 +110,8 @@ class Hooked:
 
         def run_next() -> Any:
             number, hook = waiting.pop(0)
-            given = hook(self, args, *[kwargs] * options.get(number, usual)[0], result)
+            with_kwargs, _ = options.get(number, usual)
+            given = hook(self, args, kwargs, result) if with_kwargs else hook(self, args, result)
             return result if given is None else given
 
         try:

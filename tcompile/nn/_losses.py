@@ -41,7 +41,7 @@ class _Loss(Settings):
     reduce: Legacy = None
     reduction: str = "mean"
 
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         own = vars(self)
         self.reduction = reduction_of(
             own.pop("size_average", None), own.pop("reduce", None), self.reduction
@@ -261,10 +261,10 @@ class MultiMarginLoss(_Loss):
     reduce: Legacy = None
     reduction: str = "mean"
 
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         if self.p not in (1, 2) or (self.weight is not None and self.weight.ndim != 1):
             raise ValueError("MultiMarginLoss takes a p of 1 or 2, and a weight of one dimension")
-        super()._settle()
+        super()._post_init()
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.multi_margin_loss(
@@ -278,10 +278,10 @@ class MultiMarginLoss(_Loss):
 
 
 class _TripletLoss(_Loss):
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         if self.margin <= 0:
             raise ValueError(f"the margin must be positive, not {self.margin}")
-        super()._settle()
+        super()._post_init()
 
 
 class TripletMarginLoss(_TripletLoss):

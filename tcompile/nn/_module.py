@@ -15,6 +15,7 @@ from ..autograd import no_grad
 from ..capture.compile import compile, disable
 from ..core.tensor import Tensor
 from ..ir import dtypes
+from ..ops.arguments import DeviceLike
 from ..ops.complex import ComplexTensor
 from ..ops.creation import empty, empty_like
 from ._hooks import TABLES
@@ -151,7 +152,7 @@ class Module(Stateful):
         return self.__find(target, Buffer)
 
     def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
-        """With `strict`, it only replaces one that is there."""
+        """Put a module at a dotted path. With `strict`, it only replaces one that is there."""
         if not target or not isinstance(module, Module):
             raise ValueError("set_submodule needs a name and a Module")
         path, _, name = target.rpartition(".")
@@ -281,7 +282,7 @@ class Module(Stateful):
 
         return self._apply(convert)
 
-    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+    def to_empty(self, *, device: DeviceLike, recurse: bool = True) -> Self:
         """Moves to a device without the values, as a model built on "meta" must."""
         return self._apply(lambda tensor: empty_like(tensor, device=device), recurse)
 
@@ -290,7 +291,7 @@ class Module(Stateful):
 
     # These pass over a subclass's own `to`, which often takes its argument for a device.
 
-    def cuda(self, device: Any = None) -> Self:
+    def cuda(self, device: DeviceLike = None) -> Self:
         return Module.to(self, f"cuda:{device}" if isinstance(device, int) else device or "cuda")
 
     def cpu(self) -> Self:

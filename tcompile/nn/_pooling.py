@@ -38,7 +38,7 @@ class _Pool(Settings):
 
 
 class _Sliding(_Pool):
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         self.stride: Sizes | None = self.kernel_size if self.stride is None else self.stride
 
 
@@ -73,7 +73,7 @@ class _AvgPool(_Sliding):
     ceil_mode: bool = False
     count_include_pad: bool = True
     divisor_override: int | None = None
-    _usually_unsaid = frozenset({"ceil_mode", "count_include_pad", "divisor_override"})
+    _hidden_if_default = frozenset({"ceil_mode", "count_include_pad", "divisor_override"})
 
     def forward(self, input: Tensor) -> Tensor:
         geometry = self.kernel_size, self.stride, self.padding, self.ceil_mode

@@ -6,7 +6,9 @@ from typing import Any
 
 from ..core.state import state as thread_state
 from ..core.tensor import Tensor
+from ..ir.dtypes import DType
 from ..ops import recurrent
+from ..ops.arguments import DeviceLike
 from ..ops.creation import empty
 from ..ops.dropout import check_probability
 from ..ops.shape import cat, stack
@@ -59,7 +61,9 @@ class _Recurrent(Module):
             raise RuntimeError(
                 f"the input must have {self.input_size} features, not {input.shape[-1]}"
             )
-        sizes = (self.proj_size or self.hidden_size, self.hidden_size)[: 1 + (self.mode == "LSTM")]
+        sizes = [self.proj_size or self.hidden_size]
+        if self.mode == "LSTM":  # the cell state
+            sizes.append(self.hidden_size)
         shapes = [(*outer, size) for size in sizes]
         if given is None:
             return tuple([input.new_zeros(shape) for shape in shapes])
@@ -94,15 +98,17 @@ class RNNCellBase(_Recurrent):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(self._mode, input_size, hidden_size, bias)
         self._create("", input_size, device=device, dtype=dtype)
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        given = () if hx is None else (hx,) if isinstance(hx, Tensor) else hx
+        given = (hx,) if isinstance(hx, Tensor) else hx
+        if given is None:
+            given = ()
         for each in (input, *given):
             if each.ndim not in (1, 2):
                 raise ValueError(f"a cell takes 1 or 2 dimensions, not {each.ndim}")
@@ -121,8 +127,8 @@ class RNNCell(RNNCellBase):
         hidden_size: int,
         bias: bool = True,
         nonlinearity: str = "tanh",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, device, dtype)
         self.nonlinearity, self.mode = nonlinearity, _plain_mode(nonlinearity)
@@ -148,8 +154,8 @@ class RNNBase(_Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(mode, input_size, hidden_size, bias)
         if isinstance(dropout, bool):  # as when `bidirectional` is passed one place too early
@@ -170,7 +176,7 @@ class RNNBase(_Recurrent):
         self.reset_parameters()
 
     def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+        return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
     def _weight(self, name: str) -> Tensor | None:
         if name in self._parameters:
@@ -186,7 +192,10 @@ class RNNBase(_Recurrent):
         ]
 
     def flatten_parameters(self) -> None:
-        """PyTorch needs the weights in one block for cuDNN. Here any layout serves."""
+        """Does nothing.
+
+        PyTorch needs the weights in one block for cuDNN. Here any layout serves.
+        """
 
     def _layers(
         self, rows: Tensor, batch_sizes: list[int], start: recurrent.State

@@ -19,7 +19,7 @@ class Settings(Module):
     """
 
     _fields: ClassVar[dict[str, Any]] = {}  # with their defaults
-    _usually_unsaid = frozenset({"inplace", "return_indices"})
+    _hidden_if_default = frozenset({"inplace", "return_indices"})
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -33,13 +33,13 @@ class Settings(Module):
         lines = [f"def __init__(self, {', '.join(fields)}):", "Module.__init__(self)"]
         lines += [f"self.{name} = {name}" for name in fields]
         scope: dict[str, Any] = {"Module": Module}
-        exec(compile("\n    ".join([*lines, "self._settle()"]), __file__, "exec"), scope)
+        exec(compile("\n    ".join([*lines, "self._post_init()"]), __file__, "exec"), scope)
         init = scope["__init__"]
         init.__defaults__ = tuple([value for value in fields.values() if value is not _REQUIRED])
         init.__qualname__ = f"{cls.__name__}.__init__"
         cls.__init__ = init  # type: ignore[method-assign]
 
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         """Checks the settings, and fills in those that follow from others."""
 
     def extra_repr(self) -> str:
@@ -47,7 +47,7 @@ class Settings(Module):
         return ", ".join(
             f"{name}={value!r}"
             for name, value in values.items()
-            if name not in self._usually_unsaid or value is not self._fields[name]
+            if name not in self._hidden_if_default or value is not self._fields[name]
         )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..core.tensor import Tensor
 from ..ops.windows import Sizes
@@ -52,7 +51,7 @@ class Unflatten(Settings):
     dim: int
     unflattened_size: Sequence[int]
 
-    def _settle(self) -> None:
+    def _post_init(self) -> None:
         sizes = self.unflattened_size
         if not isinstance(sizes, tuple | list) or not all(isinstance(n, int) for n in sizes):
             raise TypeError(f"unflattened_size must be a tuple or list of ints, not {sizes!r}")
@@ -111,7 +110,9 @@ class Upsample(Settings):
     mode: str = "nearest"
     align_corners: bool | None = None
     recompute_scale_factor: bool | None = None
-    _usually_unsaid = frozenset({"size", "scale_factor", "align_corners", "recompute_scale_factor"})
+    _hidden_if_default = frozenset(
+        {"size", "scale_factor", "align_corners", "recompute_scale_factor"}
+    )
 
     def forward(self, input: Tensor) -> Tensor:
         return F.interpolate(
@@ -125,12 +126,16 @@ class Upsample(Settings):
 
 
 class UpsamplingNearest2d(Upsample):
-    def __init__(self, size: Sizes | None = None, scale_factor: Any = None) -> None:
+    def __init__(
+        self, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None
+    ) -> None:
         super().__init__(size, scale_factor, "nearest")
 
 
 class UpsamplingBilinear2d(Upsample):
-    def __init__(self, size: Sizes | None = None, scale_factor: Any = None) -> None:
+    def __init__(
+        self, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None
+    ) -> None:
         super().__init__(size, scale_factor, "bilinear", align_corners=True)
 
 

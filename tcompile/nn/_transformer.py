@@ -9,6 +9,8 @@ from typing import Any
 
 from ..autograd._internal import is_grad_enabled
 from ..core.tensor import Tensor
+from ..ir.dtypes import DType
+from ..ops.arguments import DeviceLike
 from ..ops.autocast_mode import is_autocast_enabled
 from ..ops.creation import empty, full
 from . import functional as F
@@ -46,8 +48,8 @@ class MultiheadAttention(Module):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         if embed_dim < 1 or num_heads < 1:
@@ -125,8 +127,8 @@ class _Layer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         options = {"bias": bias, "device": device, "dtype": dtype}
@@ -339,8 +341,8 @@ class Transformer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         sizes = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps
@@ -364,7 +366,9 @@ class Transformer(Module):
                 init.xavier_uniform_(parameter)
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
+    def generate_square_subsequent_mask(
+        sz: int, device: DeviceLike = None, dtype: DType | None = None
+    ) -> Tensor:
         return full((sz, sz), -math.inf, device=device, dtype=dtype).triu(1)
 
     def forward(

@@ -73,7 +73,10 @@ def trunc_normal_(
     b: float = 2.0,
     generator: Generator | None = None,
 ) -> Tensor:
-    """By the inverse of the distribution function, in float64 so that no draw rounds to a bound."""
+    """Fill with normal draws that lie between `a` and `b`.
+
+    It inverts the distribution function, in float64 so that no draw rounds to a bound.
+    """
     low, high = (math.erf((bound - mean) / (std * 2**0.5)) for bound in (a, b))
     unit = rand(tensor.shape, generator=generator, dtype=float64, device=tensor.device)
     return tensor.copy_(((low + unit * (high - low)).erfinv() * (std * 2**0.5) + mean).clamp(a, b))
@@ -110,7 +113,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
-    """Scripts call this by PyTorch's private name."""
+    """A weight's fan-in and fan-out. Scripts call this by PyTorch's private name."""
     _require(tensor, "a fan", 2)
     area = math.prod(tensor.shape[2:])
     return tensor.shape[1] * area, tensor.shape[0] * area

@@ -70,7 +70,10 @@ def stored(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
 
 
 def _unless_sign_is_lost(result: Tensor, slope: float, inplace: bool) -> Tensor:
-    """PyTorch's in-place backward reads the input's sign from the result, so it refuses this."""
+    """The result, but with no derivative if it is in place and the slope is negative.
+
+    PyTorch's in-place backward reads the input's sign from the result, so it refuses this.
+    """
     if not inplace or slope >= 0:
         return result
     refusal = RuntimeError("an in-place activation with a negative slope has no derivative")
@@ -309,7 +312,7 @@ relu_, elu_, celu_, selu_, leaky_relu_, rrelu_, threshold_, hardtanh_ = map(
 
 
 def _classes(x: Tensor, dim: int | None) -> int:
-    """PyTorch's old guess, for code that names no dimension."""
+    """The dimension of the classes: `dim`, or PyTorch's old guess if that is None."""
     return int(x.ndim not in (0, 1, 3)) if dim is None else dim
 
 

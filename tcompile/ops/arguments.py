@@ -34,7 +34,8 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | Symbolic | np.number | np.bool_)
 
 
-def kind_of(number: Any) -> int:
+def kind_of(number: object) -> int:
+    """BOOL, INTEGER or FLOAT. Raises for anything but a real number."""
     kind = _KINDS.get(type(number))
     if kind is not None:
         return kind
@@ -42,13 +43,9 @@ def kind_of(number: Any) -> int:
         raise dtypes.NotForComplex("this operator does not take a complex number")
     if not is_number(number):
         raise TypeError(f"expected a tensor or a number, not {type(number).__name__}")
-    return (
-        BOOL
-        if isinstance(number, np.bool_)
-        else FLOAT
-        if isinstance(number, float | np.floating)
-        else INTEGER
-    )
+    if isinstance(number, np.bool_):
+        return BOOL
+    return FLOAT if isinstance(number, float | np.floating) else INTEGER
 
 
 def default_dtype(kind: int) -> DType:
@@ -56,7 +53,10 @@ def default_dtype(kind: int) -> DType:
 
 
 def result_type(*operands: Any) -> DType:
-    """Tensors with dimensions decide; those without, and then numbers, only raise the kind."""
+    """The dtype that the operands are promoted to.
+
+    Tensors with dimensions decide. Those without, and then numbers, can only raise the kind.
+    """
     result = None
     for rank in (True, False):
         tier = [x.dtype for x in operands if isinstance(x, Tensor) and bool(x._meta.shape) is rank]
@@ -144,6 +144,7 @@ def checked_tensor(x: Any) -> Tensor:
 
 
 def floating(x: Tensor) -> Tensor:
+    """`x`, cast to the default dtype if it has integers or bools."""
     return x if checked_tensor(x)._meta.dtype.kind == FLOAT else cast(x, state.shared.dtype)
 
 
@@ -160,7 +161,7 @@ def integer(value: Any) -> int:
 
 
 def integers(values: Sequence[Any]) -> Shape:
-    """From `f(2, 3)` and from `f((2, 3))` alike."""
+    """A tuple of ints, from the arguments of `f(2, 3)` and of `f((2, 3))` alike."""
     if len(values) == 1 and isinstance(values[0], tuple | list):
         values = values[0]
     return tuple([integer(value) for value in values])
@@ -176,7 +177,9 @@ def new_shape(sizes: Sequence[Any]) -> Shape:
 def dims_of(x: Tensor, dims: Dims) -> Shape:
     """The dimensions to reduce, in order. None, or none listed, means all."""
     rank = len(checked_tensor(x)._meta.shape)
-    listed = [] if dims is None else dims if isinstance(dims, tuple | list) else [dims]
+    if dims is None:
+        return tuple(range(rank))
+    listed = dims if isinstance(dims, tuple | list) else [dims]
     wrapped = sorted(wrap_dim(dim, rank) for dim in listed)  # type: ignore[arg-type]
     if len(set(wrapped)) < len(wrapped):
         raise RuntimeError(f"a dimension appears twice in {dims}")
@@ -184,7 +187,7 @@ def dims_of(x: Tensor, dims: Dims) -> Shape:
 
 
 def device_of(device: DeviceLike) -> Device:
-    """With its index, if it is a GPU. Raises if the machine has no such GPU."""
+    """The device that is meant, with its index if it is a GPU. Raises if there is no such GPU."""
     if device is None:
         return state.device
     device = Device("cuda", device) if isinstance(device, int) else Device(device)

@@ -66,7 +66,9 @@ def _attention_weights(
     scale: float | None,
     numbers: Tensor | None = None,
 ) -> Tensor:
-    """For half types they are float32: scores in half precision would lose most of their digits.
+    """The softmax of the masked scores.
+
+    For half types they are float32: scores in half precision would lose most of their digits.
 
     If the queries are only some of all, `numbers` is a column that says which.
     """
@@ -165,7 +167,10 @@ def scaled_dot_product_attention(
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
-    """Here, unlike in `scaled_dot_product_attention`, True means that a place is hidden."""
+    """A mask as numbers to add to the scores.
+
+    Here, unlike in `scaled_dot_product_attention`, True means that a place is hidden.
+    """
     if mask.dtype.kind == INTEGER:
         raise AssertionError(f"a mask must be boolean or floating-point, not {mask.dtype}")
     return (

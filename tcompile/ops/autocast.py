@@ -55,7 +55,9 @@ def lower_dtype(x: Any) -> DType | None:
     if state.autocast is None or not isinstance(x, Tensor) or x.dtype.wide is not float32:
         return None
     cpu, cuda = state.autocast
-    return cuda if x.is_cuda else cpu if x.device is CPU else cuda or cpu
+    if x.is_cuda:
+        return cuda
+    return cpu if x.device is CPU else cuda or cpu
 
 
 def _converted(args: Any, kwargs: Any, choose: Choice, on_cuda: bool | None) -> tuple[Any, Any]:
@@ -98,15 +100,15 @@ def _casting(function: Any, choose: Choice, on_cuda: bool | None = None) -> Any:
 
 
 def lower_precision(function: Operator) -> Operator:
-    """For what is bound by multiplications: its floating operands take autocast's dtype."""
+    """Under autocast, floating operands take its dtype. It is for matmuls and their like."""
     return _casting(function, _lower)
 
 
 def full_precision(function: Operator) -> Operator:
-    """For what needs float32's range, on the CPU."""
+    """Under the CPU's autocast, floating operands become float32, for its range."""
     return _casting(function, _full, on_cuda=False)
 
 
 def common_precision(function: Operator) -> Operator:
-    """For what keeps its operands' dtype, and needs them to agree: a mixture becomes float32."""
+    """Under autocast, floating operands of several dtypes all become float32."""
     return _casting(function, _common)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..core.state import Autocast, state
@@ -104,7 +104,12 @@ class autocast:
         return casting
 
 
-def call_under(mode: Autocast | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_under(
+    mode: Autocast | None,
+    function: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Any:
     before, state.autocast = state.autocast, mode
     try:
         return function(*args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..autograd._internal import grad
 from ..autograd.function import Function
 from ..core.dispatch import apply
-from ..core.state import changed_modes, state
+from ..core.state import Autocast, changed_modes, state
 from ..core.tensor import Tensor
 from ..ir import primitives as P
 from .arguments import cast
@@ -28,7 +28,7 @@ def runs_in_numpy(x: Tensor) -> bool:
 
 
 def needs_chunks(x: Tensor, elements: int) -> bool:
-    """For an operator on `x` whose largest temporary has so many elements."""
+    """Whether to run an operator on `x` in chunks, given the size of its largest temporary."""
     return runs_in_numpy(x) and elements >= FEWEST_CHUNKS * CHUNK
 
 
@@ -55,7 +55,7 @@ class _Chunks(NamedTuple):
     dim: int
     rows: int  # in each
     cut: int  # how many of the operands
-    autocast: Any
+    autocast: Autocast | None
     operator: str | None
 
     def pieces(self, x: Tensor) -> Iterator[Tensor]:
@@ -92,7 +92,7 @@ class _InChunks(Function):
                 grads = grad(result, [own[place] for place in wanted], piece, create_graph=again)
                 for place, each in zip(wanted, grads):
                     found[place] += [each] if place < chunks.cut else cast(each, each.dtype.wide)
-        return None, *[
-            None if place not in wanted else chunks.joined(x) if place < chunks.cut else x
-            for place, x in enumerate(found)
-        ]
+        grads: list[Tensor | None] = [None] * len(found)
+        for place in wanted:
+            grads[place] = chunks.joined(found[place]) if place < chunks.cut else found[place]
+        return None, *grads

@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..ir import dtypes
 from ..ir.dtypes import NotForComplex
 from ..ir.layout import inverse, make_meta, result_order
 from . import convert
-from .arguments import dims_of, integers, is_number, result_type
+from .arguments import DeviceLike, dims_of, integers, is_number, result_type
 from .creation import zeros_like
 from .formats import contiguous_format
 from .maths import hypot
@@ -84,7 +84,7 @@ def imag(input: Tensor) -> Tensor:
 
 
 def to_complex(x: Tensor) -> Tensor:
-    """From a real tensor of float32 or float64."""
+    """A complex tensor from a real one of float32 or float64."""
     return complex(x, zeros_like(x))
 
 
@@ -180,7 +180,9 @@ def _along(name: str, place: int) -> Callable[..., Any]:
 def _to_shape(name: str, last: int) -> Callable[..., Any]:
     """A method that takes a number for each dimension. The pairs' own is `last`."""
 
-    def method(self: ComplexTensor, *sizes: Any, size: Any = None, shape: Any = None) -> Any:
+    def method(
+        self: ComplexTensor, *sizes: int | Sequence[int], size: Any = None, shape: Any = None
+    ) -> Any:
         return _wrapped(getattr(self._pairs, name)((*integers(sizes or size or shape or ()), last)))
 
     return method
@@ -210,8 +212,11 @@ def _refuse(*ignored: Any) -> NoReturn:
 
 
 class ComplexTensor(Tensor):
-    """It has a tensor's metadata, and none of its other state. So an operator that is not defined
-    here raises as soon as it reaches for values, and never takes the pairs for real numbers."""
+    """A complex tensor, which wraps a real one with a last dimension of two.
+
+    It has a tensor's metadata, and none of its other state. So an operator that is not defined here
+    raises as soon as it reaches for values, and never takes the pairs for real numbers.
+    """
 
     __slots__ = ("_pairs",)
     _pairs: Tensor
@@ -285,7 +290,7 @@ class ComplexTensor(Tensor):
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         return _wrapped(self._pairs.transpose(*map(self._existing_dim, (dim0, dim1))))
 
-    def permute(self, *order: Any, dims: Any = None) -> Tensor:
+    def permute(self, *order: int | Sequence[int], dims: Any = None) -> Tensor:
         order = integers(order if dims is None else [dims])
         return _wrapped(self._pairs.permute((*map(self._existing_dim, order), self.ndim)))
 
@@ -328,13 +333,13 @@ class ComplexTensor(Tensor):
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         return converted(self, *args, **kwargs)
 
-    def cuda(self, device: Any = None, non_blocking: bool = False) -> Tensor:
+    def cuda(self, device: DeviceLike = None, non_blocking: bool = False) -> Tensor:
         return _wrapped(self._pairs.cuda(device, non_blocking))
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return self._pairs.numpy(force=force).view(self.dtype.name)[..., 0]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def tolist(self) -> Any:
@@ -379,7 +384,7 @@ def converted(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def with_real_dtype(value: Any) -> Any:
-    """For a complex dtype that of its parts, and for a complex tensor one of that dtype."""
+    """The dtype of a complex dtype's parts, a complex tensor's pairs, or any other value as it is."""
     if isinstance(value, dtypes.ComplexDType):
         return value.part
     return value._pairs if isinstance(value, ComplexTensor) else value

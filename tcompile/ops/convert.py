@@ -66,7 +66,7 @@ def numel(input: Tensor) -> int:
 # In
 
 
-def wrap(array: Any) -> Tensor:
+def wrap(array: np.ndarray) -> Tensor:
     """A tensor over an array that nothing else holds."""
     strides = tuple([stride // array.itemsize for stride in array.strides])
     meta = make_meta(
@@ -80,7 +80,7 @@ def wrap(array: Any) -> Tensor:
     return result
 
 
-def from_numpy(array: Any) -> Tensor:
+def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor that shares the array's memory."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy takes a NumPy array, not {type(array).__name__}")
@@ -100,7 +100,7 @@ def from_numpy(array: Any) -> Tensor:
     return result
 
 
-def _without_tensors(data: Any, found: list[Any], depth: int = 0) -> Any:
+def _without_tensors(data: Any, found: list[np.dtype], depth: int = 0) -> Any:
     """Nested lists that NumPy can read. `found` gets the NumPy dtypes of the items that have one."""
     if isinstance(data, Tensor):
         if data.numel() != 1:
@@ -119,7 +119,7 @@ def _without_tensors(data: Any, found: list[Any], depth: int = 0) -> Any:
     return data
 
 
-def _check_range(array: Any, dtype: DType) -> None:
+def _check_range(array: np.ndarray, dtype: DType) -> None:
     """Python's numbers must fit the dtype, where an array's are wrapped as in a cast."""
     low, high = (dtypes.extreme(dtype, highest=highest) for highest in (False, True))
     if array.size and not low - 1 < array.min().item() <= array.max().item() < high + 1:
@@ -133,7 +133,7 @@ def tensor(
     if isinstance(data, Tensor):
         copied = to(data.detach(), device=device, dtype=dtype, copy=True)
         return copied.requires_grad_(requires_grad)
-    typed: list[Any] = []
+    typed: list[np.dtype] = []
     array = np.array(_without_tensors(data, typed), order="C")
     if array.dtype.kind in "OUScMm":
         raise TypeError(
@@ -173,7 +173,7 @@ def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool = False) 
 # Out
 
 
-def values(x: Tensor, why: str) -> Any:
+def values(x: Tensor, why: str) -> np.ndarray:
     """The tensor's own array, or a copy of a GPU's, for reading now."""
     x._check_not_batched(why)
     graph_break(why)
@@ -208,7 +208,7 @@ def tolist(self: Tensor) -> Any:
     return values(self, "tolist() needs the values of a tensor").tolist()
 
 
-def numpy(self: Tensor, *, force: bool = False) -> Any:
+def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     """An array that shares the tensor's memory."""
     if self._is_tracked and state.grad_enabled and not force:
         raise RuntimeError(
@@ -231,12 +231,12 @@ def numpy(self: Tensor, *, force: bool = False) -> Any:
     return array.view()
 
 
-def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
+def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     return np.array(numpy(self), dtype, copy=copy)
 
 
 def from_array_result(
-    self: Tensor, array: Any, context: Any = None, return_scalar: bool = False
+    self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False
 ) -> Tensor:
     """`np.exp(tensor)` is a tensor, as in PyTorch."""
     return from_numpy(np.asarray(array, np.uint8 if array.dtype == bool else None))
@@ -247,14 +247,17 @@ def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:
         data = tuple(self.shape), self.dtype
     else:
         data = values(self, "pickling needs the values of a tensor")
-    where = (self.device,) * self.is_cuda
+    where = (self.device,) if self.is_cuda else ()
     return _unpickle, (type(self), data, self.requires_grad, *where), vars(self) or None
 
 
 def _unpickle(
     cls: type[Tensor], data: Any, requires_grad: bool, device: Device | None = None
 ) -> Tensor:
-    """Users' pickles name this function, so it keeps its place and its arguments."""
+    """Rebuild a pickled tensor.
+
+    Users' pickles name this function, so it keeps its place and its arguments.
+    """
     if isinstance(data, tuple):
         plain = zeros(data[0], dtype=data[1], device=META)
     else:  # pickle may hand over a buffer that is read-only, or the original's own
@@ -316,7 +319,10 @@ def to(
     non_blocking: bool = False,
     copy: bool = False,
 ) -> Tensor:
-    """With `non_blocking`, the host does not wait for a copy between it and a GPU."""
+    """The tensor on another device or in another dtype.
+
+    With `non_blocking`, the host does not wait for a copy between it and a GPU.
+    """
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, and then copy
     if len(flags) > 2 or len(args) - len(flags) > 2:
         raise TypeError("to() takes at most a device, a dtype, non_blocking and copy")
@@ -336,7 +342,7 @@ def to(
     return clone(self) if copy and result is self else result
 
 
-def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+def cuda(self: Tensor, device: DeviceLike = None, non_blocking: bool = False) -> Tensor:
     device = "cuda" if device is None else device
     if not isinstance(device, int) and Device(device).type != "cuda":
         raise RuntimeError(f"cuda() takes a CUDA device, not {device}")
@@ -361,7 +367,7 @@ def is_pinned(self: Tensor) -> bool:
 
 
 def record_stream(self: Tensor, stream: Any) -> None:
-    """For a stream on which another library uses the tensor. tcompile notes its own uses."""
+    """Note that another library uses the tensor on this stream. tcompile notes its own uses."""
     graph_break("record_stream() needs the tensor's memory")
     if not self.is_cuda:
         raise NotImplementedError(f"record_stream() is for CUDA tensors, not for {self.device}")

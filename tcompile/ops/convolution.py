@@ -90,7 +90,10 @@ def _is_for_gpu(x: Tensor) -> bool:
 def _compute(
     gives: Role, a: Tensor, b: Tensor, bias: Tensor | None, geometry: _Geometry, shape: Shape
 ) -> Tensor:
-    """On the CPU, half types are computed in float32, and `bias` is added before the rounding."""
+    """A convolution or one of its gradients, as `gives` says.
+
+    On the CPU, half types are computed in float32, and `bias` is added before the rounding.
+    """
     dtype, (slides, groups, channels_last) = a.dtype, geometry
     if not _is_for_gpu(a):
         a, b = cast(a, dtype.wide), cast(b, dtype.wide)
@@ -113,7 +116,10 @@ def _compute(
 def _for_all_samples(
     gives: Role, a: Tensor, b: Tensor, geometry: _Geometry, shape: Shape
 ) -> Tensor:
-    """Under `vmap`, samples that share a weight are more images, and others are more groups."""
+    """`_compute` on batched tensors.
+
+    Under `vmap`, samples that share a weight are more images, and others are more groups.
+    """
     level, size = batch_sizes((a, b)).popitem()
     a, dim = stacked_samples(a, level, size), 0
     if gives != "weight" and level not in levels_of(b):
@@ -155,7 +161,7 @@ def _check(
 
 
 def _gives_channels_last(x: Tensor, weight: Tensor, slides: Slides, groups: int) -> bool:
-    """PyTorch's rule. For one dimension, the weight alone decides."""
+    """Whether PyTorch's result would be channels-last. In one dimension, the weight decides."""
     if len(slides) == 3 and not x.is_cuda:  # only oneDNN keeps it, on large float32 work
         is_large = x.shape[0] > 1 or x.numel() > 20480 or min(weight.shape[-2:]) > 3
         has_wide_end = any(s.before - s.after >= s.stride for s in slides)  # from `output_padding`
@@ -172,7 +178,7 @@ def _run(
     groups: int,
     lengths: Shape | None = None,
 ) -> Tensor:
-    """For any rank, with or without a batch. `lengths` asks for the transposed convolution."""
+    """A convolution of any rank, with or without a batch. `lengths` asks for the transposed one."""
     rank, outer = len(slides), x.shape[: -len(slides) - 1]
     x = x if outer else x.unsqueeze(0)
     channels_last = _gives_channels_last(x, weight, slides, groups)

@@ -104,7 +104,10 @@ class _Phases(NamedTuple):
 
 
 def _phases_of(slide: Slide, length: int, given: int) -> list[_Phases]:
-    """For a result of `length`, from an input of `given`. The kernel's rows have been reversed."""
+    """Split one dimension of a transposed convolution into its phases.
+
+    The result has `length`, and the input `given`. The kernel's rows have been reversed.
+    """
     stride, rows = slide.stride, ceil_div(slide.span, slide.stride)
     before = rows - 1 - slide.before // stride
     after = (slide.before + length - 1) // stride + 1 - given

@@ -58,7 +58,10 @@ def full(
 
 
 def zeros(
-    *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None, **options: Any
+    *sizes: int | Sequence[int],
+    size: Sequence[int] | None = None,
+    dtype: DType | None = None,
+    **options: Any,
 ) -> Tensor:
     return full(
         new_shape(sizes) if size is None else size, 0, dtype=dtype or state.shared.dtype, **options
@@ -66,14 +69,17 @@ def zeros(
 
 
 def ones(
-    *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None, **options: Any
+    *sizes: int | Sequence[int],
+    size: Sequence[int] | None = None,
+    dtype: DType | None = None,
+    **options: Any,
 ) -> Tensor:
     return full(
         new_shape(sizes) if size is None else size, 1, dtype=dtype or state.shared.dtype, **options
     )
 
 
-def empty(*sizes: Any, **options: Any) -> Tensor:
+def empty(*sizes: int | Sequence[int], **options: Any) -> Tensor:
     """Zeros, so that no result can depend on what memory held before."""
     return zeros(*sizes, **options)
 
@@ -135,13 +141,13 @@ def _batched_like(x: Tensor, like: Tensor) -> Tensor:
 
 
 def new_zeros(
-    self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Any
+    self: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Any
 ) -> Tensor:
     return new_full(self, new_shape(sizes) if size is None else size, 0, **options)
 
 
 def new_ones(
-    self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Any
+    self: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Any
 ) -> Tensor:
     return new_full(self, new_shape(sizes) if size is None else size, 1, **options)
 

@@ -20,7 +20,7 @@ __all__ = ["bernoulli", "normal", "poisson"]
 
 
 def _flat_in(drawn: Tensor, *parameters: Operand) -> Tensor:
-    """As in PyTorch, a draw gives its parameters a gradient, and that is zero."""
+    """The draw, with a history that gives its parameters a gradient of zero, as in PyTorch."""
     for x in parameters:
         if isinstance(x, Tensor) and x.requires_grad:
             drawn = drawn + x.masked_fill(x.new_ones((), dtype=dtypes.bool_), 0).to(drawn.dtype)
@@ -70,7 +70,10 @@ _SMALL_RATE, _TERMS, _ATTEMPTS = 10, 40, 12
 
 
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
-    """With no loop that depends on values: a sum of masses for small rates, rejection for the rest."""
+    """Draw Poisson counts with these rates.
+
+    No loop depends on values: it sums masses for small rates, and uses rejection for the rest.
+    """
     draws = rand(
         2, *input.shape, _ATTEMPTS, generator=generator, dtype=dtypes.float64, device=input.device
     )
@@ -169,7 +172,7 @@ def random_(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """With no end, up to the last of the integers that the dtype holds without gaps."""
+    """Fill with random integers. With no end, they go as far as the dtype has no gaps."""
     dtype = self.dtype
     top = (
         int(2 / finfo(dtype).eps)

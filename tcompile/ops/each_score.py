@@ -18,6 +18,7 @@ from ..core.tensor import Tensor
 from ..ir.dtypes import INTEGER
 from ..ir.layout import broadcast_shapes
 from . import convert, pointwise
+from .arguments import DeviceLike
 from .creation import arange
 
 LEADING = 4
@@ -26,7 +27,7 @@ _WHOLE = slice(None)
 _ELEMENTWISE_MODULES = (pointwise.__name__, convert.__name__)
 
 
-def positions(shape: Sequence[int], device: Any) -> list[Tensor]:
+def positions(shape: Sequence[int], device: DeviceLike) -> list[Tensor]:
     """For each of the four dimensions, the places along it, shaped to broadcast."""
     return [
         arange(size, device=device).view([size if d == dim else 1 for d in range(LEADING)])

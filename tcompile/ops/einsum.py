@@ -23,7 +23,10 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
 def _labels(term: str, rank: int | None, covered: int = 0) -> Labels:
-    """For an operand of some rank, or for the result, whose "..." covers a known number."""
+    """The label of each dimension in a term.
+
+    An operand has a `rank`. The result has none, and its "..." stands for `covered` dimensions.
+    """
     match = _TERM.fullmatch(term)
     if match is None:
         raise RuntimeError(f'einsum: "{term}" must be letters, with at most one "..."')

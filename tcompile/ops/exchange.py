@@ -90,7 +90,7 @@ def _lend(x: Tensor) -> int:
     return address
 
 
-def over_gpu_memory(address: int, meta: Meta, owner: Any) -> Tensor:
+def over_gpu_memory(address: int, meta: Meta, owner: object) -> Tensor:
     """A tensor over another library's memory on `meta.device`, which `owner` keeps alive."""
     from ..runtime.cuda.memory import ForeignBlock
 
@@ -99,8 +99,8 @@ def over_gpu_memory(address: int, meta: Meta, owner: Any) -> Tensor:
     return make_tensor(meta, Storage(block, address))
 
 
-def _borrowed(array: Any, device: Device) -> Tensor:
-    """From an array that describes a GPU's memory."""
+def _borrowed(array: np.ndarray, device: Device) -> Tensor:
+    """A tensor over the GPU memory that the array describes."""
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         raise ValueError("a tensor cannot have a negative stride, or one of part of an element")
     strides = (
@@ -114,7 +114,7 @@ def _borrowed(array: Any, device: Device) -> Tensor:
 
 
 def cuda_array_interface(self: Tensor) -> dict[str, Any]:
-    """For Numba and CuPy."""
+    """The tensor's `__cuda_array_interface__`, for Numba and CuPy."""
     if not self.is_cuda or self.dtype is dtypes.bfloat16:
         raise AttributeError(
             "only a CUDA tensor, and no bfloat16 one, has __cuda_array_interface__"
@@ -199,7 +199,7 @@ def to_dlpack(data: Tensor) -> Any:
     return dlpack(checked_tensor(data).detach())
 
 
-def _shared(array: Any, writable: bool) -> Tensor:
+def _shared(array: np.ndarray, writable: bool) -> Tensor:
     low, high = np.lib.array_utils.byte_bounds(array)
     memory = bytes_at(low, (high - low) * bool(array.size), array)
     offset = (array.ctypes.data - low) * bool(array.size)
@@ -267,7 +267,7 @@ def _from_capsule(capsule: Any) -> Tensor:
 
 
 class UntypedStorage:
-    """Only as much of PyTorch's as tells which tensors share memory."""
+    """A stand-in for PyTorch's, which only tells which tensors share memory."""
 
     def __init__(self, tensor: Tensor) -> None:
         graph_break("untyped_storage() needs the tensor's memory")

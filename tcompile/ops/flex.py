@@ -61,7 +61,7 @@ def mask_of(mask_mod: Mod, places: list[Tensor]) -> Tensor:
 
 @op
 def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
-    """For half types they are float32."""
+    """The scaled products of queries and keys. For half types they are float32."""
     if query.dtype.kind != FLOAT:
         raise RuntimeError(f"the query must be of a floating dtype, not {query.dtype}")
     key = key if key.dtype is query.dtype else cast(key, query.dtype.wide)
@@ -83,7 +83,7 @@ def _peaks(scores: Tensor) -> Tensor:
 @op
 @with_derivative(lambda g, a: g.unsqueeze(-1) * _softmax_or_zeros(a, -1))
 def _log_sum_exp(scores: Tensor) -> Tensor:
-    """With the softmax's own peaks and sums, so that a graph has them once."""
+    """The log-sum-exp of each row, from the softmax's own peaks and sums, which a graph shares."""
     peak = _peaks(scores).unsqueeze(-1)
     peak = peak.masked_fill(peak == -math.inf, 0)
     return (peak + (scores - peak).exp().sum(-1, keepdim=True).log()).squeeze(-1)
@@ -91,7 +91,7 @@ def _log_sum_exp(scores: Tensor) -> Tensor:
 
 @op
 def _laid_out_like(result: Tensor, query: Tensor) -> Tensor:
-    """In the query's order in memory, but with the features innermost."""
+    """The result in the query's order in memory, but with the features innermost."""
     order = sorted(range(3), key=lambda dim: -query.stride(dim))
     return in_order(result, (*order, 3))
 

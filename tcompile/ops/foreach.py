@@ -39,6 +39,6 @@ def _of_each(name: str) -> Callable[..., Any]:
 
 
 def functions() -> dict[str, Callable[..., Any]]:
-    """By their public names. Tensor must have its methods by now."""
+    """The `_foreach_` functions, by name. Tensor must have its methods by now."""
     names = {name: _RENAMED.get(name, name) for m in _METHODS.split() for name in (m, f"{m}_")}
     return {f"_foreach_{name}": _of_each(m) for name, m in names.items() if hasattr(Tensor, m)}

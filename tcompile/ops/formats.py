@@ -137,7 +137,10 @@ def view_bits(x: Tensor, dtype: DType) -> Tensor:
 
 
 def view(
-    self: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None
+    self: Tensor,
+    *sizes: int | Sequence[int],
+    size: Sequence[int] | None = None,
+    dtype: DType | None = None,
 ) -> Tensor:
     if dtype is not None or (sizes and isinstance(sizes[0], DType)):
         return view_bits(self, checked_dtype(dtype or sizes[0], self.dtype))
@@ -212,7 +215,7 @@ def _grow(x: Tensor, nbytes: int) -> None:
 
 
 @op
-def resize_(self: Tensor, *sizes: Any) -> Tensor:
+def resize_(self: Tensor, *sizes: int | Sequence[int]) -> Tensor:
     """The tensor shows its memory in another shape. Memory that no tensor showed has zeros."""
     self._check_not_batched("resize_() moves a tensor's elements in memory")
     graph_break("resize_() changes a tensor's shape in place")

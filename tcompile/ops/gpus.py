@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from ..core.state import graph_break, note_side_effect, state
 from ..ir.layout import Device
 from ..runtime.devices import describe_gpu, gpu_count, gpu_of, is_usable_gpu, opened_gpus
+from .arguments import DeviceLike
 
 if TYPE_CHECKING:
     from ..runtime.cuda.device import Gpu
 
 
-def gpu_index(device: Any) -> int:
+def gpu_index(device: DeviceLike) -> int:
     if device is None or isinstance(device, int):
         return state.gpu if device is None else device
     device = Device(device)
@@ -22,8 +23,11 @@ def gpu_index(device: Any) -> int:
     return state.gpu if device.index is None else device.index
 
 
-def named_gpu(device: Any, why: str | None = None) -> Gpu:
-    """With `why`, the caller depends on the order of work, so what `compile` holds is run first."""
+def named_gpu(device: DeviceLike, why: str | None = None) -> Gpu:
+    """The GPU that `device` means.
+
+    Give `why` if the caller depends on the order of work. Under `compile` that is a graph break.
+    """
     if why:
         graph_break(f"cuda.{why} depends on the work that was submitted before it")
     return gpu_of(Device("cuda", gpu_index(device)))
@@ -66,8 +70,8 @@ def current_device() -> int:
     return state.gpu
 
 
-def set_device(device: Any) -> None:
-    """For this thread. A negative index changes nothing."""
+def set_device(device: DeviceLike) -> None:
+    """Choose this thread's GPU. A negative index changes nothing."""
     index = gpu_index(device)
     if index >= 0 and describe_gpu(index) and index != state.gpu:
         graph_break("the current GPU changes")
@@ -77,7 +81,7 @@ def set_device(device: Any) -> None:
 class device:
     """In this block, "cuda" means the given GPU."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: DeviceLike) -> None:
         self.idx = -1 if device is None else gpu_index(device)
 
     def __enter__(self) -> None:
@@ -89,15 +93,15 @@ class device:
             set_device(self._before)
 
 
-def get_device_name(device: Any = None) -> str:
+def get_device_name(device: DeviceLike = None) -> str:
     return describe_gpu(gpu_index(device)).name
 
 
-def get_device_capability(device: Any = None) -> tuple[int, int]:
+def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
     return describe_gpu(gpu_index(device)).capability
 
 
-def get_device_properties(device: Any = None) -> Any:
+def get_device_properties(device: DeviceLike = None) -> Any:
     gpu = describe_gpu(gpu_index(device))
     return SimpleNamespace(
         name=gpu.name,
@@ -111,6 +115,6 @@ def get_device_properties(device: Any = None) -> Any:
     )
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: DeviceLike = None) -> None:
     """Wait for all the work on all of a GPU's streams."""
     named_gpu(device, "synchronize()").synchronize()

@@ -15,7 +15,7 @@ __all__ = ["grouped_mm"]
 
 
 def _product(a: Tensor, b: Tensor, ends: Tensor, dtype: DType | None = None) -> Tensor:
-    """With a stack of matrices on the left, it is the transpose of a product that has it on the right."""
+    """The grouped product. One with a stack of matrices on the left is done transposed."""
     if a.ndim == 3:
         return _product(b.mT, a.mT, ends, dtype).mT
     return apply(P.GroupedMatmul, (a, b, ends), dtype or a.dtype)

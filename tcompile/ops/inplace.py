@@ -69,7 +69,7 @@ def _pinned_target(target: Tensor, source: Tensor) -> Any:
 
 
 def without_repeats(x: Tensor) -> Tensor:
-    """Each element of an expanded tensor once, for a write that gives all its repeats one value."""
+    """A view with each element of an expanded tensor once, to write one value to all its repeats."""
     if 0 in x._meta.strides:
         for dim, (size, stride) in enumerate(zip(x._meta.shape, x._meta.strides)):
             if stride == 0 and size > 1:

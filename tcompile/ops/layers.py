@@ -170,7 +170,7 @@ def embedding_bag(
 
 
 def _batches(table: Tensor, count: int) -> list[slice]:
-    """Of so many rows that are looked up. Eager takes a few at a time, where a graph fuses them."""
+    """Slices of `count` rows to look up. Eager takes a few at a time, where a graph fuses them."""
     if not needs_chunks(table, count * table.shape[1]):
         return [slice(None)]
     rows = max(chunks.CHUNK // table.shape[1], 1)
@@ -196,7 +196,10 @@ def _summed_rows(
 
 
 def _largest_rows(table: Tensor, ids: Tensor, bags: Tensor, count: int) -> Tensor:
-    """As in PyTorch, only the first of equal entries gets a gradient."""
+    """The largest entries of each bag's rows.
+
+    As in PyTorch, only the first of equal entries gets a gradient.
+    """
     values, length = table.detach(), ids.shape[0]
     peaks = values.new_full((count, table.shape[1]), -math.inf)
     firsts, places = ids.new_full(peaks.shape, length - 1), iota((length, 1), ids.device)

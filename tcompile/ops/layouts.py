@@ -19,7 +19,7 @@ Operator = TypeVar("Operator", bound=Callable[..., Any])
 
 
 def in_order(x: Tensor, order: Shape) -> Tensor:
-    """With its dimensions in this order in memory, outermost first. A copy only if it takes one."""
+    """`x` with its dimensions in this order in memory, outermost first. It copies only if need be."""
     return x if x._meta.lies_in_order(order) else copy_in_order(x, order)
 
 

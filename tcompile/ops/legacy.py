@@ -12,7 +12,7 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir.dtypes import DType
 from ..ir.layout import CPU, Size
-from .arguments import device_of
+from .arguments import DeviceLike, device_of
 from .convert import make_subclass, tensor
 from .creation import zeros
 from .defaults import set_default_device, set_default_dtype
@@ -24,9 +24,9 @@ __all__ = [
 
 
 def _constructed(
-    args: tuple[Any, ...], dtype: DType, device: Any, size: Sequence[int] | None = None
+    args: tuple[Any, ...], dtype: DType, device: DeviceLike, size: Sequence[int] | None = None
 ) -> Tensor:
-    """From sizes, from data, or as another name for a tensor."""
+    """What `Tensor(...)` makes: zeros from sizes, a copy of data, or a view of a tensor."""
     if size is not None or len(args) != 1 or isinstance(args[0], int | np.integer | Size):
         return zeros(*(args or (0,)), size=size, dtype=dtype, device=device)
     if isinstance(args[0], Tensor):
@@ -35,7 +35,7 @@ def _constructed(
 
 
 def construct(
-    cls: type[Tensor], *args: Any, size: Sequence[int] | None = None, device: Any = None
+    cls: type[Tensor], *args: Any, size: Sequence[int] | None = None, device: DeviceLike = None
 ) -> Tensor:
     """`Tensor(...)`, which has the default dtype unless it is given a tensor."""
     dtype = args[0].dtype if len(args) == 1 and isinstance(args[0], Tensor) else state.shared.dtype
@@ -44,13 +44,15 @@ def construct(
 
 
 class _TensorType(type):
-    """Its classes make and recognise tensors of one dtype, on the CPU or on GPUs."""
+    """The metaclass of `FloatTensor` and its like, which make and recognise tensors of one dtype."""
 
     dtype: DType
     device_type = "cpu"
     by_dtype: ClassVar[dict[DType, _TensorType]] = {}
 
-    def __call__(cls, *args: Any, size: Sequence[int] | None = None, device: Any = None) -> Tensor:
+    def __call__(
+        cls, *args: Any, size: Sequence[int] | None = None, device: DeviceLike = None
+    ) -> Tensor:
         if device is not None and device_of(device).type != cls.device_type:
             raise RuntimeError(
                 f"{cls.__name__} makes {cls.device_type.upper()} tensors, not ones on {device}"
@@ -81,7 +83,7 @@ DoubleTensor = _typed("DoubleTensor", dtypes.float64)
 
 
 def on_cuda(cpu_type: _TensorType) -> Any:
-    """Its twin in `tcompile.cuda`."""
+    """The class in `tcompile.cuda` for the same dtype."""
     attributes = {"dtype": cpu_type.dtype, "device_type": "cuda", "__module__": "tcompile.cuda"}
     return _TensorType(cpu_type.__name__, (), attributes)
 
@@ -114,7 +116,7 @@ def tensor_type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> 
     )
 
 
-def new(self: Tensor, *args: Any, device: Any = None) -> Tensor:
+def new(self: Tensor, *args: Any, device: DeviceLike = None) -> Tensor:
     return _constructed(args, self.dtype, device or self.device)
 
 
@@ -123,7 +125,7 @@ def new_tensor(
     data: Any,
     *,
     dtype: DType | None = None,
-    device: Any = None,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     return tensor(

@@ -144,7 +144,10 @@ def _rounded_sum(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 def _plus(
     input: Tensor, multiply: Product, a: Tensor, b: Tensor, beta: Number, alpha: Number
 ) -> Tensor:
-    """With a beta of 0, the input's NaNs are left out too."""
+    """`beta * input + alpha * multiply(a, b)`.
+
+    With a beta of 0, the input's NaNs are left out too.
+    """
     is_half = a.dtype.is_half and b.dtype is a.dtype
     if is_half and multiply in (mm, bmm):
         _of_rank(multiply.__name__, 2 if multiply is mm else 3, a, b)

@@ -57,7 +57,9 @@ def loss(function: Operator) -> Operator:
 def reduction_of(size_average: Legacy, reduce: Legacy, reduction: str) -> str:
     if size_average is None and reduce is None:
         return reduction
-    return "none" if reduce is False else "sum" if size_average is False else "mean"
+    if reduce is False:
+        return "none"
+    return "sum" if size_average is False else "mean"
 
 
 def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:

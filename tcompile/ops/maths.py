@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 from ..autograd._internal import Formula, with_derivative
 from ..core.dispatch import apply, op
@@ -369,7 +368,7 @@ def atanh(input: Tensor) -> Tensor:
 # Quantisation-aware training
 
 
-def _on_grid(x: Tensor, scale: Any, zero_point: Any, low: int, high: int) -> Tensor:
+def _on_grid(x: Tensor, scale: Operand, zero_point: Operand, low: int, high: int) -> Tensor:
     """The gradient passes straight through, but where the value is clipped."""
     if low > high:
         raise RuntimeError(f"quant_min ({low}) cannot exceed quant_max ({high})")

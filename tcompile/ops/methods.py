@@ -84,7 +84,7 @@ def _reflected(function: Callable[..., Tensor]) -> Operator:
 
 
 def _in_place(function: Callable[..., Tensor]) -> Operator:
-    """As in PyTorch, `x += array` is `x = x + array`."""
+    """The method for an operator such as `+=`. As in PyTorch, `x += array` is `x = x + array`."""
     return lambda self, other: (
         NotImplemented if type(other) is np.ndarray else function(self, other)
     )

@@ -30,7 +30,7 @@ def missing_names(module: str) -> Callable[[str], NoReturn]:
 
 
 def from_pytorch(module: str, name: str) -> Any:
-    """For the `__getattr__` of a module that hands over to PyTorch's of the same name."""
+    """An attribute of PyTorch's module of the same name, for the `__getattr__` of ours."""
     try:
         theirs = None if name[:1] == "_" else pytorch(module.replace("tcompile", "torch", 1))
     except ModuleNotFoundError as error:  # so that `hasattr` works without PyTorch

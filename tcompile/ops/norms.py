@@ -100,13 +100,10 @@ def linalg_norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
-    dims = (
-        list(range(A.ndim))
-        if dim is None
-        else list(dim)
-        if isinstance(dim, tuple | list)
-        else [dim]
-    )
+    if dim is None:
+        dims = list(range(A.ndim))
+    else:
+        dims = list(dim) if isinstance(dim, tuple | list) else [dim]
     if (ord is not None or dim is not None) and len(dims) not in (1, 2):
         raise RuntimeError(f"linalg.norm takes one or two dimensions, not {len(dims)}")
     if ord is not None and (len(dims) == 2 or isinstance(ord, str)):
@@ -149,7 +146,10 @@ def _takes_matmul(
 @full_precision
 @rounds_once
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:
-    """As in PyTorch, many Euclidean distances come from a matmul, which is quicker and less exact."""
+    """The distance between each row of `x1` and each of `x2`.
+
+    As in PyTorch, many Euclidean distances come from a matmul, which is quicker and less exact.
+    """
     mode = compute_mode.replace("use_mm_for_euclid_dist", "mm")
     if mode not in ("mm", "mm_if_necessary", "donot_mm"):
         raise ValueError(f"{compute_mode!r} is no compute_mode of cdist")

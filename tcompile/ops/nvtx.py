@@ -24,7 +24,7 @@ _is_profiled = "NVTX_INJECTION64_PATH" in os.environ
 
 @cache
 def _library() -> Any:
-    """From NVIDIA's wheel if that is installed, and else from the system."""
+    """Load NVTX, from NVIDIA's wheel if that is installed, and else from the system."""
     import importlib.util  # these two are slow to import, and few processes are profiled
     from pathlib import Path
 

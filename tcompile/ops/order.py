@@ -78,7 +78,7 @@ def topk(
 
 
 def place_of_rank(x: Tensor, dim: int, ranks: Tensor) -> Tensor:
-    """Along `dim`, where the element is that the rising order has at each rank. Nothing is sorted."""
+    """The index along `dim` of the element that each rank has in rising order. Nothing is sorted."""
     rows = orderable(x).transpose(dim, -1)
     ranks = ranks.transpose(dim, -1) if ranks.ndim else ranks
     return apply(P.Kth, (rows, ranks.expand(*rows.shape[:-1], 1))).transpose(dim, -1)

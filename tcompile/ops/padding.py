@@ -45,7 +45,7 @@ def _are_slight(x: Tensor, dim: int, before: int, after: int) -> bool:
 
 
 def padded(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
-    """With a constant at the ends of one dimension. A negative amount crops. May return a view."""
+    """Pad both ends of one dimension with a constant. A negative amount crops. May return a view."""
     if _are_slight(x, dim, before, after):
         return shifted(x, dim, before, x.shape[dim] + before + after, value)
     x = _cropped(x, dim, before, after)

@@ -185,7 +185,7 @@ def remainder(input: Operand, other: Operand) -> Tensor:
     return _remainder(*promoted(input, other))
 
 
-_POWERS: dict[float, Callable[[Any], Tensor]] = {
+_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     0: lambda x: x.new_ones(x.shape),
     1: lambda x: x.clone(),
     2: lambda x: x * x,
@@ -300,7 +300,7 @@ addcmul, addcdiv = _adding("addcmul", _addcmul), _adding("addcdiv", _addcdiv)
 )
 @rounds_once
 def _lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
-    """From the nearer end, so that both ends are exact."""
+    """Interpolate from the nearer end, so that both ends are exact."""
     gap = end - input
     if isinstance(weight, Tensor) or has_changed(weight):
         size = (
@@ -427,7 +427,7 @@ def masked(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     lambda g, a, b, c: where((a < b) & (True if c is None else b < c), g, 0),
     lambda g, a, b, c: where((a > c) | (False if b is None else c < b), g, 0),
 )
-def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+def _clamp(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 

@@ -14,6 +14,7 @@ from ..core.tensor import Tensor
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.layout import Shape, contiguous_strides
+from ..ir.primitives import Primitive
 from ..ir.sym import SymInt, ceil_div, divide, hint, same
 from .arguments import cast, integer, widened
 from .autocast import full_precision
@@ -123,7 +124,9 @@ def _slides(
 # Maxima
 
 
-def _put_back(values: Tensor, places: Tensor, shape: Shape, rank: int, reduction: Any) -> Tensor:
+def _put_back(
+    values: Tensor, places: Tensor, shape: Shape, rank: int, reduction: Primitive | None
+) -> Tensor:
     """Zeros of `shape`, with the values at these flat places of its last `rank` dimensions."""
     outer = shape[:-rank]
     zeros = values.new_zeros((*outer, math.prod(shape[-rank:])))
@@ -227,7 +230,10 @@ def _max_unpool(
 
 
 def _spread(g: Tensor, a_shape: Shape, params: tuple[Sequence[Slide]]) -> Tensor:
-    """Each element gathers from the windows that hold it, so that nothing is scattered."""
+    """The gradient of sums over windows.
+
+    Each element gathers from the windows that hold it, so that nothing is scattered.
+    """
     for dim, slide in enumerate(params[0], g.ndim - len(params[0])):
         if same(slide.stride, 1) and hint(slide.size) > 8:  # a sum of windows again, with no table
             g = padded(g, dim, slide.size - 1 - slide.before, slide.size - 1 - slide.after)

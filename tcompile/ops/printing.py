@@ -42,7 +42,7 @@ def set_printoptions(
     _options.update({name: value for name, value in given.items() if value is not None})
 
 
-def _notation(shown: Any) -> tuple[Callable[[Any], str], int]:
+def _notation(shown: np.ndarray) -> tuple[Callable[[Any], str], int]:
     """How to write each of these numbers, and the width of a column."""
     if shown.dtype.kind != "f":
         return str, max((len(str(x)) for x in shown.ravel().tolist()), default=1)
@@ -50,17 +50,14 @@ def _notation(shown: Any) -> tuple[Callable[[Any], str], int]:
     sizes, whole, scientific = abs(telling), (telling % 1 == 0).all(), _options["sci_mode"]
     if scientific is None and sizes.size:
         scientific = sizes.max() > min(1e8, 1000 * float(sizes.min())) or sizes.min() < 1e-4
-    spec = (
-        f".{_options['precision']}e"
-        if scientific
-        else "#.0f"
-        if whole
-        else f".{_options['precision']}f"
-    )
+    if scientific:
+        spec = f".{_options['precision']}e"
+    else:
+        spec = "#.0f" if whole else f".{_options['precision']}f"
     return lambda x: format(x, spec), max((len(format(x, spec)) for x in telling), default=1)
 
 
-def _body(array: Any) -> str:
+def _body(array: np.ndarray) -> str:
     edge = _options["edgeitems"]
     cut = [array.size > _options["threshold"] and size > 2 * edge for size in array.shape]
     for dim in np.flatnonzero(cut):
@@ -68,11 +65,12 @@ def _body(array: Any) -> str:
     array = array if array.dtype.kind in "biu" else array.astype(np.float64)
     write, width = _notation(array)
 
-    def nested(part: Any, dim: int) -> str:
+    def nested(part: np.ndarray, dim: int) -> str:
         if dim == array.ndim:
             return write(part).rjust(width)
         items, is_row = [nested(each, dim + 1) for each in part], dim == array.ndim - 1
-        items[edge:edge] = [" ..." if is_row and edge else "..."] * cut[dim]
+        if cut[dim]:
+            items.insert(edge, " ..." if is_row and edge else "...")
         indent = len(_PREFIX) + dim
         if is_row:
             count = max(1, (_options["linewidth"] - indent) // (width + 2))

@@ -228,7 +228,7 @@ def _normal(key: Tensor, shape: Sequence[int], dtype: DType, device: Device) -> 
 
 
 def rand(
-    *sizes: Any,
+    *sizes: int | Sequence[int],
     size: Sequence[int] | None = None,
     generator: Generator | None = None,
     dtype: DType | None = None,
@@ -244,7 +244,7 @@ def rand(
 
 
 def randn(
-    *sizes: Any,
+    *sizes: int | Sequence[int],
     size: Sequence[int] | None = None,
     generator: Generator | None = None,
     dtype: DType | None = None,
@@ -368,7 +368,7 @@ def required(result: Tensor, valid: Tensor, message: str) -> Tensor:
 
 
 def open_unit(like: Tensor, generator: Generator | None) -> Tensor:
-    """In (0, 1), so that its logarithm is finite and not zero."""
+    """Uniform draws in (0, 1), whose logarithms are finite and not zero."""
     dtype = like.dtype.wide if like.dtype.kind == FLOAT else dtypes.float32
     return rand_like(like, dtype=dtype, generator=generator).clamp(
         min=2.0**-49 if dtype is dtypes.float64 else 2.0**-25

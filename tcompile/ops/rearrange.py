@@ -128,7 +128,7 @@ def diff(
 # Broadcasting and repeating
 
 
-def broadcast_shapes(*shapes: Any) -> Size:
+def broadcast_shapes(*shapes: int | Sequence[int]) -> Size:
     return Size(layout.broadcast_shapes(*[new_shape([shape]) for shape in shapes]))
 
 
@@ -142,7 +142,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.expand(shape) for x in tensors)
 
 
-def tile(input: Tensor, *counts: Any, dims: Sequence[int] | None = None) -> Tensor:
+def tile(input: Tensor, *counts: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
     listed = integers(counts if dims is None else [dims])
     return input.repeat((1,) * (input.ndim - len(listed)) + listed)
 
@@ -156,7 +156,7 @@ def repeat_interleave(
     *,
     output_size: int | None = None,
 ) -> Tensor:
-    """With a tensor of counts, `output_size` keeps the graph whole."""
+    """Repeat each element. With a tensor of counts, `output_size` keeps the graph whole."""
     if repeats is None:
         input, repeats = arange(input.numel(), dtype=input.dtype, device=input.device), input
     x, dim = (input.reshape(-1), 0) if dim is None else (input, wrap_dim(dim, input.ndim))
@@ -267,7 +267,9 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
 
 
 @op
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
+) -> tuple[Tensor, ...]:
     size, cuts = _with_rank(input, 1, "tensor_split").size(dim), indices_or_sections
     if isinstance(cuts, Tensor):
         if cuts.ndim > 1 or cuts.dtype is not int64:
@@ -289,17 +291,17 @@ def _even_split(x: Tensor, cuts: Any, dim: int, name: str) -> tuple[Tensor, ...]
     return tensor_split(x, cuts, dim)
 
 
-def hsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+def hsplit(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor) -> tuple[Tensor, ...]:
     return _even_split(
         _with_rank(input, 1, "hsplit"), indices_or_sections, min(input.ndim - 1, 1), "hsplit"
     )
 
 
-def vsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+def vsplit(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor) -> tuple[Tensor, ...]:
     return _even_split(_with_rank(input, 2, "vsplit"), indices_or_sections, 0, "vsplit")
 
 
-def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+def dsplit(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor) -> tuple[Tensor, ...]:
     return _even_split(_with_rank(input, 3, "dsplit"), indices_or_sections, 2, "dsplit")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..autograd._internal import with_derivative
@@ -89,13 +89,15 @@ def mean(
 
 
 @op
-def sum_to_size(self: Tensor, *size: Any) -> Tensor:
+def sum_to_size(self: Tensor, *size: int | Sequence[int]) -> Tensor:
     shape = integers(size)
     extra = self.ndim - len(shape)
     if extra < 0 or builtins.any(n != 1 and n != own for n, own in zip(shape, self.shape[extra:])):
         raise RuntimeError(f"{list(shape)} does not broadcast to {list(self.shape)}")
     dims = [d for d, own in enumerate(self.shape) if d < extra or shape[d - extra] != own]
-    return sum(self, dims, keepdim=True).view(shape) if dims else self if shape else sum(self)
+    if dims:
+        return sum(self, dims, keepdim=True).view(shape)
+    return self if shape else sum(self)
 
 
 @op
@@ -151,7 +153,10 @@ def min(input: Tensor, other: Any = None, keepdim: bool = False, *, dim: int | N
 
 
 def _logical(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """As in PyTorch, an empty list of dimensions reduces none, and uint8 stays uint8."""
+    """`any` or `all`.
+
+    As in PyTorch, an empty list of dimensions reduces none, and uint8 stays uint8.
+    """
     truths = cast(x, dtypes.bool_)
     unreduced = isinstance(dim, tuple | list) and not dim
     result = truths.clone() if unreduced else _reduce(primitive, truths, dim, keepdim)
@@ -257,7 +262,10 @@ def _rounded_logsumexp_backward(
 
 @with_derivative(_rounded_logsumexp_backward, None)
 def _rounded_logsumexp(x: Tensor, exact: Tensor, dims: Shape, keepdim: bool) -> Tensor:
-    """Its derivative reads the `exact` result: rounding that would spoil every exponent."""
+    """Round `exact` to the dtype of `x`.
+
+    The derivative reads `exact` itself, since rounding it would spoil every exponent.
+    """
     return cast(exact, x.dtype)
 
 

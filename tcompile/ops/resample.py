@@ -77,7 +77,7 @@ def _filtered(
     corners: bool,
     antialias: Sequence[tuple[float, int]] | None,
 ) -> Tensor:
-    """One dimension at a time, each element is a weighted sum of a few neighbours.
+    """Resize one dimension at a time: each new element is a weighted sum of a few neighbours.
 
     `antialias` has, for each, how far the filter is stretched and how many neighbours it reaches.
     """
@@ -159,7 +159,9 @@ def interpolate(
 upsample = upsample_nearest = interpolate  # older names
 
 
-def upsample_bilinear(input: Tensor, size: Sizes | None = None, scale_factor: Any = None) -> Tensor:
+def upsample_bilinear(
+    input: Tensor, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None
+) -> Tensor:
     return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
 
 

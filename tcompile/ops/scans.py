@@ -69,8 +69,11 @@ def cumsum(input: Tensor, dim: int, *, dtype: dtypes.DType | None = None) -> Ten
 
 
 def _cumprod_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
-    """As PyTorch does, it divides each factor out again. A zero gets the product of those before it,
-    times the sum of the later gradients, each with the factors on the way to it."""
+    """The gradient of `cumprod`.
+
+    As PyTorch does, it divides each factor out again. A zero gets the product of those before it,
+    times the sum of the later gradients, each with the factors on the way to it.
+    """
     if a.ndim == 0 or a.numel() == 0:
         return g
     dim, zero = wrap_dim(params[0], a.ndim), a == 0

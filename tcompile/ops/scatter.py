@@ -60,7 +60,7 @@ def _scatter_extreme(
 
 @with_derivative(lambda g, a, b, out, params: (g * out).gather(params[0], b) / a, None)
 def _products(source: Tensor, index: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
-    """Of factors that are not zero."""
+    """The product of the factors that are scattered to each place. None may be zero."""
     return scatter_with(source.new_ones(shape), dim, index, source, P.Prod)
 
 
@@ -168,7 +168,10 @@ def _put_slices(
 
 @op
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    """By a mask, so that a place that is named twice gives the value its gradient once."""
+    """Fill the slices at `index`.
+
+    It uses a mask, so that a place that is named twice gives the value its gradient once.
+    """
     if index.ndim > 1:
         raise RuntimeError(f"the index must have one dimension, not {index.ndim}")
     dim = wrap_dim(dim, input.ndim)

@@ -39,12 +39,14 @@ def _inferred(x: Tensor, sizes: Sequence[Any]) -> Shape:
 
 
 @op
-def view(self: Tensor, *shape: Any) -> Tensor:
+def view(self: Tensor, *shape: int | Sequence[int]) -> Tensor:
     return apply(P.Reshape, (self,), _inferred(self, shape))
 
 
 @op
-def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
+def reshape(
+    input: Tensor, *sizes: int | Sequence[int], shape: Sequence[int] | None = None
+) -> Tensor:
     target = _inferred(input, sizes if shape is None else [shape])
     if reshaped_strides(input._meta.shape, input._meta.strides, target) is None:
         input = contiguous(input)
@@ -101,7 +103,9 @@ def _with_ones(x: Tensor, shape: Shape, strides: Shape) -> Tensor:
 
 
 @op
-def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
+def permute(
+    input: Tensor, *order: int | Sequence[int], dims: Sequence[int] | None = None
+) -> Tensor:
     wrapped = tuple(
         [wrap_dim(dim, input.ndim) for dim in integers(order if dims is None else [dims])]
     )
@@ -113,9 +117,10 @@ def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Te
 @op
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     a, b = wrap_dim(dim0, input.ndim), wrap_dim(dim1, input.ndim)
-    return apply(
-        P.Permute, (input,), tuple([b if d == a else a if d == b else d for d in range(input.ndim)])
-    )
+    order = list(range(input.ndim))
+    if order:
+        order[a], order[b] = b, a
+    return apply(P.Permute, (input,), tuple(order))
 
 
 def t(input: Tensor) -> Tensor:
@@ -141,7 +146,7 @@ def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
 
 
 @op
-def expand(self: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
+def expand(self: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None) -> Tensor:
     wanted = integers(sizes if size is None else [size])
     own = (None,) * (len(wanted) - self.ndim) + self._meta.shape
     shape = tuple(
@@ -194,7 +199,7 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 @op
 @keeps_layout
-def flip(input: Tensor, *listed: Any, dims: Sequence[int] | None = None) -> Tensor:
+def flip(input: Tensor, *listed: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
     chosen = integers(listed if dims is None else [dims])
     return (
         apply(P.Flip, (input,), dims_of(input, chosen)) if chosen and input.ndim else input.clone()
@@ -301,7 +306,9 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @op
-def repeat(self: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
+def repeat(
+    self: Tensor, *sizes: int | Sequence[int], repeats: Sequence[int] | None = None
+) -> Tensor:
     counts = new_shape(sizes if repeats is None else [repeats])
     if len(counts) < self.ndim:
         raise RuntimeError(f"repeat needs a count for each of the tensor's {self.ndim} dimensions")

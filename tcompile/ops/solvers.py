@@ -99,7 +99,7 @@ def solve_triangular(
 
 
 def _cholesky_backward(g: Tensor, out: Tensor) -> Tensor:
-    """As in PyTorch, the gradient among symmetric matrices."""
+    """The gradient of `cholesky` among symmetric matrices, as in PyTorch."""
     lower = (out.mT @ g).tril()
     return _solve(out.mT, _solve(out.mT, (lower + lower.tril(-1).mT) / 2).mT)
 

@@ -21,7 +21,7 @@ _SHIFT = 12  # of the argument, to where the asymptotic series have float64's pr
 
 @unary(lambda g, a: -2 / _ROOT_PI * (-(a * a)).exp() * g)
 def erfc(input: Tensor) -> Tensor:
-    """In the tail, where 1 - erf cancels, Laplace's continued fraction takes over."""
+    """1 - erf. In the tail, where that cancels, it uses Laplace's continued fraction."""
     start, terms = (2, 24) if input.dtype is float64 else (1.25, 12)
     x = input.clamp(start, 30)
     fraction = x * x + (2 * terms + 0.5)
@@ -83,7 +83,10 @@ def lgamma(input: Tensor) -> Tensor:
 
 
 def _cotangent_derivative(n: int, cotangent: Tensor) -> Tensor:
-    """Each derivative of the cotangent is a polynomial in it: P' times -(1 + c * c)."""
+    """The nth derivative of the cotangent c, from c.
+
+    Each is a polynomial P in c, and the next is P' times -(1 + c * c).
+    """
     coefficients = [0, 1]
     for _ in range(n):
         slope = [power * c for power, c in enumerate(coefficients)][1:]

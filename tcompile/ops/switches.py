@@ -23,7 +23,7 @@ def sdp_kernel(
     enable_mem_efficient: bool = True,
     enable_cudnn: bool = True,
 ) -> Iterator[None]:
-    """Without `enable_cudnn`, attention in this block is generated.
+    """Choose attention's kernels for a block. Without `enable_cudnn`, they are generated.
 
     A graph has one value of each switch. So a block within a compiled function changes none, where
     it would else cut the graph at every layer.

@@ -81,7 +81,7 @@ def slid(x: Tensor, dim: int, slide: Slide) -> Tensor:
 
 
 def windows(x: Tensor, slides: Sequence[Slide], value: float = 0) -> Tensor:
-    """From `[..., *lengths]` to `[..., *counts, *sizes]`."""
+    """The sliding windows of `x`: from `[..., *lengths]` to `[..., *counts, *sizes]`."""
     numbered = list(enumerate(slides, x.ndim - len(slides)))
     # The padded tensor keeps the image's format, and so do the loops over its windows.
     keeps = len(slides) == x.ndim - 2 and is_channels_last(x)
@@ -106,7 +106,7 @@ def along(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def trailing(x: Tensor, count: int) -> Tensor:
-    """With `count` more dimensions of size 1 at its end."""
+    """`x` with `count` more dimensions of size 1 at its end."""
     return x.reshape([*x.shape] + [1] * count)
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from ..core.tensor import Tensor
 from ..ops.pointwise import where
 from ._fused import FusedOptimizer, State
-from ._optimizer import Group
+from ._optimizer import Group, Params
 
 
-def _move_averages(grad: Tensor, state: State, settings: Any) -> None:
+def _move_averages(grad: Tensor, state: State, settings: SimpleNamespace) -> None:
     state["exp_avg"] = state["exp_avg"] + (1 - settings.beta1) * (grad - state["exp_avg"])
     state["exp_avg_sq"] = settings.beta2 * state["exp_avg_sq"] + (1 - settings.beta2) * grad * grad
 
@@ -23,7 +23,7 @@ class Adam(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -55,10 +55,11 @@ class Adam(FusedOptimizer):
         )
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
-        return ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"])
+        names = "step", "exp_avg", "exp_avg_sq"
+        return (*names, "max_exp_avg_sq") if group["amsgrad"] else names
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         _move_averages(grad, state, settings)
         square = state["exp_avg_sq"]
         if settings.amsgrad:
@@ -73,7 +74,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -114,7 +115,7 @@ class Adamax(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -141,7 +142,7 @@ class Adamax(FusedOptimizer):
         return "step", "exp_avg", "exp_inf"
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         state["exp_avg"] = state["exp_avg"] + (1 - settings.beta1) * (grad - state["exp_avg"])
         state["exp_inf"] = (settings.beta2 * state["exp_inf"]).maximum(grad.abs() + settings.eps)
         size = settings.lr / (1 - settings.beta1 ** state["step"])
@@ -155,7 +156,7 @@ class NAdam(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -189,7 +190,7 @@ class NAdam(FusedOptimizer):
         return 1 if name == "mu_product" else 0
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         _move_averages(grad, state, settings)
         now, next = [
             settings.beta1 * (1 - 0.5 * 0.96 ** (step * settings.momentum_decay))
@@ -208,7 +209,7 @@ class RAdam(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -237,7 +238,7 @@ class RAdam(FusedOptimizer):
         return "step", "exp_avg", "exp_avg_sq"
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         _move_averages(grad, state, settings)
         decayed = settings.beta2 ** state["step"]
         limit = 2 / (1 - settings.beta2) - 1

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from types import SimpleNamespace
 
 from ..core.tensor import Tensor
 from ._fused import FusedOptimizer, State
-from ._optimizer import Group
+from ._optimizer import Group, Params
 
 
 class RMSprop(FusedOptimizer):
@@ -17,7 +16,7 @@ class RMSprop(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -44,11 +43,15 @@ class RMSprop(FusedOptimizer):
         )
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
-        momentum = ["momentum_buffer"] if group["momentum"] != 0 else []
-        return ("step", "square_avg", *momentum, *["grad_avg"] * group["centered"])
+        names = ["step", "square_avg"]
+        if group["momentum"] != 0:
+            names.append("momentum_buffer")
+        if group["centered"]:
+            names.append("grad_avg")
+        return tuple(names)
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         square = settings.alpha * state["square_avg"] + (1 - settings.alpha) * grad * grad
         state["square_avg"] = square
         if settings.centered:
@@ -71,7 +74,7 @@ class Adagrad(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
@@ -105,7 +108,7 @@ class Adagrad(FusedOptimizer):
         return group["initial_accumulator_value"] if name == "sum" else 0
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         state["sum"] = state["sum"] + grad * grad
         size = settings.lr / (1 + (state["step"] - 1) * settings.lr_decay)
         return parameter - size * (grad / (state["sum"].sqrt() + settings.eps))
@@ -118,7 +121,7 @@ class Adadelta(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 1.0,
         rho: float = 0.9,
         eps: float = 1e-6,
@@ -145,7 +148,7 @@ class Adadelta(FusedOptimizer):
         return "step", "square_avg", "acc_delta"
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         rho, eps = settings.rho, settings.eps
         state["square_avg"] = rho * state["square_avg"] + (1 - rho) * grad * grad
         change = (state["acc_delta"] + eps).sqrt() / (state["square_avg"] + eps).sqrt() * grad

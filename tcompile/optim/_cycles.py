@@ -192,12 +192,10 @@ class OneCycleLR(_WithMomentum):
         self._anneal_func_type = anneal_strategy
         peak = float(pct_start * total_steps) - 1
         # Each corner of the schedule: its step, and the group's keys for its rate and momentum.
-        corners = [
-            (0, "initial_lr", "max_momentum"),
-            (peak, "max_lr", "base_momentum"),
-            *[(2 * peak, "initial_lr", "max_momentum")] * three_phase,
-            (total_steps - 1, "min_lr", "max_momentum"),
-        ]
+        corners = [(0, "initial_lr", "max_momentum"), (peak, "max_lr", "base_momentum")]
+        if three_phase:
+            corners.append((2 * peak, "initial_lr", "max_momentum"))
+        corners.append((total_steps - 1, "min_lr", "max_momentum"))
         self._schedule_phases: list[dict[str, Any]] = [
             dict(end_step=b[0], start_lr=a[1], end_lr=b[1], start_momentum=a[2], end_momentum=b[2])
             for a, b in itertools.pairwise(corners)

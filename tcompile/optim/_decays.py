@@ -138,7 +138,9 @@ class ConstantLR(_ByFactors):
         super().__init__(optimizer, last_epoch)
 
     def _change(self, step: int) -> float:
-        return self.factor if step == 0 else 1 / self.factor if step == self.total_iters else 1
+        if step == 0:
+            return self.factor
+        return 1 / self.factor if step == self.total_iters else 1
 
     def _level(self, step: int) -> float:
         return self.factor if step < self.total_iters else 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeGuard
 
@@ -13,14 +13,14 @@ from ..capture.foreach import can_run_together, filled, for_each
 from ..core.dispatch import op
 from ..core.tensor import Tensor
 from ..ir.dtypes import float32, float64
-from ..ir.layout import make_meta
+from ..ir.layout import Device, make_meta
 from ..ops.arguments import constant
 from ..ops.convert import tensor
 from ..ops.creation import full, full_like
 from ..ops.pointwise import where
 from ..ops.shape import stack
 from ._kernels import Row, run_compiled
-from ._optimizer import Group, Optimizer
+from ._optimizer import Group, Optimizer, Params
 
 State = dict[str, Tensor]
 _SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
@@ -87,7 +87,7 @@ def _numbers(group: Group, names: Sequence[str]) -> dict[str, Any]:
     return numbers
 
 
-def _packed(values: list[Any], device: Any) -> Tensor:
+def _packed(values: list[float | Tensor], device: Device) -> Tensor:
     """The numbers go in as data, so that a schedule changes no graph and fails no guard."""
     if any(isinstance(value, Tensor) for value in values):
         parts = [x.detach() if isinstance(x, Tensor) else tensor(x, float64) for x in values]
@@ -105,7 +105,7 @@ class FusedOptimizer(Optimizer):
     # `step_unless` sets this for one step, which changes nothing if it is true.
     _skip_update: Tensor | None = None
 
-    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+    def __init__(self, params: Params, **defaults: Any) -> None:
         for name, value in _numbers(defaults, self._NUMBERS).items():
             _check_range(name, value)
         if defaults.get("fused") and defaults["foreach"]:
@@ -114,7 +114,7 @@ class FusedOptimizer(Optimizer):
         super().__init__(params, defaults)
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         """The parameter's next value. It puts the state's in the dict, and writes to no tensor."""
         raise NotImplementedError
 
@@ -173,7 +173,7 @@ class FusedOptimizer(Optimizer):
             shared = [*numbers.values(), *skip]
             done = for_each(_update_piece, recipe, columns, shared, group["params"][0])
             params = [params[row] for row in done.left]
-        by_device: dict[Any, list[Any]] = {}
+        by_device: dict[Device, list[Any]] = {}
         for parameter in params:
             row = parameter.grad, parameter, *self._state_of(parameter, names, group)
             by_device.setdefault(parameter.device, []).append(row)

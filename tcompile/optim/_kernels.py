@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
+from ..aot.node import BoundRegion
+from ..aot.program import Program
 from ..capture.capture import Capture
 from ..capture.programs import Programs
 from ..core.state import recording_on
 from ..core.tensor import Tensor, alias
-from ..ir.layout import make_meta
+from ..ir.layout import Meta, make_meta
 from ..machine.backends import resolve_backend
 from ..machine.options import CompileOptions
 
@@ -39,7 +40,7 @@ class _Kernels:
     def __init__(self, update: Callable[..., None], recipe: Hashable, backend: str) -> None:
         self._update = functools.partial(update, recipe)
         self._programs = Programs("an optimizer's step", None, CompileOptions(backend))
-        self._known: dict[tuple[Any, ...], tuple[Any, Any, list[int]]] = {}
+        self._known: dict[tuple[Meta, ...], tuple[Program, BoundRegion, list[int]]] = {}
 
     def run(self, row: Row, shared: Sequence[Tensor]) -> None:
         tensors = (*row, *shared)
@@ -53,17 +54,17 @@ class _Kernels:
         else:
             self._record(key, _flattened(row), shared)
 
-    def _record(self, key: tuple[Any, ...], row: Row, shared: Sequence[Tensor]) -> None:
+    def _record(self, key: tuple[Meta, ...], row: Row, shared: Sequence[Tensor]) -> None:
         capture = Capture("an optimizer's step", self._programs, fullgraph=False)
         capture.numpy_may_run = False  # nothing else runs before the flush
         with recording_on(capture):
             self._update(row, *shared)
-        segment = capture.flush()
-        if segment.program is not None and capture.obstacle is None:
+        flushed = capture.flush()
+        if flushed.program is not None and flushed.bound is not None and capture.obstacle is None:
             if len(self._known) >= _REMEMBERED_LAYOUTS:
                 self._known.clear()
             places = {x: place for place, x in enumerate((*row, *shared))}
-            self._known[key] = segment.program, segment.bound, [places[x] for x in segment.inputs]
+            self._known[key] = flushed.program, flushed.bound, [places[x] for x in flushed.inputs]
 
 
 _kernels = functools.lru_cache(maxsize=256)(_Kernels)

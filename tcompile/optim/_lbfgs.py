@@ -10,14 +10,14 @@ from ..autograd import enable_grad, no_grad
 from ..core.tensor import Tensor
 from ..ops.creation import zeros_like
 from ..ops.shape import cat
-from ._optimizer import Optimizer
+from ._optimizer import Optimizer, Params
 
 # The share of the promised decrease that a step must reach, and of the slope that may remain.
 _DECREASE, _CURVATURE = 1e-4, 0.9
 
 
 class _Point(NamedTuple):
-    """On the line that is being searched."""
+    """A point on the line that is being searched."""
 
     at: float
     loss: float
@@ -26,7 +26,7 @@ class _Point(NamedTuple):
 
 
 def _cubic_minimum(a: _Point, b: _Point, low: float, high: float) -> float:
-    """Of the cubic with these points' values and slopes, within the bounds."""
+    """The minimum, within the bounds, of the cubic with these points' values and slopes."""
     a, b = (a, b) if a.at <= b.at else (b, a)
     try:
         middle = a.slope + b.slope - 3 * (a.loss - b.loss) / (a.at - b.at)
@@ -107,7 +107,7 @@ class LBFGS(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1,
         max_iter: int = 20,
         max_eval: int | None = None,

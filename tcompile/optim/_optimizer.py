@@ -16,6 +16,7 @@ from ..core.tensor import Tensor
 from ..nn._internal import clear_grad, replaced_arguments
 
 Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 Hook = Callable[..., Any]
 required: Any = type("required", (), {"__repr__": lambda self: "<required parameter>"})()
 
@@ -79,7 +80,7 @@ class Optimizer:
         if "step" in vars(cls):
             cls.step = _with_hooks(cls.step)  # type: ignore[method-assign]
 
-    def __init__(self, params: Iterable[Any], defaults: Group) -> None:
+    def __init__(self, params: Params, defaults: Group) -> None:
         """`params` has tensors, (name, tensor) pairs, or dicts that each describe a group."""
         if isinstance(params, Tensor):
             raise TypeError(
@@ -106,9 +107,10 @@ class Optimizer:
         names = [item[0] for item in listed if isinstance(item, tuple)]
         params = [item[1] if isinstance(item, tuple) else item for item in listed]
         self._check_new(params)
-        named = [bool(names) or "param_names" in param_group] * bool(params)
-        named += ["param_names" in group for group in self.param_groups if group["params"]]
-        if 0 < len(names) < len(params) or len(set(named)) > 1:
+        named = {"param_names" in group for group in self.param_groups if group["params"]}
+        if params:
+            named.add(bool(names) or "param_names" in param_group)
+        if 0 < len(names) < len(params) or len(named) > 1:
             raise ValueError("either all of an optimizer's parameters have names, or none has")
         for name, default in self.defaults.items():
             if param_group.setdefault(name, default) is required:
@@ -203,7 +205,9 @@ class Optimizer:
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
         for number, group in enumerate(self.param_groups):
-            lines += [""] * bool(number) + [f"Parameter Group {number}"]
+            if number > 0:
+                lines.append("")
+            lines.append(f"Parameter Group {number}")
             lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
         return "\n".join([*lines, ")"])
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from types import SimpleNamespace
 
 from ..core.tensor import Tensor
 from ._fused import FusedOptimizer, State
-from ._optimizer import Group
+from ._optimizer import Group, Params
 
 
 class SGD(FusedOptimizer):
@@ -17,7 +16,7 @@ class SGD(FusedOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Tensor = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -48,7 +47,7 @@ class SGD(FusedOptimizer):
         return ("momentum_buffer",) if group["momentum"] != 0 else ()
 
     @staticmethod
-    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: Any) -> Tensor:
+    def _rule(parameter: Tensor, grad: Tensor, state: State, settings: SimpleNamespace) -> Tensor:
         if settings.momentum is not None:
             buffer = settings.momentum * state["momentum_buffer"] + (1 - settings.dampening) * grad
             state["momentum_buffer"] = buffer

@@ -10,6 +10,7 @@ from ..autograd import no_grad
 from ..core.tensor import Tensor
 from ..nn import Module
 from ..nn._internal import _BatchNorm
+from ..ops.arguments import DeviceLike
 from ..ops.convert import tensor
 from ..ops.pointwise import where
 from ._cycles import along_cosine, along_line
@@ -65,7 +66,7 @@ class AveragedModel(Module):
     def __init__(
         self,
         model: Module,
-        device: Any = None,
+        device: DeviceLike = None,
         avg_fn: Average | None = None,
         multi_avg_fn: Callable[..., None] | None = None,
         use_buffers: bool = False,
@@ -106,7 +107,7 @@ class AveragedModel(Module):
 
 
 @no_grad()
-def update_bn(loader: Iterable[Any], model: Module, device: Any = None) -> None:
+def update_bn(loader: Iterable[Any], model: Module, device: DeviceLike = None) -> None:
     """Set the batch norms' running statistics to their plain averages over the loader."""
     norms: dict[Any, Any] = {m: m.momentum for m in model.modules() if isinstance(m, _BatchNorm)}
     if not norms:

@@ -113,7 +113,10 @@ def _load_archive(archive: _Archive, unpickle: Unpickle, place: Place) -> Any:
 
 
 def _load_legacy(file: Any, size: int, unpickle: Unpickle, place: Place) -> Any:
-    """Before PyTorch 1.6: three pickles of headers, the object's, one of keys, and the storages."""
+    """Read the format from before PyTorch 1.6.
+
+    It has three pickles of headers, the object's, one of keys, and then the storages.
+    """
     sizes: dict[str, int] = {}
 
     def measure(key: str, dtype: DType, location: str, count: int) -> Tensor:

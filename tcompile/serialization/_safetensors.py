@@ -11,6 +11,7 @@ import numpy as np
 
 from ..core.tensor import Tensor
 from ..ir import dtypes
+from ..ops.arguments import DeviceLike
 from ..ops.convert import values, wrap
 from ..runtime.atomic import replacing
 from ._names import Unreadable
@@ -65,7 +66,7 @@ def load(data: bytes) -> dict[str, Tensor]:
     }
 
 
-def load_file(filename: Any, device: Any = "cpu") -> dict[str, Tensor]:
+def load_file(filename: Any, device: DeviceLike = "cpu") -> dict[str, Tensor]:
     with _library().safe_open(os.fsdecode(filename), "numpy") as file:
         names = file.keys()
         for name in names:

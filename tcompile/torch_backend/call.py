@@ -159,7 +159,7 @@ class Call:
             self._count_writes(tensors)
             with borrowing(self._gpus):
                 node = bound.run(sources, storages, self._edges)
-                lazy = self._settle(storages)
+                lazy = self._post_init(storages)
         else:
             try:
                 node = bound.run(sources, storages, self._edges)
@@ -169,7 +169,7 @@ class Call:
                 self._count_writes(tensors)
                 raise
             self._count_writes(tensors)
-            lazy = self._settle(storages)
+            lazy = self._post_init(storages)
 
         wholes = [
             whole and whole.over(storage.owner, storage.address())
@@ -211,7 +211,7 @@ class Call:
             tensors[place].copy_(output)  # of memory onto itself, so it only gives the new history
         return True
 
-    def _settle(self, storages: list[Storage]) -> dict[int, Any]:
+    def _post_init(self, storages: list[Storage]) -> dict[int, Any]:
         """Moves the results into PyTorch's memory. Gives those that stay lazy, by their numbers.
 
         None does in PyTorch's CUDA graph, whose replays run no Python.

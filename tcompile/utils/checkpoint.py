@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ..autograd import Function, backward, no_grad
@@ -114,7 +115,12 @@ def _taking_pairs(
     return call, tuple([x._pairs if c else x for x, c in zip(args, are_complex)])
 
 
-def _call_in(context: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_in(
+    context: AbstractContextManager[object] | None,
+    function: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Any:
     if context is None:
         return function(*args, **kwargs)
     with context:
@@ -169,7 +175,13 @@ class _Reentrant(Function):
     """Runs with gradients off. Its backward builds the graph, and runs a backward of its own."""
 
     @staticmethod
-    def forward(ctx: Any, function: Any, first_run: Any, modes: ForwardModes, *args: Any) -> Any:
+    def forward(
+        ctx: Any,
+        function: Callable[..., object],
+        first_run: Callable[..., object],
+        modes: ForwardModes,
+        *args: Any,
+    ) -> Any:
         ctx.function, ctx.modes = function, modes
         ctx.plain = [None if isinstance(x, Tensor) else x for x in args]
         ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in args])
@@ -206,8 +218,8 @@ class _Ticket:
     def __init__(self, meta: Meta) -> None:
         self.meta = meta
         # Each backward has values of its own, so a retained graph holds none between two.
-        self.values: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
-        self.versions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.values: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()
+        self.versions: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 class _Frame:

@@ -175,8 +175,10 @@ def called_unobserved(cls: type) -> tuple[str, ...]:
 
 
 def parts_of_tritons(value: Any) -> list[str] | None:
-    """For a kernel, or a part of Triton's language, the attributes to guard: those that lead to
-    the next decorator, or to the user's own Python. None for anything else."""
+    """The attributes to guard on a kernel or a part of Triton's language. None for anything else.
+
+    They are those that lead to the next decorator, or to the user's own Python.
+    """
     owner = value if type(value) in (type, types.FunctionType) else type(value)
     if not any(str(x.__module__).startswith("triton.") for x in (owner, *type(value).__bases__)):
         return None
@@ -195,7 +197,7 @@ def parts_of_tritons(value: Any) -> list[str] | None:
 
 
 def special_methods_of(function: Any) -> list[str]:
-    """Those that a pure function may call on its arguments."""
+    """The special methods that a pure function may call on its arguments."""
     if type(function) is not types.BuiltinFunctionType and type(function) is not type:
         return []
     name = {"sum": "add", "prod": "mul"}.get(function.__name__, function.__name__.strip("_"))

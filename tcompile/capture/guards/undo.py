@@ -17,7 +17,7 @@ Place = tuple[Callable[..., Contents], Callable[..., None], tuple[Any, ...]]
 
 
 class Undo:
-    """Each method for a kind of place notes what one holds now."""
+    """Notes what containers, attributes and cells hold now. `run` puts that back."""
 
     def __init__(self) -> None:
         self._places: list[Place] = []
@@ -83,7 +83,7 @@ def _write_entry(scope: dict[str, Any], name: str, old: Contents) -> None:
 
 
 def _read_items(base: Any, container: Any) -> Contents:
-    """Of a dict, the keys and then the values."""
+    """A container's items. For a dict, the keys and then the values."""
     return [*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ())]
 
 

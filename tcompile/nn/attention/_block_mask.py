@@ -8,6 +8,7 @@ from typing import Any
 
 from ...core.tensor import Tensor
 from ...ir import dtypes
+from ...ops.arguments import DeviceLike
 from ...ops.each_score import positions
 from ...ops.flex import Blocks, Table, listed_blocks, mask_of
 from ...ops.padding import pad
@@ -125,7 +126,7 @@ class BlockMask:
         cls,
         mask_mod: MaskMod,
         shape: tuple[int, ...],
-        device: Any,
+        device: DeviceLike,
         size: tuple[int, int],
         separate_full_blocks: bool,
     ) -> BlockMask:
@@ -188,7 +189,7 @@ class BlockMask:
         listed = listed_blocks(*partial, width)
         return (listed if full is None else listed | listed_blocks(*full, width)).to(dtypes.int32)
 
-    def to(self, device: Any) -> BlockMask:
+    def to(self, device: DeviceLike) -> BlockMask:
         """Tensors that `mask_mod` reads are not moved."""
         if self._given is not None:
             return self._with_tables(lambda x: x.to(device), self._mask_mod)
@@ -197,7 +198,7 @@ class BlockMask:
         )
 
     def __getitem__(self, index: Any) -> BlockMask:
-        """By batch, head and row of blocks. An int keeps its dimension."""
+        """Select by batch, head and row of blocks. An int keeps its dimension."""
         parts = index if isinstance(index, tuple) else (index,)
         key = tuple(slice(p, p + 1 or None) if isinstance(p, int) else p for p in parts)
         return self._with_tables(lambda x: x[key], _sliced_mask)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...core.tensor import Tensor
 from ...ir import dtypes
-from ...ops.arguments import device_of
+from ...ops.arguments import DeviceLike, device_of
 from ...ops.creation import zeros
 from ...ops.each_score import for_each_score, positions, required_arguments
 from ...ops.flex import flex, mask_of
@@ -120,7 +120,7 @@ def create_mask(
     H: int | None,
     Q_LEN: int,
     KV_LEN: int,
-    device: Any = None,
+    device: DeviceLike = None,
 ) -> Tensor:
     """The whole boolean mask: where a `mask_mod` is true, or a `score_mod` gives no -inf."""
     shape, count = _shape(B, H, Q_LEN, KV_LEN), required_arguments(mod_fn)
@@ -141,12 +141,15 @@ def create_block_mask(
     H: int | None,
     Q_LEN: int,
     KV_LEN: int,
-    device: Any = None,
+    device: DeviceLike = None,
     BLOCK_SIZE: int | tuple[int, int] = DEFAULT_BLOCK_SIZE,
     _compile: bool = False,
     separate_full_blocks: bool = True,
 ) -> BlockMask:
-    """It computes nothing, so `_compile` has nothing to speed up: kernels call `mask_mod`."""
+    """A BlockMask for `mask_mod`.
+
+    It computes nothing, so `_compile` has nothing to speed up: kernels call `mask_mod`.
+    """
     if (count := required_arguments(mask_mod)) != 4:
         raise AssertionError(f"a mask_mod takes 4 arguments, not {count}")
     shape = _shape(B, H, Q_LEN, KV_LEN)

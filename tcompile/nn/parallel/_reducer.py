@@ -10,14 +10,16 @@ from typing import Any
 from ...autograd import no_grad
 from ...core.state import running_backward
 from ...core.tensor import Tensor
+from ...ir.dtypes import DType
+from ...ir.layout import Device
 from ...ops.creation import zeros
 from ...ops.exchange import current_in_pytorch, from_dlpack
 
 
 def in_buckets(tensors: Iterable[Tensor], nbytes: float) -> list[list[Tensor]]:
-    """Each has one dtype and device, and is closed once it holds `nbytes`."""
+    """Group tensors by dtype and device, and close each group once it holds `nbytes`."""
     buckets: list[list[Tensor]] = []
-    filling: dict[Any, tuple[list[Tensor], int]] = {}
+    filling: dict[tuple[DType, Device], tuple[list[Tensor], int]] = {}
     for tensor in tensors:
         bucket, size = filling.get((tensor.dtype, tensor.device), ([], 0))
         if not bucket or size >= nbytes:
@@ -35,7 +37,10 @@ def parts_of(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 class _Bucket:
-    """Its memory has the gradients, and then a flag for each that says whether there was one."""
+    """Gradients that are reduced together.
+
+    Its memory has the gradients, and then a flag for each that says whether there was one.
+    """
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters, first = parameters, parameters[0]

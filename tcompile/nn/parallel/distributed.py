@@ -78,7 +78,7 @@ class DistributedDataParallel(Module):
             self._broadcast(tensors)
 
     def _shared(self, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
-        """Those that the module does not ask to have left alone. A complex one comes as its pairs."""
+        """The tensors to keep alike between processes. A complex one comes as its pairs."""
         ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
         return [view_as_real(x) if x.is_complex() else x for n, x in named if n not in ignored]
 
@@ -149,7 +149,7 @@ class DistributedDataParallel(Module):
 
 
 def _device_among(device_ids: Sequence[Any], output_device: Any, module: Module) -> Device | None:
-    """Where the inputs are to go."""
+    """The device that the inputs are moved to, if any."""
     if len(device_ids) > 1:
         raise ValueError("device_ids holds at most one device: start a process for each")
     named = [*device_ids, *([] if output_device is None else [output_device])]

@@ -13,7 +13,10 @@ from .parametrize import _derive
 
 
 def norm_except(v: Tensor, dim: int | None) -> Tensor:
-    """As in PyTorch, -1 means the norm of the whole, like None."""
+    """The norm over all dimensions but `dim`.
+
+    As in PyTorch, -1 means the norm of the whole, like None.
+    """
     if dim is None or dim == -1:
         return v.norm()
     others = [d for d in range(v.ndim) if d != dim % v.ndim]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...core.tensor import Tensor
+from ...ops.arguments import DeviceLike
 from ...ops.shape import cat
 
 
@@ -23,5 +24,5 @@ def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
         parameter.data = piece.view(parameter.shape)
 
 
-def skip_init(module_cls: Any, *args: Any, device: Any = "cpu", **kwargs: Any) -> Any:
+def skip_init(module_cls: Any, *args: Any, device: DeviceLike = "cpu", **kwargs: Any) -> Any:
     return module_cls(*args, device="meta", **kwargs).to_empty(device=device)

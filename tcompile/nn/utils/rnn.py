@@ -115,11 +115,10 @@ def pad_sequence(
         raise RuntimeError(
             'pad_sequence needs some sequences, and a padding_side of "left" or "right"'
         )
-    longest, order = max(map(len, listed)), 1 if padding_side == "right" else -1
-    padded = [
-        pad(x, (0, 0) * (x.ndim - 1) + (0, longest - len(x))[::order], value=padding_value)
-        for x in listed
-    ]
+    longest, padded = max(map(len, listed)), []
+    for x in listed:
+        ends = (0, longest - len(x)) if padding_side == "right" else (longest - len(x), 0)
+        padded.append(pad(x, (0, 0) * (x.ndim - 1) + ends, value=padding_value))
     return stack(padded, 0 if batch_first else 1)
 
 

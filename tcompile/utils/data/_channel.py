@@ -44,7 +44,7 @@ class Channel:
         _channels.add(self)
 
     def send(self, value: Any) -> None:
-        """If it cannot be pickled, the channel stays usable."""
+        """Send a value. If it cannot be pickled, the channel stays usable."""
         count, pickled = 0, io.BytesIO()
 
         def keeps_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -92,7 +92,7 @@ class Channel:
         return data
 
     def hang_up(self) -> None:
-        """Unlike `close`, it wakes the threads that wait at either end."""
+        """End the connection. Unlike `close`, it wakes the threads that wait at either end."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -101,7 +101,7 @@ class Channel:
 
 
 def _close_all() -> None:
-    """In a forked child, whose copy of an end would hide the death of its owner from the other."""
+    """Close all channels in a forked child, whose copies would hide their owners' deaths."""
     for channel in _channels:
         channel.close()
 

@@ -49,7 +49,7 @@ class Fetcher:
         return lambda request: self.collate_fn(next(stream))
 
     def _next_samples(self, stream: Iterator[Any]) -> list[Any] | None:
-        """Those of the next batch, or None at the end."""
+        """The samples of the next batch, or None at the end."""
         samples = list(itertools.islice(stream, self.batch_size))
         is_dropped = self.drop_last and len(samples) != self.batch_size
         return samples if samples and not is_dropped else None

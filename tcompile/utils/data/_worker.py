@@ -122,7 +122,10 @@ def _listen(channel: Channel, requests: SimpleQueue[Any]) -> None:
 
 
 def _seed(info: WorkerInfo) -> None:
-    """As in PyTorch, NumPy's seed is mixed: with `random`'s own it would give `random`'s numbers."""
+    """Seed the worker's generators.
+
+    As in PyTorch, NumPy's seed is mixed: with `random`'s own it would give `random`'s numbers.
+    """
     random.seed(info.seed)
     manual_seed(info.seed)
     high, low = divmod(info.seed - info.id, 2**32)
