@@ -65,9 +65,7 @@ class Capture(Tape):
         self._grad_changes: list[_GradChange] = []  # since the last flush
         self.generators: list[Generator] = []  # for each key that was drawn
         self.functions: list[FunctionCall] = []
-        self.conditions: list[
-            BackwardAssumption
-        ] = []  # on the inputs' histories, for a recorded backward
+        self.assumptions: list[BackwardAssumption] = []
         self.reads_grads = False
         self.ran_eagerly = False
         self.is_abandoned = False  # after an error: what is recorded still runs, but eagerly

@@ -23,7 +23,7 @@ from .differentiate import forget_probes
 from .effects import forget_effects
 from .errors import CaptureError, Obstacle, Unguardable, refusal, warn
 from .functions import forget_traces
-from .guards.entry import FAILED, MISS, GuardedEntry
+from .guards.entry import FAILED, MISS, GuardedEntry, make_entry
 from .guards.snapshot import Snapshot
 from .programs import Programs
 
@@ -220,7 +220,7 @@ class Compiled:
     ) -> None:
         """Keep an entry for the observed call, unless that has changed what its own guard checks."""
         try:
-            entry = GuardedEntry(snapshot, capture, flushed, result)
+            entry = make_entry(snapshot, capture, flushed, result)
         except Unguardable as reason:
             return capture.side_effect(str(reason))
         # Changes to `.grad` are ones that the entry repeats, so they are set aside for this check.

@@ -138,10 +138,10 @@ def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
         return _refuse(tape, "backward meets a case that no graph was traced for")
     effect, reached = probed
     outside = [~tape.slot(x) for x in wanted if x._pending is None]
-    condition = BackwardAssumption(reached, None if request.targets is None else outside)
-    if (obstacle := condition.obstacle(tape.inputs)) is not None:
+    assumption = BackwardAssumption(reached, None if request.targets is None else outside)
+    if (obstacle := assumption.obstacle(tape.inputs)) is not None:
         return _refuse(tape, obstacle)
-    tape.conditions.append(condition)
+    tape.assumptions.append(assumption)
     tape.reads_grads |= accumulating
     grads = tape.record(_gradients, arguments, {}, effect)
     if accumulating:

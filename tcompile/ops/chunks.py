@@ -92,7 +92,7 @@ class _InChunks(Function):
                 grads = grad(result, [own[place] for place in wanted], piece, create_graph=again)
                 for place, each in zip(wanted, grads):
                     found[place] += [each] if place < chunks.cut else cast(each, each.dtype.wide)
-        grads: list[Tensor | None] = [None] * len(found)
+        totals: list[Tensor | None] = [None] * len(found)
         for place in wanted:
-            grads[place] = chunks.joined(found[place]) if place < chunks.cut else found[place]
-        return None, *grads
+            totals[place] = chunks.joined(found[place]) if place < chunks.cut else found[place]
+        return None, *totals
