@@ -63,7 +63,7 @@ class GraphTape(Tape):
         self.has_second_derivative = True
         self.rebased: list[Tensor] = []  # by each write that gives a tensor a new history
         self.functions: list[Any] = []  # never checked again: Dynamo guards what they read
-        self.conditions: list[Any] = []  # a transform's backward ends inside it, so they all hold
+        self.assumptions: list[Any] = []  # a transform's backward ends inside it, so they all hold
         self.reads_grads = False
 
     def interrupt(self, reason: str) -> None:
