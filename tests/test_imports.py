@@ -72,7 +72,7 @@ SHARED_MEMBERS = {
     "ComplexTensor": {"_pairs"},
     "Generator": {"_next_key", "_put_key_back"},
     "Module": {"_parameters", "_buffers", "_modules", "_with_compiled_call"},
-    "NamedTuple": {"_replace", "_asdict", "_fields"},
+    "NamedTuple": {"_replace", "_asdict", "_fields", "_make"},
 }
 
 

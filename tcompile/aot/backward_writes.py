@@ -26,7 +26,7 @@ def safe_to_write(
     for place, x in enumerate(saved):
         if place in written and x._storage not in copies:
             copy = copies[x._storage] = context.copy_of(x._storage)
-            copy.node = context.stand_ins.get(x._storage, copy.node)
+            copy.owner = context.stand_ins.get(x._storage, copy.node)
     for place, x in enumerate(saved):
         if x._storage in copies:
             given[place] = moved = alias(x)
@@ -67,7 +67,7 @@ class WriteThrough:
     def __init__(self, copy: Tensor, original: Tensor) -> None:
         self._copy, self._original = alias(copy), original
         self._version_before: int | None = None
-        copy._storage.warn_of_writes(self)
+        copy._storage.add_reader(self)
 
     def keep_values_of(self, storage: Storage) -> None:
         """Called before the first write. Later calls may have changed the input meanwhile."""

@@ -15,7 +15,7 @@ from ..core.state import changed_modes, state
 from ..core.tensor import INFERENCE, Tensor
 from ..ir import primitives as P
 from ..ir.layout import Meta
-from ..ir.primitives import Kind
+from ..ir.primitives import Kind, Primitive
 from ._api import filled_like
 from ._derivative import arguments_of, formulas_of
 from ._engine import conform, run_backward
@@ -51,7 +51,7 @@ def _push(
         now.applied.add(key)
     is_view = kind is not None and result._view is not None
     has_any = bool(now.dual) and result.is_floating_point() and any(map(has_tangents, operands))
-    if is_view and (dual := dual_of(operands[0])) is not None:
+    if is_view and isinstance(key, Primitive) and (dual := dual_of(operands[0])) is not None:
         result._dual = Dual(dual.tangents, (*dual.steps, (key, params)))
     elif has_any:
         result._dual = Dual(Tangents(result._meta))  # first, since a node may save the result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from ..core.batching import batch_sizes, levels_of
 from ..core.state import state
@@ -62,7 +62,7 @@ def tangents_of_arguments(args: Sequence[object]) -> ArgumentTangents:
     return found
 
 
-def _is_new(output: Any, args: Sequence[object]) -> bool:
+def _is_new(output: object, args: Sequence[object]) -> TypeGuard[Tensor]:
     return isinstance(output, Tensor) and not any(output is x for x in args)
 
 

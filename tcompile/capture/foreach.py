@@ -198,7 +198,7 @@ class _Rows:
             if row_type is not None
         ]
 
-    def _find_overlaps(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    def _find_overlaps(self, starts: np.ndarray, ends: np.ndarray) -> Any:
         """For each tensor, whether another reaches into its memory. All GPUs share one address space."""
         order = np.argsort(starts)
         order = order[ends[order] > starts[order]]

@@ -186,9 +186,9 @@ def _function_of(
     def forward(ctx: FunctionCtx, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs, result = call
         flags, outputs = ctx.needs_input_grad, result if isinstance(result, tuple) else (result,)
-        vars(ctx).update(_arguments=outline_of(args), _outputs=outline_of(outputs))
+        vars(ctx).update(_argument_outline=outline_of(args), _output_outline=outline_of(outputs))
         if setup_context is not None:
-            ctx.needs_input_grad = filled(vars(ctx)["_arguments"], flags[1:], False)
+            ctx.needs_input_grad = filled(vars(ctx)["_argument_outline"], flags[1:], False)
             keywords = {"keyword_only_inputs": kwargs} if kwargs else {}
             setup_context(ctx=ctx, inputs=args, output=result, **keywords)
             ctx.needs_input_grad = flags
@@ -198,12 +198,12 @@ def _function_of(
         if derivative is None:
             raise RuntimeError(f"{name} has no derivative; give it one with register_autograd")
         flags = ctx.needs_input_grad
-        ctx.needs_input_grad = filled(ctx._arguments, flags[1:], False)
+        ctx.needs_input_grad = filled(ctx._argument_outline, flags[1:], False)
         try:
-            result = derivative(ctx, *filled(ctx._outputs, grads, None))
+            result = derivative(ctx, *filled(ctx._output_outline, grads, None))
         finally:
             ctx.needs_input_grad = flags
-        return None, *gradients_of(name, ctx._arguments, result)
+        return None, *gradients_of(name, ctx._argument_outline, result)
 
     if derivative is not None:
         backward.__wrapped__ = derivative  # type: ignore[attr-defined]

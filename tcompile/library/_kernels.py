@@ -94,7 +94,7 @@ def _jit_function(jitted: Constant) -> Any:
     from triton.runtime.jit import mangle_type
 
     # `None` there blocks the import, but Triton's first look at a type takes it for PyTorch.
-    if "torch" in sys.modules and sys.modules["torch"] is None:
+    if sys.modules.get("torch", sys) is None:
         del sys.modules["torch"]
         try:
             mangle_type(0)

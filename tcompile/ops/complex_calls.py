@@ -5,7 +5,7 @@ It finds that out by `NotForComplex`, so real tensors pay for no check.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.tensor import Tensor, wrap_dim
@@ -25,7 +25,7 @@ _FACTORIES = ("empty", "ones", "zeros", "empty_like", "ones_like", "zeros_like")
 
 
 def call_with_complex(
-    name: str, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """`function` is the one of that name for real tensors. NotImplemented if there is no other."""
     if name in _JOINS:

@@ -243,6 +243,7 @@ def from_array_result(
 
 
 def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:
+    data: tuple[Shape, DType] | np.ndarray
     if self.device is META:
         data = tuple(self.shape), self.dtype
     else:

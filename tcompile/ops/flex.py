@@ -92,7 +92,7 @@ def _log_sum_exp(scores: Tensor) -> Tensor:
 @op
 def _laid_out_like(result: Tensor, query: Tensor) -> Tensor:
     """The result in the query's order in memory, but with the features innermost."""
-    order = sorted(range(3), key=lambda dim: -query.stride(dim))
+    order = sorted(range(3), key=lambda dim: -query._meta.strides[dim])
     return in_order(result, (*order, 3))
 
 

@@ -103,11 +103,11 @@ def linalg_norm(
     if dim is None:
         dims = list(range(A.ndim))
     else:
-        dims = list(dim) if isinstance(dim, tuple | list) else [dim]
+        dims = list(dim) if isinstance(dim, tuple | list) else [dim]  # type: ignore[list-item]
     if (ord is not None or dim is not None) and len(dims) not in (1, 2):
         raise RuntimeError(f"linalg.norm takes one or two dimensions, not {len(dims)}")
     if ord is not None and (len(dims) == 2 or isinstance(ord, str)):
-        return matrix_norm(A, ord, dims, keepdim, dtype=dtype)  # type: ignore[arg-type]
+        return matrix_norm(A, ord, dims, keepdim, dtype=dtype)
     return vector_norm(A, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
 
 

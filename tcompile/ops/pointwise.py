@@ -185,7 +185,7 @@ def remainder(input: Operand, other: Operand) -> Tensor:
     return _remainder(*promoted(input, other))
 
 
-_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+_POWERS: dict[float, Callable[[Any], Tensor]] = {
     0: lambda x: x.new_ones(x.shape),
     1: lambda x: x.clone(),
     2: lambda x: x * x,

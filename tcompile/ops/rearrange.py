@@ -36,6 +36,9 @@ __all__ = [
 concatenate, moveaxis, swapdims = cat, movedim, transpose
 
 
+Cuts = int | tuple[int, ...] | list[int] | Tensor  # a number of sections, or where they start
+
+
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     return transpose(input, axis0, axis1)
 
@@ -267,9 +270,7 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
 
 
 @op
-def tensor_split(
-    input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
-) -> tuple[Tensor, ...]:
+def tensor_split(input: Tensor, indices_or_sections: Cuts, dim: int = 0) -> tuple[Tensor, ...]:
     size, cuts = _with_rank(input, 1, "tensor_split").size(dim), indices_or_sections
     if isinstance(cuts, Tensor):
         if cuts.ndim > 1 or cuts.dtype is not int64:
@@ -283,7 +284,7 @@ def tensor_split(
     return tuple(input[(*before, slice(*ends))] for ends in itertools.pairwise([0, *cuts, size]))
 
 
-def _even_split(x: Tensor, cuts: Any, dim: int, name: str) -> tuple[Tensor, ...]:
+def _even_split(x: Tensor, cuts: Cuts, dim: int, name: str) -> tuple[Tensor, ...]:
     if not isinstance(cuts, tuple | list) and (cuts == 0 or x.shape[dim] % cuts):
         raise RuntimeError(
             f"{name} cannot split a size of {x.shape[dim]} into {cuts} equal sections"
@@ -291,17 +292,17 @@ def _even_split(x: Tensor, cuts: Any, dim: int, name: str) -> tuple[Tensor, ...]
     return tensor_split(x, cuts, dim)
 
 
-def hsplit(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor) -> tuple[Tensor, ...]:
+def hsplit(input: Tensor, indices_or_sections: Cuts) -> tuple[Tensor, ...]:
     return _even_split(
         _with_rank(input, 1, "hsplit"), indices_or_sections, min(input.ndim - 1, 1), "hsplit"
     )
 
 
-def vsplit(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor) -> tuple[Tensor, ...]:
+def vsplit(input: Tensor, indices_or_sections: Cuts) -> tuple[Tensor, ...]:
     return _even_split(_with_rank(input, 2, "vsplit"), indices_or_sections, 0, "vsplit")
 
 
-def dsplit(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor) -> tuple[Tensor, ...]:
+def dsplit(input: Tensor, indices_or_sections: Cuts) -> tuple[Tensor, ...]:
     return _even_split(_with_rank(input, 3, "dsplit"), indices_or_sections, 2, "dsplit")
 
 

@@ -89,10 +89,11 @@ class Optimizer:
         self.defaults = defaults
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self.param_groups: list[Group] = []
-        listed = list(params)
+        listed: list[Any] = list(params)
         if not listed:
             raise ValueError("optimizer got an empty parameter list")
-        for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
+        groups = listed if isinstance(listed[0], dict) else [{"params": listed}]
+        for group in groups:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Group) -> None:

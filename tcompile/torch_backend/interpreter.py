@@ -14,6 +14,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
 from ..aot.recording import tensors_in
 from ..autograd import function as our_functions
+from ..autograd._internal import BackwardRequest
 from ..autograd.function import Function, FunctionCtx
 from ..capture.differentiate import differentiate
 from ..capture.effects import Effect
@@ -69,7 +70,7 @@ class GraphTape(Tape):
     def interrupt(self, reason: str) -> None:
         raise Obstacle(Kind.BREAK, reason)
 
-    effect = interrupt
+    side_effect = interrupt
 
     def constant(self, tensor: Tensor) -> Tensor:
         return self.constants.setdefault(id(tensor), tensor)
@@ -79,8 +80,8 @@ class GraphTape(Tape):
         self.keys.append(wrap(np.zeros((), np.int64)))
         return self.keys[-1]
 
-    def differentiate(self, *request: Any) -> list[Tensor | None] | None:
-        return differentiate(self, *request)  # type: ignore[arg-type]
+    def differentiate(self, request: BackwardRequest) -> list[Tensor | None] | None:
+        return differentiate(self, request)  # type: ignore[arg-type]
 
     def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
         super()._change(tensors, effect)

@@ -79,7 +79,7 @@ class Snapshot(GuardSource):
         self._uses_addresses = self._uses_numpy = False
         self._mentioned: set[Hashable] = set()
         self._waiting: dict[Hashable, list[Visit]] = defaultdict(list)
-        self._waiting_for_any: list[tuple[str, Visit]] = []
+        self._waiting_for_any: list[tuple[Hashable, Visit]] = []
         self._strings: list[tuple[str, str]] = []
         self._queue: collections.deque[Visit] = collections.deque()
         self._classes: dict[int, type] = {}

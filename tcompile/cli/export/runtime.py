@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import re
 from pathlib import Path
 
-from ...runtime.triton.corrections import _corrections
+from ...runtime.triton.corrections import corrections_source
 
 _HERE = Path(__file__).parent
 # Read as text, since this process may have no torch.
@@ -34,7 +33,7 @@ def helpers_for(source: str) -> list[str]:
 
 
 def _corrections_for(source: str) -> str:
-    text = inspect.getsource(_corrections)
+    text = corrections_source()
     unused = {name for name, sign in _ONLY_FOR.items() if sign not in source}
     dropped: set[int] = set()
     for node in ast.walk(ast.parse(text)):

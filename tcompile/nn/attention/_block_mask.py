@@ -92,7 +92,8 @@ class BlockMask:
                     f"{list(columns.shape)}"
                 )
         self.seq_lengths, self.BLOCK_SIZE = seq_lengths, pair(BLOCK_SIZE)
-        self._mask_mod, self._device = mask_mod, kv_indices.device
+        self._mask_mod = mask_mod
+        self._device: DeviceLike = kv_indices.device
         self._batch = tuple(kv_indices.shape[:-2])
         self._given: tuple[Table, Table | None] | None = (kv_num_blocks, kv_indices), full
         self._separates_full_blocks = full is not None

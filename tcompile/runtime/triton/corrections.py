@@ -1,7 +1,9 @@
 """Where Triton's interpreter departs from compiled code.
 
-Exported files get a copy of this function's source, so it imports all that it needs itself.
+Exported files get a copy of the source of `_corrections`, so it imports all that it needs itself.
 """
+
+import inspect
 
 
 def _corrections() -> list[tuple[object, str, object]]:
@@ -75,3 +77,8 @@ def _corrections() -> list[tuple[object, str, object]]:
         (builder, "create_dot", dot),
         (builder, "binary_op", binary),
     ]
+
+
+def corrections_source() -> str:
+    """The source of `_corrections`, which exported files include under that name."""
+    return inspect.getsource(_corrections)
