@@ -14,17 +14,16 @@ import textwrap
 import pytest
 from support import ROOT
 
-PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
-# What an example may take the reader to have already.
+PAGES = {
+    str(page.relative_to(ROOT)): page
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
+# The page on saving takes the reader to have something to save.
 READERS_OWN = """
 import tcompile
 model = tcompile.nn.Linear(4, 4)
 optimizer = tcompile.optim.SGD(model.parameters(), lr=0.1)
-loss_fn = tcompile.nn.functional.mse_loss
-def train_step(x, y):
-    loss_fn(model(x), y).backward()
 """
-KERNEL_IMPORTS = "import triton\nimport triton.language as tl\n"
 
 
 def blocks(page, language):
@@ -35,7 +34,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "python")])
 def test_the_examples_run(name, tmp_path):
     source = "\n".join(blocks(PAGES[name], "python"))
-    prelude = READERS_OWN * (name != "README.md") + KERNEL_IMPORTS * ("@triton.jit" in source)
+    prelude = READERS_OWN if name == "docs/manual/files.md" else ""
     (tmp_path / "examples.py").write_text(prelude + source)
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(
@@ -54,15 +53,37 @@ def test_fragments_parse_and_links_lead_somewhere(name):
         ast.parse(block)
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())  # `kernel[grid](x)` is no link
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / (file or name)
+        target = page.parent / (file or page.name)
         assert target.exists(), f"{name} links to {file}"
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert heading in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], heading
 
 
-@pytest.mark.parametrize("name", ["architecture.md", "CONTRIBUTING.md", "limits.md", "tour.md"])
-def test_the_files_that_the_guides_name_exist(name):
-    page = PAGES[name]
-    for path in re.findall(r"`([\w/]+/\w+\.(?:py|c|h|md|sh))`", page.read_text()):
+@pytest.mark.parametrize("name", [name for name in PAGES if name != "CHANGELOG.md"])
+def test_the_files_that_a_page_names_exist(name):
+    text = PAGES[name].read_text()
+    paths = re.findall(r"`([\w/]+/(?:\w+\.(?:py|c|h|md|sh|json))?)`", text)
+    modules = re.findall(r"-m benchmarks\.(\w+)", text)
+    for path in {*paths, *(f"benchmarks/{module}.py" for module in modules)} - {"gpu-results/"}:
         assert (ROOT / path).exists() or (ROOT / "tcompile" / path).exists(), f"{name} names {path}"
+
+
+def test_the_pages_that_the_code_names_exist():
+    for folder in ("tcompile", "tests", "benchmarks", "examples"):
+        for file in (ROOT / folder).rglob("*.py"):
+            for page in re.findall(r"\bdocs/[\w/-]+\.(?:md|svg)", file.read_text()):
+                assert (ROOT / page).exists(), f"{file} names {page}"
+
+
+def test_the_manual_is_under_ten_thousand_words():
+    """As `wc -w` counts them, with the examples. The list of operators is not part of it."""
+    words = sum(len(page.read_text().split()) for page in ROOT.glob("docs/manual/*.md"))
+    assert 0 < words < 10_000
+
+
+def test_the_readmes_figures_are_the_manuals():
+    speed = PAGES["README.md"].read_text().partition("## Speed")[2].partition("## ")[0]
+    figures = re.findall(r"\d[\d.]*(?:x| s| [MG]i?B)\b", speed)
+    manual = PAGES["docs/manual/speed.md"].read_text()
+    assert figures and not [figure for figure in figures if figure not in manual]

@@ -1,4 +1,4 @@
-"""A package imports only from those above it in docs/architecture.md, and nothing private."""
+"""A package imports only from those above it in docs/guide/architecture.md, and nothing private."""
 
 import ast
 import re
@@ -14,7 +14,9 @@ PACKAGE = ROOT / "tcompile"
 
 def rooms():
     """Each package's row in the table of rooms."""
-    rows = re.findall(r"^\| ((?:`\w+/`,? ?)+)\|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| ((?:`\w+/`,? ?)+)\|", (ROOT / "docs/guide/architecture.md").read_text(), re.M
+    )
     return {name: number for number, row in enumerate(rows) for name in re.findall(r"\w+", row)}
 
 

@@ -64,7 +64,7 @@ class NotForComplex(NotImplementedError, TypeError):
     def __str__(self) -> str:
         return (
             f"{super().__str__()}. Complex tensors go only as far as rotary embeddings need "
-            "(docs/scripts.md): compute on view_as_real(z), or run on PyTorch itself, with "
+            "(docs/manual/limits.md): compute on view_as_real(z), or run on PyTorch itself, with "
             'torch.compile(model, backend="tcompile")'
         )
 

@@ -1,4 +1,4 @@
-"""Operators of the user's own, as in `torch.library`. docs/kernels.md describes them."""
+"""Operators of the user's own, as in `torch.library`. See docs/manual/kernels.md."""
 
 from ..ops.missing import missing_names as _missing_names
 from ._custom_op import (

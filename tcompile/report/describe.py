@@ -1,4 +1,4 @@
-"""A compiled graph as plain data: what `to_dict()` and `--json` give. docs/cli.md has the keys."""
+"""A compiled graph as plain data: what `to_dict()` and `--json` give. See docs/guide/formats.md."""
 
 from __future__ import annotations
 

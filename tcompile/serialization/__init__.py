@@ -1,4 +1,4 @@
-"""Checkpoints in PyTorch's format. docs/files.md describes it."""
+"""Checkpoints in PyTorch's format. docs/guide/formats.md describes it."""
 
 from typing import TYPE_CHECKING
 

@@ -144,9 +144,3 @@ def test_edges_lower_the_examples_peak():
     printed = run_python(ROOT / "examples/early_release.py").stdout
     with_tensors, with_edges = map(float, re.findall(r": +([\d.]+) MiB", printed))
     assert with_tensors > 32 > 6 * with_edges and "equal: True" in printed
-
-
-def test_the_manuals_examples_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/autograd.md").read_text(), re.S)
-    assert blocks
-    exec("\n".join(blocks), {})

@@ -101,7 +101,7 @@ DIFFERENCES = [
     Difference("`empty` and its kin give zeros."),
     Difference(
         "There are no sparse or quantized tensors, "
-        "[few operators on complex ones](scripts.md#complex-numbers), and at most 32 dimensions."
+        "[few operators on complex ones](manual/limits.md#complex-numbers), and at most 32 dimensions."
     ),
     Difference("A `uint8` index is refused. PyTorch reads it as a mask, with a warning."),
     Difference(
