@@ -84,6 +84,6 @@ def test_the_manual_is_under_ten_thousand_words():
 
 def test_the_readmes_figures_are_the_manuals():
     speed = PAGES["README.md"].read_text().partition("## Speed")[2].partition("## ")[0]
-    figures = re.findall(r"\d[\d.]*(?:x| s| [MG]i?B)\b", speed)
+    figures = re.findall(r"\d[\d.,]*(?:x| s| [MG]i?B)\b", speed)
     manual = PAGES["docs/manual/speed.md"].read_text()
     assert figures and not [figure for figure in figures if figure not in manual]
