@@ -77,8 +77,10 @@ def paragraph(names):
 
 def shared_names(ours, theirs):
     def offered(name):
+        is_only_imported = name == "TYPE_CHECKING" or (name == "Tensor" and ours is not tcompile)
         return (
-            hasattr(ours, name)
+            not is_only_imported
+            and hasattr(ours, name)
             and hasattr(theirs, name)
             and not inspect.ismodule(getattr(ours, name))
         )
