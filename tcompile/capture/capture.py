@@ -21,7 +21,7 @@ from ..runtime import events
 from ..runtime.counters import counts, log
 from ..runtime.devices import opened_gpus
 from .checkpoints import eager_steps
-from .differentiate import BackwardAssumption, differentiate
+from .differentiate import differentiate
 from .effects import TensorSpec, unobserved
 from .errors import Obstacle, Unguardable, refusal
 from .functions import FunctionCall, attach_function
@@ -64,9 +64,6 @@ class Capture(Tape):
         self.old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._grad_changes: list[_GradChange] = []  # since the last flush
         self.generators: list[Generator] = []  # for each key that was drawn
-        self.functions: list[FunctionCall] = []
-        self.assumptions: list[BackwardAssumption] = []
-        self.reads_grads = False
         self.ran_eagerly = False
         self.is_abandoned = False  # after an error: what is recorded still runs, but eagerly
 

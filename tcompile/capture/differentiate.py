@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..aot.node import CompiledNode
 from ..aot.recording import Replay, fake_inputs, tensors_in
@@ -27,9 +27,7 @@ from ..core.state import NeedsValue, state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from .effects import Effect, describe_result, unobserved
-
-if TYPE_CHECKING:
-    from .capture import Capture
+from .tape import Tape
 
 REMEMBERED = 256
 _probes: dict[Hashable, tuple[Effect, list[int]] | None] = {}
@@ -114,7 +112,7 @@ def _gradients(
     return [None if grad is None else copies[id(grad)] for grad in grads]
 
 
-def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
+def differentiate(tape: Tape, request: BackwardRequest) -> Grads | None:
     """Record a backward pass. None, after a graph break, if it has to run on the real graph."""
     _, seeds, _, accumulating, keep, create_graph = request
     roots, targets = tensors_in(request.roots), tensors_in(request.targets)
@@ -154,13 +152,13 @@ def differentiate(tape: Capture, request: BackwardRequest) -> Grads | None:
     return grads
 
 
-def _refuse(tape: Capture, reason: str) -> Grads | None:
+def _refuse(tape: Tape, reason: str) -> Grads | None:
     tape.interrupt(reason)
     return None
 
 
 def _probe(
-    tape: Capture,
+    tape: Tape,
     roots: list[Tensor],
     seeds: list[Tensor],
     targets: list[Tensor],

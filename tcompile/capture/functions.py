@@ -10,7 +10,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..aot.backward_writes import safe_to_write
 from ..aot.recording import Call, Opaque, Replay, Structure
@@ -38,10 +38,6 @@ from .errors import Obstacle, Unguardable
 from .guards.observer import Observer
 from .guards.source import Guard
 from .tape import Tape
-
-if TYPE_CHECKING:
-    from .capture import Capture
-
 
 Arrived = tuple[bool, ...]  # for each output, whether it has a gradient
 _MOST_OUTPUTS = 3  # for which a backward is traced with each choice of missing gradients
@@ -221,7 +217,7 @@ def _attach(
 
 
 def attach_function(
-    tape: Capture,
+    tape: Tape,
     cls: type[Function],
     ctx: FunctionCtx,
     args: Sequence[object],

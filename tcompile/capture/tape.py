@@ -43,6 +43,8 @@ from .effects import Effect, PendingNode, effect_after, effect_of
 
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
+    from .differentiate import BackwardAssumption
+    from .functions import FunctionCall
 
 MAX_OPERATORS = 200_000
 _ONE_TENSOR = Hole.TENSOR  # a member of an enum is slow to look up
@@ -80,6 +82,9 @@ class Tape(Recorder):
         self.notes_origins = False  # whether each call keeps the line of the user's that made it
         self.numpy_may_run = False  # whether NumPy code may run before the tape does
         self.prefers_breaks = False  # break where one graph's histories would not be eager's
+        self.functions: list[FunctionCall] = []  # the calls of custom Functions
+        self.assumptions: list[BackwardAssumption] = []  # of the backward passes that are recorded
+        self.reads_grads = False  # whether one of those adds to `.grad`
         self.checkpoints: list[Checkpoint] = []  # those that are open, and all inside them
         self.eager_checkpoints: set[Origin] = set()  # the lines of those that could not be traced
         # A graph cannot take or give a batched tensor, or a tangent. So a transform that was

@@ -54,7 +54,11 @@ TRANSPARENT = ("tag_activation_checkpoint", "invoke_subgraph")
 
 
 class GraphTape(Tape):
-    """Where `compile` would break the graph, this one has the node run in PyTorch."""
+    """Where `compile` would break the graph, this one has the node run in PyTorch.
+
+    Its `functions` are never checked again, since Dynamo guards what they read. Its `assumptions`
+    all hold, since a transform's backward ends inside it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,9 +67,6 @@ class GraphTape(Tape):
         self.key_devices: list[Device] = []  # whose generator each key is to come from
         self.has_second_derivative = True
         self.rebased: list[Tensor] = []  # by each write that gives a tensor a new history
-        self.functions: list[Any] = []  # never checked again: Dynamo guards what they read
-        self.assumptions: list[Any] = []  # a transform's backward ends inside it, so they all hold
-        self.reads_grads = False
 
     def interrupt(self, reason: str) -> None:
         raise Obstacle(Kind.BREAK, reason)
@@ -81,7 +82,7 @@ class GraphTape(Tape):
         return self.keys[-1]
 
     def differentiate(self, request: BackwardRequest) -> list[Tensor | None] | None:
-        return differentiate(self, request)  # type: ignore[arg-type]
+        return differentiate(self, request)
 
     def _change(self, tensors: Sequence[Tensor], effect: Effect) -> None:
         super()._change(tensors, effect)
@@ -92,7 +93,7 @@ class GraphTape(Tape):
     def attach_function(
         self, cls: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
     ) -> tuple[Any, ...] | None:
-        return attach_function(self, cls, ctx, args, outputs, trace_backward)  # type: ignore[arg-type]
+        return attach_function(self, cls, ctx, args, outputs, trace_backward)
 
 
 def modes_of_pytorch() -> AbstractContextManager[None]:
