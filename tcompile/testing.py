@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,8 +25,8 @@ _TOLERANCES = {
 
 
 def assert_close(
-    actual: Any,
-    expected: Any,
+    actual: object,
+    expected: object,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -40,7 +40,7 @@ def assert_close(
     if (rtol is None) != (atol is None):
         raise ValueError("pass both of rtol and atol, or neither")
 
-    def difference(a: Any, b: Any) -> str | None:
+    def difference(a: object, b: object) -> str | None:
         if isinstance(a, Mapping | Sequence) and not isinstance(a, str):
             if not isinstance(b, Mapping if isinstance(a, Mapping) else Sequence):
                 raise TypeError(f"a {type(a).__name__} cannot be compared with {type(b).__name__}")

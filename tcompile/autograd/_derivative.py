@@ -159,7 +159,7 @@ class _Postponed:
         self._versions: list[tuple[Tensor, int]] = []
         self._arguments = self._kept(arguments)
 
-    def _kept(self, value: Any) -> Any:
+    def _kept(self, value: object) -> Any:
         if isinstance(value, list):
             return list(map(self._kept, value))
         if not isinstance(value, Tensor):

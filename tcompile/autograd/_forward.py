@@ -12,7 +12,7 @@ from typing import Any
 from ..core.batching import Spread, batch_sizes
 from ..core.dispatch import Differentiable, apply, seams
 from ..core.state import changed_modes, state
-from ..core.tensor import INFERENCE, Tensor
+from ..core.tensor import INFERENCE, Operand, Tensor
 from ..ir import primitives as P
 from ..ir.layout import Meta
 from ..ir.primitives import Kind, Primitive
@@ -41,7 +41,7 @@ def _push(
     key: Differentiable,
     result: Tensor,
     operands: Sequence[Any],
-    params: tuple[Any, ...],
+    params: tuple[object, ...],
     tracked: bool,
     is_pointwise: bool = False,
 ) -> None:
@@ -74,7 +74,7 @@ def _terms(
     key: Differentiable,
     result: Tensor,
     operands: Sequence[Any],
-    params: tuple[Any, ...],
+    params: tuple[object, ...],
     tangents: list[Tensor | None],
     is_pointwise: bool,
 ) -> list[Tensor]:
@@ -146,7 +146,7 @@ def _savable(x: object) -> object:
 
 
 def _push_composite(
-    function: Callable[..., Tensor], operands: Sequence[Any], params: tuple[Any, ...]
+    function: Callable[..., Tensor], operands: Sequence[Operand], params: tuple[object, ...]
 ) -> Tensor:
     applied: set[Any] = set()
     tracked = state.grad_enabled and any(isinstance(x, Tensor) and x._is_tracked for x in operands)

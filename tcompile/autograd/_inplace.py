@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ..core.batching import batched_like
 from ..core.dispatch import replay_view, set_history, view_again, write
@@ -82,7 +81,7 @@ def check_history_may_change(tensor: Tensor) -> None:
         )
 
 
-def is_recorded(tensor: Tensor, *others: Any) -> bool:
+def is_recorded(tensor: Tensor, *others: object) -> bool:
     """Whether autograd has to follow a write to `tensor` of something computed from `others`."""
     if not state.grad_enabled or not tensor._meta.dtype.is_floating_point:
         return False
@@ -148,7 +147,9 @@ def _fitted(tensor: Tensor, result: Tensor) -> Tensor:
     return _in_dtype_of(tensor, result)
 
 
-def update(tensor: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def update(
+    tensor: Tensor, function: Callable[..., Tensor], *args: object, **kwargs: object
+) -> Tensor:
     """The in-place form of `function(tensor, ...)`."""
     if not is_recorded(tensor, *args, *kwargs.values()):
         result = _fitted(tensor, function(tensor, *args, **kwargs))

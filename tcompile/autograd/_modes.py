@@ -16,7 +16,7 @@ Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 class _Mode:
     """A context manager that is a decorator too, with or without brackets."""
 
-    def __new__(cls, function: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, function: object = None, *args: object, **kwargs: object) -> Any:
         return cls()(function) if callable(function) else super().__new__(cls)
 
     def __enter__(self) -> None:
@@ -31,11 +31,11 @@ class _Mode:
         raise NotImplementedError
 
     def __call__(self, function: Decorated) -> Decorated:
-        def plain(*args: Any, **kwargs: Any) -> Any:
+        def plain(*args: object, **kwargs: object) -> Any:
             with copy.copy(self):
                 return function(*args, **kwargs)
 
-        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        def generator(*args: object, **kwargs: object) -> Generator[Any, Any, Any]:
             steps = function(*args, **kwargs)
             resume, sent = steps.send, None
             while True:

@@ -99,7 +99,7 @@ def _leave_graphs(what: str) -> None:
     graph_break(f"{what} needs the real autograd graph")
 
 
-def _versions(weights: Sequence[Any]) -> list[int | None]:
+def _versions(weights: Sequence[object]) -> list[int | None]:
     return [getattr(weight, "_version", None) for weight in weights]  # an edge has none
 
 
@@ -117,11 +117,13 @@ def _listed(given: Any) -> list[Any]:
     return [given] if is_one else list(given)
 
 
-def _keys(given: Any) -> list[Any] | None:
+def _keys(given: object) -> list[Any] | None:
     return list(given) if isinstance(given, Mapping) else None
 
 
-def _returned(grads: Sequence[Any], keys: list[Any] | None, what: str, allow_unused: bool) -> Any:
+def _returned(
+    grads: Sequence[object], keys: list[Any] | None, what: str, allow_unused: bool
+) -> Any:
     for number, grad in enumerate(grads):
         if grad is None and not allow_unused:
             raise _unused(what, number)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..core.batching import Reveal, batched_like, levels_of
 from ..core.dispatch import apply, op, replay_view, seams
@@ -46,7 +46,7 @@ def dual_of(x: Tensor) -> Dual | None:
     return x._dual
 
 
-def tangent_of(x: Any, level: Level) -> Tensor | None:
+def tangent_of(x: object, level: Level) -> Tensor | None:
     dual = dual_of(x) if isinstance(x, Tensor) else None
     tangent = None if dual is None else dual.tangents.by_level.get(level)
     if dual is None or tangent is None:
@@ -61,7 +61,7 @@ def tangent_of(x: Any, level: Level) -> Tensor | None:
     return tangent
 
 
-def has_tangents(x: Any) -> bool:
+def has_tangents(x: object) -> bool:
     dual = dual_of(x) if isinstance(x, Tensor) else None
     return dual is not None and not dual.tangents.by_level.keys().isdisjoint(
         running_transforms().dual

@@ -119,7 +119,7 @@ def once_differentiable(backward: Backward) -> Backward:
     """Marks a `backward` that has no derivative itself. Differentiating it again is an error."""
 
     @functools.wraps(backward)
-    def marked(*args: Any) -> Any:
+    def marked(*args: object) -> Any:
         return backward(*args)
 
     marked._once_differentiable = True  # type: ignore[attr-defined]
@@ -157,7 +157,7 @@ class Function:
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Any:
         raise NotImplementedError("this Function's forward is mapped as it is")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         raise RuntimeError(
             f"call {type(self).__name__}.apply(...), on the class, and not an instance"
         )
@@ -210,12 +210,12 @@ def backward_of(cls: type[Function]) -> Callable[..., Any]:
     return cls.vjp if cls.backward is Function.backward else _refuse_two_backwards
 
 
-def _refuse_two_backwards(ctx: Any, *grad_outputs: Any) -> Any:
+def _refuse_two_backwards(ctx: Any, *grad_outputs: object) -> Any:
     raise RuntimeError("this Function defines both backward and vjp, which are one thing; keep one")
 
 
 def _positional(
-    cls: type[Function], args: tuple[Any, ...], kwargs: dict[str, Any], has_setup_context: bool
+    cls: type[Function], args: tuple[object, ...], kwargs: dict[str, Any], has_setup_context: bool
 ) -> tuple[Any, ...]:
     """The arguments by position, as `backward` answers for them. `setup_context` sees defaults too."""
     ctx = () if has_setup_context else (None,)
@@ -246,14 +246,14 @@ def _count_writes(name: str, ctx: FunctionCtx, outputs: Sequence[object]) -> Non
             counter_of(tensor).version += 1  # it may have been written through NumPy
 
 
-def _without_history(output: Any, args: Sequence[object], dirty: Sequence[Tensor]) -> Any:
+def _without_history(output: object, args: Sequence[object], dirty: Sequence[Tensor]) -> Any:
     if not isinstance(output, Tensor):
         return output
     unchanged = _among(output, args) and not _among(output, dirty)
     return output.detach() if unchanged or output._is_tracked else output
 
 
-def _among(tensor: Any, tensors: Sequence[Any]) -> bool:
+def _among(tensor: object, tensors: Sequence[object]) -> bool:
     return any(tensor is other for other in tensors)
 
 

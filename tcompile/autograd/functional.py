@@ -22,7 +22,7 @@ Tensors = tuple[Tensor, ...]
 Func = Callable[..., Any]
 
 
-def _tensors(value: Any, what: str) -> Tensors:
+def _tensors(value: object, what: str) -> Tensors:
     items = value if isinstance(value, tuple) else (value,)
     for item in items:
         if not isinstance(item, Tensor):
@@ -32,7 +32,7 @@ def _tensors(value: Any, what: str) -> Tensors:
     return items
 
 
-def _in_form_of(model: Any, items: Sequence[Any]) -> Any:
+def _in_form_of(model: object, items: Sequence[object]) -> Any:
     return tuple(items) if isinstance(model, tuple) else items[0]
 
 
@@ -43,7 +43,9 @@ def _leaf(x: Tensor, keeps_tangents: bool) -> Tensor:
 class _Point:
     """A function, evaluated on tensors of its own so that one given twice counts as two."""
 
-    def __init__(self, func: Func, inputs: Any, create_graph: bool, strict: bool) -> None:
+    def __init__(
+        self, func: Func, inputs: Tensor | Tensors, create_graph: bool, strict: bool
+    ) -> None:
         self.inputs, self.create_graph, self.strict = inputs, create_graph, strict
         with enable_grad():
             self.xs = tuple(
@@ -107,14 +109,14 @@ class _Point:
             ]
         return self.shown(self.inputs, blocks)
 
-    def shown(self, model: Any, values: Sequence[Tensor]) -> Any:
+    def shown(self, model: object, values: Sequence[Tensor]) -> Any:
         return _in_form_of(model, [x if self.create_graph else x.detach() for x in values])
 
-    def answer(self, model: Any, values: Sequence[Tensor]) -> tuple[Any, Any]:
+    def answer(self, model: object, values: Sequence[Tensor]) -> tuple[Any, Any]:
         return self.shown(self.result, self.ys), self.shown(model, values)
 
 
-def _forward_jacobian(func: Func, inputs: Any, create_graph: bool) -> Any:
+def _forward_jacobian(func: Func, inputs: Tensor | Tensors, create_graph: bool) -> Any:
     xs = _tensors(inputs, "inputs")
     sizes = [x.numel() for x in xs]
     with mapping(sum(sizes)) as batch, dual_numbers() as level:
@@ -134,7 +136,7 @@ def _detached(blocks: Any) -> Any:
     return tuple(map(_detached, blocks)) if isinstance(blocks, tuple) else blocks.detach()
 
 
-def _vectors(v: Any, like: Tensors) -> Tensors:
+def _vectors(v: Tensor | Tensors | None, like: Tensors) -> Tensors:
     if v is None:
         if len(like) != 1 or like[0].numel() != 1:
             raise RuntimeError("v may be left out only where it would be one tensor of one element")
@@ -156,7 +158,11 @@ def _check_strategy(strategy: str, strict: bool, vectorize: bool) -> None:
 
 
 def vjp(
-    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+    func: Func,
+    inputs: Tensor | Tensors,
+    v: Tensor | Tensors | None = None,
+    create_graph: bool = False,
+    strict: bool = False,
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, and `v` times its Jacobian."""
     at = _Point(func, inputs, create_graph, strict)
@@ -164,7 +170,11 @@ def vjp(
 
 
 def jvp(
-    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+    func: Func,
+    inputs: Tensor | Tensors,
+    v: Tensor | Tensors | None = None,
+    create_graph: bool = False,
+    strict: bool = False,
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, and its Jacobian times `v`. The backward must be differentiable."""
     at = _Point(func, inputs, create_graph, strict)
@@ -172,7 +182,11 @@ def jvp(
 
 
 def vhp(
-    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+    func: Func,
+    inputs: Tensor | Tensors,
+    v: Tensor | Tensors | None = None,
+    create_graph: bool = False,
+    strict: bool = False,
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, and `v` times its Hessian."""
     at = _Point(func, inputs, create_graph, strict)
@@ -180,7 +194,11 @@ def vhp(
 
 
 def hvp(
-    func: Func, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+    func: Func,
+    inputs: Tensor | Tensors,
+    v: Tensor | Tensors | None = None,
+    create_graph: bool = False,
+    strict: bool = False,
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, and its Hessian times `v`. Where that is symmetric, `vhp` is quicker."""
     at = _Point(func, inputs, create_graph, strict)
@@ -189,7 +207,7 @@ def hvp(
 
 def jacobian(
     func: Func,
-    inputs: Any,
+    inputs: Tensor | Tensors,
     create_graph: bool = False,
     strict: bool = False,
     vectorize: bool = False,
@@ -208,7 +226,7 @@ def jacobian(
 
 def hessian(
     func: Func,
-    inputs: Any,
+    inputs: Tensor | Tensors,
     create_graph: bool = False,
     strict: bool = False,
     vectorize: bool = False,

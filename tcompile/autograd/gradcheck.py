@@ -27,7 +27,7 @@ class GradcheckError(RuntimeError):
 
 def gradcheck(
     func: Callable[..., Any],
-    inputs: Any,
+    inputs: object,
     *,
     eps: float = 1e-6,
     atol: float = 1e-5,
@@ -89,7 +89,7 @@ def gradcheck(
 
 def gradgradcheck(
     func: Callable[..., Any],
-    inputs: Any,
+    inputs: object,
     grad_outputs: Any = None,
     *,
     gen_non_contig_grad_outputs: bool = False,
@@ -99,7 +99,7 @@ def gradgradcheck(
     """`gradcheck`, with its options, of the backward of `func`. `grad_outputs` default to random."""
     args = _as_tuple(inputs)
 
-    def roots(given: Sequence[Any]) -> list[Tensor]:
+    def roots(given: Sequence[object]) -> list[Tensor]:
         return [y for y in _as_tuple(func(*given)) if _requires_grad(y)]
 
     def random_seed(y: Tensor) -> Tensor:
@@ -117,15 +117,15 @@ def gradgradcheck(
     return gradcheck(gradients, (*args, *seeds), check_forward_ad=check_fwd_over_rev, **options)
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def _requires_grad(value: Any) -> bool:
+def _requires_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value._is_tracked
 
 
-def _is_floating(value: Any) -> bool:
+def _is_floating(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
@@ -266,7 +266,7 @@ class _SendsNone(Function):
         return y.sum()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> None:
+    def backward(ctx: FunctionCtx, *grads: Tensor) -> None:
         return None
 
 

@@ -117,7 +117,7 @@ def register_multi_grad_hook(
         weakref.WeakKeyDictionary()
     )
 
-    def is_reached(place: Any) -> bool:
+    def is_reached(place: object) -> bool:
         node = get_gradient_edge(place).node if _is_trained(place) else place
         return isinstance(node, Node) and node in running_backward().schedule
 

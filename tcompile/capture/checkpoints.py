@@ -144,7 +144,7 @@ class Checkpoint:
                 tensor._view = None
                 set_history(tensor, None, 0)
 
-    def as_outputs(self, result: Any) -> Any:
+    def as_outputs(self, result: object) -> Any:
         """The recorded function's result. Only it, or the items of its tuple, get gradients."""
         items = result if isinstance(result, tuple) else (result,)
         outputs = [x for x in items if isinstance(x, Tensor)]

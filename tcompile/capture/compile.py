@@ -60,7 +60,7 @@ def name_of(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     return function(*args, **kwargs)
 
 
@@ -90,7 +90,7 @@ class Compiled:
         self.unskippable_calls = 0
         self.written: list[weakref.ref[Tensor]] = []  # inputs that the last observed call wrote to
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         """Run the first entry whose guard passes, or else the function's Python."""
         own = state.__dict__
         if own["tape"] is not None or own["tracer"] is not None or shared.anomaly:
@@ -123,14 +123,14 @@ class Compiled:
             log("guards", lambda: f"{self.name}: no longer true: {failed}")
         return self._run(signature, args, kwargs, self._observer_is_due(signature))
 
-    def around(self, transformed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def around(self, transformed: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         """Calls a transform of something that calls this function, compiled with the same options."""
         if self._around is None:
             self._around = Compiled(_call, False, *self._options)
             self._around.name = f"a transform of {self.name}"
         return self._around.call((transformed, *args), kwargs)
 
-    def _call_in_transform(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_in_transform(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         transforms = running_transforms()
         if transforms.mapped or transforms.dual:  # the tape below only counts the fallbacks
             if not self._has_warned:
@@ -159,7 +159,7 @@ class Compiled:
     def _run(
         self,
         signature: _Signature,
-        args: tuple[Any, ...],
+        args: tuple[object, ...],
         kwargs: dict[str, Any],
         observe: bool,
     ) -> Any:
@@ -254,7 +254,7 @@ def check_options(
 
 
 def compile(
-    fn_or_module: Any = None,
+    fn_or_module: Callable[..., Any] | None = None,
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
@@ -291,7 +291,7 @@ def compile(
     compiled = Compiled(fn_or_module, fullgraph, dynamic, options)
 
     @functools.wraps(fn_or_module, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         return compiled.call(args, kwargs)
 
     vars(call)["_compile_around"] = compiled.around  # for `func`'s transforms
@@ -308,7 +308,7 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
     why = f"{name_of(fn)} is marked with compiler.disable"
 
     @functools.wraps(fn, updated=())
-    def eagerly(*args: Any, **kwargs: Any) -> Any:
+    def eagerly(*args: object, **kwargs: object) -> Any:
         graph_break(f"{why} ({reason})" if reason else why)
         with recording_on(None):
             return fn(*args, **kwargs)

@@ -225,7 +225,7 @@ def _find_effect(
     operator: Callable[..., Any],
     template: Template,
     tensors: Sequence[Tensor],
-    numbers: Sequence[Any],
+    numbers: Sequence[float],
 ) -> Effect:
     with unobserved(), context.active():
         fakes = {

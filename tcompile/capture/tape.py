@@ -188,7 +188,7 @@ class Tape(Recorder):
     def record(
         self,
         operator: Callable[..., Any],
-        args: tuple[Any, ...],
+        args: tuple[object, ...],
         kwargs: dict[str, Any],
         effect: Effect | None = None,
     ) -> Any:
@@ -266,7 +266,7 @@ class Tape(Recorder):
             return True
         return False
 
-    def record_in_context(self, operator: Callable[..., Any], *args: Any) -> Any:
+    def record_in_context(self, operator: Callable[..., Any], *args: object) -> Any:
         """As `record`, for an operator whose result depends on how its arguments were computed."""
         tensors, effect = tensors_in(args), None
         if not (shared.anomaly or self.is_paused() or self.break_on_hazard(tensors)):

@@ -320,7 +320,7 @@ def _compute(
     primitive: Primitive,
     operands: Sequence[Operand],
     arrays: list[np.ndarray | Number | None],
-    params: tuple[Any, ...],
+    params: tuple[object, ...],
     layout: ResultLayout,
 ) -> Tensor:
     """Run a primitive with NumPy. `arrays` has None for a tensor whose array is not made yet."""
@@ -342,7 +342,9 @@ def _compute(
     return make_tensor(meta, Storage(array), 0, array)
 
 
-def _view(primitive: Primitive, x: Tensor, params: tuple[Any, ...], layout: ResultLayout) -> Tensor:
+def _view(
+    primitive: Primitive, x: Tensor, params: tuple[object, ...], layout: ResultLayout
+) -> Tensor:
     tracked = state.grad_enabled and not x._flags & INFERENCE
     result = make_view(x, layout.meta, layout.offset, ((primitive, params),), tracked)
     if state.tracer:

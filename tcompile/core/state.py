@@ -47,7 +47,7 @@ class Recorder(Protocol):
     """The interface of `state.tape`: all that packages other than `capture` may ask of a tape."""
 
     def record(
-        self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, operator: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Note a call of an operator, and give its result, whose tensors have no values yet."""
 
@@ -69,7 +69,7 @@ class Recorder(Protocol):
     def differentiate(self, request: BackwardRequest) -> list[Tensor | None] | None:
         """Record a backward pass. None, after a graph break, if it has to run for real."""
 
-    def record_in_context(self, operator: Callable[..., Any], *args: Any) -> Any:
+    def record_in_context(self, operator: Callable[..., Any], *args: object) -> Any:
         """As `record`, for an operator whose result depends on how its arguments were computed."""
 
     def new_level(self) -> Level | None:

@@ -92,7 +92,7 @@ class Tensor(TensorMethods):
 
     __array_priority__ = 1000
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         for name in ("__torch_function__", "__torch_dispatch__"):
             if name in vars(cls):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.tensor import Tensor
+from ..core.tensor import Operand, Tensor
 from ..ops.distributions import bernoulli
 from ..ops.layers import one_hot
 from ..ops.limits import finfo
@@ -16,7 +16,7 @@ from ..ops.rearrange import broadcast_shapes, broadcast_tensors
 from ._base import Distribution, Parameter, broadcast
 
 
-def _the_given(probs: Any, logits: Any) -> Any:
+def _the_given(probs: Operand | None, logits: Operand | None) -> Any:
     if (probs is None) == (logits is None):
         raise ValueError("pass either probs or logits, and not both")
     return logits if probs is None else probs

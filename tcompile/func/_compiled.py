@@ -19,7 +19,7 @@ def whole_if_compiled(transformed: Function) -> Function:
     """`transformed` is a transform's result, or `jvp` itself, which is given its function."""
 
     @functools.wraps(transformed)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if state.tape is None and not (running_transforms().mapped or running_transforms().dual):
             compile_around = _compiler_within([transformed, *args[:1]])
             if compile_around is not None:
@@ -43,7 +43,7 @@ def _compiler_within(waiting: list[Any]) -> Function | None:
     return None
 
 
-def _named_by(function: Any, owner: Any = None) -> list[Any]:
+def _named_by(function: object, owner: object = None) -> list[Any]:
     if isinstance(function, Module):
         return [vars(function).get("forward"), *function.children()]
     if isinstance(function, functools.partial):

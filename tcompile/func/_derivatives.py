@@ -44,7 +44,7 @@ def _floats_of(tree: Tree, caller: str, what: str, error: type[Exception]) -> li
     return leaves
 
 
-def _with_aux(result: Any, has_aux: bool, caller: str) -> tuple[Tree, Tree]:
+def _with_aux(result: object, has_aux: bool, caller: str) -> tuple[Tree, Tree]:
     if not has_aux:
         return result, ()
     if not isinstance(result, tuple) or len(result) != 2:
@@ -53,7 +53,7 @@ def _with_aux(result: Any, has_aux: bool, caller: str) -> tuple[Tree, Tree]:
 
 
 def of_chosen(
-    func: Function, argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str
+    func: Function, argnums: Argnums, args: tuple[object, ...], kwargs: dict[str, Any], caller: str
 ) -> tuple[Function, tuple[Any, ...]]:
     """`func` as a function of the arguments that `argnums` chooses, and those arguments."""
     numbers = argnums if isinstance(argnums, tuple) else (argnums,)
@@ -65,7 +65,7 @@ def of_chosen(
     if len(set(places)) < len(places):
         raise RuntimeError(f"{caller}: argnums {argnums} names an argument twice")
 
-    def partial(*chosen: Any) -> Any:
+    def partial(*chosen: object) -> Any:
         given = dict(zip(places, chosen))
         return func(*[given.get(n, x) for n, x in enumerate(args)], **kwargs)
 
@@ -128,7 +128,7 @@ def vjp(func: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...
 def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """As `grad`, but the function returns `(gradient, value)`, or `(gradient, (value, aux))`."""
 
-    def both(*args: Any, **kwargs: Any) -> tuple[Tree, Any]:
+    def both(*args: object, **kwargs: object) -> tuple[Tree, Any]:
         partial, chosen = of_chosen(func, argnums, args, kwargs, "grad")
         value, pull, aux = pull_back(partial, chosen, has_aux, "grad")
         if not isinstance(value, Tensor) or value.ndim:
@@ -150,7 +150,7 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     """
     both = grad_and_value(func, argnums, has_aux)
 
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: object, **kwargs: object) -> Any:
         grads, value = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 

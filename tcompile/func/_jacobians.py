@@ -32,7 +32,7 @@ def jacrev(
     check_chunk_size(chunk_size, "jacrev")
 
     @whole_if_compiled
-    def jacobian(*args: Any) -> Any:
+    def jacobian(*args: object) -> Any:
         partial, chosen = of_chosen(func, argnums, args, {}, "jacrev")
         result, pull, aux = pull_back(partial, chosen, has_aux, "jacrev")
         outputs = leaves_of(result)
@@ -57,7 +57,7 @@ def jacfwd(
     """
 
     @whole_if_compiled
-    def jacobian(*args: Any) -> Any:
+    def jacobian(*args: object) -> Any:
         partial, chosen = of_chosen(func, argnums, args, {}, "jacfwd")
         inputs = tensors_of(chosen, "jacfwd", "the arguments to differentiate by", RuntimeError)
 

@@ -15,7 +15,7 @@ Weights = Mapping[str, Tensor]
 def functional_call(
     module: Module,
     parameter_and_buffer_dicts: Weights | Sequence[Weights],
-    args: Any = None,
+    args: object = None,
     kwargs: dict[str, Any] | None = None,
     *,
     tie_weights: bool = True,

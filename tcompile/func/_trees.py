@@ -23,12 +23,12 @@ def leaves_of(tree: Tree) -> list[Any]:
     return [tree] if children is None else [x for child in children for x in leaves_of(child)]
 
 
-def rebuilt(model: Tree, leaves: Iterable[Any]) -> Tree:
+def rebuilt(model: Tree, leaves: Iterable[object]) -> Tree:
     """A tree like `model`, with other leaves."""
     return _filled(model, iter(leaves))
 
 
-def _filled(model: Tree, leaves: Iterator[Any]) -> Tree:
+def _filled(model: Tree, leaves: Iterator[object]) -> Tree:
     children = _children(model)
     if children is None:
         return next(leaves)

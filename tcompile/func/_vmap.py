@@ -36,7 +36,7 @@ def vmap(
         raise ValueError(f"vmap: out_dims must hold ints and None, and is {out_dims!r}")
 
     @whole_if_compiled
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def mapped(*args: object, **kwargs: object) -> Any:
         leaves = leaves_of(args)
         dims, size = _input_dims(in_dims, args, leaves)
 

@@ -27,7 +27,7 @@ class _Watcher:
     """A finder that finds nothing. It is asked for each of a package's modules as they load."""
 
     @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
         if (package := name.partition(".")[0]) in _WAITING:
             _register_with(package)
 

@@ -17,7 +17,7 @@ class _Operations:
 
     framework_name = "tcompile"
 
-    def is_appropriate_type(self, tensor: Any) -> bool:
+    def is_appropriate_type(self, tensor: object) -> bool:
         return isinstance(tensor, Tensor)
 
     def is_float_type(self, x: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.tensor import Tensor
 
 
-def _has_tensor(values: tuple[Any, ...]) -> bool:
+def _has_tensor(values: tuple[object, ...]) -> bool:
     return any(isinstance(x, Tensor) or (isinstance(x, tuple) and _has_tensor(x)) for x in values)
 
 
@@ -17,8 +17,8 @@ def register(kernel_interface: Any) -> None:
     """Triton has no hook for this, so the method that all kernels share is wrapped."""
     plain = kernel_interface.__getitem__
 
-    def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def with_grid(kernel: object, grid: object) -> Callable[..., Any]:
+        def call(*args: object, **kwargs: object) -> Any:
             if not (_has_tensor(args) or _has_tensor(tuple(kwargs.values()))):
                 return plain(kernel, grid)(*args, **kwargs)
             from ..library._internal import launch  # few programs need it

@@ -37,7 +37,7 @@ def _key_of(value: Any) -> Any:
     )
 
 
-def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+def mapped(value: object, function: Callable[[Any], Any]) -> Any:
     """A copy of nested lists, tuples and dicts, with the function applied to each leaf."""
     if isinstance(value, dict):
         return {name: mapped(item, function) for name, item in value.items()}
@@ -48,14 +48,14 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def leaves_of(value: Any) -> list[Any]:
+def leaves_of(value: object) -> list[Any]:
     found: list[Any] = []
     mapped(value, found.append)
     return found
 
 
-def take_apart(value: Any) -> tuple[Template, list[Tensor], list[Any]]:
-    def held(leaf: Any) -> Any:
+def take_apart(value: object) -> tuple[Template, list[Tensor], list[Any]]:
+    def held(leaf: object) -> Any:
         is_hole = isinstance(leaf, Tensor | Constant | np.number) or type(leaf) in (int, float)
         return leaf if is_hole else Constant(leaf)
 
@@ -64,7 +64,7 @@ def take_apart(value: Any) -> tuple[Template, list[Tensor], list[Any]]:
     return encode(mapped(value, held), tensors, numbers), tensors, numbers
 
 
-def put_together(template: Template, tensors: Iterable[Any], numbers: Iterator[Any]) -> Any:
+def put_together(template: Template, tensors: Iterable[object], numbers: Iterator[object]) -> Any:
     """The `tensors` may be anything, but no tuples."""
     value = decode(template, iter(tensors), numbers)
     return mapped(value, lambda leaf: leaf.value if type(leaf) is Constant else leaf)

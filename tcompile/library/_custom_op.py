@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from ..autograd._internal import tangents_of_arguments
 from ..autograd.function import Function, FunctionCtx
@@ -21,6 +21,7 @@ from ._lists import filled, gradients_of, outline_of, tensors_of, with_tensors
 from ._operator_call import OperatorCall
 
 DeviceTypes = str | Sequence[str] | None  # None is for all
+Kernel = TypeVar("Kernel")
 _PLAIN = (Real, str, DType, Device, type(None))
 _defined: dict[str, CustomOpDef] = {}
 
@@ -88,7 +89,7 @@ class CustomOpDef:
         self._setup_context = setup_context
         self._function = _function_of(self._name, setup_context, backward)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
@@ -122,7 +123,7 @@ class CustomOpDef:
         fake = self._fake or (_return_nothing if self._returns_nothing else None)
         return custom_operator(call, Constant(fake), tensors, numbers)
 
-    def _run_kernel(self, *args: Any, **kwargs: Any) -> Any:
+    def _run_kernel(self, *args: object, **kwargs: object) -> Any:
         given = leaves_of((args, kwargs))
         homes = [x.device for x in given if isinstance(x, Tensor)]
         homes = homes or [x for x in given if isinstance(x, Device)] or [state.device]
@@ -144,7 +145,7 @@ class CustomOpDef:
         return result
 
 
-def _return_nothing(*args: Any, **kwargs: Any) -> None:
+def _return_nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
@@ -251,7 +252,7 @@ def triton_op(
     return define if fn is None else define(fn)
 
 
-def wrap_triton(triton_kernel: Any, /) -> Any:
+def wrap_triton(triton_kernel: Kernel, /) -> Kernel:
     """The kernel itself: `compile` sees every launch."""
     return triton_kernel
 

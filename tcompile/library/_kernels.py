@@ -155,7 +155,7 @@ def launch(
     return [tensors[place] for place in _writes(call)[0]]
 
 
-def _innermost(kernel: Any) -> Any:
+def _innermost(kernel: object) -> Any:
     from triton.runtime import Autotuner, Heuristics
 
     while isinstance(kernel, Autotuner | Heuristics):
@@ -168,7 +168,7 @@ def _innermost(kernel: Any) -> Any:
 
 
 def _configured(
-    kernel: Any, positional: Keywords, keywords: Keywords, hooks: tuple[Any, ...]
+    kernel: object, positional: Keywords, keywords: Keywords, hooks: tuple[object, ...]
 ) -> Iterator[tuple[Keywords, tuple[Any, ...]]]:
     """The keywords that may reach the innermost function, each with the hooks to call first."""
     from triton.runtime import Autotuner, Heuristics
@@ -210,7 +210,7 @@ def _check_names(function: Any, given: Keywords) -> None:
         raise TypeError(f"the kernel {function.__name__} has no parameter or option {min(unknown)}")
 
 
-def _check_argument(function: Any, name: str, value: Any, is_constant: bool) -> None:
+def _check_argument(function: Any, name: str, value: object, is_constant: bool) -> None:
     if type(value) in (int, float, bool):
         return
     for leaf in leaves_of(value):
@@ -229,7 +229,7 @@ def _check_argument(function: Any, name: str, value: Any, is_constant: bool) -> 
             )
 
 
-def _sizes_of(grid: Any) -> list[int]:
+def _sizes_of(grid: object) -> list[int]:
     if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3:
         raise TypeError(f"a grid is a tuple of one to three sizes, not {grid!r}")
     sizes = [*map(operator.index, grid), 1, 1][:3]
@@ -296,7 +296,7 @@ def _on_gpu(
     call: KernelCall,
     device: Device,
     tensors: list[Tensor],
-    numbers: tuple[Any, ...],
+    numbers: tuple[object, ...],
     copied_back: list[int] | None,
 ) -> None:
     """Launch the kernel on a GPU.

@@ -11,11 +11,11 @@ from ._arguments import leaves_of, mapped
 Outline = tuple[Any, ...]  # for each value, whether it is a tensor, or the outline of its list
 
 
-def tensors_of(value: Any) -> list[Tensor]:
+def tensors_of(value: object) -> list[Tensor]:
     return [x for x in leaves_of(value) if isinstance(x, Tensor)]
 
 
-def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
+def with_tensors(value: object, tensors: Iterable[object]) -> Any:
     remaining = iter(tensors)
     return mapped(value, lambda x: next(remaining) if isinstance(x, Tensor) else x)
 
@@ -39,7 +39,7 @@ def filled(outline: Outline, items: Iterable[Any], other: Any) -> Any:
     return tuple(parts)
 
 
-def gradients_of(name: str, outline: Outline, result: Any) -> list[Any]:
+def gradients_of(name: str, outline: Outline, result: object) -> list[Any]:
     """A gradient for each tensor, from what an operator's backward has returned for each argument."""
     results = result if isinstance(result, tuple) else (result,)
     if len(results) < len(outline) or any(x is not None for x in results[len(outline) :]):

@@ -70,7 +70,10 @@ class OperatorCall(Opaque):
                 )
 
     def _run_at(
-        self, given: Sequence[tuple[int, Meta]], wanted: Sequence[tuple[int, Meta]], numbers: Any
+        self,
+        given: Sequence[tuple[int, Meta]],
+        wanted: Sequence[tuple[int, Meta]],
+        numbers: Sequence[object],
     ) -> None:
         """Call the operator on tensors at the `given` addresses, and copy its results to the `wanted`."""
         loan = _Loan()

@@ -177,7 +177,9 @@ class _Keyed(Module):
 
 
 class ModuleDict(_Keyed):
-    def __init__(self, modules: Any = None) -> None:
+    def __init__(
+        self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None
+    ) -> None:
         super().__init__()
         self.update(modules or {})
 
@@ -194,7 +196,7 @@ class ModuleDict(_Keyed):
         del self._modules[key]
 
 
-def _as_parameter(value: Any) -> Any:
+def _as_parameter(value: object) -> Any:
     plain = isinstance(value, Tensor) and not isinstance(value, Parameter)
     return Parameter(value) if plain else value
 
@@ -206,7 +208,7 @@ def _entry(container: Module, name: str) -> Any:
     return getattr(container, name)
 
 
-def _described(entries: Iterable[tuple[Any, Any]]) -> list[str]:
+def _described(entries: Iterable[tuple[object, object]]) -> list[str]:
     return [
         f"({key}): Parameter containing: [{value.dtype} of size {'x'.join(map(str, value.shape))}]"
         if isinstance(value, Tensor)
@@ -216,7 +218,9 @@ def _described(entries: Iterable[tuple[Any, Any]]) -> list[str]:
 
 
 class ParameterDict(_Keyed):
-    def __init__(self, parameters: Any = None) -> None:
+    def __init__(
+        self, parameters: Mapping[str, object] | Iterable[tuple[str, object]] | None = None
+    ) -> None:
         super().__init__()
         self._keys: dict[str, None] = {}
         self.update(parameters or {})
@@ -256,7 +260,7 @@ class ParameterDict(_Keyed):
 
 
 class ParameterList(Module):
-    def __init__(self, values: Iterable[Any] | None = None) -> None:
+    def __init__(self, values: Iterable[object] | None = None) -> None:
         super().__init__()
         self._size = 0
         self.extend(() if values is None else values)
@@ -272,7 +276,7 @@ class ParameterList(Module):
             return ParameterList(list(self)[index])
         return _entry(self, str(range(self._size)[index]))
 
-    def __setitem__(self, index: int, value: Any) -> None:
+    def __setitem__(self, index: int, value: object) -> None:
         setattr(self, str(range(self._size)[index]), _as_parameter(value))
 
     def append(self, value: Any) -> Self:
@@ -289,7 +293,7 @@ class ParameterList(Module):
             self.append(value)
         return self
 
-    def __iadd__(self, values: Iterable[Any]) -> Self:
+    def __iadd__(self, values: Iterable[object]) -> Self:
         return self.extend(values)
 
     def _child_lines(self) -> list[str]:

@@ -104,7 +104,7 @@ class Hooked:
         """`hook(module, incompatible_keys)` may change those lists in place."""
         return self.__add_hook("_load_state_dict_post_hooks", hook)
 
-    def _call_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_with_hooks(self, *args: object, **kwargs: object) -> Any:
         options, usual, result = self._hook_options, (False, False), None
         waiting = list(self._forward_hooks.items())
 
@@ -139,7 +139,9 @@ class Hooked:
             raise
 
 
-def replaced_arguments(given: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def replaced_arguments(
+    given: object, args: tuple[object, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any]:
     """The arguments of a call, after a hook that may replace them has returned `given`."""
     if given is None:
         return args, kwargs
@@ -166,15 +168,15 @@ class _Tap(Function):
         return tangents[1:]
 
 
-def _trained(values: Sequence[Any]) -> list[int]:
+def _trained(values: Sequence[object]) -> list[int]:
     return [n for n, x in enumerate(values) if isinstance(x, Tensor) and x._is_tracked]
 
 
-def _tapped(values: Sequence[Any], callback: Hook) -> tuple[Any, ...]:
+def _tapped(values: Sequence[object], callback: Hook) -> tuple[Any, ...]:
     """`callback` takes and gives a gradient for each value, None for those that have none."""
     places, count = _trained(values), len(values)
 
-    def relay(grads: Sequence[Any]) -> list[Any]:
+    def relay(grads: Sequence[Tensor | None]) -> list[Any]:
         known = dict(zip(places, grads))
         changed = callback(tuple([known.get(n) for n in range(count)]))
         return [changed[n] for n in places]
@@ -194,11 +196,11 @@ class _BackwardWatch:
         )
         self.grad_output: tuple[Any, ...] | None = None
 
-    def inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def inputs(self, args: tuple[object, ...]) -> tuple[Any, ...]:
         self.count, self.reaches_inputs = len(args), bool(_trained(args))
         return _tapped(args, self._leaving) if self.after else args
 
-    def outputs(self, result: Any) -> Any:
+    def outputs(self, result: object) -> Any:
         if not isinstance(result, Tensor | tuple):
             warnings.warn(
                 f"{type(self.module).__name__}'s backward hooks will not run: it returns a "
@@ -210,7 +212,9 @@ class _BackwardWatch:
         tapped = _tapped(result, self._entering)
         return tapped if type(result) is tuple else type(result)(*tapped)
 
-    def _through(self, hooks: list[Hook], grads: tuple[Any, ...], *more: Any) -> tuple[Any, ...]:
+    def _through(
+        self, hooks: list[Hook], grads: tuple[Tensor | None, ...], *more: object
+    ) -> tuple[Any, ...]:
         for hook in hooks:
             given = hook(self.module, grads, *more)
             if given is not None and len(given) != len(grads):
@@ -218,7 +222,7 @@ class _BackwardWatch:
             grads = grads if given is None else tuple(given)
         return grads
 
-    def _entering(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _entering(self, grads: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
         grads = self._through(self.before, grads)
         self.grad_output = grads if self.after else None
         if not self.reaches_inputs:
@@ -229,6 +233,6 @@ class _BackwardWatch:
                 )
         return grads
 
-    def _leaving(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _leaving(self, grads: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
         grad_output, self.grad_output = self.grad_output, None
         return grads if grad_output is None else self._through(self.after, grads, grad_output)

@@ -19,7 +19,7 @@ __all__ = ["Bilinear", "Embedding", "EmbeddingBag", "Identity", "Linear"]
 
 
 class Identity(Module):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """Takes any arguments, so that it can stand in for any layer."""
         super().__init__()
 
@@ -30,7 +30,7 @@ class Identity(Module):
 class Weighted(Module):
     """A layer with a weight and perhaps a bias, which start small for the weight's fan-in."""
 
-    def _create(self, shape: Sequence[int], biases: int | None, **options: Any) -> None:
+    def _create(self, shape: Sequence[int], biases: int | None, **options: object) -> None:
         self.weight = Parameter(empty(shape, **options))
         self.register_parameter(
             "bias", None if biases is None else Parameter(empty(biases, **options))
@@ -102,7 +102,11 @@ class Bilinear(Weighted):
 
 class _Table(Module):
     def _create(
-        self, shape: tuple[int, int], padding_idx: int | None, given: Tensor | None, **options: Any
+        self,
+        shape: tuple[int, int],
+        padding_idx: int | None,
+        given: Tensor | None,
+        **options: object,
     ) -> None:
         if self.sparse:
             raise NotImplementedError("sparse gradients are not supported; pass sparse=False")
@@ -125,7 +129,7 @@ class _Table(Module):
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Tensor, freeze: bool = True, *args: Any, **kwargs: Any
+        cls, embeddings: Tensor, freeze: bool = True, *args: object, **kwargs: object
     ) -> Self:
         """Further arguments are the constructor's, after the sizes."""
         if embeddings.ndim != 2:

@@ -43,7 +43,7 @@ class _Lazy(Module):
     _channels_at = 1
     _arguments: Any = None  # the constructor's, until the size is known
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         plain: Any = super()
         plain.__init__(0, *args, **kwargs)
         self._arguments = args, kwargs
@@ -80,7 +80,7 @@ class _Lazy(Module):
         if type(self).__module__ == __name__:  # a user's subclass keeps its methods
             self.__class__ = plain
 
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, input: Tensor, *args: object, **kwargs: object) -> Tensor:
         plain = super().forward
         if self._arguments is not None:
             self._become_plain(input.shape[self._channels_at])

@@ -37,7 +37,7 @@ class Module(Stateful):
     _compiled_call: Callable[..., Any] | None = None
     call_super_init = False  # whether `__init__` goes on to the classes that follow Module
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         if (args or kwargs) and not self.call_super_init:
             raise TypeError(f"{type(self).__name__}.__init__() takes no arguments")
         vars(self).update(
@@ -50,12 +50,12 @@ class Module(Stateful):
         if self.call_super_init:
             super().__init__(*args, **kwargs)
 
-    def _undefined_forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _undefined_forward(self, *args: object, **kwargs: object) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     forward: Callable[..., Any] = _undefined_forward  # typed so that any signature may override it
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if not self._intercepted:
             return self.forward(*args, **kwargs)
         return (self._compiled_call or self._call_with_hooks)(*args, **kwargs)
@@ -90,7 +90,7 @@ class Module(Stateful):
             return self._hook_table(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         own = vars(self)
         if name in self._derived:
             self._derived[name].assign(self, value)
@@ -334,7 +334,7 @@ def _register(
     module: Module,
     table: dict[str, Any],
     name: str,
-    value: Any,
+    value: object,
     kind: type,
     replace: bool = False,
 ) -> None:
@@ -385,13 +385,13 @@ class CompiledModule(Module):
         module = super().__getattr__("_orig_mod" if name != "_modules" else name)
         return module if name == "_orig_mod" else getattr(module, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._orig_mod, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._orig_mod, name)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """A copy compiles its own module, with the same options."""
         hooks = {name: vars(self)[name] for name in (*TABLES, "_intercepted") if name in vars(self)}
         again = self._compile_again

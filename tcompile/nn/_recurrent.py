@@ -41,7 +41,7 @@ class _Recurrent(Module):
             bias,
         )
 
-    def _create(self, suffix: str, inputs: int, **options: Any) -> None:
+    def _create(self, suffix: str, inputs: int, **options: object) -> None:
         gates = recurrent.GATES[self.mode] * self.hidden_size
         biases = [(gates,) if self.bias else None] * 2
         projection = (self.proj_size, self.hidden_size) if self.proj_size else None

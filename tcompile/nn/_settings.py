@@ -21,7 +21,7 @@ class Settings(Module):
     _fields: ClassVar[dict[str, Any]] = {}  # with their defaults
     _hidden_if_default = frozenset({"inplace", "return_indices"})
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         own = vars(cls)
         names = [name for name in cls.__annotations__ if name[0] != "_"]
@@ -51,6 +51,6 @@ class Settings(Module):
         )
 
 
-def repeated(value: Any, count: int) -> tuple[Any, ...]:
+def repeated(value: object, count: int) -> tuple[Any, ...]:
     """One value for each dimension, from a sequence or from one for all."""
     return tuple(value) if isinstance(value, Iterable) else (value,) * count

@@ -26,7 +26,7 @@ class IncompatibleKeys(NamedTuple):
         return f"IncompatibleKeys(missing_keys={self[0]}, unexpected_keys={self[1]})"
 
 
-def _misfit(key: str, given: Any, own: Tensor, assign: bool) -> str | None:
+def _misfit(key: str, given: object, own: Tensor, assign: bool) -> str | None:
     """Why a state dict's entry cannot be loaded into the module's own tensor, if it cannot."""
     if not isinstance(given, Tensor):
         return f"{key} is a {type(given).__name__}, not a tensor"
@@ -164,7 +164,9 @@ class Stateful(Hooked):
             or self._hooks_in("_load_state_dict_post_hooks")
         ) and all(child is None or child.__loads_plainly() for child in self._modules.values())
 
-    def __load(self, state_dict: Mapping[str, Any], strict: bool, **how: bool) -> IncompatibleKeys:
+    def __load(
+        self, state_dict: Mapping[str, object], strict: bool, **how: bool
+    ) -> IncompatibleKeys:
         keys, metadata = IncompatibleKeys([], []), getattr(state_dict, "_metadata", {})
         problems: list[str] = []
 

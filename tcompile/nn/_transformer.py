@@ -153,7 +153,7 @@ class _Layer(Module):
         self.norm_first = norm_first
 
     def _residual(
-        self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: Any
+        self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: object
     ) -> Tensor:
         return x + block(norm(x), *args) if self.norm_first else norm(x + block(x, *args))
 
@@ -232,7 +232,7 @@ class _Stack(Module):
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
         self.num_layers, self.norm = num_layers, norm
 
-    def _through(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _through(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         for layer in self.layers:
             x = layer(x, *args, **kwargs)
         return x

@@ -16,7 +16,7 @@ class Parameter(Tensor):
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         return Tensor._make_subclass(cls, empty(0) if data is None else data, requires_grad)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """A subclass's `__new__` may take arguments of its own."""
 
     def __repr__(self) -> str:

@@ -81,7 +81,7 @@ def _unless_sign_is_lost(result: Tensor, slope: float, inplace: bool) -> Tensor:
 
 
 def _in_place(function: Any) -> Callable[..., Tensor]:
-    def changed(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def changed(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         return function(input, *args, **kwargs, inplace=True)
 
     changed.__name__ = changed.__qualname__ = f"{function.__name__}_"  # by which it pickles

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.dispatch import apply
 from ..core.state import state
-from ..core.tensor import Tensor, wrap_dim
+from ..core.tensor import Operand, Tensor, wrap_dim
 from ..ir import dtypes
 from ..ir import primitives as P
 from ..ir.dtypes import BOOL, FLOAT, INTEGER, DType, promote_types
@@ -30,7 +30,7 @@ _LARGEST = {
 }
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, int | float | Symbolic | np.number | np.bool_)
 
 
@@ -52,7 +52,7 @@ def default_dtype(kind: int) -> DType:
     return (dtypes.bool_, dtypes.int64, state.shared.dtype)[kind]
 
 
-def result_type(*operands: Any) -> DType:
+def result_type(*operands: Operand) -> DType:
     """The dtype that the operands are promoted to.
 
     Tensors with dimensions decide. Those without, and then numbers, can only raise the kind.
@@ -101,7 +101,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x._meta.dtype is dtype else apply(P.Cast, (x,), dtype)
 
 
-def constant(value: Any, dtype: DType, device: Device, shape: Sequence[int] = ()) -> Tensor:
+def constant(value: Operand, dtype: DType, device: Device, shape: Sequence[int] = ()) -> Tensor:
     return apply(P.Full, (), tuple(shape), dtype, as_number(value, dtype), device=device)
 
 
@@ -127,7 +127,7 @@ def promoted(a: Any, b: Any, floating: bool = False, arithmetic: bool = False) -
     if floating and dtype.kind != FLOAT:
         dtype = state.shared.dtype
 
-    def converted(x: Any) -> Any:
+    def converted(x: Operand) -> Any:
         if not isinstance(x, Tensor):
             return as_number(x, dtype)
         is_number = arithmetic and not x._meta.shape and x._meta.dtype is not dtype
@@ -137,7 +137,7 @@ def promoted(a: Any, b: Any, floating: bool = False, arithmetic: bool = False) -
     return converted(a), converted(b)
 
 
-def checked_tensor(x: Any) -> Tensor:
+def checked_tensor(x: object) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"expected a tensor, not {type(x).__name__}")
     return x
@@ -160,14 +160,14 @@ def integer(value: Any) -> int:
     return value if isinstance(value, SymInt) else operator.index(value)  # type: ignore[return-value]
 
 
-def integers(values: Sequence[Any]) -> Shape:
+def integers(values: Sequence[int | Sequence[int]]) -> Shape:
     """A tuple of ints, from the arguments of `f(2, 3)` and of `f((2, 3))` alike."""
     if len(values) == 1 and isinstance(values[0], tuple | list):
         values = values[0]
     return tuple([integer(value) for value in values])
 
 
-def new_shape(sizes: Sequence[Any]) -> Shape:
+def new_shape(sizes: Sequence[int | Sequence[int]]) -> Shape:
     shape = integers(sizes)
     if any(size < 0 for size in shape):
         raise RuntimeError(f"a tensor cannot have the shape {list(shape)}")
@@ -199,7 +199,7 @@ def device_of(device: DeviceLike) -> Device:
     return device
 
 
-def checked_dtype(dtype: Any, otherwise: DType) -> DType:
+def checked_dtype(dtype: object, otherwise: DType) -> DType:
     if dtype is None or type(dtype) is DType:
         return dtype or otherwise
     if isinstance(dtype, dtypes.ComplexDType):

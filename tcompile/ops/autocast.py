@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..core.dispatch import seams
@@ -50,7 +50,7 @@ _ON_CUDA: dict[str, Choice] = {
 }
 
 
-def lower_dtype(x: Any) -> DType | None:
+def lower_dtype(x: object) -> DType | None:
     """Autocast's dtype where the value lies, if it is a tensor that autocast may cast."""
     if state.autocast is None or not isinstance(x, Tensor) or x.dtype.wide is not float32:
         return None
@@ -60,14 +60,16 @@ def lower_dtype(x: Any) -> DType | None:
     return cpu if x.device is CPU else cuda or cpu
 
 
-def _converted(args: Any, kwargs: Any, choose: Choice, on_cuda: bool | None) -> tuple[Any, Any]:
-    """`on_cuda` limits it to the tensors that are there, or to the others."""
+def _converted(
+    args: Sequence[object], kwargs: Mapping[str, object], choose: Choice, on_cuda: bool | None
+) -> tuple[Any, Any]:
+    """Cast the arguments as `choose` says. `on_cuda` limits that to CUDA tensors, or to the others."""
 
     def lower(x: Any) -> DType | None:
         dtype = lower_dtype(x)
         return dtype if dtype and on_cuda in (None, x.is_cuda) else None
 
-    given = {x.dtype for x in (*args, *kwargs.values()) if lower(x)}
+    given = {x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and lower(x)}
 
     def convert(x: Any) -> Any:
         return cast(x, choose(dtype, given)) if (dtype := lower(x)) else x
@@ -75,7 +77,7 @@ def _converted(args: Any, kwargs: Any, choose: Choice, on_cuda: bool | None) -> 
     return tuple(map(convert, args)), {name: convert(x) for name, x in kwargs.items()}
 
 
-def _for_cuda(name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _for_cuda(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, Any]:
     choose = None if name.endswith("_") else _ON_CUDA.get(name.lstrip("_"))
     return (args, kwargs) if choose is None else _converted(args, kwargs, choose, on_cuda=True)
 
@@ -85,7 +87,7 @@ seams.autocast = _for_cuda
 
 def _casting(function: Any, choose: Choice, on_cuda: bool | None = None) -> Any:
     @functools.wraps(function)
-    def casting(*args: Any, **kwargs: Any) -> Any:
+    def casting(*args: object, **kwargs: object) -> Any:
         mode = state.autocast
         if mode is None:
             return function(*args, **kwargs)

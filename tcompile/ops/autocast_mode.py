@@ -98,7 +98,7 @@ class autocast:
             raise TypeError(f"autocast decorates a function, not a {type(function).__name__}")
 
         @functools.wraps(function)
-        def casting(*args: Any, **kwargs: Any) -> Any:
+        def casting(*args: object, **kwargs: object) -> Any:
             return call_under(_with(self._kind, self._dtype), function, args, kwargs)
 
         return casting
@@ -135,7 +135,7 @@ def custom_fwd(fwd: Any = None, *, device_type: str, cast_inputs: DType | None =
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
 
     @functools.wraps(fwd)
-    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(ctx: Any, *args: object, **kwargs: object) -> Any:
         ctx._autocast = _dtype_for(kind, state.autocast)
         if cast_inputs is not None and ctx._autocast is not None:
             ctx._autocast = None
@@ -152,7 +152,7 @@ def custom_bwd(bwd: Any = None, *, device_type: str) -> Any:
         return functools.partial(custom_bwd, device_type=device_type)
 
     @functools.wraps(bwd)
-    def backward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    def backward(ctx: Any, *args: object, **kwargs: object) -> Any:
         return call_under(_with(kind, ctx._autocast), bwd, (ctx, *args), kwargs)
 
     return backward

@@ -77,7 +77,7 @@ class _Chunks(NamedTuple):
 
 class _InChunks(Function):
     @staticmethod
-    def forward(ctx: Any, chunks: _Chunks, *operands: Any) -> Tensor:
+    def forward(ctx: Any, chunks: _Chunks, *operands: object) -> Tensor:
         ctx.chunks = chunks
         ctx.save_for_backward(*operands)
         return chunks.joined([result for _, result in chunks.calls(operands)])

@@ -131,7 +131,7 @@ ARITHMETIC = {"mul": _product, "add": _sum, "sub": _difference, "div": _quotient
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Tensor, other: Any) -> Any:
+    def method(self: Tensor, other: object) -> Any:
         if not (isinstance(other, Tensor | builtins.complex) or is_number(other)):
             return NotImplemented
         return ARITHMETIC[name](other, self) if reflected else ARITHMETIC[name](self, other)
@@ -140,7 +140,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
 
 
 def _in_place(name: str) -> Callable[[Any, Any], Any]:
-    def method(self: ComplexTensor, other: Any) -> Any:
+    def method(self: ComplexTensor, other: object) -> Any:
         # The product's derivative needs the values from before the write.
         result: Any = ARITHMETIC[name](self.clone(), other)
         return self.copy_(result)
@@ -197,7 +197,7 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 
 def _part_by_part(name: str) -> Callable[..., Any]:
-    def method(self: ComplexTensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: ComplexTensor, *args: object, **kwargs: object) -> Any:
         return complex(*[getattr(part, name)(*args, **kwargs) for part in _parts(self)])
 
     return method
@@ -207,7 +207,7 @@ def _of_pairs(name: str) -> property:
     return property(lambda self: getattr(self._pairs, name))
 
 
-def _refuse(*ignored: Any) -> NoReturn:
+def _refuse(*ignored: object) -> NoReturn:
     raise NotForComplex("this operator does not take a complex tensor")
 
 
@@ -299,11 +299,11 @@ class ComplexTensor(Tensor):
             return self.unsqueeze(0)
         return _wrapped(self._pairs.flatten(*map(self._existing_dim, (start_dim, end_dim))))
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: object) -> Tensor:
         index = index if isinstance(index, tuple) else (index,)
         return _wrapped(self._pairs[(*index, slice(None))])
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         # The value may be a view of this tensor, so both parts are read before either is written.
         real, imag = _parts(value.clone() if isinstance(value, Tensor) else value)
         self.real[index] = real
@@ -357,7 +357,7 @@ class ComplexTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return ComplexTensor(copy.deepcopy(self._pairs, memo))
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _wrapped, (self._pairs,)
 
 
@@ -365,7 +365,7 @@ for _name in set(Tensor.__slots__) - {"_meta", "_flags", "__dict__", "__weakref_
     setattr(ComplexTensor, _name, property(_refuse, _refuse))
 
 
-def converted(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def converted(x: Tensor, *args: object, **kwargs: Any) -> Tensor:
     """`Tensor.to`, where the tensor or the dtype that is asked for is complex."""
     given = [*args, kwargs.get("dtype")]
     wanted = [each.dtype if isinstance(each, Tensor) else each for each in given]
@@ -383,7 +383,7 @@ def converted(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return convert.to(x.real, *args, **kwargs).clone()
 
 
-def with_real_dtype(value: Any) -> Any:
+def with_real_dtype(value: object) -> Any:
     """The dtype of a complex dtype's parts, a complex tensor's pairs, or any other value as it is."""
     if isinstance(value, dtypes.ComplexDType):
         return value.part

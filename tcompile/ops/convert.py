@@ -51,7 +51,7 @@ def _eager_on_gpus() -> GpuDispatch:
 seams.gpu = _eager_on_gpus
 
 
-def is_tensor(obj: Any) -> bool:
+def is_tensor(obj: object) -> bool:
     return isinstance(obj, Tensor)
 
 
@@ -100,7 +100,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return result
 
 
-def _without_tensors(data: Any, found: list[np.dtype], depth: int = 0) -> Any:
+def _without_tensors(data: object, found: list[np.dtype], depth: int = 0) -> Any:
     """Nested lists that NumPy can read. `found` gets the NumPy dtypes of the items that have one."""
     if isinstance(data, Tensor):
         if data.numel() != 1:
@@ -127,7 +127,11 @@ def _check_range(array: np.ndarray, dtype: DType) -> None:
 
 
 def tensor(
-    data: Any, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+    data: object,
+    dtype: DType | None = None,
+    *,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """A new tensor with a copy of the data."""
     if isinstance(data, Tensor):
@@ -152,7 +156,7 @@ def tensor(
     return to(result, device_of(device)).requires_grad_(requires_grad)
 
 
-def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+def as_tensor(data: object, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """The data as a tensor, with no copy where none is needed."""
     if isinstance(data, np.ndarray) and (not isinstance(dtype, DType) or dtype.numpy == data.dtype):
         data, device = from_numpy(data), device_of(device)
@@ -236,13 +240,13 @@ def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.nd
 
 
 def from_array_result(
-    self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False
+    self: Tensor, array: np.ndarray, context: object = None, return_scalar: bool = False
 ) -> Tensor:
     """`np.exp(tensor)` is a tensor, as in PyTorch."""
     return from_numpy(np.asarray(array, np.uint8 if array.dtype == bool else None))
 
 
-def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:
+def reduce(self: Tensor, protocol: object) -> tuple[Any, ...]:
     data: tuple[Shape, DType] | np.ndarray
     if self.device is META:
         data = tuple(self.shape), self.dtype

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..autograd._internal import stacked_samples, with_derivative
 from ..core.batching import batch_sizes, hide, levels_of
@@ -200,7 +200,7 @@ def _run(
     return result if outer else result.squeeze(0)
 
 
-def _has_no_batch(input: Tensor, weight: Tensor, *others: Any, **options: Any) -> bool:
+def _has_no_batch(input: Tensor, weight: Tensor, *others: object, **options: object) -> bool:
     return input.ndim < weight.ndim
 
 

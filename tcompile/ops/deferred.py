@@ -40,7 +40,7 @@ def defer(namespace: dict[str, Any], homes: dict[str, str]) -> None:
     namespace.update(__getattr__=__getattr__, __dir__=__dir__)
 
 
-def importable(name: str, /, **members: Any) -> Any:
+def importable(name: str, /, **members: object) -> Any:
     """A module without a file, for scripts that import by a path such as `optim.adamw`."""
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(members, __getattr__=missing_names(name))
@@ -48,7 +48,7 @@ def importable(name: str, /, **members: Any) -> Any:
 
 
 class _UnusedSettings(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if not isinstance(value, ModuleType):
             theirs = self.__name__.replace("tcompile", "torch", 1)
             warnings.warn(f"tcompile: {theirs}.{name} has no effect here", stacklevel=2)

@@ -67,7 +67,7 @@ class _Lifter:
         # For `bias[h]`, the tensor and the key, so that `bias[h][q]` is one gather.
         self._picked: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
 
-    def _varies(self, x: Any) -> bool:
+    def _varies(self, x: object) -> bool:
         return id(x) in self._varying
 
     def own_rank(self, x: Tensor) -> int:
@@ -132,7 +132,7 @@ class _Lifter:
             raise refusal
         return result
 
-    def _index(self, x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    def _index(self, x: Tensor, key: tuple[object, ...]) -> Tensor:
         for part in key:
             if isinstance(part, Tensor) and (self.own_rank(part) or part.dtype.kind != INTEGER):
                 raise self._refusal("index with a mask, or with several places at once")

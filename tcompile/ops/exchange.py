@@ -50,7 +50,7 @@ class _Header(ctypes.Structure):
     )
 
 
-def _header(capsule: Any) -> _Header:
+def _header(capsule: object) -> _Header:
     if type(capsule).__name__ != "PyCapsule":
         raise TypeError(
             f"from_dlpack takes a capsule or an object with __dlpack__, not a {type(capsule).__name__}"
@@ -208,7 +208,9 @@ def _shared(array: np.ndarray, writable: bool) -> Tensor:
     return from_numpy(array)
 
 
-def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(
+    ext_tensor: object, *, device: DeviceLike = None, copy: bool | None = None
+) -> Tensor:
     """A tensor that shares memory with another library's, given itself or as a capsule."""
     if isinstance(ext_tensor, np.ndarray):
         result = from_numpy(ext_tensor)
@@ -219,7 +221,7 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
     return asarray(result, device=device, copy=copy)
 
 
-def is_pytorchs(value: Any) -> bool:
+def is_pytorchs(value: object) -> bool:
     theirs = getattr(sys.modules.get("torch"), "Tensor", ())
     return isinstance(value, theirs) and not isinstance(value, Tensor)
 
@@ -229,7 +231,7 @@ def adopted(value: Any) -> Any:
     return from_dlpack(value.detach()) if is_pytorchs(value) else value
 
 
-def _capsule_of(source: Any) -> Any:
+def _capsule_of(source: object) -> Any:
     if not hasattr(source, "__dlpack__"):
         return source
     kind, index = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (0, 0)
@@ -245,7 +247,7 @@ def _capsule_of(source: Any) -> Any:
             return source.__dlpack__(**ours)
 
 
-def _from_capsule(capsule: Any) -> Tensor:
+def _from_capsule(capsule: object) -> Tensor:
     header, is_versioned = _header(capsule), _capsule_name(capsule) != b"dltensor"
     code, bits, kind = header.code, header.bits, header.device_type
     device = _device_for(kind, header.device_id)
@@ -292,7 +294,7 @@ def frombuffer(
 
 
 def asarray(
-    obj: Any,
+    obj: object,
     *,
     dtype: DType | None = None,
     device: DeviceLike = None,

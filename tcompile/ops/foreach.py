@@ -19,14 +19,14 @@ def _of_each(name: str) -> Callable[..., Any]:
     """A list has an item for each tensor, and anything else serves all. Autocast leaves these alone."""
     takes_value = name.startswith("addc")
 
-    def one(x: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def one(x: object, *args: Any, **kwargs: object) -> Tensor:
         if takes_value and len(args) == 3:
             *args, kwargs["value"] = args  # type: ignore[assignment]
         if name == "norm" and "ord" in kwargs:
             kwargs["p"] = kwargs.pop("ord")
         return x ** args[0] if name == "pow" else getattr(x, name)(*args, **kwargs)
 
-    def each(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    def each(*args: object, **kwargs: object) -> tuple[Tensor, ...]:
         if any(isinstance(a, Tensor) and a.ndim for a in args):
             raise NotImplementedError(f"_foreach_{name} takes its numbers in a list, not a tensor")
         lengths = {len(a) for a in args if isinstance(a, tuple | list)}

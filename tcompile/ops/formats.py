@@ -162,7 +162,7 @@ def _views_of(x: Tensor) -> list[Tensor]:
 
 
 @op
-def _become_view(x: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _become_view(x: Tensor, name: str, args: tuple[object, ...], kwargs: dict[str, Any]) -> Tensor:
     """The tensor's old self lives on unseen, as the base of its new self and of its views."""
     graph_break(f"{name}_() changes a tensor's shape in place")
     if is_recorded(x):
@@ -189,7 +189,7 @@ def _become_view(x: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def reshaping_in_place(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def method(self: Tensor, *args: object, **kwargs: object) -> Tensor:
         return _become_view(self, name, args, kwargs)
 
     method.__name__ = method.__qualname__ = f"{name}_"

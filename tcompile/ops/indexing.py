@@ -49,7 +49,7 @@ class Spare(Tensor):
     __slots__ = ()
 
 
-def spare(x: Tensor, *others: Any) -> Tensor:
+def spare(x: Tensor, *others: object) -> Tensor:
     """`x`, marked as `Spare` if neither autograd nor one of the other operands needs its values."""
     if not runs_in_numpy(x) or is_recorded(x, *others):
         return x
@@ -196,10 +196,10 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 # x[...]
 
 
-def _as_key(key: Any) -> tuple[Any, ...]:
+def _as_key(key: object) -> tuple[Any, ...]:
     """Lists and arrays become tensors here, since an operator cannot make one from data."""
 
-    def convert(part: Any) -> Any:
+    def convert(part: object) -> Any:
         if isinstance(part, list | tuple | range | np.ndarray):
             made = tensor(part)
             return made if made.numel() else made.to(dtypes.int64)
@@ -210,15 +210,15 @@ def _as_key(key: Any) -> tuple[Any, ...]:
     return tuple([convert(part) for part in key]) if isinstance(key, tuple) else (convert(key),)
 
 
-def _is_part(item: Any) -> bool:
+def _is_part(item: object) -> bool:
     return item is None or item is ... or isinstance(item, slice | list | tuple | Tensor)
 
 
-def _is_whole(part: Any) -> bool:
+def _is_whole(part: object) -> bool:
     return isinstance(part, slice) and part.start is part.stop is part.step is None
 
 
-def _is_mask(part: Any) -> bool:
+def _is_mask(part: object) -> bool:
     return isinstance(part, Tensor) and part.dtype.kind == BOOL
 
 
@@ -231,7 +231,7 @@ def _slice(x: Tensor, dim: int, part: slice) -> Tensor:
     if step <= 0:
         raise ValueError("a slice's step must be positive; use flip() to reverse")
 
-    def bound(value: Any, default: int) -> int:
+    def bound(value: object, default: int) -> int:
         value = default if value is None else integer(value)
         return max(value + size, 0) if value < 0 else min(value, size)
 
@@ -285,7 +285,7 @@ def _locate(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, Selection | None]:
 
 
 @op
-def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+def _get(x: Tensor, key: tuple[object, ...]) -> Tensor:
     tensors = [part for part in key if isinstance(part, Tensor)]
     if tensors and all(_is_one_place(part) for part in tensors):
         why = "an index with no dimensions gives a view, so its value is needed; use index_select()"
@@ -306,12 +306,12 @@ def _get(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     return in_order(result, result_order(shape, [kept, *[index._meta for index in indices]]))
 
 
-def get_item(self: Tensor, key: Any) -> Tensor:
+def get_item(self: Tensor, key: object) -> Tensor:
     return _get(self, _as_key(key))
 
 
 def put_by_key(
-    x: Tensor, key: Sequence[Any], source: Tensor, reduction: Primitive | None
+    x: Tensor, key: Sequence[object], source: Tensor, reduction: Primitive | None
 ) -> Tensor:
     """An updated copy of `x`, for a key of tensors and whole slices."""
     view, selection = _locate(x, key)
@@ -334,7 +334,7 @@ def _lone_mask(x: Tensor, key: tuple[Any, ...]) -> Tensor | None:
 
 
 @op
-def _set(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
+def _set(x: Tensor, key: tuple[object, ...], value: Operand) -> None:
     source = value if isinstance(value, Tensor) else constant(value, x.dtype, x.device)
     if source.ndim == 0 and (mask := _lone_mask(x, key)) is not None:
         # One value for all: no count is needed, so the graph stays whole.
@@ -353,7 +353,7 @@ def _set(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
     assign(view, source)
 
 
-def set_item(self: Tensor, key: Any, value: Any) -> None:
+def set_item(self: Tensor, key: object, value: Any) -> None:
     if not isinstance(value, Tensor) and not is_number(value):
         value = tensor(value, self.dtype)
     _set(self, _as_key(key), value)

@@ -20,7 +20,7 @@ from .indexing import spare
 def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The form of an operator that stores its result in its first argument."""
 
-    def changed(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def changed(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         return update(input, function, *args, **kwargs)
 
     changed.__name__ = changed.__qualname__ = f"{function.__name__}_"
@@ -30,7 +30,7 @@ def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def scatter_in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`in_place`, for an operator that ends in one scatter. It touches only the places that change."""
 
-    def into_spare(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def into_spare(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         return function(spare(input, *args, *kwargs.values()), *args, **kwargs)
 
     into_spare.__name__ = function.__name__

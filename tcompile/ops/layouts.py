@@ -46,7 +46,7 @@ def in_image_format(x: Tensor, channels_last: bool) -> Tensor:
     return x if is_exact else copy_in_order(x, order)
 
 
-def laid_out_like(x: Tensor, *operands: Any) -> Tensor:
+def laid_out_like(x: Tensor, *operands: object) -> Tensor:
     """As a pointwise result of these operands would be."""
     metas = [each._meta for each in operands if isinstance(each, Tensor)]
     return in_order(x, result_order(x._meta.shape, metas))
@@ -57,7 +57,7 @@ def laid_out(rule: Callable[..., Tensor]) -> Callable[[Operator], Operator]:
 
     def decorate(function: Operator) -> Operator:
         @functools.wraps(function)
-        def operator(*args: Any, **kwargs: Any) -> Any:
+        def operator(*args: object, **kwargs: object) -> Any:
             result = function(*args, **kwargs)
             if state.operator != function.__name__:
                 return result
@@ -74,29 +74,29 @@ def laid_out(rule: Callable[..., Tensor]) -> Callable[[Operator], Operator]:
 
 
 @laid_out
-def gives_contiguous(result: Tensor, *arguments: Any) -> Tensor:
+def gives_contiguous(result: Tensor, *arguments: object) -> Tensor:
     return contiguous(result)
 
 
 @laid_out
-def gives_column_major(result: Tensor, *arguments: Any) -> Tensor:
+def gives_column_major(result: Tensor, *arguments: object) -> Tensor:
     """Matrices as LAPACK leaves them."""
     rank = result.ndim
     return in_order(result, (*range(rank - 2), rank - 1, rank - 2)) if rank > 1 else result
 
 
 @laid_out
-def keeps_channels_last(result: Tensor, input: Tensor, *others: Any) -> Tensor:
+def keeps_channels_last(result: Tensor, input: Tensor, *others: object) -> Tensor:
     return in_image_format(result, is_channels_last(input))
 
 
 @laid_out
-def keeps_channels_last_on_cpu(result: Tensor, input: Tensor, *others: Any) -> Tensor:
+def keeps_channels_last_on_cpu(result: Tensor, input: Tensor, *others: object) -> Tensor:
     return in_image_format(result, is_channels_last(input) and not input.is_cuda)
 
 
 @laid_out
-def keeps_layout(result: Tensor, input: Tensor, *others: Any) -> Tensor:
+def keeps_layout(result: Tensor, input: Tensor, *others: object) -> Tensor:
     return laid_out_like(result, input)
 
 

@@ -35,7 +35,7 @@ def _constructed(
 
 
 def construct(
-    cls: type[Tensor], *args: Any, size: Sequence[int] | None = None, device: DeviceLike = None
+    cls: type[Tensor], *args: object, size: Sequence[int] | None = None, device: DeviceLike = None
 ) -> Tensor:
     """`Tensor(...)`, which has the default dtype unless it is given a tensor."""
     dtype = args[0].dtype if len(args) == 1 and isinstance(args[0], Tensor) else state.shared.dtype
@@ -51,7 +51,7 @@ class _TensorType(type):
     by_dtype: ClassVar[dict[DType, _TensorType]] = {}
 
     def __call__(
-        cls, *args: Any, size: Sequence[int] | None = None, device: DeviceLike = None
+        cls, *args: object, size: Sequence[int] | None = None, device: DeviceLike = None
     ) -> Tensor:
         if device is not None and device_of(device).type != cls.device_type:
             raise RuntimeError(
@@ -116,13 +116,13 @@ def tensor_type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> 
     )
 
 
-def new(self: Tensor, *args: Any, device: DeviceLike = None) -> Tensor:
+def new(self: Tensor, *args: object, device: DeviceLike = None) -> Tensor:
     return _constructed(args, self.dtype, device or self.device)
 
 
 def new_tensor(
     self: Tensor,
-    data: Any,
+    data: object,
     *,
     dtype: DType | None = None,
     device: DeviceLike = None,

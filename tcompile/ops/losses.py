@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from typing import Any
 
 from ..autograd._internal import with_derivative
 from ..core.dispatch import apply, op
@@ -44,7 +43,7 @@ def loss(function: Operator) -> Operator:
     rounded = rounds_once(function)
 
     @functools.wraps(function)
-    def checking(*args: Any, **kwargs: Any) -> Tensor:
+    def checking(*args: object, **kwargs: object) -> Tensor:
         operands = [*args, *kwargs.values()]
         reals = [x for x in operands if isinstance(x, Tensor) and x.dtype.kind == FLOAT]
         if not reals:
@@ -321,7 +320,7 @@ def _labelled(
     return reduced(losses.where(counted, 0), reduction, counts)
 
 
-def _is_reshaped_image(input: Tensor, target: Tensor, *others: Any, **options: Any) -> bool:
+def _is_reshaped_image(input: Tensor, target: Tensor, *others: object, **options: object) -> bool:
     """Whether PyTorch computes these losses as an image's, and gives them back in their own shape."""
     names = "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing"
     given = dict(zip(names, others)) | options

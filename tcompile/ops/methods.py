@@ -47,7 +47,7 @@ Operator = Callable[[Any, Any], Tensor]
 def _method(function: Callable[..., Tensor]) -> Operator:
     """The method for an operator such as `+`. It leaves a foreign type its own turn."""
 
-    def method(self: Tensor, other: Any) -> Any:
+    def method(self: Tensor, other: object) -> Any:
         if type(other) is ComplexTensor or type(other) is complex:
             return ARITHMETIC.get(function.__name__, function)(self, other)
         if isinstance(other, Tensor) or is_number(other):
@@ -65,7 +65,7 @@ def _arithmetic(function: Callable[..., Tensor], primitive: P.Primitive) -> Oper
     """`_method`, behind a short cut for the commonest operands."""
     general = _method(function)
 
-    def method(self: Tensor, other: Any) -> Any:
+    def method(self: Tensor, other: object) -> Any:
         result = apply_alike(primitive, self, other)
         return general(self, other) if result is None else result
 
@@ -75,7 +75,7 @@ def _arithmetic(function: Callable[..., Tensor], primitive: P.Primitive) -> Oper
 def _reflected(function: Callable[..., Tensor]) -> Operator:
     general = _method(lambda self, other: function(other, self))
 
-    def method(self: Tensor, other: Any) -> Any:
+    def method(self: Tensor, other: object) -> Any:
         if type(other) is complex:
             return ARITHMETIC.get(function.__name__, function)(other, self)
         return general(self, other)
@@ -182,7 +182,7 @@ class TensorMethods(OperatorMethods):
     retains_grad = property(retains_grad)
     data = property(history.get_data, history.set_data)
 
-    def __new__(cls, *args: Any, **options: Any) -> Any:
+    def __new__(cls, *args: object, **options: object) -> Any:
         return legacy.construct(cls, *args, **options)  # type: ignore[arg-type]
 
     def __pos__(self: Any) -> Tensor:

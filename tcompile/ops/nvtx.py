@@ -41,7 +41,7 @@ def _library() -> Any:
     raise RuntimeError("a profiler is attached, and its ranges need NVTX: pip install nvidia-nvtx")
 
 
-def _tell(function: str, *arguments: Any, unprofiled: int = _UNTRACKED) -> int:
+def _tell(function: str, *arguments: object, unprofiled: int = _UNTRACKED) -> int:
     if not _is_profiled:
         return unprofiled
     graph_break("a profiler's range holds only the work that is submitted inside it")
@@ -71,7 +71,7 @@ def range_end(range_id: int) -> None:
 
 
 @contextmanager
-def range(msg: str, *args: Any, **kwargs: Any) -> Iterator[None]:
+def range(msg: str, *args: object, **kwargs: object) -> Iterator[None]:
     """A range around a block or a function. The other arguments format the message."""
     range_push(msg.format(*args, **kwargs))
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..autograd._internal import shifted
 from ..core.dispatch import apply, op
@@ -94,7 +93,7 @@ def _continued(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tenso
     return _cropped(_joined([ends[0], x, ends[1]], dim), dim, before, after)
 
 
-def _pad_layout(result: Tensor, input: Tensor, *options: Any) -> Tensor:
+def _pad_layout(result: Tensor, input: Tensor, *options: object) -> Tensor:
     mode = next((each for each in options if isinstance(each, str)), "constant")
     amounts = next(each for each in options if isinstance(each, tuple | list))
     is_plain = same_shape(input._meta.strides, contiguous_strides(input._meta.shape))

@@ -72,7 +72,7 @@ def _for_each_rank(
     def of_rank(rank: int) -> Callable[..., Any]:
         run = full_precision(function) if rank == 3 else function  # PyTorch's policy
 
-        def pool(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def pool(input: Tensor, *args: object, **kwargs: object) -> Any:
             check_spatial(input, rank, pool.__name__)
             if any(size == 0 for size in input.shape[-rank - 1 :]):
                 raise RuntimeError(f"only the batch of {list(input.shape)} may be empty")
@@ -81,7 +81,7 @@ def _for_each_rank(
         pool.__name__ = pool.__qualname__ = f"{function.__name__[1:]}{rank}d"
         vars(pool)["__signature__"] = inspect.signature(functools.partial(function, rank))
 
-        def lay_out(result: Tensor, input: Tensor, *options: Any) -> Tensor:
+        def lay_out(result: Tensor, input: Tensor, *options: object) -> Tensor:
             keeps = rank in channels_last and is_channels_last(input, (rank + 2,))
             if function is _max_pool and rank == 1 and not (input.is_cuda or input.requires_grad):
                 keeps = False  # PyTorch has a kernel of its own for this

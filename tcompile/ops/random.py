@@ -162,7 +162,7 @@ def set_rng_state(new_state: Tensor) -> None:
 
 @contextmanager
 def fork_rng(
-    devices: Any = None, enabled: bool = True, device_type: str = "cuda"
+    devices: object = None, enabled: bool = True, device_type: str = "cuda"
 ) -> Iterator[None]:
     """Draws inside the block leave no trace. One generator serves all devices, so all are covered."""
     before = get_rng_state() if enabled else None
@@ -265,7 +265,7 @@ def _like(
     dtype: DType | None,
     device: DeviceLike,
     requires_grad: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Tensor:
     drawn = draw(input.shape, dtype=dtype or input.dtype, device=device or input.device, **options)
     return _laid_out_as(drawn, input).requires_grad_(requires_grad)
@@ -289,7 +289,7 @@ def randn_like(
 def randint(
     low: Any = 0,
     high: Any = None,
-    size: Any = None,
+    size: Sequence[int] | None = None,
     *,
     generator: Generator | None = None,
     dtype: DType | None = None,

@@ -31,14 +31,14 @@ class record_function:
         self._open.append(theirs)
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         if (theirs := self._open.pop()) is not None:
             theirs.__exit__(*error)
         nvtx.range_pop()
 
     def __call__(self, function: Decorated) -> Decorated:
         @functools.wraps(function)
-        def in_range(*args: Any, **kwargs: Any) -> Any:
+        def in_range(*args: object, **kwargs: object) -> Any:
             with record_function(self.name, self.args):
                 return function(*args, **kwargs)
 

@@ -194,7 +194,9 @@ def _listed(tensors: Sequence[Any]) -> Sequence[Tensor]:
     return tensors[0] if len(tensors) == 1 and isinstance(tensors[0], tuple | list) else tensors
 
 
-def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+def meshgrid(
+    *tensors: Tensor | Sequence[Tensor], indexing: str | None = None
+) -> tuple[Tensor, ...]:
     axes = _listed(tensors)
     if indexing not in (None, "ij", "xy"):
         raise RuntimeError(f'indexing must be "ij" or "xy", not {indexing!r}')

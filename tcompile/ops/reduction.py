@@ -143,12 +143,24 @@ def _extreme(primitive: Primitive, x: Tensor, other: Any, keepdim: bool, dim: in
 
 
 @op
-def max(input: Tensor, other: Any = None, keepdim: bool = False, *, dim: int | None = None) -> Any:
+def max(
+    input: Tensor,
+    other: Tensor | int | None = None,
+    keepdim: bool = False,
+    *,
+    dim: int | None = None,
+) -> Any:
     return _extreme(P.Max, input, other, keepdim, dim)
 
 
 @op
-def min(input: Tensor, other: Any = None, keepdim: bool = False, *, dim: int | None = None) -> Any:
+def min(
+    input: Tensor,
+    other: Tensor | int | None = None,
+    keepdim: bool = False,
+    *,
+    dim: int | None = None,
+) -> Any:
     return _extreme(P.Min, input, other, keepdim, dim)
 
 

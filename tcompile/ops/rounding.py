@@ -16,7 +16,7 @@ from .arguments import cast, result_type
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
-def _is_half(x: Any) -> bool:
+def _is_half(x: object) -> bool:
     return isinstance(x, Tensor) and x._meta.dtype.is_half
 
 
@@ -31,7 +31,7 @@ def rounds_once(function: Function) -> Function:
     """
 
     @functools.wraps(function)
-    def widening(*args: Any, **kwargs: Any) -> Tensor:
+    def widening(*args: object, **kwargs: object) -> Tensor:
         operands = [*args, *kwargs.values()]
         if not any(map(_is_half, operands)):
             return function(*args, **kwargs)

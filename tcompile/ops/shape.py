@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ..autograd._internal import SplitBackward
 from ..core.dispatch import apply, op
@@ -27,7 +26,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _inferred(x: Tensor, sizes: Sequence[Any]) -> Shape:
+def _inferred(x: Tensor, sizes: Sequence[int | Sequence[int]]) -> Shape:
     shape = integers(sizes)
     unknown = [dim for dim, size in enumerate(shape) if size < 0]
     known = math.prod(size for dim, size in enumerate(shape) if dim not in unknown)
@@ -130,7 +129,7 @@ def t(input: Tensor) -> Tensor:
 
 
 @op
-def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     moved, places = (
         [wrap_dim(d, input.ndim) for d in integers([dims])] for dims in (source, destination)
     )

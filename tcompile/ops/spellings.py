@@ -24,7 +24,7 @@ def spelled(function: Function, name: str | None = None, module: str | None = No
     """The function, taking `out`, `axis`, `keepdims`, `memory_format`, `layout` and `pin_memory` too."""
 
     @functools.wraps(function)
-    def public(*args: Any, **kwargs: Any) -> Any:
+    def public(*args: object, **kwargs: object) -> Any:
         try:
             if kwargs and not _SHARED.isdisjoint(kwargs):
                 return _call(function, args, dict(kwargs))
@@ -64,7 +64,7 @@ def parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
     own = parameters(function)
     shared = {name: kwargs.pop(name) for name in _SHARED.intersection(kwargs) - own}
     for synonym in _SYNONYMS.keys() & shared.keys():
@@ -97,7 +97,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return getattr(result, "_make", tuple)(map(_stored, result, out))
 
 
-def _stored(result: Tensor, out: Any) -> Tensor:
+def _stored(result: Tensor, out: object) -> Tensor:
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be a tensor, not {type(out).__name__}")
     if state.grad_enabled and (result.requires_grad or out.requires_grad):

@@ -34,7 +34,7 @@ def gives_view(when: Callable[..., bool] | None = None) -> Callable[[Operator], 
 
     def decorate(operator: Operator) -> Operator:
         @functools.wraps(operator)
-        def viewing(*args: Any, **kwargs: Any) -> Any:
+        def viewing(*args: object, **kwargs: object) -> Any:
             result = operator(*args, **kwargs)
             if when is not None and not when(*args, **kwargs):
                 return result

@@ -105,7 +105,7 @@ class FusedOptimizer(Optimizer):
     # `step_unless` sets this for one step, which changes nothing if it is true.
     _skip_update: Tensor | None = None
 
-    def __init__(self, params: Params, **defaults: Any) -> None:
+    def __init__(self, params: Params, **defaults: object) -> None:
         for name, value in _numbers(defaults, self._NUMBERS).items():
             _check_range(name, value)
         if defaults.get("fused") and defaults["foreach"]:

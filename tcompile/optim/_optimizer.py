@@ -23,7 +23,7 @@ required: Any = type("required", (), {"__repr__": lambda self: "<required parame
 
 def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
-    def hooked(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def hooked(self: Optimizer, *args: object, **kwargs: object) -> Any:
         self._opt_called = True
         if (
             self._optimizer_hooks is None or type(self).step is not hooked
@@ -40,7 +40,7 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     return hooked
 
 
-def _for_parameter(value: Any, parameter: Tensor, name: Any = None) -> Any:
+def _for_parameter(value: Any, parameter: Tensor, name: object = None) -> Any:
     """A copy of saved state, in the parameter's dtype and on its device."""
     if name == "step" and isinstance(value, Tensor):
         return value.detach().to(parameter.device, copy=True)
@@ -75,7 +75,7 @@ class Optimizer:
     _opt_called = False  # for schedulers, which warn if they step first
     _optimizer_hooks: dict[str, OrderedDict[int, Hook]] | None = None
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if "step" in vars(cls):
             cls.step = _with_hooks(cls.step)  # type: ignore[method-assign]

@@ -14,7 +14,7 @@ from ._optimizer import Group, Optimizer
 Rates = list[Any]  # one for each group: a number, or a tensor of one element
 
 
-def _copied(rate: Any) -> Any:
+def _copied(rate: float | Tensor) -> float | Tensor:
     return rate.clone() if isinstance(rate, Tensor) else rate
 
 
@@ -26,7 +26,7 @@ def set_rate(group: Group, rate: Any) -> None:
         group["lr"] = rate
 
 
-def checked_optimizer(optimizer: Any) -> Optimizer:
+def checked_optimizer(optimizer: object) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"a scheduler needs an Optimizer, not a {type(optimizer).__name__}")
     return optimizer
@@ -40,7 +40,7 @@ def for_each_group(optimizer: Optimizer, name: str, value: Any) -> list[Any]:
     return [_copied(each) for each in values]
 
 
-def state_of_callable(function: Any) -> dict[str, Any] | None:
+def state_of_callable(function: object) -> dict[str, Any] | None:
     """A checkpoint holds no code, but it does hold a callable object's attributes."""
     if isinstance(function, types.FunctionType | types.MethodType):
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..autograd import no_grad
@@ -45,7 +45,9 @@ class _ForLists:
         self.average = average
 
     @no_grad()
-    def __call__(self, averages: Iterable[Tensor], news: Iterable[Tensor], count: Any) -> None:
+    def __call__(
+        self, averages: Iterable[Tensor], news: Iterable[Tensor], count: Tensor | int
+    ) -> None:
         for old, new in zip(averages, news, strict=True):
             old.copy_(self.average(old, new, count))
 
@@ -133,7 +135,7 @@ class SWALR(LRScheduler):
     def __init__(
         self,
         optimizer: Optimizer,
-        swa_lr: Any,
+        swa_lr: float | Sequence[float],
         anneal_epochs: int = 10,
         anneal_strategy: str = "cos",
         last_epoch: int = -1,

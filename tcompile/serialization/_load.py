@@ -202,7 +202,7 @@ def _load(file: Any, unpickle: Unpickle, place: Place, mmap: bool) -> Any:
 def load(
     f: Any,
     map_location: Any = None,
-    pickle_module: Any = None,
+    pickle_module: object = None,
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,

@@ -32,7 +32,7 @@ class Unreadable(pickle.UnpicklingError, RuntimeError):
 allowed: dict[str, Any] = {}
 
 
-def add_safe_globals(safe_globals: Iterable[Any]) -> None:
+def add_safe_globals(safe_globals: Iterable[object]) -> None:
     """Let files name, and so call, these classes and functions. Each may come as (object, name)."""
     for given in safe_globals:
         value, name = given if isinstance(given, tuple) else (given, None)
@@ -48,7 +48,7 @@ def clear_safe_globals() -> None:
 
 
 @contextmanager
-def safe_globals(safe_globals: Iterable[Any]) -> Iterator[None]:
+def safe_globals(safe_globals: Iterable[object]) -> Iterator[None]:
     """`add_safe_globals`, for the length of a block."""
     before = dict(allowed)
     add_safe_globals(safe_globals)

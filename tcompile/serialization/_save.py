@@ -34,7 +34,7 @@ class _Name:
     def __init__(self, module: str, name: str) -> None:
         self.opcode = pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, *args: object) -> None:
         raise NotImplementedError  # pickle wants a callable, and never calls it
 
 
@@ -72,7 +72,7 @@ class _Pickler(pickle._Pickler):
         self.keys: dict[tuple[int, DType], str] = {}
         self.uses: dict[str, list[_Use]] = defaultdict(list)
 
-    def pickled(self, obj: Any) -> bytes:
+    def pickled(self, obj: object) -> bytes:
         self.buffer.write(pickle.PROTO + bytes([self.protocol]))
         self.save(obj)  # `dump` would add frames, which move the blanks
         self.buffer.write(pickle.STOP)
@@ -87,7 +87,7 @@ class _Pickler(pickle._Pickler):
         self.buffer.seek(blank.position)
         self.buffer.write(value.to_bytes(8, "little"))
 
-    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+    def save(self, obj: object, save_persistent_id: bool = True) -> None:
         if isinstance(obj, DType | memory_format):
             obj = _Name("torch", obj.name)
         elif isinstance(obj, type):
@@ -102,10 +102,10 @@ class _Pickler(pickle._Pickler):
         else:
             super().save(obj, save_persistent_id)  # type: ignore[misc]
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: object) -> Any:
         return obj.fields if type(obj) is _StorageId else None
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, Size):
             return Size, (tuple(obj),)
         if isinstance(obj, Device):
@@ -162,7 +162,7 @@ def _extent(uses: list[_Use]) -> tuple[int, int]:
     return start, max((x._offset + x._meta.span() for x in tensors), default=0)
 
 
-def _records(obj: Any, protocol: int) -> Iterator[tuple[str, Any]]:
+def _records(obj: object, protocol: int) -> Iterator[tuple[str, Any]]:
     pickler = _Pickler(protocol)
     yield "data.pkl", pickler.pickled(obj)
     yield "byteorder", b"little"
@@ -195,7 +195,7 @@ class _Stream:
         self._file.flush()
 
 
-def _write(obj: Any, file: Any, protocol: int) -> None:
+def _write(obj: object, file: Any, protocol: int) -> None:
     stream: Any = _Stream(file)
     records = _records(obj, protocol)
     first = next(records)  # what cannot be pickled fails before a byte is written
@@ -216,7 +216,7 @@ def _write(obj: Any, file: Any, protocol: int) -> None:
 def save(
     obj: Any,
     f: Any,
-    pickle_module: Any = pickle,
+    pickle_module: object = pickle,
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
 ) -> None:

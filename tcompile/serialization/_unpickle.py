@@ -40,7 +40,7 @@ class _StorageClass(NamedTuple):
     dtype: DType
 
 
-def _are_counts(*values: Any) -> bool:
+def _are_counts(*values: object) -> bool:
     return all(type(value) is int and 0 <= value < 2**62 for value in values)
 
 
@@ -50,7 +50,7 @@ def _tensor(
     shape: Any,
     strides: Any,
     requires_grad: bool = False,
-    hooks: Any = None,
+    hooks: object = None,
     metadata: Any = None,
 ) -> Tensor:
     if len(shape) != len(strides) or not _are_counts(offset, *shape, *strides):
@@ -82,7 +82,7 @@ def _elements(get: Callable[[DType, int], Tensor], dtype: DType, count: int) -> 
     return get(dtype, count)
 
 
-def _check_attributes(state: Any) -> None:
+def _check_attributes(state: object) -> None:
     """Unpickling calls these methods of an object, so the file may not supply them."""
     for attributes in state if type(state) is tuple else (state,):
         if isinstance(attributes, dict):
@@ -97,11 +97,13 @@ def _with_attributes(tensor: Tensor, attributes: Any) -> Tensor:
     return tensor
 
 
-def _parameter(data: Tensor, requires_grad: bool, hooks: Any, attributes: Any = None) -> Tensor:
+def _parameter(
+    data: Tensor, requires_grad: bool, hooks: object, attributes: object = None
+) -> Tensor:
     return _with_attributes(Parameter(data, requires_grad), attributes)
 
 
-def _tensor_of_class(rebuild: Any, cls: Any, arguments: Any, attributes: Any) -> Tensor:
+def _tensor_of_class(rebuild: object, cls: Any, arguments: Any, attributes: object) -> Tensor:
     if rebuild not in (_tensor, _meta_tensor) or not issubclass(cls, Tensor):
         raise Unreadable("it has a kind of tensor that tcompile lacks")
     plain = rebuild(*arguments)
@@ -120,14 +122,14 @@ def _bytes(text: str = "", encoding: str = "latin1") -> bytes:
     return text.encode("latin1")
 
 
-def _numpy_dtype(code: str, *flags: Any) -> Any:
+def _numpy_dtype(code: str, *flags: object) -> Any:
     dtype = np.dtype(str(code), copy=True)
     if dtype.kind not in "biufcSU":
         raise Unreadable(f"it has a NumPy array of {dtype}, and only numbers and strings are read")
     return dtype
 
 
-def _checked(dtype: Any) -> Any:
+def _checked(dtype: object) -> Any:
     if not isinstance(dtype, np.dtype):  # so it came from `_numpy_dtype`
         raise Unreadable("a NumPy value has no dtype")
     return dtype

@@ -107,7 +107,7 @@ def _taking_pairs(
     """The same call with real arguments, since only those can be saved."""
     are_complex = [type(x) is ComplexTensor for x in args]
 
-    def call(*given: Any, **kwargs: Any) -> Any:
+    def call(*given: Any, **kwargs: object) -> Any:
         return function(
             *[ComplexTensor(x) if c else x for x, c in zip(given, are_complex)], **kwargs
         )
@@ -130,7 +130,7 @@ def _call_in(
 def checkpoint_sequential(
     functions: Iterable[Callable[[Any], Any]],
     segments: int,
-    input: Any,
+    input: object,
     use_reentrant: bool | None = None,
     *,
     preserve_rng_state: bool = True,
@@ -152,7 +152,7 @@ def checkpoint_sequential(
 
 
 def _chained(steps: Sequence[Callable[[Any], Any]]) -> Callable[[Any], Any]:
-    def chain(value: Any) -> Any:
+    def chain(value: object) -> Any:
         for step in steps:
             value = step(value)
         return value
@@ -180,7 +180,7 @@ class _Reentrant(Function):
         function: Callable[..., object],
         first_run: Callable[..., object],
         modes: ForwardModes,
-        *args: Any,
+        *args: object,
     ) -> Any:
         ctx.function, ctx.modes = function, modes
         ctx.plain = [None if isinstance(x, Tensor) else x for x in args]
@@ -228,7 +228,7 @@ class _Frame:
     def __init__(
         self,
         run: Callable[..., None],
-        args: Sequence[Any],
+        args: Sequence[object],
         modes: ForwardModes,
         early_stop: bool,
         checked: bool,
@@ -259,7 +259,7 @@ class _Frame:
             raise changed_in_place(ticket.meta, self.name())
         return ticket.values[user]
 
-    def _run_again(self, user: Any) -> None:
+    def _run_again(self, user: object) -> None:
         tickets, count = list(self.tickets), 0
 
         def refill(tensor: Tensor) -> Tensor:

@@ -196,7 +196,7 @@ def parts_of_tritons(value: Any) -> list[str] | None:
     )  # they act only in kernels
 
 
-def special_methods_of(function: Any) -> list[str]:
+def special_methods_of(function: object) -> list[str]:
     """The special methods that a pure function may call on its arguments."""
     if type(function) is not types.BuiltinFunctionType and type(function) is not type:
         return []
@@ -212,7 +212,7 @@ def protocol_members(cls: type) -> list[str]:
     return [name for name in names if not name.startswith(("__", "_abc_"))]
 
 
-def is_numpys(value: Any) -> bool:
+def is_numpys(value: object) -> bool:
     """Whether using it may depend on NumPy's error handling or print options."""
     owner = value if type(value) in (type, types.BuiltinFunctionType) else type(value)
     return str(owner.__module__).startswith("numpy") and not isinstance(value, np.dtype)
@@ -253,7 +253,7 @@ def is_pure(value: Any) -> bool:
     return kind.__module__.startswith(("builtins", "numpy")) and _is_pure_numpy(value)
 
 
-def held_by(pure: Any) -> tuple[Any, ...]:
+def held_by(pure: object) -> tuple[Any, ...]:
     """The objects that a pure one acts through. They may change, though it does not."""
     if type(pure) is operator.itemgetter:
         return tuple(item for item in pure.__reduce__()[1] if not is_plain(item))
@@ -275,7 +275,7 @@ def is_plain(value: Any) -> bool:
     return True
 
 
-def _is_pure_numpy(value: Any) -> bool:
+def _is_pure_numpy(value: object) -> bool:
     """NumPy's own functions can only touch the arrays that they are given."""
     name = getattr(value, "__name__", None)
     return (
@@ -286,7 +286,7 @@ def _is_pure_numpy(value: Any) -> bool:
     )
 
 
-def reads_any_attribute(value: Any) -> bool:
+def reads_any_attribute(value: object) -> bool:
     return type(value) is operator.attrgetter or any(value is f for f in _READ_ANY_ATTRIBUTE)
 
 

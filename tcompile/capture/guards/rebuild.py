@@ -66,7 +66,7 @@ class Rebuilders:
             raise Unguardable(f"it returns a {kind.__name__}, whose class the call defines")
         return rebuilder
 
-    def _of_tuple(self, value: tuple[Any, ...], depth: int) -> Rebuilder:
+    def _of_tuple(self, value: tuple[object, ...], depth: int) -> Rebuilder:
         kind = type(value)
         if kind is tuple and len(value) > 1 and all(id(x) in self._outputs for x in value):
             pick = operator.itemgetter(*[self._outputs[id(x)] for x in value])
@@ -74,7 +74,7 @@ class Rebuilders:
         parts = [self.of(item, depth) for item in value]
         return lambda found, outputs: tuple.__new__(kind, [part(found, outputs) for part in parts])
 
-    def _of_object(self, value: Any, depth: int) -> Rebuilder:
+    def _of_object(self, value: object, depth: int) -> Rebuilder:
         kind = type(value)
         base: Any = next((b for b in _MUTABLE if isinstance(value, b)), object)
         if (

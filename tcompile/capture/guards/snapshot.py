@@ -283,14 +283,14 @@ class Snapshot(GuardSource):
         if not {"call", "log", "print"}.isdisjoint(settings[0].values()):
             raise Unguardable("it uses NumPy, whose error handling is set to have effects")
 
-    def _identical(self, expression: str, value: Any, path: str) -> None:
+    def _identical(self, expression: str, value: object, path: str) -> None:
         shown = value if isinstance(value, allowlist.SINGLETONS) else "the same"
         self._check(
             f"{expression} is {self._constant(value)}",
             f"{path} is {'absent' if value is ABSENT else shown}",
         )
 
-    def _pure(self, expression: str, value: Any, path: str) -> None:
+    def _pure(self, expression: str, value: object, path: str) -> None:
         self._identical(expression, value, path)
         self._queue += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
         self.special_methods.update(allowlist.special_methods_of(value))
@@ -300,12 +300,12 @@ class Snapshot(GuardSource):
         if allowlist.reads_any_attribute(value):
             self.widen()
 
-    def _typed(self, expression: str, value: Any, path: str, distinct: bool = False) -> str:
+    def _typed(self, expression: str, value: object, path: str, distinct: bool = False) -> str:
         name, kind = self._bind(expression, value, path, distinct), type(value)
         self._check(f"type({name}) is {self._constant(kind)}", f"{path} is a {kind.__name__}")
         return name
 
-    def _value(self, expression: str, value: Any, path: str) -> None:
+    def _value(self, expression: str, value: object, path: str) -> None:
         constant = self._constant(value)
         self._check(
             f"(x := {expression}) is {constant} or same(x, {constant})",
@@ -372,7 +372,7 @@ class Snapshot(GuardSource):
             self.undo.cell(cell)
         self._attributes(name, vars(function), path)
 
-    def _trusted_function(self, expression: str, function: Any, path: str) -> None:
+    def _trusted_function(self, expression: str, function: object, path: str) -> None:
         innermost = function
         while type(innermost) is types.FunctionType and allowlist.is_trusted(innermost.__code__):
             if "__wrapped__" not in vars(innermost):
@@ -474,7 +474,7 @@ class Snapshot(GuardSource):
                 elif not (name.startswith("_") and name.endswith("_")):
                     self._when(name, visit, or_any=True)
 
-    def _instance(self, expression: str, value: Any, path: str) -> None:
+    def _instance(self, expression: str, value: object, path: str) -> None:
         kind = type(value)
         name = self._typed(expression, value, path, not isinstance(value, tuple | frozenset))
         ours = allowlist.is_trusted_class(kind) and not isinstance(value, tuple)
@@ -491,7 +491,7 @@ class Snapshot(GuardSource):
                 self._release(attribute)
 
     def _slot(
-        self, name: str, owner: Any, member: types.MemberDescriptorType, value: Any, path: str
+        self, name: str, owner: object, member: types.MemberDescriptorType, value: object, path: str
     ) -> None:
         visit = f"{self._constant(slot_value)}({self._constant(member)}, {name})", value, path
         if allowlist.is_pure(member.__objclass__):  # a partial's parts, or a defaultdict's factory
@@ -546,7 +546,7 @@ class Snapshot(GuardSource):
         )
         self._strings_seen(items)
 
-    def _strings_seen(self, values: Sequence[Any]) -> None:
+    def _strings_seen(self, values: Sequence[object]) -> None:
         for value in values:
             if type(value) is str and value.isidentifier():
                 self._release(("string", value))
@@ -569,6 +569,6 @@ class Snapshot(GuardSource):
             self._when(key, visit, or_any)
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     is_huge = isinstance(value, int) and value.bit_length() > 200  # `repr` may refuse it
     return "a huge number" if is_huge else f"{value!r:.60}"

@@ -22,7 +22,7 @@ MAX_ARRAY_BYTES = 1 << 16
 Guard = Callable[..., Any]
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     """Tells 1 from 1.0 and 0.0 from -0.0, and takes a NaN to be itself."""
     if type(a) is not type(b):
         return False
@@ -36,14 +36,14 @@ def cell_value(cell: types.CellType) -> Any:
         return ABSENT
 
 
-def slot_value(member: types.MemberDescriptorType, owner: Any) -> Any:
+def slot_value(member: types.MemberDescriptorType, owner: object) -> Any:
     try:
         return member.__get__(owner)
     except AttributeError:
         return ABSENT
 
 
-def slots_of(value: Any) -> list[tuple[Any, Any]]:
+def slots_of(value: object) -> list[tuple[Any, Any]]:
     """Each slot's descriptor, and what it holds."""
     return [
         (member, slot_value(member, value))
@@ -114,7 +114,7 @@ class GuardSource:
             ABSENT=ABSENT, same=_same, cell_value=cell_value, tracking=tracking
         )
 
-    def variable(self, value: Any) -> str | None:
+    def variable(self, value: object) -> str | None:
         """The guard's name for an object that has been reached."""
         return self._variables[id(value)].name if id(value) in self._variables else None
 
@@ -136,7 +136,7 @@ class GuardSource:
         exec(bytecode(source, __file__), namespace)
         return namespace.pop("guard")
 
-    def first_change(self, guard: Guard, *roots: Any) -> Obstacle | None:
+    def first_change(self, guard: Guard, *roots: object) -> Obstacle | None:
         """What the observed call changed. An object that it replaced by one like it counts too."""
         found = guard(*roots, everything=True)
         if type(found) is int:
@@ -146,13 +146,13 @@ class GuardSource:
                 return Obstacle(f"it replaces {path}", *origin)
         return None
 
-    def _constant(self, value: Any) -> str:
+    def _constant(self, value: object) -> str:
         """A name for the object. It holds no address, so that the next process has the same source."""
         name = self._constant_names.setdefault(id(value), f"c{len(self._constant_names)}")
         self._constants[name] = value
         return name
 
-    def _key(self, key: Any) -> str:
+    def _key(self, key: object) -> str:
         """An expression for an attribute's name, which may be a StrEnum and no plain string."""
         return repr(key) if type(key) is str else self._constant(key)
 
@@ -161,7 +161,7 @@ class GuardSource:
         self.descriptions.append(description)
         self._origins.append(self.origin)
 
-    def _bind(self, expression: str, value: Any, path: str, distinct: bool = False) -> str:
+    def _bind(self, expression: str, value: object, path: str, distinct: bool = False) -> str:
         variable = Variable(f"v{len(self._variables)}", value, path, self.origin)
         self._variables[id(value)] = variable
         self._lines.append(f"{variable.name} = {expression}")

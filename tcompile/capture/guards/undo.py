@@ -39,14 +39,16 @@ class Undo:
             if number >= len(earlier) or not _are_same(now, earlier[number]):
                 self._contents[number] = now
 
-    def _note(self, read: Callable[..., Contents], write: Callable[..., None], *where: Any) -> None:
+    def _note(
+        self, read: Callable[..., Contents], write: Callable[..., None], *where: object
+    ) -> None:
         self._contents.append(read(*where))
         self._places.append((read, write, where))
 
     def entry(self, scope: dict[str, Any], name: str) -> None:
         self._note(_read_entry, _write_entry, scope, name)
 
-    def container(self, base: Any, container: Any) -> None:
+    def container(self, base: type, container: object) -> None:
         """`base` is its built-in class, whose methods a subclass may have overridden."""
         if container is not sys.modules:
             self._note(_read_items, _write_items, base, container)
@@ -54,7 +56,7 @@ class Undo:
     def members(self, cls: type) -> None:
         self._note(_read_members, _write_members, cls)
 
-    def slot(self, member: types.MemberDescriptorType, owner: Any) -> None:
+    def slot(self, member: types.MemberDescriptorType, owner: object) -> None:
         self._note(_read_slot, _write_slot, member, owner)
 
     def cell(self, cell: types.CellType) -> None:
@@ -82,7 +84,7 @@ def _write_entry(scope: dict[str, Any], name: str, old: Contents) -> None:
         scope[name] = old[0]
 
 
-def _read_items(base: Any, container: Any) -> Contents:
+def _read_items(base: Any, container: object) -> Contents:
     """A container's items. For a dict, the keys and then the values."""
     return [*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ())]
 
@@ -91,7 +93,7 @@ def _as_dict(contents: Contents) -> dict[Any, Any]:
     return dict(zip(contents, contents[len(contents) // 2 :]))
 
 
-def _write_items(base: Any, container: Any, old: Contents) -> None:
+def _write_items(base: Any, container: object, old: Contents) -> None:
     base.clear(container)
     fill = base.update if hasattr(base, "update") else base.extend
     fill(container, _as_dict(old) if issubclass(base, dict) else old)
@@ -110,11 +112,11 @@ def _write_members(cls: type, old: Contents) -> None:
             type.__setattr__(cls, name, member)
 
 
-def _read_slot(member: types.MemberDescriptorType, owner: Any) -> Contents:
+def _read_slot(member: types.MemberDescriptorType, owner: object) -> Contents:
     return [slot_value(member, owner)]
 
 
-def _write_slot(member: types.MemberDescriptorType, owner: Any, old: Contents) -> None:
+def _write_slot(member: types.MemberDescriptorType, owner: object, old: Contents) -> None:
     if old[0] is ABSENT:
         member.__delete__(owner)
     else:

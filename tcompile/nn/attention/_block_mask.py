@@ -198,7 +198,7 @@ class BlockMask:
             self._mask_mod, self.shape, device, self.BLOCK_SIZE, self._separates_full_blocks
         )
 
-    def __getitem__(self, index: Any) -> BlockMask:
+    def __getitem__(self, index: object) -> BlockMask:
         """Select by batch, head and row of blocks. An int keeps its dimension."""
         parts = index if isinstance(index, tuple) else (index,)
         key = tuple(slice(p, p + 1 or None) if isinstance(p, int) else p for p in parts)

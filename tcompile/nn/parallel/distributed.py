@@ -9,7 +9,7 @@ from typing import Any
 from ...core.state import graph_break, state
 from ...core.tensor import Tensor
 from ...ir.layout import Device
-from ...ops.arguments import device_of
+from ...ops.arguments import DeviceLike, device_of
 from ...ops.complex import view_as_real
 from ...ops.exchange import current_in_pytorch, from_dlpack
 from ...ops.shape import cat
@@ -40,8 +40,8 @@ class DistributedDataParallel(Module):
     def __init__(
         self,
         module: Module,
-        device_ids: Sequence[Any] | None = None,
-        output_device: Any = None,
+        device_ids: Sequence[Device | str | int] | None = None,
+        output_device: DeviceLike = None,
         dim: int = 0,
         broadcast_buffers: bool = True,
         init_sync: bool = True,
@@ -137,7 +137,7 @@ class DistributedDataParallel(Module):
     def _with_compiled_call(self, call: Callable[..., Any], again: Callable[..., Any]) -> Module:
         inside = again(self.module)
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> Any:
             has_hooks = vars(self).get("_intercepted")
             return call(*args, **kwargs) if has_hooks else self._run(inside, args, kwargs)
 
@@ -148,7 +148,9 @@ class DistributedDataParallel(Module):
         return super().__getstate__() | {"_reducer": None}
 
 
-def _device_among(device_ids: Sequence[Any], output_device: Any, module: Module) -> Device | None:
+def _device_among(
+    device_ids: Sequence[Device | str | int], output_device: DeviceLike, module: Module
+) -> Device | None:
     """The device that the inputs are moved to, if any."""
     if len(device_ids) > 1:
         raise ValueError("device_ids holds at most one device: start a process for each")
@@ -160,7 +162,7 @@ def _device_among(device_ids: Sequence[Any], output_device: Any, module: Module)
     return devices.pop() if device_ids else None
 
 
-def _moved(value: Any, device: Device) -> Any:
+def _moved(value: object, device: Device) -> Any:
     if isinstance(value, Tensor):
         return value.to(device)
     if isinstance(value, tuple | list):

@@ -24,5 +24,5 @@ def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
         parameter.data = piece.view(parameter.shape)
 
 
-def skip_init(module_cls: Any, *args: Any, device: DeviceLike = "cpu", **kwargs: Any) -> Any:
+def skip_init(module_cls: Any, *args: object, device: DeviceLike = "cpu", **kwargs: object) -> Any:
     return module_cls(*args, device="meta", **kwargs).to_empty(device=device)

@@ -31,7 +31,7 @@ class _OlderKeys:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __call__(self, module: Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    def __call__(self, module: Module, state: dict[str, Any], prefix: str, *others: object) -> None:
         for number, suffix in enumerate("gv"):
             if (key := f"{prefix}{self.name}_{suffix}") in state:
                 state[f"{prefix}parametrizations.{self.name}.original{number}"] = state.pop(key)

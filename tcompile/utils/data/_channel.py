@@ -116,7 +116,7 @@ os.register_at_fork(after_in_child=_close_all)
 class _Pickler(pickle.Pickler):
     """A tensor's own way of being pickled would copy its memory on arrival, and may lose its strides."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(value, Tensor):
             return NotImplemented
         if not value.is_leaf:

@@ -29,7 +29,7 @@ def like(model: Any, parts: Any) -> Any:
         return parts
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

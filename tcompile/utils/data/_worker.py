@@ -145,7 +145,7 @@ class _Answerer:
         except Exception as error:
             self._failure = Failure(error, self.where)
 
-    def __call__(self, epoch: int, request: Any) -> Any:
+    def __call__(self, epoch: int, request: object) -> Any:
         if self._failure is not None:
             return self._failure
         if epoch != self._epoch:
