@@ -267,7 +267,7 @@ class Symbols:
         return isinstance(size, SymInt) and repr(size) in self.sources and repr(size)[0] == SIZE
 
     def _cuts(self, node: Node) -> Iterator[tuple[Any, int]]:
-        if node.op is P.Slice and self._is_symbol(size := node.inputs[0].shape[node.params[0]]):
+        if node.op is P.Slice and self._is_symbol(size := node.inputs[0].shape[node.dim]):
             _, start, length, step = node.params
             if isinstance(length, SymInt) or length >= SHORTEST_SLICE:
                 parts, lengths = hint(size) // max(hint(length), 1), self._values(length)

@@ -11,14 +11,14 @@ from ..schedule.step import Call
 
 
 def library_launch(call: Call) -> Launch:
-    routine, operands = call.node.params[0], []
+    routine, operands = call.node.routine, []
     for x in call.node.inputs:
         layout = strided(x)
         assert layout is not None
         operands.append((Strided(x.shape, layout[0], x.dtype), layout[1]))
     offsets = tuple(start * x.dtype.itemsize for x, start in (*operands, *call.results))
     if isinstance(routine, UserRoutine):
-        within, numbers = call.node.params[2]
+        within, numbers = call.node.user_arguments
         scalars = tuple(routine.pointers(offsets, within)), numbers
         return Launch(routine.name, "user", routine, scalars, extern_work(call.node))
     code = LibraryCall(routine, tuple(x for x, _ in operands), tuple(x for x, _ in call.results))

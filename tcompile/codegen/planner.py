@@ -79,7 +79,7 @@ def _steps(
         node = _extern_of(step)
         if node is None:
             steps.append(step)
-        elif reason := options.reason_to_generate(routine := node.params[0]):
+        elif reason := options.reason_to_generate(routine := node.routine):
             notes.append(Note(routine.library, reason, node.origin))
             steps += _plain_steps(node, step, options.for_routine(routine))
         else:
@@ -98,7 +98,7 @@ def _plain_steps(node: Node, step: Step, options: CompileOptions) -> list[Step]:
     build = Builder()
     build.origin = node.origin
     given = {x.viewed(): x.viewed().strides for x in node.inputs}
-    graph = extract(dict(given), defined(build, node.params[0], node.inputs, node.params[1]))
+    graph = extract(dict(given), defined(build, node.routine, node.inputs, node.layouts))
     steps, outputs = _steps(graph, options, [], may_pad=False)
     real = dict(zip([*graph.inputs, *outputs], [*given, *step.written]))
     return [replace(each.on(real), options=options) for each in steps]
@@ -128,7 +128,7 @@ def _printed(step: Step, options: CompileOptions) -> Launch:
 def _generated_rivals(call: Call, step: Step, options: CompileOptions) -> list[Rival]:
     """For a library's matmul, if its plain definition is one launch on the same buffers."""
     node, (layout, _) = call.node, call.results[0]
-    if not isinstance(node.params[0], MatrixProduct) or layout is not node.params[1][0]:
+    if not isinstance(node.routine, MatrixProduct) or layout is not node.layouts[0]:
         return []
     plain, *more = _plain_steps(node, step, replace(options, libraries=Libraries()))
     if more or not isinstance(plain.job, Tiled):

@@ -32,7 +32,7 @@ def _is_safe(node: Node) -> bool:
     if same(node.numel, 0) or node.dtype.is_floating_point:
         return True
     divisor = node.inputs[-1]
-    return node.op is not P.CheckIndex and divisor.op is P.Full and divisor.params[2] != 0
+    return node.op is not P.CheckIndex and divisor.op is P.Full and divisor.fill_value != 0
 
 
 def _computed_whole(results: Sequence[Node]) -> set[Node]:

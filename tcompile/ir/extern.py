@@ -94,7 +94,7 @@ def call(
 
 
 def result_of(build: Builder, extern: Node, number: int) -> Node:
-    result = extern.params[1][number]
+    result = extern.layouts[number]
     return build(P.Result, [extern], permuted(result.shape, result.order), result.dtype, number)
 
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from . import primitives as P
 from .dtypes import DType
 from .layout import CPU, Device, Meta, Shape, contiguous_strides, permuted
+from .parameters import NamedParameters
 from .primitives import Kind, Primitive
-from .sym import Symbolic, hint, same, same_shape
+from .sym import Symbolic, hint, same, same_shape, source
 
 Origin = tuple[str, int]  # the user's file and line
 _ROOM = 1 << 10  # between two ages, for nodes that `Builder(before=...)` makes
@@ -49,7 +50,9 @@ def now() -> int:
     return next(_ages)
 
 
-class Node:
+class Node(NamedParameters):
+    """One primitive on its operands, and so the value that this gives."""
+
     __slots__ = ("op", "inputs", "params", "shape", "dtype", "numel", "origin", "age", "_base")
 
     def __init__(
@@ -77,7 +80,7 @@ class Node:
     @property
     def strides(self) -> Shape:
         """In memory, a computed value is contiguous, and an input is as it was given."""
-        return self.params[2] if self.op is P.Input else contiguous_strides(self.shape)
+        return self.input_strides if self.op is P.Input else contiguous_strides(self.shape)
 
     @property
     def span_bytes(self) -> int:
@@ -153,19 +156,21 @@ class Builder:
     def _simpler_view(self, op: Primitive, x: Node, params: tuple[Any, ...]) -> Node | None:
         shape, _ = op.infer([x], *params)
         if x.op is P.Full:
-            return self(P.Full, (), shape, *x.params[1:])
+            return self(P.Full, (), shape, x.dtype, x.fill_value)
         if op is P.Permute:
+            (order,) = params
             if x.op is P.Permute:
-                return self(op, x.inputs, permuted(x.params[0], params[0]))
-            moved = [dim for dim in params[0] if not same(x.shape[dim], 1)]
+                return self(op, x.inputs, permuted(x.order, order))
+            moved = [dim for dim in order if not same(x.shape[dim], 1)]
             return self(P.Reshape, [x], shape) if moved == sorted(moved) else None
         if op is P.Flip:
-            return self._flipped_scan(x, params[0])
+            return self._flipped_scan(x, *params)
         if op is not P.Window and same_shape(shape, x.shape):
             return x
-        if op is P.Slice and x.op is P.Slice and params[0] == x.params[0]:
-            (dim, start, length, step), (_, before, _, stride) = params, x.params
-            return self(op, x.inputs, dim, before + start * stride, length, step * stride)
+        if op is P.Slice and x.op is P.Slice:
+            dim, start, length, step = params
+            if dim == x.dim:
+                return self(op, x.inputs, dim, x.start + start * x.step, length, step * x.step)
         if op is x.op and op in (P.Reshape, P.Expand):
             return self(op, x.inputs, shape)
         return None
@@ -230,6 +235,18 @@ def users_of(nodes: Iterable[Node]) -> Users:
         for x in dict.fromkeys(node.inputs):
             users[x].append(node)
     return users
+
+
+def fixed_number(node: Node) -> float | None:
+    """The number that fills the node, if it is a constant and that number is not symbolic."""
+    if node.op is P.Full and isinstance(node.fill_value, int | float):
+        return node.fill_value
+    return None
+
+
+def is_positive_zero(node: Node) -> bool:
+    """Whether it is a constant 0 or 0.0. Adding -0.0 gives other signs, so that does not count."""
+    return node.op is P.Full and source(node.fill_value) in ("0", "0.0")
 
 
 def can_fuse(node: Node) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from . import primitives as P
-from .extern import Strided, definition
+from .extern import Layouts, Strided, definition
 from .graph import Graph, Node
 from .layout import CPU, contiguous_strides
 from .sym import concrete
-from .user import UserRoutine
+from .user import UserArguments, UserRoutine
 
 
 def interpret(graph: Graph, arrays: Sequence[Any], symbols: dict[str, Any]) -> list[Any]:
@@ -23,30 +23,32 @@ def interpret(graph: Graph, arrays: Sequence[Any], symbols: dict[str, Any]) -> l
     with np.errstate(all="ignore"):
         for node in nodes:
             operands = [values[x] for x in node.inputs]
-            values[node] = _evaluate(node, operands, concrete(node.params, symbols))
+            values[node] = _evaluate(node, operands, symbols)
             for x in node.inputs:
                 if last_use[x] is node:
                     values.pop(x, None)
     return [values[node] for node in results]
 
 
-def _evaluate(node: Node, operands: list[Any], params: tuple[Any, ...]) -> Any:
+def _evaluate(node: Node, operands: list[Any], symbols: dict[str, Any]) -> Any:
+    """An array, or for an external node a list of them."""
     if node.op is P.Result:
-        return operands[0][params[2]]
+        return operands[0][node.number]
     if node.op is not P.Extern:
-        return node.op.evaluate(operands, params, node.dtype)
-    if isinstance(params[0], UserRoutine):
-        return _call_users_code(operands, *params)
+        return node.op.evaluate(operands, concrete(node.params, symbols), node.dtype)
+    results = [Strided(*layout) for layout in concrete(node.layouts, symbols)]
+    if isinstance(node.routine, UserRoutine):
+        arguments = concrete(node.user_arguments, symbols)
+        return _call_users_code(operands, node.routine, results, arguments)
     given = zip(operands, node.inputs)
     layouts = [Strided(x.shape, contiguous_strides(x.shape), own.dtype) for x, own in given]
-    results = [Strided(*result) for result in params[1]]
-    return interpret(definition(params[0], layouts, results), operands, {})
+    return interpret(definition(node.routine, layouts, results), operands, {})
 
 
 def _call_users_code(
-    operands: list[Any], routine: UserRoutine, layouts: Any, call: Any
-) -> list[Any]:
-    offsets, numbers = call
+    operands: list[np.ndarray], routine: UserRoutine, layouts: Layouts, arguments: UserArguments
+) -> list[np.ndarray]:
+    offsets, numbers = arguments
     arrays = [
         x if place in routine.with_gaps else np.ascontiguousarray(x)
         for place, x in enumerate(operands)

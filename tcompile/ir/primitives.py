@@ -1,7 +1,8 @@
 """The primitives. Each entry gives the shape and dtype of the result, and its meaning in NumPy.
 
 Operands have been promoted and checked by the operator that calls the primitive. Those of a
-pointwise primitive broadcast, and may be Python numbers. Parameters are positional and hashable.
+pointwise primitive broadcast, and may be Python numbers. Parameters are hashable, and are given in
+order. A node has them by name too: see `parameters.py`.
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ class Primitive:
         kind: Kind,
         infer: Callable[..., Inferred],
         numpy: Callable[..., Array],
+        parameters: tuple[str, ...] = (),
         *,
         strides: Callable[..., tuple[Shape, int]] | None = None,
         cost: int = 1,
@@ -58,6 +60,7 @@ class Primitive:
         self.kind = kind
         self.infer = infer  # (operands' types, *parameters)
         self.numpy = numpy  # (*operands' arrays, *parameters)
+        self.parameters = parameters  # their names
         self.strides = strides  # of a view that shares memory: its strides and added offset
         self.cost = cost  # rough instructions for each element
         # For a view that only strides can express: the plainer views that stand for it in a graph.
@@ -80,10 +83,10 @@ def _widen(array: Array) -> Array:
     return array.astype(np.float32) if half else array
 
 
-def _define(rules: Any, kind: Kind, cost: int = 1) -> Primitive:
+def _define(rules: Any, kind: Kind, parameters: tuple[str, ...] = (), cost: int = 1) -> Primitive:
     """A primitive from a class that groups its rules."""
     name, strides = rules.__name__[1:].lower(), getattr(rules, "strides", None)
-    return Primitive(name, kind, rules.infer, rules.numpy, strides=strides, cost=cost)
+    return Primitive(name, kind, rules.infer, rules.numpy, parameters, strides=strides, cost=cost)
 
 
 # Sources
@@ -101,13 +104,16 @@ def _full(shape: Shape, dtype: DType, value: Any) -> Array:
     return np.full(shape, dtypes.converted(value, dtype))
 
 
-Input = Primitive("input", Kind.SOURCE, _stated, no_value)  # shape, dtype, strides, number
-Full = Primitive("full", Kind.SOURCE, _stated, _full, cost=0)  # shape, dtype, value
-Iota = Primitive(  # shape: 0, 1, 2, ... in row-major order
+Input = Primitive(
+    "input", Kind.SOURCE, _stated, no_value, ("shape", "dtype", "input_strides", "number")
+)
+Full = Primitive("full", Kind.SOURCE, _stated, _full, ("shape", "dtype", "fill_value"), cost=0)
+Iota = Primitive(  # 0, 1, 2, ... in row-major order
     "iota",
     Kind.SOURCE,
     lambda types, shape: (shape, dtypes.int64),
     lambda shape: np.arange(math.prod(shape), dtype=np.int64).reshape(shape),
+    ("shape",),
 )
 
 
@@ -115,7 +121,11 @@ Iota = Primitive(  # shape: 0, 1, 2, ... in row-major order
 
 
 def _pointwise(
-    name: str, numpy: Callable[..., Array], cost: int = 1, result: DType | None = None
+    name: str,
+    numpy: Callable[..., Array],
+    cost: int = 1,
+    result: DType | None = None,
+    parameters: tuple[str, ...] = ("shortcut",),
 ) -> Primitive:
     def infer(types: list[Type], *params: Any) -> Inferred:
         values = types[1:] if name == "where" else types
@@ -123,7 +133,7 @@ def _pointwise(
         dtype = result or min((t.dtype for t in values), key=lambda d: d.itemsize)
         return broadcast_shapes(*[t.shape for t in types]), dtype
 
-    return Primitive(name, Kind.POINTWISE, infer, numpy, cost=cost)
+    return Primitive(name, Kind.POINTWISE, infer, numpy, parameters, cost=cost)
 
 
 def _dividing(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -185,9 +195,10 @@ LessEqual = _pointwise("less_equal", np.less_equal, result=dtypes.bool_)
 Equal = _pointwise("equal", np.equal, result=dtypes.bool_)
 NotEqual = _pointwise("not_equal", np.not_equal, result=dtypes.bool_)
 Where = _pointwise("where", np.where)
-Copy = _pointwise("copy", _copy, 0)  # the order of its dimensions in memory
-Random = _pointwise("random", special.uniform, 16, dtypes.float32)  # key, counter
-CheckIndex = _pointwise("check_index", _check_index, 4)  # size, wrap negatives, class of error
+Copy = _pointwise("copy", _copy, 0, parameters=("order",))  # of its dimensions in memory
+Random = _pointwise("random", special.uniform, 16, dtypes.float32)  # of a key and a counter
+# Raises `error` for an index outside [0, size). With `wrap`, a negative one counts from the end.
+CheckIndex = _pointwise("check_index", _check_index, 4, parameters=("size", "wrap", "error"))
 FALLIBLE = {CheckIndex, Quotient, Fmod}
 
 
@@ -201,7 +212,7 @@ class _Cast:
         return dtypes.converted(x, dtype)
 
 
-Cast = _define(_Cast, Kind.POINTWISE)
+Cast = _define(_Cast, Kind.POINTWISE, ("dtype",))
 
 
 # Views
@@ -219,7 +230,7 @@ class _Permute:
     numpy = np.transpose
 
 
-Permute = _define(_Permute, Kind.VIEW, 0)
+Permute = _define(_Permute, Kind.VIEW, ("order",), cost=0)
 
 
 def _given_shape(types: list[Type], shape: Shape) -> Inferred:
@@ -241,7 +252,7 @@ class _Reshape:
     numpy = np.reshape
 
 
-Reshape = _define(_Reshape, Kind.VIEW, 0)
+Reshape = _define(_Reshape, Kind.VIEW, ("shape",), cost=0)
 
 
 class _Expand:
@@ -257,7 +268,7 @@ class _Expand:
     numpy = np.broadcast_to
 
 
-Expand = _define(_Expand, Kind.VIEW, 0)
+Expand = _define(_Expand, Kind.VIEW, ("shape",), cost=0)
 
 
 class _Slice:
@@ -276,7 +287,7 @@ class _Slice:
         return x[(slice(None),) * dim + (slice(start, start + length * step, step),)]
 
 
-Slice = _define(_Slice, Kind.VIEW, 0)
+Slice = _define(_Slice, Kind.VIEW, ("dim", "start", "length", "step"), cost=0)
 
 
 class _Window:
@@ -297,7 +308,7 @@ class _Window:
         return windows[(slice(None),) * dim + (slice(None, None, step),)]
 
 
-Window = _define(_Window, Kind.VIEW, 0)
+Window = _define(_Window, Kind.VIEW, ("dim", "size", "step"), cost=0)
 
 
 class _Diagonal:
@@ -323,7 +334,7 @@ class _Diagonal:
         return (Reshape, ((*batch, n * n),)), (Slice, (len(batch), 0, n, n + 1))
 
 
-Diagonal = _define(_Diagonal, Kind.VIEW, 0)
+Diagonal = _define(_Diagonal, Kind.VIEW, cost=0)
 Diagonal.in_graph = _Diagonal.in_graph
 
 
@@ -332,7 +343,9 @@ def _unchanged(types: list[Type], *params: Any) -> Inferred:
 
 
 # A view to the compiler, and a copy to users, whose strides are never negative.
-Flip = Primitive("flip", Kind.VIEW, _unchanged, lambda x, dims: np.flip(x, dims).copy(), cost=0)
+Flip = Primitive(
+    "flip", Kind.VIEW, _unchanged, lambda x, dims: np.flip(x, dims).copy(), ("dims",), cost=0
+)
 
 
 # Reductions
@@ -342,7 +355,9 @@ def _reduction(name: str, ufunc: np.ufunc) -> Primitive:
     def infer(types: list[Type], dims: Shape) -> Inferred:
         return tuple(1 if d in dims else n for d, n in enumerate(types[0].shape)), types[0].dtype
 
-    return Primitive(name, Kind.REDUCE, infer, functools.partial(reductions.reduce, ufunc))
+    return Primitive(
+        name, Kind.REDUCE, infer, functools.partial(reductions.reduce, ufunc), ("dims",)
+    )
 
 
 Sum = _reduction("sum", np.add)
@@ -376,7 +391,7 @@ class _Matmul:
         return np.matmul(a, b)
 
 
-Matmul = _define(_Matmul, Kind.OTHER)
+Matmul = _define(_Matmul, Kind.OTHER, ("dtype",))
 
 
 class _GroupedMatmul:
@@ -402,7 +417,7 @@ class _GroupedMatmul:
         return result
 
 
-GroupedMatmul = _define(_GroupedMatmul, Kind.OTHER)
+GroupedMatmul = _define(_GroupedMatmul, Kind.OTHER, ("dtype",))
 
 
 class _Cat:
@@ -415,7 +430,7 @@ class _Cat:
         return np.concatenate(args[:-1], args[-1])
 
 
-Cat = _define(_Cat, Kind.OTHER)
+Cat = _define(_Cat, Kind.OTHER, ("dim",))
 
 
 Axes = gathers.Axes
@@ -438,7 +453,7 @@ class _Gather:
         return gathers.gather(x, indices, axes, shape)
 
 
-Gather = _define(_Gather, Kind.OTHER, 2)
+Gather = _define(_Gather, Kind.OTHER, ("axes", "shape"), cost=2)
 
 
 class _Scatter:
@@ -457,22 +472,27 @@ class _Scatter:
         return result
 
 
-Scatter = _define(_Scatter, Kind.OTHER)
+Scatter = _define(_Scatter, Kind.OTHER, ("axes", "reduction"))
 
 
-# Scans. Their last two parameters are the dimension, and whether they run from its end.
+# Scans. With `reverse`, they run from the end of their dimension.
 
-Scan = Primitive(  # the running result of a reduction, which is its first parameter
+Scan = Primitive(  # the running result of a reduction
     "scan",
     Kind.OTHER,
     _unchanged,
     lambda x, reduction, *along: scans.running(x, COMBINE[reduction].numpy, *along),
+    ("reduction", "dim", "reverse"),
     cost=4,
 )
 # Of terms and factors: out[i] = terms[i] + factors[i - 1] * out[i - 1]. Here 0 * inf is 0.
-Recurrence = Primitive("recurrence", Kind.OTHER, _unchanged, scans.recurrence, cost=8)
+Recurrence = Primitive(
+    "recurrence", Kind.OTHER, _unchanged, scans.recurrence, ("dim", "reverse"), cost=8
+)
 # Of terms and rising levels: out[i] = the sum over j <= i of terms[j] * exp(levels[j] - levels[i]).
-DecayedSum = Primitive("decayedsum", Kind.OTHER, _unchanged, scans.decayed_sum, cost=40)
+DecayedSum = Primitive(
+    "decayedsum", Kind.OTHER, _unchanged, scans.decayed_sum, ("dim", "reverse"), cost=40
+)
 SCANS = (Scan, Recurrence, DecayedSum)
 
 
@@ -484,26 +504,40 @@ def _top_places(types: list[Type], descending: bool, count: int) -> Inferred:
 
 
 Argsort = Primitive(  # all of them
-    "argsort", Kind.OTHER, lambda types, descending: (types[0].shape, dtypes.int64), orders.argsort
+    "argsort",
+    Kind.OTHER,
+    lambda types, descending: (types[0].shape, dtypes.int64),
+    orders.argsort,
+    ("descending",),
 )
-TopK = Primitive("topk", Kind.OTHER, _top_places, orders.top)  # the first few
+TopK = Primitive(
+    "topk", Kind.OTHER, _top_places, orders.top, ("descending", "count")
+)  # the first few
 # The one with each row's rank in the rising order. The ranks are an operand, and are in range.
 Kth = Primitive("kth", Kind.OTHER, lambda types: (types[1].shape, dtypes.int64), orders.kth)
 ORDERS = (Argsort, TopK, Kth)
 
 
-# A launch with several results, and no value itself. Parameters: an `extern.Routine`, and the
-# shape, strides and dtype of each result. One for the user's code has a third: see `user.py`.
-Extern = Primitive("extern", Kind.OTHER, lambda types, *params: ((), dtypes.uint8), no_value)
-Result = Primitive("result", Kind.OTHER, _stated, no_value)  # of one: shape, dtype, number
+# A launch with several results, and no value itself: see `extern.py`. `layouts` has the shape,
+# strides and dtype of each result. Only the user's own code has `user_arguments`: see `user.py`.
+Extern = Primitive(
+    "extern",
+    Kind.OTHER,
+    lambda types, *params: ((), dtypes.uint8),
+    no_value,
+    ("routine", "layouts", "user_arguments"),
+)
+# One result of such a launch.
+Result = Primitive("result", Kind.OTHER, _stated, no_value, ("shape", "dtype", "number"))
 
-# What operators apply on a GPU or under `compile`, which a graph has as an Extern. Parameters:
-# a `routines.Convolution`, and the result's shape. The result comes in memory's order.
+# What operators apply on a GPU or under `compile`, which a graph has as an Extern. Its routine is
+# a `routines.Convolution`. The result has `shape`, but comes in memory's order.
 Convolve = Primitive(
     "convolve",
     Kind.OTHER,
     lambda types, routine, shape: (permuted(shape, routine.order), types[0].dtype),
     lambda a, b, routine, shape: routine.in_numpy(a, b, shape),
+    ("routine", "shape"),
 )
 
 _ARITHMETIC = {Matmul, GroupedMatmul, Scatter, *SCANS, *ORDERS}

@@ -39,10 +39,13 @@ class Start(NamedTuple):
     fill: Any = None
 
 
+# The byte offset of each of a call's pointers, and then the callee's numbers. Any may be symbolic.
+UserArguments = tuple[tuple[int, ...], tuple[Any, ...]]
+
+
 @dataclass(eq=False, repr=False)
 class UserRoutine(Routine):
-    """One call: no two are merged. Its node has a third parameter, with the byte offset of each
-    pointer and then the callee's numbers."""
+    """One call of the user's code: no two are merged. Its node also has `UserArguments`."""
 
     library = "user"
 
@@ -82,8 +85,9 @@ class UserRoutine(Routine):
 
 
 def user_routine(node: Node) -> UserRoutine | None:
-    is_users = node.op is P.Extern and isinstance(node.params[0], UserRoutine)
-    return node.params[0] if is_users else None
+    if node.op is P.Extern and isinstance(node.routine, UserRoutine):
+        return node.routine
+    return None
 
 
 def is_from_custom_op(node: Node) -> bool:

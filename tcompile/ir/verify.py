@@ -59,7 +59,7 @@ def _rules(node: Node) -> Iterator[tuple[bool, str]]:
     yield min(own, default=0) >= 0, "no size is negative"
     if op.kind is Kind.POINTWISE:
         yield all(_broadcasts(shape, own) for shape in shapes), "the operands broadcast"
-        values = node.inputs[op is P.Where :]
+        values = node.inputs[1:] if op is P.Where else node.inputs
         narrowest = min((x.dtype for x in values), key=lambda dtype: dtype.itemsize)
         is_half = narrowest.kind == FLOAT and narrowest.itemsize == 2  # its numbers are float32
         allowed = (narrowest, float32) if is_half else (narrowest,)
@@ -68,10 +68,10 @@ def _rules(node: Node) -> Iterator[tuple[bool, str]]:
         yield op not in _FLOATS_ONLY or narrowest.kind == FLOAT, "it takes floats"
         yield op not in _NO_FLOATS or narrowest.kind != FLOAT, "it takes no floats"
     elif op in P.COMBINE or op is P.Flip:
-        dims = node.params[0]
+        dims = node.dims
         yield len(set(dims) & set(range(len(own)))) == len(dims), "each dimension is there, once"
     elif op is P.Permute:
-        yield sorted(node.params[0]) == list(range(len(shapes[0]))), "the order is a permutation"
+        yield sorted(node.order) == list(range(len(shapes[0]))), "the order is a permutation"
     elif op is P.Reshape:
         yield math.prod(shapes[0]) == math.prod(own), "the number of elements stays"
     elif op is P.Expand:
@@ -94,15 +94,15 @@ def _rules(node: Node) -> Iterator[tuple[bool, str]]:
         yield a[-1] == b[-2], "the inner sizes are the same"
         yield node.inputs[0].dtype is node.inputs[1].dtype, "the operands have one type"
     elif op in P.SCANS:
-        yield 0 <= node.params[-2] < len(own), "the dimension is there"
+        yield 0 <= node.dim < len(own), "the dimension is there"
         yield all(shape == own for shape in shapes), "the operands have one shape"
     elif op is P.Cat:
-        (dim,) = node.params
+        dim = node.dim
         others = {shape[:dim] + shape[dim + 1 :] for shape in shapes}
         yield len(others) == 1, "the pieces differ in one dimension only"
         yield all(x.dtype is node.dtype for x in node.inputs), "the pieces have one type"
     elif op is P.Gather or op is P.Scatter:
-        axes, first = node.params[0], 1 + (op is P.Scatter)
+        axes, first = node.axes, 2 if op is P.Scatter else 1
         points = own if op is P.Gather else shapes[1]
         yield len(axes) == len(shapes[0]), "each dimension has an axis or an index"
         yield axes.count(None) == len(shapes) - first, "each index has a dimension"

@@ -52,9 +52,9 @@ def trace_call(
         if storage in changed and storage in blank:
             starts[storage] = Start()
         elif (
-            storage in changed and value.op is P.Full and not isinstance(value.params[2], Symbolic)
+            storage in changed and value.op is P.Full and not isinstance(value.fill_value, Symbolic)
         ):
-            starts[storage] = Start(fill=value.params[2])
+            starts[storage] = Start(fill=value.fill_value)
         elif storage not in changed and value.op is P.Input and not meta.is_dense():
             with_gaps.append(len(operands))
             operands[storage] = value

@@ -109,7 +109,7 @@ class Costs:
 
 
 def extern_work(node: Node) -> Work:
-    routine, results = node.params[:2]
+    routine, results = node.routine, node.layouts
     operands, shapes = (
         [tuple(map(hint, x.shape)) for x in each] for each in (node.inputs, results)
     )

@@ -31,7 +31,10 @@ def convolve_directly(graph: Graph, options: CompileOptions) -> Graph:
 
 
 def _is_convolution(node: Node) -> bool:
-    return node.op is P.Result and isinstance(node.inputs[0].params[0], Convolution)
+    if node.op is not P.Result:
+        return False
+    (launch,) = node.inputs
+    return launch.op is P.Extern and isinstance(launch.routine, Convolution)
 
 
 def _direct(build: Builder, result: Node) -> Node:

@@ -34,7 +34,7 @@ def order_scatters(graph: Graph, options: CompileOptions) -> Graph:
 def _depends_on_order(build: Builder, node: Node) -> bool:
     if node.op is not P.Scatter or any(same(x.numel, 0) for x in node.inputs):
         return False
-    reduction = node.params[1]
+    reduction = node.reduction
     is_inexact = reduction in (P.Sum, P.Prod) and node.dtype.kind == FLOAT
     return (reduction is None or is_inexact) and scatter_one_per_row(build, node) is None
 
@@ -61,7 +61,7 @@ class _Groups:
     """
 
     def __init__(self, build: Builder, scatter: Node) -> None:
-        (base, values, *indices), axes = scatter.inputs, scatter.params[0]
+        (base, values, *indices), axes = scatter.inputs, scatter.axes
         self.build, self._shape = build, values.shape
         rank = len(values.shape)
         padded = [(1,) * (rank - len(index.shape)) + index.shape for index in indices]

@@ -40,14 +40,14 @@ def merge_long_sorts(graph: Graph, options: CompileOptions) -> Graph:
 
 def _by_merging(build: Builder, node: Node) -> Node:
     x, last = node.inputs[0], len(node.shape) - 1
-    order = _in_runs(build, build(P.Argsort, [x], node.op is not P.Kth and node.params[0]))
+    order = _in_runs(build, build(P.Argsort, [x], node.op is not P.Kth and node.descending))
     if node.op is P.Kth:
         return build(P.Gather, [order, node.inputs[1]], (*range(last), None), node.shape)
     return build.narrow(order, last, 0, node.shape[-1])
 
 
 def _in_runs(build: Builder, node: Node) -> Node:
-    (x,), (descending,) = node.inputs, node.params
+    (x,), descending = node.inputs, node.descending
     rows, length = math.prod(x.shape[:-1]), x.shape[-1]
     sizes = [RUN]  # of the runs that each round starts from
     while length > 2 * MERGED * sizes[-1]:

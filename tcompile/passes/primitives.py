@@ -1,4 +1,4 @@
-"""The primitives that exist only between preparation and lowering."""
+"""The primitives that exist only inside the compiler: passes make them, and lowering removes them."""
 
 from __future__ import annotations
 
@@ -36,24 +36,34 @@ def _convolution_shape(
 
 
 def only_in_kernels(*args: Any) -> Any:
-    raise AssertionError("this primitive exists only between preparation and lowering")
+    raise AssertionError("this primitive exists only between the passes and lowering")
 
 
-# A value that must have a buffer of its own. Parameters, if any, tell equal copies apart, and keep
-# its readers out of its kernel.
-Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, only_in_kernels, cost=0)
+# A value that must have a buffer of its own. A `tag` tells equal copies apart, and keeps the
+# value's readers out of its kernel.
+Realize = Primitive("realize", Kind.POINTWISE, P.Copy.infer, only_in_kernels, ("tag",), cost=0)
 # `a * b + c` in float32, rounded once.
 MultiplyAdd = Primitive("fma", Kind.POINTWISE, P.Add.infer, only_in_kernels)
-# Reduces the first `dims` dimensions, taken as rows, in chunks of `rows`: one row for each chunk.
+# Reduces the first `row_dims` dimensions, taken as rows, in chunks: one row for each chunk.
 # On a GPU there may be a `period`: no chunk then crosses a multiple of that many rows.
-Partial = Primitive("partial", Kind.OTHER, _partial_shape, only_in_kernels)
+Partial = Primitive(
+    "partial",
+    Kind.OTHER,
+    _partial_shape,
+    only_in_kernels,
+    ("reduction", "row_dims", "chunk_rows", "period"),
+)
 # A matmul's product for each of so many pieces of its inner size, along a new first dimension.
-SplitMatmul = Primitive("split_matmul", Kind.OTHER, _split_shape, only_in_kernels)
+SplitMatmul = Primitive("split_matmul", Kind.OTHER, _split_shape, only_in_kernels, ("pieces",))
 # The CPU's kernel for a `routines.Convolution`, with its result's shape. The result is in memory's
 # order, as so many pieces to be added, along a new first dimension.
-DirectConvolution = Primitive("convolution", Kind.OTHER, _convolution_shape, only_in_kernels)
-# A generated launch whose outputs are `Result`s. Its parameter is an `attention.body.Body`.
-Attention = Primitive("attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels)
+DirectConvolution = Primitive(
+    "convolution", Kind.OTHER, _convolution_shape, only_in_kernels, ("routine", "shape", "pieces")
+)
+# A generated launch whose outputs are `Result`s. It runs an `attention.body.Body`.
+Attention = Primitive(
+    "attention", Kind.OTHER, lambda types, body: ((), uint8), only_in_kernels, ("body",)
+)
 MATMULS = (P.Matmul, P.GroupedMatmul)  # they take epilogues
 
 
@@ -82,7 +92,7 @@ def before_views(build: Builder, view: Node, place: Node) -> Node | None:
     """The view of `place` that is to it as the viewed value is to `view`, if there is one."""
     while view.op.kind is Kind.VIEW:
         if view.op is P.Permute:
-            place = build(P.Permute, [place], inverse(view.params[0]))
+            place = build(P.Permute, [place], inverse(view.order))
         elif view.op is P.Reshape:
             place = build(P.Reshape, [place], view.inputs[0].shape)
         else:

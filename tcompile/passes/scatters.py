@@ -26,7 +26,7 @@ def compact_scatters(graph: Graph, options: CompileOptions) -> Graph:
 
     def is_read_once(node: Node) -> bool:
         """By a kernel that runs anyway. A half type's sums are rounded in one."""
-        if node.dtype.is_half and node.params[1] is not None:
+        if node.dtype.is_half and node.reduction is not None:
             return True
         readers = users[node]
         return node not in results and {x.op.kind for x in readers} == {Kind.POINTWISE}
@@ -42,7 +42,7 @@ def _scatters_rows(node: Node) -> bool:
     if node.op is not P.Scatter or node.inputs[0].op is not P.Full or len(node.shape) != 2:
         return False
     values, index, *_ = node.inputs[1:]
-    if node.params[0] != (None, len(values.shape) - 1) or same(values.numel, 0):
+    if node.axes != (None, len(values.shape) - 1) or same(values.numel, 0):
         return False
     is_by_rows = same_shape(index.shape, (*values.shape[:-1], 1))
     return is_by_rows and same(values.shape[-1], node.shape[1])
@@ -63,7 +63,7 @@ def _compact(build: Builder, scatter: Node) -> Node:
     blank, numbers = build(P.Full, (), (rows, 1), int64, -1), build(P.Iota, (), index.shape)
     table = build(P.Scatter, [blank, numbers, index], axes, P.Max)
     leaders = build(P.Gather, [table, index], axes, index.shape)
-    start = build(P.Full, (), (count, width), *base.params[1:])
+    start = build(P.Full, (), (count, width), base.dtype, base.fill_value)
     combined = build(P.Scatter, [start, values, leaders], axes, reduction)
 
     zero = build.constant(0, int64)

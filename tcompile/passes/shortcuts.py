@@ -96,7 +96,7 @@ def _shortcut(
         if way is Way.SCALED:
             return Shortcut.QUICK
         dividend = node.inputs[0]
-        is_reciprocal = dividend.op is P.Full and source(dividend.params[2]) in ("1", "1.0")
+        is_reciprocal = dividend.op is P.Full and source(dividend.fill_value) in ("1", "1.0")
         return Shortcut.REFINED if is_reciprocal and is_coarse else None
     if node.op is P.Tanh:
         # Its error is a quarter of bfloat16's own rounding, so nothing else may come before that.

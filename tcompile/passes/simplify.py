@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, float32, int32
 from ..ir.extern import Strided
-from ..ir.graph import Builder, Node, strided
+from ..ir.graph import Builder, Node, is_positive_zero, strided
 from ..ir.layout import Shape, contiguous_strides, inverse, is_contiguous
 from ..ir.primitives import Kind
 from ..ir.rewrite import Rewriter, Rules
@@ -73,7 +73,7 @@ def cast_to_what_it_was(build: Rewriter, node: Node) -> Node | None:
 
 def _starts(build: Rewriter, cat: Node) -> list[int]:
     if cat not in build.starts:
-        build.starts[cat] = [0, *itertools.accumulate(x.shape[cat.params[0]] for x in cat.inputs)]
+        build.starts[cat] = [0, *itertools.accumulate(x.shape[cat.dim] for x in cat.inputs)]
     return build.starts[cat]
 
 
@@ -84,17 +84,17 @@ def _movable(build: Rewriter, node: Node) -> bool:
 @simplify.rule(P.Cat)
 def flatten_cats(build: Rewriter, node: Node) -> Node | None:
     """Also through slices, or writing a tensor part by part would copy it whole each time."""
-    pieces = [piece for x in node.inputs for piece in _pieces_of(build, x, node.params[0])]
+    pieces = [piece for x in node.inputs for piece in _pieces_of(build, x, node.dim)]
     return None if tuple(pieces) == node.inputs else build(P.Cat, pieces, *node.params)
 
 
 def _pieces_of(build: Rewriter, x: Node, dim: int) -> Sequence[Node]:
-    if _movable(build, x) and x.params[0] == dim and len(x.inputs) < LONG_CAT:
+    if _movable(build, x) and x.dim == dim and len(x.inputs) < LONG_CAT:
         return x.inputs
-    cat = x.inputs[0] if x.op is P.Slice and x.params[0] == dim and same(x.params[3], 1) else None
-    if cat is None or cat.op is not P.Cat or cat.params[0] != dim:
+    cat = x.inputs[0] if x.op is P.Slice and x.dim == dim and same(x.step, 1) else None
+    if cat is None or cat.op is not P.Cat or cat.dim != dim:
         return [x]
-    starts, begin, end = _starts(build, cat), x.params[1], x.params[1] + x.params[2]
+    starts, begin, end = _starts(build, cat), x.start, x.start + x.length
     if not all(isinstance(bound, int) for bound in (starts[-1], begin, end)):
         return [x]
     first, last = bisect.bisect_right(starts, begin) - 1, bisect.bisect_left(starts, end) - 1
@@ -110,7 +110,7 @@ def _pieces_of(build: Rewriter, x: Node, dim: int) -> Sequence[Node]:
 def slice_of_cat(build: Rewriter, node: Node) -> Node | None:
     """A slice within one piece is a slice of that piece."""
     (cat,), (dim, start, length, step) = node.inputs, node.params
-    if cat.op is not P.Cat or cat.params[0] != dim:
+    if cat.op is not P.Cat or cat.dim != dim:
         return None
     starts = _starts(build, cat)
     place = bisect.bisect_right(starts, hint(start), hi=len(cat.inputs), key=hint) - 1
@@ -123,12 +123,10 @@ def slice_of_cat(build: Rewriter, node: Node) -> Node | None:
 @simplify.rule(P.Permute)
 def permute_of_cat(build: Rewriter, node: Node) -> Node | None:
     """Only where the last dimension stays last: the pieces' stores would become transposes."""
-    (cat,), (order,) = node.inputs, node.params
+    (cat,), order = node.inputs, node.order
     if not _movable(build, cat) or order[-1] != len(order) - 1:
         return None
-    return build(
-        P.Cat, [build(P.Permute, [x], order) for x in cat.inputs], order.index(cat.params[0])
-    )
+    return build(P.Cat, [build(P.Permute, [x], order) for x in cat.inputs], order.index(cat.dim))
 
 
 @simplify.rule(Kind.POINTWISE)
@@ -137,8 +135,8 @@ def pointwise_of_cat(build: Rewriter, node: Node) -> Node | None:
     cats = [x for x in node.inputs if _movable(build, x) and same_shape(x.shape, node.shape)]
     if not cats or node.op is Realize or len(cats[0].inputs) > MAX_PIECES:
         return None
-    dim = cats[0].params[0]
-    starts = {hint(s): s for cat in cats if cat.params[0] == dim for s in _starts(build, cat)}
+    dim = cats[0].dim
+    starts = {hint(s): s for cat in cats if cat.dim == dim for s in _starts(build, cat)}
     ranges = list(itertools.pairwise(starts[key] for key in sorted(starts)))
     if len(ranges) > MAX_PIECES or not all(at_most(a + 1, b) for a, b in ranges):
         return None
@@ -164,18 +162,14 @@ def cast_of_reshaped_cat(build: Rewriter, node: Node) -> Node | None:
     return build(P.Reshape, [build(P.Cast, view.inputs, *node.params)], *view.params)
 
 
-def _is_zero(node: Node) -> bool:
-    return node.op is P.Full and repr(node.params[2]) in ("0", "0.0")
-
-
 @simplify.rule(P.Add)
 def add_zero_once(build: Rewriter, node: Node) -> Node | None:
     """Adding zero changes only -0.0, so a second time changes nothing. Padded gradients do it."""
     for x, other in (node.inputs, node.inputs[::-1]):
-        settled = _is_zero(x) or (x.op is P.Add and any(map(_is_zero, x.inputs)))
+        settled = is_positive_zero(x) or (x.op is P.Add and any(map(is_positive_zero, x.inputs)))
         if (
             settled
-            and _is_zero(other)
+            and is_positive_zero(other)
             and same_shape(x.shape, node.shape)
             and x.dtype is node.dtype
         ):
@@ -203,7 +197,7 @@ def _wide_sizes(node: Node) -> tuple[int, ...]:
 def reduced_dims(node: Node) -> tuple[list[int], list[int]]:
     """The operand's kept and reduced dimensions, without those of size 1."""
     wide = [dim for dim, size in enumerate(node.inputs[0].shape) if not same(size, 1)]
-    return [d for d in wide if d not in node.params[0]], [d for d in wide if d in node.params[0]]
+    return [d for d in wide if d not in node.dims], [d for d in wide if d in node.dims]
 
 
 @simplify.rule(Kind.REDUCE)
@@ -220,17 +214,17 @@ def sum_of_scatter(build: Rewriter, node: Node) -> Node | None:
     scatter = build.replaced.get(x, x)
     if (
         scatter.op is not P.Scatter
-        or scatter.params[1] is not P.Sum
-        or not _is_zero(scatter.inputs[0])
+        or scatter.reduction is not P.Sum
+        or not is_positive_zero(scatter.inputs[0])
     ):
         return None
-    values, axes = scatter.inputs[1], scatter.params[0]
+    values, axes = scatter.inputs[1], scatter.axes
     aligned = all(
-        axis == dim or (axis is None and dim in node.params[0]) for dim, axis in enumerate(axes)
+        axis == dim or (axis is None and dim in node.dims) for dim, axis in enumerate(axes)
     )
     if not aligned or len(values.shape) != len(axes):
         return None
-    if casts and not all(same(values.shape[dim], 1) for dim in node.params[0]):
+    if casts and not all(same(values.shape[dim], 1) for dim in node.dims):
         return None  # values that meet are rounded together
     for cast in casts:
         values = build(P.Cast, [values], cast.dtype)
@@ -241,7 +235,7 @@ def sum_of_scatter(build: Rewriter, node: Node) -> Node | None:
 def reduce_of_cat(build: Rewriter, node: Node) -> Node | None:
     """Across the pieces, each is reduced in the kernel that computes it."""
     (cat,) = node.inputs
-    if cat.op is not P.Cat or cat.params[0] in node.params[0] or len(cat.inputs) > MAX_PIECES:
+    if cat.op is not P.Cat or cat.dim in node.dims or len(cat.inputs) > MAX_PIECES:
         return None
     return build(P.Cat, [build(node.op, [x], *node.params) for x in cat.inputs], *cat.params)
 
@@ -269,7 +263,7 @@ def likely_strides(x: Node) -> Shape:
         return likely_strides(x.inputs[0])
     if x.op is P.Permute:
         inner = likely_strides(x.inputs[0])
-        return tuple([inner[dim] for dim in x.params[0]])
+        return tuple([inner[dim] for dim in x.order])
     layout = strided(x)
     return contiguous_strides(x.shape) if layout is None else layout[0]
 
@@ -358,7 +352,7 @@ def _comes_from_floats(index: Node, depth: int = 8) -> bool:
 
 @simplify.rule(*P.SCANS)
 def scan_one_element(build: Rewriter, node: Node) -> Node | None:
-    return node.inputs[0] if same(node.shape[node.params[-2]], 1) else None
+    return node.inputs[0] if same(node.shape[node.dim], 1) else None
 
 
 simplify.rule(P.TopK)(narrow_down)
@@ -390,7 +384,7 @@ def compare_in_place_of_scatter(build: Rewriter, node: Node) -> Node | None:
 @simplify.rule(P.Scatter)
 def widen_scatter(build: Rewriter, node: Node) -> Node | None:
     """Half types are rounded once, as in eager, and GPUs have no atomics on bytes."""
-    if node.params[1] is None or node.dtype.itemsize >= 4:
+    if node.reduction is None or node.dtype.itemsize >= 4:
         return None
     wide = [build(P.Cast, [x], float32 if x.dtype.is_half else int32) for x in node.inputs[:2]]
     return build(P.Cast, [build(P.Scatter, [*wide, *node.inputs[2:]], *node.params)], node.dtype)
@@ -405,7 +399,7 @@ def keep_layouts(build: Rewriter, node: Node) -> Node | None:
         fits = layout is not None and same_shape((*layout[0], layout[1]), (*expected.strides, 0))
         return x if fits else build(Realize, [x])
 
-    operands = tuple(map(as_expected, node.inputs, node.params[0].graph.inputs))
+    operands = tuple(map(as_expected, node.inputs, node.body.graph.inputs))
     return None if operands == node.inputs else build(Attention, operands, *node.params)
 
 
@@ -418,7 +412,7 @@ def lay_out_operands(build: Rewriter, node: Node) -> Node | None:
         layout = strided(x)
         assert layout is not None
         strides, offset = layout
-        order = node.params[0].copy_order(number, Strided(x.shape, strides, x.dtype), offset)
+        order = node.routine.copy_order(number, Strided(x.shape, strides, x.dtype), offset)
         if order is None:
             return x
         return build(P.Permute, [build(Realize, [build(P.Permute, [x], order)])], inverse(order))

@@ -30,10 +30,17 @@ def shifted_exp(value: Value) -> tuple[Value, Value] | None:
 
 def quotient(node: Node) -> tuple[Node, ...] | None:
     """`a` and `b`, for `a / b` or `a * (1 / b)`."""
-    for a, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
-        if factor.op is P.Div and (one := factor.inputs[0]).op is P.Full and same(one.params[2], 1):
-            return a, factor.inputs[1]
-    return node.inputs if node.op is P.Div else None
+    if node.op is P.Div:
+        return node.inputs
+    if node.op is P.Mul:
+        for a, factor in (node.inputs, node.inputs[::-1]):
+            if factor.op is P.Div and _is_one(factor.inputs[0]):
+                return a, factor.inputs[1]
+    return None
+
+
+def _is_one(node: Node) -> bool:
+    return node.op is P.Full and same(node.fill_value, 1)
 
 
 def is_peak_of(x: Value, shift: Value) -> bool:

@@ -211,7 +211,7 @@ def _is_large_sum(node: Node) -> bool:
 
 def _runs(node: Node) -> tuple[Run, ...]:
     sizes = enumerate(node.inputs[0].shape)
-    dims = [Run(size, dim in node.params[0]) for dim, size in sizes if not same(size, 1)]
+    dims = [Run(size, dim in node.dims) for dim, size in sizes if not same(size, 1)]
     return tuple(
         Run(math.prod(dim.size for dim in run), is_summed)
         for is_summed, run in itertools.groupby(dims, key=lambda dim: dim.is_summed)
@@ -245,7 +245,7 @@ def _mean_in(node: Node) -> Node | None:
     if quotient.op is not P.Div or quotient.inputs[1].op is not P.Full:
         return None
     total = _before_reshapes(quotient.inputs[0])
-    if total.op is not P.Sum or total.inputs[0] is not x or total.params != node.params:
+    if total.op is not P.Sum or total.inputs[0] is not x or total.dims != node.dims:
         return None
     return total if same_shape(mean.shape, node.shape) else None
 

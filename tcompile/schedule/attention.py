@@ -69,7 +69,7 @@ def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, lis
 
     The result of a contraction may be a view of a larger buffer.
     """
-    (body,) = node.params
+    body = node.body
     lowering = _Lowering(body)
     *batch, row = lowering.rows
     part, stores = Axis(body.parts, 0, "part"), []
@@ -99,7 +99,7 @@ def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, lis
             )
         contractions.append(Contraction(held, operand, place, result.shape[-1], down, divisor))
     kernel = _Kernel(lowering.rows, lowering.columns, stores, None)
-    products = [product(x, batch) for x in kernel.loads if x.params[0].op is P.Matmul]
+    products = [product(x, batch) for x in kernel.loads if x.buffer.op is P.Matmul]
     live = [lowering.value(x) for x in body.live.columns]
     kernel.exprs = reachable([*kernel.exprs, *live])
     downward = [contraction.down for contraction in contractions]

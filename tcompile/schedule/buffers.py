@@ -32,7 +32,7 @@ def store_in_place(
             continue
         if size_hint(new) <= SMALL or new in begun:
             continue
-        elsewhere = {load.params[0] for load in kernel.loads if load.index != store.address}
+        elsewhere = {load.buffer for load in kernel.loads if load.index != store.address}
         for old in kernel.buffers:
             free = old in dying and old not in stores and old not in reuse.values()
             fits = old.dtype is new.dtype and same(old.numel, new.numel)

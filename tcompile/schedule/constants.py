@@ -40,11 +40,11 @@ def pass_numbers(steps: Iterable[Step]) -> None:
 
 def _value(number: Expr) -> float:
     with np.errstate(all="ignore"):
-        return float(converted(number.params[0], number.dtype))
+        return float(converted(number.value, number.dtype))
 
 
 def _is_number(expr: Expr) -> bool:
-    is_fixed = expr.op is P.Full and isinstance(expr.params[0], int | float)
+    is_fixed = expr.op is P.Full and isinstance(expr.value, int | float)
     return is_fixed and expr.dtype.is_floating_point and 0 < abs(_value(expr)) < math.inf
 
 

@@ -90,8 +90,9 @@ def _is_one_kernel(group: Group, matmul: Node) -> bool:
     if len({b for root in group.roots for b in (root.buffer, *root.reads)}) > MAX_BUFFERS:
         return False
     operands = {x.viewed() for node in matmuls for x in node.inputs}
-    chunks = {root.buffer.params[2] for root in rest if root.role is Role.PARTIAL}
-    if any(root.buffer.params[3:] for root in rest if root.role is Role.PARTIAL):
+    partials = [root.buffer for root in rest if root.role is Role.PARTIAL]
+    chunks = {x.chunk_rows for x in partials}
+    if any(x.period is not None for x in partials):
         return False  # chunks with a period do not line up with tiles
     if chunks and (len(chunks) > 1 or not same(math.prod(matmul.shape[:-2]), 1)):
         return False
@@ -117,9 +118,9 @@ def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -
     roots += [root for root in group.roots if not _is_matmul(root)]
     kept = {root.buffer for root in roots if root.buffer in stored or root.buffer in copies}
     kernel = lower(roots, group.count, columns, scheduler.realized, scheduler.places, kept)
-    loaded = {x: x.params[0] for x in kernel.loads if x.params[0] in matmuls}
+    loaded = {x: x.buffer for x in kernel.loads if x.buffer in matmuls}
     for load in loaded:
-        load.params = (Node(Realize, load.params, (), None),)
+        load.params = (Node(Realize, (load.buffer,), (), None),)
     for store in kernel.stores:
         store.buffer = copies.get(store.buffer, store.buffer)
     name = (

@@ -176,7 +176,7 @@ class Scheduler:
                     leaders.append(leader)
                     continue
             for writer in self._writers[buffer]:
-                apart = buffer.op is Realize and bool(buffer.params)
+                apart = buffer.op is Realize and buffer.tag is not None
                 fuses = in_step and writer.role in _IN_REGISTERS and not apart
                 root.needs[writer] = fuses and root.needs.get(writer, True)
         out_of_step = {buffer for buffer, in_step in reads if not in_step}
@@ -312,7 +312,8 @@ class Scheduler:
         is_mixed = Role.PARTIAL in roles and not roles.isdisjoint((Role.REDUCE, Role.SCAN))
         if is_mixed and not fits_a_tile(main.columns, self.options.traits.widest_mixed):
             return None
-        if len({source(root.buffer.params[2:]) for root in roots if root.role is Role.PARTIAL}) > 1:
+        partials = [root.buffer for root in roots if root.role is Role.PARTIAL]
+        if len({source((x.chunk_rows, x.period)) for x in partials}) > 1:
             return None
         # Loops that cannot be split into common ones would need a division for each element.
         strides = sorted(main.strides + [s * scale for s in other.strides], key=hint)

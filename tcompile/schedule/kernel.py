@@ -18,10 +18,13 @@ from .index import Axis, Chunk, Digit, Index, Lookup
 
 
 class Expr:
-    """A scalar. Beside pointwise ops, and reductions and scans of a row, `op` is one of:
+    """A scalar in a kernel's body. Its `op` is pointwise, a reduction or scan of a row, or one of:
 
-    Input, a load (params: the buffer's node); Full, a constant (params: its value); and Iota, the
-    value of `index` (params: a bound on it). `args` of a load or an iota are the values that its index looks up.
+        Input  a load from `buffer`, at `index`
+        Full   the constant `value`
+        Iota   the value of `index`, which is below `bound`
+
+    The `args` of a load or an iota are the values that its index looks up.
 
     Only a load or a cast has a half dtype, and only a cast to float32 or a store takes one. A store
     to a half buffer may also take a float32 that needs no rounding.
@@ -56,6 +59,37 @@ class Expr:
         """`args` under a node's name for them, for the matchers that serve both."""
         return self.args
 
+    @property
+    def buffer(self) -> Node:
+        assert self.op is P.Input
+        return self.params[0]
+
+    @property
+    def value(self) -> Any:
+        """A number, perhaps a symbolic one."""
+        assert self.op is P.Full
+        return self.params[0]
+
+    @property
+    def bound(self) -> int:
+        assert self.op in (P.Iota, P.CheckIndex)
+        return self.params[0]
+
+    @property
+    def reduction(self) -> Primitive:
+        """How a scan combines its terms."""
+        assert self.op in P.SCANS
+        return self.params[0] if self.op is P.Scan else P.Sum
+
+    @property
+    def reverse(self) -> bool:
+        assert self.op in P.SCANS
+        return self.params[-1]
+
+    @property
+    def shortcut(self) -> P.Shortcut | None:
+        return next((x for x in self.params if isinstance(x, P.Shortcut)), None)
+
     def converts_half(self) -> bool:
         """Whether it rounds to a half type, or widens one."""
         return self.op is P.Cast and (self.dtype.is_half or self.args[0].dtype.is_half)
@@ -64,7 +98,7 @@ class Expr:
         """Whether it checks an index, or divides by an integer that may be zero."""
         if self.op not in (P.Quotient, P.Fmod) or self.dtype.is_floating_point:
             return self.op is P.CheckIndex
-        divisor = self.args[1].params[0] if self.args[1].op is P.Full else None
+        divisor = self.args[1].value if self.args[1].op is P.Full else None
         return not (
             isinstance(divisor, int) and self.dtype.itemsize >= 4 and 0 < abs(divisor) < 2**31
         )
@@ -136,7 +170,7 @@ class Kernel:
         self.loads = [e for e in self.exprs if e.op is P.Input]
         self.reductions = [e for e in self.exprs if e.op.kind is Kind.REDUCE]
         self.scans = [e for e in self.exprs if e.op in P.SCANS]
-        self.is_reversed = any(scan.params[-1] for scan in self.scans)  # its passes run backwards
+        self.is_reversed = any(scan.reverse for scan in self.scans)  # its passes run backwards
         self.has_whole_rows = bool(self.reductions or self.scans)  # so none can be shared out
         self.rows, self.columns = self._coalesce(rows), self._coalesce(columns)
         self.loops = [axis for axis in loops or rows + columns if axis in self.rows + self.columns]
@@ -149,7 +183,7 @@ class Kernel:
         self.row_count = math.prod(axis.extent for axis in self.rows)
         self.column_count = math.prod(axis.extent for axis in self.columns)
         self.written = list(dict.fromkeys(store.buffer for store in stores))
-        read = dict.fromkeys(load.params[0] for load in self.loads)
+        read = dict.fromkeys(load.buffer for load in self.loads)
         self.buffers: list[Node] = [b for b in read if b not in self.written] + self.written
         self.part: Any = None  # how it reads in a bundle, once a target has printed that
 
@@ -186,7 +220,7 @@ class Kernel:
         ]
 
     def accesses(self) -> list[tuple[Node, Index]]:
-        loads = [(load.params[0], load.index) for load in self.loads if load.index is not None]
+        loads = [(load.buffer, load.index) for load in self.loads if load.index is not None]
         return loads + [(store.buffer, store.address) for store in self.stores]
 
     def contiguous_bytes(self, axis: Axis) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType, bool_, converted, float32, float64, int32
-from ..ir.graph import Node
+from ..ir.graph import Node, is_positive_zero
 from ..ir.layout import inverse, is_contiguous, permuted
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import Symbolic, same, source
@@ -111,14 +111,14 @@ class Lowering:
             value = self.computed[buffer] = self._reduction(buffer, value)
             return Store(buffer, position(self.rows), value, Write.PLAIN, per_row=True)
         if root.role is Role.PARTIAL:
-            reduction, _, *rows = buffer.params
-            self.chunk = self.chunk or Chunk(*rows)
+            self.chunk = self.chunk or Chunk(buffer.chunk_rows, buffer.period)
             address = combine([Index({self.chunk: 1}), position(self.columns)], [root.columns, 1])
-            return Store(buffer, address, value, Write.PARTIAL, reduction=reduction)
+            return Store(buffer, address, value, Write.PARTIAL, reduction=buffer.reduction)
         if root.role is Role.SCATTER:
-            axes, reduction = buffer.params
-            address = flatten(self._looked_up(buffer, buffer.inputs[2:], axes, at), buffer.shape)
-            return Store(buffer, address, value, Write.SCATTER, reduction=reduction)
+            address = flatten(
+                self._looked_up(buffer, buffer.inputs[2:], buffer.axes, at), buffer.shape
+            )
+            return Store(buffer, address, value, Write.SCATTER, reduction=buffer.reduction)
         address = combine(at, root.strides or buffer.strides, root.offset)
         write = Write.IN_PLACE if root.role is Role.OVERWRITE else Write.PLAIN
         return Store(buffer, address, value, write, per_row)
@@ -167,14 +167,14 @@ class Lowering:
 
     def _compute(self, node: Node, at: Coordinates) -> Expr:
         if node.op is P.Full:
-            return self._constant(node.params[2], node.dtype)
+            return self._constant(node.fill_value, node.dtype)
         if node.op is P.Iota:
             return self._expr(
                 P.Iota, node.dtype, params=(node.numel,), index=flatten(at, node.shape)
             )
         if node.op is P.Gather:
             x, *indices = node.inputs
-            return self.element(x, self._looked_up(x, indices, node.params[0], at))
+            return self.element(x, self._looked_up(x, indices, node.axes, at))
         args = tuple([self._broadcast(x, at) for x in node.inputs])
         if node.op is Realize:
             return args[0]
@@ -197,7 +197,8 @@ class Lowering:
     def _scan(self, node: Node, terms: Expr, *others: Expr) -> Expr:
         """Floats build up in float64, as in eager, unless they are only compared."""
         dtype = int32 if terms.dtype.itemsize < 4 else terms.dtype
-        if dtype.is_floating_point and node.params[0] not in (P.Max, P.Min):
+        only_compares = node.op is P.Scan and node.reduction in (P.Max, P.Min)
+        if dtype.is_floating_point and not only_compares:
             dtype = float64
         if node.op is P.Recurrence:
             others = (self._cast(others[0], dtype),)
@@ -228,7 +229,9 @@ class Lowering:
             return wide
         wide.origin = wide.origin or node.origin
         selects = node.op in (*_EXACT, P.Cast)
-        if selects and all(x.dtype in (node.dtype, bool_) or _is_zero(x) for x in node.inputs):
+        if selects and all(
+            x.dtype in (node.dtype, bool_) or is_positive_zero(x) for x in node.inputs
+        ):
             return wide
         return self._cast(wide, node.dtype)
 
@@ -263,17 +266,13 @@ class Lowering:
 
 def moderate_constant(expr: Expr) -> float | None:
     """Its value, if that and its reciprocal are normal numbers in every floating dtype."""
-    value = expr.params[0] if expr.op is P.Full else None
+    value = expr.value if expr.op is P.Full else None
     return value if isinstance(value, int | float) and 2**-14 <= abs(value) <= 2**14 else None
-
-
-def _is_zero(node: Node) -> bool:
-    return node.op is P.Full and source(node.params[2]) in ("0", "0.0")
 
 
 def _is_small_index(expr: Expr) -> bool:
     """Masks and one-hot rows compare these for each element, and 32 bits do that twice as fast."""
-    return expr.op in (P.Iota, P.CheckIndex) and expr.params[0] < 2**31
+    return expr.op in (P.Iota, P.CheckIndex) and expr.bound < 2**31
 
 
 def _narrowed(at: Coordinates, operand: Node) -> Coordinates:
@@ -286,7 +285,7 @@ def _viewed(view: Node, at: Coordinates) -> Coordinates:
     """The place in a view's operand of the view's element."""
     (x,), op = view.inputs, view.op
     if op is P.Permute:
-        return permuted(at, inverse(view.params[0]))
+        return permuted(at, inverse(view.order))
     if op is P.Expand:
         return _narrowed(at, x)
     if op is P.Reshape:
@@ -300,6 +299,6 @@ def _viewed(view: Node, at: Coordinates) -> Coordinates:
         moved[dim] = combine([at[dim], at[-1]], [step, 1])
     else:
         assert op is P.Flip
-        for dim in view.params[0]:
+        for dim in view.dims:
             moved[dim] = combine([at[dim]], [-1], x.shape[dim] - 1)
     return tuple(moved)

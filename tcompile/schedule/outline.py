@@ -75,7 +75,7 @@ def outline(
             key.append(exact_key((node.shape, node.strides, node.dtype, value)))
         else:
             operands = tuple(map(number, node.inputs))
-            params = _body_key(*node.params) if node.op is Attention else exact_key(node.params)
+            params = _body_key(node.body) if node.op is Attention else exact_key(node.params)
             key.append((node.op, params, operands, node in realized, _line(node)))
     key += [tuple([node in marked for node in nodes]) for marked in marks]
     return Outline((exact_key(sizes), *key), nodes)

@@ -66,7 +66,7 @@ def pieces_of(build: Builder, node: Node, places: Places) -> Iterator[tuple[Node
     if node.op is Realize:
         yield node.inputs[0], whole
         return
-    (dim,), start = node.params, 0
+    dim, start = node.dim, 0
     for piece in node.inputs:
         yield piece, build.narrow(whole, dim, start, piece.shape[dim])
         start = start + piece.shape[dim]
@@ -81,16 +81,16 @@ def _can_be_written(value: Node, place: Node, options: CompileOptions) -> bool:
         return False
     if value.op is P.Cat:
         return True
-    (launch,), number = value.inputs, value.params[2]
+    (launch,) = value.inputs
     if launch.op is Attention:
-        is_product = launch.params[0].outputs[number].operand is not None
+        is_product = launch.body.outputs[value.number].operand is not None
         return is_product and not options.traits.holds_rows
-    routine = launch.params[0]
+    routine = launch.routine
     return not options.reason_to_generate(routine) and routine.can_write(*as_result(value, place))
 
 
 def as_result(value: Node, place: Node) -> tuple[Strided, int]:
     """A library's result in its place, with the element of the buffer at which it starts."""
-    own, layout = value.inputs[0].params[1][value.params[2]], strided(place)
+    own, layout = value.inputs[0].layouts[value.number], strided(place)
     assert layout is not None
     return own._replace(strides=permuted(layout[0], inverse(own.order))), layout[1]

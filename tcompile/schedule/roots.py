@@ -64,8 +64,8 @@ def scan_of(roots: Iterable[Root]) -> tuple[Any, bool]:
     """How many points apart the elements of a row are, and whether rows run from their end."""
     for root in roots:
         if root.role is Role.SCAN:
-            dim, reverse = root.value.params[-2:]
-            return math.prod(root.value.shape[dim + 1 :]), reverse
+            scan = root.value
+            return math.prod(scan.shape[scan.dim + 1 :]), scan.reverse
     return 1, False
 
 
@@ -138,7 +138,7 @@ def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[No
         if alike and same(layout[1], offset):
             return []
     if value.op is P.Cat:
-        dim, start, parts = value.params[0], offset, []
+        dim, start, parts = value.dim, offset, []
         for piece in value.inputs:
             parts += _changed_parts(destination, piece, start)
             start = start + piece.shape[dim] * destination.strides[dim]
@@ -235,7 +235,7 @@ def roots_of(node: Node, places: Places) -> Iterator[Root]:
         yield root(Role.FILL, node.inputs[0])
         yield root(Role.SCATTER, node.inputs[1])
     elif node.op in P.SCANS:
-        yield root(Role.SCAN, node, columns=node.shape[node.params[-2]])
+        yield root(Role.SCAN, node, columns=node.shape[node.dim])
     elif node.op is Partial:
         yield root(Role.PARTIAL, node.inputs[0], columns=math.prod(node.shape[1:]))
     elif node.op.kind is Kind.REDUCE:

@@ -75,7 +75,7 @@ def _shared_step(
     if first.op is Attention:
         is_template, nodes = (
             False,
-            [*first.params[0].graph.nodes(), *(r.value for r in group.roots)],
+            [*first.body.graph.nodes(), *(r.value for r in group.roots)],
         )
     make = partial(_step, group, scheduler, stored, dying, begun, nodes)
     if is_template or any(node.op in P.FALLIBLE for node in nodes):  # an error names its own node
@@ -98,7 +98,7 @@ def _step(
     written to, and `nodes` what the group computes."""
     node, places = group.roots[0].buffer, scheduler.places
     if node.op in (Attention, P.Extern):
-        results = {root.value.params[2]: root.value for root in group.roots[1:]}
+        results = {root.value.number: root.value for root in group.roots[1:]}
         if node.op is P.Extern:
             return _extern_step(node, results, places, dying, nodes)
         tiled, buffers = lower_attention(node, {n: places.get(x, x) for n, x in results.items()})
@@ -120,7 +120,7 @@ def _extern_step(
     node: Node, wanted: dict[int, Node], places: Places, dying: set[Node], nodes: list[Node]
 ) -> Step:
     """A library writes all of its results, wanted or not."""
-    routine, layouts = node.params[:2]
+    routine, layouts = node.routine, node.layouts
     results = [wanted.get(n) or result_of(Builder(), node, n) for n in range(len(layouts))]
     operands, reuse = [x.viewed() for x in node.inputs], {}
     for result, operand in routine.updates.items():

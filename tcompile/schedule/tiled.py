@@ -42,7 +42,7 @@ class Product:
 
 
 def product(load: Expr, batch: Sequence[Axis], matmul: Node | None = None) -> Product:
-    a, b = (matmul or load.params[0]).inputs
+    a, b = (matmul or load.buffer).inputs
     return Product(load, matrix(a, batch), matrix(b, batch), a.shape[-1])
 
 
@@ -119,7 +119,7 @@ class Tiled:
 
     @property
     def buffers(self) -> list[Node]:
-        read = [each.buffer for each, _ in self._matrices()] + [x.params[0] for x in self.loads()]
+        read = [each.buffer for each, _ in self._matrices()] + [x.buffer for x in self.loads()]
         read += [each.buffer for each in self.blocks]
         written = self.written
         return [buffer for buffer in dict.fromkeys(read) if buffer not in written] + written
@@ -133,7 +133,7 @@ class Tiled:
             read[buffer] += hint(count) * buffer.dtype.itemsize
         for load in self.loads():
             assert load.index is not None
-            read[load.params[0]] += kernel.bytes_at(load.params[0], load.index)
+            read[load.buffer] += kernel.bytes_at(load.buffer, load.index)
         written = dict.fromkeys(self.written, 0)
         for store in self.stores:
             written[store.buffer] += kernel.bytes_at(store.buffer, store.address)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 
 from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, bool_, float16
-from ...ir.graph import Builder, Node, Note, ancestors
+from ...ir.graph import Builder, Node, Note, ancestors, fixed_number
 from ...ir.primitives import Kind
 from ...ir.sym import same
 from ...machine.backends import ChunkSizes
@@ -92,14 +92,10 @@ def _hindrance(
     return None
 
 
-def _is_zero(node: Node) -> bool:
-    return node.op is P.Full and isinstance(node.params[2], int | float) and node.params[2] == 0
-
-
 def _is_linear(node: Node, scaled: Collection[Node]) -> bool:
     """Whether scaling those of its operands that are in `scaled` scales the node as much."""
     marked = [x in scaled for x in node.inputs]
-    follows = [x in scaled or _is_zero(x) for x in node.inputs]
+    follows = [x in scaled or fixed_number(x) == 0 for x in node.inputs]
     if node.dtype.kind != FLOAT:
         return False
     if node.op in (P.Mul, P.Matmul):
@@ -109,7 +105,7 @@ def _is_linear(node: Node, scaled: Collection[Node]) -> bool:
     if node.op is P.Where:
         return all(follows[1:])
     if node.op is P.Scatter:
-        return all(follows[:2]) and node.params[1] in (None, P.Sum)
+        return all(follows[:2]) and node.reduction in (None, P.Sum)
     if node.op in (P.Add, P.Sub, P.Cat):
         return all(follows)
     return node.op.kind is Kind.VIEW or node.op in (P.Neg, P.Cast, P.Sum, P.Gather)

@@ -50,7 +50,7 @@ class _Printer(TilePrinter):
     def _reserve_tiles(self) -> None:
         tiled, names, count = self.tiled, self.body.buffers, HEIGHT * self.pitch
         self.tiles = {f"scores{n}": p.load.dtype for n, p in enumerate(tiled.products)}
-        names |= {p.load.params[0]: name for p, name in zip(tiled.products, self.tiles)}
+        names |= {p.load.buffer: name for p, name in zip(tiled.products, self.tiles)}
         free = dict(self.tiles)
         for store in dict.fromkeys(contraction.store for contraction in tiled.contractions):
             fitting = (name for name, dtype in free.items() if dtype is store.buffer.dtype)
@@ -88,7 +88,7 @@ class _Printer(TilePrinter):
         tiled, out, first = self.tiled, self.out, self.first
         self._live_columns()
         for number, product in enumerate(tiled.products):
-            tile = f"{self.body.buffers[product.load.params[0]]}_tile + {first}"
+            tile = f"{self.body.buffers[product.load.buffer]}_tile + {first}"
             keys = f"PANEL(keys{number}, {first}, {self.size(product.depth)})", product.depth
             queries = self.at(product.left, "top"), *product.left.strides
             sizes = "height", "live", product.depth

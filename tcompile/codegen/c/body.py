@@ -83,7 +83,7 @@ class Body:
     def source_of(self, load: Expr) -> str:
         """A pointer to the first lane of a load that looks nothing up."""
         assert load.index is not None
-        return f"{self.buffers[load.params[0]]} + {self._place(load.params[0], load.index, {})}"
+        return f"{self.buffers[load.buffer]} + {self._place(load.buffer, load.index, {})}"
 
     def row_ahead(self, load: Expr, rows: int) -> str:
         """A pointer to where a load of looked-up rows will be. Unchecked, so only for prefetching."""
@@ -94,7 +94,7 @@ class Body:
             left = f"least({rows}, {self.scalars(axis.extent)} - 1 - {axis.name})"
             names[value] = f"({self.source_of(given)} + {left})"
         assert load.index is not None
-        return f"{self.buffers[load.params[0]]} + {self._place(load.params[0], load.index, names)}"
+        return f"{self.buffers[load.buffer]} + {self._place(load.buffer, load.index, names)}"
 
     def destination(self, store: Store, names: Names, each_lane: bool = False) -> str:
         return f"{self.buffers[store.buffer]} + {self._place(store.buffer, store.address, names, each_lane)}"
@@ -116,7 +116,7 @@ class Body:
 
     def _value(self, expr: Expr, names: Names) -> str:
         if expr.op is P.Full:
-            return constant(expr.params[0], expr.dtype, self.scalars)
+            return constant(expr.value, expr.dtype, self.scalars)
         if expr.index is not None:
             return (self._iota if expr.op is P.Iota else self._load)(expr, expr.index, names)
         args, kind = [names[arg] for arg in expr.args], register(expr.dtype)
@@ -134,7 +134,7 @@ class Body:
         if expr.op is P.Random and counter is not None and same(counter.stride(self.vector), 1):
             return f"random_from({args[0]}, {self.address(counter, names)})"
         if expr.op is P.Pow and expr.dtype is float32 and _is_finite_constant(expr.args[1]):
-            exponent = expr.args[1].params[0]
+            exponent = expr.args[1].value
             if exponent in range(-15, 16):
                 return f"whole_pow_f32({args[0]}, {int(exponent)})"
         if expr.op is P.Cast and expr.dtype is bfloat16 and expr.args[0] in self._short_nans:
@@ -143,8 +143,7 @@ class Body:
 
     def start_scan(self, scan: Expr, sweep: int) -> None:
         """Declares what it carries from one step of a row to the next."""
-        reduction = scan.params[0] if scan.op is P.Scan else P.Sum
-        starts = {"carry": P.identity(reduction, scan.dtype)}
+        starts = {"carry": P.identity(scan.reduction, scan.dtype)}
         starts |= {"level": -math.inf} if scan.op is P.DecayedSum else {}
         kind, lane = ("v", "") if self.schedule.across else ("", "[0]")
         self._carries[scan] = [
@@ -159,12 +158,12 @@ class Body:
 
     def _scan(self, scan: Expr, args: list[str]) -> str:
         """A call of a function in `runtime/cpu/c/scans.h`."""
-        name, kind = (scan.params[0] if scan.op is P.Scan else scan.op).name, scan.dtype.short
+        name, kind = (scan.reduction if scan.op is P.Scan else scan.op).name, scan.dtype.short
         given = [f"&{carry}" for carry in self._carries[scan]]
         given += [apply(P.Cast, scan.dtype, [text], x.dtype) for text, x in zip(args, scan.args)]
         if self.schedule.across:
             return f"{name}_across_{kind}({', '.join(given)})"
-        return f"{name}_along_{kind}({', '.join(given)}, n, {int(scan.params[-1])})"
+        return f"{name}_along_{kind}({', '.join(given)}, n, {int(scan.reverse)})"
 
     def _report(self, mask: str, expr: Expr, error: int) -> None:
         lanes = "n" if expr.axes & self.vector.axes else "1"
@@ -185,9 +184,9 @@ class Body:
         stride, dtype, buffer = (
             index.stride(self.vector),
             expr.dtype.short,
-            self.buffers[expr.params[0]],
+            self.buffers[expr.buffer],
         )
-        first, wide = self._place(expr.params[0], index, names), expr.dtype.itemsize >= 4
+        first, wide = self._place(expr.buffer, index, names), expr.dtype.itemsize >= 4
         if (across := self.schedule.tile_axis) and expr in self.schedule.transposed:
             row, column = (f"{self._position(a)} - {a.name}_first" for a in (across, self.vector))
             return f"load_{dtype}(&{self.name(expr)}_tile[{row}][{column}], n)"
@@ -198,9 +197,7 @@ class Body:
             return f"splat_{register(expr.dtype)}({element})"
         if same(stride, 2) and expr.dtype is float32:
             return f"load_alternate_f32({buffer} + {first}, n)"
-        lanes = (
-            f"EACH_LANE(n, {buffer}[{self._place(expr.params[0], index, names, each_lane=True)}])"
-        )
+        lanes = f"EACH_LANE(n, {buffer}[{self._place(expr.buffer, index, names, each_lane=True)}])"
         return f"(v{dtype}){lanes}" if wide else f"load_{dtype}(({dtype}[W]){lanes}, W)"
 
     def store(self, store: Store, names: Names) -> None:
@@ -241,5 +238,5 @@ def _with_short_nans(exprs: list[Expr]) -> set[Expr]:
 
 
 def _is_finite_constant(expr: Expr) -> bool:
-    is_static = expr.op is P.Full and not isinstance(expr.params[0], Symbolic)
-    return is_static and math.isfinite(expr.params[0])
+    is_static = expr.op is P.Full and not isinstance(expr.value, Symbolic)
+    return is_static and math.isfinite(expr.value)

@@ -82,9 +82,7 @@ class EpiloguePrinter(TilePrinter):
     def places_ahead(self) -> list[tuple[DType, str]]:
         """A block's rows are short pieces of memory, which the processor does not foresee."""
         body, rows, places = self.body, self.kernel.rows, super().places_ahead()
-        accesses = [
-            (x.params[0], x.index, body.source_of(x)) for x in self.kernel.loads if not x.args
-        ]
+        accesses = [(x.buffer, x.index, body.source_of(x)) for x in self.kernel.loads if not x.args]
         for store in self.kernel.stores:
             if store.write is Write.PLAIN and store not in self.homes.values():
                 accesses.append((store.buffer, store.address, body.destination(store, {})))
@@ -129,7 +127,7 @@ class EpiloguePrinter(TilePrinter):
             out("const i64 row = top_row + line;")
             self.name_axes(self.kernel.rows, "row")
             for number, each in enumerate(products):
-                name = self.body.buffers[each.load.params[0]] = f"product{number}"
+                name = self.body.buffers[each.load.buffer] = f"product{number}"
                 out(f"const {each.load.dtype.short} *{name} = {lines[number]};")
             if chunk:
                 out(f"const i64 chunk = row / {chunk.extent};")

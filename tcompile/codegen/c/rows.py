@@ -100,7 +100,7 @@ def generate(node: Node) -> Launch:
     source = _FRAME.format(
         symbol=SYMBOL,
         given=node.inputs[0].dtype.short,
-        before="LESS(b, a)" if node.params and node.params[0] else "LESS(a, b)",
+        before="LESS(b, a)" if node.op is not P.Kth and node.descending else "LESS(a, b)",
         last=len(node.inputs),
         body=_BODIES[node.op],
     )

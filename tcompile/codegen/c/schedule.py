@@ -263,7 +263,7 @@ class Schedule:
             return []
         if len(self.passes) < 2 or not self.outer:  # a core's own prefetcher stops at each page
             size = self.processor.second_cache
-            long = [x for x, i in direct if self.kernel.bytes_at(x.params[0], i) > size]
+            long = [x for x, i in direct if self.kernel.bytes_at(x.buffer, i) > size]
             return [
                 (x, LOOK_AHEAD) for x, i in direct if x in long and same(i.stride(self.vector), 1)
             ]
@@ -280,7 +280,7 @@ class Schedule:
             if load.args and load.index is not None and same(load.index.stride(self.vector), 1):
                 given = [index_load(value) for value in load.args]
                 steps = [x and x.index and x.index.stride(self.outer[-1]) for x in given]
-                is_large = hint(load.params[0].nbytes) > self.processor.second_cache
+                is_large = hint(load.buffer.nbytes) > self.processor.second_cache
                 if is_large and all(same(s, 1) for s in steps):
                     found.append((load, rows))
         return found

@@ -143,7 +143,7 @@ def generate(node: Node) -> Launch:
     source = (_HEAD + body).format(
         name=node.op.name,
         pointers=", ".join(pointers),
-        key=_key(x.dtype, bool(node.params and node.params[0]), whole, highest),
+        key=_key(x.dtype, node.op is not P.Kth and node.descending, whole, highest),
         rank="tl.load(ranks + row)" if node.op is P.Kth else "k - 1",
         block=block,
         bits=bits,

@@ -52,7 +52,7 @@ _FLOATS = {
     **{op: f"libdevice.{op.name}({{0}}, {{1}})" for op in (P.Pow, P.Atan2, P.Fmod, P.CopySign)},
 }
 _FLOAT32 = {P.Div: "tl.div_rn({0}, {1})", P.Sqrt: "tl.sqrt_rn({0})"}  # `/` is approximate
-SHORTCUTS: dict[tuple[Any, ...], str] = {  # by an expression's op and parameters
+SHORTCUTS: dict[tuple[P.Primitive, Shortcut | None], str] = {
     (P.Exp, Shortcut.QUICK): "tl.exp({0})",
     (P.Div, Shortcut.QUICK): "{0} / {1}",
     (P.Div, Shortcut.REFINED): "reciprocal({1})",

@@ -26,7 +26,7 @@ class _Part(NamedTuple):
 
 def _parts(scan: Expr) -> tuple[str, list[_Part]]:
     """With the helper that joins two stretches, unless they are simply added."""
-    reduction = scan.params[0] if scan.op is P.Scan else P.Sum
+    reduction = scan.reduction
     value = _Part("", scan.dtype, P.identity(reduction, scan.dtype), "{0}")
     if scan.op is P.Recurrence:
         inner = _Part("_inner", scan.dtype, 1, "tl.full((), 1, tl.float64)")
@@ -61,7 +61,7 @@ class Scans:
 
     def __call__(self, scan: Expr, scope: Scope) -> str:
         """Prints it for the tile at hand, and gives its name."""
-        assign, (combine, parts), reverse = self.values.assign, _parts(scan), scan.params[-1]
+        assign, (combine, parts), reverse = self.values.assign, _parts(scan), scan.reverse
         names = [self._name(scan, part) for part in parts]
         for name, part in zip(names, parts):
             term = part.term.format(*[scope[arg] for arg in scan.args])

@@ -34,7 +34,7 @@ def has_tensor_cores(dtype: DType, options: CompileOptions) -> bool:
 def is_wide(tiled: Tiled) -> bool:
     """Whether some offset needs 64 bits. The products have none: they are not in memory."""
     spans = [Meta(b.shape, b.strides, b.dtype, CPU).span() for b in tiled.buffers]
-    numbered = [expr.params[0] for expr in tiled.kernel.exprs if expr.op is P.Iota]
+    numbered = [expr.bound for expr in tiled.kernel.exprs if expr.op is P.Iota]
     return needs_wide_offsets([*spans, *numbered, tiled.kernel.row_count])
 
 

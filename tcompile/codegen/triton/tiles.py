@@ -141,7 +141,9 @@ def _first(kernel: Kernel) -> Tile:
 
 def _has_heavy_scans(kernel: Kernel) -> bool:
     """Whether its scans hold several numbers for each element."""
-    return len(kernel.scans) > 1 or any(scan.params[0] is not P.Sum for scan in kernel.scans)
+    return len(kernel.scans) > 1 or any(
+        scan.op is not P.Scan or scan.reduction is not P.Sum for scan in kernel.scans
+    )
 
 
 def _is_transposed(kernel: Kernel) -> bool:

@@ -160,11 +160,11 @@ class Values:
 
     def _value(self, expr: Expr, scope: Scope) -> str:
         if expr.op is P.Full:
-            return scalar.constant(expr.params[0], expr.dtype, self.scalars)
+            return scalar.constant(expr.value, expr.dtype, self.scalars)
         if expr.index is not None and expr.op is P.Iota:
             return f"tl.cast({self._index(expr.index, scope)}, {scalar.type_name(expr.dtype)})"
         if expr.index is not None:
-            pointer = self.pointer(expr.params[0], expr.index, scope)
+            pointer = self.pointer(expr.buffer, expr.index, scope)
             load = _call("tl.load", pointer, self.mask(expr.axes))
             if expr.index in self.in_two:
                 body, tail = (_call("tl.load", pointer, x) for x in self.body_and_tail(expr.axes))
@@ -179,7 +179,7 @@ class Values:
             self._report(expr, f"{args[1]} == 0", expr.args[1], None)
         if expr.op is P.Exp and self.quick_exp:
             return f"tl.exp({args[0]})"
-        if shortcut := scalar.SHORTCUTS.get((expr.op, *expr.params[:1])):
+        if shortcut := scalar.SHORTCUTS.get((expr.op, expr.shortcut)):
             return shortcut.format(*args)
         return scalar.apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
 
@@ -192,7 +192,7 @@ class Values:
         ):
             for place, arg in enumerate(pair, -2):
                 if arg.op is P.Full:
-                    texts[place] = scalar.literal(arg.params[0], arg.dtype) or texts[place]
+                    texts[place] = scalar.literal(arg.value, arg.dtype) or texts[place]
         return texts
 
     def _checked(self, expr: Expr, index: str) -> str:

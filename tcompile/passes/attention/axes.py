@@ -70,7 +70,7 @@ def regrouped(layout: Layout, shape: Shape) -> Layout:
 def of_operand(node: Node, layout: Layout, operand: Node) -> Layout:
     """The layout of an operand of a pointwise op, a reshape, a permute or an expand."""
     if node.op is P.Permute:
-        return permuted(layout, inverse(node.params[0]))
+        return permuted(layout, inverse(node.order))
     if node.op is P.Reshape:
         return regrouped(layout, operand.shape)
     return broadcast(layout, operand)
@@ -79,7 +79,7 @@ def of_operand(node: Node, layout: Layout, operand: Node) -> Layout:
 def of_user(user: Node, layout: Layout) -> Layout:
     """The other way, between nodes with as many elements."""
     if user.op is P.Permute:
-        return permuted(layout, user.params[0])
+        return permuted(layout, user.order)
     return regrouped(layout, user.shape)
 
 

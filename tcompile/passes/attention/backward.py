@@ -107,7 +107,7 @@ def _softmax_in(scores: Scores, since: int) -> _Softmax | None:
             continue
         summed = total
         if total.op is P.Where and total.inputs[1].op is P.Full:  # 1, for a row that sees nothing
-            summed = total.inputs[2] if same(total.inputs[1].params[2], 1) else total
+            summed = total.inputs[2] if same(total.inputs[1].fill_value, 1) else total
         x, shift = exp.inputs[0].inputs
         if summed.op is P.Sum and summed.inputs[0] is exp and same_shape(shift.shape, total.shape):
             return _Softmax(node, x, shift, total)
@@ -132,7 +132,7 @@ def _has_moderate_scores(x: Node, scores: Scores) -> bool:
 def _is_moderate(node: Node) -> bool:
     if node.op is P.Where:
         return all(_is_moderate(x.viewed()) for x in node.inputs[1:])
-    value = node.params[2] if node.op is P.Full else math.nan
+    value = node.fill_value if node.op is P.Full else math.nan
     return not isinstance(value, Symbolic) and (value == -math.inf or abs(value) < MODERATE)
 
 
@@ -219,8 +219,8 @@ class _Monomial:
         is_cast = node.op is P.Cast and node.dtype.kind == node.inputs[0].dtype.kind == FLOAT
         if operands and (is_cast or node.op.kind is Kind.VIEW):
             self._multiply(*operands[0], power)
-        elif node.op is P.Full and _is_number(node) and node.params[2]:
-            self.number *= float(node.params[2]) ** power
+        elif node.op is P.Full and _is_number(node) and node.fill_value:
+            self.number *= float(node.fill_value) ** power
         elif is_member and node.op in (P.Mul, P.Div, P.Neg) and operands:
             self.number *= -1 if node.op is P.Neg else 1
             for place, operand in enumerate(operands):
@@ -265,13 +265,13 @@ def _is_plain(node: Node) -> bool:
 
 
 def _is_number(node: Node) -> bool:
-    return not isinstance(node.params[2], Symbolic) and math.isfinite(node.params[2])
+    return not isinstance(node.fill_value, Symbolic) and math.isfinite(node.fill_value)
 
 
 def _kept_arm(where: Node) -> int | None:
     """The place of the operand that is not zero, if the other one is."""
     for kept, other in ((1, 2), (2, 1)):
         zero = where.inputs[other].viewed()
-        if zero.op is P.Full and _is_number(zero) and zero.params[2] == 0:
+        if zero.op is P.Full and _is_number(zero) and zero.fill_value == 0:
             return kept
     return None

@@ -73,7 +73,7 @@ def _softmax_dim(exp: Node, users: Users, multiplied: Container[Node]) -> int | 
         missing = [d for d in wide if len(shape) == len(pair.shape) and same(shape[d], 1)]
         if len(missing) == 1 and len(shape) == len(exp.shape):
             return missing[0]
-    sums = [user.params[0] for _, user in uses if user.op is P.Sum]
+    sums = [user.dims for _, user in uses if user.op is P.Sum]
     if sums and len(sums[0]) == 1 and sums[0][0] in wide:
         return sums[0][0]
     # The backward of one that is divided only after the matmul has none of these.
@@ -152,7 +152,7 @@ class Scores:
     def summed(self, sink: Node) -> tuple[Dim, ...]:
         """The dimensions that a reduction or a matmul takes away."""
         operand = self.operand_of(sink)
-        dims = [-1 if operand is sink.inputs[0] else -2] if sink.op is P.Matmul else sink.params[0]
+        dims = [-1 if operand is sink.inputs[0] else -2] if sink.op is P.Matmul else sink.dims
         return tuple(d for dim in dims for d in self.layout(operand)[dim])
 
     def _sink(self, user: Node, operand: Node) -> Sink | None:

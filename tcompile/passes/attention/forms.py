@@ -124,7 +124,7 @@ class _Forms:
 
     def _restated(self, node: Node, inputs: list[Node]) -> Node:
         if node.op is P.Cat and node in self.chosen:
-            return self._cat(node.params[0] - len(node.shape), inputs)
+            return self._cat(node.dim - len(node.shape), inputs)
         plain = self._make(node.op, inputs, *node.params)
         if node.op is P.Gather and node in self.chosen:
             return self._looked_up(node, *inputs[:2]) or plain
@@ -149,11 +149,14 @@ class _Forms:
             return self._cat(pieces.dim, [build(op, each, *params) for each in parts])
         if op.kind is Kind.REDUCE:
             totals = [build(op, [x], *params) for x in pieces.nodes]
-            if dim in params[0]:
+            (dims,) = params
+            if dim in dims:
                 return reduce(lambda a, b: build(P.COMBINE[op], [a, b]), totals)
             return self._cat(pieces.dim, totals)
-        if op is P.Slice and params[0] == dim and same(params[3], 1):
-            return self._part(cat, pieces.dim, *params[1:3])
+        if op is P.Slice:
+            along, start, length, step = params
+            if along == dim and same(step, 1):
+                return self._part(cat, pieces.dim, start, length)
         if op is P.Reshape and pieces.dim == -1 and same_shape(whole.shape[-1:], cat.shape[-1:]):
             rows = whole.shape[:-1]
             return self._cat(-1, [build(op, [x], (*rows, x.shape[-1])) for x in pieces.nodes])
@@ -174,7 +177,7 @@ class _Forms:
         return self.build.narrow(x, dim + len(x.shape), start, length)
 
     def _looked_up(self, gather: Node, x: Node, index: Node) -> Node | None:
-        dim, build = gather.params[0].index(None), self.build
+        dim, build = gather.axes.index(None), self.build
         if x.dtype.kind != FLOAT or not is_by_rows(gather, dim) or not same(gather.shape[dim], 1):
             return None
         if peak := _sought_peak(gather, dim):
@@ -188,7 +191,7 @@ def _sought_peak(gather: Node, dim: int) -> Node | None:
     """The maximum or minimum, if the gather's index is its first place, as in `max(dim)`."""
     x, node = gather.inputs
     for op in (P.CheckIndex, P.Min, P.Where, P.Or):
-        if node.op is not op or (op is P.Min and node.params != ((dim,),)):
+        if node.op is not op or (op is P.Min and node.dims != (dim,)):
             return None
         if op is P.Where and not _counts_along(node.inputs[1], node.inputs[2], x, dim):
             return None
@@ -196,12 +199,12 @@ def _sought_peak(gather: Node, dim: int) -> Node | None:
             return None
         node = node.inputs[0]
     peak = node.inputs[1] if node.op is P.Equal and node.inputs[0] is x else x
-    is_peak = peak.op in (P.Max, P.Min) and peak.inputs == (x,) and peak.params == ((dim,),)
+    is_peak = peak.op in (P.Max, P.Min) and peak.inputs == (x,) and peak.dims == (dim,)
     return peak if is_peak else None
 
 
 def _counts_along(places: Node, end: Node, x: Node, dim: int) -> bool:
     shape = x.shape[dim], *[1] * (len(x.shape) - dim - 1)
     counts = (places.inputs[0] if places.op is P.Reshape else places).op is P.Iota
-    ends = end.op is P.Full and same(end.params[2], x.shape[dim])
+    ends = end.op is P.Full and same(end.fill_value, x.shape[dim])
     return counts and ends and same_shape(places.shape, shape)

@@ -66,7 +66,7 @@ def steps_of(node: Node, layout: Layout, row: Dim, column: Dim) -> Steps | None:
 
 
 def _evaluate(node: Node, layout: Layout, row: Dim, column: Dim, depth: int) -> _Value:
-    if node.op is P.Full and not isinstance(value := node.params[2], Symbolic):
+    if node.op is P.Full and not isinstance(value := node.fill_value, Symbolic):
         return constant(converted(value, node.dtype).item() if node.dtype.is_half else value)
     if node.op is P.Iota:
         dims = axes.flat(dim for dims in layout for dim in dims)

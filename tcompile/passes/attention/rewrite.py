@@ -256,7 +256,7 @@ class _Launch:
         if self.order != self.scores.order:
             raise _Split
         if node.op is P.Full:
-            return self.build.constant(node.params[2], node.dtype)
+            return self.build.constant(node.fill_value, node.dtype)
         return axes.arranged(self.build, self.rewrite.outside(node), layout, order)
 
     def _matrix(self, node: Node, layout: Layout, sides: tuple[Dim, Dim]) -> Node:

@@ -164,7 +164,7 @@ def _may_be_huge(mask: Node) -> bool:
 
 
 def _number(full: Node) -> float:
-    value = full.params[2]
+    value = full.fill_value
     return math.nan if isinstance(value, Symbolic) else float(value)
 
 

@@ -43,7 +43,7 @@ class Zeros:
     def _is_zero(self, node: Node) -> bool:
         """Where the score is dead."""
         if node not in self.own:
-            return node.op is P.Full and source(node.params[2]) in ("0", "0.0", "False")
+            return node.op is P.Full and source(node.fill_value) in ("0", "0.0", "False")
         inputs = node.inputs
         if node is self._sigmoid or (node.op is P.Exp and inputs[0] is self.score):
             self.shifts.append(self.build.constant(0.0, float32))
@@ -67,8 +67,8 @@ class Zeros:
     def _is_finite(self, node: Node) -> bool:
         """A reduction counts as finite. If it is not, the live scores spoil its row as well."""
         if node not in self.own:
-            if node.op is P.Full and isinstance(node.params[2], int | float):
-                return math.isfinite(node.params[2])
+            if node.op is P.Full and isinstance(node.fill_value, int | float):
+                return math.isfinite(node.fill_value)
             base = node.viewed()
             is_mask = base.op is P.Cast and base.inputs[0].dtype is bool_
             return of_rows(node) or node.dtype.kind != FLOAT or is_mask

@@ -303,7 +303,7 @@ class _Match:
             if others or is_result or user is node:
                 return None
             if user.op is P.Sum:
-                gone = axes.flat(dim for place in user.params[0] for dim in layout[place])
+                gone = axes.flat(dim for place in user.dims for dim in layout[place])
                 if not set(gone) <= set(left):
                     return None
                 layout = axes.broadcast(layout, user)

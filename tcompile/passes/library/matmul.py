@@ -61,7 +61,7 @@ def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
 
     build, new = Builder(), {node: node for node in graph.inputs}
     for node in nodes:
-        if node.op is Realize and node.params and new[node.inputs[0]].viewed().op is P.Result:
+        if node.op is Realize and node.tag and new[node.inputs[0]].viewed().op is P.Result:
             new[node] = new[node.inputs[0]]  # it is in memory already
         elif node in calls:
             new[node] = build(P.Reshape, [_product(build, calls[node], new, options)], node.shape)
@@ -99,7 +99,7 @@ def _operands(build: Builder, matmul: Node) -> list[Node]:
 def _without_factor(node: Node) -> tuple[Node, float]:
     """`x` and a number, whose product the node is. Half products are rounded, so they stay."""
     for x, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
-        number = factor.params[2] if factor.op is P.Full and not factor.shape else None
+        number = factor.fill_value if factor.op is P.Full and not factor.shape else None
         if isinstance(number, int | float) and 1e-30 < abs(number) < 1e30 and not x.dtype.is_half:
             return x, float(number)
     return node, 1.0
@@ -288,7 +288,7 @@ def _padded(build: Builder, x: Node, sides: Shape) -> Node:
 def _with_room(build: Builder, addend: Node, shape: Shape) -> Node:
     """A running sum of padded products goes on in the last one's memory, with no copy."""
     whole = addend
-    while whole.op is P.Slice and same(whole.params[1], 0) and same(whole.params[3], 1):
+    while whole.op is P.Slice and same(whole.start, 0) and same(whole.step, 1):
         whole = whole.inputs[0]
     if whole.op is P.Result and same_shape(whole.shape, shape):
         return whole

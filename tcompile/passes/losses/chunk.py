@@ -135,7 +135,7 @@ class _Rewrite:
         rows = build(P.Reshape, [rows], (*(x.shape[dim] for dim in order[:-1]), width))
         rows = build(P.Permute, [rows], inverse(order))
         if node.op.kind is Kind.REDUCE and not same(rows.numel, node.numel):
-            rows = build(node.op, [rows], tuple(dim for dim in node.params[0] if dim != column))
+            rows = build(node.op, [rows], tuple(dim for dim in node.dims if dim != column))
         return build.cast(rows, node.dtype)
 
 
@@ -199,8 +199,8 @@ class _Chunk:
             value = self._scatter(node, place, operands)
         elif op is P.Cat:
             value = self._cat(node, place, operands)
-        elif op is P.Slice and node.params[0] == place.column:
-            value = build(op, operands, 1, *node.params[1:])
+        elif op is P.Slice and node.dim == place.column:
+            value = build(op, operands, 1, node.start, node.length, node.step)
         else:
             (value,) = operands
         return build(P.Expand, [value], (self.length, node.shape[place.column]))
@@ -216,7 +216,7 @@ class _Chunk:
     def _operands(self, node: Node, place: Place) -> Iterator[Node]:
         large, is_usual = operand_places(node, place) or {}, self.loss.lies_at(node, place)
         places = [large.get(x, place) for x in node.inputs]
-        if node.op is P.Cat and node.params[0] != place.column:
+        if node.op is P.Cat and node.dim != place.column:
             places = list(piece_places(node, place.column))
         whole_indices = node.op is P.Scatter and not is_by_rows(node, place.column)
         for x, own in zip(node.inputs[: 1 if whole_indices else None], places):
@@ -246,7 +246,7 @@ class _Chunk:
             return x
         width = padded(x.shape, len(shape))[column]
         if same(x.numel, width) or x.op is P.Full:
-            row = x if same(x.numel, width) else build(P.Full, (), (width,), *x.params[1:])
+            row = x if same(x.numel, width) else build(P.Full, (), (width,), x.dtype, x.fill_value)
             return build(P.Reshape, [row], (1, width))
         x = build(P.Expand, [x], with_size(shape, column, width))
         x = build(P.Permute, [x], _column_last(shape, column))
@@ -274,7 +274,7 @@ class _Chunk:
 
     def _cat(self, node: Node, place: Place, pieces: list[Node]) -> Node:
         build = self.build
-        if node.params[0] == place.column:
+        if node.dim == place.column:
             shapes = [(self.length, x.shape[place.column]) for x in node.inputs]
             return build(P.Cat, [build(P.Expand, [x], s) for x, s in zip(pieces, shapes)], 1)
         value = pieces[0]
@@ -294,7 +294,7 @@ class _Chunk:
         return nearest, column, build(P.Equal, [row, nearest])
 
     def _stepped(self, node: Node, place: Place) -> Sequence[Node]:
-        build, (_, start, _, step) = self.build, node.params
+        build, start, step = self.build, node.start, node.step
         flat = build(P.Mul, [build(P.Iota, (), node.shape), self._number(step)])
         flat = build(P.Add, [flat, self._number(start)])
         width = self._number(self.loss.exits[node].shape[1])
@@ -310,12 +310,12 @@ class _Chunk:
         columns = build(P.Iota, (), with_size((1,) * len(shape), place.column, shape[place.column]))
         indices = list(map(self.rewrite.whole, node.inputs[first:]))
         return [
-            build(P.Gather, [build(P.Expand, [table], shape), *indices], node.params[0], found)
+            build(P.Gather, [build(P.Expand, [table], shape), *indices], node.axes, found)
             for table in (rows, columns)
         ]
 
     def _scatter(self, node: Node, place: Place, operands: list[Node]) -> Node:
-        build, reduction = self.build, node.params[1]
+        build, reduction = self.build, node.reduction
         base = build(P.Expand, operands[:1], (self.length, node.shape[place.column]))
         if is_by_rows(node, place.column):
             shape = self.length, node.inputs[1].shape[place.column]
@@ -323,7 +323,7 @@ class _Chunk:
             return build(P.Scatter, [base, values, index], (0, None), reduction)
         row, column, here = self._looked_up(node, place)
         values = self.rewrite.whole(node.inputs[1])
-        along = node.params[0][place.column]
+        along = node.axes[place.column]
         if along is not None and same_shape(
             (values.numel, values.shape[along]), base.shape[1:] * 2
         ):
@@ -353,7 +353,7 @@ class _Chunk:
         if node.op.kind is Kind.REDUCE:
             value = self._reduced(node, x, place, before if is_total else None)
         elif node.op is P.Slice and not is_total:
-            value = build(Realize, [build(P.Slice, [x], 1, *node.params[1:])])
+            value = build(Realize, [build(P.Slice, [x], 1, node.start, node.length, node.step)])
         elif is_total:
             row, column, here = self._looked_up(node, place)
             value = build(P.Gather, [x, row, column], (None, None), node.shape)
@@ -369,7 +369,7 @@ class _Chunk:
         """Half types stay wide until all the chunks are in, so they are rounded once."""
         build = self.build
         x = build.cast(x, x.dtype.wide) if x.dtype.is_half else x
-        if place.column in node.params[0]:
+        if place.column in node.dims:
             return build(node.op, [x], (1,))
         if place.part is not None:
             neutral = build.constant(P.identity(node.op, x.dtype), x.dtype)

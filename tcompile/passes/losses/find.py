@@ -63,7 +63,7 @@ def _reshaped(place: Place, old: Shape, new: Shape) -> Place | None:
 
 def _keeps_rows(permute: Node, column: int) -> bool:
     shape = permute.inputs[0].shape
-    moved = [dim for dim in permute.params[0] if dim != column and not same(shape[dim], 1)]
+    moved = [dim for dim in permute.order if dim != column and not same(shape[dim], 1)]
     return moved == sorted(moved)
 
 
@@ -77,7 +77,7 @@ def is_by_rows(node: Node, column: int) -> bool:
     """Whether a gather or a scatter looks up only columns, and some for each row."""
     table, values = node.inputs[0], node if node.op is P.Gather else node.inputs[1]
     axes = tuple(None if dim == column else dim for dim in range(len(table.shape)))
-    return node.params[0] == axes and same_shape(
+    return node.axes == axes and same_shape(
         with_size(values.shape, column, 1), with_size(table.shape, column, 1)
     )
 
@@ -94,14 +94,14 @@ def operand_places(node: Node, place: Place) -> dict[Node, Place] | None:
         inner = _reshaped(place, node.shape, node.inputs[0].shape)
         return inner and {node.inputs[0]: inner}
     if op is P.Permute:
-        inner = place._replace(column=node.params[0][column])
+        inner = place._replace(column=node.order[column])
         return {node.inputs[0]: inner} if _keeps_rows(node, inner.column) else None
-    if op is P.Scatter and (node.params[1] is P.Sum or is_by_rows(node, column)):
+    if op is P.Scatter and (node.reduction is P.Sum or is_by_rows(node, column)):
         return {node.inputs[0]: place}
-    if op in (P.Slice, P.Cat) and node.params[0] == column:
+    if op in (P.Slice, P.Cat) and node.dim == column:
         return {x: place for x in node.inputs if not same(x.shape[column], 1)}
-    if op is P.Slice and same(node.params[3], 1):
-        fits = _equal(place, _part(node.inputs[0], column, *node.params[:3]))
+    if op is P.Slice and same(node.step, 1):
+        fits = _equal(place, _part(node.inputs[0], column, node.dim, node.start, node.length))
         return {node.inputs[0]: Place(column)} if fits else None
     if op is P.Cat and place.part is None:
         return dict(zip(node.inputs, piece_places(node, column)))
@@ -109,7 +109,7 @@ def operand_places(node: Node, place: Place) -> dict[Node, Place] | None:
 
 
 def piece_places(cat: Node, column: int) -> Iterator[Place]:
-    dim, start = cat.params[0], 0
+    dim, start = cat.dim, 0
     for piece in cat.inputs:
         yield _part(cat, column, dim, start, piece.shape[dim])
         start = start + piece.shape[dim]
@@ -123,13 +123,13 @@ def _user_place(user: Node, x: Node, place: Place) -> Place | None:
     if op is P.Reshape:
         return _reshaped(place, x.shape, user.shape)
     if op is P.Permute:
-        return place._replace(column=user.params[0].index(column))
+        return place._replace(column=user.order.index(column))
     if op is P.Scatter and user.inputs[0] is not x:
         return None  # what is scattered may have another rank
-    if op is P.Scatter or (op in (P.Slice, P.Cat) and user.params[0] == column):
+    if op is P.Scatter or (op in (P.Slice, P.Cat) and user.dim == column):
         return None if same(user.shape[column], 1) else place
     if op is P.Slice:
-        return _part(x, column, *user.params[:3])
+        return _part(x, column, user.dim, user.start, user.length)
     return Place(column) if op is P.Cat and place.part is not None else None
 
 
@@ -233,7 +233,7 @@ class Logits:
                 a and b and scores.isdisjoint(a) != scores.isdisjoint(b) for a, b in meetings
             )
         return any(
-            user.op.kind is Kind.REDUCE and self.places[x].column in user.params[0]
+            user.op.kind is Kind.REDUCE and self.places[x].column in user.dims
             for user, x in self.exits.items()
         )
 
@@ -355,19 +355,19 @@ def adds_up(node: Node, x: Node, column: int) -> bool:
         return not is_by_rows(node, column)
     if node.op is P.Slice:
         return node.inputs[0] is not x
-    return node.op.kind is Kind.REDUCE and column not in node.params[0]
+    return node.op.kind is Kind.REDUCE and column not in node.dims
 
 
 def _ends(user: Node, x: Node, place: Place) -> bool:
     """Whether the user can be put together from what each chunk of `x` gives."""
     if user.op.kind is Kind.REDUCE:
         kept = [d for d, size in enumerate(user.shape) if not same(size, 1)]
-        return place.column in user.params[0] or kept == [place.column]
+        return place.column in user.dims or kept == [place.column]
     if user.op is P.Matmul:
         return _is_matrix_product(user) and place.part is None and len(set(user.inputs)) == 2
     if user.op is P.Gather:
         return x not in user.inputs[1:] and hint(user.numel) < hint(x.numel)
-    return user.op is P.Slice and user.params[0] == place.column
+    return user.op is P.Slice and user.dim == place.column
 
 
 def find_losses(nodes: Sequence[Node], results: Collection[Node]) -> Iterator[Logits]:
