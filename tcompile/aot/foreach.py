@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..codegen.backends import resolved
-from ..codegen.records import ADDRESSES, PIECE, Home, Kept
+from ..codegen.records import ADDRESSES, PIECE, Home, Location
 from ..core.dispatch import apply
 from ..core.state import state
 from ..core.tensor import Tensor
@@ -91,9 +91,11 @@ class ForeachProgram:
         graph = run_passes(graph, options)
         steps, outputs = schedule(graph, options)
         columns = len(row_type.dtypes)
-        homes = {x: Home(Kept.LISTED, ADDRESSES + n) for n, x in enumerate(graph.inputs[:columns])}
-        homes |= {x: Home(Kept.SHARED, n) for n, x in enumerate(graph.inputs[columns:])}
-        homes |= {x: Home(Kept.RESULT, len(graph.inputs) - columns) for x in outputs}
+        homes = {
+            x: Home(Location.LISTED, ADDRESSES + n) for n, x in enumerate(graph.inputs[:columns])
+        }
+        homes |= {x: Home(Location.SHARED, n) for n, x in enumerate(graph.inputs[columns:])}
+        homes |= {x: Home(Location.RESULT, len(graph.inputs) - columns) for x in outputs}
         kernels = []
         for step in steps:
             assert isinstance(step.job, Kernel) and not step.job.can_fail()
@@ -101,13 +103,13 @@ class ForeachProgram:
             by_piece = any(same(buffer.numel, size) for buffer in step.buffers)
             for buffer in step.written:
                 if buffer not in homes:
-                    homes[buffer] = Home(Kept.IN_RECORD, self.width)
+                    homes[buffer] = Home(Location.IN_RECORD, self.width)
                     self.width += 1
                 # A row's pieces must not race for one of its scalars, or wait for each other.
-                if homes[buffer].kept is Kept.RESULT:
+                if homes[buffer].location is Location.RESULT:
                     assert by_piece or all(row_type.are_scalars)
                 elif by_piece:
-                    assert homes[buffer].kept is Kept.LISTED and same(buffer.numel, size)
+                    assert homes[buffer].location is Location.LISTED and same(buffer.numel, size)
         launches = [generate(kernel, homes, size, self.width) for kernel in kernels]
         log("kernels", lambda: "\n".join(launch.function.source for launch in launches))
         return launches

@@ -30,19 +30,19 @@ from ..ir.sym import SymInt, concrete
 from ..runtime.devices import copied, home_of
 from ..runtime.plan import BoundPlan, Symbols
 from .lazy import Recipe
-from .region import NeedsRealBackward, Region, Request, Stock, Variant
+from .region import NeedsRealBackward, Region, Request, SavedState, Variant
 from .split import BoundParts, SecondPart
 
 # A value in memory: its owner and address and, if users can reach it, what counts its
 # writes and that count.
-Held = tuple[Any, int, Versioned | None, int]
+BufferRef = tuple[Any, int, Versioned | None, int]
 
 
 _NONE_YET = frozenset[int]()
 _OWNER, _ADDRESS = operator.itemgetter(0), operator.itemgetter(1)
 
 
-def hold(tensor: Tensor) -> Held:
+def buffer_of(tensor: Tensor) -> BufferRef:
     storage = tensor._storage
     address = storage._address or storage.address()
     if tensor._offset:
@@ -51,12 +51,12 @@ def hold(tensor: Tensor) -> Held:
     return storage.owner, address, counter, counter.version
 
 
-def _whereabouts(held: Held) -> tuple[int, int]:
+def _whereabouts(held: BufferRef) -> tuple[int, int]:
     """The id of its storage, and its address."""
     return id(held[2] and held[2].storage), held[1]
 
 
-def copy_of(address: int, meta: Meta) -> Held:
+def copy_of(address: int, meta: Meta) -> BufferRef:
     block = copied(meta.device, meta.device, address, meta.span() * meta.dtype.itemsize)
     return block, block.address, None, 0
 
@@ -105,8 +105,8 @@ class BoundRegion:
         shape, strides = concrete((meta.shape, meta.strides), self.symbols)
         return make_meta(shape, strides, meta.dtype, meta.device)
 
-    def kept_meta(self, place: int, device: Device = CPU) -> Meta:
-        node, strides = self.region.kept[place][:2]
+    def saved_meta(self, place: int, device: Device = CPU) -> Meta:
+        node, strides = self.region.saved[place][:2]
         return self.meta(make_meta(node.shape, strides, node.dtype, device))
 
     def variant(self, request: tuple[Any, ...]) -> BoundVariant:
@@ -114,10 +114,10 @@ class BoundRegion:
         return self.variants.setdefault(request, BoundVariant(variant, self))
 
     def run(
-        self, sources: list[Held], storages: Sequence[Storage], edges: Sequence[Edge | None]
+        self, sources: list[BufferRef], storages: Sequence[Storage], edges: Sequence[Edge | None]
     ) -> CompiledNode | None:
         """Fill the storages. Empties `sources`, so that each can go after its last use."""
-        kept = self.region.kept
+        kept = self.region.saved
         held: list[Any] = [sources[k.place] if k.is_source else None for k in kept] if kept else []
         pointers, owners = list(map(_ADDRESS, sources)), list(map(_OWNER, sources))
         recipes = self.region.recipes
@@ -130,17 +130,17 @@ class BoundRegion:
             result.wait(blocks, storages)
         if not self.metas:
             return None
-        for place, index in self.region.kept_outputs:
+        for place, index in self.region.saved_outputs:
             held[place] = _output(blocks, storages, index)
         node = CompiledNode(self, edges, held)
-        for place in self.region.kept_beyond_eager:
+        for place in self.region.saved_beyond_eager:
             _add_reader(node, held[place][2])
         if state.saved_hooks is not None:
             node.pack_all()
         return node
 
 
-def _output(blocks: Sequence[Any], storages: Sequence[Storage], index: int) -> Held:
+def _output(blocks: Sequence[Any], storages: Sequence[Storage], index: int) -> BufferRef:
     seen = storages[index] if index < len(storages) else None
     return blocks[index], blocks[index].address, seen, seen.version if seen else 0
 
@@ -154,32 +154,32 @@ def _add_reader(reader: CompiledNode | LazyResult, counter: Versioned | None) ->
 class LazyResult:
     """What one call keeps in place of a result. Calling it computes the result."""
 
-    def __init__(self, recipe: Recipe, bound: BoundRegion, sources: Sequence[Held]) -> None:
+    def __init__(self, recipe: Recipe, bound: BoundRegion, sources: Sequence[BufferRef]) -> None:
         self._recipe, self._bound = recipe, bound
-        self.held: list[Any] = [sources[x.place] if x.is_source else None for x in recipe.needs]
+        self.buffers: list[Any] = [sources[x.place] if x.is_source else None for x in recipe.needs]
 
     def wait(self, blocks: Sequence[Any], storages: Sequence[Storage]) -> None:
         """Takes the rest of what it needs from the forward's outputs."""
         for place, need in enumerate(self._recipe.needs):
             if not need.is_source:
-                self.held[place] = _output(blocks, storages, need.place)
-        for held in list(self.held):
+                self.buffers[place] = _output(blocks, storages, need.place)
+        for held in list(self.buffers):
             _add_reader(self, held[2])
         LazyStorage.defer(storages[self._recipe.number], self)
 
     def meta(self, place: int) -> Meta:
         node, strides = self._recipe.needs[place][:2]
-        device = home_of(self.held[place][0])
+        device = home_of(self.buffers[place][0])
         return self._bound.meta(make_meta(node.shape, strides, node.dtype, device))
 
     def keep_values_of(self, storage: Storage) -> None:
-        for place, held in enumerate(self.held):
+        for place, held in enumerate(self.buffers):
             if held[2] is not None and held[2].storage is storage:
-                self.held[place] = copy_of(held[1], self.meta(place))
+                self.buffers[place] = copy_of(held[1], self.meta(place))
 
     def __call__(self) -> Any:
         plan = self._recipe.bind(self._bound.symbols)
-        return plan.run(list(map(_ADDRESS, self.held)), list(map(_OWNER, self.held)))[0]
+        return plan.run(list(map(_ADDRESS, self.buffers)), list(map(_OWNER, self.buffers)))[0]
 
 
 class BoundVariant:
@@ -188,7 +188,7 @@ class BoundVariant:
         if variant.parts is None:
             self.bound = BoundRegion(region, symbols)
         else:
-            self.parts = BoundParts(variant, forward.region.kept_beyond_eager, symbols)
+            self.parts = BoundParts(variant, forward.region.saved_beyond_eager, symbols)
         memory = [*region.storages, *region.source_storages[len(variant.uses) :]]
         places = {storage: place for place, storage in reversed(list(enumerate(memory)))}
         numbers = {id(output): number for number, output in enumerate(region.outputs)}
@@ -235,7 +235,7 @@ class OutputNumber(int):
 
     def __del__(self) -> None:
         node = self.node()
-        if node is not None and node.stock.available:
+        if node is not None and node.saved_state.available:
             node.drop_output(int(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -243,17 +243,26 @@ class OutputNumber(int):
 
 
 class CompiledNode(Node):
-    __slots__ = ("bound", "held", "packed", "lent", "stock", "general", "complete", "dropped")
+    __slots__ = (
+        "bound",
+        "buffers",
+        "packed",
+        "lent",
+        "saved_state",
+        "general",
+        "complete",
+        "dropped",
+    )
     lent: dict[int, tuple[int, int]]  # for each packed value, the id of its storage and its address
 
     def __init__(
-        self, bound: BoundRegion, edges: Sequence[Edge | None], held: list[Held | None]
+        self, bound: BoundRegion, edges: Sequence[Edge | None], held: list[BufferRef | None]
     ) -> None:
         Node.__init__(self, edges, bound.metas)
         self.bound = bound
-        self.held = held
+        self.buffers = held
         self.packed: dict[int, Callable[[], Tensor]] | None = None
-        self.stock: Stock = bound.region.stock
+        self.saved_state: SavedState = bound.region.initial_state
         self.general: GeneralPath | None = None
         self.complete: tuple[int, ...] = ()  # inner outputs whose gradients `arrive` has finished
         self.dropped: frozenset[int] | None = _NONE_YET  # outputs; None once a backward has run
@@ -273,14 +282,14 @@ class CompiledNode(Node):
         """Let go of what was saved for it alone."""
         if self.dropped is not None and len(self.dropped) + 1 < len(self.metas):
             self.dropped |= {number}
-            stock = self.bound.region.without(self.stock, self.dropped)
-            if stock is not self.stock:
-                self._release_all_but(stock)
+            saved_state = self.bound.region.without(self.saved_state, self.dropped)
+            if saved_state is not self.saved_state:
+                self._release_all_but(saved_state)
 
     def tensor(self, place: int) -> Tensor:
         """A saved value."""
         owner, address, counter, _ = self._fetch(place)
-        meta = self.bound.kept_meta(place, home_of(owner))
+        meta = self.bound.saved_meta(place, home_of(owner))
         if counter is None:
             return make_tensor(meta, Storage(owner, address))
         storage = counter.storage
@@ -290,16 +299,16 @@ class CompiledNode(Node):
 
     def pack_all(self) -> None:
         """Hand the saved values to the hooks. Writes must still be heard of, with nothing held."""
-        self.packed = {place: pack(self.tensor(place)) for place in range(len(self.held))}
-        self.lent = {n: _whereabouts(x) for n, x in enumerate(self.held) if x is not None}
-        self.held = [None] * len(self.held)
+        self.packed = {place: pack(self.tensor(place)) for place in range(len(self.buffers))}
+        self.lent = {n: _whereabouts(x) for n, x in enumerate(self.buffers) if x is not None}
+        self.buffers = [None] * len(self.buffers)
 
     def keep_values_of(self, storage: Storage) -> None:
         """Eager would not have saved this memory, so a write to it must not reach the backward."""
-        if not self.stock.available and self.general is None:  # as at the optimizer's step
+        if not self.saved_state.available and self.general is None:  # as at the optimizer's step
             return
-        for place in self.bound.region.kept_beyond_eager:
-            held = self.held[place]
+        for place in self.bound.region.saved_beyond_eager:
+            held = self.buffers[place]
             if held is not None:
                 owner, address = _whereabouts(held)
             elif self.packed and place in self.packed:
@@ -307,26 +316,26 @@ class CompiledNode(Node):
             else:
                 continue
             if owner == id(storage):
-                meta = self.bound.kept_meta(place, home_of(storage.owner))
-                self.held[place] = copy_of(address, meta)
+                meta = self.bound.saved_meta(place, home_of(storage.owner))
+                self.buffers[place] = copy_of(address, meta)
 
-    def _fetch(self, place: int) -> Held:
-        held = self.held[place]
+    def _fetch(self, place: int) -> BufferRef:
+        held = self.buffers[place]
         if held is None:
             if not self.packed or place not in self.packed:
                 raise graph_freed()
             tensor = self.packed[place]()
-            meta = self.bound.kept_meta(place, tensor.device)
+            meta = self.bound.saved_meta(place, tensor.device)
             if tensor.shape != meta.shape or tensor.dtype is not meta.dtype:
                 raise RuntimeError(
                     f"an unpack hook returned a {tensor._meta} tensor for a {meta} one"
                 )
             if tensor._meta is meta:
-                return hold(tensor)
+                return buffer_of(tensor)
             block = laid_out(tensor, meta)
             return block, block.address, None, 0
         if held[2] is not None and held[2].version != held[3]:
-            raise changed_in_place(self.bound.kept_meta(place), "a compiled function's backward")
+            raise changed_in_place(self.bound.saved_meta(place), "a compiled function's backward")
         return held
 
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
@@ -343,13 +352,13 @@ class CompiledNode(Node):
         results = {}
         watched = {*captured, *hooks.watched_outputs()}
         for number in sorted(watched, key=lambda n: -region.roots[n][0].sequence):
-            goes_on = not (this.is_selective and wanted.isdisjoint(region.behind(number)))
-            if region.roots[number][0] not in reached or not (goes_on or number in captured):
+            continues = not (this.is_selective and wanted.isdisjoint(region.behind(number)))
+            if region.roots[number][0] not in reached or not (continues or number in captured):
                 _tell_of_missing_output(hooks, number)
                 continue
             before = grads[number] = self._completed(grads, number)
             grads[number] = hooks.run_on_output(number, before)
-            results[number] = before if goes_on else grads[number]
+            results[number] = before if continues else grads[number]
         # What `grad` returns for an output has been through its hooks only if backward ends there.
         this.before_hooks.update(results)
         if True not in this.schedule[self]:
@@ -408,7 +417,7 @@ class CompiledNode(Node):
 
     def _begin(
         self, grads: Grads, targets: tuple[int, ...], keep: bool, later: tuple[int, ...]
-    ) -> tuple[BoundVariant, list[Tensor], list[Held]]:
+    ) -> tuple[BoundVariant, list[Tensor], list[BufferRef]]:
         """The backward for these gradients, those that arrived, and all its sources."""
         # From here on the stock is in use, and a higher derivative may send to any output.
         self.dropped = None
@@ -418,19 +427,19 @@ class CompiledNode(Node):
             if grad is not None:
                 arrivals.append(grad if grad._meta is meta else in_layout(grad, meta))
         differentiable = tuple([g._is_tracked for g in arrivals]) if state.grad_enabled else None
-        request = self.stock, tuple(arrived), targets, self.complete, differentiable, later
+        request = self.saved_state, tuple(arrived), targets, self.complete, differentiable, later
         if self.general is not None and self.general.is_needed():
             raise NeedsRealBackward
         chosen = self.bound.variants.get(request) or self.bound.variant(request)
         variant = chosen.variant
         for place in variant.only_checked:
             self._fetch(place)
-        sources = [*map(self._fetch, variant.uses), *map(hold, arrivals)]
+        sources = [*map(self._fetch, variant.uses), *map(buffer_of, arrivals)]
         for slot in variant.region.graph.writes:  # by the user's kernels
             if (counter := sources[slot][2]) is not None:
                 counter.storage.before_write()
         if not keep:
-            self._release_all_but(variant.afterwards)
+            self._release_all_but(variant.state_after)
         return chosen, arrivals, sources
 
     def _differentiate(self, grads: Grads, targets: tuple[int, ...], keep: bool) -> Grads:
@@ -452,12 +461,12 @@ class CompiledNode(Node):
             node.general = GeneralPath(self.general.is_needed, _refuse_changed_backward)
         return chosen.results(storages, arrivals, node)
 
-    def _release_all_but(self, stock: Stock) -> None:
-        self.stock = stock
-        if self.general is not None and not stock.released:
+    def _release_all_but(self, saved_state: SavedState) -> None:
+        self.saved_state = saved_state
+        if self.general is not None and not saved_state.released:
             return  # the general path needs the inputs for as long as eager could run again
-        held, self.held = self.held, [None] * len(self.held)
-        for place in stock.available:
-            self.held[place] = held[place]
+        held, self.buffers = self.buffers, [None] * len(self.buffers)
+        for place in saved_state.available:
+            self.buffers[place] = held[place]
         if self.packed:
-            self.packed = {place: self.packed[place] for place in stock.available}
+            self.packed = {place: self.packed[place] for place in saved_state.available}

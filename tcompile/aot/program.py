@@ -28,7 +28,7 @@ from ..ir.sym import SymInt, concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .backward_writes import ChangedInput, WriteThrough
-from .node import BoundRegion, CompiledNode, GeneralPath, Held, hold
+from .node import BoundRegion, BufferRef, CompiledNode, GeneralPath, buffer_of
 from .recording import (
     InSlot,
     Recording,
@@ -123,7 +123,7 @@ class Program:
         inputs: list[Tensor],
         outputs: list[Tensor],
         general: GeneralPath | None = None,
-        substitutes: dict[int, Held] | None = None,
+        substitutes: dict[int, BufferRef] | None = None,
     ) -> None:
         """Give the outputs, which are made but empty, their values and histories."""
         tensors = inputs + outputs
@@ -139,7 +139,7 @@ class Program:
                 edges += [edge_of(overwritten(inputs[place])) for place in self.written_views]
         for place, times in self._versions:  # only now, since that gives a view a new edge
             count_write(inputs[place], times)
-        sources = list(map(hold, inputs))
+        sources = list(map(buffer_of, inputs))
         for place, held in substitutes.items() if substitutes else ():
             sources[place] = held
         try:
@@ -201,7 +201,7 @@ class Program:
         """Do the forward again as an ordinary autograd graph, with the users' own backwards."""
         structure, create_graph = recording.structure, state.grad_enabled
         counts["fallbacks"] += len(structure.calls)
-        places = {kept.node: place for place, kept in enumerate(self.region.kept)}
+        places = {kept.node: place for place, kept in enumerate(self.region.saved)}
         inputs = [node.tensor(places[source]) for source in self.region.sources]
         for place, edge in enumerate(node.edges[: len(inputs)]):
             x = inputs[place] = inputs[place].clone() if place in self.written else inputs[place]

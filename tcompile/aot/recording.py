@@ -153,7 +153,7 @@ def _layout(meta: Meta) -> tuple[Template, list[int]]:
     return encode((meta.shape, meta.strides), [], sizes), sizes
 
 
-class Given(NamedTuple):
+class InputSpec(NamedTuple):
     """An input. The template is of its shape and strides."""
 
     layout: Template
@@ -166,11 +166,11 @@ class Given(NamedTuple):
     is_written_view: bool = False  # a view with a history, to which the recording writes
 
     @staticmethod
-    def describe(tensor: Tensor, numbers: list[Any]) -> Given:
+    def describe(tensor: Tensor, numbers: list[Any]) -> InputSpec:
         meta = tensor._meta
         layout, sizes = _layout(meta)
         numbers += sizes
-        return Given(
+        return InputSpec(
             layout,
             meta.dtype,
             meta.device,
@@ -200,7 +200,7 @@ def fake_input(
     return fake
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     """Each tensor in its result takes the next slot. Slot ~i is input i."""
 
     operator: Callable[..., Any]
@@ -213,8 +213,8 @@ class Call(NamedTuple):
 
 
 class Structure(NamedTuple):
-    inputs: tuple[Given, ...]
-    calls: tuple[Call, ...]
+    inputs: tuple[InputSpec, ...]
+    calls: tuple[RecordedCall, ...]
     outputs: tuple[int, ...]  # slots
     defaults: tuple[Any, ...]
 
@@ -306,7 +306,7 @@ class Replay:
     def __call__(self, slot: int) -> Tensor:
         return self._inputs[~slot] if slot < 0 else self.made[slot]
 
-    def run(self, calls: Sequence[Call], grad_enabled: bool = True) -> Replay:
+    def run(self, calls: Sequence[RecordedCall], grad_enabled: bool = True) -> Replay:
         """Each call runs in the modes that it was recorded in, or without gradients."""
         outer = state.transforms  # around a Function's traced backward
         with changed_modes():
@@ -318,7 +318,7 @@ class Replay:
                 self.done += 1
         return self
 
-    def _run_one(self, call: Call) -> None:
+    def _run_one(self, call: RecordedCall) -> None:
         origin = self._origins[self.done] if self._origins else None
         if self._origins and state.tracer:
             name = getattr(call.operator, "__name__", "").strip("_")

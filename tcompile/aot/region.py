@@ -39,13 +39,13 @@ from ..passes.shortcuts import Shortcuts, choose_shortcuts
 from ..passes.sums import peaks_of_repeated_sums
 from ..runtime import events
 from ..runtime.collector import collector_paused
-from ..runtime.locks import COMPILING as LOCK
+from ..runtime.locks import COMPILING
 from ..runtime.plan import Plan
 from . import backward_writes
 from .keeping import EagerKeeping
 from .lazy import Recipe, defer_results
 from .partition.cut import peaks_of_repeated_products
-from .partition.joint import Joint
+from .partition.joint import JointGraph
 from .partition.losses import returned_logits, substituted
 from .partition.saving import Saving, backward_graph
 from .partition.split import Parts, split_graph
@@ -57,7 +57,7 @@ class NeedsRealBackward(Exception):
     """A traced `Function.backward` meets a case that it was not traced for."""
 
 
-class Kept(NamedTuple):
+class SavedValue(NamedTuple):
     """A saved value, and where the forward has it: among its sources, or among its outputs."""
 
     node: Node
@@ -68,15 +68,15 @@ class Kept(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stock:
+class SavedState:
     """What earlier backward passes have left of a call."""
 
-    available: tuple[int, ...]  # places in `Region.kept`
+    available: tuple[int, ...]  # places in `Region.saved`
     released: frozenset[AutogradNode] = frozenset()
 
 
 class Request(NamedTuple):
-    stock: Stock
+    saved_state: SavedState
     arrived: tuple[bool, ...]  # for each output
     targets: tuple[int, ...]  # places in the region's edges, followed by its outputs
     barriers: tuple[int, ...] = ()  # outputs whose gradients are already complete
@@ -93,7 +93,7 @@ class Variant:
     gradients: Grads  # fakes, for each target
     uses: list[int]
     only_checked: list[int]  # other saved values that must not have been changed in place
-    afterwards: Stock
+    state_after: SavedState
     guards: list[str]  # on sizes, that compiling it added
     holds: Callable[..., bool]  # tests those
     # For a split backward, the region's graph in two parts. One that does nothing has no plan.
@@ -126,10 +126,10 @@ class Region:
         edges: Sequence[Edge | None],
         outputs: Sequence[Tensor],
         *,
-        since: int = 0,
+        backward_start: int = 0,
         keep_sources: bool = False,
         spare: Sequence[int] = (),
-        instead: Mapping[Node, Node] | None = None,
+        replacements: Mapping[Node, Node] | None = None,
         rebuilt: Sequence[Node] = (),
         shortcuts: Shortcuts | None = None,
         runs_whole: bool = True,
@@ -138,12 +138,12 @@ class Region:
 
         `sources` are the inputs with their strides, and `writes` the new values of some, by place.
         `keep_sources` saves them all, so that the forward can be done again eagerly. The rest is
-        for a backward: its nodes are those from the age `since` on, it may write over the `spare`
-        sources, `instead` and `rebuilt` are the forward's `Saving`'s, and `shortcuts` the forward's.
+        for a backward: its nodes are those from the age `backward_start` on, it may write over the `spare`
+        sources, `replacements` and `rebuilt` are the forward's `Saving`'s, and `shortcuts` the forward's.
         """
         self.context, self.options = context, options
-        self._saving = Saving(context, options, is_forward=not since)
-        self._is_partitioned, self._is_forward = False, not since
+        self._saving = Saving(context, options, is_forward=not backward_start)
+        self._is_partitioned, self._is_forward = False, not backward_start
         self._library, self._generated = LibraryAttention(options), GeneratedAttention(options)
         self.sources, self.source_storages, self.storages = sources, source_storages, storages
         self.edges, self.outputs = edges, outputs
@@ -155,11 +155,13 @@ class Region:
         # What an attention's backward reads beyond what eager saves, each after its weights.
         self._statistics: list[tuple[Node, Node]] = []
         self._behind: dict[int, set[int]] = {}
-        self._smaller: dict[tuple[Stock, frozenset[int]], Stock] = {}
+        self._smaller: dict[tuple[SavedState, frozenset[int]], SavedState] = {}
         self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
         self._backward_writes: dict[Any, dict[Storage, Storage]] = {}  # of each trace
 
-        fallible = [] if since else list(context.build.fallible)  # before a backward adds its own
+        fallible = (
+            [] if backward_start else list(context.build.fallible)
+        )  # before a backward adds its own
         nodes = reachable(self.roots, self._stops)
         self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
         # By the output that leads to one. Our backward goes only towards inputs, and meets none.
@@ -176,13 +178,15 @@ class Region:
         # Eager's backward never gets to the others, so it runs none of the nodes behind them.
         self.unreached = [
             place
-            for place, edge in enumerate(edges[: len(sources)] if not since else ())
+            for place, edge in enumerate(edges[: len(sources)] if not backward_start else ())
             if edge is not None and edge not in reached and edge not in self.roots
         ]
         # The outputs that feed other outputs.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
 
-        values = substituted([*(x.node for x in storages), *writes.values()], instead or {}, since)
+        values = substituted(
+            [*(x.node for x in storages), *writes.values()], replacements or {}, backward_start
+        )
         values, writes = values[: len(storages)], dict(zip(writes, values[len(storages) :]))
         overwritten = {node for place, node in enumerate(sources) if place in writes}
         self.expected = self._expected_arrivals(values)
@@ -194,29 +198,33 @@ class Region:
         self.keeps_sources = keep_sources and self._may_run_backward
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
-        self.kept = self._locate(saved, values, overwritten)
+        self.saved = self._locate(saved, values, overwritten)
         self._stand_ins = backward_writes.stand_ins(context, source_storages, writes)
-        self.kept += [Kept(x, x.strides, True, place, True) for place, x in self._stand_ins.items()]
+        self.saved += [
+            SavedValue(x, x.strides, True, place, True) for place, x in self._stand_ins.items()
+        ]
         if self._stand_ins:  # the backward was traced before they existed
             self._traced.clear()
         self.recipes: list[Recipe] = []
         if options.lazy_outputs and self._is_forward:
-            needed = {kept.place for kept in self.kept if not kept.is_source}
+            needed = {kept.place for kept in self.saved if not kept.is_source}
             self.recipes = defer_results(
                 context, options, sources, overwritten, storages, needed, values, self._shortcuts
             )
-        self.kept_outputs = [(n, k.place) for n, k in enumerate(self.kept) if not k.is_source]
-        self.kept_beyond_eager = [n for n, k in enumerate(self.kept) if not k.eager_saves_it]
-        self.stock = Stock(tuple(range(len(self.kept))))
-        is_divisible = bool(self.kept) and not self.keeps_sources
+        self.saved_outputs = [(n, k.place) for n, k in enumerate(self.saved) if not k.is_source]
+        self.saved_beyond_eager = [n for n, k in enumerate(self.saved) if not k.eager_saves_it]
+        self.initial_state = SavedState(tuple(range(len(self.saved))))
+        is_divisible = bool(self.saved) and not self.keeps_sources
         self.watches_outputs = is_divisible and 1 < len(outputs) <= MOST_WATCHED
         # On a GPU a bad index is found only later, so nothing there can wait for the checks.
         self.checks_first = bool(writes) and context.device is CPU and options.backend != "triton"
         self.checks_first &= not context.calls_custom_ops  # one may raise at any time
         computed = [] if self.checks_first else [*values, *writes.values()]
         values += extra_checks(context.build, fallible, computed)
-        if since:
-            graph = backward_graph(sources, values, rebuilt, since, self._shortcuts, writes)
+        if backward_start:
+            graph = backward_graph(
+                sources, values, rebuilt, backward_start, self._shortcuts, writes
+            )
         else:
             graph = self._saving.forward_graph(sources, values, writes, self._shortcuts)
         self.graph = context.placed(graph, storages)
@@ -241,7 +249,7 @@ class Region:
 
     def is_private(self, place: int) -> bool:
         """Whether the saved value is no source and no output, so that only the node holds it."""
-        kept = self.kept[place]
+        kept = self.saved[place]
         return not kept.is_source and kept.place >= len(self.storages)
 
     def peak_bytes(self, variant: Variant | None, symbols: dict[str, Any]) -> int:
@@ -251,7 +259,7 @@ class Region:
             return peak
         sizes = [concrete(node.nbytes, symbols) for node in self.graph.outputs]
         given = {
-            slot: sizes[self.kept[place].place]
+            slot: sizes[self.saved[place].place]
             for slot, place in enumerate(variant.uses)
             if self.is_private(place)
         }
@@ -306,7 +314,7 @@ class Region:
         ]
         statistics = [statistic for _, statistic in self._statistics]
         forward = ancestors([*results, *eager, *statistics], self.sources)
-        joint = Joint(
+        joint = JointGraph(
             self.sources, overwritten, results, forward, gradients, tangents, tangents[0].age
         )
         if self.options.under_pytorch:  # whose users may change any other memory unannounced
@@ -321,10 +329,10 @@ class Region:
         watched = [storage.node for storage in self.storages if storage in self._keeping.kept_for]
         return self._saving.between_calls(joint, values, writes, eager, watched), joint.gradients
 
-    def _plan_attention(self, results: list[Node], since: int | None) -> None:
+    def _plan_attention(self, results: list[Node], backward_start: int | None) -> None:
         if self._is_forward:
             self._saving.notes += self._library.take(results)
-            self._generated.take(results, since)
+            self._generated.take(results, backward_start)
 
     def _joint_gradients(self) -> list[Node] | None:
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)
@@ -347,7 +355,9 @@ class Region:
         apart = [attempt(tuple(n == only for n in range(count))) for only in range(count)]
         return [value for values in apart for value in values or ()]
 
-    def _locate(self, saved: list[Node], values: list[Node], overwritten: set[Node]) -> list[Kept]:
+    def _locate(
+        self, saved: list[Node], values: list[Node], overwritten: set[Node]
+    ) -> list[SavedValue]:
         """Saved values that are neither sources nor outputs are added to `values`."""
         sources = {
             node: place for place, node in enumerate(self.sources) if node not in overwritten
@@ -358,12 +368,12 @@ class Region:
             if node in sources:
                 place = sources[node]
                 watched = self._keeping.covers(self.source_storages[place], read_for[node])
-                kept.append(Kept(node, self.sources[node], True, place, watched))
+                kept.append(SavedValue(node, self.sources[node], True, place, watched))
             elif node in outputs:
                 watched = self._keeping.covers(self.storages[outputs[node]], read_for[node])
-                kept.append(Kept(node, None, False, outputs[node], watched))
+                kept.append(SavedValue(node, None, False, outputs[node], watched))
             else:
-                kept.append(Kept(node, None, False, len(values), True))
+                kept.append(SavedValue(node, None, False, len(values), True))
                 values.append(node)
         return kept
 
@@ -400,7 +410,7 @@ class Region:
         return grads, ran
 
     def variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
-        with LOCK:
+        with COMPILING:
             known = self._variants.setdefault(request, [])
             for variant in known:
                 if variant.holds(**symbols):
@@ -413,7 +423,7 @@ class Region:
     def has_backward(self, request: Request) -> bool:
         """Whether eager's would run. Not so if the function has itself run it, and freed the graph."""
         sizes = self.context.sizes
-        with LOCK, sizes.resumed(list(sizes.values.values())):
+        with COMPILING, sizes.resumed(list(sizes.values.values())):
             try:
                 self._trace(*request[1:5])
             except (RuntimeError, NeedsRealBackward):
@@ -421,15 +431,15 @@ class Region:
         return True
 
     def new_variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
-        with LOCK, collector_paused(), self.context.sizes.resumed(list(symbols.values())):
+        with COMPILING, collector_paused(), self.context.sizes.resumed(list(symbols.values())):
             return self._compile_variant(request)
 
     def _compile_variant(self, request: Request) -> Variant:
-        stock = request.stock
+        saved_state = request.saved_state
         grads, ran = self._trace(*request[1:5])
-        if not stock.released.isdisjoint(ran):
+        if not saved_state.released.isdisjoint(ran):
             raise graph_freed()
-        at_hand = {self.kept[place].node: place for place in stock.available}
+        at_hand = {self.saved[place].node: place for place in saved_state.available}
         tangents = [tangent for tangent, here in zip(self.tangents, request.arrived) if here]
         arrivals = [tangent._storage for tangent in tangents]
         storages = list(
@@ -439,26 +449,26 @@ class Region:
             {id(g): g for g in grads if g is not None and g._requires_grad and g._grad_fn}.values()
         )
 
-        since = min(tangent._storage.node.age for tangent in self.tangents)
+        backward_start = min(tangent._storage.node.age for tangent in self.tangents)
         # A gradient that will be differentiated keeps its plain definition.
         if request.differentiable is None:
             self._library.take_backward([storage.node for storage in storages])
-            self._generated.take_backward([storage.node for storage in storages], since)
-        instead = self._saving.instead if request.differentiable is None else {}
+            self._generated.take_backward([storage.node for storage in storages], backward_start)
+        replacements = self._saving.replacements if request.differentiable is None else {}
         changed = self._changed_by(request)
         results = [*(s.node for s in storages), *changed.values()]
-        needed = ancestors(substituted(results, instead, since), at_hand)
+        needed = ancestors(substituted(results, replacements, backward_start), at_hand)
         uses = [at_hand[n] for n in needed if n in at_hand]
         uses += [place for place in changed if place not in uses]
         if outputs:  # a higher derivative may need all that was saved for the outputs that arrived
             absent = frozenset(n for n, here in enumerate(request.arrived) if not here)
-            uses = sorted({*uses, *self.without(stock, absent).available})
+            uses = sorted({*uses, *self.without(saved_state, absent).available})
         computed = [node for node in needed if node not in at_hand]
         peaks = peaks_of_repeated_products(computed) | peaks_of_repeated_sums(
             computed, self.options
         )
-        uses = [place for place in uses if self.kept[place].node not in peaks]
-        sources = {self.kept[place].node: self.kept[place].strides for place in uses}
+        uses = [place for place in uses if self.saved[place].node not in peaks]
+        sources = {self.saved[place].node: self.saved[place].strides for place in uses}
         sources |= {tangent._storage.node: tangent._meta.strides for tangent in tangents}
         # Like eager's, the graph of a gradient leads back to this region's outputs and inputs.
         edges = [*self.edges, *self.roots, *map(edge_of, tangents)] if outputs else []
@@ -471,8 +481,8 @@ class Region:
             {uses.index(place): value for place, value in changed.items()},
             edges,
             outputs,
-            since=since,
-            instead=instead,
+            backward_start=backward_start,
+            replacements=replacements,
             rebuilt=self._saving.rebuilt,
             shortcuts=self._shortcuts,
             spare=[slot for slot, place in enumerate(uses) if self.is_private(place)],
@@ -480,14 +490,14 @@ class Region:
         )
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
         checks = sorted({at_hand[node] for node in unpacked if node in at_hand}.difference(uses))
-        sizes, afterwards = self.context.sizes, self._after(stock, ran)
+        sizes, state_after = self.context.sizes, self._after(saved_state, ran)
         parts, plans = None, []
         if request.later:
             parts = self.split(region, dict(zip(request.targets, grads)), uses, request.later)
             plans = [compile_graph(x, self.options) if x.results() else None for x in parts[:2]]
         guards, holds = list(sizes.guards), sizes.checker()
         return Variant(
-            request, region, grads, uses, checks, afterwards, guards, holds, parts, plans
+            request, region, grads, uses, checks, state_after, guards, holds, parts, plans
         )
 
     def split(
@@ -500,15 +510,15 @@ class Region:
         """A backward's graph in two parts. `grads` are by their targets, of which `later` can wait."""
         now = {g._storage for place, g in grads.items() if g is not None and place not in later}
         urgent = {number for number, storage in enumerate(backward.storages) if storage in now}
-        kept = [self.kept[place] for place in uses]
+        kept = [self.saved[place] for place in uses]
         weights = [slot for slot, k in enumerate(kept) if k.is_source and k.place in later]
         return split_graph(backward.graph, urgent, weights, self.options)
 
     def _changed_by(self, request: Request) -> dict[int, Node]:
         """The saved values that this backward writes to and the caller can see, with their new ones."""
         copies, changed = self._backward_writes[request[1:5]], {}
-        for place in request.stock.available if copies else ():
-            kept = self.kept[place]
+        for place in request.saved_state.available if copies else ():
+            kept = self.saved[place]
             seen = self.source_storages if kept.is_source else self.storages
             if not self.is_private(place) and (storage := seen[kept.place]) in copies:
                 value = copies[storage].node
@@ -520,29 +530,33 @@ class Region:
             isinstance(node, FormulaNode) and bool(node.constants) and node.saves_a_number()
         )
 
-    def _after(self, stock: Stock, ran: list[AutogradNode]) -> Stock:
+    def _after(self, saved_state: SavedState, ran: list[AutogradNode]) -> SavedState:
         """Keep only what the nodes that eager would not have freed could still need."""
-        return self._left(stock, stock.released.union(filter(self._is_freed_by_backward, ran)))
+        return self._left(
+            saved_state, saved_state.released.union(filter(self._is_freed_by_backward, ran))
+        )
 
-    def without(self, stock: Stock, dropped: frozenset[int]) -> Stock:
+    def without(self, saved_state: SavedState, dropped: frozenset[int]) -> SavedState:
         """What is left of a stock once no gradient can arrive for these outputs."""
-        if (stock, dropped) not in self._smaller:
+        if (saved_state, dropped) not in self._smaller:
             roots = [root for number, root in enumerate(self.roots) if number not in dropped]
             gone = self._eager_saves.keys() - reachable(roots, self._stops)
             tangents = {self.tangents[number]._storage.node for number in dropped}
             moved = [
-                x for x in self._saving.instead.values() if tangents.isdisjoint(ancestors([x]))
+                x for x in self._saving.replacements.values() if tangents.isdisjoint(ancestors([x]))
             ]
             moved += self._stand_ins.values()
-            left = self._left(stock, stock.released | gone, moved) if gone else stock
-            smaller = len(left.available) < len(stock.available)
-            self._smaller[stock, dropped] = left if smaller else stock
-        return self._smaller[stock, dropped]
+            left = (
+                self._left(saved_state, saved_state.released | gone, moved) if gone else saved_state
+            )
+            smaller = len(left.available) < len(saved_state.available)
+            self._smaller[saved_state, dropped] = left if smaller else saved_state
+        return self._smaller[saved_state, dropped]
 
     def _left(
-        self, stock: Stock, released: frozenset[AutogradNode], more: Sequence[Node] = ()
-    ) -> Stock:
-        at_hand = {self.kept[place].node: place for place in stock.available}
+        self, saved_state: SavedState, released: frozenset[AutogradNode], more: Sequence[Node] = ()
+    ) -> SavedState:
+        at_hand = {self.saved[place].node: place for place in saved_state.available}
         left = [
             value
             for node, saves in self._eager_saves.items()
@@ -552,4 +566,4 @@ class Region:
         needed = ancestors([*left, *more], at_hand)
         alive = set(needed)
         needed = ancestors([*needed, *(x for of, x in self._statistics if of in alive)], at_hand)
-        return Stock(tuple(at_hand[n] for n in needed if n in at_hand), released)
+        return SavedState(tuple(at_hand[n] for n in needed if n in at_hand), released)

@@ -14,7 +14,7 @@ from ..runtime.plan import Bound, BoundPlan, Plan, Symbols
 from .region import Variant
 
 if TYPE_CHECKING:
-    from .node import Held
+    from .node import BufferRef
 
 
 class BoundParts:
@@ -46,7 +46,7 @@ class BoundParts:
             if place >= len(variant.uses) or variant.uses[place] in forward_copies
         ]
 
-    def run_first(self, sources: list[Held], storages: Sequence[Storage]) -> list[Held]:
+    def run_first(self, sources: list[BufferRef], storages: Sequence[Storage]) -> list[BufferRef]:
         """Fill the early storages, and give what the second part reads. Empties `sources`."""
         held = [sources[place] for place in self.parts.reread]
         early = [storages[place] for place in self.parts.early]
@@ -54,7 +54,7 @@ class BoundParts:
         return held + [(block, block.address, None, 0) for block in handed]
 
 
-def _run(plan: Bound | None, sources: list[Held], storages: Sequence[Storage]) -> list[Any]:
+def _run(plan: Bound | None, sources: list[BufferRef], storages: Sequence[Storage]) -> list[Any]:
     """Fill the storages, and give the plan's further outputs. Each source goes after its last use."""
     owners, pointers = [held[0] for held in sources], [held[1] for held in sources]
     sources.clear()
@@ -68,10 +68,10 @@ class SecondPart:
     """Call it once, for a gradient or None at each of the node's edges."""
 
     def __init__(
-        self, bound: BoundParts, held: list[Held], storages: Sequence[Storage], results: Grads
+        self, bound: BoundParts, held: list[BufferRef], storages: Sequence[Storage], results: Grads
     ) -> None:
         """`results` are tensors over the late `storages`, which have no memory yet."""
-        self.held, self._bound, self._results = held, bound, results
+        self.buffers, self._bound, self._results = held, bound, results
         self._storages = [storages[place] for place in bound.parts.late]
         for slot in bound.changeable:
             if (counter := held[slot][2]) is not None:
@@ -79,23 +79,23 @@ class SecondPart:
 
     def keep_values_of(self, storage: Storage) -> None:
         """Called before a write, as when the next gradient is received into the same buffer."""
-        for slot in self._bound.changeable if self.held else ():
-            counter = self.held[slot][2]
+        for slot in self._bound.changeable if self.buffers else ():
+            counter = self.buffers[slot][2]
             if counter is not None and counter.storage is storage:
                 self.copy(slot)
 
     def copy(self, slot: int) -> None:
-        owner, address, _, _ = self.held[slot]
+        owner, address, _, _ = self.buffers[slot]
         meta, device = self._bound.metas[slot], home_of(owner)
         block = copied(device, device, address, meta.span() * meta.dtype.itemsize)
-        self.held[slot] = block, block.address, None, 0
+        self.buffers[slot] = block, block.address, None, 0
 
     def changed(self, slot: int) -> RuntimeError:
         return changed_in_place(self._bound.metas[slot], "finish()")
 
     def __call__(self) -> Grads:
-        for slot, (counter, version) in enumerate([held[2:] for held in self.held]):
+        for slot, (counter, version) in enumerate([held[2:] for held in self.buffers]):
             if counter is not None and counter.version != version:
                 raise self.changed(slot)
-        _run(self._bound.second, self.held, self._storages)
+        _run(self._bound.second, self.buffers, self._storages)
         return self._results

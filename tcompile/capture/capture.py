@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..aot.node import BoundRegion, GeneralPath, Held, copy_of
+from ..aot.node import BoundRegion, BufferRef, GeneralPath, copy_of
 from ..aot.program import BadValues, Program
 from ..aot.recording import Recording, Replay, Steps
 from ..autograd._internal import BackwardRequest, Grads
@@ -192,7 +192,7 @@ class Capture(Tape):
         inputs: list[Tensor],
         outputs: list[Tensor],
         functions: list[FunctionCall],
-        snapshots: dict[int, Held],
+        snapshots: dict[int, BufferRef],
         steps: Steps | None,
     ) -> tuple[Program | None, BoundRegion | None, GeneralPath | None]:
         """Find or compile a program, and run it.
@@ -234,7 +234,7 @@ class Capture(Tape):
         recording: Recording,
         inputs: list[Tensor],
         outputs: list[Tensor],
-        snapshots: dict[int, Held],
+        snapshots: dict[int, BufferRef],
         steps: Steps = (),
     ) -> None:
         self.ran_eagerly, replay = True, Replay.of(recording, inputs)
@@ -266,12 +266,12 @@ def _outside_transforms() -> Iterator[None]:
 
 
 @contextmanager
-def _as_recorded(inputs: list[Tensor], snapshots: dict[int, Held]) -> Iterator[None]:
+def _as_recorded(inputs: list[Tensor], snapshots: dict[int, BufferRef]) -> Iterator[None]:
     """A block in which inputs that NumPy code may have changed have the values that the tape saw."""
     writable = [n for n in snapshots if inputs[n]._storage.is_writable()]
     latest = {n: copy_of(inputs[n]._address(), inputs[n]._meta) for n in writable}
 
-    def restore(copies: dict[int, Held]) -> None:
+    def restore(copies: dict[int, BufferRef]) -> None:
         for number in writable:
             put_back(inputs[number], copies[number])
 

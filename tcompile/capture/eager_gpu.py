@@ -10,8 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..aot.recording import Given, Structure, Template, decode, encode, fake_inputs
-from ..aot.region import LOCK
+from ..aot.recording import InputSpec, Structure, Template, decode, encode, fake_inputs
 from ..aot.symbols import Row, Symbols
 from ..codegen.backends import plan_for_gpu, resolved
 from ..core.dispatch import ResultLayout, apply
@@ -27,6 +26,7 @@ from ..ir.primitives import Primitive
 from ..machine.options import CompileOptions
 from ..machine.settings import Settings
 from ..runtime.devices import gpu_of
+from ..runtime.locks import COMPILING
 from ..runtime.plan import Bound
 
 if TYPE_CHECKING:
@@ -147,12 +147,12 @@ class GpuWork:
         """A plan for the sizes at hand, from a graph that is compiled if none serves them."""
         numbers: list[float] = []
         inputs = self._tensors()
-        givens = tuple([Given.describe(x, numbers) for x in inputs])
+        givens = tuple([InputSpec.describe(x, numbers) for x in inputs])
         row = (*numbers, *self.numbers)
         # Tiles are chosen for the sizes at hand, so a graph serves only sizes that are alike.
         scales = tuple([(abs(n) >> 7).bit_length() // 2 for n in row if type(n) is int])
         orders = tuple([memory_order(x._meta.shape, [x._meta]) for x in inputs])
-        with LOCK:
+        with COMPILING:
             graphs = plans.setdefault((job, givens, orders, scales), [])
             for graph in reversed(graphs):
                 if (bound := graph.bind(row)) is not None:
@@ -192,7 +192,9 @@ class _Compiled(NamedTuple):
         return self.plan.bind(symbols)
 
 
-def _compile(device: Device, givens: tuple[Given, ...], rows: list[Row], job: _Job) -> _Compiled:
+def _compile(
+    device: Device, givens: tuple[InputSpec, ...], rows: list[Row], job: _Job
+) -> _Compiled:
     steps, outputs, written, settings = job
     context, structure = TracingContext(), Structure(givens, (), (), ())
     symbols = Symbols(context.sizes, structure, rows, True)

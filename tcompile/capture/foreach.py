@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..aot.foreach import ForeachProgram, RowType, SharedType
-from ..aot.region import LOCK
 from ..codegen.records import ADDRESSES, FIRST_PIECE, PIECE, SIZE
 from ..core.dispatch import check_writable
 from ..core.state import state
@@ -27,6 +26,7 @@ from ..ir.layout import CPU, Device, Meta, make_meta
 from ..machine.backends import resolve_backend
 from ..runtime import devices
 from ..runtime.counters import launches
+from ..runtime.locks import COMPILING
 
 if TYPE_CHECKING:
     from ..runtime.cuda.device import Gpu, Kernel
@@ -345,7 +345,7 @@ def _program(
     for program in programs:
         if program.fits(*numbers):
             return program
-    with LOCK:
+    with COMPILING:
         bound = functools.partial(function, options)
         programs.append(program := ForeachProgram(bound, row_type, shared_types, numbers))
     return program

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..aot.backward_writes import safe_to_write
-from ..aot.recording import Call, Opaque, Replay, Structure
+from ..aot.recording import Opaque, RecordedCall, Replay, Structure
 from ..aot.region import NeedsRealBackward
 from ..autograd._internal import (
     attach,
@@ -111,7 +111,7 @@ class Trace(NamedTuple):
     is_first_order: bool  # it runs the user's kernels, whose derivatives are not recorded
 
 
-def _runs_users_code(call: Call) -> bool:
+def _runs_users_code(call: RecordedCall) -> bool:
     return hasattr(call.operator, "runs_users_code")
 
 

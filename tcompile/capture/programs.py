@@ -8,8 +8,15 @@ from functools import cached_property
 
 from ..aot.node import BoundRegion
 from ..aot.program import Program
-from ..aot.recording import Call, Given, NeedsFixedSize, Opened, Recording, Structure, count_numbers
-from ..aot.region import LOCK
+from ..aot.recording import (
+    InputSpec,
+    NeedsFixedSize,
+    Opened,
+    RecordedCall,
+    Recording,
+    Structure,
+    count_numbers,
+)
 from ..aot.symbols import Advice, BetterSymbols, Freedom, Row
 from ..core.state import NeedsValue
 from ..ir.sym import SMALLEST
@@ -17,6 +24,7 @@ from ..machine.options import CompileOptions
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.counters import log
+from ..runtime.locks import COMPILING
 from .config import config
 from .errors import warn
 
@@ -80,7 +88,7 @@ class Programs:
         None if it has to run eagerly: past the limit, or where no graph can express it.
         """
         row = recording.numbers
-        with LOCK:
+        with COMPILING:
             family = self._family(recording.structure)
             found = family.bound.get(row)
             if found is not None or family.untraceable:
@@ -127,7 +135,7 @@ class Programs:
 
     def why_not_found(self, recording: Recording) -> str:
         """The reason, after `find` has given None."""
-        with LOCK:
+        with COMPILING:
             family = self._family(recording.structure)
             return family.untraceable or (
                 f"it has reached tcompile.config.recompile_limit ({config.recompile_limit} graphs), "
@@ -239,7 +247,7 @@ def _freedom(recording: Recording, rows: Sequence[Row], earlier: int) -> Freedom
 
 def _difference(old: Structure, new: Structure) -> str:
     for number, (a, b) in enumerate(zip(old.inputs, new.inputs)):
-        for what, was, now in zip(Given._fields, a, b):
+        for what, was, now in zip(InputSpec._fields, a, b):
             if was != now and what == "layout":
                 return f"input {number} has another rank, order of strides, or size of 0 or 1"
             if was != now:
@@ -252,7 +260,7 @@ def _difference(old: Structure, new: Structure) -> str:
     return "the number of its operators or outputs is new"
 
 
-def _name(call: Call) -> str:
+def _name(call: RecordedCall) -> str:
     return call.operator.__name__.lstrip("_")
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..aot.node import Held, copy_of
+from ..aot.node import BufferRef, copy_of
 from ..aot.recording import (
-    Call,
-    Given,
     Hole,
+    InputSpec,
+    RecordedCall,
     Recording,
     Structure,
     Unrecordable,
@@ -105,13 +105,13 @@ class Tape(Recorder):
 
     def clear(self) -> None:
         self.inputs: list[Tensor] = []
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.written: set[int] = set()  # the numbers of the inputs that are changed in place
-        self.snapshots: dict[int, Held] = {}  # of inputs that NumPy code could change
+        self.snapshots: dict[int, BufferRef] = {}  # of inputs that NumPy code could change
         self.will_require_grad: list[
             Tensor
         ] = []  # real tensors that will require grad once the tape has run
-        self._givens: list[Given] = []
+        self._givens: list[InputSpec] = []
         self._input_numbers: list[float] = []  # the inputs' sizes and strides
         self._numbers: list[float] = []  # the calls' arguments
         self._origins: list[Origin | None] = []
@@ -174,7 +174,7 @@ class Tape(Recorder):
         number = self._input_of.get(id(tensor))
         if number is None:
             numbers: list[Any] = []
-            given = Given.describe(tensor, numbers)
+            given = InputSpec.describe(tensor, numbers)
             number = self._input_of[id(tensor)] = len(self.inputs)
             # Python handles Ctrl-C at calls, so with `+=` these lists cannot get out of step.
             self.inputs += [tensor]
@@ -221,7 +221,7 @@ class Tape(Recorder):
         self._numbers += numbers
         self._origins.append(user_line() if self.notes_origins else None)
         self.calls.append(  # last, so that Ctrl-C leaves no call without its numbers
-            Call(
+            RecordedCall(
                 operator,
                 template,
                 slots,
@@ -378,11 +378,11 @@ def _follows_its_base(tensor: Tensor) -> bool:
     return tensor._view is not None and tensor._view.tracked and not tensor._view.locked
 
 
-def put_back(tensor: Tensor, snapshot: Held) -> None:
+def put_back(tensor: Tensor, snapshot: BufferRef) -> None:
     copy(tensor.device, tensor._address(), tensor.device, snapshot[1], tensor._meta.span_bytes())
 
 
-def _same_bytes(tensor: Tensor, snapshot: Held) -> bool:
+def _same_bytes(tensor: Tensor, snapshot: BufferRef) -> bool:
     places = tensor._address(), snapshot[1]
     return np.array_equal(
         *(host_bytes(tensor.device, at, tensor._meta.span_bytes()) for at in places)

@@ -24,7 +24,7 @@ from ..ops.convert import tensor
 from ..ops.layouts import in_order
 from ..report.describe import FORMAT, Data, kernel_provenance, library_of
 from ..report.explain import module_of
-from ..report.joint import Half, Joint
+from ..report.joint import Half, JointView
 from ..report.stages import printable, short_lines
 from ..report.summary import Rows, alike, count, duration, identity, ops, plural, size, table, title
 from ..runtime import devices, events
@@ -291,7 +291,7 @@ def _kernels(
             (e.facts["variant"], w) for e, w in watches if e.facts.get("forward") is forward.region
         )
         variant, backward = next(backwards, (None, None))
-        joint = Joint(forward.region, variant, None)
+        joint = JointView(forward.region, variant, None)
         counted: set[Any] = set()  # eager computes nothing twice
         for (name, half), watch in zip(joint.halves.items(), filter(None, (forward, backward))):
             in_numpy = watch.in_numpy(half) if watch.inputs is not None else None

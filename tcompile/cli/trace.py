@@ -13,7 +13,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..report.describe import Data, describe, heading
-from ..report.joint import Joint, place
+from ..report.joint import JointView, place
 from ..report.pytorch import dynamo_breaks
 from ..report.stages import printable, short_place
 from ..report.summary import Rows, duration, plural, title
@@ -108,7 +108,7 @@ class Trace:
         return {
             "function": event.facts["function"],
             "cause": event.facts["cause"],
-            **describe(Joint(region, variant, target, weights=weights)),
+            **describe(JointView(region, variant, target, weights=weights)),
         }
 
 

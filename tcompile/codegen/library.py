@@ -7,10 +7,10 @@ from ..ir.graph import strided
 from ..ir.user import UserRoutine
 from ..machine.costs import extern_work
 from ..runtime.plan import Launch, LibraryCall
-from ..schedule.step import Call
+from ..schedule.step import ExternCall
 
 
-def library_launch(call: Call) -> Launch:
+def library_launch(call: ExternCall) -> Launch:
     routine, operands = call.node.routine, []
     for x in call.node.inputs:
         layout = strided(x)

@@ -18,7 +18,7 @@ from ..schedule.constants import pass_numbers
 from ..schedule.gather import gathered
 from ..schedule.kernel import Kernel, Write
 from ..schedule.stages import Planned, plan_stages
-from ..schedule.step import Call, Step
+from ..schedule.step import ExternCall, Step
 from ..schedule.steps import schedule
 from ..schedule.tiled import Tiled
 from .library import library_launch
@@ -90,7 +90,7 @@ def _steps(
 
 
 def _extern_of(step: Step) -> Node | None:
-    return step.job.node if isinstance(step.job, Call) else None
+    return step.job.node if isinstance(step.job, ExternCall) else None
 
 
 def _plain_steps(node: Node, step: Step, options: CompileOptions) -> list[Step]:
@@ -114,7 +114,7 @@ def _launch(step: Step, options: CompileOptions, printed: dict[int, Launch]) -> 
 
 def _printed(step: Step, options: CompileOptions) -> Launch:
     target, options = target_of(options), step.options or options
-    if isinstance(step.job, Call):
+    if isinstance(step.job, ExternCall):
         launch = library_launch(step.job)
         if options.tunes:
             launch.rivals = _generated_rivals(step.job, step, options)
@@ -125,7 +125,7 @@ def _printed(step: Step, options: CompileOptions) -> Launch:
     return launch
 
 
-def _generated_rivals(call: Call, step: Step, options: CompileOptions) -> list[Rival]:
+def _generated_rivals(call: ExternCall, step: Step, options: CompileOptions) -> list[Rival]:
     """For a library's matmul, if its plain definition is one launch on the same buffers."""
     node, (layout, _) = call.node, call.results[0]
     if not isinstance(node.routine, MatrixProduct) or layout is not node.layouts[0]:

@@ -355,19 +355,21 @@ def extract(
     leaves: dict[Node, Shape | None],
     outputs: Sequence[Node],
     writes: dict[int, Node] | None = None,
-    since: int = 0,
+    backward_start: int = 0,
     late: Container[Node] = (),
     shortcuts: Mapping[Node, P.Shortcut | None] | None = None,
 ) -> Graph:
     """A graph of its own that computes `outputs` from `leaves`, each given with its strides.
 
-    Nodes that are older than `since`, or `late`, are recomputed: they wait for their first use.
+    Nodes that are older than `backward_start`, or `late`, are recomputed: they wait for their first use.
     A node's entry in `shortcuts` becomes its parameter.
     """
     build, writes = Builder(), writes or {}
     new = {leaf: build.input(leaf.shape, leaf.dtype, strides) for leaf, strides in leaves.items()}
     inputs, results = list(new.values()), [*outputs, *writes.values()]
-    for node in [n for n in ancestors(results, new) if n.age >= since and n not in late] + results:
+    for node in [
+        n for n in ancestors(results, new) if n.age >= backward_start and n not in late
+    ] + results:
         ready = all(operand in new for operand in node.inputs)
         for needed in [node] if ready else ancestors([node], new):
             if needed not in new:

@@ -16,7 +16,7 @@ from ..machine.options import CompileOptions
 from ..runtime.plan import Launch, LibraryCall
 from ..runtime.triton import installation
 from ..runtime.triton import toolchain as triton_toolchain
-from .joint import Joint, Value, place
+from .joint import JointView, Value, place
 from .pointers import named_source, pointer_names
 from .users import users_binary, users_entry
 
@@ -40,7 +40,7 @@ def heading(function: str, target: str) -> Data:
     }
 
 
-def describe(joint: Joint, track: Tracker | None = iter) -> Data:
+def describe(joint: JointView, track: Tracker | None = iter) -> Data:
     """With no `track`, no GPU binary is built, and the figures that come from one are None."""
     symbols, region = joint.region.context.sizes.values, joint.region
     launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
@@ -135,7 +135,7 @@ def _kernel(launch: Launch, binary: Any, values: list[Value], options: CompileOp
     }
 
 
-def _saved(joint: Joint) -> list[Data]:
+def _saved(joint: JointView) -> list[Data]:
     used = set(joint.backward.inputs if joint.backward else joint.kept)
     products = [v for v in joint.values if "backward" in v.halves and v.node.op is P.Matmul]
     multiplied = {_viewed(x) for value in products for x in value.inputs}
@@ -167,11 +167,11 @@ def _saved(joint: Joint) -> list[Data]:
             "reason": reason(value, kept.is_source, kept.place < outputs),
             **place(value.origin),
         }
-        for kept, value in zip(joint.region.kept, joint.kept)
+        for kept, value in zip(joint.region.saved, joint.kept)
     ]
 
 
-def _split(joint: Joint) -> Data:
+def _split(joint: JointView) -> Data:
     kept = [
         {
             "node": value.number,
@@ -192,7 +192,7 @@ def _viewed(value: Value) -> Value:
     return value
 
 
-def _recomputed(joint: Joint) -> list[Data]:
+def _recomputed(joint: JointView) -> list[Data]:
     calls: dict[int, Data] = {}
     for value in joint.values:
         if value.is_recomputed and value.node.op.kind is not Kind.VIEW and not value.is_constant:
@@ -201,7 +201,7 @@ def _recomputed(joint: Joint) -> list[Data]:
     return list(calls.values())
 
 
-def _nodes(joint: Joint) -> list[Data]:
+def _nodes(joint: JointView) -> list[Data]:
     """The joint graph. Nodes with one `call` come from one operator of the user's."""
     origins = [getattr(value.origin, "forward", None) or value.origin for value in joint.values]
     calls = {key: number for number, key in enumerate(dict.fromkeys(map(id, origins)))}

@@ -213,7 +213,7 @@ def backward_of(
     """The backward that the cut has planned for, if there is one, and the guards that it adds."""
     arrived = region.expected if arrived is None else arrived
     targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
-    request = Request(region.stock, arrived, targets)
+    request = Request(region.initial_state, arrived, targets)
     if not (any(arrived) and region.has_backward(request)):
         return None, []
     variant = region.new_variant(request, region.context.sizes.values)

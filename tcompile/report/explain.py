@@ -23,7 +23,7 @@ from . import stages
 from .describe import Data, Tracker, describe, heading
 from .dry import DryRun, Options, backward_of
 from .fit import Usage, memory
-from .joint import Joint
+from .joint import JointView
 from .outside import reachable
 from .pytorch import is_pytorchs, report_on_pytorch
 from .split import check_weights, weight_places
@@ -32,7 +32,7 @@ from .split import check_weights, weight_places
 class Report:
     """Prints as tables, and shows as a linked page in a notebook. `to_dict()` has everything."""
 
-    def __init__(self, content: Data, joints: Sequence[Joint] = ()) -> None:
+    def __init__(self, content: Data, joints: Sequence[JointView] = ()) -> None:
         self._content, self._joints = content, joints
 
     def to_dict(self) -> Data:
@@ -156,7 +156,7 @@ def report_on(
 
 def _joints(
     run: DryRun, names: dict[int, str], options: Options, like: Sequence[Recording]
-) -> tuple[list[Joint], list[str]]:
+) -> tuple[list[JointView], list[str]]:
     """With the guards on their sizes."""
     joints, guards = [], list[str]()
     for part in run.parts:
@@ -168,13 +168,13 @@ def _joints(
             ]
             is_parameter = [type(x) is not Tensor for x in part.inputs]
             weights = weight_places(options.split_backward, named, is_parameter, variant)
-            joints.append(Joint.of(program.region, variant, options.target, named, weights))
+            joints.append(JointView.of(program.region, variant, options.target, named, weights))
             guards += dict.fromkeys([*program.context.sizes.guards, *added])
     check_weights(options.split_backward, joints)
     return joints, guards
 
 
-def _usage(run: DryRun, joints: Sequence[Joint]) -> Usage:
+def _usage(run: DryRun, joints: Sequence[JointView]) -> Usage:
     left = gradients = working = 0
     for joint in joints:
         region, outputs = joint.region, [size_hint(x.node) for x in joint.forward.outputs]

@@ -85,7 +85,7 @@ class Split(NamedTuple):
     kept: list[Node]  # between the two parts
 
 
-class Joint:
+class JointView:
     def __init__(
         self,
         region: Region,
@@ -112,12 +112,13 @@ class Joint:
         self.forward = self._half("forward", region.graph, inputs)
         self.forward.output_names[: len(region.storages)] = ["result"] * len(region.storages)
         self.kept = [
-            (inputs if kept.is_source else self.forward.outputs)[kept.place] for kept in region.kept
+            (inputs if kept.is_source else self.forward.outputs)[kept.place]
+            for kept in region.saved
         ]
         self.backward: Half | None = None
         self.split: Split | None = None
         if variant is not None and backward is not None:
-            known = {kept.node: value for kept, value in zip(region.kept, self.kept)}
+            known = {kept.node: value for kept, value in zip(region.saved, self.kept)}
             tangents = {x._storage.node: f"grad{n}" for n, x in enumerate(region.tangents)}
             inputs = [
                 known.get(source) or self._new(node, [], tangents.get(source))
@@ -134,7 +135,7 @@ class Joint:
         target: str,
         names: Sequence[str],
         weights: Collection[int] = (),
-    ) -> Joint:
+    ) -> JointView:
         """`variant` is the backward for all the inputs' gradients."""
         joint = cls(region, variant, target, names, weights)
         if variant is not None:

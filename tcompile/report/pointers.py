@@ -12,12 +12,12 @@ from typing import Any
 
 from ..runtime.plan import Launch
 from ..runtime.triton.toolchain import Binary
-from .joint import Half, Joint
+from .joint import Half, JointView
 
 _LONGEST = 32
 
 
-def pointer_names(joint: Joint) -> dict[Any, dict[str, str]]:
+def pointer_names(joint: JointView) -> dict[Any, dict[str, str]]:
     """For each kernel's code, what its launches' names have in common, such as "fc.weight"."""
     agreed: dict[Any, dict[str, str]] = {}
     for half in joint.halves.values():

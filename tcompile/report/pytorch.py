@@ -13,7 +13,7 @@ from ..runtime import events
 from .describe import Data, Tracker, describe, heading
 from .dry import Options, backward_of
 from .fit import Usage, memory
-from .joint import Joint, place
+from .joint import JointView, place
 from .outside import put_back
 from .split import check_weights, weight_places
 from .stages import printable
@@ -41,14 +41,14 @@ def report_on_pytorch(
     reached: Reached,
     options: Options,
     track: Tracker | None = iter,
-) -> tuple[Data, list[Joint]]:
+) -> tuple[Data, list[JointView]]:
     from ..torch_backend.dry import DryCompile, leaving_no_trace  # it imports PyTorch
 
     function = getattr(function, "_orig_mod", function)
     objects, names = [x for _, x in reached], {id(x): printable(name) for name, x in reached}
     parameter = sys.modules["torch"].nn.Parameter
     parameters = {names[id(x)] for x in objects if isinstance(x, parameter)}
-    joints: dict[Any, Joint] = {}  # equal layers share their program
+    joints: dict[Any, JointView] = {}  # equal layers share their program
     breaks: list[Data] = []
 
     def listen(event: events.Event) -> None:
@@ -59,7 +59,7 @@ def report_on_pytorch(
         with put_back(objects):
             return dry.step(args, kwargs, objects, budget)
 
-    def joints_of(step: Step) -> list[Joint]:
+    def joints_of(step: Step) -> list[JointView]:
         for run in step.runs:
             if (key := (run.bound.region, run.backward)) not in joints:
                 named = [name or f"in{number}" for number, name in enumerate(run.names)]
@@ -67,7 +67,7 @@ def report_on_pytorch(
                 variant = run.backward or (backward_of(key[0])[0] if step.stop else None)
                 is_parameter = [name in parameters for name in named]
                 weights = weight_places(options.split_backward, named, is_parameter, variant)
-                joints[key] = Joint.of(key[0], variant, options.target, named, weights)
+                joints[key] = JointView.of(key[0], variant, options.target, named, weights)
         return [joints[run.bound.region, run.backward] for run in step.runs]
 
     def usage_of(step: Step) -> Usage:

@@ -11,7 +11,7 @@ from ..aot.region import Variant
 from ..runtime.plan import Phase, Plan
 
 if TYPE_CHECKING:
-    from .joint import Joint
+    from .joint import JointView
 
 Asked = bool | Sequence[str]  # the option `split_backward`
 
@@ -30,7 +30,7 @@ def weight_places(
     return [place for place, flag in enumerate(chosen) if flag and place in variant.request.targets]
 
 
-def check_weights(asked: Asked, joints: Sequence[Joint]) -> None:
+def check_weights(asked: Asked, joints: Sequence[JointView]) -> None:
     trained = dict.fromkeys(name for joint in joints for name in joint.trained)
     if asked is False or not any(joint.backward for joint in joints):
         return

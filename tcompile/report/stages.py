@@ -14,7 +14,7 @@ from ..machine.chips import CHIPS
 from ..runtime.plan import Launch, LibraryCall
 from ..runtime.triton import toolchain as triton_toolchain
 from .describe import LIBRARIES, Data
-from .joint import Joint, Value, place
+from .joint import JointView, Value, place
 
 GRAPH_STAGES = ("graph", "joint", "partition")
 # With the language of each, and how it writes a comment.
@@ -26,7 +26,7 @@ KERNEL_STAGES = {
 }
 
 
-def graph_text(joint: Joint, stage: str) -> str:
+def graph_text(joint: JointView, stage: str) -> str:
     forward, backward = joint.forward, joint.backward
     results = forward.outputs[: len(joint.region.storages)]
     writes = {forward.inputs[number]: value for number, value in forward.writes.items()}

@@ -18,33 +18,33 @@ LARGE = 1 << 18
 # else each leave a step's worth of blocks behind.
 MOST_IDLE = 256 << 20
 
-Region = tuple[Any, ...]  # an address, and then whatever owns the memory there
-_free: defaultdict[int, list[Region]] = defaultdict(list)
+Allocation = tuple[Any, ...]  # an address, and then whatever owns the memory there
+_free: defaultdict[int, list[Allocation]] = defaultdict(list)
 other_caches: list[Callable[[], None]] = []  # each empties a cache of host memory
 
 
 class Block:
     """Memory that returns to the pool when the last reference to it goes."""
 
-    __slots__ = ("address", "nbytes", "_region", "_pool")
+    __slots__ = ("address", "nbytes", "_allocation", "_pool")
     is_own = True  # no other library can see the memory without holding the block
 
     def __init__(self, nbytes: int) -> None:
         """`nbytes` comes from `size_class`."""
         pool: list[Any] = _free[nbytes]
         try:
-            region = pool.pop()
+            allocation = pool.pop()
         except IndexError:
-            region = _reserve(nbytes)
+            allocation = _reserve(nbytes)
             pool = pool if nbytes < LARGE else arena.returned
-        self.address = region[0]
+        self.address = allocation[0]
         self.nbytes = nbytes
-        self._region = region
+        self._allocation = allocation
         self._pool = pool
 
     def __del__(self) -> None:
         try:  # noqa: SIM105 - this runs for every buffer, and `suppress` is slow
-            self._pool.append(self._region)
+            self._pool.append(self._allocation)
         except AttributeError:  # the allocation failed
             pass
 
@@ -59,7 +59,7 @@ def size_class(nbytes: int) -> int:
     return max(-(-nbytes // step), 1) * step
 
 
-def _reserve(nbytes: int) -> Region:
+def _reserve(nbytes: int) -> Allocation:
     if nbytes >= LARGE:
         return arena.reserve(nbytes)
     if sum(size * len(pool) for size, pool in list(_free.items())) > MOST_IDLE:

@@ -30,7 +30,7 @@ Memory = Node | tuple[Node, int]  # a buffer, or one element of it
 
 
 @dataclass
-class _Launch:
+class _Batch:
     steps: list[Step]
     read: set[Memory]  # with what is written whole
     written: set[Memory]
@@ -42,12 +42,12 @@ class _Launch:
     buffers: set[Node] = field(default_factory=set)
     results: int = 0  # its kernels that make a buffer which is not tiny
 
-    def must_precede(self, later: _Launch) -> bool:
+    def must_precede(self, later: _Batch) -> bool:
         """An error, too, must stop what comes later."""
         is_apart = later.read.isdisjoint(self.written) and later.written.isdisjoint(self.read)
         return self.can_fail or not is_apart
 
-    def has_room_for(self, other: _Launch) -> bool:
+    def has_room_for(self, other: _Batch) -> bool:
         parts = len(self.steps) + len(other.steps)
         if self.is_large or other.is_large:
             fits = self.kinds == other.kinds and parts <= MOST_LARGE_PARTS
@@ -59,7 +59,7 @@ class _Launch:
         fits = fits and self.results + other.results <= MOST_RESULTS
         return fits and parts <= MOST_PARTS and arguments <= MOST_ARGUMENTS
 
-    def take(self, other: _Launch) -> None:
+    def take(self, other: _Batch) -> None:
         self.steps += other.steps
         self.read |= other.read
         self.written |= other.written
@@ -77,10 +77,10 @@ def bundled(
 
     `arguments_of` counts a kernel's arguments, or gives None if it needs a launch to itself.
     """
-    launches: list[_Launch] = []
+    launches: list[_Batch] = []
     kind_of = cache(_kind)  # equal layers share their kernels
     for step in steps:
-        launch = _launch_of(step)
+        launch = _batch_of(step)
         job = step.job
         if isinstance(job, Kernel) and not launch.can_fail:
             launch.is_large = not costs.is_launch_bound(job.work().nbytes)
@@ -116,9 +116,9 @@ def single_elements(kernel: Kernel) -> dict[Node, int]:
     }
 
 
-def _launch_of(step: Step) -> _Launch:
+def _batch_of(step: Step) -> _Batch:
     parts = list(step.job.steps) if isinstance(step.job, Bundle) else [step]
-    launch = _Launch(parts, set(), {*step.written, *step.reuse.values()}, buffers={*step.buffers})
+    launch = _Batch(parts, set(), {*step.written, *step.reuse.values()}, buffers={*step.buffers})
     for part in parts:
         kernel = part.job.kernel if isinstance(part.job, Tiled) else part.job
         launch.can_fail |= isinstance(kernel, Kernel) and kernel.can_fail()
@@ -146,7 +146,7 @@ def _kind(kernel: Kernel) -> Hashable:
     )
 
 
-def _find_home(launches: Sequence[_Launch], new: _Launch) -> _Launch | None:
+def _find_home(launches: Sequence[_Batch], new: _Batch) -> _Batch | None:
     homes = []  # the latest first
     for launch in reversed(launches[-REACH:]):
         if launch.must_precede(new):

@@ -20,7 +20,7 @@ class Bundle:
 
 
 @dataclass(frozen=True)
-class Call:
+class ExternCall:
     """An external node, and how each result lies in its buffer, from which element on."""
 
     node: Node
@@ -28,7 +28,7 @@ class Call:
 
 
 # A node is one that is a launch of its own: a matmul, a convolution or a sort.
-Job = Kernel | Tiled | Node | Call | Bundle
+Job = Kernel | Tiled | Node | ExternCall | Bundle
 
 
 @dataclass(frozen=True)

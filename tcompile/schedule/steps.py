@@ -23,7 +23,7 @@ from .places import Places, as_result
 from .revise import best_schedule
 from .roots import Role, Root, own_buffers, scatters_in_place
 from .stages import Planned
-from .step import Call, Step
+from .step import ExternCall, Step
 from .updates import Updates
 
 
@@ -132,7 +132,7 @@ def _extern_step(
         as_result(x, places[x]) if x in places else (own, 0) for x, own in zip(results, layouts)
     ]
     written = [places.get(x, x).viewed() for x in results]
-    return Step(Call(node, placed), [*operands, *written], written, nodes, reuse)
+    return Step(ExternCall(node, placed), [*operands, *written], written, nodes, reuse)
 
 
 def _computed_by(roots: Sequence[Root], realized: set[Node]) -> list[Node]:

@@ -14,7 +14,7 @@ from ..ir.sym import same, same_shape
 from ..ir.user import user_routine
 from .roots import Writes
 from .stages import Planned
-from .step import Call, Step
+from .step import ExternCall, Step
 
 
 class Updates:
@@ -30,7 +30,7 @@ class Updates:
 
     def add(self, step: Step, dying: Collection[Node], read_last: Collection[Node]) -> None:
         """Nothing later reads the buffers in `read_last`, and no one wants those that are `dying`."""
-        if isinstance(step.job, Call):
+        if isinstance(step.job, ExternCall):
             self._steps += self._starts(step.job.node, step, dying, read_last)
         self._steps.append(step)
 
@@ -96,4 +96,4 @@ class Updates:
 
 def _only_copies(step: Step, source: Node, destination: Node) -> bool:
     is_between = list(step.written) == [destination] and {*step.buffers} == {source, destination}
-    return is_between and not isinstance(step.job, Call)
+    return is_between and not isinstance(step.job, ExternCall)

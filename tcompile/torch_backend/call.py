@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..aot.node import BoundRegion, hold
+from ..aot.node import BoundRegion, buffer_of
 from ..aot.program import BadValues, Program
 from ..aot.recording import tensors_in
 from ..core.storage import LazyStorage, Storage
@@ -38,8 +38,8 @@ class Outputs:
     def __init__(self, values: list[Any], inputs: list[Any]) -> None:
         known = {id(x): place for place, x in enumerate(inputs)}
         made = list({id(x): x for x in tensors_in(values) if id(x) not in known}.values())
-        sharers = collections.Counter([x._storage for x in made + inputs if x is not None])
-        views = [x for x in made if sharers[x._storage] > 1 and _follows_its_base(x)]
+        tensors_over = collections.Counter([x._storage for x in made + inputs if x is not None])
+        views = [x for x in made if tensors_over[x._storage] > 1 and _follows_its_base(x)]
         is_view = set(map(id, views))
         roots = [x._view.base if id(x) in is_view and x._view else x for x in made]
         self.roots = list({id(x): x for x in roots if id(x) not in known}.values())
@@ -66,7 +66,7 @@ def _builder(value: Any, places: dict[int, int]) -> Builder:
     return lambda tensors: constant
 
 
-class Call:
+class SegmentCall:
     """A segment for one signature. It holds no tensor of the call that it was recorded in."""
 
     def __init__(
@@ -94,7 +94,7 @@ class Call:
         keys = [key for group in drawn.values() for key in group]
         constants = [x for x in inputs if id(x) in tape.constants]
         self._key_counts = [(device, len(group)) for device, group in drawn.items()]
-        self._constants = list(map(hold, constants))
+        self._constants = list(map(buffer_of, constants))
         places |= {id(x): place for place, x in enumerate(keys + constants, len(stand_ins))}
         self._sources = [places[id(x)] for x in inputs]
         self._written = [self._sources[n] for n in program.written]
@@ -114,10 +114,10 @@ class Call:
         homes: dict[Storage, int] = {x._storage: places[id(x)] for x in inputs}
         owned = [outputs.roots[n - len(inputs)]._storage for n in program.owners]
         homes |= {storage: ~n for n, storage in enumerate(owned)}
-        sharers = collections.Counter([root._storage for root in outputs.roots])
+        tensors_over = collections.Counter([root._storage for root in outputs.roots])
         self._roots = [(homes[x._storage], Lender(x._meta, x._offset)) for x in outputs.roots]
         self._wholes = [
-            Lender(self._bound.meta(_whole(program, n))) if sharers[storage] > 1 else None
+            Lender(self._bound.meta(_whole(program, n))) if tensors_over[storage] > 1 else None
             for n, storage in enumerate(owned)
         ]
         self._owners = [len(stand_ins) + n - len(inputs) for n in program.owners]
@@ -125,7 +125,9 @@ class Call:
         self._lazy = {
             ~homes[x._storage]: (x._meta, x._offset)
             for x in outputs.roots
-            if program.region.recipes and sharers[x._storage] == 1 and any(x is y for y in finals)
+            if program.region.recipes
+            and tensors_over[x._storage] == 1
+            and any(x is y for y in finals)
         }
         self._on_gpus = [(n, x.device) for n, x in enumerate(inputs) if x.device is not CPU]
         placement, devices = program.region.graph.placement, {x.device for x in inputs}

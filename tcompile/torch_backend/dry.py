@@ -32,7 +32,7 @@ from .rehearsal import Rehearsal, Run
 _entries = eval_frame._debug_get_cache_entry_list
 
 
-class Step(NamedTuple):
+class DryStep(NamedTuple):
     """A forward and a backward. Its figures are bytes, without those that were there before."""
 
     runs: list[Run]
@@ -119,7 +119,7 @@ class DryCompile:
 
     def step(
         self, args: Any, kwargs: dict[str, Any], objects: Sequence[Any], budget: float | None
-    ) -> Step:
+    ) -> DryStep:
         """It changes the modules among `objects`. A `budget` replaces that in the options."""
         mode = Imagined(self._names)
         self._rehearsal, self._budget, self._graphs = Rehearsal(mode), budget, {}
@@ -147,7 +147,9 @@ class DryCompile:
             self._rehearsal.backward(roots)
         gradients = sum(x.nbytes for x in self._rehearsal.gradients.values())
         given = [real for real, _ in mode.twins.values()]
-        return Step(self._rehearsal.runs, given, after_forward, gradients, mode.ledger.most, stop)
+        return DryStep(
+            self._rehearsal.runs, given, after_forward, gradients, mode.ledger.most, stop
+        )
 
     def guards(self) -> list[str]:
         entries = [e for code in dict.fromkeys(self._traced) for e in _entries(code)]

@@ -26,7 +26,7 @@ class Kind(enum.Enum):
     MODE = enum.auto()  # it computes no tensor, and PyTorch must see it
 
 
-class Obstacle(BaseException):
+class NeedsPytorch(BaseException):
     """A node must run in PyTorch. Not an Exception, so that no operator takes it for its own."""
 
     def __init__(self, kind: Kind, reason: str = "") -> None:
@@ -92,7 +92,7 @@ def _run_backward(module: torch.fx.GraphModule, *args: Any) -> Any:
 class InPyTorch:
     """A step of a graph: one node that is none of ours."""
 
-    def __init__(self, function: str, node: Node, obstacle: Obstacle) -> None:
+    def __init__(self, function: str, node: Node, obstacle: NeedsPytorch) -> None:
         self.nodes, self._function, self._obstacle = [node], function, obstacle
         self._counter = {Kind.FALLBACK: "fallbacks", Kind.BREAK: "graph_breaks"}.get(obstacle.kind)
         self._is_announced = self._counter is None

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ..aot.node import Held
+from ..aot.node import BufferRef
 from ..ir.layout import CPU, Device
 from ..runtime.cuda.driver import OutOfMemoryError
 from ..runtime.cuda.memory import ForeignBlock
@@ -66,7 +66,7 @@ def _draw(index: int, count: int) -> torch.Tensor:
     return torch.randint(_KEY_LIMIT, (count,), device=torch.device("cuda", index))
 
 
-def random_keys(device: Device, count: int) -> list[Held]:
+def random_keys(device: Device, count: int) -> list[BufferRef]:
     """From the device's own generator. They stay there, so a CUDA graph can capture the draw."""
     if device.index is None or device is CPU:
         array = torch.randint(_KEY_LIMIT, (count,), device="cpu").numpy()

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..runtime.cpu import threads
 from .boundaries import Split, starts_of_heads, visible_nodes
-from .fallbacks import InPyTorch, Kind, Obstacle, Values
+from .fallbacks import InPyTorch, Kind, NeedsPytorch, Values
 from .floats import is_float_argument
 from .interpreter import TRANSPARENT, obstacle_of
 from .nodes import Node, stream_of, subgraph_kind
@@ -74,7 +74,7 @@ def _checkpoint(function: Callable[..., Any], args: Sequence[Any]) -> Any:
 class _OnStream:
     """A step inside `with stream:`, for which Dynamo emits no call, and only marks the nodes."""
 
-    def __init__(self, step: Step, stream: int) -> None:
+    def __init__(self, step: GraphPiece, stream: int) -> None:
         self.nodes: Sequence[Node] = step.nodes
         self._step, self._stream = step, stream
         self.last_uses: Sequence[Node] = ()
@@ -84,7 +84,7 @@ class _OnStream:
             self._step.run(values)
 
 
-Step = Segment | InPyTorch | _Subgraph | _OnStream
+GraphPiece = Segment | InPyTorch | _Subgraph | _OnStream
 
 
 class CompiledGraph:
@@ -105,7 +105,9 @@ class CompiledGraph:
         self._visible = visible_nodes(nodes, [*output.all_input_nodes, *watched])
         self._has_streams = any(stream_of(node) is not None for node in body)
         floats = list(filter(is_float_argument, body))
-        self._steps: list[Step] = [self._step_in_pytorch(n, Obstacle(Kind.MODE)) for n in floats]
+        self._steps: list[GraphPiece] = [
+            self._step_in_pytorch(n, NeedsPytorch(Kind.MODE)) for n in floats
+        ]
         body = [node for node in body if node not in floats]
         starts = starts_of_heads(nodes, output.all_input_nodes)
         starts.difference_update(*[span.nodes[1:] for span in spans_of(body)])
@@ -114,8 +116,11 @@ class CompiledGraph:
         self._steps += self._split(body, obstacles, starts)
 
     def _split(
-        self, nodes: Sequence[Node], obstacles: dict[Node, Obstacle], starts: Collection[Node] = ()
-    ) -> list[Step]:
+        self,
+        nodes: Sequence[Node],
+        obstacles: dict[Node, NeedsPytorch],
+        starts: Collection[Node] = (),
+    ) -> list[GraphPiece]:
         obstacles, starts = _around_transforms(nodes, obstacles, starts)
         runs: list[list[Node]] = []
         for node in nodes:
@@ -144,7 +149,7 @@ class CompiledGraph:
             if node.op != "placeholder" and max(map(self._places.__getitem__, node.users)) <= last
         ]
 
-    def _step_in_pytorch(self, node: Node, obstacle: Obstacle) -> Step:
+    def _step_in_pytorch(self, node: Node, obstacle: NeedsPytorch) -> GraphPiece:
         if subgraph_kind(node) in TRANSPARENT:
             return _Subgraph(node, CompiledGraph(self._attributes[node.args[0]], self._compiler))
         if subgraph_kind(node) and obstacle.kind is Kind.MODE:
@@ -164,7 +169,9 @@ class CompiledGraph:
             step = steps[done]
             try:
                 step.run(values)
-            except Obstacle as obstacle:  # found in recording, so nothing of the segment has run
+            except (
+                NeedsPytorch
+            ) as obstacle:  # found in recording, so nothing of the segment has run
                 obstacle.__traceback__ = obstacle.__cause__ = None
                 parts = self._split(step.nodes, {obstacle.node: obstacle})
             except Split as split:
@@ -179,8 +186,8 @@ class CompiledGraph:
 
 
 def _around_transforms(
-    nodes: Sequence[Node], obstacles: dict[Node, Obstacle], starts: Collection[Node]
-) -> tuple[dict[Node, Obstacle], set[Node]]:
+    nodes: Sequence[Node], obstacles: dict[Node, NeedsPytorch], starts: Collection[Node]
+) -> tuple[dict[Node, NeedsPytorch], set[Node]]:
     """A transform lies within one segment, or else PyTorch runs its markers, and so all of it."""
     obstacles, starts = dict(obstacles), set(starts)
     for span, is_closed in spans_of(nodes):
@@ -188,7 +195,9 @@ def _around_transforms(
         if is_closed and obstacles.keys().isdisjoint(span) and not (is_cut and span[0] is nodes[0]):
             starts = starts - set(span) | {span[0]} if is_cut else starts
         else:
-            obstacles = {node: Obstacle(Kind.MODE) for node in span if marker_of(node)} | obstacles
+            obstacles = {
+                node: NeedsPytorch(Kind.MODE) for node in span if marker_of(node)
+            } | obstacles
     return obstacles, starts
 
 

@@ -29,7 +29,7 @@ from ..ops.convert import wrap
 from ..utils.checkpoint import checkpoint
 from .boundaries import Flow
 from .custom_ops import call_custom_op, definition_of
-from .fallbacks import Kind, Obstacle, Values
+from .fallbacks import Kind, NeedsPytorch, Values
 from .flex import flex_attention
 from .functions import GradModes, apply_function, grad_modes_of, trace_backward
 from .kernels import launch_kernel
@@ -69,7 +69,7 @@ class GraphTape(Tape):
         self.rebased: list[Tensor] = []  # by each write that gives a tensor a new history
 
     def interrupt(self, reason: str) -> None:
-        raise Obstacle(Kind.BREAK, reason)
+        raise NeedsPytorch(Kind.BREAK, reason)
 
     side_effect = interrupt
 
@@ -160,15 +160,15 @@ def _autocast_dtype(kind: str, enabled: bool, dtype: DType | None = None) -> DTy
     return dtype if enabled and dtype.is_half else None
 
 
-def obstacle_of(node: Node) -> Obstacle | None:
+def obstacle_of(node: Node) -> NeedsPytorch | None:
     """What can be told without running the node."""
     kinds = leaves([example_of(each) for each in (node, *node.all_input_nodes)])
     odd = [kind.what for kind in kinds if isinstance(kind, Odd)]
     if not odd and (marker_of(node) or _function_of(node) is not None):
         return None
     if not (odd or Example in map(type, kinds)) or (odd and _only_looks(node)):
-        return Obstacle(Kind.MODE)
-    return Obstacle(Kind.FALLBACK, f"it involves {odd[0]}" if odd else "tcompile lacks it")
+        return NeedsPytorch(Kind.MODE)
+    return NeedsPytorch(Kind.FALLBACK, f"it involves {odd[0]}" if odd else "tcompile lacks it")
 
 
 def _only_looks(node: Node) -> bool:
@@ -198,7 +198,7 @@ class Interpreter:
         self._outermost: Node | None = None  # of the nodes that are running
 
     def run(self, nodes: Sequence[Node], values: Values) -> None:
-        """Add the nodes' values. Raises `Obstacle` at the first that must run in PyTorch."""
+        """Add the nodes' values. Raises `NeedsPytorch` at the first that must run in PyTorch."""
         here, tape, caller = set(nodes), state.tape, self._outermost
         assert isinstance(tape, Tape)
         for node in nodes:
@@ -206,16 +206,16 @@ class Interpreter:
             self._outermost = outermost = caller or node
             try:
                 if stream_of(node) not in (None, stream_of(outermost)):
-                    raise Obstacle(Kind.MODE)
+                    raise NeedsPytorch(Kind.MODE)
                 if obstacle := obstacle_of(node):
                     raise obstacle
                 if node.target in (_enter_autocast, _exit_autocast):
                     pair = node.users if node.target is _enter_autocast else node.all_input_nodes
                     if not pair or not here.issuperset(pair):
-                        raise Obstacle(Kind.MODE)
+                        raise NeedsPytorch(Kind.MODE)
                 operands = tensors_in([values[each] for each in node.all_input_nodes])
                 values[node] = self._value(node, values)
-            except Obstacle as obstacle:
+            except NeedsPytorch as obstacle:
                 obstacle.culprit, obstacle.node = obstacle.culprit or node, node
                 raise
             tape.set_origins(recorded, origin_of(node))
@@ -263,7 +263,7 @@ class Interpreter:
             return self._checked(function, args, kwargs, example_of(node), given)
         except Exception as error:  # if it is the user's fault, PyTorch will say so in its words
             reason = f"tcompile cannot take these arguments ({error})"
-            raise Obstacle(Kind.FALLBACK, reason) from error
+            raise NeedsPytorch(Kind.FALLBACK, reason) from error
 
     def _checked(
         self, function: Any, args: Any, kwargs: Any, example: Any, given: list[Tensor]
@@ -280,12 +280,12 @@ class Interpreter:
             result, state.autocast = function(*args, **kwargs), mode
             made = tensors_in(result)
         if any(x._pending is not None and x._is_tracked and x.is_leaf for x in made):
-            raise Obstacle(Kind.FALLBACK, "it makes a leaf that requires grad")
+            raise NeedsPytorch(Kind.FALLBACK, "it makes a leaf that requires grad")
         if not examples:
             return result
         if len(made) != len(examples) or not all(map(_agrees, made, examples)):
             ours = ", ".join([repr(x._meta) for x in made]) or "no tensor"
-            raise Obstacle(Kind.FALLBACK, f"tcompile's result ({ours}) is not like PyTorch's")
+            raise NeedsPytorch(Kind.FALLBACK, f"tcompile's result ({ours}) is not like PyTorch's")
         storages, orders = [x._storage for x in given], iter([each.order for each in examples])
 
         def laid_out(x: Any) -> Any:

@@ -181,16 +181,16 @@ def lazy_result(
 ) -> LazyTensor:
     """`seen` has a tensor over each of the call's other results."""
     snapshots = {}
-    for place, (owner, _, storage, _) in enumerate(result.held):
+    for place, (owner, _, storage, _) in enumerate(result.buffers):
         tensor = tensor_behind(owner) if storage is None else seen.get(storage)
         if tensor is not None:
             snapshots[place] = _Snapshot(tensor), home_of(owner)
-            result.held[place] = None
+            result.buffers[place] = None
 
     def compute() -> torch.Tensor:
         for place, (snapshot, device) in snapshots.items():
             x = snapshot.tensor
-            result.held[place] = owner_for(x, device), _address_to_read(x), None, 0
+            result.buffers[place] = owner_for(x, device), _address_to_read(x), None, 0
         with borrowing([meta.device] if meta.device.type == "cuda" else []):
             block = result()
         storage = Storage(block, block.address)

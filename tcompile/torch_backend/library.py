@@ -11,7 +11,7 @@ import torch
 
 from ..ir.extern import Strided
 from ..ir.routines import AttentionForward, in_pytorch
-from ..runtime.cuda.calls import Argument, At, Call
+from ..runtime.cuda.calls import Argument, At, NativeCall
 from ..runtime.cuda.cudnn import check_known_faults, version_name
 from ..runtime.cuda.device import Gpu
 from ..runtime.cuda.provider import LibraryError, Missing, Problem, Refused
@@ -56,7 +56,7 @@ class _Operator:
         blank = torch.empty(0, dtype=THEIR_DTYPES[layout.dtype], device=self._device)
         return blank.set_(storage, 0, layout.shape, layout.strides)
 
-    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[NativeCall]:
         return []
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:

@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from ..aot.node import BoundRegion
 from ..aot.region import Request, Variant
 from ..ir.sym import concrete
-from .call import Call, Tensors
+from .call import SegmentCall, Tensors
 from .imagined import Imagined, Ledger
 
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -44,7 +44,7 @@ class Rehearsal:
         self.mode, self.runs = mode, list[Run]()
         self.gradients: dict[Any, _Buffer] = {}  # by the node of each leaf
 
-    def call(self, *arguments: Any) -> Call:
+    def call(self, *arguments: Any) -> SegmentCall:
         made = _Rehearsed(*arguments)
         made.rehearsal = self
         return made
@@ -96,7 +96,7 @@ class _Saved:
     def __init__(self, ledger: Ledger, run: Run, trained: list[int], visible: list[Any]) -> None:
         """`visible` has the storage of each saved value that users can reach, and else None."""
         self._ledger, self._run, self._trained = ledger, run, trained
-        kept, symbols = run.bound.region.kept, run.bound.symbols
+        kept, symbols = run.bound.region.saved, run.bound.symbols
         self._held: list[Any] = []
         if _hooks(True) is not None:  # as under a checkpoint that PyTorch runs
             return
@@ -110,7 +110,9 @@ class _Saved:
         region, symbols = run.bound.region, run.bound.symbols
         arrived = tuple(number in arrivals for number in range(len(region.outputs)))
         targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
-        run.backward = variant = region.variant(Request(region.stock, arrived, targets), symbols)
+        run.backward = variant = region.variant(
+            Request(region.initial_state, arrived, targets), symbols
+        )
         self._held = [x for place, x in enumerate(self._held) if not region.is_private(place)]
         run.before_backward = ledger.live
         self._held = []
@@ -137,7 +139,7 @@ class _History(torch.autograd.Function):
         return tuple(outputs)
 
 
-class _Rehearsed(Call):
+class _Rehearsed(SegmentCall):
     rehearsal: Rehearsal
 
     def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
@@ -149,7 +151,7 @@ class _Rehearsed(Call):
         sizes = [concrete(storage.node.nbytes, bound.symbols) for storage in region.storages]
         counted = dict(enumerate(sizes))
         for recipe in (x for x in region.recipes if x.number in self._lazy):
-            saved_anyway = {kept.node for kept in region.kept}
+            saved_anyway = {kept.node for kept in region.saved}
             needs = [x.node for x in recipe.needs if not (x.is_source or x.node in saved_anyway)]
             counted[recipe.number] = sum(concrete(x.nbytes, bound.symbols) for x in needs)
         wholes = list(map(mode.memory, sizes, counted.values()))
@@ -162,7 +164,7 @@ class _Rehearsed(Call):
 
         visible = [
             None if region.is_private(n) else (sources if x.is_source else wholes)[x.place]
-            for n, x in enumerate(region.kept)
+            for n, x in enumerate(region.saved)
         ]
         storages = [None if x is None else x.untyped_storage() for x in visible]
         saved = _Saved(mode.ledger, run, self._trained, storages)

@@ -49,9 +49,9 @@ class SavedValues:
         self._node = node
         self.are_packed = _hooks(True) is not None
         self._marks: dict[int, tuple[int, int]] = {}  # a tensor's version and address at the time
-        held: list[Any] = node.held
+        held: list[Any] = node.buffers
         region, address_of = node.bound.region, address_getter()
-        for place, kept in enumerate(region.kept):
+        for place, kept in enumerate(region.saved):
             owner, address, storage, _ = held[place]
             tensor = tensor_behind(owner) if kept.is_source else results.get(storage)
             if tensor is None:
@@ -71,11 +71,11 @@ class SavedValues:
                 self._marks[place] = tensor._version, address_of(tensor)
 
     def _meta(self, place: int) -> Meta:
-        held: Any = self._node.held[place]
-        return self._node.bound.kept_meta(place, home_of(held[0]))
+        held: Any = self._node.buffers[place]
+        return self._node.bound.saved_meta(place, home_of(held[0]))
 
     def _tensor(self, place: int) -> torch.Tensor:
-        held: Any = self._node.held[place]
+        held: Any = self._node.buffers[place]
         meta, tensor = self._meta(place), tensor_behind(held[0])
         if tensor is not None and (address_getter()(tensor), meta_of(tensor)) == (held[1], meta):
             return tensor
@@ -101,25 +101,25 @@ class SavedValues:
 
     def pack(self) -> list[torch.Tensor]:
         """Give the values up, for `saved_tensors_hooks` to have."""
-        tensors = list(map(self._tensor, range(len(self._node.held))))
+        tensors = list(map(self._tensor, range(len(self._node.buffers))))
         self.drop()
         return tensors
 
     def drop(self) -> None:
-        self._node.held = [None] * len(self._node.held)
+        self._node.buffers = [None] * len(self._node.buffers)
 
     def unpack(self, tensors: Sequence[torch.Tensor]) -> None:
         for place, tensor in enumerate(tensors):
             got = meta_of(tensor)
-            meta = self._node.bound.kept_meta(place, got.device)
+            meta = self._node.bound.saved_meta(place, got.device)
             if got.shape != meta.shape or got.dtype is not meta.dtype:
                 raise RuntimeError(f"an unpack hook returned a {got} tensor for a {meta} one")
             tensor = in_layout(tensor.detach(), meta)
-            self._node.held[place] = owner_for(tensor, got.device), tensor.data_ptr(), None, 0
+            self._node.buffers[place] = owner_for(tensor, got.device), tensor.data_ptr(), None, 0
 
     def look_again(self) -> None:
         """Find what has been changed since the forward, or moved, as FSDP moves parameters."""
-        held, address_of = self._node.held, address_getter()
+        held, address_of = self._node.buffers, address_getter()
         for place, (version, start) in self._marks.items():
             if (now := held[place]) is None:
                 continue

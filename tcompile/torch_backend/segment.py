@@ -15,7 +15,6 @@ from torch.autograd import forward_ad
 from ..aot.node import BoundRegion
 from ..aot.program import BadValues, Program
 from ..aot.recording import Outside, Recording, tensors_in
-from ..aot.region import LOCK
 from ..capture.programs import REMEMBERED_ROWS, Programs
 from ..core.state import state
 from ..core.storage import Storage
@@ -24,9 +23,10 @@ from ..ir.layout import Meta, make_meta
 from ..library._internal import UnlikeItsFake
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
+from ..runtime.locks import COMPILING
 from .boundaries import Flow, Split, logits_among, uses_of_visible
-from .call import Call, Outputs
-from .fallbacks import Kind, Obstacle, Values, announce, run_in_pytorch
+from .call import Outputs, SegmentCall
+from .fallbacks import Kind, NeedsPytorch, Values, announce, run_in_pytorch
 from .interpreter import (
     TRANSPARENT,
     GraphTape,
@@ -56,7 +56,7 @@ class Compiler:
     traced_sizes: dict[Any, int]
     # The layers of a model are mostly alike, and one program serves them all.
     programs: dict[Any, tuple[Program, BoundRegion]] = field(default_factory=dict)
-    call: Callable[..., Call] = Call  # a report's runs no kernel
+    call: Callable[..., SegmentCall] = SegmentCall  # a report's runs no kernel
 
 
 class _Recorded(NamedTuple):
@@ -82,7 +82,7 @@ class Segment:
             for node in self._outputs
             if all(user.op == "output" or user in inside for user in node.users)
         ]
-        self._calls: dict[tuple[Any, ...], Call | None] = {}
+        self._calls: dict[tuple[Any, ...], SegmentCall | None] = {}
         self._announced: set[str] = set()
         self.last_uses: Sequence[Node] = ()
 
@@ -98,7 +98,7 @@ class Segment:
         key = *modes, switches_of_pytorch(), *_describe(given, tensors)
         call: Any = self._calls.get(key, _UNSEEN)
         if call is _UNSEEN:
-            with LOCK, modes_of_pytorch():
+            with COMPILING, modes_of_pytorch():
                 call = self._compile(given)
                 if len(self._calls) >= REMEMBERED_ROWS:
                     del self._calls[next(iter(self._calls))]
@@ -137,7 +137,7 @@ class Segment:
                 self._function, self.nodes[0], f"a part of {self._function}", reason, Kind.FALLBACK
             )
 
-    def _compile(self, given: list[Any]) -> Call | None:
+    def _compile(self, given: list[Any]) -> SegmentCall | None:
         stand_ins: list[Any] = []
         ours = [_stand_in(value, stand_ins) for value in given]
         recorded = self._record(ours, stand_ins)
@@ -171,7 +171,7 @@ class Segment:
             if user is not maker:
                 starts.add(user)
             elif subgraph_kind(user) in TRANSPARENT:  # its inside becomes a graph of its own
-                obstacle = Obstacle(Kind.MODE)
+                obstacle = NeedsPytorch(Kind.MODE)
                 obstacle.node = user
                 raise obstacle
         if starts:
@@ -210,7 +210,7 @@ class Segment:
         examples = [example_of(node) for node in self._inputs]
         for sizes in _other_sizes(examples, given, self._compiler.traced_sizes):
             stand_ins: list[Any] = []
-            with suppress(Obstacle, TypeError):  # these sizes fail a guard of Dynamo's
+            with suppress(NeedsPytorch, TypeError):  # these sizes fail a guard of Dynamo's
                 others = [_resized(*pair, sizes, stand_ins) for pair in zip(given, examples)]
                 self._programs.expect(_recording(self._record(others, stand_ins)))
                 return

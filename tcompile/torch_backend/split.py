@@ -134,7 +134,7 @@ class _Cut:
         """Of the tensors that the second part reads, copy those in this memory, and watch the rest."""
         if (second := self._postponed.second) is None:
             return
-        for slot, held in enumerate(second.held):
+        for slot, held in enumerate(second.buffers):
             tensor = tensor_behind(held[0])
             if tensor is not None and _memory(tensor) in reachable:
                 with borrowing(self._link.gpus):
@@ -146,7 +146,7 @@ class _Cut:
         if (second := self._postponed.second) is None:
             return []
         for slot, mark in self._marks.items():
-            if _mark(tensor_behind(second.held[slot][0])) != mark:
+            if _mark(tensor_behind(second.buffers[slot][0])) != mark:
                 raise second.changed(slot)
         with borrowing(self._link.gpus):
             results = second()

@@ -14,7 +14,7 @@ from ..core.tensor import Tensor, make_tensor
 from ..ops.convert import tensor
 from . import compiler_for
 from .dry import leaving_no_trace
-from .fallbacks import Obstacle
+from .fallbacks import NeedsPytorch
 from .imagined import Imagined
 from .interpreter import GraphTape, Interpreter
 from .making import hollow
@@ -57,7 +57,7 @@ class Translated:
             state.tape.notes_origins = False  # the lines are those of Dynamo's nodes
             try:
                 ours |= dict(zip(map(id, outputs), Interpreter(GraphTape()).call(graph, given)))
-            except Obstacle as obstacle:
+            except NeedsPytorch as obstacle:
                 what = name_of(obstacle.culprit) if obstacle.culprit else "an operator"
                 raise Untranslatable(f"{what} would run in PyTorch: {obstacle.reason}") from None
         return _replaced(result, ours)

@@ -208,8 +208,8 @@ def test_forward_and_backward_share_their_fakes(monkeypatch):
     assert unpacked and all(any(fake is m for m in made) for fake in unpacked)
     sizes = [size for fake in unpacked for size in fake.shape]
     assert all(isinstance(s, SymInt) and s.env is forward.context.sizes for s in sizes)
-    assert {kept.node for kept in forward.kept} >= set(list(backward.sources)[:-1])
-    assert list(forward._variants) == [Request(forward.stock, (True,), (0,))]
+    assert {saved.node for saved in forward.saved} >= set(list(backward.sources)[:-1])
+    assert list(forward._variants) == [Request(forward.initial_state, (True,), (0,))]
 
 
 def test_nothing_waits_for_the_cycle_collector():

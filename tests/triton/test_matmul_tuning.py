@@ -11,7 +11,7 @@ from tcompile.runtime.cuda import kernel, tuning
 @pytest.fixture
 def race(library, monkeypatch, tmp_path):
     """Sets the clock: it takes the time of a kernel with so many programs, or of the library."""
-    gpu, grids, launch = cuda_device.open_gpu(0), [], kernel.Kernel.launch
+    gpu, grids, launch = cuda_device.open_gpu(0), [], kernel.LoadedKernel.launch
 
     def noting(self, stream, programs, *rest):
         grids.append(programs)
@@ -26,7 +26,7 @@ def race(library, monkeypatch, tmp_path):
         monkeypatch.setattr(gpu, "milliseconds", milliseconds)
         return grids
 
-    monkeypatch.setattr(kernel.Kernel, "launch", noting)
+    monkeypatch.setattr(kernel.LoadedKernel, "launch", noting)
     monkeypatch.setattr(tuning, "RUNS", 1)
     monkeypatch.setattr(tuning.disk, "folder", lambda name, real=tuning.disk.folder: (
         tmp_path if name == "tuning" else real(name)

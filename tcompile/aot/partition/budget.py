@@ -21,24 +21,24 @@ from ...runtime.memory import LARGE
 # The shares of the default's saved bytes that the chain's links aim for.
 SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0.02, 0)
 
-Saved = list[Node]
-
 
 class BudgetTooLow(ValueError):
     """No choice of saved values meets the budget."""
 
 
 class Choice(NamedTuple):
-    saved: Saved
-    rebuilt: Saved  # computed from those before all else, and then used as if they had been saved
+    saved: list[Node]
+    rebuilt: list[
+        Node
+    ]  # computed from those before all else, and then used as if they had been saved
 
 
 def fit_budget(
     budget: float,
-    default: Saved,
+    default: list[Node],
     sources: Collection[Node],
-    completed: Callable[[Saved], Saved],
-    nbytes: Callable[[Saved], int],
+    completed: Callable[[list[Node]], list[Node]],
+    nbytes: Callable[[list[Node]], int],
     peak: Callable[[Choice], int],
     costs: Costs,
     is_strict: bool = True,
@@ -83,12 +83,12 @@ def _refusal(budget: Any, least: int, full: int) -> BudgetTooLow:
 
 
 def _candidates(
-    default: Saved,
+    default: list[Node],
     sources: Collection[Node],
-    completed: Callable[[Saved], Saved],
-    nbytes: Callable[[Saved], int],
+    completed: Callable[[list[Node]], list[Node]],
+    nbytes: Callable[[list[Node]], int],
     costs: Costs,
-) -> Iterator[Saved]:
+) -> Iterator[list[Node]]:
     always = {*completed([]), *filter(is_from_custom_op, default)}
     saved = dict.fromkeys(default)
     order = _cheapest_first(

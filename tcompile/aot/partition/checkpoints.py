@@ -14,7 +14,7 @@ from ...ir import primitives as P
 from ...ir.graph import Node, ancestors, can_fuse
 from ...ir.primitives import Kind
 from ...ir.user import is_from_custom_op
-from .joint import Joint
+from .joint import JointGraph
 
 Marks = Sequence[tuple[str, bool, int]]
 Span = tuple[float, float]  # of ages
@@ -45,7 +45,7 @@ def spans(marks: Marks, what: str) -> list[Span]:
     return found
 
 
-def honour_checkpoints(joint: Joint, marks: Marks) -> None:
+def honour_checkpoints(joint: JointGraph, marks: Marks) -> None:
     """What is made inside is computed again. What comes out is not, or the checkpoints after it
     would each repeat this one too."""
     bounds = [age for span in spans(marks, "checkpoint") for age in span]

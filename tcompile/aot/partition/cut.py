@@ -16,7 +16,7 @@ from ...machine.options import CompileOptions
 from ...passes.attention.find import compared_peaks, from_matmuls
 from ...passes.attention.forms import never_stored
 from ...runtime.memo import remembered
-from .joint import Joint
+from .joint import JointGraph
 from .mincut import SINK, SOURCE, UNCUTTABLE, Network
 
 # Passes over the value's bytes. The odd tenth prefers what holds no more memory.
@@ -28,7 +28,7 @@ TICK = 1e-18  # seconds. Capacities are whole numbers, so that equal cuts compar
 _LAUNCHES = (P.Matmul, P.GroupedMatmul, P.Extern)  # they read their operands from memory
 
 
-def choose_saved(joint: Joint, options: CompileOptions) -> list[Node]:
+def choose_saved(joint: JointGraph, options: CompileOptions) -> list[Node]:
     sources, forward, gradients = joint.sources, joint.forward, joint.gradients
     in_forward = set(forward)
     backward = [node for node in ancestors(gradients, in_forward) if node not in in_forward]
@@ -50,7 +50,7 @@ def peaks_of_repeated_products(computed: Sequence[Node]) -> set[Node]:
     return compared_peaks(computed, from_matmuls(computed, ()))
 
 
-def _cut(joint: Joint, backward: Sequence[Node], costs: Costs) -> list[Node]:
+def _cut(joint: JointGraph, backward: Sequence[Node], costs: Costs) -> list[Node]:
     sources, overwritten, results = joint.sources, joint.overwritten, joint.results
     forward, gradients = joint.forward, joint.gradients
     in_forward = set(forward)

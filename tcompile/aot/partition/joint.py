@@ -10,14 +10,14 @@ from ...ir.layout import Shape
 
 
 @dataclass
-class Joint:
+class JointGraph:
     sources: dict[Node, Shape | None]  # with their strides
     overwritten: Collection[Node]  # the sources that the forward changes in place
     results: Sequence[Node]
     forward: Sequence[Node]  # all that the forward may compute, oldest first
     gradients: Sequence[Node]
     tangents: Sequence[Node]
-    since: int  # the age at which the backward begins
+    backward_start: int  # the age at which the backward begins
     never_saved: set[Node] = field(default_factory=set)
     kept_anyway: Collection[Node] = ()  # saved whatever the cut is
     never_repeated: set[Node] = field(default_factory=set)

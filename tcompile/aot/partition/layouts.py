@@ -10,10 +10,10 @@ from collections.abc import Collection
 from ...ir import primitives as P
 from ...ir.graph import Builder, Node, Users, ancestors, strided, users_of
 from ...passes.primitives import before_views
-from .joint import Joint
+from .joint import JointGraph
 
 
-def in_useful_order(saved: list[Node], joint: Joint) -> list[Node]:
+def in_useful_order(saved: list[Node], joint: JointGraph) -> list[Node]:
     """Some of the values are redefined, as views of those that take their place."""
     in_forward = ancestors(joint.results, joint.sources)
     copied = {x.inputs[0] for x in in_forward if x.op is P.Reshape and strided(x) is None}

@@ -18,7 +18,7 @@ from ...ir.sym import same
 from ...machine.backends import ChunkSizes
 from ...passes.losses.chunk import REWRITE
 from ...passes.losses.find import Logits, find_losses
-from .joint import Joint
+from .joint import JointGraph
 
 
 def returned_logits(
@@ -32,14 +32,14 @@ def returned_logits(
 
 
 def spare_logits(
-    joint: Joint, build: Builder, sizes: ChunkSizes, notes: list[Note]
+    joint: JointGraph, build: Builder, sizes: ChunkSizes, notes: list[Note]
 ) -> dict[Node, Node]:
     """Changes `joint`. Gives what stands, in any backward, for each gradient that was moved."""
     products = [node.nbytes for node in joint.forward if node.op is P.Matmul]
     if all(isinstance(nbytes, int) and nbytes < 2 * sizes.nbytes for nbytes in products):
         return {}
     ends, in_forward = [*joint.results, *joint.gradients], set(joint.forward)
-    instead: dict[Node, Node] = {}
+    replacements: dict[Node, Node] = {}
     moved: list[Node] = []
     for loss in find_losses(ancestors(ends, joint.sources), ends):
         exits = [node for node in loss.exits if node not in in_forward]
@@ -59,11 +59,11 @@ def spare_logits(
         else:
             early, scaled = _for_unit_tangent(build, backward, exits, loss.places)
             moved += early
-            instead |= scaled
+            replacements |= scaled
     if moved:
         joint.forward = ancestors([*joint.forward, *moved], joint.sources)
-        joint.gradients = substituted(joint.gradients, instead, joint.since)
-    return instead
+        joint.gradients = substituted(joint.gradients, replacements, joint.backward_start)
+    return replacements
 
 
 def _repeats(loss: Logits, in_forward: Collection[Node], moves: bool) -> int:
@@ -189,11 +189,13 @@ class _Before:
         return isinstance(node, Node) and (node.age < self._age or node in self._others)
 
 
-def substituted(gradients: Sequence[Node], instead: Mapping[Node, Node], since: int) -> list[Node]:
+def substituted(
+    gradients: Sequence[Node], replacements: Mapping[Node, Node], backward_start: int
+) -> list[Node]:
     """All of the backward is made anew, so that its nodes keep their order, which is their age."""
-    if not instead:
+    if not replacements:
         return list(gradients)
-    stop, new = _Before(since, instead), dict(instead)
+    stop, new = _Before(backward_start, replacements), dict(replacements)
     for node in ancestors(gradients, stop):
         if node not in stop and node.op is not P.Input:
             operands = tuple(new.get(x, x) for x in node.inputs)

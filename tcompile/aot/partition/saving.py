@@ -15,10 +15,10 @@ from ...machine.options import CompileOptions
 from ...passes.shortcuts import Shortcuts
 from ...runtime.memo import remembered
 from ...runtime.plan import Plan
-from .budget import Choice, Saved, fit_budget
+from .budget import Choice, fit_budget
 from .checkpoints import honour_checkpoints, spans
 from .cut import choose_saved
-from .joint import Joint
+from .joint import JointGraph
 from .layouts import in_useful_order
 from .losses import spare_logits
 
@@ -28,28 +28,28 @@ class Saving:
 
     def __init__(self, context: TracingContext, options: CompileOptions, is_forward: bool) -> None:
         self._context, self._options, self._is_forward = context, options, is_forward
-        self.instead: dict[Node, Node] = {}  # see `losses.py`
-        self.rebuilt: Saved = []  # see `budget.py`
+        self.replacements: dict[Node, Node] = {}  # see `losses.py`
+        self.rebuilt: list[Node] = []  # see `budget.py`
         self.notes: list[Note] = []
         self._budget = options.memory_budget if is_forward else None
 
     def _plan(self, graph: Graph) -> Plan:
         return plan_memory(graph, self._options)
 
-    def _cut(self, joint: Joint) -> Saved:
+    def _cut(self, joint: JointGraph) -> list[Node]:
         if self._is_forward:
             if any(node.op is P.Matmul for node in joint.forward):
                 build, sizes = self._context.build, self._options.traits.logits
-                self.instead |= spare_logits(joint, build, sizes, self.notes)
+                self.replacements |= spare_logits(joint, build, sizes, self.notes)
             honour_checkpoints(joint, self._context.marks)
         return choose_saved(joint, self._options)
 
     def _fitted(
         self,
-        joint: Joint,
-        default: Saved,
+        joint: JointGraph,
+        default: list[Node],
         free: Collection[Node],
-        completed: Callable[[Saved], Saved],
+        completed: Callable[[list[Node]], list[Node]],
         peak: Callable[[Choice], int],
     ) -> Choice:
         """The values in `free` are at hand, and do not count."""
@@ -59,7 +59,7 @@ class Saving:
         nodes = ancestors([*joint.results, *joint.gradients, *joint.forward, *joint.sources])
         roles = joint.results, joint.gradients, [x for x in nodes if x in free]
 
-        def nbytes(saved: Saved) -> Any:
+        def nbytes(saved: list[Node]) -> Any:
             return sum(x.nbytes for x in saved if x not in free)
 
         def known_peak(choice: Choice) -> int:
@@ -74,12 +74,12 @@ class Saving:
 
     def between_calls(
         self,
-        joint: Joint,
+        joint: JointGraph,
         outputs: Sequence[Node],
         writes: dict[int, Node],
         eager: Sequence[Node],
         watched: Sequence[Node],
-    ) -> Saved:
+    ) -> list[Node]:
         """For a backward that runs later. `eager` are the values that eager saves, and `watched`
         those that are saved whatever they cost."""
         cut, sources = self._cut(joint), joint.sources
@@ -87,7 +87,7 @@ class Saving:
         needs = eager if self._budget is None else [*eager, *joint.wanted()]
         free = {x for x in sources if x not in joint.overwritten}
 
-        def completed(saved: Saved) -> Saved:
+        def completed(saved: list[Node]) -> list[Node]:
             reached = ancestors(needs, {*saved, *sources, *watched})
             return list(dict.fromkeys([*saved, *(x for x in reached if x in sources), *watched]))
 
@@ -104,7 +104,7 @@ class Saving:
             given = {x: sources[x] if x in free else None for x in saved}
             given |= {tangent: tangent.strides for tangent in joint.tangents}
             gradients = list(dict.fromkeys(joint.gradients))
-            graph = backward_graph(given, gradients, choice.rebuilt, joint.since)
+            graph = backward_graph(given, gradients, choice.rebuilt, joint.backward_start)
             graph.spare = [graph.inputs[slot] for slot in private]
             sizes = {slot: size_hint(x) for slot, x in private.items()}
             backward = self._plan(graph).peak_bytes(symbols, sizes)
@@ -128,18 +128,18 @@ class Saving:
         if not backwards or (budget is None and not spans(marks, "checkpoint")):
             return extract(sources, outputs, writes, shortcuts=shortcuts)
         ends, at_hand = [*outputs, *writes.values()], dict(sources)
-        stages: list[Saved] = []
+        stages: list[list[Node]] = []
         # A stage also ends with each backward but the last, so that none of it is ever repeated.
         for number, age in enumerate([age for span in backwards for age in span][:-1]):
             results = [x for x in dict.fromkeys(ends) if x.age < age and x not in at_hand]
             forward = [x for x in ancestors(ends, at_hand) if x.age < age or x in at_hand]
             later = [x for x in ends if x.age >= age]
-            joint = Joint(at_hand, (), results, forward, later, (), int(age))
+            joint = JointGraph(at_hand, (), results, forward, later, (), int(age))
             saved = choose_saved(joint, self._options) if number % 2 else self._cut(joint)
             saved = [x for x in saved if x not in at_hand and x not in results]
             if not number % 2:
 
-                def peak(choice: Choice, results: Saved = results) -> int:
+                def peak(choice: Choice, results: list[Node] = results) -> int:
                     stage = results + choice.saved + choice.rebuilt
                     graph = _in_stages(sources, outputs, writes, [*stages, stage])
                     return self._plan(graph).peak_bytes(self._context.sizes.values)
@@ -152,7 +152,7 @@ class Saving:
         return _in_stages(sources, outputs, writes, stages, shortcuts=shortcuts)
 
 
-def _in_place_of_copies(joint: Joint, cut: Saved) -> set[Node]:
+def _in_place_of_copies(joint: JointGraph, cut: list[Node]) -> set[Node]:
     """Saved values that could be computed again only from larger copies of inputs, as autocast's
     weights are. A budget takes them for inputs."""
     at_hand, found = {*cut, *joint.sources}, set()
@@ -167,26 +167,28 @@ def backward_graph(
     sources: dict[Node, Shape | None],
     gradients: list[Node],
     rebuilt: Sequence[Node],
-    since: int,
+    backward_start: int,
     shortcuts: Shortcuts | None = None,
     writes: dict[int, Node] | None = None,
 ) -> Graph:
     writes = writes or {}
     needed = set(ancestors([*gradients, *writes.values()], {*sources, *rebuilt})) if rebuilt else ()
     first = [x for x in rebuilt if x in needed and x not in sources]
-    return _in_stages(sources, gradients, writes, [first] if first else [], since, shortcuts)
+    return _in_stages(
+        sources, gradients, writes, [first] if first else [], backward_start, shortcuts
+    )
 
 
 def _in_stages(
     sources: dict[Node, Shape | None],
     outputs: list[Node],
     writes: dict[int, Node],
-    stages: list[Saved],
-    since: int = 0,
+    stages: list[list[Node]],
+    backward_start: int = 0,
     shortcuts: Shortcuts | None = None,
 ) -> Graph:
     wanted = [*outputs, *(x for stage in stages for x in stage)]
-    graph = extract(sources, wanted, writes, since, shortcuts=shortcuts)
+    graph = extract(sources, wanted, writes, backward_start, shortcuts=shortcuts)
     rest = iter(graph.outputs[len(outputs) :])
     graph.stages = [[next(rest) for _ in stage] for stage in stages]
     del graph.outputs[len(outputs) :]

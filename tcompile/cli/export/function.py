@@ -10,7 +10,7 @@ from ...aot.region import Variant
 from ...core.storage import Storage
 from ...core.tensor import Tensor
 from ...ir.sym import same, same_shape
-from ...report.joint import Half, Joint
+from ...report.joint import Half, JointView
 from ...report.pointers import pointer_names
 from ...runtime.plan import Launch
 from .kernels import Kernels
@@ -21,14 +21,14 @@ from .text import Namer, Spell, commas, indented, laid_out
 class Backward(NamedTuple):
     arrived: list[int]  # the places, among the Function's results, of those that have gradients
     variant: Variant
-    joint: Joint
+    joint: JointView
 
 
 class Function(NamedTuple):
     """The first backward is for gradients of all results. Any others are for one result each."""
 
     program: Program
-    joint: Joint
+    joint: JointView
     backwards: list[Backward]
     returned: list[Tensor]  # fakes
     spell: Spell
@@ -76,7 +76,7 @@ class _Printer:
     def _call(
         self,
         name: str,
-        joint: Joint,
+        joint: JointView,
         half: Half,
         inputs: Sequence[Variable],
         wanted: dict[int, Tensor],
@@ -129,7 +129,7 @@ class _Printer:
             function.program.written,
         )
         yield from lines
-        self._kept = [(self._inputs if k.is_source else outputs)[k.place] for k in region.kept]
+        self._kept = [(self._inputs if k.is_source else outputs)[k.place] for k in region.saved]
         if function.backwards:
             yield f"ctx.save_for_backward({', '.join(self._saved())})"
             yield "ctx.set_materialize_grads(False)"

@@ -21,7 +21,7 @@ from ...ir.layout import Shape
 from ...ir.sym import SMALLEST
 from ...report.dry import Options, backward_of
 from ...report.explain import argument_names, module_of, tensor_names, weights_of
-from ...report.joint import Joint
+from ...report.joint import JointView
 from ...report.stages import printable, short_place
 from ...runtime.triton.toolchain import without_comments
 from ...schedule.kernel import Kernel
@@ -229,7 +229,7 @@ class Export:
         program.context.sizes.one_is_ordinary = lambda size: True
         backwards, guards = self._backwards(program, list(returned.values()), names)
         target = self._options.target
-        joint = backwards[0].joint if backwards else Joint(program.region, None, target, names)
+        joint = backwards[0].joint if backwards else JointView(program.region, None, target, names)
 
         function = Function(program, joint, backwards, list(returned.values()), spell)
         guards += [*program.context.sizes.guards, *_guards_on_widths(function)]
@@ -249,7 +249,7 @@ class Export:
             variant, own = backward_of(region, arrived)
             if variant is None:
                 raise UsageError(f"the backward of {self._subject.name} cannot be one graph")
-            joint = Joint(region, variant, self._options.target, names)
+            joint = JointView(region, variant, self._options.target, names)
             joint.name_gradients(variant)
             backwards.append(Backward(places, variant, joint))
             guards += own

@@ -10,7 +10,7 @@ from ...ir.graph import Node
 from ...ir.sym import SymFloat, SymInt, same, source
 from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Kernel
-from ..records import FIRST_PIECE, PIECE, SIZE, Home, Kept
+from ..records import FIRST_PIECE, PIECE, SIZE, Home, Location
 from ..writer import Writer
 from .helpers import module
 from .kernel import Part, as_part
@@ -32,7 +32,7 @@ def generate(kernel: Kernel, homes: Mapping[Node, Home], size: SymInt, width: in
     head = part.head
     pieces = [b for b in head.buffers if same(b.numel, size)]
     numbers = {f"n{n}": x for n, x in enumerate(head.scalars.values) if isinstance(x, SymFloat)}
-    given = [b for b in head.buffers if homes[b].kept in (Kept.SHARED, Kept.RESULT)]
+    given = [b for b in head.buffers if homes[b].location in (Location.SHARED, Location.RESULT)]
 
     out("program = tl.program_id(0)")
     if pieces:
@@ -42,14 +42,14 @@ def generate(kernel: Kernel, homes: Mapping[Node, Home], size: SymInt, width: in
     else:
         out(f"record = table + 1 + program * {width}")
     for buffer, name in head.buffers.items():
-        kept, place = homes[buffer]
+        location, place = homes[buffer]
         if buffer in pieces:
             out(f"{name} = tl.load(record + {place}) + start * {buffer.dtype.itemsize}")
-        elif kept is Kept.LISTED:
+        elif location is Location.LISTED:
             out(f"{name} = {_pointer(f'tl.load(record + {place})', buffer.dtype)}")
-        elif kept is Kept.IN_RECORD:
+        elif location is Location.IN_RECORD:
             out(f"{name} = {_pointer(f'(record + {place})', buffer.dtype)}")
-        elif kept is Kept.RESULT:
+        elif location is Location.RESULT:
             out(f"{name} += program")
     if pieces:
         bits = " | ".join([*(head.buffers[buffer] for buffer in pieces), "size"])

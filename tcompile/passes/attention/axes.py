@@ -10,7 +10,7 @@ from ...ir.layout import Shape, inverse, permuted
 from ...ir.sym import hint, same
 
 
-class Obstacle(Exception):
+class CannotFuse(Exception):
     """Why something that looks like attention is not fused."""
 
 
@@ -55,7 +55,7 @@ def regrouped(layout: Layout, shape: Shape) -> Layout:
             if hint(taken * dim.size) > hint(size):
                 inner = size // taken
                 if not dim.may_split or hint(size % taken) or hint(dim.size % inner):
-                    raise Obstacle("a reshape of the scores cuts across their rows")
+                    raise CannotFuse("a reshape of the scores cuts across their rows")
                 dim.parts = Dim(dim.size // inner), Dim(inner)
                 assert dim.parts[0].size * inner == dim.size
                 waiting.append(dim.parts[0])

@@ -20,7 +20,7 @@ from ...machine.options import CompileOptions
 from ..primitives import before_widening
 from ..softmax import is_at_most_one, quotient
 from . import axes
-from .axes import Layout, Obstacle
+from .axes import CannotFuse, Layout
 from .find import Scores, Sink, find_attention
 from .matrices import factors, features, mixed_in, width_of
 
@@ -41,8 +41,8 @@ class GeneratedAttention:
         """What the forward has for the backward, each after the value that it belongs to."""
         return [*self._outputs.items(), *self._log_sum_exps.items()]
 
-    def take(self, results: Sequence[Node], since: int | None) -> None:
-        """The backward's nodes begin at the age `since`, unless it is in the forward's graph."""
+    def take(self, results: Sequence[Node], backward_start: int | None) -> None:
+        """The backward's nodes begin at the age `backward_start`, unless it is in the forward's graph."""
         if not self._sweeps:
             return
         nodes = ancestors([*results, *self._outputs.values()])
@@ -50,26 +50,32 @@ class GeneratedAttention:
         for scores in found:
             for sink, kind in scores.sinks.items():
                 output = _sum_by_output(scores, sink, self._outputs) if kind is Sink.ROWS else None
-                if output is not None and since is not None and output.age < since:
+                if (
+                    output is not None
+                    and backward_start is not None
+                    and output.age < backward_start
+                ):
                     self._outputs.setdefault(scores.operand_of(output), output)
         users = users_of(ancestors([*results, *self._outputs.values()]) if found else ())
-        for scores in found if since is not None else ():
-            self._use_log_sum_exp(scores, users, since or 0)
+        for scores in found if backward_start is not None else ():
+            self._use_log_sum_exp(scores, users, backward_start or 0)
 
-    def take_backward(self, gradients: Sequence[Node], since: int) -> None:
+    def take_backward(self, gradients: Sequence[Node], backward_start: int) -> None:
         """For a backward that has been traced since. It can read only what was saved for the first."""
         if self._outputs or self._log_sum_exps:
             self._is_cut = True
-            self.take(gradients, since)
+            self.take(gradients, backward_start)
 
-    def _use_log_sum_exp(self, scores: Scores, users: Users, since: int) -> None:
+    def _use_log_sum_exp(self, scores: Scores, users: Users, backward_start: int) -> None:
         """The backward's weights become `exp(x - log_sum_exp)`: one saved value, and no division."""
-        softmax = _softmax_in(scores, since)
+        softmax = _softmax_in(scores, backward_start)
         if softmax is None or not _has_moderate_scores(softmax.x, scores):
             return
-        later = _backward_users(softmax.weights, scores, users, since)
+        later = _backward_users(softmax.weights, scores, users, backward_start)
         parts = softmax.shift, softmax.total, *softmax.weights.inputs
-        others = [u for x in parts for u in users[x] if u.age > since]  # they would be saved too
+        others = [
+            u for x in parts for u in users[x] if u.age > backward_start
+        ]  # they would be saved too
         if not later:
             return
         if softmax.weights not in self._log_sum_exps:
@@ -82,7 +88,7 @@ class GeneratedAttention:
         build.origin = softmax.weights.origin
         shifted = build(P.Sub, [softmax.x, self._log_sum_exps[softmax.weights]])
         new = {softmax.weights: build(P.Exp, [shifted])}
-        for node in _derived(softmax.weights, scores, since)[1:]:
+        for node in _derived(softmax.weights, scores, backward_start)[1:]:
             build.origin = node.origin
             new[node] = build.copy(node, [new.get(x, x) for x in node.inputs])
         for node in later:
@@ -99,10 +105,10 @@ class _Softmax(NamedTuple):
     total: Node
 
 
-def _softmax_in(scores: Scores, since: int) -> _Softmax | None:
+def _softmax_in(scores: Scores, backward_start: int) -> _Softmax | None:
     """`exp(x - shift) / total` in the forward, where no weight is above 1 and the total is theirs."""
     for node in scores.layouts:
-        exp, total = (quotient(node) if node.age < since else None) or (node, node)
+        exp, total = (quotient(node) if node.age < backward_start else None) or (node, node)
         if exp.op is not P.Exp or exp is node or not is_at_most_one(exp) or node.dtype.is_half:
             continue
         summed = total
@@ -136,18 +142,20 @@ def _is_moderate(node: Node) -> bool:
     return not isinstance(value, Symbolic) and (value == -math.inf or abs(value) < MODERATE)
 
 
-def _derived(weights: Node, scores: Scores, since: int) -> list[Node]:
+def _derived(weights: Node, scores: Scores, backward_start: int) -> list[Node]:
     """The weights, and the forward's scores that are made of them, oldest first."""
     found = {weights: None}
     for node in sorted(scores.layouts, key=lambda node: node.age):
-        if node.age < since and not found.keys().isdisjoint(node.inputs):
+        if node.age < backward_start and not found.keys().isdisjoint(node.inputs):
             found[node] = None
     return list(found)
 
 
-def _backward_users(weights: Node, scores: Scores, users: Users, since: int) -> list[Node]:
-    derived = _derived(weights, scores, since)
-    return sorted({u for x in derived for u in users[x] if u.age > since}, key=lambda u: u.age)
+def _backward_users(weights: Node, scores: Scores, users: Users, backward_start: int) -> list[Node]:
+    derived = _derived(weights, scores, backward_start)
+    return sorted(
+        {u for x in derived for u in users[x] if u.age > backward_start}, key=lambda u: u.age
+    )
 
 
 # The sum along a row of the weights times their gradients
@@ -213,7 +221,7 @@ class _Monomial:
         is_member = node in self._scores.layouts
         try:
             layouts = [axes.of_operand(node, layout, x) for x in node.inputs if _is_plain(node)]
-        except Obstacle:
+        except CannotFuse:
             layouts = []
         operands = list(zip(node.inputs, layouts))
         is_cast = node.op is P.Cast and node.dtype.kind == node.inputs[0].dtype.kind == FLOAT

@@ -16,7 +16,7 @@ from ...ir.graph import Node, Note, Users, users_of
 from ...ir.primitives import Kind
 from ...ir.sym import hint, same, same_shape
 from ..softmax import shifted_exp
-from .axes import Dim, Layout, Obstacle, flat, fresh, of_operand, of_user, refined
+from .axes import CannotFuse, Dim, Layout, flat, fresh, of_operand, of_user, refined
 
 DEEPEST = 256  # the size of a head; beyond it, computing scores again costs more than it saves
 FEWEST_ROWS, FEWEST_COLUMNS = 16, 32
@@ -121,7 +121,7 @@ class Scores:
                     self.layouts[other] = layout
                     stack.append(other)
                 elif self.layout(other) != refined(layout):
-                    raise Obstacle("the scores are combined with their own transpose")
+                    raise CannotFuse("the scores are combined with their own transpose")
 
     def _check_products(self) -> Dim:
         rows = set()
@@ -129,20 +129,20 @@ class Scores:
             left, right = self.layout(product)[-2:]
             other = left if right == (self.column,) else right if left == (self.column,) else ()
             if not other:
-                raise Obstacle("the softmax does not run along a side of a matrix of scores")
+                raise CannotFuse("the softmax does not run along a side of a matrix of scores")
             rows.add(max(reversed(other), key=lambda dim: hint(dim.size)))  # not folded heads
             depth = hint(product.inputs[0].shape[-1])
             if depth > DEEPEST:
-                raise Obstacle(f"a head has {depth} features, and at most {DEEPEST} are fused")
+                raise CannotFuse(f"a head has {depth} features, and at most {DEEPEST} are fused")
             if product.dtype.kind != FLOAT:
-                raise Obstacle("the scores are integers")
+                raise CannotFuse("the scores are integers")
         if len(rows) > 1 or len(self.products) > MOST_PRODUCTS:
-            raise Obstacle("the scores of several attentions are combined")
+            raise CannotFuse("the scores of several attentions are combined")
         (row,) = rows
         sides = [(row.size, FEWEST_ROWS), (self.column.size, FEWEST_COLUMNS)]
         sides.sort(key=lambda side: not isinstance(side[0], int))  # a fixed one needs no guard
         if any(is_short(*side) for side in sides):
-            raise Obstacle(f"the scores are smaller than {FEWEST_ROWS} by {FEWEST_COLUMNS}")
+            raise CannotFuse(f"the scores are smaller than {FEWEST_ROWS} by {FEWEST_COLUMNS}")
         return row
 
     def operand_of(self, sink: Node) -> Node:
@@ -197,7 +197,7 @@ def find_attention(
         try:
             scores = Scores(exp, dim, members, users)
             _check_uses(scores, [n for n in members if n not in weights], users, results)
-        except Obstacle as obstacle:
+        except CannotFuse as obstacle:
             notes.append(Note("attention", str(obstacle), exp.origin))
         else:
             found.append(scores)
@@ -233,7 +233,7 @@ def _without_a_softmax(members: list[Node], users: Users, results: Container[Nod
     try:
         scores = Scores(weights, dim, members, users)
         _check_uses(scores, members, users, results)
-    except Obstacle:
+    except CannotFuse:
         return []
     return [scores]
 
@@ -302,14 +302,14 @@ def after_exps(members: list[Node]) -> set[Node]:
 def _check_uses(scores: Scores, raw: list[Node], users: Users, results: Container[Node]) -> None:
     """`raw` are the scores that the softmax has no part in."""
     if not any(sink.op is P.Matmul for sink in scores.sinks):
-        raise Obstacle(f"no matmul takes the weights to at most {DEEPEST} features")
+        raise CannotFuse(f"no matmul takes the weights to at most {DEEPEST} features")
     for node in raw:
         others = [u.op for u in users[node] if u not in scores.layouts and u not in scores.sinks]
         if others or node in results:
             use = f"by {others[0]}" if others else "after the call"
-            raise Obstacle(f"the scores are needed whole, {use}")
+            raise CannotFuse(f"the scores are needed whole, {use}")
     if any(x in scores.layouts for product in scores.products for x in product.inputs):
-        raise Obstacle("the scores are multiplied into more scores")
+        raise CannotFuse("the scores are multiplied into more scores")
 
 
 def compared_peaks(backward: Sequence[Node], scores: Container[Node]) -> set[Node]:

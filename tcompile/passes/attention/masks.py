@@ -14,7 +14,7 @@ from ...ir.graph import Node
 from ...ir.primitives import Kind
 from ...ir.sym import Symbolic
 from . import axes
-from .axes import Dim, Layout, Obstacle
+from .axes import CannotFuse, Dim, Layout
 
 DEEPEST = 32  # nodes between a mask and its positions
 _COMPARISONS = (P.Less, P.LessEqual, P.Equal, P.NotEqual)
@@ -60,7 +60,7 @@ def steps_of(node: Node, layout: Layout, row: Dim, column: Dim) -> Steps | None:
     """None if the value depends on a tensor, or on more than the distance."""
     try:
         found = _evaluate(node, layout, row, column, DEEPEST)
-    except Obstacle:
+    except CannotFuse:
         return None
     return found if isinstance(found, Steps) else None
 
@@ -74,7 +74,7 @@ def _evaluate(node: Node, layout: Layout, row: Dim, column: Dim, depth: int) -> 
             return _Linear(int(dims == (row,)), int(dims == (column,)), 0)
     is_view = node.op in (P.Reshape, P.Permute, P.Expand)
     if not depth or not (is_view or node.op.kind is Kind.POINTWISE) or node.op in P.FALLIBLE:
-        raise Obstacle
+        raise CannotFuse
     operands = [
         _evaluate(x, axes.of_operand(node, layout, x), row, column, depth - 1) for x in node.inputs
     ]
@@ -98,9 +98,9 @@ def _as_linear(value: _Value) -> _Linear:
     if isinstance(value, _Linear):
         return value
     if isinstance(value, _Absolute):
-        raise Obstacle
+        raise CannotFuse
     if value.edges or type(value.values[0]) is not int or abs(value.values[0]) >= 2**30:
-        raise Obstacle
+        raise CannotFuse
     return _Linear(0, 0, value.values[0])
 
 
@@ -124,7 +124,7 @@ def _of_positions(node: Node, operands: list[_Linear]) -> _Value:
         }
         if node.op in results:
             return results[node.op]
-    raise Obstacle
+    raise CannotFuse
 
 
 def _of_absolute(node: Node, a: _Value, b: _Value) -> _Value:
@@ -133,7 +133,7 @@ def _of_absolute(node: Node, a: _Value, b: _Value) -> _Value:
         return a
     size, bound = (a, b) if isinstance(a, _Absolute) else (b, a)
     if node.op not in (P.Less, P.LessEqual) or not isinstance(size, _Absolute):
-        raise Obstacle
+        raise CannotFuse
     sides = []
     for signed in (size.of, _Linear(*[-x for x in size.of])):
         pair = [signed, _as_linear(bound)]
@@ -151,4 +151,4 @@ def causal_window(seen: Steps) -> tuple[bool, int | None]:
         return True, None
     if seen.values == (False, True, False) and seen.edges[1] == 1:
         return True, 1 - seen.edges[0]
-    raise Obstacle("its mask is neither causal nor a causal window")
+    raise CannotFuse("its mask is neither causal nor a causal window")

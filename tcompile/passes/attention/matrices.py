@@ -8,7 +8,7 @@ from ...ir import primitives as P
 from ...ir.graph import Builder, Node
 from ..primitives import before_widening
 from . import axes
-from .axes import Dim, Layout, Obstacle
+from .axes import CannotFuse, Dim, Layout
 from .find import Scores, Sink
 
 
@@ -22,7 +22,7 @@ class Matrix:
             (inner,) = self.node.inputs
             try:
                 self.node, self.layout = inner, axes.of_operand(self.node, self.layout, inner)
-            except Obstacle:
+            except CannotFuse:
                 break
 
     @property

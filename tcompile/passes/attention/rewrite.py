@@ -20,7 +20,7 @@ from ...machine.options import CompileOptions
 from ..primitives import addressable, half_operands
 from ..softmax import is_at_most_one, quotient
 from . import axes
-from .axes import Dim, Layout, Obstacle
+from .axes import CannotFuse, Dim, Layout
 from .body import Live, Output, launch_of
 from .find import Scores, Sink, find_attention, interrupted, keeps_elements
 from .forms import restated
@@ -41,7 +41,7 @@ def fuse_attention(graph: Graph, options: CompileOptions) -> Graph:
         try:
             graph = rewrite.run()
             break
-        except Obstacle as obstacle:
+        except CannotFuse as obstacle:
             found.remove(rewrite.current)
             notes.append(Note("attention", str(obstacle), rewrite.current.anchor.origin))
     notes += [Note("attention", None, scores.anchor.origin) for scores in found]
@@ -199,9 +199,9 @@ class _Launch:
             raise self._obstacle(f"this target has no matmul for {dtype}")
         return dtype if dtype in self.matmul_dtypes else dtype.wide
 
-    def _obstacle(self, reason: str) -> Obstacle:
+    def _obstacle(self, reason: str) -> CannotFuse:
         self.rewrite.current = self.scores
-        return Obstacle(reason)
+        return CannotFuse(reason)
 
     def _is_inside(self, node: Node) -> bool:
         rewrite = self.rewrite
@@ -224,7 +224,7 @@ class _Launch:
             return self._reduction(node)
         try:
             layouts = [axes.of_operand(node, layout, x) for x in node.inputs]
-        except Obstacle as obstacle:
+        except CannotFuse as obstacle:
             raise self._obstacle(str(obstacle)) from None
         inputs = [self._value(*pair) for pair in zip(node.inputs, layouts)]
         if node.op.kind is Kind.VIEW:
@@ -251,7 +251,7 @@ class _Launch:
         while node.op in (P.Reshape, P.Permute, P.Expand) and node not in self.rewrite.within:
             try:
                 node, layout = node.inputs[0], axes.of_operand(node, layout, node.inputs[0])
-            except Obstacle:
+            except CannotFuse:
                 break
         if self.order != self.scores.order:
             raise _Split

@@ -20,7 +20,7 @@ from ...ir.routines import AttentionBackward, AttentionForward
 from ...ir.sym import at_most, same
 from ...machine.options import CompileOptions
 from ..attention import axes
-from ..attention.axes import Dim, Layout, Obstacle
+from ..attention.axes import CannotFuse, Dim, Layout
 from ..attention.find import Scores, Sink, find_attention
 from ..attention.masks import causal_window
 from ..attention.matrices import Matrix, factors, features, mixed_in, width_of
@@ -44,13 +44,17 @@ class LibraryAttention:
         self._options = options
         self._forwards: dict[Node, _Forward] = {}  # by the softmax's exp
 
-    def statistics(self, since: int) -> list[tuple[Node, Node]]:
+    def statistics(self, backward_start: int) -> list[tuple[Node, Node]]:
         """What the forward has for the backward, each after the value that it belongs to.
 
-        The backward's nodes begin at the age `since`, and may hold an attention of their own.
+        The backward's nodes begin at the age `backward_start`, and may hold an attention of their own.
         """
         forwards = self._forwards.items()
-        return [(exp, forward.log_sum_exp.viewed()) for exp, forward in forwards if exp.age < since]
+        return [
+            (exp, forward.log_sum_exp.viewed())
+            for exp, forward in forwards
+            if exp.age < backward_start
+        ]
 
     def take(self, results: Sequence[Node]) -> list[Note]:
         """Take what it can among the ancestors of `results`. The notes say why it left the rest."""
@@ -78,7 +82,7 @@ class LibraryAttention:
         for scores in (each for each in found if each.is_softmax):
             try:
                 matches.append(_Match(scores, users, set(results), self._options))
-            except Obstacle as obstacle:
+            except CannotFuse as obstacle:
                 notes.append(Note("cudnn", str(obstacle), scores.anchor.origin))
         return matches, notes
 
@@ -93,7 +97,7 @@ class _End(NamedTuple):
 
 
 class _Match:
-    """One attention as the library sees it. Raises `Obstacle` if that cannot take it."""
+    """One attention as the library sees it. Raises `CannotFuse` if that cannot take it."""
 
     def __init__(
         self, scores: Scores, users: Users, results: Collection[Node], options: CompileOptions
@@ -102,12 +106,12 @@ class _Match:
         self._build = Builder()
         product, *others = scores.products
         if len(others) > 1:
-            raise Obstacle("its scores come from several matmuls")
+            raise CannotFuse("its scores come from several matmuls")
         self.depth = features(product.inputs[0].shape[-1])
         self.q, self.k = factors(self._build, self.scores, product, self.depth)
         self.algebra = Algebra(scores, product, others[0] if others else None)
         if self.algebra.logits is None:
-            raise Obstacle("its scores have a mask or a bias from a tensor, or more than a scale")
+            raise CannotFuse("its scores have a mask or a bias from a tensor, or more than a scale")
         self.causal, self.window = causal_window(self.algebra.seen)
         self.scale = self.algebra.logits.scale
 
@@ -125,7 +129,7 @@ class _Match:
         """The matmul's other operand, and how its result lies."""
         scores = self.scores
         if not same(width_of(scores, sink), width.size):
-            raise Obstacle("its backward is not that of a softmax")
+            raise CannotFuse("its backward is not that of a softmax")
         other, layout = mixed_in(self._build, scores, sink, width)
         kept = scores.column if scores.sinks[sink] is Sink.DOWN else scores.row
         return other, _End(sink, layout, (kept, width))
@@ -140,10 +144,10 @@ class _Match:
                 self.width = features(width_of(self.scores, sink))
                 self.v, output = self._end(sink, self.width)
                 return output
-        raise Obstacle("its weights are not just a softmax: dropout's mask would not be eager's")
+        raise CannotFuse("its weights are not just a softmax: dropout's mask would not be eager's")
 
     def _find_gradients(self, slopes: Node, ends: list[Node]) -> None:
-        unknown = Obstacle("its backward is not that of a softmax")
+        unknown = CannotFuse("its backward is not that of a softmax")
         if not same(slopes.inputs[0].shape[-1], self.width.size):
             raise unknown
         self.grad, values = factors(self._build, self.scores, slopes, self.width)
@@ -166,13 +170,13 @@ class _Match:
                 raise unknown
             # In `weights.mT @ v` the roles are swapped: what looks like the output is a gradient.
             if sink.age < self.output.node.age:
-                raise Obstacle("its weights are summed along the other side than its softmax")
+                raise CannotFuse("its weights are summed along the other side than its softmax")
             self.gradients[name] = end._replace(factor=factor)
         # With heads or samples folded into its rows, a matmul adds their gradients up too.
         down = [end.node for name, end in self.gradients.items() if name != "q"]
         folded = [set(self.scores.summed(sink)) - {self.scores.row} for sink in down]
         if any(folded) and any(dims != set(self._sharing()) for dims in folded):
-            raise Obstacle("its keys or values are shared in a way that cuDNN cannot add up")
+            raise CannotFuse("its keys or values are shared in a way that cuDNN cannot add up")
 
     def _check_scores_are_unused(self) -> None:
         ends = {self.output.node, *(end.node for end in self.gradients.values())}
@@ -181,7 +185,7 @@ class _Match:
             node = stack.pop()
             later = set(self._users[node]) - ends - seen
             if node in self._results or any(user.op is P.Matmul for user in later):
-                raise Obstacle("its scores or weights have other uses")
+                raise CannotFuse("its scores or weights have other uses")
             seen |= later
             stack += later
 
@@ -191,22 +195,24 @@ class _Match:
         dtypes = {matrix.node.dtype for matrix in operands}
         heads = self.depth.size, self.width.size
         if len(dtypes) > 1 or not self.q.node.dtype.is_half:
-            raise Obstacle("cuDNN takes only float16 and bfloat16")
+            raise CannotFuse("cuDNN takes only float16 and bfloat16")
         if not all(isinstance(size, int) and size % 8 == 0 for size in heads):
-            raise Obstacle("the size of its heads is not a fixed multiple of 8")
+            raise CannotFuse("the size of its heads is not a fixed multiple of 8")
         is_wide_supported = architecture in (90, 100) and heads in ((192, 128), (256, 256))
         if self.gradients and max(heads) > 128 and not is_wide_supported:
-            raise Obstacle(f"cuDNN has no backward for heads of {max(heads)} features on this GPU")
+            raise CannotFuse(
+                f"cuDNN has no backward for heads of {max(heads)} features on this GPU"
+            )
         if self.gradients and settings.deterministic:
-            raise Obstacle("deterministic algorithms were asked for")
+            raise CannotFuse("deterministic algorithms were asked for")
         if not settings.cudnn_attention:
-            raise Obstacle("cuDNN's attention is switched off")
+            raise CannotFuse("cuDNN's attention is switched off")
         if self.window is not None and not options.libraries.sliding_windows:
-            raise Obstacle("PyTorch's operators have no sliding window")
+            raise CannotFuse("PyTorch's operators have no sliding window")
         if self.window is not None and not at_most(scores.row.size, scores.column.size):
-            raise Obstacle("its window may hide a whole row")
+            raise CannotFuse("its window may hide a whole row")
         if not all(size <= MOST_MATRICES for size in self._batch_and_heads()):
-            raise Obstacle(f"it has more than {MOST_MATRICES:,} heads or samples")
+            raise CannotFuse(f"it has more than {MOST_MATRICES:,} heads or samples")
 
     # Redefining
 
@@ -321,7 +327,7 @@ class _Match:
         copies = tuple(tuple(map(features, (d.size for d in axes.flat(dims)))) for dims in layout)
         try:
             axes.regrouped(copies, view.shape)
-        except Obstacle:
+        except CannotFuse:
             return False
         return True
 

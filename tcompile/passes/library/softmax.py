@@ -15,7 +15,7 @@ from ...ir.dtypes import FLOAT, float16
 from ...ir.graph import Node
 from ...ir.primitives import Kind
 from ..attention import axes
-from ..attention.axes import Layout, Obstacle
+from ..attention.axes import CannotFuse, Layout
 from ..attention.find import Scores
 from ..attention.masks import Steps, combined, constant, steps_of
 
@@ -99,7 +99,7 @@ class Algebra:
             return None
         try:
             layouts = [axes.refined(axes.of_operand(node, layout, x)) for x in node.inputs]
-        except Obstacle:
+        except CannotFuse:
             return None
         operands = [self._value(x, own, depth) for x, own in zip(node.inputs, layouts)]
         if is_view or (node.op is P.Cast and node.dtype.kind == node.inputs[0].dtype.kind == FLOAT):

@@ -43,7 +43,7 @@ class Words:
         self.patches = [(first + 8 * n, *x) for n, x in enumerate(values) if isinstance(x, At)]
 
 
-class Call:
+class NativeCall:
     """A C function, by its address, with its arguments. It holds what they point to."""
 
     def __init__(
@@ -99,7 +99,7 @@ def native_loop() -> Callable[[bytes, bytes], int] | None:
 class Calls:
     """A list of calls. Its runs need the GPU's lock, since they write to the arguments."""
 
-    def __init__(self, gpu: Gpu, calls: Sequence[Call], slots: int) -> None:
+    def __init__(self, gpu: Gpu, calls: Sequence[NativeCall], slots: int) -> None:
         self._gpu, self._calls, self._loop = gpu, list(calls), native_loop()
         switches = map(gpu.driver.address_of, ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"))
         self._table = Words([*switches, gpu.context, *(call.address for call in calls)])
@@ -107,7 +107,7 @@ class Calls:
         self.pack = self._slots.pack  # the slots' values, as `run` takes them
         self._requests: dict[tuple[int, int], bytes] = {}
 
-    def __getitem__(self, number: int) -> Call:
+    def __getitem__(self, number: int) -> NativeCall:
         return self._calls[number]
 
     def run(self, packed: bytes, begin: int, end: int) -> None:

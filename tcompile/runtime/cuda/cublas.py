@@ -25,7 +25,7 @@ from ...ir.dtypes import bfloat16, float16, float32, float64
 from ...ir.extern import Strided
 from ...ir.routines import MatrixProduct, leading_dimension
 from ...machine.chips import Chip
-from .calls import Argument, At, Call, Words
+from .calls import Argument, At, NativeCall, Words
 from .driver import address_of
 from .provider import LibraryError, Missing, Problem, Refused
 
@@ -251,14 +251,14 @@ class _Matmul:
             self._set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(addresses[2]))
         self._cublas.call("cublasLtMatmul", *self._arguments(addresses, workspace, stream))
 
-    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[NativeCall]:
         functions, calls = self._cublas.functions, []
         if self._adds == "bias":
             bias, setter = Words([addresses[2]]), functions["cublasLtMatmulDescSetAttribute"]
             given: Any = self._description.value, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.address, 8
-            calls.append(Call(address_of(setter), given, [bias]))
+            calls.append(NativeCall(address_of(setter), given, [bias]))
         arguments = self._arguments(addresses, workspace, stream)
-        return [*calls, Call(address_of(functions["cublasLtMatmul"]), arguments)]
+        return [*calls, NativeCall(address_of(functions["cublasLtMatmul"]), arguments)]
 
     def _arguments(
         self, addresses: Sequence[Argument], workspace: Argument, stream: Argument

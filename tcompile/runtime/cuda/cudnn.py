@@ -12,7 +12,7 @@ from ...ir.extern import Strided
 from ...ir.layout import strides_in_order
 from ...ir.routines import ALIGNMENT, AttentionBackward, AttentionForward, Convolution
 from ...machine.chips import Chip
-from .calls import Argument, At, Call
+from .calls import Argument, At, NativeCall
 from .provider import LibraryError, Missing, Problem, Refused
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
@@ -179,7 +179,7 @@ class _Graph:
         except (RuntimeError, ValueError, TypeError) as error:
             raise LibraryError(f"executing failed: {error}") from error
 
-    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[NativeCall]:
         return []  # the front end is called from Python
 
 

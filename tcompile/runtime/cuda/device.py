@@ -25,7 +25,7 @@ from ..triton.toolchain import build, build_all
 from . import driver as cu
 from . import inventory
 from .checks import ErrorWords, report_at_exit
-from .kernel import Kernel
+from .kernel import LoadedKernel
 from .memory import Allocator, DeviceBlock, ForeignBlock
 from .pinned import LARGEST_KEPT, PinnedPool
 
@@ -99,7 +99,7 @@ class Gpu:
         self.plans: dict[Any, Any] = {}  # of eager operators
         self.graph_nodes = weakref.WeakKeyDictionary[Any, int]()  # how many each CUDA graph has
         self.context = driver.get("cuDevicePrimaryCtxRetain", self.ordinal)
-        self._kernels: dict[TritonFunction, Kernel] = {}
+        self._kernels: dict[TritonFunction, LoadedKernel] = {}
         self._streams: defaultdict[int, list[int]] = defaultdict(list)
         self._turns = itertools.count()
         self._has_one_stream = True  # so far, all work has gone to the null stream
@@ -323,10 +323,10 @@ class Gpu:
 
         return GpuLibraries(self)
 
-    def kernel(self, function: TritonFunction) -> Kernel:
+    def kernel(self, function: TritonFunction) -> LoadedKernel:
         """Built on first use. The function's promises must be those that its arguments keep."""
         if function not in self._kernels:
-            self._kernels[function] = Kernel(self, build(function, self.chip))
+            self._kernels[function] = LoadedKernel(self, build(function, self.chip))
         return self._kernels[function]
 
     def build_kernels(self, functions: Iterable[TritonFunction]) -> None:

@@ -20,7 +20,7 @@ from .library_step import Generate, LibraryStep
 from .memory import ALIGNMENT, DeviceBlock, Heap, rounded
 from .table import Binding, LaunchTable
 from .workspace import (
-    Given,
+    Donated,
     Lifetimes,
     Span,
     Workspace,
@@ -89,15 +89,17 @@ class _Ready:
     def lent_spans(self) -> list[Span]:
         return (one_span if self._executor.replays else fewest_spans)(self.lifetimes)
 
-    def workspace_for(self, heap: Heap, given: Given) -> Workspace:
+    def workspace_for(self, heap: Heap, donated: Donated) -> Workspace:
         """One that has served before if it can, so that the addresses repeat."""
         known, executor = self.workspaces, self._executor
         for workspace in known:
-            if workspace.heap is heap and workspace.given == given and workspace.is_free():
+            if workspace.heap is heap and workspace.donated == donated and workspace.is_free():
                 known.remove(workspace)
                 break
         else:
-            workspace = Workspace(heap, self.lifetimes, given, self.apart, executor.last_workspace)
+            workspace = Workspace(
+                heap, self.lifetimes, donated, self.apart, executor.last_workspace
+            )
         known[:] = workspace, *known[: MOST_WORKSPACES - 1]
         executor.last_workspace = workspace
         return workspace
@@ -203,8 +205,8 @@ class BoundGpuPlan:
         memory.collect(heap)
         slots = _given_up(heap, pointers, owners)
         blocks = list(map(owners.__getitem__, slots))
-        given = Given(slots, list(map(pointers.__getitem__, slots)), [x.nbytes for x in blocks])
-        workspace = ready.workspace_for(heap, given)
+        donated = Donated(slots, list(map(pointers.__getitem__, slots)), [x.nbytes for x in blocks])
+        workspace = ready.workspace_for(heap, donated)
         if not workspace.claim():
             ready.workspaces.clear()
             return False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..triton.toolchain import Binary
 from . import driver as cu
-from .calls import Argument, At, Call, Words
+from .calls import Argument, At, NativeCall, Words
 
 if TYPE_CHECKING:
     from .device import Gpu
@@ -24,7 +24,7 @@ _SLOTS = {"i32": "i4x", "i64": "q", "fp64": "d", "bits": "Q"}  # eight bytes eac
 Grid = int | tuple[int, int, int]  # a generated kernel's has one dimension
 
 
-class Kernel:
+class LoadedKernel:
     def __init__(self, gpu: Gpu, binary: Binary) -> None:
         function, self._driver, self._name = binary.function, gpu.driver, binary.function.name
         try:  # a driver that loads lazily does the work in the second call
@@ -50,7 +50,9 @@ class Kernel:
         self._launch = gpu.driver.address_of("cuLaunchKernel")
         self._values, self._pointers = _parameters([0] * len(slots))
 
-    def call(self, programs: Grid, arguments: Sequence[Any], stream: At, scratch: Argument) -> Call:
+    def call(
+        self, programs: Grid, arguments: Sequence[Any], stream: At, scratch: Argument
+    ) -> NativeCall:
         """A launch to make many times. The addresses among its arguments are filled in each time."""
         arguments = [*arguments, scratch]
         packed = self._format.pack(*[0 if type(x) is At else x for x in arguments])
@@ -59,7 +61,7 @@ class Kernel:
             [x if type(x) is At else n for x, n in zip(arguments, words)]
         )
         given = [self._handle, *self._sizes(programs), stream, pointers.address, 0]
-        return Call(self._launch, given, (values, pointers))
+        return NativeCall(self._launch, given, (values, pointers))
 
     def launch(
         self, stream: int, programs: Grid, arguments: Sequence[Any], scratch: int = 0

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from ...ir.extern import Routine, Strided
 from ...machine.settings import Settings
-from .calls import Argument, At, Call
+from .calls import Argument, At, NativeCall
 
 
 class Missing(Exception):
@@ -43,7 +43,7 @@ class Planned(Protocol):
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
         """The addresses are the operands', and then the results'."""
 
-    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[Call]:
+    def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[NativeCall]:
         """The same as calls of C functions, to pack ahead. There are none if it needs Python."""
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..plan import Check, Launch, Rival
 from ..triton.function import TritonFunction
-from .calls import At, Call, Calls, Failed, values_of
+from .calls import At, Calls, Failed, NativeCall, values_of
 from .device import Gpu
 from .driver import CudaError, KernelNode, OutOfMemoryError
 from .graph import Graphs
@@ -140,7 +140,7 @@ class LaunchTable:
         workspace = 0 if slot is None else At(slot)
         return self.binding.steps[number].arguments, workspace, At(self._stream_slot)
 
-    def _calls_for(self, number: int) -> list[Call]:
+    def _calls_for(self, number: int) -> list[NativeCall]:
         if number in self._kernels:
             function, programs, arguments, scratch = self._kernels[number]
             stream = At(self._stream_slot)

@@ -27,7 +27,7 @@ class Lifetimes(NamedTuple):
     spare: Sequence[int]  # the inputs that the caller usually gives up
 
 
-class Given(NamedTuple):
+class Donated(NamedTuple):
     """The inputs that nothing else refers to, so that their memory is free after their last use."""
 
     slots: list[int]
@@ -46,19 +46,19 @@ class Workspace:
         self,
         heap: Heap,
         lifetimes: Lifetimes,
-        given: Given,
+        donated: Donated,
         apart: Sequence[int],
         last: Workspace | None,
     ) -> None:
         """`last` is the one that the plan had last, whatever its sizes were."""
-        self.heap, self.given = heap, given
+        self.heap, self.donated = heap, donated
         self.results = sorted(
             slot for slot in lifetimes.outputs.difference(apart) if slot >= lifetimes.inputs
         )
         self._sizes = [lifetimes.sizes[slot] for slot in self.results]
-        taken_over = [(start, start + n) for start, n in zip(given.starts, given.sizes)]
+        taken_over = [(start, start + n) for start, n in zip(donated.starts, donated.sizes)]
         wished = last.places_again(self) if last is not None else {}
-        placed = _Placed(heap.free, lifetimes, dict(zip(given.slots, taken_over)), wished, apart)
+        placed = _Placed(heap.free, lifetimes, dict(zip(donated.slots, taken_over)), wished, apart)
         self._fits, self._rise = placed.fits, placed.rise
         self.addresses = placed.addresses[lifetimes.inputs :]
         self._starts = [placed.addresses[slot] for slot in self.results]
@@ -67,7 +67,7 @@ class Workspace:
         self._needed = list(Ranges(self._needed_bounds))
         others = [bound for place in taken_over + self._places() for bound in place]
         self._left_bounds = unpaired(self._needed_bounds + others)
-        self._growth = sum(self._sizes) - sum(given.sizes)
+        self._growth = sum(self._sizes) - sum(donated.sizes)
         # The heap's free list before its latest run, during it and after it. A loop's repeat.
         self._before, self._during, self._after = list[int](), list[int](), list[int]()
 
@@ -116,10 +116,10 @@ class Workspace:
     def abandon(self) -> None:
         self.heap.free.flip(self._needed_bounds)
 
-    def settle(self, given: Sequence[DeviceBlock]) -> list[DeviceBlock]:
+    def settle(self, donated: Sequence[DeviceBlock]) -> list[DeviceBlock]:
         """After the last launch: the blocks of the `results`. All the rest is free again."""
         heap = self.heap
-        for block in given:
+        for block in donated:
             block.nbytes = 0
         if heap.free.bounds == self._during:
             heap.free.bounds = self._after.copy()
@@ -136,12 +136,12 @@ class _Placed:
         self,
         free: Ranges,
         lifetimes: Lifetimes,
-        given: dict[int, Range],
+        donated: dict[int, Range],
         wished: dict[int, Range],
         apart: Sequence[int],
     ) -> None:
         self._free, self.untouched = Ranges(free.bounds), Ranges(free.bounds)
-        self._lifetimes, self._live, self._wished = lifetimes, given, wished
+        self._lifetimes, self._live, self._wished = lifetimes, donated, wished
         self.addresses = [0] * len(lifetimes.sizes)
         self.rise = self._level = 0  # of the bytes in use: at the highest, and now
         numbered = list(enumerate(lifetimes.phases))
@@ -214,9 +214,9 @@ def span_for_each_phase(lifetimes: Lifetimes) -> list[Span]:
 
 def fewest_spans(lifetimes: Lifetimes) -> list[Span]:
     """As few as keep the peak that the phases have in lent memory, where no input is taken over."""
-    phases, sizes, given = lifetimes.phases, lifetimes.sizes, lifetimes.spare
-    counted = {*given, *range(lifetimes.inputs, len(sizes))}
-    before, peak = [sum(sizes[slot] for slot in given)], 0  # the bytes in use before each phase
+    phases, sizes, donated = lifetimes.phases, lifetimes.sizes, lifetimes.spare
+    counted = {*donated, *range(lifetimes.inputs, len(sizes))}
+    before, peak = [sum(sizes[slot] for slot in donated)], 0  # the bytes in use before each phase
     for phase in phases:
         during = before[-1] + sum(sizes[slot] for slot in phase.allocate)
         peak = max(peak, during)
