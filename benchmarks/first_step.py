@@ -20,8 +20,12 @@ GPT = Path(__file__).parent.parent / "examples/gpt.py"
 # Each stage's functions, in the modules that call them.
 STAGES = {
     "capture and guards": ["capture.compile:Compiled._run"],
-    "tracing": ["aot.program:Program.__init__", "aot.region:Region._trace"],
-    "saved values and graphs": ["aot.region:Region.__init__", "aot.region:Region.new_variant"],
+    "tracing": ["aot.program:_trace", "aot.region:Region._trace"],
+    "saved values and graphs": [
+        "aot.region:Region.partition",
+        "aot.region:Region.compile",
+        "aot.region:Region.new_variant",
+    ],
     "attention for cuDNN": [
         "passes.library.attention:LibraryAttention.take",
         "passes.library.attention:LibraryAttention.take_backward",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..codegen.backends import resolved
@@ -13,8 +14,8 @@ from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
 from ..ir import primitives as P
 from ..ir.dtypes import DType
-from ..ir.graph import Graph, extract
-from ..ir.layout import Device, make_meta
+from ..ir.graph import Graph, Node, extract
+from ..ir.layout import Device, Shape, make_meta
 from ..ir.sym import SymInt, evaluate, same, source
 from ..machine.options import CompileOptions
 from ..passes.pipeline import run_passes
@@ -42,77 +43,86 @@ class SharedType(NamedTuple):
     is_on_gpu: bool  # or else the launch is given its value
 
 
+@dataclass(eq=False)
 class ForeachProgram:
-    """Its launches take the shared tensors' addresses and then the results', and the shared numbers.
+    """Kernels that apply one function to each row of tensors in a table.
 
-    The function is traced for one piece of a row, of any size, and for any numbers that `fits` allows.
+    Its launches take the shared tensors' addresses and then the results', and the shared numbers.
     """
 
-    def __init__(
-        self,
-        function: RowFunction,
-        row_type: RowType,
-        shared_types: Sequence[SharedType],
-        numbers: Sequence[float],
-    ) -> None:
-        context, device = TracingContext(), row_type.device
-        size = context.sizes.symbol(PIECE)
-        symbols = [context.sizes.symbol(number) for number in numbers]
-        with context.active():
-            state.grad_enabled, state.inference, state.autocast = False, False, None
-            row = [
-                context.input(make_meta(() if is_scalar else (size,), None, dtype, device))
-                for dtype, is_scalar in zip(row_type.dtypes, row_type.are_scalars)
-            ]
-            shared = _shared_fakes(context, shared_types, symbols, device)
-            inputs = row + [x for x, kind in zip(shared, shared_types) if kind.is_on_gpu]
-            sources: dict[Any, Any] = {x._storage.node: x._meta.strides for x in inputs}
-            result = function(row, shared)
-            outputs = [] if result is None else [context.value(result)]
-        # For each column that is changed, how far its version moves.
-        self.written = {n: x._storage.version for n, x in enumerate(row) if x._storage.version}
-        self.result_dtype = None if result is None else result.dtype
-        self.width = ADDRESSES + len(row)  # of a record in the table
-        graph = extract(sources, outputs, {n: row[n]._storage.node for n in self.written})
-        self.launches = self._print(graph, row_type, size)
+    launches: list[Foreach]
+    width: int  # of a record in the table
+    written: dict[int, int]  # for each column that is changed, how far its version moves
+    result_dtype: DType | None
+    fits: Callable[..., bool]  # whether it is right for these shared numbers
+    numbers_of_launches: Callable[..., Sequence[list[float]]]  # from the shared numbers
 
-        names = ", ".join(map(source, symbols))
-        guards = " and ".join(context.sizes.guards) or "True"
-        each = "".join(f"[{', '.join(map(source, x.numbers))}], " for x in self.launches)
-        self.fits = evaluate(f"lambda {names}{',' * bool(names)} {size}={PIECE}: {guards}", {})
-        self.numbers_of_launches = evaluate(f"lambda {names}: ({each})", {})
 
-    def _print(self, graph: Graph, row_type: RowType, size: SymInt) -> list[Foreach]:
-        from ..codegen.triton.foreach import generate  # a process with no GPU needs no printer
+def compile_foreach(
+    function: RowFunction,
+    row_type: RowType,
+    shared_types: Sequence[SharedType],
+    numbers: Sequence[float],
+) -> ForeachProgram:
+    """Trace the function for one piece of a row, of any size, and print its kernels."""
+    context, device = TracingContext(), row_type.device
+    size = context.sizes.symbol(PIECE)
+    symbols = [context.sizes.symbol(number) for number in numbers]
+    with context.active():
+        state.grad_enabled, state.inference, state.autocast = False, False, None
+        row = [
+            context.input(make_meta(() if is_scalar else (size,), None, dtype, device))
+            for dtype, is_scalar in zip(row_type.dtypes, row_type.are_scalars)
+        ]
+        shared = _shared_fakes(context, shared_types, symbols, device)
+        inputs = row + [x for x, kind in zip(shared, shared_types) if kind.is_on_gpu]
+        sources: dict[Node, Shape | None] = {x._storage.node: x._meta.strides for x in inputs}
+        result = function(row, shared)
+        outputs = [] if result is None else [context.value(result)]
+    written = {n: x._storage.version for n, x in enumerate(row) if x._storage.version}
+    graph = extract(sources, outputs, {n: row[n]._storage.node for n in written})
+    launches, width = _print(graph, row_type, size)
 
-        log("graphs", lambda: str(graph))
-        counts["graphs_compiled"] += 1
-        options = resolved(CompileOptions("triton"), row_type.device, state.shared.settings)
-        graph = run_passes(graph, options)
-        steps, outputs = schedule(graph, options)
-        columns = len(row_type.dtypes)
-        homes = {
-            x: Home(Location.LISTED, ADDRESSES + n) for n, x in enumerate(graph.inputs[:columns])
-        }
-        homes |= {x: Home(Location.SHARED, n) for n, x in enumerate(graph.inputs[columns:])}
-        homes |= {x: Home(Location.RESULT, len(graph.inputs) - columns) for x in outputs}
-        kernels = []
-        for step in steps:
-            assert isinstance(step.job, Kernel) and not step.job.can_fail()
-            kernels.append(step.job)
-            by_piece = any(same(buffer.numel, size) for buffer in step.buffers)
-            for buffer in step.written:
-                if buffer not in homes:
-                    homes[buffer] = Home(Location.IN_RECORD, self.width)
-                    self.width += 1
-                # A row's pieces must not race for one of its scalars, or wait for each other.
-                if homes[buffer].location is Location.RESULT:
-                    assert by_piece or all(row_type.are_scalars)
-                elif by_piece:
-                    assert homes[buffer].location is Location.LISTED and same(buffer.numel, size)
-        launches = [generate(kernel, homes, size, self.width) for kernel in kernels]
-        log("kernels", lambda: "\n".join(launch.function.source for launch in launches))
-        return launches
+    names = list(map(source, symbols))
+    guards = " and ".join(context.sizes.guards) or "True"
+    fits = evaluate(f"lambda {', '.join([*names, f'{size}={PIECE}'])}: {guards}", {})
+    each = "".join(f"[{', '.join(map(source, x.numbers))}], " for x in launches)
+    numbers_of_launches = evaluate(f"lambda {', '.join(names)}: ({each})", {})
+    result_dtype = None if result is None else result.dtype
+    return ForeachProgram(launches, width, written, result_dtype, fits, numbers_of_launches)
+
+
+def _print(graph: Graph, row_type: RowType, size: SymInt) -> tuple[list[Foreach], int]:
+    """The graph's kernels, and the width of a record that has room for their temporaries."""
+    from ..codegen.triton.foreach import generate  # a process with no GPU needs no printer
+
+    log("graphs", lambda: str(graph))
+    counts["graphs_compiled"] += 1
+    options = resolved(CompileOptions("triton"), row_type.device, state.shared.settings)
+    graph = run_passes(graph, options)
+    steps, outputs = schedule(graph, options)
+    columns = len(row_type.dtypes)
+    width = ADDRESSES + columns
+    homes = {x: Home(Location.LISTED, ADDRESSES + n) for n, x in enumerate(graph.inputs[:columns])}
+    homes |= {x: Home(Location.SHARED, n) for n, x in enumerate(graph.inputs[columns:])}
+    homes |= {x: Home(Location.RESULT, len(graph.inputs) - columns) for x in outputs}
+    kernels = []
+    for step in steps:
+        assert isinstance(step.job, Kernel) and not step.job.can_fail()
+        kernels.append(step.job)
+        by_piece = any(same(buffer.numel, size) for buffer in step.buffers)
+        for buffer in step.written:
+            if buffer not in homes:
+                homes[buffer] = Home(Location.IN_RECORD, width)
+                width += 1
+            # A row's pieces must not race for one of its scalars, or wait for each other.
+            if homes[buffer].location is Location.RESULT:
+                assert by_piece or all(row_type.are_scalars)
+            elif by_piece:
+                assert homes[buffer].location is Location.LISTED and same(buffer.numel, size)
+    launches = [generate(kernel, homes, size, width) for kernel in kernels]
+    log("kernels", lambda: "\n".join(launch.function.source for launch in launches))
+    return launches, width
 
 
 def _shared_fakes(

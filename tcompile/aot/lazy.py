@@ -15,7 +15,7 @@ from ..ir.primitives import Kind
 from ..machine.options import CompileOptions
 from ..passes.shortcuts import Shortcuts
 from ..runtime.locks import COMPILING
-from ..runtime.plan import Bound, BoundPlan, Plan, Symbols
+from ..runtime.plan import Bound, Executable, Symbols, bind_plan
 
 LEAST_BYTES = 1 << 20  # for a smaller result, waiting costs more than computing it
 
@@ -44,17 +44,15 @@ class Recipe:
         self.number, self.needs = number, needs  # its number among the forward's outputs
         self._context, self._options = context, options
         self._storage, self._shortcuts = storage, shortcuts
-        self._plans: list[tuple[Callable[..., bool], Plan]] = []  # each after its guards
+        self._plans: list[tuple[Callable[..., bool], Executable]] = []  # each after its guards
 
     def bind(self, symbols: Symbols) -> Bound:
         with COMPILING:
             plan = next((plan for holds, plan in self._plans if holds(**symbols)), None)
-            bound = (plan or self._compile(symbols)).bind(symbols)
-        if self._options.allocate_result is not None and isinstance(bound, BoundPlan):
-            bound.allocate_results(1, self._options.allocate_result)
-        return bound
+            plan = plan or self._compile(symbols)
+            return bind_plan(plan, symbols, 1, self._options.allocate_result)
 
-    def _compile(self, symbols: Symbols) -> Plan:
+    def _compile(self, symbols: Symbols) -> Executable:
         context, leaves = self._context, {need.node: need.strides for need in self.needs}
         with context.sizes.resumed(list(symbols.values())):
             graph = extract(leaves, [self._storage.node], shortcuts=self._shortcuts)

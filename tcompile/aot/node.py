@@ -28,13 +28,15 @@ from ..core.transfer import laid_out
 from ..ir.layout import CPU, Device, Meta, make_meta, memory_order
 from ..ir.sym import SymInt, concrete
 from ..runtime.devices import copied, home_of
-from ..runtime.plan import BoundPlan, Symbols
+from ..runtime.memory import Buffer
+from ..runtime.plan import Symbols, bind_plan
 from .lazy import Recipe
 from .region import NeedsRealBackward, Region, Request, SavedState, Variant
 from .split import BoundParts, SecondPart
 
-# A value in memory: its owner and address and, if users can reach it, what counts its
-# writes and that count.
+# Where a value is: (owner, address, counter, version). The owner keeps its memory alive. If users
+# can reach that, `counter` counts their writes, and `version` is its count so far. It is a plain
+# tuple because every call makes one for each input.
 BufferRef = tuple[Any, int, Versioned | None, int]
 
 
@@ -51,9 +53,10 @@ def buffer_of(tensor: Tensor) -> BufferRef:
     return storage.owner, address, counter, counter.version
 
 
-def _whereabouts(held: BufferRef) -> tuple[int, int]:
-    """The id of its storage, and its address."""
-    return id(held[2] and held[2].storage), held[1]
+def _identity(buffer: BufferRef) -> tuple[int, int]:
+    """The id of its storage, and its address. Neither keeps the memory alive."""
+    _, address, counter, _ = buffer
+    return id(counter and counter.storage), address
 
 
 def copy_of(address: int, meta: Meta) -> BufferRef:
@@ -67,7 +70,7 @@ def in_layout(tensor: Tensor, meta: Meta) -> Tensor:
 
 
 class GeneralPath(NamedTuple):
-    """For a region with traced Functions, whose backward may turn out not to be the traced one."""
+    """How to differentiate a call eagerly, where a traced Function's backward turns out to differ."""
 
     is_needed: Callable[[], bool]
     run: Callable[..., Grads]  # a node calls it with itself, its gradients, targets and `complete`
@@ -92,9 +95,9 @@ class BoundRegion:
     def __init__(self, region: Region, symbols: Symbols) -> None:
         self.region, self.symbols = region, symbols
         # A report plans the graph in its own way, and runs nothing.
-        self.plan: Any = None if region.options.target else region.plan.bind(symbols)
-        if region.options.allocate_result is not None and isinstance(self.plan, BoundPlan):
-            self.plan.allocate_results(len(region.storages), region.options.allocate_result)
+        if region.options.target is None:
+            results, allocate = len(region.storages), region.options.allocate_result
+            self.plan = bind_plan(region.executable, symbols, results, allocate)
         self.metas = [self.meta(output._meta) for output in region.outputs]
         self.tangent_metas = [self.meta(tangent._meta) for tangent in region.tangents]
         self.variants: dict[tuple[Any, ...], BoundVariant] = {}  # by the fields of a Request
@@ -106,8 +109,8 @@ class BoundRegion:
         return make_meta(shape, strides, meta.dtype, meta.device)
 
     def saved_meta(self, place: int, device: Device = CPU) -> Meta:
-        node, strides = self.region.saved[place][:2]
-        return self.meta(make_meta(node.shape, strides, node.dtype, device))
+        saved = self.region.saved[place]
+        return self.meta(make_meta(saved.node.shape, saved.strides, saved.node.dtype, device))
 
     def variant(self, request: tuple[Any, ...]) -> BoundVariant:
         variant = self.region.variant(Request(*request), self.symbols)
@@ -116,9 +119,14 @@ class BoundRegion:
     def run(
         self, sources: list[BufferRef], storages: Sequence[Storage], edges: Sequence[Edge | None]
     ) -> CompiledNode | None:
-        """Fill the storages. Empties `sources`, so that each can go after its last use."""
-        kept = self.region.saved
-        held: list[Any] = [sources[k.place] if k.is_source else None for k in kept] if kept else []
+        """Fill the storages, and give the call's autograd node if any output is differentiable.
+
+        It empties `sources`, so that each can be freed after its last use.
+        """
+        saved = self.region.saved
+        held: list[Any] = (
+            [sources[x.place] if x.is_source else None for x in saved] if saved else []
+        )
         pointers, owners = list(map(_ADDRESS, sources)), list(map(_OWNER, sources))
         recipes = self.region.recipes
         lazy = [LazyResult(recipe, self, sources) for recipe in recipes] if recipes else ()
@@ -127,7 +135,7 @@ class BoundRegion:
         for storage, block in zip(storages, blocks):
             storage.owner, storage._address = block, block.address
         for result in lazy:
-            result.wait(blocks, storages)
+            result.defer(blocks, storages)
         if not self.metas:
             return None
         for place, index in self.region.saved_outputs:
@@ -140,7 +148,7 @@ class BoundRegion:
         return node
 
 
-def _output(blocks: Sequence[Any], storages: Sequence[Storage], index: int) -> BufferRef:
+def _output(blocks: Sequence[Buffer], storages: Sequence[Storage], index: int) -> BufferRef:
     seen = storages[index] if index < len(storages) else None
     return blocks[index], blocks[index].address, seen, seen.version if seen else 0
 
@@ -152,37 +160,38 @@ def _add_reader(reader: CompiledNode | LazyResult, counter: Versioned | None) ->
 
 
 class LazyResult:
-    """What one call keeps in place of a result. Calling it computes the result."""
+    """A result that has not been computed yet, with the values that it needs. Call it to compute it."""
 
     def __init__(self, recipe: Recipe, bound: BoundRegion, sources: Sequence[BufferRef]) -> None:
         self._recipe, self._bound = recipe, bound
         self.buffers: list[Any] = [sources[x.place] if x.is_source else None for x in recipe.needs]
 
-    def wait(self, blocks: Sequence[Any], storages: Sequence[Storage]) -> None:
-        """Takes the rest of what it needs from the forward's outputs."""
+    def defer(self, blocks: Sequence[Buffer], storages: Sequence[Storage]) -> None:
+        """Take the rest of what it needs from the forward's outputs, and stand in for its storage."""
         for place, need in enumerate(self._recipe.needs):
             if not need.is_source:
                 self.buffers[place] = _output(blocks, storages, need.place)
-        for held in list(self.buffers):
-            _add_reader(self, held[2])
+        for _, _, counter, _ in list(self.buffers):
+            _add_reader(self, counter)
         LazyStorage.defer(storages[self._recipe.number], self)
 
     def meta(self, place: int) -> Meta:
-        node, strides = self._recipe.needs[place][:2]
-        device = home_of(self.buffers[place][0])
-        return self._bound.meta(make_meta(node.shape, strides, node.dtype, device))
+        need, device = self._recipe.needs[place], home_of(_OWNER(self.buffers[place]))
+        return self._bound.meta(make_meta(need.node.shape, need.strides, need.node.dtype, device))
 
     def keep_values_of(self, storage: Storage) -> None:
-        for place, held in enumerate(self.buffers):
-            if held[2] is not None and held[2].storage is storage:
-                self.buffers[place] = copy_of(held[1], self.meta(place))
+        for place, (_, address, counter, _) in enumerate(self.buffers):
+            if counter is not None and counter.storage is storage:
+                self.buffers[place] = copy_of(address, self.meta(place))
 
-    def __call__(self) -> Any:
+    def __call__(self) -> Buffer:
         plan = self._recipe.bind(self._bound.symbols)
         return plan.run(list(map(_ADDRESS, self.buffers)), list(map(_OWNER, self.buffers)))[0]
 
 
 class BoundVariant:
+    """A compiled backward with numbers in place of its symbols."""
+
     def __init__(self, variant: Variant, forward: BoundRegion) -> None:
         self.variant, region, symbols = variant, variant.region, forward.symbols
         if variant.parts is None:
@@ -228,8 +237,10 @@ class BoundVariant:
 
 
 class OutputNumber(int):
-    """An output's number, which its tensor and every edge to it hold. So once it goes, no gradient
-    can arrive there."""
+    """An output's number that tells its node when the output is dropped.
+
+    The output's tensor and every edge to it hold this object. Once it goes, no gradient can arrive.
+    """
 
     node: weakref.ref[CompiledNode]
 
@@ -243,24 +254,28 @@ class OutputNumber(int):
 
 
 class CompiledNode(Node):
+    """The autograd node of one compiled call. It holds the saved values, and runs a `Variant`."""
+
     __slots__ = (
         "bound",
         "buffers",
         "packed",
-        "lent",
+        "packed_from",
         "saved_state",
         "general",
         "complete",
         "dropped",
     )
-    lent: dict[int, tuple[int, int]]  # for each packed value, the id of its storage and its address
+    packed_from: dict[
+        int, tuple[int, int]
+    ]  # for each packed value, the id of its storage and its address
 
     def __init__(
-        self, bound: BoundRegion, edges: Sequence[Edge | None], held: list[BufferRef | None]
+        self, bound: BoundRegion, edges: Sequence[Edge | None], buffers: list[BufferRef | None]
     ) -> None:
         Node.__init__(self, edges, bound.metas)
         self.bound = bound
-        self.buffers = held
+        self.buffers = buffers  # of each saved value, unless it is packed or freed
         self.packed: dict[int, Callable[[], Tensor]] | None = None
         self.saved_state: SavedState = bound.region.initial_state
         self.general: GeneralPath | None = None
@@ -287,7 +302,7 @@ class CompiledNode(Node):
                 self._release_all_but(saved_state)
 
     def tensor(self, place: int) -> Tensor:
-        """A saved value."""
+        """The saved value at this place, as a tensor."""
         owner, address, counter, _ = self._fetch(place)
         meta = self.bound.saved_meta(place, home_of(owner))
         if counter is None:
@@ -298,21 +313,24 @@ class CompiledNode(Node):
         return tensor
 
     def pack_all(self) -> None:
-        """Hand the saved values to the hooks. Writes must still be heard of, with nothing held."""
+        """Hand the saved values to the saved-tensor hooks, and note only where they were."""
         self.packed = {place: pack(self.tensor(place)) for place in range(len(self.buffers))}
-        self.lent = {n: _whereabouts(x) for n, x in enumerate(self.buffers) if x is not None}
+        self.packed_from = {n: _identity(x) for n, x in enumerate(self.buffers) if x is not None}
         self.buffers = [None] * len(self.buffers)
 
     def keep_values_of(self, storage: Storage) -> None:
-        """Eager would not have saved this memory, so a write to it must not reach the backward."""
+        """Copy the saved values that lie in this storage, which is about to be written to.
+
+        Eager would not have saved them, so the write is legal, and must not reach the backward.
+        """
         if not self.saved_state.available and self.general is None:  # as at the optimizer's step
             return
         for place in self.bound.region.saved_beyond_eager:
             held = self.buffers[place]
             if held is not None:
-                owner, address = _whereabouts(held)
+                owner, address = _identity(held)
             elif self.packed and place in self.packed:
-                owner, address = self.lent[place]
+                owner, address = self.packed_from[place]
             else:
                 continue
             if owner == id(storage):
@@ -320,6 +338,7 @@ class CompiledNode(Node):
                 self.buffers[place] = copy_of(address, meta)
 
     def _fetch(self, place: int) -> BufferRef:
+        """A saved value's memory. Raises eager's error if it has been freed or changed."""
         held = self.buffers[place]
         if held is None:
             if not self.packed or place not in self.packed:
@@ -334,12 +353,16 @@ class CompiledNode(Node):
                 return buffer_of(tensor)
             block = laid_out(tensor, meta)
             return block, block.address, None, 0
-        if held[2] is not None and held[2].version != held[3]:
+        _, _, counter, version = held
+        if counter is not None and counter.version != version:
             raise changed_in_place(self.bound.saved_meta(place), "a compiled function's backward")
         return held
 
     def arrive(self, grads: Grads, captured: Iterable[int]) -> None:
-        """A gradient that is watched at an output must include what later outputs send to it."""
+        """Run the outputs' hooks on the gradients that have arrived, as eager's nodes would have.
+
+        A hook, or `grad` of an output, must also see what later outputs send to that one.
+        """
         region, self.complete = self.bound.region, ()
         if self.hooks is None and not (region.inner and captured):
             return
@@ -373,13 +396,15 @@ class CompiledNode(Node):
         if all(grad is None for grad in others):
             return own
         sent = self.sent_to(number, others)
-        return own if sent is None else sent if own is None else own + sent
+        if own is None or sent is None:
+            return sent if own is None else own
+        return own + sent
 
     def sent_to(self, number: int, grads: Grads) -> Tensor | None:
         """The gradient that one output gets from the others. Nothing is freed."""
         return self._differentiate(grads, (len(self.edges) + number,), keep=True)[0]
 
-    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Any]:
+    def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         for number, refusal in self.bound.region.refusals.items():
             if grads[number] is not None and not running_backward().is_selective:
                 refusal.backward(grads, wanted, keep)
@@ -395,7 +420,8 @@ class CompiledNode(Node):
 
     def split(
         self, grads: Grads, now: Sequence[bool], later: Sequence[bool]
-    ) -> tuple[Sequence[Any], SecondPart | None]:
+    ) -> tuple[Sequence[Tensor | None], SecondPart | None]:
+        """For `split_backward`: the gradients that are wanted `now`, and what computes the rest."""
         results: Grads = [None] * len(now)
         if all(grad is None for grad in grads):
             return results, None
@@ -418,8 +444,8 @@ class CompiledNode(Node):
     def _begin(
         self, grads: Grads, targets: tuple[int, ...], keep: bool, later: tuple[int, ...]
     ) -> tuple[BoundVariant, list[Tensor], list[BufferRef]]:
-        """The backward for these gradients, those that arrived, and all its sources."""
-        # From here on the stock is in use, and a higher derivative may send to any output.
+        """Choose the backward for these gradients. Gives it, the gradients that arrived, and its inputs."""
+        # From here on the saved values are in use, and a higher derivative may send to any output.
         self.dropped = None
         arrivals, arrived = [], []
         for grad, meta in zip(grads, self.bound.tangent_metas):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..autograd._internal import (
+    Edge,
     Grads,
     check_history_may_change,
     edge_of,
@@ -22,8 +23,8 @@ from ..core.dispatch import count_write, mark_up_to_date
 from ..core.state import changed_modes, state
 from ..core.tensor import Tensor, alias, counter_of
 from ..core.tracing import TracingContext
-from ..ir.graph import ancestors
-from ..ir.layout import CPU
+from ..ir.graph import Node, ancestors
+from ..ir.layout import CPU, Shape
 from ..ir.sym import SymInt, concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
@@ -39,7 +40,7 @@ from .recording import (
     make_view_of_its_part,
     replay_on,
 )
-from .region import Region
+from .region import Boundary, Region
 from .symbols import Advice, Row, Symbols
 
 
@@ -50,70 +51,122 @@ class BadValues(Exception):
         self.error = error  # the one that eager raises
 
 
-class Program:
-    def __init__(
-        self,
-        recording: Recording,
-        rows: Sequence[Row],
-        all_sizes: bool,
-        options: CompileOptions,
-        has_functions: bool,
-        advice: Advice | None = None,
-    ) -> None:
-        """Numbers that differ between `rows` become symbols, and with `all_sizes` every size does."""
-        self._recording, structure = recording, recording.structure
-        self.context = context = TracingContext(plans_for_gpu=options.target not in (None, "cpu"))
-        if options.serves_ones:
-            context.sizes.smallest, context.sizes.one_is_ordinary = 1, SymInt.is_product
-        self.symbols = Symbols(context.sizes, structure, rows, all_sizes, advice)
-        numbers = iter(self.symbols.numbers)
-        with context.active():
-            state.grad_enabled = True
-            inputs = fake_inputs(context, structure, numbers)
-            sources: dict[Any, Any] = {fake._storage.node: fake._meta.strides for fake in inputs}
-            edges = [edge_of(fake) for fake in inputs]  # before any in-place op
-            parts = {i: edge_of(fake._view.base) for i, fake in enumerate(inputs) if fake._view}
-            in_slot = Replay(inputs, numbers, recording.origins).run(structure.calls)
-            self.fakes = fakes = inputs + [in_slot(slot) for slot in structure.outputs]
-            now = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
-        if len(rows) > 1 or context.sizes.values:
-            nodes = ancestors([fake._storage.node for fake in fakes])
-            self.symbols.review(nodes, _among_floats(structure, in_slot))
+class _Trace(NamedTuple):
+    """What replaying a recording on fake tensors has left."""
 
-        # Places count through the inputs, and then the outputs.
-        outputs = range(len(inputs), len(fakes))
-        self.written = [i for i, node in enumerate(sources) if inputs[i]._storage.node is not node]
-        self.written_views = list(parts)
+    context: TracingContext
+    symbols: Symbols
+    sources: dict[Node, Shape | None]  # each input's value before any write, with its strides
+    fakes: list[Tensor]  # the inputs, and then the outputs
+    edges_before: list[Edge | None]  # of each input, before any in-place op
+    edges_after: list[Edge | None]  # of each fake
+    base_edges: dict[int, Edge | None]  # for each input that is a view and is written to
+
+
+def compile_program(
+    recording: Recording,
+    rows: Sequence[Row],
+    all_sizes: bool,
+    options: CompileOptions,
+    has_functions: bool,
+    advice: Advice | None = None,
+) -> Program:
+    """Trace a recording, choose what its backward is given, and build its forward's kernels.
+
+    Numbers that differ between `rows` become symbols, and with `all_sizes` every size does.
+    """
+    trace = _trace(recording, rows, all_sizes, options, advice)
+    options = resolved(options, trace.context.device, state.shared.settings)
+    program = Program(recording, trace, options)
+    program.region.partition(keep_sources=has_functions)
+    program.region.compile()
+    program.guards_hold = trace.context.sizes.checker()
+    return program
+
+
+def _trace(
+    recording: Recording,
+    rows: Sequence[Row],
+    all_sizes: bool,
+    options: CompileOptions,
+    advice: Advice | None,
+) -> _Trace:
+    structure = recording.structure
+    context = TracingContext(plans_for_gpu=options.target not in (None, "cpu"))
+    if options.serves_ones:
+        context.sizes.smallest, context.sizes.one_is_ordinary = 1, SymInt.is_product
+    symbols = Symbols(context.sizes, structure, rows, all_sizes, advice)
+    numbers = iter(symbols.numbers)
+    with context.active():
+        state.grad_enabled = True
+        inputs = fake_inputs(context, structure, numbers)
+        sources: dict[Node, Shape | None] = {x._storage.node: x._meta.strides for x in inputs}
+        edges_before = [edge_of(fake) for fake in inputs]
+        base_edges = {i: edge_of(fake._view.base) for i, fake in enumerate(inputs) if fake._view}
+        in_slot = Replay(inputs, numbers, recording.origins).run(structure.calls)
+        fakes = inputs + [in_slot(slot) for slot in structure.outputs]
+        edges_after = [edge_of(fake) if _has_sound_history(fake) else None for fake in fakes]
+    if len(rows) > 1 or context.sizes.values:
+        nodes = ancestors([fake._storage.node for fake in fakes])
+        symbols.review(nodes, _among_floats(structure, in_slot))
+    return _Trace(context, symbols, sources, fakes, edges_before, edges_after, base_edges)
+
+
+class Program:
+    """A region, and how a call's tensors get their values and histories from it.
+
+    `compile_program` makes one. Its places count through a call's inputs, and then its outputs.
+    """
+
+    guards_hold: Callable[..., bool]  # of the symbols' values
+
+    def __init__(self, recording: Recording, trace: _Trace, options: CompileOptions) -> None:
+        self._recording = recording
+        self.context, self.symbols, self.fakes = trace.context, trace.symbols, trace.fakes
+        fakes, before, after = trace.fakes, trace.edges_before, trace.edges_after
+        inputs, outputs = fakes[: len(before)], range(len(before), len(fakes))
+
+        # The inputs that get new values, and those of them that are views with a history.
+        self.written = [
+            i for i, node in enumerate(trace.sources) if inputs[i]._storage.node is not node
+        ]
+        self.written_views = list(trace.base_edges)
         # A write through `.data` changes an input, but not its version.
         versions = [fake._storage.version for fake in inputs]
         changed = {*self.written, *(i for i, version in enumerate(versions) if version)}
         self._versions = [(i, versions[i]) for i in sorted(changed)]
+        # The inputs that get a new history.
         self.rebased = [
-            i for i, edge in enumerate(edges) if now[i] not in (edge, parts.get(i, edge))
+            i
+            for i, edge in enumerate(before)
+            if after[i] not in (edge, trace.base_edges.get(i, edge))
         ]
-        self.leaves = [i for i in outputs if now[i] and fakes[i]._grad_fn is None]
-        self.computed = [i for i in outputs if now[i] and fakes[i]._grad_fn is not None]
+
+        # The outputs that require grad, without a history and with one.
+        self.leaves = [i for i in outputs if after[i] and fakes[i]._grad_fn is None]
+        self.computed = [i for i in outputs if after[i] and fakes[i]._grad_fn is not None]
+        # Those whose history is up to date, if they are views.
         self.views = [i for i in outputs if _has_sound_history(fakes[i])]
+        # One output for each storage that the call fills.
         owners = {fakes[i]._storage: i for i in outputs}
         for fake in inputs:
             owners.pop(fake._storage, None)
         self.owners = list(owners.values())
-        self.region = Region(
-            context,
-            resolved(options, context.device, state.shared.settings),
-            sources,
-            [fake._storage for fake in inputs],
-            list(owners),
-            {i: inputs[i]._storage.node for i in self.written},
-            [*edges, *(now[i] for i in self.leaves), *parts.values()],
-            [fakes[i] for i in self.computed + self.rebased],
-            keep_sources=has_functions,
+
+        boundary = Boundary(
+            sources=trace.sources,
+            source_storages=[fake._storage for fake in inputs],
+            storages=list(owners),
+            writes={i: inputs[i]._storage.node for i in self.written},
+            edges=[*before, *(after[i] for i in self.leaves), *trace.base_edges.values()],
+            outputs=[fakes[i] for i in self.computed + self.rebased],
         )
-        self._holds = context.sizes.checker()
+        self.region = Region(trace.context, options, boundary)
 
     def bind(self, row: Row) -> BoundRegion | None:
+        """The region for a call with these numbers, or None if they are not for this program."""
         symbols = self.symbols.bind(row)
-        if symbols is None or not self._holds(**symbols):
+        if symbols is None or not self.guards_hold(**symbols):
             return None
         return BoundRegion(self.region, symbols)
 
@@ -125,7 +178,10 @@ class Program:
         general: GeneralPath | None = None,
         substitutes: dict[int, BufferRef] | None = None,
     ) -> None:
-        """Give the outputs, which are made but empty, their values and histories."""
+        """Give the outputs, which are made but empty, their values and histories.
+
+        `substitutes` has memory to read in place of some inputs' own.
+        """
         tensors = inputs + outputs
         for place in self.rebased:
             check_history_may_change(inputs[place])
@@ -140,8 +196,9 @@ class Program:
         for place, times in self._versions:  # only now, since that gives a view a new edge
             count_write(inputs[place], times)
         sources = list(map(buffer_of, inputs))
-        for place, held in substitutes.items() if substitutes else ():
-            sources[place] = held
+        if substitutes:
+            for place, substitute in substitutes.items():
+                sources[place] = substitute
         try:
             node = bound.run(sources, [tensors[place]._storage for place in self.owners], edges)
         except (IndexError, RuntimeError):
@@ -172,7 +229,7 @@ class Program:
                 mark_up_to_date(tensors[place])
 
     def _eager_error(self, bound: BoundRegion, inputs: list[Tensor]) -> Exception | None:
-        """A kernel knows only that it failed. Eager, on copies, has the details and the line."""
+        """Run the call eagerly, on copies, for an error with details. A kernel knows only that it failed."""
         numbers = concrete(tuple(self.symbols.numbers), bound.symbols)
         with suppress(MemoryError), changed_modes(saved_hooks=None), enable_grad():
             copies = list(map(alias, inputs))
@@ -201,7 +258,7 @@ class Program:
         """Do the forward again as an ordinary autograd graph, with the users' own backwards."""
         structure, create_graph = recording.structure, state.grad_enabled
         counts["fallbacks"] += len(structure.calls)
-        places = {kept.node: place for place, kept in enumerate(self.region.saved)}
+        places = {saved.node: place for place, saved in enumerate(self.region.saved)}
         inputs = [node.tensor(places[source]) for source in self.region.sources]
         for place, edge in enumerate(node.edges[: len(inputs)]):
             x = inputs[place] = inputs[place].clone() if place in self.written else inputs[place]
@@ -242,6 +299,6 @@ def _among_floats(structure: Structure, in_slot: InSlot) -> set[int]:
 
 
 def _has_sound_history(fake: Tensor) -> bool:
-    """Not so for a locked view of a changed base, which is an error only if it is used."""
+    """Whether its edge can be taken. That of a locked view of a changed base raises an error."""
     view = fake._view
     return view is None or not view.locked or view.history is view.base._grad_fn

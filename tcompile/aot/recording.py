@@ -23,7 +23,7 @@ from ..ir.graph import Origin, site
 from ..ir.layout import Device, Level, Meta, Size, make_meta
 from ..ir.sym import SMALLEST
 
-Template = Any
+Template = Any  # an argument, with a `Hole` for each tensor and most numbers
 InSlot = Callable[[int], Tensor]  # gives the tensor in a slot
 Steps = Sequence[tuple[int, Callable[[InSlot], None]]]  # what to do before which call, in order
 
@@ -54,7 +54,10 @@ _LOWEST_DIM = -8
 
 
 def encode(value: Any, tensors: list[Tensor], numbers: list[Any]) -> Template:
-    """Numbers that code is likely to branch on (0, 1, dimensions, infinities) stay in the template."""
+    """An argument's template. Its tensors and numbers leave holes, and are added to the two lists.
+
+    Numbers that code is likely to branch on (0, 1, dimensions, infinities) stay in the template.
+    """
     kind = type(value)
     if kind is int:
         if _LOWEST_DIM <= value < SMALLEST or not -(2**63) < value < 2**63:
@@ -154,7 +157,7 @@ def _layout(meta: Meta) -> tuple[Template, list[int]]:
 
 
 class InputSpec(NamedTuple):
-    """An input. The template is of its shape and strides."""
+    """An input of a recording, without its sizes. `layout` is the template of its shape and strides."""
 
     layout: Template
     dtype: DType
@@ -201,7 +204,10 @@ def fake_input(
 
 
 class RecordedCall(NamedTuple):
-    """Each tensor in its result takes the next slot. Slot ~i is input i."""
+    """One call of an operator. It names its tensors by their slots.
+
+    Input i is in slot ~i, and each tensor that a call returns takes the next slot from 0 on.
+    """
 
     operator: Callable[..., Any]
     arguments: Template  # of (args, kwargs)
@@ -213,6 +219,8 @@ class RecordedCall(NamedTuple):
 
 
 class Structure(NamedTuple):
+    """A recording without its numbers: all that two recordings must share to share a graph."""
+
     inputs: tuple[InputSpec, ...]
     calls: tuple[RecordedCall, ...]
     outputs: tuple[int, ...]  # slots
@@ -226,8 +234,11 @@ class Recording(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """A structure that spells no number out. Recordings that differ in a 0, a 1 or a small negative
-    number, or in whether a number is an int or a float, have the same one."""
+    """A structure with a hole for every finite number, even those that `encode` leaves in.
+
+    So recordings have the same one if they differ in a 0, a 1 or a small negative number, or in
+    whether a number is an int or a float.
+    """
 
     structure: Structure
     spelled: list[Any]
@@ -241,11 +252,11 @@ class Opened(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        """Whether its rows tell all. In a row, -0.0 equals 0.0."""
+        """Whether equal rows mean equal recordings. Not so with -0.0, which equals 0.0."""
         return "-0.0" not in map(repr, self.spelled)
 
     def row(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
-        """From the numbers of the closed structure."""
+        """The numbers for all its holes, given those for the holes of the original structure."""
         given = iter(numbers)
         return tuple([next(given) if number is None else number for number in self.spelled])
 
@@ -253,7 +264,10 @@ class Opened(NamedTuple):
 def fake_inputs(
     context: TracingContext, structure: Structure, numbers: Iterator[Any]
 ) -> list[Tensor]:
-    fakes = [fake_input(context, given.meta(numbers), *given[3:6]) for given in structure.inputs]
+    fakes = [
+        fake_input(context, x.meta(numbers), x.requires_grad, x.is_leaf, x.flags)
+        for x in structure.inputs
+    ]
     for fake, given in zip(fakes, structure.inputs):
         if given.is_written_view:
             make_view_of_its_part(fake, (Outside((), (fake._meta,)), 0))

@@ -1,15 +1,17 @@
 """A region: a forward graph, what it saves, and backward graphs that are made as they are needed.
 
+A backward graph is a region too, so that it can be differentiated in its turn.
+
 Every backward comes from running the real engine over the forward's fake tensors, in the
 forward's own tracing context. So missing gradients, pruning and errors are eager's by construction.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..autograd._internal import (
     Edge,
@@ -23,13 +25,13 @@ from ..autograd._internal import (
     run_backward,
 )
 from ..autograd._internal import Node as AutogradNode
-from ..codegen.backends import compile_graph
+from ..codegen.backends import built_parts, compile_graph
 from ..core.storage import Storage, Versioned
 from ..core.tensor import Tensor, counter_of
 from ..core.tracing import TracingContext
 from ..ir import primitives as P
 from ..ir.checks import extra_checks
-from ..ir.graph import Node, ancestors
+from ..ir.graph import Graph, Node, ancestors
 from ..ir.layout import CPU, Meta, Shape, make_meta, memory_order, strides_in_order
 from ..ir.sym import concrete, same
 from ..machine.options import CompileOptions
@@ -40,7 +42,7 @@ from ..passes.sums import peaks_of_repeated_sums
 from ..runtime import events
 from ..runtime.collector import collector_paused
 from ..runtime.locks import COMPILING
-from ..runtime.plan import Plan
+from ..runtime.plan import Executable, Plan, Symbols
 from . import backward_writes
 from .keeping import EagerKeeping
 from .lazy import Recipe, defer_results
@@ -57,25 +59,48 @@ class NeedsRealBackward(Exception):
     """A traced `Function.backward` meets a case that it was not traced for."""
 
 
+class Boundary(NamedTuple):
+    """What a region's graph takes and gives."""
+
+    sources: dict[Node, Shape | None]  # its inputs, each with its strides
+    source_storages: Sequence[Storage | None]  # the fake memory of each; None for a saved value
+    storages: Sequence[Storage]  # the fake memory of its results
+    writes: dict[int, Node]  # the new values of the sources that it changes, by their places
+    edges: Sequence[Edge | None]  # where its backward sends gradients
+    outputs: Sequence[Tensor]  # the fakes for which gradients can arrive
+
+
+class FromForward(NamedTuple):
+    """What the region of a backward takes over from that of its forward."""
+
+    backward_start: int  # older nodes are the forward's, and are computed again
+    spare: Sequence[int]  # the places of the sources that it may write over
+    replacements: Mapping[Node, Node]  # see `Saving`
+    rebuilt: Sequence[Node]  # see `Saving`
+    shortcuts: Shortcuts
+
+
 class SavedValue(NamedTuple):
-    """A saved value, and where the forward has it: among its sources, or among its outputs."""
+    """A value that the backward is given, and where the forward has it."""
 
     node: Node
     strides: Shape | None
     is_source: bool
-    place: int
+    place: int  # among the graph's inputs if `is_source`, or else among its outputs
     eager_saves_it: bool  # then changing it is an error, as in eager; else it is copied first
 
 
 @dataclass(eq=False)
 class SavedState:
-    """What earlier backward passes have left of a call."""
+    """Which saved values one call still has, after the backward passes so far."""
 
     available: tuple[int, ...]  # places in `Region.saved`
-    released: frozenset[AutogradNode] = frozenset()
+    released: frozenset[AutogradNode] = frozenset()  # the nodes that eager would have freed
 
 
 class Request(NamedTuple):
+    """What one backward pass asks of a region. Each distinct request gets a `Variant`."""
+
     saved_state: SavedState
     arrived: tuple[bool, ...]  # for each output
     targets: tuple[int, ...]  # places in the region's edges, followed by its outputs
@@ -83,10 +108,23 @@ class Request(NamedTuple):
     differentiable: tuple[bool, ...] | None = None  # with create_graph, which arrivals require grad
     later: tuple[int, ...] = ()  # for `split_backward`, the targets that can wait
 
+    @property
+    def engine_run(self) -> _EngineRun:
+        return _EngineRun(self.arrived, self.targets, self.barriers, self.differentiable)
+
+
+class _EngineRun(NamedTuple):
+    """The part of a request that decides what the autograd engine does."""
+
+    arrived: tuple[bool, ...]
+    targets: tuple[int, ...]
+    barriers: tuple[int, ...] = ()
+    differentiable: tuple[bool, ...] | None = None
+
 
 @dataclass(eq=False)
 class Variant:
-    """One backward. Its region's sources are the saved values in `uses`, then the arrivals."""
+    """One compiled backward. It takes the saved values in `uses`, then the gradients that arrived."""
 
     request: Request
     region: Region
@@ -98,7 +136,7 @@ class Variant:
     holds: Callable[..., bool]  # tests those
     # For a split backward, the region's graph in two parts. One that does nothing has no plan.
     parts: Parts | None
-    plans: Sequence[Plan | None]
+    plans: Sequence[Executable | None]
 
 
 def _dense(meta: Meta) -> Meta:
@@ -115,133 +153,203 @@ def _before_reshapes(node: Node) -> Node:
 
 
 class Region:
+    """One graph, and the backward passes through it.
+
+    It comes about in three steps. The constructor looks at the autograd graph of the fake outputs.
+    `partition` chooses what is saved, and makes `graph`. `compile` builds that graph's kernels.
+    """
+
+    graph: Graph
+
     def __init__(
         self,
         context: TracingContext,
         options: CompileOptions,
-        sources: dict[Node, Shape | None],
-        source_storages: Sequence[Storage | None],
-        storages: Sequence[Storage],
-        writes: dict[int, Node],
-        edges: Sequence[Edge | None],
-        outputs: Sequence[Tensor],
-        *,
-        backward_start: int = 0,
-        keep_sources: bool = False,
-        spare: Sequence[int] = (),
-        replacements: Mapping[Node, Node] | None = None,
-        rebuilt: Sequence[Node] = (),
-        shortcuts: Shortcuts | None = None,
-        runs_whole: bool = True,
+        boundary: Boundary,
+        from_forward: FromForward | None = None,
     ) -> None:
-        """Computes the `storages`. `outputs` are the differentiable fakes, whose gradients go to `edges`.
-
-        `sources` are the inputs with their strides, and `writes` the new values of some, by place.
-        `keep_sources` saves them all, so that the forward can be done again eagerly. The rest is
-        for a backward: its nodes are those from the age `backward_start` on, it may write over the `spare`
-        sources, `replacements` and `rebuilt` are the forward's `Saving`'s, and `shortcuts` the forward's.
-        """
+        """Only a backward has `from_forward`."""
         self.context, self.options = context, options
-        self._saving = Saving(context, options, is_forward=not backward_start)
-        self._is_partitioned, self._is_forward = False, not backward_start
-        self._library, self._generated = LibraryAttention(options), GeneratedAttention(options)
-        self.sources, self.source_storages, self.storages = sources, source_storages, storages
-        self.edges, self.outputs = edges, outputs
-        self.roots = [edge for edge in map(edge_of, outputs) if edge is not None]
-        self.tangents = [context.input(_dense(output._meta)) for output in outputs]
-        self._stops = {edge for edge in edges if edge is not None}
-        self._variants: dict[Request, list[Variant]] = {}
-        self._may_run_backward = False  # not if the function has itself run it, and freed the graph
-        # What an attention's backward reads beyond what eager saves, each after its weights.
-        self._statistics: list[tuple[Node, Node]] = []
-        self._behind: dict[int, set[int]] = {}
-        self._smaller: dict[tuple[SavedState, frozenset[int]], SavedState] = {}
-        self._traced: dict[Any, tuple[Grads, list[AutogradNode]]] = {}
-        self._backward_writes: dict[Any, dict[Storage, Storage]] = {}  # of each trace
+        self.sources, self.source_storages = boundary.sources, boundary.source_storages
+        self.storages, self._writes = boundary.storages, boundary.writes
+        self.edges, self.outputs = boundary.edges, boundary.outputs
+        self._from_forward, self._is_forward = from_forward, from_forward is None
 
-        fallible = (
-            [] if backward_start else list(context.build.fallible)
-        )  # before a backward adds its own
+        self.roots = [edge for edge in map(edge_of, self.outputs) if edge is not None]
+        self.tangents = [context.input(_dense(output._meta)) for output in self.outputs]
+        self._stops = {edge for edge in self.edges if edge is not None}
         nodes = reachable(self.roots, self._stops)
-        self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
-        # By the output that leads to one. Our backward goes only towards inputs, and meets none.
-        self.refusals: dict[int, Refusal] = {}
-        if any(isinstance(node, Refusal) for node in nodes):
-            self.refusals = {
-                number: node
-                for number, root in enumerate(self.roots)
-                for node in reachable([root], self._stops)
-                if isinstance(node, Refusal)
-            }
-        self._keeping = EagerKeeping(context, self.roots, self._stops, self._eager_saves)
         reached = {edge for node in nodes for edge in node.edges}
-        # Eager's backward never gets to the others, so it runs none of the nodes behind them.
-        self.unreached = [
-            place
-            for place, edge in enumerate(edges[: len(sources)] if not backward_start else ())
-            if edge is not None and edge not in reached and edge not in self.roots
-        ]
-        # The outputs that feed other outputs.
+        self._eager_saves = {node: saves for node in nodes if (saves := self._saves_of(node))}
+        self._keeping = EagerKeeping(context, self.roots, self._stops, self._eager_saves)
+        self.refusals = self._find_refusals(nodes)
+        self.unreached = self._unreached_inputs(reached) if self._is_forward else []
+        # The outputs that other outputs are computed from.
         self.inner = {n for n, root in enumerate(self.roots) if root in reached}
 
-        values = substituted(
-            [*(x.node for x in storages), *writes.values()], replacements or {}, backward_start
-        )
-        values, writes = values[: len(storages)], dict(zip(writes, values[len(storages) :]))
+        # What `partition` decides.
+        self.expected: tuple[bool, ...] = ()  # see `_expected_arrivals`
+        self.saved: list[SavedValue] = []
+        self.keeps_sources = False  # whether all of them are saved
+        self.recipes: list[Recipe] = []  # for the results that are computed only when read
+        self.checks_first = False  # whether a call that fails has changed no input
+        self._saving = Saving(context, options, self._is_forward)
+        self._library, self._generated = LibraryAttention(options), GeneratedAttention(options)
+        # What an attention's backward reads beyond what eager saves, each after its weights.
+        self._statistics: list[tuple[Node, Node]] = []
+        self._shortcuts: Shortcuts = {}
+        self._stand_ins: dict[int, Node] = {}  # see `backward_writes.py`
+        self._may_run_backward = False  # not if the function has itself run it, and freed the graph
+        self._is_partitioned = False
+
+        # Answers that have been worked out once.
+        self._variants: dict[Request, list[Variant]] = {}
+        self._behind: dict[int, set[int]] = {}
+        self._smaller: dict[tuple[SavedState, frozenset[int]], SavedState] = {}
+        self._traced: dict[_EngineRun, tuple[Grads, list[AutogradNode]]] = {}
+        self._backward_writes: dict[_EngineRun, dict[Storage, Storage]] = {}
+
+    def _find_refusals(self, nodes: Iterable[AutogradNode]) -> dict[int, Refusal]:
+        """The nodes that forbid a higher derivative, each by an output that leads to it.
+
+        Our backward goes only towards inputs, and so would never meet one.
+        """
+        if not any(isinstance(node, Refusal) for node in nodes):
+            return {}
+        return {
+            number: node
+            for number, root in enumerate(self.roots)
+            for node in reachable([root], self._stops)
+            if isinstance(node, Refusal)
+        }
+
+    def _unreached_inputs(self, reached: Collection[Edge | None]) -> list[int]:
+        """The inputs that eager's backward never gets to, so that it runs no node behind them."""
+        return [
+            place
+            for place, edge in enumerate(self.edges[: len(self.sources)])
+            if edge is not None and edge not in reached and edge not in self.roots
+        ]
+
+    def partition(self, keep_sources: bool = False) -> None:
+        """Choose what is saved for the backward, and make `graph`, which computes that too.
+
+        `keep_sources` saves every input, so that the forward can be done again eagerly.
+        """
+        context, options, sources = self.context, self.options, self.sources
+        # The forward's own checks, before tracing the backward adds more.
+        fallible = list(context.build.fallible) if self._is_forward else []
+        values, writes = self._results()
         overwritten = {node for place, node in enumerate(sources) if place in writes}
         self.expected = self._expected_arrivals(values)
-        saved, gradients = self._partition(values, writes, overwritten) if outputs else ([], [])
-        if not outputs:
+
+        if self.outputs:
+            saved, gradients = self._choose_saved(values, writes, overwritten)
+        else:
+            saved, gradients = [], []
             self._plan_attention([*values, *writes.values()], None)
         seen, stored = [*values, *writes.values(), *gradients], {*saved, *self._saving.rebuilt}
-        self._shortcuts = choose_shortcuts(seen, sources, stored, shortcuts or {}, options)
+        earlier = {} if self._from_forward is None else self._from_forward.shortcuts
+        self._shortcuts = choose_shortcuts(seen, sources, stored, earlier, options)
         self.keeps_sources = keep_sources and self._may_run_backward
         if self.keeps_sources:
             saved = list(dict.fromkeys([*saved, *sources]))
-        self.saved = self._locate(saved, values, overwritten)
-        self._stand_ins = backward_writes.stand_ins(context, source_storages, writes)
-        self.saved += [
-            SavedValue(x, x.strides, True, place, True) for place, x in self._stand_ins.items()
-        ]
-        if self._stand_ins:  # the backward was traced before they existed
-            self._traced.clear()
-        self.recipes: list[Recipe] = []
+        self.saved = self._locate(saved, values, overwritten) + self._save_stand_ins(writes)
+
         if options.lazy_outputs and self._is_forward:
-            needed = {kept.place for kept in self.saved if not kept.is_source}
+            needed = {x.place for x in self.saved if not x.is_source}
             self.recipes = defer_results(
-                context, options, sources, overwritten, storages, needed, values, self._shortcuts
+                context,
+                options,
+                sources,
+                overwritten,
+                self.storages,
+                needed,
+                values,
+                self._shortcuts,
             )
-        self.saved_outputs = [(n, k.place) for n, k in enumerate(self.saved) if not k.is_source]
-        self.saved_beyond_eager = [n for n, k in enumerate(self.saved) if not k.eager_saves_it]
-        self.initial_state = SavedState(tuple(range(len(self.saved))))
-        is_divisible = bool(self.saved) and not self.keeps_sources
-        self.watches_outputs = is_divisible and 1 < len(outputs) <= MOST_WATCHED
-        # On a GPU a bad index is found only later, so nothing there can wait for the checks.
-        self.checks_first = bool(writes) and context.device is CPU and options.backend != "triton"
-        self.checks_first &= not context.calls_custom_ops  # one may raise at any time
+        self.checks_first = bool(writes) and self._can_check_before_writing()
         computed = [] if self.checks_first else [*values, *writes.values()]
         values += extra_checks(context.build, fallible, computed)
-        if backward_start:
-            graph = backward_graph(
-                sources, values, rebuilt, backward_start, self._shortcuts, writes
-            )
-        else:
-            graph = self._saving.forward_graph(sources, values, writes, self._shortcuts)
-        self.graph = context.placed(graph, storages)
-        self.graph.notes = self._saving.notes
-        self.graph.spare = [self.graph.inputs[place] for place in spare]
+        self.graph = self._extract_graph(values, writes)
         self._is_partitioned = True
-        # Planning adds guards, which the caller is about to collect.
-        if options.target is None and runs_whole:
-            _ = self.plan
+
+    def _results(self) -> tuple[list[Node], dict[int, Node]]:
+        """The value of each storage, and the new value of each changed source."""
+        count = len(self.storages)
+        values = [*(x.node for x in self.storages), *self._writes.values()]
+        if (forward := self._from_forward) is not None:
+            values = substituted(values, forward.replacements, forward.backward_start)
+        return values[:count], dict(zip(self._writes, values[count:]))
+
+    def _save_stand_ins(self, writes: dict[int, Node]) -> list[SavedValue]:
+        self._stand_ins = backward_writes.stand_ins(self.context, self.source_storages, writes)
+        if self._stand_ins:  # the backward was traced before they existed
+            self._traced.clear()
+        return [SavedValue(x, x.strides, True, place, True) for place, x in self._stand_ins.items()]
+
+    def _can_check_before_writing(self) -> bool:
+        """A GPU finds a bad index only later, and a custom operator may raise at any time."""
+        is_on_cpu = self.context.device is CPU and self.options.backend != "triton"
+        return is_on_cpu and not self.context.calls_custom_ops
+
+    def _extract_graph(self, values: list[Node], writes: dict[int, Node]) -> Graph:
+        forward = self._from_forward
+        if forward is None:
+            graph = self._saving.forward_graph(self.sources, values, writes, self._shortcuts)
+        else:
+            graph = backward_graph(
+                self.sources,
+                values,
+                forward.rebuilt,
+                forward.backward_start,
+                self._shortcuts,
+                writes,
+            )
+        graph = self.context.placed(graph, self.storages)
+        graph.notes = self._saving.notes
+        graph.spare = [] if forward is None else [graph.inputs[place] for place in forward.spare]
+        return graph
+
+    def compile(self) -> None:
+        """Build the kernels now. That adds guards on sizes, so call it before collecting those."""
+        if self.options.target is None:  # a report plans the graph in its own way
+            _ = self.executable
 
     @cached_property
-    def plan(self) -> Plan:
-        """Most reports plan the graph in their own way, and never ask for this."""
+    def executable(self) -> Executable:
         return compile_graph(self.graph, self.options)
 
+    @property
+    def plan(self) -> Plan:
+        """The launches of `executable`. The NumPy back end has none."""
+        parts = built_parts(self.executable)
+        assert parts is not None
+        return parts[0]
+
+    @cached_property
+    def initial_state(self) -> SavedState:
+        """That of a call whose backward has not run."""
+        return SavedState(tuple(range(len(self.saved))))
+
+    @cached_property
+    def saved_outputs(self) -> list[tuple[int, int]]:
+        """For each saved value that the graph computes: its place in `saved`, and among the outputs."""
+        return [(place, x.place) for place, x in enumerate(self.saved) if not x.is_source]
+
+    @cached_property
+    def saved_beyond_eager(self) -> list[int]:
+        """The places of the saved values that eager would not save, and so lets users change."""
+        return [place for place, x in enumerate(self.saved) if not x.eager_saves_it]
+
+    @cached_property
+    def watches_outputs(self) -> bool:
+        """Whether a call frees what it saved for one output alone, once that output is dropped."""
+        can_free_some = bool(self.saved) and not self.keeps_sources
+        return can_free_some and 1 < len(self.outputs) <= MOST_WATCHED
+
     def host_waits(self) -> int:
-        """A run waits for the GPU only to fetch its results, and changed inputs, that are the CPU's."""
+        """How often a run waits for the GPU: once for each result or changed input on the CPU."""
         if self.context.device is CPU:
             return 0
         fetched = [*self.storages, *(self.source_storages[place] for place in self.graph.writes)]
@@ -249,10 +357,10 @@ class Region:
 
     def is_private(self, place: int) -> bool:
         """Whether the saved value is no source and no output, so that only the node holds it."""
-        kept = self.saved[place]
-        return not kept.is_source and kept.place >= len(self.storages)
+        saved = self.saved[place]
+        return not saved.is_source and saved.place >= len(self.storages)
 
-    def peak_bytes(self, variant: Variant | None, symbols: dict[str, Any]) -> int:
+    def peak_bytes(self, variant: Variant | None, symbols: Symbols) -> int:
         """The most that a call and its backward have in use at once, without sources and arrivals."""
         peak = self.plan.peak_bytes(symbols)
         if variant is None:
@@ -297,7 +405,7 @@ class Region:
             for root, x in zip(self.roots, self.outputs)
         )
 
-    def _partition(
+    def _choose_saved(
         self, values: list[Node], writes: dict[int, Node], overwritten: set[Node]
     ) -> tuple[list[Node], Sequence[Node]]:
         """The values to save, and the gradients that they are for."""
@@ -335,12 +443,13 @@ class Region:
             self._generated.take(results, backward_start)
 
     def _joint_gradients(self) -> list[Node] | None:
+        """Trace the expected backward, or failing that each output's. None if there can be none."""
         targets = tuple(place for place, edge in enumerate(self.edges) if edge is not None)
         count = len(self.outputs)
 
         def attempt(arrived: tuple[bool, ...]) -> list[Node] | None:
             try:
-                grads, _ = self._trace(arrived, targets, (), None)
+                grads, _ = self._trace(_EngineRun(arrived, targets))
             except GraphFreed:
                 return None
             except (RuntimeError, NeedsRealBackward):  # it comes again if this is ever run
@@ -358,33 +467,28 @@ class Region:
     def _locate(
         self, saved: list[Node], values: list[Node], overwritten: set[Node]
     ) -> list[SavedValue]:
-        """Saved values that are neither sources nor outputs are added to `values`."""
+        """Find each saved value among the sources or the outputs, or else add it to `values`."""
         sources = {
             node: place for place, node in enumerate(self.sources) if node not in overwritten
         }
         outputs = {_before_reshapes(node): place for place, node in enumerate(values)}
-        kept, read_for = [], self._keeping.read_for({*saved, *self.sources})
+        located, read_for = [], self._keeping.read_for({*saved, *self.sources})
         for node in saved:
             if node in sources:
                 place = sources[node]
                 watched = self._keeping.covers(self.source_storages[place], read_for[node])
-                kept.append(SavedValue(node, self.sources[node], True, place, watched))
+                located.append(SavedValue(node, self.sources[node], True, place, watched))
             elif node in outputs:
                 watched = self._keeping.covers(self.storages[outputs[node]], read_for[node])
-                kept.append(SavedValue(node, None, False, outputs[node], watched))
+                located.append(SavedValue(node, None, False, outputs[node], watched))
             else:
-                kept.append(SavedValue(node, None, False, len(values), True))
+                located.append(SavedValue(node, None, False, len(values), True))
                 values.append(node)
-        return kept
+        return located
 
-    def _trace(
-        self,
-        arrived: tuple[bool, ...],
-        targets: tuple[int, ...],
-        barriers: tuple[int, ...],
-        differentiable: tuple[bool, ...] | None,
-    ) -> tuple[Grads, list[AutogradNode]]:
-        key = arrived, targets, barriers, differentiable
+    def _trace(self, key: _EngineRun) -> tuple[Grads, list[AutogradNode]]:
+        """Run the autograd engine over the fakes. Gives the gradients, and the nodes that ran."""
+        arrived, targets, barriers, differentiable = key
         if key in self._traced:
             return self._traced[key]
         seeds = [tangent for tangent, here in zip(self.tangents, arrived) if here]
@@ -409,7 +513,8 @@ class Region:
             self._traced[key] = grads, ran
         return grads, ran
 
-    def variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
+    def variant(self, request: Request, symbols: Symbols) -> Variant:
+        """The backward for this request and these sizes. It is compiled on first use."""
         with COMPILING:
             known = self._variants.setdefault(request, [])
             for variant in known:
@@ -425,18 +530,18 @@ class Region:
         sizes = self.context.sizes
         with COMPILING, sizes.resumed(list(sizes.values.values())):
             try:
-                self._trace(*request[1:5])
+                self._trace(request.engine_run)
             except (RuntimeError, NeedsRealBackward):
                 return False
         return True
 
-    def new_variant(self, request: Request, symbols: dict[str, Any]) -> Variant:
+    def new_variant(self, request: Request, symbols: Symbols) -> Variant:
         with COMPILING, collector_paused(), self.context.sizes.resumed(list(symbols.values())):
             return self._compile_variant(request)
 
     def _compile_variant(self, request: Request) -> Variant:
         saved_state = request.saved_state
-        grads, ran = self._trace(*request[1:5])
+        grads, ran = self._trace(request.engine_run)
         if not saved_state.released.isdisjoint(ran):
             raise graph_freed()
         at_hand = {self.saved[place].node: place for place in saved_state.available}
@@ -472,29 +577,31 @@ class Region:
         sources |= {tangent._storage.node: tangent._meta.strides for tangent in tangents}
         # Like eager's, the graph of a gradient leads back to this region's outputs and inputs.
         edges = [*self.edges, *self.roots, *map(edge_of, tangents)] if outputs else []
-        region = Region(
-            self.context,
-            self.options,
-            sources,
-            [None] * len(uses) + arrivals,
-            storages,
-            {uses.index(place): value for place, value in changed.items()},
-            edges,
-            outputs,
-            backward_start=backward_start,
-            replacements=replacements,
-            rebuilt=self._saving.rebuilt,
-            shortcuts=self._shortcuts,
-            spare=[slot for slot, place in enumerate(uses) if self.is_private(place)],
-            runs_whole=not request.later,
+        boundary = Boundary(
+            sources=sources,
+            source_storages=[None] * len(uses) + arrivals,
+            storages=storages,
+            writes={uses.index(place): value for place, value in changed.items()},
+            edges=edges,
+            outputs=outputs,
         )
+        spare = [slot for slot, place in enumerate(uses) if self.is_private(place)]
+        from_forward = FromForward(
+            backward_start, spare, replacements, self._saving.rebuilt, self._shortcuts
+        )
+        region = Region(self.context, self.options, boundary, from_forward)
+        region.partition()
+        if not request.later:  # or else its two parts are compiled, below
+            region.compile()
+
         unpacked = {value.viewed() for node in ran for value, _ in self._eager_saves.get(node, ())}
         checks = sorted({at_hand[node] for node in unpacked if node in at_hand}.difference(uses))
         sizes, state_after = self.context.sizes, self._after(saved_state, ran)
         parts, plans = None, []
         if request.later:
             parts = self.split(region, dict(zip(request.targets, grads)), uses, request.later)
-            plans = [compile_graph(x, self.options) if x.results() else None for x in parts[:2]]
+            graphs = parts.first, parts.second
+            plans = [compile_graph(x, self.options) if x.results() else None for x in graphs]
         guards, holds = list(sizes.guards), sizes.checker()
         return Variant(
             request, region, grads, uses, checks, state_after, guards, holds, parts, plans
@@ -510,19 +617,21 @@ class Region:
         """A backward's graph in two parts. `grads` are by their targets, of which `later` can wait."""
         now = {g._storage for place, g in grads.items() if g is not None and place not in later}
         urgent = {number for number, storage in enumerate(backward.storages) if storage in now}
-        kept = [self.saved[place] for place in uses]
-        weights = [slot for slot, k in enumerate(kept) if k.is_source and k.place in later]
+        saved = [self.saved[place] for place in uses]
+        weights = [slot for slot, x in enumerate(saved) if x.is_source and x.place in later]
         return split_graph(backward.graph, urgent, weights, self.options)
 
     def _changed_by(self, request: Request) -> dict[int, Node]:
         """The saved values that this backward writes to and the caller can see, with their new ones."""
-        copies, changed = self._backward_writes[request[1:5]], {}
-        for place in request.saved_state.available if copies else ():
-            kept = self.saved[place]
-            seen = self.source_storages if kept.is_source else self.storages
-            if not self.is_private(place) and (storage := seen[kept.place]) in copies:
+        copies, changed = self._backward_writes[request.engine_run], {}
+        if not copies:
+            return {}
+        for place in request.saved_state.available:
+            saved = self.saved[place]
+            seen = self.source_storages if saved.is_source else self.storages
+            if not self.is_private(place) and (storage := seen[saved.place]) in copies:
                 value = copies[storage].node
-                changed[place] = self.context.build(P.Reshape, [value], kept.node.shape)
+                changed[place] = self.context.build(P.Reshape, [value], saved.node.shape)
         return changed
 
     def _is_freed_by_backward(self, node: AutogradNode) -> bool:
@@ -537,7 +646,7 @@ class Region:
         )
 
     def without(self, saved_state: SavedState, dropped: frozenset[int]) -> SavedState:
-        """What is left of a stock once no gradient can arrive for these outputs."""
+        """The state that is left once no gradient can arrive for these outputs."""
         if (saved_state, dropped) not in self._smaller:
             roots = [root for number, root in enumerate(self.roots) if number not in dropped]
             gone = self._eager_saves.keys() - reachable(roots, self._stops)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..autograd._internal import Grads, changed_in_place
 from ..core.storage import Storage
 from ..ir.layout import CPU, make_meta
 from ..ir.sym import concrete
 from ..runtime.devices import copied, home_of
-from ..runtime.plan import Bound, BoundPlan, Plan, Symbols
+from ..runtime.memory import Buffer
+from ..runtime.plan import Bound, Symbols, bind_plan
 from .region import Variant
 
 if TYPE_CHECKING:
@@ -25,15 +26,10 @@ class BoundParts:
         assert variant.parts is not None
         self.parts, allocate = variant.parts, variant.region.options.allocate_result
 
-        def bind(plan: Plan, results: int) -> Bound:
-            bound = plan.bind(symbols)
-            if allocate is not None and isinstance(bound, BoundPlan):
-                bound.allocate_results(results, allocate)
-            return bound
-
         counts = len(self.parts.early), len(self.parts.late)
         self.first, self.second = (
-            bind(plan, count) if plan else None for plan, count in zip(variant.plans, counts)
+            bind_plan(plan, symbols, count, allocate) if plan else None
+            for plan, count in zip(variant.plans, counts)
         )
         self.metas = [
             make_meta(concrete(x.shape, symbols), concrete(x.strides, symbols), x.dtype, CPU)
@@ -54,7 +50,7 @@ class BoundParts:
         return held + [(block, block.address, None, 0) for block in handed]
 
 
-def _run(plan: Bound | None, sources: list[BufferRef], storages: Sequence[Storage]) -> list[Any]:
+def _run(plan: Bound | None, sources: list[BufferRef], storages: Sequence[Storage]) -> list[Buffer]:
     """Fill the storages, and give the plan's further outputs. Each source goes after its last use."""
     owners, pointers = [held[0] for held in sources], [held[1] for held in sources]
     sources.clear()
@@ -65,7 +61,7 @@ def _run(plan: Bound | None, sources: list[BufferRef], storages: Sequence[Storag
 
 
 class SecondPart:
-    """Call it once, for a gradient or None at each of the node's edges."""
+    """The rest of a split backward. Call it once, for a gradient or None at each of the node's edges."""
 
     def __init__(
         self, bound: BoundParts, held: list[BufferRef], storages: Sequence[Storage], results: Grads
@@ -74,13 +70,16 @@ class SecondPart:
         self.buffers, self._bound, self._results = held, bound, results
         self._storages = [storages[place] for place in bound.parts.late]
         for slot in bound.changeable:
-            if (counter := held[slot][2]) is not None:
+            _, _, counter, _ = held[slot]
+            if counter is not None:
                 counter.storage.add_reader(self)
 
     def keep_values_of(self, storage: Storage) -> None:
         """Called before a write, as when the next gradient is received into the same buffer."""
-        for slot in self._bound.changeable if self.buffers else ():
-            counter = self.buffers[slot][2]
+        if not self.buffers:  # it has run
+            return
+        for slot in self._bound.changeable:
+            _, _, counter, _ = self.buffers[slot]
             if counter is not None and counter.storage is storage:
                 self.copy(slot)
 
@@ -94,7 +93,7 @@ class SecondPart:
         return changed_in_place(self._bound.metas[slot], "finish()")
 
     def __call__(self) -> Grads:
-        for slot, (counter, version) in enumerate([held[2:] for held in self.buffers]):
+        for slot, (counter, version) in enumerate([buffer[2:] for buffer in self.buffers]):
             if counter is not None and counter.version != version:
                 raise self.changed(slot)
         _run(self._bound.second, self.buffers, self._storages)

@@ -35,7 +35,7 @@ from ..ir.sym import (
     same,
     symbols_in,
 )
-from .recording import Hole, Structure
+from .recording import Hole, Structure, Template
 
 Row = tuple[Any, ...]
 Factors = dict[Row, int]  # for a size's values in each row, the parts into which it is cut
@@ -56,7 +56,7 @@ class Freedom(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Advice:
-    """What to go by, beside the rows."""
+    """What earlier attempts to trace a recording have learnt about its numbers."""
 
     freedom: Freedom = Freedom.NONE
     kinds: Mapping[int, str] = field(default_factory=dict)  # of some ints' symbols, by place
@@ -71,7 +71,10 @@ class BetterSymbols(Exception):
 
 
 class Symbols:
-    """`numbers` has the last row's numbers, some of them symbolic."""
+    """Chooses symbols for the numbers of a structure, from its rows: those of each recording seen.
+
+    `numbers` has the last row's numbers, some of them symbolic.
+    """
 
     def __init__(
         self,
@@ -112,7 +115,7 @@ class Symbols:
     def _varies(self, place: int) -> bool:
         return len(set(self._columns[place])) > 1
 
-    def _input(self, layout: Any, place: int, all_sizes: bool) -> int:
+    def _input(self, layout: Template, place: int, all_sizes: bool) -> int:
         shape: list[tuple[Row, Any]] = []  # each size's values in the rows, and its expression
         for size in layout[1][1:]:
             if size is Hole.INT:
@@ -236,10 +239,15 @@ class Symbols:
             raise BetterSymbols(replace(self._advice, factors=factors))
 
     def _narrower_kinds(self, nodes: Sequence[Node]) -> dict[int, str]:
-        """Kernels need to know that a size is at least SMALLEST, and a padding or an offset at least 0."""
+        """By place, the kinds for free symbols that have turned out to shape a tensor.
+
+        Kernels need to know that a size is at least SMALLEST, and a padding or an offset at least 0.
+        """
+        if not self._free:
+            return {}
         shaping, whole = set[str](), set[str]()
-        for node in nodes if self._free else ():
-            for size in node.shape + (() if node.op is P.Full else node.params):
+        for node in nodes:
+            for size in node.shape if node.op is P.Full else node.shape + node.params:
                 shaping.update(symbols_in(size))
             for size in node.shape:
                 if isinstance(size, SymInt) and len(size.terms) == 1:
@@ -253,9 +261,11 @@ class Symbols:
         return {at: kind for at, kind in kinds.items() if known.get(at) not in (kind, SIZE)}
 
     def _find_factors(self, nodes: Iterable[Node]) -> Factors:
-        """For the symbols that these views cut into equal parts, in every row."""
+        """The sizes that these nodes cut into equal parts in every row, each with the number of parts."""
         factors: Factors = {}
-        for node in nodes if self._ints else ():
+        if not self._ints:
+            return factors
+        for node in nodes:
             for size, parts in self._cuts(node):
                 values = self._values(size)
                 parts = math.lcm(parts, factors.get(values, 1))
@@ -263,10 +273,10 @@ class Symbols:
                     factors[values] = parts
         return factors
 
-    def _is_symbol(self, size: Any) -> bool:
+    def _is_symbol(self, size: int) -> bool:
         return isinstance(size, SymInt) and repr(size) in self.sources and repr(size)[0] == SIZE
 
-    def _cuts(self, node: Node) -> Iterator[tuple[Any, int]]:
+    def _cuts(self, node: Node) -> Iterator[tuple[int, int]]:
         if node.op is P.Slice and self._is_symbol(size := node.inputs[0].shape[node.dim]):
             _, start, length, step = node.params
             if isinstance(length, SymInt) or length >= SHORTEST_SLICE:
@@ -284,7 +294,8 @@ class Symbols:
                 if self._is_symbol(old) and isinstance(new, int):
                     yield old, new
 
-    def _explanations(self, column: Row, varies: bool) -> Iterator[Any]:
+    def _explanations(self, column: Row, varies: bool) -> Iterator[SymInt]:
+        """Formulas in the symbols so far that give a number's value in every row."""
         recent = self._ints[:8]
         for degree in (1, 2, 3):
             for factors in itertools.combinations_with_replacement(recent, degree):
@@ -294,7 +305,9 @@ class Symbols:
                     product = math.prod((symbol for _, symbol in factors), start=scale)
                     if isinstance(product, SymInt):  # and not a size that is 1 this time
                         yield product
-        for values, symbol in recent if varies else ():
+        if not varies:
+            return
+        for values, symbol in recent:
             if isinstance(symbol, SymInt) and len({c - v for c, v in zip(column, values)}) == 1:
                 yield symbol + (column[-1] - values[-1])
 
@@ -340,5 +353,5 @@ def _with_floats(row: Row, places: Iterable[int]) -> Row:
     return tuple(numbers)
 
 
-def _is_trimmed(size: Any, length: Any) -> bool:
+def _is_trimmed(size: int, length: int) -> bool:
     return isinstance(cut := size - length, int) and cut < SHORTEST_SLICE

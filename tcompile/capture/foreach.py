@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..aot.foreach import ForeachProgram, RowType, SharedType
+from ..aot.foreach import ForeachProgram, RowType, SharedType, compile_foreach
 from ..codegen.records import ADDRESSES, FIRST_PIECE, PIECE, SIZE
 from ..core.dispatch import check_writable
 from ..core.state import state
@@ -347,5 +347,5 @@ def _program(
             return program
     with COMPILING:
         bound = functools.partial(function, options)
-        programs.append(program := ForeachProgram(bound, row_type, shared_types, numbers))
+        programs.append(program := compile_foreach(bound, row_type, shared_types, numbers))
     return program

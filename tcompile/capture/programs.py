@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..aot.node import BoundRegion
-from ..aot.program import Program
+from ..aot.program import Program, compile_program
 from ..aot.recording import (
     InputSpec,
     NeedsFixedSize,
@@ -199,7 +199,7 @@ class Programs:
         advice, arguments = Advice(freedom), (bool(self._dynamic), self._options, has_functions)
         while len(rows) > 1 or self._dynamic:
             try:
-                return Program(recording, rows, *arguments, advice)
+                return compile_program(recording, rows, *arguments, advice)
             except BetterSymbols as better:
                 advice = better.advice
             except NeedsFixedSize as reason:
@@ -209,7 +209,7 @@ class Programs:
                 family.why_fixed = f"its sizes stay fixed, since {reason}"
                 log("recompiles", lambda: f"{self._name}: {family.why_fixed}")
                 break
-        return Program(recording, [row], False, self._options, has_functions)
+        return compile_program(recording, [row], False, self._options, has_functions)
 
     def _why(self, family: _Family, recording: Recording) -> str:
         """What tells the recording from the latest one that was compiled."""

@@ -15,8 +15,10 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
+from ..aot.region import Region
 from ..autograd._internal import GraphFreed
 from ..capture.compile import compile
+from ..codegen.backends import built_parts
 from ..core.tensor import Tensor
 from ..ir.dtypes import float32
 from ..ir.layout import CPU, Device, Meta
@@ -151,11 +153,11 @@ def _runs(work: Callable[[], Any], seconds: float) -> list[tuple[float, float]]:
 class _Stopwatch:
     """Has a region's plan run one launch at a time, and times each."""
 
-    def __init__(self, region: Any, device: Device) -> None:
+    def __init__(self, region: Region, executor: Any, device: Device) -> None:
         self.region, self._device = region, device
         self.times: list[list[tuple[float, float]]] = [[] for _ in region.plan.launches]
         self.inputs: list[Any] | None = None  # copies, from one call
-        self._run, region.plan.executor.run = region.plan.executor.run, self._one_by_one
+        self._run, executor.run = executor.run, self._one_by_one
 
     def _one_by_one(self, prepared: Any, pointers: list[int], begin: int, end: int) -> int:
         is_plain = self._device is CPU and not self.region.context.sizes.values
@@ -230,8 +232,9 @@ def bench(
 
     def watch(event: events.Event) -> None:
         region = event.facts.get("region")
-        if region is not None and getattr(region.plan, "executor", None) is not None:
-            watches.append((event, _Stopwatch(region, device)))
+        parts = None if region is None else built_parts(region.executable)
+        if parts is not None:
+            watches.append((event, _Stopwatch(event.facts["region"], parts[1], device)))
 
     with users_code(), redirect_stdout(StringIO()):  # it would print in every run
         library.manual_seed(0)

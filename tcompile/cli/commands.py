@@ -216,7 +216,7 @@ def bench(options: Namespace) -> int:
 
     with _as_usage(ValueError, TypeError, RuntimeError):
         name = check_options(options.dynamic, options.backend, options.mode, options.memory_budget)
-        device = Device(options.device + ":0" * (options.device == "cuda"))
+        device = Device("cuda:0" if options.device == "cuda" else options.device)
         if device is not CPU and device.type != "cuda":
             raise ValueError(f"bench needs values, so it cannot use the device {device}")
         if device is not CPU:

@@ -152,7 +152,11 @@ def _evaluate(tree: ast.Expression, module: types.ModuleType) -> Any:
         except (AttributeError, NameError, TypeError) as error:
             frames = inspect.getinnerframes(error.__traceback__, 0)  # type: ignore[arg-type]
             if all(frame.filename.startswith((PACKAGE, "<command line>")) for frame in frames):
-                how = "; give arguments as in 'FILE.py:Net(64)'" * isinstance(error, TypeError)
+                how = (
+                    "; give arguments as in 'FILE.py:Net(64)'"
+                    if isinstance(error, TypeError)
+                    else ""
+                )
                 raise UsageError(f"{ast.unparse(tree)}: {error}{how}") from None
             raise
 

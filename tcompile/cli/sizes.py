@@ -105,8 +105,10 @@ class Prober:
 
     def like(self, example: Probe) -> list[Recording]:
         """Enough other recordings to make each named size a symbol."""
+        if not example.run.parts:
+            return []
         found = []
-        for name in example.sizes if example.run.parts else ():
+        for name in example.sizes:
             alike = (p for p in self.nearby(name, example.sizes) if p.form == example.form)
             some = [probe.recording for probe in itertools.islice(alike, 3)]
             if not some:

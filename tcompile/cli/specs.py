@@ -41,7 +41,9 @@ class TensorSpec(NamedTuple):
     order: Shape = ()  # of the dimensions in memory, outermost first, unless that is their own
 
     def __str__(self) -> str:
-        flags = ":grad" * self.is_trained + ":channels_last" * bool(self.order)
+        flags = ":grad" if self.is_trained else ""
+        if self.order:
+            flags += ":channels_last"
         return f"{self.dtype.short}[{','.join(map(str, self.shape))}]{flags}"
 
     def memory_order(self) -> Shape:
@@ -132,7 +134,8 @@ def _shape(inside: str, text: str, stated: dict[str, int]) -> tuple[int | str, .
         " ".join(inside.split()).replace(" =", "=").replace("= ", "=").removesuffix(",").strip()
     )
     shape: list[int | str] = []
-    for word in _BETWEEN_SIZES.split(inside) if inside else ():
+    words = _BETWEEN_SIZES.split(inside) if inside else []
+    for word in words:
         match = _SIZE.fullmatch(word)
         if match is None or keyword.iskeyword(name := match[1] or match[3] or ""):
             raise UsageError(

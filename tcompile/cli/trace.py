@@ -144,7 +144,7 @@ def report(content: Data) -> Iterator[RenderableType]:
     for entry in compiles:
         rows.add_row(
             Text(printable(entry["function"]), "cyan"),
-            Text(entry["kind"], "yellow" * (entry["kind"] == "recompile")),
+            Text(entry["kind"], "yellow" if entry["kind"] == "recompile" else ""),
             Text(short_place(entry), "green"),
             str(entry["launches"] or ""),
             duration(entry["seconds"]),

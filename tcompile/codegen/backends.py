@@ -5,14 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..ir import primitives as P
 from ..ir.extern import Layouts, Routine, stand_in
 from ..ir.graph import Graph, Node
 from ..ir.layout import CPU, Device
 from ..ir.lines import check_lines
-from ..ir.user import user_routine
+from ..ir.user import UserRoutine, user_routine
 from ..machine.backends import TRAITS, resolve_backend
 from ..machine.chips import CHIPS
 from ..machine.options import CompileOptions, Libraries
@@ -23,7 +23,7 @@ from ..runtime.cpu.threads import cores
 from ..runtime.cpu.toolchain import ToolchainError
 from ..runtime.devices import gpu_of
 from ..runtime.memo import remembered
-from ..runtime.plan import Plan
+from ..runtime.plan import Executable, Executor, Plan
 from ..runtime.user_steps import WithUserSteps
 from .numpy_plan import NumpyPlan
 from .planner import plan_kernels
@@ -74,8 +74,8 @@ def with_libraries_for(nodes: Sequence[Node], options: CompileOptions) -> Compil
     return replace(options, libraries=Libraries(cublas, cudnn, cudnn and given.sliding_windows))
 
 
-def compile_graph(graph: Graph, options: CompileOptions) -> Any:
-    """A plan to bind and run. For a report's `target`, it has no executor."""
+def compile_graph(graph: Graph, options: CompileOptions) -> Executable:
+    """Plan the graph and build its kernels. For a report's `target` nothing is built, or can run."""
     if options.target is not None:
         return plan_kernels(graph, options)
     log("graphs", lambda: str(graph))
@@ -97,16 +97,25 @@ def compile_graph(graph: Graph, options: CompileOptions) -> Any:
     return plan
 
 
-def plan_for_gpu(graph: Graph, options: CompileOptions) -> Any:
+def built_parts(executable: Executable) -> tuple[Plan, Executor | CudaExecutor | None] | None:
+    """Its plan and what runs that, for tools that look inside. The NumPy back end has neither."""
+    from ..runtime.cuda.executor import CudaExecutor
+    from ..runtime.cuda.placement import PlacedPlan
+
+    inner = executable.inner if isinstance(executable, PlacedPlan) else executable
+    if isinstance(inner, CudaExecutor):
+        return inner.plan, inner
+    return (inner, inner.executor) if isinstance(inner, Plan) else None
+
+
+def plan_for_gpu(graph: Graph, options: CompileOptions) -> Executable:
     from ..runtime.cuda.placement import PlacedPlan  # only GPUs need it
 
     assert graph.placement is not None
     if options.backend == "numpy":
-        on_host = NumpyPlan(graph, is_fallback=False)
-        return PlacedPlan(on_host, graph, CPU, on_host.bind)
+        return PlacedPlan(NumpyPlan(graph, is_fallback=False), graph, CPU)
     gpu = gpu_of(graph.placement.device)
-    executor = _executor(graph, options, gpu)
-    return PlacedPlan(executor.plan, graph, gpu.device, executor.bind)
+    return PlacedPlan(_executor(graph, options, gpu), graph, gpu.device)
 
 
 def _executor(graph: Graph, options: CompileOptions, gpu: Gpu) -> CudaExecutor:
@@ -116,9 +125,7 @@ def _executor(graph: Graph, options: CompileOptions, gpu: Gpu) -> CudaExecutor:
         plain = replace(options.for_routine(routine), libraries=Libraries(), mode=None)
         return _executor(stand_in(routine, operands, results), plain, gpu).bind
 
-    plan = _cached_plan(graph, options)
-    executor = plan.executor = CudaExecutor(plan, graph, gpu, options, generate)
-    return executor
+    return CudaExecutor(_cached_plan(graph, options), graph, gpu, options, generate)
 
 
 def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
@@ -134,17 +141,18 @@ def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
 
     if is_logged("kernels"):  # a stored plan's comments may quote another program's lines
         plan = run()
-        sources = (x.code.source for x in plan.launches if x.kind not in ("library", "user"))
+        sources = (launch.source for launch in plan.launches if launch.source)
         log("kernels", lambda: "\n".join(dict.fromkeys(sources)))
         return plan
     roles = graph.outputs, written, list(graph.writes.values()), graph.spare, *graph.stages
     lines = check_lines(graph)
     shared_lines = list(map(lines.index, lines))  # a plan knows a check's line by its place
     plan = remembered("plans", nodes, roles, run, (options, shared_lines))
-    if calls := [launch for launch in plan.launches if launch.kind == "user"]:
+    if any(launch.kind == "user" for launch in plan.launches):
         routines = {x.number: x for x in map(user_routine, nodes) if x is not None}
-        for launch in calls:  # a stored plan has none of the user's code
-            launch.code = routines[launch.code.number]
+        for launch in plan.launches:
+            if isinstance(launch.code, UserRoutine):  # a stored plan has none of the user's code
+                launch.code = routines[launch.code.number]
     return plan
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ..ir.interpret import interpret
 from ..ir.layout import CPU, Meta
 from ..ir.sym import concrete
 from ..runtime.counters import counts, launches
-from ..runtime.memory import Block, array_at, size_class
+from ..runtime.memory import Block, Buffer, array_at, size_class
 from ..runtime.plan import Symbols
 
 
@@ -25,14 +24,15 @@ class NumpyPlan:
     def bind(self, symbols: Symbols) -> NumpyPlan:
         return replace(self, symbols=symbols)
 
-    def _array(self, node: Node, address: int) -> Any:
+    def _array(self, node: Node, address: int) -> np.ndarray:
         shape, strides = concrete((node.shape, node.strides), self.symbols)
         return array_at(address, Meta(shape, strides, node.dtype, CPU))
 
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Block]:
+    def run(self, pointers: list[int], owners: list[object]) -> list[Buffer]:
         graph, count = self.graph, len(self.graph.nodes())
         launches["numpy"] += count
-        counts["fallbacks"] += count * self.is_fallback
+        if self.is_fallback:
+            counts["fallbacks"] += count
         inputs = [self._array(node, address) for node, address in zip(graph.inputs, pointers)]
         values = interpret(graph, inputs, self.symbols)
         blocks = [Block(size_class(value.nbytes)) for value in values[: len(graph.outputs)]]
@@ -41,4 +41,4 @@ class NumpyPlan:
         new = [value.copy() for value in values[len(blocks) :]]  # they may be views of the inputs
         for position, value in zip(graph.writes, new):
             inputs[position][...] = value
-        return blocks
+        return list(blocks)

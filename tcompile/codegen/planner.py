@@ -12,6 +12,7 @@ from ..ir.routines import AttentionForward, MatrixProduct
 from ..machine.options import CompileOptions, Libraries
 from ..passes.pipeline import run_passes
 from ..runtime.plan import Check, Launch, Plan, Rival
+from ..runtime.triton.function import TritonFunction
 from ..schedule.buffers import lay_out
 from ..schedule.bundle import bundled
 from ..schedule.constants import pass_numbers
@@ -35,7 +36,7 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
     plan.notes = notes
     lines = check_lines(graph)
     for step, launch in zip(steps, plan.launches):
-        if launch.kind == "triton" and launch.code.can_fail:
+        if isinstance(launch.code, TritonFunction) and launch.code.can_fail:
             launch.checks = _checks(step, lines)
     return plan
 
@@ -43,7 +44,7 @@ def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
 def plan_memory(graph: Graph, options: CompileOptions) -> Plan:
     """The same plan with no kernel printed, which is enough to find its peak."""
     steps, outputs = _all_steps(graph, options, [])
-    return lay_out(graph.inputs, outputs, steps, [Launch("", "", None) for _ in steps])
+    return lay_out(graph.inputs, outputs, steps, [Launch("", "c", None) for _ in steps])
 
 
 def _all_steps(graph: Graph, options: CompileOptions, notes: list[Note]) -> Planned:
@@ -120,7 +121,7 @@ def _printed(step: Step, options: CompileOptions) -> Launch:
             launch.rivals = _generated_rivals(step.job, step, options)
     else:
         launch = target.print(step, options, None)
-        launch.reprint = lambda names: target.print(step, options, names).code
+        launch.reprint = lambda names: target.print(step, options, names)
         launch.job = step.job
     return launch
 
@@ -133,9 +134,10 @@ def _generated_rivals(call: ExternCall, step: Step, options: CompileOptions) -> 
     plain, *more = _plain_steps(node, step, replace(options, libraries=Libraries()))
     if more or not isinstance(plain.job, Tiled):
         return []
-    for store in plain.job.stores if step.reuse else ():  # the result takes the addend's memory
-        store.write = Write.IN_PLACE
+    if step.reuse:  # the result takes the addend's memory
+        for store in plain.job.stores:
+            store.write = Write.IN_PLACE
     launch = _printed(plain, options)
     places = list(map([*(x.viewed() for x in node.inputs), *step.written].index, plain.buffers))
     others = (rival._replace(places=places) for rival in launch.rivals)
-    return [Rival(launch.code, launch.scalars, places), *others]
+    return [Rival(launch.code_as(TritonFunction), launch.scalars, places), *others]

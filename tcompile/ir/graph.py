@@ -358,18 +358,20 @@ def extract(
     backward_start: int = 0,
     late: Container[Node] = (),
     shortcuts: Mapping[Node, P.Shortcut | None] | None = None,
+    stages: Sequence[Sequence[Node]] = (),
 ) -> Graph:
     """A graph of its own that computes `outputs` from `leaves`, each given with its strides.
 
-    Nodes that are older than `backward_start`, or `late`, are recomputed: they wait for their first use.
-    A node's entry in `shortcuts` becomes its parameter.
+    Nodes that are older than `backward_start`, or are `late`, are being computed a second time, so
+    each is placed just before its first use.
+    A node's entry in `shortcuts` becomes its parameter. For `stages`, see `Graph`.
     """
     build, writes = Builder(), writes or {}
     new = {leaf: build.input(leaf.shape, leaf.dtype, strides) for leaf, strides in leaves.items()}
-    inputs, results = list(new.values()), [*outputs, *writes.values()]
-    for node in [
-        n for n in ancestors(results, new) if n.age >= backward_start and n not in late
-    ] + results:
+    inputs = list(new.values())
+    results = [*outputs, *(x for stage in stages for x in stage), *writes.values()]
+    in_order = [x for x in ancestors(results, new) if x.age >= backward_start and x not in late]
+    for node in in_order + results:
         ready = all(operand in new for operand in node.inputs)
         for needed in [node] if ready else ancestors([node], new):
             if needed not in new:
@@ -378,7 +380,12 @@ def extract(
                 params = needed.params if shortcut is None else (shortcut,)
                 build.origin = needed.origin
                 new[needed] = build(needed.op, [new[x] for x in needed.inputs], *params)
-    return Graph(inputs, [new[x] for x in outputs], {i: new[x] for i, x in writes.items()})
+    return Graph(
+        inputs,
+        outputs=[new[x] for x in outputs],
+        writes={place: new[x] for place, x in writes.items()},
+        stages=[[new[x] for x in stage] for stage in stages],
+    )
 
 
 def size_hint(node: Node) -> int:

@@ -4,9 +4,8 @@ printers, and its `repr` is in the key of whatever is cached."""
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..ir.extern import Routine
 from ..ir.routines import Convolution
@@ -15,6 +14,9 @@ from .backends import TRAITS, Traits, check_backend
 from .chips import CHIPS, Chip
 from .costs import Costs
 from .settings import Settings
+
+if TYPE_CHECKING:
+    from ..runtime.memory import Allocate
 
 MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -40,7 +42,7 @@ class CompileOptions:
     under_pytorch: bool = False  # whether library steps can call PyTorch's operators
     serves_ones: bool = False  # for `export`: whether a symbolic size may be 1
     # Gives the CPU's memory for results that users get, where ours will not do.
-    allocate_result: Callable[[int], Any] | None = field(default=None, repr=False)
+    allocate_result: Allocate | None = field(default=None, repr=False)
 
     # What `codegen.backends.resolved` fills in, once the graph's device is known.
     settings: Settings = field(default_factory=Settings)

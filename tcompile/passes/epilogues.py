@@ -39,7 +39,9 @@ def epilogue_of(node: Node, users: dict[Node, list[Node]]) -> set[Node] | None:
 def round_in_matmuls(graph: Graph, options: CompileOptions) -> Graph:
     nodes = graph.nodes()
     sums = [node for node in nodes if rounded_product(node)]
-    users = users_of(nodes if sums else ())
+    if not sums:
+        return graph
+    users = users_of(nodes)
     apart = {node for node in sums if epilogue_of(node, users) is None}
     if not apart:
         return graph

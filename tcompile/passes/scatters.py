@@ -22,7 +22,9 @@ SHORTEST_ROW = 32  # elements
 def compact_scatters(graph: Graph, options: CompileOptions) -> Graph:
     nodes = graph.nodes()
     found = {node for node in nodes if _scatters_rows(node) and _pays(node, options)}
-    users, results = users_of(nodes if found else ()), set(graph.results())
+    if not found:
+        return graph
+    users, results = users_of(nodes), set(graph.results())
 
     def is_read_once(node: Node) -> bool:
         """By a kernel that runs anyway. A half type's sums are rounded in one."""

@@ -88,8 +88,10 @@ def stage_sums(graph: Graph, options: CompileOptions) -> Graph:
 def peaks_of_repeated_sums(computed: Sequence[Node], options: CompileOptions) -> set[Node]:
     """Maxima that must be computed again even if they are at hand, since their elements are looked
     for after a sum. On a GPU the order of its terms depends on what else its kernel does."""
+    if options.backend != "triton":
+        return set()
     summed: set[Node] = set()
-    for node in computed if options.backend == "triton" else ():
+    for node in computed:
         is_sum = node.op is P.Sum and node.dtype.is_floating_point
         if is_sum or not summed.isdisjoint(node.inputs):
             summed.add(node)

@@ -16,6 +16,8 @@ from ..machine.options import CompileOptions
 from ..runtime.plan import Launch, LibraryCall
 from ..runtime.triton import installation
 from ..runtime.triton import toolchain as triton_toolchain
+from ..runtime.triton.function import TritonFunction
+from ..runtime.triton.toolchain import Binary
 from .joint import JointView, Value, place
 from .pointers import named_source, pointer_names
 from .users import users_binary, users_entry
@@ -44,7 +46,7 @@ def describe(joint: JointView, track: Tracker | None = iter) -> Data:
     """With no `track`, no GPU binary is built, and the figures that come from one are None."""
     symbols, region = joint.region.context.sizes.values, joint.region
     launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
-    codes = list(dict.fromkeys(launch.code for launch in launches if launch.kind == "triton"))
+    codes = list(dict.fromkeys(x.code for x in launches if isinstance(x.code, TritonFunction)))
     binaries = {}
     if track and has_triton():
         triton_toolchain.start_building(codes, joint.options.chip)
@@ -69,19 +71,20 @@ def describe(joint: JointView, track: Tracker | None = iter) -> Data:
         "host_waits": sum(each.host_waits() for each in joint.regions),
         "nodes": _nodes(joint),
     }
-    sources: dict[Any, str] = {}
+    sources: dict[TritonFunction, str] = {}
     for name, half in joint.halves.items():
         for number, (launch, values) in enumerate(zip(half.plan.launches, half.computed)):
-            binary = binaries.get(launch.code) if launch.kind == "triton" else None
+            code = launch.code
+            binary = binaries.get(code) if isinstance(code, TritonFunction) else None
             if launch.kind == "user" and track:
                 binary = users_binary(launch, symbols, joint.options.chip)
             kernel = {"id": f"{name[0]}{number}", **_kernel(launch, binary, values, joint.options)}
             if launch.kind == "user":
                 kernel |= users_entry(launch, symbols)
-            if launch.kind == "triton":
-                if launch.code not in sources:
-                    sources[launch.code] = named_source(launch, binary, pointers[launch.code])
-                kernel["source"] = sources[launch.code]
+            if isinstance(code, TritonFunction):
+                if code not in sources:
+                    sources[code] = named_source(launch, binary, pointers[code])
+                kernel["source"] = sources[code]
             if name == "backward" and joint.split is not None:
                 kernel["part"] = 1 if number < joint.split.first_launches else 2
             data[name].append(kernel | {"live_bytes": live[name][number]})
@@ -109,12 +112,14 @@ def library_of(launch: Launch) -> str | None:
     return launch.code.routine.library if isinstance(launch.code, LibraryCall) else None
 
 
-def _kernel(launch: Launch, binary: Any, values: list[Value], options: CompileOptions) -> Data:
+def _kernel(
+    launch: Launch, binary: Binary | None, values: list[Value], options: CompileOptions
+) -> Data:
     is_library, library = launch.kind in ("library", "user"), library_of(launch)
-    if library is not None:
+    if isinstance(launch.code, LibraryCall):
         options = options.for_routine(launch.code.routine)
     tf32 = options.settings.matmul_tf32
-    source = "" if is_library else launch.code.source
+    source = launch.source
     seconds, bound = options.costs.launch(launch.work, tf32=tf32, in_library=is_library)
     return {
         "name": launch.name,

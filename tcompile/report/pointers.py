@@ -8,22 +8,23 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from ..runtime.plan import Launch
+from ..runtime.triton.function import TritonFunction
 from ..runtime.triton.toolchain import Binary
 from .joint import Half, JointView
 
 _LONGEST = 32
 
 
-def pointer_names(joint: JointView) -> dict[Any, dict[str, str]]:
+def pointer_names(joint: JointView) -> dict[TritonFunction, dict[str, str]]:
     """For each kernel's code, what its launches' names have in common, such as "fc.weight"."""
-    agreed: dict[Any, dict[str, str]] = {}
+    agreed: dict[TritonFunction, dict[str, str]] = {}
     for half in joint.halves.values():
         for launch, names in _launches(half):
-            earlier = agreed.get(launch.code, names)
-            agreed[launch.code] = {p: _common_end(name, earlier[p]) for p, name in names.items()}
+            code = launch.code_as(TritonFunction)
+            earlier = agreed.get(code, names)
+            agreed[code] = {p: _common_end(name, earlier[p]) for p, name in names.items()}
     return agreed
 
 
@@ -37,7 +38,7 @@ def _launches(half: Half) -> Iterator[tuple[Launch, dict[str, str]]]:
     inputs = {slot: x.operator if x.halves else x.name for slot, x in enumerate(half.inputs)}
     outputs = dict(zip(half.plan.outputs, half.output_names))
     for launch in reversed(half.plan.launches):
-        if launch.kind != "triton":
+        if not isinstance(launch.code, TritonFunction):
             continue
         slots = {name: slot for (name, _), (slot, _) in zip(launch.code.signature, launch.buffers)}
         held = outputs | inputs
@@ -59,7 +60,8 @@ def pointer_arguments(names: dict[str, str]) -> list[str]:
 def named_source(launch: Launch, binary: Binary | None, names: dict[str, str]) -> str:
     """The alternative that was built, or else the first, printed with these names for its pointers."""
     assert launch.reprint is not None
-    sources = [each.source for each in (launch.code, *launch.code.alternatives)]
-    named = launch.reprint(pointer_arguments(names))
+    code = launch.code_as(TritonFunction)
+    sources = [each.source for each in (code, *code.alternatives)]
+    named = launch.reprint(pointer_arguments(names)).code_as(TritonFunction)
     chosen = 0 if binary is None else sources.index(binary.function.source)
     return (named, *named.alternatives)[chosen].source

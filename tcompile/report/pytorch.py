@@ -19,7 +19,7 @@ from .split import check_weights, weight_places
 from .stages import printable
 
 if TYPE_CHECKING:
-    from ..torch_backend.dry import Step
+    from ..torch_backend.dry import DryStep
 
 Reached = Sequence[tuple[str, Any]]  # see `outside.py`
 
@@ -55,11 +55,11 @@ def report_on_pytorch(
         if event.kind == "break":
             breaks.append({key: event.facts[key] for key in ("reason", "file", "line")})
 
-    def step_at(budget: float | None) -> Step:
+    def step_at(budget: float | None) -> DryStep:
         with put_back(objects):
             return dry.step(args, kwargs, objects, budget)
 
-    def joints_of(step: Step) -> list[JointView]:
+    def joints_of(step: DryStep) -> list[JointView]:
         for run in step.runs:
             if (key := (run.bound.region, run.backward)) not in joints:
                 named = [name or f"in{number}" for number, name in enumerate(run.names)]
@@ -70,7 +70,7 @@ def report_on_pytorch(
                 joints[key] = JointView.of(key[0], variant, options.target, named, weights)
         return [joints[run.bound.region, run.backward] for run in step.runs]
 
-    def usage_of(step: Step) -> Usage:
+    def usage_of(step: DryStep) -> Usage:
         peaks = [
             joint.peak_bytes(run.bound.symbols, run.before_forward, run.before_backward)
             for run, joint in zip(step.runs, joints_of(step))

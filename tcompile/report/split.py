@@ -37,7 +37,9 @@ def check_weights(asked: Asked, joints: Sequence[JointView]) -> None:
     choices = ", ".join(trained)
     if asked is True and not any(joint.split for joint in joints):
         raise NoSuchWeight(f"split_backward finds no Parameter; name the weights, among {choices}")
-    for name in () if asked is True else asked:
+    if asked is True:
+        return
+    for name in asked:
         if name not in trained:
             raise NoSuchWeight(f"split_backward names {name!r}; the trained tensors are {choices}")
 

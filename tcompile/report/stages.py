@@ -53,7 +53,8 @@ def graph_text(joint: JointView, stage: str) -> str:
 
     def remark(value: Value) -> str:
         is_recomputed = value.is_recomputed and not value.is_constant
-        return ", ".join(["recomputed"] * is_recomputed + ["kept for finish()"] * (value in kept))
+        remarks = {"recomputed": is_recomputed, "kept for finish()": value in kept}
+        return ", ".join(text for text, holds in remarks.items() if holds)
 
     if backward is not None:
         text += "\n\n" + _function(

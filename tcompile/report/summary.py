@@ -171,7 +171,7 @@ def _kernels(kernels: list[Data]) -> Rows:
             size(first["bytes_written"]),
             count(first["flops"]),
             str(first["registers"] or ""),
-            "" if spills is None else Text(size(spills), "red" * bool(spills)),
+            "" if spills is None else Text(size(spills), "red" if spills else ""),
             "" if spills is None else size(first["shared_bytes"]),
             duration(first["estimated_seconds"]),
         )

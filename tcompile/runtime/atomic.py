@@ -6,7 +6,6 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 
 def _sync(path: str) -> None:
@@ -18,7 +17,7 @@ def _sync(path: str) -> None:
 
 
 @contextmanager
-def replacing(path: Any) -> Iterator[str]:
+def replacing(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> Iterator[str]:
     """The name to write to. That file takes the place of `path` if the block ends well."""
     path = os.fsdecode(path)
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must stay one

@@ -201,7 +201,9 @@ def _entries() -> list[tuple[os.stat_result, list[str]]]:
     found: dict[int, tuple[os.stat_result, list[str]]] = {}
     for version in _versions():
         for parent, _, names in os.walk(version):
-            for name in names if parent != str(version) else ():
+            if parent == str(version):  # only the ledger is there
+                continue
+            for name in names:
                 with suppress(OSError):
                     status = os.lstat(path := os.path.join(parent, name))
                     found.setdefault(status.st_ino, (status, []))[1].append(path)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..ir.layout import CPU, Device
 from . import memory
-from .memory import Block, bytes_at, size_class
+from .memory import Block, Buffer, bytes_at, size_class
 
 if TYPE_CHECKING:
     from .cuda.device import Gpu
@@ -31,13 +31,13 @@ def gpu_of(device: Device) -> Gpu:
     return _cuda().open_gpu(device.index)
 
 
-def home_of(owner: Any) -> Device:
+def home_of(owner: object) -> Device:
     """Where the memory that this object owns lies."""
     gpu = getattr(owner, "gpu", None)
     return CPU if gpu is None else gpu.device
 
 
-def allocate(device: Device, nbytes: int) -> Any:
+def allocate(device: Device, nbytes: int) -> Buffer:
     return Block(size_class(nbytes)) if device is CPU else gpu_of(device).allocate(nbytes)
 
 
@@ -61,7 +61,7 @@ def copied(
     nbytes: int,
     owner: Any = None,
     non_blocking: bool = False,
-) -> Any:
+) -> Buffer:
     """New memory on `device`, with these bytes. `owner` learns that a stream reads them.
 
     With `non_blocking`, a copy from the host is ready only for the current stream.
@@ -70,7 +70,7 @@ def copied(
     if source is CPU:
         wait_for_downloads(owner)
     if non_blocking and source is CPU and device is not CPU:
-        block.gpu.stage_upload(block.address, address, nbytes)
+        gpu_of(device).stage_upload(block.address, address, nbytes)
     else:
         copy(device, block.address, source, address, nbytes)
     if source is not CPU and owner is not None:
@@ -85,14 +85,14 @@ def pinned_block(owner: Any) -> PinnedBlock | None:
     return owner if getattr(owner, "is_page_locked", False) else None
 
 
-def wait_for_downloads(owner: Any) -> None:
+def wait_for_downloads(owner: object) -> None:
     """Before the host reads memory on its way to a GPU. PyTorch leaves that to the stream, so its
     users do not synchronise between a copy to page-locked memory and the copy back."""
     if (pinned := pinned_block(owner)) is not None:
         pinned.wait_until_filled()
 
 
-def host_bytes(device: Device, address: int, nbytes: int) -> Any:
+def host_bytes(device: Device, address: int, nbytes: int) -> np.ndarray:
     """To read in NumPy: the host's memory itself, or a copy of a GPU's."""
     if device is CPU:
         return bytes_at(address, nbytes)

@@ -19,7 +19,7 @@ for _lock in (TRITON, COMPILING):
     )
 
 
-def brief_lock() -> Any:
+def brief_lock() -> threading.RLock:
     """For work that leaves nothing half done. It lives as long as the process."""
     lock: Any = threading.RLock()
     os.register_at_fork(after_in_child=lock._at_fork_reinit)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,16 @@ MOST_IDLE = 256 << 20
 Allocation = tuple[Any, ...]  # an address, and then whatever owns the memory there
 _free: defaultdict[int, list[Allocation]] = defaultdict(list)
 other_caches: list[Callable[[], None]] = []  # each empties a cache of host memory
+
+
+class Buffer(Protocol):
+    """Memory that lasts as long as this object does: the CPU's, a GPU's, or PyTorch's."""
+
+    @property
+    def address(self) -> int: ...
+
+
+Allocate = Callable[[int], Buffer]  # from a number of bytes
 
 
 class Block:
@@ -86,17 +96,17 @@ def _interface(address: int, nbytes: int) -> dict[str, Any]:
 
 
 class _Borrowed:
-    def __init__(self, address: int, nbytes: int, owner: Any) -> None:
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
         self.__array_interface__ = _interface(address, nbytes)
         self.base = owner  # named as in NumPy, so that a chain of bases leads to the owner
 
 
-def bytes_at(address: int, nbytes: int, owner: Any = None) -> Any:
+def bytes_at(address: int, nbytes: int, owner: object = None) -> np.ndarray:
     """A NumPy view of raw memory, which keeps `owner` alive."""
     return np.asarray(_Borrowed(address, nbytes, owner)) if nbytes else np.empty(0, np.uint8)
 
 
-def array_at(address: int, meta: Meta, owner: Any = None) -> Any:
+def array_at(address: int, meta: Meta, owner: object = None) -> np.ndarray:
     """The same, with a tensor's dtype, shape and strides."""
     itemsize = meta.dtype.itemsize
     memory = bytes_at(address, meta.span() * itemsize, owner)

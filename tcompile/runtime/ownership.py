@@ -6,14 +6,15 @@ This is the one place that depends on how CPython counts references.
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 
-def _count(value: Any) -> int:
+def _count(value: object) -> int:
     return sys.getrefcount(value)
 
 
-def other_holders(value: Any) -> int:
+def other_holders(value: object) -> int:
     """How many references there are to `value`, beside the caller's own.
 
     The caller must pass a local variable: an attribute or an item is counted differently.
@@ -21,7 +22,7 @@ def other_holders(value: Any) -> int:
     return sys.getrefcount(value) - _COUNT_OF_A_LOCAL
 
 
-def sole_places(values: list[Any]) -> list[int]:
+def sole_places(values: Iterable[object]) -> list[int]:
     """The places in a list of the objects to which nothing else refers."""
     return [n for n, count in enumerate(map(sys.getrefcount, values)) if count == _COUNT_IN_A_LIST]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from ..ir.extern import Routine, Strided
 from ..ir.graph import Node, Note
@@ -13,14 +13,21 @@ from ..ir.primitives import DIVISION_BY_ZERO, bad_index
 from ..ir.sym import concrete
 from ..machine.costs import Work
 from .counters import launches
-from .memory import Block, size_class
+from .memory import Allocate, Block, Buffer, size_class
 from .ownership import is_spare
+
+if TYPE_CHECKING:
+    from ..ir.user import UserRoutine
+    from ..schedule.step import Job
+    from .cpu.toolchain import CFunction
+    from .triton.function import TritonFunction
 
 # A kernel cannot raise, so it returns the bits of what went wrong.
 BAD_INDEX = {IndexError: 1, RuntimeError: 2}
 BAD_DIVISOR = 4
 
-Symbols = dict[str, Any]
+Symbols = dict[str, int | float]  # one call's value for each symbol
+CodeType = TypeVar("CodeType")
 Address = tuple[int, int]  # a slot of the plan, and a byte offset into its memory
 
 
@@ -43,7 +50,7 @@ class Check(NamedTuple):
     """What a Triton kernel tests. Where that fails it stores a bad index, or else 1, in a word."""
 
     error: type[Exception]
-    size: Any  # that an index must be below; None for a divisor
+    size: int | None  # that an index must be below; None for a divisor
     # The user's line. In a plan, which may come from disk, it is its place in `check_lines`.
     origin: Any
 
@@ -67,7 +74,7 @@ class Check(NamedTuple):
 class Rival(NamedTuple):
     """A Triton kernel that does a launch's work with another grid. Tuning times the two."""
 
-    code: Any
+    code: TritonFunction
     scalars: tuple[Any, ...]
     places: Sequence[int]  # of its buffers among the launch's
 
@@ -77,11 +84,20 @@ class Rival(NamedTuple):
 
 @dataclass
 class Launch:
+    """One printed step: its code, and its arguments.
+
+    | kind | code |
+    | --- | --- |
+    | "c" | a `CFunction` |
+    | "triton" | a `TritonFunction` |
+    | "library" | a `LibraryCall`, or on the CPU the `CFunction` of the bundled matmul |
+    | "user" | a `UserRoutine`, whose scalars are its `UserArguments` |
+    """
+
     name: str
-    # "c", "triton", or "library": NVIDIA's, or the bundled matmul. Or "user": then its code is a
-    # `UserRoutine`, and its scalars are the offsets of that one's pointers, and its numbers.
-    kind: str
-    code: Any  # what the executor of that kind runs
+    kind: Literal["c", "triton", "library", "user"]
+    # None in a plan that is made only to find its peak of memory.
+    code: CFunction | TritonFunction | LibraryCall | UserRoutine | None
     scalars: tuple[Any, ...] = ()  # sizes and numbers, any of them symbolic
     work: Work = field(default_factory=Work)
     buffers: list[Address] = field(default_factory=list)
@@ -90,8 +106,18 @@ class Launch:
     # The rest is for reports, and is missing from a plan that came from disk.
     written: Sequence[int] = ()  # the places in `buffers` of those that it stores to
     nodes: Sequence[Node] = ()  # what it computes
-    reprint: Callable[[Sequence[str]], Any] | None = None  # `code`, with these names for buffers
-    job: Any = None  # what it was printed from
+    reprint: Callable[[Sequence[str]], Launch] | None = None  # with these names for its buffers
+    job: Job | None = None  # what it was printed from
+
+    def code_as(self, kind: type[CodeType]) -> CodeType:
+        """Its code, where the caller knows of which class that is."""
+        assert isinstance(self.code, kind), f"{self.name} is a {self.kind} launch"
+        return self.code
+
+    @property
+    def source(self) -> str:
+        """The text of a generated kernel. It is empty for any other launch."""
+        return getattr(self.code, "source", "") if self.kind in ("c", "triton") else ""
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored plan serves any program with this graph, whose lines may be others."""
@@ -115,11 +141,22 @@ class Phase:
 class Bound(Protocol):
     """A plan with numbers in place of its symbols."""
 
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
-        """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
+    def run(self, pointers: list[int], owners: list[object]) -> list[Buffer]:
+        """Run it on the inputs at `pointers`, whose memory `owners` keep alive. Gives the outputs.
+
+        It takes both lists over, and drops each owner after its memory's last use.
+        """
+
+
+class Executable(Protocol):
+    """A compiled graph: a `Plan`, a `NumpyPlan`, a `CudaExecutor`, or a `PlacedPlan` around one."""
+
+    def bind(self, symbols: Symbols) -> Bound: ...
 
 
 class Executor(Protocol):
+    """Runs a plan's launches on the CPU. Each target has one."""
+
     backend: str
 
     def prepare(self, symbols: Symbols) -> Any:
@@ -131,14 +168,19 @@ class Executor(Protocol):
 
 @dataclass(eq=False)
 class Plan:
-    """Slots are the graph's inputs, followed by the buffers that the plan allocates."""
+    """A graph's launches in order, and their memory.
+
+    Memory is in numbered slots: the graph's inputs, and then the buffers that the plan allocates.
+    """
 
     inputs: int
-    sizes: list[Any]  # bytes, for each allocated buffer
+    sizes: list[int]  # bytes, for each allocated buffer. Any may be symbolic.
     outputs: list[int]
     launches: list[Launch]
     phases: list[Phase]
-    executor: Any = None  # an `Executor`, or on a GPU a `CudaExecutor`
+    executor: Executor | None = (
+        None  # once it is built for the CPU. On a GPU, a `CudaExecutor` holds the plan.
+    )
     notes: list[Note] = field(default_factory=list)
     # Slots that take over an input's memory, where nothing else refers to that.
     donors: dict[int, int] = field(default_factory=dict)
@@ -167,26 +209,38 @@ class Plan:
             live -= sum(sizes[slot] for slot in phase.release)
 
 
+def bind_plan(
+    executable: Executable, symbols: Symbols, results: int, allocate: Allocate | None
+) -> Bound:
+    """Bind it, so that on the CPU its first `results` outputs get their memory from `allocate`."""
+    bound = executable.bind(symbols)
+    if allocate is not None and isinstance(bound, BoundPlan):
+        bound.allocate_results(results, allocate)
+    return bound
+
+
+# A slot, its bytes, the input whose memory it may take over, and its allocator.
+_Allocation = tuple[int, int, int | None, Allocate]
+
+
 class BoundPlan:
     """A bound plan that runs on the CPU."""
 
     def __init__(self, plan: Plan, symbols: Symbols) -> None:
         self._plan, self._symbols = plan, symbols
         sizes = [0] * plan.inputs + [size_class(concrete(size, symbols)) for size in plan.sizes]
-        self._phases: list[tuple[list[Any], int, int, list[int]]] = [
-            (
-                [(slot, sizes[slot], plan.donors.get(slot), Block) for slot in p.allocate],
-                p.begin,
-                p.end,
-                p.release,
-            )
-            for p in plan.phases
-        ]
-        self._blank: list[Any] = [0] * len(plan.sizes)
-        if plan.executor is not None:
-            self._prepared = plan.executor.prepare(symbols)
+        self._phases: list[tuple[list[_Allocation], int, int, list[int]]] = []
+        for phase in plan.phases:
+            entries: list[_Allocation] = [
+                (slot, sizes[slot], plan.donors.get(slot), Block) for slot in phase.allocate
+            ]
+            self._phases.append((entries, phase.begin, phase.end, phase.release))
+        self._empty_slots = [0] * len(plan.sizes)
+        self._executor = plan.executor
+        if self._executor is not None:
+            self._prepared = self._executor.prepare(symbols)
 
-    def allocate_results(self, count: int, allocate: Callable[[int], Any]) -> None:
+    def allocate_results(self, count: int, allocate: Allocate) -> None:
         """Have the first `count` outputs in memory from `allocate`, with no bytes to spare."""
         plan, results = self._plan, set(self._plan.outputs[:count])
         for entries, *_ in self._phases:
@@ -195,11 +249,11 @@ class BoundPlan:
                     nbytes = concrete(plan.sizes[slot - plan.inputs], self._symbols)
                     entries[place] = slot, nbytes, None, allocate
 
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Block]:
-        plan, executor = self._plan, self._plan.executor
+    def run(self, pointers: list[int], owners: list[Any]) -> list[Buffer]:
+        plan, executor = self._plan, self._executor
         assert executor is not None
-        pointers += self._blank
-        owners += self._blank
+        pointers += self._empty_slots
+        owners += self._empty_slots
         for entries, begin, end, release in self._phases:
             for slot, nbytes, donor, allocate in entries:
                 if donor is not None and is_spare(owners, donor, pointers[donor], nbytes):

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..ir.layout import CPU
 from ..ir.sym import concrete
+from ..ir.user import UserRoutine
 from .counters import launches as counted
 from .plan import Executor, Launch, Symbols
 
@@ -44,7 +45,8 @@ class WithUserSteps:
     def _run_one(
         self, launch: Launch, pointers: list[int], offsets: Sequence[int], numbers: Any
     ) -> None:
-        routine, buffers = launch.code, [pointers[slot] + start for slot, start in launch.buffers]
+        routine = launch.code_as(UserRoutine)
+        buffers = [pointers[slot] + start for slot, start in launch.buffers]
         routine.callee.run(CPU, routine.pointers(buffers, offsets), numbers)
         if routine.callee.is_kernel:  # the plan has counted it for its own back end
             counted[self.backend] -= 1

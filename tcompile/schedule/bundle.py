@@ -31,6 +31,8 @@ Memory = Node | tuple[Node, int]  # a buffer, or one element of it
 
 @dataclass
 class _Batch:
+    """Steps that are to share one launch."""
+
     steps: list[Step]
     read: set[Memory]  # with what is written whole
     written: set[Memory]
@@ -43,7 +45,7 @@ class _Batch:
     results: int = 0  # its kernels that make a buffer which is not tiny
 
     def must_precede(self, later: _Batch) -> bool:
-        """An error, too, must stop what comes later."""
+        """Whether the later one touches its memory, or must not run if this one raises an error."""
         is_apart = later.read.isdisjoint(self.written) and later.written.isdisjoint(self.read)
         return self.can_fail or not is_apart
 
@@ -87,14 +89,14 @@ def bundled(
             may_share = not launch.is_large or all(x.op is P.Input for x in step.written)
         else:
             may_share = isinstance(job, Bundle) and not launch.results
-        for part in launch.steps if may_share else ():
-            assert isinstance(part.job, Kernel)
-            if (arguments := arguments_of(part.job)) is not None:
-                launch.kinds.add(kind_of(part.job))
-                launch.numbers += arguments - len(part.buffers)
-                launch.is_symbolic |= not isinstance(
-                    part.job.row_count * part.job.column_count, int
-                )
+        if may_share:
+            for part in launch.steps:
+                assert isinstance(part.job, Kernel)
+                if (arguments := arguments_of(part.job)) is not None:
+                    launch.kinds.add(kind_of(part.job))
+                    launch.numbers += arguments - len(part.buffers)
+                    points = part.job.row_count * part.job.column_count
+                    launch.is_symbolic |= not isinstance(points, int)
         home = _find_home(launches, launch) if launch.kinds else None
         if home is None:
             launches.append(launch)

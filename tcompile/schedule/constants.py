@@ -22,11 +22,13 @@ MANY = 8  # kernels. Fewer are built soon enough, and read better with their num
 
 
 def pass_numbers(steps: Iterable[Step]) -> None:
-    """Changes the steps' kernels. No value changes."""
+    """Turn the constants in which many of the steps' kernels differ into arguments, in place."""
     jobs = {id(step.job): step.job for step in steps}.values()
     kernels = [x.kernel if isinstance(x, Tiled) and x.part is None else x for x in jobs]
+    if len(kernels) < MANY:
+        return
     families: dict[Hashable, list[list[Expr]]] = defaultdict(list)
-    for kernel in kernels if len(kernels) >= MANY else ():
+    for kernel in kernels:
         if isinstance(kernel, Kernel) and (numbers := list(filter(_is_number, kernel.exprs))):
             families[_form(kernel)].append(numbers)
     no_symbols = SizeEnv()
@@ -34,8 +36,9 @@ def pass_numbers(steps: Iterable[Step]) -> None:
         if len({tuple(x.params for x in numbers) for numbers in family}) < MANY:
             continue
         for alike in zip(*family):
-            for expr in alike if len({x.params for x in alike}) > 1 else ():
-                expr.params = (SymFloat(no_symbols, repr(_value(expr))),)
+            if len({x.params for x in alike}) > 1:
+                for expr in alike:
+                    expr.params = (SymFloat(no_symbols, repr(_value(expr))),)
 
 
 def _value(number: Expr) -> float:

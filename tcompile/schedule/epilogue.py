@@ -123,15 +123,15 @@ def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -
         load.params = (Node(Realize, (load.buffer,), (), None),)
     for store in kernel.stores:
         store.buffer = copies.get(store.buffer, store.buffer)
-    name = (
-        "matmul"
-        if len(group.roots) == len(matmuls)
-        else f"matmul_{kernel.name().partition('_')[2]}"
-    )
+    name = "matmul"
+    if len(group.roots) > len(matmuls):
+        name += f"_{kernel.name().partition('_')[2]}"
     if matmuls[0].op is P.GroupedMatmul:
         return grouped(name, kernel, loaded)
     axes = [Axis(size, 0, f"b{number}") for number, size in enumerate(batch)]
     piece = axes[0] if matmuls[0].op is SplitMatmul else None
     of_operands = [axis for axis in axes if axis is not piece]
     products = [product(load, of_operands, x) for load, x in loaded.items()]
-    return Tiled(name + "_split" * bool(piece), kernel, axes, height, products, piece=piece)
+    if piece is not None:
+        name += "_split"
+    return Tiled(name, kernel, axes, height, products, piece=piece)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ MAX_BUFFERS = 32
 MANY_PIECES = 32  # of a cat
 MAX_DISTANCE = 128  # in launches; fusing across more keeps too much memory alive
 
-Pattern = tuple[Any, ...]
+Pattern = tuple[Hashable, ...]  # a buffer, and the order in which loops touch its elements
 _ALONE = (Role.TEMPLATE, Role.SCATTER)
 _IN_REGISTERS = (Role.DEFINE, Role.REDUCE, Role.SCAN)  # readers in their kernel need no load
 
@@ -43,15 +43,15 @@ class Group:
 
     roots: list[Root]
     count: int
-    columns: Any
+    columns: Any  # a size, or None if it has no rows
     strides: list[int]  # between the points of each of its loops
-    exprs: int
-    place: int = 0
+    exprs: int  # how many scalar operations its kernel has
+    place: int = 0  # in `Scheduler.groups`
 
 
-def _runs(kernel: Kernel, index: Index) -> list[tuple[int, Any]]:
+def _runs(kernel: Kernel, index: Index) -> list[tuple[int, int]]:
     """The extent and stride of each loop, innermost first, with loops that run on merged."""
-    runs: list[tuple[int, Any]] = []
+    runs: list[tuple[int, int]] = []
     for axis in reversed(kernel.loops):
         stride = index.terms.get(axis, 0)
         if runs and same(stride, runs[-1][0] * runs[-1][1]):
@@ -62,7 +62,7 @@ def _runs(kernel: Kernel, index: Index) -> list[tuple[int, Any]]:
 
 
 def _pattern(kernel: Kernel, buffer: Node, index: Index) -> Pattern:
-    """Equal for accesses that touch the same element at each step of their loops."""
+    """A key that is equal for accesses which touch the same element at each step of their loops."""
     if not all(isinstance(atom, Axis) for atom in index.terms):
         return (buffer, object())
     return buffer, source(index.offset), source(_runs(kernel, index))
@@ -86,12 +86,14 @@ def _sweep_alike(*groups: Group) -> bool:
 
 
 def _drags_too_much(ahead: list[Group], merged: Group) -> bool:
-    """A small kernel is not worth running large ones early, whose results may then pile up."""
+    """Whether a merge would make far larger kernels run early, so that their results pile up."""
     most = max((hint(group.count) for group in ahead), default=0)
     return most > 256 * max(hint(merged.count), 4096)
 
 
 class Scheduler:
+    """The fusion groups of one graph. `groups` has them in the order in which they can run."""
+
     def __init__(
         self,
         outputs: list[Node],
@@ -112,9 +114,7 @@ class Scheduler:
         nodes = list(dict.fromkeys(ancestors(self.checks) + ancestors([*outputs, *parts])))
         self.kept = kept = {*outputs, *(v.viewed() for v in parts)}
         bases = {scatter.inputs[0] for scatter in updated}
-        self._gathers = (
-            [x for x in nodes if x.op is P.Gather and x.inputs[0] in bases] if bases else []
-        )
+        self._gathers = [x for x in nodes if x.op is P.Gather and x.inputs[0] in bases]
         kept.update(self._gathers)
         writes = {base: each for base, each in writes.items() if base not in bases}
         self.realized = choose_realized(nodes, kept, options).difference(repeated)
@@ -141,7 +141,7 @@ class Scheduler:
                 self._add(each)
 
     def _examine(self, root: Root) -> Group:
-        """Find what the root needs, and make it a group."""
+        """Lower the root alone, note what it reads and must wait for, and make it a group of one."""
         group = Group([root], root.count, root.columns, [], 0)
         self._patterns[root] = {}
         if root.role is Role.TEMPLATE:
@@ -204,13 +204,18 @@ class Scheduler:
         return len({p for root in group.roots for p in self._patterns[root] if p[0] is buffer})
 
     def _overwrites(self, roots: list[Root], writes: Writes) -> dict[int, list[Group]]:
-        """An input is overwritten after its last reader, or with readers of the same elements."""
+        """The groups that overwrite inputs, by the number of the root that each must follow.
+
+        An input is overwritten after its last reader, or with readers of the same elements.
+        """
+        after: dict[int, list[Group]] = defaultdict(list)
+        if not writes:
+            return after
         numbers = {root: number for number, root in enumerate(roots)}
         readers = defaultdict(list)
-        for root in roots if writes else ():
+        for root in roots:
             for buffer in root.reads:
                 readers[buffer].append(root)
-        after = defaultdict(list)
         parts = [(destination, *part) for destination, each in writes.items() for part in each]
         for destination, value, offset in parts:
             if same(value.numel, 0):
@@ -219,14 +224,14 @@ class Scheduler:
             group = self._examine(root)
             for reader in readers[destination]:
                 patterns = {p for p in self._patterns[reader] if p[0] is destination}
-                root.needs[reader] = patterns == {self._overwritten[root]} and root.needs.get(
-                    reader, True
-                )
+                is_in_step = patterns == {self._overwritten[root]}
+                root.needs[reader] = is_in_step and root.needs.get(reader, True)
             root.needs.update((r, False) for check in self.checks for r in self._writers[check])
             after[max(numbers[r] for r in root.needs)].append(group)
         return after
 
     def _add(self, group: Group) -> None:
+        """Put a group of one root last, and merge it with whichever of its neighbours it can."""
         (root,) = group.roots
         if root.role is Role.TEMPLATE and root.value.op is P.Result:
             self.group_of[root] = self.group_of[next(iter(root.needs))]
@@ -240,7 +245,7 @@ class Scheduler:
         neighbours = sorted((r for r in root.needs if root.needs[r]), key=lambda r: -hint(r.count))
         for pattern, touched in self._patterns[root].items():
             if touched == hint(root.count):
-                neighbours += self._readers[pattern][:-4:-1]
+                neighbours += reversed(self._readers[pattern][-3:])
                 self._readers[pattern].append(root)
         for writer in root.needs:  # the small kernels that finish one kernel's column reductions
             if writer.role is Role.PARTIAL:
@@ -269,14 +274,15 @@ class Scheduler:
             yield root
 
     def merge_if_possible(self, first: Group, second: Group, merged: Group | None) -> None:
-        earlier = None if merged is None else self._needed_between(first, second)
-        if merged is None or earlier is None:
+        """Replace two groups by `merged`, if those between them can go before it or after it."""
+        if merged is None:
+            return
+        earlier = self._needed_between(first, second)
+        if earlier is None:
             return
         between = self.groups[first.place + 1 : second.place]
-        before, after = (
-            [g for g in between if g in earlier],
-            [g for g in between if g not in earlier],
-        )
+        before = [group for group in between if group in earlier]
+        after = [group for group in between if group not in earlier]
         if after and _drags_too_much(before, merged):
             return
         self.groups[first.place : second.place + 1] = [*before, merged, *after]
@@ -285,6 +291,7 @@ class Scheduler:
         self.group_of.update(dict.fromkeys(merged.roots, merged))
 
     def _merged(self, first: Group, second: Group) -> Group | None:
+        """The two as one group, or None if they cannot share their loops."""
         roots = first.roots + second.roots
         if any(root.role in _ALONE for root in roots) or first.exprs + second.exprs > MAX_EXPRS:
             return None
@@ -295,16 +302,11 @@ class Scheduler:
             return None
         main, other = (second, first) if first.columns is None else (first, second)
         roles = {root.role for root in roots}
-        if same(main.count, other.count) and (
-            other.columns is None or same(main.columns, other.columns)
-        ):
+        has_no_rows = other.columns is None
+        if same(main.count, other.count) and (has_no_rows or same(main.columns, other.columns)):
             scale = 1
-        elif (
-            other.columns is None
-            and Role.REDUCE in roles
-            and same(other.count * main.columns, main.count)
-        ):
-            scale = main.columns
+        elif has_no_rows and Role.REDUCE in roles and same(other.count * main.columns, main.count):
+            scale = main.columns  # `other` has one point for each row
         else:
             return None
         if Role.SCAN in roles and other.columns is not None and not _sweep_alike(first, second):

@@ -22,7 +22,10 @@ def low_peak_order(
     lasting: Collection[Node],
     computed_by: Callable[[Group], Sequence[Node]],
 ) -> list[Group]:
-    """Of the buffers that are `stored` or are inputs, those in `lasting` are never let go."""
+    """The scheduler's groups, in the order with the lowest peak of memory that was found.
+
+    The buffers that count are the inputs and the `stored` ones. Those in `lasting` are never freed.
+    """
     groups = scheduler.groups
     if sum(map(size_hint, stored)) < LARGE:
         return groups
@@ -47,24 +50,26 @@ def low_peak_order(
 def _keep_errors_in_order(
     groups: list[Group], needs: list[set[int]], computed_by: Callable[[Group], Sequence[Node]]
 ) -> None:
-    """An error must leave the inputs as far changed as it would have."""
+    """Add to `needs`, so that no write to an input moves past a check that may raise an error."""
     overwrites = [any(root.role is Role.OVERWRITE for root in g.roots) for g in groups]
+    if not any(overwrites):
+        return
     checked: set[Node] = set()
     last_check: list[int] = []
-    since: list[int] = []  # the overwrites after it
-    for number, group in enumerate(groups if any(overwrites) else ()):
+    written_since: list[int] = []  # the overwrites after it
+    for number, group in enumerate(groups):
         checks = {node for node in computed_by(group) if node.op in P.FALLIBLE} - checked
         checked |= checks
         if checks:
-            needs[number].update(last_check + since)
-            last_check, since = [number], []
+            needs[number].update(last_check + written_since)
+            last_check, written_since = [number], []
         elif overwrites[number]:
             needs[number].update(last_check)
-            since.append(number)
+            written_since.append(number)
 
 
 class _Memory:
-    """Steps, by their numbers in the program's order: the buffers of each, and what it waits for."""
+    """Acts out orders of steps, to find their peaks. A step is its number in the program's order."""
 
     def __init__(
         self, buffers: list[set[Node]], needs: list[set[int]], lasting: Collection[Node]

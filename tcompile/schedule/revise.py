@@ -46,18 +46,22 @@ def _nbytes(buffers: Iterable[Node]) -> int:
 
 
 def _traffic(scheduler: Scheduler) -> int:
-    """Roughly: each load takes its whole buffer."""
+    """The bytes that a schedule moves, if each load took its whole buffer."""
     loads = [buffer for group in scheduler.groups for buffer in _loaded(group)]
     written = {root.buffer for root in scheduler.group_of} & {*loads, *scheduler.kept}
     return _nbytes(loads) + _nbytes(written)
 
 
 def _orders_of_reductions(scheduler: Scheduler) -> dict[Node, tuple[int, ...]]:
-    """Pointwise work can join a reduction whose rows lie in stretches, as a batch norm's channels
-    do, if it visits its elements in the same order."""
+    """Loop orders for pointwise values, with which they can join a reduction's kernel.
+
+    That is for a reduction whose rows lie in stretches, as a batch norm's channels do.
+    """
     orders: dict[Node, tuple[int, ...]] = {}
     leaders = {g: root for g in scheduler.groups for root in g.roots if _is_in_stretches(root)}
-    for root, own in scheduler.group_of.items() if leaders else ():
+    if not leaders:
+        return orders
+    for root, own in scheduler.group_of.items():
         for other in {scheduler.group_of[needed] for needed in root.needs}:
             for group, leader in ((own, leaders.get(other)), (other, leaders.get(own))):
                 if leader is not None and all(_can_follow(r, leader) for r in group.roots):

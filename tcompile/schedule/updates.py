@@ -38,7 +38,9 @@ class Updates:
         self, node: Node, step: Step, dying: Collection[Node], read_last: Collection[Node]
     ) -> Iterator[Step]:
         routine, operands = user_routine(node), [x.viewed() for x in node.inputs]
-        for start, new in zip(routine.starts if routine else (), step.written):
+        if routine is None:
+            return
+        for start, new in zip(routine.starts, step.written):
             if same(new.numel, 0):
                 continue
             if start.fill is not None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from ..aot.node import CompiledNode
 from ..aot.split import SecondPart
@@ -23,7 +24,7 @@ from .memory import hand_over
 from .saved import SavedValues
 from .tensors import borrow, in_layout, lender, oddity, tensor_behind
 
-Grads = list[Any]  # PyTorch's tensors, and None for those that are missing
+Grads = list[torch.Tensor | None]
 
 _NOTHING = nullcontext()
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -81,16 +82,17 @@ class Link:
     saved: SavedValues
     gpus: Sequence[Device]
     has_second_derivative: bool
-    is_higher: bool = (
-        False  # then its first inputs are the outputs of the node that it differentiates
-    )
+    # For a higher derivative, its first inputs are the outputs of the node that it differentiates.
+    is_higher: bool = False
     outputs: Sequence[torch.Tensor] = ()
     # In each backward, what higher derivatives have sent to the node's edges.
     sent: dict[int, Grads] = field(default_factory=dict)
     relayed: Relayed | None = None
     postponed: Postponed | None = None  # while the first part of a split backward runs
 
-    def connect(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
+    def connect(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
         """The outputs, with the node as their history."""
         self.outputs = outputs
         if not _allows_hooks():  # then the outputs' values are kept as well
@@ -103,11 +105,14 @@ class Link:
 
 
 class Compiled(torch.autograd.Function):
-    """It saves its outputs, but only their history. Through that a higher derivative reaches the
-    node's outputs and inputs, though neither is kept alive for it."""
+    """The Function that stands for a compiled node in PyTorch's autograd graph.
+
+    It saves its outputs, but only their history. Through that a higher derivative reaches the
+    node's outputs and inputs, though neither is kept alive for it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, link: Link, *inputs: torch.Tensor) -> Any:
+    def forward(ctx: FunctionCtx, link: Link, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs, link.outputs, ctx.link = link.outputs, (), link
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*outputs, *link.saved.pack() if link.saved.are_packed else ())
@@ -115,7 +120,7 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: FunctionCtx, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         link = ctx.link
         relay = link.relayed and link.relayed.passes.pop(this_backward(), None)
         if relay and relay.lazy and (later := relay.lazy()):
@@ -142,25 +147,25 @@ def _sum(grads: Grads, more: Grads) -> Grads:
     return [b if a is None else a if b is None else a + b for a, b in zip(grads, more)]
 
 
-def _will_run(node: Any) -> bool:
+def _will_run(node: torch.autograd.graph.Node) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # as it says of a leaf whose gradient `grad` is to return
         return True
 
 
-def lower_of(ctx: Any) -> Any:
+def lower_of(ctx: FunctionCtx) -> FunctionCtx:
     """The context of the node that a higher derivative differentiates."""
     while not isinstance(ctx := ctx.next_functions[0][0], Compiled._backward_cls):
         pass  # a node of `relay.py`
     return ctx
 
 
-def wanted_by(ctx: Any) -> list[bool]:
+def wanted_by(ctx: FunctionCtx) -> list[bool]:
     """For each of the node's edges, whether this backward has a use for its gradient."""
     link, everything = ctx.link, _wants_everything()
     wanted = [False] * len(link.node.edges)
-    following: Any = () if everything and not link.is_higher else ctx.next_functions
+    following = () if everything and not link.is_higher else ctx.next_functions
     for number, place in enumerate(link.places):
         wanted[place] = everything or _will_run(following[number][0])
     if link.is_higher:  # its edges begin with the lower node's
@@ -169,7 +174,9 @@ def wanted_by(ctx: Any) -> list[bool]:
     return wanted
 
 
-def differentiate(ctx: Any, grads: Grads, output: int | None, relay: RelayPass | None) -> Grads:
+def differentiate(
+    ctx: FunctionCtx, grads: Grads, output: int | None, relay: RelayPass | None
+) -> Grads:
     """A gradient or None for each of the node's edges, or only for the `output` of that number."""
     node, saved = ctx.link.node, ctx.link.saved
     wanted = wanted_by(ctx) if output is None else [True]
@@ -185,7 +192,7 @@ def differentiate(ctx: Any, grads: Grads, output: int | None, relay: RelayPass |
     if saved.are_packed:
         saved.unpack(packed)
     else:
-        saved.look_again()
+        saved.check_for_changes()
     del packed  # so that each value can go after its last use
     arrivals = list(map(_arrival, grads, node.bound.tangent_metas))
     postponed = ctx.link.postponed if output is None else None
@@ -215,7 +222,7 @@ def differentiate(ctx: Any, grads: Grads, output: int | None, relay: RelayPass |
     return found
 
 
-def _unpacked(ctx: Any, relay: RelayPass | None, is_last_use: bool) -> list[torch.Tensor]:
+def _unpacked(ctx: FunctionCtx, relay: RelayPass | None, is_last_use: bool) -> list[torch.Tensor]:
     if relay is None:
         return list(saved_tensors_of(ctx))
     tensors = relay.unpacked or list(saved_tensors_of(ctx))
@@ -240,8 +247,13 @@ def _arrival(grad: torch.Tensor | None, meta: Meta) -> Tensor | None:
     return result
 
 
-def export(results: Sequence[Tensor | None], arrivals: Sequence[Any]) -> dict[int, torch.Tensor]:
-    """By the ids of ours. A leaf may take a dense gradient as its own, so no two of those overlap."""
+def export(
+    results: Sequence[Tensor | None], arrivals: Sequence[Tensor | None]
+) -> dict[int, torch.Tensor]:
+    """PyTorch's tensor for each of our gradients, by the id of ours.
+
+    A leaf may take a dense gradient as its own, so no two of those overlap.
+    """
     exported = {id(x): tensor_behind(x._storage.owner) for x in arrivals if x is not None}
     earlier: dict[Storage, list[Tensor]] = {}
     for x in results:
@@ -266,11 +278,11 @@ def _meets(x: Tensor, others: Sequence[Tensor]) -> bool:
 def _connect_higher(
     results: Sequence[Any],
     exported: dict[int, torch.Tensor],
-    arrivals: Sequence[Any],
+    arrivals: Sequence[Tensor | None],
     histories: Sequence[torch.Tensor],
     lower: Link,
 ) -> None:
-    """Under create_graph the gradients are the outputs of another compiled node."""
+    """Give the gradients a history: under create_graph they are the outputs of another compiled node."""
     own = [x for x in results if x is not None and x._grad_fn is not None]
     if not own:
         return

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..aot.node import BoundRegion, buffer_of
+from ..aot.node import BoundRegion, BufferRef, LazyResult, buffer_of
 from ..aot.program import BadValues, Program
 from ..aot.recording import tensors_in
 from ..core.storage import LazyStorage, Storage
@@ -35,7 +35,7 @@ class Outputs:
     follows a later write to either.
     """
 
-    def __init__(self, values: list[Any], inputs: list[Any]) -> None:
+    def __init__(self, values: list[Any], inputs: list[Tensor | None]) -> None:
         known = {id(x): place for place, x in enumerate(inputs)}
         made = list({id(x): x for x in tensors_in(values) if id(x) not in known}.values())
         tensors_over = collections.Counter([x._storage for x in made + inputs if x is not None])
@@ -67,12 +67,15 @@ def _builder(value: Any, places: dict[int, int]) -> Builder:
 
 
 class SegmentCall:
-    """A segment for one signature. It holds no tensor of the call that it was recorded in."""
+    """Runs a segment's compiled program, for one signature of its inputs.
+
+    It holds no tensor of the call that it was recorded in.
+    """
 
     def __init__(
         self,
         tape: GraphTape,
-        stand_ins: list[Any],
+        stand_ins: list[Tensor | None],
         outputs: Outputs,
         found: tuple[Program, BoundRegion] | None,
         grad_enabled: bool,
@@ -136,7 +139,10 @@ class SegmentCall:
         self._gpus = list(devices - {CPU})
 
     def run(self, tensors: Tensors) -> list[Any] | None:
-        """None, with nothing done, if the program cannot take these tensors. Adds to the list."""
+        """The segment's results. It appends the tensors that it makes to `tensors`.
+
+        It gives None, with nothing done, if the program cannot take these tensors.
+        """
         if self._bound is not None and not self._compute(self._bound, tensors):
             return None
         if self._views:
@@ -147,7 +153,7 @@ class SegmentCall:
 
     def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
         address_of = torch.Tensor.data_ptr if self._written else address_getter()
-        held: list[Any] = [(x, address_of(x), None, 0) for x in tensors]
+        held: list[BufferRef] = [(x, address_of(x), None, 0) for x in tensors]
         if self._written and _overlaps(held, self._extents):
             return False
         for device, count in self._key_counts:
@@ -161,7 +167,7 @@ class SegmentCall:
             self._count_writes(tensors)
             with borrowing(self._gpus):
                 node = bound.run(sources, storages, self._edges)
-                lazy = self._post_init(storages)
+                lazy = self._hand_over(storages)
         else:
             try:
                 node = bound.run(sources, storages, self._edges)
@@ -171,7 +177,7 @@ class SegmentCall:
                 self._count_writes(tensors)
                 raise
             self._count_writes(tensors)
-            lazy = self._post_init(storages)
+            lazy = self._hand_over(storages)
 
         wholes = [
             whole and whole.over(storage.owner, storage.address())
@@ -213,10 +219,10 @@ class SegmentCall:
             tensors[place].copy_(output)  # of memory onto itself, so it only gives the new history
         return True
 
-    def _post_init(self, storages: list[Storage]) -> dict[int, Any]:
+    def _hand_over(self, storages: list[Storage]) -> dict[int, LazyResult]:
         """Moves the results into PyTorch's memory. Gives those that stay lazy, by their numbers.
 
-        None does in PyTorch's CUDA graph, whose replays run no Python.
+        No result stays lazy inside PyTorch's CUDA graph, whose replays run no Python.
         """
         lazy = {}
         for number, storage in enumerate(storages):
@@ -246,7 +252,7 @@ def _whole(program: Program, number: int) -> Meta:
     return Meta((value.numel,), (1,), meta.dtype, meta.device)
 
 
-def _overlaps(held: Sequence[Any], extents: Sequence[tuple[int, int, bool]]) -> bool:
+def _overlaps(held: Sequence[BufferRef], extents: Sequence[tuple[int, int, bool]]) -> bool:
     """Whether a tensor that is written to shares memory with another."""
     reach = reach_of_written = 0
     for start, size, is_written in sorted([(held[n][1], *rest) for n, *rest in extents]):

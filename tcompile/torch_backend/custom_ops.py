@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
+from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._library.triton import set_wrap_triton_enabled, triton_ops_to_kernels
 from torch._subclasses import FakeTensorMode
 
@@ -38,14 +38,16 @@ from .tensors import THEIR_DTYPES, meta_of
 Interpret = Callable[[torch.fx.GraphModule, Sequence[Any]], Any]
 
 
-def definition_of(target: Any) -> Any:
+def definition_of(target: object) -> CustomOpDef | None:
     """PyTorch's `CustomOpDef`, if the target is such an operator."""
     if not isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return None
     return OPDEFS.get(getattr(target, "overloadpacket", target)._qualified_op_name)
 
 
-def call_custom_op(interpret: Interpret, definition: Any, args: Any, kwargs: Any) -> Any:
+def call_custom_op(
+    interpret: Interpret, definition: CustomOpDef, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """On our tensors, under a tape. It raises for what must run in PyTorch."""
     schema = definition._opoverload._schema
     _check_is_plain(definition, schema)
@@ -90,7 +92,7 @@ def call_custom_op(interpret: Interpret, definition: Any, args: Any, kwargs: Any
     )
 
 
-def _check_is_plain(definition: Any, schema: Any) -> None:
+def _check_is_plain(definition: CustomOpDef, schema: torch.FunctionSchema) -> None:
     if any(result.alias_info for result in schema.returns):
         raise NotImplementedError("it returns one of its arguments")
     if state.autocast and any(definition._autocast_dtype.values()):
@@ -99,7 +101,9 @@ def _check_is_plain(definition: Any, schema: Any) -> None:
         raise NotImplementedError("it has effects")
 
 
-def _all_arguments(schema: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _all_arguments(
+    schema: torch.FunctionSchema, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """With the defaults. Only what must be given by keyword is, as in what `setup_context` gets."""
     given = dict(zip([x.name for x in schema.arguments], args)) | kwargs
     values = [(x, given.get(x.name, x.default_value)) for x in schema.arguments]
@@ -107,14 +111,14 @@ def _all_arguments(schema: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...]
     return positional, {x.name: value for x, value in values if x.kwarg_only}
 
 
-def _triton_body(definition: Any) -> Callable[..., Any] | None:
+def _triton_body(definition: CustomOpDef) -> Callable[..., Any] | None:
     """The function of a `triton_op`, unless some device has another."""
     if definition._qualname not in triton_ops_to_kernels or list(definition._backend_fns) != [None]:
         return None
     return inspect.getclosurevars(definition._init_fn).nonlocals.get("fn")
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
+def _tensors_in(value: object) -> list[torch.Tensor]:
     return [x for x in leaves_of(value) if isinstance(x, torch.Tensor)]
 
 
@@ -151,7 +155,11 @@ def _fake(meta: Meta, requires_grad: bool = False) -> torch.Tensor:
 
 
 def _derivative(
-    definition: Any, args: Any, fake_args: Any, fake_kwargs: Any, example: Any
+    definition: CustomOpDef,
+    args: Sequence[Any],
+    fake_args: Sequence[Any],
+    fake_kwargs: dict[str, Any],
+    example: Any,
 ) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule, list[int]]:
     """A graph from the arguments and results to what is saved, one from the gradients and that to
     the arguments' gradients, and the places of the results that have none."""
@@ -175,7 +183,9 @@ def _derivative(
     return setup.module(backward.borrowed), backward_module, places
 
 
-def _record(definition: Any, arguments: Any, examples: Sequence[torch.Tensor]) -> list[Tensor]:
+def _record(
+    definition: CustomOpDef, arguments: Any, examples: Sequence[torch.Tensor]
+) -> list[Tensor]:
     operator, (args, kwargs) = definition._opoverload, arguments
     parameters = sorted(operator._schema.arguments, key=lambda x: x.kwarg_only)
     owners = [
@@ -218,7 +228,7 @@ class _PytorchCall(OperatorCall):
                 if torch._C._storage_Use_Count(storage._cdata) > 1:  # the operator has kept it
                     storage._swap_data_ptr_(storage.clone())
 
-    def _fill(self, tensors: list[Any], outputs: list[Any], numbers: Any) -> None:
+    def _fill(self, tensors: list[torch.Tensor], outputs: list[torch.Tensor], numbers: Any) -> None:
         args, kwargs = put_together(self.arguments, tensors, iter(numbers))
         versions = [x._version for x in tensors]
         with _autocast(self.autocast):

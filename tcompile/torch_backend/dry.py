@@ -50,7 +50,7 @@ class DryStep(NamedTuple):
 
 
 class _Differentiates(BaseException):
-    def __init__(self, roots: Any) -> None:
+    def __init__(self, roots: list[torch.Tensor]) -> None:
         self.roots = roots
 
 
@@ -65,15 +65,16 @@ def _launching_nothing() -> Iterator[None]:
     """A Triton kernel that Dynamo leaves out of its graphs only fills tensors, so it is skipped."""
 
     @torch.compiler.disable
-    def skip(kernel: Any, *args: Any, **kwargs: Any) -> None:
+    def skip(kernel: object, *args: Any, **kwargs: Any) -> None:
         name = getattr(kernel, "base_fn", kernel).__name__
         reason = f"the Triton kernel {name} is launched outside any graph"
         events.emit("break", function=name, reason=reason, file=None, line=None)
 
     triton = sys.modules.get("triton")
     with ExitStack() as stack:
-        for kind in (triton.JITFunction, triton.runtime.Autotuner) if triton else ():
-            stack.enter_context(patch.object(kind, "run", skip))
+        if triton:
+            for kind in (triton.JITFunction, triton.runtime.Autotuner):
+                stack.enter_context(patch.object(kind, "run", skip))
         yield
 
 
@@ -97,7 +98,7 @@ class DryCompile:
             function, backend=self._backend, fullgraph=fullgraph, dynamic=dynamic
         )
         self._traced: list[CodeType] = []
-        self._graphs: dict[Any, CompiledGraph] = {}
+        self._graphs: dict[torch.fx.GraphModule, CompiledGraph] = {}
         self._budget: float | None = None
         self._rehearsal: Rehearsal
 
@@ -118,7 +119,11 @@ class DryCompile:
         return run
 
     def step(
-        self, args: Any, kwargs: dict[str, Any], objects: Sequence[Any], budget: float | None
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        objects: Sequence[Any],
+        budget: float | None,
     ) -> DryStep:
         """It changes the modules among `objects`. A `budget` replaces that in the options."""
         mode = Imagined(self._names)
@@ -185,7 +190,7 @@ def leaving_no_trace() -> Iterator[None]:
             eval_frame.reset_code(code)
 
 
-def _losses(result: Any) -> list[torch.Tensor]:
+def _losses(result: object) -> list[torch.Tensor]:
     """What a backward would start from: a `loss`, or else the single numbers, or else all."""
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     results = tree_leaves(result if loss is None else loss)

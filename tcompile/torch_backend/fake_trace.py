@@ -32,12 +32,13 @@ class FakeTrace(TorchFunctionMode):
     def _add_input(self, x: torch.Tensor) -> None:
         self._note(self._graph.placeholder(f"x{len(self._graph.nodes)}"), x)
 
-    def _note(self, node: Node, value: Any) -> None:
+    def _note(self, node: Node, value: object) -> None:
         node.meta["example_value"] = value  # which keeps its id from being used again
         if isinstance(value, torch.Tensor):
             self._nodes[id(value)] = node
-        for place, item in enumerate(value if isinstance(value, tuple | list) else ()):
-            self._note(self._graph.call_function(operator.getitem, (node, place)), item)
+        if isinstance(value, tuple | list):
+            for place, item in enumerate(value):
+                self._note(self._graph.call_function(operator.getitem, (node, place)), item)
 
     def _node_of(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -50,7 +51,11 @@ class FakeTrace(TorchFunctionMode):
         return self._nodes[id(value)]
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name = getattr(function, "__name__", "")
         if name in _REFUSED:
@@ -69,7 +74,7 @@ class FakeTrace(TorchFunctionMode):
         self._note(node, result)
         return result
 
-    def module(self, results: Any) -> torch.fx.GraphModule:
+    def module(self, results: object) -> torch.fx.GraphModule:
         self._graph.output(mapped(results, self._node_of))
         module = torch.fx.GraphModule(torch.nn.Module(), self._graph)
         annotate(module)

@@ -42,7 +42,7 @@ def _is_unmasked(mask: Sequence[Any]) -> bool:
 
 
 def flex_attention(
-    call: Callable[[Any, Sequence[Any]], Any],
+    call: Callable[[torch.fx.GraphModule, Sequence[Any]], Any],
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -74,7 +75,13 @@ class Imagined(Planning):
         self.ledger.count(x.untyped_storage(), counted)
         return x
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if self._is_inside or func is torch.ops.prim.device.default:
             return super().dispatch(func, types, args, kwargs or {})
         if func is not torch.ops.aten.lift_fresh.default:  # which keeps a constant's value
@@ -93,6 +100,6 @@ class Imagined(Planning):
         return result
 
 
-def storages_in(value: Any) -> list[torch.UntypedStorage]:
+def storages_in(value: object) -> list[torch.UntypedStorage]:
     tensors = [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
     return [x.untyped_storage() for x in tensors if x.layout is torch.strided]

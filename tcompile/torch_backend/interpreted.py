@@ -30,7 +30,7 @@ def show_dynamo_all_kernels() -> None:
     VariableBuilder._wrap = wrap
 
 
-def _is_launched(value: Any) -> bool:
+def _is_launched(value: object) -> bool:
     """Dynamo traces an outermost `heuristics` itself."""
     runtime = sys.modules.get("triton.runtime")
     if runtime is None or not issubclass(type(value), runtime.KernelInterface):

@@ -266,7 +266,12 @@ class Interpreter:
             raise NeedsPytorch(Kind.FALLBACK, reason) from error
 
     def _checked(
-        self, function: Any, args: Any, kwargs: Any, example: Any, given: list[Tensor]
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        example: Any,
+        given: list[Tensor],
     ) -> Any:
         result = function(*args, **kwargs)
         if state.lifter is not None:  # the example is for one score, and the result for all
@@ -298,7 +303,9 @@ class Interpreter:
 
         return _mapped(result, laid_out)
 
-    def call(self, module: Any, args: Sequence[Any], sets_grad_mode: bool = True) -> Any:
+    def call(
+        self, module: torch.fx.GraphModule, args: Sequence[Any], sets_grad_mode: bool = True
+    ) -> Any:
         """The result of a subgraph."""
         nodes = list(module.graph.nodes)
         values = dict(zip([node for node in nodes if node.op == "placeholder"], args, strict=True))
@@ -309,7 +316,7 @@ class Interpreter:
         self.run([n for n in body if sets_grad_mode or n.target is not _set_grad_enabled], values)
         return _mapped(nodes[-1].args[0], lambda x: values[x] if isinstance(x, Node) else x)
 
-    def _users_code(self, node: Node, args: Any, kwargs: Any) -> Any:
+    def _users_code(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # In a backward it gets no history, since the trace's tensors require no grad.
         self._tape.has_second_derivative &= state.tape is self._tape
         if definition := definition_of(node.target):
@@ -320,7 +327,11 @@ class Interpreter:
         state.grad_enabled = mode
 
     def _enter_autocast(
-        self, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+        self,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
     ) -> Autocast | None:
         before, kind = state.autocast, device_type.partition(":")[0]
         if kind in Autocast._fields:
@@ -333,17 +344,23 @@ class Interpreter:
     def _exit_autocast(self, before: Autocast | None) -> None:
         state.autocast = before
 
-    def _checkpoint(self, module: Any, *args: Any, **options: Any) -> Any:
+    def _checkpoint(self, module: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
         """Its options say how eager runs it twice, and change no value."""
         return checkpoint(lambda *given: self.call(module, given), *args, use_reentrant=False)
 
-    def _invoke_subgraph(self, module: Any, identifier: str, *args: Any) -> Any:
+    def _invoke_subgraph(self, module: torch.fx.GraphModule, identifier: str, *args: Any) -> Any:
         return self.call(module, args)
 
     def _flex_attention(self, *args: Any) -> Any:
         return flex_attention(self.call, *args)
 
-    def _apply_function(self, forward: Any, backward: Any, *args: Any, **marks: Any) -> Any:
+    def _apply_function(
+        self,
+        forward: torch.fx.GraphModule,
+        backward: torch.fx.GraphModule,
+        *args: Any,
+        **marks: Any,
+    ) -> Any:
         # Dynamo has turned gradients off in both. A Function does that, but not for create_graph.
         self._tape.has_second_derivative &= grad_modes_of(backward) is GradModes.NOTHING
         return apply_function(
@@ -384,9 +401,9 @@ def _agrees(x: Tensor, example: Example) -> bool:
     return all(a == b for a, b in zip(x.shape, example.shape) if type(b) is int)
 
 
-def _is_castable(x: Any) -> bool:
+def _is_castable(x: object) -> bool:
     return isinstance(x, Tensor) and x.dtype.wide is float32
 
 
-def _is_computed_here(x: Any) -> bool:
+def _is_computed_here(x: object) -> bool:
     return isinstance(x, Tensor) and x._pending is not None

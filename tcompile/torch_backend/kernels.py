@@ -42,7 +42,7 @@ def launch_kernel(
                 x.data.copy_(placed[key])
 
 
-def _as_in_pytorch(x: Tensor, example: Any) -> Tensor:
+def _as_in_pytorch(x: Tensor, example: Example) -> Tensor:
     """The kernel has been told the strides of Dynamo's fake tensor."""
     if not isinstance(example, Example):
         raise NotImplementedError("the strides of one of the kernel's tensors are not known")

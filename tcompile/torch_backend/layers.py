@@ -15,7 +15,12 @@ from ..ops.shape import cat, stack
 
 def cell(mode: str) -> Callable[..., Any]:
     def step(
-        input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+        input: Tensor,
+        hx: Any,
+        w_ih: Tensor,
+        w_hh: Tensor,
+        b_ih: Tensor | None = None,
+        b_hh: Tensor | None = None,
     ) -> Any:
         state = tuple(hx) if mode == "LSTM" else (hx,)
         state = recurrent.step(mode, F.linear(input, w_ih, b_ih), state, w_hh, b_hh)
@@ -48,8 +53,10 @@ def network(mode: str) -> Callable[..., Any]:
         for layer in range(num_layers):
             rows, halves = F.dropout(rows, dropout, train and layer > 0), []
             for reverse, n in zip((False, True)[: 1 + bidirectional], numbers):
-                own: list[Any] = list(params[n * each : (n + 1) * each])
-                weights = [*own[:2], *[None, None] * (not has_biases), *own[2:], None][:5]
+                own: list[Tensor | None] = list(params[n * each : (n + 1) * each])
+                if not has_biases:
+                    own[2:2] = None, None
+                weights = [*own, None][:5]  # the last is a projection's, if there is one
                 state = tuple([start[n] for start in starts])
                 half, end = recurrent.run(mode, rows, sizes, state, weights, reverse)
                 halves.append(half)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch._ops import OpOverload
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
@@ -64,7 +65,7 @@ class LazyTensor(torch.Tensor):
     _has_memory = False
 
     @staticmethod
-    def __new__(cls: Any, later: Later, meta: Meta, offset: int = 0) -> Any:
+    def __new__(cls, later: Later, meta: Meta, offset: int = 0) -> LazyTensor:
         self = torch.Tensor._make_wrapper_subclass(
             cls,
             meta.shape,
@@ -83,7 +84,11 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls,
+        operator: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if operator is torch.ops.aten.detach.default and not args[0].later.is_computed:
             return LazyTensor(args[0].later, meta_of(args[0]), args[0].storage_offset())
@@ -115,13 +120,13 @@ class LazyTensor(torch.Tensor):
         return ["contents"], None
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Any], *_: Any) -> Any:
+    def __tensor_unflatten__(parts: dict[str, torch.Tensor], *_: object) -> torch.Tensor:
         return parts["contents"]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:
         return torch.Tensor.__repr__(self.view_as(self), tensor_contents=tensor_contents)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return torch.Tensor.__deepcopy__(self.plain() if self.is_leaf else self, memo)
 
     numpy, tolist, data_ptr = map(_on_plain, ("numpy", "tolist", "data_ptr"))
@@ -158,7 +163,7 @@ def _watch_optimizers() -> None:
     whose address a CUDA graph may hold."""
 
     @torch.compiler.disable
-    def before_step(*_: Any) -> None:
+    def before_step(*_: object) -> None:
         for snapshot in list(_Snapshot.alive):
             if snapshot.is_trained:
                 snapshot.tensor.data_ptr()  # which counts as a write

@@ -22,7 +22,13 @@ class Loading(TorchFunctionMode):
         super().__init__()
         self._note = note
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs, home = dict(kwargs or {}), torch.get_default_device()
         if func is torch.Tensor.cuda:
             return args[0]

@@ -81,9 +81,10 @@ def _binding(operator: Any) -> Any:
     packet = getattr(operator, "overloadpacket", operator)
     namespace, _, name = packet._qualified_op_name.partition("::")
     homes = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special)
-    for home in (*homes, torch._C.TensorBase) if namespace == "aten" else ():
-        if callable(getattr(home, name, None)):
-            return getattr(home, name)
+    if namespace == "aten":
+        for home in (*homes, torch._C.TensorBase):
+            if callable(getattr(home, name, None)):
+                return getattr(home, name)
     return packet
 
 

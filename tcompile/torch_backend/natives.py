@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from . import layers
 aten, _nn = torch.ops.aten, torch._C._nn
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
-def _check(condition: bool, message: Any = None) -> None:
+def _check(condition: bool, message: object = None) -> None:
     """A failure has the node run in PyTorch, which raises its own error."""
     if not condition:
         raise RuntimeError("a condition does not hold")
@@ -41,7 +41,14 @@ def _without_cudnn(function: Callable[..., Any], count: int) -> Callable[..., An
 
 
 def _weights_first(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Tensor:
+    def call(
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor | None,
+        var: Tensor | None,
+        *rest: Any,
+    ) -> Tensor:
         return norm(input, mean, var, weight, bias, *rest)
 
     return call
@@ -62,7 +69,13 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 
 def _convolution(
-    input: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    *rest: Any,
 ) -> Tensor:
     (transposed, output_padding, groups), rank = rest, weight.ndim - 2
     if transposed:
@@ -72,7 +85,7 @@ def _convolution(
 
 
 def _upsample(mode: str, antialias: bool = False) -> Callable[..., Tensor]:
-    def upsample(input: Tensor, output_size: Any, *rest: Any) -> Tensor:
+    def upsample(input: Tensor, output_size: Sequence[int] | None, *rest: Any) -> Tensor:
         align_corners, *scales = (None, *rest) if mode.startswith("nearest") else rest
         if output_size is not None and any(scale is not None for scale in scales):
             raise NotImplementedError("it has both a size and scales")
@@ -82,7 +95,9 @@ def _upsample(mode: str, antialias: bool = False) -> Callable[..., Tensor]:
     return upsample
 
 
-def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+def _slice(
+    x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
     return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]
 
 

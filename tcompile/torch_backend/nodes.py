@@ -55,7 +55,7 @@ def annotate(module: torch.fx.GraphModule) -> None:
             )
 
 
-def _is_wrapped(fake: Any) -> bool:
+def _is_wrapped(fake: torch.Tensor) -> bool:
     """Whether it is a tensor inside a transform of `torch.func`."""
     return isinstance(fake, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(fake)
 
@@ -112,7 +112,7 @@ def _expression(size: Any) -> Any:
     return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: object) -> list[Any]:
     if isinstance(value, tuple | list) and not isinstance(value, Example | Odd):
         return [leaf for item in value for leaf in leaves(item)]
     return [value]

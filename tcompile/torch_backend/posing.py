@@ -7,7 +7,7 @@ grad. For a GPU target they then pose as its own, as tcompile's do under `state.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -52,7 +52,7 @@ def one_autocast() -> Any:
 
 @functools.wraps(_make_autocast)
 def _autocast_of_the_cpu(
-    self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    self: Any, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any
 ) -> None:
     if is_gpu(device_type):
         device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
@@ -75,7 +75,13 @@ def is_gpu(device: Any) -> bool:
     return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
-def _example_as_on_gpu(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+def _example_as_on_gpu(
+    tracer: object,
+    node: torch.fx.Node,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    module: torch.nn.Module | None,
+) -> Any:
     """Nothing moves, and autocast widens the operands that it would there."""
     name = getattr(node.target, "__name__", node.target)
     if name == "cuda":

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import Node, get_gradient_edge
 
 from ..aot.node import BoundRegion
 from ..aot.region import Request, Variant
@@ -42,7 +43,7 @@ class _Buffer:
 class Rehearsal:
     def __init__(self, mode: Imagined) -> None:
         self.mode, self.runs = mode, list[Run]()
-        self.gradients: dict[Any, _Buffer] = {}  # by the node of each leaf
+        self.gradients: dict[Node, _Buffer] = {}  # by the node of each leaf
 
     def call(self, *arguments: Any) -> SegmentCall:
         made = _Rehearsed(*arguments)
@@ -54,10 +55,10 @@ class Rehearsal:
 
         PyTorch's own engine needs a real device, and would run the user's hooks.
         """
-        ledger, waiting = self.mode.ledger, dict[Any, dict[int, _Buffer]]()
-        queue: list[tuple[int, int, Any]] = []
+        ledger, waiting = self.mode.ledger, dict[Node, dict[int, _Buffer]]()
+        queue: list[tuple[int, int, Node]] = []
 
-        def send(node: Any, number: int, gradient: _Buffer) -> None:
+        def send(node: Node, number: int, gradient: _Buffer) -> None:
             """A second gradient is added to the first, in place."""
             if hasattr(node, "variable"):
                 self.gradients.setdefault(node, gradient)
@@ -66,7 +67,7 @@ class Rehearsal:
                 heapq.heappush(queue, (-node._sequence_nr(), id(node), node))
             waiting.setdefault(node, {}).setdefault(number, gradient)
 
-        def visit(node: Any) -> None:
+        def visit(node: Node) -> None:
             arrivals = waiting.pop(node)
             if isinstance(node, _History._backward_cls):
                 gradients = node.saved.backward(arrivals)
@@ -85,7 +86,7 @@ class Rehearsal:
             visit(heapq.heappop(queue)[2])
 
 
-def _size(node: Any, number: int) -> int:
+def _size(node: Node, number: int) -> int:
     expected = node._input_metadata[number]
     return torch.Size(expected.shape).numel() * expected.dtype.itemsize
 
@@ -93,11 +94,17 @@ def _size(node: Any, number: int) -> int:
 class _Saved:
     """Holds what a compiled node would, as `saved.py` does."""
 
-    def __init__(self, ledger: Ledger, run: Run, trained: list[int], visible: list[Any]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        run: Run,
+        trained: list[int],
+        visible: list[torch.UntypedStorage | None],
+    ) -> None:
         """`visible` has the storage of each saved value that users can reach, and else None."""
         self._ledger, self._run, self._trained = ledger, run, trained
         kept, symbols = run.bound.region.saved, run.bound.symbols
-        self._held: list[Any] = []
+        self._held: list[torch.UntypedStorage | _Buffer] = []
         if _hooks(True) is not None:  # as under a checkpoint that PyTorch runs
             return
         for value, storage in zip(kept, visible):
@@ -134,7 +141,9 @@ class _History(torch.autograd.Function):
     """Stands for a compiled node. Only `Rehearsal.backward` goes through it."""
 
     @staticmethod
-    def forward(ctx: Any, given: list[Any], *inputs: torch.Tensor) -> Any:
+    def forward(
+        ctx: FunctionCtx, given: list[Any], *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.saved, outputs = given
         return tuple(outputs)
 

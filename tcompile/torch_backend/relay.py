@@ -13,9 +13,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from ..ir.layout import Meta
 from .backward import (
@@ -60,14 +60,16 @@ def connect_with_relay(
 
 class Logits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: list[torch.Tensor], stand_in: torch.Tensor) -> Any:
+    def forward(
+        ctx: FunctionCtx, values: list[torch.Tensor], stand_in: torch.Tensor
+    ) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*values)
         return values[0]
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: FunctionCtx, grad: torch.Tensor | None) -> tuple[None, torch.Tensor | None]:
         relayed = ctx.next_functions[0][0].link.relayed
         this = relayed.in_pass(this_backward())
         if torch.is_grad_enabled() and relayed.logits not in this.histories:
@@ -82,15 +84,15 @@ class Logits(torch.autograd.Function):
 class Losses(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, values: list[torch.Tensor], logits: torch.Tensor, *_: torch.Tensor
-    ) -> Any:
+        ctx: FunctionCtx, values: list[torch.Tensor], logits: torch.Tensor, *_: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, *values)
         return tuple(values)
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: FunctionCtx, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return None, None, *grads
         compiled = ctx.next_functions[1][0]
@@ -100,7 +102,7 @@ class Losses(torch.autograd.Function):
         for number, grad in zip(relayed.losses, grads):
             arrivals[number] = grad
 
-        def gradient() -> Any:
+        def gradient() -> torch.Tensor:
             (found,) = differentiate(compiled, arrivals, relayed.logits, this)
             return found
 

@@ -39,8 +39,11 @@ def histories_only() -> AbstractContextManager[None]:
 
 
 class SavedValues:
-    """PyTorch tells no one before a write, and some writes raise no version. So memory that users
-    can reach is saved only where eager saves it too. Anything else is copied."""
+    """Keeps a compiled node's saved values right under PyTorch.
+
+    PyTorch tells no one before a write, and some writes raise no version. So memory that users can
+    reach is saved only where eager saves it too. Anything else is copied.
+    """
 
     __slots__ = ("_node", "are_packed", "_marks")
 
@@ -51,17 +54,17 @@ class SavedValues:
         self._marks: dict[int, tuple[int, int]] = {}  # a tensor's version and address at the time
         held: list[Any] = node.buffers
         region, address_of = node.bound.region, address_getter()
-        for place, kept in enumerate(region.saved):
+        for place, saved in enumerate(region.saved):
             owner, address, storage, _ = held[place]
-            tensor = tensor_behind(owner) if kept.is_source else results.get(storage)
+            tensor = tensor_behind(owner) if saved.is_source else results.get(storage)
             if tensor is None:
                 continue
-            if not kept.is_source:  # `hand_over` may have moved it
+            if not saved.is_source:  # `hand_over` may have moved it
                 owner, address = storage.owner, storage.address()
                 held[place] = owner, address, None, 0
             # A higher derivative's sources without a storage are what its lower node has saved.
-            is_saved_below = kept.is_source and region.source_storages[kept.place] is None
-            if not (kept.eager_saves_it or is_saved_below):
+            is_saved_below = saved.is_source and region.source_storages[saved.place] is None
+            if not (saved.eager_saves_it or is_saved_below):
                 tensor = self._copy(place)
                 held[place] = owner_for(tensor, home_of(owner)), tensor.data_ptr(), None, 0
             elif not tensor.is_inference():  # which has no version
@@ -71,15 +74,21 @@ class SavedValues:
                 self._marks[place] = tensor._version, address_of(tensor)
 
     def _meta(self, place: int) -> Meta:
-        held: Any = self._node.buffers[place]
-        return self._node.bound.saved_meta(place, home_of(held[0]))
+        owner, _ = self._memory(place)
+        return self._node.bound.saved_meta(place, home_of(owner))
+
+    def _memory(self, place: int) -> tuple[object, int]:
+        """A saved value's owner and address."""
+        buffer = self._node.buffers[place]
+        assert buffer is not None
+        return buffer[:2]
 
     def _tensor(self, place: int) -> torch.Tensor:
-        held: Any = self._node.buffers[place]
-        meta, tensor = self._meta(place), tensor_behind(held[0])
-        if tensor is not None and (address_getter()(tensor), meta_of(tensor)) == (held[1], meta):
+        owner, address = self._memory(place)
+        meta, tensor = self._meta(place), tensor_behind(owner)
+        if tensor is not None and (address_getter()(tensor), meta_of(tensor)) == (address, meta):
             return tensor
-        return lender(meta).over(*held[:2])
+        return lender(meta).over(owner, address)
 
     def _copy(self, place: int) -> torch.Tensor:
         value, meta = self._tensor(place).detach(), self._meta(place)
@@ -117,24 +126,25 @@ class SavedValues:
             tensor = in_layout(tensor.detach(), meta)
             self._node.buffers[place] = owner_for(tensor, got.device), tensor.data_ptr(), None, 0
 
-    def look_again(self) -> None:
+    def check_for_changes(self) -> None:
         """Find what has been changed since the forward, or moved, as FSDP moves parameters."""
-        held, address_of = self._node.buffers, address_getter()
+        buffers, address_of = self._node.buffers, address_getter()
         for place, (version, start) in self._marks.items():
-            if (now := held[place]) is None:
+            if (buffer := buffers[place]) is None:
                 continue
-            tensor = tensor_behind(now[0])
+            owner = buffer[0]
+            tensor: torch.Tensor = tensor_behind(owner)
             if tensor._version != version:
-                held[place] = now[0], 0, _CHANGED, 0
+                buffers[place] = owner, 0, _CHANGED, 0
             elif (address := address_of(tensor)) == start:
                 continue
             elif self._has_moved_whole(place, tensor):
-                held[place] = now[0], now[1] + address - start, None, 0
+                buffers[place] = owner, buffer[1] + address - start, None, 0
                 self._marks[place] = version, address
             else:
-                held[place] = now[0], 0, _CHANGED, 0
+                buffers[place] = owner, 0, _CHANGED, 0
 
     def _has_moved_whole(self, place: int, tensor: torch.Tensor) -> bool:
-        """Not so if its storage is left empty, or a parameter's `.data` has got another layout."""
+        """Whether only its address has changed: it has memory, and a parameter has its old layout."""
         is_alike = type(tensor) is not torch.nn.Parameter or meta_of(tensor) is self._meta(place)
         return is_alike and tensor.untyped_storage().nbytes() > 0

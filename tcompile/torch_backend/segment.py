@@ -138,7 +138,7 @@ class Segment:
             )
 
     def _compile(self, given: list[Any]) -> SegmentCall | None:
-        stand_ins: list[Any] = []
+        stand_ins: list[Tensor | None] = []
         ours = [_stand_in(value, stand_ins) for value in given]
         recorded = self._record(ours, stand_ins)
         logits = self._check_boundaries(recorded, stand_ins)
@@ -151,7 +151,7 @@ class Segment:
         call = self._compiler.call
         return call(tape, stand_ins, outputs, found, recorded.grad_enabled, logits, finals)
 
-    def _record(self, given: list[Any], stand_ins: list[Any]) -> _Recorded:
+    def _record(self, given: list[Any], stand_ins: list[Tensor | None]) -> _Recorded:
         tape, values = GraphTape(), dict(zip(self._inputs, given))
         interpreter = Interpreter(tape)
         with modes_of_pytorch():
@@ -160,7 +160,9 @@ class Segment:
             outputs = Outputs([values[node] for node in self._outputs], stand_ins)
             return _Recorded(tape, outputs, state.grad_enabled, interpreter.flows, values)
 
-    def _check_boundaries(self, recorded: _Recorded, stand_ins: list[Any]) -> Tensor | None:
+    def _check_boundaries(
+        self, recorded: _Recorded, stand_ins: list[Tensor | None]
+    ) -> Tensor | None:
         """Raises if the segment would hide a use of a tensor that users can watch. Gives the one
         such tensor that it may use, if there is one."""
         results = tensors_in([recorded.values[node] for node in self._outputs])
@@ -209,7 +211,7 @@ class Segment:
         """Record at other values of Dynamo's symbols, so that the first program has them too."""
         examples = [example_of(node) for node in self._inputs]
         for sizes in _other_sizes(examples, given, self._compiler.traced_sizes):
-            stand_ins: list[Any] = []
+            stand_ins: list[Tensor | None] = []
             with suppress(NeedsPytorch, TypeError):  # these sizes fail a guard of Dynamo's
                 others = [_resized(*pair, sizes, stand_ins) for pair in zip(given, examples)]
                 self._programs.expect(_recording(self._record(others, stand_ins)))
@@ -234,7 +236,7 @@ def _describe(values: Sequence[Any], tensors: list[torch.Tensor]) -> list[Any]:
     return key
 
 
-def _placeholder(meta: Meta, requires_grad: bool, made: list[Any]) -> Tensor:
+def _placeholder(meta: Meta, requires_grad: bool, made: list[Tensor | None]) -> Tensor:
     tensor = make_tensor(meta, Storage(None))
     if requires_grad:  # Dynamo has refused what a leaf may not do
         tensor._requires_grad, tensor._grad_fn = True, Outside((), (meta,))
@@ -242,7 +244,7 @@ def _placeholder(meta: Meta, requires_grad: bool, made: list[Any]) -> Tensor:
     return tensor
 
 
-def _stand_in(value: Any, made: list[Any]) -> Any:
+def _stand_in(value: Any, made: list[Tensor | None]) -> Any:
     """The value in our terms, without memory. `made` gets an item for each tensor."""
     if isinstance(value, torch.Tensor):
         if what := oddity(value):
@@ -274,13 +276,15 @@ def _other_sizes(
     # Two symbols may have to be equal, as the lengths of a batch and of its labels do.
     by_value = dict(zip(sorted(set(symbols.values())), itertools.cycle(_PRIMES)))
     together = [(item, by_value[item[1]]) for item in symbols.items()]
-    for steps in (apart, together) if symbols else ():
+    if not symbols:
+        return
+    for steps in (apart, together):
         yield {symbol: value * step for (symbol, value), step in steps}
         yield {symbol: value + step for (symbol, value), step in steps}
         yield {symbol: max(value - step, 2) for (symbol, value), step in steps}
 
 
-def _resized(value: Any, example: Any, sizes: dict[Any, int], made: list[Any]) -> Any:
+def _resized(value: Any, example: Any, sizes: dict[Any, int], made: list[Tensor | None]) -> Any:
     def resized(size: Any) -> int:
         return size if isinstance(size, int) else int(size.xreplace(sizes))
 

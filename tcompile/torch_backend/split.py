@@ -12,14 +12,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from .backward import Compiled, Grads, Postponed, export, lower_of
 from .gpus import borrowing
 from .lazy import address_getter
 from .tensors import tensor_behind
-
-Node = Any  # one of PyTorch's
 
 
 class PytorchHalves:

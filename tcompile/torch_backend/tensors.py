@@ -81,12 +81,12 @@ class _Borrowed(ForeignBlock):
     __slots__ = ()
 
 
-def owner_for(x: torch.Tensor, device: Device) -> Any:
+def owner_for(x: torch.Tensor, device: Device) -> object:
     """What keeps the tensor's memory alive for a plan."""
     return x if device is CPU else _Borrowed(gpu_of(device), x.data_ptr(), 0, x)
 
 
-def tensor_behind(owner: Any) -> Any:
+def tensor_behind(owner: Any) -> torch.Tensor | None:
     """The tensor that `owner_for` was given, or None for memory of our own."""
     if isinstance(owner, torch.Tensor):
         return owner

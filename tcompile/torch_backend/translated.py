@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ class Translated:
         """Dynamo's graph, its inputs and fake outputs, and the function's result, made of those."""
         mode, found = Imagined({}), [None, (), ()]
 
-        def backend(graph: torch.fx.GraphModule, examples: Any) -> Callable[..., Any]:
+        def backend(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             compiler_for(graph, None, {})
 
             def run(*inputs: Any) -> Any:

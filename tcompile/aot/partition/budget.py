@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir.graph import Node, ancestors, size_hint
 from ...ir.sym import hint
@@ -43,7 +43,10 @@ def fit_budget(
     costs: Costs,
     is_strict: bool = True,
 ) -> Choice:
-    """`completed` adds what must be saved beside a choice. On symbolic sizes, this adds a guard."""
+    """The first choice of saved values along the chain that meets the budget.
+
+    `completed` adds what must be saved beside a choice. On symbolic sizes, this adds a guard.
+    """
     full = nbytes(default)
     fraction = Fraction(budget if isinstance(budget, float) else 0).limit_denominator(1 << 20)
     scale, limit = fraction.denominator, full * fraction.numerator
@@ -74,7 +77,7 @@ def fit_budget(
     return best
 
 
-def _refusal(budget: Any, least: int, full: int) -> BudgetTooLow:
+def _refusal(budget: float, least: int, full: int) -> BudgetTooLow:
     return BudgetTooLow(
         f"memory_budget={budget} cannot be met. The least that can is {least} bytes, or "
         f"{-(-1000 * least // full) / 1000} of the default. The rest are results that the backward "
@@ -108,8 +111,11 @@ def _candidates(
 def _cheapest_first(
     values: Sequence[Node], at_hand: Collection[Node], costs: Costs
 ) -> Iterator[Node]:
-    """By seconds for each byte. A value costs as much as the whole stretch that it would join up, so
-    those that are left stay evenly spread."""
+    """The values in the order in which to give them up: the fewest seconds for each byte first.
+
+    A value costs as much as the whole stretch that it would join up, so those that are left stay
+    evenly spread.
+    """
     numbers = {node: number for number, node in enumerate(values)}
     seconds, neighbours = [], [set[int]() for _ in values]
     for number, node in enumerate(values):

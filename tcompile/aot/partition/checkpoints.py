@@ -29,7 +29,10 @@ def mark_checkpoint(begins: bool) -> None:
 
 
 def spans(marks: Marks, what: str) -> list[Span]:
-    """The outermost. A graph break leaves a span without its beginning, or without its end."""
+    """The outermost spans between marks of this name.
+
+    A graph break leaves a span without its beginning, or without its end.
+    """
     found: list[Span] = []
     depth = 0
     for name, begins, age in marks:
@@ -46,8 +49,11 @@ def spans(marks: Marks, what: str) -> list[Span]:
 
 
 def honour_checkpoints(joint: JointGraph, marks: Marks) -> None:
-    """What is made inside is computed again. What comes out is not, or the checkpoints after it
-    would each repeat this one too."""
+    """Mark which values the cut may not save, and which it may not compute again.
+
+    What is made inside a checkpoint is computed again. What comes out is not, or the checkpoints
+    after it would each repeat this one too.
+    """
     bounds = [age for span in spans(marks, "checkpoint") for age in span]
     if not bounds:
         return

@@ -19,7 +19,8 @@ from ...runtime.memo import remembered
 from .joint import JointGraph
 from .mincut import SINK, SOURCE, UNCUTTABLE, Network
 
-# Passes over the value's bytes. The odd tenth prefers what holds no more memory.
+# What saving a value costs, in passes over its bytes. The extra tenth breaks ties in favour of
+# values that are in memory anyway.
 HELD_ANYWAY = 1.0  # an input or an output: it is only read
 STORED_ANYWAY = 1.1  # the forward writes it, and would then have freed it
 NOT_STORED = 2.1  # it would have stayed in registers: a write and a read
@@ -29,6 +30,7 @@ _LAUNCHES = (P.Matmul, P.GroupedMatmul, P.Extern)  # they read their operands fr
 
 
 def choose_saved(joint: JointGraph, options: CompileOptions) -> list[Node]:
+    """The forward's values to save. The answer is kept on disk, for the next process."""
     sources, forward, gradients = joint.sources, joint.forward, joint.gradients
     in_forward = set(forward)
     backward = [node for node in ancestors(gradients, in_forward) if node not in in_forward]
@@ -46,24 +48,32 @@ def choose_saved(joint: JointGraph, options: CompileOptions) -> list[Node]:
 
 
 def peaks_of_repeated_products(computed: Sequence[Node]) -> set[Node]:
-    """What a backward must compute again even if it is at hand, as an output is."""
+    """The maxima that a backward must compute again, even if they are at hand as outputs.
+
+    It compares them with products that it computes again, whose last bits may differ.
+    """
     return compared_peaks(computed, from_matmuls(computed, ()))
 
 
 def _cut(joint: JointGraph, backward: Sequence[Node], costs: Costs) -> list[Node]:
+    """Build the flow network, and cut it.
+
+    Each value that could be saved is an arc, from its entry vertex to its exit, and cutting that arc
+    saves it. An arc from SOURCE to its entry has the price of computing it again, and its operands'
+    exits lead to its entry. The values that the backward reads lead to SINK.
+    """
     sources, overwritten, results = joint.sources, joint.overwritten, joint.results
     forward, gradients = joint.forward, joint.gradients
     in_forward = set(forward)
     wanted = [x for node in backward for x in node.inputs if x in in_forward]
     wanted += [node for node in gradients if node in in_forward]
     candidates = ancestors(wanted, sources)
-    stored, held = (
-        _stored_by_forward(forward, sources),
-        {*sources, *results}.difference(overwritten),
-    )
+    stored = _stored_by_forward(forward, sources)
+    held = {*sources, *results}.difference(overwritten)
     # A matmul reads its operands from memory, so computing one again saves no traffic.
     multiplied = {x.viewed() for node in backward if node.op in _LAUNCHES for x in node.inputs}
 
+    # Attention's scores are computed again inside its kernels, though they come from matmuls.
     scores = never_stored(forward, set(results))
     again = scores | compared_peaks(backward, scores)
     stored -= again
@@ -78,22 +88,22 @@ def _cut(joint: JointGraph, backward: Sequence[Node], costs: Costs) -> list[Node
             continue
         if node in joint.never_repeated:
             network.connect(SOURCE, vertex)
-        if (
-            node in sources
-            or not (can_fuse(node) or node.op is P.Cat or node in again)
-            or (node in multiplied and node in stored)
-        ):
+        can_repeat = node not in sources and (can_fuse(node) or node.op is P.Cat or node in again)
+        if not can_repeat or (node in multiplied and node in stored):
             network.connect(SOURCE, vertex)
         else:
             for x in set(node.inputs):
                 network.connect(entry[x] + 1, vertex)
             if ticks := round(costs.repeat(node) / TICK):
                 network.connect(SOURCE, vertex, ticks)
-        passes = HELD_ANYWAY if node in held else STORED_ANYWAY if node in stored else NOT_STORED
-        if node in joint.copied:
-            passes = COPIED
         if node in joint.kept_anyway:
-            passes = 0
+            passes = 0.0
+        elif node in joint.copied:
+            passes = COPIED
+        elif node in held:
+            passes = HELD_ANYWAY
+        else:
+            passes = STORED_ANYWAY if node in stored else NOT_STORED
         is_view = node.op.kind is Kind.VIEW and node not in sources
         ticks = round(costs.traffic(passes) / TICK) * size_hint(node) + 1
         network.connect(vertex, vertex + 1, UNCUTTABLE if is_view else ticks)

@@ -34,7 +34,10 @@ def returned_logits(
 def spare_logits(
     joint: JointGraph, build: Builder, sizes: ChunkSizes, notes: list[Note]
 ) -> dict[Node, Node]:
-    """Changes `joint`. Gives what stands, in any backward, for each gradient that was moved."""
+    """Change `joint` so that no loss's logits are saved.
+
+    For each gradient that has moved into the forward, it gives the node that replaces it in a backward.
+    """
     products = [node.nbytes for node in joint.forward if node.op is P.Matmul]
     if all(isinstance(nbytes, int) and nbytes < 2 * sizes.nbytes for nbytes in products):
         return {}
@@ -53,7 +56,8 @@ def spare_logits(
             if obstacle and hindrance:
                 obstacle += f" (that is needed since {hindrance})"
         if obstacle is not None:
-            notes += [Note(REWRITE, obstacle, loss.seed.origin)] * loss.is_worth_a_note()
+            if loss.is_worth_a_note():
+                notes.append(Note(REWRITE, obstacle, loss.seed.origin))
         elif hindrance:
             joint.never_saved.update(node for node in loss.made_from if node in in_forward)
         else:
@@ -192,7 +196,10 @@ class _Before:
 def substituted(
     gradients: Sequence[Node], replacements: Mapping[Node, Node], backward_start: int
 ) -> list[Node]:
-    """All of the backward is made anew, so that its nodes keep their order, which is their age."""
+    """The gradients, computed from the replacements in place of the nodes that those replace.
+
+    All of the backward is made anew, so that its nodes keep their order, which is their age.
+    """
     if not replacements:
         return list(gradients)
     stop, new = _Before(backward_start, replacements), dict(replacements)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ...codegen.planner import plan_memory
 from ...core.tracing import TracingContext
@@ -24,12 +23,14 @@ from .losses import spare_logits
 
 
 class Saving:
-    """For one region. For a backward, as in a higher derivative, the cut is all there is."""
+    """Chooses what one region saves. A backward's region has no checkpoints, losses or budget."""
 
     def __init__(self, context: TracingContext, options: CompileOptions, is_forward: bool) -> None:
         self._context, self._options, self._is_forward = context, options, is_forward
-        self.replacements: dict[Node, Node] = {}  # see `losses.py`
-        self.rebuilt: list[Node] = []  # see `budget.py`
+        # For each gradient that has moved into the forward, its node in a backward: see `losses.py`.
+        self.replacements: dict[Node, Node] = {}
+        # The values that a backward computes first, and then treats as saved: see `budget.py`.
+        self.rebuilt: list[Node] = []
         self.notes: list[Note] = []
         self._budget = options.memory_budget if is_forward else None
 
@@ -52,18 +53,18 @@ class Saving:
         completed: Callable[[list[Node]], list[Node]],
         peak: Callable[[Choice], int],
     ) -> Choice:
-        """The values in `free` are at hand, and do not count."""
+        """The `default` choice, cut down to the budget. The values in `free` do not count."""
         budget = self._budget
         if budget is None:
             return Choice(default, [])
         nodes = ancestors([*joint.results, *joint.gradients, *joint.forward, *joint.sources])
         roles = joint.results, joint.gradients, [x for x in nodes if x in free]
 
-        def nbytes(saved: list[Node]) -> Any:
+        def nbytes(saved: list[Node]) -> int:
             return sum(x.nbytes for x in saved if x not in free)
 
         def known_peak(choice: Choice) -> int:
-            """Every budget goes through the same choices."""
+            """It is kept on disk, since every budget goes through the same choices."""
             options = "peak", self._options
             return remembered("partitions", nodes, [*roles, *choice], lambda: peak(choice), options)
 
@@ -80,8 +81,10 @@ class Saving:
         eager: Sequence[Node],
         watched: Sequence[Node],
     ) -> list[Node]:
-        """For a backward that runs later. `eager` are the values that eager saves, and `watched`
-        those that are saved whatever they cost."""
+        """The values to save for a backward that runs after the call has returned.
+
+        `eager` are the values that eager saves, and `watched` those that are saved whatever they cost.
+        """
         cut, sources = self._cut(joint), joint.sources
         # All that eager saves must stay within reach, for higher derivatives.
         needs = eager if self._budget is None else [*eager, *joint.wanted()]
@@ -121,8 +124,11 @@ class Saving:
         writes: dict[int, Node],
         shortcuts: Shortcuts,
     ) -> Graph:
-        """Where the function runs its own backward, with a checkpoint or a budget, the graph is in
-        stages, so that the backward is given only what was saved."""
+        """The graph that computes `outputs` from `sources`.
+
+        If the function runs its own backward, with a checkpoint or a budget, the graph is in stages,
+        so that this backward too is given only what was saved.
+        """
         marks, budget = self._context.marks, self._budget
         backwards = spans(marks, "backward") if self._is_forward else []
         if not backwards or (budget is None and not spans(marks, "checkpoint")):
@@ -130,18 +136,29 @@ class Saving:
         ends, at_hand = [*outputs, *writes.values()], dict(sources)
         stages: list[list[Node]] = []
         # A stage also ends with each backward but the last, so that none of it is ever repeated.
-        for number, age in enumerate([age for span in backwards for age in span][:-1]):
+        boundaries = []
+        for begin, end in backwards:
+            boundaries += [(begin, True), (end, False)]
+        for age, starts_backward in boundaries[:-1]:
             results = [x for x in dict.fromkeys(ends) if x.age < age and x not in at_hand]
             forward = [x for x in ancestors(ends, at_hand) if x.age < age or x in at_hand]
             later = [x for x in ends if x.age >= age]
-            joint = JointGraph(at_hand, (), results, forward, later, (), int(age))
-            saved = choose_saved(joint, self._options) if number % 2 else self._cut(joint)
+            joint = JointGraph(
+                sources=at_hand,
+                overwritten=(),
+                results=results,
+                forward=forward,
+                gradients=later,
+                tangents=(),
+                backward_start=int(age),
+            )
+            saved = self._cut(joint) if starts_backward else choose_saved(joint, self._options)
             saved = [x for x in saved if x not in at_hand and x not in results]
-            if not number % 2:
+            if starts_backward:
 
                 def peak(choice: Choice, results: list[Node] = results) -> int:
                     stage = results + choice.saved + choice.rebuilt
-                    graph = _in_stages(sources, outputs, writes, [*stages, stage])
+                    graph = extract(sources, outputs, writes, stages=[*stages, stage])
                     return self._plan(graph).peak_bytes(self._context.sizes.values)
 
                 # Nothing runs between the two halves, so what would be rebuilt may as well stay.
@@ -149,14 +166,16 @@ class Saving:
                 saved = choice.saved + choice.rebuilt
             stages.append(results + saved)
             at_hand = at_hand | dict.fromkeys(stages[-1])
-        return _in_stages(sources, outputs, writes, stages, shortcuts=shortcuts)
+        return extract(sources, outputs, writes, shortcuts=shortcuts, stages=stages)
 
 
 def _in_place_of_copies(joint: JointGraph, cut: list[Node]) -> set[Node]:
     """Saved values that could be computed again only from larger copies of inputs, as autocast's
     weights are. A budget takes them for inputs."""
+    if not joint.copied:
+        return set()
     at_hand, found = {*cut, *joint.sources}, set()
-    for node in cut if joint.copied else ():
+    for node in cut:
         behind = [x for x in ancestors(node.inputs, at_hand) if x in joint.sources]
         if sum(size_hint(x) for x in behind if x in joint.copied) >= size_hint(node):
             found.add(node)
@@ -174,22 +193,5 @@ def backward_graph(
     writes = writes or {}
     needed = set(ancestors([*gradients, *writes.values()], {*sources, *rebuilt})) if rebuilt else ()
     first = [x for x in rebuilt if x in needed and x not in sources]
-    return _in_stages(
-        sources, gradients, writes, [first] if first else [], backward_start, shortcuts
-    )
-
-
-def _in_stages(
-    sources: dict[Node, Shape | None],
-    outputs: list[Node],
-    writes: dict[int, Node],
-    stages: list[list[Node]],
-    backward_start: int = 0,
-    shortcuts: Shortcuts | None = None,
-) -> Graph:
-    wanted = [*outputs, *(x for stage in stages for x in stage)]
-    graph = extract(sources, wanted, writes, backward_start, shortcuts=shortcuts)
-    rest = iter(graph.outputs[len(outputs) :])
-    graph.stages = [[next(rest) for _ in stage] for stage in stages]
-    del graph.outputs[len(outputs) :]
-    return graph
+    stages = [first] if first else []
+    return extract(sources, gradients, writes, backward_start, shortcuts=shortcuts, stages=stages)

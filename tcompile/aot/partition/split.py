@@ -23,7 +23,7 @@ _POSTPONED = (P.Matmul, P.GroupedMatmul, P.Extern, P.Scatter)
 
 
 class Parts(NamedTuple):
-    """Numbers are places among the whole graph's inputs and outputs."""
+    """A backward graph in two parts. The numbers are places among the whole's inputs and outputs."""
 
     first: Graph  # from all the inputs, to the `early` outputs and then the `handed` values
     second: Graph  # from the `reread` inputs and then the `handed` values, to the `late` outputs
@@ -121,7 +121,7 @@ def _cheapest_cut(
 
 
 def _price(node: Node, is_fixed: bool) -> int:
-    """Of handing a value over: its bytes. The 1 prefers few values to many."""
+    """What handing a value to the second part costs: its bytes, and 1 to prefer few values to many."""
     if node.op.kind is not Kind.VIEW or is_fixed:
         return size_hint(node) + 1
     if strided(node) is None and strided(node.inputs[0]) is not None:  # it is a copy anyway
@@ -143,10 +143,7 @@ def _part(
     outputs = [*(whole.outputs[place] for place in places), *handed]
     computed = set(ancestors(outputs, leaves)).difference(leaves)
     stages = [own for stage in whole.stages if (own := [x for x in stage if x in computed])]
-    graph = extract(leaves, [*outputs, *(x for stage in stages for x in stage)], late=repeated)
-    staged = iter(graph.outputs[len(outputs) :])
-    graph.stages = [[next(staged) for _ in stage] for stage in stages]
-    del graph.outputs[len(outputs) :]
+    graph = extract(leaves, outputs, late=repeated, stages=stages)
     graph.spare = [own for x, own in zip(inputs, graph.inputs) if x in spare]
     assert whole.placement is not None
     homes = whole.placement.outputs

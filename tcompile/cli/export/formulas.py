@@ -124,12 +124,14 @@ def simplified(conditions: Sequence[str]) -> list[str]:
         larger = {own: n for own, n in products.items() if own != factors}
         if _is_implied(f"{' * '.join(factors)} < {most + 1}", larger):
             del products[factors], bounds[" * ".join(factors)]
-    tests = [
-        f"{name} == {span.start}"
-        if len(span) == 1
-        else f"{span.start} <= {name}" + f" <= {span.stop - 1}" * (span.stop < _LARGEST)
-        for name, span in ranges.items()
-    ]
+    tests = []
+    for name, span in ranges.items():
+        if len(span) == 1:
+            tests.append(f"{name} == {span.start}")
+        elif span.stop < _LARGEST:
+            tests.append(f"{span.start} <= {name} <= {span.stop - 1}")
+        else:
+            tests.append(f"{span.start} <= {name}")
     return tests + others + [f"{term} <= {most}" for term, most in bounds.items()]
 
 

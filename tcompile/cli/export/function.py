@@ -141,10 +141,12 @@ class _Printer:
             name = self._as(fake, buffer, any(buffer is x for x in self._inputs))
             if name != buffer.name:
                 # PyTorch lets no one change a Function's view in place: it is one only if it must be.
-                name, view = self._new("result"), name + ".detach()" * function.is_alone(fake)
+                view = f"{name}.detach()" if function.is_alone(fake) else name
+                name = self._new("result")
                 yield f"{name} = {view}"
             results.append(name)
-            constant += [name] * all(fake is not other for other in region.outputs)
+            if all(fake is not other for other in region.outputs):
+                constant.append(name)
         if constant:
             yield f"ctx.mark_non_differentiable({', '.join(constant)})"
         yield f"return {commas(results)}"

@@ -15,6 +15,7 @@ from ...report.describe import has_triton
 from ...report.pointers import pointer_arguments
 from ...runtime.plan import Launch
 from ...runtime.triton import toolchain
+from ...runtime.triton.function import TritonFunction
 from ..errors import UsageError
 from .text import Spell
 
@@ -46,10 +47,10 @@ class Kernels:
 
     def add(self, launch: Launch, names: dict[str, str], sizes: SizeEnv, spell: Spell) -> Defined:
         """The alternative that fits the target. `names` are for its pointers."""
-        if launch.kind != "triton" or launch.reprint is None:
+        if not isinstance(launch.code, TritonFunction) or launch.reprint is None:
             raise UsageError(f"{launch.name} has no Triton kernel, so it cannot be exported")
         choice, pointers = self._choice(launch.code), pointer_arguments(names)
-        named = launch.reprint(pointers)
+        named = launch.reprint(pointers).code_as(TritonFunction)
         code = (named, *named.alternatives)[choice]
         if code.needs_aligned:
             plain = (named, *named.alternatives)[self._choice(launch.code, is_plain=True)]

@@ -27,14 +27,20 @@ def followed_orders(
         waiting = [n for n, y in enumerate(results) if y.ndim == rank > 1 and n not in found]
         usual = spec.memory_order() if waiting else ()
         followed: dict[int, list[Shape]] = {n: [] for n in waiting}
-        for order in dict.fromkeys([usual, *_common_orders(rank)] if waiting else ()):
-            specs = [*inputs.specs[:place], spec._replace(order=order), *inputs.specs[place + 1 :]]
-            probe = Prober(subject, Inputs(specs, sizes)).at(sizes)
-            made = result_tensors(probe.run.result)[1] if probe else []
-            for n in waiting if len(made) == len(results) else ():
-                meta = made[n]._meta
-                has_moved = order == usual or not meta.lies_in_order(usual)
-                if len(meta.shape) == rank and has_moved and meta.lies_in_order(order):
-                    followed[n].append(order)
+        if waiting:
+            for order in dict.fromkeys([usual, *_common_orders(rank)]):
+                specs = [
+                    *inputs.specs[:place],
+                    spec._replace(order=order),
+                    *inputs.specs[place + 1 :],
+                ]
+                probe = Prober(subject, Inputs(specs, sizes)).at(sizes)
+                made = result_tensors(probe.run.result)[1] if probe else []
+                if len(made) == len(results):
+                    for n in waiting:
+                        meta = made[n]._meta
+                        has_moved = order == usual or not meta.lies_in_order(usual)
+                        if len(meta.shape) == rank and has_moved and meta.lies_in_order(order):
+                            followed[n].append(order)
         found |= {n: (place, own) for n, own in followed.items() if own[1:] and own[0] == usual}
     return found

@@ -15,6 +15,7 @@ from ...report.describe import kernel_provenance
 from ...report.joint import Half
 from ...report.stages import printable, short_lines
 from ...runtime.plan import Launch, LibraryCall
+from ...runtime.triton.function import TritonFunction
 from ..errors import UsageError
 from .kernels import Kernels
 from .text import Namer, Spell, commas, indented, is_row_major, laid_out
@@ -166,7 +167,9 @@ class Operator:
 
     def _launch(self, launch: Launch) -> Iterator[str]:
         scope = self._scope
-        names = self._pointers.get(launch.code, {})
+        names = (
+            self._pointers.get(launch.code, {}) if isinstance(launch.code, TritonFunction) else {}
+        )
         kernel = scope.kernels.add(launch, names, scope.symbols, scope.spell)
 
         def spell(value: Any) -> str:
@@ -176,7 +179,11 @@ class Operator:
         pointers: Any = [
             self._pointer(*at, dtype) for at, dtype in zip(launch.buffers, _buffer_types(launch))
         ]
-        given = [kernel.name, programs, *launch.code.arguments(pointers, "errors", scalars)]
+        given = [
+            kernel.name,
+            programs,
+            *launch.code_as(TritonFunction).arguments(pointers, "errors", scalars),
+        ]
         tile = f"TILES[{kernel.name!r}]"
         if kernel.held is not None:
             tile = f"_holding({tile}, {spell(kernel.held)})"
@@ -194,7 +201,7 @@ class Operator:
         yield f"    _launch({', '.join([kernel.plain, *given[1:]])}, **TILES[{kernel.plain!r}])"
 
     def _library_lines(self, launch: Launch) -> Iterator[str]:
-        call, spell = launch.code, self._scope.spell
+        call, spell = launch.code_as(LibraryCall), self._scope.spell
         function, places, keywords = in_pytorch(call.routine, call.operands, call.results)
         yield f"{function}("
         for place in places:
@@ -209,4 +216,7 @@ class Operator:
 def _buffer_types(launch: Launch) -> list[dtypes.DType]:
     if isinstance(launch.code, LibraryCall):
         return [x.dtype for x in (*launch.code.operands, *launch.code.results)]
-    return [_POINTED[kind] for _, kind in launch.code.signature[: len(launch.buffers)]]
+    return [
+        _POINTED[kind]
+        for _, kind in launch.code_as(TritonFunction).signature[: len(launch.buffers)]
+    ]

@@ -67,7 +67,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_literal, value))}{',' if len(value) == 1 else ''})"
     if not isinstance(value, int | float | str | bytes | None):
         raise UsageError(f"a {type(value).__name__} cannot be written into the exported file")
     return repr(value)
@@ -161,9 +161,10 @@ class Export:
         # Kernels that were chosen for smaller sizes than were given may be slow at those.
         given = first.probe.sizes.items()
         larger = [n for n in left_by([first]) if all(probes[n].sizes[k] >= v for k, v in given)]
-        for place in (larger[len(larger) // 2], larger[-1]) if larger else ():
-            if not left_by([case_at(place)]):
-                return [case_at(place)]
+        if larger:
+            for place in (larger[len(larger) // 2], larger[-1]):
+                if not left_by([case_at(place)]):
+                    return [case_at(place)]
         cases = [first]
         while (left := left_by(cases)) and len(cases) < MOST_IN_FAMILY:
             tried = map(case_at, (left[-1], left[len(left) // 2], left[0]))
@@ -244,7 +245,10 @@ class Export:
         """One for gradients of all results and, if there are several, one for each. And their guards."""
         region, backwards, guards = program.region, [], []
         trained = [n for n, y in enumerate(returned) if any(x is y for x in region.outputs)]
-        for places in [trained] * bool(trained) + [[n] for n in trained if len(trained) > 1]:
+        choices = [trained] if trained else []
+        if len(trained) > 1:
+            choices += [[n] for n in trained]
+        for places in choices:
             arrived = tuple(any(x is returned[n] for n in places) for x in region.outputs)
             variant, own = backward_of(region, arrived)
             if variant is None:
@@ -370,7 +374,7 @@ class Export:
         lines += self._cases
         if self._sizes:
             lines += ['raise ValueError(f"no kernels were exported for the sizes {sizes}")']
-        parameters = ", ".join(self._arguments + ["weights"] * bool(of_weights))
+        parameters = ", ".join([*self._arguments, "weights"] if of_weights else self._arguments)
         if of_weights:
             about = "`weights` is a module, or a dict, with the original's parameters and buffers."
             lines.insert(0, f'"""{about}"""')
@@ -443,9 +447,10 @@ def _bracketed(items: list[str], between: str) -> str:
 def _user_of(recording: Recording, place: int) -> str:
     """Says which call has the number at this place."""
     place -= sum(count_numbers(given.layout) for given in recording.structure.inputs)
-    for call, origin in zip(recording.structure.calls, recording.origins) if place >= 0 else ():
-        place -= count_numbers(call.arguments)
-        if place < 0 and origin is not None:
-            where = short_place({"file": origin[0], "line": origin[1]})
-            return f"a number given to {call.operator.__name__.strip('_')} at {where}"
+    if place >= 0:
+        for call, origin in zip(recording.structure.calls, recording.origins):
+            place -= count_numbers(call.arguments)
+            if place < 0 and origin is not None:
+                where = short_place({"file": origin[0], "line": origin[1]})
+                return f"a number given to {call.operator.__name__.strip('_')} at {where}"
     return "a size of a tensor from outside"

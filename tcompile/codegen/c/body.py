@@ -50,7 +50,8 @@ class Body:
     def declare(self, kind: str, name: str, value: str, const: bool = True) -> str:
         """Gives the text by which later statements refer to it."""
         if self.copies == 1:
-            self.out(f"{'const ' * const}{kind} {name} = {value};")
+            qualifier = "const " if const else ""
+            self.out(f"{qualifier}{kind} {name} = {value};")
             return name
         self.out(f"{kind} {name}[{self.copies}]; X{self.copies}({name}[u] = {value};)")
         return f"{name}[u]"

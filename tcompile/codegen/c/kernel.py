@@ -44,7 +44,8 @@ class Printer:
 
     def source(self) -> str:
         shared_by_rows = self.schedule.owned is None
-        with self.out.block("for (i64 unit = begin; unit < end; unit++)" * shared_by_rows):
+        loop = "for (i64 unit = begin; unit < end; unit++)" if shared_by_rows else ""
+        with self.out.block(loop):
             self._unit()
         if self.schedule.streams:
             self.out("fence();")
@@ -292,7 +293,7 @@ class Printer:
         body, schedule = self.body, self.schedule
         for dtype, place in self.places_ahead():
             in_a_line = ceil_div(64, schedule.lanes * dtype.itemsize)
-            once_a_line = f"if (u % {in_a_line} == 0) " * (body.copies > 1)
+            once_a_line = f"if (u % {in_a_line} == 0) " if body.copies > 1 else ""
             body.each(f"{once_a_line}__builtin_prefetch({place}, 0, 2);")
 
     def _for_totals(self, statement: str) -> None:

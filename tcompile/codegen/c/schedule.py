@@ -116,8 +116,10 @@ class Schedule:
             for sweep in self.passes
             for expr in reachable(sweep.needs(), lambda e: not self.varies(e))
         )
+        if not self.across:
+            return []
         chosen = []
-        for axis in reversed(self.kernel.columns) if self.across else ():
+        for axis in reversed(self.kernel.columns):
             if at_most(axis.extent, NARROWEST_VECTOR):
                 statements *= hint(axis.extent)
                 if statements <= LONGEST_UNROLLED:

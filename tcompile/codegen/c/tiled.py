@@ -82,7 +82,8 @@ class TilePrinter(Printer):
             for name, stride in zip((row, column), matrix.strides)
             if name
         ]
-        return " + ".join([self.names[matrix.buffer], *[start] * (start != "0"), *steps])
+        offsets = steps if start == "0" else [start, *steps]
+        return " + ".join([self.names[matrix.buffer], *offsets])
 
     def call(self, dtype: DType, function: str, *arguments: Any) -> None:
         if dtype not in self._libraries:

@@ -107,7 +107,9 @@ def _families(bundle: Bundle, pointers: dict[Any, str]) -> list[_Family]:
         assert isinstance(step.job, Kernel)
         part, code, offsets = printed(step.job)
         key = code, source((part.programs, *part.head.scalars.values))
-        given = [pointers[x] + f" + {n}" * bool(n) for x, n in zip(step.buffers, offsets)]
+        given = [
+            f"{pointers[x]} + {n}" if n else pointers[x] for x, n in zip(step.buffers, offsets)
+        ]
         families.setdefault(key, _Family(part, code, [])).members.append(given)
     return list(families.values())
 

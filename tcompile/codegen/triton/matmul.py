@@ -14,6 +14,7 @@ from ...ir.sym import ceil_div, divide, hint, same
 from ...machine.options import CompileOptions
 from ...machine.tiling import SMALLEST_SIDE, Tile, Tiling
 from ...runtime.plan import Launch, Rival
+from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Store, Write
 from ...schedule.tiled import Matrix, Tiled
 from ..arguments import Names
@@ -48,7 +49,9 @@ def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Laun
         tiles = [x for x in replace(tiling, is_crowded=False).ranked if x != first.tile]
         forms = dict.fromkeys([first, Form(first.tile), *map(form_for, tiles[:MOST_RIVALS])])
         others = (_launch(tiled, options, None, tiling, form) for form in [*forms][1:])
-        chosen.rivals = [Rival(x.code, x.scalars, range(len(tiled.buffers))) for x in others]
+        chosen.rivals = [
+            Rival(x.code_as(TritonFunction), x.scalars, range(len(tiled.buffers))) for x in others
+        ]
     return chosen
 
 

@@ -125,7 +125,8 @@ _UP_TO_BOUND = """\
 
 def _key(dtype: DType, descending: bool, whole: str, highest: int) -> str:
     key = _FLOAT_KEY if dtype.kind == FLOAT else "    key = x.to({whole})"
-    return f"{key.format(whole=whole, highest=highest)}\n    return {'~' * descending}key"
+    result = "~key" if descending else "key"
+    return f"{key.format(whole=whole, highest=highest)}\n    return {result}"
 
 
 def generate(node: Node) -> Launch:

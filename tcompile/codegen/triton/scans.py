@@ -55,7 +55,9 @@ class Scans:
     def start(self, exprs: list[Expr]) -> None:
         """Before a loop over a row that computes these."""
         for scan in exprs:
-            for part in _parts(scan)[1] if scan.op in P.SCANS else ():
+            if scan.op not in P.SCANS:
+                continue
+            for part in _parts(scan)[1]:
                 carry = f"{self._name(scan, part)}_carry"
                 self.values.assign(carry, self._neutral(part, self._shape(1)))
 
@@ -68,7 +70,7 @@ class Scans:
             if reverse and self.in_columns:  # the lanes past the row's end come first
                 term = f"tl.where({self.in_columns}, {term}, {self._neutral(part)})"
             assign(name, f"tl.broadcast_to({term}, {self._shape(self.tile.wide)})")
-        own, direction = ", ".join(names), ", reverse=True" * reverse
+        own, direction = ", ".join(names), ", reverse=True" if reverse else ""
         if combine:
             assign(own, f"tl.associative_scan(({own}), {self.axis}, {combine}{direction})")
         else:

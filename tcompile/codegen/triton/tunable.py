@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ...ir.sym import SizeEnv, SymInt, source
 from ...schedule.kernel import Kernel, Write
+from ...schedule.step import Job
 from ..arguments import Scalars, buffer_names
 from . import scalar
 from .kernel import Printer
@@ -40,8 +41,8 @@ class _Scalars(Scalars):
         return super().__call__(value)
 
 
-def is_tunable(job: Any) -> bool:
-    """In a scatter's tile, if it were smaller, two threads would add the same element."""
+def is_tunable(job: Job | None) -> TypeGuard[Kernel]:
+    """Whether its tile may be any size. In a scatter's, two threads could add the same element."""
     return isinstance(job, Kernel) and all(x.write is not Write.SCATTER for x in job.stores)
 
 

@@ -69,7 +69,8 @@ class Values:
         """Names follow from the kernel's structure alone, so equal kernels have equal source."""
         if owner not in self._names:
             stem = stem or self._stem(owner)
-            self._names[owner] = f"{stem}{'_' * stem[-1].isdigit()}{self._stems[stem]}"
+            separator = "_" if stem[-1].isdigit() else ""
+            self._names[owner] = f"{stem}{separator}{self._stems[stem]}"
             self._stems[stem] += 1
         return self._names[owner]
 
@@ -87,12 +88,12 @@ class Values:
             return
         file, line = expr.origin
         is_backward = getattr(expr.origin, "operator", "").endswith("backward")
-        place = f"{'backward of ' * is_backward}{os.path.basename(file)}:{line}"
+        place = f"{'backward of ' if is_backward else ''}{os.path.basename(file)}:{line}"
         if place not in self._quoted:
             self._quoted.add(place)
             text = f"{place}  {linecache.getline(file, line).strip()}".strip()
             plain = "".join(c if c.isprintable() else " " for c in text)  # so it stays one comment
-            self.out(f"# {plain[:LONGEST_QUOTE]}{'...' * (len(plain) > LONGEST_QUOTE)}")
+            self.out(f"# {plain[:LONGEST_QUOTE]}{'...' if len(plain) > LONGEST_QUOTE else ''}")
 
     def assign(self, name: str, text: str) -> str:
         self.out(f"{name} = {scalar.tidy(text)}")

@@ -28,7 +28,7 @@ MODERATE = 1e3  # a larger number in the scores could take a log-sum-exp's digit
 
 
 class GeneratedAttention:
-    """For one forward, and for each of its backward passes."""
+    """Rewrites the attentions of one forward, and of each of its backward passes."""
 
     def __init__(self, options: CompileOptions) -> None:
         # Where a thread holds whole rows, a second sweep over them multiplies nothing again.
@@ -42,7 +42,10 @@ class GeneratedAttention:
         return [*self._outputs.items(), *self._log_sum_exps.items()]
 
     def take(self, results: Sequence[Node], backward_start: int | None) -> None:
-        """The backward's nodes begin at the age `backward_start`, unless it is in the forward's graph."""
+        """Rewrite each attention that leads to these results.
+
+        The backward's nodes begin at the age `backward_start`. With None there is no separate backward.
+        """
         if not self._sweeps:
             return
         nodes = ancestors([*results, *self._outputs.values()])
@@ -56,12 +59,13 @@ class GeneratedAttention:
                     and output.age < backward_start
                 ):
                     self._outputs.setdefault(scores.operand_of(output), output)
-        users = users_of(ancestors([*results, *self._outputs.values()]) if found else ())
-        for scores in found if backward_start is not None else ():
-            self._use_log_sum_exp(scores, users, backward_start or 0)
+        if found and backward_start is not None:
+            users = users_of(ancestors([*results, *self._outputs.values()]))
+            for scores in found:
+                self._use_log_sum_exp(scores, users, backward_start)
 
     def take_backward(self, gradients: Sequence[Node], backward_start: int) -> None:
-        """For a backward that has been traced since. It can read only what was saved for the first."""
+        """Rewrite a backward that was traced after the cut. It can read only what has been saved."""
         if self._outputs or self._log_sum_exps:
             self._is_cut = True
             self.take(gradients, backward_start)

@@ -250,14 +250,15 @@ def interrupted(nodes: Sequence[Node], ignored: Container[Node]) -> list[Note]:
     exp_of = {exp: exp for exp in exps}  # for each of the weights
     direct = multiplied.intersection(exps)
     is_seen: dict[Node, bool] = {}  # for each exp that reaches a matmul
-    for node in nodes if exps else ():
-        for x in filter(exp_of.__contains__, node.inputs):
-            if node.op is P.Matmul:
-                is_seen[exp_of[x]] = is_seen.get(exp_of[x]) or x in direct
-            elif _passed_on(node):
-                exp_of.setdefault(node, exp_of[x])
-                if x in direct and x in same_size(node):
-                    direct.add(node)
+    if exps:
+        for node in nodes:
+            for x in filter(exp_of.__contains__, node.inputs):
+                if node.op is P.Matmul:
+                    is_seen[exp_of[x]] = is_seen.get(exp_of[x]) or x in direct
+                elif _passed_on(node):
+                    exp_of.setdefault(node, exp_of[x])
+                    if x in direct and x in same_size(node):
+                        direct.add(node)
     reason = "the scores are sliced, joined or broadcast between the matmuls"
     return [Note("attention", reason, exp.origin) for exp, seen in is_seen.items() if not seen]
 

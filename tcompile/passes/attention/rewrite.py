@@ -122,7 +122,9 @@ class _Rewrite:
 
     def outside(self, wanted: Node) -> Node:
         """The node in the new graph."""
-        for node in () if wanted in self.new else ancestors([wanted], self):
+        if wanted in self.new:
+            return self.new[wanted]
+        for node in ancestors([wanted], self):
             if node in self.new:
                 continue
             if node in self.stage:

@@ -70,8 +70,10 @@ class LibraryAttention:
         return notes
 
     def take_backward(self, gradients: Sequence[Node]) -> None:
-        """For a backward that has been traced since, as for only some of the outputs."""
-        for match in self._matches(gradients)[0] if self._forwards else ():
+        """Rewrite a backward that was traced after the cut, such as one for only some outputs."""
+        if not self._forwards:
+            return
+        for match in self._matches(gradients)[0]:
             if match.scores.anchor in self._forwards:
                 match.redefine_backward(self._forwards[match.scores.anchor])
 

@@ -15,6 +15,7 @@ from ...ir.graph import (
     Graph,
     Node,
     Note,
+    fixed_number,
     operand_bytes,
     size_hint,
     strided,
@@ -98,9 +99,11 @@ def _operands(build: Builder, matmul: Node) -> list[Node]:
 
 def _without_factor(node: Node) -> tuple[Node, float]:
     """`x` and a number, whose product the node is. Half products are rounded, so they stay."""
-    for x, factor in (node.inputs, node.inputs[::-1]) if node.op is P.Mul else ():
-        number = factor.fill_value if factor.op is P.Full and not factor.shape else None
-        if isinstance(number, int | float) and 1e-30 < abs(number) < 1e30 and not x.dtype.is_half:
+    if node.op is not P.Mul:
+        return node, 1.0
+    for x, factor in (node.inputs, node.inputs[::-1]):
+        number = None if factor.shape else fixed_number(factor)
+        if number is not None and 1e-30 < abs(number) < 1e30 and not x.dtype.is_half:
             return x, float(number)
     return node, 1.0
 

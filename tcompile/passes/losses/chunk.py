@@ -86,8 +86,10 @@ class _Rewrite:
         return node in self.new or node in self._from_chunks
 
     def whole(self, wanted: Node) -> Node:
+        if wanted in self.new:
+            return self.new[wanted]
         origin = self.build.origin
-        for node in () if wanted in self.new else ancestors([wanted], self):
+        for node in ancestors([wanted], self):
             while node in self._from_chunks and node not in self.new:
                 self._passes_made += 1
                 self._make_pass(self._passes_made - 1)

@@ -165,7 +165,9 @@ class Logits:
         # The matmuls of a backward multiply by the products' own operands.
         factors = {x.viewed() for product in self.products for x in product.inputs}
         for x, place in self.places.items():
-            for user in () if x.op is P.Full else users[x]:  # all layers may share a constant
+            if x.op is P.Full:  # all layers may share a constant
+                continue
+            for user in users[x]:
                 others = [other.viewed() for other in user.inputs if other is not x]
                 is_layer = user.op is P.Matmul and factors.isdisjoint(others)
                 if user in self.places:
@@ -175,7 +177,8 @@ class Logits:
                 elif fits := _is_flat_for_diagonals(user, place, users[user]):
                     self.diagonals.update(users[user])
                     self.exits |= dict.fromkeys(users[user], x)
-                    self.made_from |= {user: self.made_from[x]} if x in derived else {}
+                    if x in derived:
+                        self.made_from[user] = self.made_from[x]
                 else:
                     fits = not is_layer and _ends(user, x, place)
                     fits = fits and self.exits.setdefault(user, x) is x

@@ -22,7 +22,8 @@ class CExecutor:
         self._launches = launches
         pool = CFunction(bundled("pool.c"), ("-pthread",), alone=True)
         called = list({x: None for each in launches for x in each.scalars if type(x) is CFunction})
-        self._loaded = load([*called, pool, *(launch.code for launch in launches)], cores())
+        kernels = [launch.code_as(CFunction) for launch in launches]
+        self._loaded = load([*called, pool, *kernels], cores())
         found = (function.address for function in self._loaded)
         self._called = dict(zip(called, found))  # a kernel is given another's address as a scalar
         self._run = _RunPlan(next(found))

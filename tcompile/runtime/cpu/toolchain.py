@@ -138,7 +138,7 @@ def load(functions: Sequence[CFunction], jobs: int) -> list[Loaded]:
         shared.sort(key=lambda f: len(f.source))
         files += [shared[i::jobs] for i in range(jobs)]
     files = [file for file in files if file]
-    for file, content in zip(files, _build(files) if files else ()):
+    for file, content in zip(files, _build(files)):
         take(_Library(content), file)
         if not all(function in found for function in file):
             raise ToolchainError("what it built lacks a function")
@@ -148,6 +148,8 @@ def load(functions: Sequence[CFunction], jobs: int) -> list[Loaded]:
 
 
 def _build(files: list[list[CFunction]]) -> list[bytes]:
+    if not files:
+        return []
     try:
         with tempfile.TemporaryDirectory(prefix="tcompile-", ignore_cleanup_errors=True) as scratch:
             return _build_in(scratch, files)

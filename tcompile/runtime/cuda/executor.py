@@ -13,6 +13,7 @@ from ...ir.lines import check_lines, user_line
 from ...ir.sym import concrete
 from ...machine.options import CompileOptions
 from ..counters import launches
+from ..memory import Buffer
 from ..ownership import is_spare, sole_places
 from ..plan import Check, LibraryCall, Plan, Symbols, scalars_for
 from .device import Gpu
@@ -54,14 +55,16 @@ class CudaExecutor:
         self.replays, self.tunes = options.uses_cuda_graphs, options.tunes
         self.last_workspace: Workspace | None = None
         # Sends a range of a table's launches out. `tcompile bench` replaces it, to time each.
-        self.run: Any = LaunchTable.replay if self.replays else LaunchTable.launch
+        self.run: Callable[[LaunchTable, list[int], int, int], object] = (
+            LaunchTable.replay if self.replays else LaunchTable.launch
+        )
 
     def bind(self, symbols: Symbols) -> BoundGpuPlan:
         return BoundGpuPlan(self, symbols)
 
 
-class _Ready:
-    """A table, and the ways in which its buffers have been given memory."""
+class _LoadedTable:
+    """A launch table that is ready to run, and the ways in which its buffers have been given memory."""
 
     def __init__(self, table: LaunchTable, executor: CudaExecutor) -> None:
         plan, self.table, self._executor = executor.plan, table, executor
@@ -75,7 +78,7 @@ class _Ready:
         self.lifetimes = Lifetimes(
             plan.inputs, sizes, phases, frozenset(plan.outputs), plan.donors, executor.spare
         )
-        self.blank: list[Any] = [0] * (len(sizes) - plan.inputs)
+        self.empty_slots = [0] * (len(sizes) - plan.inputs)
         self.is_small = len(phases) == 1 and len(phases[0].allocate) <= _FEW_BUFFERS
         # Programs keep such results as a loss for long, and no workspace could then be used again.
         self.apart = [s for s in set(plan.outputs) if s >= plan.inputs and sizes[s] == ALIGNMENT]
@@ -126,9 +129,9 @@ class BoundGpuPlan:
             [[rival.sized(symbols) for rival in launch.rivals] for launch in plan.launches],
         )
         self._stream_slot = self._binding.stream_slot
-        self._ready: dict[tuple[int, ...], _Ready] = {}
+        self._ready: dict[tuple[int, ...], _LoadedTable] = {}
 
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
+    def run(self, pointers: list[int], owners: list[Any]) -> list[Buffer]:
         """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
         gpu = self._gpu
         stream, lender = gpu.current.stream, gpu.current.lender
@@ -137,7 +140,7 @@ class BoundGpuPlan:
             ready = self._ready.get(remainders)
             if ready is None or not ready.table.is_current:
                 ready = self._prepare(remainders)
-            pointers += ready.blank
+            pointers += ready.empty_slots
             pointers[self._stream_slot] = stream
             finish = self._watch(pointers) if self._checks else None
             if lender is not None:
@@ -149,12 +152,12 @@ class BoundGpuPlan:
                 finish()
         return list(map(owners.__getitem__, self._outputs))
 
-    def _prepare(self, remainders: tuple[int, ...]) -> _Ready:
+    def _prepare(self, remainders: tuple[int, ...]) -> _LoadedTable:
         with self._gpu:
             table = LaunchTable(self._binding, remainders, self._executor.tunes)
         if len(self._ready) >= MOST_TABLES:
             del self._ready[next(iter(self._ready))]
-        ready = self._ready[remainders] = _Ready(table, self._executor)
+        ready = self._ready[remainders] = _LoadedTable(table, self._executor)
         return ready
 
     def _watch(self, pointers: list[int]) -> Callable[[], None] | None:
@@ -169,19 +172,19 @@ class BoundGpuPlan:
         pointers[slot], finish = lender.watch(checks)
         return finish
 
-    def _lent(self, nbytes: int, stream: int) -> Any:
+    def _lent(self, nbytes: int, stream: int) -> Buffer:
         return self._gpu.allocate(nbytes)
 
     def _in_spans(
         self,
-        ready: _Ready,
+        ready: _LoadedTable,
         spans: list[Span],
-        allocate: Callable[[int, int], Any],
+        allocate: Callable[[int, int], Buffer],
         pointers: list[int],
         owners: list[Any],
     ) -> None:
         stream = pointers[self._stream_slot]
-        owners += ready.blank
+        owners += ready.empty_slots
         for begin, end, born, scratch_bytes, temporaries, release in spans:
             for slot, nbytes, donor in born:
                 if donor is not None and is_spare(owners, donor, pointers[donor], nbytes):
@@ -198,7 +201,7 @@ class BoundGpuPlan:
             for slot in release:
                 owners[slot] = None
 
-    def _in_workspace(self, ready: _Ready, pointers: list[int], owners: list[Any]) -> bool:
+    def _in_workspace(self, ready: _LoadedTable, pointers: list[int], owners: list[Any]) -> bool:
         """False, with nothing done, if memory is so short that pages must move during the run."""
         memory, inputs, stream = self._gpu.memory, len(owners), pointers[self._stream_slot]
         heap = memory.heaps_of(stream).large
@@ -213,7 +216,7 @@ class BoundGpuPlan:
         try:
             own = slice(self._binding.errors_slot, self._stream_slot + 1)
             pointers[inputs:], pointers[own] = workspace.addresses, pointers[own]
-            owners += ready.blank
+            owners += ready.empty_slots
             for slot in ready.apart:
                 owners[slot] = memory.take(ALIGNMENT, stream)
                 pointers[slot] = owners[slot].address

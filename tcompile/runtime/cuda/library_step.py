@@ -38,7 +38,7 @@ class LibraryStep:
     def __init__(
         self, launch: Launch, gpu: Gpu, options: CompileOptions, generate: Generate
     ) -> None:
-        self.call: LibraryCall = launch.code
+        self.call = launch.code_as(LibraryCall)
         self.buffers = launch.buffers
         self.offsets, self.gpu, self._generate = launch.scalars, gpu, generate
         self.options = options.for_routine(self.call.routine)

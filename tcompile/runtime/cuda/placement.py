@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
 from ...ir.graph import Graph
 from ...ir.layout import CPU, Device
 from ...ir.sym import concrete
 from .. import devices
-from ..plan import Bound, Symbols
+from ..memory import Buffer
+from ..plan import Executable, Symbols
 from .memory import DeviceBlock
 
 _PACKED = 256  # host inputs of up to this many bytes, such as random keys, share one upload
@@ -19,36 +19,31 @@ _PACKED = 256  # host inputs of up to this many bytes, such as random keys, shar
 class PlacedPlan:
     """A plan for `device`, which takes its inputs from anywhere and sends its outputs home."""
 
-    def __init__(
-        self, plan: Any, graph: Graph, device: Device, bind: Callable[[Symbols], Bound]
-    ) -> None:
+    def __init__(self, inner: Executable, graph: Graph, device: Device) -> None:
         assert graph.placement is not None
-        self.plan, self.device, self.bind_there = plan, device, bind
+        self.inner, self.device = inner, device
         self.homes = [(n, home) for n, home in enumerate(graph.placement.outputs) if home != device]
         self.written = set(graph.writes)
         self.input_bytes = [x.span_bytes for x in graph.inputs]
         self.output_bytes = [x.nbytes for x in graph.outputs]
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.plan, name)
-
     def bind(self, symbols: Symbols) -> _Placed:
-        return (_Placed if self.device is CPU else _OnGpu)(self, symbols)
+        return _Placed(self, symbols) if self.device is CPU else _OnGpu(self, symbols)
 
 
 class _Placed:
     def __init__(self, placed: PlacedPlan, symbols: Symbols) -> None:
-        self._placed, self._bound = placed, placed.bind_there(symbols)
+        self._placed, self._bound = placed, placed.inner.bind(symbols)
         self._output_bytes = concrete(tuple(placed.output_bytes), symbols)
         self._input_bytes = concrete(tuple(placed.input_bytes), symbols)
 
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
+    def run(self, pointers: list[int], owners: list[Any]) -> list[Buffer]:
         away = [n for n, x in enumerate(owners) if devices.home_of(x) is not self._placed.device]
         return self._run_with_copies(away, pointers, owners)
 
     def _run_with_copies(
         self, away: list[int], pointers: list[int], owners: list[Any]
-    ) -> list[Any]:
+    ) -> list[Buffer]:
         placed, sizes, device = self._placed, self._input_bytes, self._placed.device
         returning, small = [], []
         for slot in away:
@@ -78,7 +73,7 @@ class _Placed:
         for place, slot in enumerate(slots):
             ctypes.memmove(start + place * _PACKED, pointers[slot], self._input_bytes[slot])
         block = devices.allocate(self._placed.device, len(packed))
-        block.gpu.start_upload(block.address, start, len(packed))
+        devices.gpu_of(self._placed.device).start_upload(block.address, start, len(packed))
         for place, slot in enumerate(slots):
             pointers[slot], owners[slot] = block.address + place * _PACKED, block
 
@@ -88,7 +83,7 @@ class _OnGpu(_Placed):
         super().__init__(placed, symbols)
         self._gpu = devices.gpu_of(placed.device)
 
-    def run(self, pointers: list[int], owners: list[Any]) -> list[Any]:
+    def run(self, pointers: list[int], owners: list[Any]) -> list[Buffer]:
         gpu = self._gpu
         stream, away = gpu.current.stream, []
         # Those of this stream's own heaps, which most are, need nothing done.

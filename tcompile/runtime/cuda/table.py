@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...ir.user import UserRoutine
 from ..plan import Check, Launch, Rival
 from ..triton.function import TritonFunction
 from .calls import At, Calls, Failed, NativeCall, values_of
@@ -70,13 +71,13 @@ class LaunchTable:
         self._kernels = {
             number: self._kernel(number, launch.code, scalars, range(len(launch.buffers)), low_bits)
             for number, (launch, scalars) in enumerate(zip(binding.launches, binding.scalars))
-            if launch.kind == "triton" and scalars[0]
+            if isinstance(launch.code, TritonFunction) and scalars[0]
         }
         self._gpu.build_kernels(each.function for each in self._kernels.values())
         self._untuned = {  # each with its rivals
             number: [self._kernel(number, *rival, low_bits) for rival in rivals]
-            for number, rivals in enumerate(binding.rivals if tunes else ())
-            if number in self._kernels or (rivals and self._planned.get(number))
+            for number, rivals in enumerate(binding.rivals)
+            if tunes and (number in self._kernels or (rivals and self._planned.get(number)))
         }
         self._operators: set[int] = set()  # the user's, which are Python
         self._user_choices: dict[int, Choices] = {}  # of the user's kernels that are not tuned yet
@@ -117,15 +118,19 @@ class LaunchTable:
 
     def _users_pointers(self, number: int) -> list[At]:
         launch, (offsets, _) = self.binding.launches[number], self.binding.scalars[number]
-        buffers = [launch.buffers[place] for place in launch.code.places]
+        buffers = [launch.buffers[place] for place in launch.code_as(UserRoutine).places]
         return [At(slot, start + offset) for (slot, start), offset in zip(buffers, offsets)]
 
     def _add_users(self, number: int, low_bits: Sequence[int]) -> None:
-        from .user_kernels import Choices  # few plans need it
+        from ..triton.user_kernel import is_kernel  # few plans need these
+        from .user_kernels import Choices
 
         binding, pointers = self.binding, self._users_pointers(number)
-        callee, numbers = binding.launches[number].code.callee, binding.scalars[number][1]
-        if not callee.is_kernel:
+        callee, numbers = (
+            binding.launches[number].code_as(UserRoutine).callee,
+            binding.scalars[number][1],
+        )
+        if not is_kernel(callee):
             self._operators.add(number)
             return
         scratch = partial(self._add_workspace, binding.phase_of[number])
@@ -222,10 +227,8 @@ class LaunchTable:
 
     def _launch_in_python(self, number: int, pointers: list[int]) -> None:
         if number in self._operators:
-            callee, numbers = (
-                self.binding.launches[number].code.callee,
-                self.binding.scalars[number][1],
-            )
+            callee = self.binding.launches[number].code_as(UserRoutine).callee
+            _, numbers = self.binding.scalars[number]
             return callee.run(
                 self._gpu.device, values_of(self._users_pointers(number), pointers), numbers
             )

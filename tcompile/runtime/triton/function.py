@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .toolchain import Binary
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,16 @@ class TritonFunction:
     # One that makes tensor descriptors needs memory for them, and is wrong without some promises.
     scratch_bytes: int = 0  # for each program
     needs_aligned: tuple[str, ...] = ()
-    binary: Any = field(default=None, compare=False, repr=False)  # a user's kernel comes built
+    binary: Binary | None = field(
+        default=None, compare=False, repr=False
+    )  # a user's kernel comes built
 
     @property
     def can_fail(self) -> bool:
         return ("errors", "*i64") in self.signature
 
     def arguments(self, buffers: Sequence[Any], errors: Any, scalars: Sequence[Any]) -> list[Any]:
-        return [*buffers, *[errors] * self.can_fail, *scalars]
+        return [*buffers, errors, *scalars] if self.can_fail else [*buffers, *scalars]
 
     def promised(self, arguments: Sequence[Any]) -> TritonFunction:
         """With the promises that these arguments keep. Triton does not check them.

@@ -51,10 +51,10 @@ class TritonInterpreter:
                 addresses = [pointers[slot] + offset for slot, offset in launch.buffers]
                 errors = np.zeros(len(launch.checks), np.int64)
                 if programs:
-                    values = launch.code.arguments(addresses, errors.ctypes.data, scalars)
-                    code = (
-                        launch.code.promised(values) if launch.code.needs_aligned else launch.code
-                    )
+                    code = launch.code_as(TritonFunction)
+                    values = code.arguments(addresses, errors.ctypes.data, scalars)
+                    if code.needs_aligned:
+                        code = code.promised(values)
                     _interpret(code, programs, values)
                 if errors.any():
                     return launch.checks[errors.nonzero()[0][0]].bit

@@ -114,7 +114,8 @@ def _finish(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, 
 def _progress(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, Path]] | None:
     """The choices that were tried, if they settle it. If not, the next one is now being built."""
     tried = []
-    for choice in () if function.binary else _choices(function):
+    choices = [] if function.binary else _choices(function)  # a user's kernel comes built
+    for choice in choices:
         request = _request(choice, chip)
         # Binaries are kept in our cache, since Triton neither checks nor bounds its own.
         identity = installation.version(), installation.settings(), _our_version()

@@ -10,12 +10,13 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
 from ...ir import dtypes
 from ...ir.dtypes import DType
+from ...ir.user import Callee
 from ...machine.chips import Chip
 from .. import cache as disk
 from ..counters import counts
@@ -55,14 +56,21 @@ class Variant(NamedTuple):
     grid: Grid
 
 
-class UserKernel(Protocol):
-    """A `Callee` that is a kernel. It is hashable."""
+class UserKernel(Callee, Protocol):
+    """A user's Triton kernel, with all its arguments but tensors and numbers. It is hashable."""
+
+    @property
+    def is_interpreted(self) -> bool: ...
 
     @property
     def function(self) -> Any:
         """Triton's `JITFunction`."""
 
     def variants(self, pointers: Sequence[int], numbers: Any) -> list[Callable[[], Variant]]: ...
+
+
+def is_kernel(callee: Callee) -> TypeGuard[UserKernel]:
+    return callee.is_kernel
 
 
 def with_pointers(value: Any, convert: Callable[[Any], Any]) -> Any:
