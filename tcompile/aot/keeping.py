@@ -17,7 +17,10 @@ Saves = Mapping[AutogradNode, Sequence[tuple[Node, Versioned]]]
 
 
 class EagerKeeping:
-    """A set of outputs is an int here, with a bit for each."""
+    """Tells which storages eager saves, and for which outputs' gradients.
+
+    A set of outputs is an int here, with a bit for each.
+    """
 
     def __init__(
         self, context: TracingContext, roots: Sequence[Edge], stops: Collection[Edge], saves: Saves

@@ -71,8 +71,11 @@ def defer_results(
     outputs: list[Node],
     shortcuts: Shortcuts,
 ) -> list[Recipe]:
-    """Changes `outputs`, which begin with the values of `storages`: a result that can wait gives way
-    to an empty value, and what it needs is added. The backward reads the `saved` ones."""
+    """Take the results that can wait out of the forward, and give a recipe for each.
+
+    It changes `outputs`, which begin with the values of `storages`: such a result gives way to an
+    empty value, and what it needs is added. The backward reads the `saved` ones, so they stay.
+    """
     places = {node: place for place, node in enumerate(sources) if node not in overwritten}
     waiting = {}
     for number, storage in enumerate(storages):
@@ -99,7 +102,9 @@ def defer_results(
 
 
 def _needs_of(result: Node, sources: Collection[Node]) -> list[Node]:
-    """Goes back through the values that are about as large as the result, and one layer of matmuls.
+    """The values to keep, so that the result can be computed later.
+
+    It goes back through the values that are about as large as the result, and one layer of matmuls.
 
     It stops at whatever can fail, so that errors are raised by the call itself.
     """

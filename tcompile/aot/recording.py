@@ -110,6 +110,7 @@ def encode_call(args: Any, kwargs: Any, tensors: list[Tensor], numbers: list[Any
 
 
 def decode(template: Template, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:
+    """The argument that `encode` made this template of, with its holes filled from the two iterators."""
     if type(template) is Hole:
         return next(tensors if template is _TENSOR else numbers)
     if type(template) is not tuple:
@@ -130,7 +131,10 @@ def count_numbers(template: Template) -> int:
 
 
 def _opened(template: Template, spelled: list[Any]) -> Template:
-    """With a hole for each finite number. `spelled` gets those numbers, and None for the old holes."""
+    """The template with a hole for each finite number.
+
+    `spelled` gets those numbers, and None for each hole that was there before.
+    """
     if template is _INT or template is _FLOAT:
         spelled.append(None)
     elif type(template) is int and -(2**63) < template < 2**63:
@@ -321,7 +325,7 @@ class Replay:
         return self._inputs[~slot] if slot < 0 else self.made[slot]
 
     def run(self, calls: Sequence[RecordedCall], grad_enabled: bool = True) -> Replay:
-        """Each call runs in the modes that it was recorded in, or without gradients."""
+        """Run the calls, each in the modes that it was recorded in, or else without gradients."""
         outer = state.transforms  # around a Function's traced backward
         with changed_modes():
             for call in calls:

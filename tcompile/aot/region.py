@@ -289,7 +289,10 @@ class Region:
         return [SavedValue(x, x.strides, True, place, True) for place, x in self._stand_ins.items()]
 
     def _can_check_before_writing(self) -> bool:
-        """A GPU finds a bad index only later, and a custom operator may raise at any time."""
+        """Whether all errors can be found before any input is changed.
+
+        A GPU finds a bad index only later, and a custom operator may raise at any time.
+        """
         is_on_cpu = self.context.device is CPU and self.options.backend != "triton"
         return is_on_cpu and not self.context.calls_custom_ops
 
@@ -329,7 +332,7 @@ class Region:
 
     @cached_property
     def initial_state(self) -> SavedState:
-        """That of a call whose backward has not run."""
+        """The saved state of a call whose backward has not run."""
         return SavedState(tuple(range(len(self.saved))))
 
     @cached_property
@@ -540,6 +543,7 @@ class Region:
             return self._compile_variant(request)
 
     def _compile_variant(self, request: Request) -> Variant:
+        """Trace the backward for a request, find the saved values that it reads, and compile it."""
         saved_state = request.saved_state
         grads, ran = self._trace(request.engine_run)
         if not saved_state.released.isdisjoint(ran):
@@ -640,7 +644,7 @@ class Region:
         )
 
     def _after(self, saved_state: SavedState, ran: list[AutogradNode]) -> SavedState:
-        """Keep only what the nodes that eager would not have freed could still need."""
+        """The state after a backward that ran these nodes, and freed what eager would have."""
         return self._left(
             saved_state, saved_state.released.union(filter(self._is_freed_by_backward, ran))
         )
@@ -665,6 +669,9 @@ class Region:
     def _left(
         self, saved_state: SavedState, released: frozenset[AutogradNode], more: Sequence[Node] = ()
     ) -> SavedState:
+        """The state in which only those values remain that unreleased nodes, or `more`, are computed
+        from.
+        """
         at_hand = {self.saved[place].node: place for place in saved_state.available}
         left = [
             value

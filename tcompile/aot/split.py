@@ -75,7 +75,10 @@ class SecondPart:
                 counter.storage.add_reader(self)
 
     def keep_values_of(self, storage: Storage) -> None:
-        """Called before a write, as when the next gradient is received into the same buffer."""
+        """Copy its inputs that lie in this storage, which is about to be written to.
+
+        That happens when the next gradient is received into the same buffer.
+        """
         if not self.buffers:  # it has run
             return
         for slot in self._bound.changeable:

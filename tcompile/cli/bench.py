@@ -21,17 +21,20 @@ from ..capture.compile import compile
 from ..codegen.backends import built_parts
 from ..core.tensor import Tensor
 from ..ir.dtypes import float32
+from ..ir.graph import Node
+from ..ir.interpret import evaluate_node, interpret
 from ..ir.layout import CPU, Device, Meta
 from ..ops.convert import tensor
 from ..ops.layouts import in_order
 from ..report.describe import FORMAT, Data, kernel_provenance, library_of
 from ..report.explain import module_of
-from ..report.joint import Half, JointView
+from ..report.joint import Half, JointView, Value
 from ..report.stages import printable, short_lines
 from ..report.summary import Rows, alike, count, duration, identity, ops, plural, size, table, title
 from ..runtime import devices, events
 from ..runtime.cpu.threads import get_num_threads
 from ..runtime.memory import array_at
+from ..runtime.plan import Symbols
 from .errors import UsageError, users_code
 from .loading import Subject
 from .specs import Inputs, TensorSpec
@@ -156,7 +159,7 @@ class _Stopwatch:
     def __init__(self, region: Region, executor: Any, device: Device) -> None:
         self.region, self._device = region, device
         self.times: list[list[tuple[float, float]]] = [[] for _ in region.plan.launches]
-        self.inputs: list[Any] | None = None  # copies, from one call
+        self.inputs: list[np.ndarray] | None = None  # copies, from one call
         self._run, executor.run = executor.run, self._one_by_one
 
     def _one_by_one(self, prepared: Any, pointers: list[int], begin: int, end: int) -> int:
@@ -184,24 +187,20 @@ class _Stopwatch:
                 return errors[-1]
         return 0
 
-    def in_numpy(self, half: Half) -> Counter[Any]:
+    def in_numpy(self, half: Half) -> dict[Value, float]:
         """The seconds that each of the half's values takes as a NumPy operation of its own."""
-        graph, best = self.region.graph, dict[Any, float]()
-        nodes = graph.nodes()
-        last_use = {x: node for node in nodes for x in node.inputs}
+        best: dict[Value, float] = {}
+
+        def timed(node: Node, operands: list[Any], symbols: Symbols) -> Any:
+            start = time.perf_counter()
+            result = evaluate_node(node, operands, symbols)
+            seconds, value = time.perf_counter() - start, half.value_of[node]
+            best[value] = min(seconds, best.get(value, seconds))
+            return result
+
         for _ in range(2):
-            arrays = dict(zip(graph.inputs, self.inputs or ()))
-            for node in nodes:
-                start = time.perf_counter()
-                with np.errstate(all="ignore"):
-                    operands = [arrays[x] for x in node.inputs]
-                    arrays[node] = node.op.evaluate(operands, node.params, node.dtype)
-                seconds = time.perf_counter() - start
-                best[half.value_of[node]] = min(seconds, best.get(half.value_of[node], seconds))
-                for x in node.inputs:
-                    if last_use[x] is node:
-                        arrays.pop(x, None)
-        return Counter(best)
+            interpret(self.region.graph, self.inputs or (), {}, timed)
+        return best
 
 
 def _difference(got: list[Tensor], wanted: list[Tensor]) -> float:
@@ -309,7 +308,7 @@ def _kernels(
                     "bytes": launch.work.nbytes,
                     "flops": launch.work.flops,
                     "seconds": statistics.median(s for _, s in times) if times else 0.0,
-                    "eager_seconds": in_numpy and sum(in_numpy[value] for value in own),
+                    "eager_seconds": sum(in_numpy.get(x, 0) for x in own) if in_numpy else None,
                 }
                 numbers[name] += 1
                 kernels.append(kernel)

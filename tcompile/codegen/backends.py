@@ -65,7 +65,7 @@ def resolved(options: CompileOptions, device: Device, settings: Settings) -> Com
 
 
 def with_libraries_for(nodes: Sequence[Node], options: CompileOptions) -> CompileOptions:
-    """Without the libraries that no plan of these nodes could call, so that those stay unloaded."""
+    """The options without the libraries that no plan of these nodes could call, which stay unloaded."""
     wanted = {node.routine.library for node in nodes if node.op is P.Extern} - {"user"}
     if wanted or any(node.op is P.Matmul for node in nodes):  # plain definitions have matmuls
         wanted.add("cublas")

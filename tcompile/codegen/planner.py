@@ -27,7 +27,7 @@ from .targets import target_of
 
 
 def plan_kernels(graph: Graph, options: CompileOptions) -> Plan:
-    """The plan has no executor yet: its kernels are source, and nothing has been built."""
+    """Compile a graph to a plan of printed kernels. Nothing is built yet, so it has no executor."""
     notes = list(graph.notes)
     steps, outputs = _all_steps(graph, options, notes)
     printed: dict[int, Launch] = {}
@@ -72,6 +72,7 @@ def _checks(step: Step, lines: list[Origin | None]) -> list[Check]:
 def _steps(
     graph: Graph, options: CompileOptions, notes: list[Note], may_pad: bool = True
 ) -> Planned:
+    """Run the passes, and schedule. An external node that no library takes gets its plain steps."""
     graph = run_passes(replace(graph, notes=notes), options)
     notes[:] = graph.notes
     scheduled, outputs = schedule(graph, options, may_pad)
@@ -106,7 +107,7 @@ def _plain_steps(node: Node, step: Step, options: CompileOptions) -> list[Step]:
 
 
 def _launch(step: Step, options: CompileOptions, printed: dict[int, Launch]) -> Launch:
-    """Steps that do the same work share their job, which is printed once."""
+    """Print a step. Steps that do the same work share their job, which is printed once."""
     if id(step.job) not in printed:
         printed[id(step.job)] = _printed(step, options)
     written = [place for place, x in enumerate(step.buffers) if x in step.written]
@@ -127,7 +128,10 @@ def _printed(step: Step, options: CompileOptions) -> Launch:
 
 
 def _generated_rivals(call: ExternCall, step: Step, options: CompileOptions) -> list[Rival]:
-    """For a library's matmul, if its plain definition is one launch on the same buffers."""
+    """Generated kernels to time against a library's matmul.
+
+    There are some only if its plain definition is one launch on the same buffers.
+    """
     node, (layout, _) = call.node, call.results[0]
     if not isinstance(node.routine, MatrixProduct) or layout is not node.layouts[0]:
         return []

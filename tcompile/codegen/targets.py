@@ -95,5 +95,5 @@ TARGETS = {
 
 
 def target_of(options: CompileOptions) -> Target:
-    """The NumPy back end saves what C would, so the partitioner asks for C's plans."""
+    """The options' target. The NumPy back end saves what C would, so it has C's."""
     return TARGETS["c" if options.backend == "numpy" else options.backend]

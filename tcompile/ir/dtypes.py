@@ -120,7 +120,10 @@ def extreme(dtype: DType, *, highest: bool) -> Any:
 
 
 def converted(values: Any, dtype: DType, copy: bool = True) -> Any:
-    """As a NumPy array. Like PyTorch, it rounds to a half type by way of float32."""
+    """The values as a NumPy array of this dtype.
+
+    Like PyTorch, it rounds to a half type by way of float32.
+    """
     array = np.asarray(values)
     if dtype.is_half and array.dtype != dtype.numpy:
         array = array.astype(np.float32, copy=False)

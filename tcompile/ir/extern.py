@@ -27,7 +27,7 @@ class Strided(NamedTuple):
 
     @property
     def order(self) -> tuple[int, ...]:
-        """Of its dimensions in memory, outermost first."""
+        """Its dimensions in the order of memory, outermost first."""
         return memory_order(self.shape, [self.meta])
 
     @property
@@ -61,7 +61,7 @@ class Routine:
         raise NotImplementedError
 
     def copy_order(self, number: int, operand: Strided, offset: int) -> Shape | None:
-        """None if it can read the operand where that lies, or else the layout to copy it to."""
+        """The order of dimensions to copy an operand to, or None if it can be read where it lies."""
         raise NotImplementedError
 
     def can_write(self, result: Strided, offset: int) -> bool:
@@ -72,7 +72,7 @@ class Routine:
         raise NotImplementedError
 
     def skipped_share(self, operands: Sequence[Shape]) -> float:
-        """Of those FLOPs, which a mask removes."""
+        """The share of its FLOPs that a mask removes."""
         return 0.0
 
     def sample(

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from .layout import Shape, contiguous_strides
 
-Array = Any
+Array = np.ndarray
 Axes = tuple[int | None, ...]
 MANY = 1 << 12  # updates, from which flat places are worth working out
 BATCH = 1 << 16  # of those at a time
 
 
 def _index(indices: Sequence[Array], axes: Axes, shape: Shape) -> tuple[Array, ...]:
-    """Trailing dimensions that are taken whole are left out, since NumPy then copies rows."""
+    """The NumPy index that picks the elements of a gather or a scatter.
+
+    Trailing dimensions that are taken whole are left out, since NumPy then copies rows.
+    """
     rank, used = len(shape), len(axes)
     while axes[used - 1] == rank - 1 and all(i.shape[rank - 1] == 1 for i in indices):
         rank, used = rank - 1, used - 1
@@ -42,9 +44,12 @@ def gather(x: Array, indices: Sequence[Array], axes: Axes, shape: Shape) -> Arra
 
 
 def scatter_into(
-    result: Array, values: Array, indices: Sequence[Array], axes: Axes, combine: Any
+    result: Array, values: Array, indices: Sequence[Array], axes: Axes, combine: np.ufunc | None
 ) -> None:
-    """`combine` is a ufunc, or None to replace what is there. Updates are made in their order."""
+    """Scatter the values into `result`, in place.
+
+    `combine` is a ufunc, or None to replace what is there. Updates are made in their order.
+    """
     if combine is None:
         result[_index(indices, axes, values.shape)] = values
     elif values.size < MANY or not result.flags.c_contiguous:

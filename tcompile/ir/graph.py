@@ -46,7 +46,10 @@ def backward_site(origin: Origin) -> Site:
 
 
 def now() -> int:
-    """An age between those of the nodes so far and of all later ones."""
+    """An age that is after those of all the nodes so far, and before those of all later ones.
+
+    A node's age is its place in the order in which nodes were made.
+    """
     return next(_ages)
 
 
@@ -79,12 +82,12 @@ class Node(NamedParameters):
 
     @property
     def strides(self) -> Shape:
-        """In memory, a computed value is contiguous, and an input is as it was given."""
+        """Its strides in memory: a computed value is contiguous, and an input is as it was given."""
         return self.input_strides if self.op is P.Input else contiguous_strides(self.shape)
 
     @property
     def span_bytes(self) -> int:
-        """From its first element in memory to its last."""
+        """The bytes from its first element in memory to its last."""
         return Meta(self.shape, self.strides, self.dtype, CPU).span() * self.dtype.itemsize
 
     @property
@@ -108,7 +111,7 @@ class Node(NamedParameters):
         self.op, self.inputs, self.params, self._base = P.Reshape, (other,), (self.shape,), other
 
     def replace_inputs(self, inputs: Sequence[Node]) -> None:
-        """With older nodes that have the same values."""
+        """Exchange its operands for older nodes that have the same values."""
         assert all(x.age < self.age for x in inputs)
         self.inputs = tuple(inputs)
         if self._base is not None:
@@ -119,7 +122,10 @@ class Node(NamedParameters):
 
 
 def exact_key(value: Any) -> Any:
-    """Tells 1 from 1.0 and 0.0 from -0.0, and compares symbols without a guard."""
+    """A dictionary key for a parameter.
+
+    Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and compares symbols without a guard.
+    """
     if isinstance(value, tuple):
         return tuple([v if type(v) is int else exact_key(v) for v in value])
     return repr(value) if isinstance(value, float | Symbolic) else value
@@ -176,7 +182,10 @@ class Builder:
         return None
 
     def _flipped_scan(self, x: Node, dims: Shape) -> Node | None:
-        """It is the scan of the flipped terms from the other end, which fuses with what follows."""
+        """A flipped scan as the scan of the flipped terms from the other end. None for any other `x`.
+
+        That form fuses with what follows.
+        """
         scan = x.inputs[0] if x.op is P.Cast else x
         if scan.op is not P.Scan:
             return None
@@ -323,7 +332,9 @@ class Graph:
         return [n for n in ancestors(self.results()) if n.op is not P.Input]
 
     def mapped(self, replacement: Callable[[Builder, Node, Node], Node]) -> Graph:
-        """With each node built again, and then exchanged for `replacement(build, node, copy)`."""
+        """A copy of the graph, in which each node's copy gives way to `replacement(build, node,
+        copy)`.
+        """
         build, new = Builder(), {node: node for node in self.inputs}
         for node in self.nodes():
             new[node] = replacement(build, node, build.copy(node, [new[x] for x in node.inputs]))
@@ -389,4 +400,5 @@ def extract(
 
 
 def size_hint(node: Node) -> int:
+    """The node's bytes, for the sizes of the call being compiled."""
     return hint(node.numel) * node.dtype.itemsize

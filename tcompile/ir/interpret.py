@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,23 +15,8 @@ from .sym import concrete
 from .user import UserArguments, UserRoutine
 
 
-def interpret(graph: Graph, arrays: Sequence[Any], symbols: dict[str, Any]) -> list[Any]:
-    """The values of `graph.results()`. They may be views of `arrays`."""
-    nodes, results = graph.nodes(), graph.results()
-    last_use = {x: node for node in nodes for x in node.inputs} | dict.fromkeys(results)
-    values = dict(zip(graph.inputs, arrays))
-    with np.errstate(all="ignore"):
-        for node in nodes:
-            operands = [values[x] for x in node.inputs]
-            values[node] = _evaluate(node, operands, symbols)
-            for x in node.inputs:
-                if last_use[x] is node:
-                    values.pop(x, None)
-    return [values[node] for node in results]
-
-
-def _evaluate(node: Node, operands: list[Any], symbols: dict[str, Any]) -> Any:
-    """An array, or for an external node a list of them."""
+def evaluate_node(node: Node, operands: list[Any], symbols: dict[str, Any]) -> Any:
+    """The node's value: an array, or for an external node a list of them."""
     if node.op is P.Result:
         return operands[0][node.number]
     if node.op is not P.Extern:
@@ -43,6 +28,28 @@ def _evaluate(node: Node, operands: list[Any], symbols: dict[str, Any]) -> Any:
     given = zip(operands, node.inputs)
     layouts = [Strided(x.shape, contiguous_strides(x.shape), own.dtype) for x, own in given]
     return interpret(definition(node.routine, layouts, results), operands, {})
+
+
+def interpret(
+    graph: Graph,
+    arrays: Sequence[np.ndarray],
+    symbols: dict[str, Any],
+    evaluate: Callable[[Node, list[Any], dict[str, Any]], Any] = evaluate_node,
+) -> list[np.ndarray]:
+    """The values of `graph.results()`. They may be views of `arrays`.
+
+    `tcompile bench` passes its own `evaluate`, to time each node.
+    """
+    nodes, results = graph.nodes(), graph.results()
+    last_use = {x: node for node in nodes for x in node.inputs} | dict.fromkeys(results)
+    values = dict(zip(graph.inputs, arrays))
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            values[node] = evaluate(node, [values[x] for x in node.inputs], symbols)
+            for x in node.inputs:
+                if last_use[x] is node:
+                    values.pop(x, None)
+    return [values[node] for node in results]
 
 
 def _call_users_code(

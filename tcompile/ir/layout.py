@@ -136,7 +136,10 @@ _INTERNED: WeakValueDictionary[tuple[Any, ...], Meta] = WeakValueDictionary()
 def make_meta(
     shape: Sequence[int], strides: Shape | None, dtype: DType, device: Device, batch: Batch = ()
 ) -> Meta:
-    """Equal static metadata is one object, so that a guard on a tensor costs one `is`."""
+    """The metadata with these fields.
+
+    Equal static metadata is one object, so that a guard on a tensor costs one `is`.
+    """
     shape = tuple(shape)
     if strides is None:
         strides = contiguous_strides(shape)
@@ -156,7 +159,10 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 
 
 def may_overlap(shape: Shape, strides: Shape) -> bool:
-    """False if each dimension steps over all that those with smaller strides reach."""
+    """Whether two of the elements might be at one address.
+
+    False if each dimension steps over all that those with smaller strides reach.
+    """
     reach = 0
     for stride, size in sorted(pair for pair in zip(strides, shape) if pair[1] > 1):
         if stride <= reach:
@@ -166,7 +172,11 @@ def may_overlap(shape: Shape, strides: Shape) -> bool:
 
 
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
-    """From the innermost out, so that a stride that equals a product by chance costs no guard."""
+    """Whether the strides are row-major.
+
+    It works from the innermost dimension out, so that a stride that equals a product by chance costs
+    no guard.
+    """
     dims = zip(shape[::-1], strides[::-1], contiguous_strides(shape)[::-1])
     return 0 in shape or all(size == 1 or stride == wanted for size, stride, wanted in dims)
 
@@ -250,7 +260,10 @@ def result_order(shape: Shape, operands: Sequence[Meta]) -> Shape:
 
 
 def pointwise_order(shape: Shape, operands: Sequence[Meta | None]) -> Shape:
-    """`result_order`, but operands of one shape and format give that format. None is a number."""
+    """The order in memory of a pointwise result. An operand that is None is a number.
+
+    It is `result_order`, except that operands of one shape and memory format give that format.
+    """
     tensors, rank = [meta for meta in operands if meta is not None], len(shape)
     are_alike = len(tensors) == len(operands) and all(len(meta.shape) == rank for meta in tensors)
     # Without a size of 1 the sort says the same, and needs fewer guards.

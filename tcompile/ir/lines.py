@@ -21,5 +21,5 @@ def user_line() -> Origin:
 
 
 def check_lines(graph: Graph) -> list[Origin | None]:
-    """That of each node that can fail, as on a bad index."""
+    """The user's line for each node that can fail, as on a bad index."""
     return [node.origin for node in graph.nodes() if node.op in P.FALLIBLE]

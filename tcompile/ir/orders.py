@@ -5,11 +5,9 @@ Each gives places in the stable order of the last dimension, in which NaN is the
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-Array = Any
+Array = np.ndarray
 
 
 def argsort(x: Array, descending: bool) -> Array:

@@ -11,7 +11,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,9 +19,18 @@ from . import dtypes, gathers, orders, reductions, scans, special
 from .dtypes import DType
 from .layout import Shape, broadcast_shapes, inverse, permuted, reshaped_strides, with_size
 
-Array = Any
-Type = Any  # anything with a `shape` and a `dtype`: a tensor's metadata, or a node
+Array = np.ndarray
 Inferred = tuple[Shape, DType]
+
+
+class Type(Protocol):
+    """An operand, as a shape rule sees it: a tensor's metadata, or a node."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
 
 
 class Kind(enum.Enum):
@@ -45,6 +54,8 @@ class Shortcut(enum.Enum):
 
 
 class Primitive:
+    """One of the few operations that operators are written in, and that a graph's nodes apply."""
+
     def __init__(
         self,
         name: str,
@@ -312,7 +323,7 @@ Window = _define(_Window, Kind.VIEW, ("dim", "size", "step"), cost=0)
 
 
 class _Diagonal:
-    """Of the last two dimensions, which have one size."""
+    """The diagonal of the last two dimensions, which have one size."""
 
     @staticmethod
     def infer(types: list[Type]) -> Inferred:
@@ -377,7 +388,7 @@ def identity(reduction: Primitive, dtype: DType) -> Any:
 
 
 class _Matmul:
-    """Operands have the same leading dimensions.
+    """The product of two stacks of matrices, which have the same leading dimensions.
 
     With float32 as the result's `dtype`, a product of half operands is not rounded.
     """
@@ -395,7 +406,9 @@ Matmul = _define(_Matmul, Kind.OTHER, ("dtype",))
 
 
 class _GroupedMatmul:
-    """Operands: a matrix `a`, then `b`, and int32 `ends` of the groups, which rise and are in range.
+    """Several matmuls whose sizes are in a tensor, as for a mixture of experts.
+
+    Operands: a matrix `a`, then `b`, and int32 `ends` of the groups, which rise and are in range.
 
     If `b` has a matrix for each group, groups are ranges of `a`'s rows, and the rows after the last
     give zeros. If it is one matrix, they are ranges of the inner size, and each has its own result.
@@ -437,7 +450,9 @@ Axes = gathers.Axes
 
 
 class _Gather:
-    """Operands: a source, and checked indices that have the result's rank and broadcast to it.
+    """Looks elements up by their indices.
+
+    Operands: a source, and checked indices that have the result's rank and broadcast to it.
 
     For each dimension of the source, `axes` holds the dimension of the result that runs along it,
     or None where the next index operand picks the place.
@@ -457,7 +472,7 @@ Gather = _define(_Gather, Kind.OTHER, ("axes", "shape"), cost=2)
 
 
 class _Scatter:
-    """Gather's mirror. Operands: a base, values, and indices; the result is an updated base.
+    """Updates elements at their indices. Its operands are a base, values and indices.
 
     `reduction` combines a value with what is there; None replaces it.
     """

@@ -16,7 +16,7 @@ WIDE = 256  # short rows that are laid side by side
 
 
 def reduce(combine: Any, x: Array, dims: Shape) -> Array:
-    """With a ufunc. The dimensions stay, with size 1."""
+    """Reduce along `dims` with the ufunc `combine`. The dimensions stay, with size 1."""
     # NumPy adds pairwise along the innermost dimension only; float64 makes up for the others.
     is_inner = x.flags.c_contiguous and dims[0] == x.ndim - len(dims)
     is_serial = combine is np.add and x.dtype == np.float32 and x.size > 256 and not is_inner

@@ -4,6 +4,8 @@ A `SymInt` behaves as the int that it currently stands for (its hint). A compari
 proved is answered from the hint and recorded as a guard, so code written for ints is sound on
 symbols: at worst it is valid for fewer sizes. Optimisations ask with `same`, `at_most` and
 `divide`, which prove or give up, and record nothing.
+
+So a size is annotated as `int` everywhere, though inside the compiler it may be a `SymInt`.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 Monomial = tuple[str, ...]  # sorted factors; each is a symbol's name or a bracketed floor division
@@ -25,7 +28,7 @@ _GLOBALS = {"inf": math.inf, "nan": math.nan}
 
 
 @lru_cache(maxsize=4096)
-def _code(source: str) -> Any:
+def _code(source: str) -> CodeType:
     return compile(source, "<size>", "eval")
 
 
@@ -52,6 +55,7 @@ class SizeEnv:
         return SymFloat(self, name) if isinstance(value, float) else SymInt(self, {(name,): 1})
 
     def decide(self, condition: str) -> bool:
+        """Whether the condition holds for the current values. The answer becomes a guard."""
         holds = bool(evaluate(condition, self.values))
         self.guards[condition if holds else f"not {condition}"] = None
         return holds
@@ -63,7 +67,9 @@ class SizeEnv:
 
     @contextmanager
     def resumed(self, values: Sequence[Any]) -> Iterator[list[str]]:
-        """Go on compiling for another call's values, with no guards. Gives the earlier ones."""
+        """Compile meanwhile for another call's values, and start with no guards. It yields the
+        earlier ones.
+        """
         before = self.values, self.guards
         self.values, self.guards = dict(zip(self.values, values)), {}
         try:
@@ -73,7 +79,7 @@ class SizeEnv:
 
 
 def _float_op(symbol: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Symbolic, other: object) -> Any:
         if not isinstance(other, int | float | Symbolic):
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)
@@ -83,7 +89,7 @@ def _float_op(symbol: str, reflected: bool = False) -> Callable[[Any, Any], Any]
 
 
 def _comparison(symbol: str) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Symbolic, other: object) -> Any:
         if not isinstance(other, int | float | Symbolic):
             return NotImplemented
         if isinstance(self, SymInt) and isinstance(other, int | SymInt):
@@ -128,7 +134,7 @@ class Symbolic:
         return hash(repr(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without its environment: enough for `concrete`, which is all that a stored plan needs."""
+        """Pickle it without its environment. That is enough for `concrete`, and so for a stored plan."""
         return SymFloat, (None, repr(self))
 
     def __bool__(self) -> bool:
@@ -141,6 +147,7 @@ class Symbolic:
         return self if self >= 0 else -self
 
     def specialise(self) -> Any:
+        """Its current value. That it has this value becomes a guard."""
         value = hint(self)
         self.env.decide(f"{self!r} == {value!r}")
         return value
@@ -295,14 +302,14 @@ def divide(a: Any, b: Any) -> Any:
     return None
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     """Whether two sizes are equal for all values of the symbols."""
     if isinstance(a, SymInt):
         return isinstance(b, SymInt) and a.terms == b.terms
     return not isinstance(b, SymInt) and a == b
 
 
-def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 
 
@@ -323,16 +330,16 @@ def at_most(a: Any, b: Any) -> bool:
     return all(scale > 0 for scale in shifted.values())
 
 
-def symbols_in(value: Any) -> list[str]:
+def symbols_in(value: object) -> list[str]:
     return re.findall(r"\b[a-z]\d+", repr(value)) if isinstance(value, Symbolic) else []
 
 
-def has_changed(value: Any) -> bool:
+def has_changed(value: object) -> bool:
     """Whether it has had other values, so that a short cut for some would cost a graph for each."""
     return isinstance(value, Symbolic) and not value.env.changing.isdisjoint(symbols_in(value))
 
 
-def may_vanish(size: Any) -> bool:
+def may_vanish(size: object) -> bool:
     """Whether it is small, and may well be 0 or 1 in another call, as a padding or a remainder is.
 
     A tensor of such a size would need graphs of their own for those.
@@ -350,11 +357,15 @@ def fits_a_tile(size: Any, wide: float) -> bool:
 
 
 def _prove_at_most(a: Any, b: Any) -> bool | None:
-    return True if at_most(a, b) else False if at_most(b + 1, a) else None
+    if at_most(a, b):
+        return True
+    return False if at_most(b + 1, a) else None
 
 
 def _prove_equal(a: Any, b: Any) -> bool | None:
-    return True if same(a, b) else False if at_most(a + 1, b) or at_most(b + 1, a) else None
+    if same(a, b):
+        return True
+    return False if at_most(a + 1, b) or at_most(b + 1, a) else None
 
 
 _PROOFS: dict[str, Callable[[Any, Any], bool | None]] = {
@@ -366,7 +377,7 @@ _PROOFS: dict[str, Callable[[Any, Any], bool | None]] = {
 }
 
 
-def source(value: Any) -> str:
+def source(value: object) -> str:
     """A Python expression for the value, in terms of the symbols."""
     return repr(float(value) if isinstance(value, float) else value)
 
@@ -383,6 +394,6 @@ def concrete(value: Any, symbols: dict[str, Any]) -> Any:
     return evaluate(repr(value), symbols) if isinstance(value, Symbolic) else value
 
 
-def ceil_div(a: Any, b: Any) -> Any:
+def ceil_div(a: int, b: int) -> int:
     exact = divide(a, b)
     return (a + b - 1) // b if exact is None else exact

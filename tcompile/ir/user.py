@@ -29,7 +29,10 @@ class Callee(Protocol):
     def name(self) -> str: ...
 
     def run(self, device: Device, pointers: Sequence[int], numbers: Any) -> None:
-        """There is a pointer into the memory of `device` for each tensor, and each new result."""
+        """Call the user's code.
+
+        There is a pointer into the memory of `device` for each tensor, and each new result.
+        """
 
 
 class Start(NamedTuple):

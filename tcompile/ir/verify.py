@@ -53,7 +53,7 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
 
 
 def _rules(node: Node) -> Iterator[tuple[bool, str]]:
-    """Each rule may count on those before it."""
+    """Each rule for the node: whether it holds, and its wording. A rule may count on those before it."""
     op, own, shapes = node.op, _sizes(node.shape), [_sizes(x.shape) for x in node.inputs]
     yield all(x.age < node.age for x in node.inputs), "a node is younger than its operands"
     yield min(own, default=0) >= 0, "no size is negative"

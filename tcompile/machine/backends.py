@@ -39,7 +39,7 @@ class Traits:
     works_in_cache: bool = False
 
     def for_cores(self, cores: int) -> Traits:
-        """With enough rows and chunks for each of a CPU's cores."""
+        """The same traits, with enough rows and chunks for each of a CPU's cores."""
         return replace(
             self,
             parallel_rows=max(self.parallel_rows, cores),

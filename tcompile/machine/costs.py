@@ -35,6 +35,8 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
+    """One chip's rates. Its methods give seconds, unless they say otherwise."""
+
     bytes_per_second: float  # to and from main memory
     cached_bytes_per_second: float  # for a small value that a kernel reads over and over
     instructions_per_second: float  # each on one element, as `Primitive.cost` counts them
@@ -73,7 +75,7 @@ class Costs:
         return peak * (self.library_efficiency if in_library else self.generated_efficiency)
 
     def launch(self, work: Work, *, tf32: bool, in_library: bool) -> tuple[float, str]:
-        """Its seconds, and which of "memory" and "compute" sets them."""
+        """A launch's seconds, and which of "memory" and "compute" sets them."""
         rate = self.flops_per_second
         if work.multiplies is not None:
             rate = self.matmul_rate(work.multiplies, tf32=tf32, in_library=in_library)
@@ -84,7 +86,9 @@ class Costs:
         return self.launch_seconds + seconds, bound
 
     def node(self, node: Node) -> float:
-        """To compute a value from its operands. Only what cannot fuse pays for its traffic."""
+        """The seconds to compute a value from its operands. Only what cannot fuse pays for its
+        traffic.
+        """
         if node.op.kind in (Kind.VIEW, Kind.SOURCE) or node.op is P.Result:
             return 0.0
         if node.op is P.Extern:
@@ -97,8 +101,10 @@ class Costs:
         return self.instructions(hint(elements) * node.op.cost)
 
     def repeat(self, node: Node) -> float:
-        """What computing a value again adds to a kernel that fuses it. Such a kernel reads and
-        writes at least an element for each, and computes while it waits."""
+        """The seconds that computing a value again adds to a kernel that fuses it.
+
+        Such a kernel reads and writes at least an element for each, and computes while it waits.
+        """
         if node.op.kind is not Kind.POINTWISE:
             return 0.0
         each = self.instructions(node.op.cost) - self.traffic(2 * ELEMENT_BYTES)
@@ -110,9 +116,8 @@ class Costs:
 
 def extern_work(node: Node) -> Work:
     routine, results = node.routine, node.layouts
-    operands, shapes = (
-        [tuple(map(hint, x.shape)) for x in each] for each in (node.inputs, results)
-    )
+    operands = [tuple(map(hint, x.shape)) for x in node.inputs]
+    shapes = [tuple(map(hint, x.shape)) for x in results]
     flops = routine.flops(operands, shapes)
     return Work(
         operand_bytes(node),

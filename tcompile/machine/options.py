@@ -68,7 +68,10 @@ class CompileOptions:
         return self.chip.units if self.traits.holds_rows else 1
 
     def for_routine(self, routine: Routine) -> CompileOptions:
-        """As in PyTorch, the matmuls within a convolution have a TF32 switch of their own."""
+        """The options for a routine's plain definition.
+
+        As in PyTorch, the matmuls within a convolution have a TF32 switch of their own.
+        """
         if not isinstance(routine, Convolution):
             return self
         precision = "high" if self.settings.convolution_tf32 else "highest"
@@ -89,7 +92,7 @@ class CompileOptions:
 def checked_options(
     backend: Any, mode: Any, memory_budget: Any, lazy_outputs: Any
 ) -> CompileOptions:
-    """From the arguments of `compile`."""
+    """The options for these arguments of `compile`. Bad ones raise an error."""
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(map(repr, MODES))}")
     if not isinstance(lazy_outputs, bool):

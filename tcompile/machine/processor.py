@@ -13,7 +13,10 @@ PANEL_BYTES = 64 << 10  # every packed panel of a matmul divides this
 
 @dataclass(frozen=True)
 class Processor:
-    """The defaults are those of a small x86 core with AVX2. `runtime/cpu/c/processor.h` is C's view."""
+    """A CPU's vectors and caches.
+
+    The defaults are those of a small x86 core with AVX2. `runtime/cpu/c/processor.h` is C's view.
+    """
 
     vector_bytes: int = 32
     registers: int = 16  # for vectors
@@ -22,17 +25,19 @@ class Processor:
 
     @property
     def lanes(self) -> int:
-        """Of float32, in a register."""
+        """How many float32s a register holds."""
         return self.vector_bytes // 4
 
     @property
     def tile_rows(self) -> int:
-        """A matmul's tile is two vectors wide, and its sums take three quarters of the registers."""
+        """The rows of a matmul's tile, which is two vectors wide and takes three quarters of the
+        registers.
+        """
         return self.registers * 3 // 8
 
     @property
     def flags(self) -> tuple[str, ...]:
-        """For the C compiler."""
+        """The flags that tell the C compiler of it."""
         return (f"-DWIDEST_VECTOR={self.vector_bytes}",)
 
     @property

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class Settings(NamedTuple):
-    """`backends.py` gives these PyTorch's names. The defaults are PyTorch's too."""
+    """The process's switches that a compilation depends on.
+
+    `backends.py` gives these PyTorch's names. The defaults are PyTorch's too.
+    """
 
     matmul_precision: str = "highest"  # anything else lets a GPU multiply float32 in TF32
     convolution_tf32: bool = True

@@ -31,9 +31,9 @@ TILE_MARGIN, SPLIT_MARGIN = 1.03, 1.1
 
 
 class Tile(NamedTuple):
-    tall: int
-    wide: int
-    deep: int  # a step along the inner size
+    block_m: int  # rows of the result
+    block_n: int  # its columns
+    block_k: int  # a step along the inner size
     warps: int
     stages: int  # how many steps' operands are in shared memory at once
 
@@ -56,7 +56,7 @@ class Tiling:
 
     @property
     def piece_depth(self) -> int:
-        """The last piece may be shorter, or empty."""
+        """The inner size of one piece. The last may be shorter, or empty."""
         if self.pieces == 1:
             return self.depth
         return ceil_div(self.depth, self.pieces * PIECE_STEP) * PIECE_STEP
@@ -79,11 +79,11 @@ class Tiling:
 
     def count(self, tile: Tile) -> int:
         """How many such tiles there are. It is as symbolic as the sizes."""
-        tiles = ceil_div(self.rows, tile.tall) * ceil_div(self.columns, tile.wide)
+        tiles = ceil_div(self.rows, tile.block_m) * ceil_div(self.columns, tile.block_n)
         return self.pieces * self.batch * tiles
 
     def seconds(self) -> float:
-        """With the best tile, and with the launch that adds the pieces up."""
+        """The matmul's time with the best tile, including the launch that adds the pieces up."""
         costs, (batch, rows, depth, columns) = self.chip.costs, self._sizes
         operands = batch * depth * (rows + columns * self.products) * self.dtype.itemsize
         results = self.pieces * batch * rows * columns * self._result_bytes
@@ -93,39 +93,46 @@ class Tiling:
     def waste(self) -> float:
         """How many times as long the best tile multiplies as a large matmul would for these FLOPs."""
         tile, (batch, rows, _, columns) = self.best, self._sizes
-        covered = self._places(tile) * tile.tall * tile.wide / self.pieces
+        covered = self._places(tile) * tile.block_m * tile.block_n / self.pieces
         return covered / (batch * rows * columns) * self._slowness(tile)
 
     def best_pieces(self) -> int:
-        """It is 1 unless the tiles are too few for the chip."""
+        """Into how many pieces to split the inner size: 1, unless the tiles are too few for the chip."""
         if self._is_symbolic or hint(self.depth) < 2 * SHORTEST_PIECE:
             return 1
         return _best_pieces(replace(self, depth=hint(self.depth)))
 
-    def tile(self, tall: int, wide: int) -> Tile:
-        """With the step, the warps and the stages that suit these sides."""
-        deep = LINE_BYTES // self.dtype.itemsize if self._has_tensor_cores else SMALLEST_SIDE
-        if 2 * tall * wide * self.products <= self._largest // (4 if self._has_tensor_cores else 1):
-            deep *= 2  # or a small tile would have too few bytes on their way
-        deep = fitted(self.depth, min(deep, PIECE_STEP) if self.pieces > 1 else deep)
-        warps = 8 if tall * wide * self.products > 64 * 128 else 4
-        tile = Tile(tall, wide, deep, warps, self.chip.tiles.stages)
+    def tile(self, block_m: int, block_n: int) -> Tile:
+        """A tile with these sides, and the step, the warps and the stages that suit them."""
+        block_k = LINE_BYTES // self.dtype.itemsize if self._has_tensor_cores else SMALLEST_SIDE
+        if 2 * block_m * block_n * self.products <= self._largest // (
+            4 if self._has_tensor_cores else 1
+        ):
+            block_k *= 2  # or a small tile would have too few bytes on their way
+        block_k = fitted(self.depth, min(block_k, PIECE_STEP) if self.pieces > 1 else block_k)
+        warps = 8 if block_m * block_n * self.products > 64 * 128 else 4
+        tile = Tile(block_m, block_n, block_k, warps, self.chip.tiles.stages)
         # One stage fewer is better where it lets a unit run two programs.
         while tile.stages > FEWEST_STAGES and 2 * self._shared(tile) > self.chip.shared_bytes:
             tile = tile._replace(stages=tile.stages - 1)
         return tile
 
     def repays_descriptors(self, tile: Tile) -> bool:
-        """They come with one program for each unit, which makes its own. So the tile must keep a
-        unit busy alone, and the matmul must take far longer than making them does."""
+        """Whether tensor descriptors would make the matmul quicker.
+
+        They come with one program for each unit, which makes its own. So the tile must keep a unit
+        busy alone, and the matmul must take far longer than making them does.
+        """
         if not (self.chip.tiles.has_descriptors and self.dtype.is_half and tile.warps > 4):
             return False
         is_long = self._busy_seconds(tile) >= SHORTEST_DESCRIBED * self.chip.costs.launch_seconds
-        return is_long and hint(self.piece_depth) >= tile.stages * tile.deep
+        return is_long and hint(self.piece_depth) >= tile.stages * tile.block_k
 
     def is_largest(self, tile: Tile) -> bool:
         """Whether its sums take half of a unit's registers, so that little else fits beside them."""
-        return self.dtype.is_half and 2 * tile.tall * tile.wide * self.products > self._largest
+        return (
+            self.dtype.is_half and 2 * tile.block_m * tile.block_n * self.products > self._largest
+        )
 
     @property
     def _has_tensor_cores(self) -> bool:
@@ -151,7 +158,7 @@ class Tiling:
         return self.chip.tiles.largest // (1 if self.dtype.is_half else 2)
 
     def _shared(self, tile: Tile) -> int:
-        step = (tile.tall + tile.wide * self.products) * tile.deep * self.dtype.itemsize
+        step = (tile.block_m + tile.block_n * self.products) * tile.block_k * self.dtype.itemsize
         return tile.stages * step
 
     def _tiles(self) -> Iterator[Tile]:
@@ -162,41 +169,46 @@ class Tiling:
         lowest = max(min(full_speed, tallest), self.fewest_rows, SMALLEST_SIDE)
         narrowest = min(max(SMALLEST_TILE // lowest, SMALLEST_SIDE), widest, 32)
         wary = self.is_crowded or self._is_symbolic
-        for tall, wide in sorted(itertools.product(SIDES, SIDES), key=_by_size):
-            if not (lowest <= tall <= tallest and narrowest <= wide <= widest):
+        for block_m, block_n in sorted(itertools.product(SIDES, SIDES), key=_by_size):
+            if not (lowest <= block_m <= tallest and narrowest <= block_n <= widest):
                 continue
-            tile = self.tile(tall, wide)
-            fits = tall * wide * self.products <= self._largest
+            tile = self.tile(block_m, block_n)
+            fits = block_m * block_n * self.products <= self._largest
             fits = fits and self._shared(tile) <= self.chip.shared_bytes
-            is_small = tall * wide < min(SMALLEST_TILE, tallest * widest)
+            is_small = block_m * block_n < min(SMALLEST_TILE, tallest * widest)
             if fits and not is_small and not (wary and self.is_largest(tile)):
                 yield tile
         yield self.tile(lowest, max(narrowest, min(SMALLEST_TILE // lowest, widest)))
 
     def _busy_seconds(self, tile: Tile) -> float:
-        """Each program fills its stages, multiplies, and stores its tile."""
+        """The matmul's time with this tile: each program fills its stages, multiplies, and stores."""
         costs = self.chip.costs
-        depth = (ceil_div(hint(self.piece_depth), tile.deep) + 1) * tile.deep
-        flops = 2 * tile.tall * tile.wide * self.products * depth * self._slowness(tile)
+        depth = (ceil_div(hint(self.piece_depth), tile.block_k) + 1) * tile.block_k
+        flops = 2 * tile.block_m * tile.block_n * self.products * depth * self._slowness(tile)
         multiplying = flops / costs.matmul_rate(self.dtype, tf32=self.tf32, in_library=False)
-        storing = costs.traffic(tile.tall * tile.wide * self._result_bytes)
+        storing = costs.traffic(tile.block_m * tile.block_n * self._result_bytes)
         return self._places(tile) * (multiplying + storing)
 
     def _places(self, tile: Tile) -> int:
-        """For programs, in whole waves."""
+        """The number of programs, rounded up to whole waves."""
         return ceil_div(hint(self.count(tile)), self.chip.units) * self.chip.units
 
     def _slowness(self, tile: Tile) -> float:
-        """Beside the largest square tile, which is taken to reach the chip's `generated_efficiency`."""
-        side, wide = self._largest**0.5, tile.wide * self.products
-        return self._seconds_for_a_flop(tile.tall, wide) / self._seconds_for_a_flop(side, side)
+        """How many times as long a FLOP takes as with the largest square tile.
 
-    def _seconds_for_a_flop(self, tall: float, wide: float) -> float:
+        That one is taken to reach the chip's `generated_efficiency`.
+        """
+        side, block_n = self._largest**0.5, tile.block_n * self.products
+        return self._seconds_for_a_flop(tile.block_m, block_n) / self._seconds_for_a_flop(
+            side, side
+        )
+
+    def _seconds_for_a_flop(self, block_m: float, block_n: float) -> float:
         """At the chip's peak rates, if loads and arithmetic took turns."""
         costs = self.chip.costs
         peak = costs.matmul_rate(self.dtype, tf32=self.tf32, in_library=False)
         peak /= costs.generated_efficiency
-        loaded = (tall + wide) * self.dtype.itemsize / (2 * tall * wide)
+        loaded = (block_m + block_n) * self.dtype.itemsize / (2 * block_m * block_n)
         return 1 / peak + loaded / self.chip.tiles.operand_bytes_per_second
 
 
@@ -216,8 +228,8 @@ def _best_pieces(whole: Tiling) -> int:
 
 def _by_size(sides: tuple[int, int]) -> tuple[int, ...]:
     """Large before small, square before oblong, and wide before tall."""
-    tall, wide = sides
-    return -tall * wide, tall + wide, tall
+    block_m, block_n = sides
+    return -block_m * block_n, block_m + block_n, block_m
 
 
 def fitted(size: int, most: int) -> int:

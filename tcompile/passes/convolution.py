@@ -62,7 +62,7 @@ def _is_matmul(routine: Convolution, image: Shape, weight: Shape) -> bool:
 
 def _matmul(build: Builder, routine: Convolution, operands: Sequence[Node]) -> Node:
     def by_pixel(x: Node) -> Node:
-        """`[pixel, channel]`"""
+        """The image as a matrix, with a row for each pixel and a column for each channel."""
         shape = x.shape[0] * math.prod(x.shape[2:]), x.shape[1]
         return build(P.Reshape, [build(P.Permute, [x], routine.order)], shape)
 

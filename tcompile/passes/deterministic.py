@@ -101,7 +101,10 @@ class _Groups:
 
 
 def _sums(groups: _Groups, rows: Node) -> Node:
-    """In float64. Infinities and NaNs are added apart, and give the same in any order."""
+    """For each row, the sum of its group, in float64.
+
+    Infinities and NaNs are added apart, and give the same in any order.
+    """
     apply, cast = groups.apply, groups.build.cast
     x = cast(rows, float64)
     is_finite = apply(P.Less, apply(P.Abs, x), math.inf)
@@ -127,7 +130,10 @@ def _sums(groups: _Groups, rows: Node) -> Node:
 
 
 def _products(groups: _Groups, rows: Node) -> Node:
-    """Sums of logarithms. Signs, zeros, infinities and NaNs multiply exactly, in any order."""
+    """For each row, the product of its group, from a sum of logarithms.
+
+    Signs, zeros, infinities and NaNs multiply exactly, in any order.
+    """
     apply, cast = groups.apply, groups.build.cast
     x = cast(rows, float64)
     logarithm = apply(P.Log, apply(P.Abs, x))

@@ -73,7 +73,7 @@ def _in_runs(build: Builder, node: Node) -> Node:
 
 
 def _padded(build: Builder, x: Node, total: int, descending: bool) -> Node:
-    """With what comes last, so that a stable sort leaves the padding at the end."""
+    """The rows padded to `total` with what sorts last, so that a stable sort leaves that at the end."""
     rows, length = x.shape
     is_nan = x.dtype.kind == FLOAT and not descending
     last = build.constant(math.nan if is_nan else extreme(x.dtype, highest=not descending), x.dtype)

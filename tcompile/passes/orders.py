@@ -17,7 +17,7 @@ LONG_ROW = 1 << 13
 
 
 def block_width(length: int, count: int) -> int | None:
-    """For `narrow_down`, if that pays."""
+    """The width of the blocks for `narrow_down`, or None if that does not pay."""
     width = 1 << (math.isqrt(hint(length) // max(hint(count), 1)) or 1).bit_length() - 1
     return width if hint(length) >= LONG_ROW and width >= SHORTEST_BLOCK else None
 

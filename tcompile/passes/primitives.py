@@ -4,38 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
-from typing import Any
+from typing import NoReturn
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType, float32, uint8
 from ..ir.graph import Builder, Node, strided
 from ..ir.layout import Shape, inverse, permuted
 from ..ir.primitives import Kind, Primitive
+from ..ir.routines import Convolution
 from ..ir.sym import ceil_div
 
 
-def count_chunks(total: Any, rows: int, period: Any) -> Any:
+def count_chunks(total: int, rows: int, period: int | None) -> int:
     return ceil_div(total, rows) if period is None else total // period * ceil_div(period, rows)
 
 
 def _partial_shape(
-    types: list[Any], reduction: Primitive, dims: int, rows: int, period: Any = None
+    types: list[P.Type], reduction: Primitive, dims: int, rows: int, period: int | None = None
 ) -> tuple[Shape, DType]:
     shape = types[0].shape
     return (count_chunks(math.prod(shape[:dims]), rows, period), *shape[dims:]), types[0].dtype
 
 
-def _split_shape(types: list[Any], pieces: int) -> tuple[Shape, DType]:
+def _split_shape(types: list[P.Type], pieces: int) -> tuple[Shape, DType]:
     return (pieces, *types[0].shape[:-1], types[1].shape[-1]), float32
 
 
 def _convolution_shape(
-    types: list[Any], routine: Any, shape: Shape, pieces: int
+    types: list[P.Type], routine: Convolution, shape: Shape, pieces: int
 ) -> tuple[Shape, DType]:
     return (pieces, *permuted(shape, routine.order)), types[0].dtype
 
 
-def only_in_kernels(*args: Any) -> Any:
+def only_in_kernels(*args: object) -> NoReturn:
     raise AssertionError("this primitive exists only between the passes and lowering")
 
 

@@ -27,7 +27,7 @@ def compact_scatters(graph: Graph, options: CompileOptions) -> Graph:
     users, results = users_of(nodes), set(graph.results())
 
     def is_read_once(node: Node) -> bool:
-        """By a kernel that runs anyway. A half type's sums are rounded in one."""
+        """Whether only a kernel that runs anyway reads it. A half type's sums are rounded in one."""
         if node.dtype.is_half and node.reduction is not None:
             return True
         readers = users[node]
@@ -51,7 +51,10 @@ def _scatters_rows(node: Node) -> bool:
 
 
 def _pays(scatter: Node, options: CompileOptions) -> bool:
-    """It saves filling and reading the other rows, and costs two launches for a table."""
+    """Whether compacting saves time.
+
+    It spares filling and reading the other rows, and costs two launches for a table.
+    """
     (rows, width), costs = map(hint, scatter.shape), options.costs
     spared = rows - 2 * hint(scatter.inputs[2].numel)
     seconds = costs.traffic(2 * spared * width * scatter.dtype.wide.itemsize)

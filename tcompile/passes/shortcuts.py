@@ -21,7 +21,7 @@ from .primitives import MultiplyAdd
 Shortcuts = Mapping[Node, Shortcut | None]  # None: it has been decided to take none
 
 
-class Way(enum.IntEnum):
+class Exposure(enum.IntEnum):
     """The worst that a float32's error goes through before it is rounded away."""
 
     SCALED = 0  # only what keeps a relative error as it is
@@ -30,11 +30,11 @@ class Way(enum.IntEnum):
     KEPT = 3  # it is compared, or is never rounded
 
 
-_WAYS = {
-    **dict.fromkeys((P.Cast, P.Neg, P.Abs, P.Mul, P.Where, P.Cat, P.Gather), Way.SCALED),
-    **dict.fromkeys((P.Maximum, P.Minimum, P.Max, P.Min), Way.SCALED),
-    **dict.fromkeys((P.Add, P.Sub, P.Sum), Way.ADDED),
-    **dict.fromkeys((P.Exp, P.Expm1, P.Log, P.Log1p, P.Tanh, P.Erf, P.Sqrt), Way.CURVED),
+_EXPOSURES = {
+    **dict.fromkeys((P.Cast, P.Neg, P.Abs, P.Mul, P.Where, P.Cat, P.Gather), Exposure.SCALED),
+    **dict.fromkeys((P.Maximum, P.Minimum, P.Max, P.Min), Exposure.SCALED),
+    **dict.fromkeys((P.Add, P.Sub, P.Sum), Exposure.ADDED),
+    **dict.fromkeys((P.Exp, P.Expm1, P.Log, P.Log1p, P.Tanh, P.Erf, P.Sqrt), Exposure.CURVED),
 }
 _CANDIDATES = (P.Exp, P.Div, P.Tanh, P.Add, P.Sub)
 
@@ -46,32 +46,37 @@ def choose_shortcuts(
     earlier: Shortcuts,
     options: CompileOptions,
 ) -> Shortcuts:
-    """`results` are all that the user gets, gradients included. Some graph may load the `stored`
-    values. What was chosen `earlier`, for the forward, stands."""
+    """The shortcut, or None, for each node that could take one.
+
+    `results` are all that the user gets, gradients included. Some graph may load the `stored` values.
+    What was chosen `earlier`, for the forward, stands.
+    """
     if options.backend != "triton" or options.chip.vendor != "cuda":
         return {}
     nodes = [node for node in ancestors(results, sources) if node not in sources]
-    users, ends, ways = users_of(nodes), set(results), dict[Node, Way]()
+    users, ends, exposures = users_of(nodes), set(results), dict[Node, Exposure]()
     for node in reversed(nodes):
         if node.dtype.is_half:
-            ways[node] = Way.SCALED
+            exposures[node] = Exposure.SCALED
         elif node.dtype is not float32 or node in ends:
-            ways[node] = Way.KEPT
+            exposures[node] = Exposure.KEPT
         else:
-            ways[node] = max(max(ways[user], _way_through(user, node)) for user in users[node])
+            exposures[node] = max(
+                max(exposures[user], _exposure_through(user, node)) for user in users[node]
+            )
     coarse, loaded = _from_half_values(nodes), ends.union(stored)
     chosen = {
-        node: _shortcut(node, ways[node], node in coarse, users, loaded)
+        node: _shortcut(node, exposures[node], node in coarse, users, loaded)
         for node in nodes
         if node.op in _CANDIDATES
     }
     return {**chosen, **earlier}
 
 
-def _way_through(user: Node, operand: Node) -> Way:
+def _exposure_through(user: Node, operand: Node) -> Exposure:
     if user.op is P.Div:
-        return Way.CURVED if operand is user.inputs[1] else Way.SCALED
-    return Way.SCALED if user.op.kind is Kind.VIEW else _WAYS.get(user.op, Way.KEPT)
+        return Exposure.CURVED if operand is user.inputs[1] else Exposure.SCALED
+    return Exposure.SCALED if user.op.kind is Kind.VIEW else _EXPOSURES.get(user.op, Exposure.KEPT)
 
 
 def _from_half_values(nodes: Sequence[Node]) -> set[Node]:
@@ -84,16 +89,16 @@ def _from_half_values(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _shortcut(
-    node: Node, way: Way, is_coarse: bool, users: Users, loaded: Collection[Node]
+    node: Node, exposure: Exposure, is_coarse: bool, users: Users, loaded: Collection[Node]
 ) -> Shortcut | None:
-    if way is Way.KEPT:
+    if exposure is Exposure.KEPT:
         return None
     if node.op is P.Exp:
         # It is the careful exp of an argument that is off by its last bit.
-        return Shortcut.QUICK if way is Way.SCALED or is_coarse else None
+        return Shortcut.QUICK if exposure is Exposure.SCALED or is_coarse else None
     if node.op is P.Div:
         # In a sum, `x / x - 1` must stay 0, and `1 - sigmoid(x)` must get there.
-        if way is Way.SCALED:
+        if exposure is Exposure.SCALED:
             return Shortcut.QUICK
         dividend = node.inputs[0]
         is_reciprocal = dividend.op is P.Full and source(dividend.fill_value) in ("1", "1.0")
@@ -102,7 +107,7 @@ def _shortcut(
         # Its error is a quarter of bfloat16's own rounding, so nothing else may come before that.
         return Shortcut.QUICK if node.dtype is bfloat16 else None
     product = _product_in(node)
-    if way is Way.CURVED or product is None or product in loaded:
+    if exposure is Exposure.CURVED or product is None or product in loaded:
         return None
     # A product that has other uses, as in `y - y.max()`, must be the same value in all.
     return Shortcut.CONTRACTED if len(users[product]) == 1 else None
@@ -117,7 +122,10 @@ def _product_in(node: Node) -> Node | None:
 
 
 def contract_products(graph: Graph, options: CompileOptions) -> Graph:
-    """Until now these have stayed sums and products, so that the other passes know them."""
+    """Turn the sums that were chosen for contraction into fused multiply-adds.
+
+    Until now they have stayed sums and products, so that the other passes know them.
+    """
     results = set(graph.results())
 
     def contracted(build: Builder, node: Node, copy: Node) -> Node:

@@ -360,7 +360,7 @@ simplify.rule(*P.ORDERS)(lower_order)
 
 
 def scatter_one_per_row(build: Builder, node: Node) -> Node | None:
-    """With one index for each row, as in a loss's backward, a scatter is a comparison."""
+    """A scatter with one index for each row, as in a loss's backward, rewritten as a comparison."""
     (base, values, *indices), (axes, reduction) = node.inputs, node.params
     dim = axes.index(None)
     aligned = tuple(None if d == dim else d for d in range(len(values.shape)))

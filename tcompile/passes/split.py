@@ -28,8 +28,11 @@ def tiling_of(matmul: Node, options: CompileOptions) -> Tiling:
 
 
 def split_matmul(build: Rewriter, node: Node) -> Node | None:
-    """The pieces are float32, and are added in a fixed order and rounded once. The choice looks at
-    nothing but sizes, so a product that is computed again has the same bits."""
+    """Compute a deep matmul as the sum of products over pieces of its inner size.
+
+    The pieces are float32, and are added in a fixed order and rounded once. The choice looks at
+    nothing but sizes, so a product that is computed again has the same bits.
+    """
     if same(node.numel, 0):
         return None
     is_cpu = build.options.chip.vendor == "cpu"

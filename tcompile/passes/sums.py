@@ -11,12 +11,13 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..ir import primitives as P
 from ..ir.graph import Builder, Graph, Node, can_fuse, users_of
+from ..ir.layout import Shape
 from ..ir.sym import ceil_div, divide, hint, same, same_shape, source
 from ..machine.backends import Traits
 from ..machine.options import CompileOptions
@@ -35,7 +36,7 @@ MOST_SOURCES = 16
 class Run(NamedTuple):
     """Neighbouring dimensions that are all summed, or all kept."""
 
-    size: Any
+    size: int
     is_summed: bool
 
 
@@ -44,7 +45,7 @@ class Stage(NamedTuple):
 
     runs: tuple[Run, ...]
     along: int
-    piece: Any
+    piece: int
 
     @property
     def is_of_rows(self) -> bool:
@@ -54,13 +55,13 @@ class Stage(NamedTuple):
     def is_even(self) -> bool:
         return divide(self.runs[self.along].size, self.piece) is not None
 
-    def shape(self, *sizes: Any) -> tuple[Any, ...]:
+    def shape(self, *sizes: int) -> Shape:
         """The runs' sizes, with these in place of the one that is cut into pieces."""
         whole = [run.size for run in self.runs]
         return (*whole[: self.along], *sizes, *whole[self.along + 1 :])
 
     @property
-    def count(self) -> Any:
+    def count(self) -> int:
         size = self.runs[self.along].size
         return divide(size, self.piece) or ceil_div(size, self.piece)
 
@@ -156,7 +157,7 @@ class _Sums:
                     stack.append(user)
         return False
 
-    def _shared_piece(self, node: Node) -> Any:
+    def _shared_piece(self, node: Node) -> int | None:
         """The shortest row among its peers' that divides its own. None if it has no rows."""
         length, is_summed = self.runs[node][-1]
         if not is_summed or hint(length) < SHORTEST:
@@ -170,7 +171,7 @@ class _Sums:
         divisors = [n for n in range(HELD // 2, SHORTEST, -1) if length % n == 0]
         return max(divisors, key=lambda n: n % 16 == 0, default=length)  # aligned, if any is
 
-    def _rows(self, node: Node, has_variance: bool, pieces: dict[Node, Any]) -> Stage | None:
+    def _rows(self, node: Node, has_variance: bool, pieces: dict[Node, int | None]) -> Stage | None:
         runs, piece = self.runs[node], pieces[node]
         length = hint(node.inputs[0].numel) // hint(node.numel)
         if piece is None or hint(piece) == length:
@@ -184,7 +185,7 @@ class _Sums:
         return None
 
     def _columns(self, node: Node, has_variance: bool) -> Stage | None:
-        """For sums down the columns of one matrix or of several, and perhaps then across a few."""
+        """The first stage for a sum down the columns of matrices, and perhaps then across a few."""
         runs = self.runs[node]
         along = 0 if runs[0].is_summed else 1
         height, across = hint(runs[along].size), runs[along + 1 :]
@@ -201,7 +202,7 @@ class _Sums:
 
 
 def _is_large_sum(node: Node) -> bool:
-    """Only of floats, whose dimensions are in the order of memory."""
+    """Whether it is a large sum of floats, whose dimensions are in the order of memory."""
     if node.op is not P.Sum or not node.dtype.is_floating_point:
         return False
     (x,) = node.inputs
@@ -253,8 +254,11 @@ def _mean_in(node: Node) -> Node | None:
 
 
 def _suits_variance(total: Node, stage: Stage) -> bool:
-    """A column's piece is centred on its first element. That can cost as many bits as the piece's
-    length has, which only values that were widened from a half type have to spare."""
+    """Whether a variance can be taken from these pieces without losing accuracy.
+
+    A column's piece is centred on its first element. That can cost as many bits as the piece's length
+    has, which only values that were widened from a half type have to spare.
+    """
     return stage.is_even and before_widening(Builder(), total.inputs[0]).dtype.is_half
 
 
@@ -262,7 +266,10 @@ def _suits_variance(total: Node, stage: Stage) -> bool:
 
 
 def _first_stage(build: Builder, x: Node, stage: Stage) -> Node:
-    """The result has the shape of the runs, with the number of pieces in place of one."""
+    """Add up each piece.
+
+    The result has the shape of the runs, with the number of pieces in place of one.
+    """
     if stage.is_of_rows:
         cut = build(P.Reshape, [x], stage.shape(stage.count, stage.piece))
         pieces = build(P.Sum, [cut], (stage.along + 1,))
@@ -275,7 +282,7 @@ def _first_stage(build: Builder, x: Node, stage: Stage) -> Node:
 
 
 def _second_stage(build: Builder, pieces: Node, stage: Stage) -> Node:
-    """With the summed dimensions last, this is one small kernel."""
+    """Add up the pieces' sums. With the summed dimensions last, this is one small kernel."""
     order = sorted(range(len(stage.runs)), key=lambda dim: stage.runs[dim].is_summed)
     summed = tuple(place for place, dim in enumerate(order) if stage.runs[dim].is_summed)
     return build(P.Sum, [build(P.Permute, [pieces], tuple(order))], summed)

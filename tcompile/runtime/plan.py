@@ -47,7 +47,10 @@ class LibraryCall:
 
 
 class Check(NamedTuple):
-    """What a Triton kernel tests. Where that fails it stores a bad index, or else 1, in a word."""
+    """An index or a divisor that a Triton kernel tests.
+
+    Where the test fails, the kernel stores the bad index, or else 1, in an error word.
+    """
 
     error: type[Exception]
     size: int | None  # that an index must be below; None for a divisor
@@ -65,7 +68,7 @@ class Check(NamedTuple):
         return self.error(f"{what}\nThe GPU found it earlier, {where}".rstrip())
 
     def summary(self) -> str:
-        """For a device-side assertion, whose message PyTorch limits to 254 bytes."""
+        """A short message for a device-side assertion, which PyTorch limits to 254 bytes."""
         what = "division by zero" if self.size is None else "an index is out of range"
         file, line = self.origin
         return f"{what} at {ascii(file)[1:-1][-180:]}:{line}"
@@ -120,7 +123,7 @@ class Launch:
         return getattr(self.code, "source", "") if self.kind in ("c", "triton") else ""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A stored plan serves any program with this graph, whose lines may be others."""
+        """Pickle it without its nodes: a stored plan serves any program with this graph."""
         return vars(self) | {"nodes": (), "reprint": None, "job": None}
 
 
@@ -195,7 +198,7 @@ class Plan:
         return max(self.bytes_in_use(symbols, given), default=sum(given.values()))
 
     def bytes_in_use(self, symbols: Symbols, given: Mapping[int, int]) -> Iterator[int]:
-        """During each phase."""
+        """The memory in use during each phase."""
         sizes = [given.get(slot, 0) for slot in range(self.inputs)]
         sizes += [concrete(size, symbols) for size in self.sizes]
         live = sum(given.values())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container
-from typing import Any
 
 from ..ir import primitives as P
 from ..ir.graph import Node, size_hint
@@ -45,7 +44,10 @@ def store_in_place(
 def lay_out(
     inputs: list[Node], outputs: list[Node], steps: list[Step], launches: list[Launch]
 ) -> Plan:
-    """`launches` are the steps as they were printed. Each is told its addresses."""
+    """Make the plan: give each buffer a slot, and tell each launch its addresses.
+
+    `launches` are the steps as they were printed.
+    """
     layout, kept = _Layout(inputs), set(outputs)
     last_use = {buffer: number for number, step in enumerate(steps) for buffer in step.buffers}
     for number, (step, launch) in enumerate(zip(steps, launches)):
@@ -65,13 +67,16 @@ def lay_out(
 
 
 class _Layout:
-    """A phase ends where memory must be allocated while much lies dead."""
+    """Assigns memory to buffers, launch by launch.
+
+    A phase ends where memory must be allocated while much lies dead.
+    """
 
     def __init__(self, inputs: list[Node]) -> None:
         self.addresses: dict[Node, Address] = {node: (slot, 0) for slot, node in enumerate(inputs)}
         self.phases = [Phase(0, 0, [], [])]
         self._shared = len(inputs)  # the first allocated slot holds all the small temporaries
-        self._sizes: list[Any] = [0]
+        self._sizes: list[int] = [0]
         self._donors: dict[int, int] = {}
         self._gaps: dict[int, list[int]] = defaultdict(list)  # in the shared slot, by their sizes
         self._idle: dict[str, list[int]] = defaultdict(list)  # dead slots, by their sizes

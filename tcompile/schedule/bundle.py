@@ -75,7 +75,9 @@ class _Batch:
 def bundled(
     steps: list[Step], costs: Costs, arguments_of: Callable[[Kernel], int | None]
 ) -> list[Step]:
-    """Each kernel that can share a launch joins an earlier one that it need not wait for.
+    """The steps, with those that can share a launch joined into bundles.
+
+    Each kernel that can share a launch joins an earlier one that it need not wait for.
 
     `arguments_of` counts a kernel's arguments, or gives None if it needs a launch to itself.
     """
@@ -135,7 +137,7 @@ def _batch_of(step: Step) -> _Batch:
 
 
 def _kind(kernel: Kernel) -> Hashable:
-    """Equal for kernels that are likely to have one source. No result depends on that."""
+    """A key that is equal for kernels that are likely to have one source. No result depends on it."""
 
     def outline(index: Index) -> str:
         return source((index.offset, *index.terms.values()))

@@ -52,6 +52,6 @@ def _is_number(expr: Expr) -> bool:
 
 
 def _form(kernel: Kernel) -> Hashable:
-    """Equal for kernels that are likely to differ only in their numbers."""
+    """A key that is equal for kernels that are likely to differ only in their numbers."""
     sizes = source((kernel.row_count, kernel.column_count))
     return sizes, *[(x.op, x.dtype, _is_number(x)) for x in kernel.exprs]

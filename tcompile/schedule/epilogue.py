@@ -33,7 +33,7 @@ def _is_matmul(root: Root) -> bool:
 
 
 def _is_narrow(matmul: Node) -> bool:
-    """Wider results would take much memory at once, to save reading little."""
+    """Whether it may join a sibling. Wider results would take much memory at once, to save little."""
     return hint(matmul.shape[-1]) <= 4 * hint(matmul.inputs[0].shape[-1])
 
 
@@ -45,6 +45,7 @@ def _takes_epilogue(matmul: Node, traits: Traits) -> bool:
 
 
 def join_matmuls(scheduler: Scheduler) -> None:
+    """Merge matmuls with their siblings, and then with the groups that read their results."""
     traits = scheduler.options.traits
     roots = [root for group in scheduler.groups for root in group.roots]
     latest: dict[Node, Root] = {}

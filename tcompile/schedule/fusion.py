@@ -39,7 +39,11 @@ _IN_REGISTERS = (Role.DEFINE, Role.REDUCE, Role.SCAN)  # readers in their kernel
 
 @dataclass(eq=False)
 class Group:
-    """Roots over `count` points; where there are rows of `columns`, also roots over the rows."""
+    """Roots that share one kernel.
+
+    Its loops run over `count` points. If those are in rows of `columns`, it may also have roots with
+    one point for each row.
+    """
 
     roots: list[Root]
     count: int
@@ -261,8 +265,10 @@ class Scheduler:
                 self.merge_if_possible(first, second, self._merged(first, second))
 
     def revisit(self, roots: list[Root]) -> Iterator[Root]:
-        """Gives each root while the groups after its own are set aside, as they were when it was
-        added. A merge then has few groups to number again. `roots` must be all there are."""
+        """Give each root in turn, while the groups after its own are set aside.
+
+        A merge then has few groups to number again. `roots` must be all there are.
+        """
         later, self.groups = dict.fromkeys(self.groups), []
         following = iter(list(later))
         for root in roots:

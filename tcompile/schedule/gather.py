@@ -24,8 +24,11 @@ LONGEST_COPY = 8  # in launches. A kernel that only moves data takes no tuning, 
 
 @dataclass(eq=False)
 class _Entry:
-    """A step, with its memory: of buffers that take over from one another, the first. None stands
-    for the errors, which must stay in order with the changes to inputs."""
+    """A step, and the memory that it touches.
+
+    Buffers that take over one another's memory are all named by the first of them. None stands for
+    the errors, which must stay in order with the changes to inputs.
+    """
 
     step: Step
     touched: set[Node | None]
@@ -40,7 +43,10 @@ def gathered(
     costs: Costs,
     arguments_of: Callable[[Kernel], int | None],
 ) -> list[Step]:
-    """`outputs` are the buffers of the graph's. See `bundled` for `arguments_of`."""
+    """The steps in an order in which small ones are neighbours, and are bundled.
+
+    `outputs` are the buffers of the graph's outputs. See `bundled` for `arguments_of`.
+    """
     generous = replace(costs, launch_seconds=LONGEST_COPY * costs.launch_seconds)
     first: dict[Node, Node] = {}
     entries = []
@@ -81,7 +87,9 @@ def _entry(step: Step, first: dict[Node, Node], costs: Costs, generous: Costs) -
 
 
 def _batches(entries: list[_Entry], before: set[Node], after: set[Node]) -> list[list[_Entry]]:
-    """Small steps wait until one of them is needed, or their memory is, and then run as a batch.
+    """Divide the steps into batches, in the order in which they are to run.
+
+    Small steps wait until one of them is needed, or their memory is, and then run as a batch.
 
     The memory in `before` is in use before the first step, and that in `after` beyond the last.
     """

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..ir.layout import Shape, contiguous_strides
 from ..ir.sym import at_most, divide, same, source
+
+if TYPE_CHECKING:
+    from .kernel import Expr
 
 
 class Axis:
@@ -27,7 +30,7 @@ class Chunk(Axis):
 
     __slots__ = ("period",)
 
-    def __init__(self, rows: int, period: Any = None) -> None:
+    def __init__(self, rows: int, period: int | None = None) -> None:
         super().__init__(rows, 0, "chunk")
         self.period = period
 
@@ -58,7 +61,7 @@ class Lookup:
 
     __slots__ = ("value", "extent", "axes")
 
-    def __init__(self, value: Any, extent: int) -> None:
+    def __init__(self, value: Expr, extent: int) -> None:
         self.value = value
         self.extent = extent
         self.axes: int = value.axes
@@ -102,13 +105,13 @@ class Index:
             if isinstance(atom, Digit):
                 yield from atom.index.atoms()
 
-    def stride(self, axis: Axis) -> Any:
+    def stride(self, axis: Axis) -> int | None:
         """How far one step along the axis moves, or None if that is not a constant."""
         if any(atom is not axis and atom.axes & axis.axes for atom in self.terms):
             return None
         return self.terms.get(axis, 0)
 
-    def text(self, atom_text: Callable[[Any], str | None], size_text: Callable[[Any], str]) -> str:
+    def text(self, atom_text: Callable[[Any], str | None], size_text: Callable[[int], str]) -> str:
         """The expression in C or Python. An atom with no text is zero."""
         named = ((atom_text(atom), stride) for atom, stride in self.terms.items())
         parts = [n if same(s, 1) else f"{n} * {size_text(s)}" for n, s in named if n is not None]
@@ -139,7 +142,7 @@ def position(axes: Sequence[Axis]) -> Index:
 
 
 def coordinates(
-    axes: Sequence[Axis], number: str, divided_by: str, size_text: Callable[[Any], str]
+    axes: Sequence[Axis], number: str, divided_by: str, size_text: Callable[[int], str]
 ) -> Iterator[tuple[str, str]]:
     """The inverse of `position`, in C or Python: each axis's name, and the text of its value."""
     for place, (axis, stride) in enumerate(position(axes).terms.items()):

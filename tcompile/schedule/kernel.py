@@ -49,7 +49,9 @@ class Expr:
         self.age = age
         self.origin: Origin | None = None  # of the first node that it is an element of
         self.axes: int = index.axes if index is not None else 0  # the loops that it varies with
-        self.depth: int = op.kind is Kind.REDUCE  # how many reductions must finish, one by one
+        self.depth: int = (
+            1 if op.kind is Kind.REDUCE else 0
+        )  # how many reductions must finish in turn
         for arg in args:
             self.axes |= arg.axes
         self.depth += max((arg.depth for arg in args), default=0)
@@ -99,9 +101,8 @@ class Expr:
         if self.op not in (P.Quotient, P.Fmod) or self.dtype.is_floating_point:
             return self.op is P.CheckIndex
         divisor = self.args[1].value if self.args[1].op is P.Full else None
-        return not (
-            isinstance(divisor, int) and self.dtype.itemsize >= 4 and 0 < abs(divisor) < 2**31
-        )
+        is_safe = isinstance(divisor, int) and self.dtype.itemsize >= 4 and 0 < abs(divisor) < 2**31
+        return not is_safe
 
 
 class Write(enum.Enum):
@@ -153,7 +154,10 @@ class Pass:
 
 
 class Kernel:
-    """For each point of `rows`, some passes over `columns`, with work for the row between them."""
+    """A fused kernel: two nested loops around a scalar body.
+
+    For each point of `rows` it makes some passes over `columns`, with work for the row between them.
+    """
 
     def __init__(
         self,
@@ -175,10 +179,7 @@ class Kernel:
         self.rows, self.columns = self._coalesce(rows), self._coalesce(columns)
         self.loops = [axis for axis in loops or rows + columns if axis in self.rows + self.columns]
         if not columns:  # pointwise: the innermost loop that fills a vector serves as the columns
-            short = len(self.rows) > 1 and hint(self.rows[-1].extent) < min(
-                4, hint(self.rows[-2].extent)
-            )
-            self.columns = [self.rows.pop(-1 - short) if self.rows else Axis(1, 0, "j0")]
+            self.columns = [self._take_vector_axis()]
         self.column_axes = sum(axis.axes for axis in self.columns)
         self.row_count = math.prod(axis.extent for axis in self.rows)
         self.column_count = math.prod(axis.extent for axis in self.columns)
@@ -186,6 +187,14 @@ class Kernel:
         read = dict.fromkeys(load.buffer for load in self.loads)
         self.buffers: list[Node] = [b for b in read if b not in self.written] + self.written
         self.part: Any = None  # how it reads in a bundle, once a target has printed that
+
+    def _take_vector_axis(self) -> Axis:
+        """Remove the innermost of the rows' axes and give it, or the next if that one is very short."""
+        rows = self.rows
+        if not rows:
+            return Axis(1, 0, "j0")
+        is_short = len(rows) > 1 and hint(rows[-1].extent) < min(4, hint(rows[-2].extent))
+        return rows.pop(-2 if is_short else -1)
 
     def _indices(self) -> Iterator[Index]:
         for index in [e.index for e in self.exprs] + [store.address for store in self.stores]:
@@ -207,6 +216,7 @@ class Kernel:
         return kept
 
     def passes(self) -> list[Pass]:
+        """The sweeps over a row. A reduction that needs another's result comes in a later one."""
         depth = {s: max(e.depth for e in s.needs()) for s in self.stores if not s.per_row}
         last = max([*depth.values(), *(r.depth - 1 for r in self.reductions)], default=-1)
         # An input is overwritten only once every pass has read it.
@@ -234,7 +244,7 @@ class Kernel:
         return math.prod(moving) * buffer.dtype.itemsize
 
     def work(self) -> Work:
-        """Each region of a buffer counts once."""
+        """Its traffic and its FLOPs. Each region of a buffer counts once."""
 
         def total(accesses: list[tuple[Node, Index]]) -> int:
             touched: dict[Node, int] = {}
@@ -270,5 +280,7 @@ class Kernel:
             return "_".join(["scatter", *words])
         if self.scans:
             return "_".join(["scan", *words])
-        prefix = "rows" if self.reductions else "columns" if self.chunk else "pointwise"
-        return "_".join([prefix, *(words or ["sum" if self.chunk else "copy"])])
+        words = words or ["sum" if self.chunk else "copy"]
+        if self.reductions:
+            return "_".join(["rows", *words])
+        return "_".join(["columns" if self.chunk else "pointwise", *words])

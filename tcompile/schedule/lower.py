@@ -59,19 +59,23 @@ def lower(
         try:
             return body.kernel(roots, count, stored)
         except SplitAxis as split:
-            extents = [
-                [
-                    extent
-                    for a in axes
-                    for extent in (
-                        [a.extent // split.inner, split.inner] if a is split.axis else [a.extent]
-                    )
-                ]
+            extents = [_extents_after(split, axes) for axes in body.nests]
+
+
+def _extents_after(split: SplitAxis, axes: Sequence[Axis]) -> list[int]:
+    extents = []
+    for axis in axes:
+        if axis is split.axis:
+            extents += [axis.extent // split.inner, split.inner]
+        else:
+            extents.append(axis.extent)
+    return extents
                 for axes in body.nests
             ]
 
 
 class Lowering:
+    """Turns nodes into the scalar expressions for one point of a kernel's loops."""
     def __init__(self, extents: list[list[int]], realized: set[Node], places: Places) -> None:
         """`extents` are those of the rows, of the columns, and perhaps of more rows, which lie
         between the elements of one, as in a scan along an outer dimension."""
@@ -141,6 +145,7 @@ class Lowering:
         return self._expr(P.Input, buffer.dtype, params=(buffer,), index=address)
 
     def element(self, node: Node, at: Coordinates) -> Expr:
+        """The expression for the node's element at these coordinates: a load, or else inlined."""
         while node.op.kind is Kind.VIEW and node.viewed() not in self.computed:
             base = node.inputs[0]
             if (
@@ -195,7 +200,10 @@ class Lowering:
         return self._rounded(node, total)
 
     def _scan(self, node: Node, terms: Expr, *others: Expr) -> Expr:
-        """Floats build up in float64, as in eager, unless they are only compared."""
+        """A scan's expression.
+
+        Floats build up in float64, as in eager, unless they are only compared.
+        """
         dtype = int32 if terms.dtype.itemsize < 4 else terms.dtype
         only_compares = node.op is P.Scan and node.reduction in (P.Max, P.Min)
         if dtype.is_floating_point and not only_compares:
@@ -236,7 +244,9 @@ class Lowering:
         return self._cast(wide, node.dtype)
 
     def _quotient(self, node: Node, dividend: Expr, divisor: Expr) -> Expr:
-        """Multiplying is quicker, and for a power of two the result is the same."""
+        """A division, or where the divisor is a power of two the quicker product with the same
+        result.
+        """
         number = moderate_constant(divisor)
         if number is None or abs(math.frexp(number)[0]) != 0.5:
             return self._expr(P.Div, divisor.dtype, (dividend, divisor), node.params)

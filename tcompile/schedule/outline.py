@@ -46,7 +46,9 @@ def outline(
     sizes: tuple[Any, ...] = (),
     marks: Sequence[Container[Node]] = (),
 ) -> Outline:
-    """`sizes` and `marks` are what else the kernel depends on: numbers, and sets of nodes.
+    """A key that is equal for groups that do the same work, and the nodes that it refers to.
+
+    `sizes` and `marks` are what else the kernel depends on: numbers, and sets of nodes.
 
     The user's lines are part of the key, since a kernel quotes them.
     """
@@ -86,7 +88,7 @@ def _line(node: Node) -> Hashable:
 
 
 def _body_key(body: Body) -> Hashable:
-    """Its graph and all its other fields, with each node's place for the node."""
+    """A key for an attention's body: its graph and its other fields, with numbers for the nodes."""
     nodes = [*body.graph.inputs, *body.graph.nodes()]
     numbers = {node: ("node", number) for number, node in enumerate(nodes)}
 

@@ -23,7 +23,7 @@ Places = dict[Node, Node]
 
 
 def choose_places(nodes: list[Node], kept: Collection[Node], options: CompileOptions) -> Places:
-    """The values in `kept` must have their own buffers."""
+    """The values to write straight into another's buffer. Those in `kept` need their own."""
     computed = [node for node in nodes if node.op.kind is not Kind.VIEW]
     reads = Counter(x.viewed() for node in computed for x in node.inputs)
     launched_on = {x.viewed() for node in computed if is_template(node) for x in node.inputs}

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ir import primitives as P
 from ..ir.checks import checks_among
@@ -42,7 +42,10 @@ class Role(enum.Enum):
 
 @dataclass(eq=False)
 class Root:
-    """One nest of loops over the elements of `value`, with its dimensions in `order`."""
+    """One nest of loops over the elements of `value`, which writes to `buffer`.
+
+    The loops run over its dimensions in `order`.
+    """
 
     role: Role
     buffer: Node
@@ -60,7 +63,7 @@ class Root:
         return self.value.numel
 
 
-def scan_of(roots: Iterable[Root]) -> tuple[Any, bool]:
+def scan_of(roots: Iterable[Root]) -> tuple[int, bool]:
     """How many points apart the elements of a row are, and whether rows run from their end."""
     for root in roots:
         if root.role is Role.SCAN:
@@ -131,7 +134,10 @@ def _holder(output: Node, may_pad: bool) -> Node:
 
 
 def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[Node, int]]:
-    """A write to a slice is a cat, whose other pieces are in place already."""
+    """The parts of an input's new value that must be stored, each with its offset.
+
+    A write to a slice is a cat, whose other pieces are in place already.
+    """
     if value.viewed() is destination and (layout := strided(value)) is not None:
         moves = zip(value.shape, layout[0], destination.strides)
         alike = all(same(size, 1) or same(a, b) for size, a, b in moves)
@@ -148,61 +154,98 @@ def _changed_parts(destination: Node, value: Node, offset: int) -> list[tuple[No
 
 
 def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOptions) -> set[Node]:
-    """A value is inlined if its elements are each used once, or if it is cheap to compute again."""
-    realized, demand, users = set(forced), Counter[Node](), Counter[Node]()
-    along_rows: set[Node] = set()  # broadcast, but not the same all along a row
-    for node in nodes:
-        if is_template(node):
-            realized.update(x.viewed() for x in node.inputs)
-        if node.op.kind is not Kind.VIEW:
-            each = node.op.kind is Kind.POINTWISE or node.op is P.Gather
-            for x in set(node.inputs):
-                demand[x.viewed()] += hint(node.numel if each else x.numel)
-                users[x.viewed()] += 1
-                if (
-                    each
-                    and x.shape
-                    and not same(x.shape[-1], 1)
-                    and hint(x.numel) < hint(node.numel)
-                ):
-                    along_rows.add(x.viewed())
+    """The values that are stored to memory, among them the `forced` ones.
+
+    Any other is inlined: its elements are each used once, or it is cheap to compute again.
+    """
+    realized, uses = set(forced), _Uses(nodes)
+    for node in filter(is_template, nodes):
+        realized.update(x.viewed() for x in node.inputs)
+
     masks: set[Node] = set()  # inlined, and made by simple ops from far smaller values
-    inlined: dict[Node, tuple[int, int, frozenset[Node]]] = {}  # cost, depth, buffers read
+    inlined: dict[Node, _Inlined] = {}
     for node in nodes:
         if node.op is Realize or not can_fuse(node):
             realized.add(node)
         if node in realized or node.op.kind is Kind.VIEW:
             continue
-        bases = {x.viewed() for x in node.inputs}
-        parts = [inlined.get(x) or (0, 0, frozenset([x])) for x in bases]
-        cost = node.op.cost + sum(part[0] for part in parts)
-        depth = 1 + max((part[1] for part in parts), default=0)
-        read = frozenset[Node]().union(*(part[2] for part in parts))
-        size = hint(node.numel)
-        is_broadcast = demand[node] > users[node] * size
-        stays_cached = is_broadcast or options.traits.works_in_cache
-        cheap = options.costs.is_cheaper_to_repeat(cost, stays_cached=stays_cached)
-        cheap = cheap and sum(4 * hint(x.numel) > size for x in read) <= 1  # or it adds traffic
-        # A GPU's tile computes a column's value once too. A CPU would for every element.
-        is_for_rows = node not in along_rows or not options.traits.works_in_cache
-        is_for_rows = is_for_rows and bool(node.shape) and same(node.shape[-1], 1)
-        if is_for_rows and demand[node] >= LONG_ROW * size:
-            cheap, cost = cost <= ROW_INSTRUCTIONS, 0
+        bases, size = {x.viewed() for x in node.inputs}, hint(node.numel)
+        parts = [inlined.get(x) or _Inlined(0, 0, frozenset([x])) for x in bases]
+        cost = node.op.cost + sum(part.cost for part in parts)
+        depth = 1 + max((part.depth for part in parts), default=0)
+        read = frozenset[Node]().union(*(part.read for part in parts))
+
         is_mask = node.op.cost <= 1 and all(x in masks or 64 * hint(x.numel) <= size for x in bases)
-        if is_mask and size >= LARGE_MASK and not is_broadcast:
-            cheap = cost <= MASK_INSTRUCTIONS
-        is_repeated = demand[node] > size and not cheap
+        if _is_row_scalar(node, uses, options):
+            is_cheap = cost <= ROW_INSTRUCTIONS
+            cost = 0  # beside the work on the row's elements
+        else:
+            is_cheap = _is_cheap_to_repeat(node, cost, read, uses, options)
+        if is_mask and size >= LARGE_MASK and not uses.is_broadcast(node):
+            is_cheap = cost <= MASK_INSTRUCTIONS
+
+        is_repeated = uses.elements[node] > size and not is_cheap
         if is_repeated and _widens_half(node) and not options.traits.works_in_cache:
             realized.add(node.inputs[0].viewed())  # which takes half the bytes
             inlined.pop(node.inputs[0].viewed(), None)
-            inlined[node] = node.op.cost, 1, frozenset(bases)
+            inlined[node] = _Inlined(node.op.cost, 1, frozenset(bases))
         elif depth > MAX_DEPTH or len(read) > MOST_READS or is_repeated:
             realized.add(node)
         else:
-            inlined[node] = cost, depth, read
+            inlined[node] = _Inlined(cost, depth, read)
             if is_mask:
                 masks.add(node)
     return realized
+
+
+class _Inlined(NamedTuple):
+    """What it takes to compute one element of a value inside a kernel that uses it."""
+
+    cost: int  # instructions
+    depth: int  # of its expression
+    read: frozenset[Node]  # the buffers that it loads from
+
+
+class _Uses:
+    """How much each value is read, through any views of it."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self.elements = Counter[Node]()  # that its users read, in all
+        self.users = Counter[Node]()
+        self.along_rows: set[Node] = set()  # broadcast, but not the same all along a row
+        for node in nodes:
+            if node.op.kind is Kind.VIEW:
+                continue
+            broadcasts = node.op.kind is Kind.POINTWISE or node.op is P.Gather
+            for x in set(node.inputs):
+                self.elements[x.viewed()] += hint(node.numel if broadcasts else x.numel)
+                self.users[x.viewed()] += 1
+                has_columns = bool(x.shape) and not same(x.shape[-1], 1)
+                if broadcasts and has_columns and hint(x.numel) < hint(node.numel):
+                    self.along_rows.add(x.viewed())
+
+    def is_broadcast(self, node: Node) -> bool:
+        return self.elements[node] > self.users[node] * hint(node.numel)
+
+
+def _is_row_scalar(node: Node, uses: _Uses, options: CompileOptions) -> bool:
+    """Whether a kernel would compute it only once for each long row, as it does a norm's scale."""
+    # A GPU's tile computes a column's value once too. A CPU would for every element.
+    if node in uses.along_rows and options.traits.works_in_cache:
+        return False
+    is_one_column = bool(node.shape) and same(node.shape[-1], 1)
+    return is_one_column and uses.elements[node] >= LONG_ROW * hint(node.numel)
+
+
+def _is_cheap_to_repeat(
+    node: Node, cost: int, read: frozenset[Node], uses: _Uses, options: CompileOptions
+) -> bool:
+    """Whether computing an element again beats storing and loading it, and adds no traffic."""
+    stays_cached = uses.is_broadcast(node) or options.traits.works_in_cache
+    if not options.costs.is_cheaper_to_repeat(cost, stays_cached=stays_cached):
+        return False
+    large_operands = [x for x in read if 4 * hint(x.numel) > hint(node.numel)]
+    return len(large_operands) <= 1
 
 
 def _widens_half(node: Node) -> bool:
@@ -227,9 +270,7 @@ def roots_of(node: Node, places: Places) -> Iterator[Root]:
             assert layout is not None
             if piece.viewed() not in places or places[piece.viewed()].viewed() is not buffer:
                 yield root(Role.FILL, piece, strides=layout[0], offset=layout[1])
-    elif (
-        node.op is Realize and places.get(node.inputs[0].viewed(), node.inputs[0]).viewed() is node
-    ):
+    elif node.op is Realize and _is_written_in_place(node, places):
         return
     elif node.op is P.Scatter:
         yield root(Role.FILL, node.inputs[0])
@@ -244,6 +285,12 @@ def roots_of(node: Node, places: Places) -> Iterator[Root]:
         yield Root(Role.REDUCE, node, x, order, math.prod(x.shape[d] for d in reduced))
     else:
         yield root(Role.DEFINE, node)
+
+
+def _is_written_in_place(copy: Node, places: Places) -> bool:
+    """Whether the launch that computes the copy's operand writes it straight into the copy."""
+    (x,) = copy.inputs
+    return places.get(x.viewed(), x).viewed() is copy
 
 
 def overwrite(destination: Node, value: Node, offset: int) -> Root:

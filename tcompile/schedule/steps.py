@@ -28,7 +28,10 @@ from .updates import Updates
 
 
 def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Planned:
-    """With `may_pad`, an output's buffer may be a little longer than the output."""
+    """The graph's steps in order, and the buffers of its outputs.
+
+    With `may_pad`, an output's buffer may be a little longer than the output.
+    """
     updated = scatters_in_place(graph)
     outputs, writes = own_buffers(graph, may_pad)
     scheduler = best_schedule(outputs, writes, options, updated)
@@ -73,10 +76,8 @@ def _shared_step(
     first = group.roots[0].buffer
     is_template = group.roots[0].role is Role.TEMPLATE and not matmuls_of(group)
     if first.op is Attention:
-        is_template, nodes = (
-            False,
-            [*first.body.graph.nodes(), *(r.value for r in group.roots)],
-        )
+        is_template = False
+        nodes = [*first.body.graph.nodes(), *(root.value for root in group.roots)]
     make = partial(_step, group, scheduler, stored, dying, begun, nodes)
     if is_template or any(node.op in P.FALLIBLE for node in nodes):  # an error names its own node
         return make()
@@ -94,8 +95,11 @@ def _step(
     begun: set[Node],
     nodes: list[Node],
 ) -> Step:
-    """`dying` are the buffers that nothing reads afterwards, `begun` those that earlier steps have
-    written to, and `nodes` what the group computes."""
+    """Lower a group to its step.
+
+    `dying` are the buffers that nothing reads afterwards, `begun` those that earlier steps have
+    written to, and `nodes` what the group computes.
+    """
     node, places = group.roots[0].buffer, scheduler.places
     if node.op in (Attention, P.Extern):
         results = {root.value.number: root.value for root in group.roots[1:]}
@@ -119,7 +123,7 @@ def _step(
 def _extern_step(
     node: Node, wanted: dict[int, Node], places: Places, dying: set[Node], nodes: list[Node]
 ) -> Step:
-    """A library writes all of its results, wanted or not."""
+    """The step of an external node. It writes all of its results, wanted or not."""
     routine, layouts = node.routine, node.layouts
     results = [wanted.get(n) or result_of(Builder(), node, n) for n in range(len(layouts))]
     operands, reuse = [x.viewed() for x in node.inputs], {}

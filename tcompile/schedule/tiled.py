@@ -33,7 +33,7 @@ def matrix(view: Node, batch: Sequence[Axis]) -> Matrix:
 
 @dataclass(eq=False)
 class Product:
-    """`left @ right`, which the kernel seems to load."""
+    """`left @ right`. In the kernel's body, `load` stands for an element of it."""
 
     load: Expr
     left: Matrix
@@ -48,19 +48,25 @@ def product(load: Expr, batch: Sequence[Axis], matmul: Node | None = None) -> Pr
 
 @dataclass(eq=False)
 class Contraction:
-    """A matmul of what the kernel seems to store, or of its transpose if it goes `down`."""
+    """A matmul of a value that the kernel computes, or of its transpose if it goes `down`.
+
+    In the kernel's body, `store` stands for that value. It never reaches memory.
+    """
 
     store: Store
     operand: Matrix
     result: Matrix
     width: int
     down: bool
-    divisor: Store | None = None  # a value of each row, that the kernel seems to store too
+    divisor: Store | None = None  # a value of each row, which never reaches memory either
 
 
 @dataclass(eq=False)
 class Tiled:
-    """Each matrix of the batch has `height` rows, and the kernel's one axis of columns."""
+    """A kernel with matmuls before it (`products`) and after it (`contractions`).
+
+    Each matrix of the batch has `height` rows, and the kernel's one axis of columns.
+    """
 
     name: str
     kernel: Kernel
@@ -95,7 +101,7 @@ class Tiled:
 
     @property
     def stores(self) -> list[Store]:
-        """Those that reach memory."""
+        """The kernel's stores that reach memory."""
         held = [store for each in self.contractions for store in (each.store, each.divisor)]
         return [store for store in self.kernel.stores if store not in held]
 
@@ -109,7 +115,7 @@ class Tiled:
         return [expr for expr in self.kernel.exprs if expr.op is P.Input and expr not in tiles]
 
     def _matrices(self) -> list[tuple[Matrix, int]]:
-        """Those that are read, with their elements."""
+        """The matrices that are read, each with its number of elements."""
         columns = self.column.extent
         read = [(p.left, self.height * p.depth) for p in self.products]
         read += [(p.right, p.depth * columns) for p in self.products]
@@ -125,7 +131,9 @@ class Tiled:
         return [buffer for buffer in dict.fromkeys(read) if buffer not in written] + written
 
     def work(self) -> Work:
-        """Its FLOPs count each matmul once, and every tile, though a mask may remove some."""
+        """Its traffic and its FLOPs. Each matmul counts once, and every tile, though a mask may
+        remove some.
+        """
         kernel, read = self.kernel, dict.fromkeys(self.buffers, 0)
         regions = {(m.buffer, m.start): count for m, count in self._matrices()}
         for (buffer, start), count in regions.items():

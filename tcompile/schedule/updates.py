@@ -29,7 +29,10 @@ class Updates:
         self._copied: dict[Node, tuple[Node, Step]] = {}
 
     def add(self, step: Step, dying: Collection[Node], read_last: Collection[Node]) -> None:
-        """Nothing later reads the buffers in `read_last`, and no one wants those that are `dying`."""
+        """Take the next step.
+
+        Nothing later reads the buffers in `read_last`, and no one wants those that are `dying`.
+        """
         if isinstance(step.job, ExternCall):
             self._steps += self._starts(step.job.node, step, dying, read_last)
         self._steps.append(step)

@@ -267,8 +267,8 @@ def test_64_bit_offsets(name, anywhere):
     fn, args = WORKLOADS[name].make(tc, "tiny")
     cotangent = make_cotangent(tc, fn(*args))
     with (
-        patch.object(triton_tiles, "needs_wide_offsets", lambda sizes: True),
-        patch.object(triton_tiled, "needs_wide_offsets", lambda sizes: True),
+        patch.object(triton_tiles, "exceed_int32", lambda sizes: True),
+        patch.object(triton_tiled, "exceed_int32", lambda sizes: True),
     ):
         got = step(tc, tc.compile(fn, backend="triton"), args, cotangent)
     assert_same(got, step(tc, fn, args, cotangent))

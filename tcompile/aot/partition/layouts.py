@@ -14,7 +14,10 @@ from .joint import JointGraph
 
 
 def in_useful_order(saved: list[Node], joint: JointGraph) -> list[Node]:
-    """Some of the values are redefined, as views of those that take their place."""
+    """The values to save, each in the order of dimensions in which it will be read.
+
+    A value that gives way to another is redefined, as a view of that one.
+    """
     in_forward = ancestors(joint.results, joint.sources)
     copied = {x.inputs[0] for x in in_forward if x.op is P.Reshape and strided(x) is None}
     if not copied:

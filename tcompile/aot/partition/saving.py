@@ -64,7 +64,7 @@ class Saving:
             return sum(x.nbytes for x in saved if x not in free)
 
         def known_peak(choice: Choice) -> int:
-            """It is kept on disk, since every budget goes through the same choices."""
+            """`peak`, kept on disk, since every budget goes through the same choices."""
             options = "peak", self._options
             return remembered("partitions", nodes, [*roles, *choice], lambda: peak(choice), options)
 

@@ -29,6 +29,7 @@ class _Total(NamedTuple):
 
 
 def generate(kernel: Kernel, chip: Chip) -> Launch:
+    """The kernel's launch, for one processor."""
     schedule = Schedule(kernel, chip)
     printer = Printer(schedule)
     code = CFunction(printer.source(), chip.processor.flags)
@@ -37,6 +38,8 @@ def generate(kernel: Kernel, chip: Chip) -> Launch:
 
 
 class Printer:
+    """Prints a kernel's function, which does the units of work from `begin` to `end`."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.kernel, self.body = schedule, schedule.kernel, Body(schedule)
         self.out, self.size = self.body.out, self.body.scalars
@@ -146,7 +149,7 @@ class Printer:
     def _vector_loop(
         self, body: Callable[[], None], align_to: Store | None = None, copies: int = 1
     ) -> None:
-        """Steps of `copies` whole vectors, and then the lanes that are left."""
+        """Print a loop in steps of `copies` whole vectors, and then the lanes that are left."""
         out, axis = self.out, self.schedule.vector
         j, (first, last) = axis.name, self._bounds(axis)
         lengths = axis.extent, self.schedule.blocks.get(axis, 0)
@@ -180,7 +183,7 @@ class Printer:
                     body()
 
     def _vector_loop_back(self, body: Callable[[], None], whole: bool) -> None:
-        """The same vectors of a whole row, from the last to the first."""
+        """Print a loop over the vectors of a whole row, from the last to the first."""
         out, axis = self.out, self.schedule.vector
         j, length = axis.name, self.size(axis.extent)
         with out.block(""):
@@ -297,7 +300,10 @@ class Printer:
             body.each(f"{once_a_line}__builtin_prefetch({place}, 0, 2);")
 
     def _for_totals(self, statement: str) -> None:
-        """Vectors across rows each have totals of their own. Those along a row share them."""
+        """Print a statement once for each set of totals.
+
+        Vectors across rows each have totals of their own. Those along a row share them.
+        """
         (self.body.each if self.schedule.across else self.out)(statement)
 
     def _start(self, reduction: Expr, is_long: bool) -> _Total:
@@ -305,8 +311,10 @@ class Printer:
         start = self._neutral(reduction.op, reduction.dtype)
         names = [name] if self.schedule.row_copies > 1 else [name, f"{name}_other"]
         parts = [self.body.declare(kind, each, start, const=False) for each in names]
-        wide = is_long and self.body.declare("vf64", f"{name}_wide", "(vf64){0}", const=False)
-        return _Total(reduction, parts, wide or None)
+        wide = None
+        if is_long:
+            wide = self.body.declare("vf64", f"{name}_wide", "(vf64){0}", const=False)
+        return _Total(reduction, parts, wide)
 
     def _accumulate(self, total: _Total, value: str) -> None:
         op, dtype = total.reduction.op, total.reduction.dtype

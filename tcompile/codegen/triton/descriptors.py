@@ -17,7 +17,7 @@ from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Write
 from ...schedule.tiled import Matrix, Tiled
 from . import scalar
-from .tiled import is_wide
+from .tiled import tiled_needs_int64
 from .values import Values
 
 DESCRIPTOR_BYTES = 128  # a CUtensorMap
@@ -72,7 +72,7 @@ def can_describe(tiled: Tiled) -> bool:
 
     # Such a store needs a barrier, and Triton does not pipeline a loop that has one.
     in_place = any(store.write is Write.IN_PLACE for store in tiled.stores)
-    return all(map(fits, _operands(tiled))) and not in_place and not is_wide(tiled)
+    return all(map(fits, _operands(tiled))) and not in_place and not tiled_needs_int64(tiled)
 
 
 def make(tiled: Tiled, values: Values, tile: Tile) -> list[Blocks]:
@@ -80,7 +80,7 @@ def make(tiled: Tiled, values: Values, tile: Tile) -> list[Blocks]:
     made, size = [], values.scalars
     for number, operand in enumerate(_operands(tiled)):
         name = f"right{number - 1}_blocks" if number else "left_blocks"
-        block = (tile.deep, tile.wide) if number else (tile.tall, tile.deep)
+        block = (tile.block_k, tile.block_n) if number else (tile.block_m, tile.block_k)
         lists = (
             f"[{', '.join(map(size, operand.in_memory(pair)))}]"
             for pair in (operand.shape, operand.matrix.strides, block)

@@ -19,7 +19,9 @@ def generate(tiled: Grouped, options: CompileOptions, names: Names = None) -> La
         (_Printer(tiled, head, options, tiling, form).program(), form.tile.warps, form.tile.stages)
         for form in forms_from(tiled, tiling, Form(tiling.best))
     ]
-    programs = tiled.tiles_down(tiling.best.tall) * ceil_div(tiled.column.extent, tiling.best.wide)
+    programs = tiled.tiles_down(tiling.best.block_m) * ceil_div(
+        tiled.column.extent, tiling.best.block_n
+    )
     return launch(tiled, head, programs, choices)
 
 
@@ -72,45 +74,45 @@ class _Printer(MatmulPrinter):
     def _number_tile(self) -> None:
         """Names the tile's `column`s, and its number `down` all the groups."""
         out, size, tiled = self.out, self.size, self.tiled
-        band = size(GROUP * ceil_div(tiled.column.extent, self.wide))
+        band = size(GROUP * ceil_div(tiled.column.extent, self.block_n))
         out(f"tile = tl.program_id(0){self.widen}")
         out(f"down = tile // {band} * {GROUP}  # of a band that shares the L2 cache")
-        out(f"height = tl.minimum({size(tiled.tiles_down(self.tall))} - down, {GROUP})")
+        out(f"height = tl.minimum({size(tiled.tiles_down(self.block_m))} - down, {GROUP})")
         out(f"tile %= {band}")
         out("down += tile % height")
-        self._columns(f"tile // height * {self.wide}")
+        self._columns(f"tile // height * {self.block_n}")
 
     def _find_rows(self) -> None:
-        out, size, tall, ends = self.out, self.size, self.tall, self.ends
+        out, size, block_m, ends = self.out, self.size, self.block_m, self.ends
         groups, rows = size(self.tiled.group.extent), size(self.tiled.height)
-        out(f"group = find_group({ends}, {groups}, down, {tall})")
+        out(f"group = find_group({ends}, {groups}, down, {block_m})")
         out(f"first = tl.load({ends} + group - 1, group > 0, other=0){self.widen}")
         out(f"last = tl.load({ends} + group, group < {groups}, other=0){self.widen}")
         out(f"last = tl.where(group < {groups}, last, {rows})")
-        out(f"top = first % {tall} + (down - group) * {tall}")
+        out(f"top = first % {block_m} + (down - group) * {block_m}")
         with out.block("if top >= last"):
             out("return")
-        out(f"row = top + tl.arange(0, {tall})[:, None]")
+        out(f"row = top + tl.arange(0, {block_m})[:, None]")
         self.assign("in_rows", "row < last")
         out(f"depth = tl.where(group < {groups}, {self.end(self.tiled.products[0].depth)}, 0)")
 
     def _find_range(self) -> None:
-        out, size, tall, height = self.out, self.size, self.tall, self.tiled.height
-        each = size(ceil_div(height, tall))
+        out, size, block_m, height = self.out, self.size, self.block_m, self.tiled.height
+        each = size(ceil_div(height, block_m))
         out(f"group = down // {each}")
         out(f"first = tl.load({self.ends} + group - 1, group > 0, other=0){self.widen}")
         out(f"last = tl.load({self.ends} + group){self.widen}")
-        out(f"row = down % {each} * {tall} + tl.arange(0, {tall})[:, None]")
+        out(f"row = down % {each} * {block_m} + tl.arange(0, {block_m})[:, None]")
         if self.in_rows:
             self.assign(self.in_rows, f"row < {size(height)}")
 
     def _multiply_range(self, begin: str, end: str) -> list[str]:
-        products, deep = self.tiled.products, self.deep
+        products, block_k = self.tiled.products, self.block_k
         totals = self._zeros()
-        with self.out.block(f"for start in range({begin}, {end}, {deep})"):
-            self.assign("k", f"start + tl.arange(0, {deep}){self.widen}")
+        with self.out.block(f"for start in range({begin}, {end}, {block_k})"):
+            self.assign("k", f"start + tl.arange(0, {block_k}){self.widen}")
             across, down = (
-                self.side(k, products[0].depth, deep)
+                self.side(k, products[0].depth, block_k)
                 if self.tiled.cuts_rows
                 else Side(k, f"({k} < last)")
                 for k in ("k[None, :]", "k[:, None]")

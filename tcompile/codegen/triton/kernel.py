@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, DType
@@ -23,24 +23,25 @@ from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 from ..arguments import Names, Scalars, buffer_names
 from . import scalar
 from .scans import Scans
-from .tiles import Tile, aligned_odd_rows, is_long, ragged_rows, tiles
+from .tiles import Tile, aligned_odd_rows, needs_int64, ragged_rows, tiles
 from .values import ALL_AXES, Scope, Values
 
 
 def _head_of(kernel: Kernel, names: Names) -> scalar.Head:
     buffers = buffer_names(kernel, names)
-    return scalar.Head(kernel.name(), kernel, buffers, Scalars(), is_long(kernel))
+    return scalar.Head(kernel.name(), kernel, buffers, Scalars(), needs_int64(kernel))
 
 
 def generate(kernel: Kernel, options: CompileOptions, names: Names = None) -> Launch:
+    """The kernel's launch. Its code has an alternative for each further tile."""
     head = _head_of(kernel, names)
     choices = list(tiles(kernel))
     bodies: dict[int, str] = {}  # tiles of one width differ only in their warps
     for tile in choices:
-        if tile.wide not in bodies:
+        if tile.block_n not in bodies:
             printer = Printer(head, tile)
-            bodies[tile.wide] = printer.program("tl.program_id(0)")
-    first, *rest = (head.function(bodies[tile.wide], tile.warps) for tile in choices)
+            bodies[tile.block_n] = printer.program("tl.program_id(0)")
+    first, *rest = (head.function(bodies[tile.block_n], tile.warps) for tile in choices)
     code = replace(first, alternatives=tuple(rest))
     scalars = printer.programs, *head.scalars.values
     return Launch(head.name, "triton", code, scalars, kernel.work())
@@ -51,7 +52,7 @@ class Part(NamedTuple):
 
     head: scalar.Head
     body: str
-    programs: Any
+    programs: int
     warps: int
 
 
@@ -64,7 +65,7 @@ def as_part(kernel: Kernel) -> Part:
 
 
 def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
-    """For a row's `max(x)`, its `sum(exp(x - max(x)))`: one sweep can find both."""
+    """Each `max(x)` of a row, with its `sum(exp(x - max(x)))`: one sweep can find both."""
     found = {}
     for total in kernel.reductions:
         parts = shifted_exp(total.args[0])
@@ -74,27 +75,29 @@ def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:
 
 
 class Printer:
+    """Prints the body of one program of a kernel, for one tile."""
+
     def __init__(self, head: scalar.Head, tile: Tile) -> None:
         kernel = self.kernel = head.kernel
-        self.tile, self.size, self.long = tile, head.scalars, head.is_long
-        self.flat = tile.tall == 1
-        self.shape = f"({tile.wide},)" if self.flat else f"({tile.tall}, {tile.wide})"
+        self.tile, self.size, self.needs_int64 = tile, head.scalars, head.needs_int64
+        self.flat = tile.block_m == 1
+        self.shape = f"({tile.block_n},)" if self.flat else f"({tile.block_m}, {tile.block_n})"
         whole_rows = kernel.has_whole_rows or tile.looped
-        self.strips = 1 if whole_rows else ceil_div(kernel.column_count, tile.wide)
-        self.height = kernel.chunk.extent if kernel.chunk else tile.tall
+        self.strips = 1 if whole_rows else ceil_div(kernel.column_count, tile.block_n)
+        self.height = kernel.chunk.extent if kernel.chunk else tile.block_m
         self.period = kernel.chunk.period if kernel.chunk else None
         self.programs = count_chunks(kernel.row_count, self.height, self.period) * self.strips
         masks = {}
         heights = kernel.row_count if self.period is None else self.period, self.height
-        if any(divide(n, tile.tall) is None for n in heights):
+        if any(divide(n, tile.block_m) is None for n in heights):
             masks["in_rows"] = sum(axis.axes for axis in kernel.rows)
-        if divide(kernel.column_count, tile.wide) is None:
+        if divide(kernel.column_count, tile.block_n) is None:
             masks["in_columns"] = kernel.column_axes
         self.in_rows = "in_rows" if "in_rows" in masks else None
         self.in_columns = "in_columns" if "in_columns" in masks else None
         self.in_tile = " & ".join(masks) or None
         ragged = ragged_rows(kernel) if self.flat else []
-        self.ragged = ragged if ragged and tile.wide >= 32 else []
+        self.ragged = ragged if ragged and tile.block_n >= 32 else []
         block_axes = kernel.column_axes if self.flat else ALL_AXES
         self.values = Values(kernel, head.buffers, head.scalars, masks, block_axes)
         if self.in_columns and not self.ragged:
@@ -105,28 +108,31 @@ class Printer:
     # Loops
 
     def program(self, number: str) -> str:
+        """The body's text. `number` is the expression for the program's number."""
         kernel = self.kernel
-        task, start = number + (".to(tl.int64)" if self.long else ""), None
+        task, start = number + (".to(tl.int64)" if self.needs_int64 else ""), None
         if not same(self.strips, 1) and kernel.rows:
             self.assign("program", task)
             strips = self.size(self.strips)
-            task, start = f"program // {strips}", f"program % {strips} * {self.tile.wide}"
+            task, start = f"program // {strips}", f"program % {strips} * {self.tile.block_n}"
         elif not same(self.strips, 1):
-            task, start = "0", f"{task} * {self.tile.wide}"
+            task, start = "0", f"{task} * {self.tile.block_n}"
         if not self.tile.looped:
             self._columns(start)
         if kernel.chunk:
             self._chunk(task)
         else:
             if kernel.rows:
-                top = task if self.flat else f"{task} * {self.tile.tall}"
+                top = task if self.flat else f"{task} * {self.tile.block_m}"
                 self._rows(top, self.size(kernel.row_count))
             self._passes()
         return self.out.text()
 
     def _chunk(self, number: str) -> None:
-        """Column reductions gather over the chunk's rows: in registers, unless rows are looped."""
-        kernel, tall = self.kernel, self.tile.tall
+        """Print the loop over a chunk's rows. Column reductions build up in registers, unless rows
+        are looped.
+        """
+        kernel, block_m = self.kernel, self.tile.block_m
         held = [s for s in kernel.stores if s.write is Write.PARTIAL and not self.tile.looped]
         self.assign("chunk", number)
         first, last = f"chunk * {self.height}", f"first + {self.height}"
@@ -141,7 +147,7 @@ class Printer:
         self.assign("last", last)
         for store in held:
             self._start(self._gathered(store), store.reduction, store.buffer.dtype)
-        loop = "row in range(first, last)" if self.flat else f"top in range(first, last, {tall})"
+        loop = "row in range(first, last)" if self.flat else f"top in range(first, last, {block_m})"
         with self.out.block(f"for {loop}"):
             self._rows("row" if self.flat else "top", "last")
             self._passes()
@@ -153,15 +159,15 @@ class Printer:
 
     def _rows(self, top: str, end: str) -> None:
         if top != "row":
-            lanes = "" if self.flat else f" + tl.arange(0, {self.tile.tall})[:, None]"
+            lanes = "" if self.flat else f" + tl.arange(0, {self.tile.block_m})[:, None]"
             self.assign("row", top + lanes)
         if self.in_rows:
             self.assign("in_rows", f"row < {end}")
         self._name_axes(self.kernel.rows, "row")
 
     def _columns(self, start: str | None) -> None:
-        lanes = f"tl.arange(0, {self.tile.wide}){'' if self.flat else '[None, :]'}"
-        lanes += ".to(tl.int64)" if self.long else ""
+        lanes = f"tl.arange(0, {self.tile.block_n}){'' if self.flat else '[None, :]'}"
+        lanes += ".to(tl.int64)" if self.needs_int64 else ""
         self.assign("column", f"{start} + {lanes}" if start else lanes)
         if self.in_columns:
             self.assign("in_columns", f"column < {self.size(self.kernel.column_count)}")
@@ -223,24 +229,24 @@ class Printer:
 
     def _sweep(self, needs: list[Expr], stores: list[Store], outside: Scope) -> Iterator[Scope]:
         """Opens each piece of code that covers some of a row's columns, and gives its scope."""
-        count, wide = self.size(self.kernel.column_count), self.tile.wide
+        count, block_n = self.size(self.kernel.column_count), self.tile.block_n
         used = {e.index for e in reachable(needs, outside.__contains__) if e.op is P.Input}
         ragged = [index for index in self.ragged if index in used | {s.address for s in stores}]
         if not ragged:
             # Triton would take 2**31 for unsigned, and then compare it as signed.
-            end = f"tl.cast({count}, tl.int64)" if self.long else count
-            with self.out.block(f"for start in range(0, {end}, {wide})"):
+            end = f"tl.cast({count}, tl.int64)" if self.needs_int64 else count
+            with self.out.block(f"for start in range(0, {end}, {block_n})"):
                 if self.kernel.is_reversed:
-                    last = self.size((self.kernel.column_count - 1) // wide)
-                    self.out(f"start = {last} * {wide} - start  # from the row's end")
+                    last = self.size((self.kernel.column_count - 1) // block_n)
+                    self.out(f"start = {last} * {block_n} - start  # from the row's end")
                 self._columns("start")
                 yield dict(outside)
             return
-        lanes = f"tl.arange(0, {wide})"
+        lanes = f"tl.arange(0, {block_n})"
         self.out(f"aligned = (row * {count} + 15) // 16 * 16  # from here on, accesses are wide")
         self.assign("head", f"aligned - row * {count}")
         self.assign("body", f"tl.maximum({count} - head, 0) // 16 * 16")
-        with self.out.block(f"for start in range(0, body, {wide})"):
+        with self.out.block(f"for start in range(0, body, {block_n})"):
             self.assign("column", f"head + start + {lanes}")
             self.assign("in_columns", f"start + {lanes} < body")
             yield outside | dict.fromkeys(ragged, self.assign("at", f"aligned + start + {lanes}"))

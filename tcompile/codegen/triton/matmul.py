@@ -107,7 +107,7 @@ def forms_from(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
     """The first, and then those for the same grid that need ever less room."""
     tile = first.tile
     # An epilogue's operands need registers, and beside descriptors' stages it needs shared memory.
-    halves = tile.wide > SMALLEST_SIDE and (len(tiled.kernel.loads) > 1 or first.described)
+    halves = tile.block_n > SMALLEST_SIDE and (len(tiled.kernel.loads) > 1 or first.described)
     halvings = (False, True) if halves else (False,)
     if tiling.is_largest(tile):
         yield from (first._replace(halved=halved) for halved in halvings)
@@ -117,8 +117,8 @@ def forms_from(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
         yield from (first._replace(halved=halved) for halved in halvings)
         first = first._replace(described=False)
     # Operands that cannot be copied 16 bytes at a time pass through registers, and may not fit.
-    shallower = tile._replace(deep=max(tile.deep // 2, SMALLEST_SIDE))
-    for each in (tile, shallower, tile._replace(deep=SMALLEST_SIDE, warps=8)):
+    shallower = tile._replace(block_k=max(tile.block_k // 2, SMALLEST_SIDE))
+    for each in (tile, shallower, tile._replace(block_k=SMALLEST_SIDE, warps=8)):
         yield from (first._replace(tile=each, halved=halved) for halved in halvings)
 
 
@@ -126,8 +126,8 @@ class MatmulPrinter(TilePrinter):
     def __init__(
         self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tiling: Tiling, form: Form
     ) -> None:
-        self.tall, self.wide, self.deep, *_ = form.tile
-        super().__init__(tiled, head, options, self.tall, self.wide)
+        self.block_m, self.block_n, self.block_k, *_ = form.tile
+        super().__init__(tiled, head, options, self.block_m, self.block_n)
         self.tiling, self.form = tiling, form
         self.is_batched = not same(math.prod(axis.extent for axis in tiled.batch), 1)
 
@@ -151,7 +151,7 @@ class MatmulPrinter(TilePrinter):
 
     def _described_tiles(self, numbers: str) -> None:
         """Flattened, the two loops are one pipeline: the next tile loads during an epilogue."""
-        out, deep, piece = self.out, self.deep, self.tiled.piece
+        out, block_k, piece = self.out, self.block_k, self.tiled.piece
         blocks = descriptors.make(self.tiled, self.values, self.form.tile)
         out("# A second counter: Triton cannot pipeline a value that loads and epilogue share.")
         out("finished = tl.program_id(0) - tl.num_programs(0)")
@@ -159,10 +159,10 @@ class MatmulPrinter(TilePrinter):
             self._choose_tile("number")
             totals, each = self._zeros(), self.size(self.tiling.piece_depth)
             start = f"{piece.name} * {each} + start" if piece else "start"
-            with out.block(f"for start in range(0, {each}, {deep})"):
+            with out.block(f"for start in range(0, {each}, {block_k})"):
                 self.assign("left", blocks[0].load("top", start))
                 for right, total in zip(blocks[1:], totals):
-                    self.assign("right", right.load(start, f"tile // height * {self.wide}"))
+                    self.assign("right", right.load(start, f"tile // height * {self.block_n}"))
                     self.assign(total, self.dot(self.tiling.dtype, "left", "right", total))
             out("finished += tl.num_programs(0)")
             self._choose_tile("finished")
@@ -180,12 +180,12 @@ class MatmulPrinter(TilePrinter):
             self._epilogue(totals)
 
     def _in_halves(self, totals: list[str]) -> None:
-        whole, self.wide = self.wide, self.wide // 2
+        whole, self.block_n = self.block_n, self.block_n // 2
         for total in totals:
-            pairs = f"tl.reshape({total}, ({self.tall}, 2, {self.wide}))"
+            pairs = f"tl.reshape({total}, ({self.block_m}, 2, {self.block_n}))"
             self.assign(f"{total}_halves", f"tl.split(tl.permute({pairs}, (0, 2, 1)))")
         with self.out.block("for half in tl.static_range(2)"):
-            self._columns(f"tile // height * {whole} + half * {self.wide}")
+            self._columns(f"tile // height * {whole} + half * {self.block_n}")
             self._epilogue([f"{total}_halves[half]" for total in totals])
 
     def _epilogue(self, totals: list[str]) -> None:
@@ -205,7 +205,10 @@ class MatmulPrinter(TilePrinter):
 
     def _choose_tile(self, number: str) -> None:
         out, size, tiled = self.out, self.size, self.tiled
-        down, across = ceil_div(tiled.height, self.tall), ceil_div(tiled.column.extent, self.wide)
+        down, across = (
+            ceil_div(tiled.height, self.block_m),
+            ceil_div(tiled.column.extent, self.block_n),
+        )
         out(f"tile = {number}")
         if self.is_batched:
             out(f"batch, tile = tile // {size(down * across)}, tile % {size(down * across)}")
@@ -215,29 +218,31 @@ class MatmulPrinter(TilePrinter):
         )
         out(f"height = tl.minimum({size(down)} - top, {GROUP})")
         out(f"tile %= {size(GROUP * across)}")
-        out(f"top = (top + tile % height) * {self.tall}")
+        out(f"top = (top + tile % height) * {self.block_m}")
 
     def _positions(self) -> None:
-        self.out(f"row = top + tl.arange(0, {self.tall})[:, None]")
+        self.out(f"row = top + tl.arange(0, {self.block_m})[:, None]")
         if self.in_rows:
             self.assign(self.in_rows, f"row < {self.size(self.tiled.height)}")
-        self._columns(f"tile // height * {self.wide}")
+        self._columns(f"tile // height * {self.block_n}")
 
     def _columns(self, first: str) -> None:
-        self.out(f"column = {first} + tl.arange(0, {self.wide})[None, :]")
+        self.out(f"column = {first} + tl.arange(0, {self.block_n})[None, :]")
         if self.in_columns:
             self.assign(self.in_columns, f"column < {self.size(self.tiled.column.extent)}")
 
     def _zeros(self) -> list[str]:
-        zeros = f"tl.zeros(({self.tall}, {self.wide}), tl.float32)"
+        zeros = f"tl.zeros(({self.block_m}, {self.block_n}), tl.float32)"
         return [self.assign(f"product{n}", zeros) for n in range(len(self.tiled.products))]
 
     def _multiply(self) -> list[str]:
-        products, deep = self.tiled.products, self.deep
+        products, block_k = self.tiled.products, self.block_k
         first, totals = products[0], self._zeros()
-        with self.out.block(f"for start in range({self._inner_range(first.depth)}, {deep})"):
-            self.assign("k", f"start + tl.arange(0, {deep}){self.widen}")
-            across, down = (self.side(k, first.depth, deep) for k in ("k[None, :]", "k[:, None]"))
+        with self.out.block(f"for start in range({self._inner_range(first.depth)}, {block_k})"):
+            self.assign("k", f"start + tl.arange(0, {block_k}){self.widen}")
+            across, down = (
+                self.side(k, first.depth, block_k) for k in ("k[None, :]", "k[:, None]")
+            )
             self.load("left", first.left, Side("row", self.in_rows), across)
             for each, total in zip(products, totals):
                 self.load("right", each.right, down, Side("column", self.in_columns))
@@ -257,15 +262,17 @@ class MatmulPrinter(TilePrinter):
         """The tile has a whole number of chunks of rows."""
         assert self.kernel.chunk is not None and store.reduction is not None
         rows, dtype, term = self.kernel.chunk.extent, store.buffer.dtype, scope[store.value]
-        chunks = self.tall // rows
+        chunks = self.block_m // rows
         if self.in_rows:
             neutral = scalar.constant(P.identity(store.reduction, dtype), dtype, self.size)
             term = f"tl.where(in_rows, {term}, {neutral})"
-        term = f"tl.broadcast_to({term}, ({self.tall}, {self.wide}))"
-        by_chunk = self.assign("by_chunk", f"tl.reshape({term}, ({chunks}, {rows}, {self.wide}))")
+        term = f"tl.broadcast_to({term}, ({self.block_m}, {self.block_n}))"
+        by_chunk = self.assign(
+            "by_chunk", f"tl.reshape({term}, ({chunks}, {rows}, {self.block_n}))"
+        )
         self.assign("chunk", f"top // {rows} + tl.arange(0, {chunks})[:, None]")
         masks = [self.in_columns]
-        if chunks > 1 and divide(self.tiled.height, self.tall) is None:
+        if chunks > 1 and divide(self.tiled.height, self.block_m) is None:
             masks.append(f"(chunk * {rows} < {self.size(self.tiled.height)})")
         total = scalar.reduce(store.reduction, dtype, by_chunk, 1)
         self.store(store, f"({total})", scope, " & ".join(filter(None, masks)) or None)

@@ -188,7 +188,7 @@ class Head(NamedTuple):
     kernel: Kernel
     buffers: dict[Node, str]
     scalars: Scalars
-    is_long: bool  # whether offsets need 64 bits
+    needs_int64: bool  # whether offsets need 64 bits
 
     def signature(self) -> list[tuple[str, str]]:
         """Once the bodies have been printed, since they add the scalars."""
@@ -199,7 +199,7 @@ class Head(NamedTuple):
             if isinstance(hint(value), float):
                 kind = "fp64"
             else:
-                kind = "i64" if self.is_long or not -(2**31) < value < 2**31 else "i32"
+                kind = "i64" if self.needs_int64 or not -(2**31) < value < 2**31 else "i32"
             signature.append((f"n{number}", kind))
         return signature
 

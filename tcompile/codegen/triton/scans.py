@@ -41,10 +41,10 @@ def _parts(scan: Expr) -> tuple[str, list[_Part]]:
 class Scans:
     def __init__(self, values: Values, tile: Tile, in_columns: str | None) -> None:
         self.values, self.tile, self.in_columns = values, tile, in_columns
-        self.axis = int(tile.tall > 1)
+        self.axis = int(tile.block_m > 1)
 
-    def _shape(self, wide: int) -> str:
-        return f"({self.tile.tall}, {wide})" if self.axis else f"({wide},)"
+    def _shape(self, block_n: int) -> str:
+        return f"({self.tile.block_m}, {block_n})" if self.axis else f"({block_n},)"
 
     def _neutral(self, part: _Part, shape: str = "()") -> str:
         return scalar.constant(part.neutral, part.dtype, self.values.scalars, shape)
@@ -69,7 +69,7 @@ class Scans:
             term = part.term.format(*[scope[arg] for arg in scan.args])
             if reverse and self.in_columns:  # the lanes past the row's end come first
                 term = f"tl.where({self.in_columns}, {term}, {self._neutral(part)})"
-            assign(name, f"tl.broadcast_to({term}, {self._shape(self.tile.wide)})")
+            assign(name, f"tl.broadcast_to({term}, {self._shape(self.tile.block_n)})")
         own, direction = ", ".join(names), ", reverse=True" if reverse else ""
         if combine:
             assign(own, f"tl.associative_scan(({own}), {self.axis}, {combine}{direction})")
@@ -78,7 +78,7 @@ class Scans:
         if self.tile.looped:
             carried = ", ".join(f"{name}_carry" for name in names)
             assign(own, f"{combine}({carried}, {own})" if combine else f"{carried} + {own}")
-            end = "column == start" + ("" if reverse else f" + {self.tile.wide - 1}")
+            end = "column == start" + ("" if reverse else f" + {self.tile.block_n - 1}")
             for name, part in zip(names, parts):
                 bits = f"tl.int{8 * part.dtype.itemsize}"
                 assign(f"{name}_carry", f"pick({name}, {end}, {self.axis}, {bits})")

@@ -16,7 +16,7 @@ from ...schedule.kernel import Store
 from ...schedule.tiled import Matrix, Tiled
 from ..arguments import Names, Scalars, buffer_names
 from . import scalar
-from .tiles import needs_wide_offsets
+from .tiles import exceed_int32
 from .values import Scope, Values
 
 
@@ -31,27 +31,27 @@ def has_tensor_cores(dtype: DType, options: CompileOptions) -> bool:
     return dtype.is_half or options.settings.matmul_tf32
 
 
-def is_wide(tiled: Tiled) -> bool:
+def tiled_needs_int64(tiled: Tiled) -> bool:
     """Whether some offset needs 64 bits. The products have none: they are not in memory."""
     spans = [Meta(b.shape, b.strides, b.dtype, CPU).span() for b in tiled.buffers]
     numbered = [expr.bound for expr in tiled.kernel.exprs if expr.op is P.Iota]
-    return needs_wide_offsets([*spans, *numbered, tiled.kernel.row_count])
+    return exceed_int32([*spans, *numbered, tiled.kernel.row_count])
 
 
 def head_of(tiled: Tiled, names: Names) -> scalar.Head:
     buffers = buffer_names(tiled, names)
-    return scalar.Head(tiled.name, tiled.kernel, buffers, Scalars(), is_wide(tiled))
+    return scalar.Head(tiled.name, tiled.kernel, buffers, Scalars(), tiled_needs_int64(tiled))
 
 
 class TilePrinter:
     def __init__(
-        self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tall: int, wide: int
+        self, tiled: Tiled, head: scalar.Head, options: CompileOptions, block_m: int, block_n: int
     ) -> None:
         self.tiled, self.kernel, self.size = tiled, tiled.kernel, head.scalars
         self.precision = "tf32" if options.settings.matmul_tf32 else "ieee"
-        self.widen = ".to(tl.int64)" if head.is_long else ""
-        self.in_rows = None if divide(tiled.height, tall) else "in_rows"
-        self.in_columns = None if divide(tiled.column.extent, wide) else "in_columns"
+        self.widen = ".to(tl.int64)" if head.needs_int64 else ""
+        self.in_rows = None if divide(tiled.height, block_m) else "in_rows"
+        self.in_columns = None if divide(tiled.column.extent, block_n) else "in_columns"
         self.row_axes = sum(axis.axes for axis in self.kernel.rows if axis not in tiled.batch)
         masks = {self.in_rows: self.row_axes, self.in_columns: tiled.column.axes}
         used, block_axes = {k: v for k, v in masks.items() if k}, self.row_axes | tiled.column.axes

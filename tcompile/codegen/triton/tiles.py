@@ -21,29 +21,32 @@ MANY_ROWS = 512  # enough programs to fill a GPU
 
 @dataclass(frozen=True)
 class Tile:
-    tall: int
-    wide: int
+    block_m: int  # rows
+    block_n: int  # columns
     warps: int
-    looped: bool  # whether each pass sweeps the row, `wide` columns at a time
+    looped: bool  # whether each pass sweeps the row, `block_n` columns at a time
 
 
 def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def needs_wide_offsets(sizes: list[int]) -> bool:
-    """For a symbolic size, asking makes the answer a guard. The margin is for a last tile."""
+def exceed_int32(sizes: list[int]) -> bool:
+    """Whether an offset up to one of these sizes needs 64 bits.
+
+    For a symbolic size, asking makes the answer a guard. The margin is for a last tile.
+    """
     return not all(size < 2**31 - 2**16 for size in sizes)
 
 
-def is_long(kernel: Kernel) -> bool:
+def needs_int64(kernel: Kernel) -> bool:
     """Whether some offset or count needs 64 bits."""
     sizes = [Meta(b.shape, b.strides, b.dtype, CPU).span() for b in kernel.buffers]
     for expr in kernel.exprs:
         if expr.op is P.Iota and expr.index is not None:
             reach = (abs(stride) * atom.extent for atom, stride in expr.index.terms.items())
             sizes.append(abs(expr.index.offset) + sum(reach))
-    return needs_wide_offsets([*sizes, kernel.row_count * kernel.column_count])
+    return exceed_int32([*sizes, kernel.row_count * kernel.column_count])
 
 
 def ragged_rows(kernel: Kernel) -> list[Index]:
@@ -90,11 +93,13 @@ def tiles(kernel: Kernel) -> Iterator[Tile]:
     """The best tile, then ones that need fewer registers. All make as many programs."""
     tile = _first(kernel)
     yield tile
-    while tile.tall * tile.wide > 4 * 32 * tile.warps:  # more than four elements for each thread
+    while (
+        tile.block_m * tile.block_n > 4 * 32 * tile.warps
+    ):  # more than four elements for each thread
         if tile.warps < 8:  # beyond eight, each thread is allowed fewer registers
             tile = replace(tile, warps=2 * tile.warps)
-        elif (kernel.has_whole_rows or tile.looped) and tile.wide > 1:
-            tile = Tile(tile.tall, min(tile.wide // 2, 2 * TILE), 8, looped=True)
+        elif (kernel.has_whole_rows or tile.looped) and tile.block_n > 1:
+            tile = Tile(tile.block_m, min(tile.block_n // 2, 2 * TILE), 8, looped=True)
         else:
             return
         yield tile
@@ -105,9 +110,8 @@ def _first(kernel: Kernel) -> Tile:
         return Tile(1, 2 * TILE, 8, looped=True)  # only a sweep can step to an aligned start
 
     # A symbolic size may be far larger in the next call, so it never makes a tile small.
-    fixed_rows, fixed_columns = (
-        isinstance(n, int) for n in (kernel.row_count, kernel.column_count)
-    )
+    fixed_rows = isinstance(kernel.row_count, int)
+    fixed_columns = isinstance(kernel.column_count, int)
     length = hint(kernel.column_count)
     rows = power_of_two(kernel.row_count) if fixed_rows else TILE
     columns = power_of_two(length if fixed_columns else max(length, 32, TILE // rows))
@@ -115,28 +119,32 @@ def _first(kernel: Kernel) -> Tile:
         rows = min(rows, power_of_two(kernel.chunk.extent))
 
     if kernel.has_whole_rows and kernel.chunk:
-        wide = columns if columns <= WIDEST_MIXED else 2 * TILE
+        block_n = columns if columns <= WIDEST_MIXED else 2 * TILE
     elif _is_transposed(kernel):
-        wide = min(columns, max(32, TILE // rows))
+        block_n = min(columns, max(32, TILE // rows))
     elif kernel.scans:  # float64 takes twice the registers, and a sweep reads nothing twice
-        wide = min(columns, TILE if _has_heavy_scans(kernel) else 2 * TILE)
+        block_n = min(columns, TILE if _has_heavy_scans(kernel) else 2 * TILE)
     elif kernel.reductions:
-        wide = columns if columns <= (WIDEST_ROW if fixed_columns else 2 * TILE) else 2 * TILE
+        block_n = columns if columns <= (WIDEST_ROW if fixed_columns else 2 * TILE) else 2 * TILE
     elif kernel.chunk:
-        wide = min(columns, 256)
+        block_n = min(columns, 256)
     elif not kernel.rows:
-        wide = min(columns, TILE)
+        block_n = min(columns, TILE)
     else:  # the widest that wastes little of the last strip
-        wide = min(columns, next((n for n in (TILE, 512, 256) if -length % n * 8 <= length), 128))
-    tall = min(rows, max(TILE // wide, 1))
+        block_n = min(
+            columns, next((n for n in (TILE, 512, 256) if -length % n * 8 <= length), 128)
+        )
+    block_m = min(rows, max(TILE // block_n, 1))
     if any(store.write is Write.SCATTER for store in kernel.stores):
-        wide = max(wide, 64 // tall)  # or two threads of a warp would hold the same element
+        block_n = max(
+            block_n, 64 // block_m
+        )  # or two threads of a warp would hold the same element
 
     # Holding a symbolic row whole takes a guard on its length. Only column sums are worth that.
     may_hold = fixed_columns or kernel.chunk is not None
-    looped = kernel.has_whole_rows and not (may_hold and fits_a_tile(kernel.column_count, wide))
+    looped = kernel.has_whole_rows and not (may_hold and fits_a_tile(kernel.column_count, block_n))
     for_each_warp = 512 if kernel.reductions and not (looped or kernel.scans) else 256
-    return Tile(tall, wide, min(max(tall * wide // for_each_warp, 1), 16), looped)
+    return Tile(block_m, block_n, min(max(block_m * block_n // for_each_warp, 1), 16), looped)
 
 
 def _has_heavy_scans(kernel: Kernel) -> bool:

@@ -17,9 +17,9 @@ from ...schedule.step import Job
 from ..arguments import Scalars, buffer_names
 from . import scalar
 from .kernel import Printer
-from .tiles import is_long, tiles
+from .tiles import needs_int64, tiles
 
-SIDES = {"tall": "BLOCK_ROWS", "wide": "BLOCK_COLUMNS"}
+SIDES = {"block_m": "BLOCK_ROWS", "block_n": "BLOCK_COLUMNS"}
 _TYPES = {"i32": "tl.int32", "i64": "tl.int64", "fp32": "tl.float32", "fp64": "tl.float64"}
 
 
@@ -56,7 +56,7 @@ def tunable(
     """For the kernel's alternative number `choice`. `spell` gives the sizes their names."""
     with sizes.resumed(list(sizes.values.values())):
         tile, buffers = list(tiles(kernel))[choice], buffer_names(kernel, pointers)
-        head = scalar.Head(kernel.name(), kernel, buffers, _Scalars(), is_long(kernel))
+        head = scalar.Head(kernel.name(), kernel, buffers, _Scalars(), needs_int64(kernel))
         # A side of 1 is printed in another way, with scalars for blocks.
         sides = {side: SIDES[side] for side in SIDES if getattr(tile, side) > 1}
         chosen = {own: getattr(tile, side) for side, own in sides.items()}
@@ -71,7 +71,7 @@ def tunable(
         shape = ", ".join(map(spell, buffer.shape))
         by_type.setdefault(f"{buffer.dtype.short}[{shape}]", []).append(name)
     legend = "".join(f"    # {', '.join(names)}: {kind}\n" for kind, names in by_type.items())
-    holds_rows = kernel.has_whole_rows and not tile.looped and "wide" in sides
+    holds_rows = kernel.has_whole_rows and not tile.looped and "block_n" in sides
     return Tunable(
         f"def {head.name}({', '.join(parameters)}):\n{legend}{body}",
         chosen,

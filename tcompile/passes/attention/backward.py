@@ -125,8 +125,11 @@ def _softmax_in(scores: Scores, backward_start: int) -> _Softmax | None:
 
 
 def _has_moderate_scores(x: Node, scores: Scores) -> bool:
-    """Beside a huge shift, the total's logarithm is lost: a row that a large number masks all
-    through would get weights of 1. So this takes only half operands, and masks of -inf."""
+    """Whether the scores are small enough for a log-sum-exp.
+
+    Beside a huge shift, the total's logarithm is lost: a row that a large number masks all through
+    would get weights of 1. So this takes only half operands, and masks of -inf.
+    """
     outside = {each for node in scores.layouts for each in node.inputs} - scores.layouts.keys()
     for node in ancestors([x], outside):
         if node.op is P.Matmul and node in scores.layouts:
@@ -262,7 +265,7 @@ class _Monomial:
         return rest
 
     def factors(self, build: Builder, order: Sequence[axes.Dim]) -> list[tuple[P.Primitive, Node]]:
-        """Each with the operator that applies it."""
+        """Its factors, each with the primitive that applies it."""
         found = []
         for factor, power in sorted(self.powers.items(), key=lambda item: item[0].node.age):
             node = axes.arranged(build, factor.node, factor.layout, order)

@@ -21,7 +21,9 @@ COSTLIEST_MASK = 24  # instructions; a mask or a bias that takes more is compute
 
 
 class Output(NamedTuple):
-    """`term` is a reduction for ROWS, and otherwise is shaped, or broadcasts, like the scores.
+    """One result of an attention's launch.
+
+    `term` is a reduction for ROWS, and otherwise is shaped, or broadcasts, like the scores.
 
     ACROSS is `term @ operand`. DOWN is `term.mT @ operand`, for each of the parts that the rows are
     dealt into. TILES is the sum of `term` over the dimensions where `shape` has a 1.
@@ -116,7 +118,10 @@ class Unfusable:
 
 
 def _is_inlined(node: Node, shape: Sequence[int]) -> bool:
-    """Masks and biases that are worked out from positions must not take a matrix of memory."""
+    """Whether the launch computes the node itself.
+
+    Masks and biases that are worked out from positions must not take a matrix of memory.
+    """
     if node.op.kind is Kind.VIEW or node.op in (P.Full, P.Iota):
         return True
     if node in Unfusable():

@@ -38,7 +38,10 @@ class Sink(enum.Enum):
 
 
 def is_short(length: int, least: int) -> bool:
-    """For a symbolic length this adds a guard, or the graph would also serve very long ones."""
+    """Whether the length is below the least that is worth fusing.
+
+    For a symbolic length this adds a guard, or the graph would also serve very long ones.
+    """
     return hint(length) < least and length < LONG
 
 
@@ -178,7 +181,7 @@ class Scores:
 def find_attention(
     nodes: Sequence[Node], results: Container[Node], ignored: Container[Node] = ()
 ) -> tuple[list[Scores], list[Note]]:
-    """Among `nodes`, which are oldest first."""
+    """The attentions among `nodes`, which are oldest first, and notes on those that cannot be fused."""
     multiplied = from_matmuls(nodes, ignored)
     exps = [node for node in nodes if node.op is P.Exp and node in multiplied and hint(node.numel)]
     products = [node for node in nodes if node in multiplied and _outgrows_its_operands(node)]
@@ -301,7 +304,10 @@ def after_exps(members: list[Node]) -> set[Node]:
 
 
 def _check_uses(scores: Scores, raw: list[Node], users: Users, results: Container[Node]) -> None:
-    """`raw` are the scores that the softmax has no part in."""
+    """Raise `CannotFuse` if the scores are used in a way that a fused launch cannot serve.
+
+    `raw` are the scores that the softmax has no part in.
+    """
     if not any(sink.op is P.Matmul for sink in scores.sinks):
         raise CannotFuse(f"no matmul takes the weights to at most {DEEPEST} features")
     for node in raw:

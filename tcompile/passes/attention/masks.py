@@ -57,7 +57,10 @@ _Value = Steps | _Linear | _Absolute
 
 
 def steps_of(node: Node, layout: Layout, row: Dim, column: Dim) -> Steps | None:
-    """None if the value depends on a tensor, or on more than the distance."""
+    """A mask's value for each distance between row and column.
+
+    It is None if the value depends on a tensor, or on more than the distance.
+    """
     try:
         found = _evaluate(node, layout, row, column, DEEPEST)
     except CannotFuse:

@@ -338,7 +338,9 @@ class _Launch:
         return self._matrix(*operand, (along, width))
 
     def _without_divisor(self, term: Node, dtype: DType) -> tuple[Node, Node] | None:
-        """Dividing by a row's total can wait until after the matmul in `dtype`, which saves a sweep.
+        """The term's dividend and divisor, if it is divided by a row's total.
+
+        Dividing by a row's total can wait until after the matmul in `dtype`, which saves a sweep.
 
         The weights are scaled down to add up to at most 1, or their sum of values could overflow.
         """
@@ -366,7 +368,7 @@ class _Launch:
     # Out of it
 
     def _layout_of_export(self, node: Node) -> Layout:
-        """For one that is no sink."""
+        """The layout of an exported value that is no sink."""
         total = self.rewrite.total_behind(node)
         return self.scores.layout(node) if total is None else self._reduced_layout(total)
 

@@ -37,7 +37,10 @@ def live_scores(
     shape: Shape,
     holds_rows: bool,
 ) -> Live:
-    """`exp` is the softmax's, if there is one. All is on `[*batch, row, column]`, as in a `Body`."""
+    """Which scores the masks leave, so that the tiles without any can be skipped.
+
+    `exp` is the softmax's, if there is one. All is on `[*batch, row, column]`, as in a `Body`.
+    """
     if isinstance(shape[-1], int) and shape[-1] < SHORTEST:
         return Live()
     try:
@@ -179,7 +182,9 @@ def _steps(node: Node, shape: Shape) -> Steps | None:
 
 
 def _band(hidden: Node, shape: Shape) -> Band | None:
-    """None unless the mask leaves one range of distances, and of that something to each row."""
+    """The range of distances that the mask leaves. None unless it is one range, with some for each
+    row.
+    """
     steps = _steps(hidden, shape)
     if steps is None or steps.values.count(False) != 1 or not steps.edges:
         return None
@@ -222,7 +227,10 @@ class _Outside:
 
 
 def _table(build: Builder, hidden: Node, shape: Shape, is_down: bool) -> list[Node]:
-    """As in `Live.blocks`. A program holds columns if its matmuls go down, and else rows."""
+    """A table of the blocks that have live scores.
+
+    As in `Live.blocks`. A program holds columns if its matmuls go down, and else rows.
+    """
     rank = len(shape)
     hidden = build(P.Reshape, [hidden], (*[1] * (rank - len(hidden.shape)), *hidden.shape))
     if same(hidden.shape[-1], 1):

@@ -19,7 +19,7 @@ _TAME = (*RISING, P.Sub, P.Mul, P.Neg, P.Abs, P.Where)
 
 
 class Unknown(Exception):
-    """Nothing can be skipped."""
+    """Raised where a value cannot be shown to vanish, so that no tile can be skipped."""
 
 
 def of_rows(node: Node) -> bool:
@@ -27,7 +27,10 @@ def of_rows(node: Node) -> bool:
 
 
 class Zeros:
-    """It holds where the `score` is so low that its weight vanishes. Else this raises `Unknown`."""
+    """Shows that values are zero wherever `score` is so low that its weight vanishes.
+
+    It raises `Unknown` where it cannot.
+    """
 
     def __init__(
         self, build: Builder, exp: Node | None, outputs: list[Output], own: set[Node]
@@ -41,7 +44,7 @@ class Zeros:
                 raise Unknown
 
     def _is_zero(self, node: Node) -> bool:
-        """Where the score is dead."""
+        """Whether the node is zero wherever the score is dead."""
         if node not in self.own:
             return node.op is P.Full and source(node.fill_value) in ("0", "0.0", "False")
         inputs = node.inputs

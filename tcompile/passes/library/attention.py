@@ -38,7 +38,7 @@ class _Forward(NamedTuple):
 
 
 class LibraryAttention:
-    """For one forward, and for each of its backward passes."""
+    """Hands cuDNN the attentions of one forward, and of each of its backward passes."""
 
     def __init__(self, options: CompileOptions) -> None:
         self._options = options
@@ -243,7 +243,7 @@ class _Match:
         return samples, heads // math.prod(dim.size for dim in without), *(d.size for d in sides)
 
     def _result(self, end: _End, without: Sequence[Dim] = ()) -> Strided:
-        """It is laid out as its users read it, so that merging the heads takes no copy."""
+        """A result's layout: as its users read it, so that merging the heads takes no copy."""
         node, layout = end.node, end.layout
         width = end.sides[1]
         while node not in self._results and (width,) in layout:  # until the heads are merged

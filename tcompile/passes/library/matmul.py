@@ -35,7 +35,10 @@ PADDED_TO = 64  # elements
 
 
 class _Call(NamedTuple):
-    """`end` is `alpha * matmul + beta * addend`, but for its shape and its rounding."""
+    """A matmul, and the work around it that the library takes on.
+
+    `end` is `alpha * matmul + beta * addend`, but for its shape and its rounding.
+    """
 
     end: Node
     matmul: Node
@@ -72,7 +75,10 @@ def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
 
 
 def _is_matrix_product(node: Node) -> bool:
-    """With a side of 1 it is bound by memory, and a reduction that fuses does better."""
+    """Whether it is a matmul with no side of 1.
+
+    With such a side it is bound by memory, and a reduction that fuses does better.
+    """
     if node.op is not P.Matmul or node.dtype.kind != FLOAT or same(node.numel, 0):
         return False
     return not any(isinstance(size, int) and size <= 1 for size in _sides(node))
@@ -188,7 +194,10 @@ class _Chooser:
         return any(x.op.kind is Kind.POINTWISE for x in epilogue_of(node, self._users) or ())
 
     def reason_to_generate(self, matmul: Node, end: Node) -> str | None:
-        """`end` is the last node that the library would compute."""
+        """Why a generated kernel should compute this matmul, or None if the library should.
+
+        `end` is the last node that the library would compute.
+        """
         options, costs = self._options, self._options.costs
         if matmul.dtype not in options.traits.matmul_dtypes:
             return None
@@ -276,7 +285,7 @@ def _padded_sides(a: Node, b: Node, options: CompileOptions) -> Shape:
 
 
 def _padded(build: Builder, x: Node, sides: Shape) -> Node:
-    """In memory's order, so that a matrix and its transpose share one copy."""
+    """The matrix padded to these sides, in memory's order, so that its transpose shares the copy."""
     if same_shape(x.shape[-2:], sides):
         return x
     if _is_transposed(x):

@@ -55,7 +55,10 @@ def multiple(value: Value, of: Polynomial) -> float | None:
 
 
 class Algebra:
-    """For one attention, whose scores come from `product`. `slopes` is its only other product."""
+    """Works out what a softmax's values are, as formulas in its scores.
+
+    For one attention, whose scores come from `product`. `slopes` is its only other product.
+    """
 
     def __init__(self, scores: Scores, product: Node, slopes: Node | None) -> None:
         self._scores = scores

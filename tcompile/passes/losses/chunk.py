@@ -66,7 +66,10 @@ class _Rewrite:
         self._from_chunks = {*loss.exits, *loss.returned}
 
     def _ranges(self, number: int) -> list[tuple[int, int]]:
-        """Each pass has other ranges. Equal nodes would be shared, and stay in memory meanwhile."""
+        """The ranges of rows that one pass takes as its chunks.
+
+        Each pass has other ranges. Equal nodes would be shared, and stay in memory meanwhile.
+        """
         rows, count = self.loss.rows, self._count
         size = rows // count
         if isinstance(size, int) and size > 96:  # whole tiles of the matmuls
@@ -368,7 +371,10 @@ class _Chunk:
         return value
 
     def _reduced(self, node: Node, x: Node, place: Place, before: Node | None) -> Node:
-        """Half types stay wide until all the chunks are in, so they are rounded once."""
+        """One chunk's part of a reduction.
+
+        Half types stay wide until all the chunks are in, so they are rounded once.
+        """
         build = self.build
         x = build.cast(x, x.dtype.wide) if x.dtype.is_half else x
         if place.column in node.dims:
@@ -381,7 +387,10 @@ class _Chunk:
         return self._so_far(value)
 
     def _so_far(self, total: Node) -> Node:
-        """Fused with the next chunk's step, it would have every chunk in memory at once."""
+        """A running total, stored before the next chunk.
+
+        Fused with the next chunk's step, it would have every chunk in memory at once.
+        """
         return self.build(Realize, [total], "so far")
 
     def _gathered(self, node: Node, x: Node, place: Place) -> Node:

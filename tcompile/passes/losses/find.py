@@ -224,8 +224,11 @@ class Logits:
         return [exp for exp in exps if exp.inputs[0].viewed().op is P.Sub]
 
     def is_loss(self) -> bool:
-        """Not a layer of a network, whose rows go on into another matmul, nor attention's backward,
-        in which the softmax is multiplied by another product."""
+        """Whether these are a loss's logits.
+
+        A network's layer is not, since its rows go on into another matmul. Nor is attention's
+        backward, in which the softmax is multiplied by another product.
+        """
         if self._is_repeat or any(user.op is P.Matmul for user in self._escapes):
             return False
         if softmaxes := self._softmaxes():
@@ -316,7 +319,10 @@ class Logits:
         return fits and _equal(self.per_row[x], place.part)
 
     def too_small(self, sizes: ChunkSizes, repeats: int) -> str | None:
-        """`repeats` counts the extra runs of the matmul. On symbolic sizes, this adds guards."""
+        """Why chunks would not pay for logits of this size, or None if they would.
+
+        `repeats` counts the extra runs of the matmul. On symbolic sizes, this adds guards.
+        """
         depth = hint(self.seed.inputs[0].shape[-1])
         least = 2 * sizes.nbytes * (FREE_DEPTH + repeats * depth) // FREE_DEPTH
         if self.nbytes < least:
@@ -334,7 +340,10 @@ class Logits:
         return any(adds_up(user, x, self.places[x].column) for user, x in products)
 
     def chunk_count(self, sizes: ChunkSizes, saves_memory: bool) -> int:
-        """`saves_memory` if the user has shown that memory matters most."""
+        """Into how many chunks to cut the rows.
+
+        `saves_memory` is true if the user has shown that memory matters most.
+        """
         per_depth = sizes.rows_per_depth
         if saves_memory or not self._trains_the_weight():
             per_depth = min(per_depth, FEWEST_ROWS_PER_DEPTH)
@@ -374,7 +383,7 @@ def _ends(user: Node, x: Node, place: Place) -> bool:
 
 
 def find_losses(nodes: Sequence[Node], results: Collection[Node]) -> Iterator[Logits]:
-    """Each has been examined. `nodes` are oldest first, and include the results."""
+    """The losses among `nodes`, each examined. The nodes are oldest first, and include the results."""
     seeds = [
         node
         for node in nodes
