@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 
 
 class _Absent(Exception):
-    """Its arguments are what is missing, and how to get it."""
+    """Something is not installed. Its arguments are what is missing, and how to get it."""
 
 
 def _train(backend: str, device: str = "cpu") -> None:
@@ -112,7 +112,10 @@ def _attend_and_convolve() -> None:
 
 
 def _library(name: str, load: Callable[[], object], use: Callable[[], None]) -> str:
-    """Each kind of call is checked on first use, so using the library is what tests it."""
+    """Describe a library, after trying it.
+
+    Each kind of call is checked on first use, so using the library is what tests it.
+    """
     try:
         load()
     except provider.Missing as error:

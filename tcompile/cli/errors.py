@@ -33,7 +33,7 @@ def users_code() -> Iterator[None]:
 
 
 def print_traceback(error: BaseException) -> None:
-    """Without tcompile's own frames, unless the fault may be in one."""
+    """Print an error without tcompile's own frames, unless the fault may be in one."""
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [frame for frame in shown.stack if frame.filename != alias.__file__]
     ours: tuple[str, ...] = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
@@ -55,7 +55,7 @@ def note(message: str) -> None:
 
 
 def check_output(path: str | None, *inputs: str | None) -> None:
-    """Before the work, and not after it."""
+    """Raise if the path cannot be written to. Call it before the work."""
     if path is None:
         return
     file = Path(path)

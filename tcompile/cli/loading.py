@@ -45,7 +45,10 @@ class Subject(NamedTuple):
 def load(
     text: str, inputs: Inputs, needs_values: bool = False, under_pytorch: bool = False
 ) -> Subject:
-    """`text` is FILE.py:NAME or module:NAME, where NAME may be any expression."""
+    """Load the function or module that a command names.
+
+    `text` is FILE.py:NAME or module:NAME, where NAME may be any expression.
+    """
     match = re.fullmatch(r"(.+?\.py):(.+)", text, re.I | re.S) or re.fullmatch(r"(.+?):(.+)", text)
     if match is None:
         raise UsageError(f"{text!r} names no function; write FILE.py:NAME or module:NAME")
@@ -91,7 +94,7 @@ class _Allowance:
 
 
 def _load_on_meta(where: str, tree: ast.Expression, meta: AbstractContextManager[Any]) -> Any:
-    """None for a file that needs its values."""
+    """Load with tensors on the meta device. None for a file that needs its values."""
     note(f"{where} makes large tensors, so it is loaded again on the meta device, without values")
     try:
         with meta:
@@ -218,7 +221,7 @@ def _import(name: str) -> types.ModuleType:
 
 
 def _source_of(name: str) -> bytes:
-    """Found without running the packages around the module, since they may import torch."""
+    """A module's source, found without running the packages around it, since they may import torch."""
     found = None
     for part in name.split("."):
         folders = found and list(found.submodule_search_locations or ())
@@ -238,7 +241,10 @@ def _note_or_refuse(package: str) -> None:
 
 
 def _read_torch_as_tcompile(source: bytes) -> None:
-    """Unless the file knows of tcompile. It lasts, since a function may import when it is called."""
+    """Have `import torch` give tcompile, unless the file knows of tcompile.
+
+    That lasts, since a function may import when it is called.
+    """
     knows = re.search(rb"^\W*(?:import|from) +(?:[\w. ]+, *)*tcompile\b", source, re.M)
     if not knows and "torch" not in sys.modules and not alias.is_installed():
         read_torch_as_tcompile(_note_or_refuse)

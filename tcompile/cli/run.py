@@ -39,7 +39,7 @@ def named_script(words: Sequence[str], command: str) -> Sequence[str]:
 
 
 def run_script(script: str, arguments: Sequence[str]) -> int:
-    """As `python` would. Gives the script's exit status."""
+    """Run a script as `python` would, and give its exit status."""
     sys.argv[:] = script, *arguments
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     # `runpy` would leave `__file__` relative, and take the module away before threads have ended.
@@ -78,7 +78,7 @@ def _note_packages(package: str) -> None:
 
 
 def read_torch_as_tcompile(listener: Callable[[str], None] = _note_packages) -> None:
-    """In this process, and in those that `multiprocessing` starts from it."""
+    """Have `import torch` give tcompile, here and in the processes that `multiprocessing` starts."""
     alias.install(listener)
     # Scripts choose their features by this number.
     release = alias.TorchVersion(f"{PYTORCH_RELEASE}+tcompile.{__version__}")
@@ -100,4 +100,4 @@ class _AliasInChild:
 
 
 def _stay_quiet(package: str) -> None:
-    """The parent has said it all."""
+    """The listener in a child process, whose parent has told the user already."""

@@ -89,7 +89,7 @@ class Prober:
         return Probe(sizes, run, args, _form(run), run.results())
 
     def at(self, sizes: Sizes) -> Probe | None:
-        """None where the function does not take these sizes."""
+        """The run at these sizes, or None if the function does not take them."""
         key = tuple(sizes.values())
         if key not in self._probes:
             self._probes[key] = None

@@ -85,7 +85,7 @@ def parse_inputs(words: Sequence[str]) -> Inputs:
 
 
 def _rejoined(words: Sequence[str]) -> Iterator[str]:
-    """A shell splits `f32[8, 16]` in two unless it is quoted."""
+    """The words, with those joined again that a shell has split, as it does an unquoted `f32[8, 16]`."""
     text = ""
     for word in words:
         text = f"{text} {word}" if text else word

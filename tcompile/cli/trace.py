@@ -65,7 +65,10 @@ class Trace:
             return run_script(self._script, arguments)
 
     def content(self, target: str | None, with_kernels: bool) -> Data:
-        """Without a target, the kernels are shown as they were run."""
+        """The report on all that was compiled.
+
+        Without a target, the kernels are shown as they were run.
+        """
         forwards = [event for event in self._compiles if event.kind == "compile"]
         on_gpu = any(_backend(event) == "triton" for event in forwards)
         asked, target = target, target or ("sm_90" if on_gpu else "cpu")
@@ -121,7 +124,10 @@ def _backend(event: events.Event) -> str | None:
 
 
 def _dynamo_cause(function: str) -> str | None:
-    """When a guard of Dynamo's fails, the back end is given what looks like a new function."""
+    """Why Dynamo has compiled this function again, if it has.
+
+    When a guard of Dynamo's fails, the back end is given what looks like a new function.
+    """
     failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
     for code, failed in list(failures.items()):
         if code.co_qualname == function and failed:

@@ -43,7 +43,10 @@ def heading(function: str, target: str) -> Data:
 
 
 def describe(joint: JointView, track: Tracker | None = iter) -> Data:
-    """With no `track`, no GPU binary is built, and the figures that come from one are None."""
+    """One graph's entry in a report.
+
+    With no `track`, no GPU binary is built, and the figures that come from one are None.
+    """
     symbols, region = joint.region.context.sizes.values, joint.region
     launches = [launch for half in joint.halves.values() for launch in half.plan.launches]
     codes = list(dict.fromkeys(x.code for x in launches if isinstance(x.code, TritonFunction)))
@@ -99,7 +102,10 @@ def describe(joint: JointView, track: Tracker | None = iter) -> Data:
 
 
 def kernel_provenance(values: list[Value]) -> Data:
-    """Views and constants count only in a kernel that has nothing else."""
+    """The operators and the user's lines that a kernel computes.
+
+    Views and constants count only in a kernel that has nothing else.
+    """
     working = [v for v in values if v.node.op.kind is not Kind.VIEW and not v.is_constant]
     places = {tuple(p.values()): p for p in (place(value.origin) for value in working or values)}
     return {

@@ -191,7 +191,10 @@ class Options:
         return other
 
     def compile(self, part: Part, like: Sequence[Recording] = ()) -> Program | None:
-        """Numbers that are others in the recordings `like` it become symbols."""
+        """The program for a part of the call, with no kernel built.
+
+        Numbers that are others in the recordings `like` it become symbols.
+        """
         programs = Programs("the function", self.dynamic, self.checked)
         for recording in like:
             programs.expect(recording)

@@ -45,7 +45,7 @@ class Report:
         return page(self._content)
 
     def stage(self, name: str) -> str:
-        """As text: "graph", "joint", "partition", "triton", "c", "ptx", "sass" or "guards"."""
+        """One stage as text: "graph", "joint", "partition", "triton", "c", "ptx", "sass" or "guards"."""
         content = self._content
         check_stage(name, content["target"])
         if name == "guards":
@@ -138,7 +138,10 @@ def report_on(
     like: Sequence[Recording] = (),
     track: Tracker | None = iter,
 ) -> Report:
-    """`like` has recordings of the call at other sizes, which make those sizes symbolic."""
+    """The report on a dry run.
+
+    `like` has recordings of the call at other sizes, which make those sizes symbolic.
+    """
     joints, size_guards = _joints(run, names, options, like)
 
     def usage_at(budget: float) -> Usage:
@@ -157,7 +160,7 @@ def report_on(
 def _joints(
     run: DryRun, names: dict[int, str], options: Options, like: Sequence[Recording]
 ) -> tuple[list[JointView], list[str]]:
-    """With the guards on their sizes."""
+    """The run's graphs, and the guards on their sizes."""
     joints, guards = [], list[str]()
     for part in run.parts:
         if (program := options.compile(part, like)) is not None:

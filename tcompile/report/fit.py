@@ -24,7 +24,10 @@ class Usage(NamedTuple):
 
 
 def memory(usage: Usage, usage_at: Callable[[float], Usage], options: Options) -> Data:
-    """`usage_at` plans the step with another budget. It is asked only if this one does not fit."""
+    """A report's entry on whether the step fits in the device's memory.
+
+    `usage_at` plans the step with another budget. It is asked only if this one does not fit.
+    """
     state, capacity = round(options.optimizer_states * usage.trained), options.device_memory
     resident = usage.parameters + usage.inputs + state
     fits, found = None, None

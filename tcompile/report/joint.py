@@ -175,7 +175,7 @@ class JointView:
         return max(beside + max(self.live_bytes(x, symbols), default=0) for x, beside in halves)
 
     def name_gradients(self, variant: Variant) -> None:
-        """After their inputs, given the variant that has them all."""
+        """Name the gradients after their inputs, given the variant that has them all."""
         assert self.backward is not None
         trained = [x for x, edge in zip(self.forward.inputs, self.region.edges) if edge is not None]
         given = zip(trained, variant.gradients)
@@ -251,7 +251,10 @@ def _computed(launches: Sequence[Launch], within: set[Value]) -> list[list[Value
 
 
 def place(origin: Origin | None) -> dict[str, Any]:
-    """Where a built-in module is called by the command itself, there is no line of the user's."""
+    """An origin's file and line, as a report has them.
+
+    Where a built-in module is called by the command itself, there is no line of the user's.
+    """
     if origin is None or os.path.basename(origin[0]) in ("<frozen runpy>", "tcompile"):
         return {"file": None, "line": None}
     return {"file": origin[0], "line": origin[1]}

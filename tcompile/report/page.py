@@ -63,7 +63,7 @@ def _files(content: Data) -> list[Data]:
 
 
 def framed(document: str) -> str:
-    """For a notebook, whose own page must share no style or script with ours."""
+    """The page in a frame, for a notebook, whose own page must share no style or script with ours."""
     return (
         '<iframe sandbox="allow-scripts" style="width:100%;height:820px;border:1px solid #8884" '
         f'srcdoc="{html.escape(document)}"></iframe>'

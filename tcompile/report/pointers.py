@@ -34,7 +34,10 @@ def _common_end(*paths: str) -> str:
 
 
 def _launches(half: Half) -> Iterator[tuple[Launch, dict[str, str]]]:
-    """Last first: before an output is written, its memory may hold something else."""
+    """Each Triton launch, with a name for each of its pointers.
+
+    Last first: before an output is written, its memory may hold something else.
+    """
     inputs = {slot: x.operator if x.halves else x.name for slot, x in enumerate(half.inputs)}
     outputs = dict(zip(half.plan.outputs, half.output_names))
     for launch in reversed(half.plan.launches):

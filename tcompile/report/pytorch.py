@@ -107,7 +107,7 @@ def report_on_pytorch(
 
 
 def dynamo_breaks() -> Iterator[Data]:
-    """Under `torch.compile`, PyTorch splits a function before the back end sees it."""
+    """The places where Dynamo has split a function, before the back end saw it."""
     for found in getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", ()):
         frame = found.user_stack[-1] if found.user_stack else None
         explained = re.search(r"Explanation: (.*)", found.reason)

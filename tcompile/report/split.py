@@ -23,7 +23,7 @@ class NoSuchWeight(ValueError):
 def weight_places(
     asked: Asked, names: Sequence[str], is_parameter: Sequence[bool], variant: Variant | None
 ) -> list[int]:
-    """Among the inputs of a graph, for which the variant is the backward."""
+    """The places of the weights among the inputs of a graph, whose backward is `variant`."""
     if asked is False or variant is None:
         return []
     chosen = is_parameter if asked is True else [name in asked for name in names]

@@ -107,7 +107,7 @@ def short_place(entry: Data) -> str:
 
 
 def short_lines(entries: Sequence[Data]) -> str:
-    """As in "model.py:3-5,9"."""
+    """Some of the user's lines, written as in "model.py:3-5,9"."""
     runs: dict[str, list[list[int]]] = {}
     for entry in entries:
         own = runs.setdefault(printable(os.path.basename(entry["file"])), [])

@@ -87,7 +87,10 @@ def plural(number: int, noun: str) -> str:
 
 
 def table(*columns: str) -> Table:
-    """A column whose name starts with ">" holds figures, and is never wrapped."""
+    """A table with these columns.
+
+    A column whose name starts with ">" holds figures, and is never wrapped.
+    """
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     made.show_header = any(name.strip(">") for name in columns)
     for name in columns:
@@ -106,7 +109,7 @@ def title(text: str, rest: str = "") -> Text:
 
 
 def alike(entries: Iterable[Data], key: Callable[[Data], Hashable]) -> list[list[Data]]:
-    """Equal layers give equal entries, which are shown once."""
+    """The entries in groups of equal ones. Equal layers give such entries, which are shown once."""
     groups: dict[Hashable, list[Data]] = {}
     for entry in entries:
         groups.setdefault(key(entry), []).append(entry)
@@ -114,7 +117,7 @@ def alike(entries: Iterable[Data], key: Callable[[Data], Hashable]) -> list[list
 
 
 def distinct_graphs(content: Data) -> list[tuple[int, Data, int]]:
-    """Each with its place, and how often it is run."""
+    """Each distinct graph, with its place and how often it is run."""
     graphs = content["graphs"]
     repeats = Counter(graph.get("same_as") for graph in graphs)
     return [(n, x, 1 + repeats[n]) for n, x in enumerate(graphs) if x.get("same_as") is None]

@@ -20,7 +20,7 @@ def _variants(kernel: UserKernel, launch: Launch, symbols: Symbols) -> list[Call
 
 
 def users_binary(launch: Launch, symbols: Symbols, chip: Chip) -> Binary | None:
-    """Of a kernel's first configuration that builds."""
+    """The binary for the first configuration of a user's kernel that builds."""
     callee = launch.code_as(UserRoutine).callee
     if not is_kernel(callee) or callee.is_interpreted or chip.vendor == "cpu":
         return None

@@ -40,8 +40,11 @@ _kept: set[str | None] = {"einops._backends"}
 
 
 def install(listener: Callable[[str], None]) -> None:
-    """For the rest of the process. The listener is told, once each, when the user's code imports
-    "torch" and when it imports a package whose models are PyTorch's."""
+    """Make `import torch` give tcompile, for the rest of the process.
+
+    The listener is told, once each, when the user's code imports "torch" and when it imports a
+    package whose models are PyTorch's.
+    """
     _listeners[:] = [listener]
     builtins.__import__, importlib.import_module = _aliased_import, _aliased_import_module
 

@@ -23,7 +23,10 @@ _lock = brief_lock()
 
 
 class _Arena:
-    """Each change to `holes` is one assignment, so an interrupt can lose a range but not repeat it."""
+    """One long mapping, and the holes in it that are free.
+
+    Each change to `holes` is one assignment, so an interrupt can lose a range but not repeat it.
+    """
 
     def __init__(self, nbytes: int) -> None:
         self._mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
@@ -66,7 +69,7 @@ class _Arena:
 
 
 def reserve(nbytes: int) -> Range:
-    """From the smallest hole that fits."""
+    """Take a block from the smallest hole that fits."""
     length = (-(-nbytes // mmap.PAGESIZE) + 1) * mmap.PAGESIZE
     with _lock:
         _collect()

@@ -167,12 +167,14 @@ def _warn(error: OSError) -> None:
 
 
 def _open_ledger() -> int:
-    """It also marks its folder as a cache."""
+    """Open the ledger for appending. The file also marks its folder as a cache."""
     return os.open(root() / VERSION / "ledger", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
 def _account(nbytes: int) -> None:
-    """Measuring the cache is slow, so it is done once for each eighth of the limit written.
+    """Count bytes that have been written, and trim the cache when that is due.
+
+    Measuring the cache is slow, so it is done once for each eighth of the limit written.
 
     All processes append to one ledger, a byte for each block.
     """
@@ -185,7 +187,7 @@ def _account(nbytes: int) -> None:
 
 
 def _versions() -> list[Path]:
-    """Only these are ours: the root may be a folder that holds the user's own files too."""
+    """The cache's folders, one for each version. The root may hold the user's own files too."""
     try:
         return [p for p in root().iterdir() if re.fullmatch("v[0-9]+", p.name) and _is_cache(p)]
     except OSError:

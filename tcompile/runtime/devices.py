@@ -27,7 +27,7 @@ def _cuda() -> Any:
 
 
 def gpu_of(device: Device) -> Gpu:
-    """Raises, with what to do, if the machine has no such GPU."""
+    """The GPU behind a device. If the machine has none, the error says what to do."""
     return _cuda().open_gpu(device.index)
 
 
@@ -42,7 +42,10 @@ def allocate(device: Device, nbytes: int) -> Buffer:
 
 
 def copy(device: Device, address: int, source: Device, source_address: int, nbytes: int) -> None:
-    """In the order of each GPU's current stream. The host's memory is ready on return."""
+    """Copy bytes between devices, in the order of each GPU's current stream.
+
+    The host's memory is ready on return.
+    """
     if device is CPU and source is CPU:
         ctypes.memmove(address, source_address, nbytes)
     elif device is CPU:
@@ -86,14 +89,17 @@ def pinned_block(owner: Any) -> PinnedBlock | None:
 
 
 def wait_for_downloads(owner: object) -> None:
-    """Before the host reads memory on its way to a GPU. PyTorch leaves that to the stream, so its
-    users do not synchronise between a copy to page-locked memory and the copy back."""
+    """Wait for copies into this host memory, before it is read on its way to a GPU.
+
+    PyTorch leaves that to the stream, so its users do not synchronise between a copy to page-locked
+    memory and the copy back.
+    """
     if (pinned := pinned_block(owner)) is not None:
         pinned.wait_until_filled()
 
 
 def host_bytes(device: Device, address: int, nbytes: int) -> np.ndarray:
-    """To read in NumPy: the host's memory itself, or a copy of a GPU's."""
+    """Bytes to read in NumPy: the host's memory itself, or a copy of a GPU's."""
     if device is CPU:
         return bytes_at(address, nbytes)
     array = np.empty(nbytes, np.uint8)
@@ -102,7 +108,7 @@ def host_bytes(device: Device, address: int, nbytes: int) -> np.ndarray:
 
 
 def gpu_count() -> int:
-    """0 if there is no working driver, or no GPU that is new enough."""
+    """The number of GPUs: 0 if there is no working driver, or no GPU that is new enough."""
     try:
         return _cuda().usable_count()
     except RuntimeError:

@@ -20,7 +20,10 @@ for _lock in (TRITON, COMPILING):
 
 
 def brief_lock() -> threading.RLock:
-    """For work that leaves nothing half done. It lives as long as the process."""
+    """A lock that a forked child finds free, for work that leaves nothing half done.
+
+    It lives as long as the process.
+    """
     lock: Any = threading.RLock()
     os.register_at_fork(after_in_child=lock._at_fork_reinit)
     return lock

@@ -52,7 +52,9 @@ def remembered(
     run: Callable[[], Result],
     options: object,
 ) -> Result:
-    """`run()`, which must depend only on `nodes`, which of them are in each role, and `options`.
+    """The result of `run()`, from the disk cache if it is there.
+
+    It must depend only on `nodes`, on which of them are in each role, and on `options`.
 
     An operand that is not among the nodes counts as unknown. Guards that `run` adds are kept too.
     """

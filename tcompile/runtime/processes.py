@@ -24,7 +24,7 @@ class BuildTimeoutError(RuntimeError):
 
 
 def time_limit() -> float:
-    """For one run of a compiler, in seconds."""
+    """The seconds that one run of a compiler may take."""
     text = os.environ.get("TCOMPILE_BUILD_SECONDS") or DEFAULT_SECONDS
     with suppress(ValueError):
         if 0 < float(text) <= 1e6:
@@ -59,7 +59,9 @@ class ProcessGroup:
         return process
 
     def _disown(self) -> None:
-        """In a forked child, whose copy of the leader's input would keep the group alive."""
+        """Let go of the group in a forked child, whose copy of the leader's input would keep it
+        alive.
+        """
         if self.stop.detach():
             assert self._leader.stdin is not None
             self._leader.stdin.close()

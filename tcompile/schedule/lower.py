@@ -70,12 +70,11 @@ def _extents_after(split: SplitAxis, axes: Sequence[Axis]) -> list[int]:
         else:
             extents.append(axis.extent)
     return extents
-                for axes in body.nests
-            ]
 
 
 class Lowering:
     """Turns nodes into the scalar expressions for one point of a kernel's loops."""
+
     def __init__(self, extents: list[list[int]], realized: set[Node], places: Places) -> None:
         """`extents` are those of the rows, of the columns, and perhaps of more rows, which lie
         between the elements of one, as in a scan along an outer dimension."""

@@ -48,7 +48,7 @@ def definition_of(target: object) -> CustomOpDef | None:
 def call_custom_op(
     interpret: Interpret, definition: CustomOpDef, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """On our tensors, under a tape. It raises for what must run in PyTorch."""
+    """Record a custom operator's call on our tensors. It raises for what must run in PyTorch."""
     schema = definition._opoverload._schema
     _check_is_plain(definition, schema)
     args, kwargs = mapped(_all_arguments(schema, args, kwargs), their_constant)
@@ -104,7 +104,7 @@ def _check_is_plain(definition: CustomOpDef, schema: torch.FunctionSchema) -> No
 def _all_arguments(
     schema: torch.FunctionSchema, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """With the defaults. Only what must be given by keyword is, as in what `setup_context` gets."""
+    """A call's arguments with the defaults filled in, as `setup_context` gets them."""
     given = dict(zip([x.name for x in schema.arguments], args)) | kwargs
     values = [(x, given.get(x.name, x.default_value)) for x in schema.arguments]
     positional = tuple([value for x, value in values if not x.kwarg_only])
@@ -202,7 +202,7 @@ def _record(
 def custom_operator(
     call: OperatorCall, tensors: list[Tensor], numbers: list[Any], results: list[Any]
 ) -> list[Tensor]:
-    """It is only ever traced."""
+    """The operator that stands for a custom one on a tape. It is only ever traced."""
     for place in call.written:
         count_write(tensors[place])
     return call.trace(tensors, numbers, [make_meta(*layout) for layout in results])

@@ -125,7 +125,10 @@ class DryCompile:
         objects: Sequence[Any],
         budget: float | None,
     ) -> DryStep:
-        """It changes the modules among `objects`. A `budget` replaces that in the options."""
+        """Go through a forward and a backward, and run no kernel.
+
+        It changes the modules among `objects`. A `budget` replaces that in the options.
+        """
         mode = Imagined(self._names)
         self._rehearsal, self._budget, self._graphs = Rehearsal(mode), budget, {}
         result, roots, stop = None, [], None
@@ -168,8 +171,11 @@ def _unwrapped(backend: Any) -> Any:
 
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
-    """Else a later `torch.compile` would take the report's sizes for ones that have changed, count
-    its graphs against the recompile limit, and not warn of fallbacks."""
+    """Have Dynamo forget what it has seen in this block.
+
+    Or else a later `torch.compile` would take the report's sizes for ones that have changed, count
+    its graphs against the recompile limit, and not warn of fallbacks.
+    """
     known = {ref() for ref in convert_frame.input_codes.seen}
     in_use = {code for code in known if code is not None and _entries(code)}
     counted, breaks = dict(counts), list(utils.graph_break_reasons)

@@ -68,7 +68,10 @@ def run_in_pytorch(node: Node, values: Values) -> None:
 
 
 def _run_hook(hook: torch.fx.GraphModule, grad: torch.Tensor | None, *free: Any) -> Any:
-    """It is given None if only the segment's other results have gradients. Eager would not call it."""
+    """Call a traced hook on a gradient.
+
+    It is given None if only the segment's other results have gradients. Eager would not call it.
+    """
     return None if grad is None else hook(grad, *free)
 
 

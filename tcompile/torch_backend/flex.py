@@ -19,8 +19,11 @@ _PARTIAL, _FULL, _BY_KEY = slice(2, 4), slice(4, 6), slice(6, 8)
 
 
 def drop_unmasked_tables(module: torch.fx.GraphModule) -> None:
-    """With no mask, PyTorch makes a table of one block, and transposes it under `vmap`, which would
-    be a fallback. That table is its own transpose."""
+    """Take the transposing of an unmasked FlexAttention's table out of the graph.
+
+    With no mask, PyTorch makes a table of one block, and transposes it under `vmap`, which would be a
+    fallback. That table is its own transpose.
+    """
     for graph in [x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule)]:
         for node in [x for x in graph.nodes if subgraph_kind(x) == "flex_attention"]:
             mask = list(node.args[4])
@@ -53,7 +56,10 @@ def flex_attention(
     score_buffers: Sequence[Any] = (),
     mask_buffers: Sequence[Any] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`call` runs a subgraph. Nothing tells whether the tables follow from `mask_mod`, so both count."""
+    """Dynamo's FlexAttention node, on our tensors.
+
+    `call` runs a subgraph. Nothing tells whether the tables follow from `mask_mod`, so both count.
+    """
     blocks = None
     if not _is_unmasked(mask):
         tables = [tuple(mask[at]) for at in (_PARTIAL, _FULL) if mask[at][0] is not None]

@@ -52,7 +52,10 @@ class _PyTorch:
         torch.cuda.empty_cache()
 
     def watch(self, checks: Sequence[Check]) -> tuple[int, Callable[[], None]]:
-        """PyTorch's waits are not ours to see. So a failure is a device-side assertion, as in eager."""
+        """Error words for these checks, and what to call after the last launch.
+
+        PyTorch's waits are not ours to see. So a failure is a device-side assertion, as in eager.
+        """
         words = _error_words(self._index, len(checks))
 
         def assert_all() -> None:
@@ -67,7 +70,9 @@ def _draw(index: int, count: int) -> torch.Tensor:
 
 
 def random_keys(device: Device, count: int) -> list[BufferRef]:
-    """From the device's own generator. They stay there, so a CUDA graph can capture the draw."""
+    """Draw keys from the device's own generator. They stay there, so a CUDA graph can capture the
+    draw.
+    """
     if device.index is None or device is CPU:
         array = torch.randint(_KEY_LIMIT, (count,), device="cpu").numpy()
         first = array.ctypes.data

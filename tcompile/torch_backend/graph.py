@@ -50,8 +50,11 @@ class _Subgraph:
 
 
 def _checkpoint(function: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """Dynamo makes arguments of buffers too, and PyTorch would refuse one that the function itself
-    has changed. So those without gradients go round it, and are checked here."""
+    """Run a function under PyTorch's `checkpoint`.
+
+    Dynamo makes arguments of buffers too, and PyTorch would refuse one that the function itself has
+    changed. So those without gradients go round it, and are checked here.
+    """
     buffers = {
         place: x
         for place, x in enumerate(args)

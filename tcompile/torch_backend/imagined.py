@@ -32,7 +32,7 @@ class Ledger:
 
 
 class Imagined(Planning):
-    """Under this mode operators give fake tensors, whose memory the ledger counts.
+    """A mode in which operators give fake tensors, whose memory the ledger counts.
 
     A real tensor is read as a fake twin, so nothing ever changes it.
     """
@@ -61,14 +61,17 @@ class Imagined(Planning):
         return self.twins[id(x)][1]
 
     def replace_weights(self, module: torch.nn.Module) -> None:
-        """By their twins, for code that runs outside Dynamo's graphs. The caller puts them back."""
+        """Replace a module's weights by their fake twins, for code that runs outside Dynamo's graphs.
+
+        The caller puts them back.
+        """
         for table in (module._parameters, module._buffers, vars(module)):
             for name, x in table.items():
                 if isinstance(x, torch.Tensor):
                     table[name] = self.twin(x)
 
     def memory(self, nbytes: int, counted: int) -> torch.Tensor:
-        """So many bytes, for which the ledger counts another number."""
+        """A fake tensor of `nbytes` bytes, for which the ledger counts `counted`."""
         with patch.object(self, "_is_inside", True):
             x = torch.empty(nbytes, dtype=torch.uint8, device=HOST)
         self._known.add(x.untyped_storage())

@@ -46,7 +46,7 @@ def _is_ours(backend: Any) -> bool:
 
 @cache
 def _as_on_a_gpu(kernel: Any) -> Any:
-    """With a `JITFunction` innermost. If PyTorch launches that, it is still interpreted."""
+    """The kernel with a `JITFunction` innermost. If PyTorch launches that, it is still interpreted."""
     from triton.runtime import Autotuner, Heuristics, JITFunction
 
     if isinstance(kernel, JITFunction):

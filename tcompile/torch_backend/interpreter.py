@@ -54,7 +54,9 @@ TRANSPARENT = ("tag_activation_checkpoint", "invoke_subgraph")
 
 
 class GraphTape(Tape):
-    """Where `compile` would break the graph, this one has the node run in PyTorch.
+    """The tape for a segment of Dynamo's graph.
+
+    Where `compile` would break the graph, this one has the node run in PyTorch.
 
     Its `functions` are never checked again, since Dynamo guards what they read. Its `assumptions`
     all hold, since a transform's backward ends inside it.
@@ -77,7 +79,7 @@ class GraphTape(Tape):
         return self.constants.setdefault(id(tensor), tensor)
 
     def draw(self, generator: Any) -> Tensor:
-        """Only a stand-in: each call takes its keys from PyTorch's generator."""
+        """A stand-in for a random key: each call takes its real keys from PyTorch's generator."""
         self.keys.append(wrap(np.zeros((), np.int64)))
         return self.keys[-1]
 
@@ -97,7 +99,7 @@ class GraphTape(Tape):
 
 
 def modes_of_pytorch() -> AbstractContextManager[None]:
-    """This thread's modes are PyTorch's for a while, whatever our own tensors were doing."""
+    """Give this thread PyTorch's modes for a block, whatever our own tensors were doing."""
     device, theirs = torch.get_default_device(), Shared()
     theirs.dtype, theirs.settings = OUR_DTYPES[torch.get_default_dtype()], settings_of_pytorch()
     return changed_modes(
@@ -226,7 +228,7 @@ class Interpreter:
     def _note(
         self, node: Node, outermost: Node, operands: list[Tensor], results: list[Tensor], since: int
     ) -> None:
-        """Where the node has drawn random numbers, and how gradients pass through it."""
+        """Note where the node has drawn random numbers, and how gradients pass through it."""
         tape = self._tape
         while len(tape.key_devices) < len(tape.keys):
             tape.key_devices.append(results[0].device if results else CPU)
@@ -294,7 +296,9 @@ class Interpreter:
         storages, orders = [x._storage for x in given], iter([each.order for each in examples])
 
         def laid_out(x: Any) -> Any:
-            """Dynamo has settled `is_contiguous` and `view` by PyTorch's strides."""
+            """The tensor with PyTorch's strides, by which Dynamo has settled `is_contiguous` and
+            `view`.
+            """
             order = next(orders) if isinstance(x, Tensor) else None
             if order is None or x._storage in storages:
                 return x
@@ -345,7 +349,9 @@ class Interpreter:
         state.autocast = before
 
     def _checkpoint(self, module: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
-        """Its options say how eager runs it twice, and change no value."""
+        """Record a checkpoint's subgraph. Its options say how eager runs it twice, and change no
+        value.
+        """
         return checkpoint(lambda *given: self.call(module, given), *args, use_reentrant=False)
 
     def _invoke_subgraph(self, module: torch.fx.GraphModule, identifier: str, *args: Any) -> Any:

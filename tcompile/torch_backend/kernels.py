@@ -43,7 +43,7 @@ def launch_kernel(
 
 
 def _as_in_pytorch(x: Tensor, example: Example) -> Tensor:
-    """The kernel has been told the strides of Dynamo's fake tensor."""
+    """The tensor with the strides of Dynamo's fake one, which the kernel has been told."""
     if not isinstance(example, Example):
         raise NotImplementedError("the strides of one of the kernel's tensors are not known")
     if example.order is not None:

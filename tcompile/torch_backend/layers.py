@@ -30,7 +30,7 @@ def cell(mode: str) -> Callable[..., Any]:
 
 
 def network(mode: str) -> Callable[..., Any]:
-    """For sequences that are not packed."""
+    """PyTorch's operator for a recurrent network of this mode, on sequences that are not packed."""
 
     def run(
         input: Tensor,

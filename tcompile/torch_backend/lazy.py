@@ -49,7 +49,7 @@ class Later:
 
 
 def _on_plain(name: str) -> Callable[..., Any]:
-    """For a method that reaches the memory with no operator, or that refuses subclasses."""
+    """A method that works on the plain tensor, for one that refuses subclasses or uses no operator."""
 
     @torch.compiler.disable
     def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +59,7 @@ def _on_plain(name: str) -> Callable[..., Any]:
 
 
 class LazyTensor(torch.Tensor):
-    """It has no memory until it is read. From then on operators take it as any other tensor."""
+    """A tensor that has no memory until it is read. From then on operators take it as any other."""
 
     later: Later
     _has_memory = False
@@ -177,14 +177,20 @@ def _address_to_read(x: torch.Tensor) -> int:
 
 
 def address_getter() -> Callable[[torch.Tensor], int]:
-    """For tensors that are only read. `data_ptr` is quicker, but would end a snapshot's sharing."""
+    """The function that gives the address of a tensor that is only read.
+
+    `data_ptr` is quicker, but would end a snapshot's sharing.
+    """
     return _address_to_read if _Snapshot.alive else torch.Tensor.data_ptr
 
 
 def lazy_result(
     result: LazyResult, meta: Meta, offset: int, seen: dict[Storage, torch.Tensor]
 ) -> LazyTensor:
-    """`seen` has a tensor over each of the call's other results."""
+    """PyTorch's tensor for a result that has not been computed yet.
+
+    `seen` has a tensor over each of the call's other results.
+    """
     snapshots = {}
     for place, (owner, _, storage, _) in enumerate(result.buffers):
         tensor = tensor_behind(owner) if storage is None else seen.get(storage)

@@ -39,7 +39,10 @@ def _device(gpu: Gpu) -> torch.device:
 
 
 class _Operator:
-    """It runs on PyTorch's current stream, which is the one that our kernels have borrowed."""
+    """A library call that is made through one of PyTorch's operators.
+
+    It runs on PyTorch's current stream, which is the one that our kernels have borrowed.
+    """
 
     workspace_bytes = 0
     can_be_captured = False

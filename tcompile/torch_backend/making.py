@@ -16,7 +16,7 @@ _MAKERS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.r
 
 
 class Loading(TorchFunctionMode):
-    """Under this mode nothing goes to a GPU, and `note` hears of the bytes of each new tensor."""
+    """A mode in which nothing goes to a GPU, and `note` is told the bytes of each new tensor."""
 
     def __init__(self, note: Callable[[int], None]) -> None:
         super().__init__()

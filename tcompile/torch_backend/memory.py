@@ -68,7 +68,7 @@ def _is_unused(storages: deque[torch.UntypedStorage], place: int) -> bool:
 
 
 def _is_as_new(storage: torch.UntypedStorage, nbytes: int) -> bool:
-    """Not so if its last user has resized it, lent it to NumPy, or shared it with a process."""
+    """Whether it can go out again: its last user has not resized it, lent it to NumPy, or shared it."""
     return storage.nbytes() == nbytes and storage.resizable() and not storage.is_shared()
 
 

@@ -66,7 +66,7 @@ def our_function(target: Any) -> Callable[..., Any] | None:
 
 
 def our_method(name: str) -> Callable[..., Any] | None:
-    """Called on what is no tensor, such as a size, it is that object's own."""
+    """Our function for a method of this name. On what is no tensor, it calls that object's own."""
     if name in _STATEFUL or (hasattr(torch.Tensor, name) and not hasattr(Tensor, name)):
         return None
     return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
@@ -89,7 +89,9 @@ def _binding(operator: Any) -> Any:
 
 
 def our_constant(value: Any) -> Any:
-    """Raises TypeError if there is none."""
+    """Our value for one of PyTorch's constants, such as a dtype. It raises TypeError if there is
+    none.
+    """
     if type(value) in _PLAIN or any(value is kind for kind in (bool, int, float)):
         return value
     if isinstance(value, torch.device) and value.type in DEVICE_TYPES:

@@ -82,7 +82,10 @@ def _example_as_on_gpu(
     kwargs: dict[str, Any],
     module: torch.nn.Module | None,
 ) -> Any:
-    """Nothing moves, and autocast widens the operands that it would there."""
+    """A node's fake value as it would be on a GPU.
+
+    Nothing moves, and autocast widens the operands that it would there.
+    """
     name = getattr(node.target, "__name__", node.target)
     if name == "cuda":
         return args[0]

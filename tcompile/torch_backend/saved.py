@@ -32,7 +32,7 @@ def _empty(packed: None) -> torch.Tensor:
 
 
 def histories_only() -> AbstractContextManager[None]:
-    """Meanwhile a Function that saves a tensor keeps only its history."""
+    """A block in which a Function that saves a tensor keeps only its history."""
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_no_values, _empty)

@@ -176,7 +176,7 @@ def _edges(places: Sequence[Any], what: str) -> list[GradientEdge]:
 
 
 def _seeds(roots: Sequence[GradientEdge], given: Any) -> list[torch.Tensor]:
-    """Checked now, since some may be used only in `finish()`."""
+    """The roots' gradients, checked now, since some may be used only in `finish()`."""
     listed = torch.autograd._tensor_or_tensors_to_tuple(given, len(roots))
     if len(listed) != len(roots):
         raise RuntimeError(f"{len(listed)} gradients were given for {len(roots)} outputs")
@@ -184,7 +184,7 @@ def _seeds(roots: Sequence[GradientEdge], given: Any) -> list[torch.Tensor]:
 
 
 def _memory(x: torch.Tensor) -> int:
-    """Equal for tensors that share their storage."""
+    """A number that is equal for tensors that share their storage."""
     return x.untyped_storage()._cdata if torch._C._has_storage(x) else id(x)
 
 

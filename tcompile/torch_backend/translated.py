@@ -24,11 +24,17 @@ from .tensors import OUR_DTYPES, meta_of
 
 
 class Untranslatable(BaseException):
-    """It is not one graph of our operators. Not an Exception, which would only mean a bad size."""
+    """The function is not one graph of our operators.
+
+    This is no `Exception`, which would only mean a bad size.
+    """
 
 
 class Translated:
-    """Each call has Dynamo trace the function, and records that graph on the thread's tape."""
+    """A function of PyTorch's tensors, as one of ours.
+
+    Each call has Dynamo trace the function, and records that graph on the thread's tape.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, owner = function, getattr(function, "__self__", function)

@@ -25,7 +25,10 @@ class Backward(NamedTuple):
 
 
 class Function(NamedTuple):
-    """The first backward is for gradients of all results. Any others are for one result each."""
+    """One `autograd.Function` of the exported file.
+
+    The first backward is for gradients of all results. Any others are for one result each.
+    """
 
     program: Program
     joint: JointView

@@ -19,7 +19,10 @@ from .function import Function
 
 
 def serves(function: Function, general: Probe, probe: Probe, symbols: dict[str, Any]) -> bool:
-    """`function` was compiled from `general`, and its symbols have these values at `probe`."""
+    """Whether a Function is right at a probe with sizes of 1 too.
+
+    `function` was compiled from `general`, and its symbols have these values at `probe`.
+    """
     program = function.program
     if probe.form[1:] != general.form[1:] or probe.results != general.results:
         return False

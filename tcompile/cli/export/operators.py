@@ -41,7 +41,10 @@ class Scope(NamedTuple):
 
 
 class Operator:
-    """`outputs` has the variable for each slot that it returns. `written` are places in `inputs`."""
+    """One plan, as a custom operator of the exported file.
+
+    `outputs` has the variable for each slot that it returns. `written` are places in `inputs`.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,10 @@ class Operator:
                 self._types.setdefault(slot, dtype)
 
     def _groups(self) -> dict[str, list[Variable]]:
-        """Tensors are passed in lists, since an operator has at most 64 arguments."""
+        """The inputs, in named lists.
+
+        Tensors are passed in lists, since an operator has at most 64 arguments.
+        """
         read = [x for place, x in enumerate(self._inputs) if place not in self._written]
         changed = [self._inputs[place] for place in self._written]
         return {"tensors": read} | ({"changed": changed} if changed else {})
@@ -135,7 +141,10 @@ class Operator:
         return f"torch.empty_strided({shape}, {strides}, {options})"
 
     def _plan_lines(self) -> Iterator[str]:
-        """No saved value is written over, since backward may run twice."""
+        """The lines that allocate the plan's buffers and launch its kernels.
+
+        No saved value is written over, since backward may run twice.
+        """
         plan = self._half.plan
         if words := max((len(launch.checks) for launch in plan.launches), default=0):
             yield f"errors = torch.zeros({words}, dtype=torch.int64, device=device)"

@@ -293,7 +293,7 @@ class Export:
         self._cases.append(f"if {test}:\n{indented(lines, 1)}" if test else "\n".join(lines))
 
     def _input_name(self, tensor: Tensor, probe: Probe) -> str:
-        """As `inspect` shows it."""
+        """An input's name, as `inspect` shows it."""
         names = dict(zip(map(id, probe.args), self._arguments)) | self._weights
         return names.get(id(tensor), "key" if id(tensor) in probe.run.keys else "constant")
 
@@ -416,7 +416,10 @@ class Export:
 
 
 def _guards_on_widths(function: Function) -> list[str]:
-    """A tunable tile is widened at its launch, as far as Triton allows. Others stay as they are."""
+    """The conditions on the lengths of rows that tiles must hold.
+
+    A tunable tile is widened at its launch, as far as Triton allows. Others stay as they are.
+    """
     widths = list(function.program.context.sizes.widths)
     jobs = [x.job for x in function.launches() if isinstance(x.job, Kernel | Bundle)]
     if not all(map(is_tunable, jobs)):

@@ -127,7 +127,9 @@ class _Printer(TilePrinter):
         out(f"const i64 live = {last} - {first};")
 
     def _clear_row(self, store: Store) -> None:
-        """Before the first term of a sum, or for the columns that are skipped."""
+        """Print zeros into a row: before the first term of a sum, or for the columns that are
+        skipped.
+        """
         summed = [axis.name for axis in self.tiled.batch if axis not in store.address.terms]
         if summed or self.tiled.skips:
             with self.out.block(f"if (!({' | '.join(summed)}))" if summed else ""):

@@ -60,7 +60,7 @@ class Body:
         return f"({axis.name} + u * W)" if axis is self.vector and self.copies > 1 else axis.name
 
     def address(self, index: Index, names: Names, each_lane: bool = False) -> str:
-        """Of the first lane, or of lane `l`."""
+        """The text of an index, for the first lane or for lane `l`."""
 
         def text(atom: Axis | Digit | Lookup) -> str | None:
             moves = each_lane and atom.axes & self.vector.axes

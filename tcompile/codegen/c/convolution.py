@@ -176,7 +176,9 @@ class _Problem:
         self.axes = _boxed(self.axes, positions)
 
     def _share_out(self) -> None:
-        """Smaller units, until the threads' shares are nearly equal. No sum changes its order."""
+        """Make the units smaller, until the threads' shares are nearly equal. No sum changes its
+        order.
+        """
         while self.threads > 1 and hint(self.units()) % self.threads:
             if hint(self.units()) >= 8 * self.threads:
                 return
@@ -204,12 +206,15 @@ class _Problem:
         return blocks * math.prod(axis.boxes for axis in self.axes)
 
     def _pitch(self, count: Any) -> Any:
-        """Positions that are a large power of two apart would fall into a few sets of the cache."""
+        """The distance between positions that each hold this many elements.
+
+        Positions that are a large power of two apart would fall into a few sets of the cache.
+        """
         is_round = hint(count) * self.itemsize % (4 * LINE_BYTES) == 0
         return count + LINE_BYTES // self.itemsize if is_round else count
 
     def _pitches(self) -> tuple[Any, int]:
-        """In the band, and in the stage."""
+        """The distances between positions in the band, and in the stage."""
         in_band = self.column_block if self.is_depthwise else self.channel_block
         return self._pitch(in_band), self._pitch(self.column_block)
 
@@ -243,7 +248,7 @@ class _Problem:
 
 
 def _operand(x: Node) -> tuple[Strided, Any]:
-    """With the element of its buffer at which it starts."""
+    """An operand's layout, and the element of its buffer at which it starts."""
     layout = strided(x)
     assert layout is not None
     return Strided(x.shape, layout[0], x.dtype), layout[1]

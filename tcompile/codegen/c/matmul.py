@@ -44,15 +44,18 @@ class Shares(NamedTuple):
 
     @property
     def units(self) -> Any:
-        """For each matrix."""
+        """The number of units of work for each matrix."""
         return self.parts * self.strips
 
 
 def share_out(
     matrices: Any, rows: Any, columns: Any, row_strip: int, packs_rows: bool, chip: Chip
 ) -> Shares:
-    """Each thread packs its columns of B. It reads its rows of A, which is cheaper unless it
-    `packs_rows` too. A range of rows begins at a multiple of `row_strip`."""
+    """Divide a matmul among the threads.
+
+    Each thread packs its columns of B. It reads its rows of A, which is cheaper unless it
+    `packs_rows` too. A range of rows begins at a multiple of `row_strip`.
+    """
     m, n, column_cost = hint(rows), hint(columns), 1 if packs_rows else 4
     by_columns = n * column_cost >= m and n > WIDEST_PANEL
     length, other = (columns, rows) if by_columns else (rows, columns)
@@ -63,7 +66,7 @@ def share_out(
         return ceil_div(size, parts * step) * step
 
     def cost(parts: int) -> float:
-        """Of the busiest thread, in multiplications for each step of the inner size."""
+        """The busiest thread's multiplications for each step of the inner size."""
         taken = ceil_div(hint(matrices) * parts * hint(strips), chip.units)
         runs, wide = ceil_div(taken, hint(strips)), part_length(parts, hint(other))
         along, across = taken * strip, runs * wide

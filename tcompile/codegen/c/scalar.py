@@ -29,7 +29,7 @@ def register(dtype: DType) -> str:
 
 
 def wrapped(text: str, dtype: DType) -> str:
-    """A short integer is computed in 32 bits, and must wrap as in eager."""
+    """The value wrapped to its dtype's range, as in eager: a short integer is computed in 32 bits."""
     is_short = dtype.kind == INTEGER and dtype.itemsize < 4
     return f"fit_{dtype.short}({text})" if is_short else text
 
@@ -69,7 +69,10 @@ def _cast(x: str, source: DType, dtype: DType) -> str:
 
 
 def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
-    """`source` is the dtype of the last operand, and `dtype` that of the result."""
+    """The text of a pointwise primitive.
+
+    `source` is the dtype of the last operand, and `dtype` that of the result.
+    """
     if op is P.Cast:
         return _cast(args[0], source, dtype)
     if source.kind == BOOL and op in _ON_MASKS:

@@ -201,7 +201,7 @@ class Schedule:
         return not any(same(stride, quick) for quick in (0, 1, 2))
 
     def _own_cost(self, sweep: Pass) -> int:
-        """Without the values that earlier passes keep for it."""
+        """A pass's cost, without the values that earlier passes keep for it."""
         earlier = reachable(
             e for each in self.passes[: self.passes.index(sweep)] for e in each.needs()
         )

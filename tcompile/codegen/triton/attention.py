@@ -73,7 +73,7 @@ def _widths(tiled: Tiled) -> int:
 
 
 def _least_shared_bytes(tiled: Tiled, held: int) -> int:
-    """For the products' operands and one tile of scores, with the narrowest sweep."""
+    """The shared memory for the products' operands and one tile of scores, with the narrowest sweep."""
     row = sum(_features(p.depth) * p.left.buffer.dtype.itemsize for p in tiled.products)
     return row * (held + SMALLEST_SIDE) + 4 * held * SMALLEST_SIDE
 
@@ -207,7 +207,9 @@ class AttentionPrinter(TilePrinter):
             self.values.call("tl.store", pointers, value, mask)
 
     def _clear_matrices(self) -> None:
-        """Before the first term of a sum, or for the columns that are skipped."""
+        """Print zeros into the results: before the first term of a sum, or for the columns that are
+        skipped.
+        """
         for store in self.matrices:
             summed = [axis.name for axis in self.summed if axis not in store.address.terms]
             if summed or self.tiled.skips:

@@ -36,8 +36,11 @@ class _Family(NamedTuple):
 
 
 def arguments_of(kernel: Kernel) -> int | None:
-    """None if it cannot take a bundle's warps, which are doubled if it would spill. With more than
-    its own, a scatter would update places twice."""
+    """How many arguments the kernel adds to a bundle, or None if it cannot be in one.
+
+    It must take a bundle's warps, which are doubled if it would spill. With more than its own, a
+    scatter would update places twice.
+    """
     if any(store.write is Write.SCATTER for store in kernel.stores):
         return None
     part = as_part(kernel)
@@ -115,7 +118,10 @@ def _families(bundle: Bundle, pointers: dict[Any, str]) -> list[_Family]:
 
 
 def _printed(kernel: Kernel) -> tuple[Part, str, list[int]]:
-    """Where it stores a single element, the pointer is moved there, by the offset given for it."""
+    """A kernel as a part of a bundle, with an offset for each of its pointers.
+
+    Where it stores a single element, the pointer is moved there, by the offset given for it.
+    """
     single = single_elements(kernel)
     if any(single.values()):
         stores = [replace(s, address=ZERO) if s.buffer in single else s for s in kernel.stores]

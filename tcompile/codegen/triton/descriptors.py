@@ -61,7 +61,10 @@ def _operands(tiled: Tiled) -> list[_Operand]:
 
 
 def can_describe(tiled: Tiled) -> bool:
-    """For the call being compiled. `with_needs` has each launch check the alignment again."""
+    """Whether the operands of the call being compiled can have tensor descriptors.
+
+    `with_needs` has each launch check the alignment again.
+    """
 
     def fits(operand: _Operand) -> bool:
         step, along = operand.in_memory(operand.matrix.strides)
@@ -92,7 +95,7 @@ def make(tiled: Tiled, values: Values, tile: Tile) -> list[Blocks]:
 
 
 def with_needs(function: TritonFunction, tiled: Tiled, head: scalar.Head) -> TritonFunction:
-    """Told of its scratch memory, and of the arguments that must be multiples of 16."""
+    """The function, told of its scratch memory and of the arguments that must be multiples of 16."""
     operands, needed = _operands(tiled), []
     for operand in operands:
         buffer = operand.matrix.buffer

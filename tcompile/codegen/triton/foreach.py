@@ -27,7 +27,10 @@ class Foreach(NamedTuple):
 
 
 def generate(kernel: Kernel, homes: Mapping[Node, Home], size: SymInt, width: int) -> Foreach:
-    """`kernel` is for one piece, of `size` elements, or for scalars. A record has `width` places."""
+    """Print a kernel that finds its tensors in a table of records.
+
+    `kernel` is for one piece, of `size` elements, or for scalars. A record has `width` places.
+    """
     part, out = as_part(kernel), Writer(braces=False)
     head = part.head
     pieces = [b for b in head.buffers if same(b.numel, size)]

@@ -26,7 +26,7 @@ def generate(tiled: Grouped, options: CompileOptions, names: Names = None) -> La
 
 
 def _tiling(tiled: Grouped, options: CompileOptions) -> Tiling:
-    """As for a batch of groups of the average size. Their masks rule the largest tiles out."""
+    """The tiling for a batch of groups of the average size. Their masks rule the largest tiles out."""
     groups, first = tiled.group.extent, tiled.products[0]
     return Tiling(
         options.chip,

@@ -150,7 +150,10 @@ class MatmulPrinter(TilePrinter):
         self._finish(self._multiply())
 
     def _described_tiles(self, numbers: str) -> None:
-        """Flattened, the two loops are one pipeline: the next tile loads during an epilogue."""
+        """Print the loop over a program's tiles, which loads through tensor descriptors.
+
+        Flattened, the two loops are one pipeline: the next tile loads during an epilogue.
+        """
         out, block_k, piece = self.out, self.block_k, self.tiled.piece
         blocks = descriptors.make(self.tiled, self.values, self.form.tile)
         out("# A second counter: Triton cannot pipeline a value that loads and epilogue share.")
@@ -259,7 +262,7 @@ class MatmulPrinter(TilePrinter):
         return f"first, tl.minimum(first + {self.size(each)}, {self.size(depth)})"
 
     def _store_partial(self, store: Store, scope: Scope) -> None:
-        """The tile has a whole number of chunks of rows."""
+        """Print the store of a column reduction. The tile has a whole number of chunks of rows."""
         assert self.kernel.chunk is not None and store.reduction is not None
         rows, dtype, term = self.kernel.chunk.extent, store.buffer.dtype, scope[store.value]
         chunks = self.block_m // rows

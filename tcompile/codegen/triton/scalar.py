@@ -90,14 +90,14 @@ def type_name(dtype: DType) -> str:
 
 
 def pointer_type(dtype: DType) -> str:
-    """Bools are bytes in memory."""
+    """Triton's type for a pointer to this dtype. Bools are bytes in memory."""
     return "*" + {"b8": "i8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}.get(
         dtype.short, dtype.short
     )
 
 
 def wrapped(text: str, dtype: DType) -> str:
-    """Triton may have widened a short integer, which must wrap as in eager."""
+    """The value wrapped to its dtype's range, as in eager: Triton may have widened a short integer."""
     is_short = dtype.kind == INTEGER and dtype.itemsize < 4
     return f"({text}).to({type_name(dtype)})" if is_short else text
 
@@ -160,7 +160,10 @@ def _cast(x: str, dtype: DType, source: DType) -> str:
 
 
 def apply(op: Primitive, dtype: DType, args: list[str], source: DType) -> str:
-    """`source` is the dtype of the last operand, and `dtype` that of the result."""
+    """The text of a pointwise primitive.
+
+    `source` is the dtype of the last operand, and `dtype` that of the result.
+    """
     if op is P.Cast:
         return _cast(args[0], dtype, source)
     if op is P.Not and dtype is uint8:  # Triton 3.6's interpreter cannot `~` it
@@ -191,7 +194,9 @@ class Head(NamedTuple):
     needs_int64: bool  # whether offsets need 64 bits
 
     def signature(self) -> list[tuple[str, str]]:
-        """Once the bodies have been printed, since they add the scalars."""
+        """Each argument's name and type. Ask once the bodies have been printed, since they add the
+        scalars.
+        """
         signature = [(name, pointer_type(buffer.dtype)) for buffer, name in self.buffers.items()]
         if self.kernel.can_fail():
             signature.append(("errors", "*i64"))
@@ -209,7 +214,10 @@ class Head(NamedTuple):
         return f"def {self.name}({arguments}):\n{legend}{body}"
 
     def function(self, body: str, warps: int, stages: int = 1) -> TritonFunction:
-        """It is promised what holds in the call being compiled. A launch corrects the promises."""
+        """The kernel with this body.
+
+        It is promised what holds in the call being compiled. A launch corrects the promises.
+        """
         numbers = [f"n{n}" for n, value in enumerate(self.scalars.values) if is_aligned(value)]
         stores = self.kernel.stores
         return TritonFunction(

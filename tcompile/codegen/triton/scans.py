@@ -16,7 +16,7 @@ _COMBINERS = {P.Sum: "", P.Prod: "multiply", P.Max: "larger", P.Min: "smaller"}
 
 
 class _Part(NamedTuple):
-    """Of what a scan knows about a stretch of a row. The first part is the scan's value."""
+    """One of the numbers that a scan keeps for a stretch of a row. The first is the scan's value."""
 
     suffix: str
     dtype: DType
@@ -25,7 +25,7 @@ class _Part(NamedTuple):
 
 
 def _parts(scan: Expr) -> tuple[str, list[_Part]]:
-    """With the helper that joins two stretches, unless they are simply added."""
+    """The helper that joins two stretches, unless they are simply added, and the scan's parts."""
     reduction = scan.reduction
     value = _Part("", scan.dtype, P.identity(reduction, scan.dtype), "{0}")
     if scan.op is P.Recurrence:
@@ -53,7 +53,7 @@ class Scans:
         return self.values.name(scan, "running") + part.suffix
 
     def start(self, exprs: list[Expr]) -> None:
-        """Before a loop over a row that computes these."""
+        """Print the carries of the scans among these, before a loop over a row."""
         for scan in exprs:
             if scan.op not in P.SCANS:
                 continue

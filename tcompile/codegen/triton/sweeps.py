@@ -31,7 +31,7 @@ class Sweep:
         self.grows = self._tiled.band is not None and self._low is None  # with `corner`
 
     def share_run(self) -> float:
-        """Of the tiles, as far as is known at compile time."""
+        """The share of the tiles that run, as far as is known at compile time."""
         printer, held, swept = self._printer, self._held, self._swept
         count, corners = hint(printer.inner_count), range(0, hint(printer.outer_count), held)
         run = 0
@@ -117,7 +117,7 @@ class Sweep:
 
     @contextmanager
     def loop(self, outside: Scope) -> Iterator[Scope]:
-        """That of one pass. It gives the scope within it."""
+        """Open the loop of one pass, and give the scope within it."""
         printer, scope = self._printer, dict(outside)
         if self._tiled.band is not None:
             printer.out(

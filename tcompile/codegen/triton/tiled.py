@@ -60,7 +60,9 @@ class TilePrinter:
         self.out, self.assign = self.values.out, self.values.assign
 
     def end(self, count: Any) -> str:
-        """Of a loop. Triton would take 2**31 for unsigned, and then compare it as signed."""
+        """The text for the end of a loop. Triton would take 2**31 for unsigned, and compare it as
+        signed.
+        """
         return f"tl.cast({self.size(count)}, tl.int64)" if self.widen else self.size(count)
 
     def side(self, positions: str, extent: Any, block: int) -> Side:
@@ -98,7 +100,10 @@ class TilePrinter:
 def launch(
     tiled: Tiled, head: scalar.Head, programs: Any, choices: list[tuple[str, int, int]]
 ) -> Launch:
-    """`choices` are bodies, with their warps and stages, that need ever less room."""
+    """The launch of a tiled kernel.
+
+    `choices` are bodies, with their warps and stages, that need ever less room.
+    """
     first, *rest = (head.function(*choice) for choice in dict.fromkeys(choices))
     code = replace(first, alternatives=tuple(rest))
     return Launch(tiled.name, "triton", code, (programs, *head.scalars.values), tiled.work())

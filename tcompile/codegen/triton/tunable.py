@@ -53,7 +53,10 @@ def tunable(
     sizes: SizeEnv,
     spell: Callable[[Any], str],
 ) -> Tunable:
-    """For the kernel's alternative number `choice`. `spell` gives the sizes their names."""
+    """The kernel's alternative number `choice`, with its tile's sides as parameters.
+
+    `spell` gives the sizes their names.
+    """
     with sizes.resumed(list(sizes.values.values())):
         tile, buffers = list(tiles(kernel))[choice], buffer_names(kernel, pointers)
         head = scalar.Head(kernel.name(), kernel, buffers, _Scalars(), needs_int64(kernel))
@@ -82,5 +85,5 @@ def tunable(
 
 
 def annotated(signature: Sequence[tuple[str, str]]) -> list[str]:
-    """Without types, Triton would pass a Python float as float32."""
+    """The parameters with their types, without which Triton would pass a Python float as float32."""
     return [f"{name}: {_TYPES[kind]}" if kind in _TYPES else name for name, kind in signature]

@@ -40,7 +40,9 @@ _STEMS = {
 
 
 class Values:
-    """`masks` has the name of each mask that is not always true, and the axes that it covers.
+    """Prints a kernel's expressions, each once, and names them.
+
+    `masks` has the name of each mask that is not always true, and the axes that it covers.
 
     A value that varies along none of `block_axes` is a scalar.
     """
@@ -66,7 +68,10 @@ class Values:
         self._quoted: set[str] = set()
 
     def name(self, owner: Any, stem: str = "") -> str:
-        """Names follow from the kernel's structure alone, so equal kernels have equal source."""
+        """The name of an expression's variable.
+
+        Names follow from the kernel's structure alone, so equal kernels have equal source.
+        """
         if owner not in self._names:
             stem = stem or self._stem(owner)
             separator = "_" if stem[-1].isdigit() else ""
@@ -124,7 +129,9 @@ class Values:
         return scope[index]
 
     def pointer(self, buffer: Node, index: Index, scope: Scope) -> str:
-        """The offset is summed first: its terms may be 32 bits wide, and negative."""
+        """The text of a pointer. The offset is summed first: its terms may be 32 bits wide, and
+        negative.
+        """
         offset = self.offset(index, scope)
         return self.buffers[buffer] + ("" if offset == "0" else f" + ({offset})")
 
@@ -214,7 +221,9 @@ class Values:
         return checked if expr.dtype is int64 else f"{checked}.to({scalar.type_name(expr.dtype)})"
 
     def _is_block(self, expr: Expr) -> bool:
-        """In a tile of several rows a reduction gives a block, even if it is the same for all rows."""
+        """Whether the value is a block. In a tile of several rows a reduction is, even if all rows
+        agree.
+        """
         return bool(expr.axes & self._block_axes or (expr.depth and self._block_axes == ALL_AXES))
 
     def _report(self, check: Expr, condition: str, tested: Expr, index: str | None) -> None:

@@ -47,7 +47,7 @@ class CFunction:
         return "kernel_" + disk.key(_identity(os.environ.get("CC")), self.source, *self.flags)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without `symbol`, which belongs to this process's compiler and CPU."""
+        """Pickle it without `symbol`, which belongs to this process's compiler and CPU."""
         return CFunction, (self.source, self.flags, self.alone)
 
 
@@ -92,7 +92,7 @@ def bundled(name: str) -> str:
 
 
 def compiler_command(chosen: str | None) -> list[str]:
-    """`chosen` is the value of CC."""
+    """The C compiler's command line. `chosen` is the value of CC."""
     for candidate in [chosen] if chosen else ["cc", "gcc", "clang"]:
         with suppress(ValueError):  # no words, or an open quote
             name, *flags = [candidate] if os.path.isfile(candidate) else shlex.split(candidate)

@@ -85,7 +85,7 @@ class Failed(Exception):
 
 @cache
 def native_loop() -> Callable[[bytes, bytes], int] | None:
-    """None on a machine with no working C compiler."""
+    """The C function that makes a list of calls, or None if there is no working C compiler."""
     source = (Path(__file__).parent / "c" / "calls.c").read_text()
     try:
         (loaded,) = load([CFunction(source, alone=True)], 1)

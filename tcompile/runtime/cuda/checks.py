@@ -35,7 +35,7 @@ class ErrorWords:
         self._found: list[Exception] = []
 
     def address_for(self, checks: tuple[Check, ...]) -> int:
-        """Of as many words as there are checks. It needs the GPU's lock."""
+        """The address of a row of error words, one for each check. It needs the GPU's lock."""
         if checks not in self._addresses:
             if len(self._checks) + len(checks) > len(self._words):
                 self._start_afresh(max(WORDS, len(checks)))

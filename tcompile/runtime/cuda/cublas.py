@@ -263,7 +263,7 @@ class _Matmul:
     def _arguments(
         self, addresses: Sequence[Argument], workspace: Argument, stream: Argument
     ) -> list[Any]:
-        """Those of `cublasLtMatmul`."""
+        """The arguments of `cublasLtMatmul`."""
         a, b, result = addresses[0], addresses[1], addresses[-1]
         added = addresses[2] if self._adds == "matrix" else result
         return [

@@ -147,7 +147,7 @@ class _Graph:
         return [made]
 
     def _bar_engines(self, problem: Problem) -> None:
-        """Those that would break a setting, and those that PyTorch has found to be wrong."""
+        """Rule out the engines that would break a setting, or that PyTorch has found to be wrong."""
         routine, settings, graph = problem.routine, problem.settings, self._graph
         if not isinstance(routine, Convolution):
             graph.deselect_engines(["sdpa_"])  # the front end's own, which compile for minutes

@@ -53,18 +53,18 @@ atexit.register(lambda: report_at_exit(list(opened.values())))
 
 
 def count() -> int:
-    """Raises if there is no working driver."""
+    """The number of GPUs. It raises if there is no working driver."""
     return cu.system_driver().get("cuDeviceGetCount")
 
 
 def usable_count() -> int:
-    """0 if all are too old. It starts the driver only where NVML cannot tell."""
+    """The number of GPUs, or 0 if all are too old. It starts the driver only where NVML cannot tell."""
     known = None if opened else inventory.count_without_driver()
     return inventory.count_by_driver(cu.system_driver()) if known is None else known
 
 
 def describe(index: int) -> inventory.Description:
-    """Also of a GPU that is too old. It takes no memory on it."""
+    """What kind of GPU this is, even if it is too old to use. It takes no memory there."""
     return inventory.describe(cu.system_driver(), index)
 
 
@@ -82,7 +82,10 @@ class _OfThread(threading.local):
 
 
 class Gpu:
-    """`with gpu:` makes its context current, and keeps other threads from submitting work."""
+    """One GPU in this process: its context, streams, memory and loaded kernels.
+
+    `with gpu:` makes its context current, and keeps other threads from submitting work.
+    """
 
     def __init__(self, driver: cu.Driver, index: int = 0) -> None:
         about = inventory.describe(driver, index)
@@ -135,7 +138,10 @@ class Gpu:
             return driver.get(name, *arguments)
 
     def destroy_with(self, owner: Any, function: str, handle: int) -> None:
-        """Some time after `owner` has gone: a finalizer is no place to call the driver."""
+        """Destroy a driver's handle some time after `owner` has gone.
+
+        It waits because a finalizer is no place to call the driver.
+        """
         weakref.finalize(owner, self._garbage.append, (function, handle))
 
     def is_done(self, query: str, handle: int) -> bool:
@@ -164,7 +170,10 @@ class Gpu:
         self.current.stream = stream
 
     def _expect_other_streams(self) -> None:
-        """They may read what `upload` has sent so far, and from now on it must wait."""
+        """Get ready for a second stream, which may read what `upload` has sent so far.
+
+        From now on an upload must wait.
+        """
         if self._has_one_stream:
             with self.lock:
                 if self._has_uploaded:
@@ -241,8 +250,11 @@ class Gpu:
     # Copies
 
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
-        """As in PyTorch, the host's memory is free to change on return, and any stream may read
-        the copy. While there is only one stream, that takes no wait."""
+        """Copy from the host, so that every stream may read the result.
+
+        As in PyTorch, the host's memory is free to change on return, and any stream may read the
+        copy. While there is only one stream, that takes no wait.
+        """
         with self.lock:
             self.stage_upload(address, host_address, nbytes)
             if self._has_one_stream:
@@ -251,7 +263,10 @@ class Gpu:
         self.call("cuStreamSynchronize", self.current.stream)
 
     def stage_upload(self, address: int, host_address: int, nbytes: int) -> None:
-        """The host's memory is free to change on return, and the current stream may read the copy."""
+        """Copy from the host, for the current stream only.
+
+        The host's memory is free to change on return, and the current stream may read the copy.
+        """
         if nbytes > LARGEST_KEPT:
             self.start_upload(address, host_address, nbytes)
             self.call("cuStreamSynchronize", self.current.stream)
@@ -263,8 +278,11 @@ class Gpu:
             staging.copied_on(self)
 
     def start_upload(self, address: int, host_address: int, nbytes: int) -> None:
-        """Page-locked memory is read later. Other memory has been read on return, for which the
-        driver waits for the stream if there is more than 64 KB."""
+        """Start a copy from the host, on the current stream.
+
+        Page-locked memory is read later. Other memory has been read on return, for which the driver
+        waits for the stream if there is more than 64 KB.
+        """
         self._refuse_capture()
         self.call("cuMemcpyHtoDAsync_v2", address, host_address, nbytes, self.current.stream)
 

@@ -148,7 +148,10 @@ class OutOfMemoryError(CudaError):
 
 
 class Driver:
-    """`library` is libcuda, or something that exports the same functions."""
+    """The CUDA driver's functions, with their errors raised as exceptions.
+
+    `library` is libcuda, or something that exports the same functions.
+    """
 
     def __init__(self, library: Any) -> None:
         self._functions: dict[str, Any] = {}
@@ -186,14 +189,14 @@ class Driver:
         return address_of(self._functions[name])
 
     def get(self, name: str, *arguments: Any) -> Any:
-        """For a function whose first parameter receives its result."""
+        """Call a function whose first parameter receives its result, and give that."""
         result = PROTOTYPES[name][0]._type_()
         self.call(name, ctypes.byref(result), *arguments)
         return result.value
 
 
 def address_of(function: Any) -> int:
-    """That of a C function, for native code to call."""
+    """The address of a C function, for native code to call."""
     return ctypes.cast(function, c_void_p).value or 0
 
 
@@ -206,7 +209,7 @@ def system_driver() -> Driver:
 
 @cache
 def _load() -> Driver | CudaError:
-    """A failure is remembered too: scripts ask `is_available()` in loops."""
+    """Load the driver, or give the reason why not. Both are remembered: scripts ask in loops."""
     try:
         return Driver(ctypes.CDLL("libcuda.so.1"))
     except CudaError as error:

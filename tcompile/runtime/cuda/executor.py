@@ -183,6 +183,7 @@ class BoundGpuPlan:
         pointers: list[int],
         owners: list[Any],
     ) -> None:
+        """Run the launches a span at a time, and allocate and free between the spans."""
         stream = pointers[self._stream_slot]
         owners += ready.empty_slots
         for begin, end, born, scratch_bytes, temporaries, release in spans:
@@ -202,7 +203,10 @@ class BoundGpuPlan:
                 owners[slot] = None
 
     def _in_workspace(self, ready: _LoadedTable, pointers: list[int], owners: list[Any]) -> bool:
-        """False, with nothing done, if memory is so short that pages must move during the run."""
+        """Run all the launches at once, at the addresses of a workspace.
+
+        It gives False, with nothing done, if memory is so short that pages must move during the run.
+        """
         memory, inputs, stream = self._gpu.memory, len(owners), pointers[self._stream_slot]
         heap = memory.heaps_of(stream).large
         memory.collect(heap)

@@ -28,7 +28,7 @@ class Launches(Protocol):
     def slots_of(self, number: int) -> Sequence[int]: ...
 
     def kernel_node(self, number: int, pointers: list[int]) -> cu.KernelNode | None:
-        """None for a library's call, which has no kernel to give: what it launches is captured."""
+        """A launch as a node of a CUDA graph. None for a library's call, whose launches are captured."""
 
     def enqueue(self, number: int, pointers: list[int], stream: int) -> None: ...
 
@@ -82,7 +82,10 @@ class CudaGraph:
         return {number for slot in changed for number in self._users.get(slot, ())}
 
     def update(self, launches: Launches, numbers: set[int], pointers: list[int]) -> None:
-        """Launches that are already on a stream keep their arguments."""
+        """Give these launches' nodes their new addresses.
+
+        Launches that are already on a stream keep their arguments.
+        """
         for number in numbers:
             with self._node(launches, number, pointers) as (is_kernel, node):
                 name = "KernelNodeSetParams_v2" if is_kernel else "ChildGraphNodeSetParams"
@@ -103,7 +106,9 @@ class Graphs:
         self._missed: deque[list[int]] = deque(maxlen=2 * MOST_GRAPHS)  # the latest with no graph
 
     def at(self, launches: Launches, pointers: list[int]) -> CudaGraph | None:
-        """One whose nodes have these addresses. None if it is quicker to launch them one by one."""
+        """A CUDA graph whose nodes have these addresses. None if it is quicker to launch them one by
+        one.
+        """
         graphs = self._graphs
         for place, graph in enumerate(graphs):
             if graph.pointers == pointers:

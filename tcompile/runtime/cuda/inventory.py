@@ -55,7 +55,10 @@ class Machine(NamedTuple):
 
 
 def ask_nvml(library: Any) -> Machine | None:
-    """None if any call fails, as some do for a GPU that is split into instances."""
+    """The machine's GPUs as NVML describes them.
+
+    It gives None if any call fails, as some do for a GPU that is split into instances.
+    """
     if library.nvmlInit_v2():
         return None
     try:

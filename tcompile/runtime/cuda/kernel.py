@@ -66,7 +66,10 @@ class LoadedKernel:
     def launch(
         self, stream: int, programs: Grid, arguments: Sequence[Any], scratch: int = 0
     ) -> None:
-        """It needs `with gpu:`. The driver copies the arguments before it returns."""
+        """Launch the kernel on a stream.
+
+        It needs `with gpu:`. The driver copies the arguments before it returns.
+        """
         self._format.pack_into(self._values.array, 0, *arguments, scratch)
         given = self._handle, *self._sizes(programs), stream, self._pointers.address, None
         try:
@@ -89,7 +92,10 @@ def _parameters(arguments: Sequence[Argument]) -> tuple[Words, Words]:
 
 
 def at_fault(error: cu.CudaError, name: str, programs: Grid) -> cu.CudaError:
-    """With CUDA_LAUNCH_BLOCKING=1, the launch that fails is that of the kernel at fault."""
+    """The error of a failed launch, with the kernel's name.
+
+    With CUDA_LAUNCH_BLOCKING=1, the launch that fails is that of the kernel at fault.
+    """
     count = math.prod(programs) if isinstance(programs, tuple) else programs
     error.add_note(f"The kernel was {name}, with {count:,} programs.")
     return error

@@ -62,7 +62,7 @@ class GpuLibraries:
         self.seconds_lost: dict[Problem, float] = {}
 
     def provider(self, name: str) -> Provider | None:
-        """Of "cublas", "cudnn" and "pytorch". Each is loaded when it is first asked for."""
+        """The provider of "cublas", "cudnn" or "pytorch", which is loaded when it is first asked for."""
         gpu = self._gpu
         if name not in self._providers and name not in self.missing:
             try:
@@ -83,7 +83,9 @@ class GpuLibraries:
         return (problem, under_pytorch) in self._plans
 
     def plan(self, problem: Problem, under_pytorch: bool) -> tuple[Provider, Planned] | None:
-        """From the first provider that is trusted with its kind, and takes it. Else None."""
+        """A plan from the first provider that is trusted with this kind of problem and takes it, or
+        None.
+        """
         key = problem, under_pytorch
         if key not in self._plans:
             if len(self._plans) >= MOST_PLANS:
@@ -119,14 +121,14 @@ class GpuLibraries:
         return self._faults[provider.name, sample] is None
 
     def faults(self, provider: Provider) -> dict[str, str]:
-        """Those found in this process, by a sample of the kind of call."""
+        """The faults that this process has found in a provider, by a sample of the kind of call."""
         own = (
             (str(sample), x) for (name, sample), x in self._faults.items() if name == provider.name
         )
         return {sample: fault for sample, fault in own if fault is not None}
 
     def distrust(self, provider: Provider, problem: Problem, fault: str) -> None:
-        """For the rest of this process, with all calls of the problem's kind."""
+        """Stop using a provider for this kind of problem, for the rest of the process."""
         is_first = not self.faults(provider)
         self._faults[provider.name, verdicts.sample_of(problem)] = fault
         self._plans = {

@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 
 
 class LibraryStep:
-    """For all the sizes that its plan serves."""
+    """One library call of a plan, for all the sizes that the plan serves."""
 
     def __init__(
         self, launch: Launch, gpu: Gpu, options: CompileOptions, generate: Generate
@@ -50,7 +50,10 @@ class LibraryStep:
         return BoundStep(self, symbols)
 
     def plain_plan(self, symbols: Symbols) -> Bound:
-        """It is as symbolic as the step, so that sizes which change build no more kernels."""
+        """The plan of generated kernels that does the call's work.
+
+        It is as symbolic as the step, so that sizes which change build no more kernels.
+        """
         values = list(symbols.values())
         found = next((each for each in self._plain if each[2](*values)), None)
         if found is None:
@@ -72,7 +75,7 @@ class BoundStep:
         self._plain: Bound | None = None
 
     def choose(self, addresses: Sequence[int]) -> Choice:
-        """For addresses that are aligned as these are."""
+        """Choose what does the call's work, for addresses that are aligned as these are."""
         step = self._step
         problem = self._problem._replace(alignment=math.gcd(ALIGNMENT, *addresses))
         if not self._is_worth_planning(problem):
@@ -81,8 +84,11 @@ class BoundStep:
         return Choice(problem) if found is None else Choice(problem, *found)
 
     def _is_worth_planning(self, problem: Problem) -> bool:
-        """Where sizes change and a plan takes seconds, a size gets one only once the generated
-        kernels have lost that much time over it. So planning never costs more than it has saved."""
+        """Whether to ask the library for a plan now.
+
+        Where sizes change and a plan takes seconds, a size gets one only once the generated kernels
+        have lost that much time over it. So planning never costs more than it has saved.
+        """
         step, routine = self._step, problem.routine
         libraries, options = step.gpu.libraries, step.options
         if not (step.is_symbolic and routine.planning_seconds):
@@ -94,7 +100,7 @@ class BoundStep:
         return libraries.seconds_lost.get(problem, 0.0) >= routine.planning_seconds
 
     def has_earned_a_plan(self, problem: Problem) -> bool:
-        """Counts the time that one more run of generated kernels has lost."""
+        """Count the time that one more run of generated kernels has lost, and say if that is enough."""
         routine, costs = problem.routine, self._step.options.costs
         shapes = ([x.shape for x in each] for each in (problem.operands, problem.results))
         work = Work(flops=routine.flops(*shapes), multiplies=problem.operands[0].dtype)

@@ -88,14 +88,19 @@ class Heap:
 
 
 class Heaps(NamedTuple):
-    """Small blocks are apart, since one that lives long would split a large free range."""
+    """One stream's two heaps. Small blocks are apart, or one that lives long would split a large
+    range.
+    """
 
     small: Heap
     large: Heap
 
 
 class Allocator:
-    """Its methods take the GPU's lock, but for `take`, `collect` and `back`, which need it held."""
+    """Gives out one GPU's memory, from a pair of heaps for each stream.
+
+    Its methods take the GPU's lock, but for `take`, `collect` and `back`, which need it held.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -122,7 +127,7 @@ class Allocator:
             return self.take(rounded(nbytes), stream)
 
     def take(self, nbytes: int, stream: int) -> DeviceBlock:
-        """`nbytes` has been `rounded`."""
+        """A block for this stream. `nbytes` has been `rounded`."""
         small, large = self.heaps.get(stream) or self.heaps_of(stream)
         heap = small if nbytes <= self._most_small else large
         freed = heap.freed

@@ -53,7 +53,10 @@ class Pages:
         return [self.start + page * size for page in pages if self._is_mapped[page]]
 
     def map(self, address: int, readers: list[int]) -> None:
-        """`readers` are the ordinals of the GPUs that may use it."""
+        """Put memory behind the page at this address.
+
+        `readers` are the ordinals of the GPUs that may use it.
+        """
         gpu, size = self._gpu, self.page_bytes
         handle = gpu.get("cuMemCreate", size, byref(_properties(gpu)), 0)
         try:
@@ -75,6 +78,9 @@ class Pages:
         self._gpu.call("cuMemSetAccess", address, self.page_bytes, array, len(rights))
 
     def unmap(self, address: int) -> None:
-        """No work that is under way may use it: the driver does not wait."""
+        """Give the page's memory back to the driver.
+
+        No work that is under way may use it: the driver does not wait.
+        """
         self._is_mapped[(address - self.start) // self.page_bytes] = 0
         self._gpu.call("cuMemUnmap", address, self.page_bytes)

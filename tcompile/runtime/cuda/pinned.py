@@ -43,7 +43,7 @@ class PinnedBlock:
 
 
 class PinnedPool:
-    """Its memory serves every GPU."""
+    """Gives out page-locked blocks, and takes them back. Its memory serves every GPU."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu

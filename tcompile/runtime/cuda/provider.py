@@ -41,7 +41,7 @@ class Planned(Protocol):
     can_be_captured: bool  # in a CUDA graph of ours
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
-        """The addresses are the operands', and then the results'."""
+        """Put the call on a stream. The addresses are the operands', and then the results'."""
 
     def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[NativeCall]:
         """The same as calls of C functions, to pack ahead. There are none if it needs Python."""

@@ -9,7 +9,9 @@ Range = tuple[int, int]  # its start, and the first address past it
 
 
 class Ranges:
-    """`bounds` has each range's start and end, in order. No range touches the next.
+    """A set of addresses, as ranges.
+
+    `bounds` has each range's start and end, in order. No range touches the next.
 
     Each change is one assignment, so an interrupt cannot leave it half made.
     """
@@ -64,8 +66,11 @@ class Ranges:
 
 
 def unpaired(bounds: list[int]) -> list[int]:
-    """Those that occur once, in order. Where two ranges touch, or one is cut from the end of
-    another, they share a bound, and it is no bound of the result."""
+    """The bounds that occur once, in order.
+
+    Where two ranges touch, or one is cut from the end of another, they share a bound, and it is no
+    bound of the result.
+    """
     found: list[int] = []
     for bound in sorted(bounds):
         if found and found[-1] == bound:

@@ -51,7 +51,10 @@ class Binding(NamedTuple):
 
 
 class LaunchTable:
-    """For inputs that start at these remainders by 16. Its methods need the GPU's lock."""
+    """A plan's launches, loaded and packed for inputs that start at certain remainders by 16.
+
+    Its methods need the GPU's lock.
+    """
 
     def __init__(self, binding: Binding, remainders: Sequence[int], tunes: bool) -> None:
         self.binding, self._gpu = binding, binding.gpu
@@ -106,7 +109,7 @@ class LaunchTable:
         places: Sequence[int],
         low_bits: Sequence[int],
     ) -> KernelLaunch:
-        """`places` say which of the launch's buffers it takes."""
+        """One kernel's launch. `places` say which of the launch's buffers it takes."""
         binding = self.binding
         buffers = [At(*binding.launches[number].buffers[place]) for place in places]
         errors = At(binding.errors_slot, 8 * binding.words.get(number, 0))
@@ -244,7 +247,7 @@ class LaunchTable:
             self._give_up(number, pointers, str(error))
 
     def _give_up(self, number: int, pointers: list[int], fault: str) -> None:
-        """A library has failed, so generated kernels do its work."""
+        """Have generated kernels do the work of a library call that has failed."""
         step, self.is_current = self.binding.steps[number], False
         problem, provider, *_ = self._choices[number]
         assert provider is not None
@@ -255,7 +258,10 @@ class LaunchTable:
     # Launching as CUDA graphs
 
     def replay(self, pointers: list[int], begin: int, end: int) -> None:
-        """Sizes that come only once are not worth a graph, and another's capture cannot hold one."""
+        """Send a range of launches out as a CUDA graph, where that is possible.
+
+        Sizes that come only once are not worth a graph, and another's capture cannot hold one.
+        """
         pieces = self._pieces.get((begin, end))
         if pieces is None or self._gpu.is_capturing():
             self.launch(pointers, begin, end)

@@ -53,7 +53,10 @@ def fastest(
     pointers: list[int],
     sizes: Sequence[int],
 ) -> KernelLaunch | LibraryLaunch:
-    """The first is the default. `pointers` and `sizes` are those of the plan's slots."""
+    """The quickest of the choices.
+
+    The first is the default. `pointers` and `sizes` are those of the plan's slots.
+    """
     about = gpu.name, import_triton().__version__, repr(list(map(_described, choices)))
     path = disk.folder("tuning") / disk.key(*about)
     stored = disk.read(path)
@@ -69,7 +72,9 @@ def fastest(
 
 
 def _described(choice: KernelLaunch | LibraryLaunch) -> Any:
-    """Numbers within a factor of two are alike."""
+    """A choice's part of the key under which a winner is remembered. Numbers within a factor of two
+    are alike.
+    """
     if isinstance(choice, LibraryLaunch):
         return choice.about
     code, programs, arguments, _ = choice
@@ -84,7 +89,7 @@ def _times(
     pointers: list[int],
     sizes: Sequence[int],
 ) -> dict[int, float]:
-    """On copies of the buffers, since a kernel may change its inputs, and from a cold L2 cache.
+    """Time each choice from a cold L2 cache, on copies of the buffers, which a kernel may change.
 
     The error words are among the buffers, so a trial reports to a copy.
     """

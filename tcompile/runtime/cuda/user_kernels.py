@@ -46,7 +46,7 @@ class Choices:
                 self._numbers.append(number)
 
     def fastest(self, slots: list[int], sizes: Sequence[int]) -> KernelLaunch:
-        """Nothing can be timed while a CUDA graph is being captured."""
+        """The quickest configuration. Nothing can be timed while a CUDA graph is being captured."""
         if len(self.launches) == 1 or self._gpu.is_capturing():
             return self.launches[0]
         best = fastest(self._gpu, self.launches, slots, sizes)
@@ -63,7 +63,10 @@ def launch_now(
     sizes: Sequence[int],
     numbers: Any,
 ) -> None:
-    """`slots` and `sizes` are those of the blocks of memory that the pointers lie in."""
+    """Launch a user's kernel eagerly.
+
+    `slots` and `sizes` are those of the blocks of memory that the pointers lie in.
+    """
     check_globals(kernel.function)
     key = kernel, numbers, *pointers, *[slot & 15 for slot in slots]
     launch, blocks = gpu.plans.get(key), []

@@ -109,7 +109,10 @@ def _compare(gpu: Gpu, provider: Provider, sample: Problem) -> str | None:
 
 
 def _values_for(sample: Problem) -> list[Any]:
-    """Random, but for a forward's results: with others, the weights would be large, and overflow."""
+    """Operands on which to try a library.
+
+    They are random, except for a forward's results: with others, the weights would overflow.
+    """
     routine, layouts, rng = sample.routine, sample.operands, np.random.default_rng(0)
     values = [converted(rng.standard_normal(x.shape), x.dtype) for x in layouts]
     if isinstance(routine, AttentionBackward):
@@ -121,7 +124,7 @@ def _values_for(sample: Problem) -> list[Any]:
 
 
 def _laid_out(values: Any, layout: Strided) -> Any:
-    """Its gaps, if it has any, hold NaNs."""
+    """The values in this layout. Its gaps, if it has any, hold NaNs."""
     array = np.full(layout.meta.span(), np.nan, layout.dtype.numpy)
     steps = [stride * array.itemsize for stride in layout.strides]
     np.ndarray(layout.shape, array.dtype, array, 0, steps)[...] = values
@@ -136,7 +139,7 @@ def _uploaded(gpu: Gpu, values: Any, layout: Strided) -> Any:
 
 
 def _downloaded(gpu: Gpu, block: Any, layout: Strided) -> Any:
-    """In memory's order, with its gaps."""
+    """A block's values on the host, in memory's order and with its gaps."""
     array = np.empty(layout.meta.span(), layout.dtype.numpy)
     gpu.download(array.ctypes.data, block.address, array.nbytes)
     return array.astype(np.float64)

@@ -117,7 +117,7 @@ class Workspace:
         self.heap.free.flip(self._needed_bounds)
 
     def settle(self, donated: Sequence[DeviceBlock]) -> list[DeviceBlock]:
-        """After the last launch: the blocks of the `results`. All the rest is free again."""
+        """After the last launch, give the blocks of the `results`, and free all the rest."""
         heap = self.heap
         for block in donated:
             block.nbytes = 0
@@ -150,7 +150,7 @@ class _Placed:
         self.fits = all(self._act_out(phase, set(apart)) for phase in lifetimes.phases)
 
     def _act_out(self, phase: Phase, apart: set[int]) -> bool:
-        """False if the heap has too few addresses."""
+        """Give one phase's buffers their addresses. False if the heap has too few."""
         for slot in phase.allocate:
             if slot not in apart:
                 place = self._inherited(slot) or self._new(slot)
@@ -204,7 +204,10 @@ class Span(NamedTuple):
 
 
 def one_span(lifetimes: Lifetimes) -> list[Span]:
-    """Its peak is higher where outputs could have had the memory of inputs that go earlier."""
+    """All the launches as one span.
+
+    Its peak is higher where outputs could have had the memory of inputs that go earlier.
+    """
     return [_merged(lifetimes, lifetimes.phases)]
 
 
@@ -213,7 +216,7 @@ def span_for_each_phase(lifetimes: Lifetimes) -> list[Span]:
 
 
 def fewest_spans(lifetimes: Lifetimes) -> list[Span]:
-    """As few as keep the peak that the phases have in lent memory, where no input is taken over."""
+    """The fewest spans that keep the phases' peak in lent memory, where no input is taken over."""
     phases, sizes, donated = lifetimes.phases, lifetimes.sizes, lifetimes.spare
     counted = {*donated, *range(lifetimes.inputs, len(sizes))}
     before, peak = [sum(sizes[slot] for slot in donated)], 0  # the bytes in use before each phase

@@ -40,7 +40,8 @@ class TritonFunction:
         return [*buffers, errors, *scalars] if self.can_fail else [*buffers, *scalars]
 
     def promised(self, arguments: Sequence[Any]) -> TritonFunction:
-        """With the promises that these arguments keep. Triton does not check them.
+        """The same kernel, promised only the alignments that these arguments have. Triton checks
+        none.
 
         Whatever needs other promises is left out, and the first alternative that remains leads.
         """

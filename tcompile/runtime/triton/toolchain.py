@@ -37,7 +37,7 @@ class DoesNotFit(RuntimeError):
 
 
 def without_comments(source: str) -> str:
-    """Those on lines of their own quote the user's code. Kernels that differ only in them are one."""
+    """The source without the comments that quote the user's code, so that equal kernels are one."""
     return re.sub(r"(?m)^ *#.*\n?", "", source)
 
 
@@ -177,12 +177,12 @@ def _request(function: TritonFunction, chip: Chip) -> dict[str, Any]:
 
 @cache
 def _our_version() -> str:
-    """Of the code that makes a `Binary` from a request."""
+    """A key that changes with our code that makes a `Binary` from a request."""
     return disk.key(*(Path(file).read_text("utf-8") for file in (__file__, WORKER)))
 
 
 def described(about: dict[str, Any], function: TritonFunction, chip: Chip) -> Binary:
-    """`about` is the worker's answer."""
+    """The `Binary` for the worker's answer, `about`."""
     if chip.vendor == "hip":
         image, assembly = about["hsaco"], about["amdgcn"]
         registers = _figure(r"\.vgpr_count:\s*(\d+)", assembly)

@@ -29,7 +29,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 def interpret(function: Any, variant: Variant) -> None:
-    """`function` is Triton's `JITFunction`."""
+    """Run a user's `JITFunction` in Triton's interpreter."""
     import triton
     from triton.runtime import interpreter
 
@@ -59,7 +59,9 @@ def interpret(function: Any, variant: Variant) -> None:
 
 
 def _argument(value: Any, annotation: str = "") -> Any:
-    """With the type that a GPU would have it in. The interpreter leaves a float Python's own."""
+    """An argument, with the type that it would have on a GPU. The interpreter would leave a float as
+    it is.
+    """
     from triton.runtime.jit import mangle_type
 
     if type(value) is Pointer:
@@ -83,7 +85,9 @@ def _interpreted(function: Any) -> Any:
 
 @cache
 def _copy_of(function: Any) -> Any:
-    """It has globals of its own, since the interpreter adds to them, and drops a closure."""
+    """A copy of the function with globals of its own: the interpreter adds to them, and drops a
+    closure.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -97,7 +101,7 @@ def _copy_of(function: Any) -> Any:
 
 
 def _stand_in(value: Any) -> Any:
-    """The interpreter has no libdevice."""
+    """What the interpreter gets for one of a kernel's globals, since it has no libdevice."""
     if isinstance(value, ModuleType) and value.__name__.endswith(".libdevice"):
         return _Libdevice()
     if isinstance(value, FunctionType) and value.__module__.endswith(".libdevice"):

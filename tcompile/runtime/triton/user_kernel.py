@@ -112,7 +112,7 @@ def built(function: Any, variant: Variant, chip: Chip) -> tuple[TritonFunction, 
 
 
 def check_globals(function: Any) -> None:
-    """As Triton does before a launch: a binary has the values that they had when it was built."""
+    """Raise if a global has changed since the kernel was built with its value, as Triton does."""
     for (name, _), (value, scope) in function.used_global_vals.items():
         if scope.get(name) is not value and scope.get(name) != value:
             raise RuntimeError(f"{name} has changed since the kernel {function.__name__} was built")
@@ -134,7 +134,7 @@ def _passed(kinds: Any, values: Any) -> Iterator[Any]:
 def _build(
     function: Any, chip: Chip, backend: Any, count: int, options: Any, *specialised: Any
 ) -> TritonFunction:
-    """In this process, since the kernel may use any of its module's objects."""
+    """Build a user's kernel, in this process, since it may use any of its module's objects."""
     import triton
 
     from .worker import summary  # its imports are slow

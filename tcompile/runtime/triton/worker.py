@@ -88,7 +88,7 @@ class _Child:
         return self.connection.fileno()
 
     def answer(self) -> Any:
-        """If it has died, its exit status."""
+        """The child's answer, or its exit status if it has died."""
         try:
             return self.connection.recv()
         except (EOFError, OSError):

@@ -40,7 +40,10 @@ class Writes(NamedTuple):
 
 
 def writes_of(kernel: Any, pointers: Iterable[str], constants: Mapping[str, Any]) -> Writes:
-    """`pointers` are the parameters that hold tensors. `constants` are others, with their values."""
+    """Find which of a kernel's pointers it writes through, from its source.
+
+    `pointers` are the parameters that hold tensors. `constants` are others, with their values.
+    """
     found: set[str] = set()
     values = {name: Sources([name]) for name in pointers}
     _Body(kernel.fn, values, dict(constants), found, 0).run()
@@ -154,7 +157,7 @@ class _Body:
             return None
 
     def _loop(self, node: ast.For | ast.While) -> None:
-        """It may run any number of times, or none."""
+        """Follow a loop, which may run any number of times, or none."""
         before = None
         while before != self._values:
             before = dict(self._values)
