@@ -53,7 +53,8 @@ class Recipe:
             return bind_plan(plan, symbols, 1, self._options.allocate_result)
 
     def _compile(self, symbols: Symbols) -> Executable:
-        context, leaves = self._context, {need.node: need.strides for need in self.needs}
+        context = self._context
+        leaves = {need.node: need.strides for need in self.needs}
         with context.sizes.resumed(list(symbols.values())):
             graph = extract(leaves, [self._storage.node], shortcuts=self._shortcuts)
             plan = compile_graph(context.placed(graph, [self._storage]), self._options)

@@ -290,7 +290,8 @@ class Program:
 
 def _among_floats(structure: Structure, in_slot: InSlot) -> set[int]:
     """The places in a row of the numbers that operators get beside floating tensors alone."""
-    place, found = sum(count_numbers(given.layout) for given in structure.inputs), set[int]()
+    place = sum(count_numbers(given.layout) for given in structure.inputs)
+    found = set[int]()
     for call in structure.calls:
         start, place = place, place + count_numbers(call.arguments)
         if call.slots and all(in_slot(slot).is_floating_point() for slot in call.slots):

@@ -52,7 +52,8 @@ class BoundParts:
 
 def _run(plan: Bound | None, sources: list[BufferRef], storages: Sequence[Storage]) -> list[Buffer]:
     """Fill the storages, and give the plan's further outputs. Each source goes after its last use."""
-    owners, pointers = [held[0] for held in sources], [held[1] for held in sources]
+    owners = [held[0] for held in sources]
+    pointers = [held[1] for held in sources]
     sources.clear()
     blocks = [] if plan is None else plan.run(pointers, owners)
     for storage, block in zip(storages, blocks):

@@ -341,7 +341,8 @@ def report(content: Data) -> Iterator[RenderableType]:
     rows = Rows(*names)
     groups = alike(content["kernels"], lambda k: (k["name"], k["bytes"], ops(k), repr(k["lines"])))
     for group in groups:
-        first, seconds = group[0], sum(kernel["seconds"] for kernel in group)
+        first = group[0]
+        seconds = sum(kernel["seconds"] for kernel in group)
         rate = len(group) / (seconds or 1.0)
         unfused = sum(kernel["eager_seconds"] or 0 for kernel in group)
         rows.add_row(

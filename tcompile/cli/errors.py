@@ -55,7 +55,7 @@ def note(message: str) -> None:
 
 
 def check_output(path: str | None, *inputs: str | None) -> None:
-    """Raise if the path cannot be written to. Call it before the work."""
+    """Raise if the path is no place for an output. Call it before the work."""
     if path is None:
         return
     file = Path(path)

@@ -71,7 +71,8 @@ class Trace:
         """
         forwards = [event for event in self._compiles if event.kind == "compile"]
         on_gpu = any(_backend(event) == "triton" for event in forwards)
-        asked, target = target, target or ("sm_90" if on_gpu else "cpu")
+        asked = target
+        target = target or ("sm_90" if on_gpu else "cpu")
         names, compiles = dict[Any, str](), []
         for event in self._compiles:
             facts, region = event.facts, event.facts["region"]

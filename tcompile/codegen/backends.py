@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 def resolved(options: CompileOptions, device: Device, settings: Settings) -> CompileOptions:
     """The options with their back end and chip, for a graph that runs on `device`."""
     if options.target is not None:
-        backend, chip = "c" if options.target == "cpu" else "triton", CHIPS[options.target]
+        backend = "c" if options.target == "cpu" else "triton"
+        chip = CHIPS[options.target]
     else:
         backend = resolve_backend(options.backend, device)
         if device is not CPU and backend == "c":
@@ -129,7 +130,8 @@ def _executor(graph: Graph, options: CompileOptions, gpu: Gpu) -> CudaExecutor:
 
 
 def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
-    nodes, written = graph.inputs + graph.nodes(), [graph.inputs[n] for n in graph.writes]
+    nodes = graph.inputs + graph.nodes()
+    written = [graph.inputs[n] for n in graph.writes]
     options = with_libraries_for(nodes, options)
 
     def run() -> Plan:

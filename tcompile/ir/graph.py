@@ -335,7 +335,8 @@ class Graph:
         """A copy of the graph, in which each node's copy gives way to `replacement(build, node,
         copy)`.
         """
-        build, new = Builder(), {node: node for node in self.inputs}
+        build = Builder()
+        new = {node: node for node in self.inputs}
         for node in self.nodes():
             new[node] = replacement(build, node, build.copy(node, [new[x] for x in node.inputs]))
         return self.rebuilt(new.__getitem__)

@@ -264,7 +264,8 @@ def pointwise_order(shape: Shape, operands: Sequence[Meta | None]) -> Shape:
 
     It is `result_order`, except that operands of one shape and memory format give that format.
     """
-    tensors, rank = [meta for meta in operands if meta is not None], len(shape)
+    tensors = [meta for meta in operands if meta is not None]
+    rank = len(shape)
     are_alike = len(tensors) == len(operands) and all(len(meta.shape) == rank for meta in tensors)
     # Without a size of 1 the sort says the same, and needs fewer guards.
     if are_alike and 1 in shape and all(meta.shape == shape for meta in tensors):

@@ -19,7 +19,8 @@ def argsort(x: Array, descending: bool) -> Array:
 def _around(x: Array, bound: Array, descending: bool) -> tuple[Array, Array, Array]:
     """Which elements come before each row's `bound`. Then the flat places of those that equal it,
     and where each row starts among these."""
-    ahead, tied = ~(x <= bound) if descending else x < bound, x == bound
+    ahead = ~(x <= bound) if descending else x < bound
+    tied = x == bound
     if (is_nan := bound != bound).any():
         ahead = np.where(is_nan, False if descending else x == x, ahead)
         tied = np.where(is_nan, x != x, tied)
@@ -32,7 +33,8 @@ def top(x: Array, descending: bool, count: int) -> Array:
     length = x.shape[-1]
     if count == 0 or x.size == 0:
         return np.empty((*x.shape[:-1], count), np.int64)
-    rows, last = x.reshape(-1, length), length - count if descending else count - 1
+    rows = x.reshape(-1, length)
+    last = length - count if descending else count - 1
     chosen, ties, starts = _around(rows, np.partition(rows, last)[:, [last]], descending)
     ends = starts + count - np.count_nonzero(chosen, 1)
     chosen.flat[ties[np.arange(len(ties)) < ends[ties // length]]] = True

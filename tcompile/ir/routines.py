@@ -87,7 +87,8 @@ class MatrixProduct(Routine):
         batch = (2,) * (len(results[0]) - 2)
         result = (*batch, 16, 32)
         added = {None: [], "bias": [result[-1:]], "matrix": [result]}[self.adds]
-        alpha, beta = 1.0 if self.alpha == 1 else 0.5, 1.0 if self.beta == 1 else -3.0
+        alpha = 1.0 if self.alpha == 1 else 0.5
+        beta = 1.0 if self.beta == 1 else -3.0
         routine = replace(self, alpha=alpha, beta=beta)
         return routine, [(*batch, 16, 48), (*batch, 48, 32), *added], [result]
 

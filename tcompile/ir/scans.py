@@ -36,10 +36,8 @@ def _in_a_tree(
     views = [_in_order(each, dim, reverse) for each in (result, other.astype(np.float64))]
     reaches = [1 << level for level in range(length.bit_length() - 1)]
     for first, reach in [(n - 1, n) for n in reaches] + [(2 * n - 1, n) for n in reaches[::-1]]:
-        earlier, later = (
-            slice(first, length - reach, 2 * reach),
-            slice(first + reach, None, 2 * reach),
-        )
+        earlier = slice(first, length - reach, 2 * reach)
+        later = slice(first + reach, None, 2 * reach)
         step(views[0], views[1], earlier, later)
     return result
 

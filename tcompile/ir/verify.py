@@ -54,7 +54,9 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
 
 def _rules(node: Node) -> Iterator[tuple[bool, str]]:
     """Each rule for the node: whether it holds, and its wording. A rule may count on those before it."""
-    op, own, shapes = node.op, _sizes(node.shape), [_sizes(x.shape) for x in node.inputs]
+    op = node.op
+    own = _sizes(node.shape)
+    shapes = [_sizes(x.shape) for x in node.inputs]
     yield all(x.age < node.age for x in node.inputs), "a node is younger than its operands"
     yield min(own, default=0) >= 0, "no size is negative"
     if op.kind is Kind.POINTWISE:
@@ -102,7 +104,8 @@ def _rules(node: Node) -> Iterator[tuple[bool, str]]:
         yield len(others) == 1, "the pieces differ in one dimension only"
         yield all(x.dtype is node.dtype for x in node.inputs), "the pieces have one type"
     elif op is P.Gather or op is P.Scatter:
-        axes, first = node.axes, 2 if op is P.Scatter else 1
+        axes = node.axes
+        first = 2 if op is P.Scatter else 1
         points = own if op is P.Gather else shapes[1]
         yield len(axes) == len(shapes[0]), "each dimension has an axis or an index"
         yield axes.count(None) == len(shapes) - first, "each index has a dimension"

@@ -117,7 +117,8 @@ def _sums(groups: _Groups, rows: Node) -> Node:
     rest = apply(P.Div, rest, unit)  # below 4, even if the logarithm has rounded down
 
     most = groups.count if isinstance(groups.count, int) else MOST_UPDATES
-    bits, wanted = 60 - most.bit_length(), (53 if rows.dtype is float64 else 24) + SPARE_BITS
+    bits = 60 - most.bit_length()
+    wanted = (53 if rows.dtype is float64 else 24) + SPARE_BITS
     total = None
     for number in range(1, math.ceil(wanted / bits) + 1):  # each round takes the next `bits` bits
         rest = apply(P.Mul, rest, 2.0**bits)

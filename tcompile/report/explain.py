@@ -180,7 +180,8 @@ def _joints(
 def _usage(run: DryRun, joints: Sequence[JointView]) -> Usage:
     left = gradients = working = 0
     for joint in joints:
-        region, outputs = joint.region, [size_hint(x.node) for x in joint.forward.outputs]
+        region = joint.region
+        outputs = [size_hint(x.node) for x in joint.forward.outputs]
         results = sum(outputs[: len(region.storages)])
         arrivals = sum(
             size_hint(x._storage.node) for x in compress(region.tangents, region.expected)

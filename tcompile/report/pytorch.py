@@ -45,7 +45,8 @@ def report_on_pytorch(
     from ..torch_backend.dry import DryCompile, leaving_no_trace  # it imports PyTorch
 
     function = getattr(function, "_orig_mod", function)
-    objects, names = [x for _, x in reached], {id(x): printable(name) for name, x in reached}
+    objects = [x for _, x in reached]
+    names = {id(x): printable(name) for name, x in reached}
     parameter = sys.modules["torch"].nn.Parameter
     parameters = {names[id(x)] for x in objects if isinstance(x, parameter)}
     joints: dict[Any, JointView] = {}  # equal layers share their program

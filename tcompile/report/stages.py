@@ -85,7 +85,8 @@ def _function(
     outputs: Sequence[Value],
     remark: Callable[[Value], str] = lambda value: "",
 ) -> str:
-    lines, last = [f"def {name}(", *(f"    {x.name}: {x.type}," for x in inputs), "):"], None
+    lines = [f"def {name}(", *(f"    {x.name}: {x.type}," for x in inputs), "):"]
+    last = None
     for value in values:
         where = f"{short_place(place(value.origin))}  {value.operator}".strip()
         if value.origin is not None and where != last:

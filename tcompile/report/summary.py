@@ -145,7 +145,8 @@ class Rows:
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
         used = [n for n in range(len(self._columns)) if any(row[n] for row in self._rows)]
-        names, rows = [self._columns[n] for n in used], [[r[n] for n in used] for r in self._rows]
+        names = [self._columns[n] for n in used]
+        rows = [[r[n] for n in used] for r in self._rows]
         if options.max_width >= NARROW:
             wide = table(*names)
             wide.columns[0].no_wrap = names[0] == "id"

@@ -80,7 +80,8 @@ def lower_attention(node: Node, results: Mapping[int, Node]) -> tuple[Tiled, lis
         if output.operand is None:
             at = [ZERO if same(n, 1) else i for i, n in zip(lowering.point, result.shape)]
             is_sum = output.sink is Sink.TILES and ZERO in at
-            per_row, reduction = output.sink is Sink.ROWS, P.Sum if is_sum else None
+            per_row = output.sink is Sink.ROWS
+            reduction = P.Sum if is_sum else None
             address = combine(at, result.strides)
             stores.append(Store(result, address, value, Write.PLAIN, per_row, reduction))
             continue

@@ -133,7 +133,8 @@ def _lifetimes(
         for x in filter(None, entry.touched):
             starts.setdefault(x, number)
             ends[x] = number
-    changes, freed = [0] * (len(entries) + 1), [list[Node]() for _ in entries]
+    changes = [0] * (len(entries) + 1)
+    freed = [list[Node]() for _ in entries]
     for x, end in ends.items():
         changes[starts[x]] += size_hint(x)
         if x not in after:

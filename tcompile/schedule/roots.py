@@ -110,7 +110,8 @@ def scatters_in_place(graph: Graph) -> dict[Node, Node]:
     }
     if not found:
         return {}
-    users, shown = users_of(graph.nodes()), Counter(x.viewed() for x in graph.results())
+    users = users_of(graph.nodes())
+    shown = Counter(x.viewed() for x in graph.results())
     checked = set(ancestors(checks_among(graph.outputs)))
 
     def is_alone(scatter: Node, base: Node) -> bool:
@@ -169,7 +170,8 @@ def choose_realized(nodes: list[Node], forced: set[Node], options: CompileOption
             realized.add(node)
         if node in realized or node.op.kind is Kind.VIEW:
             continue
-        bases, size = {x.viewed() for x in node.inputs}, hint(node.numel)
+        bases = {x.viewed() for x in node.inputs}
+        size = hint(node.numel)
         parts = [inlined.get(x) or _Inlined(0, 0, frozenset([x])) for x in bases]
         cost = node.op.cost + sum(part.cost for part in parts)
         depth = 1 + max((part.depth for part in parts), default=0)

@@ -126,7 +126,8 @@ def _extern_step(
     """The step of an external node. It writes all of its results, wanted or not."""
     routine, layouts = node.routine, node.layouts
     results = [wanted.get(n) or result_of(Builder(), node, n) for n in range(len(layouts))]
-    operands, reuse = [x.viewed() for x in node.inputs], {}
+    operands = [x.viewed() for x in node.inputs]
+    reuse = {}
     for result, operand in routine.updates.items():
         new, old = results[result], operands[operand]
         is_free = old in dying and operands.count(old) == 1 and size_hint(old) > SMALL

@@ -40,7 +40,8 @@ class Updates:
     def _starts(
         self, node: Node, step: Step, dying: Collection[Node], read_last: Collection[Node]
     ) -> Iterator[Step]:
-        routine, operands = user_routine(node), [x.viewed() for x in node.inputs]
+        routine = user_routine(node)
+        operands = [x.viewed() for x in node.inputs]
         if routine is None:
             return
         for start, new in zip(routine.starts, step.written):

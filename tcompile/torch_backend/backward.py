@@ -286,7 +286,8 @@ def _connect_higher(
     own = [x for x in results if x is not None and x._grad_fn is not None]
     if not own:
         return
-    node, given = own[0]._grad_fn, [exported[id(x)] for x in arrivals if x is not None]
+    node = own[0]._grad_fn
+    given = [exported[id(x)] for x in arrivals if x is not None]
     by_number = {x._output_nr: exported[id(x)] for x in own}
     first = len(node.edges) - len(given)
     places = list(range(first - len(histories), first))

@@ -89,7 +89,8 @@ class SegmentCall:
         if found is None:
             return
         program, self._bound = found
-        inputs, places = tape.inputs, {id(x): place for place, x in enumerate(stand_ins)}
+        inputs = tape.inputs
+        places = {id(x): place for place, x in enumerate(stand_ins)}
         # The program's sources are picked from the tensors given, then its keys, then constants.
         drawn = collections.defaultdict(list)
         for key, device in zip(tape.keys, tape.key_devices):
@@ -133,7 +134,8 @@ class SegmentCall:
             and any(x is y for y in finals)
         }
         self._on_gpus = [(n, x.device) for n, x in enumerate(inputs) if x.device is not CPU]
-        placement, devices = program.region.graph.placement, {x.device for x in inputs}
+        placement = program.region.graph.placement
+        devices = {x.device for x in inputs}
         if placement is not None:
             devices |= {placement.device, *placement.outputs}
         self._gpus = list(devices - {CPU})

@@ -54,10 +54,8 @@ def run_in_pytorch(node: Node, values: Values) -> None:
     elif subgraph_kind(node) == "autograd_function_apply":
         # Dynamo's own operator would leave this Function out of second derivatives, unannounced.
         forward, backward, *given = args
-        derivative, once = (
-            partial(_run_backward, backward),
-            grad_modes_of(backward) is GradModes.ONCE,
-        )
+        derivative = partial(_run_backward, backward)
+        once = grad_modes_of(backward) is GradModes.ONCE
         values[node] = apply_function(
             torch.autograd.function, forward, derivative, given, kwargs, once
         )

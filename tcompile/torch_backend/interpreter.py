@@ -293,7 +293,8 @@ class Interpreter:
         if len(made) != len(examples) or not all(map(_agrees, made, examples)):
             ours = ", ".join([repr(x._meta) for x in made]) or "no tensor"
             raise NeedsPytorch(Kind.FALLBACK, f"tcompile's result ({ours}) is not like PyTorch's")
-        storages, orders = [x._storage for x in given], iter([each.order for each in examples])
+        storages = [x._storage for x in given]
+        orders = iter([each.order for each in examples])
 
         def laid_out(x: Any) -> Any:
             """The tensor with PyTorch's strides, by which Dynamo has settled `is_contiguous` and

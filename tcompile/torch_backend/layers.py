@@ -43,10 +43,8 @@ def network(mode: str) -> Callable[..., Any]:
         bidirectional: bool,
         batch_first: bool,
     ) -> tuple[Tensor, ...]:
-        steps, starts = (
-            input.transpose(0, 1) if batch_first else input,
-            hx if mode == "LSTM" else [hx],
-        )
+        steps = input.transpose(0, 1) if batch_first else input
+        starts = hx if mode == "LSTM" else [hx]
         rows, sizes, ends = steps.flatten(0, 1), [steps.shape[1]] * len(steps), []
         each = len(params) // (num_layers * (1 + bidirectional))
         numbers = itertools.count()

@@ -95,5 +95,6 @@ def _example_as_on_gpu(
         is_half = isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16)
         return x.float() if is_half and widens else HOST if is_gpu(x) else x
 
-    args, kwargs = tuple(map(changed, args)), {key: changed(x) for key, x in kwargs.items()}
+    args = tuple(map(changed, args))
+    kwargs = {key: changed(x) for key, x in kwargs.items()}
     return _run_node(tracer, node, args, kwargs, module)

@@ -80,7 +80,8 @@ class PytorchHalves:
 
     def _urgent(self, divisible: Collection[Node]) -> tuple[set[Node], list[int]]:
         """The nodes that the first run gets to, and the numbers of the weights that it finishes."""
-        following, ends = self._following, {edge.node for edge in self._inputs}
+        following = self._following
+        ends = {edge.node for edge in self._inputs}
         weights = {edge.node for edge in self._weights}
         while True:
             urgent = _leading_to(following, ends)
@@ -205,7 +206,8 @@ def _leading_to(following: dict[Node, list[Node]], ends: Collection[Node]) -> se
     for node, receivers in following.items():
         for receiver in receivers:
             senders[receiver].append(node)
-    found, stack = set(), [node for node in ends if node in following]
+    found = set()
+    stack = [node for node in ends if node in following]
     while stack:
         node = stack.pop()
         if node not in found:

@@ -117,7 +117,8 @@ def _cheapest_first(
     evenly spread.
     """
     numbers = {node: number for number, node in enumerate(values)}
-    seconds, neighbours = [], [set[int]() for _ in values]
+    seconds = []
+    neighbours = [set[int]() for _ in values]
     for number, node in enumerate(values):
         before = ancestors(node.inputs, at_hand)
         own = sum(costs.node(x) for x in before if x not in at_hand)

@@ -67,7 +67,8 @@ class _Printer(TilePrinter):
             packed = self.reserve_packed(f"keys{number}", dtype, *shape)
             self.call(dtype, "pack", packed, self.at(product.right), *product.right.strides, *shape)
         for number, each in enumerate(self.tiled.contractions):
-            dtype, depth = each.store.buffer.dtype, HEIGHT if each.down else self.columns
+            dtype = each.store.buffer.dtype
+            depth = HEIGHT if each.down else self.columns
             packed = self.reserve_packed(f"values{number}", dtype, depth, each.width)
             if each.down:
                 self._clear(

@@ -120,7 +120,8 @@ class Body:
             return constant(expr.value, expr.dtype, self.scalars)
         if expr.index is not None:
             return (self._iota if expr.op is P.Iota else self._load)(expr, expr.index, names)
-        args, kind = [names[arg] for arg in expr.args], register(expr.dtype)
+        args = [names[arg] for arg in expr.args]
+        kind = register(expr.dtype)
         if expr.op in P.SCANS:
             return self._scan(expr, args)
         if expr.op is P.CheckIndex:
@@ -159,7 +160,8 @@ class Body:
 
     def _scan(self, scan: Expr, args: list[str]) -> str:
         """A call of a function in `runtime/cpu/c/scans.h`."""
-        name, kind = (scan.reduction if scan.op is P.Scan else scan.op).name, scan.dtype.short
+        name = (scan.reduction if scan.op is P.Scan else scan.op).name
+        kind = scan.dtype.short
         given = [f"&{carry}" for carry in self._carries[scan]]
         given += [apply(P.Cast, scan.dtype, [text], x.dtype) for text, x in zip(args, scan.args)]
         if self.schedule.across:
@@ -182,11 +184,9 @@ class Body:
         )
 
     def _load(self, expr: Expr, index: Index, names: Names) -> str:
-        stride, dtype, buffer = (
-            index.stride(self.vector),
-            expr.dtype.short,
-            self.buffers[expr.buffer],
-        )
+        stride = index.stride(self.vector)
+        dtype = expr.dtype.short
+        buffer = self.buffers[expr.buffer]
         first, wide = self._place(expr.buffer, index, names), expr.dtype.itemsize >= 4
         if (across := self.schedule.tile_axis) and expr in self.schedule.transposed:
             row, column = (f"{self._position(a)} - {a.name}_first" for a in (across, self.vector))

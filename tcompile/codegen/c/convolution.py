@@ -221,7 +221,8 @@ class _Problem:
     def _buffers(self) -> list[Any]:
         """The bytes of the band, the stage, the weights and the tables."""
         band_pitch, stage_pitch = self._pitches()
-        phases, window = math.prod(x.phases for x in self.axes), self.taps * self.channel_block
+        phases = math.prod(x.phases for x in self.axes)
+        window = self.taps * self.channel_block
         panels = ceil_div(self.column_block, 2 * self.lanes) * 2 * self.lanes
         elements = [
             math.prod(axis.extent for axis in self.axes) * band_pitch,

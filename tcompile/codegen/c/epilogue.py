@@ -89,10 +89,8 @@ class EpiloguePrinter(TilePrinter):
         for buffer, index, place in accesses:
             if index is None or not rows:
                 continue
-            step, is_large = (
-                index.stride(rows[-1]),
-                size_hint(buffer) > self.chip.processor.second_cache,
-            )
+            step = index.stride(rows[-1])
+            is_large = size_hint(buffer) > self.chip.processor.second_cache
             if is_large and hint(step) and same(index.stride(self.tiled.column), 1):
                 places.append((buffer.dtype, f"{place} + {self.size(ROWS_AHEAD * step)}"))
         return places

@@ -24,10 +24,8 @@ class _Printer(EpiloguePrinter):
     def launch(self) -> Launch:
         tiled, out, size = self.tiled, self.out, self.size
         columns = tiled.column.extent
-        self.height, self.width = (
-            TALL,
-            padded(ceil_div(hint(columns), ceil_div(hint(columns), WIDE))),
-        )
+        self.height = TALL
+        self.width = padded(ceil_div(hint(columns), ceil_div(hint(columns), WIDE)))
         strips = ceil_div(columns, self.width)
         self.reserve_packed("packed", tiled.products[0].load.dtype, DEEP, self.width)
         with out.block("for (i64 unit = begin; unit < end; unit++)"):

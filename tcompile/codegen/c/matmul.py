@@ -56,7 +56,9 @@ def share_out(
     Each thread packs its columns of B. It reads its rows of A, which is cheaper unless it
     `packs_rows` too. A range of rows begins at a multiple of `row_strip`.
     """
-    m, n, column_cost = hint(rows), hint(columns), 1 if packs_rows else 4
+    m = hint(rows)
+    n = hint(columns)
+    column_cost = 1 if packs_rows else 4
     by_columns = n * column_cost >= m and n > WIDEST_PANEL
     length, other = (columns, rows) if by_columns else (rows, columns)
     strip, step = (WIDEST_PANEL, row_strip) if by_columns else (row_strip, WIDEST_PANEL)

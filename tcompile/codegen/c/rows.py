@@ -104,6 +104,7 @@ def generate(node: Node) -> Launch:
         last=len(node.inputs),
         body=_BODIES[node.op],
     )
-    grain, scratch = max(ELEMENTS_A_TASK // hint(length), 1), 0 if node.op is P.TopK else 8 * length
+    grain = max(ELEMENTS_A_TASK // hint(length), 1)
+    scratch = 0 if node.op is P.TopK else 8 * length
     scalars = node.numel // count, grain, scratch, length, count
     return rows_launch(node, "c", CFunction(source), scalars)

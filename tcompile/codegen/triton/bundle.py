@@ -74,7 +74,8 @@ def generate(whole: Step) -> Launch:
         last = count(end)
         is_last = place and place == len(families) - 1
         with out.block("else" if is_last else f"{'elif' if place else 'if'} program < {last}"):
-            own, given = "program" if first == "0" else f"program - {first}", members[0]
+            own = "program" if first == "0" else f"program - {first}"
+            given = members[0]
             if len(members) > 1:
                 each = count(programs)
                 if same(programs, 1):

@@ -110,7 +110,8 @@ class Printer:
     def program(self, number: str) -> str:
         """The body's text. `number` is the expression for the program's number."""
         kernel = self.kernel
-        task, start = number + (".to(tl.int64)" if self.needs_int64 else ""), None
+        task = number + (".to(tl.int64)" if self.needs_int64 else "")
+        start = None
         if not same(self.strips, 1) and kernel.rows:
             self.assign("program", task)
             strips = self.size(self.strips)

@@ -208,10 +208,8 @@ class MatmulPrinter(TilePrinter):
 
     def _choose_tile(self, number: str) -> None:
         out, size, tiled = self.out, self.size, self.tiled
-        down, across = (
-            ceil_div(tiled.height, self.block_m),
-            ceil_div(tiled.column.extent, self.block_n),
-        )
+        down = ceil_div(tiled.height, self.block_m)
+        across = ceil_div(tiled.column.extent, self.block_n)
         out(f"tile = {number}")
         if self.is_batched:
             out(f"batch, tile = tile // {size(down * across)}, tile % {size(down * across)}")

@@ -70,7 +70,8 @@ class Scans:
             if reverse and self.in_columns:  # the lanes past the row's end come first
                 term = f"tl.where({self.in_columns}, {term}, {self._neutral(part)})"
             assign(name, f"tl.broadcast_to({term}, {self._shape(self.tile.block_n)})")
-        own, direction = ", ".join(names), ", reverse=True" if reverse else ""
+        own = ", ".join(names)
+        direction = ", reverse=True" if reverse else ""
         if combine:
             assign(own, f"tl.associative_scan(({own}), {self.axis}, {combine}{direction})")
         else:

@@ -54,7 +54,8 @@ class TilePrinter:
         self.in_columns = None if divide(tiled.column.extent, block_n) else "in_columns"
         self.row_axes = sum(axis.axes for axis in self.kernel.rows if axis not in tiled.batch)
         masks = {self.in_rows: self.row_axes, self.in_columns: tiled.column.axes}
-        used, block_axes = {k: v for k, v in masks.items() if k}, self.row_axes | tiled.column.axes
+        used = {k: v for k, v in masks.items() if k}
+        block_axes = self.row_axes | tiled.column.axes
         self.values = Values(self.kernel, head.buffers, head.scalars, used, block_axes)
         self.in_tile = " & ".join(self.values.masks) or None
         self.out, self.assign = self.values.out, self.values.assign

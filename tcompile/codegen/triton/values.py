@@ -193,7 +193,8 @@ class Values:
 
     def _operands(self, expr: Expr, scope: Scope) -> list[str]:
         """A constant is a bare number where the other operand gives it its type."""
-        texts, pair = [scope[arg] for arg in expr.args], expr.args[-2:]
+        texts = [scope[arg] for arg in expr.args]
+        pair = expr.args[-2:]
         typed = any(arg.op is not P.Full for arg in pair)
         if expr.op in scalar.TAKE_LITERALS and (
             typed or (expr.op is P.Where and expr.dtype is float32)
@@ -229,7 +230,8 @@ class Values:
     def _report(self, check: Expr, condition: str, tested: Expr, index: str | None) -> None:
         """Where the condition holds, the check's word gets a bad index, which is never 0, or 1."""
         mask, is_block = self.mask(tested.axes), self._is_block(tested)
-        wrong, found = f"({condition}) & {mask}" if mask else condition, index or "1"
+        wrong = f"({condition}) & {mask}" if mask else condition
+        found = index or "1"
         if is_block and index:
             each = f"tl.where({wrong}, {index}, 0).to(tl.uint64)"
             found = self.assign(f"worst_{self.name(check)}", f"tl.max({each}).to(tl.int64)")

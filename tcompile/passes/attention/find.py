@@ -90,7 +90,8 @@ class Scores:
     def __init__(self, anchor: Node, dim: int, members: list[Node], users: Users) -> None:
         """`anchor` is the softmax's exp, or else the weights, and `dim` is its column."""
         self.is_softmax = anchor.op is P.Exp
-        self.anchor, self.products = anchor, [node for node in members if node.op is P.Matmul]
+        self.anchor = anchor
+        self.products = [node for node in members if node.op is P.Matmul]
         self.layouts: dict[Node, Layout] = {anchor: fresh(anchor.shape)}
         (self.column,) = self.layouts[anchor][dim]
         self.column.may_split = False

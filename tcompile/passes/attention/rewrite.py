@@ -157,10 +157,8 @@ class _Launch:
         anchor, live = self.scores.anchor, Live()
         exp = self._inside.get((anchor, self.scores.layout(anchor)))
         if exp is not None or not self.scores.is_softmax:
-            exp, holds_rows = (
-                exp if self.scores.is_softmax else None,
-                self.options.traits.holds_rows,
-            )
+            exp = exp if self.scores.is_softmax else None
+            holds_rows = self.options.traits.holds_rows
             live = live_scores(build, exp, outputs, self.own, self.shape, holds_rows)
         launch = launch_of(
             build,
@@ -338,7 +336,7 @@ class _Launch:
         return self._matrix(*operand, (along, width))
 
     def _without_divisor(self, term: Node, dtype: DType) -> tuple[Node, Node] | None:
-        """The term's dividend and divisor, if it is divided by a row's total.
+        """The term's weights and their row's total, if the division by that can be put off.
 
         Dividing by a row's total can wait until after the matmul in `dtype`, which saves a sweep.
 

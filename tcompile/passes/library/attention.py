@@ -80,7 +80,9 @@ class LibraryAttention:
     def _matches(self, results: Sequence[Node]) -> tuple[list[_Match], list[Note]]:
         nodes = ancestors([*results, *(forward.matmul for forward in self._forwards.values())])
         found, _ = find_attention(nodes, set(results))
-        users, matches, notes = users_of(nodes if found else ()), [], []
+        users = users_of(nodes if found else ())
+        matches = []
+        notes = []
         for scores in (each for each in found if each.is_softmax):
             try:
                 matches.append(_Match(scores, users, set(results), self._options))
@@ -156,10 +158,8 @@ class _Match:
         if not values.is_same(self.v):
             raise unknown
         for sink in ends:
-            value, is_down = (
-                self.algebra[self.scores.operand_of(sink)],
-                self.scores.sinks[sink] is Sink.DOWN,
-            )
+            value = self.algebra[self.scores.operand_of(sink)]
+            is_down = self.scores.sinks[sink] is Sink.DOWN
             if (factor := multiple(value, GRADIENT)) is not None:
                 name, expected = ("k", self.q) if is_down else ("q", self.k)
                 factor /= self.scale
@@ -251,7 +251,8 @@ class _Match:
             if not views or not self._keeps_dims(views[0], layout):
                 break
             node, layout = views[0], axes.of_user(views[0], layout)
-        wanted, batch = axes.flat(dim for dims in layout for dim in dims), self.scores.order[:-2]
+        wanted = axes.flat(dim for dims in layout for dim in dims)
+        batch = self.scores.order[:-2]
         firsts = batch[:1] if len(batch) > 1 else (), batch[len(batch) > 1 :], end.sides[:1]
         places = [
             min((wanted.index(d) for d in dims if d in wanted), default=-1) for dims in firsts

@@ -63,7 +63,8 @@ def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
         else:
             calls[found.end] = found
 
-    build, new = Builder(), {node: node for node in graph.inputs}
+    build = Builder()
+    new = {node: node for node in graph.inputs}
     for node in nodes:
         if node.op is Realize and node.tag and new[node.inputs[0]].viewed().op is P.Result:
             new[node] = new[node.inputs[0]]  # it is in memory already
@@ -243,10 +244,8 @@ def _product(
             routine, row = MatrixProduct("bias", alpha), build(P.Reshape, [addend], (1, shape[-1]))
             operands.append(build(P.Reshape, [_padded(build, row, (1, columns))], (columns,)))
         else:
-            routine, whole = (
-                MatrixProduct("matrix", alpha, beta),
-                build(P.Expand, [addend], end.shape),
-            )
+            routine = MatrixProduct("matrix", alpha, beta)
+            whole = build(P.Expand, [addend], end.shape)
             operands.append(_with_room(build, build(P.Reshape, [whole], shape), padded))
     (product,) = call(
         build, routine, operands, [Strided.dense(padded, range(len(shape)), end.dtype)]

@@ -75,7 +75,8 @@ def _part(whole: Node, column: int, dim: int, start: int, length: int) -> Place:
 
 def is_by_rows(node: Node, column: int) -> bool:
     """Whether a gather or a scatter looks up only columns, and some for each row."""
-    table, values = node.inputs[0], node if node.op is P.Gather else node.inputs[1]
+    table = node.inputs[0]
+    values = node if node.op is P.Gather else node.inputs[1]
     axes = tuple(None if dim == column else dim for dim in range(len(table.shape)))
     return node.axes == axes and same_shape(
         with_size(values.shape, column, 1), with_size(table.shape, column, 1)

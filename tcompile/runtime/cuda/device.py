@@ -252,8 +252,8 @@ class Gpu:
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
         """Copy from the host, so that every stream may read the result.
 
-        As in PyTorch, the host's memory is free to change on return, and any stream may read the
-        copy. While there is only one stream, that takes no wait.
+        As in PyTorch, the host's memory is free to change on return. While there is only one stream,
+        that takes no wait.
         """
         with self.lock:
             self.stage_upload(address, host_address, nbytes)
@@ -265,7 +265,7 @@ class Gpu:
     def stage_upload(self, address: int, host_address: int, nbytes: int) -> None:
         """Copy from the host, for the current stream only.
 
-        The host's memory is free to change on return, and the current stream may read the copy.
+        The host's memory is free to change on return.
         """
         if nbytes > LARGEST_KEPT:
             self.start_upload(address, host_address, nbytes)

@@ -129,10 +129,8 @@ class LaunchTable:
         from .user_kernels import Choices
 
         binding, pointers = self.binding, self._users_pointers(number)
-        callee, numbers = (
-            binding.launches[number].code_as(UserRoutine).callee,
-            binding.scalars[number][1],
-        )
+        callee = binding.launches[number].code_as(UserRoutine).callee
+        numbers = binding.scalars[number][1]
         if not is_kernel(callee):
             self._operators.add(number)
             return

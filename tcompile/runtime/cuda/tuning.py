@@ -72,8 +72,9 @@ def fastest(
 
 
 def _described(choice: KernelLaunch | LibraryLaunch) -> Any:
-    """A choice's part of the key under which a winner is remembered. Numbers within a factor of two
-    are alike.
+    """A choice's part of the key under which a winner is remembered.
+
+    Numbers within a factor of two are alike.
     """
     if isinstance(choice, LibraryLaunch):
         return choice.about

@@ -47,7 +47,8 @@ def _corrections() -> list[tuple[object, str, object]]:
 
     def scan(self: Any, given: Any) -> Any:
         """It would take one element at a time. A GPU, too, joins ever longer stretches."""
-        parts, reach = [x.handle.data.copy() for x in given], 1
+        parts = [x.handle.data.copy() for x in given]
+        reach = 1
         rows = [part.swapaxes(0, self.axis) for part in parts]
         while reach < len(rows[0]):
             earlier = [

@@ -97,7 +97,7 @@ def _interpreted(function: Callable[..., Any]) -> Any:
 
 
 def on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A NumPy function as one of Triton's blocks, since the interpreter has no libdevice."""
+    """Wrap a NumPy function so that it works on Triton's blocks: the interpreter has no libdevice."""
 
     def call(*blocks: Any) -> Any:
         import triton.language as tl
