@@ -76,7 +76,7 @@ class GeneralPath(NamedTuple):
     run: Callable[..., Grads]  # a node calls it with itself, its gradients, targets and `complete`
 
 
-def _refuse_changed_backward(*request: Any) -> Grads:
+def _refuse_changed_backward(*request: object) -> Grads:
     raise RuntimeError(
         "a higher derivative of a compiled function needs a Function's backward that differs from "
         "the traced one. Set tcompile.config.capture_autograd_function = False."

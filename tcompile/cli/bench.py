@@ -142,7 +142,7 @@ class _Step:
         )
 
 
-def _runs(work: Callable[[], Any], seconds: float) -> list[tuple[float, float]]:
+def _runs(work: Callable[[], object], seconds: float) -> list[tuple[float, float]]:
     """The start and the length of each."""
     found: list[tuple[float, float]] = []
     end = time.perf_counter() + seconds
@@ -294,7 +294,7 @@ def _kernels(
         )
         variant, backward = next(backwards, (None, None))
         joint = JointView(forward.region, variant, None)
-        counted: set[Any] = set()  # eager computes nothing twice
+        counted: set[Value] = set()  # eager computes nothing twice
         for (name, half), watch in zip(joint.halves.items(), filter(None, (forward, backward))):
             in_numpy = watch.in_numpy(half) if watch.inputs is not None else None
             for launch, values, times in zip(half.plan.launches, half.computed, watch.times):

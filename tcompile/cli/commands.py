@@ -10,7 +10,6 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from typing import Any
 
 from rich.progress import track
 from rich.syntax import Syntax
@@ -29,6 +28,7 @@ from ..report.split import NoSuchWeight
 from ..report.stages import KERNEL_STAGES, printable
 from ..runtime import cache as disk
 from ..runtime import devices
+from ..runtime.triton.function import TritonFunction
 from .errors import UsageError, check_output, note, users_code, write_output
 from .loading import Subject, load, pytorch_arguments
 from .run import named_script
@@ -58,11 +58,11 @@ def _checked_options(options: Namespace, target: str) -> Options:
         return Options(target, **_compile_options(options), **more)
 
 
-def _json(content: Any) -> str:
+def _json(content: object) -> str:
     return json.dumps(content, indent=1) + "\n"
 
 
-def _progress(kernels: list[Any]) -> Iterable[Any]:
+def _progress(kernels: list[TritonFunction]) -> Iterable[TritonFunction]:
     errors = summary.console(sys.stderr)
     if not errors.is_terminal:
         return kernels

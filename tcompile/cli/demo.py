@@ -83,7 +83,7 @@ def _corpus() -> tuple[str, Any]:
     return name, np.frombuffer(text, np.uint8).astype(np.int64)
 
 
-def _median_ms(step: Callable[[], Any]) -> float:
+def _median_ms(step: Callable[[], object]) -> float:
     times = [time.perf_counter()]
     for _ in range(TIMED_STEPS):
         step()

@@ -33,7 +33,7 @@ class Probe(NamedTuple):
     sizes: Sizes
     run: DryRun
     args: list[Any]
-    form: Any  # equal for runs that differ only in their numbers
+    form: tuple[Any, ...]  # equal for runs that differ only in their numbers
     results: list[Any]  # what each operator's results were like, apart from their sizes
 
     @property
@@ -195,7 +195,7 @@ class Prober:
         )
 
 
-def _form(run: DryRun) -> Any:
+def _form(run: DryRun) -> tuple[Any, ...]:
     """With the values of tensors made from Python data, which are no numbers of the recording."""
     numbers: list[Any] = []
     result = None

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..ir.graph import Node
 from ..ir.sym import Symbolic, hint, source
 from ..machine.costs import Work
+from ..runtime.cpu.toolchain import CFunction
 from ..runtime.plan import Launch
+from ..runtime.triton.function import TritonFunction
 from ..schedule.kernel import Kernel
 from ..schedule.tiled import Tiled
 
 Names = Sequence[str] | None  # for a kernel's buffers. None gives in0, in1, ..., out0, ...
 
 
-def rows_launch(node: Node, kind: str, code: Any, scalars: tuple[Any, ...]) -> Launch:
+def rows_launch(
+    node: Node,
+    kind: Literal["c", "triton"],
+    code: CFunction | TritonFunction,
+    scalars: tuple[int, ...],
+) -> Launch:
     work = Work(hint(node.inputs[0].nbytes), hint(node.nbytes))
     return Launch(node.op.name, kind, code, scalars, work)
 

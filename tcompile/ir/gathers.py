@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def gather(x: Array, indices: Sequence[Array], axes: Axes, shape: Shape) -> Arra
 
 
 def scatter_into(
-    result: Array, values: Array, indices: Sequence[Array], axes: Axes, combine: np.ufunc | None
+    result: Array, values: Array, indices: Sequence[Array], axes: Axes, combine: Any
 ) -> None:
     """Scatter the values into `result`, in place.
 

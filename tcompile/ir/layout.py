@@ -48,7 +48,10 @@ class Device:
             raise RuntimeError(f'unknown device {type!r}: expected "cpu", "cuda[:N]" or "meta"')
         device = object.__new__(cls)
         device.type = kind
-        device.index = None if kind != "cuda" else int(number) if colon else index
+        if kind != "cuda":
+            device.index = None
+        else:
+            device.index = int(number) if colon else index
         return _DEVICES.setdefault(str(device), device)
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -103,7 +103,7 @@ def _define(rules: Any, kind: Kind, parameters: tuple[str, ...] = (), cost: int 
 # Sources
 
 
-def no_value(*args: Any) -> Array:
+def no_value(*args: object) -> NoReturn:
     raise AssertionError("this primitive has no value of its own")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ def _in_order(x: Array, dim: int, reverse: bool) -> Array:
     return x.swapaxes(0, dim)[:: -1 if reverse else 1]
 
 
-def running(x: Array, combine: np.ufunc, dim: int, reverse: bool) -> Array:
+def running(x: Array, combine: Any, dim: int, reverse: bool) -> Array:
     result = np.empty(x.shape, np.float64 if x.dtype == np.float32 else x.dtype)
     given, made = (_in_order(each, dim, reverse) for each in (x, result))
     combine.accumulate(given, 0, result.dtype, made)

@@ -83,4 +83,6 @@ def resolve_backend(name: str, device: Device = CPU) -> str:
     """What a checked name means now."""
     if name == "auto":
         name = check_backend(os.environ.get("TCOMPILE_BACKEND") or "auto", "TCOMPILE_BACKEND")
-    return name if name != "auto" else "c" if device is CPU else "triton"
+    if name != "auto":
+        return name
+    return "c" if device is CPU else "triton"

@@ -8,7 +8,6 @@ largest of them. They all then store the same finished value, and which comes la
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, float32, float64, int64
@@ -93,7 +92,7 @@ class _Groups:
         operands = [blank, rows, self._leaders]
         return self.of_leader(self.build(P.Scatter, operands, (None, 1), reduction))
 
-    def apply(self, op: P.Primitive, *operands: Any) -> Node:
+    def apply(self, op: P.Primitive, *operands: Node | float) -> Node:
         """A pointwise primitive. A number takes the dtype of the last node."""
         dtype = [x for x in operands if isinstance(x, Node)][-1].dtype
         nodes = [x if isinstance(x, Node) else self.build.constant(x, dtype) for x in operands]
@@ -127,6 +126,7 @@ def _sums(groups: _Groups, rows: Node) -> Node:
         summed = cast(groups.reduced(cast(digits, int64), P.Sum), float64)
         part = apply(P.Mul, summed, 2.0 ** (-bits * number))
         total = part if total is None else apply(P.Add, total, part)
+    assert total is not None
     return apply(P.Add, apply(P.Mul, total, unit), cast(others, float64))
 
 

@@ -61,7 +61,7 @@ class Stage(NamedTuple):
         return (*whole[: self.along], *sizes, *whole[self.along + 1 :])
 
     @property
-    def count(self) -> int:
+    def pieces(self) -> int:
         size = self.runs[self.along].size
         return divide(size, self.piece) or ceil_div(size, self.piece)
 
@@ -271,14 +271,14 @@ def _first_stage(build: Builder, x: Node, stage: Stage) -> Node:
     The result has the shape of the runs, with the number of pieces in place of one.
     """
     if stage.is_of_rows:
-        cut = build(P.Reshape, [x], stage.shape(stage.count, stage.piece))
+        cut = build(P.Reshape, [x], stage.shape(stage.pieces, stage.piece))
         pieces = build(P.Sum, [cut], (stage.along + 1,))
     else:
         height = stage.runs[stage.along].size
         matrices = build(P.Reshape, [x], stage.shape(height))
         period = () if stage.is_even or not stage.along else (height,)
         pieces = build(Partial, [matrices], P.Sum, stage.along + 1, stage.piece, *period)
-    return build(P.Reshape, [pieces], stage.shape(stage.count))
+    return build(P.Reshape, [pieces], stage.shape(stage.pieces))
 
 
 def _second_stage(build: Builder, pieces: Node, stage: Stage) -> Node:
@@ -298,14 +298,14 @@ def _squared_distances(build: Builder, x: Node, mean: Node, stage: Stage) -> Nod
     def apply(op: P.Primitive, *operands: Node) -> Node:
         return build(op, operands)
 
-    small, length = stage.shape(stage.count), build.constant(stage.piece, x.dtype)
-    cut = build(P.Reshape, [x], stage.shape(stage.count, stage.piece))
+    small, length = stage.shape(stage.pieces), build.constant(stage.piece, x.dtype)
+    cut = build(P.Reshape, [x], stage.shape(stage.pieces, stage.piece))
     totals = _first_stage(build, x, stage)
     if stage.is_of_rows:
         centre = apply(P.Div, totals, length)
     else:
         centre = build(P.Reshape, [build.narrow(cut, stage.along + 1, 0, 1)], small)
-    centred = apply(P.Sub, cut, build(P.Reshape, [centre], stage.shape(stage.count, 1)))
+    centred = apply(P.Sub, cut, build(P.Reshape, [centre], stage.shape(stage.pieces, 1)))
     squares = _first_stage(build, apply(P.Mul, centred, centred), stage)
     if stage.is_of_rows:
         offset = _first_stage(build, centred, stage)

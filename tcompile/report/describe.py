@@ -23,7 +23,9 @@ from .pointers import named_source, pointer_names
 from .users import users_binary, users_entry
 
 Data = dict[str, Any]
-Tracker = Callable[[list[Any]], Iterable[Any]]  # wraps slow work, to show progress
+Tracker = Callable[
+    [list[TritonFunction]], Iterable[TritonFunction]
+]  # wraps slow work, to show progress
 LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN"}
 FORMAT = 1  # keys may be added; a change of meaning raises this
 

@@ -121,7 +121,7 @@ def explain(
         return report_on(run, names, options)
 
 
-def _options_among(keywords: Data, function: Any) -> tuple[Data, Data]:
+def _options_among(keywords: Data, function: Callable[..., Any]) -> tuple[Data, Data]:
     """Ours, and the function's. One that takes any keyword would swallow a misspelt option."""
     known = inspect.signature(Options).parameters
     theirs = {name: value for name, value in keywords.items() if name not in known}
@@ -207,13 +207,13 @@ def _nbytes(tensors: Sequence[Tensor]) -> int:
     return sum(ends.values())
 
 
-def module_of(function: Any) -> Any:
+def module_of(function: Callable[..., Any]) -> Any:
     """The module that is called, or whose method is."""
     owner = getattr(function, "__self__", function)
     return owner if hasattr(owner, "named_buffers") else None
 
 
-def _parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         called = function.forward if function is module_of(function) else function
         return inspect.signature(called).parameters
@@ -221,13 +221,13 @@ def _parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def argument_names(function: Any, count: int) -> list[str]:
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     parameters = _parameters_of(function).values()
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return names[:count] + [f"arg{number}" for number in range(len(names), count)]
 
 
-def named_arguments(function: Any, args: Sequence[Any]) -> Data:
+def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> Data:
     return dict(zip(argument_names(function, len(args)), args))
 
 
@@ -236,7 +236,9 @@ def weights_of(module: Any) -> dict[int, str]:
     return {id(tensor): name for name, tensor in named}
 
 
-def tensor_names(function: Any, args: Sequence[Any], kwargs: Data | None = None) -> dict[int, str]:
+def tensor_names(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Data | None = None
+) -> dict[int, str]:
     """What the user calls the tensors that a call may read, by their ids."""
     outside = dict(getattr(function, "__globals__", {}))
     with suppress(TypeError, ValueError):  # it is no plain function, or a cell is empty

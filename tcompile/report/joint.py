@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ class Value:
         return [x.name for x in self.inputs] + list(map(_parameter, self.node.params))
 
 
-def _parameter(value: Any) -> str:
+def _parameter(value: object) -> str:
     return value.short if isinstance(value, DType) else getattr(value, "__name__", repr(value))
 
 
@@ -105,7 +105,7 @@ class JointView:
             asked = replace(region.options, target=target)
             self.options = resolved(asked, region.context.device, asked.settings)
         self.values: list[Value] = []
-        self._by_key: dict[Any, Value] = {}
+        self._by_key: dict[Hashable, Value] = {}
         names = names or [f"in{n}" for n in range(len(region.graph.inputs))]
         inputs = [self._new(node, [], name) for node, name in zip(region.graph.inputs, names)]
         self.trained = [x.name for x, edge in zip(inputs, region.edges) if edge is not None]

@@ -12,7 +12,7 @@ from typing import Any
 _TABLES = ("_modules", "_parameters", "_buffers")  # of a module. A weight's name leaves them out.
 
 
-def reachable(function: Any, arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def reachable(function: object, arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Each object once, with the shortest way to name it, as in "layers.0.weight"."""
     found = [("", function), *arguments.items()]
     seen = {id(value) for _, value in found}
@@ -44,7 +44,7 @@ def _inside(value: Any, is_called: bool) -> Iterator[tuple[str, Any]]:
         yield from (("" if key in _TABLES else key, x) for key, x in vars(value).items())
 
 
-def _has_own_state(value: Any) -> bool:
+def _has_own_state(value: object) -> bool:
     """Python's own objects, such as loggers and modules, lead to all the rest of the process."""
     is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
     return not is_pythons and not isinstance(value, type) and hasattr(value, "__dict__")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..capture.compile import name_of
@@ -49,7 +49,7 @@ def report_on_pytorch(
     names = {id(x): printable(name) for name, x in reached}
     parameter = sys.modules["torch"].nn.Parameter
     parameters = {names[id(x)] for x in objects if isinstance(x, parameter)}
-    joints: dict[Any, JointView] = {}  # equal layers share their program
+    joints: dict[Hashable, JointView] = {}  # equal layers share their program
     breaks: list[Data] = []
 
     def listen(event: events.Event) -> None:

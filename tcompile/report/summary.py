@@ -8,10 +8,10 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -83,7 +83,8 @@ def duration(seconds: float) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+    plural = f"{noun}es" if noun.endswith("ch") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def table(*columns: str) -> Table:
@@ -123,7 +124,7 @@ def distinct_graphs(content: Data) -> list[tuple[int, Data, int]]:
     return [(n, x, 1 + repeats[n]) for n, x in enumerate(graphs) if x.get("same_as") is None]
 
 
-def _times(group: Sequence[Any]) -> str:
+def _times(group: Sequence[object]) -> str:
     return f" x{len(group)}" if len(group) > 1 else ""
 
 
@@ -143,7 +144,9 @@ class Rows:
     def add_row(self, *cells: Text | str) -> None:
         self._rows.append([Text(cell) if isinstance(cell, str) else cell for cell in cells])
 
-    def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
+    def __rich_console__(
+        self, console: Console, options: ConsoleOptions
+    ) -> Iterator[RenderableType]:
         used = [n for n in range(len(self._columns)) if any(row[n] for row in self._rows)]
         names = [self._columns[n] for n in used]
         rows = [[r[n] for n in used] for r in self._rows]

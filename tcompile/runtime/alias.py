@@ -85,8 +85,8 @@ def meant(name: str, importer: Mapping[str, Any]) -> str:
 
 def _aliased_import(
     name: str,
-    globals: Any = None,
-    locals: Any = None,
+    globals: Mapping[str, Any] | None = None,
+    locals: Mapping[str, object] | None = None,
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> ModuleType:
@@ -141,7 +141,7 @@ def _announce(package: str) -> None:
         _listeners[0](package)
 
 
-def pytorch(name: str) -> Any:
+def pytorch(name: str) -> ModuleType:
     """One of PyTorch's own modules, by its full name."""
     try:
         return _import_module(name)
@@ -154,7 +154,7 @@ def pytorch(name: str) -> Any:
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any]:
-    def method(self: str, other: Any) -> Any:
+    def method(self: str, other: object) -> Any:
         if not isinstance(other, str | tuple):
             return NotImplemented
         return compare(_release(self), _release(other))

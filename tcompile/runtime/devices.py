@@ -37,7 +37,8 @@ def home_of(owner: object) -> Device:
     return CPU if gpu is None else gpu.device
 
 
-def allocate(device: Device, nbytes: int) -> Buffer:
+def allocate(device: Device, nbytes: int) -> Any:
+    """A `Buffer` of the device's own class: a GPU's also has `gpu` and `use_on`."""
     return Block(size_class(nbytes)) if device is CPU else gpu_of(device).allocate(nbytes)
 
 
@@ -98,7 +99,7 @@ def wait_for_downloads(owner: object) -> None:
         pinned.wait_until_filled()
 
 
-def host_bytes(device: Device, address: int, nbytes: int) -> np.ndarray:
+def host_bytes(device: Device, address: int, nbytes: int) -> Any:
     """Bytes to read in NumPy: the host's memory itself, or a copy of a GPU's."""
     if device is CPU:
         return bytes_at(address, nbytes)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import CodeType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..ir.graph import Node
 from ..ir.sym import Symbolic
@@ -35,7 +35,7 @@ def compiler_version() -> str:
     return disk.key(*sorted(f"{f.path} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in files))
 
 
-def _first_symbol(values: Iterable[Any]) -> Symbolic | None:
+def _first_symbol(values: Iterable[object]) -> Symbolic | None:
     for value in values:
         if type(value) is int:
             continue

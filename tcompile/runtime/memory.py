@@ -101,12 +101,12 @@ class _Borrowed:
         self.base = owner  # named as in NumPy, so that a chain of bases leads to the owner
 
 
-def bytes_at(address: int, nbytes: int, owner: object = None) -> np.ndarray:
+def bytes_at(address: int, nbytes: int, owner: object = None) -> Any:
     """A NumPy view of raw memory, which keeps `owner` alive."""
     return np.asarray(_Borrowed(address, nbytes, owner)) if nbytes else np.empty(0, np.uint8)
 
 
-def array_at(address: int, meta: Meta, owner: object = None) -> np.ndarray:
+def array_at(address: int, meta: Meta, owner: object = None) -> Any:
     """The same, with a tensor's dtype, shape and strides."""
     itemsize = meta.dtype.itemsize
     memory = bytes_at(address, meta.span() * itemsize, owner)

@@ -46,7 +46,7 @@ class Digit:
         self.extent = extent
         self.axes = index.axes
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[Index, str, str]:
         return self.index, source(self.divisor), source(self.extent)
 
     def __hash__(self) -> int:

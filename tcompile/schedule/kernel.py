@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..ir import primitives as P
 from ..ir.dtypes import DType
@@ -15,6 +15,9 @@ from ..ir.primitives import Kind, Primitive
 from ..ir.sym import hint, same
 from ..machine.costs import Work
 from .index import Axis, Chunk, Digit, Index, Lookup
+
+if TYPE_CHECKING:
+    from ..codegen.triton.kernel import Part
 
 
 class Expr:
@@ -186,7 +189,7 @@ class Kernel:
         self.written = list(dict.fromkeys(store.buffer for store in stores))
         read = dict.fromkeys(load.buffer for load in self.loads)
         self.buffers: list[Node] = [b for b in read if b not in self.written] + self.written
-        self.part: Any = None  # how it reads in a bundle, once a target has printed that
+        self.part: Part | None = None  # how it reads in a bundle, once a target has printed that
 
     def _take_vector_axis(self) -> Axis:
         """Remove the innermost of the rows' axes and give it, or the next if that one is very short."""

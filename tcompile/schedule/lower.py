@@ -6,7 +6,7 @@ Here arithmetic on half types becomes arithmetic in float32, with a cast whereve
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ _EXACT = (P.Neg, P.Abs, P.Where, P.Maximum, P.Minimum, P.Floor, P.Round, P.Max, 
 def lower(
     roots: Sequence[Root],
     count: int,
-    columns: Any,
+    columns: int | None,
     realized: set[Node],
     places: Places,
     stored: Container[Node],
@@ -87,7 +87,7 @@ class Lowering:
         self.chunk: Chunk | None = None
         self.realized, self.places = realized, places
         self.computed: dict[Node, Expr] = {}  # fusion has shown that these are wanted right here
-        self._exprs: dict[Any, Expr] = {}
+        self._exprs: dict[Hashable, Expr] = {}
         self._elements: dict[tuple[Node, Coordinates], Expr] = {}
         self._lookups: dict[tuple[Expr, str], Lookup] = {}
 
@@ -214,7 +214,7 @@ class Lowering:
         running.origin = running.origin or node.origin
         return self._rounded(node, self._cast(running, node.dtype.wide))
 
-    def _constant(self, value: Any, dtype: DType) -> Expr:
+    def _constant(self, value: float | Symbolic, dtype: DType) -> Expr:
         if not dtype.is_half:
             return self._expr(P.Full, dtype, params=(value,))
         if isinstance(value, Symbolic):

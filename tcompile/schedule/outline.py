@@ -6,7 +6,7 @@ Such groups share one kernel, which is lowered and printed once.
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ..ir import primitives as P
 from ..ir.graph import Node, exact_key
@@ -43,7 +43,7 @@ def outline(
     roots: Sequence[Root],
     realized: Container[Node],
     places: Places,
-    sizes: tuple[Any, ...] = (),
+    sizes: tuple[int | None, ...] = (),
     marks: Sequence[Container[Node]] = (),
 ) -> Outline:
     """A key that is equal for groups that do the same work, and the nodes that it refers to.
@@ -61,7 +61,7 @@ def outline(
             nodes.append(node)
         return numbers[node]
 
-    key: list[Any] = [
+    key: list[Hashable] = [
         number(value) if isinstance(value, Node) else exact_key(value)
         for root in roots
         for name, value in vars(root).items()
@@ -92,7 +92,7 @@ def _body_key(body: Body) -> Hashable:
     nodes = [*body.graph.inputs, *body.graph.nodes()]
     numbers = {node: ("node", number) for number, node in enumerate(nodes)}
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> Hashable:
         if isinstance(value, list | tuple):
             return tuple(map(plain, value))
         return numbers[value] if isinstance(value, Node) else exact_key(value)

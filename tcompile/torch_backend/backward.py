@@ -144,7 +144,12 @@ Compiled._backward_cls.saved_tensors = ()
 
 
 def _sum(grads: Grads, more: Grads) -> Grads:
-    return [b if a is None else a if b is None else a + b for a, b in zip(grads, more)]
+    def add(a: torch.Tensor | None, b: torch.Tensor | None) -> torch.Tensor | None:
+        if a is None or b is None:
+            return b if a is None else a
+        return a + b
+
+    return list(map(add, grads, more))
 
 
 def _will_run(node: torch.autograd.graph.Node) -> bool:
@@ -298,5 +303,5 @@ def _connect_higher(
     reachable = {x._storage: exported[id(x)] for x in reversed(results) if x is not None}
     saved = SavedValues(node, reachable)
     link = Link(node, places, saved, lower.gpus, lower.has_second_derivative, is_higher=True)
-    outputs = link.connect(inputs, outputs)
-    exported.update({id(x): outputs[x._output_nr] for x in own})
+    connected = link.connect(inputs, outputs)
+    exported.update({id(x): connected[x._output_nr] for x in own})

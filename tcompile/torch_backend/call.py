@@ -212,12 +212,12 @@ class SegmentCall:
         saved = SavedValues(node, seen)
         link = Link(node, self._trained, saved, self._gpus, self._has_second_derivative)
         if self._relay is None:
-            outputs = link.connect(inputs, outputs)
+            connected = link.connect(inputs, outputs)
         else:
-            outputs = connect_with_relay(link, inputs, outputs, *self._relay)
-        for place, output in zip(self._computed, outputs):
+            connected = connect_with_relay(link, inputs, outputs, *self._relay)
+        for place, output in zip(self._computed, connected):
             tensors[place] = output
-        for place, output in zip(self._rebased, outputs[len(self._computed) :]):
+        for place, output in zip(self._rebased, connected[len(self._computed) :]):
             tensors[place].copy_(output)  # of memory onto itself, so it only gives the new history
         return True
 

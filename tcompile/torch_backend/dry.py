@@ -65,7 +65,7 @@ def _launching_nothing() -> Iterator[None]:
     """A Triton kernel that Dynamo leaves out of its graphs only fills tensors, so it is skipped."""
 
     @torch.compiler.disable
-    def skip(kernel: object, *args: Any, **kwargs: Any) -> None:
+    def skip(kernel: Any, *args: Any, **kwargs: Any) -> None:
         name = getattr(kernel, "base_fn", kernel).__name__
         reason = f"the Triton kernel {name} is launched outside any graph"
         events.emit("break", function=name, reason=reason, file=None, line=None)

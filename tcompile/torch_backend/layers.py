@@ -92,7 +92,9 @@ def attention(
         scores = scores.masked_fill((mask[:, None, None] if is_padding else mask) != 0, -math.inf)
     weights = scores.softmax(-1)
     result = F.linear((weights @ v).transpose(1, 2).flatten(2), proj_weight, proj_bias)
-    return result, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
+    if not need_weights:
+        return result, None
+    return result, weights.mean(1) if average_attn_weights else weights
 
 
 def encoder_layer(x: Tensor, embed_dim: int, num_heads: int, *rest: Any) -> Tensor:

@@ -93,7 +93,9 @@ def _example_as_on_gpu(
 
     def changed(x: Any) -> Any:
         is_half = isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16)
-        return x.float() if is_half and widens else HOST if is_gpu(x) else x
+        if is_half and widens:
+            return x.float()
+        return HOST if is_gpu(x) else x
 
     args = tuple(map(changed, args))
     kwargs = {key: changed(x) for key, x in kwargs.items()}

@@ -69,7 +69,7 @@ class Logits(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: FunctionCtx, grad: torch.Tensor | None) -> tuple[None, torch.Tensor | None]:
+    def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[None, torch.Tensor | None]:
         relayed = ctx.next_functions[0][0].link.relayed
         this = relayed.in_pass(this_backward())
         if torch.is_grad_enabled() and relayed.logits not in this.histories:

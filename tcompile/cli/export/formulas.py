@@ -64,7 +64,7 @@ def _terms(names: list[str], is_whole: bool, known: Sequence[str]) -> Iterator[s
         yield from (f"({text}){times}" for times in ("", *(f" * {name}" for name in names)))
 
 
-def _line(scale: Any, term: str, shift: Any) -> str:
+def _line(scale: float, term: str, shift: float) -> str:
     text = term if scale == 1 else f"{scale!r} * {term}"
     return f"{text} {'+' if shift > 0 else '-'} {abs(shift)!r}" if shift else text
 

@@ -26,14 +26,14 @@ class Defined(NamedTuple):
         Any, ...
     ]  # as a launch's. They, and the conditions, may mention the tile's sides
     conditions: list[str]
-    held: Any = None  # the length of a row, if the tile must be as wide as that
+    held: int | None = None  # the length of a row, if the tile must be as wide as that
     # For a kernel with tensor descriptors: the places of the arguments that must be multiples of
     # 16, and the kernel for when they are not.
     needs_aligned: tuple[int, ...] = ()
     plain: str | None = None
 
 
-def _options(code: Any) -> dict[str, int]:
+def _options(code: TritonFunction) -> dict[str, int]:
     return {"num_warps": code.warps, "num_stages": code.stages}
 
 
@@ -63,7 +63,7 @@ class Kernels:
         name = self._add_module(module(found.definition), code.name, found.tile | _options(code))
         return Defined(name, found.scalars, found.conditions, found.held)
 
-    def _choice(self, code: Any, is_plain: bool = False) -> int:
+    def _choice(self, code: TritonFunction, is_plain: bool = False) -> int:
         forms = [code, *code.alternatives]
         built, *rest = (x for x in forms if not (is_plain and x.needs_aligned))
         if has_triton():
@@ -72,7 +72,7 @@ class Kernels:
             ).function
         return [(x.source, _options(x)) for x in forms].index((built.source, _options(built)))
 
-    def _add_as_it_is(self, code: Any) -> str:
+    def _add_as_it_is(self, code: TritonFunction) -> str:
         head = f"def {code.name}({', '.join(annotated(code.signature))})"
         source = re.sub(rf"def {code.name}\(.*?\)", head, code.source, count=1)
         return self._add_module(source, code.name, _options(code))

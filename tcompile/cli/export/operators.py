@@ -51,7 +51,7 @@ class Operator:
         name: str,
         scope: Scope,
         half: Half,
-        pointers: dict[Any, dict[str, str]],
+        pointers: dict[TritonFunction, dict[str, str]],
         inputs: Sequence[Variable],
         outputs: dict[int, Variable],
         written: Sequence[int] = (),
@@ -168,7 +168,7 @@ class Operator:
             if freed and phase is not plan.phases[-1]:
                 yield f"del {', '.join(freed)}"
 
-    def _pointer(self, slot: int, offset: Any, dtype: dtypes.DType) -> str:
+    def _pointer(self, slot: int, offset: int, dtype: dtypes.DType) -> str:
         if dtype is self._types[slot] and same(offset, 0):
             return self._names[slot]
         further = "" if same(offset, 0) else f", {self._scope.spell(offset)}"

@@ -58,7 +58,7 @@ class _Code(str):
     __repr__ = str.__str__
 
 
-def _literal(value: Any) -> str:
+def _literal(value: object) -> str:
     """Python for a value, in which strings stay strings."""
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...ir.extern import Strided
 from ...ir.graph import Node, operand_bytes, strided
@@ -28,20 +27,20 @@ LINE_BYTES = 64
 
 @dataclass(frozen=True)
 class _Axis:
-    taps: Any = 1
+    taps: int = 1
     dilation: int = 1
     before: int = 0
     step: int = 1
     phases: int = 1
-    source_length: Any = 1
-    source_stride: Any = 0
-    target_length: Any = 1
-    target_stride: Any = 0
-    weight_stride: Any = 0
+    source_length: int = 1
+    source_stride: int = 0
+    target_length: int = 1
+    target_stride: int = 0
+    weight_stride: int = 0
     box: int = 1
 
     @property
-    def positions(self) -> Any:
+    def positions(self) -> int:
         return ceil_div(self.target_length, self.phases)
 
     @property
@@ -50,11 +49,11 @@ class _Axis:
         return count if isinstance(count, int) else max(hint(count), USUAL_LENGTH)
 
     @property
-    def boxes(self) -> Any:
+    def boxes(self) -> int:
         return ceil_div(self.positions, self.box)
 
     @property
-    def _covered(self) -> Any:
+    def _covered(self) -> int:
         """The elements of the source from a box's first window to its last."""
         reach = ceil_div((self.taps - 1) * self.dilation, self.phases)
         return (self.box - 1) * self.step + reach + 1
@@ -64,10 +63,10 @@ class _Axis:
         return hint(self.taps) * self.box < hint(self._covered)
 
     @property
-    def extent(self) -> Any:
+    def extent(self) -> int:
         return self.taps * self.box if self.taps_apart else self._covered
 
-    def scalars(self) -> list[Any]:
+    def scalars(self) -> list[int]:
         return [
             *(self.taps, self.dilation, self.before, self.step, self.phases),
             *(self.box, self.boxes, self.extent, int(self.taps_apart)),
@@ -123,8 +122,8 @@ class _Problem:
         self.lanes = chip.processor.vector_bytes // self.itemsize
         self.is_weight = routine.gives == "weight"
         self.source, other = _operand(node.inputs[0]), _operand(node.inputs[1])
-        self.target: tuple[Strided, Any]
-        self.weight: tuple[Strided, Any]
+        self.target: tuple[Strided, int]
+        self.weight: tuple[Strided, int]
         result = Strided.dense(shape, routine.order, node.dtype), 0
         self.target, self.weight = (other, result) if self.is_weight else (result, other)
         self.axes = _axes(routine, self.source[0], self.target[0], self.weight[0])
@@ -193,19 +192,19 @@ class _Problem:
             else:
                 return
 
-    def _positions(self) -> Any:
+    def _positions(self) -> int:
         return math.prod(axis.positions for axis in self.axes)
 
     def _in_a_box(self) -> int:
         return math.prod(axis.box for axis in self.axes)
 
-    def units(self) -> Any:
+    def units(self) -> int:
         blocks = self.groups * ceil_div(self.columns, self.column_block)
         if self.is_weight:
             return blocks * ceil_div(self.channels, self.channel_block) * self.pieces
         return blocks * math.prod(axis.boxes for axis in self.axes)
 
-    def _pitch(self, count: Any) -> Any:
+    def _pitch(self, count: int) -> int:
         """The distance between positions that each hold this many elements.
 
         Positions that are a large power of two apart would fall into a few sets of the cache.
@@ -213,12 +212,12 @@ class _Problem:
         is_round = hint(count) * self.itemsize % (4 * LINE_BYTES) == 0
         return count + LINE_BYTES // self.itemsize if is_round else count
 
-    def _pitches(self) -> tuple[Any, int]:
+    def _pitches(self) -> tuple[int, int]:
         """The distances between positions in the band, and in the stage."""
         in_band = self.column_block if self.is_depthwise else self.channel_block
         return self._pitch(in_band), self._pitch(self.column_block)
 
-    def _buffers(self) -> list[Any]:
+    def _buffers(self) -> list[int]:
         """The bytes of the band, the stage, the weights and the tables."""
         band_pitch, stage_pitch = self._pitches()
         phases = math.prod(x.phases for x in self.axes)
@@ -233,7 +232,7 @@ class _Problem:
         sizes = [ceil_div(n * self.itemsize, LINE_BYTES) * LINE_BYTES for n in elements]
         return [*sizes, 8 * offsets]
 
-    def scalars(self) -> tuple[Any, list[Any]]:
+    def scalars(self) -> tuple[int, list[int]]:
         """The bytes of scratch memory, and the fields of C's `Problem`."""
         sizes = self._buffers()
         (source, source_start), (target, target_start) = self.source, self.target
@@ -248,7 +247,7 @@ class _Problem:
         return sum(sizes), fields + [number for axis in self.axes for number in axis.scalars()]
 
 
-def _operand(x: Node) -> tuple[Strided, Any]:
+def _operand(x: Node) -> tuple[Strided, int]:
     """An operand's layout, and the element of its buffer at which it starts."""
     layout = strided(x)
     assert layout is not None

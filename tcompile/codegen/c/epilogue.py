@@ -91,7 +91,12 @@ class EpiloguePrinter(TilePrinter):
                 continue
             step = index.stride(rows[-1])
             is_large = size_hint(buffer) > self.chip.processor.second_cache
-            if is_large and hint(step) and same(index.stride(self.tiled.column), 1):
+            if (
+                is_large
+                and step is not None
+                and hint(step)
+                and same(index.stride(self.tiled.column), 1)
+            ):
                 places.append((buffer.dtype, f"{place} + {self.size(ROWS_AHEAD * step)}"))
         return places
 

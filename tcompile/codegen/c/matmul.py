@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir.dtypes import DType, float32
 from ...ir.graph import Node, operand_bytes, strided
@@ -38,18 +38,18 @@ class Shares(NamedTuple):
 
     by_columns: bool  # whether the strips are of columns, or of rows
     strip: int
-    strips: Any
+    strips: int
     parts: int
-    part: Any  # its length
+    part: int  # its length
 
     @property
-    def units(self) -> Any:
+    def units(self) -> int:
         """The number of units of work for each matrix."""
         return self.parts * self.strips
 
 
 def share_out(
-    matrices: Any, rows: Any, columns: Any, row_strip: int, packs_rows: bool, chip: Chip
+    matrices: int, rows: int, columns: int, row_strip: int, packs_rows: bool, chip: Chip
 ) -> Shares:
     """Divide a matmul among the threads.
 
@@ -64,7 +64,7 @@ def share_out(
     strip, step = (WIDEST_PANEL, row_strip) if by_columns else (row_strip, WIDEST_PANEL)
     strips = ceil_div(length, strip)
 
-    def part_length(parts: int, size: Any) -> Any:
+    def part_length(parts: int, size: int) -> int:
         return ceil_div(size, parts * step) * step
 
     def cost(parts: int) -> float:

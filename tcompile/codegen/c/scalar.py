@@ -25,7 +25,9 @@ _STAY_IN_RANGE = (P.Where, P.Maximum, P.Minimum, P.And, P.Or, P.Xor)
 
 def register(dtype: DType) -> str:
     """The type of a lane that holds this dtype."""
-    return dtype.short if dtype.itemsize >= 4 else "f32" if dtype.kind == FLOAT else "i32"
+    if dtype.itemsize >= 4:
+        return dtype.short
+    return "f32" if dtype.kind == FLOAT else "i32"
 
 
 def wrapped(text: str, dtype: DType) -> str:
@@ -42,18 +44,16 @@ def constant(value: Any, dtype: DType, scalars: Scalars) -> str:
         return wrapped(f"splat_{register(dtype)}({name})", dtype)
     with np.errstate(all="ignore"):
         value = converted(value, dtype).item()
-    if dtype.kind != FLOAT:
-        text = (
-            str(-value)
-            if dtype is bool_
-            else f"{value + 1}LL - 1"
-            if value == -(2**63)
-            else str(value)
-        )
+    if dtype is bool_:
+        text = str(-value)  # a mask has all its bits set
+    elif dtype.kind != FLOAT:
+        text = f"{value + 1}LL - 1" if value == -(2**63) else str(value)
     elif math.isfinite(value):
         text = repr(float(value)) if dtype.itemsize == 8 else f"{np.float32(value)!s}f"
+    elif math.isnan(value):
+        text = '__builtin_nanf("")'
     else:
-        text = '__builtin_nanf("")' if math.isnan(value) else "INF" if value > 0 else "-INF"
+        text = "INF" if value > 0 else "-INF"
     return f"splat_{register(dtype)}({text})"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ...ir import primitives as P
 from ...ir.dtypes import INTEGER, float32
@@ -287,7 +286,7 @@ class Schedule:
                     found.append((load, rows))
         return found
 
-    def sharing(self) -> tuple[Any, Any, Any]:
+    def sharing(self) -> tuple[int, int, int]:
         """The number of units of work, how many a thread takes at once, and its scratch bytes."""
         kernel = self.kernel
         units = self.tasks * math.prod(ceil_div(a.extent, size) for a, size in self.blocks.items())

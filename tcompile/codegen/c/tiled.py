@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...ir.dtypes import DType
 from ...ir.sym import ceil_div, same
 from ...machine.chips import Chip
@@ -47,7 +45,7 @@ class TilePrinter(Printer):
         self._scratch_bytes = self.schedule.sharing()[2]
         self._libraries: list[DType] = []
 
-    def finish(self, units: Any, grain: int) -> Launch:
+    def finish(self, units: int, grain: int) -> Launch:
         tiled, head = self.tiled, Writer(braces=True)
         for number, (buffer, name) in enumerate(self.names.items()):
             const = "" if buffer in tiled.written else "const "
@@ -64,14 +62,14 @@ class TilePrinter(Printer):
         code = CFunction(source, self.chip.processor.flags)
         return Launch(tiled.name, "c", code, (*scalars, *called), tiled.work())
 
-    def reserve(self, name: str, dtype: DType, count: Any) -> str:
+    def reserve(self, name: str, dtype: DType, count: int) -> str:
         self._scratch(
             f"{dtype.short} *{name} = (void *)(scratch + {self.size(self._scratch_bytes)});"
         )
         self._scratch_bytes += ceil_div(count * dtype.itemsize, 64) * 64
         return name
 
-    def reserve_packed(self, name: str, dtype: DType, depth: Any, columns: Any) -> str:
+    def reserve_packed(self, name: str, dtype: DType, depth: int, columns: int) -> str:
         return self.reserve(name, dtype, (depth + 1) * padded(columns))
 
     def at(self, matrix: Matrix, row: str | None = None, column: str | None = None) -> str:
@@ -85,12 +83,12 @@ class TilePrinter(Printer):
         offsets = steps if start == "0" else [start, *steps]
         return " + ".join([self.names[matrix.buffer], *offsets])
 
-    def call(self, dtype: DType, function: str, *arguments: Any) -> None:
+    def call(self, dtype: DType, function: str, *arguments: int | str) -> None:
         if dtype not in self._libraries:
             self._libraries.append(dtype)
         texts = (x if isinstance(x, str) else self.size(x) for x in arguments)
         self.out(f"{dtype.short}_blocks.{function}({', '.join(texts)});")
 
 
-def padded(columns: Any) -> Any:
+def padded(columns: int) -> int:
     return ceil_div(columns, WIDEST_PANEL) * WIDEST_PANEL

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from ...ir.graph import Node
 from ...ir.sym import same, source
 from ...machine.costs import Work
 from ...runtime.plan import Launch
@@ -60,7 +61,7 @@ def generate(whole: Step) -> Launch:
         numbers.append((f"n{len(numbers)}", kind, value))
         return numbers[-1][0]
 
-    def count(value: Any) -> str:
+    def count(value: int) -> str:
         return str(value) if isinstance(value, int) else number(value)
 
     out("program = tl.program_id(0)")
@@ -104,7 +105,7 @@ def generate(whole: Step) -> Launch:
     return Launch(name, "triton", function, (start, *(value for _, _, value in numbers)), work)
 
 
-def _families(bundle: Bundle, pointers: dict[Any, str]) -> list[_Family]:
+def _families(bundle: Bundle, pointers: dict[Node, str]) -> list[_Family]:
     families: dict[tuple[str, str], _Family] = {}
     printed = cache(_printed)
     for step in bundle.steps:

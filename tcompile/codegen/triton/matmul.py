@@ -193,7 +193,7 @@ class MatmulPrinter(TilePrinter):
 
     def _epilogue(self, totals: list[str]) -> None:
         products, stores = self.tiled.products, self.tiled.stores
-        scope = {
+        scope: Scope = {
             p.load: scalar.to_store(total, p.load.dtype, float32)
             for p, total in zip(products, totals)
         }

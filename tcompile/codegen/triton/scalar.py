@@ -113,22 +113,22 @@ def to_store(text: str, dtype: DType, source: DType) -> str:
     return text if source is dtype else f"({text}).to({type_name(dtype)})"
 
 
-def _number(value: Any, dtype: DType) -> Any:
+def _number(value: float, dtype: DType) -> float:
     with np.errstate(all="ignore"):
         held = converted(value, dtype).item()
     return float(held) if dtype.kind == FLOAT else int(held)
 
 
-def _digits(number: Any, dtype: DType) -> str:
+def _digits(number: float, dtype: DType) -> str:
     digits = str(np.float32(number)) if dtype.wide is float32 else repr(number)
     return digits if math.isfinite(number) else f'float("{digits}")'
 
 
-def _is_negative_zero(number: Any) -> bool:
+def _is_negative_zero(number: float) -> bool:
     return number == 0 and math.copysign(1, number) < 0  # Triton makes any zero +0.0
 
 
-def literal(value: Any, dtype: DType) -> str | None:
+def literal(value: float | Symbolic, dtype: DType) -> str | None:
     """A bare number, if Triton takes it for an int32 or a float32 that has exactly this value."""
     if isinstance(value, Symbolic) or dtype.wide.itemsize < 4:
         return None
@@ -140,7 +140,7 @@ def literal(value: Any, dtype: DType) -> str | None:
     return _digits(number, dtype) if normal or special else None
 
 
-def constant(value: Any, dtype: DType, scalars: Scalars, shape: str = "()") -> str:
+def constant(value: float | Symbolic, dtype: DType, scalars: Scalars, shape: str = "()") -> str:
     if isinstance(value, Symbolic):  # an argument, and so a scalar
         if dtype is bool_:
             return f"{scalars(value)} != 0"

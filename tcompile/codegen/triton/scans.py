@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir import primitives as P
 from ...ir.dtypes import FLOAT, DType, int32
@@ -20,7 +20,7 @@ class _Part(NamedTuple):
 
     suffix: str
     dtype: DType
-    neutral: Any
+    neutral: float
     term: str  # for a stretch of one element, with the scan's operands as {0} and {1}
 
 

@@ -152,7 +152,7 @@ class Sweep:
         first, last = f"{first} if edge else {self._clear_first}", f"{last} if edge else clear_last"
         return self._loop(first, last, start, has_edges=True)
 
-    def _at_edges(self, text: str, within: object = True, dtype: DType = bool_) -> str:
+    def _at_edges(self, text: str, within: float = True, dtype: DType = bool_) -> str:
         return f"{text} if edge else {scalar.constant(within, dtype, self._printer.size)}"
 
     def inside(self, positions: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir import primitives as P
 from ...ir.dtypes import DType
@@ -60,13 +60,13 @@ class TilePrinter:
         self.in_tile = " & ".join(self.values.masks) or None
         self.out, self.assign = self.values.out, self.values.assign
 
-    def end(self, count: Any) -> str:
+    def end(self, count: int) -> str:
         """The text for the end of a loop. Triton would take 2**31 for unsigned, and compare it as
         signed.
         """
         return f"tl.cast({self.size(count)}, tl.int64)" if self.widen else self.size(count)
 
-    def side(self, positions: str, extent: Any, block: int) -> Side:
+    def side(self, positions: str, extent: int, block: int) -> Side:
         whole = divide(extent, block) is not None
         return Side(positions, None if whole else f"({positions} < {self.size(extent)})")
 
@@ -99,7 +99,7 @@ class TilePrinter:
 
 
 def launch(
-    tiled: Tiled, head: scalar.Head, programs: Any, choices: list[tuple[str, int, int]]
+    tiled: Tiled, head: scalar.Head, programs: int, choices: list[tuple[str, int, int]]
 ) -> Launch:
     """The launch of a tiled kernel.
 

@@ -28,7 +28,7 @@ class Tunable(NamedTuple):
     tile: dict[str, int]  # the sides that were chosen
     scalars: tuple[Any, ...]  # as a launch's, in terms of the sizes and the sides
     conditions: list[str]  # on the sides
-    held: Any  # the length of a row, if the tile must be as wide as that
+    held: int | None  # the length of a row, if the tile must be as wide as that
 
 
 class _Scalars(Scalars):

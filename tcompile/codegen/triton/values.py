@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ...ir import primitives as P
@@ -22,7 +22,7 @@ LONGEST_UNNAMED = 44  # characters
 LONGEST_QUOTE = 96
 ALL_AXES = -1
 
-Scope = dict[Any, str]  # the text of each Expr and Index that can be used at some point
+Scope = dict[Expr | Index, str]  # the text of each that can be used at some point
 
 _STEMS = {
     P.Sum: "total",
@@ -63,7 +63,7 @@ class Values:
         self._uses = Counter[Any](arg for expr in kernel.exprs for arg in expr.args)
         self._uses.update(expr for store in kernel.stores for expr in store.needs())
         self._uses.update(index for _, index in kernel.accesses())
-        self._names: dict[Any, str] = {}
+        self._names: dict[Hashable, str] = {}
         self._stems = Counter[str]()
         self._quoted: set[str] = set()
 
@@ -81,8 +81,9 @@ class Values:
 
     def _stem(self, expr: Expr) -> str:
         if expr.op is P.Input:
-            by_column = expr.axes & self.kernel.column_axes
-            return "x" if by_column else "per_row" if expr.axes else "scalar"
+            if expr.axes & self.kernel.column_axes:
+                return "x"
+            return "per_row" if expr.axes else "scalar"
         if expr.op is P.Cast:
             return self._stem(expr.args[0])
         return _STEMS.get(expr.op, expr.op.name)

@@ -131,8 +131,8 @@ class Scores:
         rows = set()
         for product in self.products:
             left, right = self.layout(product)[-2:]
-            other = left if right == (self.column,) else right if left == (self.column,) else ()
-            if not other:
+            other = left if right == (self.column,) else right
+            if (self.column,) not in (left, right) or not other:
                 raise CannotFuse("the softmax does not run along a side of a matrix of scores")
             rows.add(max(reversed(other), key=lambda dim: hint(dim.size)))  # not folded heads
             depth = hint(product.inputs[0].shape[-1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ def constant(value: Any) -> Steps:
     return Steps((), (value,))
 
 
-def combined(function: Any, *operands: Steps) -> Steps:
+def combined(function: Callable[..., Any], *operands: Steps) -> Steps:
     """`function` of the operands' values, at each distance."""
     edges = sorted({edge for each in operands for edge in each.edges})
     starts = [edges[0] - 1, *edges] if edges else [0]

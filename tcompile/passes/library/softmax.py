@@ -142,7 +142,9 @@ class Algebra:
             kept = operands[1] is logits
 
             def chosen(condition: bool, fill: float, added: float) -> float:
-                return added if condition == kept else -math.inf if fill <= lowest else math.nan
+                if condition == kept:
+                    return added
+                return -math.inf if fill <= lowest else math.nan
 
             return logits._replace(mask=combined(chosen, *others, logits.mask))
         if op is P.Mul or (op is P.Div and a is logits):

@@ -106,7 +106,7 @@ _FAULTY_WHEN_SPLIT, _DEEPEST_TILE = 66, 128
 
 
 @cache
-def load() -> Any:
+def load() -> ctypes.CDLL:
     """The library that this process has already, as it does with PyTorch, or else the wheel's."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -127,7 +127,7 @@ class Cublas:
         self.name = f"cuBLAS {version // 10000}.{version // 100 % 100}.{version % 100}"
         self._handle: int | None = None
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: object) -> None:
         status = self.functions[name](*arguments)
         if status == CUBLAS_STATUS_NOT_SUPPORTED:
             raise Refused(f"{name} does not support it")
@@ -141,13 +141,15 @@ class Cublas:
             self._handle = made.value
         return self._handle
 
-    def create(self, owner: object, kind: str, *arguments: Any) -> _Handle:
+    def create(self, owner: object, kind: str, *arguments: object) -> _Handle:
         """A descriptor, which is host memory, for as long as `owner` lives."""
         self.call(f"cublasLt{kind}Create", byref(made := _Handle()), *arguments)
         weakref.finalize(owner, self.functions[f"cublasLt{kind}Destroy"], made).atexit = False
         return made
 
-    def set(self, kind: str, descriptor: _Handle, attribute: int, value: Any) -> None:
+    def set(
+        self, kind: str, descriptor: _Handle, attribute: int, value: ctypes._SimpleCData[Any]
+    ) -> None:
         size = ctypes.sizeof(value)
         self.call(f"cublasLt{kind}SetAttribute", descriptor, attribute, byref(value), size)
 
@@ -184,7 +186,7 @@ class _Matmul:
         self._algorithm = self._choose(problem)
         self.workspace_bytes = self._algorithm.workspaceSize
 
-    def _set(self, attribute: int, value: Any) -> None:
+    def _set(self, attribute: int, value: ctypes._SimpleCData[Any]) -> None:
         self._cublas.set("MatmulDesc", self._description, attribute, value)
 
     def _layout(self, x: Strided, transposes: int | None) -> _Handle:
@@ -209,7 +211,7 @@ class _Matmul:
         cublas, settings, dtype = self._cublas, problem.settings, problem.operands[0].dtype
         preference = cublas.create(self, "MatmulPreference")
 
-        def prefer(attribute: int, value: Any) -> None:
+        def prefer(attribute: int, value: ctypes._SimpleCData[Any]) -> None:
             cublas.set("MatmulPreference", preference, attribute, value)
 
         room = 32 << 20 if int(cublas.chip.architecture) >= 90 else 4 << 20

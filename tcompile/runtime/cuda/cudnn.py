@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 from ...ir.dtypes import DType, float32, float64
@@ -20,7 +21,7 @@ OLDEST_FOR_ATTENTION = 91501  # before it, results are wrong in too many cases t
 
 
 @cache
-def load() -> Any:
+def load() -> ModuleType:
     """The front end, on the cuDNN that this process has already, or else on the wheel's."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -54,7 +55,7 @@ def check_known_faults(problem: Problem, version: int, chip: Chip) -> None:
 
 
 class Cudnn:
-    def __init__(self, frontend: Any, chip: Chip) -> None:
+    def __init__(self, frontend: ModuleType, chip: Chip) -> None:
         self.frontend, self.chip, self.version = frontend, chip, frontend.backend_version()
         self.name = f"{version_name(self.version)} with front end {frontend.__version__}"
         self._handle: Any = None

@@ -124,20 +124,20 @@ class Gpu:
         self.lock.release()
         self.driver.get("cuCtxPopCurrent_v2")
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: object) -> None:
         self.driver.call("cuCtxPushCurrent_v2", self.context)
         try:
             self.driver.call(name, *arguments)
         finally:
             self.driver.get("cuCtxPopCurrent_v2")
 
-    def get(self, name: str, *arguments: Any) -> Any:
+    def get(self, name: str, *arguments: object) -> Any:
         with self as driver:
             while self._garbage:
                 driver.call(*self._garbage.pop())
             return driver.get(name, *arguments)
 
-    def destroy_with(self, owner: Any, function: str, handle: int) -> None:
+    def destroy_with(self, owner: object, function: str, handle: int) -> None:
         """Destroy a driver's handle some time after `owner` has gone.
 
         It waits because a finalizer is no place to call the driver.
@@ -220,7 +220,7 @@ class Gpu:
         event.record(stream)
         return event
 
-    def milliseconds(self, work: Callable[[], Any]) -> float:
+    def milliseconds(self, work: Callable[[], object]) -> float:
         """How long the current stream takes over what `work` puts on it, by the device's clock."""
         start, end = Event(self, 0), Event(self, 0)
         start.record(self.current.stream)

@@ -172,7 +172,7 @@ class Driver:
                 f"{error}. Check the GPU with nvidia-smi, and CUDA_VISIBLE_DEVICES.", error.code
             ) from None
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: object) -> None:
         code = self._functions[name](*arguments)
         if code:
             raise self.error(name, code)
@@ -188,7 +188,7 @@ class Driver:
     def address_of(self, name: str) -> int:
         return address_of(self._functions[name])
 
-    def get(self, name: str, *arguments: Any) -> Any:
+    def get(self, name: str, *arguments: object) -> Any:
         """Call a function whose first parameter receives its result, and give that."""
         result = PROTOTYPES[name][0]._type_()
         self.call(name, ctypes.byref(result), *arguments)

@@ -71,7 +71,7 @@ def fastest(
     return choices[best]
 
 
-def _described(choice: KernelLaunch | LibraryLaunch) -> Any:
+def _described(choice: KernelLaunch | LibraryLaunch) -> object:
     """A choice's part of the key under which a winner is remembered.
 
     Numbers within a factor of two are alike.

@@ -20,7 +20,7 @@ from ...ir.layout import inverse, strides_in_order
 from ...ir.routines import ALIGNMENT, AttentionBackward, AttentionForward, Convolution
 from .. import cache as disk
 from ..memo import compiler_version
-from ..memory import size_class
+from ..memory import Buffer, size_class
 from .provider import LibraryError, Problem, Provider, Refused
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def _compare(gpu: Gpu, provider: Provider, sample: Problem) -> str | None:
     return None
 
 
-def _values_for(sample: Problem) -> list[Any]:
+def _values_for(sample: Problem) -> list[np.ndarray]:
     """Operands on which to try a library.
 
     They are random, except for a forward's results: with others, the weights would overflow.
@@ -123,7 +123,7 @@ def _values_for(sample: Problem) -> list[Any]:
     return values
 
 
-def _laid_out(values: Any, layout: Strided) -> Any:
+def _laid_out(values: np.ndarray | float, layout: Strided) -> np.ndarray:
     """The values in this layout. Its gaps, if it has any, hold NaNs."""
     array = np.full(layout.meta.span(), np.nan, layout.dtype.numpy)
     steps = [stride * array.itemsize for stride in layout.strides]
@@ -131,14 +131,14 @@ def _laid_out(values: Any, layout: Strided) -> Any:
     return array
 
 
-def _uploaded(gpu: Gpu, values: Any, layout: Strided) -> Any:
+def _uploaded(gpu: Gpu, values: np.ndarray | float, layout: Strided) -> Buffer:
     array = _laid_out(values, layout)
     block = gpu.allocate(size_class(array.nbytes))
     gpu.upload(block.address, array.ctypes.data, array.nbytes)
     return block
 
 
-def _downloaded(gpu: Gpu, block: Any, layout: Strided) -> Any:
+def _downloaded(gpu: Gpu, block: Buffer, layout: Strided) -> np.ndarray:
     """A block's values on the host, in memory's order and with its gaps."""
     array = np.empty(layout.meta.span(), layout.dtype.numpy)
     gpu.download(array.ctypes.data, block.address, array.nbytes)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ...machine.chips import Chip
@@ -41,7 +42,7 @@ def without_comments(source: str) -> str:
     return re.sub(r"(?m)^ *#.*\n?", "", source)
 
 
-def import_triton() -> Any:
+def import_triton() -> ModuleType:
     try:
         import triton
     except ImportError as error:

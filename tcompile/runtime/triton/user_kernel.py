@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from ..locks import TRITON
 from . import installation
 from .function import TritonFunction
 from .toolchain import DoesNotFit, build, described
+
+if TYPE_CHECKING:
+    from triton import JITFunction
 
 Grid = tuple[int, int, int]
 _HALF = {"fp16": dtypes.float16, "bf16": dtypes.bfloat16}
@@ -63,8 +66,7 @@ class UserKernel(Callee, Protocol):
     def is_interpreted(self) -> bool: ...
 
     @property
-    def function(self) -> Any:
-        """Triton's `JITFunction`."""
+    def function(self) -> JITFunction: ...
 
     def variants(self, pointers: Sequence[int], numbers: Any) -> list[Callable[[], Variant]]: ...
 
@@ -82,7 +84,7 @@ def with_pointers(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 @cache
-def _binder(function: Any, chip: Chip) -> tuple[Any, Callable[..., Any]]:
+def _binder(function: JITFunction, chip: Chip) -> tuple[Any, Callable[..., Any]]:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
     from triton.runtime.jit import create_function_from_signature
@@ -94,7 +96,7 @@ def _binder(function: Any, chip: Chip) -> tuple[Any, Callable[..., Any]]:
 _built: dict[Any, TritonFunction] = {}
 
 
-def built(function: Any, variant: Variant, chip: Chip) -> tuple[TritonFunction, list[Any]]:
+def built(function: JITFunction, variant: Variant, chip: Chip) -> tuple[TritonFunction, list[Any]]:
     """The kernel for these arguments, and those that it takes: each a `Pointer`, or a number's bits."""
     import triton
 
@@ -111,7 +113,7 @@ def built(function: Any, variant: Variant, chip: Chip) -> tuple[TritonFunction, 
     return _built[key], passed
 
 
-def check_globals(function: Any) -> None:
+def check_globals(function: JITFunction) -> None:
     """Raise if a global has changed since the kernel was built with its value, as Triton does."""
     for (name, _), (value, scope) in function.used_global_vals.items():
         if scope.get(name) is not value and scope.get(name) != value:
@@ -132,7 +134,7 @@ def _passed(kinds: Any, values: Any) -> Iterator[Any]:
 
 
 def _build(
-    function: Any, chip: Chip, backend: Any, count: int, options: Any, *specialised: Any
+    function: JITFunction, chip: Chip, backend: Any, count: int, options: Any, *specialised: Any
 ) -> TritonFunction:
     """Build a user's kernel, in this process, since it may use any of its module's objects."""
     import triton
@@ -160,7 +162,7 @@ def _build(
 
 
 def buildable(
-    function: Any, variants: Sequence[Callable[[], Variant]], chip: Chip
+    function: JITFunction, variants: Sequence[Callable[[], Variant]], chip: Chip
 ) -> Iterator[tuple[int, Grid, TritonFunction, list[Any]]]:
     """Each variant's number and grid, and what `built` gives. As in Triton's autotuner, those are
     left out that fail an assertion or need more than the chip has, unless all do."""
