@@ -30,7 +30,7 @@ from ..runtime.locks import COMPILING
 from ..runtime.plan import Bound
 
 if TYPE_CHECKING:
-    from ..runtime.cuda.placement import PlacedPlan
+    from ..runtime.plan import Executable
 
 MOST_STEPS = 96  # an operator that loops is cut into pieces, which mostly repeat
 REMEMBERED = 20_000
@@ -183,7 +183,7 @@ class _Compiled(NamedTuple):
     row: Row  # the numbers that it was compiled for
     symbols: Symbols
     guards_hold: Callable[..., bool]
-    plan: PlacedPlan
+    plan: Executable
 
     def bind(self, row: Row) -> Bound | None:
         symbols = self.symbols.bind(row)

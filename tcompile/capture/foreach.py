@@ -19,7 +19,7 @@ from ..aot.foreach import ForeachProgram, RowType, SharedType, compile_foreach
 from ..codegen.records import ADDRESSES, FIRST_PIECE, PIECE, SIZE
 from ..core.dispatch import check_writable
 from ..core.state import state
-from ..core.storage import Block, Storage
+from ..core.storage import Storage
 from ..core.tensor import INFERENCE, Tensor, make_tensor
 from ..core.transfer import copy_to
 from ..ir.layout import CPU, Device, Meta, make_meta
@@ -27,9 +27,10 @@ from ..machine.backends import resolve_backend
 from ..runtime import devices
 from ..runtime.counters import launches
 from ..runtime.locks import COMPILING
+from ..runtime.memory import Buffer
 
 if TYPE_CHECKING:
-    from ..runtime.cuda.device import Gpu, Kernel
+    from ..runtime.cuda.device import Gpu, LoadedKernel
 
 Column = Sequence[Tensor]
 Shared = Sequence[float | Tensor]
@@ -227,8 +228,8 @@ class _Loaded(NamedTuple):
     ]  # the GPU, the stream, and the types of what is shared
     program: ForeachProgram
     table: np.ndarray  # on the host
-    block: Block  # the table's memory on the GPU
-    kernels: list[Kernel]
+    block: Buffer  # the table's memory on the GPU
+    kernels: list[LoadedKernel]
     result: Meta | None
 
 
@@ -291,7 +292,7 @@ class _Table:
         result = None if dtype is None else make_meta((self._pieces,), (1,), dtype, gpu.device)
         return _Loaded(purpose, program, table, block, list(map(gpu.kernel, functions)), result)
 
-    def _upload(self, gpu: Gpu, table: np.ndarray, block: Block) -> None:
+    def _upload(self, gpu: Gpu, table: np.ndarray, block: Buffer) -> None:
         """Copy the table to the GPU, after the earlier launches that read the old one."""
         records = table[1:].reshape(len(self.rows), -1)
         records[:, ADDRESSES : ADDRESSES + len(self._type.dtypes)] = self._addresses

@@ -11,22 +11,12 @@ import numpy as np
 from ..ir.graph import Node
 from ..ir.layout import Meta
 from ..runtime.locks import COMPILING
-from ..runtime.memory import array_at
+from ..runtime.memory import Buffer, array_at
 from ..runtime.ownership import other_holders
 
 if TYPE_CHECKING:
     from ..capture.eager_gpu import GpuWork
     from ..runtime.cuda.memory import DeviceBlock, ForeignBlock
-
-
-class Block(Protocol):
-    """Memory from an allocator, ours or PyTorch's. It is freed when the last reference goes."""
-
-    @property
-    def address(self) -> int: ...
-
-    @property
-    def nbytes(self) -> int: ...
 
 
 class Promise(NamedTuple):
@@ -42,7 +32,7 @@ class Reader(Protocol):
     def keep_values_of(self, storage: Storage) -> None: ...
 
 
-Owner = np.ndarray | Block | Promise | Node | None
+Owner = np.ndarray | Buffer | Promise | Node | None
 
 
 class Storage:
@@ -50,7 +40,7 @@ class Storage:
 
     Its `owner` is one of these:
 
-        an array or a Block   keeps the memory alive
+        an array or a Buffer  keeps the memory alive
         a Promise             while a GPU operator has yet to submit its work
         a graph's Node        in a fake tensor's storage: its current value
         None                  on the meta device, and while the values wait for a tape
@@ -174,13 +164,13 @@ class LazyStorage(Storage):
     __slots__ = ()
 
     @staticmethod
-    def defer(storage: Storage, compute: Callable[[], Block]) -> None:
+    def defer(storage: Storage, compute: Callable[[], Buffer]) -> None:
         """Turn a plain storage into an unread one."""
         _OWNER.__set__(storage, compute)
         storage._address, storage.__class__ = None, LazyStorage
 
     @property
-    def pending(self) -> Callable[[], Block]:
+    def pending(self) -> Callable[[], Buffer]:
         return _OWNER.__get__(self)
 
     @property

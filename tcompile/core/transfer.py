@@ -8,9 +8,9 @@ import numpy as np
 
 from ..ir.layout import CPU, Device, Meta, make_meta
 from ..runtime import devices
-from ..runtime.memory import array_at, bytes_at
+from ..runtime.memory import Buffer, array_at, bytes_at
 from .state import state
-from .storage import Block, DownloadingStorage, Storage
+from .storage import DownloadingStorage, Storage
 from .tensor import Tensor, make_tensor
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def on_host(x: Tensor) -> np.ndarray:
     return (copy_to(x, CPU) if x._meta.device.type == "cuda" else x)._numpy()
 
 
-def laid_out(x: Tensor, meta: Meta) -> Block:
+def laid_out(x: Tensor, meta: Meta) -> Buffer:
     """New memory on the device of `x`, with its values in the strides of `meta`."""
     nbytes = meta.span_bytes()
     block = devices.allocate(CPU, nbytes)

@@ -77,7 +77,7 @@ class Primitive:
         # For a view that only strides can express: the plainer views that stand for it in a graph.
         self.in_graph: Callable[..., tuple[Any, ...]] | None = None
 
-    def evaluate(self, arrays: list[Array], params: tuple[Any, ...], dtype: DType) -> Array:
+    def evaluate(self, arrays: list[Any], params: tuple[Any, ...], dtype: DType) -> Array:
         """The result in NumPy. Half types are computed in float32, and rounded once."""
         if self.kind in (Kind.POINTWISE, Kind.REDUCE) or self in _ARITHMETIC:
             arrays = [_widen(array) for array in arrays]

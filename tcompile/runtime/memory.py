@@ -29,6 +29,9 @@ class Buffer(Protocol):
     @property
     def address(self) -> int: ...
 
+    @property
+    def nbytes(self) -> int: ...
+
 
 Allocate = Callable[[int], Buffer]  # from a number of bytes
 

@@ -229,6 +229,7 @@ class SegmentCall:
         lazy = {}
         for number, storage in enumerate(storages):
             if number in self._lazy and isinstance(storage, LazyStorage) and not is_capturing():
+                assert isinstance(storage.pending, LazyResult)
                 lazy[number] = storage.pending
             else:
                 hand_over(storage)

@@ -77,7 +77,7 @@ memory.other_caches.append(_pool.empty)
 
 
 class HostMemory:
-    """An owner of memory, as plans want one."""
+    """A `Buffer` in PyTorch's memory."""
 
     __slots__ = ("storage", "address")
 

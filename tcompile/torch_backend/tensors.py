@@ -81,7 +81,7 @@ class _Borrowed(ForeignBlock):
     __slots__ = ()
 
 
-def owner_for(x: torch.Tensor, device: Device) -> object:
+def owner_for(x: torch.Tensor, device: Device) -> torch.Tensor | ForeignBlock:
     """What keeps the tensor's memory alive for a plan."""
     return x if device is CPU else _Borrowed(gpu_of(device), x.data_ptr(), 0, x)
 
