@@ -12,6 +12,8 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
+from ..aot.region import Region, Variant
+from ..codegen.backends import built_parts
 from ..report.describe import Data, describe, heading
 from ..report.joint import JointView, place
 from ..report.pytorch import dynamo_breaks
@@ -73,19 +75,18 @@ class Trace:
         on_gpu = any(_backend(event) == "triton" for event in forwards)
         asked = target
         target = target or ("sm_90" if on_gpu else "cpu")
-        names, compiles = dict[Any, str](), []
+        names, compiles = dict[Region, str](), []
         for event in self._compiles:
             facts, region = event.facts, event.facts["region"]
             names[region] = facts.get("function") or names.get(facts["forward"], "a function")
             again = event.kind == "compile" and facts["cause"] is not None
-            plans = getattr(facts.get("variant"), "plans", ()) or [region.plan]  # two, if split
             compiles.append(
                 {
                     "function": names[region],
                     "kind": "recompile" if again else event.kind,
                     "cause": facts.get("cause"),
                     "seconds": event.seconds,
-                    "launches": sum(len(getattr(x, "launches", ())) for x in plans) or None,
+                    "launches": _count_launches(region, facts.get("variant")) or None,
                     **place(next(filter(None, (n.origin for n in region.graph.nodes())), None)),
                 }
             )
@@ -121,7 +122,17 @@ def _has_obstacle(capture: Any) -> bool:
 
 
 def _backend(event: events.Event) -> str | None:
-    return getattr(getattr(event.facts["region"].plan, "executor", None), "backend", None)
+    """Which back end's kernels run a compiled region. None if NumPy runs it."""
+    _, executor = built_parts(event.facts["region"].executable) or (None, None)
+    return None if executor is None else executor.backend
+
+
+def _count_launches(region: Region, variant: Variant | None) -> int:
+    if variant is not None and variant.parts is not None:  # a split backward has two plans
+        executables = [each for each in variant.plans if each is not None]
+    else:
+        executables = [region.executable]
+    return sum(len(plan.launches) for plan, _ in filter(None, map(built_parts, executables)))
 
 
 def _dynamo_cause(function: str) -> str | None:

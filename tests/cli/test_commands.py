@@ -4,10 +4,13 @@ import re
 import pytest
 from command import GPT, refused, tcompile
 
-from tcompile import device
+from tcompile import compile, device, ones
 from tcompile.cli.bench import bench
 from tcompile.cli.loading import Subject
 from tcompile.cli.specs import parse_inputs
+from tcompile.cli.trace import Trace
+from tcompile.nn.functional import conv2d
+from tcompile.runtime.events import listening
 
 COMMANDS = ("inspect", "trace", "export", "bench", "doctor", "cache", "demo")
 SCRIPT = """\
@@ -148,6 +151,24 @@ def test_bench_does_not_take_rounding_noise_for_a_difference():
     inputs = parse_inputs(["f32[50,8]:grad", "f32[8]:grad"])
     content, _ = bench(Subject(centred, "f", None), inputs, device("cpu"), 0, {"mode": None})
     assert 0 < content["largest_difference"] < 1e-3
+
+
+def test_bench_times_a_convolution_in_numpy_too():
+    inputs = parse_inputs(["f32[2,8,6,6]:grad", "f32[8,8,3,3]:grad"])
+    subject = Subject(lambda x, w: conv2d(x, w), "f", None)
+    content, _ = bench(subject, inputs, device("cpu"), 0, {"mode": None})
+    convolutions = [kernel for kernel in content["kernels"] if "convolution" in kernel["name"]]
+    assert len(convolutions) == 3 and all(kernel["eager_seconds"] > 0 for kernel in convolutions)
+    assert content["largest_difference"] < 1e-5
+
+
+def test_trace_counts_the_launches_on_a_gpu(cuda):
+    x, trace = ones(4, 8, device="cuda", requires_grad=True), Trace("train.py")
+    with listening(trace):
+        compile(lambda x: x.tanh().sum())(x).backward()
+    content = trace.content(None, with_kernels=False)
+    assert content["target"] == "sm_90"
+    assert [each["launches"] for each in content["compiles"]] == [1, 1]
 
 
 def test_bench_on_a_gpu(cuda):
