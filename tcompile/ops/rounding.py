@@ -1,6 +1,6 @@
 """Lets an operator that is made of several primitives round a half type once, as PyTorch's do.
 
-Its derivative gets the same from `autograd._derivative.in_float32`.
+Its derivative gets the same from `in_float32`, in `autograd/_derivative.py`.
 """
 
 from __future__ import annotations
