@@ -60,7 +60,7 @@ def _identity(buffer: BufferRef) -> tuple[int, int]:
 
 
 def copy_of(address: int, meta: Meta) -> BufferRef:
-    block = copied(meta.device, meta.device, address, meta.span() * meta.dtype.itemsize)
+    block = copied(meta.device, meta.device, address, meta.span_bytes())
     return block, block.address, None, 0
 
 

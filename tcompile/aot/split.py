@@ -90,7 +90,7 @@ class SecondPart:
     def copy(self, slot: int) -> None:
         owner, address, _, _ = self.buffers[slot]
         meta, device = self._bound.metas[slot], home_of(owner)
-        block = copied(device, device, address, meta.span() * meta.dtype.itemsize)
+        block = copied(device, device, address, meta.span_bytes())
         self.buffers[slot] = block, block.address, None, 0
 
     def changed(self, slot: int) -> RuntimeError:

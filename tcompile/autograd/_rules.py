@@ -10,7 +10,7 @@ from ..core.batching import levels_of, reveal
 from ..core.dispatch import apply
 from ..core.tensor import Operand, Tensor, ViewMaker
 from ..ir import primitives as P
-from ..ir.layout import Batch, Shape, inverse
+from ..ir.layout import Batch, Shape, inverse, with_size
 from ..ir.sym import has_changed, may_vanish
 from ._derivative import custom_node, derivative, in_float32, with_derivative
 from ._node import Grads, Node, edge_of
@@ -19,10 +19,6 @@ from ._vmap import finished_dims
 
 def _zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
     return apply(P.Full, (), tuple(shape), like.dtype, 0, device=like.device)
-
-
-def _resized(shape: Sequence[int], dim: int, size: int) -> Shape:
-    return (*shape[:dim], size, *shape[dim + 1 :])
 
 
 # Pointwise
@@ -95,11 +91,11 @@ def shifted(x: Tensor, dim: int, start: int, length: int, value: float) -> Tenso
     It picks each element, so unlike a cat it is one graph whether or not there is anything around.
     """
     if x.shape[dim] == 0:
-        return x.new_full(_resized(x.shape, dim, length), value)
-    places = apply(P.Iota, (), _resized([1] * x.ndim, dim, length), device=x.device) - start
+        return x.new_full(with_size(x.shape, dim, length), value)
+    places = apply(P.Iota, (), with_size((1,) * x.ndim, dim, length), device=x.device) - start
     inside = (places >= 0) & (places < x.shape[dim])
     axes = tuple([None if each == dim else each for each in range(x.ndim)])
-    found = apply(P.Gather, (x, places.where(inside, 0)), axes, _resized(x.shape, dim, length))
+    found = apply(P.Gather, (x, places.where(inside, 0)), axes, with_size(x.shape, dim, length))
     return found.where(inside, x.new_full((), value))
 
 
@@ -110,13 +106,13 @@ def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     if step != 1:
         spaced = g.unsqueeze(dim + 1)
         spaced = apply(
-            P.Cat, (spaced, _zeros(g, _resized(spaced.shape, dim + 1, step - 1))), dim + 1
+            P.Cat, (spaced, _zeros(g, with_size(spaced.shape, dim + 1, step - 1))), dim + 1
         )
         g = spaced.flatten(dim, dim + 1).narrow(dim, 0, (length - 1) * step + 1)
     if may_vanish(start) or may_vanish(shape[dim] - start - g.shape[dim]):
         return shifted(g, dim, start, shape[dim], 0)
     before, after = (
-        _zeros(g, _resized(shape, dim, n)) for n in (start, shape[dim] - start - g.shape[dim])
+        _zeros(g, with_size(shape, dim, n)) for n in (start, shape[dim] - start - g.shape[dim])
     )
     return apply(P.Cat, [x for x in (before, g, after) if x.shape[dim] != 0], dim)
 
@@ -125,7 +121,7 @@ def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
 def _unwindow(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
     dim, size, step = params
     if not 0 < size <= 16:  # one scatter, where a sum of shifted parts would be long
-        starts = apply(P.Iota, (), _resized([1] * g.ndim, dim, g.shape[dim]), device=g.device)
+        starts = apply(P.Iota, (), with_size((1,) * g.ndim, dim, g.shape[dim]), device=g.device)
         places = starts * step + apply(P.Iota, (), (size,), device=g.device)
         axes = tuple([None if each == dim else each for each in range(len(a_shape))])
         return apply(P.Scatter, (_zeros(g, a_shape), g, places), axes, P.Sum)

@@ -50,7 +50,7 @@ def padded(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Te
     x = _cropped(x, dim, before, after)
 
     def border(size: int) -> list[Tensor]:
-        shape = (*x.shape[:dim], size, *x.shape[dim + 1 :])
+        shape = with_size(x.shape, dim, size)
         return [constant(value, x.dtype, x.device, shape)] if size > 0 else []
 
     return _joined([*border(before), x, *border(after)], dim)
@@ -87,7 +87,7 @@ def _continued(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tenso
         ends = [x.narrow(dim, size - first, first), x.narrow(dim, 0, last)]
     else:
         ends = [
-            x.narrow(dim, at, 1).expand(*x.shape[:dim], n, *x.shape[dim + 1 :])
+            x.narrow(dim, at, 1).expand(with_size(x.shape, dim, n))
             for at, n in ((0, first), (size - 1, last))
         ]
     return _cropped(_joined([ends[0], x, ends[1]], dim), dim, before, after)

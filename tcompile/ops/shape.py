@@ -12,7 +12,15 @@ from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
 from ..ir import primitives as P
 from ..ir.dtypes import INTEGER, promote_types
-from ..ir.layout import Shape, channels_last_order, inverse, make_meta, permuted, reshaped_strides
+from ..ir.layout import (
+    Shape,
+    channels_last_order,
+    inverse,
+    make_meta,
+    permuted,
+    reshaped_strides,
+    with_size,
+)
 from ..ir.sym import ceil_div, same_shape
 from .arguments import Dims, cast, checked_tensor, dims_of, integer, integers, new_shape
 from .convert import contiguous
@@ -272,7 +280,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     # As in PyTorch, a tensor of shape [0] fits anywhere, and still gets its gradient.
     first = next((x for x in tensors if x.shape != (0,)), tensors[0])
     shape, dim = first.shape, wrap_dim(dim, first.ndim)
-    empty = (*shape[:dim], 0, *shape[dim + 1 :])
+    empty = with_size(shape, dim, 0)
     pieces = [reshape(x, empty) if x.shape == (0,) else x for x in tensors]
     for x in pieces:
         if x.ndim != len(shape) or any(

@@ -104,7 +104,7 @@ class SegmentCall:
         self._written = [self._sources[n] for n in program.written]
         self._rebased = [self._sources[n] for n in program.rebased]
         self._extents = [
-            (place, x._meta.span() * x.dtype.itemsize, place in self._written)
+            (place, x._meta.span_bytes(), place in self._written)
             for x, place in zip(inputs, self._sources)
             if x._meta.numel and place < len(stand_ins)
         ]

@@ -241,7 +241,7 @@ class _PytorchCall(OperatorCall):
 
 
 def _storage_at(address: int, meta: Meta) -> torch.UntypedStorage:
-    nbytes = meta.span() * meta.dtype.itemsize
+    nbytes = meta.span_bytes()
     return torch._C._construct_storage_from_data_pointer(
         address, _their_device(meta.device), nbytes
     )

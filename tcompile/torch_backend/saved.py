@@ -94,7 +94,7 @@ class SavedValues:
         value, meta = self._tensor(place).detach(), self._meta(place)
         if meta.device is not CPU or meta.numel * meta.dtype.itemsize < LARGE or 0 in meta.strides:
             return copy_in_layout(value, meta)
-        block = HostMemory(meta.span() * meta.dtype.itemsize)  # which spares it fresh pages
+        block = HostMemory(meta.span_bytes())  # which spares it fresh pages
         return lender(meta).over(block, block.address).copy_(value)
 
     def hooks(self, outputs: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
