@@ -1,6 +1,7 @@
 """Tensors on a GPU, as a user meets them. The oracle is PyTorch on the CPU, or our own CPU tensors."""
 
 import copy
+import gc
 import io
 import pickle
 import threading
@@ -277,6 +278,7 @@ def test_saved_values_can_wait_on_the_cpu_or_outlive_a_write():
 
 
 def test_only_what_is_held_takes_memory():
+    gc.collect()  # an earlier test's traceback may hold tensors, which would be freed halfway
     x = normal(tc, 16, 16).cuda().requires_grad_()
     before = tc.cuda.memory_allocated()
     y = x.softmax(1)  # whose backward needs only its result
