@@ -15,7 +15,7 @@ from ..ir.graph import Origin
 from ..ir.layout import Meta, Shape, memory_order
 from ..ir.lines import user_line
 from ..runtime.locks import brief_lock
-from ..runtime.ownership import other_holders
+from ..runtime.ownership import OWN, references
 
 if TYPE_CHECKING:
     from ._tangents import Dual
@@ -247,7 +247,7 @@ class AccumulateGrad(Node):
         if not leaf._requires_grad:
             return ()
         if grad is not None:
-            unshared = other_holders(grad) == 0 and _owns_its_memory(grad)
+            unshared = references(grad) == OWN and _owns_its_memory(grad)
             accumulate(leaf, grad, unshared)
         if leaf._hooks is not None:
             for hook in list(leaf._hooks.accumulated.values()):
@@ -261,9 +261,9 @@ def _owns_its_memory(tensor: Tensor) -> bool:
     storage, view = tensor._storage, tensor._view
     if view is not None:
         base = view.base
-        if other_holders(base) > 1 or base.numel() != tensor.numel():
+        if references(base) - OWN > 1 or base.numel() != tensor.numel():
             return False
-    return other_holders(storage) == 1 + (view is not None) and not storage.is_shared
+    return references(storage) - OWN == 1 + (view is not None) and not storage.is_shared
 
 
 def accumulate_all(leaves: Iterable[tuple[AccumulateGrad, int]], grads: Grads) -> None:
@@ -275,7 +275,7 @@ def accumulate_all(leaves: Iterable[tuple[AccumulateGrad, int]], grads: Grads) -
         leaf, grad, grads[place] = node.variable, grads[place], None
         if grad is None:
             continue
-        if _may_become_grad(grad, leaf) and other_holders(grad) == 0:
+        if _may_become_grad(grad, leaf) and references(grad) == OWN:
             with _accumulating:
                 if leaf._grad is None:
                     leaf._grad, grad = grad, None
@@ -293,7 +293,7 @@ def _may_become_grad(grad: Tensor, leaf: Tensor) -> bool:
         and grad._view is grad._grad_fn is leaf._grad_fn is None
         and leaf._requires_grad
         and not (grad._requires_grad or storage.is_shared)
-        and other_holders(storage) == 1
+        and references(storage) - OWN == 1
         and _layout(leaf._meta)[0]
     )
 

@@ -31,7 +31,7 @@ from ..ir.layout import (
 )
 from ..ir.primitives import Kind, Primitive
 from ..ir.sym import same
-from ..runtime.ownership import other_holders
+from ..runtime.ownership import OWN, references
 from .state import changed_modes, state
 from .storage import Promise, Storage
 from .tensor import INFERENCE, Number, Operand, Tensor, View, ViewStep, counter_of, make_tensor
@@ -86,7 +86,7 @@ def _forget_unreachable_base(tensor: Tensor) -> None:
     """
     assert tensor._view is not None
     base = tensor._view.base
-    if other_holders(base) == 1:  # the view
+    if references(base) - OWN == 1:  # the view
         tensor._view = None
 
 

@@ -12,7 +12,7 @@ from ..ir.graph import Node
 from ..ir.layout import Meta
 from ..runtime.locks import COMPILING
 from ..runtime.memory import Buffer, array_at
-from ..runtime.ownership import other_holders
+from ..runtime.ownership import OWN, references
 
 if TYPE_CHECKING:
     from ..capture.eager_gpu import GpuWork
@@ -134,7 +134,7 @@ class Storage:
         # After `from_numpy`, the owner is our own view of the user's array.
         array: object = self.owner.base
         while isinstance(array, np.ndarray):
-            if other_holders(array) > 1:  # beside the view that led here
+            if references(array) - OWN > 1:  # beside the view that led here
                 return True
             array = array.base
         return array is not None

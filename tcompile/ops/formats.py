@@ -15,7 +15,7 @@ from ..core.tensor import Tensor, alias, counter_of, make_tensor
 from ..core.transfer import submit_gpu_work
 from ..ir.dtypes import DType, uint8
 from ..ir.layout import Shape, make_meta, memory_order
-from ..runtime.ownership import other_holders
+from ..runtime.ownership import OWN, references
 from . import convert, shape
 from .arguments import checked_dtype, new_shape
 from .creation import zeros
@@ -153,7 +153,7 @@ def view(
 def _views_of(x: Tensor) -> list[Tensor]:
     """A tensor keeps no list of its views. The search is slow, but one with a lone storage needs none."""
     storage = x._storage
-    if x._view is not None or other_holders(storage) == 1:
+    if x._view is not None or references(storage) - OWN == 1:
         return []
     sharing = gc.get_referrers(storage)
     return [

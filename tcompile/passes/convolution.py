@@ -84,6 +84,8 @@ def _pieces(output: Node, weight: Node) -> int:
     Only sizes decide, so the sum has the same bits on any number of cores.
     """
     positions = hint(output.shape[0] * math.prod(output.shape[2:]))
+    if positions < 2 * SHORTEST_PIECE:
+        return 1
     shortest = SHORTEST_DEPTHWISE_PIECE if same(weight.shape[1], 1) else SHORTEST_PIECE
     most = min(positions // shortest, PIECES_BYTES // hint(weight.nbytes), MOST_PIECES)
     return 1 << (max(most, 1).bit_length() - 1)

@@ -9,17 +9,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-
-def _count(value: object) -> int:
-    return sys.getrefcount(value)
-
-
-def other_holders(value: object) -> int:
-    """How many references there are to `value`, beside the caller's own.
-
-    The caller must pass a local variable: an attribute or an item is counted differently.
-    """
-    return sys.getrefcount(value) - _COUNT_OF_A_LOCAL
+# `references(x) - OWN` is how many hold `x` beside the caller's own local variable. An attribute or
+# an item is counted differently. No Python function may wrap this: the references that a call adds
+# depend on whether Dynamo or a debugger has hooked the evaluation of frames, in any thread.
+references = sys.getrefcount
 
 
 def sole_places(values: Iterable[object]) -> list[int]:
@@ -32,13 +25,13 @@ def is_spare(owners: list[Any], slot: int, address: int, nbytes: int) -> bool:
     owner = owners[slot]
     if not getattr(owner, "is_own", False) or owner.address != address or owner.nbytes != nbytes:
         return False
-    return other_holders(owner) == 1
+    return references(owner) - OWN == 1
 
 
 def _count_of_a_local() -> int:
     lone = object()
-    return _count(lone)
+    return references(lone)
 
 
-_COUNT_OF_A_LOCAL = _count_of_a_local()  # it differs between versions of Python
+OWN = _count_of_a_local()  # it differs between versions of Python
 (_COUNT_IN_A_LIST,) = map(sys.getrefcount, [object()])

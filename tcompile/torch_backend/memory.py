@@ -14,7 +14,7 @@ import torch
 from ..core.storage import Storage
 from ..runtime import memory
 from ..runtime.locks import brief_lock
-from ..runtime.ownership import other_holders
+from ..runtime.ownership import OWN, references
 
 HOST = torch.device("cpu")
 _use_count = torch._C._storage_Use_Count
@@ -64,7 +64,7 @@ class _Pool:
 
 def _is_unused(storages: deque[torch.UntypedStorage], place: int) -> bool:
     storage = storages[place]
-    return _use_count(storage._cdata) == 1 and other_holders(storage) == 1
+    return _use_count(storage._cdata) == 1 and references(storage) - OWN == 1
 
 
 def _is_as_new(storage: torch.UntypedStorage, nbytes: int) -> bool:
