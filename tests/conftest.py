@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+from collections import defaultdict
 
 import pytest
 
@@ -31,9 +32,31 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    from support import is_in_sample
+
+    if config.getoption("--long"):
+        return
+    cases_of = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("long"):
+            cases_of[item.function].append(item)
+    chosen = set()
+    for cases in cases_of.values():
+        marker = cases[0].get_closest_marker("one_in")
+        every = marker.args[0] if marker else 1
+        chosen.update(x for n, x in enumerate(cases) if is_in_sample(n, len(cases), every))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+
+
+def pytest_collection_finish():
+    """Every collection of garbage would take a second to walk PyTorch and the tests themselves."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def process_wide_modes():

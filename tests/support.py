@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import zlib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,10 +19,24 @@ TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
+# Each change that users can see moves the sample on, and it stays put while a failure is debugged.
+TURN = zlib.crc32((ROOT / "CHANGELOG.md").read_bytes())
+
+
+def is_in_sample(number, count, every):
+    """Whether `make test` runs this one of `count` cases. It runs one in `every`, and at least one."""
+    return (number + TURN) % min(every, count) == 0
+
+
 def sampled(cases, every, ids=str):
     """Parameters of which `make test` runs one in `every`, and `make test-long` all."""
+    cases = list(cases)
     return [
-        pytest.param(case, id=ids(case), marks=[pytest.mark.long] * bool(number % every))
+        pytest.param(
+            case,
+            id=ids(case),
+            marks=[] if is_in_sample(number, len(cases), every) else [pytest.mark.long],
+        )
         for number, case in enumerate(cases)
     ]
 

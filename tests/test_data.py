@@ -121,6 +121,7 @@ def test_random_samplers():
     assert sorted(shares[0] + shares[1]) == list(range(8))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("make", LOADERS)
 def test_batches_from_workers(make):
     got, expected = (make(xp, xp.utils.data) for xp in (tc, torch))

@@ -56,7 +56,7 @@ def through_a_file(source, target, value):
     return target.load(file)
 
 
-@pytest.mark.parametrize("config", sampled(CONFIGS, 2, ids=lambda c: "-".join([c[0], *c[1]])))
+@pytest.mark.parametrize("config", sampled(CONFIGS, 4, ids=lambda c: "-".join([c[0], *c[1]])))
 def test_steps_and_state_match_and_resume_in_the_other_library(config):
     def make(xp, params):
         groups = [{"params": params[:2]}, {"params": params[2], "lr": 0.05}]

@@ -247,6 +247,7 @@ def bound(xp, name):
     return lambda w, x: function(xp, w, x)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_eager_and_compiled_equal_pytorch(name):
     expected = outcome(torch, bound(torch, name))
@@ -258,6 +259,7 @@ def test_eager_and_compiled_equal_pytorch(name):
     assert rise["graph_breaks"] == 0 and rise["graphs_compiled"] > 0
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("target", ["c", pytest.param("triton", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["per_sample_gradients", "laplacian"])
 def test_one_graph_serves_every_batch_size(name, target):

@@ -37,18 +37,19 @@ def check(name, size, backend, **options):
     assert (rise["graphs_compiled"], rise["graph_breaks"], rise["fallbacks"]) == (2, 0, 0)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("backend", ["c", "triton", "numpy"])
 @pytest.mark.parametrize("name", MAIN)
 def test_at_awkward_sizes(name, backend):
     check(name, "tiny", backend)
 
 
-@pytest.mark.parametrize("name", sampled(MAIN, every=3))
+@pytest.mark.parametrize("name", sampled(MAIN, every=6))
 def test_with_symbolic_sizes(name):
     check(name, "tiny", "c", dynamic=True)
 
 
-@pytest.mark.parametrize("name", sampled(MAIN, every=2))
+@pytest.mark.parametrize("name", sampled(MAIN, every=4))
 def test_at_sizes_that_use_threads_and_streaming_stores(name):
     check(name, "cpu", "c")
 

@@ -47,12 +47,13 @@ def report(fn, shapes, target="cpu"):
     return tc.explain(fn, *args, target=target).to_dict()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings_in_c(name):
     check(name, SIZES["c"], backend="c")
 
 
-@pytest.mark.parametrize("name", sampled(SPELLINGS, every=5))
+@pytest.mark.parametrize("name", sampled(SPELLINGS, every=10))
 def test_spellings_in_triton(name):
     check(name, SIZES["triton"], backend="triton")
 
@@ -64,7 +65,7 @@ def test_spellings_on_a_gpu(name, dtype, cuda):
     check(name, SIZES["triton"], dtype, "cuda", tolerance)
 
 
-@pytest.mark.parametrize("name", sampled(SPELLINGS, every=4))
+@pytest.mark.parametrize("name", sampled(SPELLINGS, every=9))
 def test_symbolic_sizes(name):
     fn = SPELLINGS[name][0]
     compiled = tc.compile(partial(fn, tc), dynamic=True)

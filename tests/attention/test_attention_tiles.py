@@ -192,6 +192,7 @@ def test_a_table_skips_holes():
     assert dots(ids) == dots(ids * 0) * 6 / 16
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("lowest", [-math.inf, -3e38])
 def test_rows_that_a_tensor_masks_all_through(lowest):
     def fn(xp, q, k, v):
@@ -213,6 +214,7 @@ SECOND_MASKS = {  # each with the shape of its padding
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("name", "backend"), [*((name, "c") for name in SECOND_MASKS), ("for each head", "triton")]
 )
@@ -235,6 +237,7 @@ def test_a_second_mask_can_bring_back_what_a_finite_one_hides(name, backend):
         assert_same(step(tc, compiled, inputs(tc, shapes)), expected, 1e-5)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fn", [soft_capped, "documents"])
 def test_half_precision_on_a_gpu(fn, cuda):
     def with_ids(xp, q, k, v):

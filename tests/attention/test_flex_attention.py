@@ -50,6 +50,7 @@ def dynamo(monkeypatch):
     assert (rise["fallbacks"], rise["graph_breaks"]) == (0, 0) and rise["graphs_compiled"]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("target", [None, "c"])
 @pytest.mark.parametrize("name", NAMES)
 def test_values_and_gradients(name, target):
@@ -233,7 +234,7 @@ def test_bad_arguments():
         flex.flex_attention(*inputs(tc), None, mask[0])
 
 
-@pytest.mark.parametrize("name", sampled(NAMES, every=2))
+@pytest.mark.parametrize("name", sampled(NAMES, every=4))
 def test_under_pytorch(name, dynamo):
     (function, captured), args = attention(torch, name), inputs(torch)
     got = with_gradients(torch, dynamo(function)(*args), args + captured)

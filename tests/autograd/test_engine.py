@@ -35,6 +35,7 @@ def write_through_a_view(x):
     return x
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("step", "depth"),
     [

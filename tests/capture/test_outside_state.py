@@ -185,7 +185,7 @@ def run_seed(seed):
     return 14 - len(runs)
 
 
-@pytest.mark.parametrize("block", sampled(range(40), every=20))
+@pytest.mark.parametrize("block", sampled(range(40), every=40))
 def test_no_result_is_stale(block):
     skipped = [run_seed(seed) for seed in range(100 * block, 100 * block + 100)]
     assert sum(skipped) > 200  # a compiler that guarded nothing would never be stale either

@@ -88,7 +88,7 @@ def check_seed(seed, compile=quick):
     return compared
 
 
-@pytest.mark.parametrize("block", sampled(range(24), every=12))
+@pytest.mark.parametrize("block", sampled(range(24), every=24))
 def test_random_programs(block):
     assert sum(check_seed(seed) for seed in range(50 * block, 50 * block + 50)) > 100
 

@@ -226,7 +226,7 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize("case", sampled(BAD, 3, ids=lambda case: case[1]))
+@pytest.mark.parametrize("case", sampled(BAD, 6, ids=lambda case: case[1]))
 def test_bad_usage_is_one_line_with_its_cause(model, case):
     arguments, cause = case
     assert cause in refused("inspect", *(word.format(model) for word in arguments))

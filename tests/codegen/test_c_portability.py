@@ -22,6 +22,7 @@ def need(program):
         pytest.skip(f"{program} is not installed")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("compiler", ["clang", pytest.param("gcc -mno-avx", marks=on_x86)])
 def test_the_kernel_tests_pass_with(compiler):
     need(compiler.split()[0])
@@ -57,6 +58,7 @@ def test_the_kernel_tests_pass_in_an_emulator(name, machine, programs):
     run_python("import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))", *arguments)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "compiler",
     [

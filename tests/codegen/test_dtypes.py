@@ -68,6 +68,7 @@ def everything(a, b):
     return results
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_in_c(dtype):
     check(dtype, "c")

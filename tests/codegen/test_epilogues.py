@@ -62,6 +62,7 @@ def check(fn, compiled, rows, dtype="float32", device="cpu", tolerance=1e-5):
     assert_same(step(tc, compiled, shapes, dtype, device), expected, tolerance)
 
 
+@pytest.mark.one_in(3)
 @cases
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_values(fn, backend):
@@ -80,7 +81,7 @@ def test_on_a_gpu(fn, cuda):
     check(fn, tc.compile(partial(fn, tc)), 101, "bfloat16", "cuda", 3e-2)
 
 
-@pytest.mark.parametrize("fn", sampled(CASES, 3, ids=lambda fn: fn.__name__))
+@pytest.mark.parametrize("fn", sampled(CASES, 6, ids=lambda fn: fn.__name__))
 def test_half_a_tile_at_a_time(fn):
     with last_alternatives():
         check(fn, tc.compile(partial(fn, tc), backend="triton"), 101)

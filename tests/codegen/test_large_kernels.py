@@ -56,7 +56,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", sampled(CASES, every=4))
+@pytest.mark.parametrize("case", sampled(CASES, every=9))
 def test_values_are_right_and_the_same_on_any_number_of_threads(case, as_if_large):
     name, width, dtype, dynamic = case
 

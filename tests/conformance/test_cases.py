@@ -75,6 +75,7 @@ def test_eager(case):
     check(case, uncompiled)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("case", COMPILED_CASES)
 def test_c(case):
     check(case, functools.partial(tcompile.compile, backend="c"))

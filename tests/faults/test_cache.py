@@ -84,6 +84,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_while_running_harms_nothing_and_is_mended(folder, damage):
     number = 10 + list(DAMAGE).index(damage)
@@ -156,6 +157,7 @@ def test_a_process_killed_in_mid_build_leaves_nothing_harmful(folder, tmp_path):
     assert stats["kernels_built"] > 0 and stats["fallbacks"] == 0 and said == ""
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fault", ["no folder", "full disk", "another user's"])
 def test_an_unusable_cache_gives_one_warning_and_right_results(folder, monkeypatch, fault):
     def full(*args):

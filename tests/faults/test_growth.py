@@ -132,6 +132,7 @@ def gradients(function):
     return tc.autograd.grad(function(*inputs), inputs)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", LINKS)
 def test_compiling_is_near_linear(name, tmp_path, monkeypatch):
     """Explaining does all but build, and an empty cache has no plans."""

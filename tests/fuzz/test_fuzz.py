@@ -15,7 +15,7 @@ from .shrink import shrink
 BLOCK = 30
 
 
-@pytest.mark.parametrize("block", sampled(range(60), every=30))
+@pytest.mark.parametrize("block", sampled(range(60), every=60))
 def test_random_programs_equal_pytorch(block):
     programs = [generate(seed) for seed in range(block * BLOCK, (block + 1) * BLOCK)]
     build_together(programs)

@@ -163,13 +163,14 @@ def name(function):
     return function.__name__
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("spelling", SPELLINGS, ids=name)
 def test_in_c(spelling, notes):
     check(tc.compile(spelling, fullgraph=True), spelling)
     assert set(notes) == {None}
 
 
-@pytest.mark.parametrize("spelling", sampled(SPELLINGS, 2, name))
+@pytest.mark.parametrize("spelling", sampled(SPELLINGS, 4, name))
 def test_in_triton(spelling, notes):
     check(tc.compile(spelling, fullgraph=True, backend="triton"), spelling)
     assert set(notes) == {None}

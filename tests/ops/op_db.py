@@ -4,11 +4,14 @@ import copy
 import functools
 import itertools
 import math
+import random
 import warnings
 
+import numpy as np
 import torch
 from support import assert_same, is_tensor
 from test_table import gradients, tensors_in
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 
 import tcompile
@@ -28,6 +31,17 @@ _CALLS = {
 _FILLS = {"cauchy", "exponential", "geometric", "log_normal", "uniform", "normal/in_place"}
 _COMPLEX = {"complex", "polar", "view_as_complex"}  # see tests/scripts/test_complex.py
 _UNINITIALISED = {"empty", "empty_like", "new_empty", "resize_", "resize_as_"}
+
+
+def _seed_the_cpu(seed=None):
+    seed = common_utils.SEED if seed is None else seed
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+# PyTorch's own read the whole stack for every sample, which takes thirty times as long as our checks.
+common_utils.set_rng_seed, common_utils.extract_test_fn = _seed_the_cpu, lambda: None
 
 
 class Foreign(Exception):

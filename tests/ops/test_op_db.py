@@ -13,7 +13,7 @@ def check(entry, most=None, backend=None):
     return faults
 
 
-@pytest.mark.parametrize("entry", sampled(OFFERED, 3, title))
+@pytest.mark.parametrize("entry", OFFERED, ids=title)
 def test_some_samples(entry):
     check(entry, most=3)
 
@@ -33,7 +33,7 @@ def test_compiled_with_symbolic_sizes(entry, backend):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("entry", sampled(OFFERED, 5, title))
+@pytest.mark.parametrize("entry", sampled(OFFERED, 3, title))
 def test_a_result_has_pytorchs_strides(entry):
     for theirs, ours in differently_laid_out(entry):
         assert title(entry) in STRIDED, (theirs.shape, theirs.stride(), ours.stride())
@@ -42,6 +42,6 @@ def test_a_result_has_pytorchs_strides(entry):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("entry", sampled(OFFERED, 5, title))
+@pytest.mark.parametrize("entry", sampled(OFFERED, 3, title))
 def test_a_result_is_a_view_where_pytorchs_is(entry):
     assert not differently_viewed(entry)

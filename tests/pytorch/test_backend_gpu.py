@@ -79,6 +79,7 @@ def lent(monkeypatch):
         assert cuda_device.open_gpu(0).memory.most_allocated == 0
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("hooks", [False, True])
 def test_kernels_use_pytorchs_stream_and_memory(lent, hooks):
     def function(x, w, count):
@@ -223,6 +224,7 @@ def test_reduce_overhead_is_one_graph_each_way(lent):
     assert_same(got, expected)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_dropout_and_embeddings_go_into_pytorchs_capture(lent, mode):
     """The simulated GPU refuses a wait, a copy from the host or a graph on a captured stream."""

@@ -190,6 +190,7 @@ def test_a_rotary_embedding_compiles_for_all_lengths(backend):
     assert rise["graphs_compiled"] == 4 and rise["fallbacks"] == 0
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("target", "dtype"), [("cpu", "float32"), ("sm_90", "bfloat16")])
 def test_a_rotary_embedding_is_one_kernel_each_way(target, dtype):
     def rotate(x, turns):

@@ -35,6 +35,7 @@ def total(graph, key, part=None):
     return sum(k[key] for k in graph["backward"] if part in (None, k.get("part")))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("target", "dtype"), [("cpu", "float32"), ("sm_90", "bfloat16"), ("gfx942", "bfloat16")]
 )

@@ -89,7 +89,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", sampled(CASES, every=4))
+@pytest.mark.parametrize("name", sampled(CASES, every=9))
 def test_values_and_gradients(way, name):
     (compile, device), (fn, shapes, ends) = way, CASES[name]
     check(fn, compile(ours(fn)), shapes, ends, device)

@@ -125,6 +125,7 @@ def check(fn, compiled, shapes, dtype="float32", device="cpu"):
     assert_same(got.cpu().double(), expected, 1e-5 if dtype == "float32" else 1e-2)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("case", DEEP)
 def test_pieces_add_up(case):
     fn, shapes = DEEP[case]

@@ -47,7 +47,7 @@ def with_gradients(fn, backend, make, **options):
 
 
 @pytest.mark.parametrize(
-    "case", sampled([(name, *shape) for shape in SHAPES for name in SCANS], every=5)
+    "case", sampled([(name, *shape) for shape in SHAPES for name in SCANS], every=10)
 )
 def test_fused_scans_equal_pytorch(backend, case):
     name, shape, dim = case
@@ -105,6 +105,7 @@ def test_a_zero_stays_zero_before_factors_that_would_overflow(backend):
     assert_same((out, grad[1:]), (expected[0], expected[1][0][1:]))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", ["cumsum", "logcumsumexp"])
 def test_long_rows_do_not_drift(backend, name):
     values = np.random.default_rng(0).random(60_000, np.float32)
