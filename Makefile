@@ -7,11 +7,11 @@ demo: .venv/installed
 	$(BIN)/tcompile demo
 
 test: lint
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 # The wide sweeps whole, where `make test` samples them.
 test-long: lint
-	$(BIN)/pytest -n auto --long
+	$(BIN)/pytest -n auto --dist worksteal --long
 
 # The venv has the newest Triton that is supported.
 test-oldest-triton: .venv/triton-3.6

@@ -89,6 +89,7 @@ class Lowering:
         self.computed: dict[Node, Expr] = {}  # fusion has shown that these are wanted right here
         self._exprs: dict[Hashable, Expr] = {}
         self._elements: dict[tuple[Node, Coordinates], Expr] = {}
+        self._loaded: set[Node] = set()
         self._lookups: dict[tuple[Expr, str], Lookup] = {}
 
     def kernel(self, roots: Sequence[Root], count: int, stored: Container[Node]) -> Kernel:
@@ -102,16 +103,18 @@ class Lowering:
         for node, expr in self.computed.items():
             expr.origin = expr.origin or node.origin
         stores = [store for store in stores if store.buffer in stored]
-        return Kernel(self.rows, self.columns, stores, self.chunk, self.loops)
+        kernel = Kernel(self.rows, self.columns, stores, self.chunk, self.loops)
+        assert not any(load.buffer in self.computed for load in kernel.loads)
+        return kernel
 
     def _store(self, root: Root, at: Coordinates, per_row: bool) -> Store:
         buffer = root.buffer
         if root.role in (Role.DEFINE, Role.SCAN):
-            value = self.computed[buffer] = self._compute(buffer, at)
+            value = self._define(buffer, self._compute(buffer, at))
             return Store(buffer, flatten(at, buffer.shape), value, Write.PLAIN, per_row)
         value = self.element(root.value, at)
         if root.role is Role.REDUCE:
-            value = self.computed[buffer] = self._reduction(buffer, value)
+            value = self._define(buffer, self._reduction(buffer, value))
             return Store(buffer, position(self.rows), value, Write.PLAIN, per_row=True)
         if root.role is Role.PARTIAL:
             self.chunk = self.chunk or Chunk(buffer.chunk_rows, buffer.period)
@@ -125,6 +128,15 @@ class Lowering:
         address = combine(at, root.strides or buffer.strides, root.offset)
         write = Write.IN_PLACE if root.role is Role.OVERWRITE else Write.PLAIN
         return Store(buffer, address, value, write, per_row)
+
+    def _define(self, buffer: Node, value: Expr) -> Expr:
+        """From here on, the kernel has this value in a register."""
+        self.computed[buffer] = value
+        # An earlier root may have loaded it for an index that a broadcast then dropped. That load is
+        # dead, and would read memory that is not yet written, so later roots must not share it.
+        if buffer in self._loaded:
+            self._elements.clear()
+        return value
 
     def _expr(
         self,
@@ -141,6 +153,7 @@ class Lowering:
         return self._exprs[key]
 
     def _load(self, buffer: Node, address: Index) -> Expr:
+        self._loaded.add(buffer)
         return self._expr(P.Input, buffer.dtype, params=(buffer,), index=address)
 
     def element(self, node: Node, at: Coordinates) -> Expr:

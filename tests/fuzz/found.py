@@ -188,4 +188,14 @@ FOUND = {
         ("v0 = F.scaled_dot_product_attention(a0, a1, a2, a3)", "v1 = a1.mul_(2); a3.zero_()"),
         ("v0",),
     ),
+    "a load that a broadcast made dead is not shared with a root that follows its producer": Program(
+        {"a0": Input((16, 8)), "a1": Input((8, 8), grad="leaf"), "a3": Input((16,), "int64")},
+        (
+            "v0 = a0 @ a1.mT / 8",
+            "v1 = v0.sigmoid()",
+            "v2 = F.cross_entropy(v1.flatten(0, -2), a3 % v1.shape[-1], reduction='none')",
+        ),
+        ("v2",),
+        miniature=True,
+    ),
 }

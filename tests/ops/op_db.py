@@ -13,6 +13,7 @@ from support import assert_same, is_tensor
 from test_table import gradients, tensors_in
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 
 import tcompile
 
@@ -41,7 +42,8 @@ def _seed_the_cpu(seed=None):
 
 
 # PyTorch's own read the whole stack for every sample, which takes thirty times as long as our checks.
-common_utils.set_rng_seed, common_utils.extract_test_fn = _seed_the_cpu, lambda: None
+common_utils.set_rng_seed = _seed_the_cpu
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 
 class Foreign(Exception):
