@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 from ..aot.node import BoundRegion
 from ..aot.program import BadValues, Program
@@ -91,9 +92,9 @@ class Segment:
             return self._run_in_pytorch(values, "it is under torch.func or forward-mode autograd")
         tensors: list[torch.Tensor] = []
         given = [values[node] for node in self._inputs]
-        if LazyTensor in map(type, given):  # a view of one is plain, and has its history
-            with torch.enable_grad():
-                given = [x.view_as(x) if type(x) is LazyTensor else x for x in given]
+        if set(map(type, given)) & {LazyTensor, tuple, list}:  # a subgraph's results are a tuple
+            with torch.enable_grad():  # a view of a lazy tensor is plain, and has its history
+                given = tree_map_only(LazyTensor, lambda x: x.view_as(x), given)
         modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast_of_pytorch()
         key = *modes, switches_of_pytorch(), *_describe(given, tensors)
         call: Any = self._calls.get(key, _UNSEEN)

@@ -135,6 +135,7 @@ def test_memory_grows_linearly():
 
 @pytest.mark.parametrize("first", [10, pytest.param(40, marks=pytest.mark.long)])
 def test_a_graph_for_short_lengths_does_not_serve_long_ones(first):
+    tc.compiler.reset()  # or the other case's graphs would serve
     compiled = tc.compile(partial(causal, tc), dynamic=True)
     for length, graphs in [(first, 1), (200, 0), (1500, 1), (1100, 0)]:
         args = [x.detach() for x in inputs(tc, [(length, 8)] * 3)]

@@ -198,4 +198,19 @@ FOUND = {
         ("v2",),
         miniature=True,
     ),
+    "a lazy result reaches the next segment inside a tuple": Program(
+        {
+            "a0": Input((1, 2, 1, 1), "float64"),
+            "a1": Input((1, 2, 4, 1), "float64"),
+            "a3": Input((2,), "float64"),
+            "a4": Input((2,), "float64"),
+        },
+        (
+            "v3 = checkpoint(lambda a3, a4, a0, a1: "
+            "F.batch_norm(a0 @ a1.mT / 8, a3, a4, training=True, eps=0.1), a3, a4, a0, a1)",
+        ),
+        ("v3",),
+        {"lazy_outputs": True},
+        miniature=True,
+    ),
 }
