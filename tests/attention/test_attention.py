@@ -133,11 +133,12 @@ def test_memory_grows_linearly():
     assert long < 10.5 * short
 
 
-@pytest.mark.parametrize("first", [10, pytest.param(40, marks=pytest.mark.long)])
-def test_a_graph_for_short_lengths_does_not_serve_long_ones(first):
+@pytest.mark.parametrize(("first", "is_fused"), [(10, False), (40, True)])
+def test_only_a_fused_graph_for_short_lengths_serves_long_ones(first, is_fused):
+    """A causal mask gives its tiles' bounds at any length, so a fused graph loses nothing later."""
     tc.compiler.reset()  # or the other case's graphs would serve
     compiled = tc.compile(partial(causal, tc), dynamic=True)
-    for length, graphs in [(first, 1), (200, 0), (1500, 1), (1100, 0)]:
+    for length, graphs in [(first, 1), (200, 0), (1500, int(not is_fused)), (1100, 0)]:
         args = [x.detach() for x in inputs(tc, [(length, 8)] * 3)]
         with counted() as rise:
             got = compiled(*args)

@@ -213,4 +213,17 @@ FOUND = {
         {"lazy_outputs": True},
         miniature=True,
     ),
+    "returned logits are computed again in a later pass": Program(
+        {
+            "a0": Input((12, 6), "bfloat16"),
+            "a1": Input((6, 6), "bfloat16", grad="leaf"),
+            "a3": Input((12,), "int64"),
+        },
+        (
+            "v0 = a0 @ a1.mT / a0.shape[-1] ** 0.5",
+            "v1 = F.cross_entropy(v0.flatten(0, -2), a3 % v0.shape[-1])",
+        ),
+        ("v1", "v0"),
+        miniature=True,
+    ),
 }

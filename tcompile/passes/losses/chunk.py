@@ -120,7 +120,7 @@ class _Rewrite:
                     pieces[node].append(chunk.piece(node, *pieces[node][-1:]))
                     continue
                 chunk.compute(node)
-                if node in loss.returned:
+                if node in pieces:  # returned logits, which a later pass may compute again
                     pieces[node].append(chunk.values[node])
         for node in exits:
             self.build.origin = node.origin
