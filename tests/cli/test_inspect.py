@@ -212,7 +212,7 @@ BAD = [
     (("nowhere.py:f",), "cannot read nowhere.py"),
     (("{}:f", "-i", "f32[2]"), "missing a required argument: 'w'"),
     (("{}:f", *INPUTS, "--target", "h100"), "h100"),
-    (("{}:f", *INPUTS, "scale=3"), "name a lambda"),
+    (("{}:f", *INPUTS, "[f32[2]]"), "name a lambda"),
     (("{}",), "write FILE.py:NAME"),
     (("no.such:f",), "no module"),
     (("{}:three",), "cannot be called"),
