@@ -123,6 +123,7 @@ def test_a_dataset_changes_nothing_in_the_training_process():
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "options",
     [

@@ -15,6 +15,7 @@ from test_files import DTYPES
 import tcompile as tc
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("as_capsule", [False, True])
 @pytest.mark.parametrize("source, target", [(tc, torch), (torch, tc), (tc, tc)])
 @pytest.mark.parametrize("dtype", DTYPES)

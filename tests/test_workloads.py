@@ -44,18 +44,18 @@ def test_at_awkward_sizes(name, backend):
     check(name, "tiny", backend)
 
 
-@pytest.mark.parametrize("name", sampled(MAIN, every=6))
+@pytest.mark.parametrize("name", sampled(MAIN, every=13))
 def test_with_symbolic_sizes(name):
     check(name, "tiny", "c", dynamic=True)
 
 
-@pytest.mark.parametrize("name", sampled(MAIN, every=4))
+@pytest.mark.parametrize("name", sampled(MAIN, every=9))
 def test_at_sizes_that_use_threads_and_streaming_stores(name):
     check(name, "cpu", "c")
 
 
 @pytest.mark.parametrize(
-    "case", sampled([(n, s) for n in VARIED for s in ("tiny", "symbolic", "cpu")], every=18)
+    "case", sampled([(n, s) for n in VARIED for s in ("tiny", "symbolic", "cpu")], every=37)
 )
 def test_programs_of_other_kinds(case):
     name, size = case

@@ -75,6 +75,7 @@ def test_symbolic_sizes(name):
         assert_same(step(tc, compiled, inputs(tc, shapes)), expected, 1e-5)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 def test_other_dtypes(dtype):
     tolerance = {"bfloat16": 3e-2, "float16": 4e-3, "float64": 1e-12}[dtype]

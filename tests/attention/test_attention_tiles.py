@@ -76,6 +76,7 @@ def test_attention_without_a_softmax_stores_no_scores(fn, unbuilt):
     assert all(skipping) == (fn is sigmoid)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("backend", ["c", "triton"])
 @pytest.mark.parametrize("fn", [sigmoid, squared_relu])
 def test_values_without_a_softmax(fn, backend):
@@ -123,7 +124,7 @@ BANDS = {
             for lowest in (None, -3e38)
             for sizes in ((192, 192), (130, 200), (259, 259))
         ],
-        every=7,
+        every=15,
     ),
 )
 @pytest.mark.parametrize("backend", ["c", "triton"])

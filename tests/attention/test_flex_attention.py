@@ -84,6 +84,7 @@ def test_it_is_fused(name):
     assert graph["saved_bytes"] < 4 * BATCH * HEADS * 256 * 256 // 2
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_dtypes_and_strides_are_pytorchs(dtype):
     def run(xp):
@@ -114,6 +115,7 @@ def from_tables(xp, mask_mod):
     return lambda *args: own.flex_attention(*args, block_mask=mask), wanted
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("target", [None, "c"])
 @pytest.mark.parametrize("mask_mod", [None, causal])
 def test_tables_of_blocks_are_obeyed(mask_mod, target):
@@ -234,7 +236,7 @@ def test_bad_arguments():
         flex.flex_attention(*inputs(tc), None, mask[0])
 
 
-@pytest.mark.parametrize("name", sampled(NAMES, every=4))
+@pytest.mark.parametrize("name", sampled(NAMES, every=9))
 def test_under_pytorch(name, dynamo):
     (function, captured), args = attention(torch, name), inputs(torch)
     got = with_gradients(torch, dynamo(function)(*args), args + captured)

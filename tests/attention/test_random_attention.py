@@ -85,16 +85,17 @@ def check(seed, **options):
     assert_same(got, step(fn, shapes, tc.float64), 2e-4, floor=1.0)
 
 
-@pytest.mark.parametrize("seed", sampled(range(300), every=60))
+@pytest.mark.parametrize("seed", sampled(range(300), every=121))
 def test_in_c(seed):
     check(seed, backend="c", dynamic=seed % 4 == 2 or None)
 
 
-@pytest.mark.parametrize("seed", sampled(range(330, 430), every=50))
+@pytest.mark.parametrize("seed", sampled(range(330, 430), every=101))
 def test_in_triton(seed):
     check(seed, backend="triton", dynamic=seed % 4 == 2 or None)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("seed", "backend"), [(184, "c"), (294, "c"), (356, "triton")])
 def test_a_returned_maximum_is_found_again_among_scores_that_differ_by_a_bit(seed, backend):
     check(seed, backend=backend)

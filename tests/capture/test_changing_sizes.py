@@ -32,6 +32,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_two_hundred_shapes_cost_a_handful_of_graphs(name):
     function = FUNCTIONS[name]

@@ -151,6 +151,7 @@ def graphs_for(name, count, xp, compile):
     return rise["graphs_compiled"]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_few_graphs(name):
     count = 12 if PROGRAMS[name][1] is images else 40

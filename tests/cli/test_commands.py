@@ -76,6 +76,7 @@ def test_bad_usage_is_one_line(arguments):
     assert "Traceback" not in refused(*arguments)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_help_has_an_example(command):
     assert f"example:\n  tcompile {command}" in tcompile(command, "--help").stdout

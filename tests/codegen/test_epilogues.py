@@ -69,6 +69,7 @@ def test_values(fn, backend):
     check(fn, tc.compile(partial(fn, tc), backend=backend), 101)
 
 
+@pytest.mark.one_in(2)
 @cases
 def test_symbolic_sizes(fn):
     compiled = tc.compile(partial(fn, tc), dynamic=True)

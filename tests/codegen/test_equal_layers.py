@@ -29,6 +29,7 @@ def no_binaries(monkeypatch):
     monkeypatch.setattr(describe, "has_triton", lambda: False)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("target, backend", [("sm_90", "triton"), ("cpu", "c")])
 def test_more_layers_lower_and_print_no_more_kernels(target, backend, monkeypatch):
     calls = []

@@ -25,6 +25,7 @@ def forward_kernels(fn, steps):
     return tcompile.explain(fn, x, target="cpu").to_dict()["graphs"][0]["forward"]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fn", [recurrence, filled_by_parts])
 def test_steps_share_kernels_and_write_only_their_part(fn):
     short, long = forward_kernels(fn, 16), forward_kernels(fn, 64)

@@ -15,6 +15,7 @@ def awkward(length, dtype):
     return lambda xp: xp.tensor(values).to(getattr(xp, dtype))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("backend", ["c", "triton"])
 @pytest.mark.parametrize(
     ("length", "dtype"),

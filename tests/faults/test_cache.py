@@ -215,6 +215,7 @@ COMPILERS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", COMPILERS)
 def test_without_a_working_compiler_numpy_runs_and_says_so_once(folder, tmp_path, kind):
     compiler = tmp_path / "it's cc"

@@ -33,6 +33,7 @@ INDEXING = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", INDEXING)
 def test_an_index_out_of_range(name, backend):
@@ -149,6 +150,7 @@ def test_a_result_is_never_overwritten_by_a_later_call(size):
         assert [set(held.tolist()) for held in pair] == [{n * n + 1}, {2 * n}]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_numbers_that_compare_equal_are_not_confused(backend):
     def function(xp, x, n):

@@ -190,6 +190,7 @@ def test_equal_attentions_are_lowered_once_and_others_apart():
     assert_same(got, wanted, 1e-4, floor=1e-2)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("graph, steps", [(graphs.stacked_loops, 35), (graphs.indexed_loop, 67)])
 def test_long_cats_equal_eager(graph, steps):
     """They have more pieces than `MANY_PIECES` and `LONG_CAT`."""

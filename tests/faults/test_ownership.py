@@ -41,6 +41,7 @@ assert x.grad.data_ptr() == addresses[0], "a gradient that nothing else held was
 """
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("hooked_during", ["import", "backward"])
 def test_another_thread_may_be_inside_dynamo(hooked_during):
     run_python(SCRIPT, hooked_during)

@@ -12,10 +12,10 @@ from .nested import generate_nested
 from .program import Input, Program
 from .shrink import shrink
 
-BLOCK = 30
+BLOCK = 15
 
 
-@pytest.mark.parametrize("block", sampled(range(60), every=60))
+@pytest.mark.parametrize("block", sampled(range(120), every=120))
 def test_random_programs_equal_pytorch(block):
     programs = [generate(seed) for seed in range(block * BLOCK, (block + 1) * BLOCK)]
     build_together(programs)

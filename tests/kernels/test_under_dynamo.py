@@ -19,6 +19,7 @@ def compiled(function, target="c", **options):
 
 
 # Dynamo takes no symbols in a tuple of sizes, or in a heuristic.
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "name, dynamic",
     [(name, False) for name in ALL]

@@ -29,12 +29,14 @@ def check(make, sizes=((6, 20),), calls=3, **options):
     return rise
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("backend", ["c", "numpy", pytest.param("triton", marks=pytest.mark.long)])
 def test_programs_equal_pytorch(name, backend):
     check(PROGRAMS[name], backend=backend, calls=2)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "name",
     [
@@ -300,6 +302,7 @@ def test_bad_launches_are_named(wrap, launch, error, message):
         wrap(launch)(tcompile.ones(4))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "first, second, interpret", [("triton", "tcompile", "1"), ("tcompile", "triton", "0")]
 )

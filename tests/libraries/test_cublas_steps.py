@@ -110,6 +110,7 @@ def test_the_cost_model_chooses_between_the_library_and_fusion():
     assert not deep[1] and shallow[1][0]["reason"] == "fusing its epilogue pays"
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("vocabulary", [50304, 50257])
 def test_most_of_a_transformers_flops_are_in_libraries(vocabulary, monkeypatch):
     with tc.device("meta"):

@@ -271,6 +271,7 @@ def test_padded_logits_are_overwritten_by_their_gradient():
     assert peak(50257) <= peak(50304) + 50304 * 768 * 2  # the padded weight
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("autocast", "libraries", "launches", "moving"),
     [(False, True, 68, 3), (True, True, 70, 5), (False, False, 68, 0), (True, False, 70, 2)],

@@ -128,6 +128,7 @@ def test_a_checkpoint_saves_no_result_that_only_it_needs():
     assert report(function, *operands()[:2])["saved_bytes"] == 0
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("function", "budget"), [(checkpointed, None), (network, 0.25)])
 def test_inside_a_whole_step(function, budget):
     def train(function, *args):

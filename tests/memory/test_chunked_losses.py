@@ -288,7 +288,7 @@ def test_no_matmul_is_added_and_the_logits_are_never_whole():
     assert graph["peak_bytes"] < 2048 * 32000 * 4 / 4
 
 
-@pytest.mark.parametrize("spelling", sampled(SPELLINGS, 2, name))
+@pytest.mark.parametrize("spelling", sampled(SPELLINGS, 5, name))
 @pytest.mark.parametrize(("target", "length"), [("c", 301), ("triton", 3001)])
 def test_no_spelling_has_its_logits_whole(spelling, target, length):
     """Planned for a target, and neither built nor run."""

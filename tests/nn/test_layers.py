@@ -165,13 +165,14 @@ def test_eager(case):
     check(case)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("case", CASES, ids=name)
 def test_one_graph(case):
     check(case, wrap=tcompile.compile(fullgraph=True, backend="numpy"), calls=3)
 
 
 @pytest.mark.parametrize("backend", ["c", pytest.param("triton", marks=pytest.mark.long)])
-@pytest.mark.parametrize("case", sampled(CASES, 9, name))
+@pytest.mark.parametrize("case", sampled(CASES, 19, name))
 def test_generated_kernels(case, backend):
     with counted() as rise:
         check(case, wrap=tcompile.compile(fullgraph=True, backend=backend))

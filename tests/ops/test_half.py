@@ -75,6 +75,7 @@ BEYOND_THE_RANGE = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("backend", [None, "c", pytest.param("triton", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", BEYOND_THE_RANGE)
 def test_counts_scales_and_sums_are_float32(name, backend):

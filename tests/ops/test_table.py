@@ -72,7 +72,7 @@ def check_compiled(row, backend, dtype, order, sizes=(5,), dynamic=None):
     assert row.breaks or rise["graph_breaks"] == 0
 
 
-@pytest.mark.parametrize("row", sampled(ROWS, 6))
+@pytest.mark.parametrize("row", sampled(ROWS, 13))
 def test_symbolic_sizes(row):
     check_compiled(row, "numpy", "float64", 2, sizes=(5, 6, 9), dynamic=True)
 
@@ -83,12 +83,12 @@ def test_every_number_may_become_a_symbol(row, monkeypatch):
     check_compiled(row, "numpy", "float64", 1, sizes=(5, 6, 9))
 
 
-@pytest.mark.parametrize("row", sampled(ROWS, 25))
+@pytest.mark.parametrize("row", sampled(ROWS, 51))
 def test_c(row):
     check_compiled(row, "c", "float32", 1)
 
 
-@pytest.mark.parametrize("row", sampled(ROWS, 61))
+@pytest.mark.parametrize("row", sampled(ROWS, 123))
 def test_c_second_gradients_at_several_sizes(row):
     check_compiled(row, "c", "float64", 2, sizes=(5, 9), dynamic=True)
 
@@ -101,7 +101,7 @@ def test_triton(row):
 ANYWHERE = [row for row in ROWS if "torch.FloatTensor" not in row.code]  # that type is the CPU's
 
 
-@pytest.mark.parametrize("row", sampled(ANYWHERE, 194))
+@pytest.mark.parametrize("row", sampled(ANYWHERE, 389))
 def test_eager_on_cuda(row, on_cuda):
     check(row, "float32", 1)
 

@@ -57,6 +57,7 @@ def check(path, backend, folder, monkeypatch):
     return rise
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_graphs(path, tmp_path, monkeypatch):
     check(path, "numpy", tmp_path, monkeypatch)

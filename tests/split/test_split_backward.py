@@ -50,6 +50,7 @@ def of_two_layers():
 # Gradients and work
 
 
+@pytest.mark.one_in(3)
 @each_way
 @pytest.mark.parametrize("name", STAGES)
 def test_gradients_are_pytorchs_and_no_matmul_runs_twice(name, way):

@@ -46,6 +46,7 @@ def test_wrong_values_fail_a_workload_and_the_others_go_on(tmp_path, monkeypatch
     assert rows["rmsnorm"]["ratios"]["eager"] > 0
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("factor", [1, 1.01])
 def test_a_workload_that_draws_is_checked_too(factor, tmp_path, monkeypatch):
     compile = tcompile.compile

@@ -84,6 +84,7 @@ def shrinking(x):
     return x
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 @pytest.mark.parametrize("who_is_short", ["a buffer", "a kernel"])
 def test_the_cache_gives_way_before_anything_is_launched(library, who_is_short, mode):

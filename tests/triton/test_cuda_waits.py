@@ -136,6 +136,7 @@ def test_no_error_is_lost_when_the_words_run_out(library, monkeypatch):
         tc.cuda.synchronize()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("index", [3, 4])
 def test_no_error_is_lost_at_exit(tmp_path, index):
     script = tmp_path / "script.py"

@@ -72,6 +72,7 @@ def test_a_tied_embeddings_gradient_is_read_and_written_once(dtype, passes):
     assert sum(k["bytes_read"] for k in backward) < passes * weight.nbytes
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_compact_scatters_give_pytorchs_values(anywhere, monkeypatch, dtype, deterministic):

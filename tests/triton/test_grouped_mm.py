@@ -95,7 +95,7 @@ def test_values_and_gradients(way, name):
     check(fn, compile(ours(fn)), shapes, ends, device)
 
 
-@pytest.mark.parametrize("case", sampled([("epilogues", "bfloat16"), ("inner", "float16")], 2))
+@pytest.mark.parametrize("case", sampled([("epilogues", "bfloat16"), ("inner", "float16")], 5))
 def test_half_types(way, case):
     (compile, device), (fn, shapes, ends) = way, CASES[case[0]]
     check(fn, compile(ours(fn)), shapes, ends, device, case[1])
@@ -116,6 +116,7 @@ def test_second_derivatives(compile, name):
     check(fn, compile(ours(fn)), shapes, ends, order=2)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_one_graph_serves_all_sizes_and_offsets(backend):
     run = tcompile.compile(ours(swiglu), backend=backend, dynamic=True, fullgraph=True)

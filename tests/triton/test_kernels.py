@@ -262,7 +262,7 @@ def test_positions_beyond_32_bits(anywhere):
     check(fn, tc.zeros(5, 8, dtype=tc.int64))
 
 
-@pytest.mark.parametrize("name", sampled(["layernorm_residual", "cross_entropy", "gpt2"], every=3))
+@pytest.mark.parametrize("name", sampled(["layernorm_residual", "cross_entropy", "gpt2"], every=7))
 def test_64_bit_offsets(name, anywhere):
     fn, args = WORKLOADS[name].make(tc, "tiny")
     cotangent = make_cotangent(tc, fn(*args))

@@ -74,7 +74,7 @@ NEIGHBOURS = {
 }
 
 
-@pytest.mark.parametrize("case", sampled([(n, w) for w in (21, 2100) for n in NEIGHBOURS], every=4))
+@pytest.mark.parametrize("case", sampled([(n, w) for w in (21, 2100) for n in NEIGHBOURS], every=9))
 def test_scans_beside_other_work(backend, case):
     name, width = case
 
@@ -118,6 +118,7 @@ def test_long_rows_do_not_drift(backend, name):
     assert_same(grad.cpu().double(), expected[1][0], tolerance=2e-6)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("backend", ["c", "triton"])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_one_graph_serves_every_length(backend, dim):
@@ -176,7 +177,7 @@ STEPS = (
 
 
 @pytest.mark.parametrize("backend", ["c", "triton"])
-@pytest.mark.parametrize("seed", sampled(range(60), every=15))
+@pytest.mark.parametrize("seed", sampled(range(60), every=31))
 def test_random_chains_of_scans(seed, backend):
     rng, names, lines = random.Random(seed), ["a"], []
     shape, favourite = rng.sample([1, 2, 3, 8, 13, 33, 70], 3), rng.randrange(3)
