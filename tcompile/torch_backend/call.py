@@ -103,6 +103,8 @@ class SegmentCall:
         self._sources = [places[id(x)] for x in inputs]
         self._written = [self._sources[n] for n in program.written]
         self._rebased = [self._sources[n] for n in program.rebased]
+        # A write to no elements changes no memory, but gives a view a new history all the same.
+        self._changed = sorted({*self._written, *self._rebased})
         self._extents = [
             (place, x._meta.span_bytes(), place in self._written)
             for x, place in zip(inputs, self._sources)
@@ -133,6 +135,16 @@ class SegmentCall:
             and tensors_over[x._storage] == 1
             and any(x is y for y in finals)
         }
+        # Eager's view of a temporary gets a new history when it is written to, and its hooks then
+        # miss that use. So it must be a view here too. Relayed logits must stay the node's own.
+        self._lone_views = [
+            place
+            for place, x in enumerate(outputs.roots, len(stand_ins))
+            if place in self._computed
+            and _follows_its_base(x)
+            and x is not logits
+            and ~homes[x._storage] not in self._lazy
+        ]
         self._on_gpus = [(n, x.device) for n, x in enumerate(inputs) if x.device is not CPU]
         placement = program.region.graph.placement
         devices = {x.device for x in inputs}
@@ -217,6 +229,8 @@ class SegmentCall:
             connected = connect_with_relay(link, inputs, outputs, *self._relay)
         for place, output in zip(self._computed, connected):
             tensors[place] = output
+        for place in self._lone_views:
+            tensors[place] = tensors[place][...]
         for place, output in zip(self._rebased, connected[len(self._computed) :]):
             tensors[place].copy_(output)  # of memory onto itself, so it only gives the new history
         return True
@@ -236,8 +250,8 @@ class SegmentCall:
         return lazy
 
     def _count_writes(self, tensors: Tensors) -> None:
-        if self._written:
-            torch.autograd.graph.increment_version([tensors[place] for place in self._written])
+        if self._changed:
+            torch.autograd.graph.increment_version([tensors[place] for place in self._changed])
 
 
 def _relay(program: Program, logits: Tensor, tensors: list[Tensor]) -> tuple[int, list[int]] | None:

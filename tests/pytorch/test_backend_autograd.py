@@ -310,6 +310,27 @@ def test_saved_values_pass_through_hooks():
     assert {12, 8, 6} <= set(packed)
 
 
+@pytest.mark.parametrize("start", [1, 9], ids=["some elements", "none"])
+def test_a_hook_on_a_view_of_a_temporary_misses_a_later_write(start):
+    def write(view):
+        view[:, start::3] = 2
+
+    def scenario(f, write):
+        x = leaf(2, 4)
+        view = f(x)
+        view.register_hook(lambda grad: grad * 2)
+        before = view * 3
+        write(view)
+        return torch.autograd.grad(view.sum() + before.sum(), x)
+
+    def flipped(x):
+        return x.flip(1)[::]
+
+    expected = scenario(flipped, write)
+    assert_same(scenario(compiled(flipped), write), expected)
+    assert_same(scenario(compiled(flipped), compiled(write)), expected)
+
+
 def test_hooks_may_be_disabled():
     def scenario(f):
         with torch.autograd.graph.disable_saved_tensors_hooks("no hooks here"):
