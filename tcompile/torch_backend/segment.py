@@ -92,11 +92,14 @@ class Segment:
             return self._run_in_pytorch(values, "it is under torch.func or forward-mode autograd")
         tensors: list[torch.Tensor] = []
         given = [values[node] for node in self._inputs]
-        if set(map(type, given)) & {LazyTensor, tuple, list}:  # a subgraph's results are a tuple
-            with torch.enable_grad():  # a view of a lazy tensor is plain, and has its history
+        description = _describe(given, tensors)
+        if LazyTensor in map(type, tensors):  # a view of one is plain, and has its history
+            with torch.enable_grad():
                 given = tree_map_only(LazyTensor, lambda x: x.view_as(x), given)
+            tensors.clear()
+            description = _describe(given, tensors)
         modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast_of_pytorch()
-        key = *modes, switches_of_pytorch(), *_describe(given, tensors)
+        key = *modes, switches_of_pytorch(), *description
         call: Any = self._calls.get(key, _UNSEEN)
         if call is _UNSEEN:
             with COMPILING, modes_of_pytorch():
