@@ -20,11 +20,11 @@ GPT = Path(__file__).parent.parent / "examples/gpt.py"
 # Each stage's functions, in the modules that call them.
 STAGES = {
     "capture and guards": ["capture.compile:Compiled._run"],
-    "tracing": ["aot.program:_trace", "aot.region:Region._trace"],
+    "tracing": ["aot.program:_trace", "aot.history:FakeHistory.trace"],
     "saved values and graphs": [
         "aot.region:Region.partition",
         "aot.region:Region.compile",
-        "aot.region:Region.new_variant",
+        "aot.backwards:Backwards.new_variant",
     ],
     "attention for cuDNN": [
         "passes.library.attention:LibraryAttention.take",

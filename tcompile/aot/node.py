@@ -30,8 +30,10 @@ from ..ir.sym import SymInt, concrete
 from ..runtime.devices import copied, home_of
 from ..runtime.memory import Buffer
 from ..runtime.plan import Symbols, bind_plan
+from .backwards import Backwards, Request, Variant
+from .history import NeedsRealBackward
 from .lazy import Recipe
-from .region import NeedsRealBackward, Region, Request, SavedState, Variant
+from .saved_states import SavedState
 from .split import BoundParts, SecondPart
 
 # Where a value is: (owner, address, counter, version). The owner keeps its memory alive. If users
@@ -92,14 +94,15 @@ def _tell_of_missing_output(hooks: Hooks, number: int) -> None:
 class BoundRegion:
     """A region with numbers in place of its symbols."""
 
-    def __init__(self, region: Region, symbols: Symbols) -> None:
-        self.region, self.symbols = region, symbols
+    def __init__(self, backwards: Backwards, symbols: Symbols) -> None:
+        region = self.region = backwards.region
+        self.backwards, self.symbols = backwards, symbols
         # A report plans the graph in its own way, and runs nothing.
         if region.options.target is None:
             results, allocate = len(region.storages), region.options.allocate_result
             self.plan = bind_plan(region.executable, symbols, results, allocate)
         self.metas = [self.meta(output._meta) for output in region.outputs]
-        self.tangent_metas = [self.meta(tangent._meta) for tangent in region.tangents]
+        self.tangent_metas = [self.meta(tangent._meta) for tangent in region.history.tangents]
         self.variants: dict[tuple[Any, ...], BoundVariant] = {}  # by the fields of a Request
 
     def meta(self, meta: Meta) -> Meta:
@@ -113,7 +116,7 @@ class BoundRegion:
         return self.meta(make_meta(saved.node.shape, saved.strides, saved.node.dtype, device))
 
     def variant(self, request: tuple[Any, ...]) -> BoundVariant:
-        variant = self.region.variant(Request(*request), self.symbols)
+        variant = self.backwards.variant(Request(*request), self.symbols)
         return self.variants.setdefault(request, BoundVariant(variant, self))
 
     def run(
@@ -195,7 +198,7 @@ class BoundVariant:
     def __init__(self, variant: Variant, forward: BoundRegion) -> None:
         self.variant, region, symbols = variant, variant.region, forward.symbols
         if variant.parts is None:
-            self.bound = BoundRegion(region, symbols)
+            self.bound = BoundRegion(variant.backwards, symbols)
         else:
             self.parts = BoundParts(variant, forward.region.saved_beyond_eager, symbols)
         memory = [*region.storages, *region.source_storages[len(variant.uses) :]]
@@ -277,7 +280,7 @@ class CompiledNode(Node):
         self.bound = bound
         self.buffers = buffers  # of each saved value, unless it is packed or freed
         self.packed: dict[int, Callable[[], Tensor]] | None = None
-        self.saved_state: SavedState = bound.region.initial_state
+        self.saved_state: SavedState = bound.backwards.states.initial
         self.general: GeneralPath | None = None
         self.complete: tuple[int, ...] = ()  # inner outputs whose gradients `arrive` has finished
         self.dropped: frozenset[int] | None = _NONE_YET  # outputs; None once a backward has run
@@ -297,7 +300,7 @@ class CompiledNode(Node):
         """Let go of what was saved for it alone."""
         if self.dropped is not None and len(self.dropped) + 1 < len(self.metas):
             self.dropped |= {number}
-            saved_state = self.bound.region.without(self.saved_state, self.dropped)
+            saved_state = self.bound.backwards.states.without(self.saved_state, self.dropped)
             if saved_state is not self.saved_state:
                 self._release_all_but(saved_state)
 
@@ -363,20 +366,20 @@ class CompiledNode(Node):
 
         A hook, or `grad` of an output, must also see what later outputs send to that one.
         """
-        region, self.complete = self.bound.region, ()
-        if self.hooks is None and not (region.inner and captured):
+        history, self.complete = self.bound.region.history, ()
+        if self.hooks is None and not (history.inner and captured):
             return
         hooks, this = self.hooks or Hooks(), running_backward()
         wanted = {place for place, flag in enumerate(this.schedule[self]) if flag}
         wanted.update(len(self.edges) + number for number in captured)
         # Eager runs a hook if backward gets to its node, and has not pruned that.
-        arrived = [root for root, grad in zip(region.roots, grads) if grad is not None]
-        reached = reachable(arrived) if len(grads) > 1 else [region.roots[0][0]]
+        arrived = [root for root, grad in zip(history.roots, grads) if grad is not None]
+        reached = reachable(arrived) if len(grads) > 1 else [history.roots[0][0]]
         results = {}
         watched = {*captured, *hooks.watched_outputs()}
-        for number in sorted(watched, key=lambda n: -region.roots[n][0].sequence):
-            continues = not (this.is_selective and wanted.isdisjoint(region.behind(number)))
-            if region.roots[number][0] not in reached or not (continues or number in captured):
+        for number in sorted(watched, key=lambda n: -history.roots[n][0].sequence):
+            continues = not (this.is_selective and wanted.isdisjoint(history.behind(number)))
+            if history.roots[number][0] not in reached or not (continues or number in captured):
                 _tell_of_missing_output(hooks, number)
                 continue
             before = grads[number] = self._completed(grads, number)
@@ -389,7 +392,7 @@ class CompiledNode(Node):
 
     def _completed(self, grads: Grads, number: int) -> Tensor | None:
         own = grads[number]
-        if number not in self.bound.region.inner:
+        if number not in self.bound.region.history.inner:
             return own
         self.complete += (number,)
         others = [None if n == number else grad for n, grad in enumerate(grads)]
@@ -405,7 +408,7 @@ class CompiledNode(Node):
         return self._differentiate(grads, (len(self.edges) + number,), keep=True)[0]
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
-        for number, refusal in self.bound.region.refusals.items():
+        for number, refusal in self.bound.region.history.refusals.items():
             if grads[number] is not None and not running_backward().is_selective:
                 refusal.backward(grads, wanted, keep)
         targets = tuple(itertools.compress(range(len(wanted)), wanted))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ..autograd._internal import (
@@ -29,6 +29,7 @@ from ..ir.sym import SymInt, concrete
 from ..machine.options import CompileOptions
 from ..runtime.counters import counts
 from .backward_writes import ChangedInput, WriteThrough
+from .backwards import Backwards
 from .node import BoundRegion, BufferRef, CompiledNode, GeneralPath, buffer_of
 from .recording import (
     InSlot,
@@ -163,12 +164,16 @@ class Program:
         )
         self.region = Region(trace.context, options, boundary)
 
+    @cached_property
+    def _backwards(self) -> Backwards:
+        return Backwards(self.region)
+
     def bind(self, row: Row) -> BoundRegion | None:
         """The region for a call with these numbers, or None if they are not for this program."""
         symbols = self.symbols.bind(row)
         if symbols is None or not self.guards_hold(**symbols):
             return None
-        return BoundRegion(self.region, symbols)
+        return BoundRegion(self._backwards, symbols)
 
     def run(
         self,
@@ -222,7 +227,7 @@ class Program:
                 tensor._grad_fn, tensor._output_nr, tensor._requires_grad = node, number, True
             for number, place in enumerate(self.rebased, len(self.computed)):
                 rebase(inputs[place], (node, number))
-                if inputs[place]._view is not None and number in self.region.inner:
+                if inputs[place]._view is not None and number in self.region.history.inner:
                     forbid_watching(inputs[place])
         for place in self.views:
             if tensors[place]._view is not None:

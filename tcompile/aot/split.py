@@ -12,7 +12,7 @@ from ..ir.sym import concrete
 from ..runtime.devices import copied, home_of
 from ..runtime.memory import Buffer
 from ..runtime.plan import Bound, Symbols, bind_plan
-from .region import Variant
+from .backwards import Variant
 
 if TYPE_CHECKING:
     from .node import BufferRef

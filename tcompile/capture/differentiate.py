@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..aot.history import NeedsRealBackward
 from ..aot.node import CompiledNode
 from ..aot.recording import Replay, fake_inputs, tensors_in
-from ..aot.region import NeedsRealBackward
 from ..autograd._internal import (
     BackwardRequest,
     Grads,
@@ -74,7 +74,7 @@ def _leads_to(tensor: Tensor, targets: list[Tensor]) -> bool:
     if not others:
         return False
     below = set(reachable([edge for edge in start[0].edges if edge is not None]))
-    if isinstance(start[0], CompiledNode) and start[0].bound.region.inner:
+    if isinstance(start[0], CompiledNode) and start[0].bound.region.history.inner:
         below.add(start[0])
     return any(edge == start or edge[0] in below for edge in others)
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..aot.backward_writes import safe_to_write
+from ..aot.history import NeedsRealBackward
 from ..aot.recording import Opaque, RecordedCall, Replay, Structure
-from ..aot.region import NeedsRealBackward
 from ..autograd._internal import (
     attach,
     backward_of,

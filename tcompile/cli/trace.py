@@ -12,7 +12,8 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from ..aot.region import Region, Variant
+from ..aot.backwards import Variant
+from ..aot.region import Region
 from ..codegen.backends import built_parts
 from ..report.describe import Data, describe, heading
 from ..report.joint import JointView, place

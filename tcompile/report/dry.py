@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..aot.backwards import Backwards, Request, Variant
 from ..aot.program import Program
 from ..aot.recording import Recording, Replay
-from ..aot.region import Region, Request, Variant
+from ..aot.region import Region
 from ..autograd import enable_grad
 from ..capture.capture import Capture, run_eagerly
 from ..capture.compile import check_options, name_of
@@ -216,8 +217,9 @@ def backward_of(
     """The backward that the cut has planned for, if there is one, and the guards that it adds."""
     arrived = region.expected if arrived is None else arrived
     targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
-    request = Request(region.initial_state, arrived, targets)
-    if not (any(arrived) and region.has_backward(request)):
+    backwards = Backwards(region)
+    request = Request(backwards.states.initial, arrived, targets)
+    if not (any(arrived) and backwards.has_backward(request)):
         return None, []
-    variant = region.new_variant(request, region.context.sizes.values)
+    variant = backwards.new_variant(request, region.context.sizes.values)
     return variant, variant.guards

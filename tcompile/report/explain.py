@@ -184,7 +184,7 @@ def _usage(run: DryRun, joints: Sequence[JointView]) -> Usage:
         outputs = [size_hint(x.node) for x in joint.forward.outputs]
         results = sum(outputs[: len(region.storages)])
         arrivals = sum(
-            size_hint(x._storage.node) for x in compress(region.tangents, region.expected)
+            size_hint(x._storage.node) for x in compress(region.history.tangents, region.expected)
         )
         peak = joint.peak_bytes(region.context.sizes.values, left, left + results + arrivals)
         left, working = left + sum(outputs), max(working, peak)

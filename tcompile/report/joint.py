@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..aot.region import Region, Variant
+from ..aot.backwards import Variant, split_backward_graph
+from ..aot.region import Region
 from ..codegen.backends import resolved
 from ..codegen.planner import plan_kernels
 from ..ir.dtypes import DType
@@ -119,7 +120,7 @@ class JointView:
         self.split: Split | None = None
         if variant is not None and backward is not None:
             known = {kept.node: value for kept, value in zip(region.saved, self.kept)}
-            tangents = {x._storage.node: f"grad{n}" for n, x in enumerate(region.tangents)}
+            tangents = {x._storage.node: f"grad{n}" for n, x in enumerate(region.history.tangents)}
             inputs = [
                 known.get(source) or self._new(node, [], tangents.get(source))
                 for source, node in zip(backward.sources, backward.graph.inputs)
@@ -147,7 +148,7 @@ class JointView:
         if all(place in weights for place in grads):  # then the node runs whole, in `finish()`
             self.split = Split(0, list(graph.inputs))
             return plan_kernels(graph, self.options)
-        parts = self.region.split(variant.region, grads, variant.uses, weights)
+        parts = split_backward_graph(self.region, variant.region, grads, variant.uses, weights)
         first, second = (plan_kernels(part, self.options) for part in (parts.first, parts.second))
         kept = [graph.inputs[place] for place in parts.reread] + parts.handed
         self.split = Split(len(first.launches), kept)

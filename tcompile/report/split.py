@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ..aot.backwards import Variant
 from ..aot.partition.split import Parts
-from ..aot.region import Variant
 from ..runtime.plan import Phase, Plan
 
 if TYPE_CHECKING:

@@ -259,7 +259,7 @@ def _relay(program: Program, logits: Tensor, tensors: list[Tensor]) -> tuple[int
     region = program.region
     number = [tensors[place] is logits for place in program.computed].index(True)
     place = len(region.edges) + number
-    losses = [n for n in range(len(region.outputs)) if place in region.behind(n)]
+    losses = [n for n in range(len(region.outputs)) if place in region.history.behind(n)]
     return (number, losses) if losses else None
 
 

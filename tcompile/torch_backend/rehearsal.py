@@ -10,8 +10,8 @@ import torch
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node, get_gradient_edge
 
+from ..aot.backwards import Request, Variant
 from ..aot.node import BoundRegion
-from ..aot.region import Request, Variant
 from ..ir.sym import concrete
 from .call import SegmentCall, Tensors
 from .imagined import Imagined, Ledger
@@ -117,13 +117,13 @@ class _Saved:
         region, symbols = run.bound.region, run.bound.symbols
         arrived = tuple(number in arrivals for number in range(len(region.outputs)))
         targets = tuple(place for place, edge in enumerate(region.edges) if edge is not None)
-        run.backward = variant = region.variant(
-            Request(region.initial_state, arrived, targets), symbols
-        )
+        backwards = run.bound.backwards
+        request = Request(backwards.states.initial, arrived, targets)
+        run.backward = variant = backwards.variant(request, symbols)
         self._held = [x for place, x in enumerate(self._held) if not region.is_private(place)]
         run.before_backward = ledger.live
         self._held = []
-        given = {x._storage: arrivals.get(n) for n, x in enumerate(region.tangents)}
+        given = {x._storage: arrivals.get(n) for n, x in enumerate(region.history.tangents)}
         by_place = dict(zip(targets, variant.gradients))
         gradients = [by_place[place] for place in self._trained]
         passed_on = [None if x is None else given.get(x._storage) for x in gradients]

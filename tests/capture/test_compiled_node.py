@@ -10,7 +10,8 @@ from support import assert_same, counted, normal, sampled
 from tiers import gradients, quick
 
 import tcompile as tc
-from tcompile.aot.region import Region, Request
+from tcompile.aot.backwards import Request
+from tcompile.aot.region import Region
 from tcompile.autograd import grad
 from tcompile.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from tcompile.ir.sym import SymInt
@@ -195,7 +196,7 @@ def test_forward_and_backward_share_their_fakes(monkeypatch):
     x, w = pair()
     y = quick(layer, dynamic=True)(x, w)
     (forward,) = regions
-    made = [saved.tensor for node in forward._eager_saves for saved in node.saved]
+    made = [saved.tensor for node in forward.history.eager_saves for saved in node.saved]
     unpack = tc.autograd._node.SavedTensor.unpack
     monkeypatch.setattr(
         tc.autograd._node.SavedTensor,
@@ -209,7 +210,8 @@ def test_forward_and_backward_share_their_fakes(monkeypatch):
     sizes = [size for fake in unpacked for size in fake.shape]
     assert all(isinstance(s, SymInt) and s.env is forward.context.sizes for s in sizes)
     assert {saved.node for saved in forward.saved} >= set(list(backward.sources)[:-1])
-    assert list(forward._variants) == [Request(forward.initial_state, (True,), (0,))]
+    backwards = y.grad_fn.bound.backwards
+    assert list(backwards._variants) == [Request(backwards.states.initial, (True,), (0,))]
 
 
 def test_nothing_waits_for_the_cycle_collector():

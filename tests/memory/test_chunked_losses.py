@@ -288,6 +288,19 @@ def test_no_matmul_is_added_and_the_logits_are_never_whole():
     assert graph["peak_bytes"] < 2048 * 32000 * 4 / 4
 
 
+def planned_peak(region):
+    """The most that a call and its backward have in use at once, without inputs and arrivals."""
+    variant, _ = dry.backward_of(region)
+    sizes = [node.nbytes for node in region.graph.outputs]
+    saved = {
+        slot: sizes[region.saved[place].place]
+        for slot, place in enumerate(variant.uses)
+        if region.is_private(place)
+    }
+    backward = sum(sizes[: len(region.storages)]) + variant.region.plan.peak_bytes({}, saved)
+    return max(region.plan.peak_bytes({}), backward)
+
+
 @pytest.mark.parametrize("spelling", sampled(SPELLINGS, 5, name))
 @pytest.mark.parametrize(("target", "length"), [("c", 301), ("triton", 3001)])
 def test_no_spelling_has_its_logits_whole(spelling, target, length):
@@ -299,7 +312,7 @@ def test_no_spelling_has_its_logits_whole(spelling, target, length):
     (part,) = run.parts
     region = dry.Options("cpu" if target == "c" else "sm_90").compile(part).region
     columns = 2 * length if spelling in (contrastive, diagonal) else len(w)
-    assert region.peak_bytes(dry.backward_of(region)[0], {}) < 0.7 * 2 * length * columns * 4
+    assert planned_peak(region) < 0.7 * 2 * length * columns * 4
 
 
 def test_the_real_peak():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ...aot.backwards import Variant
 from ...aot.program import Program
-from ...aot.region import Variant
 from ...core.storage import Storage
 from ...core.tensor import Tensor
 from ...ir.sym import same, same_shape
@@ -183,7 +183,7 @@ class _Printer:
         assert half is not None
         arrivals = {
             tangent._storage: Variable(grads[n], tangent)
-            for output, tangent in zip(region.outputs, region.tangents)
+            for output, tangent in zip(region.outputs, region.history.tangents)
             for n in backward.arrived
             if self._function.returned[n] is output
         }
