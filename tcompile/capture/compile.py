@@ -17,6 +17,7 @@ from ..core.tensor import Tensor
 from ..ir.graph import Origin
 from ..machine.options import CompileOptions, checked_options
 from ..runtime import events
+from ..runtime.bounded import BoundedDict
 from ..runtime.counters import log
 from .capture import Capture, Flushed
 from .differentiate import forget_probes
@@ -84,7 +85,7 @@ class Compiled:
 
     def reset(self) -> None:
         self.programs = Programs(self.name, *self._options, self.fullgraph)
-        self.signatures: dict[tuple[object, ...], _Signature] = {}
+        self.signatures = BoundedDict[tuple[object, ...], _Signature](MAX_SIGNATURES)
         self.eager_checkpoints: set[Origin] = set()
         # Calls since an observation found that the Python cannot be skipped; else 0.
         self.unskippable_calls = 0
@@ -103,8 +104,6 @@ class Compiled:
                 key += (x._meta,)
         signature = self.signatures.get(key)
         if signature is None:
-            if len(self.signatures) >= MAX_SIGNATURES:
-                self.signatures = dict(list(self.signatures.items())[MAX_SIGNATURES // 4 :])
             signature = self.signatures[key] = _Signature()
         if sys.gettrace() is not None:  # a debugger wants to see the lines run
             return self._run(signature, args, kwargs, observe=False)

@@ -26,11 +26,11 @@ from ..core.dispatch import op
 from ..core.state import NeedsValue, state
 from ..core.tensor import Tensor
 from ..core.tracing import TracingContext
+from ..runtime.bounded import BoundedDict
 from .effects import Effect, describe_result, unobserved
 from .tape import Tape
 
-REMEMBERED = 256
-_probes: dict[Hashable, tuple[Effect, list[int]] | None] = {}
+_probes = BoundedDict[Hashable, tuple[Effect, list[int]] | None](256)
 
 
 def forget_probes() -> None:
@@ -182,7 +182,5 @@ def _probe(
         effect = describe_result(_gradients(*fakes, *options), tensors_in(fakes))
         reached = {n % len(inputs) for n, edge in enumerate(edges) if edge and edge[0] in nodes}
         probed = effect, sorted(reached)
-    if len(_probes) > REMEMBERED:
-        _probes.clear()
     _probes[key] = probed
     return probed

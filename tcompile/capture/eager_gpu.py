@@ -2,6 +2,9 @@
 
 Autograd records each primitive as it does on the CPU. Only the values wait, until the operator
 ends; then those that something still refers to are computed. Sizes are the kernels' arguments.
+
+It shares the tape's templates and symbols, but makes no `Program`. That would choose approximate
+instructions, count against the recompile limit, and add an autograd node of its own.
 """
 
 from __future__ import annotations
@@ -28,12 +31,12 @@ from ..machine.settings import Settings
 from ..runtime.devices import gpu_of
 from ..runtime.locks import COMPILING
 from ..runtime.plan import Bound
+from .aliasing import allocation
 
 if TYPE_CHECKING:
     from ..runtime.plan import Executable
 
 MOST_STEPS = 96  # an operator that loops is cut into pieces, which mostly repeat
-REMEMBERED = 20_000
 # The parameters that are sizes or values. The others, such as dimensions, shape the graph.
 _NUMBERS = {
     P.Full: (0, 2),
@@ -132,8 +135,6 @@ class GpuWork:
         plans, key = gpu_of(self.device).plans, (job, metas, *self.numbers)
         bound = plans.get(key)
         if bound is None:
-            if len(plans) > REMEMBERED:
-                plans.clear()
             bound = plans[key] = self._bind(plans, job)
         pointers = [x.address() + at * meta.dtype.itemsize for x, meta, at in self.inputs]
         blocks = bound.run(pointers, [x.owner for x, _, _ in self.inputs])
@@ -254,8 +255,7 @@ def write(destination: Tensor, source: Tensor) -> None:
     key = storage, _, _ = destination._storage, destination._meta, destination._offset
 
     def clashes(other: tuple[Storage, Meta, int]) -> bool:
-        is_lent = storage.is_shared and other[0].is_shared
-        return other != key and (is_lent or other[0].allocation() == storage.allocation())
+        return other != key and allocation(other[0]) == allocation(storage)
 
     work = state.gpu_work
     if work is not None and (type(storage.owner) is Promise or any(map(clashes, work.inputs))):

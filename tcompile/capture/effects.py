@@ -26,6 +26,7 @@ from ..core.storage import Storage, VersionCounter
 from ..core.tensor import Tensor, ViewMaker, ViewStep, make_tensor
 from ..core.tracing import OVERLAPPING_WRITE, TracingContext
 from ..ir.layout import Meta, may_overlap
+from ..runtime.bounded import BoundedDict
 
 
 class PendingNode(Node):
@@ -155,9 +156,9 @@ class _OneCall(TracingContext):
 
 
 REMEMBERED = 20_000
-_effects: dict[tuple[object, ...], Effect] = {}
+_effects = BoundedDict[tuple[object, ...], Effect](REMEMBERED)
 # For calls that differ only in floats: effects, each with the test of the floats that it holds for.
-_for_floats: dict[tuple[object, ...], list[tuple[Callable[..., bool], Effect]]] = {}
+_for_floats = BoundedDict[tuple[object, ...], list[tuple[Callable[..., bool], Effect]]](REMEMBERED)
 
 
 def forget_effects() -> None:
@@ -179,20 +180,19 @@ def effect_of(
         return effect
     floats = [n for n in numbers if type(n) is float]
     general = (*key, *[n for n in numbers if type(n) is int])
-    for holds, effect in _for_floats.get(general, ()):
+    known = _for_floats.get(general)
+    for holds, effect in known or ():
         if holds(*floats):
             return effect
-    if len(_effects) > REMEMBERED:
-        forget_effects()
     effect = _effects[exact] = _find_effect(_OneCall(), operator, template, tensors, numbers)
-    if floats and general not in _for_floats:
+    if floats and known is None:
         _for_floats[general] = []
-    elif floats and len(_for_floats[general]) < 4:
+    elif floats and known is not None and len(known) < 4:
         context = _OneCall()
         symbolic = [context.sizes.symbol(n) if type(n) is float else n for n in numbers]
         with suppress(NeedsFixedSize, NeedsValue):  # then it is asked for each float
             if _find_effect(context, operator, template, tensors, symbolic) == effect:
-                _for_floats[general].append((context.sizes.checker(), effect))
+                known.append((context.sizes.checker(), effect))
     return effect
 
 

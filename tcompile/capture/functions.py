@@ -32,6 +32,7 @@ from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
 from ..ir.lines import user_line
 from ..ops.random import Generator
+from ..runtime.bounded import BoundedDict
 from .config import config
 from .effects import Effect, unobserved
 from .errors import Obstacle, Unguardable
@@ -259,8 +260,7 @@ def attach_function(
     return tuple([output if result is None else result for result, output in zip(results, outputs)])
 
 
-REMEMBERED = 1024
-_traces: dict[Hashable, list[Trace]] = {}
+_traces = BoundedDict[Hashable, list[Trace]](1024)
 
 
 def forget_traces() -> None:
@@ -317,8 +317,6 @@ def _find_trace(
             return trace
     with unobserved():
         trace = _trace(backward, needs, values, *metas)
-    if len(_traces) > REMEMBERED:
-        _traces.clear()
     _traces[key] = [trace, *_traces.get(key, ())[:3]]
     return trace
 

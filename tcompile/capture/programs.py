@@ -22,6 +22,7 @@ from ..core.state import NeedsValue
 from ..ir.sym import SMALLEST
 from ..machine.options import CompileOptions
 from ..runtime import events
+from ..runtime.bounded import BoundedDict
 from ..runtime.collector import collector_paused
 from ..runtime.counters import log
 from ..runtime.locks import COMPILING
@@ -47,7 +48,7 @@ class _Family:
     rows: list[Row] = field(default_factory=list)  # that made a program necessary
     untraceable: str | None = None  # why no graph can express them
     why_fixed: str | None = None  # why their sizes could not become symbols
-    bound: dict[Row, Found] = field(default_factory=dict)
+    bound: dict[Row, Found] = field(default_factory=lambda: BoundedDict(REMEMBERED_ROWS))
 
     @cached_property
     def opened(self) -> Opened:
@@ -97,8 +98,6 @@ class Programs:
                 with collector_paused():
                     found = self._compile(family, recording, has_functions)
             if found is not None:
-                if len(family.bound) >= REMEMBERED_ROWS:
-                    del family.bound[next(iter(family.bound))]
                 family.bound[row] = found
             return found
 

@@ -180,7 +180,7 @@ class Tape(Recorder):
             self.inputs += [tensor]
             self._givens += [given]
             self._input_numbers += numbers
-            self._by_allocation[allocation(tensor)].append(number)
+            self._by_allocation[allocation(tensor._storage)].append(number)
             if self.numpy_may_run and tensor._storage.is_exposed():
                 self.snapshots[number] = copy_of(tensor._address(), tensor._meta)
         return ~number
@@ -360,11 +360,11 @@ class Tape(Recorder):
                     return "a tensor from outside is changed in place, and its elements may share memory"
                 if not real._storage.is_writable():
                     return "a read-only tensor is changed in place"
-                numbers = self._by_allocation.get(allocation(real), ())
+                numbers = self._by_allocation.get(allocation(real._storage), ())
                 others = [self.inputs[n] for n in numbers]
                 others += [x for x in tensors if x._pending is None]
             elif tensor._pending is None and id(tensor) not in self._input_of:
-                real, numbers = tensor, self._by_allocation.get(allocation(tensor), ())
+                real, numbers = tensor, self._by_allocation.get(allocation(tensor._storage), ())
                 others = [self.inputs[n] for n in numbers if n in self.written]
             else:
                 continue

@@ -19,6 +19,7 @@ from ..aot.region import Region
 from ..autograd._internal import GraphFreed
 from ..capture.compile import compile
 from ..codegen.backends import built_parts
+from ..core.nested import leaves_of
 from ..core.tensor import Tensor
 from ..ir.dtypes import float32
 from ..ir.graph import Node
@@ -88,10 +89,7 @@ class _Step:
         ]
 
     def _tensors_in(self, result: Any) -> list[Tensor]:
-        if isinstance(result, dict | list | tuple):
-            items = result.values() if isinstance(result, dict) else result
-            return [x for item in items for x in self._tensors_in(item)]
-        return [result] if isinstance(result, self._library.Tensor) else []
+        return [x for x in leaves_of(result) if isinstance(x, self._library.Tensor)]
 
     def is_repeatable(self) -> bool:
         """Whether the calls so far have left its inputs and weights as they were."""

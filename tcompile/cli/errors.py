@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..ir.lines import PACKAGE
+from ..ops.missing import MissingAttributeError
 from ..runtime import alias
 from ..runtime.atomic import replacing
 
@@ -38,8 +39,7 @@ def print_traceback(error: BaseException) -> None:
     shown.stack[:] = [frame for frame in shown.stack if frame.filename != alias.__file__]
     ours: tuple[str, ...] = PACKAGE, "<frozen runpy", "<frozen importlib", "<command line>"
     is_refusal = isinstance(error, RuntimeError | ValueError | TypeError | IndexError)
-    is_refusal |= isinstance(error, AttributeError) and alias.ADVICE in str(error)
-    is_refusal |= isinstance(error, SyntaxError)
+    is_refusal |= isinstance(error, MissingAttributeError | SyntaxError)
     if shown.stack and shown.stack[-1].filename.startswith(PACKAGE) and not is_refusal:
         ours = ours[1:]
     shown.stack[:] = [

@@ -240,7 +240,7 @@ def apply(
         if is_static:
             if primitive.strides is None and layout.meta.numel * layout.meta.dtype.itemsize >> 63:
                 raise RuntimeError(f"a {layout.meta} tensor would take 2^63 bytes or more")
-            if len(_layouts) > REMEMBERED:
+            if len(_layouts) > REMEMBERED:  # no `BoundedDict`, since the two go together
                 _layouts.clear()
                 _plain.clear()
             _layouts[tuple(key)] = layout

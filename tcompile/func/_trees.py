@@ -1,4 +1,8 @@
-"""Trees: tuples, lists and dicts, nested to any depth. Anything else is a leaf."""
+"""Trees: tuples, lists and dicts, nested to any depth. Anything else is a leaf.
+
+These are `torch.func`'s rules, by which a subclass is a leaf and a rebuilt container keeps its type.
+So they differ from `core/nested.py`, and they run where `compile` observes what they read.
+"""
 
 from __future__ import annotations
 

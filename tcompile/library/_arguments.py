@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..aot.recording import Opaque, Template, decode, encode
+from ..core.nested import mapped
 from ..core.tensor import Tensor
 
 
@@ -35,23 +36,6 @@ def _key_of(value: Any) -> Any:
     return (
         (type(value), value) if isinstance(value, Hashable) and not callable(value) else id(value)
     )
-
-
-def mapped(value: object, function: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists, tuples and dicts, with the function applied to each leaf."""
-    if isinstance(value, dict):
-        return {name: mapped(item, function) for name, item in value.items()}
-    if isinstance(value, list):
-        return [mapped(item, function) for item in value]
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)([mapped(item, function) for item in value])
-    return function(value)
-
-
-def leaves_of(value: object) -> list[Any]:
-    found: list[Any] = []
-    mapped(value, found.append)
-    return found
 
 
 def take_apart(value: object) -> tuple[Template, list[Tensor], list[Any]]:

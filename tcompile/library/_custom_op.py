@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 from ..autograd._internal import tangents_of_arguments
 from ..autograd.function import Function, FunctionCtx
 from ..core.dispatch import count_write, op
+from ..core.nested import leaves_of
 from ..core.state import NeedsValue, changed_modes, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType
 from ..ir.layout import META, Device
-from ._arguments import Constant, leaves_of, put_together, take_apart
+from ._arguments import Constant, put_together, take_apart
 from ._lists import filled, gradients_of, outline_of, tensors_of, with_tensors
 from ._operator_call import OperatorCall
 

@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..aot.recording import Opaque, Template
 from ..core.dispatch import count_write, op
+from ..core.nested import leaves_of, mapped
 from ..core.state import NeedsValue, changed_modes, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType
 from ..ir.layout import CPU, META, Device
 from ..runtime import devices
 from ..runtime.counters import launches
-from ._arguments import Constant, leaves_of, mapped, put_together, take_apart
+from ._arguments import Constant, put_together, take_apart
 from ._steps import trace_call
 
 if TYPE_CHECKING:

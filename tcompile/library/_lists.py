@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..core.nested import leaves_of, mapped
 from ..core.tensor import Tensor
-from ._arguments import leaves_of, mapped
 
 Outline = tuple[Any, ...]  # for each value, whether it is a tensor, or the outline of its list
 

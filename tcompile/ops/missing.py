@@ -9,9 +9,15 @@ from typing import Any, NoReturn
 from ..runtime.alias import ADVICE, pytorch
 
 
+class MissingAttributeError(AttributeError):
+    """A user has asked for a name that tcompile lacks. It is no fault in tcompile's own code."""
+
+
 def lacking(owner: str, name: str) -> AttributeError:
-    advice = "" if name.startswith("__") else f". {ADVICE}"
-    return AttributeError(f"{owner} has no attribute {name!r}{advice}")
+    message = f"{owner} has no attribute {name!r}"
+    if name.startswith("__"):  # Python and its tools look for many of these
+        return AttributeError(message)
+    return MissingAttributeError(f"{message}. {ADVICE}")
 
 
 def advise_on_missing_names(package: str, *submodules: str) -> None:

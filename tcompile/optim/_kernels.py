@@ -20,8 +20,10 @@ from ..core.tensor import Tensor, alias
 from ..ir.layout import Meta, make_meta
 from ..machine.backends import resolve_backend
 from ..machine.options import CompileOptions
+from ..runtime.bounded import BoundedDict
 
 Row = Sequence[Tensor]  # a parameter's gradient, the parameter, and its state
+_Known = tuple[Program, BoundRegion, list[int]]  # and the places of the tensors that it takes
 _REMEMBERED_LAYOUTS = 4096
 
 
@@ -40,7 +42,7 @@ class _Kernels:
     def __init__(self, update: Callable[..., None], recipe: Hashable, backend: str) -> None:
         self._update = functools.partial(update, recipe)
         self._programs = Programs("an optimizer's step", None, CompileOptions(backend))
-        self._known: dict[tuple[Meta, ...], tuple[Program, BoundRegion, list[int]]] = {}
+        self._known = BoundedDict[tuple[Meta, ...], _Known](_REMEMBERED_LAYOUTS)
 
     def run(self, row: Row, shared: Sequence[Tensor]) -> None:
         tensors = (*row, *shared)
@@ -61,8 +63,6 @@ class _Kernels:
             self._update(row, *shared)
         flushed = capture.flush()
         if flushed.program is not None and flushed.bound is not None and capture.obstacle is None:
-            if len(self._known) >= _REMEMBERED_LAYOUTS:
-                self._known.clear()
             places = {x: place for place, x in enumerate((*row, *shared))}
             self._known[key] = flushed.program, flushed.bound, [places[x] for x in flushed.inputs]
 

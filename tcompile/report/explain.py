@@ -13,6 +13,7 @@ from typing import Any
 
 from ..aot.recording import Recording, tensors_in
 from ..capture.errors import CaptureError
+from ..core.nested import leaves_of
 from ..core.state import changed_modes, state
 from ..core.tensor import Tensor
 from ..ir.graph import size_hint
@@ -107,8 +108,7 @@ def explain(
     run, names = DryRun(fn, options.fullgraph), tensor_names(fn, args, kwargs)
     with changed_modes(), fork_rng():
         if target != "cpu" and not gpu_count():
-            values = [*args, *kwargs.values()]
-            given = tensors_in([list(x.values()) if isinstance(x, dict) else x for x in values])
+            given = tensors_in(leaves_of((args, kwargs)))
             state.imagined_gpu = META if any(x.is_meta for x in given) else CPU
         try:
             with changed_modes():

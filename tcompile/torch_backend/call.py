@@ -11,6 +11,7 @@ import torch
 from ..aot.node import BoundRegion, BufferRef, LazyResult, buffer_of
 from ..aot.program import BadValues, Program
 from ..aot.recording import tensors_in
+from ..capture.aliasing import written_extent_overlaps
 from ..core.storage import LazyStorage, Storage
 from ..core.tensor import Tensor
 from ..ir.layout import CPU, Meta, Size
@@ -168,8 +169,10 @@ class SegmentCall:
     def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
         address_of = torch.Tensor.data_ptr if self._written else address_getter()
         held: list[BufferRef] = [(x, address_of(x), None, 0) for x in tensors]
-        if self._written and _overlaps(held, self._extents):
-            return False
+        if self._written:
+            extents = [(held[n][1], size, is_written) for n, size, is_written in self._extents]
+            if written_extent_overlaps(extents):
+                return False
         for device, count in self._key_counts:
             held += random_keys(device, count)
         held += self._constants
@@ -267,14 +270,3 @@ def _whole(program: Program, number: int) -> Meta:
     """The metadata of all the memory of one of the program's outputs."""
     value, meta = program.region.storages[number].node, program.fakes[program.owners[number]]._meta
     return Meta((value.numel,), (1,), meta.dtype, meta.device)
-
-
-def _overlaps(held: Sequence[BufferRef], extents: Sequence[tuple[int, int, bool]]) -> bool:
-    """Whether a tensor that is written to shares memory with another."""
-    reach = reach_of_written = 0
-    for start, size, is_written in sorted([(held[n][1], *rest) for n, *rest in extents]):
-        if start < (reach if is_written else reach_of_written):
-            return True
-        reach = max(reach, start + size)
-        reach_of_written = start + size if is_written else reach_of_written
-    return False

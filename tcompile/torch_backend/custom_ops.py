@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 
 from ..autograd import function as our_functions
 from ..core.dispatch import count_write, op
+from ..core.nested import leaves_of, mapped
 from ..core.state import Autocast, changed_modes, state
 from ..core.tensor import Tensor
 from ..ir.layout import Device, Meta, make_meta
@@ -22,8 +23,6 @@ from ..library._internal import (
     OperatorCall,
     filled,
     gradients_of,
-    leaves_of,
-    mapped,
     outline_of,
     put_together,
     take_apart,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..library._internal import leaves_of, mapped
+from ..core.nested import leaves_of, mapped
 from .nodes import Node, annotate
 
 # Code that calls these does more than compute tensors.

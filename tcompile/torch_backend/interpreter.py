@@ -20,6 +20,7 @@ from ..capture.differentiate import differentiate
 from ..capture.effects import Effect
 from ..capture.functions import attach_function
 from ..capture.tape import Tape
+from ..core.nested import mapped
 from ..core.state import Autocast, Shared, changed_modes, shared, state
 from ..core.tensor import Tensor
 from ..ir.dtypes import DType, float32
@@ -253,7 +254,7 @@ class Interpreter:
             return values[value]
 
         try:
-            args, kwargs = _mapped((node.args, node.kwargs), ours)
+            args, kwargs = mapped((node.args, node.kwargs), ours)
             if function is Interpreter._users_code:
                 return self._users_code(node, args, kwargs)
             if function in _SPECIAL.values():
@@ -283,7 +284,7 @@ class Interpreter:
         if state.autocast and made and examples and made[0].dtype is not examples[0].dtype:
             # PyTorch's lists of what autocast widens or narrows change; the example has the last word.
             mode, state.autocast, dtype = state.autocast, None, examples[0].dtype
-            args, kwargs = _mapped((args, kwargs), lambda x: x.to(dtype) if _is_castable(x) else x)
+            args, kwargs = mapped((args, kwargs), lambda x: x.to(dtype) if _is_castable(x) else x)
             result, state.autocast = function(*args, **kwargs), mode
             made = tensors_in(result)
         if any(x._pending is not None and x._is_tracked and x.is_leaf for x in made):
@@ -306,7 +307,7 @@ class Interpreter:
             fits = is_contiguous(permuted(x.shape, order), permuted(x.stride(), order))
             return x if fits else x._copy_in_order(order)
 
-        return _mapped(result, laid_out)
+        return mapped(result, laid_out)
 
     def call(
         self, module: torch.fx.GraphModule, args: Sequence[Any], sets_grad_mode: bool = True
@@ -319,7 +320,7 @@ class Interpreter:
                 values[node] = module._modules.get(node.target, Odd("a constant in a subgraph"))
         body = [node for node in nodes[:-1] if node not in values]
         self.run([n for n in body if sets_grad_mode or n.target is not _set_grad_enabled], values)
-        return _mapped(nodes[-1].args[0], lambda x: values[x] if isinstance(x, Node) else x)
+        return mapped(nodes[-1].args[0], lambda x: values[x] if isinstance(x, Node) else x)
 
     def _users_code(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # In a backward it gets no history, since the trace's tensors require no grad.
@@ -388,18 +389,6 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     "flex_attention": Interpreter._flex_attention,
     "autograd_function_apply": Interpreter._apply_function,
 }
-
-
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list):
-        return [_mapped(item, function) for item in value]
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)([_mapped(item, function) for item in value])
-    if isinstance(value, dict):
-        return {name: _mapped(item, function) for name, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*_mapped((value.start, value.stop, value.step), function))
-    return function(value)
 
 
 def _agrees(x: Tensor, example: Example) -> bool:

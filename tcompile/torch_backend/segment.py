@@ -13,16 +13,16 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
-from ..aot.node import BoundRegion
-from ..aot.program import BadValues, Program
+from ..aot.program import BadValues
 from ..aot.recording import Outside, Recording, tensors_in
-from ..capture.programs import REMEMBERED_ROWS, Programs
+from ..capture.programs import REMEMBERED_ROWS, Found, Programs
 from ..core.state import state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
 from ..ir.layout import Meta, make_meta
 from ..library._internal import UnlikeItsFake
 from ..machine.options import CompileOptions
+from ..runtime.bounded import BoundedDict
 from ..runtime.counters import counts
 from ..runtime.locks import COMPILING
 from .boundaries import Flow, Split, logits_among, uses_of_visible
@@ -56,7 +56,7 @@ class Compiler:
     options: CompileOptions
     traced_sizes: dict[Any, int]
     # The layers of a model are mostly alike, and one program serves them all.
-    programs: dict[Any, tuple[Program, BoundRegion]] = field(default_factory=dict)
+    programs: dict[Any, Found] = field(default_factory=lambda: BoundedDict(REMEMBERED_ROWS))
     call: Callable[..., SegmentCall] = SegmentCall  # a report's runs no kernel
 
 
@@ -83,7 +83,7 @@ class Segment:
             for node in self._outputs
             if all(user.op == "output" or user in inside for user in node.users)
         ]
-        self._calls: dict[tuple[Any, ...], SegmentCall | None] = {}
+        self._calls = BoundedDict[tuple[Any, ...], SegmentCall | None](REMEMBERED_ROWS)
         self._announced: set[str] = set()
         self.last_uses: Sequence[Node] = ()
 
@@ -103,10 +103,7 @@ class Segment:
         call: Any = self._calls.get(key, _UNSEEN)
         if call is _UNSEEN:
             with COMPILING, modes_of_pytorch():
-                call = self._compile(given)
-                if len(self._calls) >= REMEMBERED_ROWS:
-                    del self._calls[next(iter(self._calls))]
-                self._calls[key] = call
+                call = self._calls[key] = self._compile(given)
         if call is None:
             return self._run_in_pytorch(
                 values, "it has no graph (see TCOMPILE_LOGS=breaks,recompiles)"
@@ -184,9 +181,7 @@ class Segment:
             raise Split(starts)
         return logits
 
-    def _program_for(
-        self, recording: Recording, given: list[Any]
-    ) -> tuple[Program, BoundRegion] | None:
+    def _program_for(self, recording: Recording, given: list[Any]) -> Found | None:
         known, key = self._compiler.programs, (recording.structure, recording.numbers)
         if key not in known:
             if not self._calls:
@@ -195,8 +190,6 @@ class Segment:
             found = self._programs.find(recording, has_functions=False)
             if found is None:
                 return None
-            if len(known) >= REMEMBERED_ROWS:
-                del known[next(iter(known))]
             known[key] = found
         return known[key]
 

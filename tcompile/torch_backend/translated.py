@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..capture.tape import Tape
+from ..core.nested import mapped
 from ..core.state import recording_on, state
 from ..core.storage import Storage
 from ..core.tensor import Tensor, make_tensor
@@ -108,8 +109,4 @@ def _for_pytorch(x: Tensor) -> torch.Tensor:
 
 
 def _replaced(value: Any, ours: dict[int, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _replaced(item, ours) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_replaced(x, ours) for x in value)
-    return ours.get(id(value), value) if isinstance(value, torch.Tensor) else value
+    return mapped(value, lambda x: ours.get(id(x), x) if isinstance(x, torch.Tensor) else x)

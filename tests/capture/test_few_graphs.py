@@ -11,18 +11,17 @@ from support import assert_same, counted, normal, sampled
 
 import tcompile as tc
 from tcompile.aot import recording
+from tcompile.capture import differentiate, effects, functions
 from tcompile.ir import sym
 
 MOST = 5
 LIMITS = [
     "capture.programs.REMEMBERED_ROWS",
     "capture.compile.MAX_SIGNATURES",
-    "capture.effects.REMEMBERED",
-    "capture.functions.REMEMBERED",
-    "capture.differentiate.REMEMBERED",
     "core.dispatch.REMEMBERED",
     "torch_backend.segment.REMEMBERED_ROWS",
 ]
+SHARED_CACHES = [effects._effects, effects._for_floats, functions._traces, differentiate._probes]
 LRU_CACHES = [recording._layout, sym._code]
 
 
@@ -217,6 +216,8 @@ def test_memory_levels_off(xp, monkeypatch):
     """With every cache made small, new shapes and numbers leave no more objects alive."""
     for name in LIMITS:
         monkeypatch.setattr(f"tcompile.{name}", 4)
+    for cache in SHARED_CACHES:
+        monkeypatch.setattr(cache, "limit", 4)
 
     class Doubled(xp.autograd.Function):
         @staticmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -73,23 +73,31 @@ class Kernels:
         return [(x.source, _options(x)) for x in forms].index((built.source, _options(built)))
 
     def _add_as_it_is(self, code: TritonFunction) -> str:
-        head = f"def {code.name}({', '.join(annotated(code.signature))})"
-        source = re.sub(rf"def {code.name}\(.*?\)", head, code.source, count=1)
-        return self._add_module(source, code.name, _options(code))
+        return self._add_module(code.source, code.name, _options(code), annotated(code.signature))
 
-    def _add_module(self, source: str, kernel: str, tile: dict[str, int]) -> str:
-        lines, renamed = source.split("\n"), dict[str, str]()
+    def _add_module(
+        self, source: str, kernel: str, tile: dict[str, int], parameters: Sequence[str] = ()
+    ) -> str:
+        """Add a kernel and its helpers, and give its name. `parameters` replace the kernel's own."""
+        lines, names = source.split("\n"), dict[str, str]()
         for statement in ast.parse(source).body:
-            first = min(s.lineno for s in [statement, *getattr(statement, "decorator_list", ())])
-            text = "\n".join(lines[first - 1 : statement.end_lineno])
             if not isinstance(statement, ast.FunctionDef):
-                self.imports[text] = None
+                self.imports[ast.unparse(statement)] = None
                 continue
-            for old, new in renamed.items():
-                text = re.sub(rf"(?<![\w.]){old}\b", new, text) if old != new else text
-            own = statement.name
-            renamed[own] = self._define(text, own, tile if own == kernel else None)
-        return renamed[kernel]
+            uses = [x for x in ast.walk(statement) if isinstance(x, ast.Name) and x.id in names]
+            edits: dict[ast.Name | ast.arg, str] = {x: names[x.id] for x in uses}
+            is_kernel = statement.name == kernel
+            if is_kernel:
+                edits.update(zip(statement.args.args, parameters))
+            # From the right, so that the columns of those still to come stay true.
+            for node in sorted(edits, key=lambda x: -x.col_offset):
+                line = lines[node.lineno - 1]
+                lines[node.lineno - 1] = (
+                    line[: node.col_offset] + edits[node] + line[node.end_col_offset :]
+                )
+            text = "\n".join(lines[statement.decorator_list[0].lineno - 1 : statement.end_lineno])
+            names[statement.name] = self._define(text, statement.name, tile if is_kernel else None)
+        return names[kernel]
 
     def _define(self, text: str, own: str, tile: dict[str, int] | None) -> str:
         """A helper has no tile."""

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ...ir.layout import Device
 from ...machine.chips import nvidia_chip
+from ..bounded import BoundedDict
 from ..locks import brief_lock
 from ..plan import Check
 from ..triton.function import TritonFunction
@@ -99,7 +100,7 @@ class Gpu:
         self.driver, self.lock, self.current = driver, brief_lock(), _OfThread()
         self.memory, self.pinned = Allocator(self), PinnedPool(self)
         self.error_words = ErrorWords(self)
-        self.plans: dict[Any, Any] = {}  # of eager operators
+        self.plans = BoundedDict[Any, Any](20_000)  # of eager operators and of users' launches
         self.graph_nodes = weakref.WeakKeyDictionary[Any, int]()  # how many each CUDA graph has
         self.context = driver.get("cuDevicePrimaryCtxRetain", self.ordinal)
         self._kernels: dict[TritonFunction, LoadedKernel] = {}

@@ -12,6 +12,7 @@ from ...ir.graph import Graph, Origin
 from ...ir.lines import check_lines, user_line
 from ...ir.sym import concrete
 from ...machine.options import CompileOptions
+from ..bounded import BoundedDict
 from ..counters import launches
 from ..memory import Buffer
 from ..ownership import is_spare, sole_places
@@ -129,7 +130,7 @@ class BoundGpuPlan:
             [[rival.sized(symbols) for rival in launch.rivals] for launch in plan.launches],
         )
         self._stream_slot = self._binding.stream_slot
-        self._ready: dict[tuple[int, ...], _LoadedTable] = {}
+        self._ready = BoundedDict[tuple[int, ...], _LoadedTable](MOST_TABLES)
 
     def run(self, pointers: list[int], owners: list[Any]) -> list[Buffer]:
         """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
@@ -155,8 +156,6 @@ class BoundGpuPlan:
     def _prepare(self, remainders: tuple[int, ...]) -> _LoadedTable:
         with self._gpu:
             table = LaunchTable(self._binding, remainders, self._executor.tunes)
-        if len(self._ready) >= MOST_TABLES:
-            del self._ready[next(iter(self._ready))]
         ready = self._ready[remainders] = _LoadedTable(table, self._executor)
         return ready
 

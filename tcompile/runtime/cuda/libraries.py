@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from ...machine.options import Libraries
+from ..bounded import BoundedDict
 from ..counters import log
 from . import cublas, cudnn, verdicts
 from .provider import LibraryError, Missing, Planned, Problem, Provider, Refused
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .device import Gpu
 
 MOST_PLANS = 4096
+MOST_WAITING = 4096  # sizes that have no library plan yet
 
 
 class seams:
@@ -55,11 +57,11 @@ class GpuLibraries:
         self._gpu = gpu
         self.missing: dict[str, str] = {}  # why, for each provider that cannot be had
         self._providers: dict[str, Provider] = {}
-        self._plans: dict[tuple[Problem, bool], tuple[Provider, Planned] | None] = {}
+        self._plans = BoundedDict[tuple[Problem, bool], tuple[Provider, Planned] | None](MOST_PLANS)
         # What is wrong with a kind of call, if anything, by the provider's name and a sample.
         self._faults: dict[tuple[str, Problem], str | None] = {}
         # For sizes that have no plan yet: the time that generated kernels have lost over them.
-        self.seconds_lost: dict[Problem, float] = {}
+        self.seconds_lost = BoundedDict[Problem, float](MOST_WAITING)
 
     def provider(self, name: str) -> Provider | None:
         """The provider of "cublas", "cudnn" or "pytorch", which is loaded when it is first asked for."""
@@ -88,8 +90,6 @@ class GpuLibraries:
         """
         key = problem, under_pytorch
         if key not in self._plans:
-            if len(self._plans) >= MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
             self._plans[key] = self._new_plan(problem, under_pytorch)
         return self._plans[key]
 
@@ -131,11 +131,9 @@ class GpuLibraries:
         """Stop using a provider for this kind of problem, for the rest of the process."""
         is_first = not self.faults(provider)
         self._faults[provider.name, verdicts.sample_of(problem)] = fault
-        self._plans = {
-            key: found
-            for key, found in self._plans.items()
-            if found is None or found[0] is not provider
-        }
+        for key, found in list(self._plans.items()):
+            if found is not None and found[0] is provider:
+                del self._plans[key]
         message = f"{provider.name} is not used for calls like {problem}, since {fault}"
         log("kernels", message.__str__)
         if is_first:

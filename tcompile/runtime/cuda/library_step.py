@@ -20,7 +20,6 @@ from .provider import Planned, Problem, Provider
 Bind = Callable[[Symbols], Bound]
 # From a routine, its operands and its results, a plan of its plain definition that fills those.
 Generate = Callable[[Routine, Layouts, Layouts], Bind]
-MOST_WAITING = 4096  # sizes that have no library plan yet
 
 
 class Choice(NamedTuple):
@@ -106,10 +105,7 @@ class BoundStep:
         work = Work(flops=routine.flops(*shapes), multiplies=problem.operands[0].dtype)
         slow, quick = (costs.launch(work, tf32=False, in_library=x)[0] for x in (False, True))
         lost = self._step.gpu.libraries.seconds_lost
-        so_far = lost.pop(problem, 0.0)
-        if len(lost) >= MOST_WAITING:
-            del lost[next(iter(lost))]
-        lost[problem] = so_far + slow - quick
+        lost[problem] = lost.pop(problem, 0.0) + slow - quick  # which makes it the newest
         return self._is_worth_planning(problem)
 
     def run_plain(self, addresses: Sequence[int]) -> None:

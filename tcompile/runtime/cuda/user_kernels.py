@@ -11,7 +11,6 @@ from .calls import Argument, At, values_of
 from .device import Gpu
 from .tuning import KernelLaunch, fastest
 
-REMEMBERED = 20_000  # eager launches, with the plans of eager operators
 # Eager and compiled launches share the choice, so that they give the same bits.
 _chosen: dict[Any, int] = {}
 
@@ -81,8 +80,6 @@ def launch_now(
             if not choices.launches:
                 return
             launch = choices.fastest(slots, sizes)
-            if len(gpu.plans) > REMEMBERED:
-                gpu.plans.clear()
             if not blocks:
                 gpu.plans[key] = launch
         *values, room = values_of([*launch.arguments, launch.scratch], slots)
