@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +20,9 @@ from ..ir.sym import concrete
 from ..runtime.plan import Launch, Plan, Symbols
 from .split import in_sequence
 
-MOST_SWALLOWED = 256  # for one launch, or each step of a loop could list all the earlier ones
+MOST_CLAIMS = (
+    8  # launches that list what lies behind one swallowed value. A loop's would all do so.
+)
 
 
 @dataclass(eq=False)
@@ -241,13 +244,14 @@ def _computed(launches: Sequence[Launch], within: set[Value]) -> list[list[Value
         for launch in launches
     ]
     unclaimed = within.difference(*marked)
+    claims = Counter[Value]()
     for values in marked:
         stack = list(values)
-        most = len(values) + MOST_SWALLOWED
-        while stack and len(values) < most:
+        while stack:
             found = unclaimed.intersection(stack.pop().inputs) - values
             values |= found
-            stack += found
+            claims.update(found)
+            stack += [value for value in found if claims[value] <= MOST_CLAIMS]
     return [sorted(values, key=lambda value: value.number) for values in marked]
 
 
