@@ -29,7 +29,7 @@ from ..ir.layout import (
 )
 from ..runtime import devices
 from ..runtime.memory import bytes_at
-from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, constant, device_of
+from .arguments import DeviceLike, cast, checked_dtype, checked_tensor, device_of
 from .creation import zeros
 
 __all__ = [
@@ -296,12 +296,10 @@ def _cast(x: Tensor, dtype: DType) -> Tensor:
 def _to_copy(x: Tensor, device: Device, non_blocking: bool) -> Tensor:
     if x.device is META:
         raise NotImplementedError("a tensor on the meta device has no values to copy")
-    if device is META:
-        return constant(0, x.dtype, device, x.shape).requires_grad_(x._is_tracked)
     if device.type == x.device.type:
         graph_break("a graph runs on one GPU, and this copies a tensor to another")
     order = result_order(x._meta.shape, [x._meta])
-    if state.tracer is not None:
+    if state.tracer is not None or device is META:
         return apply(P.Copy, (x,), order, device=device)
     if x._meta.batch:
         level, samples = x._meta.batch[0].level, apply(P.Copy, (x.detach(),), order)

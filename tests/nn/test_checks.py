@@ -228,6 +228,16 @@ def test_removed_hooks_leave_nothing_behind():
     assert len(layer._hook_options) == 1
 
 
+def test_a_copy_to_meta_has_pytorchs_strides_and_history():
+    def moved(xp):
+        x = xp.ones(2, 3, 4, 5, requires_grad=True).contiguous(memory_format=xp.channels_last)
+        copies = [y.to("meta") for y in (x, x[:, :, ::2], x[:1].expand(4, 3, 4, 5), x.detach())]
+        layer = xp.nn.Conv2d(3, 4, 3).to(memory_format=xp.channels_last).to("meta")
+        return [(y.stride(), y.is_leaf, y.requires_grad) for y in (*copies, layer.weight)]
+
+    assert moved(tcompile) == moved(torch)
+
+
 def test_a_product_with_a_meta_tensor_has_no_values():
     assert (tcompile.ones(2, 3) @ tcompile.ones(3, 1, device="meta")).is_meta
 
