@@ -135,7 +135,7 @@ class Program:
         # A write through `.data` changes an input, but not its version.
         versions = [fake._storage.version for fake in inputs]
         changed = {*self.written, *(i for i, version in enumerate(versions) if version)}
-        self._versions = [(i, versions[i]) for i in sorted(changed)]
+        self.versions = [(i, versions[i]) for i in sorted(changed)]
         # The inputs that get a new history.
         self.rebased = [
             i
@@ -198,7 +198,7 @@ class Program:
         if self.written_views:
             with enable_grad():
                 edges += [edge_of(overwritten(inputs[place])) for place in self.written_views]
-        for place, times in self._versions:  # only now, since that gives a view a new edge
+        for place, times in self.versions:  # only now, since that gives a view a new edge
             count_write(inputs[place], times)
         sources = list(map(buffer_of, inputs))
         if substitutes:
@@ -214,7 +214,7 @@ class Program:
                 raise
             if self.written and not self.region.checks_first:
                 raise found from None
-            for place, times in self._versions:
+            for place, times in self.versions:
                 counter_of(inputs[place]).version -= times
             raise BadValues(found) from None
         if node is not None:

@@ -104,8 +104,9 @@ class SegmentCall:
         self._sources = [places[id(x)] for x in inputs]
         self._written = [self._sources[n] for n in program.written]
         self._rebased = [self._sources[n] for n in program.rebased]
-        # A write to no elements changes no memory, but gives a view a new history all the same.
-        self._changed = sorted({*self._written, *self._rebased})
+        # The inputs whose versions eager raises. A write through `.data` raises none, and a write
+        # to no elements does.
+        self._changed = [self._sources[n] for n, times in program.versions if times]
         self._extents = [
             (place, x._meta.span_bytes(), place in self._written)
             for x, place in zip(inputs, self._sources)
@@ -137,14 +138,13 @@ class SegmentCall:
             and any(x is y for y in finals)
         }
         # Eager's view of a temporary gets a new history when it is written to, and its hooks then
-        # miss that use. So it must be a view here too. Relayed logits must stay the node's own.
+        # miss that use. So it must be a view here too. The relay sees to that for the logits.
         self._lone_views = [
             place
             for place, x in enumerate(outputs.roots, len(stand_ins))
             if place in self._computed
             and _follows_its_base(x)
-            and x is not logits
-            and ~homes[x._storage] not in self._lazy
+            and (x is not logits or self._relay is None)
         ]
         self._on_gpus = [(n, x.device) for n, x in enumerate(inputs) if x.device is not CPU]
         placement = program.region.graph.placement
@@ -181,20 +181,21 @@ class SegmentCall:
         if self._gpus:
             for number, device in self._on_gpus:
                 sources[number] = owner_for(sources[number][0], device), *sources[number][1:]
-            self._count_writes(tensors)
-            with borrowing(self._gpus):
+        try:
+            if self._gpus:
+                with borrowing(self._gpus):
+                    node = bound.run(sources, storages, self._edges)
+                    lazy = self._hand_over(storages)
+            else:
                 node = bound.run(sources, storages, self._edges)
                 lazy = self._hand_over(storages)
-        else:
-            try:
-                node = bound.run(sources, storages, self._edges)
-            except (IndexError, RuntimeError) as error:
-                if bound.region.checks_first or not self._written:
-                    raise BadValues(error) from None
-                self._count_writes(tensors)
-                raise
+        except BaseException as error:
+            changed_nothing = bound.region.checks_first or not self._written
+            if isinstance(error, IndexError | RuntimeError) and changed_nothing and not self._gpus:
+                raise BadValues(error) from None
             self._count_writes(tensors)
-            lazy = self._hand_over(storages)
+            raise
+        self._count_writes(tensors)
 
         wholes = [
             whole and whole.over(storage.owner, storage.address())
@@ -257,13 +258,15 @@ class SegmentCall:
             torch.autograd.graph.increment_version([tensors[place] for place in self._changed])
 
 
-def _relay(program: Program, logits: Tensor, tensors: list[Tensor]) -> tuple[int, list[int]] | None:
-    """The logits' number among the node's outputs, and the numbers of those that come from them."""
+def _relay(
+    program: Program, logits: Tensor, tensors: list[Tensor]
+) -> tuple[int, list[int], bool] | None:
+    """The last arguments of `connect_with_relay`, or None if no output comes from the logits."""
     region = program.region
     number = [tensors[place] is logits for place in program.computed].index(True)
     place = len(region.edges) + number
     losses = [n for n in range(len(region.outputs)) if place in region.history.behind(n)]
-    return (number, losses) if losses else None
+    return (number, losses, _follows_its_base(logits)) if losses else None
 
 
 def _whole(program: Program, number: int) -> Meta:

@@ -29,6 +29,8 @@ from .tensors import (
     their_device,
 )
 
+_SAME_VALUES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
+
 
 class Later:
     """A tensor that is computed once, when it is first asked for."""
@@ -90,7 +92,7 @@ class LazyTensor(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if operator is torch.ops.aten.detach.default and not args[0].later.is_computed:
+        if operator in _SAME_VALUES and not args[0].later.is_computed:
             return LazyTensor(args[0].later, meta_of(args[0]), args[0].storage_offset())
         for x in tree_leaves((args, kwargs)):
             if isinstance(x, LazyTensor):

@@ -38,8 +38,12 @@ def connect_with_relay(
     outputs: Sequence[torch.Tensor],
     logits: int,
     losses: Sequence[int],
+    is_view: bool,
 ) -> list[torch.Tensor]:
-    """As `Link.connect`. The outputs with the numbers in `losses` come from the one at `logits`."""
+    """As `Link.connect`. The outputs with the numbers in `losses` come from the one at `logits`.
+
+    `is_view` says whether eager's logits are a view. Ours then are one too, in front of `Losses`.
+    """
     link.relayed = Relayed(logits, losses)
     results, like = list(outputs), outputs[logits]
     results[logits] = torch.empty_strided(
@@ -50,6 +54,8 @@ def connect_with_relay(
     results = list(link.connect(inputs, results))
     with histories_only():
         results[logits] = Logits.apply([like], results[logits])
+        if is_view:  # whose backward passes the lazy gradient on unread
+            results[logits] = results[logits][...]
         finals = Losses.apply(
             [outputs[n] for n in losses], results[logits], *[results[n] for n in losses]
         )

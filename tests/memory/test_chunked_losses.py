@@ -1,18 +1,13 @@
 """A loss goes through its logits in chunks, however it is spelled, and equals PyTorch's in float64."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from footprint import peak_of, report, step
 from support import assert_same, normal, sampled
+from tiny_losses import chunk_tiny_losses
 
 import tcompile as tc
-from tcompile.machine import backends
-from tcompile.machine.backends import ChunkSizes
-from tcompile.passes import pipeline
-from tcompile.passes.losses.chunk import chunk_losses
 from tcompile.report import dry
 
 WIDTH, VOCAB = 5, 83
@@ -21,19 +16,7 @@ WIDTH, VOCAB = 5, 83
 @pytest.fixture
 def notes(monkeypatch):
     """Lets tiny logits be chunked, in three. Gives the obstacle of each note; None if it fired."""
-    found = []
-
-    def recording(graph, options):
-        graph = chunk_losses(graph, options)
-        found.extend(note.obstacle for note in graph.notes if note.rewrite == "chunked loss")
-        return graph
-
-    for name, target in backends.TRAITS.items():
-        monkeypatch.setitem(backends.TRAITS, name, replace(target, logits=ChunkSizes(64, 6, 0)))
-    monkeypatch.setattr("tcompile.codegen.backends.remembered", lambda *given: given[3]())
-    passes = [recording if each is chunk_losses else each for each in pipeline.PASSES]
-    monkeypatch.setattr(pipeline, "PASSES", passes)
-    return found
+    return chunk_tiny_losses(monkeypatch, 64)
 
 
 def flat(xp, h, w, b, y):

@@ -331,6 +331,36 @@ def test_a_hook_on_a_view_of_a_temporary_misses_a_later_write(start):
     assert_same(scenario(compiled(flipped), compiled(write)), expected)
 
 
+WRITES = {
+    "twice": lambda x, y: x.add_(1).mul_(y),
+    "through views": lambda x, y: (x[0].mul_(y[0]), x[1].zero_()),
+    "to no elements": lambda x, y: x[:0].mul_(2),
+    "through data": lambda x, y: x.data.add_(1),
+    "through a detached tensor": lambda x, y: x.detach().add_(1),
+    "by foreach": lambda x, y: torch._foreach_add_([x.detach()], 1),
+    "as an out": lambda x, y: torch.add(y.detach(), 1, out=x.detach()),
+    "as running statistics": lambda x, y: torch.batch_norm(
+        y.expand(2, 3), None, None, x.detach(), torch.ones(3), True, 0.1, 1e-5, False
+    ),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_raises_the_version_only_where_eagers_does(name, grad):
+    def write(x, y):
+        WRITES[name](x, y)
+        return y * 2
+
+    def scenario(f):
+        y = torch.arange(3.0).requires_grad_(grad)
+        x = y + 1
+        f(x, y)
+        return x._version > 0, x.detach()
+
+    assert_same(scenario(compiled(write)), scenario(write))
+
+
 def test_hooks_may_be_disabled():
     def scenario(f):
         with torch.autograd.graph.disable_saved_tensors_hooks("no hooks here"):

@@ -7,22 +7,18 @@ import copy
 import gc
 import io
 from contextlib import nullcontext
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from architectures import build, text
 from support import assert_same, counted, normal, sampled
+from tiny_losses import chunk_tiny_losses
 from torch.utils.checkpoint import checkpoint
 
 import tcompile as tc
 from tcompile.aot import lazy
 from tcompile.aot.node import CompiledNode
-from tcompile.machine import backends
-from tcompile.machine.backends import ChunkSizes
-from tcompile.passes import pipeline
-from tcompile.passes.losses.chunk import chunk_losses
 from tcompile.torch_backend import backend
 from tcompile.torch_backend.lazy import LazyTensor
 
@@ -31,21 +27,9 @@ WIDTH, VOCAB = 5, 83
 
 @pytest.fixture
 def chunked(monkeypatch):
-    """Takes tiny logits for large ones. Gives a list with an item for each loss that is chunked."""
-    found = []
-
-    def recording(graph, options):
-        graph = chunk_losses(graph, options)
-        found.extend(n for n in graph.notes if n.rewrite == "chunked loss" and not n.obstacle)
-        return graph
-
-    for name, target in backends.TRAITS.items():
-        monkeypatch.setitem(backends.TRAITS, name, replace(target, logits=ChunkSizes(512, 6, 0)))
+    """Takes tiny logits for large ones. Gives a list with a None for each loss that is chunked."""
     monkeypatch.setattr(lazy, "LEAST_BYTES", 1024)
-    monkeypatch.setattr("tcompile.codegen.backends.remembered", lambda *given: given[3]())
-    passes = [recording if each is chunk_losses else each for each in pipeline.PASSES]
-    monkeypatch.setattr(pipeline, "PASSES", passes)
-    return found
+    return chunk_tiny_losses(monkeypatch, 512)
 
 
 def compiled(xp, function, is_lazy, target="numpy", **options):
@@ -83,6 +67,11 @@ def a_copy(F, x, w, b, y):
 def a_part(F, x, w, b, y):
     loss, logits = shifted(F, x, w, b, y)
     return loss, logits[:, :-1] * 2
+
+
+def a_view(F, x, w, b, y):
+    logits = (x.flatten(0, 1) @ w.T).view(2, -1, VOCAB)
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten()), logits
 
 
 def operands(xp, length=11):
@@ -153,6 +142,14 @@ def logits_overwritten(xp, loss, logits, leaves):
     loss.backward()
 
 
+def hooked_and_overwritten(xp, loss, logits, leaves):
+    """Where eager's logits are a view, the hook does not see what comes after the write."""
+    logits.register_hook(lambda grad: grad * 2)
+    before = logits.mean()
+    logits[:, 1::3] = 2
+    (loss + before + logits.square().mean()).backward()
+
+
 def after_the_optimizer(xp, loss, logits, leaves):
     loss.backward()
     xp.optim.SGD(leaves, lr=1.0).step()
@@ -167,7 +164,7 @@ def after_unannounced_writes(xp, loss, logits, leaves):
 USES = [
     *(backward, second_loss, logits_alone, hook_that_changes, hook_that_keeps, retained),
     *(grad_of_logits, edge_of_dropped_logits, second_derivative, twice, logits_overwritten),
-    *(after_the_optimizer, after_unannounced_writes),
+    *(hooked_and_overwritten, after_the_optimizer, after_unannounced_writes),
 ]
 
 
@@ -188,7 +185,7 @@ LAZINESS = pytest.mark.parametrize("is_lazy", [False, True], ids=["whole", "lazy
 
 @ENGINES
 @LAZINESS
-@pytest.mark.parametrize("model", sampled([saved_loss, shifted], 2, name))
+@pytest.mark.parametrize("model", sampled([saved_loss, shifted, a_view], 3, name))
 def test_every_use(xp, is_lazy, model, chunked):
     function = compiled(xp, model, is_lazy)
     for use in USES:
@@ -201,7 +198,9 @@ def test_every_use(xp, is_lazy, model, chunked):
 @ENGINES
 @LAZINESS
 @pytest.mark.parametrize("target", sampled(["c", "triton"], 2))
-@pytest.mark.parametrize("model", sampled([shifted, soft_capped, plain, a_copy, a_part], 3, name))
+@pytest.mark.parametrize(
+    "model", sampled([shifted, soft_capped, plain, a_copy, a_part, a_view], 3, name)
+)
 def test_the_loss_is_chunked(xp, is_lazy, target, model, chunked):
     function = compiled(xp, model, is_lazy, target, dynamic=True)
     for length, use in (11, after_the_optimizer), (14, backward):
@@ -210,7 +209,19 @@ def test_the_loss_is_chunked(xp, is_lazy, target, model, chunked):
             outcome(torch, model, use, length=length),
             2e-5,
         )
-    assert len(chunked) == 1
+    assert chunked.count(None) == 1
+
+
+@ENGINES
+def test_a_lazy_result_that_is_a_view(xp, chunked):
+    def beside(F, x, w, b, y):
+        return x.square().mean(), (x @ w.T).transpose(0, 1)
+
+    function = compiled(xp, beside, True)
+    for use in (backward, logits_alone, hooked_and_overwritten, after_the_optimizer):
+        assert_same(outcome(xp, function, use), outcome(torch, beside, use), 2e-5)
+    _, result = function(xp.nn.functional, *operands(xp))
+    assert xp is tc or not result.later.is_computed
 
 
 @pytest.mark.parametrize("use", [backward, hook_that_changes, second_derivative], ids=name)
@@ -232,8 +243,9 @@ def test_with_saved_tensors_hooks(use, outer, chunked):
 
 @ENGINES
 @pytest.mark.parametrize("grad", [True, False])
-def test_unread_logits_are_never_computed(xp, grad, chunked):
-    function = compiled(xp, plain, True, "c")
+@pytest.mark.parametrize("model", [plain, a_view], ids=name)
+def test_unread_logits_are_never_computed(xp, grad, model, chunked):
+    function = compiled(xp, model, True, "c")
     with nullcontext() if grad else xp.no_grad():
         loss, logits = function(xp.nn.functional, *operands(xp))
     if grad:
@@ -334,7 +346,7 @@ def test_a_hugging_face_model(model, is_lazy, chunked):
 
     got = steps(lambda net: compiled(torch, net, is_lazy, "c"))
     assert_same(got, steps(lambda net: net), 2e-4, floor=1e-3)
-    assert len(chunked) == 1
+    assert chunked.count(None) == 1
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("sm_90", marks=pytest.mark.long)])
