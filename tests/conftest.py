@@ -12,6 +12,7 @@ os.environ.setdefault("MKL_NUM_THREADS", "1")
 os.environ.setdefault("TCOMPILE_VERIFY", "1")
 
 pytest_plugins = ["gpus"]
+TURNS = 3  # of the tests marked `takes_turns(0)`, `(1)` and `(2)`, `make test` runs one group
 
 
 def pytest_addoption(parser):
@@ -32,7 +33,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    from support import is_in_sample
+    from support import start_of_sample
 
     if config.getoption("--long"):
         return
@@ -42,15 +43,19 @@ def pytest_collection_modifyitems(config, items):
             cases_of[item.function].append(item)
     chosen = set()
     for cases in cases_of.values():
+        turns = cases[0].get_closest_marker("takes_turns")
+        if turns and turns.args[0] != start_of_sample(TURNS, "whole tests"):
+            continue
         marker = cases[0].get_closest_marker("one_in")
-        every = marker.args[0] if marker else 1
-        chosen.update(x for n, x in enumerate(cases) if is_in_sample(n, len(cases), every))
+        every = min(marker.args[0], len(cases)) if marker else 1
+        chosen.update(cases[start_of_sample(every, len(cases)) :: every])
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
 
 
-def pytest_collection_finish():
-    """Every collection of garbage would take a second to walk PyTorch and the tests themselves."""
+@pytest.fixture(autouse=True, scope="module")
+def older_objects_are_not_collected():
+    """Each full collection would take a second to walk PyTorch, the tests and what they have cached."""
     gc.collect()
     gc.freeze()
 

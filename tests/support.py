@@ -1,5 +1,6 @@
 """What the tests share: PyTorch as the oracle, counters, and sampling of wide sweeps."""
 
+import random
 import socket
 import subprocess
 import sys
@@ -23,19 +24,23 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 TURN = zlib.crc32((ROOT / "CHANGELOG.md").read_bytes())
 
 
-def is_in_sample(number, count, every):
-    """Whether `make test` runs this one of `count` cases. It runs one in `every`, and at least one."""
-    return (number + TURN) % min(every, count) == 0
+def start_of_sample(every, sweep):
+    """The first case that `make test` runs, of a sweep of which it runs one in `every`.
+
+    Each `sweep` starts at its own place, or some cases of two stacked ones would never meet.
+    """
+    return random.Random(f"{TURN} {sweep}").randrange(every)
 
 
 def sampled(cases, every, ids=str):
-    """Parameters of which `make test` runs one in `every`, and `make test-long` all."""
+    """Parameters of which `make test` runs one in `every` and at least one, and `make test-long` all."""
     cases = list(cases)
+    every = min(every, len(cases))
+    sweep = [ids(case) for case in cases]  # equal sweeps get equal samples, and share their kernels
+    start = start_of_sample(every, sweep)
     return [
         pytest.param(
-            case,
-            id=ids(case),
-            marks=[] if is_in_sample(number, len(cases), every) else [pytest.mark.long],
+            case, id=ids(case), marks=[] if number % every == start else [pytest.mark.long]
         )
         for number, case in enumerate(cases)
     ]

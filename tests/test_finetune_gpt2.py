@@ -67,6 +67,7 @@ ON_PYTORCH = """
 """
 
 
+@pytest.mark.takes_turns(0)
 def test_losses_on_the_real_weights_are_pytorchs(tmp_path):
     try:
         model_file(MODEL, "model.safetensors")
@@ -86,6 +87,7 @@ def test_losses_on_the_real_weights_are_pytorchs(tmp_path):
     assert re.search(r"^The café.+", ours, re.M | re.S)
 
 
+@pytest.mark.takes_turns(1)
 @pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_on_a_gpu_it_has_the_cpus_losses(library, bf16, capsys, monkeypatch):
     monkeypatch.setattr(tcompile.config, "libraries", True)

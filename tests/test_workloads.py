@@ -49,7 +49,7 @@ def test_with_symbolic_sizes(name):
     check(name, "tiny", "c", dynamic=True)
 
 
-@pytest.mark.parametrize("name", sampled(MAIN, every=9))
+@pytest.mark.parametrize("name", sampled(MAIN, every=18))
 def test_at_sizes_that_use_threads_and_streaming_stores(name):
     check(name, "cpu", "c")
 

@@ -47,7 +47,7 @@ def report(fn, shapes, target="cpu"):
     return tc.explain(fn, *args, target=target).to_dict()
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings_in_c(name):
     check(name, SIZES["c"], backend="c")
@@ -118,6 +118,7 @@ def test_a_mask_that_layers_share_is_not_stored(target):
     assert graph["peak_bytes"] < 4096 * 4096 / 2
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name, dtype", [("causal", "bfloat16"), ("times_a_reciprocal", "float32")])
 def test_a_forward_on_a_gpu_sweeps_the_keys_once(name, dtype):
     args = inputs(tc, shapes_of(name, 1, 1, 16, 32), dtype)

@@ -179,6 +179,7 @@ def test_values_with_a_table(length, dynamic):
     check(fn, [(2, 1, length, 8)] * 3, backend="triton", dynamic=dynamic)
 
 
+@pytest.mark.takes_turns(2)
 def test_a_table_skips_holes():
     from triton.language.semantic import TritonSemantic
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from command import environment, refused, tcompile
-from support import run_python
+from support import run_python, sampled
 
 from tcompile.cli.export import formulas
 from tcompile.cli.sizes import with_leading_size_free
@@ -16,14 +16,12 @@ from tcompile.cli.specs import parse_inputs
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 HERE = Path(__file__).parent
 PROGRAMS = HERE / "exported_programs.py"
-QUICK = {
+CASES = {
     "norm_mlp": "f32[8,16]:grad f32[16]:grad f32[24,16]:grad",
     "by_size": "f32[8,16]:grad",
     "add_norm": "f32[b=8,s=64,w=96]:grad f32[b,s,w] f32[w]:grad",
     "heads": "f32[8,4]:grad f32[8,4]:grad f32[8,4]:grad",
     "squeezed": "f32[8,4]:grad",
-}
-LONG = {
     "image": "f32[8,6,4,5]:grad:channels_last f32[6]:grad",
     "running": "f32[8,20]:grad",
     **dict.fromkeys(["first_two", "ramp", "unbiased", "apart"], "f32[8,4]:grad"),
@@ -42,20 +40,33 @@ LONG = {
 }
 
 
-@pytest.mark.parametrize("cases", [QUICK, pytest.param(LONG, marks=pytest.mark.long)])
-def test_exported_files_stand_alone_and_equal_pytorch(cases, tmp_path):
-    for name, inputs in cases.items():
-        file = tmp_path / f"exported_{name}.py"
-        tcompile("export", f"{PROGRAMS}:{name}", "-i", *inputs.split(), "-o", file)
+# In threes, since each check pays for importing PyTorch.
+GROUPS = [list(CASES)[start : start + 3] for start in range(0, len(CASES), 3)]
+
+
+def export(name, folder):
+    inputs, file = CASES[name].split(), folder / f"exported_{name}.py"
+    tcompile("export", f"{PROGRAMS}:{name}", "-i", *inputs, "-o", file)
+
+
+@pytest.mark.parametrize("names", sampled(GROUPS, len(GROUPS), "-".join))
+def test_exported_files_stand_alone_and_equal_pytorch(names, tmp_path):
+    for name in names:
+        export(name, tmp_path)
     env = environment({"TRITON_INTERPRET": "1"})
-    done = run_python(HERE / "check_exported.py", tmp_path, *cases, env=env)
+    done = run_python(HERE / "check_exported.py", tmp_path, *names, env=env)
     failures = json.loads(done.stdout)
     assert not failures, "\n".join(failures.values())
-    if cases is QUICK:
-        env = environment({"TRITON_CACHE_DIR": str(tmp_path / "triton")})
-        run_python(HERE / "check_exported.py", tmp_path, env=env)
 
 
+@pytest.mark.takes_turns(2)
+def test_exported_kernels_compile_through_tritons_own_launcher(tmp_path):
+    export("by_size", tmp_path)
+    env = environment({"TRITON_CACHE_DIR": str(tmp_path / "triton")})
+    run_python(HERE / "check_exported.py", tmp_path, env=env)
+
+
+@pytest.mark.takes_turns(0)
 def test_a_matmul_with_tensor_descriptors_has_a_plain_one_beside_it(tmp_path):
     """For a chip so small that they pay at sizes which the interpreter can run."""
     program = tmp_path / "small_chip.py"

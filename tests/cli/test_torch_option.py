@@ -29,6 +29,7 @@ def model(tmp_path):
     return tmp_path / "model.py"
 
 
+@pytest.mark.takes_turns(0)
 def test_inspect_loads_a_large_model_without_values(model):
     inputs = "-i", "f32[8,100000]", "scale=3.0"
     options = "--target", "cpu", "--device-memory", "100GB", "--optimizer-states", "1"

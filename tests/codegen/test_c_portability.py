@@ -22,6 +22,7 @@ def need(program):
         pytest.skip(f"{program} is not installed")
 
 
+@pytest.mark.takes_turns(1)
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("compiler", ["clang", pytest.param("gcc -mno-avx", marks=on_x86)])
 def test_the_kernel_tests_pass_with(compiler):

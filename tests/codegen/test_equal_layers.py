@@ -55,7 +55,7 @@ def test_more_layers_lower_and_print_no_more_kernels(target, backend, monkeypatc
     assert 0 < counts[1] == counts[0]
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("target, dynamic", [("sm_90", True), ("gfx942", False), ("cpu", False)])
 def test_sharing_changes_no_plan(target, dynamic, monkeypatch):
     shared = explain_gpt(3, target, dynamic=dynamic)

@@ -78,6 +78,7 @@ def test_memory_is_flat_where_the_python_runs_each_time(call):
     assert nbytes < 300 * 32 and mappings < 10
 
 
+@pytest.mark.takes_turns(0)
 def test_discarded_functions_leave_nothing():
     """Each has a kernel of its own, and holds a large tensor."""
 

@@ -61,6 +61,7 @@ def test_random_programs(block, cache):
     assert done.returncode == 0, done.stdout[-1500:] + done.stderr
 
 
+@pytest.mark.takes_turns(1)
 def test_scratch_memory_holds_all_the_rows_that_go_side_by_side(cache):
     inputs = {
         "a0": Input((33, 1), "float32", grad="computed"),

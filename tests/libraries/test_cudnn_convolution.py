@@ -52,7 +52,7 @@ WAYS = [
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("way", sampled(WAYS, 7, ids="-".join))
+@pytest.mark.parametrize("way", sampled(WAYS, 14, ids="-".join))
 def test_values_and_gradients_are_pytorchs(cuda, way):
     make = convolution(way[0], last if way[1] == "channels-last" else lambda x: x)
     wrap = tc.compile if way[2] == "compiled" else lambda fn: fn

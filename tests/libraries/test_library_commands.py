@@ -57,6 +57,7 @@ def libraries_of(kernels):
     return [{k["name"] for k in kernels if k["library"] == name} for name in ("cudnn", "cublas")]
 
 
+@pytest.mark.takes_turns(1)
 def test_an_exported_file_calls_the_libraries_and_equals_pytorch(tmp_path):
     command("export", "-o", tmp_path / "exported.py")
     source = (tmp_path / "exported.py").read_text()

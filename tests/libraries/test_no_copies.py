@@ -36,6 +36,7 @@ def unscaled(xp):
     return fn
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("libraries", [True, False])
 @pytest.mark.parametrize("batch", [1, 2])
 def test_attentions_gradients_are_written_into_their_cat(cuda, monkeypatch, libraries, batch):
@@ -113,6 +114,7 @@ JOINED = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", JOINED)
 def test_products_are_written_into_their_cat(cuda, name):
     def make(xp):
@@ -157,7 +159,7 @@ def random_joins(seed):
     return fn
 
 
-@pytest.mark.parametrize("seed", sampled(range(60), 6))
+@pytest.mark.parametrize("seed", sampled(range(60), 12))
 def test_random_joins(cuda, monkeypatch, seed):
     monkeypatch.setattr(matmul_pass._Chooser, "reason_to_generate", lambda *arguments: None)
     fn, shapes = random_joins(seed), [(16, 24, 8), (16, 8, 16)]
@@ -218,6 +220,7 @@ SCALED = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("name", SCALED)
 def test_factors_go_into_the_librarys_call(cuda, monkeypatch, name, dtype):

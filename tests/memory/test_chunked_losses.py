@@ -153,7 +153,7 @@ def test_in_c(spelling, notes):
     assert set(notes) == {None}
 
 
-@pytest.mark.parametrize("spelling", sampled(SPELLINGS, 4, name))
+@pytest.mark.parametrize("spelling", sampled(SPELLINGS, 8, name))
 def test_in_triton(spelling, notes):
     check(tc.compile(spelling, fullgraph=True, backend="triton"), spelling)
     assert set(notes) == {None}

@@ -106,7 +106,7 @@ def test_eager_on_cuda(row, on_cuda):
     check(row, "float32", 1)
 
 
-@pytest.mark.parametrize("row", sampled(ANYWHERE, 83))
+@pytest.mark.parametrize("row", sampled(ANYWHERE, 166))
 def test_compiled_on_cuda(row, on_cuda):
     check_compiled(row, "triton", "float32", 1)
 

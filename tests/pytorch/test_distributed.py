@@ -32,7 +32,7 @@ def two_ranks(installed, tmp_path_factory):
     return (folder / "log").read_text()
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.takes_turns(2)
 @pytest.mark.parametrize(
     "scenario",
     [

@@ -88,6 +88,7 @@ def test_gradient_checkpointing():
     assert planned(report) == really_run(lambda: compiled(model, "c")(**arguments).loss.backward())
 
 
+@pytest.mark.takes_turns(0)
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("keeps_states", [False, True])
 def test_plans_and_peak_are_those_of_a_gpu(lent, monkeypatch, keeps_states):  # noqa: F811

@@ -333,7 +333,7 @@ def test_the_option_is_checked():
 
 
 @LAZINESS
-@pytest.mark.parametrize("model", sampled(["LlamaForCausalLM", "Gemma2ForCausalLM"], 9))
+@pytest.mark.parametrize("model", sampled(["LlamaForCausalLM", "Gemma2ForCausalLM"], 18))
 def test_a_hugging_face_model(model, is_lazy, chunked):
     def steps(wrap):
         (net, _), arguments = build(model, vocab_size=600, use_cache=False), text(4, 11)

@@ -72,6 +72,7 @@ def check_training_and_resuming(model, text, steps, monkeypatch):
     assert_same(train("resumed", "--resume"), (figures, adapters))
 
 
+@pytest.mark.takes_turns(2)
 @pytest.mark.parametrize("kind", ["gpt2", pytest.param("llama", marks=pytest.mark.long)])
 def test_a_small_model_has_eagers_losses_and_resumes(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("TCOMPILE_BACKEND", "numpy" if kind == "gpt2" else "c")

@@ -47,6 +47,7 @@ def check_training(got, expected, folder):
     return got
 
 
+@pytest.mark.takes_turns(1)
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("c", marks=pytest.mark.long)])
 def test_a_llama_trains_as_on_pytorch_in_one_graph(tmp_path, backend):
     ours = python(*RUN, TRAIN, tmp_path / "ours.pt", "--compile", env={"TCOMPILE_BACKEND": backend})

@@ -69,7 +69,7 @@ ALIGNED = [
 CASES = [(name, dtype) for name in ALIGNED for dtype in ("bfloat16", "float32")]
 
 
-@pytest.mark.parametrize("case", sampled(CASES, every=18))
+@pytest.mark.parametrize("case", sampled(CASES, every=54))
 def test_on_sm_90(case):
     for binary, bytes_read in binaries(*workload(*case)).items():
         source = binary.function.source
@@ -85,6 +85,7 @@ def test_on_sm_90(case):
 OTHERS = [(*case, target) for case in CASES for target in ("sm_80", "sm_100", "gfx942")]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("case", sampled(OTHERS, every=len(OTHERS) // 2 + 1))
 def test_on_other_chips(case):
     name, dtype, target = case

@@ -20,6 +20,7 @@ def host_waits(function, *args):
     return sum(x["host_waits"] for x in tc.explain(function, *args).to_dict()["graphs"])
 
 
+@pytest.mark.takes_turns(2)
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_a_transformers_step_never_waits(library, mode):

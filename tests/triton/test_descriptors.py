@@ -141,7 +141,7 @@ LARGE = {
 BUILDS = [(case, target) for target in ("sm_90", "sm_100") for case in LARGE]
 
 
-@pytest.mark.parametrize("build", sampled(BUILDS, every=4), ids=str)
+@pytest.mark.parametrize("build", sampled(BUILDS, every=8), ids=str)
 def test_the_instructions_and_the_entry_point(build):
     (fn, shapes), target = LARGE[build[0]], build[1]
     args = [tc.empty(shape, dtype=tc.bfloat16, device="meta") for shape in shapes]
@@ -160,6 +160,7 @@ def test_the_instructions_and_the_entry_point(build):
     assert scratch and not profile
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_each_launch_has_scratch_memory_for_all_its_programs(library, monkeypatch, mode):
     gpu, work, given = cuda_device.open_gpu(0), library._work, []

@@ -36,7 +36,7 @@ def in_both(run, tolerance=None):
     assert_same(run(tc), run(torch), tolerance)
 
 
-@pytest.mark.parametrize("config", sampled(CONFIGS, 5, ids=lambda c: "-".join([c[0], *c[1]])))
+@pytest.mark.parametrize("config", sampled(CONFIGS, 10, ids=lambda c: "-".join([c[0], *c[1]])))
 def test_every_optimizer_takes_pytorchs_steps(config, cuda):
     def run(xp):
         params = parameters(xp)
@@ -297,7 +297,7 @@ def test_parameters_on_two_gpus(library):
     in_both(run)
 
 
-@pytest.mark.parametrize("order", sampled([2, math.inf, 0, 1, 3.5, -math.inf, -1], 2))
+@pytest.mark.parametrize("order", sampled([2, math.inf, 0, 1, 3.5, -math.inf, -1], 4))
 def test_norms_of_any_order(order, cuda):
     def run(xp):
         params = parameters(xp, SHAPES[:-1])

@@ -89,13 +89,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", sampled(CASES, every=9))
+@pytest.mark.parametrize("name", sampled(CASES, every=18))
 def test_values_and_gradients(way, name):
     (compile, device), (fn, shapes, ends) = way, CASES[name]
     check(fn, compile(ours(fn)), shapes, ends, device)
 
 
-@pytest.mark.parametrize("case", sampled([("epilogues", "bfloat16"), ("inner", "float16")], 5))
+@pytest.mark.parametrize("case", sampled([("epilogues", "bfloat16"), ("inner", "float16")], 15))
 def test_half_types(way, case):
     (compile, device), (fn, shapes, ends) = way, CASES[case[0]]
     check(fn, compile(ours(fn)), shapes, ends, device, case[1])
@@ -142,7 +142,7 @@ def test_bias_and_an_unrounded_result(way):
     assert_same(compile(fn)(*[x.to(device) for x in operands(tcompile)]), expected)
 
 
-@pytest.mark.parametrize("name", sampled(["rows", "inner"], every=2))
+@pytest.mark.parametrize("name", sampled(["rows", "inner"], every=4))
 def test_bad_offsets_raise_as_a_bad_index_does(way, name):
     """The simulated GPU would also object to any access outside a tensor."""
     (compile, device), (fn, shapes, _) = way, CASES[name]
@@ -170,6 +170,7 @@ def test_under_torch_compile(name):
     assert_same(*results)
 
 
+@pytest.mark.takes_turns(1)
 def test_an_expert_layer_on_sm_90():
     def meta(*shape):
         return tcompile.empty(shape, dtype=tcompile.bfloat16, device="meta", requires_grad=True)

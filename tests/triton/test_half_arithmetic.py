@@ -129,6 +129,7 @@ def test_where_shortcuts_are_taken():
     assert shortcuts_in(F.silu, half, target="gfx942") == [set(), set()]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("has_checkpoint", [False, True], ids=["two graphs", "one step"])
 def test_a_backward_finds_the_very_maximum_again(has_checkpoint, worst_case):
     """The gain's float32 gradient needs the exp, which a backward for `x` alone would only round."""

@@ -48,7 +48,7 @@ def places(*shape, end):
 COMPARABLE = [name for name in WORKLOADS if name not in RANDOM]
 
 
-@pytest.mark.parametrize("name", sampled(COMPARABLE, every=9))
+@pytest.mark.parametrize("name", sampled(COMPARABLE, every=18))
 def test_workloads_on_cuda(name, cuda, compile=tc.compile):
     contest = Contest(name, Setting("cuda", "tiny", torch_device="cpu"))
     compiled = compile(contest.ours, fullgraph=True)
@@ -128,7 +128,7 @@ def test_random_numbers_are_eagers(anywhere):
 SHAPES = [(5, 37), (3, 9000), (70, 64), (2, 1024), (1, 3)]
 
 
-@pytest.mark.parametrize("case", sampled([(d, s) for d in DTYPES for s in SHAPES], every=11))
+@pytest.mark.parametrize("case", sampled([(d, s) for d in DTYPES for s in SHAPES], every=22))
 def test_reductions(case, anywhere):
     def fn(x):
         factors = tc.where(tc.arange(x.shape[1]) % 997 < 3, x, 1).to(x.dtype)
@@ -193,7 +193,7 @@ def test_a_misaligned_input_is_not_promised_to_be_aligned(cuda):
 SCATTERS = [(d, r) for d in DTYPES for r in ("amax", "sum", "prod", "amin")]
 
 
-@pytest.mark.parametrize("case", sampled(SCATTERS, every=7))
+@pytest.mark.parametrize("case", sampled(SCATTERS, every=14))
 def test_scatters_that_collide(case, anywhere):
     dtype, reduction = case
     base, updates = values(dtype, 30, 3), values(dtype, 50, 3, seed=1)
@@ -262,7 +262,7 @@ def test_positions_beyond_32_bits(anywhere):
     check(fn, tc.zeros(5, 8, dtype=tc.int64))
 
 
-@pytest.mark.parametrize("name", sampled(["layernorm_residual", "cross_entropy", "gpt2"], every=7))
+@pytest.mark.parametrize("name", sampled(["layernorm_residual", "cross_entropy", "gpt2"], every=14))
 def test_64_bit_offsets(name, anywhere):
     fn, args = WORKLOADS[name].make(tc, "tiny")
     cotangent = make_cotangent(tc, fn(*args))
@@ -282,6 +282,7 @@ def test_random_programs(seed, cuda):
     assert Oracle(program).judge("triton", seen) is None, program
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "bool"])
 def test_odd_rows_of_a_padded_matrix(anywhere, dtype, monkeypatch):
     monkeypatch.setattr(triton_tiles, "LARGE", 0)

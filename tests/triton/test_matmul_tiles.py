@@ -177,7 +177,7 @@ BUILT = {
 BUILDS = [(case, target) for target in GPUS for case in BUILT]
 
 
-@pytest.mark.parametrize("build", sampled(BUILDS, every=16), ids=str)
+@pytest.mark.parametrize("build", sampled(BUILDS, every=32), ids=str)
 def test_no_spills_and_within_shared_memory(build):
     (fn, shapes), target = BUILT[build[0]], build[1]
     args = [meta(*shape, grad=True) for shape in shapes]

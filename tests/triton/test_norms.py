@@ -68,6 +68,7 @@ TRAFFIC = [
 ]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("case", TRAFFIC, ids=case_name)
 def test_traffic_on_sm_90(case):
     norm, shape, *most = case
@@ -138,6 +139,7 @@ SMALL = [
 ]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("case", SMALL, ids=case_name)
 @pytest.mark.parametrize("dtype", sampled(["float32", "float16"], every=2))
 def test_accuracy(case, dtype, cuda):

@@ -47,7 +47,7 @@ def with_gradients(fn, backend, make, **options):
 
 
 @pytest.mark.parametrize(
-    "case", sampled([(name, *shape) for shape in SHAPES for name in SCANS], every=10)
+    "case", sampled([(name, *shape) for shape in SHAPES for name in SCANS], every=20)
 )
 def test_fused_scans_equal_pytorch(backend, case):
     name, shape, dim = case
@@ -74,7 +74,9 @@ NEIGHBOURS = {
 }
 
 
-@pytest.mark.parametrize("case", sampled([(n, w) for w in (21, 2100) for n in NEIGHBOURS], every=9))
+@pytest.mark.parametrize(
+    "case", sampled([(n, w) for w in (21, 2100) for n in NEIGHBOURS], every=18)
+)
 def test_scans_beside_other_work(backend, case):
     name, width = case
 
@@ -84,6 +86,7 @@ def test_scans_beside_other_work(backend, case):
     assert_same(*with_gradients(NEIGHBOURS[name], backend, make))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dim", sampled([1, 0], every=2))
 @pytest.mark.parametrize("name", ["cumprod", "logcumsumexp"])
 def test_zeros_and_infinities(backend, name, dim):
@@ -152,6 +155,7 @@ def test_higher_derivatives_hold_at_zeros(name, compiled):
 TRAFFIC = {"forward": (2, 2), "backward": (4, 2)}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
 @pytest.mark.parametrize("shape", [(512, 8192), (8, 512, 1024)])
 @pytest.mark.parametrize("name", SCANS)

@@ -14,6 +14,7 @@ from tcompile.machine.chips import CHIPS, DATA
 from tcompile.machine.costs import Costs
 
 
+@pytest.mark.takes_turns(2)
 @pytest.mark.parametrize(
     "name", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in MODELS if x != "llama")]
 )
