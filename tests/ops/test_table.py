@@ -113,11 +113,15 @@ def test_compiled_on_cuda(row, on_cuda):
 
 @pytest.mark.parametrize("row", sampled(ERRORS, 41))
 def test_errors_on_cuda(row, on_cuda):
-    test_errors(row)
+    check_error(row, wait=tcompile.cuda.synchronize)  # which is when a GPU tells of a bad index
 
 
 @pytest.mark.parametrize("row", ERRORS, ids=str)
 def test_errors(row):
+    check_error(row)
+
+
+def check_error(row, wait=lambda: None):
     with pytest.raises(Exception) as expected:
         row.function(torch)(*row.arguments(torch, "float32"))
     built_in = next(cls for cls in expected.type.__mro__ if cls.__module__ == "builtins")
@@ -126,3 +130,4 @@ def test_errors(row):
     for run in (function, tcompile.compile(function, backend="numpy")):
         with pytest.raises(built_in):
             run(*row.arguments(tcompile, "float32"))
+            wait()
