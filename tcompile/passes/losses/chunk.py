@@ -21,8 +21,8 @@ from ..simplify import Realize
 from ..softmax import is_peak_of, shifted_exp
 from .find import (
     Logits,
-    Part,
     Place,
+    RowRange,
     adds_up,
     find_losses,
     is_by_rows,
@@ -58,6 +58,8 @@ def chunk_losses(graph: Graph, options: CompileOptions) -> Graph:
 
 
 class _Rewrite:
+    """Rebuilds a graph so that one loss's logits exist only a chunk of rows at a time."""
+
     def __init__(self, graph: Graph, loss: Logits, count: int) -> None:
         self.loss, self.build = loss, Builder()
         self.new = {node: node for node in graph.inputs}
@@ -102,6 +104,7 @@ class _Rewrite:
         return self.new[wanted]
 
     def _make_pass(self, number: int) -> None:
+        """Goes over the chunks once, and joins the pieces of each value that this pass completes."""
         loss = self.loss
         exits = [node for node in (*loss.exits, *loss.returned) if loss.pass_of[node] == number]
         inside = {*loss.places, *(node for node in loss.per_row if loss.pass_of[node] == number)}
@@ -159,7 +162,7 @@ def _column_last(shape: Shape, column: int) -> tuple[int, ...]:
     return (*(dim for dim in range(len(shape)) if dim != column), column)
 
 
-def _rows_of_part(build: Builder, rows: Node, part: Part) -> Node:
+def _rows_of_part(build: Builder, rows: Node, part: RowRange) -> Node:
     split = build(P.Reshape, [rows], (*part[:3], *rows.shape[1:]))
     return build.narrow(split, 1, part.start, part.length)
 
@@ -260,7 +263,7 @@ class _Chunk:
             return self._rows(x)
         return build(P.Gather, [x, self._in_part(place.part)[0]], (None, 1), (self.length, width))
 
-    def _in_part(self, part: Part) -> tuple[Node, Node]:
+    def _in_part(self, part: RowRange) -> tuple[Node, Node]:
         """For each row: the number in the part of the nearest that is in it, and if that is itself."""
         build, number = self.build, self._number
         offset = build(P.Sub, [build(P.Iota, (), (part.size, 1)), number(part.start)])

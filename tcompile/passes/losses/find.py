@@ -26,7 +26,7 @@ FEWEST_ROWS_PER_DEPTH = 0.5  # in a chunk, times the inner size
 FREE_DEPTH = 128  # a matmul of this inner size costs about as much as the kernels of a loss
 
 
-class Part(NamedTuple):
+class RowRange(NamedTuple):
     """Some of the rows, as in `[:, :-1]`: a range of the middle one of (outer, size, inner)."""
 
     outer: int
@@ -37,8 +37,10 @@ class Part(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where the logits' rows and columns lie in a value of any shape."""
+
     column: int  # the dimension that runs along a row; the others, in order, count the rows
-    part: Part | None = None
+    part: RowRange | None = None
 
 
 def padded(shape: Shape, rank: int) -> Shape:
@@ -70,7 +72,7 @@ def _keeps_rows(permute: Node, column: int) -> bool:
 def _part(whole: Node, column: int, dim: int, start: int, length: int) -> Place:
     shape = with_size(whole.shape, column, 1)
     outer, inner = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
-    return Place(column, Part(outer, shape[dim], inner, start, length))
+    return Place(column, RowRange(outer, shape[dim], inner, start, length))
 
 
 def is_by_rows(node: Node, column: int) -> bool:
@@ -151,7 +153,7 @@ class Logits:
         self.obstacle: str | None = None
         self.passes = 1
         self.pass_of: dict[Node, int] = {}  # the first in which a chunk of the value can be had
-        self.per_row: dict[Node, Part | None] = {}  # values that have one element for each row
+        self.per_row: dict[Node, RowRange | None] = {}  # values that have one element for each row
         self.diagonals: set[Node] = set()  # exits that step through a flattened matrix
         self._escapes: list[Node] = []  # the users that need a value whole
         self._is_repeat = False
