@@ -71,7 +71,7 @@ def measure(contest: Contest, meter: Any, peers: list[str], limits: dict[str, fl
 
     torch.cuda.empty_cache()  # the reference's memory, which tcompile's allocator cannot take
 
-    def note_plan(event: events.Event) -> None:
+    def note_plan(event: events.CompilerEvent) -> None:
         if who == "tcompile" and "region" in event.facts:
             plans.append(event.facts["region"].plan)
 

@@ -79,12 +79,12 @@ class Stopwatch:
 def _null_gpu_with_real_costs() -> Iterator[None]:
     """The libraries are still loaded, where installed, and what checks them is computed."""
     from tcompile.runtime.cuda import cublas, cudnn, verdicts
-    from tcompile.runtime.cuda.provider import Missing
+    from tcompile.runtime.cuda.provider import LibraryMissing
 
     from .null_driver import null_gpu
 
     def load(real: Callable[[], Any], null: Callable[[], Any]) -> Any:
-        with suppress(Missing):
+        with suppress(LibraryMissing):
             real()
         return null()
 

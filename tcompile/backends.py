@@ -108,7 +108,7 @@ class _Cudnn(ModuleType, _Precision):
 
         try:
             return cudnn.load().backend_version()
-        except provider.Missing:
+        except provider.LibraryMissing:
             return None
 
     def is_available(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..codegen.backends import resolved
-from ..codegen.records import ADDRESSES, PIECE, Home, Location
+from ..codegen.records import ADDRESSES, PIECE, BufferLocation, Home
 from ..core.dispatch import apply
 from ..core.state import state
 from ..core.tensor import Tensor
@@ -103,9 +103,11 @@ def _print(graph: Graph, row_type: RowType, size: SymInt) -> tuple[list[Foreach]
     steps, outputs = schedule(graph, options)
     columns = len(row_type.dtypes)
     width = ADDRESSES + columns
-    homes = {x: Home(Location.LISTED, ADDRESSES + n) for n, x in enumerate(graph.inputs[:columns])}
-    homes |= {x: Home(Location.SHARED, n) for n, x in enumerate(graph.inputs[columns:])}
-    homes |= {x: Home(Location.RESULT, len(graph.inputs) - columns) for x in outputs}
+    homes = {
+        x: Home(BufferLocation.LISTED, ADDRESSES + n) for n, x in enumerate(graph.inputs[:columns])
+    }
+    homes |= {x: Home(BufferLocation.SHARED, n) for n, x in enumerate(graph.inputs[columns:])}
+    homes |= {x: Home(BufferLocation.RESULT, len(graph.inputs) - columns) for x in outputs}
     kernels = []
     for step in steps:
         assert isinstance(step.job, Kernel) and not step.job.can_fail()
@@ -113,13 +115,13 @@ def _print(graph: Graph, row_type: RowType, size: SymInt) -> tuple[list[Foreach]
         by_piece = any(same(buffer.numel, size) for buffer in step.buffers)
         for buffer in step.written:
             if buffer not in homes:
-                homes[buffer] = Home(Location.IN_RECORD, width)
+                homes[buffer] = Home(BufferLocation.IN_RECORD, width)
                 width += 1
             # A row's pieces must not race for one of its scalars, or wait for each other.
-            if homes[buffer].location is Location.RESULT:
+            if homes[buffer].location is BufferLocation.RESULT:
                 assert by_piece or all(row_type.are_scalars)
             elif by_piece:
-                assert homes[buffer].location is Location.LISTED and same(buffer.numel, size)
+                assert homes[buffer].location is BufferLocation.LISTED and same(buffer.numel, size)
     launches = [generate(kernel, homes, size, width) for kernel in kernels]
     log("kernels", lambda: "\n".join(launch.function.source for launch in launches))
     return launches, width

@@ -225,9 +225,12 @@ def bench(
     """The results, and the last timed step in Chrome's trace format."""
     library = sys.modules["torch" if under_pytorch else "tcompile"]
     function, step = subject.function, _Step(library, subject, inputs, device)
-    compiled, watches = step.compiled(function, options), list[tuple[events.Event, _Stopwatch]]()
+    compiled, watches = (
+        step.compiled(function, options),
+        list[tuple[events.CompilerEvent, _Stopwatch]](),
+    )
 
-    def watch(event: events.Event) -> None:
+    def watch(event: events.CompilerEvent) -> None:
         region = event.facts.get("region")
         parts = None if region is None else built_parts(region.executable)
         if parts is not None:
@@ -281,7 +284,7 @@ def bench(
 
 
 def _kernels(
-    watches: list[tuple[events.Event, _Stopwatch]], since: float
+    watches: list[tuple[events.CompilerEvent, _Stopwatch]], since: float
 ) -> tuple[list[Data], list[Any]]:
     kernels, spans, numbers = [], [], Counter[str]()
     for event, forward in watches:

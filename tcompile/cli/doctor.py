@@ -118,7 +118,7 @@ def _library(name: str, load: Callable[[], object], use: Callable[[], None]) -> 
     """
     try:
         load()
-    except provider.Missing as error:
+    except provider.LibraryMissing as error:
         raise _Absent(
             f"{error}; its steps are generated, which is slower", "pip install 'tcompile[cuda]'"
         ) from None

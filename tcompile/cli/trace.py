@@ -30,12 +30,12 @@ class Trace:
 
     def __init__(self, script: str) -> None:
         self._script, self._lock = script, threading.Lock()
-        self._compiles: list[events.Event] = []
+        self._compiles: list[events.CompilerEvent] = []
         self._breaks: dict[tuple[Any, ...], Data] = {}
         self._functions: dict[str, Data] = {}
         self._thread = threading.local()  # has what happened since the present call began
 
-    def __call__(self, event: events.Event) -> None:
+    def __call__(self, event: events.CompilerEvent) -> None:
         facts, since = event.facts, vars(self._thread)
         with self._lock:
             if event.kind in ("compile", "backward") and "region" in facts:
@@ -106,7 +106,7 @@ class Trace:
         obstacle = next((str(c.obstacle) for c in function["captures"] if c.obstacle), None)
         return {k: v for k, v in function.items() if k != "captures"} | {"replayed": obstacle}
 
-    def _graph(self, event: events.Event, target: str | None) -> Data:
+    def _graph(self, event: events.CompilerEvent, target: str | None) -> Data:
         region = event.facts["region"]
         variants = (e.facts["variant"] for e in self._compiles if e.facts.get("forward") is region)
         variant = next(variants, None)
@@ -122,7 +122,7 @@ def _has_obstacle(capture: Any) -> bool:
     return capture.obstacle is not None
 
 
-def _backend(event: events.Event) -> str | None:
+def _backend(event: events.CompilerEvent) -> str | None:
     """Which back end's kernels run a compiled region. None if NumPy runs it."""
     _, executor = built_parts(event.facts["region"].executable) or (None, None)
     return None if executor is None else executor.backend

@@ -11,7 +11,7 @@ PIECE = 8192  # elements: enough to hide the search of the table, and few enough
 FIRST_PIECE, SIZE, ADDRESSES = range(3)  # places in a record
 
 
-class Location(enum.Enum):
+class BufferLocation(enum.Enum):
     """Where a kernel's buffer is."""
 
     LISTED = "at an address in the record"
@@ -21,5 +21,5 @@ class Location(enum.Enum):
 
 
 class Home(NamedTuple):
-    location: Location
+    location: BufferLocation
     place: int  # in the record, or among the arguments that are addresses

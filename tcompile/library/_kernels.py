@@ -27,7 +27,7 @@ from ._arguments import Constant, put_together, take_apart
 from ._steps import trace_call
 
 if TYPE_CHECKING:
-    from ..runtime.triton.user_kernel import Variant
+    from ..runtime.triton.user_kernel import LaunchVariant
 
 Keywords = dict[str, Any]
 _ALSO_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # even if they are parameters
@@ -61,17 +61,17 @@ class KernelCall(Opaque):
 
         return knobs.runtime.interpret or self.function is not self.jitted.value
 
-    def variants(self, pointers: Sequence[int], numbers: Any) -> list[Callable[[], Variant]]:
-        from ..runtime.triton.user_kernel import Pointer, Variant
+    def variants(self, pointers: Sequence[int], numbers: Any) -> list[Callable[[], LaunchVariant]]:
+        from ..runtime.triton.user_kernel import LaunchVariant, Pointer
 
         remaining, places = iter(numbers), range(len(self.dtypes))
         given = put_together(self.arguments, map(_Place, places), remaining)
         known = list(map(Pointer, places, pointers, self.dtypes))
         given = mapped(given, lambda x: known[x] if type(x) is _Place else x)
 
-        def variant(configuration: Any, grid: Any) -> Variant:
+        def variant(configuration: Any, grid: Any) -> LaunchVariant:
             arguments, options = configuration
-            return Variant(given | dict(arguments), dict(options), grid)
+            return LaunchVariant(given | dict(arguments), dict(options), grid)
 
         grids = zip(remaining, remaining, remaining)
         return [partial(variant, x, grid) for x, grid in zip(self.configurations.value, grids)]

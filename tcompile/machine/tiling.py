@@ -30,7 +30,7 @@ SHORTEST_DESCRIBED = 10  # in launches
 TILE_MARGIN, SPLIT_MARGIN = 1.03, 1.1
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     block_m: int  # rows of the result
     block_n: int  # its columns
     block_k: int  # a step along the inner size
@@ -62,11 +62,11 @@ class Tiling:
         return ceil_div(self.depth, self.pieces * PIECE_STEP) * PIECE_STEP
 
     @property
-    def best(self) -> Tile:
+    def best(self) -> MatmulTile:
         return self.ranked[0]
 
     @cached_property
-    def ranked(self) -> list[Tile]:
+    def ranked(self) -> list[MatmulTile]:
         """The tiles that fit the chip, the best first."""
         batch, rows, columns = (
             n if isinstance(n, int) else max(hint(n), LARGE_SIDE)
@@ -77,7 +77,7 @@ class Tiling:
         good_enough = min(seconds.values()) * TILE_MARGIN
         return sorted(seconds, key=lambda tile: max(seconds[tile], good_enough))
 
-    def count(self, tile: Tile) -> int:
+    def count(self, tile: MatmulTile) -> int:
         """How many such tiles there are. It is as symbolic as the sizes."""
         tiles = ceil_div(self.rows, tile.block_m) * ceil_div(self.columns, tile.block_n)
         return self.pieces * self.batch * tiles
@@ -102,7 +102,7 @@ class Tiling:
             return 1
         return _best_pieces(replace(self, depth=hint(self.depth)))
 
-    def tile(self, block_m: int, block_n: int) -> Tile:
+    def tile(self, block_m: int, block_n: int) -> MatmulTile:
         """A tile with these sides, and the step, the warps and the stages that suit them."""
         block_k = LINE_BYTES // self.dtype.itemsize if self._has_tensor_cores else SMALLEST_SIDE
         if 2 * block_m * block_n * self.products <= self._largest // (
@@ -111,13 +111,13 @@ class Tiling:
             block_k *= 2  # or a small tile would have too few bytes on their way
         block_k = fitted(self.depth, min(block_k, PIECE_STEP) if self.pieces > 1 else block_k)
         warps = 8 if block_m * block_n * self.products > 64 * 128 else 4
-        tile = Tile(block_m, block_n, block_k, warps, self.chip.tiles.stages)
+        tile = MatmulTile(block_m, block_n, block_k, warps, self.chip.tiles.stages)
         # One stage fewer is better where it lets a unit run two programs.
         while tile.stages > FEWEST_STAGES and 2 * self._shared(tile) > self.chip.shared_bytes:
             tile = tile._replace(stages=tile.stages - 1)
         return tile
 
-    def repays_descriptors(self, tile: Tile) -> bool:
+    def repays_descriptors(self, tile: MatmulTile) -> bool:
         """Whether tensor descriptors would make the matmul quicker.
 
         They come with one program for each unit, which makes its own. So the tile must keep a unit
@@ -128,7 +128,7 @@ class Tiling:
         is_long = self._busy_seconds(tile) >= SHORTEST_DESCRIBED * self.chip.costs.launch_seconds
         return is_long and hint(self.piece_depth) >= tile.stages * tile.block_k
 
-    def is_largest(self, tile: Tile) -> bool:
+    def is_largest(self, tile: MatmulTile) -> bool:
         """Whether its sums take half of a unit's registers, so that little else fits beside them."""
         return (
             self.dtype.is_half and 2 * tile.block_m * tile.block_n * self.products > self._largest
@@ -157,11 +157,11 @@ class Tiling:
             return self.chip.tiles.largest_without_tensor_cores
         return self.chip.tiles.largest // (1 if self.dtype.is_half else 2)
 
-    def _shared(self, tile: Tile) -> int:
+    def _shared(self, tile: MatmulTile) -> int:
         step = (tile.block_m + tile.block_n * self.products) * tile.block_k * self.dtype.itemsize
         return tile.stages * step
 
-    def _tiles(self) -> Iterator[Tile]:
+    def _tiles(self) -> Iterator[MatmulTile]:
         """The largest first. There is always one."""
         tallest = max(fitted(self.rows, SIDES[0]), self.fewest_rows)
         widest = fitted(self.columns, SIDES[0])
@@ -180,7 +180,7 @@ class Tiling:
                 yield tile
         yield self.tile(lowest, max(narrowest, min(SMALLEST_TILE // lowest, widest)))
 
-    def _busy_seconds(self, tile: Tile) -> float:
+    def _busy_seconds(self, tile: MatmulTile) -> float:
         """The matmul's time with this tile: each program fills its stages, multiplies, and stores."""
         costs = self.chip.costs
         depth = (ceil_div(hint(self.piece_depth), tile.block_k) + 1) * tile.block_k
@@ -189,11 +189,11 @@ class Tiling:
         storing = costs.traffic(tile.block_m * tile.block_n * self._result_bytes)
         return self._places(tile) * (multiplying + storing)
 
-    def _places(self, tile: Tile) -> int:
+    def _places(self, tile: MatmulTile) -> int:
         """The number of programs, rounded up to whole waves."""
         return ceil_div(hint(self.count(tile)), self.chip.units) * self.chip.units
 
-    def _slowness(self, tile: Tile) -> float:
+    def _slowness(self, tile: MatmulTile) -> float:
         """How many times as long a FLOP takes as with the largest square tile.
 
         That one is taken to reach the chip's `generated_efficiency`.

@@ -33,7 +33,7 @@ TALL = 1 << 10  # rows, from which columns are too long to be swept twice
 MOST_SOURCES = 16
 
 
-class Run(NamedTuple):
+class DimRun(NamedTuple):
     """Neighbouring dimensions that are all summed, or all kept."""
 
     size: int
@@ -43,7 +43,7 @@ class Run(NamedTuple):
 class Stage(NamedTuple):
     """The first stage adds up each `piece` neighbours along one of the operand's runs."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[DimRun, ...]
     along: int
     piece: int
 
@@ -212,11 +212,11 @@ def _is_large_sum(node: Node) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
-def _runs(node: Node) -> tuple[Run, ...]:
+def _runs(node: Node) -> tuple[DimRun, ...]:
     sizes = enumerate(node.inputs[0].shape)
-    dims = [Run(size, dim in node.dims) for dim, size in sizes if not same(size, 1)]
+    dims = [DimRun(size, dim in node.dims) for dim, size in sizes if not same(size, 1)]
     return tuple(
-        Run(math.prod(dim.size for dim in run), is_summed)
+        DimRun(math.prod(dim.size for dim in run), is_summed)
         for is_summed, run in itertools.groupby(dims, key=lambda dim: dim.is_summed)
     )
 

@@ -52,7 +52,7 @@ def report_on_pytorch(
     joints: dict[Hashable, JointView] = {}  # equal layers share their program
     breaks: list[Data] = []
 
-    def listen(event: events.Event) -> None:
+    def listen(event: events.CompilerEvent) -> None:
         if event.kind == "break":
             breaks.append({key: event.facts[key] for key in ("reason", "file", "line")})
 

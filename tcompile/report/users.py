@@ -11,10 +11,12 @@ from ..ir.user import UserRoutine
 from ..machine.chips import Chip
 from ..runtime.plan import Launch, Symbols
 from ..runtime.triton.toolchain import Binary
-from ..runtime.triton.user_kernel import UserKernel, Variant, buildable, is_kernel
+from ..runtime.triton.user_kernel import LaunchVariant, UserKernel, buildable, is_kernel
 
 
-def _variants(kernel: UserKernel, launch: Launch, symbols: Symbols) -> list[Callable[[], Variant]]:
+def _variants(
+    kernel: UserKernel, launch: Launch, symbols: Symbols
+) -> list[Callable[[], LaunchVariant]]:
     offsets, numbers = concrete(launch.scalars, symbols)
     return kernel.variants(offsets, numbers)  # as if each buffer began at address 0
 

@@ -18,19 +18,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 
-class Event(NamedTuple):
+class CompilerEvent(NamedTuple):
     kind: str
     facts: dict[str, Any]
     start: float  # by `time.perf_counter`
     seconds: float
 
 
-listeners: list[Callable[[Event], None]] = []
+listeners: list[Callable[[CompilerEvent], None]] = []
 
 
 def emit(kind: str, **facts: Any) -> None:
     for listener in listeners:
-        listener(Event(kind, facts, time.perf_counter(), 0.0))
+        listener(CompilerEvent(kind, facts, time.perf_counter(), 0.0))
 
 
 def span(kind: str, **facts: Any) -> AbstractContextManager[dict[str, Any]]:
@@ -44,13 +44,13 @@ def _timed(kind: str, facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
     try:
         yield facts
     finally:
-        event = Event(kind, facts, start, time.perf_counter() - start)
+        event = CompilerEvent(kind, facts, start, time.perf_counter() - start)
         for listener in listeners:
             listener(event)
 
 
 @contextmanager
-def listening(listener: Callable[[Event], None]) -> Iterator[None]:
+def listening(listener: Callable[[CompilerEvent], None]) -> Iterator[None]:
     listeners.append(listener)
     try:
         yield

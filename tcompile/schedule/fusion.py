@@ -23,7 +23,7 @@ from ..passes.primitives import MATMULS, Realize
 from .index import Axis, Index
 from .kernel import Kernel
 from .lower import lower
-from .outline import Shared, outline
+from .outline import OutlineCache, outline
 from .places import choose_places
 from .roots import Role, Root, Writes, choose_realized, overwrite, roots_of, scan_of
 
@@ -132,7 +132,7 @@ class Scheduler:
         self._first_reader: dict[tuple[Node, int], Root] = {}
         self._finisher: dict[Root, Root] = {}
         self._readers: dict[Pattern, list[Root]] = defaultdict(list)
-        self._kernels = Shared[Kernel]()
+        self._kernels = OutlineCache[Kernel]()
 
         roots = [r for node in nodes if node in self.realized for r in roots_of(node, self.places)]
         roots = [r for r in roots if r.role is not Role.FILL or r.buffer not in updated]

@@ -17,7 +17,7 @@ from ..machine.costs import Work
 from .index import Axis, Chunk, Digit, Index, Lookup
 
 if TYPE_CHECKING:
-    from ..codegen.triton.kernel import Part
+    from ..codegen.triton.kernel import Subkernel
 
 
 class Expr:
@@ -189,7 +189,7 @@ class Kernel:
         self.written = list(dict.fromkeys(store.buffer for store in stores))
         read = dict.fromkeys(load.buffer for load in self.loads)
         self.buffers: list[Node] = [b for b in read if b not in self.written] + self.written
-        self.part: Part | None = None  # how it reads in a bundle, once a target has printed that
+        self.subkernel: Subkernel | None = None  # `as_subkernel` keeps its result here
 
     def _take_vector_axis(self) -> Axis:
         """Remove the innermost of the rows' axes and give it, or the next if that one is very short."""

@@ -25,7 +25,7 @@ class Outline(NamedTuple):
     nodes: list[Node]
 
 
-class Shared(Generic[Made]):
+class OutlineCache(Generic[Made]):
     """What has been made for each outline of one graph."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from .epilogue import join_matmuls, lower_joined, matmuls_of
 from .fusion import Group, Scheduler
 from .lower import lower
 from .order import low_peak_order
-from .outline import Shared, outline
+from .outline import OutlineCache, outline
 from .places import Places, as_result
 from .revise import best_schedule
 from .roots import Role, Root, own_buffers, scatters_in_place
@@ -51,7 +51,7 @@ def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Pla
     last_reader = {b: group for group in groups for root in group.roots for b in root.reads}
     # An input changes only once every index has been checked.
     updates = Updates({} if scheduler.checks else writes, lambda x: schedule(x, options, False))
-    shared, begun = Shared[Step](), set[Node]()
+    shared, begun = OutlineCache[Step](), set[Node]()
     for group in groups:
         read = {b for root in group.roots for b in root.reads if b in stored or b.op is P.Input}
         read_last = {b for b in read if last_reader[b] is group}
@@ -64,7 +64,7 @@ def schedule(graph: Graph, options: CompileOptions, may_pad: bool = True) -> Pla
 
 
 def _shared_step(
-    shared: Shared[Step],
+    shared: OutlineCache[Step],
     group: Group,
     scheduler: Scheduler,
     stored: set[Node],

@@ -14,7 +14,7 @@ from ..ir.routines import AttentionForward, in_pytorch
 from ..runtime.cuda.calls import Argument, At, NativeCall
 from ..runtime.cuda.cudnn import check_known_faults, version_name
 from ..runtime.cuda.device import Gpu
-from ..runtime.cuda.provider import LibraryError, Missing, Problem, Refused
+from ..runtime.cuda.provider import LibraryError, LibraryMissing, Problem, Refused
 from . import library_calls
 from .tensors import THEIR_DTYPES
 
@@ -22,7 +22,7 @@ from .tensors import THEIR_DTYPES
 class ThroughPytorch:
     def __init__(self, gpu: Gpu) -> None:
         if not torch.backends.cudnn.is_available():
-            raise Missing("this PyTorch was built without cuDNN")
+            raise LibraryMissing("this PyTorch was built without cuDNN")
         self.device, self._version = _device(gpu), torch.backends.cudnn.version()
         self._chip = gpu.chip
         self.name = f"{version_name(self._version)} through PyTorch {torch.__version__}"

@@ -13,7 +13,7 @@ from tcompile.codegen.targets import TARGETS
 from tcompile.report import describe
 from tcompile.schedule import fusion, steps
 from tcompile.schedule.kernel import Kernel
-from tcompile.schedule.outline import Shared
+from tcompile.schedule.outline import OutlineCache
 
 GPT = runpy.run_path(str(Path(__file__).parents[2] / "examples/gpt.py"))["GPT"]
 
@@ -59,8 +59,8 @@ def test_more_layers_lower_and_print_no_more_kernels(target, backend, monkeypatc
 @pytest.mark.parametrize("target, dynamic", [("sm_90", True), ("gfx942", False), ("cpu", False)])
 def test_sharing_changes_no_plan(target, dynamic, monkeypatch):
     shared = explain_gpt(3, target, dynamic=dynamic)
-    get = Shared.get
-    monkeypatch.setattr(Shared, "get", lambda _, *args: get(Shared(), *args))
+    get = OutlineCache.get
+    monkeypatch.setattr(OutlineCache, "get", lambda _, *args: get(OutlineCache(), *args))
     assert explain_gpt(3, target, dynamic=dynamic) == shared
 
 

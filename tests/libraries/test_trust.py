@@ -17,7 +17,7 @@ from tcompile.ir.routines import AttentionBackward, AttentionForward
 from tcompile.machine.chips import CHIPS
 from tcompile.machine.settings import Settings
 from tcompile.runtime.cuda import cublas, cudnn, verdicts
-from tcompile.runtime.cuda.provider import Missing, Problem, Refused
+from tcompile.runtime.cuda.provider import LibraryMissing, Problem, Refused
 
 pytestmark = pytest.mark.usefixtures("own_verdicts")
 
@@ -97,7 +97,7 @@ def test_a_version_with_known_faults_gets_no_attention(library):
 
 def test_missing_libraries(library, monkeypatch):
     def missing():
-        raise Missing("not here")
+        raise LibraryMissing("not here")
 
     for module in (cublas, cudnn):
         monkeypatch.setattr(module, "load", missing)

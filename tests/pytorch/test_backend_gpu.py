@@ -19,7 +19,7 @@ import tcompile
 from tcompile.aot import lazy
 from tcompile.runtime.cuda import cublas, cudnn, driver
 from tcompile.runtime.cuda import device as cuda_device
-from tcompile.runtime.cuda.provider import Missing
+from tcompile.runtime.cuda.provider import LibraryMissing
 from tcompile.runtime.memory import bytes_at
 from tcompile.torch_backend import custom_ops, tensors
 from tcompile.torch_backend import gpus as bridge
@@ -149,7 +149,7 @@ def test_library_steps_use_pytorchs_stream_and_memory(lent, monkeypatch, has_fro
     called = set()
 
     def missing():
-        raise Missing("not here")
+        raise LibraryMissing("not here")
 
     def enqueue(operator, *arguments, run=through_pytorch._Operator.enqueue):
         cuda_device.open_gpu(0).synchronize()  # the CPU's operators are on no stream

@@ -26,7 +26,7 @@ Names = dict[Expr, str]
 _IN_STEP = (P.Exp, P.Tanh, P.Erf)  # `functions.h` has forms of these for several vectors
 
 
-class Body:
+class BodyPrinter:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.vector = schedule, schedule.vector
         self.out, self.scalars = Writer(braces=True), Scalars()

@@ -15,7 +15,7 @@ from ...runtime.plan import Launch
 from ...schedule.index import Axis, coordinates
 from ...schedule.kernel import Expr, Kernel, Pass, Store, Write, reachable
 from ..writer import Writer
-from .body import Body, Names
+from .body import BodyPrinter, Names
 from .scalar import combiner, constant, register
 from .schedule import NARROWEST_VECTOR, SHORT_SUM, Schedule
 
@@ -41,7 +41,7 @@ class Printer:
     """Prints a kernel's function, which does the units of work from `begin` to `end`."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.kernel, self.body = schedule, schedule.kernel, Body(schedule)
+        self.schedule, self.kernel, self.body = schedule, schedule.kernel, BodyPrinter(schedule)
         self.out, self.size = self.body.out, self.body.scalars
         self.starts: list[int] = []  # the last of the kernel's scalars
 

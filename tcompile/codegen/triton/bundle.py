@@ -22,7 +22,7 @@ from ...schedule.kernel import Kernel, Write
 from ...schedule.step import Bundle, Step
 from ..writer import Writer
 from .helpers import module
-from .kernel import Part, as_part
+from .kernel import Subkernel, as_subkernel
 from .scalar import is_aligned, pointer_type, tidy
 
 WARPS = 4
@@ -31,7 +31,7 @@ WARPS = 4
 class _Family(NamedTuple):
     """Kernels that differ only in their pointers."""
 
-    part: Part
+    subkernel: Subkernel
     code: str
     members: list[list[str]]  # each one's pointers
 
@@ -44,8 +44,8 @@ def arguments_of(kernel: Kernel) -> int | None:
     """
     if any(store.write is Write.SCATTER for store in kernel.stores):
         return None
-    part = as_part(kernel)
-    return len(part.head.signature()) if part.warps <= 2 * WARPS else None
+    subkernel = as_subkernel(kernel)
+    return len(subkernel.head.signature()) if subkernel.warps <= 2 * WARPS else None
 
 
 def generate(whole: Step) -> Launch:
@@ -110,17 +110,17 @@ def _families(bundle: Bundle, pointers: dict[Node, str]) -> list[_Family]:
     printed = cache(_printed)
     for step in bundle.steps:
         assert isinstance(step.job, Kernel)
-        part, code, offsets = printed(step.job)
-        key = code, source((part.programs, *part.head.scalars.values))
+        subkernel, code, offsets = printed(step.job)
+        key = code, source((subkernel.programs, *subkernel.head.scalars.values))
         given = [
             f"{pointers[x]} + {n}" if n else pointers[x] for x, n in zip(step.buffers, offsets)
         ]
-        families.setdefault(key, _Family(part, code, [])).members.append(given)
+        families.setdefault(key, _Family(subkernel, code, [])).members.append(given)
     return list(families.values())
 
 
-def _printed(kernel: Kernel) -> tuple[Part, str, list[int]]:
-    """A kernel as a part of a bundle, with an offset for each of its pointers.
+def _printed(kernel: Kernel) -> tuple[Subkernel, str, list[int]]:
+    """A kernel as a subkernel of a bundle: that, its code, and an offset for each of its pointers.
 
     Where it stores a single element, the pointer is moved there, by the offset given for it.
     """
@@ -128,10 +128,12 @@ def _printed(kernel: Kernel) -> tuple[Part, str, list[int]]:
     if any(single.values()):
         stores = [replace(s, address=ZERO) if s.buffer in single else s for s in kernel.stores]
         kernel = copy.copy(kernel)
-        kernel.stores, kernel.part = stores, None
-    part = as_part(kernel)
-    code = without_comments(part.head.definition(part.body)) + repr(part.head.signature())
-    return part, code, [single.get(buffer, 0) for buffer in kernel.buffers]
+        kernel.stores, kernel.subkernel = stores, None
+    subkernel = as_subkernel(kernel)
+    code = without_comments(subkernel.head.definition(subkernel.body)) + repr(
+        subkernel.head.signature()
+    )
+    return subkernel, code, [single.get(buffer, 0) for buffer in kernel.buffers]
 
 
 def _chosen(out: Writer, names: list[str], members: list[list[str]]) -> list[str]:

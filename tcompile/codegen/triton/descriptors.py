@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...ir.routines import is_aligned
 from ...ir.sym import at_most, same
-from ...machine.tiling import Tile
+from ...machine.tiling import MatmulTile
 from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Write
 from ...schedule.tiled import Matrix, Tiled
@@ -78,7 +78,7 @@ def can_describe(tiled: Tiled) -> bool:
     return all(map(fits, _operands(tiled))) and not in_place and not tiled_needs_int64(tiled)
 
 
-def make(tiled: Tiled, values: Values, tile: Tile) -> list[Blocks]:
+def make(tiled: Tiled, values: Values, tile: MatmulTile) -> list[Blocks]:
     """Prints a descriptor for the left operand, and then one for each right one."""
     made, size = [], values.scalars
     for number, operand in enumerate(_operands(tiled)):

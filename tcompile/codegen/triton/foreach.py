@@ -10,10 +10,10 @@ from ...ir.graph import Node
 from ...ir.sym import SymFloat, SymInt, same, source
 from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Kernel
-from ..records import FIRST_PIECE, PIECE, SIZE, Home, Location
+from ..records import FIRST_PIECE, PIECE, SIZE, BufferLocation, Home
 from ..writer import Writer
 from .helpers import module
-from .kernel import Part, as_part
+from .kernel import Subkernel, as_subkernel
 from .scalar import pointer_type, type_name
 
 
@@ -31,11 +31,15 @@ def generate(kernel: Kernel, homes: Mapping[Node, Home], size: SymInt, width: in
 
     `kernel` is for one piece, of `size` elements, or for scalars. A record has `width` places.
     """
-    part, out = as_part(kernel), Writer(braces=False)
-    head = part.head
+    subkernel, out = as_subkernel(kernel), Writer(braces=False)
+    head = subkernel.head
     pieces = [b for b in head.buffers if same(b.numel, size)]
     numbers = {f"n{n}": x for n, x in enumerate(head.scalars.values) if isinstance(x, SymFloat)}
-    given = [b for b in head.buffers if homes[b].location in (Location.SHARED, Location.RESULT)]
+    given = [
+        b
+        for b in head.buffers
+        if homes[b].location in (BufferLocation.SHARED, BufferLocation.RESULT)
+    ]
 
     out("program = tl.program_id(0)")
     if pieces:
@@ -48,27 +52,27 @@ def generate(kernel: Kernel, homes: Mapping[Node, Home], size: SymInt, width: in
         location, place = homes[buffer]
         if buffer in pieces:
             out(f"{name} = tl.load(record + {place}) + start * {buffer.dtype.itemsize}")
-        elif location is Location.LISTED:
+        elif location is BufferLocation.LISTED:
             out(f"{name} = {_pointer(f'tl.load(record + {place})', buffer.dtype)}")
-        elif location is Location.IN_RECORD:
+        elif location is BufferLocation.IN_RECORD:
             out(f"{name} = {_pointer(f'(record + {place})', buffer.dtype)}")
-        elif location is Location.RESULT:
+        elif location is BufferLocation.RESULT:
             out(f"{name} += program")
     if pieces:
         bits = " | ".join([*(head.buffers[buffer] for buffer in pieces), "size"])
         with out.block(f"if ({bits}) & 15 == 0"):
-            _call(out, part, pieces, size, is_aligned=True)
+            _call(out, subkernel, pieces, size, is_aligned=True)
         with out.block("else"):
-            _call(out, part, pieces, size, is_aligned=False)
+            _call(out, subkernel, pieces, size, is_aligned=False)
     else:
-        _call(out, part, pieces, size, is_aligned=False)
+        _call(out, subkernel, pieces, size, is_aligned=False)
 
     pointers = [("table", "*i64"), *((head.buffers[b], pointer_type(b.dtype)) for b in given)]
     signature = (*pointers, *((name, "fp64") for name in numbers))
     name = f"foreach_{head.name}"
     entry = f"def {name}({', '.join(argument for argument, _ in signature)}):\n{out.text()}"
-    text = module(head.definition(part.body, "place"), entry)
-    function = TritonFunction(name, text, signature, (), part.warps)
+    text = module(head.definition(subkernel.body, "place"), entry)
+    function = TritonFunction(name, text, signature, (), subkernel.warps)
     return Foreach(function, [homes[b].place for b in given], [*numbers.values()], bool(pieces))
 
 
@@ -76,22 +80,24 @@ def _pointer(address: str, dtype: DType) -> str:
     return f"{address}.to(tl.pointer_type({'tl.int8' if dtype is bool_ else type_name(dtype)}))"
 
 
-def _call(out: Writer, part: Part, pieces: list[Node], size: SymInt, is_aligned: bool) -> None:
+def _call(
+    out: Writer, subkernel: Subkernel, pieces: list[Node], size: SymInt, is_aligned: bool
+) -> None:
     """Runs each of the kernel's own programs. Only accesses known to be aligned are 128 bits wide."""
     arguments: list[Any] = []
-    for buffer, name in part.head.buffers.items():
+    for buffer, name in subkernel.head.buffers.items():
         if buffer in pieces:
             # The promise marks the op that made a value, so each branch must make its own pointers.
             pointer = _pointer(name, buffer.dtype)
             name = f"{name}_{'wide' if is_aligned else 'narrow'}"
             out(f"{name} = {f'tl.multiple_of({pointer}, 16)' if is_aligned else pointer}")
         arguments.append(name)
-    for number, value in enumerate(part.head.scalars.values):
+    for number, value in enumerate(subkernel.head.scalars.values):
         arguments.append(f"n{number}" if isinstance(value, SymFloat) else source(value))
     if pieces:
         out(f"{source(size)} = {'size // 16 * 16' if is_aligned else 'size'}")
-    if same(part.programs, 1):
-        out(f"{part.head.name}(0, {', '.join(arguments)})")
+    if same(subkernel.programs, 1):
+        out(f"{subkernel.head.name}(0, {', '.join(arguments)})")
         return
-    with out.block(f"for place in range({source(part.programs)})"):
-        out(f"{part.head.name}(place, {', '.join(arguments)})")
+    with out.block(f"for place in range({source(subkernel.programs)})"):
+        out(f"{subkernel.head.name}(place, {', '.join(arguments)})")

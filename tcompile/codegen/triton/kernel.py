@@ -47,7 +47,7 @@ def generate(kernel: Kernel, options: CompileOptions, names: Names = None) -> La
     return Launch(head.name, "triton", code, scalars, kernel.work())
 
 
-class Part(NamedTuple):
+class Subkernel(NamedTuple):
     """A kernel as a function that another calls, with the number of its program as `place`."""
 
     head: scalar.Head
@@ -56,12 +56,12 @@ class Part(NamedTuple):
     warps: int
 
 
-def as_part(kernel: Kernel) -> Part:
-    if kernel.part is None:
+def as_subkernel(kernel: Kernel) -> Subkernel:
+    if kernel.subkernel is None:
         head, tile = _head_of(kernel, None), next(tiles(kernel))
         printer = Printer(head, tile)
-        kernel.part = Part(head, printer.program("place"), printer.programs, tile.warps)
-    return kernel.part
+        kernel.subkernel = Subkernel(head, printer.program("place"), printer.programs, tile.warps)
+    return kernel.subkernel
 
 
 def _softmax_sums(kernel: Kernel) -> dict[Expr, Expr]:

@@ -12,7 +12,7 @@ from ...ir.dtypes import float32
 from ...ir.routines import is_aligned
 from ...ir.sym import ceil_div, divide, hint, same
 from ...machine.options import CompileOptions
-from ...machine.tiling import SMALLEST_SIDE, Tile, Tiling
+from ...machine.tiling import SMALLEST_SIDE, MatmulTile, Tiling
 from ...runtime.plan import Launch, Rival
 from ...runtime.triton.function import TritonFunction
 from ...schedule.kernel import Store, Write
@@ -29,7 +29,7 @@ MOST_RIVALS = 5  # other tiles, for tuning
 class Form(NamedTuple):
     """One way to print a matmul."""
 
-    tile: Tile
+    tile: MatmulTile
     halved: bool = False  # whether the epilogue takes half of the tile at a time
     looped: bool = False  # whether a program takes many tiles, so that any grid will do
     described: bool = False  # whether it loads through tensor descriptors. It is looped too.
@@ -38,7 +38,7 @@ class Form(NamedTuple):
 def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
     tiling = _tiling(tiled, options)
 
-    def form_for(tile: Tile) -> Form:
+    def form_for(tile: MatmulTile) -> Form:
         described = tiling.repays_descriptors(tile) and descriptors.can_describe(tiled)
         return Form(tile, looped=described, described=described)
 

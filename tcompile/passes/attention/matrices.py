@@ -12,7 +12,7 @@ from .axes import CannotFuse, Dim, Layout
 from .find import Scores, Sink
 
 
-class Matrix:
+class MatmulOperand:
     """An operand of one of the matmuls, with its casts and views taken off."""
 
     def __init__(self, build: Builder, node: Node, layout: Layout, sides: tuple[Dim, Dim]) -> None:
@@ -29,7 +29,7 @@ class Matrix:
     def dims(self) -> tuple[Dim, ...]:
         return axes.flat(dim for dims in self.layout for dim in dims)
 
-    def is_same(self, other: Matrix) -> bool:
+    def is_same(self, other: MatmulOperand) -> bool:
         return self.node is other.node and self.dims == other.dims
 
     def arranged(self, build: Builder, order: Sequence[Dim]) -> Node:
@@ -49,13 +49,15 @@ def features(size: int) -> Dim:
     return dim
 
 
-def factors(build: Builder, scores: Scores, product: Node, depth: Dim) -> tuple[Matrix, Matrix]:
+def factors(
+    build: Builder, scores: Scores, product: Node, depth: Dim
+) -> tuple[MatmulOperand, MatmulOperand]:
     """A product's operand along the rows, and that along the columns."""
     (a, b), (*batch, left, right) = product.inputs, scores.layout(product)
     pairs = [(a, (*batch, left, (depth,))), (b, (*batch, (depth,), right))]
     of_rows, of_columns = pairs if right == (scores.column,) else pairs[::-1]
     sides = (scores.row, depth), (scores.column, depth)
-    return Matrix(build, *of_rows, sides[0]), Matrix(build, *of_columns, sides[1])
+    return MatmulOperand(build, *of_rows, sides[0]), MatmulOperand(build, *of_columns, sides[1])
 
 
 def width_of(scores: Scores, sink: Node) -> int:
@@ -63,7 +65,9 @@ def width_of(scores: Scores, sink: Node) -> int:
     return sink.shape[-1 if scores.operand_of(sink) is sink.inputs[0] else -2]
 
 
-def mixed_in(build: Builder, scores: Scores, sink: Node, width: Dim) -> tuple[Matrix, Layout]:
+def mixed_in(
+    build: Builder, scores: Scores, sink: Node, width: Dim
+) -> tuple[MatmulOperand, Layout]:
     """The other operand of a matmul that takes the scores, and how its result lies."""
     source = scores.operand_of(sink)
     (*batch, left, right), is_left = scores.layout(source), source is sink.inputs[0]
@@ -72,4 +76,4 @@ def mixed_in(build: Builder, scores: Scores, sink: Node, width: Dim) -> tuple[Ma
         other, own = (*batch, right, (width,)), (*batch, left, (width,))
     else:
         other, own = (*batch, (width,), left), (*batch, (width,), right)
-    return Matrix(build, sink.inputs[is_left], other, (along, width)), own
+    return MatmulOperand(build, sink.inputs[is_left], other, (along, width)), own

@@ -23,7 +23,7 @@ from ..attention import axes
 from ..attention.axes import CannotFuse, Dim, Layout
 from ..attention.find import Scores, Sink, find_attention
 from ..attention.masks import causal_window
-from ..attention.matrices import Matrix, factors, features, mixed_in, width_of
+from ..attention.matrices import MatmulOperand, factors, features, mixed_in, width_of
 from .softmax import GRADIENT, WEIGHTS, Algebra, multiple
 
 MOST_MATRICES = 65535  # in the batch, and heads
@@ -114,10 +114,10 @@ class _Match:
         self.depth = features(product.inputs[0].shape[-1])
         self.q, self.k = factors(self._build, self.scores, product, self.depth)
         self.algebra = Algebra(scores, product, others[0] if others else None)
-        if self.algebra.logits is None:
+        if self.algebra.formula is None:
             raise CannotFuse("its scores have a mask or a bias from a tensor, or more than a scale")
         self.causal, self.window = causal_window(self.algebra.seen)
-        self.scale = self.algebra.logits.scale
+        self.scale = self.algebra.formula.scale
 
         ends = [sink for sink in scores.sinks if sink.op is P.Matmul]
         self.output = self._find_output(ends)
@@ -129,7 +129,7 @@ class _Match:
 
     # Finding
 
-    def _end(self, sink: Node, width: Dim) -> tuple[Matrix, _End]:
+    def _end(self, sink: Node, width: Dim) -> tuple[MatmulOperand, _End]:
         """The matmul's other operand, and how its result lies."""
         scores = self.scores
         if not same(width_of(scores, sink), width.size):
@@ -232,7 +232,7 @@ class _Match:
             shared.insert(0, heads.pop())
         return tuple(shared)
 
-    def _operand(self, build: Builder, matrix: Matrix, without: Sequence[Dim] = ()) -> Node:
+    def _operand(self, build: Builder, matrix: MatmulOperand, without: Sequence[Dim] = ()) -> Node:
         order = [*(dim for dim in self.scores.order[:-2] if dim not in without), *matrix.sides]
         arranged = matrix.arranged(build, order)
         whole = build(P.Expand, [arranged], tuple([dim.size for dim in order]))

@@ -35,7 +35,7 @@ GRADIENT: Polynomial = {
 }
 
 
-class Logits(NamedTuple):
+class ScoreFormula(NamedTuple):
     """`scale * (q @ k.mT) + mask`. Where the mask is hugely negative, the product may be missing."""
 
     scale: float
@@ -43,7 +43,7 @@ class Logits(NamedTuple):
     stage: str = "scores"  # or their "peak", or the "shifted" scores less that
 
 
-Value = Logits | Polynomial | Steps | None  # None is anything else
+Value = ScoreFormula | Polynomial | Steps | None  # None is anything else
 
 
 def multiple(value: Value, of: Polynomial) -> float | None:
@@ -62,8 +62,8 @@ class Algebra:
 
     def __init__(self, scores: Scores, product: Node, slopes: Node | None) -> None:
         self._scores = scores
-        self.logits: Logits | None = None  # whose exps are taken
-        self._known: dict[Node, Value] = {product: Logits(1.0, constant(0.0))}
+        self.formula: ScoreFormula | None = None  # whose exps are taken
+        self._known: dict[Node, Value] = {product: ScoreFormula(1.0, constant(0.0))}
         if slopes is not None:
             self._known[slopes] = {Powers(slopes=1): 1.0}
         self._of_rows: dict[tuple[Node, Layout], Value] = {}
@@ -76,8 +76,8 @@ class Algebra:
 
     @property
     def seen(self) -> Steps:
-        assert self.logits is not None
-        return combined(lambda added: added == 0, self.logits.mask)
+        assert self.formula is not None
+        return combined(lambda added: added == 0, self.formula.mask)
 
     def _value(self, node: Node, layout: Layout, depth: int) -> Value:
         scores = self._scores
@@ -109,26 +109,26 @@ class Algebra:
             return operands[0]
         if node.op is P.Where and isinstance(mask := operands[0], Steps) and not mask.edges:
             return operands[1 if mask.values[0] else 2]
-        if any(isinstance(x, Logits) for x in operands):
+        if any(isinstance(x, ScoreFormula) for x in operands):
             return self._before_exp(node, operands)
         return self._after_exp(node.op, operands)
 
     def _before_exp(self, node: Node, operands: list[Value]) -> Value:
         op, a, b = node.op, operands[0], operands[-1]
-        if op is P.Exp and isinstance(a, Logits) and a.stage == "shifted":
-            if self.logits not in (None, a) or not all(x in (0, -math.inf) for x in a.mask.values):
+        if op is P.Exp and isinstance(a, ScoreFormula) and a.stage == "shifted":
+            if self.formula not in (None, a) or not all(x in (0, -math.inf) for x in a.mask.values):
                 return None
-            self.logits = a
+            self.formula = a
             return {Powers(exps=1): 1.0}
-        if op is P.Sub and isinstance(a, Logits) and b == a._replace(stage="peak"):
+        if op is P.Sub and isinstance(a, ScoreFormula) and b == a._replace(stage="peak"):
             return a._replace(stage="shifted") if a.stage == "scores" else None
-        if op is P.Equal and isinstance(a, Logits) and a.stage == "peak":
+        if op is P.Equal and isinstance(a, ScoreFormula) and a.stage == "peak":
             # No mask that the library takes hides a whole row.
             return constant(False) if b == constant(-math.inf) else None
 
-        logits = next(x for x in operands if isinstance(x, Logits))
+        formula = next(x for x in operands if isinstance(x, ScoreFormula))
         others = [x for x in operands if isinstance(x, Steps)]
-        if logits.stage != "scores" or len(others) != len(operands) - 1:
+        if formula.stage != "scores" or len(others) != len(operands) - 1:
             return None
         # So low a score has no weight. float16 has no lower number.
         lowest = -65000.0 if node.dtype is float16 else -1e30
@@ -137,20 +137,24 @@ class Algebra:
             return -math.inf if added <= lowest else added or 0.0
 
         if op is P.Add:
-            return logits._replace(mask=combined(lambda x, y: hidden(x + y), logits.mask, *others))
-        if op is P.Where and a is not logits:
-            kept = operands[1] is logits
+            return formula._replace(
+                mask=combined(lambda x, y: hidden(x + y), formula.mask, *others)
+            )
+        if op is P.Where and a is not formula:
+            kept = operands[1] is formula
 
             def chosen(condition: bool, fill: float, added: float) -> float:
                 if condition == kept:
                     return added
                 return -math.inf if fill <= lowest else math.nan
 
-            return logits._replace(mask=combined(chosen, *others, logits.mask))
-        if op is P.Mul or (op is P.Div and a is logits):
+            return formula._replace(mask=combined(chosen, *others, formula.mask))
+        if op is P.Mul or (op is P.Div and a is formula):
             edges, (factor, *_) = others[0]
-            if not edges and 0 < factor < math.inf and logits.mask == constant(0.0):
-                return logits._replace(scale=logits.scale * (factor if op is P.Mul else 1 / factor))
+            if not edges and 0 < factor < math.inf and formula.mask == constant(0.0):
+                return formula._replace(
+                    scale=formula.scale * (factor if op is P.Mul else 1 / factor)
+                )
         return None
 
     def _after_exp(self, op: P.Primitive, operands: list[Value]) -> Value:
@@ -183,14 +187,14 @@ class Algebra:
 
     def _masked(self, value: Polynomial | None, kept: Steps) -> Value:
         """Putting zeros where the exps are zero anyway changes nothing."""
-        if value is None or self.logits is None or not all(powers.exps for powers in value):
+        if value is None or self.formula is None or not all(powers.exps for powers in value):
             return None
         covers = combined(lambda seen, kept: kept or not seen, self.seen, kept)
         return value if covers == constant(True) else None
 
 
 def _reduced(node: Node, value: Value) -> Value:
-    if node.op is P.Max and isinstance(value, Logits) and value.stage == "scores":
+    if node.op is P.Max and isinstance(value, ScoreFormula) and value.stage == "scores":
         return value._replace(stage="peak")
     if node.op is not P.Sum or not isinstance(value, dict):
         return None

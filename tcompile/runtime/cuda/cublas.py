@@ -27,7 +27,7 @@ from ...ir.routines import MatrixProduct, leading_dimension
 from ...machine.chips import Chip
 from .calls import Argument, At, NativeCall, Words
 from .driver import address_of
-from .provider import LibraryError, Missing, Problem, Refused
+from .provider import LibraryError, LibraryMissing, Problem, Refused
 
 
 class Heuristic(ctypes.Structure):
@@ -113,7 +113,7 @@ def load() -> ctypes.CDLL:
 
         return ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
     except (ImportError, OSError, RuntimeError) as error:
-        raise Missing(str(error).partition("\n")[0]) from None
+        raise LibraryMissing(str(error).partition("\n")[0]) from None
 
 
 class Cublas:

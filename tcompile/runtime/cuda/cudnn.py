@@ -14,7 +14,7 @@ from ...ir.layout import strides_in_order
 from ...ir.routines import ALIGNMENT, AttentionBackward, AttentionForward, Convolution
 from ...machine.chips import Chip
 from .calls import Argument, At, NativeCall
-from .provider import LibraryError, Missing, Problem, Refused
+from .provider import LibraryError, LibraryMissing, Problem, Refused
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
 OLDEST_FOR_ATTENTION = 91501  # before it, results are wrong in too many cases to list
@@ -27,12 +27,12 @@ def load() -> ModuleType:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         if find_spec("cudnn") is None:  # then the large libraries need not be loaded
-            raise Missing("cuDNN's front end is not installed")
+            raise LibraryMissing("cuDNN's front end is not installed")
         for name in ("cudart", "nvrtc", "cublasLt", "cudnn"):  # cuDNN looks for these by name
             load_nvidia_dynamic_lib(name)
         import cudnn
     except (ImportError, OSError, RuntimeError) as error:
-        raise Missing(str(error).partition("\n")[0]) from None
+        raise LibraryMissing(str(error).partition("\n")[0]) from None
     return cudnn
 
 

@@ -11,7 +11,7 @@ from ...machine.options import Libraries
 from ..bounded import BoundedDict
 from ..counters import log
 from . import cublas, cudnn, verdicts
-from .provider import LibraryError, Missing, Planned, Problem, Provider, Refused
+from .provider import LibraryError, LibraryMissing, Planned, Problem, Provider, Refused
 
 if TYPE_CHECKING:
     from .device import Gpu
@@ -74,7 +74,7 @@ class GpuLibraries:
                     self._providers[name] = cudnn.Cudnn(cudnn.load(), gpu.chip)
                 else:
                     self._providers[name] = seams.through_pytorch(gpu)
-            except Missing as error:
+            except LibraryMissing as error:
                 self.missing[name] = str(error)
         return self._providers.get(name)
 

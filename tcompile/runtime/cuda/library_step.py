@@ -22,7 +22,7 @@ Bind = Callable[[Symbols], Bound]
 Generate = Callable[[Routine, Layouts, Layouts], Bind]
 
 
-class Choice(NamedTuple):
+class Implementation(NamedTuple):
     """How a library step is run. With no plan, it is by generated kernels."""
 
     problem: Problem
@@ -73,14 +73,14 @@ class BoundStep:
         self._problem = Problem(routine, *step.call.sized(symbols), settings, ALIGNMENT)
         self._plain: Bound | None = None
 
-    def choose(self, addresses: Sequence[int]) -> Choice:
+    def choose(self, addresses: Sequence[int]) -> Implementation:
         """Choose what does the call's work, for addresses that are aligned as these are."""
         step = self._step
         problem = self._problem._replace(alignment=math.gcd(ALIGNMENT, *addresses))
         if not self._is_worth_planning(problem):
-            return Choice(problem, is_final=step.options.settings.deterministic)
+            return Implementation(problem, is_final=step.options.settings.deterministic)
         found = step.gpu.libraries.plan(problem, step.options.under_pytorch)
-        return Choice(problem) if found is None else Choice(problem, *found)
+        return Implementation(problem) if found is None else Implementation(problem, *found)
 
     def _is_worth_planning(self, problem: Problem) -> bool:
         """Whether to ask the library for a plan now.

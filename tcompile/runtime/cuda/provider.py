@@ -10,7 +10,7 @@ from ...machine.settings import Settings
 from .calls import Argument, At, NativeCall
 
 
-class Missing(Exception):
+class LibraryMissing(Exception):
     """The library is not installed, or does not load."""
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..locks import TRITON
 from .interpreter import LIBDEVICE, corrected_interpreter, on_blocks, typed
-from .user_kernel import Pointer, Variant
+from .user_kernel import LaunchVariant, Pointer
 from .writes import scope_of
 
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
@@ -28,7 +28,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 }
 
 
-def interpret(function: Any, variant: Variant) -> None:
+def interpret(function: Any, variant: LaunchVariant) -> None:
     """Run a user's `JITFunction` in Triton's interpreter."""
     import triton
     from triton.runtime import interpreter

@@ -51,7 +51,7 @@ class _AsTensor:
         return self.pointer.address
 
 
-class Variant(NamedTuple):
+class LaunchVariant(NamedTuple):
     """One way to make a launch. An autotuned kernel has one for each configuration."""
 
     arguments: dict[str, Any]  # by the names of the kernel's parameters
@@ -68,7 +68,9 @@ class UserKernel(Callee, Protocol):
     @property
     def function(self) -> JITFunction: ...
 
-    def variants(self, pointers: Sequence[int], numbers: Any) -> list[Callable[[], Variant]]: ...
+    def variants(
+        self, pointers: Sequence[int], numbers: Any
+    ) -> list[Callable[[], LaunchVariant]]: ...
 
 
 def is_kernel(callee: Callee) -> TypeGuard[UserKernel]:
@@ -96,7 +98,9 @@ def _binder(function: JITFunction, chip: Chip) -> tuple[Any, Callable[..., Any]]
 _built: dict[Any, TritonFunction] = {}
 
 
-def built(function: JITFunction, variant: Variant, chip: Chip) -> tuple[TritonFunction, list[Any]]:
+def built(
+    function: JITFunction, variant: LaunchVariant, chip: Chip
+) -> tuple[TritonFunction, list[Any]]:
     """The kernel for these arguments, and those that it takes: each a `Pointer`, or a number's bits."""
     import triton
 
@@ -162,7 +166,7 @@ def _build(
 
 
 def buildable(
-    function: JITFunction, variants: Sequence[Callable[[], Variant]], chip: Chip
+    function: JITFunction, variants: Sequence[Callable[[], LaunchVariant]], chip: Chip
 ) -> Iterator[tuple[int, Grid, TritonFunction, list[Any]]]:
     """Each variant's number and grid, and what `built` gives. As in Triton's autotuner, those are
     left out that fail an assertion or need more than the chip has, unless all do."""
