@@ -130,6 +130,7 @@ def _executor(graph: Graph, options: CompileOptions, gpu: Gpu) -> CudaExecutor:
 
 
 def _cached_plan(graph: Graph, options: CompileOptions) -> Plan:
+    """The graph's plan, from the cache if an equal graph was planned with these options."""
     nodes = graph.inputs + graph.nodes()
     written = [graph.inputs[n] for n in graph.writes]
     options = with_libraries_for(nodes, options)

@@ -17,6 +17,8 @@ from ..runtime.plan import Symbols
 
 @dataclass(frozen=True)
 class NumpyPlan:
+    """Runs a graph in NumPy: for the "numpy" back end, and where no C compiler works."""
+
     graph: Graph
     is_fallback: bool  # whether it stands in for generated code
     symbols: Symbols = field(default_factory=dict)

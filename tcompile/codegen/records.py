@@ -21,5 +21,7 @@ class BufferLocation(enum.Enum):
 
 
 class Home(NamedTuple):
+    """Where a kernel for many tensors finds one of its buffers."""
+
     location: BufferLocation
     place: int  # in the record, or among the arguments that are addresses

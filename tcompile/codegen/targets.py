@@ -23,6 +23,8 @@ from .arguments import Names
 
 @dataclass(frozen=True)
 class Target:
+    """A code generator: how it prints a step, and what runs its launches on CPU tensors."""
+
     print: Callable[[Step, CompileOptions, Names], Launch]
     executor: Callable[[list[Launch], int], Executor]  # is given the number of slots too
     # If it can bundle small kernels: see `schedule/bundle.py`.
@@ -30,6 +32,7 @@ class Target:
 
 
 def _print_c(step: Step, options: CompileOptions, names: Names) -> Launch:
+    """Print a step with the C printer for its kind of job."""
     from .c import attention as c_attention
     from .c import convolution as c_convolution
     from .c import epilogue as c_epilogue

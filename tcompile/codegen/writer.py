@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Writer:
+    """Collects the lines of a function's body, with blocks in C's braces or in Python's style."""
+
     def __init__(self, braces: bool) -> None:
         self._braces = braces
         self._lines: list[str] = []

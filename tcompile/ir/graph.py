@@ -301,6 +301,8 @@ class Note(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """Which device runs a graph, and which devices its outputs are sent to."""
+
     device: Device  # that runs the graph. Its inputs may be anywhere.
     outputs: tuple[Device, ...]  # where the first outputs go; the rest stay
 

@@ -34,6 +34,8 @@ class Type(Protocol):
 
 
 class Kind(enum.Enum):
+    """How a primitive's result depends on its operands. Passes and fusion go by this."""
+
     SOURCE = "reads no tensor"
     POINTWISE = "each element comes from the operands' elements at the same place"
     VIEW = "each element is one of the operand's, at a place known from the shapes"
@@ -525,9 +527,8 @@ Argsort = Primitive(  # all of them
     orders.argsort,
     ("descending",),
 )
-TopK = Primitive(
-    "topk", Kind.OTHER, _top_places, orders.top, ("descending", "count")
-)  # the first few
+# The first `count` of them.
+TopK = Primitive("topk", Kind.OTHER, _top_places, orders.top, ("descending", "count"))
 # The one with each row's rank in the rising order. The ranks are an operand, and are in range.
 Kth = Primitive("kth", Kind.OTHER, lambda types: (types[1].shape, dtypes.int64), orders.kth)
 ORDERS = (Argsort, TopK, Kth)

@@ -160,6 +160,8 @@ class Symbolic:
 
 
 class SymFloat(Symbolic):
+    """A symbolic float, kept as the text of a Python expression in the symbols."""
+
     __slots__ = ("text",)
 
     def __init__(self, env: SizeEnv, text: str) -> None:
@@ -178,7 +180,7 @@ class SymFloat(Symbolic):
 
 
 class SymInt(Symbolic):
-    """A polynomial in normal form, so that equal sizes mostly look equal."""
+    """A symbolic int: a polynomial in normal form, so that equal sizes mostly look equal."""
 
     __slots__ = ("terms", "_text")
 

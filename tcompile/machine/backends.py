@@ -21,6 +21,8 @@ class ChunkSizes:
 
 @dataclass(frozen=True)
 class Traits:
+    """What passes and scheduling know of a back end: its kernels, and the sizes that suit them."""
+
     matmul_dtypes: tuple[DType, ...]
     parallel_rows: int  # a long reduction with fewer rows than this is done in two steps
     chunks: int  # how many chunks of rows a column reduction aims for

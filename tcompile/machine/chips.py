@@ -26,6 +26,8 @@ class TileLimits:
 
 @dataclass(frozen=True)
 class Chip:
+    """A CPU or a GPU as the compiler sees it: its limits, and the figures for the cost model."""
+
     name: str
     vendor: str  # "cpu", or as Triton says: "cuda" or "hip"
     architecture: int | str

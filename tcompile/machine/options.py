@@ -31,6 +31,12 @@ class Libraries(NamedTuple):
 
 @dataclass(frozen=True)
 class CompileOptions:
+    """All that a compilation depends on beside its graph.
+
+    `compile` fills in what the user asked for. Once the graph's device is known, `resolved` adds
+    the chip, the back end's traits, the settings and the libraries.
+    """
+
     # What the user asked for.
     backend: str = "auto"
     mode: str | None = None

@@ -31,6 +31,8 @@ TILE_MARGIN, SPLIT_MARGIN = 1.03, 1.1
 
 
 class MatmulTile(NamedTuple):
+    """The block of a matmul's result that one program computes, and how it steps through it."""
+
     block_m: int  # rows of the result
     block_n: int  # its columns
     block_k: int  # a step along the inner size
@@ -162,7 +164,7 @@ class Tiling:
         return tile.stages * step
 
     def _tiles(self) -> Iterator[MatmulTile]:
-        """The largest first. There is always one."""
+        """The tiles to choose from, the largest first. There is always one."""
         tallest = max(fitted(self.rows, SIDES[0]), self.fewest_rows)
         widest = fitted(self.columns, SIDES[0])
         full_speed = self.chip.tiles.fewest_rows if self._has_tensor_cores else 1

@@ -47,6 +47,7 @@ def _by_merging(build: Builder, node: Node) -> Node:
 
 
 def _in_runs(build: Builder, node: Node) -> Node:
+    """Build an argsort as sorts of short runs, and rounds that merge those."""
     (x,), descending = node.inputs, node.descending
     rows, length = math.prod(x.shape[:-1]), x.shape[-1]
     sizes = [RUN]  # of the runs that each round starts from

@@ -91,6 +91,11 @@ def _from_half_values(nodes: Sequence[Node]) -> set[Node]:
 def _shortcut(
     node: Node, exposure: Exposure, is_coarse: bool, users: Users, loaded: Collection[Node]
 ) -> Shortcut | None:
+    """The shortcut that is accurate enough for this node, or None.
+
+    `is_coarse` says that its elements come from half values. Other kernels may read the `loaded`
+    values from memory.
+    """
     if exposure is Exposure.KEPT:
         return None
     if node.op is P.Exp:

@@ -10,6 +10,8 @@ from ..ir.sym import same
 
 
 class Computed(Protocol):
+    """What the matchers here need of a graph's `Node`, or of a kernel's `Expr`."""
+
     @property
     def op(self) -> P.Primitive: ...
 

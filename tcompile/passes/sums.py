@@ -103,6 +103,8 @@ def peaks_of_repeated_sums(computed: Sequence[Node], options: CompileOptions) ->
 
 
 class _Sums:
+    """Chooses which of a graph's large sums get a first stage, and in what pieces."""
+
     def __init__(self, graph: Graph, traits: Traits) -> None:
         nodes = graph.nodes()
         self.traits = traits

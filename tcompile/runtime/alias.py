@@ -90,6 +90,7 @@ def _aliased_import(
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> ModuleType:
+    """Stands in for `__import__`. In the modules that are aliased, `torch` gives tcompile."""
     importer = globals or sys._getframe(1).f_globals
     # Native code passes an empty list, and then looks for the module in `sys.modules`.
     if level or fromlist == [] or not _is_aliased_in(importer):

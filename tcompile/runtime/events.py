@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 
 class CompilerEvent(NamedTuple):
+    """One thing that the compiler has done. The table above lists the kinds and their facts."""
+
     kind: str
     facts: dict[str, Any]
     start: float  # by `time.perf_counter`

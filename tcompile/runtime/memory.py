@@ -67,7 +67,10 @@ class Block:
 
 
 def size_class(nbytes: int) -> int:
-    """Rounded up by at most a sixteenth, so that nearby sizes share blocks."""
+    """The size of the block for so many bytes: rounded up, so that nearby sizes share blocks.
+
+    It adds at most a sixteenth, or what the alignment takes.
+    """
     step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 5, 0))
     return max(-(-nbytes // step), 1) * step
 
@@ -99,6 +102,8 @@ def _interface(address: int, nbytes: int) -> dict[str, Any]:
 
 
 class _Borrowed:
+    """Shows raw memory to NumPy, and keeps its owner alive."""
+
     def __init__(self, address: int, nbytes: int, owner: object) -> None:
         self.__array_interface__ = _interface(address, nbytes)
         self.base = owner  # named as in NumPy, so that a chain of bases leads to the owner
@@ -110,7 +115,7 @@ def bytes_at(address: int, nbytes: int, owner: object = None) -> Any:
 
 
 def array_at(address: int, meta: Meta, owner: object = None) -> Any:
-    """The same, with a tensor's dtype, shape and strides."""
+    """A NumPy view of raw memory, with a tensor's dtype, shape and strides."""
     itemsize = meta.dtype.itemsize
     memory = bytes_at(address, meta.span() * itemsize, owner)
     return np.ndarray(meta.shape, meta.dtype.numpy, memory, 0, [s * itemsize for s in meta.strides])

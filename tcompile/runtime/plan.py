@@ -181,9 +181,8 @@ class Plan:
     outputs: list[int]
     launches: list[Launch]
     phases: list[Phase]
-    executor: Executor | None = (
-        None  # once it is built for the CPU. On a GPU, a `CudaExecutor` holds the plan.
-    )
+    # Set once the plan is built for the CPU. On a GPU, a `CudaExecutor` holds the plan instead.
+    executor: Executor | None = None
     notes: list[Note] = field(default_factory=list)
     # Slots that take over an input's memory, where nothing else refers to that.
     donors: dict[int, int] = field(default_factory=dict)

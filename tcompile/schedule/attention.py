@@ -20,12 +20,16 @@ from .tiled import Contraction, Tiled, matrix, product
 
 
 class _Kernel(Kernel):
+    """An attention's kernel, whose axes are never merged."""
+
     def _coalesce(self, axes: list[Axis]) -> list[Axis]:
-        """The matmuls' operands tell the axes apart, even if nothing else does."""
+        """Keep every axis: the matmuls' operands tell them apart, even if nothing else does."""
         return axes
 
 
 class _Lowering(Lowering):
+    """Lowers an attention's body for one score. Its products are loads, and no axis may split."""
+
     def __init__(self, body: Body) -> None:
         products = [node for node in body.graph.nodes() if node.op is P.Matmul]
         extents = [list(body.shape[:-1]), [body.shape[-1]]]
@@ -38,9 +42,9 @@ class _Lowering(Lowering):
         return self._broadcast(node, self.point)
 
     def _quotient(self, node: Node, dividend: Expr, divisor: Expr) -> Expr:
-        """A division for each score would cost a GPU more than the score's products.
+        """A division. One by a scale or by a softmax's total multiplies by the reciprocal.
 
-        So this multiplies by the reciprocal of a scale, and of a softmax's total.
+        A division for each score would cost a GPU more than the score's products.
         """
         dtype = divisor.dtype
         if node.inputs[1].dtype.is_half:

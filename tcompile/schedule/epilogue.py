@@ -78,6 +78,7 @@ def _try_to_join(scheduler: Scheduler, matmul: Root, other: Root, distance: int)
 
 
 def _is_one_kernel(group: Group, matmul: Node) -> bool:
+    """Whether the group's matmuls and its other roots can all run on the tiles of `matmul`."""
     matmuls, columns = matmuls_of(group), matmul.shape[-1]
     rest = [root for root in group.roots if not _is_matmul(root)]
     if len(matmuls) > MOST_PRODUCTS or group.exprs > LONGEST_EPILOGUE:
@@ -111,6 +112,7 @@ def _is_one_kernel(group: Group, matmul: Node) -> bool:
 
 
 def lower_joined(group: Group, scheduler: Scheduler, stored: Collection[Node]) -> Tiled:
+    """Lower a group of matmuls, and any epilogue, to one kernel on tiles."""
     matmuls = matmuls_of(group)
     *batch, height, columns = matmuls[0].shape
     # A product that is wanted in memory is copied there from its tile.

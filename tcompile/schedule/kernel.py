@@ -52,9 +52,8 @@ class Expr:
         self.age = age
         self.origin: Origin | None = None  # of the first node that it is an element of
         self.axes: int = index.axes if index is not None else 0  # the loops that it varies with
-        self.depth: int = (
-            1 if op.kind is Kind.REDUCE else 0
-        )  # how many reductions must finish in turn
+        # How many reductions must finish, one after another, before it is known.
+        self.depth: int = 1 if op.kind is Kind.REDUCE else 0
         for arg in args:
             self.axes |= arg.axes
         self.depth += max((arg.depth for arg in args), default=0)
@@ -109,6 +108,8 @@ class Expr:
 
 
 class Write(enum.Enum):
+    """What a store writes to."""
+
     PLAIN = "a fresh buffer"
     IN_PLACE = "an input, which this kernel may also read at the same place"
     PARTIAL = "a reduction over each chunk of rows"
@@ -117,6 +118,8 @@ class Write(enum.Enum):
 
 @dataclass(eq=False)
 class Store:
+    """A kernel's write of `value` to `buffer` at `address`: for each point, or once `per_row`."""
+
     buffer: Node
     address: Index
     value: Expr

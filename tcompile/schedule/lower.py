@@ -130,7 +130,7 @@ class Lowering:
         return Store(buffer, address, value, write, per_row)
 
     def _define(self, buffer: Node, value: Expr) -> Expr:
-        """From here on, the kernel has this value in a register."""
+        """Note that the kernel has the buffer's element at hand, so later roots do not load it."""
         self.computed[buffer] = value
         # An earlier root may have loaded it for an index that a broadcast then dropped. That load is
         # dead, and would read memory that is not yet written, so later roots must not share it.
@@ -183,6 +183,7 @@ class Lowering:
         return self.element(node, _narrowed(at, node))
 
     def _compute(self, node: Node, at: Coordinates) -> Expr:
+        """The expression that applies the node's own primitive at these coordinates."""
         if node.op is P.Full:
             return self._constant(node.fill_value, node.dtype)
         if node.op is P.Iota:
@@ -293,7 +294,10 @@ def moderate_constant(expr: Expr) -> float | None:
 
 
 def _is_small_index(expr: Expr) -> bool:
-    """Masks and one-hot rows compare these for each element, and 32 bits do that twice as fast."""
+    """Whether it is an index that fits in 32 bits.
+
+    Masks and one-hot rows compare these for each element, and 32 bits do that twice as fast.
+    """
     return expr.op in (P.Iota, P.CheckIndex) and expr.bound < 2**31
 
 

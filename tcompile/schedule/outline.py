@@ -21,12 +21,14 @@ _ABOUT_OTHER_ROOTS = ("needs", "reads", "products")  # lowering reads none of th
 
 
 class Outline(NamedTuple):
+    """A group's work as a key that leaves out which buffers it uses, and the nodes behind that."""
+
     key: Hashable  # all that lowering can see, with each node's place in `nodes` for the node
     nodes: list[Node]
 
 
 class OutlineCache(Generic[Made]):
-    """What has been made for each outline of one graph."""
+    """Keeps what was made for each outline of one graph, so that equal groups share it."""
 
     def __init__(self) -> None:
         self._first: dict[Hashable, tuple[Made, list[Node]]] = {}

@@ -30,6 +30,8 @@ Writes = dict[Node, list[tuple[Node, int]]]  # for an input, its new parts and t
 
 
 class Role(enum.Enum):
+    """What a root's loops do to its buffer."""
+
     DEFINE = "computes `buffer` itself, element by element"
     REDUCE = "computes `buffer`, an element for each row"
     SCAN = "computes `buffer`, element by element along each row"

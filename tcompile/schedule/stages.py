@@ -14,6 +14,7 @@ Planned = tuple[list[Step], list[Node]]  # with the buffers of the outputs
 
 
 def plan_stages(graph: Graph, options: CompileOptions, plan: Callable[[Graph], Planned]) -> Planned:
+    """Plan each of the graph's stages as a graph of its own, with `plan`, and join their steps."""
     if not graph.stages:
         return plan(graph)
     at_hand = {node: node.strides for node in graph.inputs}

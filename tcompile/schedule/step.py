@@ -33,6 +33,12 @@ Job = Kernel | Tiled | Node | ExternCall | Bundle
 
 @dataclass(frozen=True)
 class Step:
+    """One launch of a plan before it is printed: a job, and the buffers to run it on.
+
+    The job is a fused kernel, a kernel with matmuls, a single node, an external call or a bundle.
+    Steps that do the same work, as in equal layers, may share one job.
+    """
+
     job: Job
     buffers: Sequence[Node]  # that it is given, in the order of its arguments
     written: Sequence[Node]  # those of them that it stores to

@@ -18,6 +18,8 @@ from .kernel import Expr, Kernel, Store
 
 @dataclass(frozen=True)
 class Matrix:
+    """Where a matmul's operand or result lies in its buffer, for each matrix of the batch."""
+
     buffer: Node
     start: Index  # in terms of the batch's axes
     strides: tuple[int, int]
@@ -76,7 +78,8 @@ class Tiled:
     contractions: list[Contraction] = field(default_factory=list)
     part: Axis | None = None  # attention only: which of the threads that share a matrix this is
     live: list[Expr] = field(default_factory=list)  # a row's first live column, and its end
-    band: Band | None = None  # or, as in `Live`, these three
+    # The other ways to tell which scores are live: these three are the fields of `Live`.
+    band: Band | None = None
     within_band: dict[Expr, Any] = field(default_factory=dict)
     blocks: list[Matrix] = field(default_factory=list)
     same_bits: bool = False  # whether other launches must get the very same products

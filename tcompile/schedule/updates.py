@@ -18,7 +18,7 @@ from .step import ExternCall, Step
 
 
 class Updates:
-    """Is told of each step in order, and then gives them all with the ones that it adds."""
+    """Collects a plan's steps in order, and adds those that start the results of users' code."""
 
     def __init__(self, writes: Writes, plan: Callable[[Graph], Planned]) -> None:
         """Of the inputs, only those in `writes` may be changed where they lie."""
@@ -40,6 +40,10 @@ class Updates:
     def _starts(
         self, node: Node, step: Step, dying: Collection[Node], read_last: Collection[Node]
     ) -> Iterator[Step]:
+        """The steps that give a user's call the first values of its results: fills and copies.
+
+        A result that can take its operand's buffer over needs no step.
+        """
         routine = user_routine(node)
         operands = [x.viewed() for x in node.inputs]
         if routine is None:

@@ -26,6 +26,8 @@ def generate(tiled: Tiled, chip: Chip) -> Launch:
 
 
 class _Printer(TilePrinter):
+    """Prints one launch of an attention. A unit of work is a thread's share of a matrix's rows."""
+
     def launch(self) -> Launch:
         tiled, out = self.tiled, self.out
         assert tiled.part is not None
@@ -61,7 +63,10 @@ class _Printer(TilePrinter):
             self.reserve(f"{name}_tile", dtype, count)
 
     def _pack(self) -> None:
-        """What all the blocks of rows meet."""
+        """Print the packing of the operands that all blocks of rows share.
+
+        It also clears the results that those blocks add to.
+        """
         for number, product in enumerate(self.tiled.products):
             dtype, shape = product.load.dtype, (product.depth, self.columns)
             packed = self.reserve_packed(f"keys{number}", dtype, *shape)
@@ -139,6 +144,11 @@ class _Printer(TilePrinter):
                 self._clear(self.body.destination(store, {}), nbytes)
 
     def _contract(self, each: Contraction, packed: str) -> None:
+        """Print the matmul of a block of scores with its other operand.
+
+        One that goes `down` takes the transposed block, and adds to the result of the earlier
+        blocks.
+        """
         dtype, first = each.store.buffer.dtype, self.first
         tile = f"{self.body.buffers[each.store.buffer]}_tile + {first}"
         if each.down:

@@ -27,6 +27,8 @@ _IN_STEP = (P.Exp, P.Tanh, P.Erf)  # `functions.h` has forms of these for severa
 
 
 class BodyPrinter:
+    """Prints a kernel's expressions and stores as C statements on vectors."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.vector = schedule, schedule.vector
         self.out, self.scalars = Writer(braces=True), Scalars()
@@ -48,7 +50,7 @@ class BodyPrinter:
         self.out(statement if self.copies == 1 else f"X{self.copies}({statement})")
 
     def declare(self, kind: str, name: str, value: str, const: bool = True) -> str:
-        """Gives the text by which later statements refer to it."""
+        """Print a variable's declaration, and return the text that refers to it."""
         if self.copies == 1:
             qualifier = "const " if const else ""
             self.out(f"{qualifier}{kind} {name} = {value};")
@@ -116,6 +118,7 @@ class BodyPrinter:
                 names[expr] = self.declare(f"v{register(expr.dtype)}", self.name(expr), value)
 
     def _value(self, expr: Expr, names: Names) -> str:
+        """The C expression that computes `expr`, whose operands are in `names` already."""
         if expr.op is P.Full:
             return constant(expr.value, expr.dtype, self.scalars)
         if expr.index is not None:
@@ -144,7 +147,7 @@ class BodyPrinter:
         return apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
 
     def start_scan(self, scan: Expr, sweep: int) -> None:
-        """Declares what it carries from one step of a row to the next."""
+        """Print the variables that a scan carries from one step of a row to the next."""
         starts = {"carry": P.identity(scan.reduction, scan.dtype)}
         starts |= {"level": -math.inf} if scan.op is P.DecayedSum else {}
         kind, lane = ("v", "") if self.schedule.across else ("", "[0]")

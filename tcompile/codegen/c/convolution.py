@@ -27,6 +27,8 @@ LINE_BYTES = 64
 
 @dataclass(frozen=True)
 class _Axis:
+    """The batch, or one dimension of space. It becomes an `Axis` of `convolution.c`."""
+
     taps: int = 1
     dilation: int = 1
     before: int = 0
@@ -76,7 +78,7 @@ class _Axis:
 
 
 def _axes(routine: Convolution, source: Strided, target: Strided, weight: Strided) -> list[_Axis]:
-    """The batch, and three dimensions of space."""
+    """A launch's four axes: the batch, and three of space. Those that it lacks have size 1."""
 
     def along(dim: int) -> _Axis:
         return _Axis(
@@ -113,7 +115,7 @@ def _boxed(axes: list[_Axis], positions: int) -> list[_Axis]:
 
 
 class _Problem:
-    """The choices for one launch."""
+    """Chooses the boxes and the blocks of channels for one convolution's launch."""
 
     def __init__(self, node: Node, chip: Chip) -> None:
         self.routine, shape, self.pieces = node.params

@@ -23,7 +23,10 @@ def generate(tiled: Tiled, chip: Chip) -> Launch:
 
 
 def _homes(tiled: Tiled) -> dict[Product, Store]:
-    """Results that a product can wait in. The matmul's arithmetic then hides their cache misses."""
+    """For each product that can have one, a store whose buffer can also hold its tile.
+
+    The matmul's arithmetic then hides the cache misses on that buffer.
+    """
     homes: dict[Product, Store] = {}
     for own in (True, False):
         for each in tiled.products:
@@ -36,6 +39,8 @@ def _homes(tiled: Tiled) -> dict[Product, Store]:
 
 
 class EpiloguePrinter(TilePrinter):
+    """Prints matmuls that share their left operand, and their epilogue, a block at a time."""
+
     height = HEIGHT  # the most rows of a block
 
     def __init__(self, tiled: Tiled, chip: Chip) -> None:
@@ -46,6 +51,7 @@ class EpiloguePrinter(TilePrinter):
             sweep.stores = [store for store in sweep.stores if store not in there]
 
     def launch(self) -> Launch:
+        """Print the loops over a thread's blocks of rows and columns, and return the launch."""
         tiled, out, size, chunk = self.tiled, self.out, self.size, self.kernel.chunk
         rows, columns = tiled.height, tiled.column.extent
         # The right operands stay in the second cache, beside a block of products.
@@ -80,7 +86,10 @@ class EpiloguePrinter(TilePrinter):
         return self.finish(matrices * shares.units, 0)
 
     def places_ahead(self) -> list[tuple[DType, str]]:
-        """A block's rows are short pieces of memory, which the processor does not foresee."""
+        """Pointers to prefetch, with those to later rows of the epilogue's large buffers.
+
+        A block's rows are short pieces of memory, which the processor does not foresee.
+        """
         body, rows, places = self.body, self.kernel.rows, super().places_ahead()
         accesses = [(x.buffer, x.index, body.source_of(x)) for x in self.kernel.loads if not x.args]
         for store in self.kernel.stores:
@@ -112,6 +121,10 @@ class EpiloguePrinter(TilePrinter):
         self.call(each.load.dtype, "multiply", tile, pitch, *left, f"packed{number}", *sizes, 0)
 
     def _block(self, rows_before: str | None) -> None:
+        """Print one block: each matmul into its tile, and then the epilogue, row by row.
+
+        `rows_before` is the text for the number of rows in the batch's earlier matrices.
+        """
         out, products, chunk = self.out, self.tiled.products, self.kernel.chunk
         out(f"const i64 top_row = {f'{rows_before} + ' if rows_before else ''}top;")
         lines = []

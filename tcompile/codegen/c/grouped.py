@@ -19,6 +19,8 @@ def generate(tiled: Grouped, chip: Chip) -> Launch:
 
 
 class _Printer(EpiloguePrinter):
+    """Prints grouped matmuls and their epilogue. Each tile first finds the group that it is in."""
+
     tiled: Grouped
 
     def launch(self) -> Launch:

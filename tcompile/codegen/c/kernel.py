@@ -86,6 +86,7 @@ class Printer:
     # Loops
 
     def _unit(self) -> None:
+        """Print one unit of work: find its block and rows from its number, and loop over them."""
         out, size, schedule, task = self.out, self.size, self.schedule, "unit"
         for axis, block in schedule.blocks.items():
             count = size(ceil_div(axis.extent, block))
@@ -240,6 +241,11 @@ class Printer:
             self.body.store(store, names)
 
     def _pass(self, sweep: Pass, inside: list[Expr], outside: Names, saved: set[Expr]) -> None:
+        """Print one pass over a row's columns, and add its reductions' results to `outside`.
+
+        `inside` is what varies along the row. Of that, earlier passes have left `saved` in scratch
+        memory.
+        """
         out, schedule, name, each = self.out, self.schedule, self.body.name, self.body.each
         kept = [expr for expr in inside if expr in schedule.kept]
         totals = [
@@ -257,6 +263,7 @@ class Printer:
                 self.body.start_scan(scan, schedule.passes.index(sweep))
 
         def body() -> None:
+            """Print one step of the loop over the columns."""
             copies = self.body.copies
             slot = "kept->" if copies == 1 else "kept[u]."
             if sweep is schedule.longest_pass:

@@ -18,7 +18,7 @@ from .schedule import Schedule
 
 
 class _TileSchedule(Schedule):
-    """Vectors run along a range of the columns, which the kernel's own loops choose."""
+    """The schedule of a kernel on tiles. Vectors run along the range of columns at hand."""
 
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
         super().__init__(kernel, chip)
@@ -33,6 +33,8 @@ class _TileSchedule(Schedule):
 
 
 class TilePrinter(Printer):
+    """The base of the C printers whose kernels call the matmul, a block at a time."""
+
     def __init__(self, tiled: Tiled, chip: Chip) -> None:
         for each in tiled.products:  # each row has a pointer to its part of a tile
             each.load.index = Index({tiled.column: 1})

@@ -36,6 +36,11 @@ MOST_SUMS = 64  # for a thread to keep in its registers, beside a tile of scores
 
 
 def generate(tiled: Tiled, options: CompileOptions, names: Names = None) -> Launch:
+    """The launch of one attention kernel, with alternatives that need fewer registers.
+
+    It chooses how many rows or columns a program holds (`held`), and how many of the other side
+    each step of its sweep takes (`swept`).
+    """
     down = any(contraction.down for contraction in tiled.contractions)
     deepest = max(map(_features, tiled.depths))
     operands = [p.left for p in tiled.products] + [c.operand for c in tiled.contractions]
@@ -112,6 +117,12 @@ def _online_weights(passes: list[Pass], held: list[Store]) -> Expr | None:
 
 
 class AttentionPrinter(TilePrinter):
+    """Prints one program of an attention kernel.
+
+    The program holds `held` rows, and sweeps the columns `swept` at a time. With `down`, rows and
+    columns change places.
+    """
+
     def __init__(
         self,
         tiled: Tiled,
@@ -178,6 +189,7 @@ class AttentionPrinter(TilePrinter):
         return f"of_rows{number}", f"of_columns{number}"
 
     def _matrix(self) -> None:
+        """Print the work on one matrix of the batch: load the held block, sweep, and store."""
         tiled, scope = self.tiled, Scope()
         held = Side(self.outer, self.in_outer)
         for number, product in enumerate(tiled.products):
@@ -276,6 +288,7 @@ class AttentionPrinter(TilePrinter):
         return scalar.apply(P.COMBINE[op], dtype, terms, dtype)
 
     def _gather(self, sweep: Pass, scope: Scope) -> None:
+        """Print one step of a pass: add a tile to its reductions and matmuls, and store."""
         self.values.define(sweep.needs(), scope)
         for r in sweep.reductions:
             self.assign(self._total(r), self._combined(r, scope))

@@ -49,6 +49,7 @@ def arguments_of(kernel: Kernel) -> int | None:
 
 
 def generate(whole: Step) -> Launch:
+    """The launch of a bundle: a kernel in which each program calls one of the subkernels."""
     assert isinstance(whole.job, Bundle)
     steps = whole.job.steps
     pointers = {buffer: f"buffer{number}" for number, buffer in enumerate(whole.buffers)}

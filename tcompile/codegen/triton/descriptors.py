@@ -36,6 +36,8 @@ class Blocks(NamedTuple):
 
 
 class _Operand(NamedTuple):
+    """One of a matmul's operands, with the shape that its descriptor covers."""
+
     matrix: Matrix
     shape: tuple[int, int]
 
@@ -44,7 +46,7 @@ class _Operand(NamedTuple):
         return not same(self.matrix.strides[1], 1)
 
     def in_memory(self, pair: tuple[int, int]) -> tuple[int, int]:
-        """The outer one first."""
+        """A pair for the rows and the columns, put in memory's order: the outer one first."""
         return (pair[1], pair[0]) if self.is_transposed else pair
 
     @property
@@ -54,7 +56,7 @@ class _Operand(NamedTuple):
 
 
 def _operands(tiled: Tiled) -> list[_Operand]:
-    """The left one, and then each right one."""
+    """The matmuls' operands: the left one that they share, and then each right one."""
     first = tiled.products[0]
     rights = [_Operand(x.right, (x.depth, tiled.column.extent)) for x in tiled.products]
     return [_Operand(first.left, (tiled.height, first.depth)), *rights]

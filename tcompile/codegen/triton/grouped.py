@@ -42,6 +42,8 @@ def _tiling(tiled: Grouped, options: CompileOptions) -> Tiling:
 
 
 class _Printer(MatmulPrinter):
+    """Prints one program of a grouped matmul, which first finds the group that its tile is in."""
+
     tiled: Grouped
 
     def __init__(

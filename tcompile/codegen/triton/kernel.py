@@ -202,6 +202,11 @@ class Printer:
         self._store_all(late, scope)
 
     def _looped_pass(self, sweep: Pass, online: dict[Expr, Expr], outside: Scope) -> None:
+        """Print one pass as a loop over a long row, and add its reductions' results to `outside`.
+
+        `online` has, for a softmax's maximum, the sum of exps that the same loop finds.
+        """
+
         def is_outside(expr: Expr) -> bool:
             return not expr.axes & self.kernel.column_axes
 

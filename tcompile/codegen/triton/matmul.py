@@ -104,7 +104,10 @@ def _has_aligned_lines(matrix: Matrix) -> bool:
 
 
 def forms_from(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
-    """The first, and then those for the same grid that need ever less room."""
+    """The forms to try in turn: `first`, and then others for the same grid.
+
+    Each needs fewer registers or less shared memory than the one before.
+    """
     tile = first.tile
     # An epilogue's operands need registers, and beside descriptors' stages it needs shared memory.
     halves = tile.block_n > SMALLEST_SIDE and (len(tiled.kernel.loads) > 1 or first.described)
@@ -123,6 +126,8 @@ def forms_from(tiled: Tiled, tiling: Tiling, first: Form) -> Iterator[Form]:
 
 
 class MatmulPrinter(TilePrinter):
+    """Prints one program of a matmul in one `Form`: a tile's products, and their epilogue."""
+
     def __init__(
         self, tiled: Tiled, head: scalar.Head, options: CompileOptions, tiling: Tiling, form: Form
     ) -> None:

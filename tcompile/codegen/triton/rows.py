@@ -130,6 +130,7 @@ def _key(dtype: DType, descending: bool, whole: str, highest: int) -> str:
 
 
 def generate(node: Node) -> Launch:
+    """The launch of an `Argsort`, a `TopK` or a `Kth`, put together from the templates above."""
     x, count = node.inputs[0], node.shape[-1]
     length, bits = x.shape[-1], max(8 * x.dtype.itemsize, 32)
     pointers = {"x": pointer_type(x.dtype), "out": "*i64"}

@@ -39,6 +39,8 @@ def _parts(scan: Expr) -> tuple[str, list[_Part]]:
 
 
 class Scans:
+    """Prints the scans of one kernel, for one tile."""
+
     def __init__(self, values: Values, tile: Tile, in_columns: str | None) -> None:
         self.values, self.tile, self.in_columns = values, tile, in_columns
         self.axis = int(tile.block_m > 1)
@@ -62,7 +64,7 @@ class Scans:
                 self.values.assign(carry, self._neutral(part, self._shape(1)))
 
     def __call__(self, scan: Expr, scope: Scope) -> str:
-        """Prints it for the tile at hand, and gives its name."""
+        """Print a scan over the tile at hand, and return the name of its result."""
         assign, (combine, parts), reverse = self.values.assign, _parts(scan), scan.reverse
         names = [self._name(scan, part) for part in parts]
         for name, part in zip(names, parts):

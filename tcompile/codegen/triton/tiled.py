@@ -44,6 +44,8 @@ def head_of(tiled: Tiled, names: Names) -> scalar.Head:
 
 
 class TilePrinter:
+    """The base of the Triton printers for kernels with matmuls: it prints loads and dots."""
+
     def __init__(
         self, tiled: Tiled, head: scalar.Head, options: CompileOptions, block_m: int, block_n: int
     ) -> None:

@@ -21,6 +21,8 @@ MANY_ROWS = 512  # enough programs to fill a GPU
 
 @dataclass(frozen=True)
 class Tile:
+    """The block of a fused kernel's rows and columns that one program works on at a time."""
+
     block_m: int  # rows
     block_n: int  # columns
     warps: int
@@ -93,9 +95,8 @@ def tiles(kernel: Kernel) -> Iterator[Tile]:
     """The best tile, then ones that need fewer registers. All make as many programs."""
     tile = _first(kernel)
     yield tile
-    while (
-        tile.block_m * tile.block_n > 4 * 32 * tile.warps
-    ):  # more than four elements for each thread
+    # Go on while each thread has more than four elements.
+    while tile.block_m * tile.block_n > 4 * 32 * tile.warps:
         if tile.warps < 8:  # beyond eight, each thread is allowed fewer registers
             tile = replace(tile, warps=2 * tile.warps)
         elif (kernel.has_whole_rows or tile.looped) and tile.block_n > 1:
@@ -106,6 +107,7 @@ def tiles(kernel: Kernel) -> Iterator[Tile]:
 
 
 def _first(kernel: Kernel) -> Tile:
+    """The tile that should be quickest, judged by the kernel's shape and its kind of work."""
     if hint(kernel.row_count) >= MANY_ROWS and ragged_rows(kernel) and not _is_transposed(kernel):
         return Tile(1, 2 * TILE, 8, looped=True)  # only a sweep can step to an aligned start
 
@@ -136,9 +138,8 @@ def _first(kernel: Kernel) -> Tile:
         )
     block_m = min(rows, max(TILE // block_n, 1))
     if any(store.write is Write.SCATTER for store in kernel.stores):
-        block_n = max(
-            block_n, 64 // block_m
-        )  # or two threads of a warp would hold the same element
+        # In a smaller tile, two threads of a warp would hold the same element.
+        block_n = max(block_n, 64 // block_m)
 
     # Holding a symbolic row whole takes a guard on its length. Only column sums are worth that.
     may_hold = fixed_columns or kernel.chunk is not None

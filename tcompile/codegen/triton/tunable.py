@@ -24,6 +24,8 @@ _TYPES = {"i32": "tl.int32", "i64": "tl.int64", "fp32": "tl.float32", "fp64": "t
 
 
 class Tunable(NamedTuple):
+    """A kernel's source with its tile's sides as parameters, and what a tuner must know of them."""
+
     definition: str
     tile: dict[str, int]  # the sides that were chosen
     scalars: tuple[Any, ...]  # as a launch's, in terms of the sizes and the sides
@@ -32,7 +34,7 @@ class Tunable(NamedTuple):
 
 
 class _Scalars(Scalars):
-    """What follows from the tile alone stays a constant of the kernel."""
+    """A kernel's scalars. One that depends only on the tile's sides stays a constant expression."""
 
     def __call__(self, value: Any) -> str:
         names = set(re.findall(r"[A-Za-z]\w*", source(value)))

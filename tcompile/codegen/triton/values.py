@@ -168,6 +168,7 @@ class Values:
                 scope[expr] = self.assign(self.name(expr), text)
 
     def _value(self, expr: Expr, scope: Scope) -> str:
+        """The Triton expression that computes `expr`, whose operands are in `scope` already."""
         if expr.op is P.Full:
             return scalar.constant(expr.value, expr.dtype, self.scalars)
         if expr.index is not None and expr.op is P.Iota:
@@ -193,7 +194,10 @@ class Values:
         return scalar.apply(expr.op, expr.dtype, args, expr.args[-1].dtype)
 
     def _operands(self, expr: Expr, scope: Scope) -> list[str]:
-        """A constant is a bare number where the other operand gives it its type."""
+        """The text of each operand.
+
+        A constant is a bare number where the other operand gives it its type.
+        """
         texts = [scope[arg] for arg in expr.args]
         pair = expr.args[-2:]
         typed = any(arg.op is not P.Full for arg in pair)
@@ -229,7 +233,10 @@ class Values:
         return bool(expr.axes & self._block_axes or (expr.depth and self._block_axes == ALL_AXES))
 
     def _report(self, check: Expr, condition: str, tested: Expr, index: str | None) -> None:
-        """Where the condition holds, the check's word gets a bad index, which is never 0, or 1."""
+        """Print the store that reports a failed check, where `condition` holds.
+
+        The check's error word gets the bad index, which is never 0. With no `index` it gets 1.
+        """
         mask, is_block = self.mask(tested.axes), self._is_block(tested)
         wrong = f"({condition}) & {mask}" if mask else condition
         found = index or "1"

@@ -38,7 +38,10 @@ class GeneratedAttention:
         self._is_cut = False
 
     def statistics(self) -> list[tuple[Node, Node]]:
-        """What the forward has for the backward, each after the value that it belongs to."""
+        """Pairs of some weights, and the statistic of them that the backward reads.
+
+        A statistic is the attention's output, or a log-sum-exp.
+        """
         return [*self._outputs.items(), *self._log_sum_exps.items()]
 
     def take(self, results: Sequence[Node], backward_start: int | None) -> None:
@@ -77,9 +80,8 @@ class GeneratedAttention:
             return
         later = _backward_users(softmax.weights, scores, users, backward_start)
         parts = softmax.shift, softmax.total, *softmax.weights.inputs
-        others = [
-            u for x in parts for u in users[x] if u.age > backward_start
-        ]  # they would be saved too
+        # If the backward has other uses for these parts, they would be saved too.
+        others = [u for x in parts for u in users[x] if u.age > backward_start]
         if not later:
             return
         if softmax.weights not in self._log_sum_exps:
@@ -103,6 +105,8 @@ class GeneratedAttention:
 
 
 class _Softmax(NamedTuple):
+    """The nodes of a softmax: `weights` is `exp(x - shift) / total`."""
+
     weights: Node
     x: Node
     shift: Node
@@ -248,7 +252,7 @@ class _Monomial:
             self.powers[node if is_member else _Factor(node, axes.refined(layout))] += power
 
     def over(self, weights: _Monomial, slopes: Node) -> _Monomial | None:
-        """What is left without those two, if that is the same all along a row."""
+        """This monomial divided by `weights` and `slopes`, or None if that varies along a row."""
         rest = _Monomial(self._scores)
         rest.number = self.number / weights.number
         for key in (self.powers.keys() | weights.powers.keys()) - {slopes}:

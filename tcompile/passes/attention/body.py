@@ -57,6 +57,11 @@ class Live(NamedTuple):
 
 @dataclass(eq=False)
 class Body:
+    """What one launch of an attention computes. It is the parameter of an `Attention` node.
+
+    `shape` is the scores', and `parts` is how many threads share each matrix's rows.
+    """
+
     graph: Graph  # its inputs are the launch's, and its matmuls are the products
     shape: Shape
     parts: int
@@ -113,6 +118,8 @@ def _buffers(
 
 
 class Unfusable:
+    """The set of all nodes that a kernel cannot compute inline. It only answers `in`."""
+
     def __contains__(self, node: object) -> bool:
         return isinstance(node, Node) and (node.op is Realize or not can_fuse(node))
 

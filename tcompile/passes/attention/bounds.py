@@ -45,6 +45,8 @@ def live_columns(build: Builder, dead: Node, shape: Shape, sound: Node | None = 
 
 
 class _Bounding:
+    """Builds nodes for the lowest and the highest that a score can be, by interval arithmetic."""
+
     def __init__(self, build: Builder, zeros: Zeros, own: set[Node]) -> None:
         self.build, self.own, self.zeros, self.score = build, own, zeros, zeros.score
         self.bounds = cache(self._bounds)
@@ -69,7 +71,10 @@ class _Bounding:
         return [node for node in seen if node in self.own and node.op is P.Matmul]
 
     def _largest(self) -> Node:
-        """Of the operands behind the score, in as few kernels as their shapes allow."""
+        """The largest absolute value in the operands of the score's matmuls.
+
+        Operands of one shape are reduced together, which takes fewer kernels.
+        """
         operands = {_elements(x) for p in self._products([self.score]) for x in p.inputs}
         if not operands:
             raise Unknown
@@ -100,6 +105,7 @@ class _Bounding:
         return live_columns(self.build, op(P.Less, highest, limit), shape, sound)
 
     def _bounds(self, node: Node) -> Bounds:
+        """A node's lower and upper bound. Raises `Unknown` for a primitive with no rule here."""
         if node not in self.own:
             return node, node
         build, op = self.build, self._op

@@ -20,10 +20,9 @@ from .axes import CannotFuse, Dim, Layout, flat, fresh, of_operand, of_user, ref
 
 DEEPEST = 256  # the size of a head; beyond it, computing scores again costs more than it saves
 FEWEST_ROWS, FEWEST_COLUMNS = 16, 32
-GROWTH, FEWEST_WITHOUT_SOFTMAX = (
-    4,
-    128,
-)  # then both sides must be longer than so many heads, and this
+# With no softmax, both sides of the scores must be longer than GROWTH times the size of a head,
+# and than FEWEST_WITHOUT_SOFTMAX.
+GROWTH, FEWEST_WITHOUT_SOFTMAX = 4, 128
 MOST_PRODUCTS = 6
 LONG = 1024
 
@@ -31,6 +30,8 @@ Operands = Callable[[Node], Sequence[Node]]  # those through which scores pass t
 
 
 class Sink(enum.Enum):
+    """The ways in which values leave an attention's scores."""
+
     ROWS = "a reduction along each row"
     ACROSS = "a matmul that sums along the rows"
     DOWN = "a matmul or a sum that adds the rows up"
@@ -85,7 +86,10 @@ def _softmax_dim(exp: Node, users: Users, multiplied: Container[Node]) -> int | 
 
 
 class Scores:
-    """One attention. `order` has the batch's dimensions, then the row, then the column."""
+    """The scores of one attention: their nodes and layouts, their products and their sinks.
+
+    `order` has the batch's dimensions, then the row, then the column.
+    """
 
     def __init__(self, anchor: Node, dim: int, members: list[Node], users: Users) -> None:
         """`anchor` is the softmax's exp, or else the weights, and `dim` is its column."""
@@ -150,7 +154,7 @@ class Scores:
         return row
 
     def operand_of(self, sink: Node) -> Node:
-        """The one that is among the scores."""
+        """The sink's operand that is among the scores."""
         return next(x for x in sink.inputs if x in self.layouts)
 
     def summed(self, sink: Node) -> tuple[Dim, ...]:

@@ -48,7 +48,7 @@ def _fused(nodes: Sequence[Node], results: Collection[Node], ignored: Container[
 def _best_forms(
     nodes: Sequence[Node], results: Collection[Node], ignored: Collection[Node]
 ) -> _Forms | None:
-    """Only what then is an attention is restated."""
+    """Restate the candidates that then become a fused attention. None if there are none."""
     candidates = list(_candidates(nodes, ignored))
     while candidates:
         forms = _Forms(nodes, {node for each in candidates for node in each}, results, ignored)
@@ -81,6 +81,8 @@ def _candidates(nodes: Sequence[Node], ignored: Container[Node]) -> Iterator[lis
 
 
 class _Pieces(NamedTuple):
+    """The operands of a cat, and the dimension along which it joins them."""
+
     dim: int  # from the end, so that it survives broadcasting
     nodes: Sequence[Node]
 
@@ -138,6 +140,7 @@ class _Forms:
         return cat
 
     def _make(self, op: P.Primitive, inputs: Sequence[Node], *params: Any) -> Node:
+        """Build a node. If an operand is a restated cat, work on its pieces where possible."""
         whole, build = self.build(op, inputs, *params), self.build
         cat = next((x for x in inputs if x in self._pieces), None)
         if cat is None:
@@ -163,7 +166,11 @@ class _Forms:
         return whole
 
     def _part(self, x: Node, dim: int, start: int, length: int, depth: int = 4) -> Node:
-        """A range of a value, or all of it if it broadcasts. A slice would end the attention."""
+        """A range of a value, or all of it if it broadcasts.
+
+        A slice would end the attention, so this takes a cat's piece, or slices the operands, if it
+        can.
+        """
         if -dim > len(x.shape) or same(x.shape[dim], 1):
             return x
         if x in self._pieces and (pieces := self._pieces[x]).dim == dim:

@@ -45,12 +45,16 @@ def combined(function: Callable[..., Any], *operands: Steps) -> Steps:
 
 
 class _Linear(NamedTuple):
+    """A linear function of a score's position: the factors of its row and column, and an offset."""
+
     row: int
     column: int
     offset: int
 
 
 class _Absolute(NamedTuple):
+    """The absolute value of a `_Linear`."""
+
     of: _Linear
 
 

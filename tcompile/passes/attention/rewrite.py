@@ -49,6 +49,12 @@ def fuse_attention(graph: Graph, options: CompileOptions) -> Graph:
 
 
 class _Rewrite:
+    """Copies a graph, with launches in place of the attentions that were found in it.
+
+    `owner` has the attention of each score, and `exports` the nodes that each stage's launch
+    computes. If `run` raises `CannotFuse`, `current` is the attention at fault.
+    """
+
     def __init__(
         self, graph: Graph, nodes: list[Node], found: list[Scores], options: CompileOptions
     ) -> None:
@@ -62,7 +68,10 @@ class _Rewrite:
         self._assign_stages({node: scores for scores in found for node in scores.sinks})
 
     def _assign_stages(self, sinks: dict[Node, Scores]) -> None:
-        """Stages count in twos, which leaves room for a launch that goes down the columns."""
+        """Give a stage to each sink, and to each value of an attention that is needed outside it.
+
+        Stages count in twos, which leaves room for a launch that goes down the columns.
+        """
         ready: dict[Node, int] = defaultdict(int)
         escaping = {node.viewed() for node in self.graph.results()}
         for node in self.nodes:
@@ -121,7 +130,7 @@ class _Rewrite:
         return node in self.new or node in self.stage
 
     def outside(self, wanted: Node) -> Node:
-        """The node in the new graph."""
+        """The new graph's node for one of the old graph. It builds any launch that this needs."""
         if wanted in self.new:
             return self.new[wanted]
         for node in ancestors([wanted], self):
@@ -135,12 +144,15 @@ class _Rewrite:
 
 
 class _Launch:
+    """Builds the launch for one stage of one attention, on `[*batch, row, column]`."""
+
     def __init__(self, rewrite: _Rewrite, stage: Stage) -> None:
         self.rewrite, self.stage, self.scores = rewrite, stage, stage[0]
         self.build, self.options = rewrite.build, rewrite.options
         self.matmul_dtypes = rewrite.options.traits.matmul_dtypes
 
     def results(self) -> dict[Node, Node]:
+        """Build the launch, and return the new node for each old one that it computes."""
         exports, build = self.rewrite.exports[self.stage], self.build
         self.order: tuple[Dim, ...] = ()
         while self.order != self.scores.order:  # until no operand splits the batch further
@@ -247,7 +259,10 @@ class _Launch:
         return axes.broadcast(self.scores.layout(node.inputs[0]), node)
 
     def _leaf(self, node: Node, layout: Layout, order: Sequence[Dim]) -> Node:
-        """Looking through views finds what only broadcasts, such as heads that share their keys."""
+        """A value from outside the launch, arranged in `order`.
+
+        Looking through views finds what only broadcasts, such as heads that share their keys.
+        """
         while node.op in (P.Reshape, P.Permute, P.Expand) and node not in self.rewrite.within:
             try:
                 node, layout = node.inputs[0], axes.of_operand(node, layout, node.inputs[0])
@@ -298,6 +313,7 @@ class _Launch:
         return self._cast(self._make(P.Matmul, operands, node.dtype.wide), node.dtype)
 
     def _output(self, node: Node) -> Output:
+        """The launch's `Output` for a node that this stage exports."""
         scores, sink = self.scores, self.scores.sinks.get(node)
         if sink is None and node not in scores.layouts:
             value = self._value(node, self._layout_of_export(node))
@@ -371,6 +387,10 @@ class _Launch:
         return self.scores.layout(node) if total is None else self._reduced_layout(total)
 
     def _finished(self, node: Node, output: Output, result: Node) -> Node:
+        """The exported node's value, from the launch's `result` for it.
+
+        It finishes any reduction that the launch left, and restores the node's dtype and shape.
+        """
         build, scores, order = self.build, self.scores, self.order
         build.origin = node.origin
         if node not in scores.sinks:
@@ -397,4 +417,4 @@ class _Launch:
 
 
 class _Split(Exception):
-    """A dimension of the batch has become two."""
+    """A dimension of the batch has been split in two, so the launch must be built again."""

@@ -66,6 +66,8 @@ def live_scores(
 
 
 class _Masks:
+    """Finds the masks that a score has met, and builds a node that is true where they hide it."""
+
     def __init__(self, build: Builder, own: set[Node], shape: Shape, trusts_tensors: bool) -> None:
         """With `trusts_tensors`, one of floats is taken to mask by the lowest number, if at all."""
         self._build, self._own, self._shape = build, own, shape
@@ -216,6 +218,8 @@ def _constant_within(
 
 
 class _Outside:
+    """The set of all nodes but `own`, as a place for `ancestors` to stop. It only answers `in`."""
+
     def __init__(self, own: set[Node]) -> None:
         self._own = own
 

@@ -45,9 +45,10 @@ class LibraryAttention:
         self._forwards: dict[Node, _Forward] = {}  # by the softmax's exp
 
     def statistics(self, backward_start: int) -> list[tuple[Node, Node]]:
-        """What the forward has for the backward, each after the value that it belongs to.
+        """Pairs of a softmax's exp in the forward, and the log-sum-exp that its backward reads.
 
-        The backward's nodes begin at the age `backward_start`, and may hold an attention of their own.
+        The backward's nodes begin at the age `backward_start`, and may hold an attention of their
+        own.
         """
         forwards = self._forwards.items()
         return [
@@ -151,6 +152,11 @@ class _Match:
         raise CannotFuse("its weights are not just a softmax: dropout's mask would not be eager's")
 
     def _find_gradients(self, slopes: Node, ends: list[Node]) -> None:
+        """Fill `gradients` with the matmuls among `ends` that give the gradients of q, k and v.
+
+        `slopes` is the gradient of the weights, `grad @ v.mT`. It raises `CannotFuse` for any other
+        backward than a softmax's.
+        """
         unknown = CannotFuse("its backward is not that of a softmax")
         if not same(slopes.inputs[0].shape[-1], self.width.size):
             raise unknown
@@ -192,6 +198,7 @@ class _Match:
             stack += later
 
     def _check_library(self, options: CompileOptions) -> None:
+        """Raise `CannotFuse` if cuDNN cannot take these dtypes and sizes, or is not allowed to."""
         scores, settings, architecture = self.scores, options.settings, options.chip.architecture
         operands = [self.q, self.k, self.v, *([self.grad] if self.gradients else [])]
         dtypes = {matrix.node.dtype for matrix in operands}
@@ -274,6 +281,7 @@ class _Match:
         return _Forward(matmul, output, log_sum_exp)
 
     def redefine_backward(self, forward: _Forward) -> None:
+        """Redefine the gradients of q, k and v as the results of one call of cuDNN's backward."""
         if not self.gradients:
             return
         ends, shared = dict(self.gradients), self._sharing()

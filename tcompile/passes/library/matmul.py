@@ -48,6 +48,7 @@ class _Call(NamedTuple):
 
 
 def call_cublas(graph: Graph, options: CompileOptions) -> Graph:
+    """Replace matmuls by calls of cuBLAS. Where a generated kernel is cheaper, a note says why."""
     if not options.libraries.cublas:
         return graph
     nodes = graph.nodes()
@@ -97,7 +98,10 @@ def _is_bias(addend: Node, matmul: Node) -> bool:
 
 
 def _operands(build: Builder, matmul: Node) -> list[Node]:
-    """Half values, if both were cast from such. One dimension is left of the batch, or none."""
+    """The matmul's operands as cuBLAS takes them, with one dimension for the batch, or none.
+
+    If both were cast from half values, it gives those.
+    """
     given = half_operands(build, matmul, (float16, bfloat16)) or matmul.inputs
     count = math.prod(given[0].shape[:-2])
     batch = () if same(count, 1) else (count,)
@@ -120,12 +124,14 @@ def _unexpanded(node: Node) -> Node:
 
 
 class _Chooser:
+    """Decides what work around a matmul cuBLAS takes on, and whether it gets the matmul at all."""
+
     def __init__(self, graph: Graph, nodes: list[Node], options: CompileOptions) -> None:
         self._users, self._results = users_of(nodes), set(graph.results())
         self._outputs, self._options = set(graph.outputs), options
 
     def with_addend(self, matmul: Node) -> _Call | None:
-        """A sum of the product and a bias or a matrix.
+        """The call that also adds a bias or a matrix to the product, or None if that does not pay.
 
         A sum that would go to memory anyway saves a launch, and one that is rounded to a half type
         keeps a float32 product out of memory. Others fuse into what comes next.
@@ -154,8 +160,11 @@ class _Chooser:
         return None
 
     def widened(self, matmul: Node) -> _Call | None:
-        """A bfloat16 product that is only returned as float32, as a weight's gradient is under
-        autocast, skips its rounding. A float16 one must overflow where eager's does."""
+        """The call that gives a bfloat16 product as float32, unrounded, if it is only returned so.
+
+        A weight's gradient under autocast is such a product. A float16 one must overflow where
+        eager's does.
+        """
         _, cast = self._reshaped(matmul)
         if matmul.dtype is not bfloat16 or cast is None or cast.op is not P.Cast:
             return None
@@ -229,6 +238,7 @@ class _Chooser:
 def _product(
     build: Builder, found: _Call, new: Mapping[Node, Node], options: CompileOptions
 ) -> Node:
+    """Build the cuBLAS call for `found`: pad its operands where that pays, and trim its result."""
     end, matmul, addend, alpha, beta = found
     a, b = _operands(build, build.copy(matmul, [new[x] for x in matmul.inputs]))
     shape = (*a.shape[:-1], b.shape[-1])
@@ -262,8 +272,11 @@ def _is_transposed(x: Node) -> bool:
 
 
 def _padded_sides(a: Node, b: Node, options: CompileOptions) -> Shape:
-    """Tensor cores need rows of whole vectors. So odd sides, such as a vocabulary of 50,257, are
-    filled up with zeros, where the copies cost less than the slow kernels would."""
+    """The matmul's rows, inner size and columns, after any padding that pays.
+
+    Tensor cores need rows of whole vectors. So odd sides, such as a vocabulary of 50,257, are
+    filled up with zeros, where the copies cost less than the slow kernels would.
+    """
     sides, costs = (*a.shape[-2:], b.shape[-1]), options.costs
     if not (a.dtype.is_half or (a.dtype.itemsize == 4 and options.settings.matmul_tf32)):
         return sides
@@ -297,7 +310,10 @@ def _padded(build: Builder, x: Node, sides: Shape) -> Node:
 
 
 def _with_room(build: Builder, addend: Node, shape: Shape) -> Node:
-    """A running sum of padded products goes on in the last one's memory, with no copy."""
+    """The addend, padded to `shape`.
+
+    If it is a trimmed result of that shape, as in a running sum of products, this takes no copy.
+    """
     whole = addend
     while whole.op is P.Slice and same(whole.start, 0) and same(whole.step, 1):
         whole = whole.inputs[0]

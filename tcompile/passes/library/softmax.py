@@ -21,6 +21,8 @@ from ..attention.masks import Steps, combined, constant, steps_of
 
 
 class Powers(NamedTuple):
+    """One term of a polynomial, as the power of each of the four symbols."""
+
     exps: int = 0  # exp(score - peak)
     total: int = 0  # their sum along the row
     slopes: int = 0  # the gradient of the weights: the output's gradient times the values
@@ -114,6 +116,10 @@ class Algebra:
         return self._after_exp(node.op, operands)
 
     def _before_exp(self, node: Node, operands: list[Value]) -> Value:
+        """The value of a pointwise node that has a `ScoreFormula` among its operands, or None.
+
+        It follows a scale, a mask, the subtraction of the row's maximum, and the exp itself.
+        """
         op, a, b = node.op, operands[0], operands[-1]
         if op is P.Exp and isinstance(a, ScoreFormula) and a.stage == "shifted":
             if self.formula not in (None, a) or not all(x in (0, -math.inf) for x in a.mask.values):
@@ -158,6 +164,7 @@ class Algebra:
         return None
 
     def _after_exp(self, op: P.Primitive, operands: list[Value]) -> Value:
+        """The polynomial that a pointwise primitive makes of these operands, or None."""
         if op is P.Where:
             condition, a, b = operands[0], *map(_polynomial, operands[1:])
             if a == b == {}:
@@ -186,7 +193,10 @@ class Algebra:
         return None
 
     def _masked(self, value: Polynomial | None, kept: Steps) -> Value:
-        """Putting zeros where the exps are zero anyway changes nothing."""
+        """The value with zeros outside `kept`.
+
+        That changes nothing if the exps are zero there anyway. In any other case it gives None.
+        """
         if value is None or self.formula is None or not all(powers.exps for powers in value):
             return None
         covers = combined(lambda seen, kept: kept or not seen, self.seen, kept)

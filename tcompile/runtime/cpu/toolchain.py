@@ -38,6 +38,8 @@ class ToolchainError(RuntimeError):
 
 @dataclass(frozen=True)
 class CFunction:
+    """The source of one C kernel, with the compiler's flags that it adds to the usual ones."""
+
     source: str
     flags: tuple[str, ...] = ()
     alone: bool = False  # it defines more than one function, so it needs a file to itself
@@ -79,6 +81,8 @@ class _Library:
 
 
 class Loaded(NamedTuple):
+    """A C function that has been loaded into this process."""
+
     address: int
     library: _Library  # the address is good for as long as this is held
 
@@ -158,6 +162,7 @@ def _build(files: list[list[CFunction]]) -> list[bytes]:
 
 
 def _build_in(scratch: str, files: list[list[CFunction]]) -> list[bytes]:
+    """Compile all the files at once in the folder `scratch`, and return each library's bytes."""
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     command = [*compiler_command(os.environ.get("CC")), *_FLAGS.split(), native, f"-I{_INCLUDE}"]
     group, running, deadline = ProcessGroup(), [], time.monotonic() + time_limit()

@@ -26,6 +26,8 @@ WORDS = 1 << 13  # when so many different checks have run, the host waits, and s
 
 
 class ErrorWords:
+    """One GPU's error words: it gives them to checks, and raises the errors that kernels store."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._process = gpu, os.getpid()
         self._address = 0
@@ -61,7 +63,7 @@ class ErrorWords:
             self._words[place] = 0
 
     def raise_any(self) -> None:
-        """The first error that has not been raised yet. Any others are notes of it."""
+        """Raise the first error that has not been raised yet. Any others become notes of it."""
         if not (self._found or self._words[: len(self._checks)].any()):
             return
         with self._gpu.lock:

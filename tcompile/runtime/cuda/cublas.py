@@ -117,6 +117,8 @@ def load() -> ctypes.CDLL:
 
 
 class Cublas:
+    """The `Provider` for cuBLASLt on one GPU."""
+
     def __init__(self, library: Any, chip: Chip) -> None:
         self.chip, self.functions = chip, {}
         for name, parameters in PROTOTYPES.items():
@@ -158,7 +160,10 @@ class Cublas:
 
 
 class _Matmul:
-    """cuBLAS counts along columns. So it is asked for the transposed product, `b.mT @ a.mT`."""
+    """The plan of one matmul: cuBLASLt's descriptors, and the algorithm that it chose.
+
+    cuBLAS counts along columns. So it is asked for the transposed product, `b.mT @ a.mT`.
+    """
 
     can_be_captured = True
 
@@ -208,6 +213,7 @@ class _Matmul:
         return layout
 
     def _choose(self, problem: Problem) -> Heuristic:
+        """The heuristic's first algorithm that has no known fault. It may raise `Refused`."""
         cublas, settings, dtype = self._cublas, problem.settings, problem.operands[0].dtype
         preference = cublas.create(self, "MatmulPreference")
 

@@ -55,6 +55,8 @@ def check_known_faults(problem: Problem, version: int, chip: Chip) -> None:
 
 
 class Cudnn:
+    """The `Provider` for cuDNN on one GPU."""
+
     def __init__(self, frontend: ModuleType, chip: Chip) -> None:
         self.frontend, self.chip, self.version = frontend, chip, frontend.backend_version()
         self.name = f"{version_name(self.version)} with front end {frontend.__version__}"
@@ -80,6 +82,8 @@ class Cudnn:
 
 
 class _Graph:
+    """The plan of one attention or convolution: a graph of cuDNN's front end, built and ready."""
+
     can_be_captured = True
 
     def __init__(self, cudnn: Cudnn, problem: Problem) -> None:
@@ -185,7 +189,7 @@ class _Graph:
 
 
 def _strides(problem: Problem, x: Strided) -> list[int]:
-    """cuDNN reads a layout off all the strides, those of dimensions of size 1 too."""
+    """A tensor's strides for cuDNN, which reads a layout off those of dimensions of size 1 too."""
     if isinstance(problem.routine, Convolution):
         return list(strides_in_order(x.shape, problem.routine.order))
     if x.dtype is float32:  # the log-sum-exp

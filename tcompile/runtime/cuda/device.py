@@ -37,7 +37,10 @@ _STREAMS = 32  # for each priority; later ones are these again, so that their he
 
 
 class Lender(Protocol):
-    """Another library, whose memory our kernels use, and whose users wait through it and not us."""
+    """Another library, such as PyTorch, whose memory our kernels use.
+
+    Its users wait for the GPU through it and not through us, so it also watches the error words.
+    """
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
         """An address, and the object that keeps the memory there."""
@@ -78,6 +81,8 @@ def open_gpu(index: int) -> Gpu:
 
 
 class _OfThread(threading.local):
+    """A thread's current stream on one GPU, and the library that lends it memory, if any."""
+
     stream = 0
     lender: Lender | None = None
 
@@ -198,7 +203,7 @@ class Gpu:
         return bool(status.value)
 
     def capturing_stream(self) -> int:
-        """One that runs nothing: it only records library calls. Whoever holds the lock may use it."""
+        """A stream that runs nothing, and only records library calls. It needs the GPU's lock."""
         if self._capturing_stream is None:
             flags = cu.CU_STREAM_NON_BLOCKING
             self._capturing_stream = self.get("cuStreamCreateWithPriority", flags, 0)
@@ -343,7 +348,10 @@ class Gpu:
         return GpuLibraries(self)
 
     def kernel(self, function: TritonFunction) -> LoadedKernel:
-        """Built on first use. The function's promises must be those that its arguments keep."""
+        """The function, built and loaded on first use.
+
+        What it promises of its arguments' alignment must hold for those that it is launched with.
+        """
         if function not in self._kernels:
             self._kernels[function] = LoadedKernel(self, build(function, self.chip))
         return self._kernels[function]
@@ -361,6 +369,8 @@ class Gpu:
 
 
 class Event:
+    """A CUDA event: a point in a stream, which can be waited for and timed."""
+
     def __init__(self, gpu: Gpu, flags: int) -> None:
         self.gpu, self.handle = gpu, gpu.get("cuEventCreate", flags)
         gpu.destroy_with(self, "cuEventDestroy_v2", self.handle)
@@ -375,7 +385,7 @@ class Event:
         self.gpu.call("cuEventSynchronize", self.handle)
 
     def wait(self) -> None:
-        """For the user, who is told of any error that a kernel has found."""
+        """Wait for the event, and raise any error that a kernel has found."""
         self.synchronize()
         self.gpu.error_words.raise_any()
 

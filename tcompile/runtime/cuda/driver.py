@@ -138,6 +138,8 @@ CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 
 class CudaError(RuntimeError):
+    """The GPU cannot be used, or a call of its driver failed. `code` is the driver's, if any."""
+
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code

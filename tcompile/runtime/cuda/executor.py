@@ -37,6 +37,11 @@ _FEW_BUFFERS = 4  # a plan with no more, in one phase, asks the allocator for ea
 
 
 class CudaExecutor:
+    """A plan on one GPU, for all the sizes that it serves. `bind` gives what runs it for one set.
+
+    `generate` compiles a library step's plain definition, for when no library takes the call.
+    """
+
     backend = "triton"
 
     def __init__(
@@ -94,7 +99,7 @@ class _LoadedTable:
         return (one_span if self._executor.replays else fewest_spans)(self.lifetimes)
 
     def workspace_for(self, heap: Heap, donated: Donated) -> Workspace:
-        """One that has served before if it can, so that the addresses repeat."""
+        """A workspace for the next run. It reuses one if it can, so that the addresses repeat."""
         known, executor = self.workspaces, self._executor
         for workspace in known:
             if workspace.heap is heap and workspace.donated == donated and workspace.is_free():
@@ -133,7 +138,10 @@ class BoundGpuPlan:
         self._ready = BoundedDict[tuple[int, ...], _LoadedTable](MOST_TABLES)
 
     def run(self, pointers: list[int], owners: list[Any]) -> list[Buffer]:
-        """The outputs. Takes both lists over, and drops each owner after its memory's last use."""
+        """Send the launches out, and return the outputs' buffers.
+
+        It takes both lists over, and drops each owner after its memory's last use.
+        """
         gpu = self._gpu
         stream, lender = gpu.current.stream, gpu.current.lender
         remainders = () if math.gcd(16, *pointers) == 16 else tuple([p & 15 for p in pointers])

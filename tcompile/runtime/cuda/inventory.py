@@ -18,6 +18,8 @@ OLDEST = (8, 0)  # the compute capability that generated kernels need
 
 
 class Description(NamedTuple):
+    """What the driver says of one GPU."""
+
     name: str
     capability: tuple[int, int]
     total_bytes: int

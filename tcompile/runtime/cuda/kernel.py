@@ -25,6 +25,8 @@ Grid = int | tuple[int, int, int]  # a generated kernel's has one dimension
 
 
 class LoadedKernel:
+    """A kernel's binary in a GPU's context, with the means to pack its arguments and launch it."""
+
     def __init__(self, gpu: Gpu, binary: Binary) -> None:
         function, self._driver, self._name = binary.function, gpu.driver, binary.function.name
         try:  # a driver that loads lazily does the work in the second call
@@ -86,7 +88,10 @@ class LoadedKernel:
 
 
 def _parameters(arguments: Sequence[Argument]) -> tuple[Words, Words]:
-    """Their values, and a pointer to each. Triton's last argument is for its profiler."""
+    """A launch's parameters as the driver takes them: their values, and a pointer to each.
+
+    It appends a zero for Triton's last argument, which is for its profiler.
+    """
     values = Words([*arguments, 0])
     return values, Words(range(values.address, values.address + 8 * len(values.array), 8))
 

@@ -53,6 +53,8 @@ class _OnDemand:
 
 
 class GpuLibraries:
+    """Loads one GPU's providers, checks them on samples, and keeps the plans that they make."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self.missing: dict[str, str] = {}  # why, for each provider that cannot be had

@@ -64,6 +64,8 @@ class LibraryStep:
 
 
 class BoundStep:
+    """A library step for one set of sizes. It chooses between the library and generated kernels."""
+
     def __init__(self, step: LibraryStep, symbols: Symbols) -> None:
         self._step, self._symbols = step, dict(symbols)
         offsets = concrete(step.offsets, symbols)
@@ -114,7 +116,7 @@ class BoundStep:
 
 
 def _run(plan: Bound, addresses: Sequence[int]) -> None:
-    """Its launches are not counted: they stand for one step."""
+    """Run a plain definition's plan. Its launches are not counted: they stand for one step."""
     counted = dict(launches)
     try:
         plan.run(list(addresses), [None] * len(addresses))

@@ -20,7 +20,7 @@ def _properties(gpu: Gpu) -> cu.AllocationProperties:
 
 
 def smallest_page(gpu: Gpu) -> int:
-    """2 MB on today's GPUs."""
+    """The smallest page that the GPU can map, in bytes: 2 MB on today's GPUs."""
     can_map = cu.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
     if not gpu.get("cuDeviceGetAttribute", can_map, gpu.ordinal):
         raise cu.CudaError(
@@ -33,6 +33,8 @@ def smallest_page(gpu: Gpu) -> int:
 
 
 class Pages:
+    """A reserved range of a GPU's addresses, and which of its pages have memory behind them."""
+
     def __init__(self, gpu: Gpu, page_bytes: int) -> None:
         self._gpu, self.page_bytes = gpu, page_bytes
         # Addresses cost nothing, and with twice the memory a long free range is always left.

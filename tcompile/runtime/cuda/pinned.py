@@ -18,6 +18,8 @@ MOST_BUSY = 1 << 30  # bytes of free blocks that copies still use; then the host
 
 
 class PinnedBlock:
+    """Page-locked memory that returns to its pool when the last reference to it goes."""
+
     __slots__ = ("pool", "address", "nbytes", "events", "is_filling")
     is_page_locked = True
 

@@ -32,6 +32,8 @@ class PlacedPlan:
 
 
 class _Placed:
+    """A `PlacedPlan` for one set of sizes. This base serves one that runs on the CPU."""
+
     def __init__(self, placed: PlacedPlan, symbols: Symbols) -> None:
         self._placed, self._bound = placed, placed.inner.bind(symbols)
         self._output_bytes = concrete(tuple(placed.output_bytes), symbols)
@@ -44,6 +46,10 @@ class _Placed:
     def _run_with_copies(
         self, away: list[int], pointers: list[int], owners: list[Any]
     ) -> list[Buffer]:
+        """Copy the inputs in the slots `away` to the plan's device, run, and send the results home.
+
+        Inputs that the plan has written to are copied back too.
+        """
         placed, sizes, device = self._placed, self._input_bytes, self._placed.device
         returning, small = [], []
         for slot in away:
@@ -79,6 +85,8 @@ class _Placed:
 
 
 class _OnGpu(_Placed):
+    """A `_Placed` for a GPU. It also tells the inputs' blocks that the current stream uses them."""
+
     def __init__(self, placed: PlacedPlan, symbols: Symbols) -> None:
         super().__init__(placed, symbols)
         self._gpu = devices.gpu_of(placed.device)

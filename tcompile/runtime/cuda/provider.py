@@ -37,6 +37,8 @@ class Problem(NamedTuple):
 
 
 class Planned(Protocol):
+    """A library's plan for one `Problem`, ready to run at any addresses with its alignment."""
+
     workspace_bytes: int
     can_be_captured: bool  # in a CUDA graph of ours
 
@@ -44,7 +46,7 @@ class Planned(Protocol):
         """Put the call on a stream. The addresses are the operands', and then the results'."""
 
     def calls(self, addresses: Sequence[At], workspace: Argument, stream: At) -> list[NativeCall]:
-        """The same as calls of C functions, to pack ahead. There are none if it needs Python."""
+        """What `enqueue` does, as calls of C functions to pack ahead. Empty if it needs Python."""
 
 
 class Provider(Protocol):
@@ -53,4 +55,4 @@ class Provider(Protocol):
     name: str  # with its version
 
     def plan(self, problem: Problem) -> Planned:
-        """Raises `Refused`."""
+        """Plan the problem, or raise `Refused`."""

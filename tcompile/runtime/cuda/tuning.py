@@ -22,6 +22,8 @@ MARGIN = 0.98  # the default stays unless another beats it by more than noise
 
 
 class KernelLaunch(NamedTuple):
+    """One way to make a launch: a Triton kernel, with its grid and its arguments."""
+
     function: TritonFunction
     programs: Grid
     arguments: Sequence[Any]  # its addresses are each an `At`
@@ -29,6 +31,8 @@ class KernelLaunch(NamedTuple):
 
 
 class LibraryLaunch(NamedTuple):
+    """One way to make a launch: a library call."""
+
     about: str  # all that its speed depends on
     enqueue: Callable[[list[int]], None]  # is given the slots' addresses
 

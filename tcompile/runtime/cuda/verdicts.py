@@ -49,7 +49,10 @@ def sample_of(problem: Problem) -> Problem:
 
 
 def _with_gaps(dense: Strided, like: Strided) -> Strided:
-    """A result that is a piece of a larger buffer has other values between its own."""
+    """The dense layout, with gaps between its elements along the dimensions where `like` has any.
+
+    A result has gaps if it is a piece of a larger buffer.
+    """
     room = list(dense.shape)
     for outer, inner in pairwise(dim for dim in like.order if like.shape[dim] > 1):
         if like.strides[outer] > like.strides[inner] * like.shape[inner]:
@@ -84,6 +87,7 @@ def stored(gpu: str, library: str) -> Iterator[dict[str, Any]]:
 
 
 def _compare(gpu: Gpu, provider: Provider, sample: Problem) -> str | None:
+    """Run the sample in the library and in NumPy. Returns what the library got wrong, or None."""
     planned = provider.plan(sample)
     values = _values_for(sample)
     operands = [_uploaded(gpu, *pair) for pair in zip(values, sample.operands)]

@@ -28,9 +28,8 @@ class TritonFunction:
     # One that makes tensor descriptors needs memory for them, and is wrong without some promises.
     scratch_bytes: int = 0  # for each program
     needs_aligned: tuple[str, ...] = ()
-    binary: Binary | None = field(
-        default=None, compare=False, repr=False
-    )  # a user's kernel comes built
+    # Only a user's kernel has this: it comes built.
+    binary: Binary | None = field(default=None, compare=False, repr=False)
 
     @property
     def can_fail(self) -> bool:

@@ -34,6 +34,8 @@ _REDUCTIONS = {"largest": np.maximum, "smallest": np.minimum, "product": np.mult
 
 
 class TritonInterpreter:
+    """The executor that runs a plan's Triton kernels on CPU tensors, in Triton's interpreter."""
+
     backend = "triton"
 
     def __init__(self, launches: Sequence[Launch], slots: int) -> None:
@@ -112,7 +114,10 @@ def on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _along_axis(ufunc: np.ufunc) -> Callable[..., Any]:
-    """The interpreter would run a reduction's own combining function once for each element."""
+    """A reduction of a block in one NumPy call.
+
+    The interpreter would run the kernel's own combining function once for each element.
+    """
 
     def call(block: Any, axis: int) -> Any:
         import triton.language as tl
@@ -127,6 +132,7 @@ def _along_axis(ufunc: np.ufunc) -> Callable[..., Any]:
 
 @contextmanager
 def corrected_interpreter() -> Iterator[None]:
+    """Patch Triton's interpreter, within this block, so that it behaves as compiled code does."""
     import triton
     from triton.runtime import interpreter
 

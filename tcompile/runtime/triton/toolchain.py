@@ -24,6 +24,8 @@ _SCRATCH_ALIGNMENT = 128  # bytes. Every block of GPU memory has it.
 
 @dataclass(frozen=True)
 class Binary:
+    """A Triton kernel that has been compiled for one chip, and the resources that it uses."""
+
     function: TritonFunction  # the alternative that was chosen
     image: bytes  # a cubin, or an hsaco
     assembly: str  # PTX, or AMDGCN
@@ -113,7 +115,11 @@ def _finish(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, 
 
 
 def _progress(function: TritonFunction, chip: Chip) -> list[tuple[TritonFunction, Path]] | None:
-    """The choices that were tried, if they settle it. If not, the next one is now being built."""
+    """Take the kernel's build one step further, without waiting.
+
+    It returns the alternatives that were tried, once no more are needed. Until then it starts to
+    build the next one, and returns None.
+    """
     tried = []
     choices = [] if function.binary else _choices(function)  # a user's kernel comes built
     for choice in choices:

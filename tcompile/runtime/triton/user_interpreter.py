@@ -110,6 +110,8 @@ def _stand_in(value: Any) -> Any:
 
 
 class _Libdevice:
+    """Stands in for Triton's `libdevice`, with NumPy's functions. Calling any other raises."""
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def missing(*blocks: Any) -> Any:
             raise NotImplementedError(f"libdevice.{name} runs only on a GPU")

@@ -77,6 +77,8 @@ def _answer_all(connection: Connection) -> None:
 
 
 class _Child:
+    """A forked process that builds one kernel at a time, and the pipe to it."""
+
     def __init__(self) -> None:
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
@@ -107,7 +109,10 @@ def _prepare() -> None:
 
 
 def _find_tools(target: tuple[str, int | str, int]) -> None:
-    """Triton runs each tool to learn its version, and remembers that."""
+    """Have Triton find its tools now, so that the children inherit the answers.
+
+    Triton runs each tool to learn its version, and remembers that.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
 

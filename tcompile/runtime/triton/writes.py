@@ -33,10 +33,11 @@ _PLAIN_TESTS += (ast.Load, ast.boolop, ast.unaryop, ast.cmpop)  # type: ignore[a
 
 
 class Writes(NamedTuple):
+    """The parameters through which a user's kernel may write."""
+
     parameters: frozenset[str]
-    reaches_further: (
-        bool  # it makes pointers from numbers, and so uses memory that it was not given
-    )
+    # Whether it makes pointers from numbers, and so uses memory that it was not given.
+    reaches_further: bool
 
 
 def writes_of(kernel: Any, pointers: Iterable[str], constants: Mapping[str, Any]) -> Writes:
@@ -215,6 +216,7 @@ class _Body:
         return self._scope.get(node.id, vars(builtins).get(node.id, _UNKNOWN))
 
     def _call(self, node: ast.Call) -> Sources:
+        """The pointers that a call's result may hold. It also notes those that are written to."""
         import triton.language as tl
 
         function = self._named(node.func)
