@@ -29,7 +29,7 @@ class Need(NamedTuple):
     place: int
 
 
-class Recipe:
+class LazyComputation:
     """How to compute one result. Its kernels are built when the first one is read."""
 
     def __init__(
@@ -71,8 +71,8 @@ def defer_results(
     saved: Collection[int],
     outputs: list[Node],
     shortcuts: Shortcuts,
-) -> list[Recipe]:
-    """Take the results that can wait out of the forward, and give a recipe for each.
+) -> list[LazyComputation]:
+    """Take the results that can wait out of the forward, and say how to compute each later.
 
     It changes `outputs`, which begin with the values of `storages`: such a result gives way to an
     empty value, and what it needs is added. The backward reads the `saved` ones, so they stay.
@@ -97,7 +97,9 @@ def defer_results(
         return Need(node, None, False, outputs.index(node))
 
     return [
-        Recipe(context, options, number, storages[number], list(map(located, needs)), shortcuts)
+        LazyComputation(
+            context, options, number, storages[number], list(map(located, needs)), shortcuts
+        )
         for number, needs in waiting.items()
     ]
 

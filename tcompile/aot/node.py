@@ -32,7 +32,7 @@ from ..runtime.memory import Buffer
 from ..runtime.plan import Symbols, bind_plan
 from .backwards import Backwards, Request, Variant
 from .history import NeedsRealBackward
-from .lazy import Recipe
+from .lazy import LazyComputation
 from .saved_states import SavedState
 from .split import BoundParts, SecondPart
 
@@ -131,8 +131,8 @@ class BoundRegion:
             [sources[x.place] if x.is_source else None for x in saved] if saved else []
         )
         pointers, owners = list(map(_ADDRESS, sources)), list(map(_OWNER, sources))
-        recipes = self.region.recipes
-        lazy = [LazyResult(recipe, self, sources) for recipe in recipes] if recipes else ()
+        computations = self.region.lazy_computations
+        lazy = [LazyResult(each, self, sources) for each in computations] if computations else ()
         sources.clear()
         blocks = self.plan.run(pointers, owners)
         for storage, block in zip(storages, blocks):
@@ -165,21 +165,25 @@ def _add_reader(reader: CompiledNode | LazyResult, counter: Versioned | None) ->
 class LazyResult:
     """A result that has not been computed yet, with the values that it needs. Call it to compute it."""
 
-    def __init__(self, recipe: Recipe, bound: BoundRegion, sources: Sequence[BufferRef]) -> None:
-        self._recipe, self._bound = recipe, bound
-        self.buffers: list[Any] = [sources[x.place] if x.is_source else None for x in recipe.needs]
+    def __init__(
+        self, computation: LazyComputation, bound: BoundRegion, sources: Sequence[BufferRef]
+    ) -> None:
+        self._computation, self._bound = computation, bound
+        self.buffers: list[Any] = [
+            sources[x.place] if x.is_source else None for x in computation.needs
+        ]
 
     def defer(self, blocks: Sequence[Buffer], storages: Sequence[Storage]) -> None:
         """Take the rest of what it needs from the forward's outputs, and stand in for its storage."""
-        for place, need in enumerate(self._recipe.needs):
+        for place, need in enumerate(self._computation.needs):
             if not need.is_source:
                 self.buffers[place] = _output(blocks, storages, need.place)
         for _, _, counter, _ in list(self.buffers):
             _add_reader(self, counter)
-        LazyStorage.defer(storages[self._recipe.number], self)
+        LazyStorage.defer(storages[self._computation.number], self)
 
     def meta(self, place: int) -> Meta:
-        need, device = self._recipe.needs[place], home_of(_OWNER(self.buffers[place]))
+        need, device = self._computation.needs[place], home_of(_OWNER(self.buffers[place]))
         return self._bound.meta(make_meta(need.node.shape, need.strides, need.node.dtype, device))
 
     def keep_values_of(self, storage: Storage) -> None:
@@ -188,7 +192,7 @@ class LazyResult:
                 self.buffers[place] = copy_of(address, self.meta(place))
 
     def __call__(self) -> Buffer:
-        plan = self._recipe.bind(self._bound.symbols)
+        plan = self._computation.bind(self._bound.symbols)
         return plan.run(list(map(_ADDRESS, self.buffers)), list(map(_OWNER, self.buffers)))[0]
 
 

@@ -31,7 +31,7 @@ from ..runtime.plan import Executable, Plan
 from . import backward_writes
 from .history import EngineRun, FakeHistory, NeedsRealBackward
 from .keeping import EagerKeeping
-from .lazy import Recipe, defer_results
+from .lazy import LazyComputation, defer_results
 from .partition.joint import JointGraph
 from .partition.losses import returned_logits, substituted
 from .partition.saving import Saving, backward_graph
@@ -109,7 +109,7 @@ class Region:
         self.expected: tuple[bool, ...] = ()  # see `_expected_arrivals`
         self.saved: list[SavedValue] = []
         self.keeps_sources = False  # whether all of them are saved
-        self.recipes: list[Recipe] = []  # for the results that are computed only when read
+        self.lazy_computations: list[LazyComputation] = []  # of results that wait until read
         self.checks_first = False  # whether a call that fails has changed no input
         self.saving = Saving(context, options, self._is_forward)
         self.library_attention = LibraryAttention(options)
@@ -147,7 +147,7 @@ class Region:
 
         if options.lazy_outputs and self._is_forward:
             needed = {x.place for x in self.saved if not x.is_source}
-            self.recipes = defer_results(
+            self.lazy_computations = defer_results(
                 context,
                 options,
                 sources,

@@ -22,7 +22,7 @@ from ..runtime.counters import counts, log
 from ..runtime.devices import opened_gpus
 from .checkpoints import eager_steps
 from .differentiate import differentiate
-from .effects import TensorSpec, unobserved
+from .effects import ResultSpec, unobserved
 from .errors import Obstacle, Unguardable, refusal
 from .functions import FunctionCall, attach_function
 from .guards.observer import Observer
@@ -38,7 +38,7 @@ class Flushed(NamedTuple):
     general: GeneralPath | None
     inputs: list[Tensor]
     outputs: list[Tensor]
-    specs: list[TensorSpec]
+    specs: list[ResultSpec]
     functions: list[FunctionCall]
 
 
@@ -159,7 +159,7 @@ class Capture(Tape):
         specs, earlier = [], list(inputs)
         if describe:
             for tensor in outputs:
-                specs.append(TensorSpec.describe(tensor, earlier, tape_slot(tensor).root))
+                specs.append(ResultSpec.describe(tensor, earlier, tape_slot(tensor).root))
                 earlier.append(tensor)
         for tensor in outputs:
             tensor._pending = None

@@ -41,7 +41,7 @@ class PendingNode(Node):
 _PENDING = PendingNode()  # a tensor that is changed in place gets another, so that its views notice
 
 
-class TensorSpec(NamedTuple):
+class ResultSpec(NamedTuple):
     """How to make a tensor that has no values yet, from the tensors that came before it."""
 
     meta: Meta
@@ -57,7 +57,7 @@ class TensorSpec(NamedTuple):
     counts_apart: bool  # from its storage, if there is no such tensor
 
     @staticmethod
-    def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> TensorSpec:
+    def describe(tensor: Tensor, earlier: Sequence[Tensor], hint: int | None = None) -> ResultSpec:
         """The spec of a tensor. Where several earlier ones share memory, `hint` is its source."""
         view, seen = tensor._view, None
         storage = tensor._storage
@@ -78,7 +78,7 @@ class TensorSpec(NamedTuple):
                 seen = view.steps[skipped:], view.tracked, view.locked
         alike = [i for i in sharing if earlier[i]._counter is tensor._counter]
         offset = tensor._offset - (0 if shares is None else earlier[shares]._offset)
-        return TensorSpec(
+        return ResultSpec(
             tensor._meta,
             offset,
             tensor._flags,
@@ -114,7 +114,7 @@ class Effect(NamedTuple):
 
     result: Template
     numbers: tuple[float, ...]  # in the result
-    tensors: list[TensorSpec | int]  # an int is an argument, or an earlier result, returned again
+    tensors: list[ResultSpec | int]  # an int is an argument, or an earlier result, returned again
     written: tuple[int, ...] = ()  # arguments that are changed in place
     rebased: tuple[int, ...] = ()  # arguments that got a new history
     switched: tuple[int, ...] = ()  # leaves whose requires_grad was changed
@@ -138,10 +138,10 @@ def describe_result(result: object, arguments: Sequence[Tensor]) -> Effect:
     """The effect of a call that has returned this, and changed no argument."""
     numbers: list[float] = []
     template, earlier = encode(result, [], numbers), list(arguments)
-    tensors: list[TensorSpec | int] = []
+    tensors: list[ResultSpec | int] = []
     for tensor in tensors_in(result):
         again = next((i for i, x in enumerate(earlier) if x is tensor), None)
-        tensors.append(TensorSpec.describe(tensor, earlier) if again is None else again)
+        tensors.append(ResultSpec.describe(tensor, earlier) if again is None else again)
         earlier.append(tensor)
     return Effect(template, tuple(numbers), tensors)
 

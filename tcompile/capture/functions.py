@@ -73,13 +73,13 @@ class StrictTape(Tape):
         self.slot(tensor)
         return tensor
 
-    def trace(self, results: Sequence[Tensor | None], guard: Guard) -> Trace:
+    def trace(self, results: Sequence[Tensor | None], guard: Guard) -> BackwardRecording:
         if self.changes_inputs:
             raise Unsound("it changes a gradient or a saved tensor in place")
         structure, numbers, _ = self.recording([self.slot(x) for x in results if x is not None])
         returned = tuple([x is not None for x in results])
         runs_users_code = any(map(_runs_users_code, structure.calls))
-        return Trace(
+        return BackwardRecording(
             structure, list(numbers), returned, guard, frozenset(self.written), runs_users_code
         )
 
@@ -101,7 +101,7 @@ class StrictTape(Tape):
         raise Unsound("it differentiates another Function")
 
 
-class Trace(NamedTuple):
+class BackwardRecording(NamedTuple):
     """A backward as a recording. Its inputs are the saved tensors, those on ctx, and the gradients."""
 
     structure: Structure
@@ -120,7 +120,7 @@ class FunctionCall:
     """One call of a Function: the user's own objects, which a recording must not keep alive."""
 
     def __init__(
-        self, cls: type[Function], values: dict[str, Any], traces: dict[Arrived, Trace]
+        self, cls: type[Function], values: dict[str, Any], traces: dict[Arrived, BackwardRecording]
     ) -> None:
         """`values` are the attributes of ctx that are no tensors."""
         self.cls, self.values, self._traces, self._settings = cls, values, traces, _settings()
@@ -137,7 +137,11 @@ class TracedBackward(Opaque):
     """What a tape holds of a FunctionCall. Two with equal recordings are equal, and share a program."""
 
     def __init__(
-        self, call: FunctionCall, ctx: FunctionCtx, names: list[str], traces: dict[Arrived, Trace]
+        self,
+        call: FunctionCall,
+        ctx: FunctionCtx,
+        names: list[str],
+        traces: dict[Arrived, BackwardRecording],
     ) -> None:
         """`names` are those of the tensors on ctx."""
         self.call, self.function = weakref.ref(call), call.cls.__name__
@@ -223,7 +227,7 @@ def attach_function(
     ctx: FunctionCtx,
     args: Sequence[object],
     outputs: Sequence[Any],
-    find_traces: Callable[..., dict[Arrived, Trace]] | None = None,
+    find_traces: Callable[..., dict[Arrived, BackwardRecording]] | None = None,
 ) -> tuple[Any, ...] | None:
     """The outputs with their history, or None after a graph break."""
     on_ctx = {name: value for name, value in vars(ctx).items() if isinstance(value, Tensor)}
@@ -260,7 +264,7 @@ def attach_function(
     return tuple([output if result is None else result for result, output in zip(results, outputs)])
 
 
-_traces = BoundedDict[Hashable, list[Trace]](1024)
+_traces = BoundedDict[Hashable, list[BackwardRecording]](1024)
 
 
 def forget_traces() -> None:
@@ -273,7 +277,7 @@ def _find_traces(
     values: dict[str, Any],
     on_ctx: dict[str, Tensor],
     outputs: Sequence[Any],
-) -> dict[Arrived, Trace]:
+) -> dict[Arrived, BackwardRecording]:
     """A trace of the backward for each choice of outputs that may get gradients."""
     if not config.capture_autograd_function:
         raise Unsound("config.capture_autograd_function is off")
@@ -284,7 +288,7 @@ def _find_traces(
     named = tuple([(name, x._meta) for name, x in on_ctx.items()])
     backward = backward_of(cls)
 
-    def trace(arrived: Arrived) -> Trace:
+    def trace(arrived: Arrived) -> BackwardRecording:
         metas = [x._meta if here else None for x, here in zip(outputs, arrived)]
         grads = tuple([m and make_meta(m.shape, None, m.dtype, m.device) for m in metas])
         return _find_trace(backward, ctx.needs_input_grad, values, saved, named, grads)
@@ -309,7 +313,7 @@ def _gets_gradient(output: object, non_differentiable: Sequence[Tensor]) -> bool
 
 def _find_trace(
     backward: Callable[..., object], needs: tuple[bool, ...], values: dict[str, Any], *metas: Any
-) -> Trace:
+) -> BackwardRecording:
     inner = getattr(backward, "__wrapped__", backward)
     key = getattr(inner, "__code__", None), needs, *metas, _settings(), defaults()
     for trace in _traces.get(key, ()):
@@ -328,7 +332,7 @@ def _trace(
     saved: Sequence[Meta | None],
     named: Sequence[tuple[str, Meta]],
     grads: Sequence[Meta | None],
-) -> Trace:
+) -> BackwardRecording:
     """Run the backward on placeholders, and record it. Raises `Unsound` if a graph could not repeat it."""
     tape, ctx = StrictTape(), FunctionCtx(needs_input_grad)
 

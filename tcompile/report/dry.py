@@ -37,7 +37,7 @@ class _Stopped(BaseException):
     """The function needs a value, and nothing has been computed."""
 
 
-class Part(NamedTuple):
+class RecordedPart(NamedTuple):
     """What would have been one graph."""
 
     recording: Recording
@@ -52,7 +52,7 @@ class DryRun(Capture):
     def __init__(self, function: Callable[..., Any], fullgraph: bool = False) -> None:
         super().__init__(name_of(function), None, fullgraph)  # type: ignore[arg-type]
         self.breaks: list[Obstacle] = []
-        self.parts: list[Part] = []
+        self.parts: list[RecordedPart] = []
         self.guards: list[str] = []
         self.keys: set[int] = set()  # the ids of the inputs that are random keys
         self.result: Any = None  # held, so that its tensors count as outputs
@@ -96,7 +96,7 @@ class DryRun(Capture):
             if kept := {slot: x for slot, x in slots if x is not None and _is_owed_values(x)}:
                 self._compute(part, kept)
 
-    def _compute(self, part: Part, kept: dict[int, Tensor]) -> None:
+    def _compute(self, part: RecordedPart, kept: dict[int, Tensor]) -> None:
         structure = part.recording.structure._replace(outputs=tuple(kept))
         with suppress(Exception), enable_grad():  # then using one of them is the error
             inputs = [x.clone() if self.changes(x) else x for x in part.inputs]
@@ -136,7 +136,7 @@ class DryRun(Capture):
         snapshots: Any,
         steps: Any,
     ) -> tuple[Any, Any, Any]:
-        self.parts.append(Part(recording, inputs, outputs, functions))
+        self.parts.append(RecordedPart(recording, inputs, outputs, functions))
         return None, None, None
 
 
@@ -191,7 +191,7 @@ class Options:
         other.checked = replace(self.checked, memory_budget=budget)
         return other
 
-    def compile(self, part: Part, like: Sequence[Recording] = ()) -> Program | None:
+    def compile(self, part: RecordedPart, like: Sequence[Recording] = ()) -> Program | None:
         """The program for a part of the call, with no kernel built.
 
         Numbers that are others in the recordings `like` it become symbols.

@@ -22,7 +22,7 @@ from .gpus import borrowing
 from .lazy import Later, LazyTensor
 from .memory import hand_over
 from .saved import SavedValues
-from .tensors import borrow, in_layout, lender, oddity, tensor_behind
+from .tensors import borrow, in_layout, oddity, tensor_behind, tensor_maker
 
 Grads = list[torch.Tensor | None]
 
@@ -264,7 +264,7 @@ def export(
     for x in results:
         if x is None or id(x) in exported:
             continue
-        storage, maker = x._storage, lender(x._meta, x._offset)
+        storage, maker = x._storage, tensor_maker(x._meta, x._offset)
         hand_over(storage)
         owner, arrival = storage.owner, tensor_behind(storage.owner)
         tensor = maker.over(owner, storage.address()) if arrival is None else maker.within(arrival)

@@ -18,7 +18,7 @@ from .nodes import Example, Node, example_of, leaves
 _WIDE = 8192  # a row this long is taken to be a vocabulary's
 
 
-class Split(BaseException):
+class NeedsSplit(BaseException):
     """A segment must be replaced by several, which begin at these nodes. Nothing of it has run."""
 
     def __init__(self, starts: Collection[Node]) -> None:

@@ -23,7 +23,7 @@ from .memory import hand_over
 from .names import their_constant
 from .relay import connect_with_relay
 from .saved import SavedValues
-from .tensors import Lender, owner_for, replay_view
+from .tensors import TensorMaker, owner_for, replay_view
 
 Tensors = list[torch.Tensor]
 Builder = Callable[[Tensors], Any]  # from the tensors given, then the roots, then the views
@@ -123,9 +123,9 @@ class SegmentCall:
         owned = [outputs.roots[n - len(inputs)]._storage for n in program.owners]
         homes |= {storage: ~n for n, storage in enumerate(owned)}
         tensors_over = collections.Counter([root._storage for root in outputs.roots])
-        self._roots = [(homes[x._storage], Lender(x._meta, x._offset)) for x in outputs.roots]
+        self._roots = [(homes[x._storage], TensorMaker(x._meta, x._offset)) for x in outputs.roots]
         self._wholes = [
-            Lender(self._bound.meta(_whole(program, n))) if tensors_over[storage] > 1 else None
+            TensorMaker(self._bound.meta(_whole(program, n))) if tensors_over[storage] > 1 else None
             for n, storage in enumerate(owned)
         ]
         self._owners = [len(stand_ins) + n - len(inputs) for n in program.owners]
@@ -133,7 +133,7 @@ class SegmentCall:
         self._lazy = {
             ~homes[x._storage]: (x._meta, x._offset)
             for x in outputs.roots
-            if program.region.recipes
+            if program.region.lazy_computations
             and tensors_over[x._storage] == 1
             and any(x is y for y in finals)
         }
@@ -201,15 +201,15 @@ class SegmentCall:
             whole and whole.over(storage.owner, storage.address())
             for whole, storage in zip(self._wholes, storages)
         ]
-        for home, lender in self._roots:
+        for home, maker in self._roots:
             if home >= 0:
-                tensors.append(lender.within(tensors[home]))
+                tensors.append(maker.within(tensors[home]))
             elif ~home in lazy:
                 tensors.append(lazy[~home])  # until the others are made
             elif wholes[~home] is not None:
-                tensors.append(lender.within(wholes[~home]))
+                tensors.append(maker.within(wholes[~home]))
             else:
-                tensors.append(lender.over(storages[~home].owner, storages[~home].address()))
+                tensors.append(maker.over(storages[~home].owner, storages[~home].address()))
         if node is None and not lazy:
             return True
 

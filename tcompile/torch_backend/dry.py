@@ -27,7 +27,7 @@ from .graph import CompiledGraph
 from .imagined import Imagined, storages_in
 from .nodes import PYTORCH
 from .posing import posing
-from .rehearsal import Rehearsal, Run
+from .rehearsal import ProgramRun, Rehearsal
 
 _entries = eval_frame._debug_get_cache_entry_list
 
@@ -35,7 +35,7 @@ _entries = eval_frame._debug_get_cache_entry_list
 class DryStep(NamedTuple):
     """A forward and a backward. Its figures are bytes, without those that were there before."""
 
-    runs: list[Run]
+    runs: list[ProgramRun]
     given: list[torch.Tensor]  # the real tensors that it reads, and the rest of its modules'
     after_forward: int
     gradients: int

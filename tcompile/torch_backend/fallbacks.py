@@ -20,7 +20,7 @@ Values = dict[Node, Any]
 named: set[str] = set()  # by a warning
 
 
-class Kind(enum.Enum):
+class ObstacleKind(enum.Enum):
     FALLBACK = enum.auto()  # we lack the operator, or this use of it
     BREAK = enum.auto()  # it needs a tensor's values, which no graph has
     MODE = enum.auto()  # it computes no tensor, and PyTorch must see it
@@ -29,18 +29,18 @@ class Kind(enum.Enum):
 class NeedsPytorch(BaseException):
     """A node must run in PyTorch. Not an Exception, so that no operator takes it for its own."""
 
-    def __init__(self, kind: Kind, reason: str = "") -> None:
+    def __init__(self, kind: ObstacleKind, reason: str = "") -> None:
         self.kind, self.reason = kind, reason
         self.culprit: Node | None = None  # the innermost node
         self.node: Node | None = None  # the outermost, which is a subgraph's call or the culprit
 
 
-def announce(function: str, node: Node, what: str, reason: str, kind: Kind) -> None:
+def announce(function: str, node: Node, what: str, reason: str, kind: ObstacleKind) -> None:
     file, line = origin_of(node) or ("<unknown>", 0)
     message = f"{what} runs in PyTorch, since {reason}"
     log("breaks", lambda: f"{function}: {message} ({file}:{line})")
     events.emit("break", function=function, reason=message, file=file, line=line)
-    if kind is Kind.FALLBACK and what not in named:
+    if kind is ObstacleKind.FALLBACK and what not in named:
         named.add(what)
         warnings.warn_explicit(f"tcompile: {message}", UserWarning, file, line)
 
@@ -95,7 +95,8 @@ class InPyTorch:
 
     def __init__(self, function: str, node: Node, obstacle: NeedsPytorch) -> None:
         self.nodes, self._function, self._obstacle = [node], function, obstacle
-        self._counter = {Kind.FALLBACK: "fallbacks", Kind.BREAK: "graph_breaks"}.get(obstacle.kind)
+        counters = {ObstacleKind.FALLBACK: "fallbacks", ObstacleKind.BREAK: "graph_breaks"}
+        self._counter = counters.get(obstacle.kind)
         self._is_announced = self._counter is None
         self.last_uses: Iterable[Node] = ()
 

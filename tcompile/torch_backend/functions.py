@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..autograd.function import Function, FunctionCtx
-from ..capture.functions import StrictTape, Trace
+from ..capture.functions import BackwardRecording, StrictTape
 from ..core.state import changed_modes
 from ..core.tensor import Tensor
 from ..ir.layout import make_meta
@@ -104,7 +104,7 @@ def trace_backward(
     values: dict[str, Any],
     on_ctx: dict[str, Tensor],
     outputs: Sequence[Any],
-) -> dict[tuple[bool, ...], Trace]:
+) -> dict[tuple[bool, ...], BackwardRecording]:
     """The backward as a recording, for when every output has a gradient."""
     tape, stand_in = _BackwardTape(), FunctionCtx(ctx.needs_input_grad)
     vars(stand_in).update(values)

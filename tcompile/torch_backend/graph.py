@@ -12,8 +12,8 @@ from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.utils.checkpoint import checkpoint
 
 from ..runtime.cpu import threads
-from .boundaries import Split, starts_of_heads, visible_nodes
-from .fallbacks import InPyTorch, Kind, NeedsPytorch, Values
+from .boundaries import NeedsSplit, starts_of_heads, visible_nodes
+from .fallbacks import InPyTorch, NeedsPytorch, ObstacleKind, Values
 from .floats import is_float_argument
 from .interpreter import TRANSPARENT, obstacle_of
 from .nodes import Node, stream_of, subgraph_kind
@@ -109,7 +109,7 @@ class CompiledGraph:
         self._has_streams = any(stream_of(node) is not None for node in body)
         floats = list(filter(is_float_argument, body))
         self._steps: list[GraphPiece] = [
-            self._step_in_pytorch(n, NeedsPytorch(Kind.MODE)) for n in floats
+            self._step_in_pytorch(n, NeedsPytorch(ObstacleKind.MODE)) for n in floats
         ]
         body = [node for node in body if node not in floats]
         starts = starts_of_heads(nodes, output.all_input_nodes)
@@ -155,8 +155,9 @@ class CompiledGraph:
     def _step_in_pytorch(self, node: Node, obstacle: NeedsPytorch) -> GraphPiece:
         if subgraph_kind(node) in TRANSPARENT:
             return _Subgraph(node, CompiledGraph(self._attributes[node.args[0]], self._compiler))
-        if subgraph_kind(node) and obstacle.kind is Kind.MODE:
-            obstacle.kind, obstacle.reason = Kind.FALLBACK, "it is inside a Function or subgraph"
+        if subgraph_kind(node) and obstacle.kind is ObstacleKind.MODE:
+            obstacle.kind = ObstacleKind.FALLBACK
+            obstacle.reason = "it is inside a Function or subgraph"
         return InPyTorch(self._compiler.function, node, obstacle)
 
     def __call__(self, *args: Any) -> Any:
@@ -177,7 +178,7 @@ class CompiledGraph:
             ) as obstacle:  # found in recording, so nothing of the segment has run
                 obstacle.__traceback__ = obstacle.__cause__ = None
                 parts = self._split(step.nodes, {obstacle.node: obstacle})
-            except Split as split:
+            except NeedsSplit as split:
                 parts = self._split(step.nodes, {}, split.starts)
             else:
                 for node in step.last_uses:
@@ -199,7 +200,7 @@ def _around_transforms(
             starts = starts - set(span) | {span[0]} if is_cut else starts
         else:
             obstacles = {
-                node: NeedsPytorch(Kind.MODE) for node in span if marker_of(node)
+                node: NeedsPytorch(ObstacleKind.MODE) for node in span if marker_of(node)
             } | obstacles
     return obstacles, starts
 

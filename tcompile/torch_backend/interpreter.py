@@ -30,7 +30,7 @@ from ..ops.convert import wrap
 from ..utils.checkpoint import checkpoint
 from .boundaries import Flow
 from .custom_ops import call_custom_op, definition_of
-from .fallbacks import Kind, NeedsPytorch, Values
+from .fallbacks import NeedsPytorch, ObstacleKind, Values
 from .flex import flex_attention
 from .functions import GradModes, apply_function, grad_modes_of, trace_backward
 from .kernels import launch_kernel
@@ -72,7 +72,7 @@ class GraphTape(Tape):
         self.rebased: list[Tensor] = []  # by each write that gives a tensor a new history
 
     def interrupt(self, reason: str) -> None:
-        raise NeedsPytorch(Kind.BREAK, reason)
+        raise NeedsPytorch(ObstacleKind.BREAK, reason)
 
     side_effect = interrupt
 
@@ -170,8 +170,9 @@ def obstacle_of(node: Node) -> NeedsPytorch | None:
     if not odd and (marker_of(node) or _function_of(node) is not None):
         return None
     if not (odd or Example in map(type, kinds)) or (odd and _only_looks(node)):
-        return NeedsPytorch(Kind.MODE)
-    return NeedsPytorch(Kind.FALLBACK, f"it involves {odd[0]}" if odd else "tcompile lacks it")
+        return NeedsPytorch(ObstacleKind.MODE)
+    reason = f"it involves {odd[0]}" if odd else "tcompile lacks it"
+    return NeedsPytorch(ObstacleKind.FALLBACK, reason)
 
 
 def _only_looks(node: Node) -> bool:
@@ -209,13 +210,13 @@ class Interpreter:
             self._outermost = outermost = caller or node
             try:
                 if stream_of(node) not in (None, stream_of(outermost)):
-                    raise NeedsPytorch(Kind.MODE)
+                    raise NeedsPytorch(ObstacleKind.MODE)
                 if obstacle := obstacle_of(node):
                     raise obstacle
                 if node.target in (_enter_autocast, _exit_autocast):
                     pair = node.users if node.target is _enter_autocast else node.all_input_nodes
                     if not pair or not here.issuperset(pair):
-                        raise NeedsPytorch(Kind.MODE)
+                        raise NeedsPytorch(ObstacleKind.MODE)
                 operands = tensors_in([values[each] for each in node.all_input_nodes])
                 values[node] = self._value(node, values)
             except NeedsPytorch as obstacle:
@@ -266,7 +267,7 @@ class Interpreter:
             return self._checked(function, args, kwargs, example_of(node), given)
         except Exception as error:  # if it is the user's fault, PyTorch will say so in its words
             reason = f"tcompile cannot take these arguments ({error})"
-            raise NeedsPytorch(Kind.FALLBACK, reason) from error
+            raise NeedsPytorch(ObstacleKind.FALLBACK, reason) from error
 
     def _checked(
         self,
@@ -288,12 +289,13 @@ class Interpreter:
             result, state.autocast = function(*args, **kwargs), mode
             made = tensors_in(result)
         if any(x._pending is not None and x._is_tracked and x.is_leaf for x in made):
-            raise NeedsPytorch(Kind.FALLBACK, "it makes a leaf that requires grad")
+            raise NeedsPytorch(ObstacleKind.FALLBACK, "it makes a leaf that requires grad")
         if not examples:
             return result
         if len(made) != len(examples) or not all(map(_agrees, made, examples)):
             ours = ", ".join([repr(x._meta) for x in made]) or "no tensor"
-            raise NeedsPytorch(Kind.FALLBACK, f"tcompile's result ({ours}) is not like PyTorch's")
+            reason = f"tcompile's result ({ours}) is not like PyTorch's"
+            raise NeedsPytorch(ObstacleKind.FALLBACK, reason)
         storages = [x._storage for x in given]
         orders = iter([each.order for each in examples])
 

@@ -22,10 +22,10 @@ from .memory import hand_over
 from .tensors import (
     THEIR_DTYPES,
     copy_in_layout,
-    lender,
     meta_of,
     owner_for,
     tensor_behind,
+    tensor_maker,
     their_device,
 )
 
@@ -208,6 +208,6 @@ def lazy_result(
             block = result()
         storage = Storage(block, block.address)
         hand_over(storage)
-        return lender(meta, offset).over(storage.owner, storage.address())
+        return tensor_maker(meta, offset).over(storage.owner, storage.address())
 
     return LazyTensor(Later(compute), meta, offset)

@@ -22,7 +22,7 @@ _PASS_ON = ("ViewBackward", "UnsafeViewBackward", "PermuteBackward", "AliasBackw
 
 
 @dataclass(eq=False)
-class Run:
+class ProgramRun:
     """One call of a program, and the bytes that were in use as each of its halves began."""
 
     bound: BoundRegion
@@ -42,7 +42,7 @@ class _Buffer:
 
 class Rehearsal:
     def __init__(self, mode: Imagined) -> None:
-        self.mode, self.runs = mode, list[Run]()
+        self.mode, self.runs = mode, list[ProgramRun]()
         self.gradients: dict[Node, _Buffer] = {}  # by the node of each leaf
 
     def call(self, *arguments: Any) -> SegmentCall:
@@ -97,7 +97,7 @@ class _Saved:
     def __init__(
         self,
         ledger: Ledger,
-        run: Run,
+        run: ProgramRun,
         trained: list[int],
         visible: list[torch.UntypedStorage | None],
     ) -> None:
@@ -154,19 +154,21 @@ class _Rehearsed(SegmentCall):
     def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
         mode, region, given = self.rehearsal.mode, bound.region, len(tensors)
         sources = [tensors[place] if place < given else None for place in self._sources]
-        run = Run(bound, [mode.names.get(id(x)) for x in sources], mode.ledger.live)
+        run = ProgramRun(bound, [mode.names.get(id(x)) for x in sources], mode.ledger.live)
         self.rehearsal.runs.append(run)
 
         sizes = [concrete(storage.node.nbytes, bound.symbols) for storage in region.storages]
         counted = dict(enumerate(sizes))
-        for recipe in (x for x in region.recipes if x.number in self._lazy):
+        for computation in (x for x in region.lazy_computations if x.number in self._lazy):
             saved_anyway = {kept.node for kept in region.saved}
-            needs = [x.node for x in recipe.needs if not (x.is_source or x.node in saved_anyway)]
-            counted[recipe.number] = sum(concrete(x.nbytes, bound.symbols) for x in needs)
+            needs = [
+                x.node for x in computation.needs if not (x.is_source or x.node in saved_anyway)
+            ]
+            counted[computation.number] = sum(concrete(x.nbytes, bound.symbols) for x in needs)
         wholes = list(map(mode.memory, sizes, counted.values()))
-        for home, lender in self._roots:
+        for home, maker in self._roots:
             tensors.append(
-                lender.within(tensors[home] if home >= 0 else wholes[~home].view(lender.dtype))
+                maker.within(tensors[home] if home >= 0 else wholes[~home].view(maker.dtype))
             )
         if not region.outputs:
             return True

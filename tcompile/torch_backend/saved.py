@@ -16,7 +16,7 @@ from ..runtime.devices import home_of
 from ..runtime.memory import LARGE
 from .lazy import address_getter
 from .memory import HostMemory
-from .tensors import copy_in_layout, in_layout, lender, meta_of, owner_for, tensor_behind
+from .tensors import copy_in_layout, in_layout, meta_of, owner_for, tensor_behind, tensor_maker
 
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _CHANGED = Storage(None)  # a node that finds this beside a saved value knows that it is stale
@@ -88,14 +88,14 @@ class SavedValues:
         meta, tensor = self._meta(place), tensor_behind(owner)
         if tensor is not None and (address_getter()(tensor), meta_of(tensor)) == (address, meta):
             return tensor
-        return lender(meta).over(owner, address)
+        return tensor_maker(meta).over(owner, address)
 
     def _copy(self, place: int) -> torch.Tensor:
         value, meta = self._tensor(place).detach(), self._meta(place)
         if meta.device is not CPU or meta.numel * meta.dtype.itemsize < LARGE or 0 in meta.strides:
             return copy_in_layout(value, meta)
         block = HostMemory(meta.span_bytes())  # which spares it fresh pages
-        return lender(meta).over(block, block.address).copy_(value)
+        return tensor_maker(meta).over(block, block.address).copy_(value)
 
     def hooks(self, outputs: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """Saved-tensor hooks that keep no values of the first `outputs` tensors, and leave the rest

@@ -25,9 +25,9 @@ from ..machine.options import CompileOptions
 from ..runtime.bounded import BoundedDict
 from ..runtime.counters import counts
 from ..runtime.locks import COMPILING
-from .boundaries import Flow, Split, logits_among, uses_of_visible
+from .boundaries import Flow, NeedsSplit, logits_among, uses_of_visible
 from .call import Outputs, SegmentCall
-from .fallbacks import Kind, NeedsPytorch, Values, announce, run_in_pytorch
+from .fallbacks import NeedsPytorch, ObstacleKind, Values, announce, run_in_pytorch
 from .interpreter import (
     TRANSPARENT,
     GraphTape,
@@ -134,9 +134,8 @@ class Segment:
         counts["fallbacks"] += len(self.nodes)
         if reason not in self._announced:
             self._announced.add(reason)
-            announce(
-                self._function, self.nodes[0], f"a part of {self._function}", reason, Kind.FALLBACK
-            )
+            what = f"a part of {self._function}"
+            announce(self._function, self.nodes[0], what, reason, ObstacleKind.FALLBACK)
 
     def _compile(self, given: list[Any]) -> SegmentCall | None:
         stand_ins: list[Tensor | None] = []
@@ -174,11 +173,11 @@ class Segment:
             if user is not maker:
                 starts.add(user)
             elif subgraph_kind(user) in TRANSPARENT:  # its inside becomes a graph of its own
-                obstacle = NeedsPytorch(Kind.MODE)
+                obstacle = NeedsPytorch(ObstacleKind.MODE)
                 obstacle.node = user
                 raise obstacle
         if starts:
-            raise Split(starts)
+            raise NeedsSplit(starts)
         return logits
 
     def _program_for(self, recording: Recording, given: list[Any]) -> Found | None:

@@ -124,7 +124,7 @@ class _Memory(ctypes.Array):
     owner: Any
 
 
-class Lender:
+class TensorMaker:
     """Makes PyTorch's tensors of one layout over memory that is there already. They are no views."""
 
     __slots__ = ("shape", "strides", "offset", "dtype", "count")
@@ -159,7 +159,7 @@ class Lender:
         return x.detach().as_strided(self.shape, self.strides, start).detach()
 
 
-lender = functools.lru_cache(4096)(Lender)
+tensor_maker = functools.lru_cache(4096)(TensorMaker)
 
 
 def replay_view(x: torch.Tensor, steps: Sequence[ViewStep]) -> torch.Tensor:

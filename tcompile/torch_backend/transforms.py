@@ -47,15 +47,15 @@ def marker_of(node: Node) -> str | None:
     return name if is_known and name[:2] != "__" and str(home).startswith("torch.") else None
 
 
-class Span(NamedTuple):
+class TransformSpan(NamedTuple):
     """Nodes that cannot be in several segments: a transform, and all that use its wrapped tensors."""
 
     nodes: Sequence[Node]
     is_closed: bool  # if not, it reaches beyond the nodes that were searched
 
 
-def spans_of(nodes: Sequence[Node]) -> list[Span]:
-    spans: list[Span] = []
+def spans_of(nodes: Sequence[Node]) -> list[TransformSpan]:
+    spans: list[TransformSpan] = []
     current: list[Node] = []
     depth, awaited = 0, set[Node]()
     for node, following in zip(nodes, [*nodes[1:], None]):
@@ -68,10 +68,11 @@ def spans_of(nodes: Sequence[Node]) -> list[Span]:
         if node.meta["tcompile_is_wrapped"]:
             awaited.update(node.users)
         after = following and marker_of(following)
-        goes_on = after in _HOUSEKEEPING or (marker in _HOUSEKEEPING and after in _OPENING)
-        if following is None or not (depth or awaited or goes_on):
+        # Housekeeping markers belong to the span of the transform beside them.
+        joins_next = after in _HOUSEKEEPING or (marker in _HOUSEKEEPING and after in _OPENING)
+        if following is None or not (depth or awaited or joins_next):
             is_whole = not _OPENING.isdisjoint(map(marker_of, current))
-            spans.append(Span(current, is_whole and not depth and not awaited))
+            spans.append(TransformSpan(current, is_whole and not depth and not awaited))
             current = []
     return spans
 

@@ -26,7 +26,7 @@ class BudgetTooLow(ValueError):
     """No choice of saved values meets the budget."""
 
 
-class Choice(NamedTuple):
+class SavingChoice(NamedTuple):
     saved: list[Node]
     rebuilt: list[
         Node
@@ -39,10 +39,10 @@ def fit_budget(
     sources: Collection[Node],
     completed: Callable[[list[Node]], list[Node]],
     nbytes: Callable[[list[Node]], int],
-    peak: Callable[[Choice], int],
+    peak: Callable[[SavingChoice], int],
     costs: Costs,
     is_strict: bool = True,
-) -> Choice:
+) -> SavingChoice:
     """The first choice of saved values along the chain that meets the budget.
 
     `completed` adds what must be saved beside a choice. On symbolic sizes, this adds a guard.
@@ -52,11 +52,11 @@ def fit_budget(
     scale, limit = fraction.denominator, full * fraction.numerator
     limit = limit if isinstance(budget, float) else budget
 
-    def holds(choice: Choice) -> bool:
+    def holds(choice: SavingChoice) -> bool:
         return hint(nbytes(choice.saved) * scale) <= hint(limit)
 
     # `near` may peak higher than `best` by less than the allocator's rounding. It is a last resort.
-    best = near = Choice(default, [])
+    best = near = SavingChoice(default, [])
     lowest = None
     for saved in _candidates(default, sources, completed, lambda saved: hint(nbytes(saved)), costs):
         if holds(best):
@@ -64,7 +64,7 @@ def fit_budget(
         lowest = peak(best) if lowest is None else lowest
         at_hand = set(saved)
         for rebuilt in [], [x for x in best.saved + best.rebuilt if x not in at_hand]:
-            choice = Choice(saved, rebuilt)
+            choice = SavingChoice(saved, rebuilt)
             own = peak(choice)
             if own <= lowest + max(lowest // 64, LARGE // 4) and not holds(near):
                 near = choice

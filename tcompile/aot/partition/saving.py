@@ -14,7 +14,7 @@ from ...machine.options import CompileOptions
 from ...passes.shortcuts import Shortcuts
 from ...runtime.memo import remembered
 from ...runtime.plan import Plan
-from .budget import Choice, fit_budget
+from .budget import SavingChoice, fit_budget
 from .checkpoints import honour_checkpoints, spans
 from .cut import choose_saved
 from .joint import JointGraph
@@ -51,19 +51,19 @@ class Saving:
         default: list[Node],
         free: Collection[Node],
         completed: Callable[[list[Node]], list[Node]],
-        peak: Callable[[Choice], int],
-    ) -> Choice:
+        peak: Callable[[SavingChoice], int],
+    ) -> SavingChoice:
         """The `default` choice, cut down to the budget. The values in `free` do not count."""
         budget = self._budget
         if budget is None:
-            return Choice(default, [])
+            return SavingChoice(default, [])
         nodes = ancestors([*joint.results, *joint.gradients, *joint.forward, *joint.sources])
         roles = joint.results, joint.gradients, [x for x in nodes if x in free]
 
         def nbytes(saved: list[Node]) -> int:
             return sum(x.nbytes for x in saved if x not in free)
 
-        def known_peak(choice: Choice) -> int:
+        def known_peak(choice: SavingChoice) -> int:
             """`peak`, kept on disk, since every budget goes through the same choices."""
             options = "peak", self._options
             return remembered("partitions", nodes, [*roles, *choice], lambda: peak(choice), options)
@@ -100,7 +100,7 @@ class Saving:
             other = choose_saved(replace(joint, kept_anyway=anyway), self._options)
             cut = min(cut, other, key=lambda saved: sum(map(size_hint, completed(saved))))
 
-        def peak(choice: Choice) -> int:
+        def peak(choice: SavingChoice) -> int:
             saved, symbols = choice.saved, self._context.sizes.values
             private = {n: x for n, x in enumerate(saved) if x not in free and x not in outputs}
             forward = self._plan(extract(sources, [*outputs, *private.values()], writes))
@@ -156,7 +156,7 @@ class Saving:
             saved = [x for x in saved if x not in at_hand and x not in results]
             if starts_backward:
 
-                def peak(choice: Choice, results: list[Node] = results) -> int:
+                def peak(choice: SavingChoice, results: list[Node] = results) -> int:
                     stage = results + choice.saved + choice.rebuilt
                     graph = extract(sources, outputs, writes, stages=[*stages, stage])
                     return self._plan(graph).peak_bytes(self._context.sizes.values)

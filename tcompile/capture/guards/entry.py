@@ -13,7 +13,7 @@ from ...ops.random import Generator
 from ..aliasing import written_input_overlaps
 from ..capture import Capture, Flushed
 from ..differentiate import BackwardAssumption
-from ..effects import TensorSpec
+from ..effects import ResultSpec
 from ..errors import Unguardable
 from . import allowlist
 from .rebuild import Found, Rebuilder, Rebuilders
@@ -37,7 +37,7 @@ class GuardedEntry:
     input_count: int
     made_inputs: list[tuple[int, Callable[[], Tensor]]]  # constants and random keys, by place
     generators: list[Generator]  # for each of those keys
-    specs: list[TensorSpec]  # of the program's outputs
+    specs: list[ResultSpec]  # of the program's outputs
     grads: list[tuple[Rebuilder, Rebuilder]]  # each tensor whose `.grad` is set, and its new one
     result: Rebuilder
     was_used: bool = False

@@ -91,7 +91,7 @@ class LibraryNames:
         return True
 
 
-class Variable(NamedTuple):
+class GuardVariable(NamedTuple):
     name: str
     value: Any  # holding it keeps its id unique
     path: str
@@ -107,8 +107,8 @@ class GuardSource:
         self._origins: list[Origin] = []
         self._roots: list[str] = []
         self._lines: list[str] = []
-        self._variables: dict[int, Variable] = {}
-        self._distinct: list[Variable] = []
+        self._variables: dict[int, GuardVariable] = {}
+        self._distinct: list[GuardVariable] = []
         self._constant_names: dict[int, str] = {}
         self._constants: dict[str, Any] = dict(
             ABSENT=ABSENT, same=_same, cell_value=cell_value, tracking=tracking
@@ -162,7 +162,7 @@ class GuardSource:
         self._origins.append(self.origin)
 
     def _bind(self, expression: str, value: object, path: str, distinct: bool = False) -> str:
-        variable = Variable(f"v{len(self._variables)}", value, path, self.origin)
+        variable = GuardVariable(f"v{len(self._variables)}", value, path, self.origin)
         self._variables[id(value)] = variable
         self._lines.append(f"{variable.name} = {expression}")
         if distinct:

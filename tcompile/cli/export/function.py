@@ -14,7 +14,7 @@ from ...report.joint import Half, JointView
 from ...report.pointers import pointer_names
 from ...runtime.plan import Launch
 from .kernels import Kernels
-from .operators import Operator, Scope, Variable
+from .operators import BufferVariable, Operator, Scope
 from .text import Namer, Spell, commas, indented, laid_out
 
 
@@ -57,8 +57,8 @@ class _Printer:
         self._region, self._operators = function.program.region, list[Operator]()
         self._new = Namer(scope.kernels.taken)
         names = [self._new(value.name) for value in function.joint.forward.inputs]
-        self._inputs = list(map(Variable, names, function.program.fakes))
-        self._kept: list[Variable] = []
+        self._inputs = list(map(BufferVariable, names, function.program.fakes))
+        self._kept: list[BufferVariable] = []
 
     def definitions(self, tuned: str) -> list[str]:
         function, sizes = self._function, ", ".join(["device", *self._scope.sizes])
@@ -81,15 +81,15 @@ class _Printer:
         name: str,
         joint: JointView,
         half: Half,
-        inputs: Sequence[Variable],
+        inputs: Sequence[BufferVariable],
         wanted: dict[int, Tensor],
         written: Sequence[int] = (),
-    ) -> tuple[list[str], list[Variable]]:
+    ) -> tuple[list[str], list[BufferVariable]]:
         """Its lines, and the variable for each of the plan's outputs.
 
         An output that is all of the tensor `wanted` at its place is allocated as that tensor.
         """
-        plan, outputs = half.plan, dict[int, Variable]()
+        plan, outputs = half.plan, dict[int, BufferVariable]()
         for place, slot in enumerate(plan.outputs):
             if slot < plan.inputs or slot in outputs:
                 continue
@@ -101,7 +101,7 @@ class _Printer:
                 and same(fake._meta.numel * fake.dtype.itemsize, plan.sizes[slot - plan.inputs])
                 and not any(same(stride, 0) for stride in fake._meta.strides)
             )
-            outputs[slot] = Variable(
+            outputs[slot] = BufferVariable(
                 self._new(half.output_names[place]), fake if is_whole else None
             )
         pointers = pointer_names(joint)
@@ -109,7 +109,7 @@ class _Printer:
         self._operators.append(operator)
         return operator.call(), [outputs.get(slot) or inputs[slot] for slot in plan.outputs]
 
-    def _as(self, fake: Tensor, buffer: Variable, is_given: bool) -> str:
+    def _as(self, fake: Tensor, buffer: BufferVariable, is_given: bool) -> str:
         """Python for a tensor that lies in a variable's memory."""
         spell, whole = self._scope.spell, buffer.fake
         name = laid_out(buffer.name, whole, spell) if is_given else buffer.name
@@ -182,7 +182,7 @@ class _Printer:
         region, variant, half = self._region, backward.variant, backward.joint.backward
         assert half is not None
         arrivals = {
-            tangent._storage: Variable(grads[n], tangent)
+            tangent._storage: BufferVariable(grads[n], tangent)
             for output, tangent in zip(region.outputs, region.history.tangents)
             for n in backward.arrived
             if self._function.returned[n] is output

@@ -26,7 +26,7 @@ _POINTED = {f"*{d.short}": d for d in dtypes.ALL} | {
 _LONGEST_MESSAGE = 200  # PyTorch's limit for a device-side assertion is 254 bytes
 
 
-class Variable(NamedTuple):
+class BufferVariable(NamedTuple):
     name: str
     fake: Tensor | None = None  # whose shape and strides it has. Without one it is a flat buffer
 
@@ -52,8 +52,8 @@ class Operator:
         scope: Scope,
         half: Half,
         pointers: dict[TritonFunction, dict[str, str]],
-        inputs: Sequence[Variable],
-        outputs: dict[int, Variable],
+        inputs: Sequence[BufferVariable],
+        outputs: dict[int, BufferVariable],
         written: Sequence[int] = (),
     ) -> None:
         self._name, self._scope, self._half, self._pointers = name, scope, half, pointers
@@ -69,7 +69,7 @@ class Operator:
             for (slot, _), dtype in zip(launch.buffers, _buffer_types(launch)):
                 self._types.setdefault(slot, dtype)
 
-    def _groups(self) -> dict[str, list[Variable]]:
+    def _groups(self) -> dict[str, list[BufferVariable]]:
         """The inputs, in named lists.
 
         Tensors are passed in lists, since an operator has at most 64 arguments.
