@@ -39,6 +39,8 @@ class RowType(NamedTuple):
 
 
 class SharedType(NamedTuple):
+    """The type of a value that all rows share: a Python number, or a tensor of one element."""
+
     dtype: DType | None  # None for a Python number
     is_on_gpu: bool  # or else the launch is given its value
 
@@ -93,7 +95,7 @@ def compile_foreach(
 
 
 def _print(graph: Graph, row_type: RowType, size: SymInt) -> tuple[list[Foreach], int]:
-    """The graph's kernels, and the width of a record that has room for their temporaries."""
+    """Generate the graph's kernels. Also gives a record's width, with room for their temporaries."""
     from ..codegen.triton.foreach import generate  # a process with no GPU needs no printer
 
     log("graphs", lambda: str(graph))

@@ -30,7 +30,7 @@ class Need(NamedTuple):
 
 
 class LazyComputation:
-    """How to compute one result. Its kernels are built when the first one is read."""
+    """How to compute one lazy result from what the forward kept. It is compiled on first read."""
 
     def __init__(
         self,
@@ -47,6 +47,7 @@ class LazyComputation:
         self._plans: list[tuple[Callable[..., bool], Executable]] = []  # each after its guards
 
     def bind(self, symbols: Symbols) -> Bound:
+        """The plan for these symbols' values, compiled now if no earlier one's guards hold."""
         with COMPILING:
             plan = next((plan for holds, plan in self._plans if holds(**symbols)), None)
             plan = plan or self._compile(symbols)

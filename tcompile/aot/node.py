@@ -273,9 +273,8 @@ class CompiledNode(Node):
         "complete",
         "dropped",
     )
-    packed_from: dict[
-        int, tuple[int, int]
-    ]  # for each packed value, the id of its storage and its address
+    # For each packed value, the id of its storage and its address.
+    packed_from: dict[int, tuple[int, int]]
 
     def __init__(
         self, bound: BoundRegion, edges: Sequence[Edge | None], buffers: list[BufferRef | None]

@@ -46,7 +46,7 @@ from .symbols import Advice, Row, Symbols
 
 
 class BadValues(Exception):
-    """A graph met a bad index or divisor, and has changed nothing, so eager can take the call over."""
+    """A graph met a bad index or divisor before it changed anything, so eager can take the call over."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error  # the one that eager raises
@@ -92,6 +92,7 @@ def _trace(
     options: CompileOptions,
     advice: Advice | None,
 ) -> _Trace:
+    """Choose the recording's symbols, and replay it on fake tensors, which builds its graph."""
     structure = recording.structure
     context = TracingContext(plans_for_gpu=options.target not in (None, "cpu"))
     if options.serves_ones:
@@ -234,7 +235,7 @@ class Program:
                 mark_up_to_date(tensors[place])
 
     def _eager_error(self, bound: BoundRegion, inputs: list[Tensor]) -> Exception | None:
-        """Run the call eagerly, on copies, for an error with details. A kernel knows only that it failed."""
+        """Run the call eagerly, on copies, to get eager's error. A kernel knows only that it failed."""
         numbers = concrete(tuple(self.symbols.numbers), bound.symbols)
         with suppress(MemoryError), changed_modes(saved_hooks=None), enable_grad():
             copies = list(map(alias, inputs))

@@ -29,6 +29,8 @@ Steps = Sequence[tuple[int, Callable[[InSlot], None]]]  # what to do before whic
 
 
 class Hole(enum.Enum):
+    """Marks the place in a template from which a tensor, an int or a float was taken out."""
+
     TENSOR = enum.auto()
     INT = enum.auto()
     FLOAT = enum.auto()
@@ -232,6 +234,12 @@ class Structure(NamedTuple):
 
 
 class Recording(NamedTuple):
+    """The operator calls of one graph, as a tape noted them. They name tensors by slots.
+
+    `structure` says what was called on what. `numbers` fills its holes for sizes and other numbers,
+    and `origins` has the user's line for each call, where that was noted.
+    """
+
     structure: Structure
     numbers: tuple[Any, ...]  # the inputs', then the calls'
     origins: Sequence[Origin | None] = ()
@@ -240,8 +248,9 @@ class Recording(NamedTuple):
 class Opened(NamedTuple):
     """A structure with a hole for every finite number, even those that `encode` leaves in.
 
-    So recordings have the same one if they differ in a 0, a 1 or a small negative number, or in
-    whether a number is an int or a float.
+    Recordings have the same one if they differ only in a 0, a 1 or a small negative number, or in
+    whether a number is an int or a float. `spelled` has, for each hole, the number that the
+    original structure had there, or None where that had a hole too.
     """
 
     structure: Structure

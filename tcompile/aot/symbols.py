@@ -116,6 +116,10 @@ class Symbols:
         return len(set(self._columns[place])) > 1
 
     def _input(self, layout: Template, place: int, all_sizes: bool) -> int:
+        """Choose symbols for one input's sizes and strides, which start at `place` in a row.
+
+        Gives the place after them.
+        """
         shape: list[tuple[Row, Any]] = []  # each size's values in the rows, and its expression
         for size in layout[1][1:]:
             if size is Hole.INT:
@@ -144,6 +148,7 @@ class Symbols:
         return place + len(holes)
 
     def _arguments(self, places: range, may_guess: bool) -> None:
+        """Choose symbols for the numbers that operators are given, at these places in a row."""
         free = [place for place in places if self._is_free(place, self._advice.freedom)]
         if len(free) > MOST_FREE:
             free = [place for place in free if self._is_free(place, Freedom.CHANGING)]
@@ -175,6 +180,11 @@ class Symbols:
             return (0,) * len(self._rows)
 
     def _number(self, place: int, force: bool = False, may_guess: bool = False) -> None:
+        """Replace the number at `place` by a formula in earlier symbols, or else by a new symbol.
+
+        A number that is equal in all rows stays fixed, except that `force` gives it a symbol, and
+        `may_guess` a formula if one fits.
+        """
         column = self._columns[place]
         varies = self._varies(place)
         kind = NATURAL if self._advice.kinds.get(place) == NATURAL else SIZE
@@ -200,6 +210,11 @@ class Symbols:
             self._free[place] = symbols_in(self._known[key])[0]
 
     def _new_symbol(self, place: int) -> Any:
+        """Make a symbol for the number at `place`, and give the number's expression in it.
+
+        That is a multiple of the symbol for a negative int, and for a size that is cut into equal
+        parts.
+        """
         column = self._columns[place]
         if isinstance(column[-1], float):
             symbol = self._sizes.symbol(column[-1])
@@ -277,6 +292,7 @@ class Symbols:
         return isinstance(size, SymInt) and repr(size) in self.sources and repr(size)[0] == SIZE
 
     def _cuts(self, node: Node) -> Iterator[tuple[int, int]]:
+        """The symbolic sizes that a slice or a reshape cuts into equal parts, each with how many."""
         if node.op is P.Slice and self._is_symbol(size := node.inputs[0].shape[node.dim]):
             _, start, length, step = node.params
             if isinstance(length, SymInt) or length >= SHORTEST_SLICE:

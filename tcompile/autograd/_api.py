@@ -36,6 +36,7 @@ class BackwardRequest(NamedTuple):
 
 
 def checked_endpoints(given: Endpoints, what: str) -> list[Endpoint]:
+    """The tensors and edges in the argument named `what`, as a list. Each must require grad."""
     if isinstance(given, _ENDPOINT):
         endpoints = [given]
     elif type(given) is list or not isinstance(given, Mapping):  # the second test is slow
@@ -149,6 +150,7 @@ def _run(
     retain_graph: bool | None,
     create_graph: bool,
 ) -> Grads:
+    """Run a backward pass, or record it if the thread has a tape that can take it."""
     keep = create_graph if retain_graph is None else retain_graph
     tape = state.tape
     if tape is not None:
@@ -264,6 +266,8 @@ def grad(
 
 
 class _VariableType(type):
+    """Makes `Variable(x)` return a plain tensor, and `isinstance(x, Variable)` hold for any tensor."""
+
     def __call__(cls, data: Tensor, requires_grad: bool = False) -> Tensor:
         if not isinstance(data, Tensor):
             raise TypeError(f"a Variable is made from a tensor, not {type(data).__name__}")

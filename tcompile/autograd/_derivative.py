@@ -106,9 +106,8 @@ class FormulaNode(Node):
     __slots__ = ("plan", "constants")
     is_pointwise: bool
     plan: SavePlan
-    constants: tuple[
-        tuple[int, object], ...
-    ]  # the arguments that are not tensors, and their places
+    # The formulas' arguments that are not tensors, each after its place.
+    constants: tuple[tuple[int, object], ...]
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         values: list[Any] = self.unpack()

@@ -99,6 +99,11 @@ class BackwardPass:
             self.found[node, number] = unhooked.get(number, grads[number])
 
     def run(self, keep: bool, ran: list[Node] | None) -> None:
+        """Run the scheduled nodes, latest first, and send each one's gradients along its edges.
+
+        With `keep`, nodes keep their saved tensors for another backward. Those that run are
+        appended to `ran`, if it is given.
+        """
         inbox, captures, send = self.inbox, self.captures, self.send
         tracer = state.tracer
         for node, wanted in reversed(self.schedule.items()):
@@ -114,9 +119,8 @@ class BackwardPass:
             if captured and not (accumulates or True in wanted):
                 hooks = node.hooks
                 if self.accumulate_grad and hooks is not None and (hooks.before or hooks.after):
-                    run_with_hooks(
-                        node, grads, wanted, True
-                    )  # PyTorch runs it, so its hooks see it
+                    # No result is needed, but PyTorch runs such a node, so its hooks must fire.
+                    run_with_hooks(node, grads, wanted, True)
                 continue
             if ran is not None:
                 ran.append(node)
@@ -130,7 +134,7 @@ class BackwardPass:
             grad, results = None, ()  # a leaf takes its gradient as it is if nothing else holds it
 
     def finish(self) -> None:
-        """Call what waits for the end of the outermost pass, if this is that."""
+        """Run the callbacks in `afterwards`, if this is the outermost pass."""
         if self.depth == 1:
             for callback in self.afterwards:
                 callback()

@@ -20,6 +20,8 @@ ArgumentTangents = dict[Level, list[Tensor | None]]  # for each argument
 
 
 class VmapInfo(NamedTuple):
+    """The `info` that a Function's `vmap` method is given."""
+
     batch_size: int
     randomness: str
 

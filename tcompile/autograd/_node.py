@@ -384,6 +384,11 @@ class SavedTensor:
         self.tensor, self.version = alias(tensor), counter_of(tensor).version
 
     def unpack(self, node: Node, with_history: bool = False) -> Tensor:
+        """The tensor, for `node`'s backward. Raises if it was changed in place after it was saved.
+
+        A saved output gets `node` as its history again if gradients are on, or `with_history` is
+        set.
+        """
         tensor, edge = self.tensor, None
         if tensor is None:
             assert self.packed is not None

@@ -41,6 +41,7 @@ def _pow_exponent(g: Tensor, a: Operand, b: Tensor, out: Tensor) -> Tensor:
 
 
 def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
+    """One operand's gradient in `maximum` or `minimum`: none where it loses, and half where it ties."""
     return (g / 2).where(ties, g)._masked(loses, 0)
 
 
@@ -210,6 +211,8 @@ derivative(
 
 
 class CatBackward(Node):
+    """The node of a cat. It slices the gradient into a part for each piece."""
+
     __slots__ = ("dim", "sizes")
 
     def __init__(self, result: Tensor, pieces: Sequence[Tensor], params: tuple[int]) -> None:

@@ -184,6 +184,7 @@ class _OwnHalves(BackwardPass):
         return found
 
     def _run_first_part_of(self, node: Node) -> None:
+        """Run a node that leads to an input. Its work for weights is put off, if it can be split."""
         grads = self.inbox.pop(node, None) or [None] * len(node.metas)
         wanted, captured = self.schedule[node], self.captures.get(node, ())
         node.arrive(grads, captured)

@@ -16,6 +16,8 @@ from ._tangents import without_history
 
 
 class VariableBackward(Node):
+    """The node of a tensor that `func.grad` or `func.vjp` differentiates by. It passes gradients on."""
+
     __slots__ = ("is_open",)
     is_open: bool  # whether the function that is being differentiated is still running
 

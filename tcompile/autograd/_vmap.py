@@ -94,6 +94,8 @@ def results_of_vmap(results: Sequence[tuple[Tensor, int]], level: Level, size: i
 
 
 class RevealBackward(Node):
+    """The node of a view that reveals a `vmap`'s dimension. It hides that dimension in the gradient."""
+
     __slots__ = ("level",)
 
     def __init__(

@@ -30,6 +30,8 @@ __all__ = [
 
 
 class UnpackedDualTensor(NamedTuple):
+    """What `unpack_dual` returns: a tensor's values, and its tangent or None."""
+
     primal: Tensor
     tangent: Tensor | None
 

@@ -164,6 +164,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward` on the arguments, and give its results `backward` as their derivative."""
         has_setup_context = cls.setup_context is not Function.setup_context
         if has_setup_context or kwargs:
             args = _positional(cls, args, kwargs, has_setup_context)

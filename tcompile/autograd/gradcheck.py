@@ -231,7 +231,10 @@ def _check_forward_mode(
     rtol: float,
     atol: float,
 ) -> None:
-    """`slopes` are by the number of their output."""
+    """Compare forward mode's tangents for input `which` with finite differences.
+
+    `slopes` has those differences, by the number of their output.
+    """
     x = args[which]
     for column, row in enumerate(_rows(directions, x)):
         with dual_numbers() as level:
@@ -261,6 +264,8 @@ def _check_batched(y: Tensor, xs: list[Tensor]) -> None:
 
 
 class _SendsNone(Function):
+    """A Function whose backward returns None, to test what comes before it with a missing gradient."""
+
     @staticmethod
     def forward(ctx: FunctionCtx, y: Tensor) -> Tensor:
         return y.sum()
@@ -271,6 +276,7 @@ class _SendsNone(Function):
 
 
 def _check_nothing_gives_nothing(ys: list[Tensor], xs: list[Tensor], missing_too: bool) -> None:
+    """Check that gradients of zero give zeros, and with `missing_too` that gradients of None do."""
     found = grad(ys, xs, [filled_like(y._meta, 0) for y in ys], True, allow_unused=True)
     if missing_too:
         with enable_grad():

@@ -98,6 +98,8 @@ def increment_version(tensor: Tensor | Iterable[Tensor]) -> None:
 
 
 class _Handles(contextlib.ExitStack):
+    """The handles of several hooks, which `remove()` removes together."""
+
     remove = contextlib.ExitStack.close
 
 

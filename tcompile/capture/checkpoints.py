@@ -183,6 +183,8 @@ def eager_steps(tape: Tape) -> Steps:
 
 
 class _ZerosForUnused(Node):
+    """A node that passes gradients on, with zeros in place of those that are missing."""
+
     __slots__ = ()
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:

@@ -9,6 +9,8 @@ from ..core.state import change_settings, shared
 
 @dataclass(slots=True)
 class Config:
+    """The settings in `tcompile.config`. Assign to an attribute to change one."""
+
     # Whether a sound `autograd.Function` is traced into the graph. If not, each is a graph break.
     capture_autograd_function: bool = True
     # Attribute names, and patterns of them, that a traced `Function.backward` may not read.

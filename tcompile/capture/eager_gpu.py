@@ -196,6 +196,7 @@ class _Compiled(NamedTuple):
 def _compile(
     device: Device, givens: tuple[InputSpec, ...], rows: list[Row], job: _Job
 ) -> _Compiled:
+    """Trace a job's steps on fake tensors with symbolic sizes, and plan its kernels."""
     steps, outputs, written, settings = job
     context, structure = TracingContext(), Structure(givens, (), (), ())
     symbols = Symbols(context.sizes, structure, rows, True)

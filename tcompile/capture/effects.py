@@ -50,9 +50,8 @@ class ResultSpec(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     shares: int | None  # an earlier tensor with the same storage
-    view: (
-        tuple[tuple[ViewStep, ...], bool, ViewMaker | None] | None
-    )  # of `shares`: steps, tracked, locked
+    # If it is a view of `shares`: that `View`'s steps, `tracked` and `locked`.
+    view: tuple[tuple[ViewStep, ...], bool, ViewMaker | None] | None
     counts_with: int | None  # an earlier tensor with the same version
     counts_apart: bool  # from its storage, if there is no such tensor
 
@@ -227,6 +226,7 @@ def _find_effect(
     tensors: Sequence[Tensor],
     numbers: Sequence[float],
 ) -> Effect:
+    """Run one operator on fake tensors, to see what it returns and which arguments it changes."""
     with unobserved(), context.active():
         fakes = {
             id(x): fake_input(context, x._meta, x._requires_grad, x._grad_fn is None, x._flags)

@@ -34,9 +34,8 @@ if TYPE_CHECKING:
 
 Column = Sequence[Tensor]
 Shared = Sequence[float | Tensor]
-Places = tuple[
-    list[int | None], list[int]
-]  # the address of each tensor's storage, and each one's offset
+# The address of each tensor's storage, and each one's offset.
+Places = tuple[list[int | None], list[int]]
 Function = Callable[[Any, list[Tensor], list[Any]], Tensor | None]
 
 _UPLOAD_BYTES = 64 << 10  # CUDA may wait for the stream before a larger copy from pageable memory
@@ -44,6 +43,8 @@ _NUMBER = SharedType(None, False)
 
 
 class ForEachResult(NamedTuple):
+    """What `for_each` has computed, and the rows that it has left to the caller."""
+
     results: list[Tensor]  # for each type of row, what the function gave for each piece
     left: Sequence[int]  # the rows that are still to do, in their order
 
@@ -80,7 +81,7 @@ def for_each(
         return ForEachResult([], range(len(columns[0])))
     cache = {} if anchor is None else _cache_for(anchor)
     key = function, options, len(columns)
-    # They are taken out while in use, so neither another thread nor an error leaves them half changed.
+    # The rows leave the cache while in use, so no other thread or error finds them half changed.
     rows, metas = cache.pop(key, None), [x._meta for x in tensors]
     if rows is None or rows.metas != metas:
         rows = _Rows(metas, len(columns))
@@ -223,9 +224,8 @@ class _Rows:
 class _Loaded(NamedTuple):
     """A program and its table on a GPU. Each stream needs its own, to follow the upload."""
 
-    purpose: tuple[
-        Gpu, int, tuple[SharedType, ...]
-    ]  # the GPU, the stream, and the types of what is shared
+    # What it was loaded for: the GPU, the stream, and the types of the shared values.
+    purpose: tuple[Gpu, int, tuple[SharedType, ...]]
     program: ForeachProgram
     table: np.ndarray  # on the host
     block: Buffer  # the table's memory on the GPU
@@ -248,6 +248,10 @@ class _Table:
     def run(
         self, function: Function, options: Hashable, columns: Sequence[Column], shared: Shared
     ) -> Tensor | None:
+        """Launch the function's kernels on all the rows, after uploading the table if that is needed.
+
+        Gives a tensor with the function's result for each piece, or None if it returns none.
+        """
         gpu = devices.gpu_of(self._type.device)
         stream, loaded = gpu.current.stream, self._loaded
         types, numbers, tensors = _sorted_out(shared, gpu.device)
@@ -321,7 +325,7 @@ def _sorted_out(
 
 
 def _count_writes(column: Column, times: int) -> None:
-    """`count_write` for each, without a call where there is nothing to check and no one to tell."""
+    """Do `count_write` for each tensor, with the common case inlined for speed."""
     for x in column:
         storage = x._storage
         if x._flags or storage.readers:

@@ -122,7 +122,7 @@ class FunctionCall:
     def __init__(
         self, cls: type[Function], values: dict[str, Any], traces: dict[Arrived, BackwardRecording]
     ) -> None:
-        """`values` are the attributes of ctx that are no tensors."""
+        """`values` are the attributes of ctx that are not tensors."""
         self.cls, self.values, self._traces, self._settings = cls, values, traces, _settings()
 
     def still_holds(self) -> bool:

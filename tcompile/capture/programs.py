@@ -142,6 +142,10 @@ class Programs:
             )
 
     def _compile(self, family: _Family, recording: Recording, has_functions: bool) -> Found | None:
+        """Compile a new program for the recording, which also serves earlier rows where it can.
+
+        Gives None past the recompile limit, or where no graph can express it.
+        """
         row = recording.numbers
         if self._count >= config.recompile_limit:
             events.emit("eager", function=self._name, reason="it has reached the recompile limit")

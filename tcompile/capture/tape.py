@@ -108,9 +108,8 @@ class Tape(Recorder):
         self.calls: list[RecordedCall] = []
         self.written: set[int] = set()  # the numbers of the inputs that are changed in place
         self.snapshots: dict[int, BufferRef] = {}  # of inputs that NumPy code could change
-        self.will_require_grad: list[
-            Tensor
-        ] = []  # real tensors that will require grad once the tape has run
+        # Real tensors that will require grad once the tape has run.
+        self.will_require_grad: list[Tensor] = []
         self._givens: list[InputSpec] = []
         self._input_numbers: list[float] = []  # the inputs' sizes and strides
         self._numbers: list[float] = []  # the calls' arguments

@@ -63,9 +63,9 @@ def random_arguments(inputs: Inputs, device: Device) -> list[Any]:
 
 
 class _Step:
-    """Forward and backward. The outputs' gradients are random, so that no work can be skipped.
+    """One forward and backward. The outputs' gradients are random, so that no work can be skipped.
 
-    `library` is tcompile or PyTorch, which are spelt alike.
+    `library` is tcompile or PyTorch, which are spelled alike.
     """
 
     def __init__(self, library: Any, subject: Subject, inputs: Inputs, device: Device) -> None:
@@ -124,7 +124,7 @@ class _Step:
         return [gradient for gradient in found if gradient is not None]
 
     def compiled(self, function: Callable[..., Any], options: Data) -> Any:
-        """Afresh, with the options of our `compile`."""
+        """The function, newly compiled by the library. `options` are those of our `compile`."""
         if self._library.Tensor is Tensor:
             return compile(function, **options)
         from ..torch_backend import backend
@@ -141,7 +141,7 @@ class _Step:
 
 
 def _runs(work: Callable[[], object], seconds: float) -> list[tuple[float, float]]:
-    """The start and the length of each."""
+    """Call `work` repeatedly for about this long. Gives the start and the length of each call."""
     found: list[tuple[float, float]] = []
     end = time.perf_counter() + seconds
     while len(found) < FEWEST_RUNS or (time.perf_counter() < end and len(found) < MOST_RUNS):
@@ -161,6 +161,7 @@ class _Stopwatch:
         self._run, executor.run = executor.run, self._one_by_one
 
     def _one_by_one(self, prepared: Any, pointers: list[int], begin: int, end: int) -> int:
+        """Stand in for the executor's `run`: make the launches singly, and note each one's time."""
         is_plain = self._device is CPU and not self.region.context.sizes.values
         is_plain = is_plain and all(x.kind != "user" for x in self.region.plan.launches)
         if self.inputs is None and is_plain:
@@ -202,7 +203,7 @@ class _Stopwatch:
 
 
 def _difference(got: list[Tensor], wanted: list[Tensor]) -> float:
-    """The largest, relative to each tensor's largest entry. NaNs must match."""
+    """The largest difference between tensors, relative to each one's largest entry. NaNs must match."""
     arrays, others = ([x.detach().cpu().double().numpy() for x in each] for each in (got, wanted))
     scales = [np.abs(b[np.isfinite(b)]).max(initial=0) for b in others]
     # A gradient that should be zero, as a bias's before a norm, is all rounding error.
@@ -286,6 +287,7 @@ def bench(
 def _kernels(
     watches: list[tuple[events.CompilerEvent, _Stopwatch]], since: float
 ) -> tuple[list[Data], list[Any]]:
+    """The report's entry for each timed launch, and the spans for a Chrome trace from `since` on."""
     kernels, spans, numbers = [], [], Counter[str]()
     for event, forward in watches:
         if event.kind != "compile":
@@ -323,6 +325,7 @@ def _kernels(
 
 
 def report(content: Data) -> Iterator[RenderableType]:
+    """The results of `bench` as tables: the whole step, and then each kernel."""
     eager, compiled = content["eager_seconds"], content["compiled_seconds"]
     threads = f", {plural(content['threads'], 'thread')}" if content["device"] == "cpu" else ""
     yield Text.assemble(

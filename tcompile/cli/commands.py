@@ -70,6 +70,7 @@ def _progress(kernels: list[TritonFunction]) -> Iterable[TritonFunction]:
 
 
 def inspect(options: Namespace) -> int:
+    """`tcompile inspect`: compile a function without running it, and print its report or one stage."""
     stage, is_c = options.show, "c" in (options.show, options.backend)
     checked = _checked_options(options, options.target or ("cpu" if is_c else "sm_90"))
     if stage != "summary":
@@ -212,6 +213,7 @@ def trace(options: Namespace) -> int:
 
 
 def bench(options: Namespace) -> int:
+    """`tcompile bench`: time a function, eager and compiled, and print the results."""
     from .bench import bench, report
 
     with _as_usage(ValueError, TypeError, RuntimeError):

@@ -34,6 +34,8 @@ TIMED_STEPS = 7
 
 
 class Block(nn.Module):
+    """One transformer layer: causal self-attention and an MLP, each after a layer norm."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
@@ -56,6 +58,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A small language model, which predicts the next byte of ASCII text."""
+
     def __init__(self) -> None:
         super().__init__()
         self.symbols, self.places = nn.Embedding(SYMBOLS, WIDTH), nn.Embedding(CONTEXT, WIDTH)
@@ -117,6 +121,7 @@ def _show_kernel(console: Console) -> None:
 
 
 def run(steps: int) -> None:
+    """Train the model, time eager against compiled, and show a sample of its text and one kernel."""
     console, (name, corpus), rng = Console(highlight=False), _corpus(), np.random.default_rng(0)
     manual_seed(0)
     model = Transformer()

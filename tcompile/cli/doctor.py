@@ -36,6 +36,8 @@ _COLOURS = {"ok": "green", "absent": "yellow", "broken": "red"}
 
 
 class Finding(NamedTuple):
+    """The result of trying one part of the compiler: "ok", "absent" or "broken", and what to do."""
+
     part: str
     status: str  # "absent" is for what the rest can do without
     detail: str

@@ -36,6 +36,8 @@ MOST_REAL_BYTES = 128 << 20  # a file that makes more than this is loaded withou
 
 
 class Subject(NamedTuple):
+    """The function or module that a command works on, with its name and its file."""
+
     function: Callable[..., Any]
     name: str
     file: str | None
@@ -77,10 +79,12 @@ def load(
 
 
 class _TooLarge(BaseException):
-    pass
+    """Stops a file from loading once its tensors take more than `MOST_REAL_BYTES`."""
 
 
 class _Allowance:
+    """Counts the bytes of the tensors that a file makes, and raises `_TooLarge` past the limit."""
+
     def __init__(self) -> None:
         self._left = MOST_REAL_BYTES
 
@@ -117,7 +121,7 @@ def _load_under_pytorch(where: str, tree: ast.Expression, needs_values: bool) ->
 
 
 def _load_lightly(where: str, tree: ast.Expression) -> Subject | None:
-    """None for a file that is large, and needs its values all the same."""
+    """Load a file, on the meta device if its tensors are large. None if it then needs their values."""
     with suppress(_TooLarge), patch.object(seams, "creating", _Allowance().take_for):
         return _load(where, tree)
     meta = changed_modes(device=META, imagined_gpu=state.imagined_gpu and META)
@@ -175,7 +179,7 @@ def _suggestions(module: types.ModuleType) -> str:
 
 
 def _uncompiled(function: Any) -> Any:
-    """What `compile` was given: the command's own options count, and eager must be eager."""
+    """The function without its `compile`, so that the command's options count and eager is eager."""
     function = getattr(function, "_orig_mod", function)
     code = getattr(
         function.func if isinstance(function, CompiledCallable) else function, "__code__", None

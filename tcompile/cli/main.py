@@ -29,6 +29,8 @@ _INPUTS = """inputs:
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line, and which takes `-1e-3` as a value."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")  # so that -1e-3 is an input
@@ -70,6 +72,7 @@ def _bytes(text: str) -> int:
 
 
 def _add_function(parser: argparse.ArgumentParser, compile_options: bool = True) -> None:
+    """Add the arguments that name a function, its inputs, and how to compile it."""
     add = parser.add_argument
     add(
         "function",
@@ -98,6 +101,7 @@ def _add_function(parser: argparse.ArgumentParser, compile_options: bool = True)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """The parser of all the commands and their options."""
     parser = _Parser(
         prog="tcompile",
         description="An autograd compiler for training.",
@@ -190,6 +194,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command that the arguments name, and give its exit status."""
     options = _parser().parse_args(arguments)
     if hasattr(sys.stdout, "reconfigure") and options.command not in ("run", "trace"):
         sys.stdout.reconfigure(errors="backslashreplace")

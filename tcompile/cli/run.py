@@ -60,7 +60,7 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
 
 
 def _advise(error: BaseException) -> None:
-    """PyTorch's own errors do not say that it was given a tensor or a module of ours."""
+    """Add a note to an error from PyTorch itself, which may have been given a tensor of ours."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if alias.is_installed() and str(frame.f_globals.get("__name__")).startswith("torch."):
         error.add_note(
@@ -95,6 +95,8 @@ def read_torch_as_tcompile(listener: Callable[[str], None] = _note_packages) -> 
 
 
 class _AliasInChild:
+    """Unpickling this makes `import torch` give tcompile in the process that does so."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return read_torch_as_tcompile, (_stay_quiet,)
 

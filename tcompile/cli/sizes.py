@@ -30,6 +30,8 @@ _FAR = (17, 33, 64, 96, 100, 257, 1000, 1024, 4096, 4099, 65536, 1_000_003, 2**2
 
 
 class Probe(NamedTuple):
+    """One dry run of the function, at one choice of the free sizes."""
+
     sizes: Sizes
     run: DryRun
     args: list[Any]
@@ -71,11 +73,13 @@ class _Run(DryRun):
         return result
 
     def results(self) -> list[Any]:
-        """Only a write can tell a view from a copy."""
+        """Each result's rank, and whether it is a view, which matters only if the call writes."""
         return [(rank, is_view and self._has_writes) for rank, is_view in self._results]
 
 
 class Prober:
+    """Dry-runs a function at many sizes, to learn which of them record the same graph."""
+
     def __init__(self, subject: Subject, inputs: Inputs) -> None:
         self.subject, self.inputs = subject, inputs
         self._probes: dict[tuple[int, ...], Probe | None] = {}
@@ -162,7 +166,11 @@ class Prober:
         return list({id(probe): probe for probe in probes}.values())
 
     def _line(self, name: str, sizes: Sizes) -> list[Probe]:
-        """Along one size, from the smallest up: a Python loop over it shows before it is long."""
+        """The probes at many values of one size, with the others fixed.
+
+        They go from the smallest up, so that a Python loop over the size is noticed before it is
+        long.
+        """
         n, found = sizes[name], list[Probe]()
         own = {n, n - 1, n + 1, n // 2, n // 4, 2 * n, 3 * n, 5 * n, 64 * n}
         for value in sorted({*range(1, SMALL + 2), *own, *_FAR, *self._literals()} - {0}):
@@ -196,7 +204,10 @@ class Prober:
 
 
 def _form(run: DryRun) -> tuple[Any, ...]:
-    """With the values of tensors made from Python data, which are no numbers of the recording."""
+    """A key that is equal for runs that differ only in their recordings' numbers.
+
+    It includes the values of tensors made from Python data, which a recording does not hold.
+    """
     numbers: list[Any] = []
     result = None
     with suppress(Unrecordable):
@@ -207,7 +218,10 @@ def _form(run: DryRun) -> tuple[Any, ...]:
 
 
 def with_leading_size_free(subject: Subject, inputs: Inputs) -> Inputs | None:
-    """The first input's leading size, shared with as few of the others as must follow it."""
+    """The inputs with the first one's leading size free, in as few others as must follow it.
+
+    None if the function takes no other leading size.
+    """
     leading: dict[int, list[int]] = {}
     for place, spec in enumerate(inputs.specs):
         if isinstance(spec, TensorSpec) and spec.shape and isinstance(spec.shape[0], int):
@@ -234,9 +248,10 @@ def _groups(places: list[int]) -> Iterator[tuple[int, ...]]:
 def _freest(
     subject: Subject, inputs: Inputs, size: int, groups: Iterable[tuple[int, ...]]
 ) -> Inputs | None:
-    """With a name for the leading size of the first group that can both grow and shrink.
+    """The inputs with a named leading size in the first group for which it can grow and shrink.
 
-    Failing that, of the first that can do either: `gather` takes more rows than it has labels.
+    Failing that, in the first for which it can do either: `gather` takes more rows than it has
+    labels.
     """
     numbered = (f"batch{n}" for n in itertools.count(2))
     name = next(n for n in itertools.chain(["batch"], numbered) if n not in inputs.sizes)
@@ -256,7 +271,10 @@ def _freest(
 
 
 def _with_indices_free(subject: Subject, inputs: Inputs, size: int) -> Inputs:
-    """Labels that only index need not follow the batch, though they will. Each gets its own name."""
+    """Give the leading size of each integer input a name of its own, where the function allows.
+
+    Labels that only index would work at one fixed size, but in use they follow the batch.
+    """
     for place, spec in enumerate(inputs.specs):
         if (
             isinstance(spec, TensorSpec)

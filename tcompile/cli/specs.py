@@ -34,6 +34,8 @@ _SIZE = re.compile(r"(?:([a-zA-Z]\w*)=)?(\d(?:_?\d){0,18})|([a-zA-Z]\w*)", re.A)
 
 
 class TensorSpec(NamedTuple):
+    """A tensor input as the command line describes it, such as `bf16[batch=8,1024]:grad`."""
+
     dtype: dtypes.DType
     shape: tuple[int | str, ...]  # a name stands for a size that is free
     is_trained: bool = False
@@ -54,6 +56,8 @@ class TensorSpec(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """All the inputs of a command, and the values of their named sizes."""
+
     specs: list[Any]  # a TensorSpec, or the Python value itself
     sizes: dict[str, int]  # of the names
     keywords: tuple[str, ...] = ()  # the last specs are given by these
@@ -98,6 +102,7 @@ def _rejoined(words: Sequence[str]) -> Iterator[str]:
 
 
 def _parse(text: str, stated: dict[str, int]) -> Any:
+    """Read one input, as a `TensorSpec` or a Python value. Sizes such as `batch=8` go into `stated`."""
     text = text.strip()
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]

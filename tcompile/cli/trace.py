@@ -26,7 +26,10 @@ from .run import run_script
 
 
 class Trace:
-    """A listener. Its memory grows with what is compiled, and not with the calls."""
+    """Listens to the compiler's events while a script runs, and gathers them for the report.
+
+    Its memory grows with what is compiled, and not with the number of calls.
+    """
 
     def __init__(self, script: str) -> None:
         self._script, self._lock = script, threading.Lock()
@@ -63,7 +66,7 @@ class Trace:
         return self._functions.setdefault(name, {"name": name, **blank})
 
     def run(self, arguments: Sequence[str]) -> int:
-        """The script's exit status."""
+        """Run the script while listening, and give its exit status."""
         with events.listening(self):
             return run_script(self._script, arguments)
 
@@ -150,6 +153,7 @@ def _dynamo_cause(function: str) -> str | None:
 
 
 def report(content: Data) -> Iterator[RenderableType]:
+    """A trace as tables: what was compiled, the graph breaks, and the calls that ran Python."""
     compiles, breaks = content["compiles"], content["breaks"]
     again = sum(entry["kind"] == "recompile" for entry in compiles)
     seconds = duration(sum(entry["seconds"] for entry in compiles))

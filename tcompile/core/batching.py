@@ -118,6 +118,7 @@ def _pointwise(
     *params: Any,
     device: Device | None,
 ) -> Tensor:
+    """The rule of pointwise primitives: line up the operands' hidden dimensions, and broadcast."""
     rank = max([x.ndim for x in operands if isinstance(x, Tensor)])
     if primitive is P.Random and batch_sizes(operands[:1]):
         # Kernels take one key, so the samples' keys move their counters.
@@ -255,6 +256,7 @@ def _as_view(
 def _batched(
     primitive: Primitive, operands: Sequence[Any], params: tuple[Any, ...], device: Device | None
 ) -> Tensor:
+    """Apply a primitive to batched operands by its rule, and give the result as a batched tensor."""
     if primitive is Hide or primitive is Reveal:
         return _moved_between_levels(primitive, operands[0], params)
     sizes = batch_sizes(operands)

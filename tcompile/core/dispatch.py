@@ -139,6 +139,8 @@ class ResultLayout:
 
 
 class _Number(NamedTuple):
+    """Stands for a Python number among the operands that a shape rule is given."""
+
     shape: Shape
     dtype: DType
 

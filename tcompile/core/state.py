@@ -38,9 +38,8 @@ class Transforms(NamedTuple):
     mapped: tuple[Level, ...] = ()
     dual: tuple[Level, ...] = ()  # those whose tangents are being carried forward
     depth: int = 0  # how many in all, with those of `func.grad` and `func.vjp`
-    applied: set[Primitive | Callable[..., Tensor]] | None = (
-        None  # if given, it collects the primitives that run
-    )
+    # If given, it collects the primitives that run.
+    applied: set[Primitive | Callable[..., Tensor]] | None = None
 
 
 class Recorder(Protocol):
@@ -102,6 +101,8 @@ shared = Shared()
 
 
 class _State(threading.local):
+    """The modes of one thread. Its only instance is `state`."""
+
     def __init__(self) -> None:
         self.grad_enabled = True
         self.inference = False
@@ -115,9 +116,8 @@ class _State(threading.local):
         self.transforms: Transforms | None = None
         # For each running `vmap`, its size and its `randomness`. Operators may not read this.
         self.vmaps: dict[Level, tuple[int, str]] = {}
-        self.tangents: WeakSet[Tangents] = (
-            WeakSet()
-        )  # of all real tensors, to clear when a level ends
+        # The tangents of all real tensors, to clear when a level ends.
+        self.tangents: WeakSet[Tangents] = WeakSet()
         self.shared = shared  # under torch.compile, a thread has its own copy for a while
         self.operator: str | None = None  # the outermost one that is running, which names nodes
         self.saved_hooks: SavedHooks | None = None

@@ -86,9 +86,8 @@ class Tensor(TensorMethods):
         _dual: Dual | None  # where its tangents of forward mode are
         # Compiling
         _pending: TapeSlot | None  # where it is on a tape, while it has no values yet
-        _fake_steps: tuple[
-            ViewStep, ...
-        ]  # for a fake: the views from its storage's node to its value
+        # For a fake: the views that lead from its storage's node to its value.
+        _fake_steps: tuple[ViewStep, ...]
 
     __array_priority__ = 1000
 

@@ -23,9 +23,8 @@ from .pointers import named_source, pointer_names
 from .users import users_binary, users_entry
 
 Data = dict[str, Any]
-Tracker = Callable[
-    [list[TritonFunction]], Iterable[TritonFunction]
-]  # wraps slow work, to show progress
+# Wraps the kernels that are about to be built, to show progress.
+Tracker = Callable[[list[TritonFunction]], Iterable[TritonFunction]]
 LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN"}
 FORMAT = 1  # keys may be added; a change of meaning raises this
 
@@ -123,6 +122,7 @@ def library_of(launch: Launch) -> str | None:
 def _kernel(
     launch: Launch, binary: Binary | None, values: list[Value], options: CompileOptions
 ) -> Data:
+    """One launch's entry in a report: what it computes, its traffic, and its estimated time."""
     is_library, library = launch.kind in ("library", "user"), library_of(launch)
     if isinstance(launch.code, LibraryCall):
         options = options.for_routine(launch.code.routine)
@@ -149,6 +149,7 @@ def _kernel(
 
 
 def _saved(joint: JointView) -> list[Data]:
+    """An entry for each value that is saved for the backward, with the reason why."""
     used = set(joint.backward.inputs if joint.backward else joint.kept)
     products = [v for v in joint.values if "backward" in v.halves and v.node.op is P.Matmul]
     multiplied = {_viewed(x) for value in products for x in value.inputs}

@@ -34,11 +34,11 @@ from ..ops.convert import wrap
 
 
 class _Stopped(BaseException):
-    """The function needs a value, and nothing has been computed."""
+    """Ends a dry run where the function needs a tensor's values, since none have been computed."""
 
 
 class RecordedPart(NamedTuple):
-    """What would have been one graph."""
+    """What a dry run has recorded for one graph, with the tensors that it reads and makes."""
 
     recording: Recording
     inputs: list[Tensor]
@@ -145,7 +145,7 @@ def _is_owed_values(tensor: Tensor | None) -> bool:
 
 
 class Options:
-    """A target, the options of `compile`, and what else takes memory, checked."""
+    """The checked options of a report: its target, those of `compile`, and what else takes memory."""
 
     def __init__(
         self,

@@ -20,9 +20,9 @@ from ..ir.sym import concrete
 from ..runtime.plan import Launch, Plan, Symbols
 from .split import in_sequence
 
-MOST_CLAIMS = (
-    8  # launches that list what lies behind one swallowed value. A loop's would all do so.
-)
+# A launch lists the values that a rewrite has replaced, back through their operands. Only this many
+# launches go on past one such value, or else each launch of a loop would list all the earlier work.
+MOST_CLAIMS = 8
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Value:
     node: Node
     inputs: list[Value]
     origin: Origin | None
-    is_constant: bool  # then it is shared by all the lines that use it, and has only the first
+    is_constant: bool  # if so, all lines that use it share it, and `origin` is the first
     halves: set[str] = field(default_factory=set)  # empty for an input
 
     @property
@@ -74,6 +74,8 @@ class _Mark(Site):
 
 @dataclass
 class Half:
+    """The forward or the backward of a `JointView`: its values, and the plan that computes them."""
+
     inputs: list[Value]
     outputs: list[Value]
     writes: dict[int, Value]
@@ -85,11 +87,15 @@ class Half:
 
 
 class Split(NamedTuple):
+    """Where a split backward is divided, and what its first part keeps for the second."""
+
     first_launches: int  # those after them are `finish()`'s
     kept: list[Node]  # between the two parts
 
 
 class JointView:
+    """A region's forward and one backward as reports show them: numbered values, and two plans."""
+
     def __init__(
         self,
         region: Region,
@@ -140,7 +146,7 @@ class JointView:
         names: Sequence[str],
         weights: Collection[int] = (),
     ) -> JointView:
-        """`variant` is the backward for all the inputs' gradients."""
+        """A view with its gradients named. `variant` is the backward for all the inputs' gradients."""
         joint = cls(region, variant, target, names, weights)
         if variant is not None:
             joint.name_gradients(variant)
@@ -163,7 +169,7 @@ class JointView:
         return [self.backward.value_of[node] for node in self.split.kept]
 
     def live_bytes(self, half: Half, symbols: Symbols) -> list[int]:
-        """During each launch. Of the inputs, only those count that go after their last use."""
+        """The bytes in use during each launch. An input counts only if its last use frees it."""
         private = {value for n, value in enumerate(self.kept) if self.region.is_private(n)}
         inputs = enumerate(half.inputs)
         given = {slot: concrete(x.node.nbytes, symbols) for slot, x in inputs if x in private}
@@ -206,6 +212,11 @@ class JointView:
         inputs: list[Value],
         planner: Callable[[], Plan] | None = None,
     ) -> Half:
+        """Number a graph's nodes, plan its kernels, and find the values that each launch computes.
+
+        A node that equals one of the other half gets the same value, which is how recomputation
+        shows.
+        """
         value_of, nodes = dict(zip(graph.inputs, inputs)), graph.nodes()
         origins = [node.origin for node in nodes]
         for node in nodes:
@@ -238,7 +249,10 @@ class JointView:
 
 
 def _computed(launches: Sequence[Launch], within: set[Value]) -> list[list[Value]]:
-    """A value that a rewrite swallowed belongs to the launches that compute its users."""
+    """The values that each launch computes.
+
+    One that a rewrite has replaced belongs to the launches that compute its users.
+    """
     marked = [
         {node.origin.value for node in launch.nodes if isinstance(node.origin, _Mark)}
         for launch in launches

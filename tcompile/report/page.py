@@ -18,6 +18,7 @@ WHOLE_FILE = 400
 
 
 def page(content: Data) -> str:
+    """A report's content as one HTML page, with its data, style and scripts inside."""
     sources: dict[str, int] = {}  # equal layers have equal kernels
 
     def slim(kernel: Data) -> Data:

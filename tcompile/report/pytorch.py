@@ -42,6 +42,10 @@ def report_on_pytorch(
     options: Options,
     track: Tracker | None = iter,
 ) -> tuple[Data, list[JointView]]:
+    """Go through a step under `torch.compile` with no kernel run, and report on it.
+
+    Gives the report's content, and a view of each graph in the order of the calls.
+    """
     from ..torch_backend.dry import DryCompile, leaving_no_trace  # it imports PyTorch
 
     function = getattr(function, "_orig_mod", function)

@@ -27,6 +27,7 @@ KERNEL_STAGES = {
 
 
 def graph_text(joint: JointView, stage: str) -> str:
+    """A graph as Python: the forward alone ("graph"), the "joint" graph, or its "partition"."""
     forward, backward = joint.forward, joint.backward
     results = forward.outputs[: len(joint.region.storages)]
     writes = {forward.inputs[number]: value for number, value in forward.writes.items()}

@@ -129,7 +129,7 @@ def _times(group: Sequence[object]) -> str:
 
 
 def ops(kernel: Data) -> str:
-    """Derivatives get a prime, as in softmax'."""
+    """A kernel's operators, as one short text. Derivatives get a prime, as in softmax'."""
     names = [name.replace(" backward", "'") for name in kernel["ops"]]
     more = [f"+{len(names) - MOST_OPS}"] if len(names) > MOST_OPS else []
     return printable(" ".join(names[:MOST_OPS] + more))
@@ -220,6 +220,7 @@ def summary(content: Data) -> Iterator[RenderableType]:
 
 
 def _graph(graph: Data) -> Iterator[RenderableType]:
+    """One graph's part of the summary: its kernels, what is saved or recomputed, and its rewrites."""
     if graph["symbols"]:
         values = ", ".join(f"{name} = {value}" for name, value in graph["symbols"].items())
         yield Text(f"Sizes are symbolic. The figures are for {values}.")

@@ -19,7 +19,7 @@ _WIDE = 8192  # a row this long is taken to be a vocabulary's
 
 
 class NeedsSplit(BaseException):
-    """A segment must be replaced by several, which begin at these nodes. Nothing of it has run."""
+    """Asks for a segment to be replaced by several, which begin at `starts`. Nothing of it has run."""
 
     def __init__(self, starts: Collection[Node]) -> None:
         self.starts = starts

@@ -167,6 +167,10 @@ class SegmentCall:
         return [build(tensors) for build in self._builders]
 
     def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
+        """Run the program, append its results to `tensors`, and join them to PyTorch's autograd graph.
+
+        Gives False, with nothing done, if an input that it writes to overlaps another.
+        """
         address_of = torch.Tensor.data_ptr if self._written else address_getter()
         held: list[BufferRef] = [(x, address_of(x), None, 0) for x in tensors]
         if self._written:

@@ -160,8 +160,12 @@ def _derivative(
     fake_kwargs: dict[str, Any],
     example: Any,
 ) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule, list[int]]:
-    """A graph from the arguments and results to what is saved, one from the gradients and that to
-    the arguments' gradients, and the places of the results that have none."""
+    """Trace a custom operator's `setup_context` and backward.
+
+    It gives a graph from the arguments and results to what is saved, a graph from the gradients and
+    the saved values to the arguments' gradients, and the places of the results that have no
+    gradient.
+    """
     if definition._backward_fn is None:
         raise NotImplementedError("it has no derivative, and an argument requires grad")
     fakes, examples = _tensors_in(fake_args), _tensors_in(example)
@@ -211,6 +215,8 @@ custom_operator.runs_users_code = True  # type: ignore[attr-defined]
 
 
 class _PytorchCall(OperatorCall):
+    """A call of one of PyTorch's custom operators, on tensors made over a plan's memory."""
+
     def _run_at(
         self, given: Sequence[tuple[int, Meta]], wanted: Sequence[tuple[int, Meta]], numbers: Any
     ) -> None:

@@ -50,6 +50,8 @@ class DryStep(NamedTuple):
 
 
 class _Differentiates(BaseException):
+    """Stops a function that starts a backward itself. It carries that backward's roots."""
+
     def __init__(self, roots: list[torch.Tensor]) -> None:
         self.roots = roots
 
@@ -62,7 +64,7 @@ def _stop_at_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _launching_nothing() -> Iterator[None]:
-    """A Triton kernel that Dynamo leaves out of its graphs only fills tensors, so it is skipped."""
+    """Skip the Triton kernels that Dynamo leaves out of its graphs, and report each as a break."""
 
     @torch.compiler.disable
     def skip(kernel: Any, *args: Any, **kwargs: Any) -> None:
@@ -79,8 +81,11 @@ def _launching_nothing() -> Iterator[None]:
 
 
 class DryCompile:
-    """Use it within `leaving_no_trace`. Dynamo traces only for the first `step`; a later one, with
-    another budget, takes the same graphs."""
+    """A function under `torch.compile` whose steps are gone through with no kernel run.
+
+    Use it within `leaving_no_trace`. Dynamo traces only for the first `step`; a later one, with
+    another budget, takes the same graphs.
+    """
 
     def __init__(
         self,

@@ -20,6 +20,8 @@ _REFUSED = ("data_ptr", "untyped_storage", "_set_grad_enabled", "__set__")
 
 
 class FakeTrace(TorchFunctionMode):
+    """A mode that records the PyTorch functions called in its block as an FX graph."""
+
     def __init__(self, inputs: Sequence[torch.Tensor], outer: FakeTrace | None = None) -> None:
         """It may use the tensors of an `outer` trace too. Those become further inputs, `borrowed`."""
         super().__init__()
@@ -57,6 +59,7 @@ class FakeTrace(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        """Run a function on the fake tensors, and add its node unless it returns only plain values."""
         name = getattr(function, "__name__", "")
         if name in _REFUSED:
             raise NotImplementedError(f"it calls {name}")

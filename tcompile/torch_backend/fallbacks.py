@@ -21,6 +21,8 @@ named: set[str] = set()  # by a warning
 
 
 class ObstacleKind(enum.Enum):
+    """Why a node of Dynamo's graph runs in PyTorch."""
+
     FALLBACK = enum.auto()  # we lack the operator, or this use of it
     BREAK = enum.auto()  # it needs a tensor's values, which no graph has
     MODE = enum.auto()  # it computes no tensor, and PyTorch must see it
@@ -91,7 +93,7 @@ def _run_backward(module: torch.fx.GraphModule, *args: Any) -> Any:
 
 
 class InPyTorch:
-    """A step of a graph: one node that is none of ours."""
+    """A step of a graph that runs one node in PyTorch, and reports a fallback or a break."""
 
     def __init__(self, function: str, node: Node, obstacle: NeedsPytorch) -> None:
         self.nodes, self._function, self._obstacle = [node], function, obstacle

@@ -55,8 +55,10 @@ def grad_modes_of(backward: torch.fx.GraphModule) -> GradModes:
 
 
 class _BackwardTape(StrictTape):
+    """The tape for a Function's backward in Dynamo's graph. It also takes constants of one element."""
+
     def constant(self, tensor: Tensor) -> Tensor:
-        """One number needs no memory that would have to be saved."""
+        """Record a constant of one element as a `full`, which needs no memory. Refuse others."""
         if tensor.numel() != 1:
             return super().constant(tensor)
         return full(tensor.shape, tensor._numpy().item(), dtype=tensor.dtype, device=tensor.device)

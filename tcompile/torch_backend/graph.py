@@ -91,6 +91,12 @@ GraphPiece = Segment | InPyTorch | _Subgraph | _OnStream
 
 
 class CompiledGraph:
+    """The callable that the back end returns to Dynamo for one FX graph.
+
+    It runs a list of steps: segments, which we compile, and between them the nodes that PyTorch
+    runs. Some boundaries show only when a segment is recorded, so a call may split steps further.
+    """
+
     def __init__(self, module: torch.fx.GraphModule, compiler: Compiler) -> None:
         """The module must have been through `annotate`."""
         self._compiler = compiler
@@ -124,6 +130,10 @@ class CompiledGraph:
         obstacles: dict[Node, NeedsPytorch],
         starts: Collection[Node] = (),
     ) -> list[GraphPiece]:
+        """Divide nodes into steps: one for each node in `obstacles`, and segments for those between.
+
+        A new segment also begins at each node in `starts`.
+        """
         obstacles, starts = _around_transforms(nodes, obstacles, starts)
         runs: list[list[Node]] = []
         for node in nodes:
@@ -161,6 +171,7 @@ class CompiledGraph:
         return InPyTorch(self._compiler.function, node, obstacle)
 
     def __call__(self, *args: Any) -> Any:
+        """Run the steps in order. One that turns out to need splitting is replaced by its parts."""
         global _threads_of_pytorch
         if torch.get_num_threads() != _threads_of_pytorch:
             _threads_of_pytorch = torch.get_num_threads()
@@ -173,9 +184,8 @@ class CompiledGraph:
             step = steps[done]
             try:
                 step.run(values)
-            except (
-                NeedsPytorch
-            ) as obstacle:  # found in recording, so nothing of the segment has run
+            except NeedsPytorch as obstacle:
+                # It was found while recording, so nothing of the segment has run.
                 obstacle.__traceback__ = obstacle.__cause__ = None
                 parts = self._split(step.nodes, {obstacle.node: obstacle})
             except NeedsSplit as split:
@@ -192,7 +202,10 @@ class CompiledGraph:
 def _around_transforms(
     nodes: Sequence[Node], obstacles: dict[Node, NeedsPytorch], starts: Collection[Node]
 ) -> tuple[dict[Node, NeedsPytorch], set[Node]]:
-    """A transform lies within one segment, or else PyTorch runs its markers, and so all of it."""
+    """Adjust the obstacles and starts, so that no `torch.func` transform is split between segments.
+
+    If one cannot lie within a segment, PyTorch runs its markers, and so all of it.
+    """
     obstacles, starts = dict(obstacles), set(starts)
     for span, is_closed in spans_of(nodes):
         is_cut = not starts.isdisjoint(span[1:])

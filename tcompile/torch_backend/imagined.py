@@ -85,6 +85,7 @@ class Imagined(Planning):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        """Run an operator on fake twins of its tensors, and count the new memory of its results."""
         if self._is_inside or func is torch.ops.prim.device.default:
             return super().dispatch(func, types, args, kwargs or {})
         if func is not torch.ops.aten.lift_fresh.default:  # which keeps a constant's value

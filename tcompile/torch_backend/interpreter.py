@@ -164,7 +164,7 @@ def _autocast_dtype(kind: str, enabled: bool, dtype: DType | None = None) -> DTy
 
 
 def obstacle_of(node: Node) -> NeedsPytorch | None:
-    """What can be told without running the node."""
+    """Why a node must run in PyTorch, if that can be told without running it."""
     kinds = leaves([example_of(each) for each in (node, *node.all_input_nodes)])
     odd = [kind.what for kind in kinds if isinstance(kind, Odd)]
     if not odd and (marker_of(node) or _function_of(node) is not None):
@@ -183,7 +183,7 @@ def _only_looks(node: Node) -> bool:
 
 
 def _function_of(node: Node) -> Callable[..., Any] | None:
-    """One of ours, or a method of the interpreter."""
+    """What runs a node: one of our functions, a method of `Interpreter`, or None if we have neither."""
     if node.op == "call_method":
         return our_method(node.target)
     if node.op != "call_function" or (node.target is getattr and not is_ours(node.args[1])):
@@ -194,7 +194,7 @@ def _function_of(node: Node) -> Callable[..., Any] | None:
 
 
 class Interpreter:
-    """Use it under `modes_of_pytorch`, with a tape in `state`."""
+    """Records Dynamo's nodes as our operators. It needs `modes_of_pytorch`, and a tape in `state`."""
 
     def __init__(self, tape: GraphTape) -> None:
         self._tape, self._markers = tape, Markers()
@@ -240,6 +240,7 @@ class Interpreter:
             self.flows.append(Flow(outermost, operands, made))
 
     def _value(self, node: Node, values: Values) -> Any:
+        """Run one node with our function for it. Any error becomes `NeedsPytorch`."""
         is_marker = marker_of(node) is not None
         function: Any = self._markers.function_of(node) if is_marker else _function_of(node)
         given: list[Tensor] = []
@@ -277,6 +278,11 @@ class Interpreter:
         example: Any,
         given: list[Tensor],
     ) -> Any:
+        """Call our function, and check its results against the example that Dynamo has for them.
+
+        They are given PyTorch's order in memory. Another dtype, device or shape raises
+        `NeedsPytorch`.
+        """
         result = function(*args, **kwargs)
         if state.lifter is not None:  # the example is for one score, and the result for all
             return result

@@ -26,6 +26,7 @@ def launch_kernel(
     tma_descriptor_metadata: dict[str, Any],
     kwargs: dict[str, Any],
 ) -> None:
+    """Record a launch of a user's Triton kernel, on tensors with the strides that Dynamo saw."""
     if tma_descriptor_metadata:
         raise NotImplementedError("the kernel takes a tensor descriptor")
     nodes = {name: node.kwargs["kwargs"][name] for name in kwargs}

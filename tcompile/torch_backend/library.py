@@ -20,6 +20,8 @@ from .tensors import THEIR_DTYPES
 
 
 class ThroughPytorch:
+    """A provider of cuDNN's calls that makes them through PyTorch's operators."""
+
     def __init__(self, gpu: Gpu) -> None:
         if not torch.backends.cudnn.is_available():
             raise LibraryMissing("this PyTorch was built without cuDNN")

@@ -21,6 +21,8 @@ _use_count = torch._C._storage_Use_Count
 
 
 class _Pool:
+    """Keeps PyTorch's large CPU storages, and hands one out again once nothing else refers to it."""
+
     def __init__(self) -> None:
         # By size, in use or not. Both the sizes and each one's storages are in order of last use.
         self._storages: dict[int, deque[torch.UntypedStorage]] = {}

@@ -31,7 +31,7 @@ _CONSTANTS = {
     **{getattr(torch, each.name): each for each in formats.memory_format},
 }
 _PLAIN = (type(None), type(...), bool, int, float, str, range)
-# Ours would work on the stand-in for a tensor, and PyTorch's own would never know.
+# These read or change PyTorch's own state, so they run there. Ours would see only a stand-in.
 _STATEFUL = frozenset(
     {"requires_grad_", "detach_", "retain_grad", "register_hook", "backward", "grad", "grad_fn"}
     | {"register_post_accumulate_grad_hook", "is_leaf", "_base", "pin_memory", "is_pinned"}
@@ -41,6 +41,7 @@ _STATEFUL = frozenset(
 
 
 def our_function(target: Any) -> Callable[..., Any] | None:
+    """Our function for the target of one of Dynamo's nodes, or None if PyTorch must run it."""
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         target = _binding(target)
         if str(target) in natives.BY_NAME:

@@ -41,6 +41,8 @@ class _Buffer:
 
 
 class Rehearsal:
+    """Follows one training step with no kernel run, and notes each program's call and its memory."""
+
     def __init__(self, mode: Imagined) -> None:
         self.mode, self.runs = mode, list[ProgramRun]()
         self.gradients: dict[Node, _Buffer] = {}  # by the node of each leaf
@@ -113,6 +115,7 @@ class _Saved:
             self._held.append(storage if is_shared else _Buffer(ledger, nbytes))
 
     def backward(self, arrivals: dict[int, _Buffer]) -> list[_Buffer | None]:
+        """Count the memory of the node's backward, and give a buffer or None for each gradient."""
         run, ledger = self._run, self._ledger
         region, symbols = run.bound.region, run.bound.symbols
         arrived = tuple(number in arrivals for number in range(len(region.outputs)))
@@ -149,9 +152,12 @@ class _History(torch.autograd.Function):
 
 
 class _Rehearsed(SegmentCall):
+    """A segment's call that runs no kernel. It makes fake results, and counts their memory."""
+
     rehearsal: Rehearsal
 
     def _compute(self, bound: BoundRegion, tensors: Tensors) -> bool:
+        """Append fake results to `tensors`, with a history that holds what the real call would save."""
         mode, region, given = self.rehearsal.mode, bound.region, len(tensors)
         sources = [tensors[place] if place < given else None for place in self._sources]
         run = ProgramRun(bound, [mode.names.get(id(x)) for x in sources], mode.ledger.live)

@@ -65,6 +65,8 @@ def connect_with_relay(
 
 
 class Logits(torch.autograd.Function):
+    """The node before the logits. It drops their lazy gradient if nothing has read it."""
+
     @staticmethod
     def forward(
         ctx: FunctionCtx, values: list[torch.Tensor], stand_in: torch.Tensor
@@ -88,6 +90,8 @@ class Logits(torch.autograd.Function):
 
 
 class Losses(torch.autograd.Function):
+    """The node between the logits and their losses. It gives the logits a lazy gradient."""
+
     @staticmethod
     def forward(
         ctx: FunctionCtx, values: list[torch.Tensor], logits: torch.Tensor, *_: torch.Tensor
@@ -99,6 +103,10 @@ class Losses(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: FunctionCtx, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        """Pass the losses' gradients on, and give the logits theirs.
+
+        That is computed at once under `create_graph`, or if the backward ends at the logits.
+        """
         if all(grad is None for grad in grads):
             return None, None, *grads
         compiled = ctx.next_functions[1][0]
@@ -125,7 +133,7 @@ class Losses(torch.autograd.Function):
 
 
 def _as_promised(grad: torch.Tensor | None, meta: Meta) -> torch.Tensor:
-    """A lazy gradient has said beforehand that it exists, and how it lies in memory."""
+    """The gradient with the strides of `meta`, or zeros for None, as its lazy tensor has promised."""
     if grad is not None and grad.stride() == meta.strides:
         return grad
     dtype, device = THEIR_DTYPES[meta.dtype], their_device(meta.device)

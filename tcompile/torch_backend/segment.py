@@ -44,7 +44,7 @@ from .tensors import meta_of, oddity
 _is_transformed = torch._C._are_functorch_transforms_active
 _UNSEEN = object()
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
-# Those of the latest segment with these operators on these sizes, for as long as Dynamo keeps it.
+# The programs of the latest segment with given operators and sizes, for as long as Dynamo keeps it.
 _latest_programs: weakref.WeakValueDictionary[Any, Programs] = weakref.WeakValueDictionary()
 
 
@@ -57,10 +57,12 @@ class Compiler:
     traced_sizes: dict[Any, int]
     # The layers of a model are mostly alike, and one program serves them all.
     programs: dict[Any, Found] = field(default_factory=lambda: BoundedDict(REMEMBERED_ROWS))
-    call: Callable[..., SegmentCall] = SegmentCall  # a report's runs no kernel
+    call: Callable[..., SegmentCall] = SegmentCall  # a report passes one that runs no kernel
 
 
 class _Recorded(NamedTuple):
+    """What interpreting a segment's nodes on a tape has left."""
+
     tape: GraphTape
     outputs: Outputs
     grad_enabled: bool  # afterwards
@@ -69,6 +71,12 @@ class _Recorded(NamedTuple):
 
 
 class Segment:
+    """A run of Dynamo's nodes that we compile into one program, with one node in autograd's graph.
+
+    It is recorded once for each signature, which is the inputs' metadata and PyTorch's modes. A
+    later call with that signature goes straight to its `SegmentCall`.
+    """
+
     def __init__(
         self, compiler: Compiler, nodes: Sequence[Node], visible: Collection[Node]
     ) -> None:
@@ -88,6 +96,10 @@ class Segment:
         self.last_uses: Sequence[Node] = ()
 
     def run(self, values: Values) -> None:
+        """Add the segment's results to `values`, after compiling it if the signature is new.
+
+        Where no program can take the call, PyTorch runs the nodes, and that is announced.
+        """
         if _is_transformed() or forward_ad._current_level >= 0:
             return self._run_in_pytorch(values, "it is under torch.func or forward-mode autograd")
         tensors: list[torch.Tensor] = []
@@ -120,7 +132,7 @@ class Segment:
         values.update(zip(self._outputs, results))
 
     def _error_of_pytorch(self, values: Values, ours: Exception) -> Exception:
-        """A kernel knows only that it failed. PyTorch says how, and makes the writes before that."""
+        """Run the nodes in PyTorch, to get its error and the writes before it. Else give `ours`."""
         try:
             for node in self.nodes:
                 run_in_pytorch(node, values)
@@ -163,8 +175,10 @@ class Segment:
     def _check_boundaries(
         self, recorded: _Recorded, stand_ins: list[Tensor | None]
     ) -> Tensor | None:
-        """Raises if the segment would hide a use of a tensor that users can watch. Gives the one
-        such tensor that it may use, if there is one."""
+        """Raise if the segment would hide a use of a tensor that users can watch.
+
+        Logits are the exception, since `relay.py` serves them. It gives those, if there are any.
+        """
         results = tensors_in([recorded.values[node] for node in self._outputs])
         visible = tensors_in([x for node, x in recorded.values.items() if node in self._visible])
         logits = logits_among(visible, recorded.flows, results, tensors_in(stand_ins))
@@ -193,8 +207,11 @@ class Segment:
         return known[key]
 
     def _inherit_programs(self, recording: Recording, given: list[Any]) -> None:
-        """Dynamo makes a new graph for each number that begins to change. One that takes numbers
-        goes on with the programs of the one before, which may well serve it."""
+        """Take over the programs of the latest segment like this one, if this one is given numbers.
+
+        Dynamo makes a new graph for each number that begins to change, and the programs of the
+        graph before may well serve it.
+        """
         examples = [x for x in map(example_of, self._inputs) if isinstance(x, Example) and x.shape]
         sizes = [tuple([n if isinstance(n, int) else None for n in x.shape]) for x in examples]
         operators = [call.operator for call in recording.structure.calls]

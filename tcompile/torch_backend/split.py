@@ -21,6 +21,8 @@ from .tensors import tensor_behind
 
 
 class PytorchHalves:
+    """A split backward on PyTorch's tensors. It implements `Halves` of `autograd/_split.py`."""
+
     def __init__(
         self, outputs: list[Any], grad_outputs: Any, inputs: list[Any], weights: list[Any]
     ) -> None:
@@ -38,6 +40,7 @@ class PytorchHalves:
         return [place for place, edge in targets if edge.node not in self._following]
 
     def run_first(self) -> Grads:
+        """Run PyTorch's engine as far as the inputs, and keep what the second run starts from."""
         divisible = _divisible(self._following)
         urgent, early = self._urgent(divisible)
         waiting = _leading_to(self._following, {edge.node for edge in self._weights}) - urgent

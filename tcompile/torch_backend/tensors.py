@@ -125,7 +125,7 @@ class _Memory(ctypes.Array):
 
 
 class TensorMaker:
-    """Makes PyTorch's tensors of one layout over memory that is there already. They are no views."""
+    """Makes PyTorch's tensors of one layout over existing memory. Autograd sees none as a view."""
 
     __slots__ = ("shape", "strides", "offset", "dtype", "count")
 
@@ -135,6 +135,7 @@ class TensorMaker:
         self.count = meta.numel and offset + meta.span()
 
     def over(self, owner: Any, address: int) -> torch.Tensor:
+        """A tensor over the memory at `address`, which `owner` keeps alive."""
         if type(owner) is HostMemory:
             storage, device = owner.storage, HOST
         elif isinstance(owner, ForeignBlock):  # PyTorch has lent it
@@ -154,12 +155,12 @@ class TensorMaker:
         return flat.as_strided_(self.shape, self.strides, self.offset)
 
     def within(self, x: torch.Tensor) -> torch.Tensor:
-        """Shares the storage and version of `x`, from whose first element the offset counts."""
+        """A tensor that shares the storage and version of `x`. The offset counts from that of `x`."""
         start = x.storage_offset() + self.offset
         return x.detach().as_strided(self.shape, self.strides, start).detach()
 
 
-tensor_maker = functools.lru_cache(4096)(TensorMaker)
+tensor_maker = functools.lru_cache(4096)(TensorMaker)  # a `TensorMaker`, reused for equal layouts
 
 
 def replay_view(x: torch.Tensor, steps: Sequence[ViewStep]) -> torch.Tensor:

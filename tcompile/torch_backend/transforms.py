@@ -55,6 +55,7 @@ class TransformSpan(NamedTuple):
 
 
 def spans_of(nodes: Sequence[Node]) -> list[TransformSpan]:
+    """Find the stretches of these nodes that belong to `torch.func` transforms."""
     spans: list[TransformSpan] = []
     current: list[Node] = []
     depth, awaited = 0, set[Node]()
@@ -78,6 +79,8 @@ def spans_of(nodes: Sequence[Node]) -> list[TransformSpan]:
 
 
 class _Running(NamedTuple):
+    """A transform that a marker has opened, and that none has closed yet."""
+
     level: Level
     grad_enabled: bool  # outside it
     variables: list[Tensor] | None = None  # for `grad` and `vjp`
@@ -148,6 +151,7 @@ class Markers:
         retain_graph: bool = False,
         create_graph: bool = True,
     ) -> tuple[Tensor, ...]:
+        """The backward inside `grad` or `vjp`. An input that the outputs do not use gets zeros."""
         for each in self._running:
             if any(x is inputs[0] for x in each.variables or ()):
                 create_graph = create_graph and each.grad_enabled

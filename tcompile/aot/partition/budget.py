@@ -27,10 +27,11 @@ class BudgetTooLow(ValueError):
 
 
 class SavingChoice(NamedTuple):
+    """One choice of the values that a forward saves for its backward."""
+
     saved: list[Node]
-    rebuilt: list[
-        Node
-    ]  # computed from those before all else, and then used as if they had been saved
+    # The backward computes these first, from `saved`, and then uses them as if they had been saved.
+    rebuilt: list[Node]
 
 
 def fit_budget(
@@ -92,6 +93,7 @@ def _candidates(
     nbytes: Callable[[list[Node]], int],
     costs: Costs,
 ) -> Iterator[list[Node]]:
+    """Ever smaller lists of saved values, at most one for each of `SHARES`."""
     always = {*completed([]), *filter(is_from_custom_op, default)}
     saved = dict.fromkeys(default)
     order = _cheapest_first(
@@ -126,7 +128,7 @@ def _cheapest_first(
         for other in (numbers[x] for x in before if x in numbers):
             neighbours[number].add(other)
             neighbours[other].add(number)
-    joined: dict[int, int] = {}  # each value that is given up, with another in its stretch
+    joined: dict[int, int] = {}  # union-find: each value that is given up, to one in its stretch
 
     def stretches(number: int) -> set[int]:
         found = set()

@@ -71,6 +71,7 @@ def spare_logits(
 
 
 def _repeats(loss: Logits, in_forward: Collection[Node], moves: bool) -> int:
+    """How often the logits would be computed again. With `moves`, the forward has their gradients."""
     if moves:
         return loss.passes - 1
     return 1 + max((loss.pass_of[node] for node in loss.exits if node in in_forward), default=0)
@@ -186,6 +187,8 @@ def _zeros_stay(
 
 
 class _Before:
+    """The nodes made before `age`, and `others`, as a container at which `ancestors` can stop."""
+
     def __init__(self, age: int, others: Collection[Node]) -> None:
         self._age, self._others = age, others
 

@@ -9,6 +9,8 @@ SOURCE, SINK = 0, 1
 
 
 class Network:
+    """A flow network with numbered vertices, of which 0 is `SOURCE` and 1 is `SINK`."""
+
     def __init__(self, vertices: int) -> None:
         self._arcs: list[list[int]] = [[] for _ in range(vertices)]
         self._head: list[int] = []  # arc a ^ 1 is the reverse of arc a

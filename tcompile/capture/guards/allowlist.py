@@ -191,9 +191,8 @@ def parts_of_tritons(value: Any) -> list[str] | None:
         return [name for name in names if hasattr(value, name)]
     if "constexpr" in kinds:
         return ["value"]
-    return (
-        [] if owner.__module__.startswith("triton.language") else None
-    )  # they act only in kernels
+    # The functions of `triton.language` act only inside kernels.
+    return [] if owner.__module__.startswith("triton.language") else None
 
 
 def special_methods_of(function: object) -> list[str]:

@@ -42,6 +42,8 @@ _SEES_INSTRUCTIONS = sys.version_info < (3, 12)
 
 
 class Mentions(NamedTuple):
+    """The names that one code object uses, by where in it they are used."""
+
     certain: dict[int | None, list[Mention]]  # by line
     conditional: dict[int, list[Mention]]  # by offset: those behind a branch within their line
     offsets: dict[int | None, list[int]]  # of each line's conditional ones
@@ -49,7 +51,10 @@ class Mentions(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def mentions_of(code: types.CodeType, file: str) -> Mentions:
-    """`file` tells equal code from two files apart."""
+    """Read the names that the code uses from its bytecode.
+
+    `file` is only a key of the cache, since equal code can come from two files.
+    """
     found = Mentions(defaultdict(list), {}, defaultdict(list))
     instructions: list[dis.Instruction] = []
     prefix = None
@@ -79,6 +84,7 @@ def _with_prefix(instruction: dis.Instruction, prefix: dis.Instruction) -> dis.I
 def _mentions_at(
     code: types.CodeType, instructions: Sequence[dis.Instruction], place: int
 ) -> Iterator[Mention]:
+    """The names that the instruction at `place` uses, with the special methods that it may call."""
     instruction, before = instructions[place], instructions[place - 1]
     opname, name = instruction.opname, instruction.argval
     if opname in _GLOBAL:

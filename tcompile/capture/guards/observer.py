@@ -136,6 +136,7 @@ class Observer:
                     return
 
     def _mention(self, frame: types.FrameType, use: str, name: str) -> None:
+        """Tell the snapshot of a name that is about to be used. Raises if it cannot be guarded."""
         snapshot, is_named = self.snapshot, allowlist.passes_names_on(frame.f_code)
         if is_named:
             use = {"global": "lookup", "string": "attribute"}.get(use, use)

@@ -75,6 +75,7 @@ class Rebuilders:
         return lambda found, outputs: tuple.__new__(kind, [part(found, outputs) for part in parts])
 
     def _of_object(self, value: object, depth: int) -> Rebuilder:
+        """A rebuilder for a container or instance that the call has made, with all that it holds."""
         kind = type(value)
         base: Any = next((b for b in _MUTABLE if isinstance(value, b)), object)
         if (

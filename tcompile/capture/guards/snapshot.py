@@ -203,12 +203,14 @@ class Snapshot(GuardSource):
         self._when(("string", name), visit)
 
     def _release(self, key: Hashable) -> None:
+        """Mark the key as mentioned, and queue the visits that wait for it."""
         if type(key) is tuple and key[0] == "string" and not self.is_wide:
             return self._strings.append(key)  # a string names an attribute only through getattr
         self._mentioned.add(key)
         self._queue += self._waiting.pop(key, ())
 
     def _drain(self) -> None:
+        """Make the queued visits, and those that they queue in turn."""
         refusal: str | None = None
         while self._queue:
             expression, value, path = self._queue.popleft()
@@ -227,6 +229,11 @@ class Snapshot(GuardSource):
             raise Unguardable(f"it can reach more than {MAX_VALUES:,} values")
 
     def _visit(self, expression: str, value: Any, path: str) -> None:
+        """Add the checks for one value, by its type, and queue the values that it leads to.
+
+        `expression` finds the value in the guard, and `path` names it for people. A value that
+        cannot be checked raises `Unguardable`.
+        """
         kind = type(value)
         if not self._uses_numpy and kind is not _Unloaded and allowlist.is_numpys(value):
             self._check_numpy_settings()
@@ -291,6 +298,7 @@ class Snapshot(GuardSource):
         )
 
     def _pure(self, expression: str, value: object, path: str) -> None:
+        """Visit a value that the allowlist calls pure: it must stay the same object."""
         self._identical(expression, value, path)
         self._queue += [(self._constant(x), x, path) for x in allowlist.held_by(value)]
         self.special_methods.update(allowlist.special_methods_of(value))
@@ -301,6 +309,7 @@ class Snapshot(GuardSource):
             self.widen()
 
     def _typed(self, expression: str, value: object, path: str, distinct: bool = False) -> str:
+        """Bind the value to a variable of the guard, and check its type. Gives the variable's name."""
         name, kind = self._bind(expression, value, path, distinct), type(value)
         self._check(f"type({name}) is {self._constant(kind)}", f"{path} is a {kind.__name__}")
         return name
@@ -314,6 +323,7 @@ class Snapshot(GuardSource):
         self._strings_seen([value])
 
     def _tensor(self, expression: str, tensor: Tensor, path: str) -> None:
+        """Visit a tensor: its type, metadata and autograd state are checked, and never its values."""
         if tensor._pending is not None:
             raise Unguardable(f"it stores a tensor in {path}")
         name, meta = self._bind(expression, tensor, path, distinct=True), tensor._meta
@@ -333,6 +343,7 @@ class Snapshot(GuardSource):
             raise Unguardable(f"it uses a NumPy array that shares memory with {path}")
 
     def _array(self, expression: str, array: np.ndarray, path: str) -> None:
+        """Visit a small NumPy array: its elements are checked, and it may share no tensor's memory."""
         if not are_apart([array], self._tensors.values()):
             raise Unguardable(f"it uses {path}, a NumPy array that shares memory with a tensor")
         name = self._typed(expression, array, path, distinct=True)
@@ -345,6 +356,10 @@ class Snapshot(GuardSource):
         self.undo.array(array)
 
     def _function(self, expression: str, function: types.FunctionType, path: str) -> None:
+        """Visit a Python function: it must have the same code and the same dict of globals.
+
+        Its defaults are visited once it is called, and a closure's cell once a line names it.
+        """
         code = function.__code__
         if allowlist.is_unobserved(code):
             if not allowlist.is_trusted(code):
@@ -373,6 +388,7 @@ class Snapshot(GuardSource):
         self._attributes(name, vars(function), path)
 
     def _trusted_function(self, expression: str, function: object, path: str) -> None:
+        """Visit a function whose lines are not observed, and the user's function that it may wrap."""
         innermost = function
         while type(innermost) is types.FunctionType and allowlist.is_trusted(innermost.__code__):
             if "__wrapped__" not in vars(innermost):
@@ -397,6 +413,7 @@ class Snapshot(GuardSource):
                 self._queue.append(visit)
 
     def _module(self, expression: str, module: types.ModuleType, path: str) -> None:
+        """Visit a module: it must be the same object, and its attributes are visited when named."""
         self._identical(self._bind(expression, module, path), module, path)
         scope, library = vars(module), allowlist.is_library(module)
         if module.__name__ in DEFERRED:
@@ -420,6 +437,11 @@ class Snapshot(GuardSource):
                 self._when(name, visit, or_any=True)
 
     def _class(self, cls: type, path: str) -> None:
+        """Visit a class, its bases and its metaclass, each only once.
+
+        A user's class must have the same members' names. A member is visited when a line names it,
+        or at once if Python may call it unnamed, as it does `__add__`.
+        """
         if self.has_reached(cls):
             return
         self._classes[id(cls)] = cls
@@ -475,6 +497,7 @@ class Snapshot(GuardSource):
                     self._when(name, visit, or_any=True)
 
     def _instance(self, expression: str, value: object, path: str) -> None:
+        """Visit an ordinary object: its class, its items if it is a container, and its attributes."""
         kind = type(value)
         name = self._typed(expression, value, path, not isinstance(value, tuple | frozenset))
         ours = allowlist.is_trusted_class(kind) and not isinstance(value, tuple)
@@ -500,6 +523,7 @@ class Snapshot(GuardSource):
         self.undo.slot(member, owner)
 
     def _items(self, name: str, value: Any, path: str) -> None:
+        """Visit all that a container holds: its length, its items or keys, and a mapping's values."""
         if isinstance(value, types.SimpleNamespace):  # its `==` and repr read every attribute
             return self._queue.append((f"{name}.__dict__", vars(value), f"vars({path})"))
         bases = (collections.OrderedDict, *allowlist.CONTAINERS)
@@ -532,6 +556,7 @@ class Snapshot(GuardSource):
     def _each(
         self, name: str, listed: str, items: list[Any], path: str, labels: Iterable[object]
     ) -> None:
+        """Visit each item of the expression `listed`. Many ints and strings are compared at once."""
         self._lines.append(f"{name} = {listed}")
         kinds = tuple(map(type, items))
         if len(items) <= _ONE_BY_ONE or not {*kinds} <= {int, str}:
@@ -552,6 +577,7 @@ class Snapshot(GuardSource):
                 self._release(("string", value))
 
     def _attributes(self, name: str, attributes: dict[str, Any], path: str) -> None:
+        """Check the names in an object's `__dict__`, and have each value visited when it is named."""
         self.undo.container(dict, attributes)
         if not attributes:
             return self._check(f"not {name}.__dict__", f"{path} has no attributes of its own")

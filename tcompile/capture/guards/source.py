@@ -23,7 +23,7 @@ Guard = Callable[..., Any]
 
 
 def _same(a: object, b: object) -> bool:
-    """Tells 1 from 1.0 and 0.0 from -0.0, and takes a NaN to be itself."""
+    """Whether two values are equal in type and value. 0.0 and -0.0 differ, and a NaN equals a NaN."""
     if type(a) is not type(b):
         return False
     return a == b if type(a) in (int, str) else repr(a) == repr(b) and (a == b or a != a)
@@ -92,6 +92,8 @@ class LibraryNames:
 
 
 class GuardVariable(NamedTuple):
+    """A local variable of the guard, with the object that it stood for in the observed call."""
+
     name: str
     value: Any  # holding it keeps its id unique
     path: str

@@ -19,6 +19,8 @@ from .text import Namer, Spell, commas, indented, laid_out
 
 
 class Backward(NamedTuple):
+    """One backward of an exported Function, for one choice of the results that have gradients."""
+
     arrived: list[int]  # the places, among the Function's results, of those that have gradients
     variant: Variant
     joint: JointView
@@ -52,6 +54,8 @@ class Function(NamedTuple):
 
 
 class _Printer:
+    """Prints one Function's class, and the operators that its `forward` and `backward` call."""
+
     def __init__(self, function: Function, suffix: str, scope: Scope) -> None:
         self._function, self._suffix, self._scope = function, suffix, scope
         self._region, self._operators = function.program.region, list[Operator]()
@@ -85,7 +89,7 @@ class _Printer:
         wanted: dict[int, Tensor],
         written: Sequence[int] = (),
     ) -> tuple[list[str], list[BufferVariable]]:
-        """Its lines, and the variable for each of the plan's outputs.
+        """Add an operator for a half's plan. Gives the lines that call it, and its outputs' variables.
 
         An output that is all of the tensor `wanted` at its place is allocated as that tensor.
         """
@@ -121,6 +125,7 @@ class _Printer:
         return f"_view({name}, {spell(fake._meta.shape)}, {spell(fake._meta.strides)}{offset})"
 
     def _forward(self) -> Iterator[str]:
+        """The lines of `forward`: call its operator, save what the backwards read, and return."""
         function, region, joint = self._function, self._region, self._function.joint
         alone = {fake._storage: fake for fake in function.returned if function.is_alone(fake)}
         lines, outputs = self._call(
@@ -159,7 +164,10 @@ class _Printer:
         return list(dict.fromkeys(self._kept[place].name for place in places))
 
     def _backward(self, grads: list[str]) -> Iterator[str]:
-        """A missing gradient is not taken as zeros, which times an infinity would be NaN."""
+        """The lines of `backward`: call the operators for the gradients that have arrived.
+
+        A missing gradient is not taken as zeros, which times an infinity would be NaN.
+        """
         whole, *parts = self._function.backwards
         nothing = f"(None,) * {1 + len(self._inputs)}"
         if saved := self._saved():
@@ -178,7 +186,7 @@ class _Printer:
         yield "return tuple(map(_total, *parts))" if parts else f"return {nothing}"
 
     def _gradients(self, name: str, backward: Backward, grads: list[str]) -> list[str]:
-        """Statements, and last the gradients of the Function's arguments."""
+        """The lines that call one backward, and last an expression for the arguments' gradients."""
         region, variant, half = self._region, backward.variant, backward.joint.backward
         assert half is not None
         arrivals = {

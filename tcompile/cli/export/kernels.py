@@ -21,10 +21,11 @@ from .text import Spell
 
 
 class Defined(NamedTuple):
+    """A kernel that has been added to the file: its name there, and what a launch of it needs."""
+
     name: str
-    scalars: tuple[
-        Any, ...
-    ]  # as a launch's. They, and the conditions, may mention the tile's sides
+    # As in a `Launch`. These, and the conditions, may mention the tile's sides.
+    scalars: tuple[Any, ...]
     conditions: list[str]
     held: int | None = None  # the length of a row, if the tile must be as wide as that
     # For a kernel with tensor descriptors: the places of the arguments that must be multiples of
@@ -38,6 +39,8 @@ def _options(code: TritonFunction) -> dict[str, int]:
 
 
 class Kernels:
+    """Collects the exported file's Triton kernels, with their helpers, imports and tiles."""
+
     def __init__(self, target: str, reserved: set[str]) -> None:
         self._target, self.taken = target, set(reserved)
         self.imports = dict.fromkeys(["import torch", "import triton"])
@@ -46,7 +49,7 @@ class Kernels:
         self._names: dict[tuple[str, str], str] = {}  # by a definition's code, and its tile
 
     def add(self, launch: Launch, names: dict[str, str], sizes: SizeEnv, spell: Spell) -> Defined:
-        """The alternative that fits the target. `names` are for its pointers."""
+        """Add a launch's kernel, in the form that fits the target. `names` are for its pointers."""
         if not isinstance(launch.code, TritonFunction) or launch.reprint is None:
             raise UsageError(f"{launch.name} has no Triton kernel, so it cannot be exported")
         choice, pointers = self._choice(launch.code), pointer_arguments(names)
@@ -100,7 +103,7 @@ class Kernels:
         return names[kernel]
 
     def _define(self, text: str, own: str, tile: dict[str, int] | None) -> str:
-        """A helper has no tile."""
+        """Add a function's source unless it is there, and give its name. A helper's `tile` is None."""
         key = toolchain.without_comments(text), repr(tile)
         if key not in self._names:
             name = own if tile is None else f"{own}_{len(self.tiles)}"

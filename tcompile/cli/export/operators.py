@@ -27,6 +27,8 @@ _LONGEST_MESSAGE = 200  # PyTorch's limit for a device-side assertion is 254 byt
 
 
 class BufferVariable(NamedTuple):
+    """A variable of the exported code that holds one of a plan's buffers."""
+
     name: str
     fake: Tensor | None = None  # whose shape and strides it has. Without one it is a flat buffer
 
@@ -175,6 +177,7 @@ class Operator:
         return f"_at({self._names[slot]}, torch.{dtype.name}{further})"
 
     def _launch(self, launch: Launch) -> Iterator[str]:
+        """The lines that launch one Triton kernel, which is added to the file."""
         scope = self._scope
         names = (
             self._pointers.get(launch.code, {}) if isinstance(launch.code, TritonFunction) else {}

@@ -53,7 +53,7 @@ _LOCALS = re.compile(r"_.*|weights|inf|nan|(s|f|y|in)\d+|.*_\d+|.*BLOCK_.*|libra
 
 
 class _Code(str):
-    """Shows as itself inside a container's `repr`."""
+    """Source text, which `repr` shows without quotes."""
 
     __repr__ = str.__str__
 
@@ -86,6 +86,8 @@ class _Case(NamedTuple):
 
 
 class Export:
+    """Writes a function as a standalone file of Triton kernels. `source()` gives its text."""
+
     def __init__(self, subject: Subject, inputs: Inputs, options: Options, name: str) -> None:
         if not name.isidentifier() or keyword.iskeyword(name):
             raise UsageError(f"{name!r} cannot be a function's name; choose one with --name")
@@ -142,7 +144,10 @@ class Export:
             raise UsageError(f"{name} sets .grad itself; export the function that gives the loss")
 
     def _cover(self, family: Family) -> list[_Case]:
-        """Kernels hold for a range of sizes. One case for all the probes, or else several."""
+        """Choose cases that between them serve the family's probes: one if possible, or else several.
+
+        A case's kernels hold only for a range of sizes.
+        """
         self._refuse_the_impossible(family.probes[0])
         limit = max(LARGEST_COVERED, *self._inputs.sizes.values(), 0)
         first = self._case(family, family.probes[0])
@@ -207,6 +212,7 @@ class Export:
         return {self._sizes[name]: value for name, value in probe.sizes.items()}
 
     def _case(self, family: Family, probe: Probe) -> _Case:
+        """Compile the family at one probe's sizes, and find the conditions under which that holds."""
         part, name = probe.run.parts[0], self._subject.name
         program = self._options.compile(part, [p.recording for p in family.probes])
         if program is None:
@@ -242,7 +248,10 @@ class Export:
     def _backwards(
         self, program: Program, returned: list[Tensor], names: list[str]
     ) -> tuple[list[Backward], list[str]]:
-        """One for gradients of all results and, if there are several, one for each. And their guards."""
+        """The backwards to export, and the guards that they add.
+
+        One is for gradients of all results. If there are several results, each has its own too.
+        """
         region, backwards, guards = program.region, [], []
         trained = [n for n, y in enumerate(returned) if any(x is y for x in region.outputs)]
         choices = [trained] if trained else []
@@ -268,6 +277,7 @@ class Export:
             self._add_function(case, formulas.simplified(conditions + case.conditions))
 
     def _add_function(self, case: _Case, conditions: list[str]) -> None:
+        """Add a case's Function, and the public function's branch that calls it."""
         suffix, probe, function = str(len(self._cases) or ""), case.probe, case.function
         free = list(self._sizes.values())
         tuned = ", ".join(f"{own}={n}" for own, n in self._point(probe).items())
@@ -381,6 +391,7 @@ class Export:
         return f"def {self._name}({parameters}):\n{indented(lines, 1)}"
 
     def _assembled(self) -> str:
+        """The whole file: imports and settings, the public function, Functions, kernels and helpers."""
         target, origin = self._options.target, os.path.basename(self._subject.file or "a module")
         options = {"enable_fp_fusion": False}
         options |= {} if target.startswith("gfx") else {"enable_reflect_ftz": False}
@@ -388,7 +399,7 @@ class Export:
         if "libdevice." in without_comments("\n".join(rest)):
             rest.append("if _INTERPRETED:\n    libdevice = _Libdevice()")
         public = self._public_function()
-        # The one statement comes last, after the class that it makes.
+        # The `if _INTERPRETED:` statement goes last, since it uses a helper's class.
         rest = [*rest, *helpers_for(without_comments("\n".join([public, *rest])))]
         rest.sort(key=lambda text: text.startswith("if "))
         if self._name in _outer_names("\n".join(rest)):
@@ -428,7 +439,7 @@ def _guards_on_widths(function: Function) -> list[str]:
 
 
 def _pins_to_one(family: Family, names: list[str]) -> bool:
-    """Whether these sizes being 1 is all that is special about it."""
+    """Whether the family pins only sizes among `names`, and pins them to 1."""
     return all(name in names and n == 1 for name, n in family.pinned.items())
 
 
