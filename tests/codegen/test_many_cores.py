@@ -7,8 +7,15 @@ from support import assert_same, normal, sampled
 import tcompile
 from tcompile.codegen import backends, planner
 from tcompile.ir.sym import ceil_div
+from tcompile.machine.processor import Processor
 
 CORES = 64
+PROCESSORS = {
+    "avx2": Processor(),
+    "avx512": Processor(vector_bytes=64, registers=32, second_cache=1 << 20),
+    "avx512 with a large cache": Processor(vector_bytes=64, registers=32, second_cache=2 << 20),
+    "neon": Processor(vector_bytes=16, registers=32, second_cache=1 << 20),
+}
 
 
 def conv(**options):
@@ -76,8 +83,10 @@ def busy_share(launch):
     return units / (CORES * grain * ceil_div(ceil_div(units, grain), CORES))
 
 
+@pytest.mark.parametrize("processor", PROCESSORS)
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_large_launches_keep_the_threads_busy(name, launches):
+def test_large_launches_keep_the_threads_busy(name, processor, launches, monkeypatch):
+    monkeypatch.setattr(backends, "this_processor", lambda: PROCESSORS[processor])
     fn, *shapes = PROGRAMS[name]
     args = [tcompile.empty(shape, device="meta", requires_grad=True) for shape in shapes]
     tcompile.explain(lambda *args: fn(tcompile, *args), *args, target="cpu")

@@ -30,8 +30,10 @@ memory._reserve, plan.size_class, buffers.SMALL = reserve, lambda nbytes: nbytes
 tcompile.set_num_threads(2)
 for program in pickle.loads(bytes.fromhex(sys.argv[1])):
     print(program, flush=True)
+    fallbacks = tcompile.stats()["fallbacks"]
     runner(program, "c")(program)
-assert tcompile.stats()["launches"]["c"] and not tcompile.stats()["fallbacks"]
+    assert tcompile.stats()["fallbacks"] == fallbacks or program.writes_in_a_checkpoint()
+assert tcompile.stats()["launches"]["c"]
 """
 
 

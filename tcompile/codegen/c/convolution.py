@@ -191,8 +191,19 @@ class _Problem:
                 self._cut_columns(self.column_block // 2)
             elif self.is_weight and self.channel_block > 8:
                 self.channel_block = ceil_div(self.channel_block, 2)
+            elif not self.is_weight and self._busy_share() < 3 / 4 and self._can_shrink_boxes():
+                self._cut_boxes(self._in_a_box() * 3 // 4)  # small boxes are slow, so this is last
             else:
                 return
+
+    def _busy_share(self) -> float:
+        """The share of the threads' time that is spent working, if all units take equally long."""
+        units = hint(self.units())
+        return units / (ceil_div(units, self.threads) * self.threads)
+
+    def _can_shrink_boxes(self) -> bool:
+        smaller = _boxed(self.axes, self._in_a_box() * 3 // 4)
+        return math.prod(axis.box for axis in smaller) >= FEWEST_POSITIONS
 
     def _positions(self) -> int:
         return math.prod(axis.positions for axis in self.axes)
