@@ -155,7 +155,7 @@ class DownloadingStorage(Storage):
         return super().address()
 
 
-_OWNER = vars(Storage)["owner"]  # the slot that `Unread.owner` hides
+_OWNER = vars(Storage)["owner"]  # the slot that `LazyStorage.owner` hides
 
 
 class LazyStorage(Storage):

@@ -118,8 +118,12 @@ def _tracked(
     training: bool,
     momentum: float | Tensor,
     eps: float,
+    raises_versions: bool = False,
 ) -> Tensor:
-    """Standardised by its own statistics, which the running ones then follow; or by those."""
+    """Standardised by its own statistics, which the running ones then follow; or by those.
+
+    In PyTorch an instance norm raises the running statistics' versions, and a batch norm does not.
+    """
     if (running_mean is None) != (running_var is None):
         raise ValueError("running_mean and running_var must be given together")
     if not training:
@@ -137,7 +141,8 @@ def _tracked(
         for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             _by_channel(x, running)
             old = cast(running.data, running.dtype.wide)
-            running.data.copy_((1 - momentum) * old + momentum * new.mean(0).flatten())
+            written = running.detach() if raises_versions else running.data
+            written.copy_((1 - momentum) * old + momentum * new.mean(0).flatten())
     return _standardize(x, dims, eps)
 
 
@@ -174,7 +179,9 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     x, dims = widened(input, "instance_norm"), tuple(range(2, input.ndim))
-    unit = _tracked(x, dims, running_mean, running_var, use_input_stats, momentum, eps)
+    unit = _tracked(
+        x, dims, running_mean, running_var, use_input_stats, momentum, eps, raises_versions=True
+    )
     return _channel_affine(unit, weight, bias, input.dtype)
 
 

@@ -123,7 +123,10 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, torch.Tensor], *_: object) -> torch.Tensor:
-        return parts["contents"]
+        stand_in = parts["contents"]
+        # Dynamo takes the stand-in of a view apart once more, for tensors that the view depends on.
+        stand_in.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+        return stand_in
 
     def __repr__(self, *, tensor_contents: str | None = None) -> str:
         return torch.Tensor.__repr__(self.view_as(self), tensor_contents=tensor_contents)

@@ -189,6 +189,14 @@ def unusual_indices(xp):
     return [(list(loader), len(iter(loader))) for loader in loaders]
 
 
+def versions_of_running_statistics(xp):
+    norms = xp.nn.BatchNorm1d(3), xp.nn.InstanceNorm1d(3, track_running_stats=True)
+    before = [norm.running_var._version for norm in norms]
+    for norm in norms:
+        norm(normal(xp, 2, 3, 4))
+    return [norm.running_var._version > version for norm, version in zip(norms, before)]
+
+
 def resized_bytes(xp):
     image = (normal(xp, 1, 2, 4, 6).sigmoid() * 255).to(xp.uint8)
     return xp.nn.functional.interpolate(image, scale_factor=2, mode="bilinear")
@@ -205,6 +213,7 @@ def resized_bytes(xp):
         padded_inference,
         damaged_samples,
         unusual_indices,
+        versions_of_running_statistics,
         resized_bytes,
     ],
 )

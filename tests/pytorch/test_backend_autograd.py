@@ -342,6 +342,9 @@ WRITES = {
     "as running statistics": lambda x, y: torch.batch_norm(
         y.expand(2, 3), None, None, x.detach(), torch.ones(3), True, 0.1, 1e-5, False
     ),
+    "as an instance norm's statistics": lambda x, y: torch.nn.functional.instance_norm(
+        y.outer(y)[None], x.detach(), torch.ones(3)
+    ),
 }
 
 

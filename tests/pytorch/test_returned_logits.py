@@ -74,6 +74,10 @@ def a_view(F, x, w, b, y):
     return F.cross_entropy(logits.flatten(0, 1), y.flatten()), logits
 
 
+def beside(F, x, w, b, y):
+    return x.square().mean(), (x @ w.T).transpose(0, 1)
+
+
 def operands(xp, length=11):
     shapes = (2, length, WIDTH), (VOCAB, WIDTH), (VOCAB,)
     labels = np.random.default_rng(0).integers(VOCAB, size=(2, length))
@@ -214,14 +218,29 @@ def test_the_loss_is_chunked(xp, is_lazy, target, model, chunked):
 
 @ENGINES
 def test_a_lazy_result_that_is_a_view(xp, chunked):
-    def beside(F, x, w, b, y):
-        return x.square().mean(), (x @ w.T).transpose(0, 1)
-
     function = compiled(xp, beside, True)
     for use in (backward, logits_alone, hooked_and_overwritten, after_the_optimizer):
         assert_same(outcome(xp, function, use), outcome(torch, beside, use), 2e-5)
     _, result = function(xp.nn.functional, *operands(xp))
     assert xp is tc or not result.later.is_computed
+
+
+@pytest.mark.parametrize(
+    "reader", sampled([backend, "eager", "aot_eager"], 3, lambda x: getattr(x, "__name__", x))
+)
+@pytest.mark.parametrize("dynamic", sampled([False, True], 2))
+@pytest.mark.parametrize("model", [plain, a_view, beside], ids=name)
+def test_another_compiled_function_reads_a_lazy_result(model, dynamic, reader, chunked):
+    def read(xp, loss, logits, leaves):
+        (loss + penalty(logits) + penalty(logits[1:])).backward()
+
+    def penalty(logits):
+        return logits.square().mean()
+
+    expected = outcome(torch, model, read)
+    torch.compiler.reset()
+    penalty = torch.compile(penalty, backend=reader, dynamic=dynamic)
+    assert_same(outcome(torch, compiled(torch, model, True), read), expected, 2e-5)
 
 
 @pytest.mark.parametrize("use", [backward, hook_that_changes, second_derivative], ids=name)
