@@ -9,12 +9,13 @@ and only that is saved:
     out           the result
     a_shape, ...  an operand's shape, strides or batch, without its values
     rest          the operands after those that have formulas
-    params        the parameters
+    dim, ...      a parameter, by the name that the primitive or the decorated function gives it
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +37,8 @@ from ._node import (
 
 Formula = Callable[..., Tensor]
 _SCALINGS = ("MulBackward0", "DivBackward0")
-_PLACES = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -2, "params": -1}
+_RESULT, _PARAMETERS = -2, -1  # places in `(*operands, result, params)`
+_PLACES = {"a": 0, "b": 1, "c": 2, "d": 3, "out": _RESULT}
 
 
 def in_float32(formula: Formula) -> Formula:
@@ -59,25 +61,41 @@ def in_float32(formula: Formula) -> Formula:
     return choosing
 
 
+def _argument_names(function: Callable[..., Tensor]) -> tuple[str, ...]:
+    code = inspect.unwrap(function).__code__
+    return code.co_varnames[: code.co_argcount]
+
+
 def _uses(formula: Formula) -> tuple[str, ...]:
     """The names of its arguments after `g`."""
-    code = getattr(formula, "__wrapped__", formula).__code__
-    return code.co_varnames[1 : code.co_argcount]
+    return _argument_names(formula)[1:]
+
+
+def _source(name: str, parameters: Sequence[str]) -> tuple[int, Any]:
+    """Where a formula's argument is found: a place, and a part of what is there.
+
+    The part is a parameter's number, an attribute of an operand's metadata, or "" for the whole.
+    """
+    if name in parameters:
+        return _PARAMETERS, parameters.index(name)
+    operand, _, attribute = name.partition("_")
+    if operand not in _PLACES:
+        raise TypeError(
+            f"a derivative's formula takes {name!r}, which is no operand, "
+            f"and none of the parameters {list(parameters)}"
+        )
+    return _PLACES[operand], attribute
 
 
 class SavePlan:
     """What to save, and how to call the formulas, for one choice of operands that require grad."""
 
-    def __init__(self, formulas: Sequence[Formula | None]) -> None:
+    def __init__(self, formulas: Sequence[Formula | None], parameters: Sequence[str]) -> None:
         uses = [_uses(f) if f else () for f in formulas]
         mentioned = {name for used in uses for name in used} - {"rest"}
         # The order in which PyTorch shows them to a pack hook.
         names = sorted(mentioned, key=lambda name: (name != "out", name), reverse=True)
-        # Each is a place in `(*operands, result, params)`, and an attribute of its metadata or "".
-        self.sources = [
-            (_PLACES[name], "") if name in _PLACES else (_PLACES[name[0]], name[2:])
-            for name in names
-        ]
+        self.sources = [_source(name, parameters) for name in names]
         self.saves_rest = any("rest" in used for used in uses)
         places: dict[str, Any] = {name: place for place, name in enumerate(names)}
         places["rest"] = slice(len(names), None)
@@ -88,16 +106,20 @@ class Derivative:
     """The formulas of one primitive, and the class of its nodes."""
 
     def __init__(
-        self, name: str, formulas: Sequence[Formula | None], is_pointwise: bool = False
+        self,
+        name: str,
+        formulas: Sequence[Formula | None],
+        parameters: Sequence[str],
+        is_pointwise: bool = False,
     ) -> None:
-        self.formulas = formulas
+        self.formulas, self.parameters = formulas, parameters
         members = {"__slots__": (), "is_pointwise": is_pointwise}
         self.node_type = type(node_name(name), (FormulaNode,), members)
         self.plans: dict[int, SavePlan] = {}  # by a mask of the operands that require grad
 
     def plan(self, mask: int) -> SavePlan:
         needed = [f if mask >> place & 1 else None for place, f in enumerate(self.formulas)]
-        return self.plans.setdefault(mask, SavePlan(needed))
+        return self.plans.setdefault(mask, SavePlan(needed, self.parameters))
 
 
 class FormulaNode(Node):
@@ -181,7 +203,9 @@ _RECORDERS: dict[Differentiable, Callable[..., Node]] = {}
 
 def derivative(primitive: Primitive, *formulas: Formula | None) -> None:
     """Declare a primitive's derivative: a formula for each operand, or None if it has none."""
-    _DERIVATIVES[primitive] = Derivative(primitive.name, formulas, primitive.kind is Kind.POINTWISE)
+    _DERIVATIVES[primitive] = Derivative(
+        primitive.name, formulas, primitive.parameters, primitive.kind is Kind.POINTWISE
+    )
 
 
 def custom_node(
@@ -199,6 +223,7 @@ def formulas_of(key: Differentiable) -> Sequence[Formula | None]:
 
 
 def arguments_of(
+    key: Differentiable,
     formula: Formula,
     operands: Sequence[Operand],
     rest: Sequence[Operand],
@@ -210,7 +235,7 @@ def arguments_of(
         **dict(zip("abcd", operands)),
         "rest": list(rest),
         "out": result,
-        "params": params,
+        **dict(zip(_DERIVATIVES[key].parameters, params)),
     }
     return [
         named[name] if name in named else getattr(named[name[0]]._meta, name[2:])
@@ -240,10 +265,12 @@ def _record(
     node.constants = ()
     node.saved = saved = []
     result._grad_fn, result._requires_grad = node, True
-    for place, attribute in plan.sources:
+    for place, part in plan.sources:
         value: Any = operands[place] if place >= 0 else (result, params)[place]
-        if attribute:
-            value = getattr(value._meta, attribute)
+        if place == _PARAMETERS:
+            value = value[part]
+        elif part:
+            value = getattr(value._meta, part)
         if isinstance(value, Tensor):
             saved.append(SavedTensor(value, 0 if value is result else None))
         else:
@@ -264,7 +291,8 @@ def with_derivative(
     """
 
     def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        _DERIVATIVES[function] = Derivative(function.__name__.strip("_"), formulas)
+        parameters = _argument_names(function)[len(formulas) :]
+        _DERIVATIVES[function] = Derivative(function.__name__.strip("_"), formulas, parameters)
 
         @functools.wraps(function)
         def composite(*args: Any) -> Tensor:

@@ -92,7 +92,7 @@ def _terms(
         formula = formulas[place] if place < len(formulas) else None
         if formula is None:
             continue
-        arguments = arguments_of(formula, operands, operands[len(formulas) :], result, params)
+        arguments = arguments_of(key, formula, operands, operands[len(formulas) :], result, params)
         if is_pointwise:
             terms.append(formula(fitted(tangent, result._meta), *arguments))
         else:

@@ -83,9 +83,7 @@ derivative(P.Where, None, lambda g, a: g.where(a, 0), lambda g, a: g._masked(a, 
 # Views
 
 
-@with_derivative(
-    lambda g, a_shape, params: shifted(g, params[0], -params[1], a_shape[params[0]], 0)
-)
+@with_derivative(lambda g, a_shape, dim, start: shifted(g, dim, -start, a_shape[dim], 0))
 def shifted(x: Tensor, dim: int, start: int, length: int, value: float) -> Tensor:
     """`length` elements along `dim`: those of `x` from `start` on, and `value` around them.
 
@@ -100,65 +98,63 @@ def shifted(x: Tensor, dim: int, start: int, length: int, value: float) -> Tenso
     return found.where(inside, x.new_full((), value))
 
 
-def _unslice(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
-    shape, (dim, start, length, step) = a_shape, params
+def _unslice(g: Tensor, a_shape: Shape, dim: int, start: int, length: int, step: int) -> Tensor:
     if length == 0:
-        return _zeros(g, shape)
+        return _zeros(g, a_shape)
     if step != 1:
         spaced = g.unsqueeze(dim + 1)
         spaced = apply(
             P.Cat, (spaced, _zeros(g, with_size(spaced.shape, dim + 1, step - 1))), dim + 1
         )
         g = spaced.flatten(dim, dim + 1).narrow(dim, 0, (length - 1) * step + 1)
-    if may_vanish(start) or may_vanish(shape[dim] - start - g.shape[dim]):
-        return shifted(g, dim, start, shape[dim], 0)
+    if may_vanish(start) or may_vanish(a_shape[dim] - start - g.shape[dim]):
+        return shifted(g, dim, start, a_shape[dim], 0)
     before, after = (
-        _zeros(g, with_size(shape, dim, n)) for n in (start, shape[dim] - start - g.shape[dim])
+        _zeros(g, with_size(a_shape, dim, n)) for n in (start, a_shape[dim] - start - g.shape[dim])
     )
     return apply(P.Cat, [x for x in (before, g, after) if x.shape[dim] != 0], dim)
 
 
 @in_float32
-def _unwindow(g: Tensor, a_shape: Shape, params: tuple[int, ...]) -> Tensor:
-    dim, size, step = params
+def _unwindow(g: Tensor, a_shape: Shape, dim: int, size: int, step: int) -> Tensor:
     if not 0 < size <= 16:  # one scatter, where a sum of shifted parts would be long
         starts = apply(P.Iota, (), with_size((1,) * g.ndim, dim, g.shape[dim]), device=g.device)
         places = starts * step + apply(P.Iota, (), (size,), device=g.device)
         axes = tuple([None if each == dim else each for each in range(len(a_shape))])
         return apply(P.Scatter, (_zeros(g, a_shape), g, places), axes, P.Sum)
-    parts = [_unslice(g.select(-1, k), a_shape, (dim, k, g.shape[dim], step)) for k in range(size)]
+    parts = [_unslice(g.select(-1, k), a_shape, dim, k, g.shape[dim], step) for k in range(size)]
     return sum(parts[1:], parts[0])
 
 
-derivative(P.Permute, lambda g, params: g.permute(inverse(params[0])))
+derivative(P.Permute, lambda g, order: g.permute(inverse(order)))
 derivative(P.Reshape, lambda g, a_shape: g.reshape(a_shape))
 derivative(P.Expand, lambda g: g)
 derivative(P.Slice, _unslice)
 derivative(P.Window, _unwindow)
 derivative(P.Diagonal, lambda g: g.diag_embed())
-derivative(P.Flip, lambda g, params: g.flip(params[0]))
+derivative(P.Flip, lambda g, dims: g.flip(dims))
 
 
 # Reductions
 
 
 @in_float32
-def _extreme(g: Tensor, a: Tensor, out: Tensor, params: tuple[Shape]) -> Tensor:
+def _extreme(g: Tensor, a: Tensor, out: Tensor, dims: Shape) -> Tensor:
     chosen = (a == out) | (a != a)
-    return g / chosen.sum(params[0], keepdim=True) * chosen
+    return g / chosen.sum(dims, keepdim=True) * chosen
 
 
-def _product(g: Tensor, a: Tensor, params: tuple[Shape]) -> Tensor:
+def _product(g: Tensor, a: Tensor, dims: Shape) -> Tensor:
     """The product of the others, without dividing by a zero."""
     zero = a == 0
     safe, zeros = a.masked_fill(zero, 1), a.where(zero, 1)
-    count = zero.sum(params[0], keepdim=True)
-    others = apply(P.Prod, (safe,), params[0]) / safe
+    count = zero.sum(dims, keepdim=True)
+    others = apply(P.Prod, (safe,), dims) / safe
     # Beside a zero, the other zeros' product is 1, or one of them, or flat to first order.
-    partner = (a.where(zero, 0).sum(params[0], keepdim=True) - a).where(
+    partner = (a.where(zero, 0).sum(dims, keepdim=True) - a).where(
         count == 2, (count == 1).to(a.dtype)
     )
-    return g * others * partner.where(zero, apply(P.Prod, (zeros,), params[0]))
+    return g * others * partner.where(zero, apply(P.Prod, (zeros,), dims))
 
 
 derivative(P.Sum, lambda g, a_shape: g.expand(a_shape))
@@ -186,9 +182,9 @@ def matmul_like(left: Tensor, right: Tensor, strides: Shape, batch: Batch) -> Te
 
 
 def _ungather(
-    g: Tensor, a_shape: Shape, a_batch: Batch, rest: list[Tensor], params: tuple[P.Axes, Shape]
+    g: Tensor, a_shape: Shape, a_batch: Batch, rest: list[Tensor], axes: P.Axes
 ) -> Tensor:
-    wide, axes = g.to(g.dtype.wide), params[0]
+    wide = g.to(g.dtype.wide)
     for level, _, _ in finished_dims(g, a_batch):  # all samples add into one table
         wide, axes = reveal(wide, level), tuple(None if a is None else a + 1 for a in axes)
         rest = [reveal(x, level) if level in levels_of(x) else x.unsqueeze(0) for x in rest]
@@ -203,10 +199,12 @@ derivative(
 derivative(P.Gather, _ungather)
 derivative(
     P.Scatter,
-    lambda g, b_shape, rest, params: (
-        g if params[1] is P.Sum else apply(P.Scatter, (g, _zeros(g, b_shape), *rest), *params)
+    lambda g, b_shape, rest, axes, reduction: (
+        g
+        if reduction is P.Sum
+        else apply(P.Scatter, (g, _zeros(g, b_shape), *rest), axes, reduction)
     ),
-    lambda g, b_shape, rest, params: apply(P.Gather, (g, *rest), params[0], b_shape),
+    lambda g, b_shape, rest, axes: apply(P.Gather, (g, *rest), axes, b_shape),
 )
 
 
@@ -217,7 +215,8 @@ class CatBackward(Node):
 
     def __init__(self, result: Tensor, pieces: Sequence[Tensor], params: tuple[int]) -> None:
         super().__init__([edge_of(piece) for piece in pieces], (result._meta,))
-        self.dim, self.sizes = params[0], [piece.shape[params[0]] for piece in pieces]
+        (self.dim,) = params
+        self.sizes = [piece.shape[self.dim] for piece in pieces]
 
     def backward(self, grads: Grads, wanted: Sequence[bool], keep: bool) -> Sequence[Tensor | None]:
         (grad,), starts = grads, itertools.accumulate(self.sizes, initial=0)

@@ -53,7 +53,7 @@ def tangent_of(x: object, level: Level) -> Tensor | None:
         return None
     for primitive, params in dual.steps:
         if primitive is P.Reshape:  # a tangent's strides are its own
-            tangent = tangent.reshape(params[0])
+            tangent = tangent.reshape(*params)
         elif primitive is Reveal:
             tangent = stacked_samples(tangent, *params)
         else:

@@ -102,7 +102,7 @@ class RevealBackward(Node):
         self, result: Tensor, operands: Sequence[Tensor], params: tuple[Level, int]
     ) -> None:
         super().__init__([edge_of(operands[0])], (result._meta,))
-        self.level = params[0]
+        self.level, _ = params
         if state.tracer is None and self.level < FIRST_EAGER_LEVEL:
             in_graphs[self] = self.level
 
@@ -111,13 +111,13 @@ class RevealBackward(Node):
         return [hide(grads[0], self.level)]
 
 
-def _unhide(g: Tensor, a_shape: Shape, params: tuple[Level]) -> Tensor:
-    if params[0] in running_transforms().mapped:
+def _unhide(g: Tensor, a_shape: Shape, level: Level) -> Tensor:
+    if level in running_transforms().mapped:
         raise RuntimeError(
             "vmap: a backward inside it cannot go on to the whole batch, which is outside. "
             "Differentiate by a sample, as vmap(func.grad(f)) does."
         )
-    return stacked_samples(g, params[0], a_shape[0])
+    return stacked_samples(g, level, a_shape[0])
 
 
 custom_node(Reveal, RevealBackward)

@@ -22,13 +22,13 @@ from .tensor import INFERENCE, Operand, Tensor, alias
 Sizes = dict[Level, int]  # of the hidden dimensions, in their order
 
 
-def _between_levels(name: str) -> Primitive:
-    return Primitive(name, Kind.BATCH, P.no_value, P.no_value)
+def _between_levels(name: str, *parameters: str) -> Primitive:
+    return Primitive(name, Kind.BATCH, P.no_value, P.no_value, parameters)
 
 
-Hide = _between_levels("hide")  # level. A view that hides the first dimension.
-Reveal = _between_levels("reveal")  # level, size. A view that has that dimension as its first.
-Spread = _between_levels("spread")  # pairs of level and size. A copy for each sample.
+Hide = _between_levels("hide", "level")  # A view that hides the first dimension.
+Reveal = _between_levels("reveal", "level", "size")  # A view that has that dimension first.
+Spread = _between_levels("spread", "levels_and_sizes")  # A copy for each sample.
 
 
 def hide(x: Tensor, level: Level) -> Tensor:
@@ -134,7 +134,8 @@ def _pointwise(
         return _aligned(x, sizes, rank).to(x.device if primitive is P.Copy else device)
 
     if primitive is P.Copy:
-        params = (_behind_batch(params[0], len(sizes)),)
+        (order,) = params
+        params = (_behind_batch(order, len(sizes)),)
     return apply(primitive, list(map(broadcastable, operands)), *params, device=device)
 
 
@@ -228,7 +229,8 @@ _RULES: dict[Primitive, Rule] = {
 
 
 def _moved_between_levels(primitive: Primitive, x: Tensor, params: tuple[Any, ...]) -> Tensor:
-    level, levels, whole = params[0], levels_of(x), _whole(x)
+    level, *_ = params
+    levels, whole = levels_of(x), _whole(x)
     if primitive is Hide:
         assert level not in levels
         levels = sorted([*levels, level])
@@ -261,7 +263,8 @@ def _batched(
         return _moved_between_levels(primitive, operands[0], params)
     sizes = batch_sizes(operands)
     if primitive is Spread:
-        sizes = dict(sorted({**sizes, **dict(params[0])}.items()))
+        (added,) = params
+        sizes = dict(sorted({**sizes, **dict(added)}.items()))
         whole, order = _expanded(operands[0], sizes), None
     elif primitive.strides is not None:
         whole = _RULES[primitive](primitive, sizes, operands, *params)

@@ -181,7 +181,7 @@ def infer(
     if primitive.strides is not None:
         strides, offset = primitive.strides(tensors[0].shape, tensors[0].strides, *params)
     elif primitive is P.Copy:
-        order = params[0]
+        (order,) = params
     elif primitive is P.Cast:
         order = result_order(shape, tensors)
     elif primitive.kind is Kind.POINTWISE:

@@ -178,7 +178,8 @@ class TracingContext:
             return self._fake(meta, build(P.Permute, [value], routine.order))
         if primitive.kind is Kind.REDUCE:  # its loops, too, follow the operand's memory
             along = memory_order(inputs[0].shape, [operands[0]._meta])
-            dims = tuple(sorted(along.index(dim) for dim in params[0]))
+            (reduced_dims,) = params
+            dims = tuple(sorted(map(along.index, reduced_dims)))
             reduced = build(primitive, [build(P.Permute, inputs, along)], dims)
             return self._fake(meta, build(P.Permute, [reduced], inverse(along)))
         if order is None:
@@ -225,7 +226,7 @@ class TracingContext:
         """`old`, with what the view shows of it replaced by `part`."""
         build, (primitive, params) = self.build, step
         if primitive is P.Permute:
-            return build(P.Permute, [part], inverse(params[0]))
+            return build(P.Permute, [part], inverse(*params))
         if primitive is not P.Slice or same_shape(part.shape, old.shape):
             return build(P.Reshape, [part], old.shape)
         dim, start, length, stride = params

@@ -117,10 +117,10 @@ def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
     )
 
 
-def _gelu_backward(g: Tensor, a: Tensor, params: tuple[str]) -> Tensor:
+def _gelu_backward(g: Tensor, a: Tensor, approximate: str) -> Tensor:
     x = widened(a, "gelu")
-    gate = _gelu_gate(x, params[0])
-    if params[0] == "tanh":
+    gate = _gelu_gate(x, approximate)
+    if approximate == "tanh":
         slope = (1 - gate * gate) * (_SCALE / 2 + 1.5 * _SCALE * _CUBIC * (x * x))
     else:
         slope = (-0.5 * x * x).exp() * (_SCALE / 2)
@@ -141,8 +141,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 
 @in_float32
-def _softplus_backward(g: Tensor, a: Tensor, params: tuple[float, float]) -> Tensor:
-    return where(a * params[0] > params[1], g, g * (a * params[0]).sigmoid())
+def _softplus_backward(g: Tensor, a: Tensor, beta: float, threshold: float) -> Tensor:
+    return where(a * beta > threshold, g, g * (a * beta).sigmoid())
 
 
 @with_derivative(_softplus_backward)

@@ -51,8 +51,8 @@ class _Geometry(NamedTuple):
 
 
 @with_derivative(
-    lambda g, a_shape, b, params: _transposed(g, b, None, params[0], a_shape[2:]),
-    lambda g, a, params: _correlated(a, g, params[0]),
+    lambda g, a_shape, b, geometry: _transposed(g, b, None, geometry, a_shape[2:]),
+    lambda g, a, geometry: _correlated(a, g, geometry),
     lambda g: g,
 )
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
@@ -61,8 +61,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geom
 
 
 @with_derivative(
-    lambda g, a_shape, b, params: _transposed(b, g, None, params[0], a_shape[2:]),
-    lambda g, a, params: _convolution(a, g, None, params[0]),
+    lambda g, a_shape, b, geometry: _transposed(b, g, None, geometry, a_shape[2:]),
+    lambda g, a, geometry: _convolution(a, g, None, geometry),
 )
 def _correlated(x: Tensor, grad: Tensor, geometry: _Geometry) -> Tensor:
     """The gradient of a convolution's weight."""
@@ -71,8 +71,8 @@ def _correlated(x: Tensor, grad: Tensor, geometry: _Geometry) -> Tensor:
 
 
 @with_derivative(
-    lambda g, b, params: _convolution(g, b, None, params[0]),
-    lambda g, a, params: _correlated(g, a, params[0]),
+    lambda g, b, geometry: _convolution(g, b, None, geometry),
+    lambda g, a, geometry: _correlated(g, a, geometry),
     lambda g: g,
 )
 def _transposed(

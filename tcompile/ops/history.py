@@ -20,8 +20,8 @@ def detach(input: Tensor) -> Tensor:
     return result
 
 
-def _refuse(g: Tensor, params: tuple[Tensor, Exception]) -> Tensor:
-    raise type(params[1])(*params[1].args)
+def _refuse(g: Tensor, error: Exception) -> Tensor:
+    raise type(error)(*error.args)
 
 
 @with_derivative(_refuse)

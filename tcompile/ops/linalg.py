@@ -120,8 +120,8 @@ def _gradient_like(left: Tensor, g: Tensor, strides: Shape) -> Tensor:
 
 
 @with_derivative(
-    lambda g, b, params: _scaled(cast(g, b.dtype) @ b.mT, params[0]),
-    lambda g, a, b_strides, params: _scaled(_gradient_like(a.mT, g, b_strides), params[0]),
+    lambda g, b, factor: _scaled(cast(g, b.dtype) @ b.mT, factor),
+    lambda g, a, b_strides, factor: _scaled(_gradient_like(a.mT, g, b_strides), factor),
 )
 def wide_product(a: Tensor, b: Tensor, factor: Number) -> Tensor:
     """`factor * (a @ b)`, which for half types is not rounded. Its derivatives are half matmuls.

@@ -33,9 +33,8 @@ def _moments(x: Tensor, dims: Shape) -> tuple[Tensor, Tensor]:
     return mean, (centred * centred).mean(dims, keepdim=True)
 
 
-def _standardize_backward(g: Tensor, a: Tensor, params: tuple[Shape, float]) -> Tensor:
+def _standardize_backward(g: Tensor, a: Tensor, dims: Shape, eps: float) -> Tensor:
     """The moments are computed again, so that this has a derivative. A graph shares the forward's."""
-    dims, eps = params
     mean, variance = _moments(a, dims)
     scale = (variance + eps).rsqrt()
     unit = (a - mean) * scale

@@ -22,11 +22,11 @@ from .temporaries import gives_view
 __all__ = ["cdist", "dist", "norm", "renorm"]
 
 
-def _power_norm_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[float, Shape]) -> Tensor:
+def _power_norm_backward(g: Tensor, a: Tensor, out: Tensor, p: float) -> Tensor:
     """A zero element, and a zero norm, have a slope of zero."""
     flat = (a == 0) | (out == 0)
     ratio = a.abs().masked_fill(flat, 1) / out.masked_fill(out == 0, 1)
-    return where(flat, 0, g * a.sign() * ratio ** (params[0] - 1))
+    return where(flat, 0, g * a.sign() * ratio ** (p - 1))
 
 
 @with_derivative(_power_norm_backward)

@@ -198,8 +198,8 @@ _POWERS: dict[float, Callable[[Any], Tensor]] = {
 
 
 @in_float32
-def _pow_backward(g: Tensor, a: Tensor, params: tuple[float]) -> Tensor:
-    return g.new_zeros(g.shape) if params[0] == 0 else g * (params[0] * a ** (params[0] - 1))
+def _pow_backward(g: Tensor, a: Tensor, exponent: float) -> Tensor:
+    return g.new_zeros(g.shape) if exponent == 0 else g * (exponent * a ** (exponent - 1))
 
 
 @with_derivative(_pow_backward)

@@ -135,7 +135,7 @@ def _put_back(
 
 
 @with_derivative(
-    lambda g, a_shape, b, params: _put_back(cast(g, g.dtype.wide), b, a_shape, params[1], P.Sum),
+    lambda g, a_shape, b, rank: _put_back(cast(g, g.dtype.wide), b, a_shape, rank, P.Sum),
     None,
 )
 def _max_pool_at(x: Tensor, places: Tensor, maxima: Tensor, rank: int) -> Tensor:
@@ -229,12 +229,12 @@ def _max_unpool(
 # Averages
 
 
-def _spread(g: Tensor, a_shape: Shape, params: tuple[Sequence[Slide]]) -> Tensor:
+def _spread(g: Tensor, a_shape: Shape, slides: Sequence[Slide]) -> Tensor:
     """The gradient of sums over windows.
 
     Each element gathers from the windows that hold it, so that nothing is scattered.
     """
-    for dim, slide in enumerate(params[0], g.ndim - len(params[0])):
+    for dim, slide in enumerate(slides, g.ndim - len(slides)):
         if same(slide.stride, 1) and hint(slide.size) > 8:  # a sum of windows again, with no table
             g = padded(g, dim, slide.size - 1 - slide.before, slide.size - 1 - slide.after)
             g = slid(g, dim, slide).sum(-1)

@@ -85,7 +85,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return flipped.transpose(*dims) if turns % 2 else flipped
 
 
-@with_derivative(lambda g, params: _rolled(g, -params[0], params[1]))
+@with_derivative(lambda g, step, dim: _rolled(g, -step, dim))
 def _rolled(x: Tensor, step: int, dim: int) -> Tensor:
     """As one gather. A cat's pieces would need graphs of their own where they are 0 or 1 long."""
     return along(x, dim, (iota((x.shape[dim],), x.device) - step) % x.shape[dim])

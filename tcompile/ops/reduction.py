@@ -69,9 +69,9 @@ def prod(
     return accumulated(input, dtype, lambda x: _reduce(P.Prod, x, dim, keepdim))
 
 
-def _mean_backward(g: Tensor, a_shape: Shape, params: tuple[Shape]) -> Tensor:
+def _mean_backward(g: Tensor, a_shape: Shape, dims: Shape) -> Tensor:
     """Dense, as in PyTorch, so that a hook may change it in place."""
-    return (g / math.prod(a_shape[d] for d in params[0])).expand(a_shape).contiguous()
+    return (g / math.prod(a_shape[d] for d in dims)).expand(a_shape).contiguous()
 
 
 @with_derivative(_mean_backward)
@@ -216,9 +216,9 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
     return x - amax(x, dim, keepdim=True) if x.numel() != 0 else x
 
 
-def softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
+def softmax_backward(g: Tensor, out: Tensor, dim: int) -> Tensor:
     g, out = cast(g, g.dtype.wide), cast(out, g.dtype.wide)
-    return out * (g - sum(g * out, params[0], keepdim=True))
+    return out * (g - sum(g * out, dim, keepdim=True))
 
 
 @with_derivative(softmax_backward)
@@ -235,9 +235,9 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _softmax(cast(input, checked_dtype(dtype, input.dtype)), wrap_dim(dim, input.ndim))
 
 
-def _log_softmax_backward(g: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
+def _log_softmax_backward(g: Tensor, out: Tensor, dim: int) -> Tensor:
     g = cast(g, g.dtype.wide)
-    return g - cast(out, g.dtype).exp() * sum(g, params[0], keepdim=True)
+    return g - cast(out, g.dtype).exp() * sum(g, dim, keepdim=True)
 
 
 @with_derivative(_log_softmax_backward)
@@ -252,8 +252,8 @@ def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _log_softmax(cast(input, checked_dtype(dtype, input.dtype)), wrap_dim(dim, input.ndim))
 
 
-def _logsumexp_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[Shape, bool]) -> Tensor:
-    shape = [1 if dim in params[0] else size for dim, size in enumerate(a.shape)]
+def _logsumexp_backward(g: Tensor, a: Tensor, out: Tensor, dims: Shape) -> Tensor:
+    shape = [1 if dim in dims else size for dim, size in enumerate(a.shape)]
     return g.reshape(shape) * (a - out.view(shape)).exp()
 
 
@@ -265,11 +265,11 @@ def _logsumexp(x: Tensor, dims: Shape, keepdim: bool) -> Tensor:
 
 
 def _rounded_logsumexp_backward(
-    g: Tensor, a: Tensor, b: Tensor, out: Tensor, params: tuple[Shape, bool]
+    g: Tensor, a: Tensor, b: Tensor, out: Tensor, dims: Shape
 ) -> Tensor:
     if state.grad_enabled:  # as in PyTorch, a higher derivative goes through the result's hooks
         b = b + (out - out.detach()).where(out.isfinite(), 0)
-    return _logsumexp_backward(g.float(), a.float(), b, params)
+    return _logsumexp_backward(g.float(), a.float(), b, dims)
 
 
 @with_derivative(_rounded_logsumexp_backward, None)

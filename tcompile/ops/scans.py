@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..autograd._internal import derivative, with_derivative
 from ..core.dispatch import apply, op
 from ..core.state import state
@@ -36,22 +34,21 @@ def _previous(x: Tensor, dim: int, reverse: bool, first: float) -> Tensor:
     return apply(P.Gather, (x, earlier), axes, x._meta.shape).masked_fill(is_first, first)
 
 
-def _running_sum_backward(g: Tensor, params: tuple[Any, ...]) -> Tensor:
-    reduction, dim, reverse = params
+def _running_sum_backward(g: Tensor, reduction: Primitive, dim: int, reverse: bool) -> Tensor:
     assert reduction is P.Sum, "other scans bring their own derivative"
     return _scan(g, P.Sum, dim, not reverse)
 
 
-def _recurrence_backward(g: Tensor, b: Tensor, params: tuple[int, bool]) -> Tensor:
-    return apply(P.Recurrence, (g, _previous(b, *params, 0)), params[0], not params[1])
+def _recurrence_backward(g: Tensor, b: Tensor, dim: int, reverse: bool) -> Tensor:
+    return apply(P.Recurrence, (g, _previous(b, dim, reverse, 0)), dim, not reverse)
 
 
-def _factors_backward(g: Tensor, b: Tensor, out: Tensor, params: tuple[int, bool]) -> Tensor:
-    return out * _previous(_recurrence_backward(g, b, params), params[0], not params[1], 0)
+def _factors_backward(g: Tensor, b: Tensor, out: Tensor, dim: int, reverse: bool) -> Tensor:
+    return out * _previous(_recurrence_backward(g, b, dim, reverse), dim, not reverse, 0)
 
 
-def _decayed_sum_backward(g: Tensor, b: Tensor, params: tuple[int, bool]) -> Tensor:
-    return apply(P.DecayedSum, (g, -b), params[0], not params[1])
+def _decayed_sum_backward(g: Tensor, b: Tensor, dim: int, reverse: bool) -> Tensor:
+    return apply(P.DecayedSum, (g, -b), dim, not reverse)
 
 
 derivative(P.Scan, _running_sum_backward)
@@ -59,7 +56,7 @@ derivative(P.Recurrence, _recurrence_backward, _factors_backward)
 derivative(
     P.DecayedSum,
     _decayed_sum_backward,
-    lambda g, a, b, out, params: a * _decayed_sum_backward(g, b, params) - g * out,
+    lambda g, a, b, out, dim, reverse: a * _decayed_sum_backward(g, b, dim, reverse) - g * out,
 )
 
 
@@ -68,7 +65,7 @@ def cumsum(input: Tensor, dim: int, *, dtype: dtypes.DType | None = None) -> Ten
     return accumulated(input, dtype, lambda x: _scan(x, P.Sum, dim))
 
 
-def _cumprod_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
+def _cumprod_backward(g: Tensor, a: Tensor, out: Tensor, dim: int) -> Tensor:
     """The gradient of `cumprod`.
 
     As PyTorch does, it divides each factor out again. A zero gets the product of those before it,
@@ -76,7 +73,7 @@ def _cumprod_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[int]) -> 
     """
     if a.ndim == 0 or a.numel() == 0:
         return g
-    dim, zero = wrap_dim(params[0], a.ndim), a == 0
+    dim, zero = wrap_dim(dim, a.ndim), a == 0
     if state.grad_enabled:  # as in PyTorch, a second derivative does not pass the result's hooks
         out = _cumprod(a, dim)
     before, after = _previous(out, dim, False, 1), apply(P.Recurrence, (g, a), dim, True)
@@ -114,8 +111,8 @@ def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
     return _running_extreme(P.Min, input, dim)
 
 
-def _logcumsumexp_backward(g: Tensor, a: Tensor, out: Tensor, params: tuple[int]) -> Tensor:
-    return (a - out).exp() * _decayed_sum_backward(g, out, (params[0], False))
+def _logcumsumexp_backward(g: Tensor, a: Tensor, out: Tensor, dim: int) -> Tensor:
+    return (a - out).exp() * _decayed_sum_backward(g, out, dim, False)
 
 
 @with_derivative(_logcumsumexp_backward)

@@ -38,17 +38,12 @@ def _share_of_ties(g: Tensor, a: Tensor, b: Tensor, c: Tensor, out: Tensor, dim:
 
 
 @in_float32
-def _source_share(
-    g: Tensor, a: Tensor, b: Tensor, c: Tensor, out: Tensor, params: tuple[Any, ...]
-) -> Tensor:
-    dim = params[0]
+def _source_share(g: Tensor, a: Tensor, b: Tensor, c: Tensor, out: Tensor, dim: int) -> Tensor:
     return (b == gather(out, dim, c)) * gather(_share_of_ties(g, a, b, c, out, dim), dim, c)
 
 
 @with_derivative(
-    in_float32(
-        lambda g, a, b, c, out, params: (a == out) * _share_of_ties(g, a, b, c, out, params[0])
-    ),
+    in_float32(lambda g, a, b, c, out, dim: (a == out) * _share_of_ties(g, a, b, c, out, dim)),
     _source_share,
     None,
 )
@@ -58,7 +53,7 @@ def _scatter_extreme(
     return scatter_with(x, dim, index, source, reduction)
 
 
-@with_derivative(lambda g, a, b, out, params: (g * out).gather(params[0], b) / a, None)
+@with_derivative(lambda g, a, b, out, dim: (g * out).gather(dim, b) / a, None)
 def _products(source: Tensor, index: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
     """The product of the factors that are scattered to each place. None may be zero."""
     return scatter_with(source.new_ones(shape), dim, index, source, P.Prod)

@@ -97,7 +97,7 @@ def _cotangent_derivative(n: int, cotangent: Tensor) -> Tensor:
     return total + float(coefficients[0])
 
 
-@with_derivative(lambda g, a, params: g * _polygamma(a, params[0] + 1))
+@with_derivative(lambda g, a, n: g * _polygamma(a, n + 1))
 def _polygamma(input: Tensor, n: int) -> Tensor:
     x = cast(input, float64)
     y = where(x < 0, 1 - x, x)

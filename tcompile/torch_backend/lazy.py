@@ -125,7 +125,7 @@ class LazyTensor(torch.Tensor):
     def __tensor_unflatten__(parts: dict[str, torch.Tensor], *_: object) -> torch.Tensor:
         stand_in = parts["contents"]
         # Dynamo takes the stand-in of a view apart once more, for tensors that the view depends on.
-        stand_in.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+        stand_in.__tensor_flatten__ = lambda: ([], None)
         return stand_in
 
     def __repr__(self, *, tensor_contents: str | None = None) -> str:
