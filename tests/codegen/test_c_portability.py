@@ -92,3 +92,31 @@ def test_it_cross_compiles_with(compiler, tmp_path):
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+# As in BERT's embeddings, for a sequence that is shorter than a vector.
+SHORT_LOOKUPS = """
+#include "functions.h"
+int lookups(const i64 *restrict places, const i64 *restrict kinds, i64 *restrict found,
+            i64 *restrict checked, i64 units) {
+    int errors = 0;
+    for (i64 unit = 0; unit < units; unit++) {
+        const vi64 v0 = load_i64(places, 7);
+        const vi64 v1 = (vi64)EACH_LANE(7, checked_index(v0[l], 32, 0, &errors, 2));
+        const vi64 v2 = (vi64)EACH_LANE(7, kinds[v1[l]]);
+        const vi64 v3 = (vi64)EACH_LANE(7, checked_index(v0[l], 32, 0, &errors, 1));
+        store_i64(found, v2, 7);
+        store_i64(checked, v3, 7);
+    }
+    return errors;
+}
+"""
+
+
+@on_x86
+def test_gcc_builds_masked_stores_of_indices_for_avx512(tmp_path):
+    need("gcc")
+    (tmp_path / "lookups.c").write_text(SHORT_LOOKUPS)
+    flags = "-O2 -w -fno-strict-aliasing -fchecking -march=skylake-avx512 -DWIDEST_VECTOR=64"
+    command = ["gcc", *flags.split(), f"-I{INCLUDE}", "-c", "lookups.c"]
+    subprocess.run(command, cwd=tmp_path, check=True)

@@ -151,26 +151,30 @@ INLINE void write_word(u8 *p, u64 word, int bytes) {
 #define PART_BY_BITS(T, AS, load, store)                                                           \
     INLINE v##T read_part_##T(const T *p, int n) { return (v##T)load((const void *)p, (AS){0}, FIRST_BITS(n)); } \
     INLINE void write_part_##T(T *p, v##T v, int n) { store((void *)p, (AS)v, FIRST_BITS(n)); }
-#define WIDE_PART_BY_BITS(T) /* two registers */                                                   \
+/* Two registers. A HALF has T's own elements: GCC 12 can misplace the conversion to any others, and
+ * then crashes. */
+#define WIDE_PART_BY_BITS(T, HALF, load, store)                                                    \
     INLINE v##T read_part_##T(const T *p, int n) {                                                 \
-        union { doubles8 half[2]; v##T whole; } x = {{                                             \
-            __builtin_ia32_loadupd512_mask((const void *)p, (doubles8){0}, (u8)FIRST_BITS(n)),     \
-            __builtin_ia32_loadupd512_mask((const void *)(p + 8), (doubles8){0}, FIRST_BITS(n) >> 8)}}; \
+        union { HALF half[2]; v##T whole; } x = {{                                                 \
+            load((const void *)p, (HALF){0}, (u8)FIRST_BITS(n)),                                   \
+            load((const void *)(p + 8), (HALF){0}, FIRST_BITS(n) >> 8)}};                          \
         return x.whole;                                                                            \
     }                                                                                              \
     INLINE void write_part_##T(T *p, v##T v, int n) {                                              \
-        union { v##T whole; doubles8 half[2]; } x = {v};                                           \
-        __builtin_ia32_storeupd512_mask((void *)p, x.half[0], (u8)FIRST_BITS(n));                  \
-        __builtin_ia32_storeupd512_mask((void *)(p + 8), x.half[1], FIRST_BITS(n) >> 8);           \
+        union { v##T whole; HALF half[2]; } x = {v};                                               \
+        store((void *)p, x.half[0], (u8)FIRST_BITS(n));                                            \
+        store((void *)(p + 8), x.half[1], FIRST_BITS(n) >> 8);                                     \
     }
 typedef char bytes16 __attribute__((vector_size(16)));
 #if defined(AVX512)
 typedef f64 doubles8 __attribute__((vector_size(64)));
+typedef i64 longs8 __attribute__((vector_size(64)));
 #define BYTES_PART(T) PART_BY_BITS(T, bytes16, __builtin_ia32_loaddquqi128_mask, __builtin_ia32_storedquqi128_mask)
 #define SHORTS_PART(T) PART_BY_BITS(T, vi16, __builtin_ia32_loaddquhi256_mask, __builtin_ia32_storedquhi256_mask)
 #define WORDS_PART(T) PART_BY_BITS(T, vf32, __builtin_ia32_loadups512_mask, __builtin_ia32_storeups512_mask)
 BYTES_PART(u8) BYTES_PART(i8) SHORTS_PART(i16) SHORTS_PART(u16) WORDS_PART(i32) WORDS_PART(f32)
-WIDE_PART_BY_BITS(i64) WIDE_PART_BY_BITS(f64)
+WIDE_PART_BY_BITS(i64, longs8, __builtin_ia32_loaddqudi512_mask, __builtin_ia32_storedqudi512_mask)
+WIDE_PART_BY_BITS(f64, doubles8, __builtin_ia32_loadupd512_mask, __builtin_ia32_storeupd512_mask)
 #else
 SHORT_PART(u8) SHORT_PART(i8) PART_BY_LANE(i64) PART_BY_LANE(f64)
 #if W <= 8
