@@ -72,6 +72,7 @@ def main() -> None:
             dist.all_reduce(total)
             if dist.get_rank() == 0:
                 print(f"step {step:3}   loss {total.item() / dist.get_world_size():.4f}")
+    del model  # DDP can deadlock with gloo's threads if it is the last to hold the group
     dist.destroy_process_group()
 
 

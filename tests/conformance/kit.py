@@ -115,8 +115,15 @@ def both(xp, fn, *args):
 
 def both_attempts(xp, fn, *calls):
     """The result or error of fn on each tuple of arguments, eagerly and compiled."""
+
+    def finished(function, arguments):
+        result = function(*arguments)
+        if arguments[0].is_cuda:  # a GPU's errors are raised when the host waits
+            xp.cuda.synchronize()
+        return result
+
     compiled = xp.compile(fn)
     return {
-        "eager": [attempt(fn, *c) for c in calls],
-        "compiled": [attempt(compiled, *c) for c in calls],
+        "eager": [attempt(finished, fn, c) for c in calls],
+        "compiled": [attempt(finished, compiled, c) for c in calls],
     }

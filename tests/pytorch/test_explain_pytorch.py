@@ -14,6 +14,7 @@ from torch import nn
 from twins import compiled
 
 import tcompile
+from tcompile.report.summary import PIPE_WIDTH
 from tcompile.runtime import events
 from tcompile.torch_backend import gpus as bridge
 
@@ -296,7 +297,8 @@ def test_bad_arguments():
 
 
 @pytest.mark.long
-def test_a_llama_of_eight_billion_parameters():
+def test_a_llama_of_eight_billion_parameters(monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(PIPE_WIDTH))  # narrower, its lines would wrap
     config = transformers.LlamaConfig(
         vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
     )
