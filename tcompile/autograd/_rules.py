@@ -140,7 +140,8 @@ derivative(P.Flip, lambda g, dims: g.flip(dims))
 
 @in_float32
 def _extreme(g: Tensor, a: Tensor, out: Tensor, dims: Shape) -> Tensor:
-    chosen = (a == out) | (a != a)
+    """Ties share the gradient. A NaN equals nothing, so it gives NaNs, as PyTorch's `amax` does."""
+    chosen = a == out
     return g / chosen.sum(dims, keepdim=True) * chosen
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ..autograd._internal import with_derivative
 from ..core.dispatch import op
 from ..core.tensor import Tensor, wrap_dim
+from ..ir import primitives as P
 from ..ir.dtypes import FLOAT, DType, promote_types
 from ..ir.layout import Shape, broadcast_shapes
 from .arguments import Dims, cast, dims_of, widened
@@ -15,7 +16,7 @@ from .autocast import full_precision
 from .chunks import in_chunks
 from .layouts import gives_contiguous
 from .pointwise import where
-from .reduction import dropped, root
+from .reduction import dropped, extreme_or_nan, root
 from .rounding import rounds_once
 from .temporaries import gives_view
 
@@ -53,7 +54,7 @@ def vector_norm(
     if ord == 2:
         result = root((x * x).sum(dims, keepdim))
     elif ord in (math.inf, -math.inf):
-        result = x.abs().amax(dims, keepdim) if ord > 0 else x.abs().amin(dims, keepdim)
+        result = extreme_or_nan(x.abs(), P.Max if ord > 0 else P.Min, dims, keepdim)
     elif ord == 0:
         result = x.abs().sign().masked_fill(x.isnan(), 1).sum(dims, keepdim)
     elif ord == 1:

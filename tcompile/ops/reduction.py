@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..autograd._internal import with_derivative
+from ..autograd._internal import in_float32, with_derivative
 from ..core.dispatch import apply, op
 from ..core.state import state
 from ..core.tensor import Tensor, wrap_dim
@@ -47,6 +47,20 @@ def _reduce(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor
         error = RuntimeError if dim is None else IndexError
         raise error(f"the {primitive} of no elements is not defined")
     return dropped(apply(primitive, (x,), dims), dims, keepdim) if dims else x.clone()
+
+
+@in_float32
+def _share_among_ties(g: Tensor, a: Tensor, out: Tensor, dim: Dims) -> Tensor:
+    dims = dims_of(a, dim)
+    kept = [1 if each in dims else size for each, size in enumerate(a.shape)]
+    chosen = (a == out.reshape(kept)) | (a != a)
+    return g.reshape(kept) / chosen.sum(dims, keepdim=True) * chosen
+
+
+@with_derivative(_share_among_ties)
+def extreme_or_nan(x: Tensor, primitive: Primitive, dim: Dims, keepdim: bool) -> Tensor:
+    """As `amax` or `amin`, but NaNs share the gradient like other ties, and the rest get zeros."""
+    return _reduce(primitive, x, dim, keepdim)
 
 
 def accumulated(x: Tensor, dtype: DType | None, run: Callable[[Tensor], Tensor]) -> Tensor:
@@ -135,7 +149,7 @@ def _extreme(primitive: Primitive, x: Tensor, other: Any, keepdim: bool, dim: in
         return (maximum if primitive is P.Max else minimum)(x, other)
     dim = other if dim is None else dim
     if dim is None:
-        return _reduce(primitive, x, None, keepdim)
+        return extreme_or_nan(x, primitive, None, keepdim)
     places, dims = _first_place(primitive, x, dim, True), dims_of(x, dim)
     return ValuesAndIndices(
         *(dropped(kept, dims, keepdim) for kept in (x.gather(dim, places), places))

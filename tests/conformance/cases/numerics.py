@@ -96,6 +96,18 @@ def case_nan_in_reductions(xp):
     )
 
 
+def case_gradient_of_a_nan_extreme(xp):
+    """amax and amin give NaNs all along the row. max() and the infinity norm choose the NaN."""
+    x = leaf(xp, [[1.0, NAN, 3.0], [1.0, 2.0, 2.0]])
+    extremes = (
+        *(lambda t: t.amax(1), lambda t: t.amin(), lambda t: t.max(), lambda t: t.min()),
+        lambda t: xp.linalg.vector_norm(t, INF, dim=1),
+        lambda t: xp.linalg.matrix_norm(t, 1),
+        lambda t: xp.nn.functional.max_pool1d(t, 3),
+    )
+    return [both(xp, f, x) for f in extremes]
+
+
 def case_ties_in_max(xp):
     """max() and amax share the gradient among ties, and max(dim) gives it to the first."""
     x = leaf(xp, [[3.0, 1.0, 3.0], [2.0, 2.0, 2.0]])
