@@ -100,7 +100,8 @@ def process(rank, meeting_file):
     run_stage(stage, make_batches())
     order = " ".join(f"{step}{number}" for step, number in schedule(rank))
     difference = difference_from_one_process(stage, rank)
-    print(f"stage {rank}: {order}\n  its gradients are one process's, within {difference:.1e}")
+    said = f"stage {rank}: {order}\n  its gradients are one process's, within {difference:.1e}\n"
+    print(said, end="")  # in one write, or the stages' lines could run together
     dist.destroy_process_group()
 
 
