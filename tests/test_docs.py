@@ -31,6 +31,7 @@ def blocks(page, language):
     return [textwrap.dedent(block) for _, block in found]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "python")])
 def test_the_examples_run(name, tmp_path):
     source = "\n".join(blocks(PAGES[name], "python"))

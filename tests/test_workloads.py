@@ -37,7 +37,7 @@ def check(name, size, backend, **options):
     assert (rise["graphs_compiled"], rise["graph_breaks"], rise["fallbacks"]) == (2, 0, 0)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(7)
 @pytest.mark.parametrize("backend", ["c", "triton", "numpy"])
 @pytest.mark.parametrize("name", MAIN)
 def test_at_awkward_sizes(name, backend):

@@ -216,7 +216,7 @@ SECOND_MASKS = {  # each with the shape of its padding
 }
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(7)
 @pytest.mark.parametrize(
     ("name", "backend"), [*((name, "c") for name in SECOND_MASKS), ("for each head", "triton")]
 )

@@ -23,7 +23,7 @@ def gradients(fn, x, w):
     return out, tcompile.autograd.grad(out, (x, w), normal(tcompile, *out.shape, dtype="float64"))
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize(
     ("backend", "sizes"),

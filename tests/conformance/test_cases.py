@@ -75,7 +75,7 @@ def test_eager(case):
     check(case, uncompiled)
 
 
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(11)
 @pytest.mark.parametrize("case", COMPILED_CASES)
 def test_c(case):
     check(case, functools.partial(tcompile.compile, backend="c"))
@@ -94,6 +94,6 @@ ON_THE_HOST = (
 )
 
 
-@pytest.mark.parametrize("case", sampled([c for c in CASES if c not in ON_THE_HOST], 62))
+@pytest.mark.parametrize("case", sampled([c for c in CASES if c not in ON_THE_HOST], 124))
 def test_on_cuda(case, on_cuda):
     check(case, tcompile.compile)

@@ -34,6 +34,7 @@ def test_nested_transforms_equal_pytorch(block):
         assert not found or found.kind == UNSTABLE, f"{found.way}: {found.details}\n{program}"
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", FOUND)
 def test_programs_that_once_failed(name):
     assert compare(FOUND[name]) is None

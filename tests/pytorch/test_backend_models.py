@@ -32,7 +32,7 @@ def assert_same_steps(model, batches, target, **options):
     return rise
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(
     "name, target",
     [

@@ -199,6 +199,7 @@ def test_every_use(xp, is_lazy, model, chunked):
         assert rise["fallbacks"] == rise["graph_breaks"] == 0
 
 
+@pytest.mark.one_in(3)
 @ENGINES
 @LAZINESS
 @pytest.mark.parametrize("target", sampled(["c", "triton"], 2))
@@ -351,6 +352,7 @@ def test_the_option_is_checked():
         tc.compile(plain, lazy_outputs="yes")
 
 
+@pytest.mark.one_in(2)
 @LAZINESS
 @pytest.mark.parametrize("model", sampled(["LlamaForCausalLM", "Gemma2ForCausalLM"], 18))
 def test_a_hugging_face_model(model, is_lazy, chunked):

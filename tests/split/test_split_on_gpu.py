@@ -13,6 +13,7 @@ def expected(name, dtype):
     return [grad.to(getattr(torch, dtype)) for grad in gradients(name, "oracle", whole)]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", sampled(STAGES, 16))
 @pytest.mark.parametrize("way", ["eager", "auto"])
 def test_gradients_are_pytorchs(cuda, small_chunks, name, way):

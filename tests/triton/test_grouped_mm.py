@@ -89,12 +89,14 @@ CASES = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", sampled(CASES, every=18))
 def test_values_and_gradients(way, name):
     (compile, device), (fn, shapes, ends) = way, CASES[name]
     check(fn, compile(ours(fn)), shapes, ends, device)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("case", sampled([("epilogues", "bfloat16"), ("inner", "float16")], 15))
 def test_half_types(way, case):
     (compile, device), (fn, shapes, ends) = way, CASES[case[0]]

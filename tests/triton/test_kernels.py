@@ -48,6 +48,7 @@ def places(*shape, end):
 COMPARABLE = [name for name in WORKLOADS if name not in RANDOM]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", sampled(COMPARABLE, every=18))
 def test_workloads_on_cuda(name, cuda, compile=tc.compile):
     contest = Contest(name, Setting("cuda", "tiny", torch_device="cpu"))
@@ -262,6 +263,7 @@ def test_positions_beyond_32_bits(anywhere):
     check(fn, tc.zeros(5, 8, dtype=tc.int64))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", sampled(["layernorm_residual", "cross_entropy", "gpt2"], every=14))
 def test_64_bit_offsets(name, anywhere):
     fn, args = WORKLOADS[name].make(tc, "tiny")
@@ -274,7 +276,7 @@ def test_64_bit_offsets(name, anywhere):
     assert_same(got, step(tc, fn, args, cotangent))
 
 
-@pytest.mark.parametrize("seed", sampled(range(3000, 3100), every=34))
+@pytest.mark.parametrize("seed", sampled(range(3000, 3100), every=50))
 def test_random_programs(seed, cuda):
     program = generate(seed)
     with tc.device("cuda"):

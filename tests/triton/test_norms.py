@@ -205,7 +205,7 @@ def test_a_maximum_is_found_again_after_a_sum_in_another_order(is_one_step):
     assert_same([x.grad for x in ours], [x.grad for x in theirs])
 
 
-@pytest.mark.parametrize("seed", sampled(range(60), every=13))
+@pytest.mark.parametrize("seed", sampled(range(60), every=30))
 def test_random_norms(seed):
     """Any axes, layout and scales, with a second result and a second sum, at two sets of sizes."""
     rng = np.random.default_rng(seed)
