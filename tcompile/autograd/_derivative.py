@@ -66,6 +66,7 @@ def _argument_names(function: Callable[..., Tensor]) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount]
 
 
+@functools.cache  # forward mode asks at each call
 def _uses(formula: Formula) -> tuple[str, ...]:
     """The names of its arguments after `g`."""
     return _argument_names(formula)[1:]

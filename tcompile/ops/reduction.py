@@ -41,6 +41,11 @@ def dropped(kept: Tensor, dims: Shape, keepdim: bool) -> Tensor:
     )
 
 
+def _kept_shape(x: Tensor, dims: Shape) -> list[int]:
+    """The shape of a reduction of `x` with `keepdim`."""
+    return [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+
+
 def _reduce(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     dims = dims_of(x, dim)
     if primitive in (P.Max, P.Min) and builtins.any(x.shape[d] == 0 for d in dims):
@@ -52,7 +57,7 @@ def _reduce(primitive: Primitive, x: Tensor, dim: Dims, keepdim: bool) -> Tensor
 @in_float32
 def _share_among_ties(g: Tensor, a: Tensor, out: Tensor, dim: Dims) -> Tensor:
     dims = dims_of(a, dim)
-    kept = [1 if each in dims else size for each, size in enumerate(a.shape)]
+    kept = _kept_shape(a, dims)
     chosen = (a == out.reshape(kept)) | (a != a)
     return g.reshape(kept) / chosen.sum(dims, keepdim=True) * chosen
 
@@ -267,7 +272,7 @@ def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 
 
 def _logsumexp_backward(g: Tensor, a: Tensor, out: Tensor, dims: Shape) -> Tensor:
-    shape = [1 if dim in dims else size for dim, size in enumerate(a.shape)]
+    shape = _kept_shape(a, dims)
     return g.reshape(shape) * (a - out.view(shape)).exp()
 
 
